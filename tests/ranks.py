@@ -1,0 +1,209 @@
+"""Long-lived rank processes for tests: `ranks.run(world_size, function, *args)` calls a function on every rank.
+
+Starting a process that imports torch and Lightning takes seconds, so ranks are forked from a server that has done
+those imports, and each pool serves test after test. A Trainer on a rank sees an externally launched job.
+"""
+
+import contextlib
+import faulthandler
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import tempfile
+import time
+import traceback
+from collections.abc import Callable
+from datetime import timedelta
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+LOOPBACK = "127.0.0.1"
+TIME_LIMIT = 90.0
+GRACE = 2.0  # after one rank has failed, how long the others get to report their side of it
+ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "GLOO_SOCKET_IFNAME": next(name for _, name in socket.if_nameindex() if name.startswith("lo")),
+}
+
+
+class Reply(NamedTuple):
+    value: Any = None
+    error: str | None = None
+    trace: str = ""
+
+
+class RankFailure(AssertionError):
+    """A rank raised, died or ran out of time."""
+
+
+def free_port() -> int:
+    with socket.create_server((LOOPBACK, 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def host_store() -> dist.TCPStore:
+    """A store that listens on loopback only, on a port of the system's choice."""
+    listener = socket.create_server((LOOPBACK, 0))
+    port = listener.getsockname()[1]
+    return dist.TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+
+
+def _call(request: bytes) -> bytes:
+    # Plain pickle copies tensors; that of multiprocessing would share them with a process that may be killed.
+    try:
+        function, args, kwargs = pickle.loads(request)
+        return pickle.dumps(Reply(function(*args, **kwargs)))
+    except BaseException as error:
+        return pickle.dumps(Reply(None, f"{type(error).__name__}: {error}", traceback.format_exc()))
+
+
+def _serve(rank: int, size: int, port: int, stacks: str, parent: Connection) -> None:
+    if hasattr(os, "SCHED_BATCH"):  # keeps gloo's socket threads from preempting the ranks on few cores
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    torch.set_num_threads(1)
+    faulthandler.register(signal.SIGWINCH, os.open(stacks, os.O_WRONLY | os.O_CREAT))
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)}
+    store, joined = dist.TCPStore(LOOPBACK, port), None
+    while True:
+        try:
+            generation, folder, environment, request = parent.recv()
+        except EOFError:
+            os._exit(0)
+        os.chdir(folder)
+        os.environ.clear()
+        os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+        if generation != joined:
+            if dist.is_initialized():
+                dist.destroy_process_group()
+            fresh, joined = dist.PrefixStore(str(generation), store), generation
+            dist.init_process_group("gloo", store=fresh, rank=rank, world_size=size, timeout=timedelta(minutes=5))
+        reply = _call(request)
+        torch.set_default_dtype(torch.float32)
+        torch.set_grad_enabled(True)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        parent.send((reply, dist.is_initialized()))
+
+
+class _Pool:
+    def __init__(self, context: Any, size: int) -> None:
+        self.store, self.folder = host_store(), tempfile.TemporaryDirectory()
+        self.generation = 0  # a new one makes the ranks rebuild their default process group
+        self.master_port = free_port()
+        self.stacks = [Path(self.folder.name, str(rank)) for rank in range(size)]
+        self.processes, self.pipes = [], []
+        for rank in range(size):
+            ours, theirs = context.Pipe()
+            # Not daemonic, so that a rank may start loader workers. It exits when its pipe closes.
+            process = context.Process(target=_serve, args=(rank, size, self.store.port, str(self.stacks[rank]), theirs))
+            process.start()
+            theirs.close()
+            self.processes.append(process)
+            self.pipes.append(ours)
+
+    def call(self, request: bytes, time_limit: float, grace: float) -> list[Reply | None]:
+        """Each rank's reply, or None where it gave none in time."""
+        environment = {**os.environ, **ENVIRONMENT, "MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(self.master_port)}
+        for pipe in self.pipes:
+            pipe.send((self.generation, os.getcwd(), environment, request))
+        replies: dict[Connection, Reply] = {}
+        deadline = time.monotonic() + time_limit
+        while pending := [pipe for pipe in self.pipes if pipe not in replies]:
+            if not (ready := wait(pending, max(deadline - time.monotonic(), 0))):
+                break
+            for pipe in ready:
+                replies[pipe] = self._read(pipe)
+                if replies[pipe].error:
+                    deadline = min(deadline, time.monotonic() + grace)
+        return [replies.get(pipe) for pipe in self.pipes]
+
+    def _read(self, pipe: Connection) -> Reply:
+        try:
+            data, initialized = pipe.recv()
+        except (EOFError, ConnectionError):
+            process = self.processes[self.pipes.index(pipe)]
+            process.join(5)
+            text = f"the process exited with code {process.exitcode}"
+            return Reply(None, text, text)
+        reply = pickle.loads(data)
+        if reply.error or not initialized:  # the ranks may be out of step on the default group
+            self.generation += 1
+        return reply
+
+    def stack(self, rank: int) -> str:
+        with contextlib.suppress(OSError):
+            os.kill(self.processes[rank].pid, signal.SIGWINCH)
+            time.sleep(0.2)
+            return self.stacks[rank].read_text()
+        return ""
+
+    def alive(self) -> bool:
+        return all(process.is_alive() for process in self.processes)
+
+    def close(self) -> None:
+        for process in self.processes:
+            process.kill()
+        for process, pipe in zip(self.processes, self.pipes):
+            process.join()
+            pipe.close()
+        self.folder.cleanup()
+
+
+class Ranks:
+    """One pool of ranks per world size. Ranks take the caller's environment and working directory at each call."""
+
+    def __init__(self) -> None:
+        os.environ.update(ENVIRONMENT)
+        self._context = multiprocessing.get_context("forkserver")
+        self._context.set_forkserver_preload(["torch", "torch._dynamo", "lightning", "pytest"])
+        self._pools: dict[int, _Pool] = {}
+
+    def run(
+        self, world_size: int, function: Callable, /, *args: Any, time_limit: float = TIME_LIMIT, **kwargs: Any
+    ) -> list[Any]:
+        """Call a module-level function on every rank and return the results. Any failure fails the test."""
+        replies = self._call(world_size, (function, args, kwargs), time_limit, tolerant=False)
+        return [reply.value for reply in replies]
+
+    def errors(
+        self, world_size: int, function: Callable, /, *args: Any, time_limit: float = TIME_LIMIT, **kwargs: Any
+    ) -> list[str | None]:
+        """Like `run`, but return "ErrorType: message", or None, for each rank. Only a hang fails the test."""
+        replies = self._call(world_size, (function, args, kwargs), time_limit, tolerant=True)
+        for rank, reply in enumerate(replies):
+            if reply.error:
+                print(f"--- rank {rank} ---\n{reply.trace}")  # pytest shows this if the test fails
+        return [reply.error for reply in replies]
+
+    def _call(self, size: int, call: tuple, time_limit: float, tolerant: bool) -> list[Any]:
+        __tracebackhide__ = True
+        request = pickle.dumps(call)
+        if size in self._pools and not self._pools[size].alive():
+            self._pools.pop(size).close()
+        if size not in self._pools:
+            self._pools[size] = _Pool(self._context, size)
+        pool = self._pools[size]
+        try:
+            replies = pool.call(request, time_limit, time_limit if tolerant else GRACE)
+            if all(reply is not None and (tolerant or not reply.error) for reply in replies):
+                return replies
+            reports = [
+                f"--- rank {rank} ---\n{reply.trace if reply else 'gave no answer in time, at:' + pool.stack(rank)}"
+                for rank, reply in enumerate(replies)
+                if reply is None or reply.error
+            ]
+            raise RankFailure("\n" + "\n".join(reports))
+        except BaseException:
+            self._pools.pop(size).close()
+            raise
+
+    def close(self) -> None:
+        while self._pools:
+            self._pools.popitem()[1].close()
