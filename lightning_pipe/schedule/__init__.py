@@ -1,0 +1,26 @@
+"""Schedules as data: action lists, their builders, a simulator and a planner. Pure Python, no torch."""
+
+from lightning_pipe.schedule.actions import Action, Kind, Schedule
+from lightning_pipe.schedule.build import SCHEDULES, build_schedule, forward_only, schedule_name
+from lightning_pipe.schedule.costs import StageCost, stage_costs
+from lightning_pipe.schedule.cuts import balanced_cuts
+from lightning_pipe.schedule.planner import Layout, plan_layout
+from lightning_pipe.schedule.simulator import TimedAction, Timeline, simulate
+
+__all__ = [
+    "SCHEDULES",
+    "Action",
+    "Kind",
+    "Layout",
+    "Schedule",
+    "StageCost",
+    "TimedAction",
+    "Timeline",
+    "balanced_cuts",
+    "build_schedule",
+    "forward_only",
+    "plan_layout",
+    "schedule_name",
+    "simulate",
+    "stage_costs",
+]

@@ -1,0 +1,54 @@
+"""What a schedule is: for each rank, a list of actions."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+
+class Kind(IntEnum):
+    """What an action does to one microbatch on one stage."""
+
+    FORWARD = 0
+    BACKWARD = 1
+    """The whole backward pass."""
+    INPUT_GRAD = 2
+    """The first half of a split backward: what the previous stage waits for."""
+    WEIGHT_GRAD = 3
+    """The second half, which nobody waits for."""
+    RETURN = 4
+    """In evaluation, carries results from the last stage to the first. It costs nothing."""
+
+
+class Action(NamedTuple):
+    """One piece of a rank's work."""
+
+    kind: Kind
+    stage: int
+    microbatch: int
+
+    def __str__(self) -> str:
+        return f"{self.kind.name} of microbatch {self.microbatch} on stage {self.stage}"
+
+
+Orders = tuple[tuple[Action, ...], ...]
+"""For each rank, its actions in the order that it runs them."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The work of every rank for one batch.
+
+    On each stage, the forwards go in increasing microbatch order. So do the actions that take a gradient from the next
+    stage, and those that produce weight gradients, whether they are whole backwards or halves.
+
+    Attributes:
+        name: The builder that made it.
+        placement: The rank of each stage.
+        microbatches: How many microbatches the batch is cut into.
+        actions: One tuple for each rank up to the highest in ``placement``; empty for a rank with no stage.
+    """
+
+    name: str
+    placement: tuple[int, ...]
+    microbatches: int
+    actions: Orders

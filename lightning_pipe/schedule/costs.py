@@ -1,0 +1,73 @@
+"""What units and stages cost."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from lightning_pipe.errors import PipeConfigError
+
+
+@dataclass(frozen=True)
+class StageCost:
+    """The cost of one microbatch on a unit or a stage. ``a + b`` is ``a`` followed by ``b`` on one rank.
+
+    Attributes:
+        forward: Time of the forward pass.
+        input_grad: Time to compute the gradients of the inputs.
+        weight_grad: Time to compute the gradients of the weights.
+        activation: Bytes that live from the forward until the weight gradients are done.
+        transfer: Time to hand the output to another rank, or to get its gradient back.
+    """
+
+    forward: float = 1.0
+    input_grad: float = 1.0
+    weight_grad: float = 1.0
+    activation: float = 1.0
+    transfer: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not 0 <= value < math.inf:
+                raise PipeConfigError(f"A cost has {name}={value!r}. Give a finite number that is not negative.")
+
+    def __add__(self, other: "StageCost") -> "StageCost":
+        return StageCost(
+            self.forward + other.forward,
+            self.input_grad + other.input_grad,
+            self.weight_grad + other.weight_grad,
+            self.activation + other.activation,
+            other.transfer,
+        )
+
+    @property
+    def time(self) -> float:
+        """Forward and backward together."""
+        return self.forward + self.input_grad + self.weight_grad
+
+
+def stage_costs(units: Sequence[StageCost], cuts: Sequence[int]) -> tuple[StageCost, ...]:
+    """Add up the units of each stage. ``cuts`` holds the index of each stage's first unit."""
+    return tuple(sum(units[first + 1 : end], units[first]) for first, end in pairwise([*cuts, len(units)]))
+
+
+def costs_for(placement: Sequence[int], costs: Sequence[StageCost] | None) -> tuple[StageCost, ...]:
+    """One cost per stage: those given, or unit costs."""
+    if costs is None:
+        return (StageCost(),) * len(placement)
+    if len(costs) != len(placement):
+        raise PipeConfigError(f"Got {len(costs)} costs for {len(placement)} stages. Give one cost per stage.")
+    return tuple(costs)
+
+
+def hop_times(placement: Sequence[int], costs: Sequence[StageCost]) -> list[float]:
+    """The delay between each stage and the next, in either direction. Stages of one rank share their tensors."""
+    return [cost.transfer if here != there else 0.0 for cost, (here, there) in zip(costs, pairwise(placement))] + [0.0]
+
+
+def rank_totals(placement: Sequence[int], values: Sequence[float]) -> list[float]:
+    """Add up a quantity over the stages of each rank."""
+    totals = [0.0] * (max(placement) + 1)
+    for rank, value in zip(placement, values):
+        totals[rank] += value
+    return totals

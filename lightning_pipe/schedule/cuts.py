@@ -1,0 +1,74 @@
+"""Cutting a row of units into contiguous stages."""
+
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+
+from lightning_pipe.errors import PipeConfigError
+
+_TOLERANCE = 1e-9
+
+
+def balanced_cuts(costs: Sequence[float], stages: int) -> tuple[int, ...]:
+    """The index of each stage's first unit, such that the dearest stage is as cheap as it can be.
+
+    Among such cuts, it takes those with the most even costs, and then the most even numbers of units.
+    """
+    if stages < 1:
+        raise PipeConfigError(f"Cannot cut a model into {stages} stages. Ask for at least one.")
+    if stages > len(costs):
+        raise PipeConfigError(
+            f"Cannot make {stages} stages from {len(costs)} units. Use fewer pipeline ranks or a smaller "
+            "chunks_per_rank, or give the model more submodules."
+        )
+    if not all(0 <= cost < math.inf for cost in costs):
+        raise PipeConfigError(f"Costs must be finite and not negative, but got {list(costs)}.")
+    total = sum(costs) or 1.0
+    sums = [0.0, *accumulate(cost / total for cost in costs)]
+    return _most_even(sums, stages, _least_bottleneck(sums, stages) + _TOLERANCE)
+
+
+def _reach(sums: list[float], stages: int, limit: float) -> list[int]:
+    """How many units the first 0, 1, 2, ... stages can hold if none costs more than ``limit``."""
+    ends = [0]
+    for _ in range(stages):
+        ends.append(bisect_right(sums, sums[ends[-1]] + limit) - 1)
+    return ends
+
+
+def _least_bottleneck(sums: list[float], stages: int) -> float:
+    low, high = 0.0, sums[-1]
+    while high - low > _TOLERANCE / 2:
+        middle = (low + high) / 2
+        if _reach(sums, stages, middle)[-1] == len(sums) - 1:
+            high = middle
+        else:
+            low = middle
+    return high
+
+
+def _most_even(sums: list[float], stages: int, limit: float) -> tuple[int, ...]:
+    """Minimise the sum of squared stage costs, with no stage above ``limit``."""
+    count = len(sums) - 1
+    latest = _reach(sums, stages, limit)
+    earliest = _reach([sums[-1] - value for value in reversed(sums)], stages, limit)
+    per_unit = _TOLERANCE / count**2  # so small that the number of units only breaks ties
+    # For each stage, and each place where it may end: the least score so far, and where the stage then begins.
+    layers: list[dict[int, tuple[float, int]]] = [{0: (0.0, 0)}]
+    for stage in range(1, stages + 1):
+        before, layer = layers[-1], {}
+        last = min(latest[stage], count - stages + stage)
+        for end in range(max(stage, count - earliest[stages - stage]), last + 1):
+            options = [
+                (round(before[first][0] + (sums[end] - sums[first]) ** 2 + per_unit * (end - first) ** 2, 14), first)
+                for first in range(bisect_left(sums, sums[end] - limit), end)
+                if first in before
+            ]
+            if options:
+                layer[end] = min(options)
+        layers.append(layer)
+    cuts = [count]
+    for layer in reversed(layers[1:]):
+        cuts.append(layer[cuts[-1]][1])
+    return tuple(reversed(cuts[1:]))

@@ -1,0 +1,64 @@
+"""The orders that have a closed form, for stages that are dealt to the ranks in turn."""
+
+from collections.abc import Sequence
+
+from lightning_pipe.schedule.actions import Action, Kind, Orders
+
+
+def looped_placement(ranks: int, chunks: int) -> tuple[int, ...]:
+    """0 1 2 3 0 1 2 3."""
+    return tuple(range(ranks)) * chunks
+
+
+def v_placement(ranks: int) -> tuple[int, ...]:
+    """0 1 2 3 3 2 1 0."""
+    return (*range(ranks), *reversed(range(ranks)))
+
+
+def loop_count(placement: Sequence[int]) -> int:
+    """The chunks per rank of a looped placement, or 0 for any other."""
+    ranks = max(placement) + 1
+    chunks = len(placement) // ranks
+    return chunks if tuple(placement) == looped_placement(ranks, chunks) else 0
+
+
+def rounds(microbatches: int, size: int) -> list[range]:
+    """Deal the microbatches into rounds of at least ``size``, the largest first.
+
+    A round goes through one chunk before it begins the next. A short last round would leave ranks idle, so the
+    remainder is spread over the others.
+    """
+    count = max(1, microbatches // size)
+    least, extra = divmod(microbatches, count)
+    starts = [index * least + min(index, extra) for index in range(count + 1)]
+    return [range(starts[index], starts[index + 1]) for index in range(count)]
+
+
+def breadth_first(ranks: int, chunks: int, microbatches: int) -> Orders:
+    """GPipe: all forwards, then all backwards."""
+    return tuple(
+        _alternate(range(rank, ranks * chunks, ranks), [range(microbatches)], chunks * microbatches)
+        for rank in range(ranks)
+    )
+
+
+def depth_first(ranks: int, chunks: int, microbatches: int) -> Orders:
+    """1F1B, interleaved if there are several chunks."""
+    groups = rounds(microbatches, ranks)
+    lead_per_rank = 1 if chunks == 1 else 2
+    return tuple(
+        _alternate(
+            range(rank, ranks * chunks, ranks),
+            groups,
+            (chunks - 1) * len(groups[0]) + lead_per_rank * (ranks - 1 - rank),
+        )
+        for rank in range(ranks)
+    )
+
+
+def _alternate(stages: range, groups: list[range], lead: int) -> tuple[Action, ...]:
+    """``lead`` forwards, then a forward and a backward in turn, then the remaining backwards."""
+    forwards = [Action(Kind.FORWARD, stage, index) for group in groups for stage in stages for index in group]
+    backwards = [Action(Kind.BACKWARD, stage, index) for group in groups for stage in stages[::-1] for index in group]
+    steady = [action for pair in zip(forwards[lead:], backwards) for action in pair]
+    return (*forwards[:lead], *steady, *backwards[len(steady) // 2 :])
