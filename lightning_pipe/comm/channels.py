@@ -1,0 +1,188 @@
+"""Ordered one-way channels between ring neighbours, for messages whose shapes nobody declares."""
+
+from collections import deque
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from lightning_pipe.comm.codec import Buffer, Encoded, decode
+from lightning_pipe.comm.lane import MAX_CAPACITY, Lane, Work, capacity_for
+from lightning_pipe.comm.transport import Transport, Watched
+from lightning_pipe.errors import PipeError
+
+SPARE_BUFFERS = 2
+WATCH_AFTER = 8  # sends in a row with no acknowledgement
+
+# What a message is for: its direction, the stage that receives it, and the microbatch.
+Key = tuple[str, int, Hashable]
+
+
+class Message(NamedTuple):
+    """Picklable plain data, and tensors of any shape and dtype."""
+
+    header: Any
+    tensors: Sequence[Tensor]
+
+
+class Network(Protocol):
+    def connect(self, separate_payloads: bool | None = None) -> Transport: ...
+
+
+class _Sent(NamedTuple):
+    number: int
+    works: list[Work]
+    buffer: Buffer
+    payloads: list[Tensor]
+
+
+class _Arrived(NamedTuple):
+    message: Message
+    payloads: Sequence[Tensor] = ()
+    works: Sequence[Work] = ()
+
+
+class _Link:
+    """The two channels between this rank and one neighbour.
+
+    Gloo cannot be asked whether a send has ended. So each frame says how many messages its sender has read, and those
+    sends can be retired without blocking. When nothing comes back, a thread watches one send now and then.
+    """
+
+    def __init__(self, transport: Transport, peer: int, lane: Lane) -> None:
+        self._transport, self._peer, self._lane = transport, peer, lane
+        self._sent = self._read = self._unanswered = 0
+        self._spare: deque[Buffer] = deque(maxlen=SPARE_BUFFERS)
+        self._watched: tuple[int, Watched] | None = None
+        self.in_flight: deque[_Sent] = deque()
+        lane.listen()
+
+    def send(self, key: Key, header: Any, tensors: list[Tensor]) -> None:
+        transport = self._transport
+        if self._watched is not None and self._watched[1].done():
+            # The peer listens for a frame only after it has posted the payload receives of the one before.
+            self.retire(self._watched[0] - 1)
+            self._watched = None
+        apart = {id(t) for t in tensors if t.device == transport.device} if transport.separate_payloads else ()
+        encoded = Encoded((self._read, key, header, tensors), apart)
+        buffer = self._buffer(encoded.size)
+        encoded.write(buffer)
+        payloads = [data.clone() for data in encoded.payloads]  # the caller may write to its tensors at once
+        works = [transport.send_payload(data, self._peer) for data in payloads]
+        works += self._lane.send(buffer, encoded.size)
+        self._sent += 1
+        self._unanswered += 1
+        if self._unanswered >= WATCH_AFTER and self._watched is None:
+            works[-1] = watched = transport.watch(works[-1])
+            self._watched, self._unanswered = (self._sent, watched), 0
+        self.in_flight.append(_Sent(self._sent, works, buffer, payloads))
+
+    def read(self) -> tuple[Key, _Arrived]:
+        """Wait for the next frame, and start receiving its payloads."""
+        payloads: list[Tensor] = []
+        works: list[Work] = []
+
+        def allocate(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+            payloads.append(self._transport.receive_payload(shape, strides, dtype, self._peer, works))
+            return payloads[-1]
+
+        acknowledged, key, header, tensors = decode(self._lane.receive(), self._transport.device, allocate)
+        self._lane.listen()
+        self._read += 1
+        self._unanswered = 0
+        self.retire(acknowledged)
+        return key, _Arrived(Message(header, tensors), payloads, works)
+
+    def retire(self, number: int | None = None) -> None:
+        """Wait for the sends up to the given one, or for all, and let go of their memory."""
+        while self.in_flight and (number is None or self.in_flight[0].number <= number):
+            sent = self.in_flight.popleft()
+            for work in sent.works:
+                work.wait()
+            if sent.buffer.capacity <= MAX_CAPACITY:
+                self._spare.append(sent.buffer)
+
+    def _buffer(self, size: int) -> Buffer:
+        if self._spare:
+            buffer = self._spare.pop()
+            if size <= buffer.capacity <= 8 * capacity_for(size):
+                return buffer
+        return Buffer(capacity_for(size))
+
+
+class Channels:
+    """A channel to and from each ring neighbour in the pipeline, and one to this rank itself.
+
+    Building it is collective over the world; `topology.channels` is ready-made. `separate_payloads` overrides whether
+    tensors travel apart from their frames, which by default they do on every backend but gloo.
+    """
+
+    def __init__(self, topology: Network, separate_payloads: bool | None = None) -> None:
+        self._transport = transport = topology.connect(separate_payloads)
+        self.rank, self.size = transport.rank, len(transport.ranks)
+        self._links = {peer: _Link(transport, peer, lane) for peer, lane in transport.lanes.items()}
+        self._parked: dict[tuple[int, Key], deque[_Arrived]] = {}
+
+    @property
+    def in_flight(self) -> int:
+        """The number of sent messages whose memory is still held."""
+        return sum(len(link.in_flight) for link in self._links.values())
+
+    def send(self, peer: int, key: Key, message: Message) -> None:
+        """Start sending, without waiting for the peer."""
+        self._transport.faults.check()
+        tensors = [tensor.detach() for tensor in message.tensors]
+        if peer == self.rank:
+            self._park(peer, key, _Arrived(Message(message.header, tensors)))
+            return
+        link = self._links[peer]
+        try:
+            link.send(key, message.header, tensors)
+        except Exception as error:
+            raise self._failure(error, f"the send of {_describe(key)} to", peer) from error
+
+    def receive(self, peer: int, key: Key) -> Message:
+        """The peer's oldest message with this key. Others that come before it are parked until they are asked for."""
+        self._transport.faults.check()
+        arrived = self._unpark(peer, key)
+        if arrived is None and peer == self.rank:
+            raise PipeError(f"This rank waits for {_describe(key)} from itself, but has not sent it. Send it first.")
+        try:
+            while arrived is None:
+                found, arrived = self._links[peer].read()
+                if found != key:
+                    self._park(peer, found, arrived)
+                    arrived = None
+            self._transport.claim(arrived.payloads, arrived.works)
+        except Exception as error:
+            raise self._failure(error, f"{_describe(key)} from", peer) from error
+        return arrived.message
+
+    def flush(self) -> None:
+        """Wait until everything sent has left. The peers must be on their way to receive it."""
+        self._transport.faults.check()
+        for peer, link in self._links.items():
+            try:
+                link.retire()
+            except Exception as error:
+                raise self._failure(error, "its messages to be read by", peer) from error
+
+    def _park(self, peer: int, key: Key, arrived: _Arrived) -> None:
+        self._parked.setdefault((peer, key), deque()).append(arrived)
+
+    def _unpark(self, peer: int, key: Key) -> _Arrived | None:
+        queue = self._parked.get((peer, key))
+        if queue is None:
+            return None
+        if len(queue) == 1:
+            del self._parked[peer, key]
+        return queue.popleft()
+
+    def _failure(self, error: Exception, what: str, peer: int) -> PipeError:
+        return self._transport.faults.failure(error, what, [self._transport.ranks[peer]])
+
+
+def _describe(key: Key) -> str:
+    direction, stage, microbatch = key
+    return f"the {direction} message of microbatch {microbatch} for stage {stage}"

@@ -1,0 +1,163 @@
+"""Objects to frames and back. A frame is a prefix, a pickle, and the raw bytes of the tensors that the pickle names."""
+
+import ctypes
+import io
+import pickle
+import struct
+from collections.abc import Callable, Container
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+PREFIX = struct.Struct("<QQ")  # the size of the frame, and of the pickle in it
+
+# Makes a tensor whose bytes travel outside the frame, from its shape, strides and dtype.
+Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
+
+
+class Buffer:
+    """Host memory for one frame at a time."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.array = np.empty(capacity, np.uint8)
+        self.view = self.array.data
+        self.tensor = torch.from_numpy(self.array)
+        self.address = self.tensor.data_ptr()
+
+    @property
+    def frame_size(self) -> int:
+        return PREFIX.unpack_from(self.view)[0]
+
+    def head(self, size: int) -> Tensor:
+        return torch.from_numpy(self.array[:size])
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """A dense tensor's memory. Every backend can move bytes, while each lacks some dtypes."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    expected = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape)):
+        if size != 1 and stride != expected:
+            return False
+        expected *= size
+    return True
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    """The same values in one block of memory that holds nothing else."""
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
+    if not (tensor.is_contiguous() or _is_dense(tensor)):
+        return tensor.contiguous()
+    # The bytes are copied by address, so they must exist.
+    if tensor.untyped_storage().nbytes() < tensor.nbytes:
+        raise ValueError(f"the storage of a tensor of shape {tuple(tensor.shape)} has been freed")
+    if not tensor.data_ptr():  # autograd's zero tensors have no memory
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return tensor
+
+
+def _pickles_like_a_tensor(kind: type[Tensor]) -> bool:
+    methods = ("__torch_dispatch__", "__reduce_ex__", "__getstate__", "__setstate__")
+    return not hasattr(kind, "__slots__") and all(getattr(kind, name) is getattr(Tensor, name) for name in methods)
+
+
+def _tensor(*description: Any) -> Tensor:
+    """Stands in the pickle for `_Decoder.tensor`."""
+    raise pickle.UnpicklingError("this pickle is only readable as part of its frame")
+
+
+def _dress(tensor: Tensor, kind: type[Tensor], requires_grad: bool, attributes: dict[str, Any]) -> Tensor:
+    tensor = tensor.as_subclass(kind)
+    tensor.__dict__.update(attributes)
+    tensor.requires_grad = requires_grad
+    return tensor
+
+
+class Encoded(pickle.Pickler):
+    """An object that is ready to be written into a frame.
+
+    The tensors whose ids are in `apart` stay out of the frame; their memory is listed in `payloads`.
+    """
+
+    def __init__(self, obj: Any, apart: Container[int] = ()) -> None:
+        file = io.BytesIO()
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.payloads: list[Tensor] = []
+        self._apart = apart
+        self._inline: list[Tensor] = []
+        self._inline_size = 0
+        self.dump(obj)
+        self._pickle = file.getvalue()
+        self.size = PREFIX.size + len(self._pickle) + self._inline_size
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if not issubclass(kind, Tensor) or not (kind is Tensor or _pickles_like_a_tensor(kind)):
+            return NotImplemented
+        if obj.layout is not torch.strided or obj.is_meta or obj.is_quantized or obj.is_nested:
+            return NotImplemented  # torch takes these apart into plain tensors, which come back here
+        if kind is not Tensor or obj.requires_grad or obj.__dict__:
+            return _dress, (obj.as_subclass(Tensor).detach(), kind, obj.requires_grad, obj.__dict__)
+        return _tensor, self._describe(obj)
+
+    def _describe(self, original: Tensor) -> tuple[Any, ...]:
+        tensor, offset, device_type = _dense(original), None, None
+        if id(original) in self._apart:
+            if tensor.numel():
+                self.payloads.append(as_bytes(tensor))
+        else:
+            if not tensor.is_cpu:
+                tensor, device_type = tensor.cpu(), tensor.device.type
+            offset = self._inline_size
+            self._inline.append(tensor)
+            self._inline_size += tensor.nbytes
+        return tuple(tensor.shape), tensor.stride(), str(tensor.dtype).removeprefix("torch."), offset, device_type
+
+    def write(self, buffer: Buffer) -> None:
+        end = PREFIX.size + len(self._pickle)
+        PREFIX.pack_into(buffer.view, 0, self.size, len(self._pickle))
+        buffer.view[PREFIX.size : end] = self._pickle
+        for tensor in self._inline:
+            size = tensor.nbytes
+            ctypes.memmove(buffer.address + end, tensor.data_ptr(), size)
+            end += size
+
+
+class _TensorReader:
+    def __init__(self, address: int, device: torch.device, allocate: Allocator | None) -> None:
+        self._address, self._device, self._allocate = address, device, allocate
+
+    def __call__(
+        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str, offset: int | None, device_type: str | None
+    ) -> Tensor:
+        if offset is None:
+            assert self._allocate is not None
+            return self._allocate(shape, strides, getattr(torch, dtype))
+        tensor = torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device="cpu")
+        ctypes.memmove(tensor.data_ptr(), self._address + offset, tensor.nbytes)
+        if device_type is None:
+            return tensor
+        device = self._device if self._device.type == device_type else torch.device(device_type)
+        return tensor.to(device, non_blocking=device_type == "cuda")
+
+
+class _Decoder(pickle.Unpickler):
+    tensor: _TensorReader  # not a method: the pickle's memo would hold it, and with it every tensor, in a cycle
+
+    def find_class(self, module: str, name: str) -> Any:
+        return self.tensor if name == "_tensor" and module == __name__ else super().find_class(module, name)
+
+
+def decode(buffer: Buffer, device: torch.device, allocate: Allocator | None = None) -> Any:
+    """The object in a frame. It shares no memory with the buffer."""
+    end = PREFIX.size + PREFIX.unpack_from(buffer.view)[1]
+    decoder = _Decoder(io.BytesIO(buffer.view[PREFIX.size : end]))
+    decoder.tensor = _TensorReader(buffer.address + end, device, allocate)
+    return decoder.load()

@@ -1,0 +1,218 @@
+"""Turning one rank's failure into a prompt error, with the same cause, on every rank.
+
+The first rank to fail writes its reason to the store and breaks its connections. That wakes most peers at once. It
+does not wake those that wait for a third rank or for NCCL, nor any while forked loader workers keep the sockets
+open. So each rank also has a thread that polls the store, and breaks that rank's own connections.
+"""
+
+import atexit
+import contextlib
+import re
+import threading
+import time
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lightning_pipe.errors import PipeError
+
+POLL_SECONDS = 0.2
+GRACE_SECONDS = 0.5  # a rank whose wait times out loses its connections before it can say why
+PATIENCE_SECONDS = 2.0  # for the store, and for peers to read it
+UNUSED_TAG = 0
+_REASON, _READERS = "lightning_pipe/reason", "lightning_pipe/readers"
+_TIMED_OUT = re.compile("timed out|timeout caused", re.IGNORECASE)
+_STORE_LOST = "The job's store stopped answering, so its host (usually rank 0) has exited."
+
+
+class PeerFailure(PipeError):
+    """This rank stopped because another one failed. The message carries that rank's reason."""
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    listed = ", ".join(map(str, ranks[:8])) + (", ..." if len(ranks) > 8 else "")
+    return f"rank {listed}" if len(ranks) == 1 else f"ranks {listed}"
+
+
+def _post_unanswered(group: Any, peer: int) -> Any:
+    """Raises if the connection to the peer is closed."""
+    return group.recv([torch.empty(1, device="cpu")], peer, UNUSED_TAG)
+
+
+def sever(group: Any) -> None:
+    """Close a gloo group's connections. Its `abort` and `shutdown` leave them open; a timed-out wait does not."""
+    for peer in range(group.size()):
+        if peer != group.rank():
+            with contextlib.suppress(RuntimeError):
+                _post_unanswered(group, peer).wait(timedelta(milliseconds=1))
+
+
+def _run_bounded(tasks: Sequence[Callable[[], object]], seconds: float) -> None:
+    """Run tasks side by side, and give up on those that fail or take too long."""
+
+    def attempt(task: Callable[[], object]) -> None:
+        with contextlib.suppress(RuntimeError):
+            task()
+
+    threads = [threading.Thread(target=attempt, args=(task,), daemon=True) for task in tasks]
+    for thread in threads:
+        thread.start()
+    deadline = time.monotonic() + seconds
+    for thread in threads:
+        thread.join(max(deadline - time.monotonic(), 0))
+
+
+class Faults:
+    """Owns the process groups of one topology, and ends them when any rank fails."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        self.timeout = timeout
+        self.reason: str | None = None
+        self.closed = False
+        self._store, self._rank, self._size = store, rank, size
+        self._store_lost = False
+        self._gloo: list[tuple[Any, Sequence[int]]] = []
+        self._others: list[Any] = []
+        self._registered: list[dist.ProcessGroup] = []
+        self._lock, self._stopped = threading.Lock(), threading.Event()
+        self._monitor = threading.Thread(target=self._watch, name="lightning_pipe_faults", daemon=True)
+        if size > 1:
+            self._monitor.start()
+            atexit.register(self._stop_watching)  # a thread inside torch at shutdown would crash the interpreter
+
+    def adopt(self, group: Any, ranks: Sequence[int], backend: str) -> None:
+        if isinstance(group, dist.ProcessGroup):
+            self._registered.append(group)
+        if backend == "gloo":
+            self._gloo.append((group, ranks))
+        else:
+            self._others.append(group)
+
+    def check(self) -> None:
+        """Raise if the groups are no longer usable."""
+        if self.closed:
+            self.close()
+            if self.reason is None:
+                raise PipeError("This topology has been closed. Build a new one.")
+            raise PeerFailure(self.reason)
+
+    def abort(self, reason: str) -> None:
+        if not self.closed:
+            self._publish(f"Rank {self._rank} stopped the job: {reason}")
+        self.close()
+
+    def failure(self, error: Exception, what: str, peers: Sequence[int]) -> PipeError:
+        """Abort because of an error during `what`, such as "a barrier with", and return the exception to raise."""
+        with self._lock:  # the monitor may be half-way through breaking the connections
+            already_closed = self.closed
+        if already_closed:
+            self.check()
+        what = f"{what} {name_ranks(peers)}"
+        if isinstance(error, RuntimeError) and _TIMED_OUT.search(str(error)):
+            text = (
+                f"Rank {self._rank} waited {self.timeout.total_seconds():g} s for {what}. "
+                "Look there for a stall, or raise `timeout` if the work does take that long."
+            )
+        elif gone := self._closed_peers():
+            self._await_reason()
+            verdict = f"{name_ranks(gone)} vanished (killed, crashed or exited) while rank {self._rank} waited"
+            self._publish(f"The job stopped because {verdict} for {what}. Look for the cause in the log there.")
+            self.close()
+            return PeerFailure(self.reason)
+        else:
+            text = f"Rank {self._rank} failed in {what}: {type(error).__name__}: {error}"
+        self._publish(text)
+        self.close()
+        return PipeError(text)
+
+    def close(self) -> None:
+        self._stop_watching()
+        self._break()
+        if self._registered and self.reason is not None and self._rank == 0 and self._size > 1:
+            self._use_store(self._await_readers)
+        while self._registered:
+            with contextlib.suppress(ValueError, RuntimeError):  # gone with the default group, or aborted
+                dist.destroy_process_group(self._registered.pop())
+
+    def _break(self) -> None:
+        with self._lock:
+            self.closed = True
+            gloo, others, self._gloo, self._others = self._gloo, self._others, [], []
+            for group, _ in gloo:
+                sever(group)
+            if self.reason is not None:  # together, because one communicator's abort can wait for another's kernels
+                _run_bounded([group.abort for group in others], PATIENCE_SECONDS)
+
+    def _closed_peers(self) -> list[int]:
+        closed = set()
+        for group, ranks in self._gloo:
+            for peer, rank in enumerate(ranks):
+                try:
+                    if rank != self._rank:
+                        _post_unanswered(group, peer)
+                except RuntimeError:
+                    closed.add(rank)
+        return sorted(closed)
+
+    def _publish(self, text: str) -> None:
+        """Settle `reason`: the first that any rank published."""
+        if self.reason is None and self._size > 1:
+            self._use_store(lambda: self._accept(self._store.compare_set(_REASON, "", _escape(text))))
+        if self.reason is None:
+            self.reason = f"{text} {_STORE_LOST}" if self._store_lost else text
+
+    def _accept(self, published: bytes) -> None:
+        self.reason = published.decode()
+        self._store.set(f"{_READERS}/{self._rank}", "1")
+
+    def _read_reason(self) -> bool:
+        if self.reason is None and self._store.check([_REASON]):
+            self._accept(self._store.get(_REASON))
+        return self.reason is not None
+
+    def _await_reason(self) -> None:
+        self._use_store(lambda: _poll(self._read_reason, GRACE_SECONDS))
+
+    def _await_readers(self) -> None:
+        """Rank 0 usually hosts the store, and would take the reason with it if it exited at once."""
+        keys = [f"{_READERS}/{rank}" for rank in range(1, self._size)]
+        _poll(lambda: self._store.check(keys), PATIENCE_SECONDS * 0.75)
+
+    def _use_store(self, task: Callable[[], object]) -> None:
+        """The store's host may be dead, or frozen so that a call would block for minutes."""
+        if not self._store_lost:
+            done = threading.Event()
+            _run_bounded([lambda: (task(), done.set())], PATIENCE_SECONDS)  # type: ignore[func-returns-value]
+            self._store_lost = not done.is_set()
+
+    def _watch(self) -> None:
+        interval = max(POLL_SECONDS, self._size / 2000)  # bounds the load on the store
+        try:
+            while not self._read_reason():
+                if self._stopped.wait(interval):
+                    return
+        except RuntimeError:
+            self._store_lost = True
+            if self._stopped.wait(PATIENCE_SECONDS):  # at a job's normal end, the host may simply be first to leave
+                return
+            self.reason = self.reason or _STORE_LOST
+        self._break()
+
+    def _stop_watching(self) -> None:
+        self._stopped.set()
+        if self._monitor.is_alive():
+            self._monitor.join(GRACE_SECONDS)
+        atexit.unregister(self._stop_watching)
+
+
+def _escape(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _poll(condition: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.01)

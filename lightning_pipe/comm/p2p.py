@@ -1,0 +1,93 @@
+"""Sends and receives between consecutive stages."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from lightning_pipe.comm.channels import Channels, Message
+from lightning_pipe.errors import PipeConfigError
+
+Slot = tuple[int, int]  # one of the caller's stages, and a microbatch
+
+
+class PointToPoint:
+    """Moves messages between consecutive stages. `placement[stage]` is the pipeline rank that runs the stage.
+
+    `stage` is always the caller's own. Sends never wait, so a combined exchange is its sends and then its receives,
+    and the two ends of a transfer need not combine it in the same way.
+    """
+
+    def __init__(self, channels: Channels, placement: Sequence[int]) -> None:
+        self.channels, self.placement = channels, tuple(placement)
+        size = channels.size
+        if not all(0 <= rank < size for rank in self.placement):
+            raise PipeConfigError(f"The placement {self.placement} must name pipeline ranks from 0 to {size - 1}.")
+        for stage, (rank, following) in enumerate(pairwise(self.placement)):
+            if (following - rank) % size not in (0, 1, size - 1):
+                raise PipeConfigError(
+                    f"Stages {stage} and {stage + 1} are on pipeline ranks {rank} and {following}, which are not "
+                    "neighbours. Add a stage on each rank between them."
+                )
+
+    def send_forward(self, message: Message, stage: int, microbatch: int) -> None:
+        """Send to the next stage. Does nothing on the last."""
+        if (peer := self._peer(stage, 1)) is not None:
+            self.channels.send(peer, ("forward", stage + 1, microbatch), message)
+
+    def recv_forward(self, stage: int, microbatch: int) -> Message | None:
+        """Receive from the previous stage. None on the first."""
+        peer = self._peer(stage, -1)
+        return None if peer is None else self.channels.receive(peer, ("forward", stage, microbatch))
+
+    def send_backward(self, message: Message, stage: int, microbatch: int) -> None:
+        """Send to the previous stage. Does nothing on the first."""
+        if (peer := self._peer(stage, -1)) is not None:
+            self.channels.send(peer, ("backward", stage - 1, microbatch), message)
+
+    def recv_backward(self, stage: int, microbatch: int) -> Message | None:
+        """Receive from the next stage. None on the last."""
+        peer = self._peer(stage, 1)
+        return None if peer is None else self.channels.receive(peer, ("backward", stage, microbatch))
+
+    def send_forward_recv_backward(self, message: Message, send: Slot, recv: Slot) -> Message | None:
+        self.send_forward(message, *send)
+        return self.recv_backward(*recv)
+
+    def send_backward_recv_forward(self, message: Message, send: Slot, recv: Slot) -> Message | None:
+        self.send_backward(message, *send)
+        return self.recv_forward(*recv)
+
+    def send_forward_recv_forward(self, message: Message, send: Slot, recv: Slot) -> Message | None:
+        self.send_forward(message, *send)
+        return self.recv_forward(*recv)
+
+    def send_backward_recv_backward(self, message: Message, send: Slot, recv: Slot) -> Message | None:
+        self.send_backward(message, *send)
+        return self.recv_backward(*recv)
+
+    def send_forward_backward_recv_forward_backward(
+        self,
+        forward: Message,
+        backward: Message,
+        *,
+        send_forward: Slot,
+        send_backward: Slot,
+        recv_forward: Slot,
+        recv_backward: Slot,
+    ) -> tuple[Message | None, Message | None]:
+        """All four at once. Returns the forward message and the backward one."""
+        self.send_forward(forward, *send_forward)
+        self.send_backward(backward, *send_backward)
+        return self.recv_forward(*recv_forward), self.recv_backward(*recv_backward)
+
+    def flush(self) -> None:
+        """Wait for outstanding sends. Call it after this rank's last receive of a batch."""
+        self.channels.flush()
+
+    def _peer(self, stage: int, step: int) -> int | None:
+        placement = self.placement
+        if not 0 <= stage < len(placement) or placement[stage] != self.channels.rank:
+            raise PipeConfigError(
+                f"Stage {stage} is not on pipeline rank {self.channels.rank} in the placement {placement}. "
+                "Pass the caller's own stage, not the peer's."
+            )
+        return placement[stage + step] if 0 <= stage + step < len(placement) else None

@@ -1,0 +1,153 @@
+"""The ranks of a job as a grid of pipeline x data x tensor, with a group along each axis."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from lightning_pipe.comm.channels import Channels
+from lightning_pipe.comm.faults import Faults
+from lightning_pipe.comm.group import OBJECT_TAG, Group
+from lightning_pipe.comm.transport import Transport, ring_edges
+from lightning_pipe.errors import PipeConfigError
+
+BACKENDS = ("nccl", "gloo", "ucc")
+DIMENSIONS = ("pipeline_parallel", "data_parallel", "tensor_parallel")
+
+
+def _validate(sizes: tuple[int, int, int], device: torch.device, backend: str) -> None:
+    if not dist.is_initialized():
+        raise PipeConfigError("A topology needs the default process group. Call init_process_group first.")
+    if backend not in BACKENDS:
+        raise PipeConfigError(f"Unknown process group backend {backend!r}. Choose from {', '.join(BACKENDS)}.")
+    if backend == "nccl" and device.type != "cuda":
+        raise PipeConfigError(f"The nccl backend needs CUDA devices, but the device is {device}. Use gloo.")
+    if not dist.is_backend_available(backend):
+        raise PipeConfigError(f"This build of torch has no {backend} backend. Use gloo, or another build.")
+    world = dist.get_world_size()
+    if min(sizes) < 1 or sizes[0] * sizes[1] * sizes[2] != world:
+        named = " x ".join(f"{name}_size={size}" for name, size in zip(DIMENSIONS, sizes))
+        raise PipeConfigError(
+            f"{named} does not fit {world} processes. The sizes must be positive and multiply to {world}: "
+            "change them or the number of devices."
+        )
+
+
+class Topology:
+    """All the process groups of a job. Every rank must build it, with the same arguments but for its own device.
+
+    Tensor ranks are adjacent, then come replicas, and stages are furthest apart. Axes and subgroups with the same
+    ranks are one `Group`. Nothing is ever sent on the default process group, so that stays usable after a failure.
+    """
+
+    def __init__(
+        self,
+        pipeline_size: int,
+        data_size: int,
+        tensor_size: int,
+        device: torch.device,
+        backend: str,
+        timeout: timedelta,
+    ) -> None:
+        sizes = (pipeline_size, data_size, tensor_size)
+        _validate(sizes, device, backend)
+        if device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
+        self.device, self.backend, self.timeout = device, backend, timeout
+        self._rank, everyone = dist.get_rank(), tuple(range(dist.get_world_size()))
+        world = dist.new_group(list(everyone), timeout=timeout, backend=backend)
+        # The keys in this store are private to the group, and so to this topology.
+        self._faults = Faults(world.get_group_store(), self._rank, len(everyone), timeout)
+        self._faults.adopt(world, everyone, backend)
+        self._last_tag = OBJECT_TAG
+        try:
+            self.world = self._wrap(everyone, world)
+            self._groups: dict[tuple[int, ...], Group | None] = {everyone: self.world}
+            grid = torch.tensor(everyone, device="cpu").view(sizes)
+            rows = [grid.movedim(axis, -1).reshape(-1, size).tolist() for axis, size in enumerate(sizes)]
+            self._pipelines: list[list[int]] = rows[0]
+            axes = [group for axis in rows for group in self._own_groups(axis)]
+            self.pipeline, self.replicas, self.tensor = axes
+            groups = [axis.process_group for axis in axes]
+            self.mesh = DeviceMesh.from_group(groups, device.type, grid, mesh_dim_names=DIMENSIONS)
+            self.channels = Channels(self)
+        except BaseException as error:
+            self.abort(f"{type(error).__name__}: {error}")
+            raise
+
+    @property
+    def closed(self) -> bool:
+        """Whether it was closed, or aborted by any rank, and must be built again."""
+        return self._faults.closed
+
+    @property
+    def reason(self) -> str | None:
+        """Why it was aborted, in the words of the first rank that failed."""
+        return self._faults.reason
+
+    def close(self) -> None:
+        """Destroy the groups. It waits for nobody, so peers that still need this rank get a `PeerFailure`."""
+        self._faults.close()
+
+    def abort(self, reason: str) -> None:
+        """Close, and make every operation on every other rank raise a `PeerFailure` that carries the reason."""
+        self._faults.abort(reason)
+
+    def pipeline_subgroup(self, pipeline_ranks: tuple[int, ...]) -> Group | None:
+        """These ranks of each pipeline, in ascending order, or None outside them. Collective over the world."""
+        self._faults.check()
+        members = sorted(set(pipeline_ranks))
+        if not members or members[0] < 0 or members[-1] >= self.pipeline.size:
+            raise PipeConfigError(f"{pipeline_ranks} must name pipeline ranks from 0 to {self.pipeline.size - 1}.")
+        rows = [[pipeline[member] for member in members] for pipeline in self._pipelines]
+        if any(tuple(row) not in self._groups for row in rows):
+            self.world.barrier()  # an abort can end this wait, but not the one inside new_group
+        return next(iter(self._own_groups(rows)), None)
+
+    def connect(self, separate_payloads: bool | None = None) -> Transport:
+        """New connections around each pipeline, for `Channels`. Collective over the world."""
+        self._faults.check()
+        if separate_payloads is None:
+            separate_payloads = self.backend != "gloo"
+        payload_groups = {}
+        for ranks in self._pipelines if separate_payloads else ():
+            for sender, receiver in ring_edges(len(ranks)):
+                if (group := self._new_group(sorted((ranks[sender], ranks[receiver])))) is not None:
+                    payload_groups[sender, receiver] = group
+        self._last_tag += 1
+        own = self.pipeline
+        transport = Transport(own.ranks, own.rank, self.device, self._faults, own.host, self._last_tag, payload_groups)
+        transport.warm_up()
+        return transport
+
+    def _own_groups(self, rows: Sequence[Sequence[int]]) -> list[Group]:
+        """Build a group for each row, as torch requires of every rank, and return those that hold this one."""
+        keys = [tuple(row) for row in rows]
+        for ranks in keys:
+            if ranks not in self._groups:
+                group = self._new_group(ranks)
+                self._groups[ranks] = None if group is None else self._wrap(ranks, group)
+        return [own for ranks in keys if (own := self._groups[ranks]) is not None]
+
+    def _new_group(self, ranks: Sequence[int]) -> dist.ProcessGroup | None:
+        group = dist.new_group(list(ranks), timeout=self.timeout, backend=self.backend)
+        if self._rank not in ranks:
+            return None
+        self._faults.adopt(group, ranks, self.backend)
+        return group
+
+    def _wrap(self, ranks: tuple[int, ...], group: dist.ProcessGroup) -> Group:
+        if self.backend == "gloo" or len(ranks) == 1:
+            return Group(ranks, group, group, self.device, self._faults)
+        wrapped = Group(ranks, group, self._new_host_group(ranks, group), self.device, self._faults)
+        wrapped.all_reduce(torch.zeros(1, device=self.device))  # connects now, not in the middle of a schedule
+        return wrapped
+
+    def _new_host_group(self, ranks: tuple[int, ...], beside: dist.ProcessGroup) -> dist.ProcessGroupGloo:
+        # Not by new_group: if the default group is bound to a GPU, that has the non-members split its communicator.
+        store = dist.PrefixStore("host", beside.get_group_store())
+        host = dist.ProcessGroupGloo(store, beside.rank(), len(ranks), self.timeout)
+        self._faults.adopt(host, ranks, "gloo")
+        return host

@@ -1,0 +1,106 @@
+"""What channels run on: a gloo group for frames and, under NCCL or UCC, a group per direction and pair for payloads."""
+
+import contextlib
+import threading
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_pipe.comm.codec import as_bytes
+from lightning_pipe.comm.faults import Faults
+from lightning_pipe.comm.lane import Lane, Work
+
+
+def ring_edges(size: int) -> list[tuple[int, int]]:
+    """Each (sender, receiver) among neighbours on a ring, in an order that is the same on every rank."""
+    return sorted({(rank, (rank + step) % size) for rank in range(size) for step in (1, -1)} - {(0, 0)})
+
+
+class Watched:
+    """A gloo send that can tell whether it has ended, which gloo reveals only to a thread that waits for it."""
+
+    def __init__(self, work: Any, timeout: timedelta) -> None:
+        self._timeout = timeout
+        self._error: Exception | None = None
+        self._thread = threading.Thread(target=self._wait, args=(work,), daemon=True)
+        self._thread.start()
+
+    def _wait(self, work: Any) -> None:
+        try:
+            work.wait(timedelta(days=365))  # the time limit starts when the rank itself waits
+        except RuntimeError as error:
+            self._error = error
+
+    def done(self) -> bool:
+        return not self._thread.is_alive()
+
+    def wait(self) -> None:
+        self._thread.join(self._timeout.total_seconds())
+        if not self.done():
+            raise RuntimeError("Timed out waiting for a send")
+        if self._error is not None:
+            raise self._error
+
+
+class Transport:
+    """One rank's connections to its ring neighbours, which it knows by pipeline rank.
+
+    The groups need only `send` and `recv`, so tests can put in their own. `payload_groups` maps (sender, receiver) to
+    a two-rank group that carries nothing else: on NCCL, a send blocks whatever is queued behind it. Without them,
+    payloads travel inside the frames.
+    """
+
+    def __init__(
+        self,
+        ranks: Sequence[int],
+        rank: int,
+        device: torch.device,
+        faults: Faults,
+        host: Any,
+        tag: int,
+        payload_groups: Mapping[tuple[int, int], Any],
+    ) -> None:
+        self.ranks, self.rank, self.device, self.faults = ranks, rank, device, faults
+        self.lanes = {peer: Lane(host, peer, tag) for own, peer in ring_edges(len(ranks)) if own == rank}
+        self.separate_payloads = bool(payload_groups)
+        self._groups = payload_groups
+        # NCCL starts a transfer after all that is queued on the current stream, so receives get an empty one.
+        self._stream = torch.cuda.Stream(device) if payload_groups and device.type == "cuda" else None
+
+    def warm_up(self) -> None:
+        """A group's first transfer blocks the host until the peer joins, which mid-schedule could deadlock."""
+        for sender, receiver in sorted(self._groups):
+            if sender == self.rank:
+                self.send_payload(torch.zeros(1, dtype=torch.uint8, device=self.device), receiver).wait()
+            else:
+                works: list[Work] = []
+                self.claim([self.receive_payload((1,), (1,), torch.uint8, sender, works)], works)
+            if self._stream is not None:
+                torch.cuda.synchronize(self.device)
+
+    def watch(self, work: Work) -> Watched:
+        return Watched(work, self.faults.timeout)
+
+    def send_payload(self, data: Tensor, peer: int) -> Work:
+        return self._groups[self.rank, peer].send([data], int(peer > self.rank), 0)
+
+    def receive_payload(
+        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, peer: int, works: list[Work]
+    ) -> Tensor:
+        """A new tensor for the peer's next payload. Its transfer is added to `works`; `claim` it before use."""
+        with contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
+            tensor = torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
+            if tensor.numel():
+                works.append(self._groups[peer, self.rank].recv([as_bytes(tensor)], int(peer > self.rank), 0))
+        return tensor
+
+    def claim(self, tensors: Sequence[Tensor], works: Sequence[Work]) -> None:
+        """Order what the caller does next after these receives. On NCCL, the stream waits and the host does not."""
+        for work in works:
+            work.wait()
+        if self._stream is not None:
+            for tensor in tensors:  # or the side stream could reuse their memory while compute still reads it
+                tensor.record_stream(torch.cuda.current_stream(self.device))
