@@ -1,0 +1,168 @@
+"""What the split backward knows about single autograd nodes. Every private torch name it needs is in this file."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import GradientEdge, Node, _engine_run_backward
+from torch.nn.functional import grouped_mm
+from torch.utils.checkpoint import _Holder
+
+# A weight gradient that has not been computed: a function of the operands and of the node's incoming gradient.
+Formula = tuple[Callable[..., Tensor], list[Tensor]]
+
+# Reentrant checkpoints refuse a partial backward. FSDP2 reduces a block's weight gradients and frees its weights as
+# soon as the block's input gradient is done, so it would miss the deferred ones.
+_NEEDS_WHOLE = re.compile(r"checkpoint|Register(Pre|Post)Backward", re.IGNORECASE)
+# Nodes generated from torch's derivative formulas are pure and compute only the outputs asked for, except that
+# fused attention and recurrent kernels always compute all of them.
+_REPEATABLE = re.compile(r"(?!.*(Attention|Rnn|Lstm|Gru))\w+Backward\d+")
+
+# A counter that every in-place write to a tensor raises.
+version: Callable[[Tensor], int] = attrgetter("_version")
+
+
+def run_engine(
+    roots: Sequence[GradientEdge | Tensor], grads: Sequence[Tensor], targets: Sequence[GradientEdge | Tensor] = ()
+) -> None:
+    """Backpropagate and free the saved tensors. Given `targets`, run only them and the nodes that lead to them."""
+    # The flags are keep_graph, create_graph, allow_unreachable and accumulate_grad.
+    _engine_run_backward(tuple(roots), tuple(grads), False, False, tuple(targets), True, True)
+
+
+def is_custom(node: Node) -> bool:
+    """Whether the node belongs to a Python `autograd.Function`, which a compiled block is too."""
+    return issubclass(type(node), BackwardCFunction)
+
+
+def needs_whole_backward(node: Node) -> bool:
+    """Whether the node is right only if the whole graph runs in one call of the engine."""
+    return is_custom(node) and _NEEDS_WHOLE.search(type(node).__name__) is not None
+
+
+def is_costly(node: Node) -> bool:
+    """Whether the node may take long enough to be worth deferring."""
+    name = type(node).__name__
+    return name in _FORMULAS or name.startswith("Embedding") or is_custom(node)
+
+
+def has_formula(node: Node, slot: int) -> bool:
+    """Whether `formula` knows the node's output number `slot`."""
+    return slot in _FORMULAS.get(type(node).__name__, ())
+
+
+def formula(node: Node, slot: int) -> Formula:
+    """Read from the node what its output number `slot` is computed from."""
+    return _FORMULAS[type(node).__name__][slot](node)
+
+
+def is_checkpointed(node: Node) -> bool:
+    """Whether reading the saved tensors of a node that has a formula may start a recomputation."""
+    return any(getattr(node, name).unpack_hook is not None for name in _saved_names(type(node)) or ())
+
+
+def allow_second_read(node: Node) -> bool:
+    """Prepare a built-in node for having its saved tensors read twice, and tell whether that is safe."""
+    names = _saved_names(type(node))
+    if names is None:
+        return False
+    for name in names:
+        field = getattr(node, name)
+        for saved in field if isinstance(field, tuple) else (field,):
+            if saved is None or saved.unpack_hook is None:
+                continue
+            if not isinstance(saved.data, _Holder):
+                return False  # An unknown hook may hand its tensor out only once, or pay for a transfer each time.
+            saved.data.handles = _KeptHandles(saved.data.handles)
+    return True
+
+
+def compute_output(node: Any, grads: Sequence[Tensor | None], slot: int, edge: GradientEdge) -> Tensor | None:
+    """Compute only the output of a built-in node that goes from `slot` to `edge`, firing no hook, freeing nothing."""
+    # A node computes an output if the running backward wants the node behind it. So call it from inside a backward
+    # of one dummy leaf, which wants that node and cannot reach it.
+    results: list[Any] = []
+    dummy = torch.empty(0, device="cpu", requires_grad=True)
+    dummy.register_hook(lambda _: results.append(node(*grads)))
+    run_engine([dummy], [dummy.detach()], [dummy, edge])
+    output = results.pop()[slot]
+    if output is None or output.is_nested:
+        return output
+    # The engine would undo broadcasting later, but until then the gradient would be as large as an activation.
+    shape = tuple(edge.node._input_metadata[edge.output_nr].shape)
+    return output if output.shape == shape else output.sum_to_size(shape)
+
+
+class _KeptHandles(dict[Any, Any]):
+    """Keeps a checkpoint's recomputed tensor until its node is freed, where torch would drop it at the first read."""
+
+    def __setitem__(self, key: Any, handle: Any) -> None:
+        if handle is not None:
+            super().__setitem__(key, handle)
+
+
+@cache
+def _saved_names(kind: type) -> tuple[str, ...] | None:
+    """The fields in which a type of node saves tensors, or None if it must not be called twice."""
+    if not _REPEATABLE.fullmatch(kind.__name__):
+        return None
+    return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
+
+
+def _product(kernel: Callable[..., Tensor], left: str, right: str, of_left: bool, node: Any) -> Formula:
+    """The gradient of one factor of a matrix product, whose factors the node saves as `left` and `right`."""
+    own, other = (left, right) if of_left else (right, left)
+    strides: Sequence[int] = getattr(node, f"_saved_{own}_sym_strides", ())
+    # The gradient is laid out like the weight, so that accumulating it needs no transposing copy.
+    transposed = len(strides) > 1 and strides[-2] == 1 and strides[-1] == getattr(node, f"_saved_{own}_sym_sizes")[-2]
+    alpha = getattr(node, "_saved_alpha", 1)
+    multiply = partial(kernel, offs=node._saved_offs) if kernel is grouped_mm else kernel
+
+    def compute(operand: Tensor, grad: Tensor) -> Tensor:
+        if transposed and operand.layout == torch.strided:
+            result = (multiply(operand, grad.mT) if of_left else multiply(grad.mT, operand)).mT
+        else:
+            operand = operand.transpose(-2, -1)
+            result = multiply(grad, operand) if of_left else multiply(operand, grad)
+        return result if alpha == 1 else result * alpha.conjugate()
+
+    return compute, [getattr(node, f"_saved_{other}").detach().conj()]
+
+
+def _factors(
+    kernel: Callable[..., Tensor], first_slot: int, left: str, right: str
+) -> dict[int, Callable[[Any], Formula]]:
+    return {
+        first_slot: partial(_product, kernel, left, right, True),
+        first_slot + 1: partial(_product, kernel, left, right, False),
+    }
+
+
+def _convolution_weight(node: Any) -> Formula:
+    names = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
+    settings = [getattr(node, f"_saved_{name}") for name in names]
+
+    def compute(image: Tensor, weight: Tensor, grad: Tensor) -> Tensor:
+        return torch.ops.aten.convolution_backward(grad, image, weight, None, *settings, (False, True, False))[1]
+
+    return compute, [node._saved_input.detach(), node._saved_weight.detach()]
+
+
+def _convolution_bias(node: Any) -> Formula:
+    # Cheap in itself, but asked for the bias gradient, some kernels compute the weight gradient as well.
+    return lambda grad: grad.sum([0, *range(2, grad.dim())]), []
+
+
+_FORMULAS: dict[str, dict[int, Callable[[Any], Formula]]] = {
+    "MmBackward0": _factors(torch.mm, 0, "self", "mat2"),
+    "BmmBackward0": _factors(torch.bmm, 0, "self", "mat2"),
+    "GroupedMmBackward0": _factors(grouped_mm, 0, "self", "mat2"),
+    "AddmmBackward0": _factors(torch.mm, 1, "mat1", "mat2"),
+    "BaddbmmBackward0": _factors(torch.bmm, 1, "batch1", "batch2"),
+    "ConvolutionBackward0": {1: _convolution_weight, 2: _convolution_bias},
+}
