@@ -58,7 +58,7 @@ def _dense(tensor: Tensor) -> Tensor:
     # The bytes are copied by address, so they must exist.
     if tensor.untyped_storage().nbytes() < tensor.nbytes:
         raise ValueError(f"the storage of a tensor of shape {tuple(tensor.shape)} has been freed")
-    if not tensor.data_ptr():  # autograd's zero tensors have no memory
+    if not tensor.data_ptr() and tensor.numel():  # autograd's zero tensors have no memory
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     return tensor
 
@@ -69,7 +69,7 @@ def _pickles_like_a_tensor(kind: type[Tensor]) -> bool:
 
 
 def _tensor(*description: Any) -> Tensor:
-    """Stands in the pickle for `_Decoder.tensor`."""
+    """Stands in the pickle for the frame's `_TensorReader`."""
     raise pickle.UnpicklingError("this pickle is only readable as part of its frame")
 
 

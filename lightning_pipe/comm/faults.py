@@ -107,7 +107,7 @@ class Faults:
     def failure(self, error: Exception, what: str, peers: Sequence[int]) -> PipeError:
         """Abort because of an error during `what`, such as "a barrier with", and return the exception to raise."""
         with self._lock:  # the monitor may be half-way through breaking the connections
-            already_closed = self.closed
+            already_closed, gone = self.closed, self._closed_peers()
         if already_closed:
             self.check()
         what = f"{what} {name_ranks(peers)}"
@@ -116,7 +116,7 @@ class Faults:
                 f"Rank {self._rank} waited {self.timeout.total_seconds():g} s for {what}. "
                 "Look there for a stall, or raise `timeout` if the work does take that long."
             )
-        elif gone := self._closed_peers():
+        elif gone:
             self._await_reason()
             verdict = f"{name_ranks(gone)} vanished (killed, crashed or exited) while rank {self._rank} waited"
             self._publish(f"The job stopped because {verdict} for {what}. Look for the cause in the log there.")
@@ -160,7 +160,8 @@ class Faults:
     def _publish(self, text: str) -> None:
         """Settle `reason`: the first that any rank published."""
         if self.reason is None and self._size > 1:
-            self._use_store(lambda: self._accept(self._store.compare_set(_REASON, "", _escape(text))))
+            text = text.encode(errors="backslashreplace").decode()  # the store takes only valid UTF-8
+            self._use_store(lambda: self._accept(self._store.compare_set(_REASON, "", text)))
         if self.reason is None:
             self.reason = f"{text} {_STORE_LOST}" if self._store_lost else text
 
@@ -184,9 +185,9 @@ class Faults:
     def _use_store(self, task: Callable[[], object]) -> None:
         """The store's host may be dead, or frozen so that a call would block for minutes."""
         if not self._store_lost:
-            done = threading.Event()
-            _run_bounded([lambda: (task(), done.set())], PATIENCE_SECONDS)  # type: ignore[func-returns-value]
-            self._store_lost = not done.is_set()
+            results: list[object] = []
+            _run_bounded([lambda: results.append(task())], PATIENCE_SECONDS)
+            self._store_lost = not results
 
     def _watch(self) -> None:
         interval = max(POLL_SECONDS, self._size / 2000)  # bounds the load on the store
@@ -206,10 +207,6 @@ class Faults:
         if self._monitor.is_alive():
             self._monitor.join(GRACE_SECONDS)
         atexit.unregister(self._stop_watching)
-
-
-def _escape(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
 
 
 def _poll(condition: Callable[[], bool], seconds: float) -> None:

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.package-installed
+
+.PHONY: setup demo test test-slow lint
+
+setup: $(READY)
+
+demo: $(READY)
+	$(BIN)/python examples/demo.py
+
+test: $(READY)
+	$(BIN)/python -m pytest
+
+test-slow: $(READY)
+	$(BIN)/python -m pytest -m slow
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# torch goes first, so that nothing that depends on it picks another build.
+$(VENV)/.requirements-installed: requirements.txt | $(BIN)/python
+	$(BIN)/python -m pip install "$$(grep '^torch==' requirements.txt)"
+	$(BIN)/python -m pip install -r requirements.txt
+	touch $@
+
+$(READY): pyproject.toml $(VENV)/.requirements-installed
+	$(BIN)/python -m pip install --no-deps -e .
+	touch $@

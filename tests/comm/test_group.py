@@ -1,0 +1,94 @@
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from lightning_pipe.comm import group as group_module
+from lightning_pipe.errors import PipeConfigError
+from tests.comm.helpers import assert_same, awkward_tensors, opened
+
+
+def exchange_objects(fan_out):
+    with opened() as topology, mock.patch.object(group_module, "FAN_OUT", fan_out):
+        group = topology.world
+        for src in range(group.size):
+            batch = group.broadcast_object({"x": awkward_tensors()} if group.rank == src else None, src)
+            for actual, expected in zip(batch["x"], awkward_tensors(), strict=True):
+                assert actual.tolist() == expected.tolist()
+            group.barrier()
+        for size in (1, 100_000, 3, 300_000, 300_000, 0):
+            gathered = group.all_gather_object(torch.full((size + group.rank,), group.rank))
+            assert all(torch.equal(part, torch.full((size + rank,), rank)) for rank, part in enumerate(gathered))
+            assert len(gathered) == group.size
+
+
+@pytest.mark.parametrize(("size", "fan_out"), [(1, 8), (2, 8), (4, 8), (4, 2)])
+def test_objects_of_changing_size(ranks, size, fan_out):
+    ranks.run(size, exchange_objects, fan_out)
+
+
+def count_sends():
+    with opened() as topology:
+        group = topology.world
+        group.host = mock.Mock(wraps=group.host)
+        counts = []
+        for obj in ("small", torch.zeros(100_000), torch.zeros(100_000), "small", torch.zeros(100_001)):
+            group.host.reset_mock()
+            group.broadcast_object(obj)
+            counts.append(group.host.send.call_count)
+        return counts
+
+
+def test_an_object_costs_one_message_unless_it_is_the_largest_so_far(ranks):
+    assert ranks.run(2, count_sends) == [[1, 2, 1, 1, 1], [0] * 5]
+
+
+def move_tensors():
+    with opened() as topology:
+        group = topology.world
+        for expected in awkward_tensors():
+            target = expected if group.rank == group.size - 1 else torch.zeros_like(expected)
+            group.broadcast(target, src=group.size - 1)
+            assert target.tolist() == expected.tolist()
+            gathered = group.all_gather(expected)
+            assert [part.tolist() for part in gathered] == [expected.tolist()] * group.size
+        assert group.all_gather(torch.tensor(group.rank)) == list(range(group.size))
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_broadcast_and_all_gather_take_any_tensor(ranks, size):
+    ranks.run(size, move_tensors)
+
+
+def reduce_tensors():
+    with opened() as topology:
+        group, rank = topology.world, dist.get_rank()
+        for dtype in (torch.float32, torch.bfloat16, torch.int16, torch.int64):
+            for op, expected in (("sum", 3), ("max", 2), ("min", 1)):
+                whole = torch.full((2, 4), rank + 1, dtype=dtype)
+                group.all_reduce(whole[:, ::2], op)
+                assert whole.tolist() == [[expected, rank + 1] * 2] * 2
+        for op, expected in (("sum", True), ("max", True), ("min", False)):
+            flags = torch.tensor([True, bool(rank), False])
+            group.all_reduce(flags, op)
+            assert flags.view(torch.uint8).tolist() == [1, expected, 0]
+
+        weight, turned = torch.nn.Parameter(torch.ones(2)), torch.arange(6.0).view(2, 3).t()
+        wave, sparse, empty = torch.tensor(1 + 2j), (torch.eye(2) * rank).to_sparse(), torch.zeros(0)
+        handles = [group.all_reduce(tensor, async_op=True) for tensor in (weight, turned, wave, sparse, empty)]
+        for handle in handles * 2:
+            handle.wait()
+        assert (weight.tolist(), wave.item(), sparse.to_dense().tolist()) == ([2, 2], 2 + 4j, [[1, 0], [0, 1]])
+        assert_same(turned, 2 * torch.arange(6.0).view(2, 3).t())
+        topology.tensor.all_reduce(weight, async_op=True).wait()
+        assert weight.tolist() == [2, 2]
+
+        with pytest.raises(PipeConfigError, match="sum, max, min"):
+            group.all_reduce(weight, "mean")
+        with pytest.raises(PipeConfigError, match="from 0 to 1"):
+            group.broadcast_object(None, src=2)
+
+
+def test_all_reduce(ranks):
+    ranks.run(2, reduce_tensors)
