@@ -1,0 +1,277 @@
+"""One rank of each pipeline reads the loader, and hands every batch to the other stages."""
+
+import os
+import pickle
+import random
+import traceback
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from lightning.fabric.utilities.data import sized_len
+from lightning.fabric.utilities.seed import pl_worker_init_function
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lightning_pipe.adapters import sharding
+from lightning_pipe.comm import Topology
+from lightning_pipe.errors import PipeConfigError, PipeError
+
+_STATES = "lightning_pipe_replica_states"
+
+
+def share_loader(loader: Any, topology: Topology, *, shard_iterables: bool, predicting: bool) -> object:
+    """The loader as the Trainer should see it. All ranks must call this, and iterate the result, together."""
+    if isinstance(loader, SharedLoader):  # a CombinedLoader keeps what an earlier run put into it
+        loader = loader.__wrapped__
+    if topology.pipeline.size == topology.replicas.size == 1:
+        return loader
+    if int(os.environ.get("PL_SEED_WORKERS", 0)) and getattr(loader, "worker_init_fn", False) is None:
+        loader.worker_init_fn = partial(pl_worker_init_function, rank=topology.replicas.rank)
+    is_stateful = all(callable(getattr(loader, name, None)) for name in ("state_dict", "load_state_dict"))
+    feed = _Feed(loader, topology, predicting)
+    feed.prepare(shard_iterables)
+    return (SharedStatefulLoader if is_stateful else SharedLoader)(loader, feed)
+
+
+class SharedLoader:
+    """Stands in for a loader, whose attributes it reads and writes."""
+
+    __wrapped__: Any
+    _feed: "_Feed"
+
+    def __init__(self, loader: Any, feed: "_Feed") -> None:
+        vars(self).update(__wrapped__=loader, _feed=feed)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__wrapped__, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _identity, (self.__wrapped__,)  # process groups mean nothing elsewhere
+
+    def __len__(self) -> int:
+        if self._feed.length is None:
+            raise TypeError(f"{type(self.__wrapped__).__name__} has no length")
+        return self._feed.length
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._feed.start()
+
+
+class SharedStatefulLoader(SharedLoader):
+    """Lightning saves only rank 0's loader state, so that state holds every replica's."""
+
+    def state_dict(self) -> dict[str, Any]:
+        topology, states = self._feed.topology, None
+        if self._feed.reads:
+            states = topology.replicas.all_gather_object(self.__wrapped__.state_dict())
+        found: Any = topology.pipeline.broadcast_object(states)
+        return found[0] if len(found) == 1 else {_STATES: found}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        states = state[_STATES] if isinstance(state, dict) and _STATES in state else [state]
+        replicas = self._feed.topology.replicas
+        if len(states) != replicas.size:
+            rank_zero_warn(
+                f"The loader's state was saved with {len(states)} data-parallel replica(s) and is resumed with "
+                f"{replicas.size}, so the rest of this epoch may repeat or skip samples."
+            )
+        self._feed.opened = None
+        if self._feed.reads:
+            self.__wrapped__.load_state_dict(states[replicas.rank % len(states)])
+
+
+def _identity(value: Any) -> Any:
+    return value
+
+
+class _Failure(NamedTuple):
+    """A loader's exception on its way to the other ranks."""
+
+    pickled: bytes | None
+    trace: str
+
+    @classmethod
+    def of(cls, error: Exception) -> "_Failure":
+        trace = "".join(traceback.format_exception(error))
+        try:
+            pickle.loads(pickled := pickle.dumps(error))
+        except Exception:
+            return cls(None, trace)
+        return cls(pickled, trace)
+
+    def exception(self) -> Exception:
+        note = f"The data loader failed on the rank that reads it:\n{self.trace}"
+        if self.pickled is None:
+            return PipeError(note)
+        error = pickle.loads(self.pickled)
+        error.add_note(note)
+        return error
+
+
+class _Feed:
+    """The collective side of a shared loader."""
+
+    def __init__(self, loader: Any, topology: Topology, predicting: bool) -> None:
+        self.loader, self.topology, self.predicting = loader, topology, predicting
+        self.reads = topology.pipeline.rank == 0
+        self.length: int | None = None
+        self.deals = False
+        self.opened: Iterator[Any] | None = None  # an epoch that was begun to look at its first batch
+
+    def agree(self, action: Callable[[], Any], *, across_replicas: bool) -> list[Any]:
+        """Run `action` on the readers, and give all ranks the results, one per replica, or raise on all."""
+        results, error = None, None
+        if self.reads:
+            try:
+                result = action()
+            except Exception as caught:
+                result, error = _Failure.of(caught), caught
+            results = self.topology.replicas.all_gather_object(result) if across_replicas else [result]
+        found: Any = self.topology.pipeline.broadcast_object(results)
+        _raise_failure(found, error)
+        return found
+
+    def prepare(self, shard_iterables: bool) -> None:
+        sharding.check_sampler_shards(self.agree(partial(sharding.sampler_shard, self.loader), across_replicas=True))
+        if shard_iterables and self.topology.replicas.size > 1:
+            prints = self.agree(self._peek, across_replicas=True)
+            self.deals = prints[0] is not None and len(set(prints)) == 1
+            if prints[0] is not None and not self.deals:
+                rank_zero_warn(
+                    "The replicas' iterable data begins with different batches, so it is taken to be sharded already. "
+                    "It must shard by replica, as `trainer.distributed_sampler_kwargs` gives it, not by world rank "
+                    "and world size: only one rank of each pipeline reads."
+                )
+        self._measure(lambda: None)
+
+    def _peek(self) -> bytes | None:
+        if not sharding.is_stream(self.loader):
+            return None
+        batches = iter(self.loader)
+        first = list(islice(batches, 1))
+        self.opened = chain(first, batches)  # kept, because a stream may not start over
+        return sharding.fingerprint(first)
+
+    def _measure(self, first: Callable[[], None]) -> None:
+        """Learn the reader's length, which may change from one epoch to the next, after it has run `first`."""
+        replicas = self.topology.replicas
+
+        def length() -> int | None:
+            first()
+            found = sized_len(self.loader)
+            if found is None or not self.deals:
+                return found
+            return sharding.dealt_length(found, replicas.size, replicas.rank, pad=not self.predicting)
+
+        lengths = self.agree(length, across_replicas=not self.predicting)
+        sharding.check_lengths(lengths)
+        self.length = lengths[0]
+
+    def start(self) -> Iterator[Any]:
+        epoch = _Epoch(self)
+        self._measure(epoch.open)
+        return epoch
+
+
+def _raise_failure(results: list[Any], own: Exception | None) -> None:
+    if own is not None:
+        raise own
+    for result in results:
+        if isinstance(result, _Failure):
+            raise result.exception()
+
+
+class _Message(NamedTuple):
+    statuses: list[Any]  # per replica: whether it has a batch, or its failure
+    batch: Any = None
+    indices: Any = None
+    random_state: Any = None
+
+
+class _Epoch:
+    """One pass over a shared loader."""
+
+    def __init__(self, feed: _Feed) -> None:
+        self._feed, self._topology = feed, feed.topology
+        self._batches: Iterator[Any] = iter(())
+        self._count = 0
+        self._ended = False
+        # In prediction, Lightning's batch sampler lists the indices of the batches that it has given out.
+        sampler = getattr(feed.loader, "batch_sampler", None)
+        self._sampler: Any = sampler if hasattr(sampler, "seen_batch_indices") else None
+        if self._sampler is not None and not feed.reads:
+            self._sampler.seen_batch_indices = []
+
+    def open(self) -> None:
+        feed, replicas = self._feed, self._topology.replicas
+        self._batches, feed.opened = feed.opened or iter(feed.loader), None
+        if feed.deals:
+            self._batches = sharding.deal(self._batches, replicas.size, replicas.rank, pad=not feed.predicting)
+
+    def __iter__(self) -> "_Epoch":
+        return self
+
+    def __next__(self) -> Any:
+        if self._ended:
+            raise StopIteration
+        message, error = self._send() if self._feed.reads else (self._receive(), None)
+        _raise_failure(message.statuses, error)
+        if not any(message.statuses):
+            self._ended = True
+            raise StopIteration
+        if not all(message.statuses):
+            dry = [replica for replica, status in enumerate(message.statuses) if not status]
+            raise PipeConfigError(
+                f"Replica(s) {dry} ran out of data after {self._count} batches while the others have more. Give every "
+                "replica as many batches, by padding or dropping the last ones."
+            )
+        self._count += 1
+        return message.batch
+
+    def _send(self) -> tuple[_Message, Exception | None]:
+        status: Any = True
+        batch, error = None, None
+        try:
+            batch = next(self._batches)
+        except StopIteration:
+            status = False
+        except Exception as caught:
+            status, error = _Failure.of(caught), caught
+        replicas, pipeline = self._topology.replicas, self._topology.pipeline
+        statuses = [status] if self._feed.predicting or replicas.size == 1 else replicas.all_gather_object(status)
+        if pipeline.size == 1:
+            return _Message(statuses, batch), error
+        indices = self._sampler.seen_batch_indices[self._count : self._count + 1] if self._sampler is not None else []
+        message = _Message(statuses, batch, indices, _random_state(self._topology.device))
+        pipeline.broadcast_object(message)
+        return message, error
+
+    def _receive(self) -> _Message:
+        message: _Message = self._topology.pipeline.broadcast_object(None)
+        if message.random_state is not None:
+            _adopt_random_state(message.random_state, self._topology.device)
+        if message.indices and self._sampler is not None:
+            self._sampler.seen_batch_indices.extend(message.indices)
+        return message
+
+
+def _random_state(device: torch.device) -> tuple[Any, ...]:
+    cuda = torch.cuda.get_rng_state(device).numpy() if device.type == "cuda" else None
+    return torch.get_rng_state().numpy(), cuda, random.getstate(), np.random.get_state(legacy=False)
+
+
+def _adopt_random_state(state: tuple[Any, ...], device: torch.device) -> None:
+    cpu, cuda, python, numpy = state
+    torch.set_rng_state(torch.tensor(cpu, device="cpu"))
+    if cuda is not None:
+        torch.cuda.set_rng_state(torch.tensor(cuda, device="cpu"), device)
+    random.setstate(python)
+    np.random.set_state(numpy)

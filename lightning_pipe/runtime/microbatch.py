@@ -1,0 +1,193 @@
+"""Cuts a loader's batch into microbatches and weighs them."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from numbers import Real
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from lightning_pipe.errors import PipeConfigError
+from lightning_pipe.runtime.containers import ARRAYS, SCALARS, fields_of, is_sequence, leaves, path_to, rebuild
+from lightning_pipe.runtime.rows import (
+    Collation,
+    attributes_of,
+    copy_of,
+    explain_doubt,
+    explain_misfit,
+    read_batch,
+)
+
+_REMEDY = "Define `split_batch(self, batch, count)` on the LightningModule to return a list of up to `count` batches."
+_SEARCH_DEPTH = 6
+
+
+@dataclass(frozen=True)
+class Microbatch:
+    data: Any
+    rows: int
+    weight: float  # its share of the batch's loss, relative to the other microbatches
+
+
+class _Source(NamedTuple):
+    """The part of a batch that one loader gave."""
+
+    path: str
+    batch: Any
+    collation: Collation
+
+
+def split_batch(module: Any, batch: Any, count: int) -> list[Microbatch]:
+    """Up to `count` microbatches of contiguous rows, which share no tensor with `batch` or with each other.
+
+    A batch that can be read in two ways stays whole, with a warning: that is slower, but never wrong.
+    """
+    if count < 1:
+        raise PipeConfigError(f"A batch needs at least 1 microbatch, got {count}.")
+    if count == 1:
+        pieces, rows = _whole(batch)
+    elif callable(getattr(module, "split_batch", None)):
+        pieces, rows = _split_by_hook(module, batch, count)
+    else:
+        pieces, rows = _split_by_rows(batch, _loaders(module), count)
+    if callable(getattr(module, "microbatch_weight", None)):
+        weights = _checked_weights([module.microbatch_weight(piece) for piece in pieces])
+    else:
+        weights = [float(size) for size in rows] if any(rows) else [1.0] * len(rows)
+    return [Microbatch(*parts) for parts in zip(pieces, rows, weights)]
+
+
+def _whole(batch: Any) -> tuple[list[Any], list[int]]:
+    return [copy_of(batch)], [_guess_rows(batch)]
+
+
+def _guess_rows(batch: Any) -> int:
+    if found := read_batch(batch, Collation()):
+        return next(iter(found))
+    return next((leaf.size(0) for leaf in leaves(batch) if isinstance(leaf, Tensor) and leaf.ndim), 1)
+
+
+def _loaders(module: Any) -> Any:
+    """The loader that gave the current batch, or the collection of loaders that each gave a part of it."""
+    try:
+        trainer = module.trainer
+    except (AttributeError, RuntimeError):  # not attached
+        return None
+    if trainer.training:
+        return trainer.train_dataloader
+    name = "predict" if trainer.predicting else "test" if trainer.testing else "val"
+    return getattr(trainer, f"{name}_dataloaders")
+
+
+def _mirrors(batch: Any, loaders: Any) -> bool:
+    """Whether the batch has one part for each of several loaders."""
+    ours, theirs = fields_of(batch), fields_of(loaders)
+    return bool(ours and theirs and ours.keys() == theirs.keys())
+
+
+def _sources(batch: Any, loaders: Any, path: str) -> Iterator[_Source]:
+    if _mirrors(batch, loaders):
+        parts = fields_of(loaders) or {}
+        for key, child in (fields_of(batch) or {}).items():
+            yield from _sources(child, parts[key], path_to(path, batch, key))
+        return
+    each = list(leaves(loaders))
+    stacks = all(getattr(loader, "collate_fn", None) is default_collate for loader in each)
+    yield _Source(path, batch, Collation(stacks, getattr(each[0], "batch_size", None) if len(each) == 1 else None))
+
+
+def _assemble(batch: Any, loaders: Any, pieces: Iterator[Any]) -> Any:
+    """The inverse of `_sources`."""
+    if not _mirrors(batch, loaders):
+        return next(pieces)
+    parts, fields = fields_of(loaders) or {}, fields_of(batch) or {}
+    return rebuild(batch, {key: _assemble(child, parts[key], pieces) for key, child in fields.items()})
+
+
+def _split_by_rows(batch: Any, loaders: Any, count: int) -> tuple[list[Any], list[int]]:
+    sources = list(_sources(batch, loaders, "batch"))
+    cuts = {}
+    for source in sources:
+        found = read_batch(source.batch, source.collation)
+        if found is None:
+            continue
+        if not found:
+            reason = explain_misfit(source.batch, source.path, source.collation)
+            raise PipeConfigError(f"The batch cannot be split into microbatches: {reason}. {_REMEDY}")
+        (rows, (cut, _)), *others = found.items()
+        if others or cut is None:
+            reason = explain_doubt(source.batch, source.path, source.collation)
+            rank_zero_warn(f"A batch runs as a single microbatch, because {reason}. {_REMEDY}")
+            return _whole(batch)
+        cuts[source.path] = rows, cut
+    # One weight per microbatch is right for every loader only if each gives it the same fraction of its rows.
+    totals = [rows for rows, _ in cuts.values()]
+    units = math.gcd(*totals)
+    if not units:
+        return _whole(batch)
+    if units < min(count, *totals):
+        rank_zero_warn(
+            f"A batch runs as {units} instead of {count} microbatches, because its loaders' row counts {totals} do "
+            "not divide into more equal shares. Choose batch sizes that are multiples of `num_microbatches`."
+        )
+    count = min(count, units)
+    sizes = [units // count + (index < units % count) for index in range(count)]
+
+    def take(source: _Source, start: int, stop: int) -> Any:
+        if source.path not in cuts:
+            return copy_of(source.batch)
+        rows, cut = cuts[source.path]
+        return cut(start * rows // units, stop * rows // units)
+
+    spans = [(stop - size, stop) for size, stop in zip(sizes, accumulate(sizes))]
+    pieces = [_assemble(batch, loaders, (take(source, *span) for source in sources)) for span in spans]
+    return pieces, [size * totals[0] // units for size in sizes]
+
+
+def _split_by_hook(module: Any, batch: Any, count: int) -> tuple[list[Any], list[int]]:
+    returned = module.split_batch(batch, count)
+    pieces = list(returned) if is_sequence(returned) or isinstance(returned, Iterator) else None
+    if pieces is None or not 1 <= len(pieces) <= count:
+        got = f"a {type(returned).__name__}" if pieces is None else f"{len(pieces)} of them"
+        raise PipeConfigError(f"`split_batch(batch, {count})` must return a list of 1 to {count} batches, got {got}.")
+    # Of the sizes that the hook divided, the smallest counts rows; larger ones count tokens, nodes or boxes.
+    divided = _divided_sizes(batch, pieces, _SEARCH_DEPTH) if len(pieces) > 1 else ()
+    rows = min(divided, key=sum, default=None) or [_guess_rows(piece) for piece in pieces]
+    return [copy_of(piece) for piece in pieces], rows
+
+
+def _divided_sizes(whole: Any, pieces: Sequence[Any], depth: int) -> Iterator[list[int]]:
+    """For each dimension or list whose sizes in the pieces add up to its size in the whole, those sizes."""
+    if isinstance(whole, (*SCALARS, type)) or not depth or getattr(whole, "is_nested", False):
+        return
+    if isinstance(whole, ARRAYS):
+        if all(isinstance(piece, ARRAYS) and piece.ndim == whole.ndim for piece in pieces):
+            columns = zip(whole.shape, zip(*(piece.shape for piece in pieces)))
+            yield from (list(sizes) for total, sizes in columns if 0 < total == sum(sizes))
+    elif is_sequence(whole) and all(map(is_sequence, pieces)) and 0 < len(whole) == sum(map(len, pieces)):
+        yield [len(piece) for piece in pieces]
+    else:
+        fields, *parts = (fields_of(value) or attributes_of(value) for value in (whole, *pieces))
+        for key, child in fields.items():
+            if all(key in part for part in parts):
+                yield from _divided_sizes(child, [part[key] for part in parts], depth - 1)
+
+
+def _checked_weights(weights: list[Any]) -> list[float]:
+    if all(isinstance(weight, Tensor) and weight.numel() == 1 for weight in weights):
+        weights = torch.stack([weight.reshape(()) for weight in weights]).tolist()  # one host sync for all
+    checked = []
+    for weight in weights:
+        number = weight.item() if isinstance(weight, ARRAYS) and math.prod(weight.shape) == 1 else weight
+        if not isinstance(number, Real) or not 0 <= float(number) < math.inf:
+            raise PipeConfigError(
+                f"`microbatch_weight` must return one finite number that is 0 or more, such as the count of tokens "
+                f"that the loss averages over, got {weight!r}."
+            )
+        checked.append(float(number))
+    return checked

@@ -1,0 +1,230 @@
+"""Merges what a step returned for each microbatch into what it would have returned for the whole batch."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor
+
+from lightning_pipe.runtime.containers import (
+    ARRAYS,
+    SCALARS,
+    alike,
+    fields_of,
+    is_rgb_image,
+    is_sequence,
+    leaves,
+    map_arrays,
+    only_scalars,
+    path_to,
+    rebuild,
+)
+from lightning_pipe.runtime.microbatch import Microbatch
+
+# Counts often agree across microbatches too, so only its name tells that an integer is not one.
+_NOT_A_COUNT = re.compile(r"(^|[^a-z])(idx|index|id|epoch|step|rank|seed|fold|version|classes|dim|width|height)$")
+
+
+class PerMicrobatch(list):
+    """The values of an output that has no whole-batch form, such as a KV cache: one for each microbatch."""
+
+    def __repr__(self) -> str:
+        return f"PerMicrobatch({super().__repr__()})"
+
+
+@dataclass(frozen=True)
+class _Place:
+    """Where in the output a value sits, and the microbatches that gave it."""
+
+    microbatches: Sequence[Microbatch]
+    sums_losses: bool
+    batch_idx: int
+    path: str = "output"
+    name: str | None = None
+
+    @property
+    def rows(self) -> list[int]:
+        return [microbatch.rows for microbatch in self.microbatches]
+
+    @property
+    def is_summed_loss(self) -> bool:
+        return self.sums_losses and (self.path == "output" or "loss" in (self.name or ""))
+
+    def child(self, container: object, key: object) -> "_Place":
+        name = key.lower() if isinstance(key, str) else self.name
+        return replace(self, path=path_to(self.path, container, key), name=name)
+
+
+def merge_outputs(
+    outputs: Sequence[Any], microbatches: Sequence[Microbatch], loss_reduction: str, batch_idx: int
+) -> Any:
+    """The detached whole-batch output. A part that has no such form becomes a `PerMicrobatch` list."""
+    detached = [map_arrays(_detach, output) for output in outputs]
+    return _merge(detached, _Place(microbatches, loss_reduction == "sum", batch_idx))
+
+
+def loss_of(output: Any) -> Any:
+    """The loss in what a training step returned."""
+    return output.get("loss") if isinstance(output, Mapping) else output
+
+
+def weighted_mean(values: Sequence[Any], weights: Sequence[float]) -> Any:
+    """The mean of numbers or of tensors of one shape. Values without weight, which may be NaN, are left out."""
+    kept = [(value, weight) for value, weight in zip(values, weights) if weight] or [(value, 1.0) for value in values]
+    values, weights = zip(*kept)
+    total = sum(weights)
+    if not isinstance(values[0], Tensor):
+        if all(value == values[0] for value in values):
+            return values[0]
+        return sum(value * weight for value, weight in kept) / total
+    stacked = torch.stack(values)
+    precise = stacked.to(torch.promote_types(stacked.dtype, torch.float32))
+    if len(set(weights)) == 1:
+        return precise.mean(0).to(stacked.dtype)
+    shares = torch.tensor([weight / total for weight in weights], dtype=precise.dtype)
+    shares = shares.to(precise.device, non_blocking=True)
+    return (precise.movedim(0, -1) * shares).sum(-1).to(stacked.dtype)
+
+
+def _detach(array: Any) -> Any:
+    return array.detach() if isinstance(array, Tensor) and array.requires_grad else array
+
+
+def _merge(values: list[Any], place: _Place) -> Any:
+    present = [index for index, value in enumerate(values) if value is not None]
+    if len(present) < len(values):
+        values = [values[index] for index in present]
+        place = replace(place, microbatches=[place.microbatches[index] for index in present])
+    if len(values) < 2:
+        return values[0] if values else None
+    first = values[0]
+    if all(isinstance(value, (Real, np.bool_)) for value in values):
+        return _merge_numbers(values, place)
+    if any(isinstance(value, Tensor) for value in values):
+        values = _as_tensors(values)
+    if any(isinstance(value, kind) != isinstance(values[0], kind) for value in values for kind in ARRAYS):
+        return PerMicrobatch(values)
+    if isinstance(values[0], ARRAYS):
+        return _merge_arrays(values, place)
+    if any(type(value) is not type(first) for value in values):
+        return PerMicrobatch(values)
+    if is_sequence(first):
+        return _merge_sequences(values, place)
+    if fields_of(first) is not None:
+        return _merge_fields(values, place)
+    same = all(value is first or (isinstance(first, SCALARS) and value == first) for value in values)
+    return first if same else PerMicrobatch(values)
+
+
+def _as_tensors(values: list[Any]) -> list[Any]:
+    """A step may give a plain 0 for a term that a microbatch lacks."""
+    like = next(value for value in values if isinstance(value, Tensor))
+    return [like.new_full((), value) if isinstance(value, (int, float)) else value for value in values]
+
+
+def _merge_fields(values: list[Any], place: _Place) -> Any:
+    parts = [fields_of(value) or {} for value in values]
+    keys = dict.fromkeys(chain.from_iterable(parts))
+    merged = {key: _merge([part.get(key) for part in parts], place.child(values[0], key)) for key in keys}
+    return rebuild(values[0], merged)
+
+
+def _merge_numbers(values: list[Any], place: _Place) -> Any:
+    first, same = values[0], len(set(values)) == 1
+    if all(isinstance(value, (bool, np.bool_)) for value in values):
+        return first if same else PerMicrobatch(values)
+    if not all(isinstance(value, Integral) for value in values):
+        weights = [microbatch.weight for microbatch in place.microbatches]
+        return sum(values) if place.is_summed_loss else weighted_mean(values, weights)
+    if place.name is None:
+        constant = first == place.batch_idx and values != place.rows
+    else:
+        constant = bool(_NOT_A_COUNT.search(place.name))
+    return first if same and constant else sum(values)
+
+
+def _merge_arrays(values: list[Any], place: _Place) -> Any:
+    first = values[0]
+    if all(value is first for value in values) and not place.is_summed_loss:
+        return first
+    shapes = [tuple(value.shape) for value in values]
+    if set(shapes) == {()} or (set(shapes) == {(1,)} and _is_lone_float(first, place)):
+        return _merge_scalar_arrays(values, place)
+    axis = _row_axis(shapes, place.rows)
+    if axis is not None:
+        return torch.cat(values, axis) if isinstance(first, Tensor) else np.concatenate(values, axis)
+    rank_zero_warn(
+        f"The step's {place.path} does not line up along the rows of its microbatches, so it is a list with one "
+        "entry per microbatch. To get one tensor, put the rows first and pad the other dimensions to a fixed size."
+    )
+    return PerMicrobatch(values)
+
+
+def _is_float(array: Any) -> bool:
+    return array.is_floating_point() or array.is_complex() if isinstance(array, Tensor) else array.dtype.kind in "fc"
+
+
+def _is_lone_float(array: Any, place: _Place) -> bool:
+    """Whether a vector of one element is a scalar rather than one row."""
+    return _is_float(array) and (place.name == "loss" or set(place.rows) != {1})
+
+
+def _merge_scalar_arrays(values: list[Any], place: _Place) -> Any:
+    first = values[0]
+    if not isinstance(first, Tensor):
+        merged = _merge([value.item() for value in values], place)
+        return merged if isinstance(merged, PerMicrobatch) else np.full_like(first, merged)
+    if first.dtype == torch.bool:
+        return first if len(set(torch.stack(values).tolist())) == 1 else PerMicrobatch(values)
+    if _is_float(first) and not place.is_summed_loss:
+        return weighted_mean(values, [microbatch.weight for microbatch in place.microbatches])
+    if not _is_float(first) and _NOT_A_COUNT.search(place.name or ""):
+        return first if len(set(torch.stack(values).tolist())) == 1 else PerMicrobatch(values)
+    return torch.stack(values).sum(0)
+
+
+def _row_axis(shapes: list[tuple[int, ...]], rows: list[int]) -> int | None:
+    """The dimension to concatenate along, if the shapes point to just one."""
+    if len(set(map(len, shapes))) > 1:
+        return None
+    columns = [list(column) for column in zip(*shapes)]
+    varying = [axis for axis, sizes in enumerate(columns) if len(set(sizes)) > 1]
+    exact = [axis for axis, sizes in enumerate(columns) if sizes == rows]
+    if varying:  # the rows, or a selection such as the unmasked tokens
+        return varying[0] if len(varying) == 1 and (varying[0] in exact or (varying == [0] and not exact)) else None
+    if 0 in exact:
+        return 0
+    if len(set(rows)) > 1 or not rows[0]:
+        return None
+    flattened = [0] if columns[0][0] % rows[0] == 0 else []  # several entries per row
+    return (exact + flattened)[0] if len(exact + flattened) == 1 else None
+
+
+def _merge_sequences(values: list[Any], place: _Place) -> Any:
+    first, rows = values[0], place.rows
+    lengths = [len(value) for value in values]
+    if len(set(lengths)) > 1 or (lengths == rows and _holds_rows(values, rows[0])):
+        return rebuild(first, dict(enumerate(chain.from_iterable(values))))
+    if isinstance(first, list) and first and only_scalars(first) and alike(first):
+        if len(set(rows)) == 1 and rows[0] and lengths[0] % rows[0] == 0:
+            return list(chain.from_iterable(values))
+        return first if all(value == first for value in values) else PerMicrobatch(values)
+    return _merge_fields(values, place)
+
+
+def _holds_rows(values: list[Any], rows: int) -> bool:
+    """For sequences with as many items as rows: a list is taken for rows and a tuple for fields, short of proof."""
+    items = list(chain.from_iterable(values))
+    if not alike(items):
+        return False
+    if isinstance(values[0], list):
+        batched = all(isinstance(item, ARRAYS) and item.shape[:1] == (rows,) for item in items)
+        return not batched or rows == 1 or all(map(is_rgb_image, items))
+    sizes = {leaf.shape[0] for leaf in leaves(items) if isinstance(leaf, ARRAYS) and leaf.ndim}
+    return all(isinstance(item, str) for item in items) or any(size % rows or rows == 1 != size for size in sizes)

@@ -1,0 +1,212 @@
+"""Finds the rows of a batch.
+
+A list may hold one item per row, or several fields that each hold all the rows. So each part of the batch reports
+every row count at which it can be read, and the batch is cut only if a single reading fits all of its parts.
+"""
+
+from collections.abc import Callable, Iterator, Sized
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_pipe.runtime.containers import (
+    ARRAYS,
+    SCALARS,
+    alike,
+    fields_of,
+    is_rgb_image,
+    is_sequence,
+    leaves,
+    map_arrays,
+    only_scalars,
+    path_to,
+    rebuild,
+)
+
+Cut = Callable[[int, int], Any]  # (first row, end row) -> a copy of those rows
+FEW_FIELDS = 4  # a longer list of like items is more likely rows than fields
+_SEARCH_DEPTH = 4
+
+
+class Reading(NamedTuple):
+    cut: Cut | None  # None where two readings fit the same row count
+    unlikely: bool = False
+
+
+Readings = dict[int, Reading] | None  # by row count; None for a value without rows, which fits any count
+
+
+@dataclass(frozen=True)
+class Collation:
+    """What the loader tells about its batches."""
+
+    stacks: bool = False  # it uses torch's default collate function, which leaves only strings in per-row lists
+    batch_size: int | None = None
+
+
+def copy_of(value: Any) -> Any:
+    """Views would share one version counter, so that a write to one microbatch broke the backward of another."""
+    return map_arrays(lambda array: array.clone() if isinstance(array, Tensor) else array.copy(), value)
+
+
+def read_batch(batch: Any, collation: Collation) -> Readings:
+    """The likeliest readings of one loader's batch. None if it has no rows, and empty if no row count fits."""
+    if not collation.stacks and (found := _read_detection(batch)):
+        return found
+    found = _read(batch, collation.stacks, may_be_rows=_may_be_rows(batch, collation))
+    if found and len(found) > 1:
+        return {rows: reading for rows, reading in found.items() if not reading.unlikely} or found
+    return found
+
+
+def _read_detection(batch: Any) -> Readings:
+    """Images beside one dict each are rows, even where three channels, rows or boxes would allow another reading."""
+    fields = fields_of(batch) or {}
+    lists = list(fields.values())
+    if not lists or not all(is_sequence(items) and 0 < len(items) == len(lists[0]) for items in lists):
+        return None
+    has_targets = any(all(isinstance(item, dict) for item in items) for items in lists)
+    if has_targets and any(all(map(is_rgb_image, items)) for items in lists):
+        return {len(lists[0]): _join(batch, fields, {key: _as_rows(items) for key, items in fields.items()})}
+    return None
+
+
+def _may_be_rows(batch: Any, collation: Collation) -> bool:
+    """By convention a whole batch that is a tuple, or a list of tensors, is `(inputs, labels, ...)`."""
+    if not isinstance(batch, list):
+        return False
+    sizes = [item.shape[0] for item in batch if isinstance(item, ARRAYS) and item.ndim]
+    if not sizes:
+        return True
+    if len(sizes) < len(batch):
+        return False
+    if len(batch) > FEW_FIELDS or all(map(is_rgb_image, batch)):
+        return len(set(sizes)) == 1 or len(set(sizes)) > 2  # a lone odd size is a field that does not fit
+    return collation.batch_size is not None and len(batch) <= collation.batch_size < max(sizes)
+
+
+def _read(value: Any, stacked: bool, may_be_rows: bool = True) -> Readings:
+    if isinstance(value, ARRAYS):
+        return _read_array(value)
+    if is_sequence(value) and value and only_scalars(value):
+        return {len(value): _as_rows(value)}
+    if (fields := fields_of(value)) is None:
+        return {} if _hides_rows(value) else None
+    found = _as_fields(value, fields, stacked)
+    if not (is_sequence(value) and value):
+        return found
+    if found is None:
+        return {len(value): _as_rows(value)} if alike(value) else None
+    if (stacked and found) or not may_be_rows or not alike(value):
+        return found
+    if not isinstance(value[0], ARRAYS) and (len(value) > FEW_FIELDS or _is_sample(value[0])):
+        found = {rows: reading._replace(unlikely=True) for rows, reading in found.items()}
+    return found | {len(value): Reading(None) if len(value) in found else _as_rows(value)}
+
+
+def _read_array(array: Any) -> Readings:
+    if not array.ndim:
+        return None
+    if not isinstance(array, Tensor):
+        return {len(array): Reading(lambda start, stop: array[start:stop].copy())}
+    if array.layout == torch.sparse_coo:
+        return {len(array): Reading(lambda start, stop: array.narrow_copy(0, start, stop - start))}
+    if array.layout != torch.strided or array.is_nested:
+        return {}
+    return {array.shape[0]: Reading(lambda start, stop: array[start:stop].clone())}
+
+
+def _as_rows(items: Any) -> Reading:
+    return Reading(lambda start, stop: copy_of(items[start:stop]))
+
+
+def _as_fields(container: Any, fields: dict[Any, Any], stacked: bool) -> Readings:
+    children: dict[Any, dict[int, Reading]] = {}
+    counts: list[int] | None = None
+    for key, child in fields.items():
+        if (found := _read(child, stacked)) is not None:
+            children[key] = found
+            counts = list(found) if counts is None else [rows for rows in counts if rows in found]
+            if not counts:
+                return {}
+    if counts is None:
+        return None
+    return {rows: _join(container, fields, {key: found[rows] for key, found in children.items()}) for rows in counts}
+
+
+def _join(container: Any, fields: dict[Any, Any], readings: dict[Any, Reading]) -> Reading:
+    cuts = {key: reading.cut for key, reading in readings.items() if reading.cut}
+
+    def cut(start: int, stop: int) -> Any:
+        parts = {key: cuts[key](start, stop) if key in cuts else copy_of(child) for key, child in fields.items()}
+        piece = rebuild(container, parts)
+        # A Hugging Face BatchEncoding keeps one more per-row list beside its items, for `word_ids` and the like.
+        if encodings := getattr(piece, "__dict__", {}).get("_encodings"):
+            piece._encodings = encodings[start:stop]
+        return piece
+
+    return Reading(cut if len(cuts) == len(readings) else None, any(part.unlikely for part in readings.values()))
+
+
+def _is_sample(value: Any) -> bool:
+    """Collating turns numbers into vectors, so a number beside a tensor is the mark of a single sample."""
+    ranks = {getattr(leaf, "ndim", 0) for leaf in leaves(value) if isinstance(leaf, (*ARRAYS, int, float))}
+    return 0 in ranks and len(ranks) > 1
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """What an object of unknown type holds."""
+    slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
+    found = {name: getattr(value, name, None) for name in (*getattr(value, "_fields", ()), *slots)}
+    return found | dict(getattr(value, "__dict__", {}))
+
+
+def _hides_rows(value: Any) -> bool:
+    """Whether an object of unknown type may hold rows, so that every microbatch cannot simply be given all of it."""
+    if isinstance(value, (*SCALARS, type)):
+        return False
+    public = [child for name, child in attributes_of(value).items() if not name.startswith("_")]
+    return isinstance(value, Sized) or any(isinstance(child, list) for child in public) or _holds_arrays(value)
+
+
+def _holds_arrays(value: Any, depth: int = _SEARCH_DEPTH) -> bool:
+    if isinstance(value, ARRAYS):
+        return value.ndim > 0
+    if not depth or isinstance(value, (*SCALARS, type)):
+        return False
+    return any(_holds_arrays(child, depth - 1) for child in (fields_of(value) or attributes_of(value)).values())
+
+
+def _parts(value: Any, path: str, stacked: bool) -> Iterator[tuple[str, Any, dict[int, Reading]]]:
+    """The largest parts below `value` that can be read by themselves, and the smallest that cannot."""
+    for key, child in (fields_of(value) or {}).items():
+        found, where = _read(child, stacked), path_to(path, value, key)
+        if found is None:
+            continue
+        if fields_of(child) and not (found and is_sequence(child) and alike(child)):
+            yield from _parts(child, where, stacked)
+        else:
+            yield where, child, found
+
+
+def explain_misfit(batch: Any, path: str, collation: Collation) -> str:
+    """Names the part of a batch that no row count fits."""
+    parts = list(_parts(batch, path, collation.stacks)) or [(path, batch, {})]
+    for where, value, found in parts:
+        if not found:
+            return f"{where} is a {type(value).__name__}, which cannot be cut along rows"
+    counts = [rows for _, _, found in parts for rows in found]
+    rows = max(counts, key=counts.count)
+    witness = next(where for where, _, found in parts if rows in found)
+    where, value, _ = next(part for part in parts if rows not in part[2])
+    size = f"shape {tuple(value.shape)}" if isinstance(value, ARRAYS) else f"{len(value)} items"
+    return f"{where} has {size}, but {witness} has {rows} rows"
+
+
+def explain_doubt(batch: Any, path: str, collation: Collation) -> str:
+    """Names the list that can be read in two ways."""
+    parts = _parts(batch, path, collation.stacks)
+    doubtful = (where for where, _, found in parts if len(found) > 1 or not all(r.cut for r in found.values()))
+    return f"the items of {next(doubtful, path)} could be one per row, or could each hold all the rows"
