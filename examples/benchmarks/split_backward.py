@@ -5,6 +5,11 @@
 Plain and split passes alternate, and the figures are medians over the pairs. On the CPU they are in processor time of
 one thread, which other programs disturb less than elapsed time. Each pass has `--in-flight` microbatches: their input
 gradients come first and their weight gradients after, as in a pipeline.
+
+On the CPU, part of the cost is glibc's: it returns the top of the heap to the system after each pass and faults it in
+again during the next. To measure without that:
+
+    MALLOC_TRIM_THRESHOLD_=1000000000 MALLOC_MMAP_THRESHOLD_=33554432 python examples/benchmarks/split_backward.py
 """
 
 import argparse

@@ -4,6 +4,9 @@ The first half is one call of the autograd engine that leaves out the deferred b
 frees saved tensors as it goes. Hooks on the forks keep what those branches need: for a matrix product or convolution
 the incoming gradient and the other operand, and for any other node the finished gradient. The second half evaluates
 the products and starts the engine at the branches. No node's hooks fire twice, and no graph is retained.
+
+Two kinds of hook can tell the difference. One put on a fork itself (`grad_fn.register_hook`) sees None in place of a
+deferred gradient, and a `register_multi_grad_hook` fires in each call of the engine that reaches one of its tensors.
 """
 
 from collections.abc import Callable, Sequence

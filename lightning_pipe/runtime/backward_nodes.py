@@ -1,7 +1,7 @@
 """What the split backward knows about single autograd nodes. Every private torch name it needs is in this file."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from operator import attrgetter
 from typing import Any
@@ -40,9 +40,10 @@ def is_custom(node: Node) -> bool:
     return issubclass(type(node), BackwardCFunction)
 
 
-def needs_whole_backward(node: Node) -> bool:
-    """Whether the node is right only if the whole graph runs in one call of the engine."""
-    return is_custom(node) and _NEEDS_WHOLE.search(type(node).__name__) is not None
+def needs_whole_backward(graph: Iterable[Node]) -> bool:
+    """Whether any of the nodes is right only if the whole graph runs in one call of the engine."""
+    kinds = set(map(type, graph))
+    return any(issubclass(kind, BackwardCFunction) and _NEEDS_WHOLE.search(kind.__name__) for kind in kinds)
 
 
 def is_costly(node: Node) -> bool:

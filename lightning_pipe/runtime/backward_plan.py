@@ -27,7 +27,10 @@ class Branch:
 
 @dataclass(slots=True)
 class Plan:
-    """The branches of the second half, and the leaves of those that run with the trunk."""
+    """The branches of the second half, and the leaves of those that run with the trunk.
+
+    With no deferred branch, the first half is a plain backward.
+    """
 
     deferred: list[Branch] = field(default_factory=list)
     eager_leaves: list[Node] = field(default_factory=list)
@@ -41,9 +44,10 @@ def plan_split(roots: Sequence[GradientEdge], inputs: Sequence[Node]) -> Plan | 
     if not any(in_trunk[root.node] for root in roots):
         return None
     plan = Plan()
-    splittable = not any(map(nodes.needs_whole_backward, edges))
+    if nodes.needs_whole_backward(edges):
+        return plan
     for branch in _branches(roots, in_trunk, edges):
-        if splittable and _worth_deferring(branch) and _can_defer(branch):
+        if _worth_deferring(branch) and _can_defer(branch):
             plan.deferred.append(branch)
         else:
             plan.eager_leaves += branch.leaves
