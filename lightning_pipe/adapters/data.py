@@ -205,10 +205,7 @@ class _Epoch:
         self._count = 0
         self._ended = False
         # In prediction, Lightning's batch sampler lists the indices of the batches that it has given out.
-        sampler = getattr(feed.loader, "batch_sampler", None)
-        self._sampler: Any = sampler if hasattr(sampler, "seen_batch_indices") else None
-        if self._sampler is not None and not feed.reads:
-            self._sampler.seen_batch_indices = []
+        self._sampler: Any = getattr(feed.loader, "batch_sampler", None)
 
     def open(self) -> None:
         feed, replicas = self._feed, self._topology.replicas
@@ -249,7 +246,7 @@ class _Epoch:
         statuses = [status] if self._feed.predicting or replicas.size == 1 else replicas.all_gather_object(status)
         if pipeline.size == 1:
             return _Message(statuses, batch), error
-        indices = self._sampler.seen_batch_indices[self._count : self._count + 1] if self._sampler is not None else []
+        indices = getattr(self._sampler, "seen_batch_indices", [])[self._count : self._count + 1]
         message = _Message(statuses, batch, indices, _random_state(self._topology.device))
         pipeline.broadcast_object(message)
         return message, error
@@ -259,6 +256,8 @@ class _Epoch:
         if message.random_state is not None:
             _adopt_random_state(message.random_state, self._topology.device)
         if message.indices and self._sampler is not None:
+            if not self._count:
+                self._sampler.seen_batch_indices = []
             self._sampler.seen_batch_indices.extend(message.indices)
         return message
 

@@ -54,7 +54,7 @@ def split_batch(module: Any, batch: Any, count: int) -> list[Microbatch]:
     elif callable(getattr(module, "split_batch", None)):
         pieces, rows = _split_by_hook(module, batch, count)
     else:
-        pieces, rows = _split_by_rows(batch, _loaders(module), count)
+        pieces, rows = _split_by_rows(batch, _collations(module), count)
     if callable(getattr(module, "microbatch_weight", None)):
         weights = _checked_weights([module.microbatch_weight(piece) for piece in pieces])
     else:
@@ -72,45 +72,54 @@ def _guess_rows(batch: Any) -> int:
     return next((leaf.size(0) for leaf in leaves(batch) if isinstance(leaf, Tensor) and leaf.ndim), 1)
 
 
-def _loaders(module: Any) -> Any:
-    """The loader that gave the current batch, or the collection of loaders that each gave a part of it."""
+def _collations(module: Any) -> Any:
+    """The Collation of the batch's loader, or a collection of them if several loaders each gave a part of it."""
     try:
-        trainer = module.trainer
-    except (AttributeError, RuntimeError):  # not attached
-        return None
-    if trainer.training:
-        return trainer.train_dataloader
-    name = "predict" if trainer.predicting else "test" if trainer.testing else "val"
-    return getattr(trainer, f"{name}_dataloaders")
+        combined = module.trainer._active_loop._combined_loader
+    except (AttributeError, RuntimeError):  # outside a Trainer's loop
+        combined = None
+    if combined is None:
+        return Collation()
+    if combined._mode != "sequential":
+        return _map_loaders(combined.iterables)
+    each = set(map(_collation, combined.flattened))  # the batch is from any one of these
+    return each.pop() if len(each) == 1 else Collation(all(collation.stacks for collation in each))
 
 
-def _mirrors(batch: Any, loaders: Any) -> bool:
+def _collation(loader: Any) -> Collation:
+    size = getattr(loader, "batch_size", None)
+    return Collation(getattr(loader, "collate_fn", None) is default_collate, size if isinstance(size, int) else None)
+
+
+def _map_loaders(loaders: Any) -> Any:
+    if isinstance(loaders, (dict, list, tuple)):
+        return {key: _map_loaders(child) for key, child in (fields_of(loaders) or {}).items()}
+    return _collation(loaders)
+
+
+def _mirrors(batch: Any, collations: Any) -> bool:
     """Whether the batch has one part for each of several loaders."""
-    ours, theirs = fields_of(batch), fields_of(loaders)
-    return bool(ours and theirs and ours.keys() == theirs.keys())
+    return isinstance(collations, dict) and collations.keys() == (fields_of(batch) or {}).keys()
 
 
-def _sources(batch: Any, loaders: Any, path: str) -> Iterator[_Source]:
-    if _mirrors(batch, loaders):
-        parts = fields_of(loaders) or {}
+def _sources(batch: Any, collations: Any, path: str) -> Iterator[_Source]:
+    if _mirrors(batch, collations):
         for key, child in (fields_of(batch) or {}).items():
-            yield from _sources(child, parts[key], path_to(path, batch, key))
-        return
-    each = list(leaves(loaders))
-    stacks = all(getattr(loader, "collate_fn", None) is default_collate for loader in each)
-    yield _Source(path, batch, Collation(stacks, getattr(each[0], "batch_size", None) if len(each) == 1 else None))
+            yield from _sources(child, collations[key], path_to(path, batch, key))
+    else:
+        yield _Source(path, batch, collations if isinstance(collations, Collation) else Collation())
 
 
-def _assemble(batch: Any, loaders: Any, pieces: Iterator[Any]) -> Any:
+def _assemble(batch: Any, collations: Any, pieces: Iterator[Any]) -> Any:
     """The inverse of `_sources`."""
-    if not _mirrors(batch, loaders):
+    if not _mirrors(batch, collations):
         return next(pieces)
-    parts, fields = fields_of(loaders) or {}, fields_of(batch) or {}
-    return rebuild(batch, {key: _assemble(child, parts[key], pieces) for key, child in fields.items()})
+    fields = fields_of(batch) or {}
+    return rebuild(batch, {key: _assemble(child, collations[key], pieces) for key, child in fields.items()})
 
 
-def _split_by_rows(batch: Any, loaders: Any, count: int) -> tuple[list[Any], list[int]]:
-    sources = list(_sources(batch, loaders, "batch"))
+def _split_by_rows(batch: Any, collations: Any, count: int) -> tuple[list[Any], list[int]]:
+    sources = list(_sources(batch, collations, "batch"))
     cuts = {}
     for source in sources:
         found = read_batch(source.batch, source.collation)
@@ -145,7 +154,7 @@ def _split_by_rows(batch: Any, loaders: Any, count: int) -> tuple[list[Any], lis
         return cut(start * rows // units, stop * rows // units)
 
     spans = [(stop - size, stop) for size, stop in zip(sizes, accumulate(sizes))]
-    pieces = [_assemble(batch, loaders, (take(source, *span) for source in sources)) for span in spans]
+    pieces = [_assemble(batch, collations, (take(source, *span) for source in sources)) for span in spans]
     return pieces, [size * totals[0] // units for size in sizes]
 
 
