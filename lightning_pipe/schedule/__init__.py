@@ -4,7 +4,9 @@ from lightning_pipe.schedule.actions import Action, Kind, Schedule
 from lightning_pipe.schedule.build import SCHEDULES, build_schedule, forward_only, schedule_name
 from lightning_pipe.schedule.costs import StageCost, stage_costs
 from lightning_pipe.schedule.cuts import balanced_cuts
-from lightning_pipe.schedule.planner import Layout, plan_layout
+from lightning_pipe.schedule.draw import draw_svg, draw_text
+from lightning_pipe.schedule.layouts import Layout
+from lightning_pipe.schedule.planner import plan_layout
 from lightning_pipe.schedule.simulator import TimedAction, Timeline, simulate
 
 __all__ = [
@@ -18,6 +20,8 @@ __all__ = [
     "Timeline",
     "balanced_cuts",
     "build_schedule",
+    "draw_svg",
+    "draw_text",
     "forward_only",
     "plan_layout",
     "schedule_name",

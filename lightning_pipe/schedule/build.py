@@ -5,12 +5,16 @@ from collections.abc import Sequence
 
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.schedule.actions import Kind, Orders, Schedule
+from lightning_pipe.schedule.bound import lower_bound
 from lightning_pipe.schedule.costs import StageCost, costs_for, hop_times
-from lightning_pipe.schedule.simulator import simulate
+from lightning_pipe.schedule.memory import check_share, memory_limit
+from lightning_pipe.schedule.search import search_orders
+from lightning_pipe.schedule.simulator import peak_memory, price
 from lightning_pipe.schedule.textbook import breadth_first, depth_first, loop_count, rounds
 from lightning_pipe.schedule.windowed import windowed_orders
 
-SCHEDULES = ("gpipe", "1f1b", "interleaved")
+WHOLE_BACKWARD = ("gpipe", "1f1b", "interleaved")
+SCHEDULES = (*WHOLE_BACKWARD, "zero_bubble", "zbv")
 
 
 def schedule_name(text: str) -> str:
@@ -30,13 +34,27 @@ def build_schedule(
     costs: Sequence[StageCost] | None = None,
     activation_memory: float = 1.0,
 ) -> Schedule:
-    """The training schedule called ``name``, for any placement of stages on ranks."""
+    """The training schedule called ``name``, for any placement of stages on ranks.
+
+    Args:
+        name: One of ``SCHEDULES``, or "auto" for the fastest that fits the memory allowance.
+        placement: The rank of each stage.
+        microbatches: How many microbatches the batch is cut into.
+        costs: One per stage; unit costs by default.
+        activation_memory: The allowance, as a multiple of what 1F1B's fullest rank holds. gpipe, 1f1b and interleaved
+            keep their usual order unless it is below 1.
+    """
     name, placement = schedule_name(name), _checked(placement, microbatches)
     costs = costs_for(placement, costs)
+    check_share(activation_memory)
+    if name in WHOLE_BACKWARD and activation_memory >= 1:
+        return Schedule(name, placement, microbatches, _usual_orders(name, placement, microbatches, costs))
+    limit = memory_limit(placement, costs, microbatches, activation_memory)
     if name == "auto":
-        options = [build_schedule(other, placement, microbatches, costs) for other in ("1f1b", "interleaved")]
-        return min(options, key=lambda option: simulate(option, costs).makespan)
-    return Schedule(name, placement, microbatches, _whole_backward_orders(name, placement, microbatches, costs))
+        return _fastest(placement, microbatches, costs, limit)
+    if name in WHOLE_BACKWARD:
+        return Schedule(name, placement, microbatches, _usual_within(name, placement, microbatches, costs, limit))
+    return Schedule(name, placement, microbatches, _split_orders(placement, microbatches, costs, limit))
 
 
 def forward_only(placement: Sequence[int], microbatches: int) -> Schedule:
@@ -52,17 +70,20 @@ def forward_only(placement: Sequence[int], microbatches: int) -> Schedule:
     return Schedule("forward_only", placement, microbatches, orders)
 
 
+def check_microbatches(microbatches: int) -> None:
+    """Refuse a count below 1."""
+    if microbatches < 1:
+        raise PipeConfigError(f"Got num_microbatches={microbatches}. Use at least 1.")
+
+
 def _checked(placement: Sequence[int], microbatches: int) -> tuple[int, ...]:
     if not placement or min(placement) < 0:
         raise PipeConfigError(f"Got the placement {tuple(placement)}. Give one or more stages a rank of 0 or more.")
-    if microbatches < 1:
-        raise PipeConfigError(f"Got num_microbatches={microbatches}. Use at least 1.")
+    check_microbatches(microbatches)
     return tuple(placement)
 
 
-def _whole_backward_orders(
-    name: str, placement: tuple[int, ...], microbatches: int, costs: Sequence[StageCost]
-) -> Orders:
+def _usual_orders(name: str, placement: tuple[int, ...], microbatches: int, costs: Sequence[StageCost]) -> Orders:
     ranks, chunks = len(set(placement)), loop_count(placement)
     if chunks and name == "gpipe":
         return breadth_first(ranks, chunks, microbatches)
@@ -73,3 +94,39 @@ def _whole_backward_orders(
     times = [cost.forward for cost in costs] + [cost.input_grad + cost.weight_grad for cost in reversed(costs)]
     hops = hop_times(placement, costs)
     return windowed_orders(placement, groups, window, times, [*hops, *hops[-2::-1]], Kind.BACKWARD)
+
+
+def _usual_within(
+    name: str, placement: tuple[int, ...], microbatches: int, costs: Sequence[StageCost], limit: float
+) -> Orders:
+    """The usual order if it fits, or else one with fewer microbatches in flight."""
+    orders = _usual_orders(name, placement, microbatches, costs)
+    if max(peak_memory(orders, costs)) <= limit:
+        return orders
+    if name == "gpipe":
+        raise PipeConfigError(
+            f"schedule='gpipe' holds all {microbatches} microbatches at once, so it cannot meet an activation_memory "
+            "below 1. Use schedule='auto', or leave activation_memory unset."
+        )
+    return search_orders(placement, costs, microbatches, limit, split=False)
+
+
+def _split_orders(placement: tuple[int, ...], microbatches: int, costs: Sequence[StageCost], limit: float) -> Orders:
+    """The zero-bubble order, unless the batch is so long that splitting costs more than the bubble that it fills."""
+    orders = search_orders(placement, costs, microbatches, limit, split=True)
+    makespan = price(orders, placement, costs)
+    whole_bound, split_bound = (lower_bound(placement, costs, microbatches, split) for split in (False, True))
+    surcharge = makespan - price(orders, placement, costs, surcharge=0.0)
+    if whole_bound - split_bound < surcharge:
+        whole = search_orders(placement, costs, microbatches, limit, split=False)
+        if price(whole, placement, costs) <= makespan:
+            return whole
+    return orders
+
+
+def _fastest(placement: tuple[int, ...], microbatches: int, costs: Sequence[StageCost], limit: float) -> Schedule:
+    usual = {name: _usual_orders(name, placement, microbatches, costs) for name in ("1f1b", "interleaved")}
+    options = {name: orders for name, orders in usual.items() if max(peak_memory(orders, costs)) <= limit}
+    options["zero_bubble"] = _split_orders(placement, microbatches, costs, limit)
+    name = min(options, key=lambda option: price(options[option], placement, costs))
+    return Schedule(name, placement, microbatches, options[name])

@@ -7,6 +7,9 @@ from itertools import pairwise
 
 from lightning_pipe.errors import PipeConfigError
 
+SPLIT_SURCHARGE = 0.03
+"""What a split backward costs beyond a whole one, as a share of it."""
+
 
 @dataclass(frozen=True)
 class StageCost:
@@ -32,13 +35,20 @@ class StageCost:
                 raise PipeConfigError(f"A cost has {name}={value!r}. Give a finite number that is not negative.")
 
     def __add__(self, other: "StageCost") -> "StageCost":
-        return StageCost(
+        total = StageCost(
             self.forward + other.forward,
             self.input_grad + other.input_grad,
             self.weight_grad + other.weight_grad,
             self.activation + other.activation,
             other.transfer,
         )
+        vars(total)["_units"] = self.units + other.units
+        return total
+
+    @property
+    def units(self) -> tuple["StageCost", ...]:
+        """The costs that were added to make this one. The memory allowance needs them, to cut the model as for 1F1B."""
+        return vars(self).get("_units", (self,))
 
     @property
     def time(self) -> float:

@@ -2,12 +2,14 @@
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
 
 from lightning_pipe.errors import PipeConfigError
+from lightning_pipe.schedule.costs import rank_totals
 
 _TOLERANCE = 1e-9
+_STAGE_WEIGHT = 0.02  # how much even stages count beside even ranks
 
 
 def balanced_cuts(costs: Sequence[float], stages: int) -> tuple[int, ...]:
@@ -24,9 +26,66 @@ def balanced_cuts(costs: Sequence[float], stages: int) -> tuple[int, ...]:
         )
     if not all(0 <= cost < math.inf for cost in costs):
         raise PipeConfigError(f"Costs must be finite and not negative, but got {list(costs)}.")
-    total = sum(costs) or 1.0
-    sums = [0.0, *accumulate(cost / total for cost in costs)]
+    sums = [0.0, *accumulate(_shares(costs))]
     return _most_even(sums, stages, _least_bottleneck(sums, stages) + _TOLERANCE)
+
+
+def level_ranks(costs: Sequence[float], cuts: tuple[int, ...], placement: Sequence[int]) -> tuple[int, ...]:
+    """Move the cuts until no move makes the ranks' loads more even.
+
+    Even stages do not give even ranks: two stages that each hold a spare unit may fall on the same rank.
+    """
+    shares = _shares(costs)
+    moved = True
+    while moved:
+        moved = False
+        for source in range(len(cuts)):
+            change, target = min(_moves(shares, cuts, placement, source), default=(0.0, source))
+            if change < 0:
+                cuts, moved = _shifted(cuts, source, target), True
+    return cuts
+
+
+def nearby_cuts(costs: Sequence[float], cuts: tuple[int, ...], placement: Sequence[int]) -> Iterator[tuple[int, ...]]:
+    """The cuts in which one stage has a unit less and another a unit more; those with the most even ranks first."""
+    shares = _shares(costs)
+    moves = sorted(
+        (change, source, target)
+        for source in range(len(cuts))
+        for change, target in _moves(shares, cuts, placement, source)
+    )
+    return (_shifted(cuts, source, target) for _, source, target in moves)
+
+
+def _shares(costs: Sequence[float]) -> list[float]:
+    total = sum(costs) or 1.0
+    return [cost / total for cost in costs]
+
+
+def _shifted(cuts: tuple[int, ...], source: int, target: int) -> tuple[int, ...]:
+    """Pass a unit from stage to stage, so that ``source`` has one less and ``target`` one more."""
+    return tuple(cut - (source < stage <= target) + (target < stage <= source) for stage, cut in enumerate(cuts))
+
+
+def _moves(
+    shares: list[float], cuts: tuple[int, ...], placement: Sequence[int], source: int
+) -> Iterator[tuple[float, int]]:
+    """For each target of ``_shifted``, the change in the sum of squared loads, and that target."""
+    ends = [*cuts[1:], len(shares)]
+    if ends[source] - cuts[source] < 2:
+        return
+    for path in (range(source, len(cuts)), range(source, -1, -1)):
+        stages = [sum(shares[first:end]) for first, end in zip(cuts, ends)]
+        loads = rank_totals(placement, stages)
+        change = 0.0
+        for giver, taker in pairwise(path):
+            unit = shares[ends[giver] - 1 if taker > giver else cuts[giver]]
+            for stage, amount in ((giver, -unit), (taker, unit)):
+                rank = placement[stage]
+                change += amount * (2 * loads[rank] + amount + _STAGE_WEIGHT * (2 * stages[stage] + amount))
+                loads[rank] += amount
+                stages[stage] += amount
+            yield round(change, 12), taker
 
 
 def _reach(sums: list[float], stages: int, limit: float) -> list[int]:

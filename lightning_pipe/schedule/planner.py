@@ -1,32 +1,34 @@
 """Chooses the cuts, the placement and the schedule together."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import NamedTuple
 
 from lightning_pipe.errors import PipeConfigError
-from lightning_pipe.schedule.build import build_schedule, schedule_name
+from lightning_pipe.schedule.bound import lower_bound
+from lightning_pipe.schedule.build import WHOLE_BACKWARD, build_schedule, check_microbatches, schedule_name
 from lightning_pipe.schedule.costs import StageCost, stage_costs
-from lightning_pipe.schedule.cuts import balanced_cuts
-from lightning_pipe.schedule.simulator import simulate
-from lightning_pipe.schedule.textbook import looped_placement
+from lightning_pipe.schedule.cuts import nearby_cuts
+from lightning_pipe.schedule.layouts import Layout, first_layouts
+from lightning_pipe.schedule.memory import (
+    ROUNDING,
+    check_share,
+    full_allowance,
+    least_memory,
+    least_share,
+    one_f_one_b_peak,
+    too_little_memory,
+)
+from lightning_pipe.schedule.search import search_effort
+from lightning_pipe.schedule.simulator import peak_memory, price
 
-_MOST_CHUNKS = 4
-
-
-@dataclass(frozen=True)
-class Layout:
-    """A plan for one model.
-
-    Attributes:
-        schedule: The name to give to ``build_schedule``.
-        cuts: The index of each stage's first unit.
-        placement: The rank of each stage.
-    """
-
-    schedule: str
-    cuts: tuple[int, ...]
-    placement: tuple[int, ...]
+# Effort is counted in actions and never timed, so that every rank makes the same plan.
+_BUDGET = 50_000  # for trying other cuts
+_CEILING = 150_000  # beyond it, not even another schedule or placement is tried
+_EFFORT_PER_LAYOUT = 100
+_NEARBY = 24
 
 
 def plan_layout(
@@ -39,55 +41,119 @@ def plan_layout(
     activation_memory: float = 1.0,
     action_overhead: float = 0.0,
 ) -> Layout:
-    """The fastest layout that the given settings leave open. ``cuts`` starts with 0, like ``Layout.cuts``."""
+    """The fastest layout that the settings leave open, by simulation.
+
+    Args:
+        units: The cost of each unit, in the order that they run.
+        ranks: The ranks of the pipeline.
+        microbatches: How many microbatches a batch is cut into.
+        schedule: One of ``SCHEDULES``, or "auto".
+        chunks_per_rank: The stages of each rank; None leaves it open.
+        cuts: The index of each stage's first unit, starting with 0; None leaves them open.
+        activation_memory: The allowance, as a multiple of what 1F1B's fullest rank holds.
+        action_overhead: The runtime's fixed time for each action, in the unit of the costs.
+    """
     name = schedule_name(schedule)
-    chunks = _fixed_chunks(len(units), ranks, chunks_per_rank, cuts)
-
-    def makespan(layout: Layout) -> float:
-        costs = stage_costs(units, layout.cuts)
-        built = build_schedule(layout.schedule, layout.placement, microbatches, costs, activation_memory)
-        return simulate(built, costs, action_overhead=action_overhead).makespan
-
-    times = [unit.time for unit in units]
-    layouts = [
-        Layout(option, tuple(cuts or balanced_cuts(times, ranks * count)), looped_placement(ranks, count))
-        for option, count in _shapes(name, chunks, len(units) // ranks if ranks > 1 else 1)
-    ]
-    return min(layouts, key=makespan)
-
-
-def _fixed_chunks(units: int, ranks: int, chunks: int | None, cuts: Sequence[int] | None) -> int | None:
-    """The chunks per rank, if the settings decide them."""
-    if ranks < 1:
-        raise PipeConfigError(f"Got a pipeline of {ranks} ranks. Use at least 1.")
-    if chunks is not None and chunks < 1:
-        raise PipeConfigError(f"Got chunks_per_rank={chunks}. Use at least 1, or 'auto'.")
+    check_microbatches(microbatches)
+    check_share(activation_memory)
+    if not 0 <= action_overhead < math.inf:
+        raise PipeConfigError(f"Got action_overhead={action_overhead!r}. Give a finite time that is not negative.")
+    layouts = first_layouts([unit.time for unit in units], ranks, name, chunks_per_rank, cuts)
     if cuts is None:
-        return chunks
-    if not cuts or cuts[0] != 0 or any(first >= end for first, end in pairwise([*cuts, units])):
-        raise PipeConfigError(
-            f"The stages begin at units {tuple(cuts)}, which must start with 0, increase and stay below {units}. "
-            "Give split_points in the order that the modules run, each once, and leave out the first module."
-        )
-    if len(cuts) % ranks or chunks not in (None, len(cuts) // ranks):
-        wanted = f"{ranks * chunks} with chunks_per_rank={chunks}" if chunks else f"a multiple of {ranks}"
-        raise PipeConfigError(
-            f"{len(cuts) - 1} split_points make {len(cuts)} stages, but {ranks} ranks need {wanted}. "
-            "Give one split point fewer than there are stages."
-        )
-    return len(cuts) // ranks
+        full = one_f_one_b_peak(units, ranks, microbatches)
+    else:
+        full = min(full_allowance(layout.placement, stage_costs(units, cuts), microbatches) for layout in layouts)
+    unlimited = not full or (name in WHOLE_BACKWARD and activation_memory >= 1)
+    allowance = math.inf if unlimited else full * activation_memory * ROUNDING
+    planner = _Planner(units, microbatches, activation_memory, action_overhead, full, allowance)
+
+    needed = min(map(planner.needed_share, layouts))
+    if activation_memory < 1 and needed > activation_memory * ROUNDING:
+        raise too_little_memory(activation_memory, needed)
+    if len(layouts) == 1 and (cuts is not None or name in ("gpipe", "1f1b")):
+        if activation_memory < 1:
+            planner.consider(layouts[0])  # so that an order that cannot be built is refused here
+        return layouts[0]
+    for layout in sorted(layouts, key=planner.bound):
+        planner.consider(layout)
+    if cuts is None:
+        planner.refine(layouts)
+    return planner.best()
 
 
-def _shapes(name: str, chunks: int | None, room: int) -> list[tuple[str, int]]:
-    """The pairs of schedule and chunks per rank to choose from."""
-    if name in ("gpipe", "1f1b"):
-        if chunks not in (None, 1):
-            raise PipeConfigError(
-                f"schedule={name!r} runs one chunk per rank, but the settings ask for {chunks}. "
-                "Use schedule='interleaved', or one stage per rank."
-            )
-        return [(name, 1)]
-    counts = [chunks] if chunks else list(range(1, max(1, min(room, _MOST_CHUNKS)) + 1))
-    if name == "interleaved":
-        return [(name, count) for count in counts[1:] or counts]
-    return [("1f1b" if count == 1 else "interleaved", count) for count in counts]
+class _Score(NamedTuple):
+    """Lower is better. Stages and splitting only break ties, in favour of the simpler layout."""
+
+    over_allowance: bool
+    makespan: float
+    stages: int
+    split: bool
+
+
+@dataclass
+class _Planner:
+    units: Sequence[StageCost]
+    microbatches: int
+    activation_memory: float
+    overhead: float
+    full: float
+    """The bytes that ``activation_memory=1`` stands for."""
+    allowance: float
+    scores: dict[Layout, _Score] = field(default_factory=dict)
+    effort: int = 0
+
+    def best(self) -> Layout:
+        return min(self.scores, key=self.scores.__getitem__)
+
+    def needed_share(self, layout: Layout) -> float:
+        """The smallest ``activation_memory`` under which the layout can run."""
+        costs = stage_costs(self.units, layout.cuts)
+        least = least_memory(layout.placement, costs)
+        return least and max(least / self.full, least_share(layout.placement, costs))
+
+    def bound(self, layout: Layout) -> float:
+        costs, split = stage_costs(self.units, layout.cuts), layout.schedule not in WHOLE_BACKWARD
+        return lower_bound(layout.placement, costs, self.microbatches, split, self.overhead)
+
+    def consider(self, layout: Layout) -> None:
+        """Build and price the layout, unless it cannot win."""
+        self.effort += _EFFORT_PER_LAYOUT
+        if layout in self.scores:
+            return
+        if self.scores:
+            best = min(self.scores.values())
+            if not best.over_allowance and (self.effort > _CEILING or self.bound(layout) > best.makespan * ROUNDING):
+                return
+        if self.activation_memory < 1 and self.needed_share(layout) > self.activation_memory * ROUNDING:
+            return
+        costs, stages = stage_costs(self.units, layout.cuts), len(layout.placement)
+        split = layout.schedule not in WHOLE_BACKWARD
+        built = build_schedule(layout.schedule, layout.placement, self.microbatches, costs, self.activation_memory)
+        searched = split or self.activation_memory < 1
+        self.effort += search_effort(stages, self.microbatches) if searched else stages * self.microbatches
+        # Rounded, so that the order of float additions does not decide a tie.
+        makespan = float(f"{price(built.actions, layout.placement, costs, self.overhead):.10g}")
+        over_allowance = max(peak_memory(built.actions, costs)) > self.allowance
+        self.scores[layout] = _Score(over_allowance, makespan, stages, split)
+
+    def refine(self, layouts: list[Layout]) -> None:
+        """Try other cuts until the budget is spent, for the best schedule and placement first."""
+        for layout in sorted((layout for layout in layouts if layout in self.scores), key=self.scores.__getitem__):
+            self._climb(layout)
+
+    def _climb(self, layout: Layout) -> None:
+        """Move to better cuts for as long as there are any nearby."""
+        times = [unit.time for unit in self.units]
+        while self.effort < _BUDGET:
+            options = [
+                replace(layout, cuts=cuts)
+                for cuts in islice(nearby_cuts(times, layout.cuts, layout.placement), _NEARBY)
+            ]
+            for option in sorted(options, key=self.bound):
+                if self.effort < _BUDGET:
+                    self.consider(option)
+                if option in self.scores and self.scores[option] < self.scores[layout]:
+                    layout = option
+                    break
+            else:
+                return

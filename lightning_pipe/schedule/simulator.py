@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from lightning_pipe.errors import PipeError
 from lightning_pipe.schedule.actions import Action, Kind, Orders, Schedule
-from lightning_pipe.schedule.costs import StageCost, costs_for, hop_times
+from lightning_pipe.schedule.costs import SPLIT_SURCHARGE, StageCost, costs_for, hop_times
 
 
 class TimedAction(NamedTuple):
@@ -70,6 +70,19 @@ def simulate(
     busy = sum(end - start for row in timed for _, start, end in row)
     bubble = max(0.0, 1 - busy / (makespan * len(timed))) if makespan else 0.0
     return Timeline(schedule, timed, makespan, bubble, peak_memory(schedule.actions, costs))
+
+
+def price(
+    orders: Orders,
+    placement: Sequence[int],
+    costs: Sequence[StageCost],
+    overhead: float = 0.0,
+    surcharge: float = SPLIT_SURCHARGE,
+) -> float:
+    """The makespan by which valid orders are compared. Unlike ``simulate``, it charges for splitting by default."""
+    durations = action_times(costs, overhead, surcharge)
+    starts = start_times(orders, hop_times(placement, costs), durations)
+    return max(times[-1] + durations[order[-1].kind][order[-1].stage] for order, times in zip(orders, starts) if order)
 
 
 def action_times(costs: Sequence[StageCost], overhead: float = 0.0, surcharge: float = 0.0) -> list[list[float]]:

@@ -28,7 +28,11 @@ def rounds(microbatches: int, size: int) -> list[range]:
     A round goes through one chunk before it begins the next. A short last round would leave ranks idle, so the
     remainder is spread over the others.
     """
-    count = max(1, microbatches // size)
+    return even_ranges(microbatches, max(1, microbatches // size))
+
+
+def even_ranges(microbatches: int, count: int) -> list[range]:
+    """``count`` consecutive ranges whose lengths differ by at most one, the longest first."""
     least, extra = divmod(microbatches, count)
     starts = [index * least + min(index, extra) for index in range(count + 1)]
     return [range(starts[index], starts[index + 1]) for index in range(count)]

@@ -1,0 +1,66 @@
+"""How much activation memory a schedule may use."""
+
+import math
+from collections.abc import Sequence
+
+from lightning_pipe.errors import PipeConfigError
+from lightning_pipe.schedule.costs import StageCost, rank_totals, stage_costs
+from lightning_pipe.schedule.cuts import balanced_cuts
+
+ROUNDING = 1 + 1e-9
+"""Sums of activation sizes are floats; this factor keeps an exact fit from being refused."""
+
+
+def check_share(activation_memory: float) -> None:
+    """Refuse an ``activation_memory`` that is no positive number."""
+    if not activation_memory > 0:
+        raise PipeConfigError(
+            f"Got activation_memory={activation_memory!r}. Give a positive number: 1.0 allows as much as 1F1B uses."
+        )
+
+
+def one_f_one_b_peak(units: Sequence[StageCost], ranks: int, microbatches: int) -> float:
+    """The activation bytes on 1F1B's fullest rank, with the units cut into balanced stages."""
+    stages = stage_costs(units, balanced_cuts([unit.time for unit in units], ranks))
+    return max(min(ranks - rank, microbatches) * stage.activation for rank, stage in enumerate(stages))
+
+
+def least_memory(placement: Sequence[int], costs: Sequence[StageCost]) -> float:
+    """What the fullest rank holds of a single microbatch. No order needs less."""
+    return max(rank_totals(placement, [cost.activation for cost in costs]))
+
+
+def full_allowance(placement: Sequence[int], costs: Sequence[StageCost], microbatches: int) -> float:
+    """The bytes that ``activation_memory=1`` stands for. One microbatch always fits."""
+    ranks = len(set(placement))
+    units = costs if len(costs) == ranks else [unit for cost in costs for unit in cost.units]
+    return max(one_f_one_b_peak(units, ranks, microbatches), least_memory(placement, costs))
+
+
+def least_share(placement: Sequence[int], costs: Sequence[StageCost]) -> float:
+    """The smallest ``activation_memory`` that these stages can meet when there are microbatches enough."""
+    least = least_memory(placement, costs)
+    return least and least / full_allowance(placement, costs, len(placement))
+
+
+def memory_limit(
+    placement: Sequence[int], costs: Sequence[StageCost], microbatches: int, activation_memory: float
+) -> float:
+    """The bytes that each rank may hold.
+
+    1F1B needs less for a batch of very few microbatches, so a share of that may not hold even one. Such a batch runs
+    them one at a time: the short last batch of an epoch must not fail where the others fit.
+    """
+    if activation_memory < 1 and (needed := least_share(placement, costs)) > activation_memory * ROUNDING:
+        raise too_little_memory(activation_memory, needed)
+    allowance = full_allowance(placement, costs, microbatches)
+    return max(allowance and allowance * activation_memory, least_memory(placement, costs)) * ROUNDING
+
+
+def too_little_memory(activation_memory: float, needed: float) -> PipeConfigError:
+    """The error for an allowance below ``needed``."""
+    return PipeConfigError(
+        f"activation_memory={activation_memory} leaves no room for the activations of one microbatch. The smallest "
+        f"value that works is {math.ceil(needed * 1000 - 1e-7) / 1000}. To use less, make the microbatches smaller or "
+        "checkpoint activations."
+    )

@@ -1,0 +1,110 @@
+"""Plays a batch through with ranks that never idle while they have something to run."""
+
+import math
+from heapq import heappop, heappush
+
+from lightning_pipe.schedule.actions import Kind
+from lightning_pipe.schedule.search.graph import Graph, Tasks
+
+
+def run_greedily(graph: Graph, seed: Tasks) -> Tasks:
+    """Each free rank runs the ready action that comes first in ``seed``, and weight gradients only when it must.
+
+    A forward may overtake others only if they will all still fit in memory. The rest of the seed therefore stays
+    possible at every moment, and the ranks cannot deadlock.
+    """
+    return _Greedy(graph, seed).run()
+
+
+class _Greedy:
+    def __init__(self, graph: Graph, seed: Tasks) -> None:
+        self.graph = graph
+        self.stages = len(graph.placement)
+        self.done = [0] * len(graph)
+        self.live = [0.0] * graph.ranks
+        self.arrivals: list[list[float]] = [[] for _ in range(len(graph))]
+        self.arrivals[0] = [0.0] * graph.microbatches
+        # By rank, the tasks whose input is here or on its way; those that nobody waits for are kept apart.
+        self.urgent: list[set[int]] = [set() for _ in range(graph.ranks)]
+        self.spare: list[set[int]] = [set() for _ in range(graph.ranks)]
+        self.pool = [(self.urgent if graph.children[task] else self.spare)[r] for task, r in enumerate(graph.rank)]
+        self.pool[0].add(0)
+        # By task and microbatch: its place in the seed, and how many forwards its rank has before it there.
+        self.place: list[list[int]] = [[] for _ in range(len(graph))]
+        self.forwards_before: list[list[int]] = [[] for _ in range(len(graph))]
+        # By rank, the memory left after each forward if the seed were followed from now on; infinite once it has run.
+        self.room: list[list[float]] = [[] for _ in range(graph.ranks)]
+        self.first_open = [0] * graph.ranks
+        left = [graph.limit] * graph.ranks
+        for place, task in enumerate(seed):
+            rank = graph.rank[task]
+            self.place[task].append(place)
+            self.forwards_before[task].append(len(self.room[rank]))
+            left[rank] -= graph.memory[task]
+            if task < self.stages:
+                self.room[rank].append(left[rank])
+
+    def run(self) -> Tasks:
+        graph, done, arrivals, pool = self.graph, self.done, self.arrivals, self.pool
+        clocks = [0.0] * graph.ranks
+        turns = [(0.0, graph.rank[0])]
+        tasks = []
+        while turns:
+            now, rank = heappop(turns)
+            if now < clocks[rank] or (task := self._choose(rank, now)) < 0:
+                continue
+            tasks.append(task)
+            self._book(rank, task)
+            done[task] += 1
+            if done[task] == len(arrivals[task]):
+                pool[task].remove(task)
+            end = clocks[rank] = now + graph.time[task]
+            heappush(turns, (end, rank))
+            for child in graph.children[task]:
+                arrival = end + graph.delay[child]
+                arrivals[child].append(arrival)
+                pool[child].add(child)
+                if arrival > clocks[graph.rank[child]]:
+                    heappush(turns, (arrival, graph.rank[child]))
+        return tasks
+
+    def _choose(self, rank: int, now: float) -> int:
+        """The task to run now, or -1."""
+        done, arrivals, place, memory = self.done, self.arrivals, self.place, self.graph.memory
+        spare, spare_place = -1, math.inf
+        for task in self.spare[rank]:
+            if place[task][done[task]] < spare_place and arrivals[task][done[task]] <= now:
+                spare, spare_place = task, place[task][done[task]]
+        best, best_place = spare, math.inf
+        for task in self.urgent[rank]:
+            microbatch = done[task]
+            if place[task][microbatch] > best_place or arrivals[task][microbatch] > now:
+                continue
+            choice = task
+            if task < self.stages:
+                overtaken = self.room[rank][self.first_open[rank] : self.forwards_before[task][microbatch]]
+                if overtaken and min(overtaken) < memory[task]:
+                    continue
+                if self.live[rank] + memory[task] > self.graph.limit:
+                    choice = spare
+            if choice >= 0:
+                best, best_place = choice, place[task][microbatch]
+        return best
+
+    def _book(self, rank: int, task: int) -> None:
+        """Account for the memory of a task that runs now, perhaps ahead of its place in the seed."""
+        graph, room, first = self.graph, self.room[rank], self.first_open[rank]
+        self.live[rank] += graph.memory[task]
+        kind = graph.kind[task]
+        if kind is Kind.WEIGHT_GRAD:
+            return
+        # After an input gradient, the memory can be had at any time by running the weight gradient.
+        owner = graph.release[graph.stage[task]] if kind is Kind.INPUT_GRAD else task
+        index, size = self.forwards_before[owner][self.done[task]], graph.memory[owner]
+        if index > first:
+            room[first:index] = [left - size for left in room[first:index]]
+        if kind is Kind.FORWARD:
+            room[index] = math.inf
+            while first < len(room) and room[first] == math.inf:
+                first += 1
+            self.first_open[rank] = first

@@ -1,0 +1,119 @@
+"""Regular patterns that fit the memory limit, for the search to start from."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from lightning_pipe.schedule.actions import Kind
+from lightning_pipe.schedule.search.graph import Graph, Tasks
+from lightning_pipe.schedule.textbook import even_ranges
+
+Seed = Callable[[Graph], Tasks | None]
+
+_FINE = 16  # a period need not be a whole number of steps
+
+
+def steady(graph: Graph) -> Tasks:
+    """A microbatch takes one step at a time, and the next follows as closely as memory allows.
+
+    With 1F1B's memory this gives 1F1B on one chunk, and the zero-bubble order on a V.
+    """
+    offsets = [2 * _step(graph, task) + (graph.kind[task] is Kind.WEIGHT_GRAD) for task in range(len(graph))]
+    return _repeat(graph, offsets, 1.5 * _chunks(graph))
+
+
+def slotted(graph: Graph) -> Tasks:
+    """Each task takes the first slot of the period that is still free on its rank.
+
+    Repeats of this never collide, so at equal costs it runs at full rate on the least memory.
+    """
+    stages, period = len(graph.placement), 3 * _chunks(graph)
+    taken: set[tuple[int, int]] = set()
+
+    def take(rank: int, slot: int) -> int:
+        while (rank, slot % period) in taken:
+            slot += 1
+        taken.add((rank, slot % period))
+        return slot
+
+    slots: list[int] = []
+    for rank in (*graph.placement, *reversed(graph.placement)):
+        slots.append(take(rank, slots[-1] + 1 if slots else 0))
+    offsets = [slots[_step(graph, task)] for task in range(len(graph))]
+    for stage in range(stages):
+        task = graph.release[stage]
+        if not graph.children[task]:
+            offsets[task] = take(graph.rank[task], offsets[task])
+    return _repeat(graph, offsets, period)
+
+
+def in_rounds(graph: Graph) -> Tasks | None:
+    """For a looped placement: interleaved 1F1B with the shortest warm-up, in the largest rounds that fit."""
+    microbatches = graph.microbatches
+    held = [0.0] * graph.ranks
+    for stage, rank in enumerate(graph.placement):
+        held[rank] += graph.memory[stage]
+    tried = 0
+    for count in range(max(1, microbatches // graph.ranks), microbatches + 1):
+        groups = even_ranges(microbatches, count)
+        if len(groups[0]) != tried and len(groups[0]) * max(held) <= graph.limit:
+            tried = len(groups[0])
+            if graph.fits(tasks := _interleave(graph, groups)):
+                return tasks
+    return None
+
+
+def _interleave(graph: Graph, groups: list[range]) -> Tasks:
+    ranks, chunks, count = graph.ranks, _chunks(graph), len(graph)
+    turn = 2 * ranks  # the time from one forward of a rank to its next
+    hop = min(ranks, len(groups[0]))  # a lap of the ranks must be over before the smallest round is
+    keys = []
+    for task, (kind, stage) in enumerate(zip(graph.kind, graph.stage)):
+        chunk, rank = divmod(stage, ranks)
+        offset = rank * hop
+        if kind is not Kind.FORWARD:
+            chunk, offset = chunks - 1 - chunk, (chunks - 1) * len(groups[0]) * turn + (2 * ranks - 2 - rank) * hop
+        keys += [
+            (offset + (group.start * chunks + chunk * len(group) + index) * turn) * count + task
+            for group in groups
+            for index in range(len(group))
+        ]
+    return [key % count for key in sorted(keys)]
+
+
+def _chunks(graph: Graph) -> int:
+    return max(Counter(graph.placement).values())
+
+
+def _step(graph: Graph, task: int) -> int:
+    """How far along its way out and back a microbatch is at this task."""
+    stage = graph.stage[task]
+    return stage if graph.kind[task] is Kind.FORWARD else 2 * len(graph.placement) - 1 - stage
+
+
+def _repeat(graph: Graph, offsets: list[int], shortest: float) -> Tasks:
+    """Repeat one microbatch's offsets at the shortest period that fits, but no less than ``shortest``."""
+    count = len(graph)
+    # The remainder names the task, and puts later tasks, which free memory, first among equal times.
+    keys = [offset * _FINE * count + count - 1 - task for task, offset in enumerate(offsets)]
+    low = round(shortest * _FINE)
+    high = low if _period_fits(graph, keys, low * count) else max(offsets) * _FINE + 1
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (low, middle) if _period_fits(graph, keys, middle * count) else (middle, high)
+    period = high * count
+    merged = sorted(key for first in keys for key in range(first, first + period * graph.microbatches, period))
+    return [count - 1 - key % count for key in merged]
+
+
+def _period_fits(graph: Graph, keys: list[int], period: int) -> bool:
+    """Whether the limit holds after every forward, counting the repeats that have begun and not yet ended."""
+    spans: list[list[tuple[int, int, float]]] = [[] for _ in range(graph.ranks)]
+    for stage, rank in enumerate(graph.placement):
+        spans[rank].append((keys[stage], keys[graph.release[stage]], graph.memory[stage]))
+    most = graph.microbatches
+    return all(
+        sum(size * min(most, (now - begin) // period - (now - end) // period) for begin, end, size in row)
+        <= graph.limit
+        for row in spans
+        for now, _, _ in row
+    )
