@@ -1,0 +1,10 @@
+"""Pipeline parallelism for PyTorch Lightning. Importing the package registers the strategy "pipe"."""
+
+from lightning.pytorch.strategies import StrategyRegistry
+
+from lightning_pipe.errors import PipeConfigError, PipeError
+from lightning_pipe.strategy import PipeStrategy
+
+__all__ = ["PipeConfigError", "PipeError", "PipeStrategy"]
+
+StrategyRegistry.register("pipe", PipeStrategy, description="Pipeline parallelism", override=True)

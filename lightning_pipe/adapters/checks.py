@@ -1,0 +1,74 @@
+"""What the pipeline cannot do is refused before training, on every rank."""
+
+import sys
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.accelerators import Accelerator, CPUAccelerator, CUDAAccelerator
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from torch.optim import LBFGS, Optimizer
+
+from lightning_pipe.errors import PipeConfigError
+
+_STEPS = ("training_step", "validation_step", "test_step", "predict_step")
+
+
+def check_accelerator(accelerator: Accelerator | None) -> None:
+    if not isinstance(accelerator, (CPUAccelerator, CUDAAccelerator)):
+        raise PipeConfigError(
+            f"The pipeline cannot run on {type(accelerator).__name__}. Set accelerator='cuda' or 'cpu'."
+        )
+
+
+def check_can_start_ranks(processes: int) -> None:
+    """Lightning starts the other ranks by running the script again."""
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    if script is None or script == "<stdin>" or hasattr(sys, "ps1"):
+        raise PipeConfigError(
+            f"The pipeline needs {processes} processes, which cannot be started from a notebook, a prompt or "
+            "`python -c`. Put the code in a file, and run it with python, torchrun or srun."
+        )
+
+
+def check_module(trainer: Trainer, module: LightningModule, pipeline_size: int) -> None:
+    for hook in _STEPS:
+        if is_param_in_hook_signature(getattr(module, hook), "dataloader_iter", explicit=True):
+            raise PipeConfigError(f"{hook} takes `dataloader_iter`, but the pipeline splits batches. Take `batch`.")
+    if trainer.state.fn != TrainerFn.FITTING:
+        return
+    if not module.automatic_optimization:
+        raise PipeConfigError(
+            f"{type(module).__name__} sets automatic_optimization=False, but the pipeline runs the backward pass "
+            "itself. Return the loss from training_step, with one optimizer (it may have several parameter groups)."
+        )
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if pipeline_size > 1 and isinstance(callback, (StochasticWeightAveraging, WeightAveraging)):
+            raise PipeConfigError(
+                f"{type(callback).__name__} keeps a copy of the whole model, and no rank of a pipeline has that. "
+                "Remove it, and average checkpoints afterwards."
+            )
+
+
+def check_optimizers(optimizers: list[Optimizer], module: LightningModule) -> None:
+    known = set(map(id, module.parameters()))
+    for optimizer in optimizers:
+        if isinstance(optimizer, LBFGS):
+            raise PipeConfigError(
+                "LBFGS searches over all weights at once, and would call the step a different number of times on "
+                "each stage. Use an optimizer that steps once per batch, such as SGD or AdamW."
+            )
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                if id(parameter) not in known:
+                    raise PipeConfigError(
+                        f"The optimizer has a tensor of shape {tuple(parameter.shape)} that is no parameter of "
+                        f"{type(module).__name__}, so no stage would own it. Register it as an nn.Parameter."
+                    )
+
+
+def refuse_sync_batchnorm() -> None:
+    raise PipeConfigError(
+        "sync_batchnorm=True is not supported: its statistics would be gathered over ranks that run other stages. "
+        "Turn it off, or use GroupNorm or LayerNorm."
+    )

@@ -1,0 +1,48 @@
+"""The collectives that Lightning and modules ask the strategy for. Values are combined over the replicas."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_unary
+
+from lightning_pipe.comm import Group
+from lightning_pipe.errors import PipeConfigError
+
+_NAMES = {dist.ReduceOp.SUM: "sum", dist.ReduceOp.AVG: "mean", dist.ReduceOp.MAX: "max", dist.ReduceOp.MIN: "min"}
+
+
+def reduce_over(tensor: Tensor, group: Group, reduce_op: Any) -> Tensor:
+    # As a torch function, a call inside the step is made by the one stage that has the tensor.
+    if has_torch_function_unary(tensor):
+        return handle_torch_function(reduce_over, (tensor,), tensor, group, reduce_op)
+    name = reduce_op.lower() if isinstance(reduce_op, str) else _NAMES.get(reduce_op or dist.ReduceOp.SUM)
+    if name not in ("sum", "mean", "avg", "max", "min"):
+        raise PipeConfigError(f"Got reduce_op={reduce_op!r}. Choose from mean, sum, max and min.")
+    if group.size == 1:
+        return tensor
+    is_mean = name in ("mean", "avg")
+    # Lightning averages its integer counts too, and must not have them rounded.
+    result = tensor.detach().float() if is_mean and not tensor.is_floating_point() else tensor.detach().clone()
+    group.all_reduce(result, "sum" if is_mean else name)
+    return result / group.size if is_mean else result
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        return torch.stack(group.all_gather(tensor))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        total = gradient.clone()
+        ctx.group.all_reduce(total)
+        return total[ctx.group.rank], None
+
+
+def gather_over(tensor: Tensor, group: Group, sync_grads: bool) -> Tensor:
+    if has_torch_function_unary(tensor):
+        return handle_torch_function(gather_over, (tensor,), tensor, group, sync_grads)
+    return _Gather.apply(tensor if sync_grads else tensor.detach(), group)

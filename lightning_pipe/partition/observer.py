@@ -1,0 +1,199 @@
+"""The probe's eyes: what each call costs, which weights it reads, and which units have side doors.
+
+A unit can be skipped on other ranks only if everything goes in through its arguments and out through its result. To
+see whether it does, the unit gets copies of its inputs, the glue gets copies of its outputs, and every tensor in
+between is marked as the unit's own.
+"""
+
+import gc
+from collections.abc import Callable
+from numbers import Number
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from lightning_pipe.partition.costs import Meter, machine_of, size_in_bytes
+from lightning_pipe.partition.state import ScratchFinder
+from lightning_pipe.replay import internals, scratch
+from lightning_pipe.replay.call import BatchContext, Call
+from lightning_pipe.replay.operations import describe
+from lightning_pipe.replay.placeholder import PlaceholderError
+from lightning_pipe.replay.randomness import host_state
+from lightning_pipe.replay.structure import Arguments, put_together, replace_tensors, take_apart
+from lightning_pipe.replay.values import Value
+from lightning_pipe.replay.weights import Unit
+
+
+class _Mark(NamedTuple):
+    unit: str
+    call: int
+    from_input: bool
+
+
+class _Inside(TorchFunctionMode):
+    def __init__(self, see: Callable[[Any, list[Tensor], Any], None]) -> None:
+        super().__init__()
+        self._see = see
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self._see(describe(func), Arguments(args, kwargs or {}).tensors, result)
+        return result
+
+
+class Observer:
+    def __init__(self, root: nn.Module, context: BatchContext) -> None:
+        self.to_open: set[str] = set()  # units whose side door was used
+        self.draws_in_units = False
+        self.scratch: ScratchFinder  # made once the probe has put its own hooks on the module
+        self._root, self._context = root, context
+        self._machine = machine_of(context.device)
+        self._marks = WeakTensorKeyDictionary()
+        self._calls = 0
+        self._second_run = False
+        self._unit: Unit | None = None
+        self._read_weights: dict[str, None] = {}
+        self._saved: dict[int, Tensor] = {}
+        # Plain attributes that units changed. Taken away between calls, so that glue that reads one fails.
+        self._hidden: dict[tuple[int, str], tuple[str, dict[str, Any], Any]] = {}
+
+    def before_node(self) -> None:
+        self.reveal()
+        self.scratch.look()
+        self._hide()
+
+    def glue_reads(self, tensor: Tensor, value: Value | None) -> None:
+        if value is not None:
+            if value.microbatch == 0 and self._second_run:
+                self.scratch.carried.add(value.id)
+        elif (mark := self._marks.get(tensor)) is not None and id(tensor) not in self._context.weights.names:
+            self.to_open.add(mark.unit)
+
+    def begin_second_run(self) -> None:
+        self._second_run = True
+        self._saved.clear()
+
+    def execute(self, call: Call, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, Any, tuple[str, ...]]:
+        weights = self._context.weights
+        meter = Meter(weights, self._saved)
+        self._read_weights = {}
+        if call.unit is not None:
+            result = self._execute_unit(call.unit, call, meter, args, kwargs)
+        elif call.operation is None:
+            with meter.measuring(), _Inside(self._see):
+                result = call.function(*args, **kwargs)
+        else:
+            with meter.measuring():
+                result = call.function(*args, **kwargs)
+        used = [weights.tensors[name] for name in {*call.weights, *self._read_weights}]
+        cost = meter.cost(
+            self._machine,
+            sum(size_in_bytes(weight) for weight in used if weight.requires_grad),
+            any(tensor.requires_grad for tensor in Arguments((result,), {}).tensors) and torch.is_grad_enabled(),
+            any(value.tensor.requires_grad for value in call.reads),
+        )
+        return result, cost, tuple(self._read_weights)
+
+    def _execute_unit(self, unit: Unit, call: Call, meter: Meter, args: tuple, kwargs: dict[str, Any]) -> Any:
+        self._unit, self._calls = unit, self._calls + 1
+        given = Arguments(args, kwargs)
+        originals = {id(each): each for each in given.tensors if id(each) not in self._context.weights.names}
+        copies = {key: self._mark(tensor.clone(), from_input=True) for key, tensor in originals.items()}
+        args, kwargs = replace_tensors((args, kwargs), lambda tensor: copies.get(id(tensor), tensor))
+        before, versions = Arguments(args, kwargs), {key: internals.version(copy) for key, copy in copies.items()}
+        self.reveal()
+        attributes, draws = _plain_attributes(unit.module), host_state()
+        try:
+            with meter.measuring(), _Inside(self._see):
+                result = call.function(*args, **kwargs)
+        except PlaceholderError:
+            self.to_open.add(unit.name)
+            raise
+        finally:
+            self._unit = None
+        self.draws_in_units |= host_state() != draws
+        self._note_changed_attributes(unit, attributes)
+        after = Arguments(args, kwargs)
+        if not scratch.identical(before.tensors, after.tensors) or before.plain != after.plain:
+            self.to_open.add(unit.name)
+        for key, copy in copies.items():
+            if internals.version(copy) != versions[key]:
+                originals[key].copy_(copy)
+        try:
+            structure, tensors = take_apart(result, given.objects)
+        except Exception:
+            self.to_open.add(unit.name)
+            raise
+        handed_back = {id(copy): originals[key] for key, copy in copies.items()}
+        outputs = [handed_back[id(each)] if id(each) in handed_back else each.clone() for each in tensors]
+        return put_together(structure, outputs, given.objects)
+
+    def _mark(self, tensor: Tensor, from_input: bool) -> Tensor:
+        if self._unit is not None:
+            self._marks[tensor] = _Mark(self._unit.name, self._calls, from_input)
+        return tensor
+
+    def _see(self, operation: Any, tensors: list[Tensor], result: Any) -> None:
+        from_input, unit = False, self._unit
+        is_query = operation.asks_shape or operation.asks_device
+        for tensor in tensors:
+            if (weight := self._context.weights.names.get(id(tensor))) is not None:
+                if not is_query:
+                    self._read_weights[weight] = None
+            elif (mark := self._marks.get(tensor)) is not None:
+                from_input |= mark.from_input
+                is_foreign = unit is None or (mark.unit != unit.name and tensor.requires_grad)
+                if mark.call != self._calls and (mark.from_input or is_foreign):
+                    self.to_open.add(mark.unit)
+            elif unit is not None and not is_query and self._context.values.find(tensor) is not None:
+                self.to_open.add(unit.name)
+        written = tensors[:1] if operation.writes_first_argument else []
+        made = [each for each in Arguments((result,), {}).tensors if not any(each is given for given in tensors)]
+        for tensor in made + [*written, *map(internals.view_base, written)] * from_input:
+            if id(tensor) not in self._context.weights.names:
+                self._mark(tensor, from_input)
+
+    def _note_changed_attributes(self, unit: Unit, before: dict[tuple[int, str], tuple[dict, Any]]) -> None:
+        for key, (holder, now) in _plain_attributes(unit.module).items():
+            if key not in before or before[key][1] != now:
+                self._hidden[key] = unit.name, holder, holder[key[1]]
+        self._hide()
+
+    def _hide(self) -> None:
+        for key, (unit, holder, _) in self._hidden.items():
+            if key[1] in holder:
+                self._hidden[key] = unit, holder, holder.pop(key[1])
+
+    def reveal(self) -> None:
+        for (_, name), (_, holder, value) in self._hidden.items():
+            holder.setdefault(name, value)
+
+    def suspects(self) -> set[str]:
+        """The units that left something behind, and so may be why the step failed."""
+        left = {mark.unit for tensor, mark in self._marks.items() if mark.from_input or tensor.requires_grad}
+        return left | {unit for unit, _, _ in self._hidden.values()}
+
+    def note_kept(self) -> None:
+        """Call when the step has ended and its graph is gone. What is still there, the module has kept."""
+        self._saved.clear()
+        if self._keepers():
+            gc.collect()
+            self.to_open |= self._keepers()
+
+    def _keepers(self) -> set[str]:
+        buffers = {id(buffer) for buffer in self._root.buffers()}
+        return {mark.unit for tensor, mark in self._marks.items() if mark.from_input and id(tensor) not in buffers}
+
+
+def _plain_attributes(unit: nn.Module) -> dict[tuple[int, str], tuple[dict, Any]]:
+    """The numbers, and lists and dicts of numbers, that a unit and its children have."""
+    found = {}
+    for module in unit.modules():
+        for name, value in vars(module).items():
+            items = scratch.contents(value) if isinstance(value, (list, dict)) and value else [value]
+            if name != "training" and all(isinstance(item, (Number, str)) for item in items or ()):
+                found[id(module), name] = vars(module), repr(items)
+    return found

@@ -1,0 +1,1 @@
+"""Running one step on several ranks: the tape, placeholders and coroutines. Knows no process group."""

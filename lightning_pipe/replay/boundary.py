@@ -1,0 +1,122 @@
+"""Where one microbatch's tensors and gradients cross from stage to stage.
+
+Each stage has a graph of its own. A tensor leaves its origin through an *export*, and enters a later stage through an
+*arrival*, whose gradient is carried back along the stages until it meets the export.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from lightning_pipe.replay import internals
+from lightning_pipe.replay.placeholder import placeholder, spec_of
+from lightning_pipe.replay.tape import ValueId
+from lightning_pipe.replay.values import Value, Values
+
+
+class Parcel(NamedTuple):
+    """A tensor on its way to another stage."""
+
+    id: ValueId
+    origin: int
+    differentiable: bool
+    tensor: Tensor
+
+
+def loan_id(microbatch: int, weight: str) -> ValueId:
+    return microbatch, (weight, -1, 0)
+
+
+class _Arrival(torch.autograd.Function):
+    """Unlike a leaf, its result may be written in place, and the graph does not keep it alive."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, parcel: Parcel, gradients: dict[ValueId, Tensor]) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.destination = gradients, parcel.id
+        return parcel.tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, None, None]:  # type: ignore[override]
+        if gradient is not None:
+            add_gradient(*ctx.destination, gradient)
+        return None, None, None
+
+
+def add_gradient(gradients: dict[ValueId, Tensor], identity: ValueId, gradient: Tensor) -> None:
+    gradients[identity] = gradients[identity] + gradient if identity in gradients else gradient
+
+
+class Boundary:
+    def __init__(self, microbatch: int, values: Values, anchor: Tensor) -> None:
+        self.inbox: dict[ValueId, Parcel] = {}
+        self.gradients: dict[ValueId, Tensor] = {}
+        self._microbatch = microbatch
+        self._values = values
+        self._anchor = anchor
+        self._exports: dict[int, dict[ValueId, GradientEdge]] = {}
+        self._arrivals: dict[int, list[GradientEdge]] = {}
+
+    def arrive(self, parcel: Parcel, stage: int) -> Tensor:
+        """The parcel's tensor, as an input of this stage's graph."""
+        if not parcel.differentiable:
+            return parcel.tensor
+        if not torch.is_grad_enabled():
+            with torch.inference_mode(False), torch.enable_grad():
+                return self.arrive(parcel, stage)
+        tensor = _Arrival.apply(self._anchor, parcel, self.gradients)
+        self._arrivals.setdefault(stage, []).append(get_gradient_edge(tensor))
+        return tensor
+
+    def deliver(self, stage: int) -> list[Value]:
+        """Give the parcels that replay has not put in place to the values that wait for them."""
+        delivered = []
+        for identity, parcel in list(self.inbox.items()):
+            if (value := self._values.by_id.get(identity)) is not None:
+                del self.inbox[identity]
+                if not value.real:
+                    value.override = self.arrive(parcel, stage)
+                    value.real, value.exported, value.graph_stage = True, True, stage
+                delivered.append(value)
+        return delivered
+
+    def use(self, value: Value, stage: int) -> Tensor:
+        """The value's tensor for a call of this stage, cut off from the graph of an earlier stage of this rank."""
+        tensor = value.tensor
+        value.was_read = True
+        if value.graph_stage != stage and tensor.requires_grad and value.microbatch == self._microbatch:
+            tensor = value.override = self.arrive(self.pack(value), stage)
+            value.graph_stage = stage
+        return tensor
+
+    def pack(self, value: Value) -> Parcel:
+        tensor = value.tensor
+        differentiable = tensor.requires_grad and value.microbatch == self._microbatch
+        if differentiable and not value.exported:
+            value.exported = True
+            self.export(value.id, tensor, value.origin)
+        return Parcel(value.id, value.origin, differentiable, tensor.detach())
+
+    def export(self, identity: ValueId, tensor: Tensor, stage: int) -> None:
+        with torch.enable_grad():
+            self._exports.setdefault(stage, {})[identity] = get_gradient_edge(tensor)
+
+    def release(self, sent: Iterable[Value], device: torch.device, is_spent: Callable[[Value], bool]) -> None:
+        """Free the storage of sent tensors, which the suspended step would otherwise hold until its end."""
+        for value in sent:
+            handle = value()
+            if value.was_read or value.override is not None or value.aliases or value.storage or value.weight:
+                continue
+            if type(handle) is Tensor and handle.grad_fn and not internals.held_by_torch(handle) and is_spent(value):
+                internals.become(handle, placeholder(spec_of(handle), device))
+                value.real = False
+
+    def backward_inputs(self, stage: int) -> tuple[list[GradientEdge], list[Tensor], list[GradientEdge]]:
+        """The roots of this stage's backward, their gradients, and its arrivals."""
+        exports = self._exports.pop(stage, {})
+        reached = [identity for identity in exports if identity in self.gradients]
+        gradients = [self.gradients.pop(identity) for identity in reached]
+        return [exports[identity] for identity in reached], gradients, self._arrivals.pop(stage, [])

@@ -1,0 +1,96 @@
+"""A function that can stop midway and go on later, with torch's thread-local settings its own."""
+
+import contextvars
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from typing import Any
+
+import torch
+from greenlet import greenlet
+
+from lightning_pipe.replay import internals
+
+_ATTENTION = torch.backends.cuda
+_SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
+    (torch.is_grad_enabled, torch.set_grad_enabled),
+    (torch.get_default_dtype, torch.set_default_dtype),
+    (torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
+    (lambda: torch.is_autocast_enabled("cpu"), lambda on: torch.set_autocast_enabled("cpu", on)),
+    (lambda: torch.is_autocast_enabled("cuda"), lambda on: torch.set_autocast_enabled("cuda", on)),
+    (lambda: torch.get_autocast_dtype("cpu"), lambda dtype: torch.set_autocast_dtype("cpu", dtype)),
+    (lambda: torch.get_autocast_dtype("cuda"), lambda dtype: torch.set_autocast_dtype("cuda", dtype)),
+    (_ATTENTION.flash_sdp_enabled, _ATTENTION.enable_flash_sdp),
+    (_ATTENTION.math_sdp_enabled, _ATTENTION.enable_math_sdp),
+    (_ATTENTION.mem_efficient_sdp_enabled, _ATTENTION.enable_mem_efficient_sdp),
+    (_ATTENTION.cudnn_sdp_enabled, _ATTENTION.enable_cudnn_sdp),
+)
+
+
+def _read_settings() -> list[Any]:
+    return [read() for read, _ in _SETTINGS]
+
+
+def _change_settings(old: list[Any], new: list[Any]) -> None:
+    if old != new:
+        for (_, write), before, after in zip(_SETTINGS, old, new):
+            if before != after:
+                write(after)
+        torch.clear_autocast_cache()
+
+
+class Surroundings:
+    """The settings of the code that resumes coroutines. They are put back whenever one suspends."""
+
+    def __init__(self) -> None:
+        self.settings = _read_settings()
+        self.inference = torch.is_inference_mode_enabled()
+        self.function_modes = internals.function_mode_count()
+        self.saved_tensor_hooks = internals.top_saved_tensor_hooks()
+        self.scalar = torch.zeros((), device="cpu")
+
+
+class Coroutine:
+    def __init__(self, function: Callable[[], None], surroundings: Surroundings) -> None:
+        self._greenlet = greenlet(function)
+        self._greenlet.gr_context = contextvars.copy_context()
+        self._surroundings = surroundings
+
+    def resume(self) -> None:
+        """Run until the function suspends or ends."""
+        self._enter(self._greenlet.switch)
+
+    def unwind(self) -> None:
+        """End a suspended function now. Left to the garbage collector, its `with` blocks would exit at any time."""
+        if self._greenlet:
+            with suppress(Exception):
+                self._enter(self._greenlet.throw)
+
+    def _enter(self, switch: Callable[[], Any]) -> None:
+        def callback(_: float) -> float:
+            switch()
+            return 0.0
+
+        # A coroutine that suspends inside a torch call leaves C++'s warning handler pointing into its stack.
+        # Every torch call restores that pointer as it returns, so switch from inside one.
+        self._surroundings.scalar.apply_(callback)
+
+    def suspend(self) -> None:
+        """Called by the function: return from `resume`."""
+        outer = self._surroundings
+        modes = [internals.pop_function_mode() for _ in range(internals.function_mode_count() - outer.function_modes)]
+        hooks = []
+        while (top := internals.top_saved_tensor_hooks()) not in (None, outer.saved_tensor_hooks):
+            hooks.append(top)
+            internals.pop_saved_tensor_hooks()
+        own = _read_settings()
+        same_inference = torch.is_inference_mode_enabled() == outer.inference
+        try:
+            with nullcontext() if same_inference else torch.inference_mode(outer.inference):
+                _change_settings(own if same_inference else _read_settings(), outer.settings)
+                self._greenlet.parent.switch()  # type: ignore[union-attr]
+        finally:
+            _change_settings(outer.settings if same_inference else _read_settings(), own)
+            for pair in reversed(hooks):
+                internals.push_saved_tensor_hooks(*pair)  # type: ignore[misc]
+            for mode in reversed(modes):
+                internals.push_function_mode(mode)

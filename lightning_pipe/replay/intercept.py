@@ -1,0 +1,114 @@
+"""Catches what the step's glue does (torch operations, unit calls, autograd functions) and hands it to its run."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from lightning_pipe.replay import internals
+from lightning_pipe.replay.call import BatchContext, Call
+from lightning_pipe.replay.operations import Operation, describe, refuse_if_unsupported
+from lightning_pipe.replay.run import Run
+from lightning_pipe.replay.weights import RemoteWeightError, Unit
+
+
+class Interceptor(TorchFunctionMode):
+    """Entered by each run, as a function mode. `run` is the one that is executing now."""
+
+    def __init__(self, context: BatchContext) -> None:
+        super().__init__()
+        self.context = context
+        self.run: Run | None = None
+        self._on_device = torch.empty(0, device=context.device)
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        run, kwargs = self.run, kwargs or {}
+        if run is None or run.busy:
+            return func(*args, **kwargs)
+        run.busy = True
+        try:
+            return self._operate(run, describe(func), func, args, kwargs)
+        finally:
+            run.busy = False
+
+    def _operate(self, run: Run, operation: Operation, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        context = self.context
+        if args and (operation.asks_shape or operation.asks_device or operation.name == "requires_grad"):
+            subject = args[0]
+            value = context.values.by_address.get(id(subject))
+            if context.observer is not None and isinstance(subject, Tensor):
+                context.observer.glue_reads(subject, None)
+            if value is None:
+                if operation.asks_device and id(subject) in context.weights.names:
+                    subject = self._on_device
+                return func(subject, *args[1:], **kwargs)
+            if operation.name != "requires_grad":
+                return func(subject if operation.name == "__hash__" else value.tensor, *args[1:], **kwargs)
+        call = Call(context, operation.name, func, args, kwargs, operation)
+        if call.tracked:
+            refuse_if_unsupported(func, operation.name, kwargs)
+            return run.call(call)
+        result = func(*args, **kwargs)
+        if operation.name in ("data", "detach"):
+            context.values.note_detached(result, args[0])
+        return result
+
+    def _call_whole(self, name: str, function: Callable, args: tuple, kwargs: dict, unit: Unit | None = None) -> Any:
+        run = self.run
+        if run is None or run.busy:
+            return function(*args, **kwargs)
+        # With the mode off, the inside runs at full speed, and compiled code does not see it.
+        count = internals.function_mode_count()
+        on_top = count and internals.function_mode_at(count - 1) is self
+        if on_top:
+            internals.pop_function_mode()
+        run.busy = True
+        try:
+            return run.call(Call(self.context, name, function, args, kwargs, unit=unit))
+        finally:
+            run.busy = False
+            if on_top:
+                internals.push_function_mode(self)
+
+    def _call_unit(self, unit: Unit, function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        run = self.run
+        # Inside another call, such as a reentrant checkpoint, which must then move to these weights or borrow them.
+        if run is not None and run.busy and set(self.context.weights.elsewhere(unit.weights)) - {*run.recorder.loans}:
+            raise RemoteWeightError(f"`{unit.name}` belongs to another pipeline stage.", unit.weights)
+        return self._call_whole(unit.name, function, args, kwargs, unit)
+
+    def _apply_function(self, cls: type, apply: Callable, args: tuple, kwargs: dict) -> Any:
+        return self._call_whole(f"{cls.__name__}.apply", apply, args, kwargs)
+
+    @contextmanager
+    def installed(self, opened: Iterable[nn.Module]) -> Iterator[None]:
+        """Catch units and autograd functions for one batch. The modules are as they were afterwards."""
+        overrides: dict[nn.Module, Callable] = {}
+        for module in opened:
+            original = internals.compiled_original(module)
+            if original is not None or module.__dict__.get(internals.CALL_OVERRIDE):
+                warnings.warn(
+                    f"A compiled {type(original or module).__name__} spans pipeline stages, so it runs uncompiled. "
+                    "Compile its blocks instead.",
+                    stacklevel=1,
+                )
+                overrides[module] = internals.plain_call(module) if original is None else original
+        for unit in self.context.units.values():
+            function = unit.module.__dict__.get(internals.CALL_OVERRIDE) or internals.plain_call(unit.module)
+            overrides[unit.module] = partial(self._call_unit, unit, function)
+        before = {module: module.__dict__.get(internals.CALL_OVERRIDE) for module in overrides}
+        for module, override in overrides.items():
+            module.__dict__[internals.CALL_OVERRIDE] = override
+        try:
+            with internals.autograd_functions_routed(self._apply_function):
+                yield
+        finally:
+            for module, previous in before.items():
+                module.__dict__[internals.CALL_OVERRIDE] = previous
+                if previous is None:
+                    del module.__dict__[internals.CALL_OVERRIDE]

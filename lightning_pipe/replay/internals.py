@@ -1,0 +1,89 @@
+"""Every private name of torch that replay relies on. tests/replay/test_internals.py pins them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import _SingleLevelFunction
+
+SavedTensorHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+
+shares_storage: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of
+without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
+no_torch_function = torch._C._disabled_torch_function_impl
+make_dataless = Tensor._make_wrapper_subclass  # type: ignore[attr-defined]
+make_subclass = Tensor._make_subclass
+
+function_mode_count = torch._C._len_torch_function_stack
+function_mode_at = torch._C._get_function_stack_at
+pop_function_mode = torch._C._pop_torch_function_stack
+push_function_mode = torch._C._push_on_torch_function_stack
+pop_saved_tensor_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
+push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
+
+# A module calls this attribute, if it is set, in place of its hooks and its forward.
+CALL_OVERRIDE = "_compiled_call_impl"
+
+
+def plain_call(module: torch.nn.Module) -> Callable[..., Any]:
+    """What calling the module does when `CALL_OVERRIDE` is not set."""
+    return module._call_impl
+
+
+def compiled_original(module: torch.nn.Module) -> torch.nn.Module | None:
+    """The module inside a `torch.compile` wrapper."""
+    return module._modules.get("_orig_mod")
+
+
+def top_saved_tensor_hooks() -> SavedTensorHooks | None:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def checkpoint_region() -> object | None:
+    """An object that stands for the innermost non-reentrant `checkpoint` call that is running."""
+    hooks = top_saved_tensor_hooks()
+    return hooks[0] if hooks and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint" else None
+
+
+def version(tensor: Tensor) -> int:
+    """A count of in-place writes. Inference tensors keep none."""
+    return -1 if tensor.is_inference() else tensor._version
+
+
+def view_base(tensor: Tensor) -> Tensor:
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def held_by_torch(tensor: Tensor) -> bool:
+    """Whether autograd or a view refers to this very tensor."""
+    return bool(tensor._use_count() > 1)  # type: ignore[attr-defined]
+
+
+def become(tensor: Tensor, other: Tensor) -> None:
+    """Give `tensor` the contents and class of `other`, for all who refer to it. `other` is used up."""
+    torch._C._swap_tensor_impl(tensor, other)
+    tensor.__class__, other.__class__ = other.__class__, tensor.__class__
+
+
+def rearm_gradient_hooks(tensor: Tensor) -> None:
+    """`become` leaves a tensor's hooks on the Python object, where autograd no longer looks."""
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if hooks := getattr(tensor, name):
+            setattr(tensor, name, hooks)
+
+
+@contextmanager
+def autograd_functions_routed(route: Callable[[type, Callable[..., Any], tuple, dict], Any]) -> Iterator[None]:
+    """Send `autograd.Function.apply`, which function modes do not see, through `route(cls, apply, args, kwargs)`."""
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        return route(cls, super(_SingleLevelFunction, cls).apply, args, kwargs)
+
+    _SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        del _SingleLevelFunction.apply  # type: ignore[attr-defined]

@@ -1,0 +1,44 @@
+"""Tensors with a shape, a dtype and a device, but no data."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_pipe.errors import PipeError
+from lightning_pipe.replay import internals
+
+# Shape, dtype, whether it is on the CPU, and whether it requires a gradient. A bare tuple pickles fastest.
+Spec = tuple[tuple[int, ...], torch.dtype, bool, bool]
+CPU = torch.device("cpu")
+
+
+class PlaceholderError(PipeError):
+    """Code that replay cannot see read a tensor that another stage computed."""
+
+
+class Placeholder(Tensor):
+    """Stands for a tensor that another stage computed."""
+
+    __torch_function__ = internals.no_torch_function
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise PlaceholderError(
+            f"{func} read a tensor that another pipeline stage computed and this rank does not have. Pass tensors to "
+            "submodules as arguments, and return from the step what hooks and callbacks need."
+        )
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"Placeholder(shape={tuple(self.shape)}, dtype={self.dtype})"
+
+
+def spec_of(tensor: Tensor) -> Spec:
+    return tuple(tensor.shape), tensor.dtype, tensor.is_cpu, tensor.requires_grad
+
+
+def placeholder(spec: Spec, device: torch.device) -> Tensor:
+    shape, dtype, on_cpu, requires_grad = spec
+    return internals.make_dataless(
+        Placeholder, shape, dtype=dtype, device=CPU if on_cpu else device, requires_grad=requires_grad
+    )

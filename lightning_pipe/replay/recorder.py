@@ -1,0 +1,236 @@
+"""The two sides of a tape entry: making a call and recording it, and answering the same call from the record."""
+
+import pickle
+from collections import deque
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_pipe.errors import PipeError
+from lightning_pipe.replay import internals
+from lightning_pipe.replay.boundary import Boundary
+from lightning_pipe.replay.call import BatchContext, Call
+from lightning_pipe.replay.operations import declared_writes
+from lightning_pipe.replay.placeholder import Spec, placeholder, spec_of
+from lightning_pipe.replay.randomness import host_state, set_host_state
+from lightning_pipe.replay.structure import Opaque, put_together, replace_tensors, take_apart
+from lightning_pipe.replay.tape import Entry, Key, Made, Node, Rare, ValueId
+from lightning_pipe.replay.values import Value
+from lightning_pipe.replay.weights import RemoteWeightError
+from lightning_pipe.replay.writes import record_writes, refuse_weight_writes, replay_writes
+
+RECENT_SCALARS = 8
+
+
+class Recorder:
+    def __init__(self, context: BatchContext, microbatch: int, boundary: Boundary) -> None:
+        self.context, self.microbatch, self.boundary = context, microbatch, boundary
+        self.stage = 0
+        self.next_key: Key = ("", 0, 0)
+        self.entries: list[Entry] = []
+        self.fresh: list[Value] = []  # made, changed or received in this stage
+        self.loans: dict[str, Tensor] = {}
+        # Kept until the step ends and then sent to all ranks, for code that prints or logs on rank 0 only.
+        self.recent_scalars: deque[Tensor] = deque(maxlen=RECENT_SCALARS)
+        self._split_regions: list[object] = []
+
+    def new_id(self) -> ValueId:
+        key = self.next_key
+        self.next_key = (key[0], key[1], key[2] + 1)
+        return self.microbatch, key
+
+    def execute(self, call: Call, node: Node | None, hidden_weights: tuple[str, ...]) -> Any:
+        declared = declared_writes(call.operation, call.args, call.kwargs) if call.operation else []
+        tensors = call.arguments.tensors
+        actual = [self._actual(tensor, value) for tensor, value in zip(tensors, call.values)]
+        if declared:
+            refuse_weight_writes(self.context, call, actual, declared)
+        versions = [internals.version(tensor) for tensor in actual]
+        draws = host_state() if self.context.watch_draws and call.operation is None else None
+        try:
+            result, cost, read_weights = self._invoke(call, actual)
+        except RemoteWeightError:
+            raise
+        except Exception as error:
+            # The step may catch it, and then every rank must.
+            self.entries.append(Entry(call.signature, node, None, [], Rare(error=portable_error(error))))
+            raise
+        if node is not None:
+            self.next_key = (*node, 0)
+        changed = [
+            position
+            for position, tensor in enumerate(actual)
+            if internals.version(tensor) != versions[position] or any(tensors[position] is each for each in declared)
+        ]
+        writes = record_writes(self, call, actual, changed) if changed else None
+        structure, outputs, result = self._record_result(call, actual, result)
+        drawn = now if draws is not None and (now := host_state()) != draws else None
+        hidden_weights += tuple(name for name in read_weights if name not in call.weights + hidden_weights)
+        rare = Rare(writes, None, drawn, hidden_weights, cost) if writes or drawn or hidden_weights or cost else None
+        self.entries.append(Entry(call.signature, node, structure, outputs, rare))
+        return result
+
+    def _actual(self, tensor: Tensor, value: Value | None) -> Tensor:
+        if value is None:
+            weight = self.context.weights.names.get(id(tensor))
+            if weight is None and tensor.grad_fn is not None:
+                raise PipeError(
+                    "The step uses a tensor that a submodule left behind instead of returning it, which it did not do "
+                    "in the first batch. Return the tensor from the submodule's forward, or use it from the start."
+                )
+            return self.loans.get(weight, tensor) if weight else tensor
+        current, handle = self.boundary.use(value, self.stage), value()
+        if tensor is handle:
+            return current
+        if current is handle:
+            return tensor
+        assert handle is not None
+        # A view that was taken before its base came to depend on a stage.
+        if current.stride() != handle.stride():
+            current = torch.empty_strided(
+                handle.shape, handle.stride(), dtype=handle.dtype, device=handle.device
+            ).copy_(current)
+        offset = tensor.storage_offset() - handle.storage_offset() + current.storage_offset()
+        return current.as_strided(tensor.shape, tensor.stride(), offset)
+
+    def _invoke(self, call: Call, actual: list[Tensor]) -> tuple[Any, Any, tuple[str, ...]]:
+        args, kwargs = call.args, call.kwargs
+        swaps = {id(old): new for old, new in zip(call.arguments.tensors, actual) if new is not old}
+        if swaps:
+            args, kwargs = replace_tensors((args, kwargs), lambda tensor: swaps.get(id(tensor), tensor))
+        with self._recomputation_guard(call), self._lent() if self.loans else nullcontext():
+            if self.context.observer is not None:
+                return self.context.observer.execute(call, args, kwargs)
+            return call.function(*args, **kwargs), None, ()
+
+    def _recomputation_guard(self, call: Call) -> AbstractContextManager:
+        """A `checkpoint` that spans a cut cannot be recomputed from its start, so its later part keeps activations."""
+        region = internals.checkpoint_region()
+        if region is None:
+            return nullcontext()
+        if self.loans or any(_handle_is_outdated(value) for value in call.reads):
+            self.note_split_region()
+        if any(region is split for split in self._split_regions):
+            return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+        return nullcontext()
+
+    def note_split_region(self) -> None:
+        if (region := internals.checkpoint_region()) is not None:
+            self._split_regions = [*(split for split in self._split_regions[-8:] if split is not region), region]
+
+    @contextmanager
+    def _lent(self) -> Iterator[None]:
+        remote = {name: self.context.weights.tensors[name] for name in self.loans}
+        for name, tensor in remote.items():
+            tensor.__dict__["loan"] = self.loans[name]
+        try:
+            yield
+        finally:
+            for tensor in remote.values():
+                del tensor.__dict__["loan"]
+
+    def _record_result(self, call: Call, actual: list[Tensor], result: Any) -> tuple[bytes | None, list, Any]:
+        try:
+            structure, tensors = take_apart(result, call.arguments.objects)
+        except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
+            if call.operation is None:
+                raise PipeError(
+                    f"`{call.name}` returns something that cannot be sent to other ranks ({error}). Return tensors in "
+                    "tuples, dicts or classes defined at the top level of a file."
+                ) from error
+            return take_apart(Opaque())[0], [], result
+        outputs: list[Made | int] = []
+        handles = []
+        for tensor in tensors:
+            position = next((index for index, given in enumerate(actual) if given is tensor), None)
+            if position is not None:
+                outputs.append(position)
+                handles.append(call.arguments.tensors[position])
+                continue
+            if id(tensor) in self.context.values.by_address or id(tensor) in self.context.weights.names:
+                tensor = tensor.view_as(tensor)
+            shared = next((i for i, given in enumerate(actual) if internals.shares_storage(given, tensor)), None)
+            made = (self.new_id(), spec_of(tensor), shared)
+            self.fresh.append(self._register(call, tensor, made, self.stage, real=True))
+            if not made[1][0] and tensor.is_floating_point():
+                self.recent_scalars.append(tensor)
+            outputs.append(made)
+            handles.append(tensor)
+        if any(handle is not tensor for handle, tensor in zip(handles, tensors)):
+            result = put_together(structure, handles, call.arguments.objects)
+        return structure, outputs, result
+
+    def replay(self, call: Call, entry: Entry, stage: int) -> Any:
+        self.note_split_region()
+        if (
+            call.operation
+            and call.operation.random
+            and call.kwargs.get("generator")
+            and not call.reads + [*call.weights]
+        ):
+            call.function(*call.args, **call.kwargs)  # only to keep the user's generator in step
+        if (rare := entry.rare) is not None:
+            if rare.error is not None:
+                raise rare.error
+            if rare.writes is not None:
+                replay_writes(self, call, rare.writes, stage)
+            if rare.host_state is not None:
+                set_host_state(rare.host_state)
+        given = call.arguments.tensors
+        tensors = [
+            given[each] if isinstance(each, int) else self._stand_in(call, each, stage) for each in entry.outputs
+        ]
+        return put_together(entry.structure, tensors, call.arguments.objects)
+
+    def _stand_in(self, call: Call, made: Made, stage: int) -> Tensor:
+        """Received data goes in here, where it was made, so that `checkpoint` saves it and not a placeholder."""
+        identity, spec, _ = made
+        parcel = self.boundary.inbox.get(identity)
+        if parcel is None or parcel.origin != stage or not _fits(parcel.tensor, spec):
+            tensor = placeholder(spec, self.context.device)
+            self._register(call, tensor, made, stage, real=False)
+            return tensor
+        tensor = self.boundary.arrive(self.boundary.inbox.pop(identity), self.stage)
+        value = self._register(call, tensor, made, stage, real=True)
+        value.exported, value.graph_stage = True, self.stage
+        self.fresh.append(value)
+        return tensor
+
+    def _register(self, call: Call, tensor: Tensor, made: Made, stage: int, real: bool) -> Value:
+        identity, spec, shared = made
+        value = self.context.values.add(tensor, identity, stage, real)
+        value.stale_gradient = spec[3] and self.has_stale_gradient(call)
+        if shared is not None:
+            if (source := call.values[shared]) is None:
+                value.weight = self.context.weights.names.get(id(call.arguments.tensors[shared]))
+            else:
+                value.weight = source.weight
+                value.aliases = source.aliases = source.aliases or [source]
+                value.aliases.append(value)
+        return value
+
+    def has_stale_gradient(self, call: Call) -> bool:
+        return any(
+            value.stale_gradient or (value.microbatch != self.microbatch and value.tensor.requires_grad)
+            for value in call.reads
+        )
+
+
+def _fits(tensor: Tensor, spec: Spec) -> bool:
+    return tensor.shape == spec[0] and tensor.dtype == spec[1]
+
+
+def _handle_is_outdated(value: Value) -> bool:
+    handle = value()
+    return value.override is not None and handle is not None and not internals.shares_storage(handle, value.override)
+
+
+def portable_error(error: BaseException) -> Exception:
+    """A copy of the error that can be raised on other ranks."""
+    try:
+        return pickle.loads(pickle.dumps(error))
+    except Exception:
+        return PipeError(f"{type(error).__name__}: {error}")

@@ -1,0 +1,77 @@
+"""The way that a step is expected to take through the ranks. A step that leaves it is slower, but still right."""
+
+from collections.abc import Mapping, Sequence
+
+from lightning_pipe.replay.tape import Entry, Key, Node
+from lightning_pipe.replay.weights import Unit, Weights
+
+
+def weights_of(entry: Entry, units: Mapping[str, Unit]) -> tuple[str, ...]:
+    name, _, given, _ = entry.signature
+    own = units[name].weights if name in units else ()
+    return own + given + (entry.rare.hidden_weights if entry.rare else ())
+
+
+class Route:
+    """Consecutive stages are on the same rank or on neighbours in the ring, since only those have channels."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.ranks = [0]  # of each stage
+        self.starts: dict[Node, int] = {}  # calls that wait for a stage, even if an earlier one could run them
+        self.travels: dict[Key, int] = {}  # the last stage that a tensor must be carried to
+        self.readers: dict[Key, set[int]] = {}
+
+    def learn(
+        self,
+        entries: Sequence[Entry],
+        units: Mapping[str, Unit],
+        weights: Weights,
+        planned: Mapping[Node, tuple[int, int]] | None = None,
+    ) -> list[int]:
+        """Extend the route so that it serves this recorded step too, and return the stage of each entry.
+
+        `planned` gives the chunk and the rank of nodes. The others stay where they are if that rank has their weights.
+        """
+        stages, stage, chunk = [], 0, 0
+        present: dict[Key, set[int]] = {}
+        for entry in entries:
+            if entry.node is not None and (names := weights_of(entry, units)):
+                earliest, hosts = max(stage, self.starts.get(entry.node, 0)), weights.hosts(names)
+                if planned and entry.node in planned:
+                    previous, (chunk, rank) = chunk, planned[entry.node]
+                    earliest, hosts = stage + (chunk != previous), frozenset({rank})
+                reached = self._reach(earliest, hosts)
+                if planned is not None and reached != stage:
+                    self.starts[entry.node] = reached
+                stage = reached
+            self._follow_tensors(entry, stage, present)
+            stages.append(stage)
+        # Every rank runs the step, whether or not it has a part in it.
+        while missing := frozenset(range(self.size)) - set(self.ranks):
+            self._reach(len(self.ranks), missing)
+        return stages
+
+    def _reach(self, earliest: int, hosts: frozenset[int]) -> int:
+        for stage in range(earliest, len(self.ranks)):
+            if self.ranks[stage] in hosts:
+                return stage
+        last = self.ranks[-1]
+        ways = [((direction * (host - last)) % self.size, -direction) for host in hosts for direction in (1, -1)]
+        distance, against = min(ways)
+        self.ranks += [(last - against * hop) % self.size for hop in range(1, distance + 1)] or [last]
+        return len(self.ranks) - 1
+
+    def _follow_tensors(self, entry: Entry, stage: int, present: dict[Key, set[int]]) -> None:
+        rank = self.ranks[stage]
+        for _, key in entry.signature[1]:
+            self.readers.setdefault(key, set()).add(rank)
+            if key in present and rank not in present[key]:
+                present[key].add(rank)
+                self.travels[key] = max(self.travels[key], stage)
+        written = [output[0] for output in entry.outputs if not isinstance(output, int)]
+        if entry.rare and entry.rare.writes:
+            written += [identity for identity, _ in entry.rare.writes.updated]
+        for _, key in written:
+            present[key] = {rank}
+            self.travels.setdefault(key, 0)

@@ -1,0 +1,1 @@
+"""Running batches: microbatches, the executor, the probe and gradient reduction."""

@@ -1,0 +1,196 @@
+"""Runs one batch on this rank: any schedule, and then the microbatches that left the expected route."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from lightning_pipe.comm import Message, PointToPoint, Topology
+from lightning_pipe.errors import PipeError
+from lightning_pipe.replay.baton import pack_backward, pack_forward, unpack_backward, unpack_forward
+from lightning_pipe.replay.divergence import diverged
+from lightning_pipe.replay.intercept import Interceptor
+from lightning_pipe.replay.run import Run
+from lightning_pipe.replay.tape import Entry
+from lightning_pipe.runtime.backward import input_backward, whole_backward
+from lightning_pipe.runtime.job import Job
+from lightning_pipe.schedule import Action, Kind, Schedule
+
+# One lap fetches what a call lacks and another brings it to the call, so a third without progress is in vain.
+_MOST_IDLE_LAPS = 3
+
+
+class Executor:
+    def __init__(self, topology: Topology, interceptor: Interceptor, job: Job) -> None:
+        self._topology, self._interceptor, self._job = topology, interceptor, job
+        self._rank = topology.pipeline.rank
+        self._link = PointToPoint(topology.channels, interceptor.context.route.ranks)
+        self._runs: dict[int, Run] = {}
+        self._weight_passes: dict[tuple[int, int], Callable[[], None]] = {}
+        # Once a microbatch is stuck at a stage, later ones wait too, so that the step's side effects keep their order.
+        self._held_from = len(self._link.placement)
+        self.outputs: list[Any] = [None] * len(job.inputs)
+        self.detours: list[list[Entry]] = []  # the tapes of the microbatches that left the route
+
+    def run(self, schedule: Schedule) -> None:
+        for action in schedule.actions[self._rank] if self._rank < len(schedule.actions) else ():
+            with self._job.tracer.action(action):
+                self._perform(action)
+        for run in sorted(self._runs.values(), key=lambda run: run.microbatch):
+            self._finish_off_route(run)
+        self._link.flush()
+
+    def close(self) -> None:
+        """Unwind the steps that an error left suspended."""
+        for run in self._runs.values():
+            if not run.done:
+                self._interceptor.run = run
+                run.abandon()
+        self._interceptor.run = None
+        self._runs.clear()
+
+    def _perform(self, action: Action) -> None:
+        kind, stage, microbatch = action
+        try:
+            if kind is Kind.FORWARD:
+                self._forward(self._run_of(microbatch), stage)
+            elif kind is Kind.WEIGHT_GRAD:
+                if (weight_pass := self._weight_passes.pop((stage, microbatch), None)) is not None:
+                    weight_pass()
+            else:
+                self._backward(self._runs[microbatch], stage, kind)
+        except Exception as error:
+            error.add_note(f"in the {kind.name.lower()} pass of stage {stage}, microbatch {microbatch}")
+            raise
+
+    def _run_of(self, microbatch: int) -> Run:
+        if microbatch not in self._runs:
+            step = partial(_intercepted, self._interceptor, self._job, microbatch)
+            self._runs[microbatch] = Run(self._interceptor.context, microbatch, self._job.seeds[microbatch], step)
+        return self._runs[microbatch]
+
+    def _resume(self, run: Run, how: Callable[[], None]) -> None:
+        self._interceptor.run, self._job.current = run, run.microbatch
+        try:
+            how()
+        finally:
+            self._interceptor.run = None
+        if run.done:
+            self.outputs[run.microbatch] = run.output
+
+    def _forward(self, run: Run, stage: int) -> None:
+        if (message := self._link.recv_forward(stage, run.microbatch)) is not None:
+            unpack_forward(run, message)
+        self._job.tracer.received()
+        run.skipped = run.stalled = run.tape.end is None and (run.stalled or stage >= self._held_from)
+        if run.skipped:
+            run.tape.write([], None)
+        else:
+            self._resume(run, partial(run.advance, stage))
+        if run.stalled:
+            self._held_from = min(self._held_from, stage)
+        if stage + 1 < len(run.ranks):
+            self._link.send_forward(Message(*pack_forward(run, stage)), stage, run.microbatch)
+
+    def _backward(self, run: Run, stage: int, kind: Kind, link: PointToPoint | None = None) -> None:
+        link = link or self._link
+        if (message := link.recv_backward(stage, run.microbatch)) is not None:
+            unpack_backward(run, message)
+        self._job.tracer.received()
+        if run.tape.end is not None:
+            self._resume(run, run.finish)
+            if self._job.scales is not None:
+                self._differentiate(run, stage, kind, self._job.scales[run.microbatch])
+        if stage:
+            link.send_backward(Message(*pack_backward(run, stage)), stage, run.microbatch)
+        if run.done and stage == run.ranks.index(self._rank):
+            del self._runs[run.microbatch]
+
+    def _differentiate(self, run: Run, stage: int, kind: Kind, scale: Any) -> None:
+        run.seed_gradient(stage, scale)
+        roots, gradients, arrivals = run.boundary.backward_inputs(stage)
+        if kind is Kind.BACKWARD:
+            whole_backward(roots, gradients)
+        elif roots:
+            nodes = [edge.node for edge in arrivals]
+            self._weight_passes[stage, run.microbatch] = input_backward(roots, gradients, nodes)
+
+    def _finish_off_route(self, run: Run) -> None:
+        self.circle(run)
+        self.detours.append(run.tape.entries)
+        link = PointToPoint(self._topology.channels, run.ranks)
+        for stage in reversed(range(len(run.ranks))):
+            if run.ranks[stage] == self._rank:
+                self._backward(run, stage, Kind.BACKWARD, link)
+
+    def circle(self, run: Run, advance: Callable[[Run, int], bool] | None = None) -> bool:
+        """Pass the step round the ring until it ends. Any path through the model can be run this way.
+
+        `advance` may stand in for the rank's turn, and says whether it went well. So does the result.
+        """
+        pipeline, idle_laps, length = self._topology.pipeline, 0, -1
+        while True:
+            last = len(run.ranks) - 1
+            lap = [(run.ranks[last] + hop) % pipeline.size for hop in range(1, pipeline.size + 1)]
+            run.ranks = run.ranks + lap
+            link, stage = PointToPoint(self._topology.channels, run.ranks), last + 1 + lap.index(self._rank)
+            if lap[-1] == self._rank:
+                link.send_forward(Message(*pack_forward(run, last)), last, run.microbatch)
+            message = link.recv_forward(stage, run.microbatch)
+            assert message is not None
+            unpack_forward(run, message)
+            run.skipped = False
+            if advance is None:
+                self._resume(run, partial(run.advance, stage))
+            went_well = advance is None or advance(run, stage)
+            if lap[-1] != self._rank:
+                link.send_forward(Message(*pack_forward(run, stage)), stage, run.microbatch)
+            states = pipeline.all_gather_object((went_well, run.tape.end is not None, len(run.tape.entries)))
+            _, has_ended, now = states[lap[-1]]
+            if has_ended or not all(state[0] for state in states):
+                return all(state[0] for state in states)
+            idle_laps, length = (idle_laps + 1 if now == length else 0), now
+            if idle_laps >= _MOST_IDLE_LAPS:
+                raise _stuck(run)
+
+    def trial(self, microbatch: int) -> tuple[Run, Exception | None]:
+        """Run the step forward with no route. An error on any rank ends it on all, and leaves the channels usable."""
+        run, errors = self._run_of(microbatch), []
+
+        def attempt(how: Callable[[], None]) -> None:
+            try:
+                self._resume(run, how)
+            except Exception as error:
+                errors.append(error)
+
+        def advance(run: Run, stage: int) -> bool:
+            if not run.aborted:
+                attempt(partial(run.advance, stage))
+            run.aborted |= bool(errors)
+            if run.aborted:
+                run.skipped = True
+                run.tape.write([], None)
+            return not run.aborted
+
+        if self._rank == 0:
+            advance(run, 0)
+        if self.circle(run, advance):
+            link = PointToPoint(self._topology.channels, run.ranks)
+            for stage in reversed(range(len(run.ranks) - self._topology.pipeline.size, len(run.ranks))):
+                if run.ranks[stage] == self._rank:
+                    if (message := link.recv_backward(stage, microbatch)) is not None:
+                        unpack_backward(run, message)
+                    attempt(run.finish)
+                    if stage > len(run.ranks) - self._topology.pipeline.size:
+                        link.send_backward(Message(*pack_backward(run, stage)), stage, microbatch)
+        self._link.flush()
+        return run, errors[0] if errors else None
+
+
+def _intercepted(interceptor: Interceptor, job: Job, microbatch: int) -> Any:
+    with job.precision(), interceptor:
+        return job.step(job.inputs[microbatch])
+
+
+def _stuck(run: Run) -> PipeError:
+    name = run.tape.pause.signature[0] if run.tape.pause else "the step"
+    return diverged(f"no rank has the tensors that `{name}` needs")

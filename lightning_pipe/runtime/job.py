@@ -1,0 +1,33 @@
+"""One batch's work, as the Trainer's side hands it to the pipeline."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from lightning_pipe.schedule import Action
+
+
+class Tracer:
+    """Is told of each action that a rank performs. This one does nothing."""
+
+    def action(self, action: Action) -> AbstractContextManager:
+        return nullcontext()
+
+    def received(self) -> None:
+        """The running action has its message, so its waiting ends and its work begins."""
+
+
+@dataclass
+class Job:
+    step: Callable[[Any], Any]
+    inputs: list[Any]
+    seeds: list[int]
+    # Entered around the forward passes only: a backward under autocast would change gradients.
+    precision: Callable[[], AbstractContextManager]
+    # The gradient of the batch's loss by that of each microbatch. None in evaluation, and 0 for one that is left out.
+    scales: list[float | Tensor] | None = None
+    tracer: Tracer = field(default_factory=Tracer)
+    current: int = 0  # the microbatch whose step is running

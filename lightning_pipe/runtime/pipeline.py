@@ -1,0 +1,158 @@
+"""A module spread over the ranks of a pipeline: probes each kind of step once, and then runs its batches."""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_pipe.comm import Topology
+from lightning_pipe.errors import PipeError
+from lightning_pipe.options import Options
+from lightning_pipe.partition.costs import machine_of
+from lightning_pipe.partition.pieces import FREE, cost_of, find_pieces
+from lightning_pipe.partition.placement import Placement
+from lightning_pipe.partition.plan import Plan, make_plan
+from lightning_pipe.replay.call import BatchContext
+from lightning_pipe.replay.intercept import Interceptor
+from lightning_pipe.replay.randomness import private_generators, seed_all
+from lightning_pipe.replay.route import Route
+from lightning_pipe.replay.scratch import Scratch
+from lightning_pipe.runtime.executor import Executor
+from lightning_pipe.runtime.job import Job
+from lightning_pipe.runtime.outputs import loss_of
+from lightning_pipe.runtime.probe import Findings, Probe
+from lightning_pipe.runtime.settle import settle
+from lightning_pipe.schedule import Schedule, StageCost, build_schedule, forward_only
+
+
+@dataclass
+class _Mode:
+    """What is known about one kind of step."""
+
+    findings: Findings
+    route: Route
+    schedule_name: str
+    costs: Sequence[StageCost]
+    schedules: dict[tuple[int, int], Schedule] = field(default_factory=dict)
+
+
+class Pipeline:
+    def __init__(self, module: nn.Module, topology: Topology, options: Options) -> None:
+        self.topology, self.options = topology, options
+        self.placement = Placement(module, topology, options)
+        self.plan: Plan | None = None
+        self._modes: dict[Hashable, _Mode] = {}
+
+    def is_prepared(self, kind: Hashable) -> bool:
+        return self.topology.pipeline.size == 1 or kind in self._modes
+
+    def prepare(
+        self,
+        kind: Hashable,
+        job: Job,
+        isolate: Callable[[Job], AbstractContextManager],
+        optimizers: Sequence[Optimizer] | None,
+    ) -> None:
+        """Probe a kind of step. With `optimizers`, also plan by it and move the weights, on all replicas together."""
+        topology, placement = self.topology, self.placement
+        size, replan = topology.pipeline.size, optimizers is not None
+        probe = Probe(topology, placement, topology.world if replan else topology.pipeline, isolate)
+        with private_generators(topology.device):
+            findings = probe.run(job, self.options.expected_stages(size) if replan else None)
+        planned = None
+        if optimizers is not None:
+            self.plan = self._plan(findings, job)
+            placement.move(self.plan.holders, optimizers)
+            self._modes.clear()
+            # Another replica's microbatch may have taken another path, and the plan is that of the first.
+            planned = self.plan.nodes()
+        route = Route(size)
+        stages = route.learn(findings.entries, findings.tree.units, placement.weights, planned or {})
+        costs = [FREE] * len(route.ranks)
+        for stage, entry in zip(stages, findings.entries):
+            costs[stage] += cost_of(entry)
+        if self.plan is not None and replan and tuple(route.ranks) == self.plan.layout.placement:
+            costs = list(self.plan.costs)
+        findings.entries = []
+        self._modes[kind] = _Mode(findings, route, self.plan.layout.schedule if self.plan else "1f1b", costs)
+
+    def _plan(self, findings: Findings, job: Job) -> Plan:
+        topology, placement = self.topology, self.placement
+        outcome: Plan | PipeError | None = None
+        if topology.world.rank == 0:
+            weights, machine = placement.weights, machine_of(topology.device)
+            pieces = find_pieces(findings.entries, findings.tree.units, weights, placement.pinned, machine)
+            size = topology.pipeline.size
+            count = self.options.microbatch_count(size)
+            try:
+                outcome = make_plan(pieces, list(weights.tensors), self.options, placement.split_points, size, count)
+            except PipeError as error:
+                outcome = error
+        outcome = topology.world.broadcast_object(outcome)
+        if isinstance(outcome, PipeError):
+            raise outcome
+        assert outcome is not None
+        _refuse_split_statistics(placement, outcome)
+        return outcome
+
+    def run(self, kind: Hashable, job: Job) -> list[Any]:
+        """Run a batch, backward too if it has scales. Returns what the step returned for each microbatch."""
+        with private_generators(self.topology.device):
+            if self.topology.pipeline.size == 1:
+                return [self._run_whole(job, microbatch) for microbatch in range(len(job.inputs))]
+            return self._run_split(self._modes[kind], job)
+
+    def _run_whole(self, job: Job, microbatch: int) -> Any:
+        job.current = microbatch
+        seed_all(job.seeds[microbatch], self.topology.device)
+        with job.precision():
+            output = job.step(job.inputs[microbatch])
+        if job.scales is not None and isinstance(loss := loss_of(output), Tensor):
+            scale = job.scales[microbatch]
+            if isinstance(scale, Tensor) or scale:
+                loss.backward(torch.ones_like(loss) * scale)
+        return output
+
+    def _run_split(self, mode: _Mode, job: Job) -> list[Any]:
+        topology, findings = self.topology, mode.findings
+        weights, scratch = self.placement.current_weights(), Scratch(findings.scratch)
+        context = BatchContext(
+            weights, findings.tree.units, mode.route, topology.device, scratch,
+            loss_of if job.scales is not None else lambda output: None, findings.draws_in_units,
+        )  # fmt: skip
+        interceptor = Interceptor(context)
+        executor = Executor(topology, interceptor, job)
+        try:
+            with interceptor.installed(findings.tree.opened):
+                executor.run(self._schedule(mode, job))
+        finally:
+            executor.close()
+            scratch.close()
+        settle(context.values, topology.pipeline, topology.device)
+        for entries in executor.detours:
+            mode.route.learn(entries, findings.tree.units, weights)
+        return executor.outputs
+
+    def _schedule(self, mode: _Mode, job: Job) -> Schedule:
+        ranks, count = mode.route.ranks, len(job.inputs)
+        if (len(ranks), count) not in mode.schedules:
+            if job.scales is None:
+                schedule = forward_only(ranks, count)
+            else:
+                costs = [*mode.costs, *[FREE] * (len(ranks) - len(mode.costs))]
+                schedule = build_schedule(mode.schedule_name, ranks, count, costs, self.options.activation_memory)
+            mode.schedules[len(ranks), count] = schedule
+        return mode.schedules[len(ranks), count]
+
+
+def _refuse_split_statistics(placement: Placement, plan: Plan) -> None:
+    for name, holders in plan.holders.items():
+        if len(holders) > 1 and name.endswith("running_mean") and name not in placement.pinned:
+            raise PipeError(
+                f"`{name}` is updated by stages on pipeline ranks {sorted(holders)}, whose copies would drift apart. "
+                "Give each block a norm of its own, or put the blocks on one stage with split_points."
+            )
