@@ -1,6 +1,6 @@
 """Trains a small GPT on the Python language reference through an interleaved pipeline, then prints a sample.
 
-    python examples/demo.py [--steps 500]
+    python examples/demo.py [--steps 400]
 
 The model is an ordinary LightningModule. Only the Trainer's `strategy` knows about the pipeline.
 """
@@ -37,7 +37,7 @@ class Block(nn.Module):
 
 
 class GPT(L.LightningModule):
-    def __init__(self, vocabulary, depth, width=96, heads=4, sample_length=160):
+    def __init__(self, vocabulary, depth, width=96, heads=4, sample_length=120):
         super().__init__()
         self.sample_length = sample_length
         self.tokens, self.positions = nn.Embedding(vocabulary, width), nn.Embedding(CONTEXT, width)
@@ -70,7 +70,7 @@ class GPT(L.LightningModule):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--steps", type=int, default=500, help="optimizer steps")
+    parser.add_argument("--steps", type=int, default=400, help="optimizer steps")
     steps = parser.parse_args().steps
 
     L.seed_everything(0, verbose=False)
