@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,6 +43,15 @@ def names(name: str, value: Any) -> tuple[str, ...]:
     return tuple(value)
 
 
+def interval_or_classes(name: str, value: Any) -> int | tuple[str | type, ...] | None:
+    if value is None or (isinstance(value, int) and value >= 0):
+        return int(value or 0) or None
+    classes = [value] if isinstance(value, (str, type)) else value
+    if not isinstance(classes, Collection) or not all(isinstance(each, (str, type)) for each in classes):
+        raise PipeConfigError(f"Got {name}={value!r}. Give an interval such as 1, or classes such as ['Block'].")
+    return tuple(classes) or None
+
+
 @dataclass(frozen=True)
 class Options:
     """None stands for "auto"."""
@@ -55,6 +64,10 @@ class Options:
     split_points: tuple[str, ...] = ()
     activation_memory: float = 1.0
     loss_reduction: str = "mean"
+    recomputed: int | tuple[str | type, ...] | None = None
+    reentrant: bool = False
+    pretrained_weights: str | None = None
+    pretrained_prefix: str | None = None
 
     def sizes(self, processes: int) -> tuple[int, int]:
         """The pipeline size and the number of replicas."""

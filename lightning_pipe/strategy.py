@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -15,12 +16,13 @@ from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_only
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_pipe import options
 from lightning_pipe.adapters import checks
+from lightning_pipe.adapters.building import building_context
 from lightning_pipe.adapters.collectives import gather_over, reduce_over
 from lightning_pipe.adapters.data import share_loader
 from lightning_pipe.adapters.logging import ALREADY_REDUCED
@@ -51,6 +53,10 @@ class PipeStrategy(ParallelStrategy):
         chunks_per_rank: Stages on each rank.
         split_points: Names of the modules that begin the second and later stages. By default, balanced by cost.
         activation_memory: Allowance for activations, relative to the fullest rank under 1f1b.
+        activation_checkpointing: What to recompute in backward: every nth block, or the modules of these classes.
+        reentrant_checkpointing: Whether to recompute with torch's reentrant checkpoint.
+        pretrained_weights: A safetensors file, or a folder of them, that each rank reads its own weights from.
+        pretrained_prefix: The submodule that those weights belong to. By default it is found from their names.
         loss_reduction: Whether the step's loss is a mean or a sum over its rows.
         process_group_backend: nccl, gloo or ucc. By default nccl on GPUs and gloo on CPUs.
         timeout: How long a rank waits for another before it raises an error.
@@ -70,6 +76,10 @@ class PipeStrategy(ParallelStrategy):
         chunks_per_rank: Count = "auto",
         split_points: list[str] | None = None,
         activation_memory: float = 1.0,
+        activation_checkpointing: int | list[str] | list[type[nn.Module]] | None = None,
+        reentrant_checkpointing: bool = False,
+        pretrained_weights: str | Path | None = None,
+        pretrained_prefix: str | None = None,
         loss_reduction: Literal["mean", "sum"] = "mean",
         process_group_backend: str | None = None,
         timeout: timedelta = timedelta(minutes=30),
@@ -88,6 +98,10 @@ class PipeStrategy(ParallelStrategy):
             options.names("split_points", split_points),
             options.positive("activation_memory", activation_memory),
             options.one_of("loss_reduction", loss_reduction, ("mean", "sum")),
+            options.interval_or_classes("activation_checkpointing", activation_checkpointing),
+            bool(reentrant_checkpointing),
+            None if pretrained_weights is None else str(pretrained_weights),
+            pretrained_prefix,
         )
         self._backend = process_group_backend and options.one_of(
             "process_group_backend", process_group_backend, BACKENDS
@@ -128,7 +142,7 @@ class PipeStrategy(ParallelStrategy):
             per_node = len(self.parallel_devices or ())
             self.cluster_environment.set_global_rank(self.node_rank * per_node + self.local_rank)
             self.cluster_environment.set_world_size(self.num_nodes * per_node)
-        rank_zero_only.rank = self.global_rank
+        rank_zero_only.rank = self.global_rank  # type: ignore[attr-defined]
 
     @override
     def _configure_launcher(self) -> None:
@@ -199,6 +213,10 @@ class PipeStrategy(ParallelStrategy):
         sync_metrics_over_replicas([self.lightning_module, *callbacks], self.topology.replicas)
 
     on_train_start = on_validation_start = on_test_start = on_predict_start = _adapt_metrics
+
+    @override
+    def tensor_init_context(self, empty_init: bool | None = None) -> Any:
+        return building_context(self.precision_plugin, empty_init)
 
     @override
     def model_to_device(self) -> None:

@@ -36,7 +36,7 @@ class _Gather(torch.autograd.Function):
         return torch.stack(group.all_gather(tensor))
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         total = gradient.clone()
         ctx.group.all_reduce(total)
         return total[ctx.group.rank], None

@@ -105,7 +105,7 @@ def _rank_for_unused(name: str, used: Mapping[str, frozenset[int]], last_rank: i
 
 def declared_pieces(units: Mapping[str, Unit], tensors: Mapping[str, Tensor]) -> list[Piece]:
     """The pieces before any step has run: in the order of declaration, and costing as much as they weigh."""
-    unit_of = {name: unit for unit in reversed(units.values()) for name in unit.weights}
+    unit_of = {name: unit for unit in reversed(list(units.values())) for name in unit.weights}
     pieces = {
         (unit_of[name].name if name in unit_of else name): unit_of[name].weights if name in unit_of else (name,)
         for name in tensors

@@ -43,14 +43,10 @@ class Remote(Tensor):
             return func(*args, **kwargs)
         subject = args[0] if args else kwargs.get("tensor")
         with internals.without_subclass_overrides():
-            if (
-                operation.asks_shape
-                or operation.asks_device
-                or operation.name in _HARMLESS
-                or operation.name == "data="
-            ):
-                if operation.name != "data=" or (isinstance(subject, Remote) and args[1].is_meta):
-                    return func(*args, **kwargs)
+            if operation.asks_shape or operation.asks_device or operation.name in _HARMLESS:
+                return func(*args, **kwargs)
+            if operation.name == "data=" and isinstance(subject, Remote) and args[1].is_meta:
+                return func(*args)
             if isinstance(subject, Remote) and operation.name in _DERIVING:
                 return subject._derive(operation.name, func, args, kwargs)
             if operation.writes_first_argument and _all_remote(subject):
@@ -86,7 +82,7 @@ class Remote(Tensor):
                 protocol
             )
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<{self.weight_name}, shape {tuple(self.shape)}, held by {self.owner}>"
 
 

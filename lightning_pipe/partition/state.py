@@ -50,10 +50,9 @@ class Snapshot:
             if len(item) <= _LONG:
                 for member in item.values() if isinstance(item, dict) else item:
                     self._visit(member, depth - 1)
-        elif isinstance(item, nn.Module) or type(item).__module__.partition(".")[0] not in _FOREIGN_PACKAGES:
-            if isinstance(attributes := getattr(item, "__dict__", None), dict):
-                self.attribute_holders.add(id(attributes))
-                self._visit(attributes, depth)
+        elif _has_own_state(item):
+            self.attribute_holders.add(id(vars(item)))
+            self._visit(vars(item), depth)
 
     def restore(self) -> None:
         for container, items in self.containers:
@@ -61,6 +60,11 @@ class Snapshot:
                 refill(container, items)
         for item, data in self._data:
             _restore_data(item, data)
+
+
+def _has_own_state(item: Any) -> bool:
+    is_foreign = type(item).__module__.partition(".")[0] in _FOREIGN_PACKAGES and not isinstance(item, nn.Module)
+    return not is_foreign and isinstance(getattr(item, "__dict__", None), dict)
 
 
 def _copy_data(item: Any) -> Any:
@@ -92,7 +96,7 @@ def _restore_data(item: Any, data: Any) -> None:
 
 
 class ScratchFinder:
-    """Watches the step run twice. An attribute that it changes midway, and that ends the same both times, is scratch."""
+    """Watches the step run twice. What it changes midway, and leaves the same both times, is scratch."""
 
     def __init__(self, root: nn.Module, values: Values) -> None:
         self._values = values
@@ -100,8 +104,8 @@ class ScratchFinder:
         # Modules keep their buffers in a dict, but each buffer is a slot of its own.
         buffers = {id(module._buffers) for module in root.modules()}
         holders = snapshot.attribute_holders | buffers
-        self._holders = [[each, dict(each)] for each, _ in snapshot.containers if id(each) in holders]
-        self._containers = [
+        self._holders: list[list[Any]] = [[each, dict(each)] for each, _ in snapshot.containers if id(each) in holders]
+        self._containers: list[list[Any]] = [
             [Slot(holder, key), item, contents(item)]
             for holder, _ in snapshot.containers
             if isinstance(holder, dict) and len(holder) <= _LONG

@@ -40,14 +40,11 @@ class _Arrival(torch.autograd.Function):
         return parcel.tensor.detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, None, None]:
         if gradient is not None:
-            add_gradient(*ctx.destination, gradient)
+            gradients, identity = ctx.destination
+            gradients[identity] = gradients[identity] + gradient if identity in gradients else gradient
         return None, None, None
-
-
-def add_gradient(gradients: dict[ValueId, Tensor], identity: ValueId, gradient: Tensor) -> None:
-    gradients[identity] = gradients[identity] + gradient if identity in gradients else gradient
 
 
 class Boundary:

@@ -87,10 +87,10 @@ class Coroutine:
         try:
             with nullcontext() if same_inference else torch.inference_mode(outer.inference):
                 _change_settings(own if same_inference else _read_settings(), outer.settings)
-                self._greenlet.parent.switch()  # type: ignore[union-attr]
+                self._greenlet.parent.switch()
         finally:
             _change_settings(outer.settings if same_inference else _read_settings(), own)
             for pair in reversed(hooks):
-                internals.push_saved_tensor_hooks(*pair)  # type: ignore[misc]
+                internals.push_saved_tensor_hooks(*pair)
             for mode in reversed(modes):
                 internals.push_function_mode(mode)

@@ -13,7 +13,7 @@ SavedTensorHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 shares_storage: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of
 without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
 no_torch_function = torch._C._disabled_torch_function_impl
-make_dataless = Tensor._make_wrapper_subclass  # type: ignore[attr-defined]
+make_dataless = Tensor._make_wrapper_subclass
 make_subclass = Tensor._make_subclass
 
 function_mode_count = torch._C._len_torch_function_stack

@@ -20,16 +20,16 @@ class PlaceholderError(PipeError):
 class Placeholder(Tensor):
     """Stands for a tensor that another stage computed."""
 
-    __torch_function__ = internals.no_torch_function
+    __torch_function__ = internals.no_torch_function  # type: ignore[assignment]
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise PlaceholderError(
             f"{func} read a tensor that another pipeline stage computed and this rank does not have. Pass tensors to "
             "submodules as arguments, and return from the step what hooks and callbacks need."
         )
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Placeholder(shape={tuple(self.shape)}, dtype={self.dtype})"
 
 

@@ -75,10 +75,10 @@ class Pipeline:
         costs = [FREE] * len(route.ranks)
         for stage, entry in zip(stages, findings.entries):
             costs[stage] += cost_of(entry)
-        if self.plan is not None and replan and tuple(route.ranks) == self.plan.layout.placement:
-            costs = list(self.plan.costs)
         findings.entries = []
-        self._modes[kind] = _Mode(findings, route, self.plan.layout.schedule if self.plan else "1f1b", costs)
+        as_planned = self.plan is not None and tuple(route.ranks) == self.plan.layout.placement
+        name = self.plan.layout.schedule if self.plan and as_planned else self.options.schedule
+        self._modes[kind] = _Mode(findings, route, name, self.plan.costs if self.plan and as_planned else costs)
 
     def _plan(self, findings: Findings, job: Job) -> Plan:
         topology, placement = self.topology, self.placement
