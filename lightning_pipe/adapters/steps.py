@@ -1,7 +1,7 @@
 """Turns one call of a step hook into a pipelined batch, and its results into what the Trainer expects."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from lightning.pytorch import LightningModule
@@ -15,11 +15,13 @@ from lightning_pipe.adapters.precision import loss_scale
 from lightning_pipe.errors import PipeError
 from lightning_pipe.partition.report import describe_plan
 from lightning_pipe.replay.randomness import derive_seed
-from lightning_pipe.runtime.gradients import Gradients, buckets, flatten, unflatten
+from lightning_pipe.runtime.gradients import Gradients
 from lightning_pipe.runtime.job import Job, Tracer
 from lightning_pipe.runtime.microbatch import Microbatch, split_batch
 from lightning_pipe.runtime.outputs import loss_of, merge_outputs
 from lightning_pipe.runtime.pipeline import Pipeline
+from lightning_pipe.runtime.recompute import choose_recomputed
+from lightning_pipe.runtime.reducer import buckets, flatten, unflatten
 
 _CONTEXTS = {
     "training_step": "train_step_context",
@@ -39,6 +41,7 @@ class Steps:
         self.accumulating = False  # no optimizer step follows this batch
         self._log = StepLog(module, pipeline.topology.replicas)
         self._gradients: Gradients | None = None
+        self._recomputed = choose_recomputed(module, pipeline.options.recomputed)
         self._has_trained = False
 
     @property
@@ -46,18 +49,21 @@ class Steps:
         """Collective over the world when the weights have moved."""
         weights = self.pipeline.placement.weights
         if self._gradients is None or self._gradients.weights is not weights:
-            self._gradients = Gradients(weights, self.pipeline.topology)
+            stages = self.pipeline.plan.stages if self.pipeline.plan else []
+            order = [name for pieces in stages for piece in pieces for name in piece.weights]
+            self._gradients = Gradients(weights, self.pipeline.topology, order)
         return self._gradients
 
     def evaluate(self, hook: str, batch: Any, *rest: Any) -> Any:
         job, microbatches = self._job(hook, batch, rest)
         self._prepare((hook, *rest[1:]), job)
-        return self._run((hook, *rest[1:]), job, microbatches)
+        return self._run((hook, *rest[1:]), job, microbatches, nullcontext())
 
     def train(self, batch: Any, *rest: Any) -> Any:
         trainer = self.module.trainer
         job, microbatches = self._job("training_step", batch, rest)
         job.scales = self._scales(microbatches)
+        job.recomputed, job.reentrant = self._recomputed, self.pipeline.options.reentrant
         self._prepare(("training_step",), job)
         if not self._has_trained:
             self._has_trained = True
@@ -67,9 +73,11 @@ class Steps:
         gradients = self.gradients
         if opens_window:
             gradients.take()
-        output = self._run(("training_step",), job, microbatches)
+        reducing = (
+            nullcontext() if self.accumulating else gradients.reducing(lambda: job.current == len(job.inputs) - 1)
+        )
+        output = self._run(("training_step",), job, microbatches, reducing)
         if not self.accumulating:
-            gradients.reduce()
             self._copy_first_replicas_buffers()
         return self._with_backward(output, gradients.take() if opens_window else None)
 
@@ -129,9 +137,9 @@ class Steps:
         with self._log.capture(lambda: job.current):
             yield
 
-    def _run(self, kind: tuple, job: Job, microbatches: list[Microbatch]) -> Any:
+    def _run(self, kind: tuple, job: Job, microbatches: list[Microbatch], around: AbstractContextManager) -> Any:
         reduction = self.pipeline.options.loss_reduction
-        with self._log.capture(lambda: job.current) as captured:
+        with self._log.capture(lambda: job.current) as captured, around:
             outputs = self.pipeline.run(kind, job)
         if job.scales is not None and len({output is None for output in outputs}) > 1:
             raise PipeError("training_step returned None for some microbatches only. Return `loss * 0` to skip one.")
@@ -173,7 +181,8 @@ class Steps:
             for bucket in buckets(buffer for buffer in buffers if 0 not in buffer.stride()):
                 flat = flatten(bucket)
                 replicas.broadcast(flat)
-                unflatten(flat, bucket)
+                for buffer, first in zip(bucket, unflatten(flat, bucket)):
+                    buffer.copy_(first)
 
     def _warn_of_batch_norm(self, microbatches: int) -> None:
         norms = [name for name, part in self.module.named_modules() if isinstance(part, _BATCH_NORMS) and part.training]

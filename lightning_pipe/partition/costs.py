@@ -75,7 +75,7 @@ class Meter(TorchDispatchMode):
 
     def _save(self, tensor: Tensor) -> Tensor:
         # A new object, so that the graph does not make the original look kept.
-        with torch._C.DisableTorchFunction():
+        with internals.without_overrides():
             detached = tensor.detach()
             is_weight = id(internals.view_base(tensor)) in self._weights.names
             if not is_weight and tensor.layout is torch.strided and not tensor.is_nested:

@@ -25,13 +25,13 @@ _FOREIGN_PACKAGES = ("lightning", "pytorch_lightning", "lightning_pipe", "torch"
 class Snapshot:
     """Everything mutable that can be reached from a module, apart from its parameters."""
 
-    def __init__(self, root: nn.Module, with_data: bool = True) -> None:
+    def __init__(self, root: object, with_data: bool = True) -> None:
         self.containers: list[tuple[Any, list[Any]]] = []
         self.attribute_holders: set[int] = set()
         self._data: list[tuple[Any, Any]] = []
         self._seen: set[int] = set()
         self._with_data = with_data
-        self._visit(root, _DEPTH)
+        self._visit(root, _DEPTH + 1)
 
     def _visit(self, item: Any, depth: int) -> None:
         if item is None or isinstance(item, (str, Number, *_NOT_STATE)) or id(item) in self._seen:

@@ -47,6 +47,16 @@ def _is_divisible(module: nn.Module, parent: nn.Module) -> bool:
     return any(isinstance(inner, _LISTS) and len(list(_parts(inner))) > 1 for inner in module.modules())
 
 
+def blocks_of(module: nn.Module) -> list[nn.Module]:
+    """The outermost members of lists, apart from those that are only lists of further blocks."""
+    blocks = []
+    for _, child in _parts(module):
+        holds_blocks = isinstance(child, _LISTS) and any(next(_parts(part), None) for _, part in _parts(child))
+        is_block = isinstance(module, _LISTS) and not holds_blocks and not _is_namespace(child)
+        blocks += [child] if is_block else blocks_of(child)
+    return blocks
+
+
 class UnitTree:
     """The units of a model, given which modules are open. The root always is."""
 

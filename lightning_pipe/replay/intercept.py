@@ -88,27 +88,11 @@ class Interceptor(TorchFunctionMode):
     @contextmanager
     def installed(self, opened: Iterable[nn.Module]) -> Iterator[None]:
         """Catch units and autograd functions for one batch. The modules are as they were afterwards."""
-        overrides: dict[nn.Module, Callable] = {}
-        for module in opened:
-            original = internals.compiled_original(module)
-            if original is not None or module.__dict__.get(internals.CALL_OVERRIDE):
-                warnings.warn(
-                    f"A compiled {type(original or module).__name__} spans pipeline stages, so it runs uncompiled. "
-                    "Compile its blocks instead.",
-                    stacklevel=1,
-                )
-                overrides[module] = internals.plain_call(module) if original is None else original
+        calls = {module: call for module in opened if (call := internals.uncompiled_call(module)) is not None}
+        for module in calls:
+            name = type(internals.compiled_original(module) or module).__name__
+            warnings.warn(f"A compiled {name} is split up, so it runs uncompiled. Compile its blocks.", stacklevel=1)
         for unit in self.context.units.values():
-            function = unit.module.__dict__.get(internals.CALL_OVERRIDE) or internals.plain_call(unit.module)
-            overrides[unit.module] = partial(self._call_unit, unit, function)
-        before = {module: module.__dict__.get(internals.CALL_OVERRIDE) for module in overrides}
-        for module, override in overrides.items():
-            module.__dict__[internals.CALL_OVERRIDE] = override
-        try:
-            with internals.autograd_functions_routed(self._apply_function):
-                yield
-        finally:
-            for module, previous in before.items():
-                module.__dict__[internals.CALL_OVERRIDE] = previous
-                if previous is None:
-                    del module.__dict__[internals.CALL_OVERRIDE]
+            calls[unit.module] = partial(self._call_unit, unit, internals.current_call(unit.module))
+        with internals.calls_replaced(calls), internals.autograd_functions_routed(self._apply_function):
+            yield

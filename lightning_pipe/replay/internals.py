@@ -1,6 +1,6 @@
 """Every private name of torch that replay relies on. tests/replay/test_internals.py pins them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,8 +10,9 @@ from torch.autograd.function import _SingleLevelFunction
 
 SavedTensorHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
-shares_storage: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of
+shares_storage: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
+without_overrides = torch._C.DisableTorchFunction
 no_torch_function = torch._C._disabled_torch_function_impl
 make_dataless = Tensor._make_wrapper_subclass
 make_subclass = Tensor._make_subclass
@@ -24,12 +25,33 @@ pop_saved_tensor_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
 push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
 
 # A module calls this attribute, if it is set, in place of its hooks and its forward.
-CALL_OVERRIDE = "_compiled_call_impl"
+_CALL_OVERRIDE = "_compiled_call_impl"
 
 
-def plain_call(module: torch.nn.Module) -> Callable[..., Any]:
-    """What calling the module does when `CALL_OVERRIDE` is not set."""
-    return module._call_impl
+def current_call(module: torch.nn.Module) -> Callable[..., Any]:
+    """What calling the module does."""
+    return vars(module).get(_CALL_OVERRIDE) or module._call_impl
+
+
+def uncompiled_call(module: torch.nn.Module) -> Callable[..., Any] | None:
+    """What calling a compiled module would do without the compiler. None if it is not compiled."""
+    original = compiled_original(module)
+    return module._call_impl if original is None and vars(module).get(_CALL_OVERRIDE) else original
+
+
+@contextmanager
+def calls_replaced(calls: Mapping[torch.nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Calling these modules, hooks and all, calls these functions instead."""
+    before = {module: vars(module).get(_CALL_OVERRIDE) for module in calls}
+    for module, call in calls.items():
+        vars(module)[_CALL_OVERRIDE] = call
+    try:
+        yield
+    finally:
+        for module, previous in before.items():
+            vars(module)[_CALL_OVERRIDE] = previous
+            if previous is None:
+                del vars(module)[_CALL_OVERRIDE]
 
 
 def compiled_original(module: torch.nn.Module) -> torch.nn.Module | None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 # The states of torch's CPU and device generators.
 TorchState = tuple[bytes, bytes | None]
@@ -53,12 +54,12 @@ def set_host_state(state: HostState) -> None:
 @contextmanager
 def private_generators(device: torch.device) -> Iterator[None]:
     """Leave the process's own random streams as they were, so that loaders shuffle as on one device."""
-    outer_torch, outer_host, outer_numpy = torch_state(device), host_state(), np.random.get_bit_generator()
+    outer_torch, outer_host, outer_numpy = torch_state(device), host_state(), get_bit_generator()
     # Its state is 40 times quicker to copy than that of NumPy's default generator.
-    np.random.set_bit_generator(np.random.PCG64(0))
+    set_bit_generator(np.random.PCG64(0))
     try:
         yield
     finally:
-        np.random.set_bit_generator(outer_numpy)
+        set_bit_generator(outer_numpy)
         set_host_state(outer_host)
         set_torch_state(outer_torch, device)

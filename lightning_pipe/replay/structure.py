@@ -56,26 +56,26 @@ def _fields(record: Any) -> dict[str, Any]:
     return {field.name: getattr(record, field.name, None) for field in dataclasses.fields(record)}
 
 
-def replace_tensors(item: Any, replace: Callable[[Tensor], Tensor]) -> Any:
+def replace_tensors(item: Any, replace: Callable[[Any], Any], kind: type = Tensor) -> Any:
     """`item` with the tensors that `Arguments` finds replaced. Containers without a change are not copied."""
-    if isinstance(item, Tensor):
+    if isinstance(item, kind):
         return replace(item)
     if isinstance(item, (tuple, list)):
-        parts = [replace_tensors(part, replace) for part in item]
+        parts = [replace_tensors(part, replace, kind) for part in item]
         if all(new is old for new, old in zip(parts, item)):
             return item
         return type(item)(*parts) if hasattr(item, "_fields") else type(item)(parts)
     if isinstance(item, slice):
-        return slice(*replace_tensors((item.start, item.stop, item.step), replace))
+        return slice(*replace_tensors((item.start, item.stop, item.step), replace, kind))
     if isinstance(item, (dict, UserDict)):
-        return _replace_members(item, dict(item), replace, type(item).__setitem__)
+        return _replace_members(item, dict(item), replace, kind, type(item).__setitem__)
     if _is_record(item):
-        return _replace_members(item, _fields(item), replace, object.__setattr__)
+        return _replace_members(item, _fields(item), replace, kind, object.__setattr__)
     return item
 
 
-def _replace_members(item: Any, members: dict, replace: Callable[[Tensor], Tensor], assign: Callable[..., None]) -> Any:
-    changed = {key: new for key, old in members.items() if (new := replace_tensors(old, replace)) is not old}
+def _replace_members(item: Any, members: dict, replace: Callable, kind: type, assign: Callable[..., None]) -> Any:
+    changed = {key: new for key, old in members.items() if (new := replace_tensors(old, replace, kind)) is not old}
     if changed:
         item = copy.copy(item)
         for key, new in changed.items():

@@ -1,11 +1,13 @@
 """Runs one batch on this rank: any schedule, and then the microbatches that left the expected route."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from lightning_pipe.comm import Message, PointToPoint, Topology
 from lightning_pipe.errors import PipeError
+from lightning_pipe.partition.units import UnitTree
 from lightning_pipe.replay.baton import pack_backward, pack_forward, unpack_backward, unpack_forward
 from lightning_pipe.replay.divergence import diverged
 from lightning_pipe.replay.intercept import Interceptor
@@ -13,6 +15,7 @@ from lightning_pipe.replay.run import Run
 from lightning_pipe.replay.tape import Entry
 from lightning_pipe.runtime.backward import input_backward, whole_backward
 from lightning_pipe.runtime.job import Job
+from lightning_pipe.runtime.recompute import recomputing
 from lightning_pipe.schedule import Action, Kind, Schedule
 
 # One lap fetches what a call lacks and another brings it to the call, so a third without progress is in vain.
@@ -50,6 +53,7 @@ class Executor:
 
     def _perform(self, action: Action) -> None:
         kind, stage, microbatch = action
+        self._job.current = microbatch
         try:
             if kind is Kind.FORWARD:
                 self._forward(self._run_of(microbatch), stage)
@@ -184,6 +188,16 @@ class Executor:
                         link.send_backward(Message(*pack_backward(run, stage)), stage, microbatch)
         self._link.flush()
         return run, errors[0] if errors else None
+
+
+@contextmanager
+def intercepting(interceptor: Interceptor, tree: UnitTree, job: Job) -> Iterator[None]:
+    """Prepare the modules for a batch."""
+    # The body of an opened module is glue, which a reentrant checkpoint would hide.
+    opened = [module for module in job.recomputed if module in tree.opened]
+    closed = [module for module in job.recomputed if module not in tree.opened]
+    with recomputing(closed, job.reentrant), interceptor.installed(tree.opened), recomputing(opened, False):
+        yield
 
 
 def _intercepted(interceptor: Interceptor, job: Job, microbatch: int) -> Any:

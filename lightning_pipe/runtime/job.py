@@ -1,11 +1,11 @@
 """One batch's work, as the Trainer's side hands it to the pipeline."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_pipe.schedule import Action
 
@@ -29,5 +29,7 @@ class Job:
     precision: Callable[[], AbstractContextManager]
     # The gradient of the batch's loss by that of each microbatch. None in evaluation, and 0 for one that is left out.
     scales: list[float | Tensor] | None = None
+    recomputed: Sequence[nn.Module] = ()
+    reentrant: bool = False
     tracer: Tracer = field(default_factory=Tracer)
-    current: int = 0  # the microbatch whose step is running
+    current: int = 0  # the microbatch whose step or backward pass is running

@@ -21,10 +21,11 @@ from lightning_pipe.replay.intercept import Interceptor
 from lightning_pipe.replay.randomness import private_generators, seed_all
 from lightning_pipe.replay.route import Route
 from lightning_pipe.replay.scratch import Scratch
-from lightning_pipe.runtime.executor import Executor
+from lightning_pipe.runtime.executor import Executor, intercepting
 from lightning_pipe.runtime.job import Job
 from lightning_pipe.runtime.outputs import loss_of
 from lightning_pipe.runtime.probe import Findings, Probe
+from lightning_pipe.runtime.recompute import recomputing
 from lightning_pipe.runtime.settle import settle
 from lightning_pipe.schedule import Schedule, StageCost, build_schedule, forward_only
 
@@ -103,7 +104,8 @@ class Pipeline:
         """Run a batch, backward too if it has scales. Returns what the step returned for each microbatch."""
         with private_generators(self.topology.device):
             if self.topology.pipeline.size == 1:
-                return [self._run_whole(job, microbatch) for microbatch in range(len(job.inputs))]
+                with recomputing(job.recomputed, job.reentrant):
+                    return [self._run_whole(job, microbatch) for microbatch in range(len(job.inputs))]
             return self._run_split(self._modes[kind], job)
 
     def _run_whole(self, job: Job, microbatch: int) -> Any:
@@ -127,7 +129,7 @@ class Pipeline:
         interceptor = Interceptor(context)
         executor = Executor(topology, interceptor, job)
         try:
-            with interceptor.installed(findings.tree.opened):
+            with intercepting(interceptor, findings.tree, job):
                 executor.run(self._schedule(mode, job))
         finally:
             executor.close()

@@ -23,7 +23,7 @@ from lightning_pipe.replay.recorder import portable_error
 from lightning_pipe.replay.route import Route
 from lightning_pipe.replay.scratch import Scratch, Slot
 from lightning_pipe.replay.tape import Entry
-from lightning_pipe.runtime.executor import Executor
+from lightning_pipe.runtime.executor import Executor, intercepting
 from lightning_pipe.runtime.job import Job
 from lightning_pipe.runtime.outputs import loss_of
 
@@ -92,12 +92,12 @@ class Probe:
         observer = context.observer = Observer(module, context)
         # The step may change its batch, and the second run must see what the first saw.
         inputs = [copy.deepcopy(job.inputs[0]) for _ in range(2)]
-        trial = Job(job.step, inputs, job.seeds[:1] * 2, job.precision)
+        trial = replace(job, inputs=inputs, seeds=job.seeds[:1] * 2, scales=None)
         interceptor = Interceptor(context)
         executor = Executor(topology, interceptor, trial)
         snapshot = Snapshot(module)
         try:
-            with torch.compiler.set_stance("force_eager"), self._isolate(trial), interceptor.installed(tree.opened):
+            with torch.compiler.set_stance("force_eager"), self._isolate(trial), intercepting(interceptor, tree, trial):
                 finder = observer.scratch = ScratchFinder(module, context.values)
                 run, error = executor.trial(0)
                 entries = run.tape.entries

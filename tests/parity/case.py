@@ -1,0 +1,132 @@
+"""A case is an ordinary module with its data. It is trained on one device and in a pipeline, and the two compared."""
+
+import importlib
+import random
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import lightning as L
+import torch
+from torch.utils.data import DataLoader
+
+from lightning_pipe import PipeStrategy
+
+ROWS = (8, 6, 2)  # an epoch: a full batch, an uneven one, and one with fewer rows than microbatches
+
+
+@dataclass(frozen=True)
+class Case:
+    module: Callable[[], L.LightningModule]
+    batch: Callable[[int, int], Any]  # (rows, batch index) -> one collated batch
+    trainer: dict[str, Any] = field(default_factory=dict)
+    # The result depends on which rows meet in a microbatch, so the reference accumulates over the same two.
+    rows_interact: bool = False
+    unseeded_loader: bool = False  # it reorders each batch's rows differently in every process
+
+
+class Base(L.LightningModule):
+    """Trains and validates on `self.loss(batch)`. SGD, because Adam hides a wrong gradient scale."""
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        self.log("train_loss", loss, on_step=False, on_epoch=True)
+        return loss
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", self.loss(batch))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.05, momentum=0.9, weight_decay=0.01)
+
+
+def take(batch, rows):
+    if isinstance(batch, torch.Tensor):
+        return batch[rows]
+    if isinstance(batch, dict):
+        return {key: take(value, rows) for key, value in batch.items()}
+    if isinstance(batch, tuple):
+        return tuple(take(value, rows) for value in batch)
+    return [batch[row] for row in rows]
+
+
+class Data(L.LightningDataModule):
+    """Fixed batches. Each replica takes its share of the rows, and cuts that into `pieces`."""
+
+    def __init__(self, case, pieces):
+        super().__init__()
+        self.case, self.pieces = case, pieces
+        torch.manual_seed(1)
+        sizes = (ROWS[0],) * 2 if case.rows_interact else ROWS
+        self.batches = [(case.batch(rows, index), rows) for index, rows in enumerate(sizes)]
+
+    def train_dataloader(self):
+        replica = getattr(self.trainer.strategy, "distributed_sampler_kwargs", {"num_replicas": 1, "rank": 0})
+        items = []
+        for batch, rows in self.batches:
+            share = torch.arange(rows).chunk(replica["num_replicas"])[replica["rank"]]
+            items += [(batch, piece.tolist()) for piece in share.tensor_split(self.pieces)]
+        return DataLoader(items, batch_size=None, collate_fn=self.collate)
+
+    val_dataloader = train_dataloader
+
+    def collate(self, item):
+        batch, rows = item
+        return take(batch, random.SystemRandom().sample(rows, len(rows)) if self.case.unseeded_loader else rows)
+
+
+def find(name):
+    family, _, case = name.partition(".")
+    return importlib.import_module(f"tests.parity.{family}").CASES[case]
+
+
+def held(module):
+    """The state that this process has."""
+    return {
+        name: tensor.detach().double().clone() for name, tensor in module.state_dict().items() if not tensor.is_meta
+    }
+
+
+def fit(case, pieces=1, **options):
+    warnings.simplefilter("ignore")
+    torch.manual_seed(0)
+    module = case.module()
+    start = held(module)
+    trainer = L.Trainer(
+        accelerator="cpu", max_epochs=2, use_distributed_sampler=False, logger=False, num_sanity_val_steps=1,
+        enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False,
+        **{"accumulate_grad_batches": pieces, **case.trainer, **options},
+    )  # fmt: skip
+    trainer.fit(module, Data(case, pieces))
+    return start, held(module), {name: float(value) for name, value in trainer.callback_metrics.items()}
+
+
+def fit_pipeline(name, settings):
+    case = find(name)
+    settings = {"num_microbatches": 2} | settings if case.rows_interact else settings
+    return fit(case, strategy=PipeStrategy(**settings), devices=torch.distributed.get_world_size())[1:]
+
+
+@cache
+def reference(name):
+    case = find(name)
+    with warnings.catch_warnings():
+        return fit(case, 2 if case.rows_interact else 1, devices=1)
+
+
+def assert_parity(ranks, size, name, **settings):
+    start, expected, expected_logs = reference(name)
+    results = ranks.run(size, fit_pipeline, name, settings)
+    assert set().union(*(weights for weights, _ in results)) == set(expected)
+    assert any(not torch.equal(start[key], expected[key]) for key in expected)
+    for rank, (weights, logs) in enumerate(results):
+        if settings.get("pipeline_parallel_size") != 1:
+            assert weights.keys() != expected.keys(), f"rank {rank} holds the whole model"
+        for key, value in weights.items():
+            error, moved = (value - expected[key]).abs().max(), (expected[key] - start[key]).abs().max()
+            assert error <= 2e-6 + 1e-3 * moved, f"rank {rank}: {key} is off by {error:.1e}, and moved {moved:.1e}"
+        assert logs.keys() == expected_logs.keys()
+        for key, value in expected_logs.items():
+            assert abs(logs[key] - value) <= 1e-4 * max(abs(value), 0.1), f"rank {rank}: logged {key}"
