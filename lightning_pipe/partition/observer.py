@@ -7,6 +7,7 @@ between is marked as the unit's own.
 
 import gc
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from lightning_pipe.partition.costs import Meter, machine_of, size_in_bytes
 from lightning_pipe.partition.state import ScratchFinder
+from lightning_pipe.patching import replaced
 from lightning_pipe.replay import internals, scratch
 from lightning_pipe.replay.call import BatchContext, Call
 from lightning_pipe.replay.operations import describe
@@ -49,6 +51,7 @@ class Observer:
         self.to_open: set[str] = set()  # units whose side door was used
         self.draws_in_units = False
         self.scratch: ScratchFinder  # made once the probe has put its own hooks on the module
+        self.exits = ExitStack()
         self._root, self._context = root, context
         self._machine = machine_of(context.device)
         self._marks = WeakTensorKeyDictionary()
@@ -57,13 +60,11 @@ class Observer:
         self._unit: Unit | None = None
         self._read_weights: dict[str, None] = {}
         self._saved: dict[int, Tensor] = {}
-        # Plain attributes that units changed. Taken away between calls, so that glue that reads one fails.
-        self._hidden: dict[tuple[int, str], tuple[str, dict[str, Any], Any]] = {}
+        self._changed: dict[tuple[int, str], str] = {}  # plain attributes, and the unit that changed each
+        self._watched_classes: set[type] = set()
 
     def before_node(self) -> None:
-        self.reveal()
         self.scratch.look()
-        self._hide()
 
     def glue_reads(self, tensor: Tensor, value: Value | None) -> None:
         if value is not None:
@@ -104,7 +105,6 @@ class Observer:
         copies = {key: self._mark(tensor.clone(), from_input=True) for key, tensor in originals.items()}
         args, kwargs = replace_tensors((args, kwargs), lambda tensor: copies.get(id(tensor), tensor))
         before, versions = Arguments(args, kwargs), {key: internals.version(copy) for key, copy in copies.items()}
-        self.reveal()
         attributes, draws = _plain_attributes(unit.module), host_state()
         try:
             with meter.measuring(), _Inside(self._see):
@@ -115,7 +115,7 @@ class Observer:
         finally:
             self._unit = None
         self.draws_in_units |= host_state() != draws
-        self._note_changed_attributes(unit, attributes)
+        self._watch_changed_attributes(unit, attributes)
         after = Arguments(args, kwargs)
         if not scratch.identical(before.tensors, after.tensors) or before.plain != after.plain:
             self.to_open.add(unit.name)
@@ -156,29 +156,28 @@ class Observer:
             if id(tensor) not in self._context.weights.names:
                 self._mark(tensor, from_input)
 
-    def _note_changed_attributes(self, unit: Unit, before: dict[tuple[int, str], tuple[dict, Any]]) -> None:
-        for key, (holder, now) in _plain_attributes(unit.module).items():
-            if key not in before or before[key][1] != now:
-                self._hidden[key] = unit.name, holder, holder[key[1]]
-        self._hide()
+    def _watch_changed_attributes(self, unit: Unit, before: dict[tuple[nn.Module, str], str]) -> None:
+        """A number that a unit leaves in an attribute is right on its rank only, so glue must not read it."""
+        for (module, name), now in _plain_attributes(unit.module).items():
+            if before.get((module, name)) != now:
+                self._changed[id(module), name] = unit.name
+                if type(module) not in self._watched_classes:
+                    self._watched_classes.add(type(module))
+                    self.exits.enter_context(_reads_reported(type(module), self._attribute_read))
 
-    def _hide(self) -> None:
-        for key, (unit, holder, _) in self._hidden.items():
-            if key[1] in holder:
-                self._hidden[key] = unit, holder, holder.pop(key[1])
-
-    def reveal(self) -> None:
-        for (_, name), (_, holder, value) in self._hidden.items():
-            holder.setdefault(name, value)
+    def _attribute_read(self, module: nn.Module, name: str) -> None:
+        if self._unit is None and (unit := self._changed.get((id(module), name))) is not None:
+            self.to_open.add(unit)
 
     def suspects(self) -> set[str]:
         """The units that left something behind, and so may be why the step failed."""
         left = {mark.unit for tensor, mark in self._marks.items() if mark.from_input or tensor.requires_grad}
-        return left | {unit for unit, _, _ in self._hidden.values()}
+        return left | set(self._changed.values())
 
     def note_kept(self) -> None:
         """Call when the step has ended and its graph is gone. What is still there, the module has kept."""
         self._saved.clear()
+        del self.scratch
         if self._keepers():
             gc.collect()
             self.to_open |= self._keepers()
@@ -188,12 +187,22 @@ class Observer:
         return {mark.unit for tensor, mark in self._marks.items() if mark.from_input and id(tensor) not in buffers}
 
 
-def _plain_attributes(unit: nn.Module) -> dict[tuple[int, str], tuple[dict, Any]]:
+def _plain_attributes(unit: nn.Module) -> dict[tuple[nn.Module, str], str]:
     """The numbers, and lists and dicts of numbers, that a unit and its children have."""
     found = {}
     for module in unit.modules():
         for name, value in vars(module).items():
             items = scratch.contents(value) if isinstance(value, (list, dict)) and value else [value]
             if name != "training" and all(isinstance(item, (Number, str)) for item in items or ()):
-                found[id(module), name] = vars(module), repr(items)
+                found[module, name] = repr(items)
     return found
+
+
+def _reads_reported(kind: type, report: Callable[[Any, str], None]) -> AbstractContextManager:
+    original = kind.__getattribute__
+
+    def get(module: Any, name: str) -> Any:
+        report(module, name)
+        return original(module, name)
+
+    return replaced(kind, "__getattribute__", get)

@@ -1,5 +1,6 @@
 """Turns a recorded step into the row of pieces that the planner cuts into stages."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -50,7 +51,25 @@ def find_pieces(
         piece.name += f"#{repeats[piece.name]}" * (repeats[piece.name] > 1)
         sent = crossing[following.entries[0]] if following else 0
         piece.cost = replace(piece.cost, transfer=1 / machine.messages + sent / machine.link_bytes)
+    called = {entry.signature[0] for entry in entries} | {name for piece in pieces for name in piece.weights}
+    for unit in units.values():
+        if called.isdisjoint([unit.name, *unit.weights]):
+            _insert_skipped(pieces, unit)
     return pieces
+
+
+def _insert_skipped(pieces: list[Piece], unit: Unit) -> None:
+    """A block or an expert that this microbatch did not use goes beside its nearest sibling, and costs as much."""
+    for number in reversed(list(re.finditer(r"(?<![^.])\d+(?![^.])", unit.name))):
+        pattern = re.compile(re.escape(unit.name[: number.start()]) + r"(\d+)(\..*|)")
+        matches = [(place, pattern.fullmatch(piece.name)) for place, piece in enumerate(pieces)]
+        siblings = [(int(match[1]), place, match[2]) for place, match in matches if match]
+        if siblings:
+            earlier = [sibling for sibling in siblings if sibling[0] <= int(number[0])]
+            position = max(earlier)[1] + 1 if earlier else min(siblings)[1]
+            twins = [pieces[place].cost for _, place, rest in siblings if rest == unit.name[number.end() :]]
+            pieces.insert(position, Piece(unit.name, dict.fromkeys(unit.weights), [*twins, FREE][0], [(unit.name, 0)]))
+            return
 
 
 def _visits(entries: Sequence[Entry], units: Mapping[str, Unit], pinned: Collection[str]) -> list[Piece]:

@@ -79,28 +79,8 @@ def _holders(stages: list[list[Piece]], placement: Sequence[int], declared: Sequ
     for rank, pieces in zip(placement, stages):
         for name in (name for piece in pieces for name in piece.weights):
             holders[name] = holders.get(name, frozenset()) | {rank}
-    used = dict(holders)
-    for name in declared:
-        if name not in holders:
-            holders[name] = frozenset({_rank_for_unused(name, used, placement[-1])})
-    return holders
-
-
-def _rank_for_unused(name: str, used: Mapping[str, frozenset[int]], last_rank: int) -> int:
-    """A block or an expert that this step skipped goes beside its neighbour. Anything else is likely a head."""
-    path = name.split(".")
-    for depth in reversed(range(len(path))):
-        if path[depth].isdigit():
-            prefix = "".join(f"{part}." for part in path[:depth])
-            siblings = [
-                (other.removeprefix(prefix).partition(".")[0], other) for other in used if other.startswith(prefix)
-            ]
-            distances = [
-                (abs(int(index) - int(path[depth]) + 0.1), other) for index, other in siblings if index.isdigit()
-            ]
-            if distances:
-                return min(used[min(distances)[1]])
-    return last_rank
+    # What the step has not used is most likely a head.
+    return dict.fromkeys(declared, frozenset({placement[-1]})) | holders
 
 
 def declared_pieces(units: Mapping[str, Unit], tensors: Mapping[str, Tensor]) -> list[Piece]:

@@ -84,14 +84,21 @@ class Boundary:
         """The value's tensor for a call of this stage, cut off from the graph of an earlier stage of this rank."""
         tensor = value.tensor
         value.was_read = True
-        if value.graph_stage != stage and tensor.requires_grad and value.microbatch == self._microbatch:
+        if value.graph_stage != stage and self._is_differentiable(value):
             tensor = value.override = self.arrive(self.pack(value), stage)
             value.graph_stage = stage
         return tensor
 
+    def _is_differentiable(self, value: Value) -> bool:
+        tensor = value.tensor
+        if not tensor.requires_grad or value.microbatch != self._microbatch:
+            return False
+        # A view taken under no_grad claims to require a gradient, but has no graph.
+        return tensor.grad_fn is not None or internals.view_base(tensor) is tensor
+
     def pack(self, value: Value) -> Parcel:
         tensor = value.tensor
-        differentiable = tensor.requires_grad and value.microbatch == self._microbatch
+        differentiable = self._is_differentiable(value)
         if differentiable and not value.exported:
             value.exported = True
             self.export(value.id, tensor, value.origin)

@@ -1,12 +1,14 @@
 """Every private name of torch that replay relies on. tests/replay/test_internals.py pins them."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import _SingleLevelFunction
+
+from lightning_pipe.patching import replaced
 
 SavedTensorHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
@@ -97,15 +99,10 @@ def rearm_gradient_hooks(tensor: Tensor) -> None:
             setattr(tensor, name, hooks)
 
 
-@contextmanager
-def autograd_functions_routed(route: Callable[[type, Callable[..., Any], tuple, dict], Any]) -> Iterator[None]:
+def autograd_functions_routed(route: Callable[[type, Callable[..., Any], tuple, dict], Any]) -> AbstractContextManager:
     """Send `autograd.Function.apply`, which function modes do not see, through `route(cls, apply, args, kwargs)`."""
 
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
         return route(cls, super(_SingleLevelFunction, cls).apply, args, kwargs)
 
-    _SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]
-    try:
-        yield
-    finally:
-        del _SingleLevelFunction.apply  # type: ignore[attr-defined]
+    return replaced(_SingleLevelFunction, "apply", classmethod(apply))

@@ -33,6 +33,8 @@ class Route:
 
         `planned` gives the chunk and the rank of nodes. The others stay where they are if that rank has their weights.
         """
+        if planned and self._adopt(planned, entries):
+            planned = None
         stages, stage, chunk = [], 0, 0
         present: dict[Key, set[int]] = {}
         for entry in entries:
@@ -51,6 +53,15 @@ class Route:
         while missing := frozenset(range(self.size)) - set(self.ranks):
             self._reach(len(self.ranks), missing)
         return stages
+
+    def _adopt(self, planned: Mapping[Node, tuple[int, int]], entries: Sequence[Entry]) -> bool:
+        """If the step never goes back, the chunks are the stages, also those that this microbatch skipped."""
+        chunks = [planned[entry.node][0] for entry in entries if entry.node in planned]
+        if chunks != sorted(chunks):
+            return False
+        self.ranks = [rank for _, rank in sorted(set(planned.values()))]
+        self.starts = {node: chunk for node, (chunk, _) in planned.items()}
+        return True
 
     def _reach(self, earliest: int, hosts: frozenset[int]) -> int:
         for stage in range(earliest, len(self.ranks)):

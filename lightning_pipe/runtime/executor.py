@@ -156,7 +156,7 @@ class Executor:
             if idle_laps >= _MOST_IDLE_LAPS:
                 raise _stuck(run)
 
-    def trial(self, microbatch: int) -> tuple[Run, Exception | None]:
+    def trial(self, microbatch: int) -> tuple[list[Entry], Exception | None]:
         """Run the step forward with no route. An error on any rank ends it on all, and leaves the channels usable."""
         run, errors = self._run_of(microbatch), []
 
@@ -187,7 +187,7 @@ class Executor:
                     if stage > len(run.ranks) - self._topology.pipeline.size:
                         link.send_backward(Message(*pack_backward(run, stage)), stage, microbatch)
         self._link.flush()
-        return run, errors[0] if errors else None
+        return run.tape.entries, errors[0] if errors else None
 
 
 @contextmanager

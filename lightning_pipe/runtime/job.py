@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_pipe.runtime.outputs import loss_of
 from lightning_pipe.schedule import Action
 
 
@@ -33,3 +34,8 @@ class Job:
     reentrant: bool = False
     tracer: Tracer = field(default_factory=Tracer)
     current: int = 0  # the microbatch whose step or backward pass is running
+
+    def loss_of(self, output: Any) -> Tensor | None:
+        """What to differentiate, of all that the step returned."""
+        loss = None if self.scales is None else loss_of(output)
+        return loss if isinstance(loss, Tensor) else None

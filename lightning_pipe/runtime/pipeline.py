@@ -23,7 +23,6 @@ from lightning_pipe.replay.route import Route
 from lightning_pipe.replay.scratch import Scratch
 from lightning_pipe.runtime.executor import Executor, intercepting
 from lightning_pipe.runtime.job import Job
-from lightning_pipe.runtime.outputs import loss_of
 from lightning_pipe.runtime.probe import Findings, Probe
 from lightning_pipe.runtime.recompute import recomputing
 from lightning_pipe.runtime.settle import settle
@@ -113,7 +112,7 @@ class Pipeline:
         seed_all(job.seeds[microbatch], self.topology.device)
         with job.precision():
             output = job.step(job.inputs[microbatch])
-        if job.scales is not None and isinstance(loss := loss_of(output), Tensor):
+        if job.scales is not None and (loss := job.loss_of(output)) is not None:
             scale = job.scales[microbatch]
             if isinstance(scale, Tensor) or scale:
                 loss.backward(torch.ones_like(loss) * scale)
@@ -124,7 +123,7 @@ class Pipeline:
         weights, scratch = self.placement.current_weights(), Scratch(findings.scratch)
         context = BatchContext(
             weights, findings.tree.units, mode.route, topology.device, scratch,
-            loss_of if job.scales is not None else lambda output: None, findings.draws_in_units,
+            job.loss_of, findings.draws_in_units,
         )  # fmt: skip
         interceptor = Interceptor(context)
         executor = Executor(topology, interceptor, job)

@@ -3,9 +3,9 @@
 import copy
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -25,7 +25,6 @@ from lightning_pipe.replay.scratch import Scratch, Slot
 from lightning_pipe.replay.tape import Entry
 from lightning_pipe.runtime.executor import Executor, intercepting
 from lightning_pipe.runtime.job import Job
-from lightning_pipe.runtime.outputs import loss_of
 
 
 @dataclass
@@ -33,7 +32,7 @@ class Findings:
     tree: UnitTree
     entries: list[Entry]
     scratch: list[Slot]
-    draws_in_units: bool
+    draws_in_units: bool = False
 
 
 class _Report(NamedTuple):
@@ -88,43 +87,44 @@ class Probe:
     def _try(self, job: Job, tree: UnitTree) -> tuple[Findings, _Report, Exception | None]:
         topology, module = self._topology, self._placement.module
         route, weights = Route(topology.pipeline.size), self._placement.current_weights()
-        context = BatchContext(weights, tree.units, route, topology.device, Scratch(), _loss_if(job), watch_draws=True)
+        context = BatchContext(weights, tree.units, route, topology.device, Scratch(), job.loss_of, watch_draws=True)
         observer = context.observer = Observer(module, context)
-        # The step may change its batch, and the second run must see what the first saw.
-        inputs = [copy.deepcopy(job.inputs[0]) for _ in range(2)]
-        trial = replace(job, inputs=inputs, seeds=job.seeds[:1] * 2, scales=None)
+        # The step may change its batch, and a second run must see what the first saw.
+        trial = replace(job, inputs=[copy.deepcopy(job.inputs[0]) for _ in range(2)], seeds=job.seeds[:1] * 2)
         interceptor = Interceptor(context)
-        executor = Executor(topology, interceptor, trial)
         snapshot = Snapshot(module)
         try:
-            with torch.compiler.set_stance("force_eager"), self._isolate(trial), intercepting(interceptor, tree, trial):
-                finder = observer.scratch = ScratchFinder(module, context.values)
-                run, error = executor.trial(0)
-                entries = run.tape.entries
-                del run
-                observer.reveal()
-                states = self._group.all_gather_object((error is None and not observer.to_open, finder.end_first_run()))
-                slots = []
-                if all(is_fine for is_fine, _ in states) and any(has_scratch for _, has_scratch in states):
-                    observer.begin_second_run()
-                    _, error = executor.trial(1)
-                    observer.reveal()
-                    slots = finder.slots()
+            with (
+                torch.compiler.set_stance("force_eager"),
+                self._isolate(trial),
+                intercepting(interceptor, tree, trial),
+                observer.exits,
+                closing(Executor(topology, interceptor, trial)) as executor,
+            ):
+                observer.scratch = ScratchFinder(module, context.values)
+                findings, error = self._observe(executor, observer, tree)
                 suspects = observer.suspects()
-                executor.close()
-                if all(is_fine for is_fine, _ in states) and error is None:
-                    del executor, finder, observer.scratch
-                    _drop_graphs(context)
-                    observer.note_kept()
+            if findings.entries and error is None:
+                executor.outputs.clear()
+                _drop_graphs(context)
+                observer.note_kept()
         finally:
             context.values.clear()
             snapshot.restore()
         report = _Report(observer.to_open, suspects, error and portable_error(error), observer.draws_in_units)
-        return Findings(tree, entries, slots, False), report, error
+        return findings, report, error
 
-
-def _loss_if(job: Job) -> Callable[[Any], Any]:
-    return loss_of if job.scales is not None else lambda output: None
+    def _observe(self, executor: Executor, observer: Observer, tree: UnitTree) -> tuple[Findings, Exception | None]:
+        """The findings have no entries if the step failed on any rank."""
+        entries, error = executor.trial(0)
+        states = self._group.all_gather_object((error is None, observer.scratch.end_first_run()))
+        if not all(succeeded for succeeded, _ in states):
+            return Findings(tree, [], []), error
+        if not any(may_have_scratch for _, may_have_scratch in states):
+            return Findings(tree, entries, []), None
+        observer.begin_second_run()
+        _, error = executor.trial(1)
+        return Findings(tree, entries, observer.scratch.slots()), error
 
 
 def _drop_graphs(context: BatchContext) -> None:
