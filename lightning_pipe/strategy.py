@@ -1,6 +1,6 @@
 """The Lightning strategy. It adapts the Trainer's hooks and leaves the work to the other parts."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
@@ -23,6 +23,7 @@ from typing_extensions import override
 from lightning_pipe import options
 from lightning_pipe.adapters import checks
 from lightning_pipe.adapters.building import building_context
+from lightning_pipe.adapters.checkpoints import Checkpoints
 from lightning_pipe.adapters.collectives import gather_over, reduce_over
 from lightning_pipe.adapters.data import share_loader
 from lightning_pipe.adapters.logging import ALREADY_REDUCED
@@ -58,6 +59,9 @@ class PipeStrategy(ParallelStrategy):
         pretrained_weights: A safetensors file, or a folder of them, that each rank reads its own weights from.
         pretrained_prefix: The submodule that those weights belong to. By default it is found from their names.
         loss_reduction: Whether the step's loss is a mean or a sum over its rows.
+        save_distributed_checkpoint: Whether a checkpoint is a folder with a shard for each rank, or a single file.
+        async_checkpoint: Whether training goes on while a checkpoint is written, from a copy in host memory.
+        verify_checkpoint_forward: Whether to save the output for `example_input_array`, and compare it on loading.
         process_group_backend: nccl, gloo or ucc. By default nccl on GPUs and gloo on CPUs.
         timeout: How long a rank waits for another before it raises an error.
     """
@@ -81,6 +85,9 @@ class PipeStrategy(ParallelStrategy):
         pretrained_weights: str | Path | None = None,
         pretrained_prefix: str | None = None,
         loss_reduction: Literal["mean", "sum"] = "mean",
+        save_distributed_checkpoint: bool = True,
+        async_checkpoint: bool = False,
+        verify_checkpoint_forward: bool = False,
         process_group_backend: str | None = None,
         timeout: timedelta = timedelta(minutes=30),
     ) -> None:
@@ -108,6 +115,9 @@ class PipeStrategy(ParallelStrategy):
         )
         self._timeout = timeout
         self.num_nodes = 1
+        self.checkpoints = Checkpoints(
+            sharded=save_distributed_checkpoint, asynchronous=async_checkpoint, verify_forward=verify_checkpoint_forward
+        )
         self._topology: Topology | None = None
         self._steps: Steps | None = None
         self._shard_iterables: bool | None = None
@@ -173,6 +183,7 @@ class PipeStrategy(ParallelStrategy):
         _init_dist_connection(self.cluster_environment, backend, timeout=self._timeout)
         if self._topology is None or self._topology.closed:
             self._topology = Topology(*sizes, 1, self.root_device, backend, self._timeout)
+        self.checkpoints.begin(self.lightning_module.trainer, self._topology, self.checkpoint_io)
         checks.check_module(self.lightning_module.trainer, self.lightning_module, sizes[0])
 
     @override
@@ -188,6 +199,7 @@ class PipeStrategy(ParallelStrategy):
         seed = topology.world.broadcast_object(derive_seed(torch.get_rng_state().numpy().tobytes()))
         self._steps = Steps(module, Pipeline(module, topology, self._options), seed)
         self.model_to_device()
+        self.checkpoints.attach(self._steps)
         if trainer.state.fn == TrainerFn.FITTING:
             self.setup_optimizers(trainer)
             checks.check_optimizers(self.optimizers, module)
@@ -212,7 +224,45 @@ class PipeStrategy(ParallelStrategy):
         callbacks = self.lightning_module.trainer.callbacks  # type: ignore[attr-defined]
         sync_metrics_over_replicas([self.lightning_module, *callbacks], self.topology.replicas)
 
-    on_train_start = on_validation_start = on_test_start = on_predict_start = _adapt_metrics
+    on_validation_start = on_test_start = on_predict_start = _adapt_metrics
+
+    @override
+    def on_train_start(self) -> None:
+        self._adapt_metrics()
+        self.checkpoints.on_train_start()
+
+    @override
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self.checkpoints.check()
+
+    @override
+    def teardown(self) -> None:
+        self.checkpoints.end()
+        super().teardown()
+
+    @override
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return self.checkpoints.module_state()
+
+    @override
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
+        self.checkpoints.save(checkpoint, filepath, storage_options)
+
+    @override
+    def remove_checkpoint(self, filepath: str | Path) -> None:
+        self.checkpoints.remove(filepath)
+
+    @override
+    def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
+        return self.checkpoints.load(checkpoint_path, weights_only)
+
+    @override
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        self.checkpoints.load_weights(checkpoint, strict)
+
+    @override
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        self.checkpoints.load_training_state(checkpoint)
 
     @override
     def tensor_init_context(self, empty_init: bool | None = None) -> Any:
@@ -282,12 +332,14 @@ class PipeStrategy(ParallelStrategy):
 
     @override
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        if self.checkpoints.is_abandoned:
+            return decision
         decisions = self.topology.world.all_gather_object(bool(decision))
         return False not in decisions if all else True in decisions
 
     @override
     def barrier(self, name: str | None = None) -> None:
-        if self._topology is not None:
+        if self._topology is not None and not self.checkpoints.is_abandoned:
             self.topology.world.barrier()
 
     @override

@@ -19,7 +19,7 @@ from lightning_pipe.adapters import sharding
 from lightning_pipe.comm import Topology
 from lightning_pipe.errors import PipeConfigError, PipeError
 
-_STATES = "lightning_pipe_replica_states"
+REPLICA_STATES = "lightning_pipe_replica_states"
 
 
 def share_loader(loader: Any, topology: Topology, *, shard_iterables: bool, predicting: bool) -> object:
@@ -70,13 +70,15 @@ class SharedStatefulLoader(SharedLoader):
 
     def state_dict(self) -> dict[str, Any]:
         topology, states = self._feed.topology, None
+        if topology.closed:  # a callback tries to save after a failure, which the strategy declines
+            return {}
         if self._feed.reads:
             states = topology.replicas.all_gather_object(self.__wrapped__.state_dict())
         found: Any = topology.pipeline.broadcast_object(states)
-        return found[0] if len(found) == 1 else {_STATES: found}
+        return found[0] if len(found) == 1 else {REPLICA_STATES: found}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        states = state[_STATES] if isinstance(state, dict) and _STATES in state else [state]
+        states = state[REPLICA_STATES] if isinstance(state, dict) and REPLICA_STATES in state else [state]
         replicas = self._feed.topology.replicas
         if len(states) != replicas.size:
             rank_zero_warn(

@@ -1,0 +1,257 @@
+"""The Trainer's side of saving and loading."""
+
+import os
+import sys
+from collections.abc import Mapping
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import CheckpointIO, TorchCheckpointIO
+from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
+from lightning.pytorch.utilities import rank_zero_warn
+from torch.distributed import PrefixStore
+
+from lightning_pipe.adapters import forward_check, resume
+from lightning_pipe.adapters.steps import Steps
+from lightning_pipe.checkpoint import export, lazy, names, state, writer
+from lightning_pipe.checkpoint.agreement import StoreGather, agree
+from lightning_pipe.checkpoint.background import Background
+from lightning_pipe.checkpoint.location import Location
+from lightning_pipe.checkpoint.reader import Reader
+from lightning_pipe.comm import Topology
+from lightning_pipe.errors import PipeConfigError, PipeError
+
+_ROLL_CALL = timedelta(seconds=10)  # how long a rank that saves because of an exception waits for the others
+
+
+class Checkpoints:
+    """Lightning reads a checkpoint before the module is split, so its weights wait here until `attach`."""
+
+    def __init__(self, *, sharded: bool, asynchronous: bool, verify_forward: bool) -> None:
+        self._sharded, self._asynchronous, self._verify_forward = sharded, asynchronous, verify_forward
+        self._background = Background()
+        self._background_step = -1
+        self._steps: Steps | None = None
+        self._waiting: tuple[Mapping[str, Any], bool] | None = None
+        self._resumed: dict[str, Any] | None = None
+        self._has_begun = self._is_training = False
+        self._path = ""
+
+    def begin(self, trainer: Trainer, topology: Topology, io: CheckpointIO) -> None:
+        """At the start of each run."""
+        self._trainer, self._topology, self._io = trainer, topology, io
+        self._steps = self._waiting = self._resumed = None
+        self._has_begun = True
+        self._has_plugin = type(io) is not TorchCheckpointIO
+        if self._has_plugin and self._sharded:
+            raise PipeConfigError(
+                f"{type(io).__name__} writes single files, but checkpoints are sharded. Remove the plugin (paths may "
+                "be fsspec URLs, and async_checkpoint=True writes in the background), or set "
+                "save_distributed_checkpoint=False."
+            )
+        runs = topology.world.broadcast_object(os.urandom(8).hex())
+        store, world = topology.world.process_group.get_group_store(), topology.world
+        self._in_background, self._roll_call = (
+            StoreGather(PrefixStore(f"{name}/{runs}", store), world.rank, world.size, limit, lambda: topology.closed)
+            for name, limit in (("checkpoint", topology.timeout), ("roll-call", min(_ROLL_CALL, topology.timeout)))
+        )
+
+    def attach(self, steps: Steps) -> None:
+        """The module is split, and this rank has its own weights."""
+        self._steps = steps
+        if self._verify_forward:
+            forward_check.require_example(steps.module)
+        waiting, self._waiting = self._waiting, None
+        if waiting is not None:
+            self.load_weights(*waiting)
+
+    def on_train_start(self) -> None:
+        self._is_training = True
+        # In the run that saved, this epoch's iterator had made its draws by then.
+        if self._resumed is not None and resume.is_mid_epoch(self._trainer):
+            resume.restore_generators(self._resumed, self._topology)
+        self._resumed = None
+
+    def check(self) -> None:
+        self._background.check()
+
+    def wait(self) -> None:
+        """Return when all checkpoints that were begun are whole, or raise the error of one."""
+        self._background.wait()
+
+    def end(self) -> None:
+        self._is_training, self._waiting = False, None
+        try:
+            self.wait()
+        except Exception as error:
+            if not self._is_interrupted:
+                raise
+            rank_zero_warn(f"The last checkpoint was not saved. {error}")
+
+    @property
+    def _is_interrupted(self) -> bool:
+        return self._trainer.state.status == TrainerStatus.INTERRUPTED
+
+    @property
+    def is_abandoned(self) -> bool:
+        """A callback handles an exception after the job has failed. Another error would hide the first."""
+        if sys.exception() is None or not self._has_begun or not self._is_interrupted:
+            return False
+        return self._steps is None or self._topology.closed
+
+    def module_state(self) -> dict[str, Any]:
+        """The first thing that a save asks for, before any collective."""
+        if self._steps is not None and self._is_interrupted and not self._topology.closed:
+            self._meet()
+        if self.is_abandoned:
+            return {}
+        if self._steps is None:
+            raise PipeError("The module is not split yet. Save from `on_fit_start` or later.")
+        found: dict[str, Any] = {}
+
+        def take() -> None:
+            nonlocal found
+            found = state.module_state(self._trainer.lightning_module)
+
+        self._agree("take the module's state_dict", take)
+        return found
+
+    def _meet(self) -> None:
+        """An exception may have struck this rank alone, and the others would never join a save."""
+        try:
+            is_together = len(set(self._roll_call(self._trainer.global_step))) == 1
+        except (PipeError, RuntimeError):
+            is_together = False
+        if not is_together:
+            error = sys.exception()
+            self._topology.abort(f"{type(error).__name__}: {error}")
+
+    def _agree(self, what: str, action: Any) -> list[Any]:
+        return agree(self._topology.world.all_gather_object, what, action)
+
+    def save(self, checkpoint: dict[str, Any], path: str | os.PathLike, storage_options: Any) -> None:
+        if self.is_abandoned:
+            rank_zero_warn(f"{path} was not saved: the job has failed, so the ranks cannot save together.")
+            return
+        assert self._steps is not None
+        world = self._topology.world
+        path = world.broadcast_object(os.fspath(path))
+        in_background = self._asynchronous and self._may_finish_later(path)
+        # The best and the last checkpoint of one step may queue. More would pile up copies of the state.
+        if not in_background or self._background_step != self._trainer.global_step:
+            self.wait()
+        checkpoint = self._completed(checkpoint, self._steps)
+        target = Location.of(path, None if self._has_plugin else storage_options)
+        merge = None if self._sharded else partial(self._merge, target, path, storage_options)
+        summary = {"global_step": self._trainer.global_step, "epoch": self._trainer.current_epoch}
+        summary |= resume.layout(self._topology)
+        save = writer.Save(
+            checkpoint, target, summary, world.rank, world.all_gather_object, snapshot=in_background, merge=merge
+        )
+        if in_background:
+            self._background_step = self._trainer.global_step
+            self._background.submit(partial(save.write, self._in_background))
+        else:
+            save.write(world.all_gather_object)
+
+    def _may_finish_later(self, path: str) -> bool:
+        """Not if somebody relies on the files as soon as the call returns."""
+        if not self._is_training or self._is_interrupted or os.path.basename(path).startswith("hpc_ckpt_"):
+            return False
+        for callback in self._trainer.checkpoint_callbacks:
+            if isinstance(callback, ModelCheckpoint) and (reason := _needs_files_at_once(callback)):
+                rank_zero_warn(f"async_checkpoint=True has no effect, because ModelCheckpoint {reason}.")
+                return False
+        return True
+
+    def _completed(self, checkpoint: dict[str, Any], steps: Steps) -> dict[str, Any]:
+        """With the names that it has on disk, and the strategy's own entry."""
+        checkpoint = dict(checkpoint)
+        if "state_dict" in checkpoint:
+            checkpoint["state_dict"] = names.renamed(checkpoint["state_dict"], names.plain_name)
+        if self._verify_forward and not self._is_interrupted:
+            checkpoint[resume.KEY] = {"forward": forward_check.record(steps)}
+        if "optimizer_states" in checkpoint:
+            pairs = zip(self._trainer.optimizers, checkpoint["optimizer_states"] or ())
+            checkpoint["optimizer_states"] = [state.named_optimizer_state(steps.module, *pair) for pair in pairs]
+            checkpoint = resume.with_run_state(checkpoint, self._topology, steps.seed)
+        return checkpoint
+
+    def _merge(self, target: Location, path: str, storage_options: Any, shards: Location) -> None:
+        checkpoint = export.merged(Reader(shards), target, weights_only=False)  # this process has just pickled it
+        if self._has_plugin:
+            self._io.save_checkpoint(checkpoint, path, storage_options=storage_options)
+        else:
+            export.write_file(checkpoint, target)
+
+    def remove(self, path: str | os.PathLike) -> None:
+        if self._topology.world.rank != 0 or self.is_abandoned:
+            return
+        remove = partial(self._io.remove_checkpoint, os.fspath(path))
+        if not self._has_plugin:
+            remove = partial(writer.remove, Location.of(path))
+        if self._background.is_idle:
+            remove()
+        else:
+            self._background.submit(remove)
+
+    def load(self, path: str | os.PathLike, weights_only: bool | None) -> dict[str, Any]:
+        self.wait()
+        self._path = self._topology.world.broadcast_object(os.fspath(path))
+        found: list[dict[str, Any]] = []
+        self._agree(f"load {self._path}", lambda: found.append(self._open(weights_only is not False)))
+        return resume.with_replicas_loaders(found[0], self._topology)
+
+    def _open(self, weights_only: bool) -> dict[str, Any]:
+        if self._has_plugin:
+            return self._io.load_checkpoint(self._path, weights_only=weights_only)
+        source = Location.of(self._path)
+        if source.fs.isfile(source.path):
+            return lazy.open_file(source, weights_only)
+        reader = Reader(source)
+        if self._topology.world.rank == 0:
+            reader.check_sizes()
+        return lazy.open_sharded(reader, weights_only)
+
+    def load_weights(self, checkpoint: Mapping[str, Any], strict: bool) -> None:
+        if self._steps is None:
+            self._waiting = checkpoint, strict
+            return
+        steps, what = self._steps, f"load the weights of {self._path}"
+        self._agree(what, lambda: state.load_module_state(steps.module, checkpoint["state_dict"], strict))
+        if not self._verify_forward:
+            return
+        if saved := checkpoint.get(resume.KEY, {}).get("forward"):
+            self._agree(what, lambda: forward_check.compare(steps, saved))
+        else:
+            rank_zero_warn(f"{self._path} was saved without verify_checkpoint_forward, so it has no output to compare.")
+
+    def load_training_state(self, checkpoint: Mapping[str, Any]) -> None:
+        """The last of the strategy's hooks in a resume."""
+        assert self._steps is not None
+        trainer, module = self._trainer, self._steps.module
+
+        def load() -> None:
+            for optimizer, saved in zip(trainer.optimizers, checkpoint["optimizer_states"]):
+                state.load_optimizer_state(module, optimizer, saved)
+
+        self._agree(f"load the optimizer state of {self._path}", load)
+        if self._is_training or trainer.state.fn != TrainerFn.FITTING:
+            return
+        resume.reopen_loaders(trainer)
+        if "seed" in (entry := checkpoint.get(resume.KEY, {})):
+            self._steps.seed, self._resumed = entry["seed"], entry
+            resume.restore_generators(entry, self._topology)
+
+
+def _needs_files_at_once(callback: ModelCheckpoint) -> str | None:
+    if callback.save_last == "link":
+        return "with save_last='link' would point at a checkpoint that is not there yet"
+    if callback.filename and "{epoch" not in callback.filename and "{step" not in callback.filename:
+        return (
+            None if callback.save_top_k in (0, 1) else "numbers its files by those that exist. Put {step} in filename"
+        )
+    return None

@@ -1,0 +1,154 @@
+"""Merges a sharded checkpoint into one file, without a cluster, the model's code or room for it in memory."""
+
+import mmap
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from tqdm import tqdm
+
+from lightning_pipe.checkpoint import names
+from lightning_pipe.checkpoint.location import Location
+from lightning_pipe.checkpoint.manifest import Record
+from lightning_pipe.checkpoint.reader import BLOCK, Reader
+from lightning_pipe.checkpoint.shares import is_extra_state
+from lightning_pipe.checkpoint.tree import replaced
+from lightning_pipe.errors import PipeConfigError, PipeError
+
+
+def export_checkpoint(
+    sharded: str | os.PathLike,
+    file: str | os.PathLike,
+    *,
+    strip_prefix: str = "",
+    weights_only: bool = True,
+    progress: bool = True,
+) -> None:
+    """Write a sharded checkpoint as one file. Both may be local paths or fsspec URLs.
+
+    Args:
+        sharded: The checkpoint's folder.
+        file: If it ends in `.safetensors`, it gets the weights. Otherwise it is an ordinary Lightning checkpoint.
+        strip_prefix: For safetensors: export only the weights of this submodule, such as "model", by its own names.
+        weights_only: As in `torch.load`. False allows arbitrary objects, so it needs a checkpoint that you trust.
+        progress: Whether long work shows a progress bar.
+    """
+    reader, target = Reader(Location.of(sharded)), Location.of(file)
+    is_safetensors = target.path.endswith(".safetensors")
+    if strip_prefix and not is_safetensors:
+        raise PipeConfigError(f"A prefix can be stripped only for a .safetensors file, but the file is {target}.")
+    if target.is_folder():
+        raise PipeConfigError(f"{target} is a folder. Give the name of the file to write.")
+    reader.check_sizes()
+    if is_safetensors:
+        _write_safetensors(reader, target, strip_prefix, progress)
+    else:
+        write_file(merged(reader, target, weights_only, progress), target, progress)
+
+
+def progress_bar(what: str, total: int | None, enabled: bool = True) -> tqdm:
+    return tqdm(desc=what, total=total, unit="B", unit_scale=True, delay=1, disable=not enabled)
+
+
+def merged(reader: Reader, beside: Location, weights_only: bool, progress: bool = False) -> dict[str, Any]:
+    """The checkpoint as one device would have it."""
+    checkpoint, records = reader.objects(weights_only), reader.manifest.tensors
+    tensors = _read_to_scratch(reader, records, beside, progress)
+    checkpoint = replaced(checkpoint, {path: each for record, each in zip(records, tensors) for path in record.paths})
+    if states := checkpoint.get("optimizer_states"):
+        checkpoint["optimizer_states"] = [names.by_position(s) if names.is_torch_layout(s) else s for s in states]
+    return checkpoint
+
+
+def _read_to_scratch(reader: Reader, records: list[Record], beside: Location, progress: bool) -> list[Tensor]:
+    """Tensors that are backed by a nameless file, so that the system can take their memory back."""
+    starts = [0]
+    for record in records:
+        starts.append(starts[-1] + -(-record.nbytes // 64) * 64)
+    with _naming(beside):
+        beside.parent.make_folder()
+        with tempfile.TemporaryFile(dir=beside.parent.path if beside.is_local else None) as scratch:
+            _reserve(scratch, starts[-1] + 1)
+            memory = mmap.mmap(scratch.fileno(), 0)
+    tensors = []
+    with progress_bar("Reading", sum(record.nbytes for record in records), progress) as bar:
+        for record, start in zip(records, starts):
+            if record.nbytes:
+                flat = torch.frombuffer(
+                    memory, dtype=record.dtype, count=record.nbytes // record.dtype.itemsize, offset=start
+                )
+                reader.read_into(record, tensor := flat.view(record.shape))
+            else:
+                tensor = reader.read(record)
+            tensors.append(tensor)
+            bar.update(record.nbytes)
+    return tensors
+
+
+def _reserve(file: Any, size: int) -> None:
+    """A full disk must show now: under a mapping it would kill the process."""
+    if hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(file.fileno(), 0, size)
+        return
+    for start in range(0, size, BLOCK):
+        file.write(bytes(min(BLOCK, size - start)))
+    file.flush()
+
+
+@contextmanager
+def _naming(target: Location) -> Iterator[None]:
+    try:
+        yield
+    except PipeError:
+        raise
+    except Exception as error:  # torch and safetensors each have their own type for a full disk
+        raise PipeError(f"Cannot write {target}: {error.__context__ or error}") from error
+
+
+class _Counted:
+    def __init__(self, file: Any, bar: tqdm) -> None:
+        self._file, self._bar, self.flush = file, bar, file.flush
+
+    def write(self, data: Any) -> int:
+        self._bar.update(len(data))
+        return self._file.write(data)
+
+
+def write_file(checkpoint: dict[str, Any], target: Location, progress: bool = False) -> None:
+    with (
+        _naming(target),
+        target.replacing() as draft,
+        draft.writing() as file,
+        progress_bar("Writing", None, progress) as bar,
+    ):
+        stream: Any = _Counted(file, bar)
+        torch.save(checkpoint, stream)
+
+
+def _write_safetensors(reader: Reader, target: Location, prefix: str, progress: bool) -> None:
+    prefix = prefix and prefix.removesuffix(".") + "."
+    weights = {
+        str(path[1]): record
+        for record in reader.manifest.tensors
+        for path in record.paths
+        if len(path) == 2 and path[0] == "state_dict" and not is_extra_state(path[1])
+    }
+    chosen = {name.removeprefix(prefix): record for name, record in weights.items() if name.startswith(prefix)}
+    if not chosen:
+        tops = sorted({name.partition(".")[0] for name in weights})
+        raise PipeConfigError(f"No weight in {reader.folder} begins with {prefix!r}. Their names begin with {tops}.")
+    # The format has no ties, so each name gets a copy.
+    tensors = dict(zip(chosen, _read_to_scratch(reader, list(chosen.values()), target, progress)))
+    with _naming(target), target.replacing() as draft:
+        if draft.is_local:
+            save_file(tensors, draft.path, {"format": "pt"})
+            draft.sync()
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            save_file(tensors, local := os.path.join(folder, "weights"), {"format": "pt"})
+            draft.fs.put_file(local, draft.path)

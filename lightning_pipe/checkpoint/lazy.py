@@ -1,0 +1,75 @@
+"""Opens a checkpoint as an ordinary dict whose tensors stay on disk until they are used."""
+
+import zipfile
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from lightning_pipe.checkpoint.location import Location
+from lightning_pipe.checkpoint.manifest import Record
+from lightning_pipe.checkpoint.reader import Reader, unpickle
+from lightning_pipe.checkpoint.shares import is_extra_state
+from lightning_pipe.checkpoint.tree import Path, replaced
+
+_WITHOUT_DATA = frozenset({
+    "shape", "size", "dim", "ndim", "numel", "dtype", "device", "layout", "is_meta", "is_cpu", "is_cuda", "is_sparse",
+    "is_floating_point", "is_complex", "element_size", "requires_grad", "__len__",
+})  # fmt: skip
+
+
+class Stored(Tensor):
+    """A tensor in a shard. Copying it reads straight into the target; any other use loads it and keeps it."""
+
+    _reader: Reader
+    _record: Record
+    _loaded: Tensor | None
+
+    def __new__(cls, reader: Reader, record: Record) -> "Stored":
+        stored = Tensor._make_wrapper_subclass(cls, record.shape, dtype=record.dtype, device=torch.device("cpu"))
+        stored._reader, stored._record, stored._loaded = reader, record, None
+        return stored
+
+    def _load(self) -> Tensor:
+        if self._loaded is None:
+            self._loaded = self._reader.read(self._record)
+        return self._loaded
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if (getattr(func.__self__, "__name__", "") if name == "__get__" else name) in _WITHOUT_DATA:
+            return super().__torch_function__(func, (cls,), args, kwargs)
+        if name == "copy_" and len(args) > 1 and not isinstance(args[0], Stored):
+            target, source = args[:2]
+            if source._loaded is None and target.shape == source.shape:
+                if not target.is_meta:
+                    source._reader.read_into(source._record, target)
+                return target
+        return cls.__torch_dispatch__(func, types, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
+        args, kwargs = tree_map_only(Stored, Stored._load, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def open_sharded(reader: Reader, weights_only: bool) -> dict[str, Any]:
+    tensors: dict[Path, Tensor] = {}
+    for record in reader.manifest.tensors:
+        # Callbacks and `set_extra_state` keep what they are given, and the files may be deleted later.
+        section, *inner = record.paths[0]
+        is_copied = section == "optimizer_states" or (
+            section == "state_dict" and len(inner) == 1 and not is_extra_state(inner[0])
+        )
+        tensors |= dict.fromkeys(record.paths, Stored(reader, record) if is_copied else reader.read(record))
+    return replaced(reader.objects(weights_only), tensors)
+
+
+def open_file(file: Location, weights_only: bool) -> dict[str, Any]:
+    """A local file is mapped, so only the tensors that are used take memory."""
+    if file.is_local:
+        return unpickle(file.path, file, weights_only, mmap=zipfile.is_zipfile(file.path))
+    with file.reading() as stream:
+        return unpickle(stream, file, weights_only)

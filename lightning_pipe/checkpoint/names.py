@@ -1,0 +1,96 @@
+"""The names that state has on disk: those of the plain module, whatever wraps its parts."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_pipe.errors import PipeError
+
+_COMPILED = "_orig_mod"
+
+
+def plain_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part != _COMPILED)
+
+
+def name_in(module: nn.Module, name: str) -> str:
+    """The inverse of `plain_name`, for the parts of this module that are compiled."""
+    found: list[str] = []
+    current: nn.Module | None = module
+    for part in plain_name(name).split("."):
+        while (inner := _child(current, _COMPILED)) is not None:
+            found.append(_COMPILED)
+            current = inner
+        found.append(part)
+        current = _child(current, part)
+    return ".".join(found)
+
+
+def _child(module: nn.Module | None, name: str) -> nn.Module | None:
+    child = getattr(module, name, None)
+    return child if isinstance(child, nn.Module) else None
+
+
+def renamed(state_dict: Mapping[str, Any], rename: Callable[[str], str]) -> dict[str, Any]:
+    """Keeps the modules' versions, which torch puts in an attribute of the dict."""
+    result = copy.copy(state_dict) if isinstance(state_dict, dict) else {}
+    result.clear()
+    result.update((rename(name), value) for name, value in state_dict.items())
+    if (versions := getattr(state_dict, "_metadata", None)) is not None:
+        # Renamed as a module's weight would be, so that a compiled module's version wins over its wrapper's.
+        moved = {rename(f"{name}.x".lstrip("."))[:-2]: version for name, version in versions.items()}
+        vars(result)["_metadata"] = moved
+    return result
+
+
+def parameter_names(module: nn.Module, optimizer: Optimizer) -> list[list[str]]:
+    """For each of the optimizer's groups."""
+    names = {id(parameter): plain_name(name) for name, parameter in module.named_parameters()}
+    return [[names[id(parameter)] for parameter in group["params"]] for group in optimizer.param_groups]
+
+
+def with_keys(saved: dict[str, Any], keys: list[list[Any]]) -> dict[str, Any]:
+    """An optimizer's state dict, with the parameters of each group known by these keys."""
+    sizes, wanted = [len(group["params"]) for group in saved["param_groups"]], [len(group) for group in keys]
+    if sizes != wanted:
+        raise PipeError(
+            f"The saved optimizer has groups of {sizes} parameters, but this one has {wanted}. "
+            "Build the optimizer as the run that saved it did."
+        )
+    pairs = [pair for group, new in zip(saved["param_groups"], keys) for pair in zip(group["params"], new)]
+    return saved | {
+        "state": {new: saved["state"][old] for old, new in pairs if old in saved["state"]},
+        "param_groups": [group | {"params": new} for group, new in zip(saved["param_groups"], keys)],
+    }
+
+
+def by_position(saved: dict[str, Any]) -> dict[str, Any]:
+    """An optimizer's state dict with numbered parameters, as torch writes it."""
+    keys, count = [], 0
+    for group in saved["param_groups"]:
+        keys.append(list(range(count, count + len(group["params"]))))
+        count += len(group["params"])
+    return with_keys(saved, keys)
+
+
+def by_name(saved: dict[str, Any], names: list[list[str]]) -> dict[str, Any]:
+    """For an optimizer with these parameters. They are matched by name, or else by position, as on one device."""
+    groups = saved["param_groups"]
+    if [set(group["params"]) for group in groups] == [set(group) for group in names]:
+        return saved | {"param_groups": [group | {"params": own} for group, own in zip(groups, names)]}
+    saved_in = {name: index for index, group in enumerate(groups) for name in group["params"]}
+    for index, group in enumerate(names):
+        for name in group:
+            if saved_in.get(name, index) != index:
+                raise PipeError(
+                    f"`{name}` is in group {index} of the optimizer, but was saved in group {saved_in[name]}. "
+                    "Build the optimizer as the run that saved it did."
+                )
+    return with_keys(saved, names)
+
+
+def is_torch_layout(saved: Any) -> bool:
+    return isinstance(saved, dict) and "state" in saved and "param_groups" in saved

@@ -1,0 +1,119 @@
+"""Reads a sharded checkpoint, any box of any tensor, and checks all that it reads. It needs no other rank."""
+
+import io
+import pickle
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.checkpoint import (
+    ChunkStorageMetadata,
+    DefaultLoadPlanner,
+    Metadata,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.metadata import TensorProperties
+
+from lightning_pipe.checkpoint.location import Location
+from lightning_pipe.checkpoint.manifest import MANIFEST, Chunk, Manifest, Record
+from lightning_pipe.checkpoint.tree import show
+from lightning_pipe.errors import PipeError
+
+BLOCK = 1 << 22  # bytes that are summed and moved at a time, while they are in the cache
+_REMEDY = "Restore the file, or use another checkpoint."
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    """The memory of a contiguous CPU tensor."""
+    return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
+
+
+def unpickle(source: Any, where: Location, weights_only: bool, mmap: bool = False) -> Any:
+    try:
+        return torch.load(source, map_location="cpu", weights_only=weights_only, mmap=mmap)
+    except Exception as error:
+        if weights_only and isinstance(error, pickle.UnpicklingError):
+            raise PipeError(
+                f"{where} holds objects whose loading could run code. If you trust it, pass weights_only=False "
+                f"(--trust on the command line).\n{error}"
+            ) from error
+        raise PipeError(f"Cannot load {where}: {type(error).__name__}: {error}") from error
+
+
+class Reader:
+    def __init__(self, folder: Location) -> None:
+        self.folder = folder
+        if not folder.exists():
+            raise PipeError(f"There is no checkpoint at {folder}.")
+        if not folder.is_folder():
+            raise PipeError(f"{folder} is a single file, but a sharded checkpoint is a folder.")
+        if not (folder / MANIFEST).exists():
+            raise PipeError(
+                f"{folder / MANIFEST} is missing: the save did not finish, or this is no checkpoint of lightning-pipe."
+            )
+        self.manifest = Manifest.loads((folder / MANIFEST).read(), str(folder / MANIFEST))
+
+    def check_sizes(self) -> None:
+        found = self.folder.sizes()
+        for name, size in self.manifest.files.items():
+            if found.get(name) != size:
+                problem = f"has {found[name]} bytes instead of {size}" if name in found else "is missing"
+                raise PipeError(f"{self.folder / name} {problem}. {_REMEDY}")
+
+    def verify(self, advance: Callable[[int], object]) -> None:
+        """Read everything, and unpickle nothing."""
+        self.check_sizes()
+        self._object_bytes()
+        for record in self.manifest.tensors:
+            for chunk in record.chunks:
+                self._read_chunk(record, chunk, torch.empty(chunk.sizes, dtype=record.dtype, device="cpu"))
+            advance(record.nbytes)
+
+    def objects(self, weights_only: bool) -> dict[str, Any]:
+        """The checkpoint, with None for each tensor that is in a shard."""
+        return unpickle(io.BytesIO(self._object_bytes()), self.folder / self.manifest.objects, weights_only)
+
+    def _object_bytes(self) -> bytes:
+        file = self.folder / self.manifest.objects
+        data = file.read()
+        if zlib.crc32(data) != self.manifest.objects_crc32:
+            raise PipeError(f"{file} does not match its checksum. {_REMEDY}")
+        return data
+
+    def read(self, record: Record) -> Tensor:
+        tensor = torch.empty(record.shape, dtype=record.dtype, device="cpu")
+        self.read_into(record, tensor)
+        return tensor
+
+    @torch.no_grad()
+    def read_into(self, record: Record, target: Tensor) -> None:
+        """Fill a tensor of any dtype and device. For a DTensor, only the chunks that touch its shard are read."""
+        if not record.chunks:
+            return
+        chunks = {chunk.offsets: chunk for chunk in record.chunks}
+        boxes = [ChunkStorageMetadata(torch.Size(chunk.offsets), torch.Size(chunk.sizes)) for chunk in record.chunks]
+        stored = TensorStorageMetadata(TensorProperties(record.dtype), torch.Size(record.shape), boxes)
+        name = show(record.paths[0])
+        planner = DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+        planner.set_up_planner({name: target.detach()}, Metadata({name: stored}))
+        for item in planner.create_local_plan().items:
+            chunk, box = chunks[tuple(item.storage_index.offset or ())], planner.resolve_tensor(item)
+            if box.is_cpu and box.is_contiguous() and (box.dtype, box.shape) == (record.dtype, chunk.sizes):
+                self._read_chunk(record, chunk, box)
+                continue
+            whole = torch.empty(chunk.sizes, dtype=record.dtype, device="cpu")
+            self._read_chunk(record, chunk, whole)
+            box.copy_(whole[tuple(slice(at, at + size) for at, size in zip(item.storage_offsets, item.lengths))])
+
+    def _read_chunk(self, record: Record, chunk: Chunk, target: Tensor) -> None:
+        data, checksum, done = bytes_of(target), 0, 0
+        with (self.folder / chunk.file).reading() as file:
+            file.seek(chunk.start)
+            while done < len(data) and (count := file.readinto(data[done : done + BLOCK])):
+                checksum = zlib.crc32(data[done : done + count], checksum)
+                done += count
+        if done < len(data) or checksum != chunk.crc32:
+            where = self.folder / chunk.file
+            raise PipeError(f"{where} is damaged: `{show(record.paths[0])}` does not match its checksum. {_REMEDY}")

@@ -1,0 +1,162 @@
+"""Decides which rank writes what: each offers the state that it has, and every piece gets one writer."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.checkpoint import DefaultSavePlanner
+from torch.distributed.tensor import DTensor
+
+from lightning_pipe.checkpoint.names import is_torch_layout
+from lightning_pipe.checkpoint.tree import Path, leaves, replaced, show
+from lightning_pipe.errors import PipeError
+
+_SHARDED = ("state_dict", "optimizer_states")
+_WORTH_SPREADING = 1 << 16  # bytes; a smaller piece comes from the first rank that has it
+
+
+class Piece(NamedTuple):
+    """The box of a tensor that a rank has: all of it, unless it is a DTensor."""
+
+    path: Path
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.sizes) * self.dtype.itemsize
+
+
+@dataclass
+class Offer:
+    """What one rank tells the others about its state."""
+
+    objects: dict[Path, Any] = field(default_factory=dict)  # parts of the state that rank 0 may lack, less tensors
+    pieces: list[Piece] = field(default_factory=list)
+    aliases: dict[Path, Path] = field(default_factory=dict)
+    absent: list[Path] = field(default_factory=list)  # tensors on the meta device
+    kept: set[Path] = field(default_factory=set)  # tensors that rank 0 pickles along with the rest
+
+
+def is_extra_state(name: Any) -> bool:
+    return isinstance(name, str) and name.rpartition(".")[2] == "_extra_state"
+
+
+def _is_dense(value: Any) -> bool:
+    if not isinstance(value, Tensor):
+        return False
+    plain = type(value) in (Tensor, nn.Parameter, DTensor)
+    return value.is_meta or (plain and value.layout is torch.strided and not value.is_quantized)
+
+
+def make_offer(checkpoint: dict[str, Any], rank: int) -> tuple[Offer, dict[Piece, Tensor]]:
+    """Also returns the data of each piece."""
+    offer, tensors = Offer(), {}
+    foreign: dict[Path, Any] = {}
+    for path, value, is_own in _parts(checkpoint):
+        if is_own:
+            offer.objects[path] = replaced(value, {inner: None for inner, leaf in leaves(value) if _is_dense(leaf)})
+        else:
+            foreign[path] = None
+    first_paths: dict[tuple, Path] = {}
+    for path, value in leaves(replaced(checkpoint, foreign)):
+        if not _is_dense(value):
+            continue
+        if value.is_meta:
+            offer.absent.append(path)
+        elif rank == 0 and path[0] not in _SHARDED and not isinstance(value, DTensor):
+            offer.kept.add(path)
+        elif _is_weight(path) and (first := first_paths.setdefault(_memory(value) or path, path)) != path:
+            offer.aliases[path] = first
+        else:
+            tensors[path] = value.detach()
+    data = dict(_pieces(tensors))
+    offer.pieces = list(data)
+    return offer, data
+
+
+def _is_weight(path: Path) -> bool:
+    return len(path) == 2 and path[0] == "state_dict" and not is_extra_state(path[1])
+
+
+def _memory(tensor: Tensor) -> tuple | None:
+    local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    return (local.data_ptr(), local.device, local.dtype, local.shape, local.stride()) if local.numel() else None
+
+
+def _parts(checkpoint: dict[str, Any]) -> Iterator[tuple[Path, Any, bool]]:
+    """The values that belong to one stage and are more than a dense tensor, and whether this rank is that stage."""
+    state_dict = checkpoint.get("state_dict", {})
+    held: dict[str, bool] = defaultdict(bool)
+    for name, value in state_dict.items():
+        if isinstance(value, Tensor) and not is_extra_state(name):
+            for prefix in _prefixes(name):
+                held[prefix] |= not value.is_meta
+    for name, value in state_dict.items():
+        if is_extra_state(name) or not isinstance(value, Tensor):
+            # A module's attributes change only where it runs, and that is where the weights around it are.
+            yield ("state_dict", name), value, next((held[each] for each in _prefixes(name) if each in held), True)
+        elif not _is_dense(value):
+            yield ("state_dict", name), value, True
+    for index, saved in enumerate(checkpoint.get("optimizer_states") or ()):
+        for name, state in saved["state"].items() if is_torch_layout(saved) else ():
+            yield ("optimizer_states", index, "state", name), state, True
+
+
+def _prefixes(name: str) -> Iterator[str]:
+    while name:
+        name = name.rpartition(".")[0]
+        yield name
+
+
+def _pieces(tensors: dict[Path, Tensor]) -> Iterator[tuple[Piece, Tensor]]:
+    paths = list(tensors)
+    planner = DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+    planner.set_up_planner({str(index): tensors[path] for index, path in enumerate(paths)})
+    for item in planner.create_local_plan().items:
+        found, data = item.tensor_data, planner.resolve_data(item)
+        assert found is not None
+        assert isinstance(data, Tensor)
+        box = tuple(found.chunk.offsets), tuple(found.chunk.sizes)
+        yield Piece(paths[int(item.index.fqn)], data.dtype, tuple(found.size), *box), data
+
+
+class Shares:
+    """What the offers add up to. It is the same on every rank."""
+
+    def __init__(self, offers: list[Offer]) -> None:
+        self.aliases = {alias: first for offer in offers for alias, first in offer.aliases.items()}
+        self._objects = {path: value for offer in reversed(offers) for path, value in offer.objects.items()}
+        holders: dict[Piece, list[int]] = defaultdict(list)
+        kinds: dict[Path, tuple] = {}
+        for rank, offer in enumerate(offers):
+            for piece in offer.pieces:
+                if piece.path not in offers[0].kept and piece.path not in self.aliases:
+                    kind = (piece.dtype, piece.shape)
+                    # State that differs from rank to rank, such as a list of predictions, is the first rank's.
+                    if kinds.setdefault(piece.path, kind) == kind:
+                        holders[piece].append(rank)
+        self._paths = [*kinds, *self.aliases]
+        found = offers[0].kept.union(self._paths, self._objects)
+        if lost := [path for offer in offers for path in offer.absent if path not in found]:
+            raise PipeError(
+                f"No rank has the data of `{show(lost[0])}`. If a hook computes it from the weights of several "
+                "stages, leave it out of the checkpoint and compute it from an exported one."
+            )
+        self.pieces: list[list[Piece]] = [[] for _ in offers]
+        loads = [0] * len(offers)
+        for piece, ranks in sorted(holders.items(), key=lambda item: len(item[1])):
+            is_spread = piece.nbytes >= _WORTH_SPREADING and piece.path[0] in _SHARDED
+            writer = min(ranks, key=loads.__getitem__) if is_spread else ranks[0]
+            self.pieces[writer].append(piece)
+            loads[writer] += piece.nbytes
+
+    def remainder(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """Rank 0's checkpoint with the objects of all ranks, and None for each tensor that is in a shard."""
+        return replaced(replaced(checkpoint, self._objects), dict.fromkeys(self._paths))

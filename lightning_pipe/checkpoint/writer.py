@@ -1,0 +1,159 @@
+"""Writes a sharded checkpoint. The manifest comes last and in one step, so the checkpoint is whole or absent."""
+
+import io
+import secrets
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_pipe.checkpoint.agreement import Gather, agree
+from lightning_pipe.checkpoint.location import Location
+from lightning_pipe.checkpoint.manifest import DATA_FILE, MANIFEST, Chunk, Manifest, Record
+from lightning_pipe.checkpoint.reader import BLOCK, bytes_of
+from lightning_pipe.checkpoint.shares import Offer, Piece, Shares, make_offer
+from lightning_pipe.checkpoint.tree import Path
+from lightning_pipe.errors import PipeError
+
+
+class Save:
+    """One rank's part of one checkpoint. Building it and `write` are both collective.
+
+    With `snapshot` it copies the state, which may then change. With `merge`, the shards are temporary, and rank 0
+    passes their folder to that function.
+    """
+
+    def __init__(
+        self,
+        checkpoint: dict[str, Any],
+        target: Location,
+        summary: dict[str, Any],
+        rank: int,
+        gather: Gather,
+        *,
+        snapshot: bool = False,
+        merge: Callable[[Location], None] | None = None,
+    ) -> None:
+        self._target, self._summary, self._rank, self._merge = target, summary, rank, merge
+        self._what = f"save {target}"
+        self._data: dict[Piece, Tensor] = {}
+        self._objects = b""
+        offers = agree(gather, self._what, lambda: self._offer(checkpoint))
+        # Each save has file names of its own, so overwriting leaves the old files alone until the new are whole.
+        self._token = agree(gather, self._what, lambda: self._take_share(checkpoint, offers, snapshot))[0]
+
+    def _offer(self, checkpoint: dict[str, Any]) -> Offer:
+        offer, self._data = make_offer(checkpoint, self._rank)
+        return offer
+
+    def _take_share(self, checkpoint: dict[str, Any], offers: list[Offer], snapshot: bool) -> str:
+        self._shares = Shares(offers)
+        self._data = {piece: self._data[piece] for piece in self._shares.pieces[self._rank]}
+        if snapshot:
+            self._data = {piece: tensor.to("cpu", copy=True) for piece, tensor in self._data.items()}
+        if self._rank == 0:
+            torch.save(self._shares.remainder(checkpoint), buffer := io.BytesIO())
+            self._objects = buffer.getvalue()
+        return secrets.token_hex(4)
+
+    def write(self, gather: Gather) -> None:
+        is_first = self._rank == 0
+        is_draft = agree(gather, self._what, lambda: is_first and self._open())[0]
+        folder = self._target.hidden("partial") if is_draft else self._target
+        try:
+            checksums = agree(gather, self._what, lambda: self._write_files(folder))
+        except PipeError:
+            self._discard(folder)
+            raise
+        finally:
+            self._data.clear()
+        agree(gather, self._what, lambda: self._commit(folder, checksums) if is_first else None)
+
+    def _open(self) -> bool:
+        """Make the folder, and say whether it is a hidden one. Object stores cannot rename, so they get none."""
+        target = self._target
+        in_place = not target.is_link() and (target.is_folder() or not (target.is_local or target.exists()))
+        is_draft = self._merge is not None or not in_place
+        target.hidden("partial").delete()
+        (target.hidden("partial") if is_draft else target).make_folder()
+        return is_draft
+
+    def _shard(self, rank: int) -> str:
+        return f"shard-{rank:05d}-{self._token}.bin"
+
+    @property
+    def _objects_file(self) -> str:
+        return f"objects-{self._token}.pt"
+
+    def _write_files(self, folder: Location) -> list[int]:
+        if folder.is_local and not folder.is_folder():
+            raise PipeError(f"This rank cannot see {folder}. Save to a file system that all nodes share.")
+        checksums = []
+        with (folder / self._shard(self._rank)).writing() as file:
+            for tensor in self._data.values():
+                data, checksum = bytes_of(tensor.cpu().resolve_conj().resolve_neg().contiguous()), 0
+                for start in range(0, len(data), BLOCK):
+                    checksum = zlib.crc32(data[start : start + BLOCK], checksum)
+                    file.write(data[start : start + BLOCK])
+                checksums.append(checksum)
+        if self._rank == 0:
+            with (folder / self._objects_file).writing() as file:
+                file.write(self._objects)
+        return checksums
+
+    def _discard(self, folder: Location) -> None:
+        """Give the space back after a failure. The first error is the one to report."""
+        with suppress(Exception):
+            (folder / self._shard(self._rank)).delete()
+        if self._rank == 0:
+            with suppress(Exception):
+                (folder / self._objects_file if folder == self._target else folder).delete()
+
+    def _manifest(self, checksums: list[list[int]]) -> Manifest:
+        files = {self._objects_file: len(self._objects)}
+        records: dict[Path, Record] = {}
+        for rank, pieces in enumerate(self._shares.pieces):
+            start = 0
+            for piece, checksum in zip(pieces, checksums[rank], strict=True):
+                record = records.setdefault(piece.path, Record([piece.path], piece.dtype, piece.shape, []))
+                if piece.nbytes:
+                    record.chunks.append(Chunk(piece.offsets, piece.sizes, self._shard(rank), start, checksum))
+                start += piece.nbytes
+            files[self._shard(rank)] = start
+        for alias, first in self._shares.aliases.items():
+            records[first].paths.append(alias)
+        for record in records.values():
+            record.check()
+        return Manifest(self._summary, files, self._objects_file, zlib.crc32(self._objects), list(records.values()))
+
+    def _commit(self, folder: Location, checksums: list[list[int]]) -> None:
+        manifest, sizes = self._manifest(checksums), folder.sizes()
+        for name, size in manifest.files.items():
+            if sizes.get(name) != size:
+                raise PipeError(f"Rank 0 cannot see all of {folder / name}. Save to storage that all nodes share.")
+        folder.sync()
+        with (folder / MANIFEST).replacing() as draft, draft.writing() as file:
+            file.write(manifest.dumps())
+        if self._merge is not None:
+            try:
+                self._merge(folder)
+            finally:
+                folder.delete()
+        elif folder != self._target:
+            folder.move_to(self._target)
+        else:
+            for name in sizes.keys() - manifest.files.keys():
+                if DATA_FILE.fullmatch(name):
+                    (folder / name).delete()
+
+
+def remove(target: Location) -> None:
+    """Delete a checkpoint so that a crash leaves nothing that looks like one."""
+    if target.is_local and target.exists():
+        target.move_to(target := target.hidden("removed"))
+    elif target.is_folder():
+        (target / MANIFEST).delete()
+    target.delete()
