@@ -1,10 +1,15 @@
 """The context in which `trainer.init_module` and `configure_model` build the module."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 from lightning.pytorch.plugins import Precision
 
+from lightning_pipe.partition.deferred import deferring
 
-def building_context(precision: Precision, empty_init: bool | None) -> AbstractContextManager:
-    """On the host, since the whole model need not fit on one device."""
-    return precision.tensor_init_context()
+
+@contextmanager
+def building_context(precision: Precision, empty_init: bool | None) -> Iterator[None]:
+    """Without allocating, unless `empty_init` is False, and then on the host: the model need not fit one device."""
+    with precision.tensor_init_context(), nullcontext() if empty_init is False else deferring():
+        yield

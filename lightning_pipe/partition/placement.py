@@ -1,19 +1,26 @@
 """Puts each weight on the ranks that hold it, and moves it when the plan changes."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
-from lightning_pipe.comm import Group, Topology
+from lightning_pipe.comm import Topology
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.options import Options
+from lightning_pipe.partition import attributes, internals
+from lightning_pipe.partition.deferred import Deferred, allocate, value_of
+from lightning_pipe.partition.matching import listing
 from lightning_pipe.partition.plan import declared_pieces, make_plan
+from lightning_pipe.partition.pretrained import Pretrained
 from lightning_pipe.partition.remote import Remote, give_up, take_over
+from lightning_pipe.partition.resetting import reset_meta_tensors
+from lightning_pipe.partition.stock import agreeing, take_stock
+from lightning_pipe.partition.transfer import Transfer, lean_order, outline, outlined_bytes, send, send_state
 from lightning_pipe.partition.units import UnitTree, resolve_split_points
 from lightning_pipe.replay.weights import Weights
 
@@ -23,7 +30,8 @@ Holders = dict[str, frozenset[int]]
 class Placement:
     """Building it splits the module, by the order and size of its parts, since no batch has been seen yet.
 
-    The module may be whole, or split already by any earlier layout. Collective over the world.
+    The module may be whole, deferred, or split already by any earlier layout. Each tensor gets its pretrained value,
+    or else that of the first rank that has it. Collective over the world.
     """
 
     def __init__(self, module: nn.Module, topology: Topology, options: Options) -> None:
@@ -31,7 +39,11 @@ class Placement:
         self.split_points = resolve_split_points(module, options.split_points)
         size = topology.pipeline.size
         everything: dict[str, Tensor] = {**dict(module.named_parameters()), **dict(module.named_buffers())}
-        present = _take_stock(everything, topology.world)
+        present = take_stock(everything, topology.world)
+        pretrained = Pretrained(module, options.pretrained_weights, options.pretrained_prefix, topology.world)
+        if blank := [name for name, ranks in present.items() if not ranks and name not in pretrained.entries]:
+            self._initialize({name: everything[name] for name in blank})
+            present |= {name: list(range(topology.world.size)) for name in blank}
         names = {id(tensor): name for name, tensor in everything.items()}
         tree = UnitTree(module, names).divided(options.expected_stages(size), self.split_points)
         in_units = {name for unit in tree.units.values() for name in unit.weights}
@@ -45,7 +57,7 @@ class Placement:
         }
         self.pinned = frozenset(in_metrics & placed.keys())
         self._buffer_slots = {
-            name: (vars(module.get_submodule(name.rpartition(".")[0]))["_buffers"], name.rpartition(".")[2])
+            name: (internals.tensor_slots(module.get_submodule(name.rpartition(".")[0]))[1], name.rpartition(".")[2])
             for name, tensor in placed.items()
             if not isinstance(tensor, nn.Parameter)
         }
@@ -54,16 +66,33 @@ class Placement:
         if size > 1:
             movable = {name: tensor for name, tensor in placed.items() if name not in self.pinned}
             holders |= self._earlier_holders(movable, present) or self._first_holders(movable, options)
-        self._distribute(everything, holders, present)
+        self._distribute(everything, holders, present, pretrained)
         self.weights = Weights(topology.pipeline.rank, placed, {name: holders[name] for name in placed})
+
+    def _initialize(self, tensors: Mapping[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            if isinstance(tensor, Remote):
+                raise PipeConfigError(
+                    f"`{name}` was given to {tensor.owner}, but no rank has it now. Load a checkpoint."
+                )
+        reset_meta_tensors(self.module, tensors)
+        if self.topology.world.rank == 0:
+            warnings.warn(
+                f"{listing(list(tensors))} were on the meta device, and got their values from `reset_parameters` and "
+                "`_init_weights` alone. To keep what the constructor does too, build under `trainer.init_module()`.",
+                stacklevel=2,
+            )
 
     def _earlier_holders(self, tensors: Mapping[str, Tensor], present: Mapping[str, list[int]]) -> Holders | None:
         """Where the weights are now, if the module is already split in a way that fits this topology."""
         size, replicas = self.topology.pipeline.size, self.topology.replicas.size
         holders = {name: frozenset(rank // replicas for rank in present[name]) for name in tensors}
-        fits = all(len(present[name]) == len(ranks) * replicas for name, ranks in holders.items())
-        is_split = all(any(rank not in ranks for ranks in holders.values()) for rank in range(size))
-        return holders if fits and is_split else None
+        fits = all(ranks and len(present[name]) == len(ranks) * replicas for name, ranks in holders.items())
+        # Ranks with the same share were replicas, or have built the whole module.
+        shares = [frozenset(name for name, ranks in holders.items() if rank in ranks) for rank in range(size)]
+        is_split = len(set(filter(None, shares))) == sum(map(bool, shares)) and len(tensors) not in map(len, shares)
+        is_built = not any(self.topology.world.all_gather_object(Deferred in map(type, tensors.values())))
+        return holders if fits and is_split and is_built else None
 
     def _first_holders(self, tensors: Mapping[str, Tensor], options: Options) -> Holders:
         pieces = declared_pieces(self.tree.units, tensors)
@@ -77,45 +106,48 @@ class Placement:
             raise PipeConfigError(f"{type(self.module).__name__} has no parameters to split. Use one device.")
         return make_plan(pieces, list(tensors), Options(schedule="gpipe"), (), ranks, 1).holders
 
-    def _distribute(self, tensors: Mapping[str, Tensor], holders: Holders, present: Mapping[str, list[int]]) -> None:
-        topology = self.topology
-        pipeline, replicas = topology.pipeline, topology.replicas
+    def _distribute(
+        self, tensors: Mapping[str, Tensor], holders: Holders, present: Mapping[str, list[int]], pretrained: Pretrained
+    ) -> None:
+        world, device, stage = self.topology.world, self.topology.device, self.topology.pipeline.rank
+        unloaded = {name: ranks for name, ranks in present.items() if name not in pretrained.entries}
+        transfers = self._transfers(tensors, holders, unloaded)
+        derived = attributes.derived_attributes(self.module, tensors)
+        to_send = {transfer.name for transfer in transfers if transfer.source == world.rank}
+        for tensor, name in (*derived, *((tensor, name) for name, tensor in tensors.items() if name not in to_send)):
+            self._release(tensor, name, holders[name], ())
+        for name, _, source, receivers, _ in lean_order(transfers):
+            send(tensors[name], world, source, world.rank in receivers, device)
+            self._release(tensors[name], name, holders[name], ())
         for name, tensor in tensors.items():
-            is_mine = pipeline.rank in holders[name]
-            wanted = {stage * replicas.size + replica for stage in holders[name] for replica in range(replicas.size)}
-            if not wanted <= set(present[name]):
-                self._broadcast(tensor, topology.world, present[name][0], keep=is_mine)
-            elif len(holders[name]) > 1:
-                self._broadcast(tensor, pipeline, min(holders[name]), keep=is_mine)
-            if is_mine:
-                self._broadcast(tensor, replicas, 0, keep=True)
+            if stage not in holders[name]:
+                continue
+            if name in pretrained.entries:
+                take_over(tensor, pretrained.read(name, tensor, device))
+            elif tensor.device != device:
+                take_over(tensor, value_of(tensor).to(device))
             else:
-                give_up(tensor, name, self._owner(holders[name]))
-        # Constants that are not buffers, such as a random projection, must agree along the pipeline too.
-        loose = [
-            value
-            for part in self.module.modules()
-            for value in vars(part).values()
-            if type(value) is Tensor and not value.requires_grad and not value.is_meta and not isinstance(part, Metric)
-        ]
-        for own, first in zip(loose, pipeline.broadcast_object(loose if pipeline.rank == 0 else None)):
-            if own.shape == first.shape and own.layout is torch.strided and not torch.equal(own, first.to(own.device)):
-                own.data = first.to(own.device)
+                allocate(tensor)
+        pretrained.finish()
+        attributes.allocate_attributes(self.module)
+        # Once the module has run as a pipeline, only the rank that runs a unit has its attributes up to date.
+        if self.topology.pipeline.size > 1 and all(len(ranks) in (0, world.size) for ranks in present.values()):
+            attributes.share_constants(self.module, self.topology.pipeline)
 
-    def _broadcast(self, tensor: Tensor, group: Group, source: int, keep: bool) -> None:
-        """Bring the tensor to this rank's device, with the data that rank `source` of the group has."""
-        device = self.topology.device
-        has_data = not isinstance(tensor, Remote)
-        if has_data and (keep or group.rank == source):
-            data = tensor.detach().to(device)
-        else:
-            data = torch.empty_like(torch.empty_like(tensor.detach(), device="meta"), device=device)
-        if group.size > 1:
-            # Expanded buffers, such as position ids, cannot be written in place.
-            data = data.contiguous() if 0 in data.stride() else data
-            group.broadcast(data, source)
-        if keep and (not has_data or data.device != tensor.device or data.data_ptr() != tensor.data_ptr()):
-            take_over(tensor, data)
+    def _transfers(
+        self, tensors: Mapping[str, Tensor], holders: Holders, present: Mapping[str, list[int]]
+    ) -> list[Transfer]:
+        """Only to ranks that lack the value, so ranks that were seeded alike exchange nothing."""
+        world, replicas = self.topology.world, self.topology.replicas.size
+        wanted = {
+            name: frozenset(rank for rank in range(world.size) if rank // replicas in holders[name]) for name in present
+        }
+        copies = {name: sorted({ranks[0], *wanted[name].intersection(ranks)}) for name, ranks in present.items()}
+        return [
+            Transfer(name, _size_in_bytes(tensors[name]), min(ranks), wanted[name] - ranks, min(ranks) in wanted[name])
+            for name, ranks in agreeing(tensors, copies, world).items()
+            if wanted[name] - ranks
+        ]
 
     def _owner(self, holders: frozenset[int]) -> str:
         stage = min(holders)
@@ -132,40 +164,47 @@ class Placement:
     def move(self, holders: Holders, optimizers: Sequence[Optimizer]) -> None:
         """Collective over the pipeline. A weight takes its optimizer state along."""
         pipeline, weights = self.topology.pipeline, self.current_weights()
-        holders = holders | {name: weights.holders[name] for name in self.pinned}
+        device, before = self.topology.device, weights.holders
+        after = holders | {name: before[name] for name in self.pinned}
+        transfers = [
+            Transfer(name, _size_in_bytes(tensor), source, after[name] - before[name], source in after[name])
+            for name, tensor in weights.tensors.items()
+            if not after[name] <= before[name]
+            for source in [min(before[name])]
+        ]
+        to_send = {transfer.name for transfer in transfers if transfer.source == pipeline.rank}
+        for tensor, name in attributes.derived_attributes(self.module, weights.tensors):
+            self._release(tensor, name, after[name], ())
         for name, tensor in weights.tensors.items():
-            before, after = weights.holders[name], holders[name]
-            if not after <= before:
-                source, is_new = min(before), pipeline.rank in after - before
-                self._broadcast(tensor, pipeline, source, keep=is_new)
-                states = [optimizer.state.get(tensor) for optimizer in optimizers] if pipeline.rank == source else None
-                for optimizer, state in zip(optimizers, pipeline.broadcast_object(states, source)):
-                    if is_new and state is not None:
-                        optimizer.state[tensor] = state
-            if pipeline.rank not in after:
-                give_up(tensor, name, self._owner(after))
-                for optimizer in optimizers:
-                    optimizer.state.pop(tensor, None)
-        self.weights = Weights(pipeline.rank, weights.tensors, holders)
+            if name not in to_send:
+                self._release(tensor, name, after[name], optimizers)
+        own = {name: outline(_states(weights.tensors[name], optimizers)) for name in to_send}
+        outlines = pipeline.all_gather_object(own) if transfers else []
+        transfers = [
+            each._replace(nbytes=each.nbytes + outlined_bytes(outlines[each.source][each.name])) for each in transfers
+        ]
+        for name, _, source, receivers, _ in lean_order(transfers):
+            tensor, is_new = weights.tensors[name], pipeline.rank in receivers
+            send(tensor, pipeline, source, is_new, device)
+            states = send_state(_states(tensor, optimizers), outlines[source][name], pipeline, source, is_new, device)
+            for optimizer, state in zip(optimizers, states if is_new else ()):
+                if state is not None:
+                    optimizer.state[tensor] = state
+            del states
+            self._release(tensor, name, after[name], optimizers)
+        self.weights = Weights(pipeline.rank, weights.tensors, after)
+
+    def _release(self, tensor: Tensor, name: str, holders: frozenset[int], optimizers: Sequence[Optimizer]) -> None:
+        """Give the tensor up, unless this rank is one of its holders."""
+        if self.topology.pipeline.rank not in holders:
+            give_up(tensor, name, self._owner(holders))
+            for optimizer in optimizers:
+                optimizer.state.pop(tensor, None)
 
 
-def _take_stock(tensors: Mapping[str, Tensor], world: Group) -> dict[str, list[int]]:
-    """Which ranks have the data of each tensor. Also checks that all have built the same model."""
-    for name, tensor in tensors.items():
-        if nn.parameter.is_lazy(tensor):
-            raise PipeConfigError(f"`{name}` is lazy and has no shape yet. Call the module on a batch before training.")
-    own = {name: (tuple(tensor.shape), tensor.dtype, not tensor.is_meta) for name, tensor in tensors.items()}
-    stocks = world.all_gather_object(own)
-    for rank, stock in enumerate(stocks):
-        for name in sorted(stock.keys() | stocks[0].keys()):
-            first, other = (each[name][:2] if name in each else "missing" for each in (stocks[0], stock))
-            if first != other:
-                raise PipeConfigError(
-                    f"The ranks built different models: `{name}` is {first} on rank 0 and {other} on rank {rank}. "
-                    "Every rank must build the whole module in the same way."
-                )
-    present = {name: [rank for rank, stock in enumerate(stocks) if stock[name][2]] for name in tensors}
-    for name, ranks in present.items():
-        if not ranks:
-            raise PipeConfigError(f"`{name}` is on the meta device on every rank. Build the module with real weights.")
-    return present
+def _states(tensor: Tensor, optimizers: Sequence[Optimizer]) -> list[dict | None]:
+    return [optimizer.state.get(tensor) for optimizer in optimizers]
+
+
+def _size_in_bytes(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_pipe.partition.deferred import Deferred, ordinary_class
+from lightning_pipe.partition.internals import PARAMETER_FLAG
 from lightning_pipe.replay import internals
 from lightning_pipe.replay.operations import describe
 from lightning_pipe.replay.structure import Arguments, replace_tensors
@@ -51,6 +53,10 @@ class Remote(Tensor):
                 return subject._derive(operation.name, func, args, kwargs)
             if operation.writes_first_argument and _all_remote(subject):
                 return None if operation.name.endswith(("=", "__setitem__")) else subject
+        if operation.writes_first_argument and isinstance(subject, (list, tuple)) and any(map(_all_remote, subject)):
+            own = [index for index, each in enumerate(subject) if not isinstance(each, Remote)]
+            func(*([each[i] for i in own] if isinstance(each, (list, tuple)) else each for each in args), **kwargs)
+            return subject
         raise RemoteWeightError(
             f"`{remote[0].weight_name}` is held by {remote[0].owner}, so `{operation.name}` cannot read it here. "
             "Outside the step a rank has only its own weights: skip those with `is_meta`, or read them in the step.",
@@ -102,22 +108,36 @@ def _all_remote(target: Any) -> bool:
     return all(isinstance(each, Remote) for each in targets)
 
 
+def meta_like(tensor: Tensor) -> Tensor:
+    """With the same order of dimensions in memory, but no gaps or overlaps. It reads no data."""
+    if tensor.layout is not torch.strided:
+        return torch.empty_like(tensor.detach(), device="meta")
+    return torch.empty_like(torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"))
+
+
 def give_up(tensor: Tensor, name: str, owner: str) -> None:
     """Turn the tensor into a stand-in, in place, so that optimizers and other references stay valid."""
     if not isinstance(tensor, Remote):
         kind = RemoteParameter if isinstance(tensor, nn.Parameter) else Remote
-        tensor.__dict__["local_class"] = type(tensor)
-        empty = torch.empty_like(tensor.detach(), device="meta")
+        tensor.__dict__["local_class"] = ordinary_class(tensor)
+        tensor.__dict__.pop(PARAMETER_FLAG, None)
+        empty = meta_like(tensor)
         internals.become(tensor, internals.make_subclass(kind, empty, tensor.requires_grad))
     tensor.__dict__.update(weight_name=name, owner=owner)
 
 
 def take_over(tensor: Tensor, data: Tensor) -> None:
     """Give a stand-in, or any other tensor, this data in place."""
-    kind = type(tensor)
+    kind = ordinary_class(tensor)
     if isinstance(tensor, Remote):
         kind = tensor.__dict__.pop("local_class", nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor)
         del tensor.weight_name, tensor.owner
-    with internals.without_subclass_overrides():
-        internals.become(tensor, internals.make_subclass(kind, data, tensor.requires_grad))
+    tensor.__dict__.pop(PARAMETER_FLAG, None)
+    if isinstance(data, Deferred):
+        if issubclass(kind, nn.Parameter):
+            tensor.__dict__[PARAMETER_FLAG] = True
+        internals.become(tensor, data.detach().requires_grad_(tensor.requires_grad))
+    else:
+        with internals.without_subclass_overrides():
+            internals.become(tensor, internals.make_subclass(kind, data, tensor.requires_grad))
     internals.rearm_gradient_hooks(tensor)

@@ -1,0 +1,135 @@
+"""The record of what a constructor did to memory that was never allocated, and its replay for one tensor."""
+
+import hashlib
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from lightning_pipe.partition import internals
+
+
+@dataclass(eq=False)
+class Memory:
+    """One storage. It starts as zeros, and a write that covers all of it drops the record of earlier ones."""
+
+    nbytes: int
+    last: "Write | None" = None
+    data: UntypedStorage | None = None  # once it is allocated, operations run on it at once
+    is_filled: bool = False
+    was_read_unfilled: bool = False
+    replays: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """A tensor at one moment: a part of some memory, after a certain write."""
+
+    memory: Memory
+    after: "Write | None"
+    dtype: torch.dtype
+    geometry: tuple[int, tuple[int, ...], tuple[int, ...]]  # offset, shape, strides
+
+    def on(self, storage: UntypedStorage) -> Tensor:
+        return torch.empty(0, dtype=self.dtype, device=storage.device).set_(storage, *self.geometry)
+
+    def fingerprint(self) -> str:
+        return f"{self.after and self.after.fingerprint} {self.dtype} {self.geometry}"
+
+
+@dataclass(eq=False, repr=False)
+class Write:
+    """One operation. Its tensor arguments are views, or copies of small real tensors."""
+
+    operator: Any
+    arguments: tuple[tuple, dict[str, Any]]
+    results: dict[int, View]  # the new memory among its outputs, by position
+    draws_from: tuple[torch.Generator, Tensor] | None
+    default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
+    moment: int = field(default_factory=time.perf_counter_ns)
+
+    def __post_init__(self) -> None:
+        given = internals.leaves(self.arguments)
+        self.views = [each for each in given if isinstance(each, View)]
+        parts = (
+            str(self.operator),
+            self.default_dtype,
+            list(self.arguments[1]),
+            self.draws_from and self.draws_from[1],
+        )
+        text = repr([_describe(each) for each in (*parts, *given)])
+        # Equal on two ranks if their replays would be, so that nothing needs to be compared or sent.
+        self.fingerprint = hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+
+    def run(self, live: dict[Memory, UntypedStorage]) -> None:
+        for view in self.views:
+            if view.memory not in live:
+                live[view.memory] = _zeros(view.memory)
+        args, kwargs = internals.map_only(View, lambda view: view.on(live[view.memory]), self.arguments)
+        with self._as_recorded():
+            outputs = internals.leaves(self.operator(*args, **kwargs))
+        for position, view in self.results.items():
+            output = outputs[position]
+            storage = output.untyped_storage()
+            if (output.dtype, geometry_of(output), storage.nbytes()) != (view.dtype, view.geometry, view.memory.nbytes):
+                storage = _zeros(view.memory)  # the meta kernel chose other strides than the real one
+                view.on(storage).copy_(output)
+            live[view.memory] = storage
+
+    @contextmanager
+    def _as_recorded(self) -> Iterator[None]:
+        generator, state = self.draws_from or (torch.default_generator, torch.get_rng_state())
+        outer_dtype, outer_state = torch.get_default_dtype(), generator.get_state()
+        torch.set_default_dtype(self.default_dtype)
+        generator.set_state(state)
+        try:
+            yield
+        finally:
+            torch.set_default_dtype(outer_dtype)
+            generator.set_state(outer_state)
+
+
+def geometry_of(tensor: Tensor) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+    return int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
+
+
+def checksum(tensor: Tensor) -> int:
+    dense = tensor.detach() if tensor.layout is torch.strided else tensor.detach().to_dense()
+    flat = dense.resolve_conj().resolve_neg().cpu().contiguous().as_strided((dense.numel(),), (1,))
+    return zlib.crc32(flat.view(torch.uint8).numpy().data)
+
+
+def _describe(argument: Any) -> Any:
+    if isinstance(argument, View):
+        return argument.fingerprint()
+    if isinstance(argument, Tensor):
+        return argument.dtype, tuple(argument.shape), checksum(argument)
+    return None if isinstance(argument, torch.Generator) else argument
+
+
+def _zeros(memory: Memory) -> UntypedStorage:
+    return torch.zeros(memory.nbytes, dtype=torch.uint8).untyped_storage()
+
+
+def replay(view: View) -> UntypedStorage:
+    """Run only the writes that the view depends on, and free each temporary after its last use."""
+    needed: set[Write] = set()
+    pending = [view.after]
+    while pending:
+        if (write := pending.pop()) is not None and write not in needed:
+            needed.add(write)
+            pending += [each.after for each in write.views]
+    writes = sorted(needed, key=lambda write: write.moment)
+    last_use = {each.memory: write for write in writes for each in (*write.views, *write.results.values())}
+    live: dict[Memory, UntypedStorage] = {}
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        for write in writes:
+            write.run(live)
+            for memory in [each for each in live if last_use[each] is write and each is not view.memory]:
+                del live[memory]
+    return live[view.memory] if view.memory in live else _zeros(view.memory)
