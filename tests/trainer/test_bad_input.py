@@ -1,0 +1,177 @@
+"""What cannot work stops every rank before training, with the remedy."""
+
+import sys
+from datetime import timedelta
+from functools import partial
+from unittest import mock
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.callbacks import StochasticWeightAveraging
+
+from lightning_pipe import PipeConfigError, PipeStrategy
+from tests.trainer.helpers import QUIET, Net, assert_parity, assert_refused, fit, loader, on_pipeline, table
+
+
+class NeverSteps(Net):
+    def on_before_optimizer_step(self, optimizer):
+        raise AssertionError("Training has begun.")
+
+
+def refused(ranks, size, pipe, *saying, model=NeverSteps, **options):
+    assert_refused(ranks, size, pipe, fit, model, saying=saying, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"schedule": "interleave"}, "Did you mean 'interleaved'"),
+        ({"schedule": "zero-buble"}, "Did you mean 'zero_bubble'"),
+        ({"schedule": "fastest"}, "Choose from: auto, gpipe, 1f1b, interleaved, zero_bubble, zbv"),
+        ({"num_microbatches": 0}, "num_microbatches=0.*at least 1"),
+        ({"pipeline_parallel_size": 1.5}, "pipeline_parallel_size=1.5.*whole number"),
+        ({"data_parallel_size": -1}, "data_parallel_size=-1.*at least 1"),
+        ({"chunks_per_rank": True}, "chunks_per_rank=True.*whole number"),
+        ({"split_points": "blocks.3"}, "Give a list of module names"),
+        ({"loss_reduction": "summ"}, "Did you mean 'sum'"),
+        ({"process_group_backend": "glo"}, "Did you mean 'gloo'"),
+        ({"timeout": 30}, "timedelta"),
+        ({"timeout": timedelta(0)}, "positive"),
+    ],
+    ids=str,
+)
+def test_bad_options_are_refused_when_they_are_given(options, message):
+    with pytest.raises(PipeConfigError, match=message):
+        PipeStrategy(**options)
+
+
+@pytest.mark.parametrize(
+    "pipe",
+    [{"pipeline_parallel_size": 3}, {"data_parallel_size": 8}, {"pipeline_parallel_size": 2, "data_parallel_size": 1}],
+    ids=str,
+)
+def test_sizes_that_do_not_fit_the_processes(ranks, pipe):
+    given = [f"{name}={size}" for name, size in pipe.items()]
+    refused(ranks, 4, pipe, *given, "4 processes", "4x1, 2x2, 1x4")
+
+
+def test_fewer_devices_than_torchrun_has_started(ranks, monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "test")
+    refused(ranks, 3, {}, "devices=2", "world size (3)", devices=2)
+
+
+@pytest.mark.parametrize(
+    ("size", "pipe", "stages"), [(4, {}, 4), (2, {"schedule": "interleaved", "chunks_per_rank": 2}, 4)]
+)
+def test_more_stages_than_units(ranks, size, pipe, stages):
+    refused(ranks, size, pipe, f"{stages} stages from 3 units", "fewer pipeline ranks", model=partial(NeverSteps, 2))
+
+
+@pytest.mark.parametrize(
+    ("pipe", "saying"),
+    [
+        ({"split_points": ["block.3"]}, ["block.3", "Did you mean", "blocks.3"]),
+        ({"split_points": ["blocks.2", "blocks.4"]}, ["3 stages", "a multiple of 2"]),
+        ({"split_points": ["blocks.4", "blocks.2", "head"]}, ["`blocks.2` does not run after blocks.4", "order"]),
+        ({"split_points": ["blocks.0"]}, ["a stage would be empty"]),
+        ({"schedule": "1f1b", "chunks_per_rank": 2}, ["needs chunks_per_rank=1", "schedule='interleaved'"]),
+        ({"process_group_backend": "nccl"}, ["needs GPUs", "Use gloo"]),
+    ],
+    ids=["unknown", "count", "order", "first", "chunks", "backend"],
+)
+def test_layouts_that_cannot_work(ranks, pipe, saying):
+    refused(ranks, 2, pipe, *saying)
+
+
+class WithSpare(NeverSteps):
+    def __init__(self):
+        super().__init__()
+        self.spare = torch.nn.Linear(1, 1)
+
+
+def test_a_split_point_that_never_runs(ranks):
+    refused(ranks, 2, {"split_points": ["spare"]}, "never calls", "spare", "blocks.0", model=WithSpare)
+
+
+class Searching(NeverSteps):
+    def configure_optimizers(self):
+        return torch.optim.LBFGS(self.parameters())
+
+
+class Manual(NeverSteps):
+    automatic_optimization = False
+
+
+class Iterating(NeverSteps):
+    def training_step(self, dataloader_iter):
+        return self.loss(next(dataloader_iter)[0])
+
+
+class Foreign(NeverSteps):
+    def configure_optimizers(self):
+        return torch.optim.SGD([*self.parameters(), torch.ones(5, requires_grad=True)], lr=0.1)
+
+
+@pytest.mark.parametrize(
+    ("model", "saying"),
+    [
+        (Searching, ["LBFGS", "SGD or AdamW"]),
+        (Manual, ["automatic_optimization=False", "Return the loss from training_step"]),
+        (Iterating, ["dataloader_iter", "Take `batch`"]),
+        (Foreign, ["shape (5,)", "nn.Parameter"]),
+    ],
+    ids=["lbfgs", "manual", "dataloader_iter", "foreign_tensor"],
+)
+def test_modules_that_cannot_train(ranks, model, saying):
+    refused(ranks, 2, {}, "PipeConfigError", *saying, model=model)
+
+
+def evaluate_manual(new_trainer):
+    return new_trainer().validate(Manual(), loader(table(8)), verbose=False)
+
+
+def test_a_module_with_manual_optimization_can_still_be_evaluated(ranks):
+    assert_parity(ranks, 2, {}, evaluate_manual)
+
+
+def test_trainer_settings_that_cannot_work(ranks):
+    refused(ranks, 2, {}, "StochasticWeightAveraging", "Remove it", callbacks=StochasticWeightAveraging(0.1))
+    refused(ranks, 2, {}, "sync_batchnorm", "GroupNorm", sync_batchnorm=True)
+
+
+@pytest.mark.parametrize("script", [None, "<stdin>"], ids=["notebook", "piped"])
+def test_ranks_cannot_be_started_without_a_script(monkeypatch, script):
+    monkeypatch.delenv("LOCAL_RANK", raising=False)
+    monkeypatch.setitem(sys.modules, "__main__", mock.Mock(__file__=script))
+    with pytest.raises(PipeConfigError, match=r"2 processes.*notebook.*Put the code in a file"):
+        L.Trainer(strategy="pipe", devices=2, **QUIET)
+
+
+def read_weights(new_trainer):
+    module, messages = Net(), {}
+    new_trainer().fit(module, loader(table(4)))
+    for name in ("blocks.0.linear.weight", "head.bias"):
+        try:
+            module.get_parameter(name).norm().item()
+        except RuntimeError as error:
+            messages[name] = str(error)
+    return messages
+
+
+def test_reading_the_weight_of_another_stage_names_it_and_its_owner(ranks):
+    pipe = {"data_parallel_size": 2, "schedule": "1f1b"}
+    for rank, messages in enumerate(on_pipeline(ranks, 4, pipe, read_weights)):
+        ((name, message),) = messages.items()
+        assert name == ("head.bias" if rank < 2 else "blocks.0.linear.weight")
+        assert f"`{name}` is held by rank {(rank + 2) % 4}" in message
+        assert "is_meta" in message
+
+
+class Sampling(Net):
+    def on_train_epoch_end(self):
+        self(table(1)[0][0])
+
+
+def test_a_forward_outside_the_step_names_a_weight_and_the_way_out(ranks):
+    refused(ranks, 2, {}, "is held by rank", "in the step", model=Sampling)

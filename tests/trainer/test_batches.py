@@ -1,0 +1,249 @@
+"""Batches of any size, length and structure are split rightly, or refused with the name of the field."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.data import DataLoader, TensorDataset
+
+from tests.trainer.helpers import (
+    CLASSES,
+    WIDTH,
+    Net,
+    TiedNet,
+    assert_parity,
+    assert_refused,
+    fit,
+    loader,
+    on_pipeline,
+    outcome,
+    table,
+    text,
+)
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zbv"])
+def test_lengths_change_from_step_to_step(ranks, schedule):
+    assert_parity(ranks, 2, {"schedule": schedule}, fit, TiedNet, text(8, 13, 5, 13))
+
+
+class Trimming(TiedNet):
+    """Drops the columns that are padding in all its rows, so each microbatch has a length of its own."""
+
+    def microbatch_weight(self, microbatch):
+        return (microbatch[1] != -100).sum()
+
+    def loss(self, batch):
+        length = int((batch[1] != -100).sum(1).max())
+        return super().loss([field[:, :length] for field in batch])
+
+
+@pytest.mark.parametrize("schedule", ["interleaved", "zero_bubble"])
+def test_lengths_change_inside_a_step(ranks, schedule):
+    lengths = torch.tensor([8, 13, 5, 13])[:, None]
+    batches = [
+        (ids, labels.masked_fill(torch.arange(13) >= lengths.roll(step, 0), -100))
+        for step, (ids, labels) in enumerate(text(13, 13, 13, rows=4))
+    ]
+    assert_parity(ranks, 3, {"schedule": schedule, "num_microbatches": 4}, fit, Trimming, batches)
+
+
+def fit_samples(new_trainer, samples):
+    module, trainer, data = Net(), new_trainer(), DataLoader(TensorDataset(*table(samples)[0]), batch_size=8)
+    trainer.fit(module, data, data)
+    return outcome(trainer, module), torch.cat(trainer.predict(module, data))
+
+
+@pytest.mark.parametrize(("samples", "schedule"), [(23, "gpipe"), (25, "zbv")])
+def test_every_sample_counts_once(ranks, samples, schedule):
+    _, predictions = assert_parity(ranks, 2, {"num_microbatches": 3, "schedule": schedule}, fit_samples, samples)[0]
+    assert len(predictions) == samples
+
+
+class Pair(NamedTuple):
+    x: torch.Tensor
+    y: torch.Tensor
+
+
+@dataclass
+class Sample:
+    x: torch.Tensor
+    y: torch.Tensor
+    names: list[str]
+
+
+def encoding(x, y):
+    from transformers import BatchEncoding
+
+    return BatchEncoding({"x": x, "y": y})
+
+
+def detections(x, y):
+    """A list of rows, each with its own number of boxes."""
+    return [{"x": row, "y": label, "boxes": torch.ones(index % 3, 4)} for index, (row, label) in enumerate(zip(x, y))]
+
+
+def from_rows(batch):
+    assert all(row["boxes"].shape[1] == 4 for row in batch)
+    return torch.stack([row["x"] for row in batch]), torch.stack([row["y"] for row in batch])
+
+
+def from_sample(batch):
+    assert batch.names == [f"class {label}" for label in batch.y.tolist()]
+    return batch.x, batch.y
+
+
+KINDS = {
+    "list": (lambda x, y: [x, y], lambda batch: batch),
+    "rows": (detections, from_rows),
+    "namedtuple": (Pair, lambda batch: (batch.x, batch.y)),
+    "dataclass": (lambda x, y: Sample(x, y, [f"class {label}" for label in y.tolist()]), from_sample),
+    "batch_encoding": (encoding, lambda batch: (batch.x, batch["y"])),
+}
+
+
+class Unpacking(Net):
+    def __init__(self, unpack):
+        super().__init__(4)
+        self.unpack, self.rows = unpack, []
+
+    def training_step(self, batch, batch_idx):
+        x, y = self.unpack(batch)
+        self.rows.append(len(y))
+        loss = self.loss((x, y))
+        self.log("loss", loss, on_epoch=True, batch_size=len(y))
+        return loss
+
+
+def fit_kind(new_trainer, kind):
+    pack, unpack = KINDS[kind]
+    module, trainer = Unpacking(unpack), new_trainer()
+    trainer.fit(module, loader([pack(*batch) for batch in table(9, 7)]))
+    assert module.rows == ([9, 7] if trainer.world_size == 1 else [3, 3, 3, 3, 2, 2])
+    return outcome(trainer, module)
+
+
+@pytest.mark.parametrize("kind", [pytest.param(kind, marks=[pytest.mark.slow] * ("_" in kind)) for kind in KINDS])
+def test_kinds_of_batch(ranks, kind):
+    if kind == "batch_encoding":
+        pytest.importorskip("transformers")
+    assert_parity(ranks, 2, {"num_microbatches": 3}, fit_kind, kind)
+
+
+class TwoSources(Net):
+    def __init__(self):
+        super().__init__(4)
+        self.rows = []
+
+    def loss(self, batch):
+        self.rows.append([len(part[0]) for part in batch.values()])
+        joined = self(torch.cat([part[0] for part in batch.values()])).split(self.rows[-1])
+        return sum(F.cross_entropy(logits, part[1]) for logits, part in zip(joined, batch.values()))
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch)
+
+
+def fit_two_loaders(new_trainer):
+    module, trainer = TwoSources(), new_trainer()
+    sizes = {"large": 8, "small": 4}
+    trainer.fit(module, {name: DataLoader(TensorDataset(*table(2 * n, seed=n)[0]), n) for name, n in sizes.items()})
+    assert module.rows == ([[8, 4]] * 2 if trainer.world_size == 1 else [[2, 1]] * 8)
+    return outcome(trainer, module)
+
+
+def test_a_dict_of_several_loaders(ranks):
+    assert_parity(ranks, 2, {"num_microbatches": 4, "schedule": "1f1b"}, fit_two_loaders)
+
+
+class Packed(Net):
+    """Its batch has the tokens of all rows in one tensor, as graph and packed-sequence loaders give them."""
+
+    def loss(self, batch):
+        logits = self(batch["tokens"])
+        pooled = torch.zeros(len(batch["y"]), CLASSES).index_add(0, batch["row"], logits)
+        return F.cross_entropy(pooled, batch["y"])
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        self.log("loss", loss, on_epoch=True, batch_size=len(batch["y"]))
+        return loss
+
+
+class PackedWithHook(Packed):
+    def split_batch(self, batch, count):
+        size, parts = math.ceil(len(batch["y"]) / count), []
+        for index, labels in enumerate(batch["y"].split(size)):
+            own = batch["row"] // size == index
+            parts.append({"tokens": batch["tokens"][own], "row": batch["row"][own] - index * size, "y": labels})
+        return parts
+
+
+def fit_packed(new_trainer, model):
+    module, trainer, batches = model(), new_trainer(), []
+    for _, labels in table(7, 5):
+        row = torch.arange(len(labels)).repeat_interleave(torch.arange(len(labels)) % 3 + 1)
+        batches.append({"tokens": torch.randn(len(row), WIDTH), "row": row, "y": labels})
+    trainer.fit(module, loader(batches))
+    return outcome(trainer, module)
+
+
+def test_a_batch_that_does_not_split_by_rows_is_refused(ranks):
+    assert_refused(ranks, 2, {}, fit_packed, Packed, saying=["cannot be split", "batch['tokens']", "split_batch"])
+
+
+class TimeFirst(Net):
+    def loss(self, batch):
+        return F.cross_entropy(self(batch[0]).mean(0), batch[1])
+
+
+def fit_time_first(new_trainer):
+    new_trainer().fit(TimeFirst(), loader([(torch.randn(6, 4, WIDTH), torch.randint(CLASSES, (4,)))]))
+
+
+def test_a_tensor_whose_first_dimension_is_time_is_refused(ranks):
+    assert_refused(ranks, 2, {}, fit_time_first, saying=["cannot be split", "batch[0]", "split_batch"])
+
+
+def test_split_batch_cuts_a_packed_batch(ranks):
+    assert_parity(ranks, 3, {"num_microbatches": 3}, fit_packed, PackedWithHook)
+
+
+class Normalized(Net):
+    def __init__(self):
+        super().__init__()
+        self.blocks.insert(5, torch.nn.BatchNorm1d(WIDTH))
+
+
+def batch_norm_warnings(new_trainer):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fit(new_trainer, Normalized, max_epochs=2)
+    return [str(each.message) for each in caught if "Batch norm" in str(each.message)]
+
+
+def test_batch_norm_warns_once_that_it_sees_microbatches(ranks):
+    (message,), elsewhere = on_pipeline(ranks, 2, {"num_microbatches": 2}, batch_norm_warnings)
+    assert "`blocks.5`" in message
+    assert not elsewhere
+
+
+class SplitsBadly(Net):
+    def split_batch(self, batch, count):
+        return [batch] * (count + 1)
+
+
+class WeighsBadly(Net):
+    def microbatch_weight(self, microbatch):
+        return -1
+
+
+@pytest.mark.parametrize(
+    ("model", "saying"), [(SplitsBadly, ["split_batch", "1 to 2 batches"]), (WeighsBadly, ["microbatch_weight", "-1"])]
+)
+def test_hooks_that_return_nonsense_are_refused(ranks, model, saying):
+    assert_refused(ranks, 2, {"num_microbatches": 2}, fit, model, saying=saying)
