@@ -242,6 +242,7 @@ class Checkpoints:
         if self._is_training or trainer.state.fn != TrainerFn.FITTING:
             return
         resume.reopen_loaders(trainer)
+        resume.skip_finished_epoch(trainer, checkpoint)
         if "seed" in (entry := checkpoint.get(resume.KEY, {})):
             self._steps.seed, self._resumed = entry["seed"], entry
             resume.restore_generators(entry, self._topology)

@@ -1,5 +1,6 @@
 """What an exact resume needs beyond Lightning's own checkpoint: seeds, generators and each replica's loaders."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -74,6 +75,21 @@ def restore_generators(entry: dict[str, Any], topology: Topology) -> None:
 def reopen_loaders(trainer: Trainer) -> None:
     """`estimated_stepping_batches` or an earlier fit may have opened them, and Lightning would drop their state."""
     trainer.fit_loop._combined_loader = None
+
+
+def skip_finished_epoch(trainer: Trainer, checkpoint: Mapping[str, Any]) -> None:
+    """With `max_steps`, Lightning goes back into an epoch that has ended, and takes one batch too many from it.
+
+    A stateful loader knows that it has no more, and gets its state only if the loop is restarting.
+    """
+    loop = trainer.fit_loop
+    epochs: Any = loop.epoch_progress.current
+    if (
+        loop.epoch_loop.batch_progress.is_last_batch
+        and epochs.ready == epochs.processed
+        and not _loader_states(checkpoint)
+    ):
+        loop._restarting = loop.epoch_loop.restarting = False
 
 
 def is_mid_epoch(trainer: Trainer) -> bool:
