@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import _SingleLevelFunction
+from torch.utils import _foreach_utils
 
 from lightning_pipe.patching import replaced
 
@@ -59,6 +60,11 @@ def calls_replaced(calls: Mapping[torch.nn.Module, Callable[..., Any]]) -> Itera
 def compiled_original(module: torch.nn.Module) -> torch.nn.Module | None:
     """The module inside a `torch.compile` wrapper."""
     return module._modules.get("_orig_mod")
+
+
+def treat_as_plain_in_foreach(kind: type) -> None:
+    """torch picks its foreach kernels by exact class, and all ranks must pick the same."""
+    _foreach_utils._foreach_supported_types.append(kind)
 
 
 def top_saved_tensor_hooks() -> SavedTensorHooks | None:

@@ -33,6 +33,9 @@ class Placeholder(Tensor):
         return f"Placeholder(shape={tuple(self.shape)}, dtype={self.dtype})"
 
 
+internals.treat_as_plain_in_foreach(Placeholder)
+
+
 def spec_of(tensor: Tensor) -> Spec:
     return tuple(tensor.shape), tensor.dtype, tensor.is_cpu, tensor.requires_grad
 
