@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from lightning_pipe.errors import PipeError
 from lightning_pipe.partition import internals
 from lightning_pipe.partition.draws import skip_fill
-from lightning_pipe.partition.record import Memory, View, Write, checksum, geometry_of, replay
+from lightning_pipe.partition.record import Extent, Memory, View, Write, checksum, geometry_of, replay
 from lightning_pipe.replay.internals import become, make_subclass, rearm_gradient_hooks, without_subclass_overrides
 from lightning_pipe.replay.operations import describe
 
@@ -57,6 +57,8 @@ class Deferred(Tensor):
             with internals.without_modes():
                 real = make_subclass(ordinary_class(args[0]), value_of(args[0]), args[0].requires_grad)
                 return repr(real) if name == "__repr__" else func(real, *args[1:], **kwargs)
+        if name in ("new", "new_tensor") or (name == "type" and len(args) == 1 and not kwargs):
+            args = (torch.empty(0, dtype=args[0].dtype, device=_CPU), *args[1:])  # they would answer for meta
         if name in _NEEDING_MEMORY:
             args = internals.map_only(Deferred, allocate, args)
         with without_subclass_overrides():
@@ -68,33 +70,35 @@ class _Recording(internals.DispatchMode):
         return _dispatch(func, args, kwargs or {}, is_building=True)
 
 
-class _DataAssignments(TorchFunctionMode):
-    """`real.data = deferred` reaches neither the dispatcher nor the subclass."""
+class _SideDoors(TorchFunctionMode):
+    """`real.data = deferred` and `torch.tensor([deferred])` reach neither the dispatcher nor the subclass."""
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         is_assignment = getattr(func, "__name__", None) == "__set__" and describe(func).name == "data="
         if is_assignment and isinstance(args[1], Deferred) and not isinstance(args[0], Deferred):
             args = (args[0], allocate(args[1].detach()))
+        elif func in (torch.tensor, torch.as_tensor, torch.asarray) and args and isinstance(args[0], (list, tuple)):
+            args = internals.map_only(Deferred, value_of, args)
         return func(*args, **(kwargs or {}))
 
 
 @contextmanager
 def deferring() -> Iterator[None]:
     """Large CPU tensors that are made in this context are deferred."""
-    with _DataAssignments(), _Recording():
+    with internals.subclass_data_through(allocate), _SideDoors(), _Recording():
         yield
 
 
 def blank_like(tensor: Tensor) -> Tensor:
     """A deferred tensor of any size that nothing has been written to."""
     meta = torch.empty(tensor.shape, dtype=tensor.dtype, device=_META)
-    setattr(meta.untyped_storage(), _MEMORY, Memory(meta.untyped_storage().nbytes()))
+    setattr(meta.untyped_storage(), _MEMORY, Memory(Extent(meta.untyped_storage().nbytes())))
     return internals.with_device_query(Deferred, meta)
 
 
 def memory_of(tensor: Tensor) -> Memory:
     with internals.without_modes():
-        return getattr(tensor.untyped_storage(), _MEMORY)
+        return _memory(tensor)
 
 
 def ordinary_class(tensor: Tensor) -> type[Tensor]:
@@ -109,8 +113,8 @@ def value_of(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, Deferred):
         return tensor.detach()
     with internals.without_modes():
-        view = _view(tensor)
-        return view.on(replay(view) if view.memory.data is None else view.memory.data)
+        view, data = _view(tensor), memory_of(tensor).data
+        return view.on(replay(view) if data is None else data)
 
 
 def fingerprint(tensor: Tensor) -> str | int:
@@ -125,7 +129,7 @@ def allocate(tensor: Tensor) -> Tensor:
     """Make a deferred tensor an ordinary one, in place. Its views go on sharing its memory."""
     if isinstance(tensor, Deferred):
         with internals.without_modes():
-            _pin(_view(tensor))
+            _pin(memory_of(tensor), _view(tensor))
             _become_real(tensor, value_of(tensor))
     return tensor
 
@@ -145,14 +149,18 @@ def _deep_copy(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
     return clone
 
 
+def _memory(tensor: Tensor) -> Memory:
+    return getattr(tensor.untyped_storage(), _MEMORY)
+
+
 def _view(tensor: Tensor) -> View:
-    memory = getattr(tensor.untyped_storage(), _MEMORY)
-    return View(memory, memory.last, tensor.dtype, geometry_of(tensor))
+    memory = _memory(tensor)
+    return View(memory.extent, memory.last, tensor.dtype, geometry_of(tensor))
 
 
-def _pin(view: View) -> None:
-    if view.memory.data is None:
-        view.memory.data = replay(view)
+def _pin(memory: Memory, view: View) -> None:
+    if memory.data is None:
+        memory.data = replay(view)
 
 
 def _dispatch(operator: Any, args: tuple, kwargs: dict[str, Any], is_building: bool) -> Any:
@@ -182,6 +190,7 @@ class _Call:
         self.operator, self.arguments, self.name = operator, (args, kwargs), operator.overloadpacket.__name__
         self.real = [each for each in tensors if not isinstance(each, Deferred)]
         self.views = {id(each): _view(each) for each in tensors if isinstance(each, Deferred)}
+        self.memories = {id(each): _memory(each) for each in tensors if isinstance(each, Deferred)}
         self.metas = {
             id(each): self.views[id(each)].on(each.untyped_storage()) for each in tensors if id(each) in self.views
         }
@@ -196,11 +205,13 @@ class _Call:
         """The target, if the operation fills its whole memory and does not read it."""
         if not isinstance(target, Deferred):
             return None
-        memory = self.views[id(target)].memory
+        memory = self.memories[id(target)]
         uses = [each for each in internals.leaves(self.arguments) if isinstance(each, Deferred)]
-        is_alone = sum(self.views[id(each)].memory is memory for each in uses) == 1
+        is_alone = sum(self.memories[id(each)] is memory for each in uses) == 1
         dense_strides = torch.empty_like(self.metas[id(target)]).stride()
-        return target if is_alone and target.nbytes == memory.nbytes and target.stride() == dense_strides else None
+        return (
+            target if is_alone and target.nbytes == memory.extent.nbytes and target.stride() == dense_strides else None
+        )
 
     def on_meta(self) -> Any:
         """The outputs without data, or None if their shapes depend on the data."""
@@ -231,17 +242,17 @@ class _Call:
         return not self.written and not _new_memory(outputs)
 
     def note_reads(self) -> None:
-        for key, view in self.views.items():
+        for key, memory in self.memories.items():
             is_partly_filled = self.name in _FILLS and key == id(self.written[0])
-            view.memory.was_read_unfilled |= not (view.memory.is_filled or key in self.unread or is_partly_filled)
+            memory.was_read_unfilled |= not (memory.is_filled or key in self.unread or is_partly_filled)
         if self.overwritten is not None:
-            self.views[id(self.overwritten)].memory.is_filled = True
+            self.memories[id(self.overwritten)].is_filled = True
 
     def can_wait(self, outputs: Any, small: int) -> bool:
         new = _new_memory(outputs).values()
         return (
             all(isinstance(each, Deferred) and each.shape == self.metas[id(each)].shape for each in self.written)
-            and all(view.memory.data is None for view in self.views.values())
+            and all(memory.data is None for memory in self.memories.values())
             and all(each.numel() < small for each in self.real)
             and not any(each.is_complex() for each in new)
             and (bool(self.written) or any(each.numel() >= SMALL for each in new))
@@ -252,15 +263,15 @@ class _Call:
         new = _new_memory(outputs)
         for meta in new.values():
             storage = meta.untyped_storage()
-            setattr(storage, _MEMORY, Memory(storage.nbytes(), is_filled=self.name not in _EMPTY))
+            setattr(storage, _MEMORY, Memory(Extent(storage.nbytes()), is_filled=self.name not in _EMPTY))
         if self.name not in _EMPTY:
             arguments = internals.map_only(
                 Tensor, lambda each: self.views.get(id(each)) or each.detach().clone(), self.arguments
             )
             results = {position: _view(meta) for position, meta in new.items()}
             write = Write(self.operator, arguments, results, self._pass_draws(outputs))
-            for view in (*results.values(), *(self.views[id(each)] for each in self.written)):
-                view.memory.last = write
+            for tensor in (*new.values(), *self.written):
+                _memory(tensor).last = write
         return self.deferred(outputs)
 
     def _pass_draws(self, outputs: Any) -> tuple[torch.Generator, Tensor] | None:
@@ -290,17 +301,18 @@ class _Call:
     def run_now(self) -> Any:
         written = {id(each) for each in self.written}
         for key, view in self.views.items():
-            view.memory.replays += key not in self.unread
-            if key in written or view.memory.replays > _MOST_REPLAYS:
-                _pin(view if key in written else replace(view, after=view.memory.last))
+            memory = self.memories[key]
+            memory.replays += key not in self.unread
+            if key in written or memory.replays > _MOST_REPLAYS:
+                _pin(memory, view if key in written else replace(view, after=memory.last))
         return self._run_on_values()
 
     def _run_on_values(self) -> Any:
-        storages = {view.memory: view.memory.data for view in self.views.values()}
+        storages = {memory.extent: memory.data for memory in self.memories.values()}
         values = {}
         for key, view in self.views.items():
-            if (storage := storages[view.memory]) is None:
-                storage = storages[view.memory] = replay(view)
+            if (storage := storages[view.extent]) is None:
+                storage = storages[view.extent] = replay(view)
             values[key] = view.on(storage)
         args, kwargs = internals.map_only(Deferred, lambda each: values[id(each)], self.arguments)
         outputs = self.operator(*args, **kwargs)

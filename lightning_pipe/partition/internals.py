@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from torch.utils import _python_dispatch, _pytree
 
 DispatchMode = _python_dispatch.TorchDispatchMode
@@ -26,6 +27,28 @@ SUBMODULE_INITIALIZER = "_init_weights"
 def without_modes() -> Iterator[None]:
     with torch._C.DisableTorchFunction(), _python_dispatch._disable_current_modes():
         yield
+
+
+@contextmanager
+def subclass_data_through(convert: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Convert the data that any other subclass of Tensor or Parameter is made from. No mode sees those calls."""
+    make, new, was_set = Tensor._make_subclass, vars(Parameter)["__new__"], vars(Tensor).get("_make_subclass")
+
+    def make_subclass(cls: Any, data: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return make(cls, convert(data), *args, **kwargs)
+
+    def new_parameter(cls: Any, data: Any = None, *args: Any, **kwargs: Any) -> Tensor:
+        return new(cls, data if cls is Parameter else convert(data), *args, **kwargs)
+
+    type.__setattr__(Tensor, "_make_subclass", staticmethod(make_subclass))
+    type.__setattr__(Parameter, "__new__", staticmethod(new_parameter))
+    try:
+        yield
+    finally:
+        type.__setattr__(Parameter, "__new__", new)
+        type.__delattr__(Tensor, "_make_subclass")
+        if was_set is not None:
+            type.__setattr__(Tensor, "_make_subclass", was_set)
 
 
 def with_device_query(kind: type[Tensor], meta: Tensor) -> Tensor:

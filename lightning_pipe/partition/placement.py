@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
@@ -56,11 +57,7 @@ class Placement:
             if isinstance(tensor, nn.Parameter) or (name in in_units and name not in in_metrics)
         }
         self.pinned = frozenset(in_metrics & placed.keys())
-        self._buffer_slots = {
-            name: (internals.tensor_slots(module.get_submodule(name.rpartition(".")[0]))[1], name.rpartition(".")[2])
-            for name, tensor in placed.items()
-            if not isinstance(tensor, nn.Parameter)
-        }
+        self._buffer_slots, self._script_slots = _buffer_slots(module, placed), _script_slots(module)
         self.tree = UnitTree(module, {id(tensor): name for name, tensor in placed.items()}, list(tree.opened))
         holders = dict.fromkeys(everything, frozenset(range(size)))
         if size > 1:
@@ -128,6 +125,7 @@ class Placement:
                 take_over(tensor, value_of(tensor).to(device))
             else:
                 allocate(tensor)
+        self._rebind_scripts()
         pretrained.finish()
         attributes.allocate_attributes(self.module)
         # Once the module has run as a pipeline, only the rank that runs a unit has its attributes up to date.
@@ -192,7 +190,13 @@ class Placement:
                     optimizer.state[tensor] = state
             del states
             self._release(tensor, name, after[name], optimizers)
+        self._rebind_scripts()
         self.weights = Weights(pipeline.rank, weights.tensors, after)
+
+    def _rebind_scripts(self) -> None:
+        """A script module refers to what was inside each tensor, and so misses a change in place."""
+        for holder, key, tensor in self._script_slots:
+            holder[key] = tensor
 
     def _release(self, tensor: Tensor, name: str, holders: frozenset[int], optimizers: Sequence[Optimizer]) -> None:
         """Give the tensor up, unless this rank is one of its holders."""
@@ -200,6 +204,22 @@ class Placement:
             give_up(tensor, name, self._owner(holders))
             for optimizer in optimizers:
                 optimizer.state.pop(tensor, None)
+
+
+def _buffer_slots(module: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, tuple[dict[str, Tensor], str]]:
+    """Where modules keep the buffers that they may replace."""
+    slots = {}
+    for name, tensor in tensors.items():
+        path, _, key = name.rpartition(".")
+        if not isinstance(tensor, nn.Parameter) and not isinstance(part := module.get_submodule(path), ScriptModule):
+            slots[name] = internals.tensor_slots(part)[1], key
+    return slots
+
+
+def _script_slots(module: nn.Module) -> list[tuple[dict[str, Tensor], str, Tensor]]:
+    scripts = [part for part in module.modules() if isinstance(part, ScriptModule)]
+    holders = [holder for part in scripts for holder in internals.tensor_slots(part)]
+    return [(holder, key, tensor) for holder in holders for key, tensor in holder.items() if tensor is not None]
 
 
 def _states(tensor: Tensor, optimizers: Sequence[Optimizer]) -> list[dict | None]:

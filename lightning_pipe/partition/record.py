@@ -14,11 +14,18 @@ from torch import Tensor, UntypedStorage
 from lightning_pipe.partition import internals
 
 
+@dataclass(frozen=True, eq=False)
+class Extent:
+    """What the record knows of a storage. A reference to its `Memory` would keep data alive that was given up."""
+
+    nbytes: int
+
+
 @dataclass(eq=False)
 class Memory:
     """One storage. It starts as zeros, and a write that covers all of it drops the record of earlier ones."""
 
-    nbytes: int
+    extent: Extent
     last: "Write | None" = None
     data: UntypedStorage | None = None  # once it is allocated, operations run on it at once
     is_filled: bool = False
@@ -30,7 +37,7 @@ class Memory:
 class View:
     """A tensor at one moment: a part of some memory, after a certain write."""
 
-    memory: Memory
+    extent: Extent
     after: "Write | None"
     dtype: torch.dtype
     geometry: tuple[int, tuple[int, ...], tuple[int, ...]]  # offset, shape, strides
@@ -66,20 +73,20 @@ class Write:
         # Equal on two ranks if their replays would be, so that nothing needs to be compared or sent.
         self.fingerprint = hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
 
-    def run(self, live: dict[Memory, UntypedStorage]) -> None:
+    def run(self, live: dict[Extent, UntypedStorage]) -> None:
         for view in self.views:
-            if view.memory not in live:
-                live[view.memory] = _zeros(view.memory)
-        args, kwargs = internals.map_only(View, lambda view: view.on(live[view.memory]), self.arguments)
+            if view.extent not in live:
+                live[view.extent] = _zeros(view.extent)
+        args, kwargs = internals.map_only(View, lambda view: view.on(live[view.extent]), self.arguments)
         with self._as_recorded():
             outputs = internals.leaves(self.operator(*args, **kwargs))
         for position, view in self.results.items():
             output = outputs[position]
             storage = output.untyped_storage()
-            if (output.dtype, geometry_of(output), storage.nbytes()) != (view.dtype, view.geometry, view.memory.nbytes):
-                storage = _zeros(view.memory)  # the meta kernel chose other strides than the real one
+            if (output.dtype, geometry_of(output), storage.nbytes()) != (view.dtype, view.geometry, view.extent.nbytes):
+                storage = _zeros(view.extent)  # the meta kernel chose other strides than the real one
                 view.on(storage).copy_(output)
-            live[view.memory] = storage
+            live[view.extent] = storage
 
     @contextmanager
     def _as_recorded(self) -> Iterator[None]:
@@ -112,8 +119,8 @@ def _describe(argument: Any) -> Any:
     return None if isinstance(argument, torch.Generator) else argument
 
 
-def _zeros(memory: Memory) -> UntypedStorage:
-    return torch.zeros(memory.nbytes, dtype=torch.uint8).untyped_storage()
+def _zeros(extent: Extent) -> UntypedStorage:
+    return torch.zeros(extent.nbytes, dtype=torch.uint8).untyped_storage()
 
 
 def replay(view: View) -> UntypedStorage:
@@ -125,11 +132,11 @@ def replay(view: View) -> UntypedStorage:
             needed.add(write)
             pending += [each.after for each in write.views]
     writes = sorted(needed, key=lambda write: write.moment)
-    last_use = {each.memory: write for write in writes for each in (*write.views, *write.results.values())}
-    live: dict[Memory, UntypedStorage] = {}
+    last_use = {each.extent: write for write in writes for each in (*write.views, *write.results.values())}
+    live: dict[Extent, UntypedStorage] = {}
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         for write in writes:
             write.run(live)
-            for memory in [each for each in live if last_use[each] is write and each is not view.memory]:
-                del live[memory]
-    return live[view.memory] if view.memory in live else _zeros(view.memory)
+            for extent in [each for each in live if last_use[each] is write and each is not view.extent]:
+                del live[extent]
+    return live[view.extent] if view.extent in live else _zeros(view.extent)

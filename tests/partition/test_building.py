@@ -1,6 +1,7 @@
 """A deferred build gives what an ordinary one gives, and allocates only what a rank keeps."""
 
 import copy
+import gc
 import io
 import math
 import weakref
@@ -57,8 +58,21 @@ def peak_bytes(action):
     # Replay hides from dispatch modes, and must not hide from this one.
     visible = mock.patch.object(internals, "without_modes", torch._C.DisableTorchFunction)
     with visible, mock.patch.object(transfer, "PART_BYTES", 32768), Allocations() as allocations:
-        action()
+        gc.disable()  # what only a collection frees may stay for long
+        try:
+            action()
+        finally:
+            gc.enable()
     return allocations.peak
+
+
+class Tagged(nn.Parameter):
+    pass
+
+
+class Handmade(nn.Parameter):
+    def __new__(cls, data):
+        return torch.Tensor._make_subclass(cls, data, True)
 
 
 class Habits(nn.Module):
@@ -88,6 +102,9 @@ class Habits(nn.Module):
         self.embedding, self.head = nn.Embedding(64, WIDTH, padding_idx=3), nn.Linear(WIDTH, 64)
         self.head.weight = self.embedding.weight
         self.own_stream = nn.Parameter(torch.randn(40, 40, generator=torch.Generator().manual_seed(5)))
+        self.tagged, self.handmade = Tagged(torch.randn(40, 40)), Handmade(torch.randn(40, 40))
+        self.legacy = nn.Parameter(first.weight.new(40, 40).normal_() + first.weight.new_tensor([2.0]))
+        self.picked = nn.Parameter(torch.tensor([first.weight[0, 0].detach(), second.weight[1, 1].detach()]))
         self.lstm, self.half_precision = nn.LSTM(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH).bfloat16()
         self.normed = nn.utils.parametrizations.weight_norm(nn.Linear(WIDTH, WIDTH))
         self.spectral = nn.utils.parametrizations.spectral_norm(nn.Linear(WIDTH, WIDTH))

@@ -158,7 +158,7 @@ def test_ranks_that_trade_all_their_weights_stay_within_their_share(ranks):
     for rank, (share, peak, larger_share) in enumerate(ranks.run(4, reverse_stages)):
         names = list(expected)[16 * (3 - rank) :][:16]
         assert_same(share, {name: expected[name] for name in names})
-        assert larger_share <= peak <= larger_share + 1.5 * block_with_state
+        assert larger_share <= peak <= larger_share + 1.5 * block_with_state  # and parts in transit
 
 
 def test_the_order_of_transfers_bounds_every_rank():

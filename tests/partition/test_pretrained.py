@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from collections import ChainMap
 from contextlib import nullcontext
 from unittest import mock
 
@@ -93,17 +94,18 @@ def fit_twice(file):
     trainer.fit(module, loader())
     trained = held(module)
     trainer.validate(module, loader(), verbose=False)
-    assert_same(held(module), trained)
+    validated = held(module)
     module.blocks = None
     rebuilt = place(trainer_for(PipeStrategy(pretrained_weights=file), limit_val_batches=0), module)
-    assert_same(rebuilt, loaded)
-    return trained
+    return loaded, trained, validated, rebuilt
 
 
 def test_weights_are_loaded_once_for_each_build(ranks, tmp_path):
     weights = stored_weights()
     save_file(weights, tmp_path / "model.safetensors")
-    trained = {name: each for share in ranks.run(4, fit_twice, tmp_path) for name, each in share.items()}
+    loaded, trained, validated, rebuilt = (dict(ChainMap(*each)) for each in zip(*ranks.run(4, fit_twice, tmp_path)))
+    assert_same(validated, trained)
+    assert_same(rebuilt, loaded)
     assert 0 < (trained["blocks.3.0.weight"] - weights["blocks.3.0.weight"]).abs().max() < 0.1
 
 
