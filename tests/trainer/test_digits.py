@@ -53,7 +53,7 @@ def test_layouts_agree_on_digits(ranks):
     losses = {"one device": on_one_device(ranks, train, batches)}
     for stages in (1, 2, 4):
         pipe = {"pipeline_parallel_size": stages, "num_microbatches": 4}
-        losses[f"{stages}x{4 // stages}"] = on_pipeline(ranks, 4, pipe, train, batches)[0]
+        losses[f"{stages}x{4 // stages}"] = on_pipeline(ranks, 4, pipe, train, batches, time_limit=120)[0]
     means = {layout: fmean(run) for layout, run in losses.items()}
     print(means)
     for run in losses.values():
