@@ -1,0 +1,87 @@
+"""`lightning-pipe plan`."""
+
+import argparse
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lightning_pipe import options
+from lightning_pipe.cli.config import read_config
+from lightning_pipe.cli.forecast import Forecast, forecast_sizes
+from lightning_pipe.cli.rehearsal import forecast_config
+from lightning_pipe.errors import PipeConfigError
+from lightning_pipe.schedule import SCHEDULES, draw_svg, draw_text, schedule_name
+
+_DESCRIPTION = (
+    "Print the stages, bubble and peak memory of a pipeline, and draw its timeline. It needs no cluster. "
+    "A config's classes are imported, and its training step runs on one microbatch on the CPU."
+)
+
+
+def add_commands(commands: Any) -> None:
+    plan = commands.add_parser("plan", help="show the stages, bubble, memory and timeline", description=_DESCRIPTION)
+    plan.add_argument("configs", nargs="*", metavar="CONFIG", help="LightningCLI YAML files; later ones override")
+    sizes = plan.add_argument_group("sizes, which override the config")
+    sizes.add_argument("--ranks", metavar="N", help="ranks in one pipeline")
+    sizes.add_argument("--microbatches", metavar="N", help="by default four per rank")
+    sizes.add_argument("--schedule", metavar="NAME", help=f"auto, {', '.join(SCHEDULES)}")
+    sizes.add_argument("--chunks-per-rank", metavar="N", help="stages on each rank")
+    sizes.add_argument("--activation-memory", metavar="SHARE", type=float, help="allowance, relative to 1f1b")
+    bare = plan.add_argument_group("without a config")
+    bare.add_argument(
+        "--units", metavar="N", help="equal blocks in the model; by default two per rank, or one per chunk"
+    )
+    config = plan.add_argument_group("with a config")
+    config.add_argument("--model", metavar="CLASS", help="the LightningModule that the script fixes, such as train.Net")
+    config.add_argument("--data", metavar="CLASS", help="the LightningDataModule that the script fixes")
+    config.add_argument("--accelerator", choices=("cpu", "gpu", "cuda"), help="the hardware to estimate costs for")
+    picture = plan.add_argument_group("picture")
+    picture.add_argument("--svg", metavar="FILE", type=Path, help="also write the timeline as SVG")
+    picture.add_argument("--width", metavar="N", type=int, help="columns of the timeline; by default the terminal's")
+    plan.set_defaults(run=_plan)
+
+
+def _plan(arguments: argparse.Namespace) -> None:
+    forecast = _forecast(arguments)
+    width = shutil.get_terminal_size((120, 24)).columns if arguments.width is None else arguments.width
+    print(forecast.stages, forecast.summary(), draw_text(forecast.timeline, width), sep="\n\n")
+    if arguments.svg is not None:
+        try:
+            arguments.svg.write_text(draw_svg(forecast.timeline), encoding="utf-8")
+        except OSError as error:
+            raise PipeConfigError(f"Cannot write {arguments.svg}: {error.strerror}.") from error
+        print(f"Wrote {arguments.svg}")
+
+
+def _forecast(arguments: argparse.Namespace) -> Forecast:
+    ranks, given = _count("--ranks", arguments.ranks), _given_options(arguments)
+    if arguments.configs or arguments.model:
+        if arguments.units is not None:
+            raise PipeConfigError("--units is for bare sizes, but a config's units come from its model. Leave it out.")
+        config = read_config(arguments.configs, arguments.model, arguments.data)
+        chosen = replace(config.options(), **given)
+        sizes = (ranks, chosen.data_size or 1) if ranks else chosen.sizes(config.processes())
+        return forecast_config(config, chosen, *sizes, config.device(arguments.accelerator))
+    if arguments.data or arguments.accelerator:
+        raise PipeConfigError(f"{'--data' if arguments.data else '--accelerator'} needs a config or --model.")
+    if ranks is None:
+        raise PipeConfigError("Give a LightningCLI config, or bare sizes such as --ranks 4 --microbatches 8.")
+    return forecast_sizes(options.Options(**given), ranks, _count("--units", arguments.units))
+
+
+def _given_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    given: dict[str, Any] = {}
+    if arguments.microbatches is not None:
+        given["microbatches"] = _count("--microbatches", arguments.microbatches)
+    if arguments.chunks_per_rank is not None:
+        given["chunks_per_rank"] = _count("--chunks-per-rank", arguments.chunks_per_rank)
+    if arguments.schedule is not None:
+        given["schedule"] = schedule_name(arguments.schedule)
+    if arguments.activation_memory is not None:
+        given["activation_memory"] = options.positive("--activation-memory", arguments.activation_memory)
+    return given
+
+
+def _count(flag: str, text: str | None) -> int | None:
+    return None if text is None else options.count_or_auto(flag, int(text) if text.isdecimal() else text)

@@ -1,0 +1,190 @@
+"""Finds the plan that training would choose, by fitting in one process as far as the probe of the first batch."""
+
+import logging
+import os
+import socket
+import tempfile
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from types import MethodType
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import LightningModule, Trainer, seed_everything
+from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_pipe.cli.config import Config, blamed_on, importing_from_here
+from lightning_pipe.cli.forecast import Forecast, simulate_relative
+from lightning_pipe.errors import PipeConfigError
+from lightning_pipe.options import Options
+from lightning_pipe.partition import observer
+from lightning_pipe.partition.costs import machine_of, size_in_bytes
+from lightning_pipe.partition.pieces import FREE, cost_of, find_pieces
+from lightning_pipe.partition.plan import Plan, make_plan
+from lightning_pipe.partition.report import describe_plan
+from lightning_pipe.patching import replaced
+from lightning_pipe.replay.randomness import private_generators
+from lightning_pipe.replay.route import Route
+from lightning_pipe.replay.weights import Weights
+from lightning_pipe.runtime.job import Job
+from lightning_pipe.runtime.pipeline import Pipeline
+from lightning_pipe.runtime.probe import Findings, Probe
+from lightning_pipe.schedule import Timeline, build_schedule
+from lightning_pipe.strategy import PipeStrategy
+
+
+@dataclass(frozen=True)
+class _Target:
+    """The job that is planned for."""
+
+    options: Options
+    ranks: int
+    replicas: int
+    device: torch.device
+
+
+class _Planned(BaseException):
+    """Ends the fit. It is no Exception, so that no handler on the way takes it for a failure."""
+
+    def __init__(self, forecast: Forecast) -> None:
+        self.forecast = forecast
+
+
+class _PlanningPipeline(Pipeline):
+    """Holds the whole model, probes it, and plans for the target's ranks instead of its own."""
+
+    def __init__(self, whole: Pipeline, target: _Target) -> None:
+        vars(self).update(vars(whole))
+        self._target = target
+
+    @override
+    def is_prepared(self, kind: Hashable) -> bool:
+        return False
+
+    @override
+    def prepare(
+        self,
+        kind: Hashable,
+        job: Job,
+        isolate: Callable[[Job], AbstractContextManager],
+        optimizers: Sequence[Optimizer] | None,
+    ) -> None:
+        target, placement = self._target, self.placement
+        options, ranks, machine = target.options, target.ranks, machine_of(target.device)
+        with private_generators(self.topology.device), replaced(observer, "machine_of", lambda device: machine):
+            probe = Probe(self.topology, placement, self.topology.world, isolate)
+            findings = probe.run(job, options.expected_stages(ranks))
+        tensors = placement.weights.tensors
+        pieces = find_pieces(findings.entries, findings.tree.units, placement.weights, placement.pinned, machine)
+        plan = make_plan(pieces, list(tensors), options, placement.split_points, ranks, options.microbatch_count(ranks))
+        holders = plan.holders | dict.fromkeys(placement.pinned, frozenset(range(ranks)))
+        held = [0] * ranks
+        for name, tensor in tensors.items():
+            for rank in holders[name]:
+                held[rank] += size_in_bytes(tensor) * (1 + tensor.requires_grad)
+        stages = describe_plan(plan, tensors, target.replicas, len(job.inputs))
+        timeline = self._timeline(plan, findings, Weights(0, tensors, holders), len(job.inputs))
+        basis = (
+            f"Simulated from estimated {'CPU' if target.device.type == 'cpu' else 'GPU'} costs, without optimizer "
+            "state. A time of 1 is the mean rank's forward pass of one microbatch."
+        )
+        raise _Planned(Forecast(stages, timeline, basis, held))
+
+    def _timeline(self, plan: Plan, findings: Findings, weights: Weights, microbatches: int) -> Timeline:
+        """A step that calls a module twice visits more stages than the plan has."""
+        options, route = self._target.options, Route(self._target.ranks)
+        stages = route.learn(findings.entries, findings.tree.units, weights, plan.nodes())
+        name, costs = plan.layout.schedule, list(plan.costs)
+        if tuple(route.ranks) != plan.layout.placement:
+            name, costs = options.schedule, [FREE] * len(route.ranks)
+            for stage, entry in zip(stages, findings.entries):
+                costs[stage] += cost_of(entry)
+        schedule = build_schedule(name, route.ranks, microbatches, costs, options.activation_memory)
+        return simulate_relative(schedule, costs)
+
+
+class _PlanningStrategy(PipeStrategy):
+    def __init__(self, target: _Target) -> None:
+        super().__init__()
+        self._target = target
+        # One rank, which divides the batch and the model as finely as the target's ranks would.
+        self._options = replace(
+            target.options,
+            pipeline_size=1,
+            data_size=1,
+            microbatches=target.options.microbatch_count(target.ranks),
+            chunks_per_rank=target.options.expected_stages(target.ranks),
+        )
+
+    @override
+    def setup(self, trainer: Trainer) -> None:
+        super().setup(trainer)
+        self.steps.pipeline = _PlanningPipeline(self.steps.pipeline, self._target)
+
+
+def forecast_config(config: Config, options: Options, ranks: int, replicas: int, device: torch.device) -> Forecast:
+    with _alone(), _quiet(), importing_from_here(), tempfile.TemporaryDirectory() as scratch:
+        if (seed := config.seed()) is not None:
+            with blamed_on("seed_everything"):
+                seed_everything(seed, workers=True, verbose=False)
+        model, data = config.model(), config.data()
+        if not is_overridden("configure_optimizers", model):  # LightningCLI would add it, from `optimizer:`
+            vars(model)["configure_optimizers"] = MethodType(_any_optimizer, model)
+        with blamed_on("trainer"):
+            trainer = _trainer(config, _Target(options, ranks, replicas, device), scratch)
+        try:
+            with blamed_on(f"{type(model).__name__} failed before its plan was known"):
+                trainer.fit(model, datamodule=data)
+        except _Planned as planned:
+            return planned.forecast
+    raise PipeConfigError("The training loader gave no batch, and the plan depends on the first one.")
+
+
+def _any_optimizer(module: LightningModule) -> Optimizer:
+    return torch.optim.SGD(module.parameters())
+
+
+def _trainer(config: Config, target: _Target, folder: str) -> Trainer:
+    # A module may size its learning-rate schedule by these.
+    lengths = {key: config.trainer[key] for key in ("max_epochs", "max_steps") if config.trainer.get(key)}
+    return Trainer(
+        strategy=_PlanningStrategy(target), accelerator="cpu", devices=1, plugins=[LightningEnvironment()],
+        precision=config.trainer.get("precision"), callbacks=config.callbacks(), logger=DummyLogger(),
+        default_root_dir=folder, limit_val_batches=0, num_sanity_val_steps=0, enable_checkpointing=False,
+        enable_progress_bar=False, enable_model_summary=False, **(lengths or {"max_epochs": 1}),
+    )  # fmt: skip
+
+
+@contextmanager
+def _alone() -> Iterator[None]:
+    """A process group of one. Gloo listens on a socket even then, so it gets the loopback interface."""
+    environment = dict(os.environ)
+    os.environ["GLOO_SOCKET_IFNAME"] = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    for name in ("LOCAL_RANK", "NODE_RANK", "GROUP_RANK"):
+        os.environ.pop(name, None)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+        os.environ.clear()
+        os.environ.update(environment)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Lightning's remarks would be about this one-process Trainer, not about the user's."""
+    before = logging.root.manager.disable
+    logging.disable(logging.INFO)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"lightning\.")
+            yield
+    finally:
+        logging.disable(before)
