@@ -2,8 +2,8 @@
 
 import difflib
 import math
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from lightning_pipe.errors import PipeConfigError
@@ -53,6 +53,30 @@ def interval_or_classes(name: str, value: Any) -> int | tuple[str | type, ...] |
 
 
 @dataclass(frozen=True)
+class TensorOptions:
+    """How each stage is divided among the ranks of the tensor axis."""
+
+    size: int = 1
+    plan: Mapping[str, Any] | None = None
+    sequence_parallel: bool = False
+
+
+@dataclass(frozen=True)
+class UpdateOptions:
+    """How gradients become new weights."""
+
+    sharding: str = "none"
+    gradient_dtype: str | None = None
+    master_weights: bool = False
+    offload_optimizer: bool = False
+    comm_hook: str | Callable[..., Any] | None = None
+    comm_state: object = None
+    loss_scale_window: int | None = None
+    loss_scale_hysteresis: int = 1
+    min_loss_scale: float | None = None
+
+
+@dataclass(frozen=True)
 class Options:
     """None stands for "auto"."""
 
@@ -68,20 +92,27 @@ class Options:
     reentrant: bool = False
     pretrained_weights: str | None = None
     pretrained_prefix: str | None = None
+    tensor: TensorOptions = field(default_factory=TensorOptions)
+    update: UpdateOptions = field(default_factory=UpdateOptions)
 
     def sizes(self, processes: int) -> tuple[int, int]:
         """The pipeline size and the number of replicas."""
-        pipeline = self.pipeline_size or max(processes // (self.data_size or 1), 1)
-        data = self.data_size or max(processes // pipeline, 1)
-        if pipeline * data != processes:
-            given = {"pipeline_parallel_size": self.pipeline_size, "data_parallel_size": self.data_size}
-            named = " and ".join(f"{name}={size}" for name, size in given.items() if size)
-            fitting = ", ".join(
-                f"{size}x{processes // size}" for size in range(processes, 0, -1) if processes % size == 0
-            )
+        rest = processes // self.tensor.size
+        pipeline = self.pipeline_size or max(rest // (self.data_size or 1), 1)
+        data = self.data_size or max(rest // pipeline, 1)
+        if pipeline * data * self.tensor.size != processes:
+            given = {
+                "pipeline": self.pipeline_size,
+                "data": self.data_size,
+                "tensor": self.tensor.size > 1 and self.tensor.size,
+            }
+            named = " and ".join(f"{axis}_parallel_size={size}" for axis, size in given.items() if size)
+            fitting = ", ".join(f"{size}x{rest // size}" for size in range(rest, 0, -1) if rest % size == 0)
+            remedy = f"choose stages x replicas from {fitting}"
+            if processes % self.tensor.size:
+                remedy = "choose a tensor_parallel_size that divides their number"
             raise PipeConfigError(
-                f"{named} cannot be laid out on {processes} processes (devices x num_nodes). Change `devices`, or "
-                f"choose stages x replicas from {fitting}."
+                f"{named} cannot be laid out on {processes} processes (devices x num_nodes). Change `devices`, or {remedy}."
             )
         return pipeline, data
 

@@ -126,7 +126,10 @@ class Steps:
             replan = trainer.training
         else:
             # Replicas may predict different numbers of batches, even none, so they cannot plan together.
-            replan = pipeline.plan is None and not (trainer.predicting and pipeline.topology.replicas.size > 1)
+            is_settled = pipeline.plan is not None or (
+                pipeline.placement.was_split and not pipeline.options.split_points
+            )
+            replan = not is_settled and not (trainer.predicting and pipeline.topology.replicas.size > 1)
         pipeline.prepare(kind, job, self._isolated, trainer.optimizers if replan else None)
         if replan and pipeline.plan is not None:
             tensors, replicas = pipeline.placement.weights.tensors, pipeline.topology.replicas.size

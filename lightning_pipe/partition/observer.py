@@ -199,7 +199,7 @@ def _plain_attributes(unit: nn.Module) -> dict[tuple[nn.Module, str], str]:
 
 
 def _reads_reported(kind: type, report: Callable[[Any, str], None]) -> AbstractContextManager:
-    original = kind.__getattribute__
+    original: Any = kind.__getattribute__
 
     def get(module: Any, name: str) -> Any:
         report(module, name)

@@ -60,9 +60,12 @@ class Placement:
         self._buffer_slots, self._script_slots = _buffer_slots(module, placed), _script_slots(module)
         self.tree = UnitTree(module, {id(tensor): name for name, tensor in placed.items()}, list(tree.opened))
         holders = dict.fromkeys(everything, frozenset(range(size)))
+        self.was_split = False
         if size > 1:
             movable = {name: tensor for name, tensor in placed.items() if name not in self.pinned}
-            holders |= self._earlier_holders(movable, present) or self._first_holders(movable, options)
+            earlier = self._earlier_holders(movable, present)
+            self.was_split = earlier is not None
+            holders |= earlier or self._first_holders(movable, options)
         self._distribute(everything, holders, present, pretrained)
         self.weights = Weights(topology.pipeline.rank, placed, {name: holders[name] for name in placed})
 

@@ -34,7 +34,7 @@ def can_open(module: nn.Module) -> bool:
 
 def _is_namespace(module: nn.Module) -> bool:
     """Whether it only holds things, and is never called."""
-    return type(module).forward is nn.Module.forward and "forward" not in module.__dict__ and can_open(module)
+    return can_open(module) and type(module).forward is nn.Module.forward and "forward" not in module.__dict__
 
 
 def _is_divisible(module: nn.Module, parent: nn.Module) -> bool:

@@ -62,7 +62,7 @@ def compiled_original(module: torch.nn.Module) -> torch.nn.Module | None:
     return module._modules.get("_orig_mod")
 
 
-def treat_as_plain_in_foreach(kind: type) -> None:
+def treat_as_plain_in_foreach(kind: type[Tensor]) -> None:
     """torch picks its foreach kernels by exact class, and all ranks must pick the same."""
     _foreach_utils._foreach_supported_types.append(kind)
 

@@ -56,7 +56,7 @@ class Route:
 
     def _adopt(self, planned: Mapping[Node, tuple[int, int]], entries: Sequence[Entry]) -> bool:
         """If the step never goes back, the chunks are the stages, also those that this microbatch skipped."""
-        chunks = [planned[entry.node][0] for entry in entries if entry.node in planned]
+        chunks = [planned[entry.node][0] for entry in entries if entry.node and entry.node in planned]
         if chunks != sorted(chunks):
             return False
         self.ranks = [rank for _, rank in sorted(set(planned.values()))]
