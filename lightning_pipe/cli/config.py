@@ -50,7 +50,7 @@ class Config:
         if isinstance(devices, str) and "," in devices:
             devices = [index for index in devices.split(",") if index.strip()]
         devices = len(devices) if isinstance(devices, list) else _whole(devices)
-        per_node = None if devices in (-1, "-1", None) else count_or_auto("trainer.devices", devices)
+        per_node = None if devices in (-1, None) else count_or_auto("trainer.devices", devices)
         if per_node is None:
             raise PipeConfigError("trainer.devices is left to the machine that trains. Set it, or give --ranks.")
         return per_node * (count_or_auto("trainer.num_nodes", _whole(self.trainer.get("num_nodes", 1))) or 1)
@@ -60,6 +60,14 @@ class Config:
         given = accelerator or self.trainer.get("accelerator") or "auto"
         name = one_of("trainer.accelerator", given, ("auto", "cpu", "gpu", "cuda"))
         return torch.device("cpu" if name == "cpu" or (name == "auto" and not torch.cuda.is_available()) else "cuda")
+
+    def lengths(self) -> dict[str, Any]:
+        """How long the run is, by which a module may size its learning-rate schedule."""
+        given = {key: _whole(self.trainer[key]) for key in ("max_epochs", "max_steps") if self.trainer.get(key)}
+        for key, value in given.items():
+            if not isinstance(value, int):
+                raise PipeConfigError(f"Got trainer.{key}={value!r}. Give a whole number.")
+        return {key: value for key, value in given.items() if value} or {"max_epochs": 1}
 
     def seed(self) -> int | None:
         given = _whole(self.sections.get("seed_everything"))
@@ -209,7 +217,7 @@ def one_line(error: BaseException) -> str:
 
 
 def _whole(value: Any) -> Any:
-    return int(value) if isinstance(value, str) and value.strip().isdecimal() else value
+    return int(value) if isinstance(value, str) and value.strip().removeprefix("-").isdecimal() else value
 
 
 def _hint(key: str, known: Collection[str], cutoff: float) -> str:

@@ -151,13 +151,11 @@ def _any_optimizer(module: LightningModule) -> Optimizer:
 
 
 def _trainer(config: Config, target: _Target, folder: str) -> Trainer:
-    # A module may size its learning-rate schedule by these.
-    lengths = {key: config.trainer[key] for key in ("max_epochs", "max_steps") if config.trainer.get(key)}
     return Trainer(
         strategy=_PlanningStrategy(target), accelerator="cpu", devices=1, plugins=[LightningEnvironment()],
         precision=config.trainer.get("precision"), callbacks=config.callbacks(), logger=DummyLogger(),
         default_root_dir=folder, limit_val_batches=0, num_sanity_val_steps=0, enable_checkpointing=False,
-        enable_progress_bar=False, enable_model_summary=False, **(lengths or {"max_epochs": 1}),
+        enable_progress_bar=False, enable_model_summary=False, **config.lengths(),
     )  # fmt: skip
 
 

@@ -185,6 +185,12 @@ def test_flags_override_the_config_and_memory_is_counted_in_bytes(project, plan)
     assert f"{parameters * 4 * 2 / 1e6:.2f}MB" in output
 
 
+def test_numbers_may_be_quoted(project, plan):
+    expected = plan("config.yaml")
+    (project / "config.yaml").write_text(re.sub(r": (\d+)", r': "\1"', CONFIG.replace("1e-3", ".1")))
+    assert plan("config.yaml") == expected
+
+
 def test_a_module_that_is_called_twice_is_drawn_twice(project, plan):
     edit(project, "depth: 6", "passes: 2")
     assert "1f1b: stages 4" in plan("config.yaml --schedule 1f1b")
@@ -208,6 +214,7 @@ def test_classes_that_the_script_fixes_are_named_by_flags(project, plan):
         ("devices: 2", "devices: auto", "--ranks"),
         ("devices: 2", "devices: 2.5", "trainer.devices=2.5"),
         ("devices: 2", "devices: 2\n  precision: 12", "Precision 12"),
+        ("max_steps: 1", "max_steps: many", "trainer.max_steps='many'"),
         ("accelerator: cpu", "accelerator: tpu", "trainer.accelerator='tpu'"),
         ("plan_models.Net", "plan_models.Nett", "cannot import plan_models.Nett"),
         ("plan_models.Net", "plan_models.Data", "no subclass of LightningModule"),
