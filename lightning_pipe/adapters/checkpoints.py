@@ -33,7 +33,7 @@ class Checkpoints:
     def __init__(self, *, sharded: bool, asynchronous: bool, verify_forward: bool) -> None:
         self._sharded, self._asynchronous, self._verify_forward = sharded, asynchronous, verify_forward
         self._background = Background()
-        self._background_step = -1
+        self._background_step, self._snapshots = -1, writer.Snapshots()
         self._steps: Steps | None = None
         self._waiting: tuple[Mapping[str, Any], bool] | None = None
         self._resumed: dict[str, Any] | None = None
@@ -90,6 +90,8 @@ class Checkpoints:
             if not self._is_interrupted:
                 raise
             rank_zero_warn(f"The last checkpoint was not saved. {error}")
+        finally:
+            self._snapshots = writer.Snapshots()
 
     @property
     def _is_interrupted(self) -> bool:
@@ -148,8 +150,9 @@ class Checkpoints:
         merge = None if self._sharded else partial(self._merge, target, path, storage_options)
         summary = {"global_step": self._trainer.global_step, "epoch": self._trainer.current_epoch}
         summary |= resume.layout(self._topology)
+        snapshots = self._snapshots if in_background else None
         save = writer.Save(
-            checkpoint, target, summary, world.rank, world.all_gather_object, snapshot=in_background, merge=merge
+            checkpoint, target, summary, world.rank, world.all_gather_object, snapshots=snapshots, merge=merge
         )
         if in_background:
             self._background_step = self._trainer.global_step

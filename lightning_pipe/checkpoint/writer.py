@@ -19,10 +19,24 @@ from lightning_pipe.checkpoint.tree import Path
 from lightning_pipe.errors import PipeError
 
 
+class Snapshots:
+    """Copies of a rank's share in host memory. The last is used again, since fresh memory is far slower to fill."""
+
+    def __init__(self) -> None:
+        self.spare: dict[Piece, Tensor] = {}
+
+    def take(self, data: dict[Piece, Tensor]) -> dict[Piece, Tensor]:
+        spare, self.spare = self.spare, {}
+        return {
+            piece: spare[piece].copy_(tensor) if piece in spare else tensor.to("cpu", copy=True)
+            for piece, tensor in data.items()
+        }
+
+
 class Save:
     """One rank's part of one checkpoint. Building it and `write` are both collective.
 
-    With `snapshot` it copies the state, which may then change. With `merge`, the shards are temporary, and rank 0
+    With `snapshots` it copies the state, which may then change. With `merge`, the shards are temporary, and rank 0
     passes their folder to that function.
     """
 
@@ -34,26 +48,26 @@ class Save:
         rank: int,
         gather: Gather,
         *,
-        snapshot: bool = False,
+        snapshots: Snapshots | None = None,
         merge: Callable[[Location], None] | None = None,
     ) -> None:
         self._target, self._summary, self._rank, self._merge = target, summary, rank, merge
-        self._what = f"save {target}"
+        self._what, self._snapshots = f"save {target}", snapshots
         self._data: dict[Piece, Tensor] = {}
         self._objects = b""
         offers = agree(gather, self._what, lambda: self._offer(checkpoint))
         # Each save has file names of its own, so overwriting leaves the old files alone until the new are whole.
-        self._token = agree(gather, self._what, lambda: self._take_share(checkpoint, offers, snapshot))[0]
+        self._token = agree(gather, self._what, lambda: self._take_share(checkpoint, offers))[0]
 
     def _offer(self, checkpoint: dict[str, Any]) -> Offer:
         offer, self._data = make_offer(checkpoint, self._rank)
         return offer
 
-    def _take_share(self, checkpoint: dict[str, Any], offers: list[Offer], snapshot: bool) -> str:
+    def _take_share(self, checkpoint: dict[str, Any], offers: list[Offer]) -> str:
         self._shares = Shares(offers)
         self._data = {piece: self._data[piece] for piece in self._shares.pieces[self._rank]}
-        if snapshot:
-            self._data = {piece: tensor.to("cpu", copy=True) for piece, tensor in self._data.items()}
+        if self._snapshots is not None:
+            self._data = self._snapshots.take(self._data)
         if self._rank == 0:
             torch.save(self._shares.remainder(checkpoint), buffer := io.BytesIO())
             self._objects = buffer.getvalue()
@@ -69,7 +83,9 @@ class Save:
             self._discard(folder)
             raise
         finally:
-            self._data.clear()
+            if self._snapshots is not None:
+                self._snapshots.spare = self._data
+            self._data = {}
         agree(gather, self._what, lambda: self._commit(folder, checksums) if is_first else None)
 
     def _open(self) -> bool:
