@@ -2,10 +2,11 @@
 
 from lightning.pytorch.strategies import StrategyRegistry
 
+from lightning_pipe.adapters.trace import PipelineTrace
 from lightning_pipe.checkpoint.export import export_checkpoint
 from lightning_pipe.errors import PipeConfigError, PipeError
 from lightning_pipe.strategy import PipeStrategy
 
-__all__ = ["PipeConfigError", "PipeError", "PipeStrategy", "export_checkpoint"]
+__all__ = ["PipeConfigError", "PipeError", "PipeStrategy", "PipelineTrace", "export_checkpoint"]
 
 StrategyRegistry.register("pipe", PipeStrategy, description="Pipeline parallelism", override=True)

@@ -4,6 +4,8 @@ import difflib
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import timedelta
+from numbers import Integral
 from typing import Any
 
 from lightning_pipe.errors import PipeConfigError
@@ -11,13 +13,25 @@ from lightning_pipe.errors import PipeConfigError
 MICROBATCHES_PER_RANK = 4
 
 
+def count(name: str, value: Any, alternative: str = "") -> int:
+    number = int(value) if isinstance(value, str) and value.strip().isdecimal() else value
+    if isinstance(number, bool) or not isinstance(number, Integral) or int(number) < 1:
+        raise PipeConfigError(f"Got {name}={value!r}. Give a whole number of at least 1{alternative}.")
+    return int(number)
+
+
 def count_or_auto(name: str, value: Any) -> int | None:
-    """A positive whole number, or None for "auto"."""
-    if isinstance(value, str) and value.strip().lower() == "auto":
-        return None
-    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
-        raise PipeConfigError(f"Got {name}={value!r}. Give a whole number of at least 1, or 'auto'.")
-    return value
+    """None stands for "auto"."""
+    return None if isinstance(value, str) and value.strip().lower() == "auto" else count(name, value, ", or 'auto'")
+
+
+def duration(name: str, value: Any) -> timedelta:
+    """A number is in seconds."""
+    is_number = isinstance(value, (int, float)) and not isinstance(value, bool) and math.isfinite(value)
+    span = timedelta(seconds=value) if is_number else value
+    if not isinstance(span, timedelta) or span <= timedelta(0):
+        raise PipeConfigError(f"Got {name}={value!r}. Give a positive datetime.timedelta, or a number of seconds.")
+    return span
 
 
 def one_of(name: str, value: Any, choices: Sequence[str]) -> str:
@@ -38,9 +52,10 @@ def positive(name: str, value: Any) -> float:
 def names(name: str, value: Any) -> tuple[str, ...]:
     if value is None:
         return ()
-    if isinstance(value, str) or not isinstance(value, Sequence) or not all(isinstance(each, str) for each in value):
+    # Numbers name the children of a Sequential.
+    if isinstance(value, str) or not isinstance(value, Sequence) or not all(type(each) in (str, int) for each in value):
         raise PipeConfigError(f"Got {name}={value!r}. Give a list of module names, such as ['blocks.4'].")
-    return tuple(value)
+    return tuple(map(str, value))
 
 
 def interval_or_classes(name: str, value: Any) -> int | tuple[str | type, ...] | None:
@@ -112,7 +127,8 @@ class Options:
             if processes % self.tensor.size:
                 remedy = "choose a tensor_parallel_size that divides their number"
             raise PipeConfigError(
-                f"{named} cannot be laid out on {processes} processes (devices x num_nodes). Change `devices`, or {remedy}."
+                f"{named} cannot be laid out on {processes} processes (devices x num_nodes). "
+                f"Change `devices`, or {remedy}."
             )
         return pipeline, data
 

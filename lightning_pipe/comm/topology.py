@@ -35,6 +35,17 @@ def _validate(sizes: tuple[int, int, int], device: torch.device, backend: str) -
         )
 
 
+def _check_same_sizes(everyone: list[tuple[int, int, int]]) -> None:
+    """Ranks that build different groups would wait for each other in vain."""
+    for rank, sizes in enumerate(everyone):
+        for name, first, own in zip(DIMENSIONS, everyone[0], sizes):
+            if own != first:
+                raise PipeConfigError(
+                    f"The ranks were started with different settings: {name}_size is {first} on rank 0 but {own} on "
+                    f"rank {rank}. Run the same script with the same configuration on every rank."
+                )
+
+
 class Topology:
     """All the process groups of a job. Every rank must build it, with the same arguments but for its own device.
 
@@ -64,6 +75,7 @@ class Topology:
         self._last_tag = OBJECT_TAG
         try:
             self.world = self._wrap(everyone, world)
+            _check_same_sizes(self.world.all_gather_object(sizes))
             self._groups: dict[tuple[int, ...], Group | None] = {everyone: self.world}
             grid = torch.tensor(everyone, device="cpu").view(sizes)
             rows = [grid.movedim(axis, -1).reshape(-1, size).tolist() for axis, size in enumerate(sizes)]

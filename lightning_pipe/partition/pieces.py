@@ -50,7 +50,11 @@ def find_pieces(
         repeats[piece.name] += 1
         piece.name += f"#{repeats[piece.name]}" * (repeats[piece.name] > 1)
         sent = crossing[following.entries[0]] if following else 0
-        piece.cost = replace(piece.cost, transfer=1 / machine.messages + sent / machine.link_bytes)
+        # Even a stage that saves nothing leaves its output, or the gradient of that, waiting somewhere.
+        activation = max(piece.cost.activation, sent)
+        piece.cost = replace(
+            piece.cost, activation=activation, transfer=1 / machine.messages + sent / machine.link_bytes
+        )
     called = {entry.signature[0] for entry in entries} | {name for piece in pieces for name in piece.weights}
     for unit in units.values():
         if called.isdisjoint([unit.name, *unit.weights]):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from lightning_pipe.errors import PipeError
+from lightning_pipe.replay import internals
 from lightning_pipe.replay.boundary import Boundary, Parcel, loan_id
 from lightning_pipe.replay.call import BatchContext, Call
 from lightning_pipe.replay.coroutine import Coroutine
@@ -200,6 +201,8 @@ class Run:
         if value is not None and self.ranks[value.origin] == self.context.weights.rank:
             self.boundary.pack(value)
             self.loss = value.id, value.origin, spec_of(value.tensor)
+            if loss is not None and loss.grad_fn is not None and value.real:
+                internals.become(loss, loss.detach())  # it lives to the end of the batch, and its graph need not
         self.boundary.inbox.clear()
         self.recorder.recent_scalars.clear()
         self.recorder.loans.clear()

@@ -106,11 +106,7 @@ def fit(case, pieces=1, **options):
 def fit_pipeline(name, settings):
     case = find(name)
     settings = {"num_microbatches": 2} | settings if case.rows_interact else settings
-    strategy = PipeStrategy(**settings)
-    result = fit(case, strategy=strategy, devices=torch.distributed.get_world_size())[1:]
-    strategy.topology.world.barrier()
-    strategy.topology.close()
-    return result
+    return fit(case, strategy=PipeStrategy(**settings), devices=torch.distributed.get_world_size())[1:]
 
 
 @cache
