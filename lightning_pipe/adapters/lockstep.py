@@ -1,0 +1,99 @@
+"""Makes all ranks take the same turns in the fit loop, whatever their own clocks, callbacks and signals say."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch import Trainer
+
+from lightning_pipe.adapters.signals import Signals
+from lightning_pipe.comm.group import FAN_OUT, Group
+from lightning_pipe.patching import replaced
+
+
+class Wishes(NamedTuple):
+    """Each holds for all ranks if it holds for any."""
+
+    stop: bool = False
+    validate: bool = False
+    requeue: bool = False
+    terminate: bool = False
+
+
+class Lockstep:
+    """One exchange between the hosts after each batch, and one wherever else a hook may have set `should_stop`.
+
+    `leave(has_finished)` is called on all ranks when a signal is waiting and a checkpoint would resume exactly.
+    """
+
+    def __init__(self, trainer: Trainer, world: Group, signals: Signals, leave: Callable[[bool], None]) -> None:
+        self._trainer, self._world, self._signals, self._leave = trainer, world, signals, leave
+        self.agreed = Wishes()
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        epochs = self._trainer.fit_loop
+        batches = epochs.epoch_loop
+        wrappers: list[tuple[Any, str, Callable[..., Any]]] = [
+            (epochs, "run", self._agree_before),
+            (epochs, "on_advance_start", self._agree_after),
+            (epochs, "on_advance_end", self._end_epoch),
+            (batches, "on_advance_end", self._end_batch),
+            (batches, "_should_check_val_fx", self._should_validate),
+            (batches, "_broadcast_sigterm_tensor", lambda original: None),
+            (batches.val_loop, "run", self._agree_after),
+        ]
+        with ExitStack() as stack:
+            for loop, name, wrapper in wrappers:
+                stack.enter_context(replaced(loop, name, partial(wrapper, getattr(loop, name))))
+            yield
+
+    def agree(self) -> None:
+        trainer, signals = self._trainer, self._signals
+        interval = trainer._val_check_time_interval
+        since = time.monotonic() - getattr(trainer, "_last_val_time", math.inf)
+        is_due = interval is not None and since >= interval
+        own = (bool(trainer.should_stop), is_due, signals.got_requeue, signals.got_sigterm)
+        self.agreed = Wishes(*_on_any_rank(own, self._world))
+        trainer.should_stop = self.agreed.stop
+
+    def _agree_before(self, original: Callable[[], Any]) -> Any:
+        self.agree()
+        return original()
+
+    def _agree_after(self, original: Callable[[], Any]) -> Any:
+        result = original()
+        self.agree()
+        return result
+
+    def _should_validate(self, original: Callable[[Any], bool], fetcher: Any) -> bool:
+        if self._trainer._val_check_time_interval is None:
+            return original(fetcher)
+        with replaced(self._trainer, "_val_check_time_interval", -math.inf if self.agreed.validate else math.inf):
+            return original(fetcher)
+
+    def _end_batch(self, original: Callable[[Any], None], fetcher: Any) -> None:
+        self.agree()
+        original(fetcher)
+        if self.agreed.requeue or self.agreed.terminate:
+            loop = self._trainer.fit_loop.epoch_loop
+            # A checkpoint holds no gradients, and one from an epoch's last batch would lose that epoch's end.
+            if not (loop._should_accumulate() or loop._is_training_done or loop.done):
+                self._leave(False)
+
+    def _end_epoch(self, original: Callable[[], None]) -> None:
+        self._agree_after(original)
+        if self.agreed.requeue or self.agreed.terminate:
+            self._leave(self._trainer.fit_loop.done)
+
+
+def _on_any_rank(flags: tuple[bool, ...], world: Group) -> list[bool]:
+    if world.size <= FAN_OUT:
+        return [any(column) for column in zip(*world.all_gather_object(flags))]
+    combined = torch.tensor(flags, device="cpu")
+    world.all_reduce(combined, "max")
+    return combined.tolist()

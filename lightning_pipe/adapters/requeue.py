@@ -1,0 +1,49 @@
+"""Saving a SLURM job's state and putting the job back in the queue."""
+
+import logging
+import os
+import signal
+import subprocess
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.utilities import rank_zero_info
+
+SCONTROL_SECONDS = 60
+_log = logging.getLogger(__name__)
+
+
+def requeue_signal(trainer: Trainer) -> int | None:
+    """None unless this is a SLURM job that Lightning would requeue."""
+    environment = getattr(trainer.strategy, "cluster_environment", None)
+    if isinstance(environment, SLURMEnvironment) and environment.auto_requeue:
+        return environment.requeue_signal
+    return None
+
+
+def save_for_restart(trainer: Trainer) -> None:
+    """Collective. Under SLURM, Lightning resumes from this checkpoint by itself."""
+    for logger in trainer.loggers:
+        logger.save()
+    path = trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)
+    trainer.save_checkpoint(path)
+    rank_zero_info(f"Saved step {trainer.global_step} to {path}.")
+
+
+def requeue() -> bool:
+    """Ask SLURM to run this job again, and say whether it will."""
+    job = os.environ.get("SLURM_JOB_ID", "")
+    if "SLURM_ARRAY_JOB_ID" in os.environ:
+        job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    try:
+        subprocess.run(
+            ["scontrol", "requeue", job], check=True, capture_output=True, text=True, timeout=SCONTROL_SECONDS
+        )
+    except (OSError, subprocess.SubprocessError) as error:
+        # A requeue ends all of the job's processes, and may reach scontrol before that has returned.
+        if getattr(error, "returncode", None) != -signal.SIGTERM:
+            said = getattr(error, "stderr", None) or error
+            _log.warning("Could not requeue SLURM job %s, so training goes on: %s", job, said)
+            return False
+    rank_zero_info(f"Requeued SLURM job {job}.")
+    return True
