@@ -19,7 +19,7 @@ from lightning_pipe.options import Options
 _TRAINER_SETTINGS = (
     "max_epochs", "min_epochs", "max_steps", "min_steps", "accumulate_grad_batches", "precision",
     "gradient_clip_val", "gradient_clip_algorithm", "limit_train_batches", "limit_val_batches", "limit_test_batches",
-    "limit_predict_batches", "overfit_batches", "val_check_interval", "check_val_every_n_epoch",
+    "limit_predict_batches", "overfit_batches", "check_val_every_n_epoch",
     "num_sanity_val_steps", "reload_dataloaders_every_n_epochs",
 )  # fmt: skip
 _PUBLIC_NAMES = {
@@ -80,6 +80,8 @@ def check_same_settings(trainer: Trainer, options: Options, others: Mapping[str,
 def _settings(trainer: Trainer, options: Options, others: Mapping[str, Any]) -> dict[str, str]:
     found = dict(_flattened(options)) | dict(others)
     found |= {name: getattr(trainer, name) for name in _TRAINER_SETTINGS}
+    seconds = trainer._val_check_time_interval
+    found["val_check_interval"] = trainer.val_check_interval if seconds is None else f"{seconds:g} s"
     found["the Trainer's method"] = trainer.state.fn and trainer.state.fn.value
     found["the list of callbacks that save or stop"] = [
         callback.state_key
