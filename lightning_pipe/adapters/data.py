@@ -1,4 +1,4 @@
-"""One rank of each pipeline reads the loader, and hands every batch to the other stages."""
+"""One rank of each replica reads the loader, and hands every batch to the other stages and tensor ranks."""
 
 import os
 import pickle
@@ -26,7 +26,7 @@ def share_loader(loader: Any, topology: Topology, *, shard_iterables: bool, pred
     """The loader as the Trainer should see it. All ranks must call this, and iterate the result, together."""
     if isinstance(loader, SharedLoader):  # a CombinedLoader keeps what an earlier run put into it
         loader = loader.__wrapped__
-    if topology.pipeline.size == topology.replicas.size == 1:
+    if topology.world.size == 1:
         return loader
     if int(os.environ.get("PL_SEED_WORKERS", 0)) and getattr(loader, "worker_init_fn", False) is None:
         loader.worker_init_fn = partial(pl_worker_init_function, rank=topology.replicas.rank)
@@ -74,7 +74,7 @@ class SharedStatefulLoader(SharedLoader):
             return {}
         if self._feed.reads:
             states = topology.replicas.all_gather_object(self.__wrapped__.state_dict())
-        found: Any = topology.pipeline.broadcast_object(states)
+        found: Any = _from_reader(states, topology)
         return found[0] if len(found) == 1 else {REPLICA_STATES: found}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -88,6 +88,13 @@ class SharedStatefulLoader(SharedLoader):
         self._feed.opened = None
         if self._feed.reads:
             self.__wrapped__.load_state_dict(states[replicas.rank % len(states)])
+
+
+def _from_reader(value: Any, topology: Topology) -> Any:
+    """The value of the rank that reads for this replica."""
+    if topology.pipeline.rank == 0 and topology.tensor.size > 1:
+        value = topology.tensor.broadcast_object(value)
+    return topology.pipeline.broadcast_object(value)
 
 
 def _identity(value: Any) -> Any:
@@ -123,7 +130,7 @@ class _Feed:
 
     def __init__(self, loader: Any, topology: Topology, predicting: bool) -> None:
         self.loader, self.topology, self.predicting = loader, topology, predicting
-        self.reads = topology.pipeline.rank == 0
+        self.reads = topology.pipeline.rank == topology.tensor.rank == 0
         self.length: int | None = None
         self.deals = False
         self.opened: Iterator[Any] | None = None  # an epoch that was begun to look at its first batch
@@ -137,7 +144,7 @@ class _Feed:
             except Exception as caught:
                 result, error = _Failure.of(caught), caught
             results = self.topology.replicas.all_gather_object(result) if across_replicas else [result]
-        found: Any = self.topology.pipeline.broadcast_object(results)
+        found: Any = _from_reader(results, self.topology)
         _raise_failure(found, error)
         return found
 
@@ -244,17 +251,17 @@ class _Epoch:
             status = False
         except Exception as caught:
             status, error = _Failure.of(caught), caught
-        replicas, pipeline = self._topology.replicas, self._topology.pipeline
+        replicas = self._topology.replicas
         statuses = [status] if self._feed.predicting or replicas.size == 1 else replicas.all_gather_object(status)
-        if pipeline.size == 1:
+        if replicas.size == self._topology.world.size:
             return _Message(statuses, batch), error
         indices = getattr(self._sampler, "seen_batch_indices", [])[self._count : self._count + 1]
         message = _Message(statuses, batch, indices, _random_state(self._topology.device))
-        pipeline.broadcast_object(message)
+        _from_reader(message, self._topology)
         return message, error
 
     def _receive(self) -> _Message:
-        message: _Message = self._topology.pipeline.broadcast_object(None)
+        message: _Message = _from_reader(None, self._topology)
         if message.random_state is not None:
             _adopt_random_state(message.random_state, self._topology.device)
         if message.indices and self._sampler is not None:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.jit import ScriptModule
 from torch.optim import Optimizer
 from torchmetrics import Metric
@@ -14,13 +15,15 @@ from lightning_pipe.comm import Topology
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.options import Options
 from lightning_pipe.partition import attributes, internals
+from lightning_pipe.partition.costs import machine_of
 from lightning_pipe.partition.deferred import Deferred, allocate, value_of
 from lightning_pipe.partition.matching import listing
-from lightning_pipe.partition.plan import declared_pieces, make_plan
+from lightning_pipe.partition.plan import Plan, declared_pieces, make_plan, structural_pieces
 from lightning_pipe.partition.pretrained import Pretrained
 from lightning_pipe.partition.remote import Remote, give_up, take_over
 from lightning_pipe.partition.resetting import reset_meta_tensors
 from lightning_pipe.partition.stock import agreeing, take_stock
+from lightning_pipe.partition.tensor.division import Division
 from lightning_pipe.partition.transfer import Transfer, lean_order, outline, outlined_bytes, send, send_state
 from lightning_pipe.partition.units import UnitTree, resolve_split_points
 from lightning_pipe.replay.weights import Weights
@@ -33,6 +36,8 @@ class Placement:
 
     The module may be whole, deferred, or split already by any earlier layout. Each tensor gets its pretrained value,
     or else that of the first rank that has it. Collective over the world.
+
+    With a tensor axis the weights cannot move later, so `fixed_plan` is final, and `closed` modules must run whole.
     """
 
     def __init__(self, module: nn.Module, topology: Topology, options: Options) -> None:
@@ -47,6 +52,9 @@ class Placement:
             present |= {name: list(range(topology.world.size)) for name in blank}
         names = {id(tensor): name for name, tensor in everything.items()}
         tree = UnitTree(module, names).divided(options.expected_stages(size), self.split_points)
+        self._division = Division(module, everything, topology, options.tensor, tree.opened)
+        self.closed = self._division.closed
+        tree = UnitTree(module, names, [part for part in tree.opened if part not in self.closed])
         in_units = {name for unit in tree.units.values() for name in unit.weights}
         # Metrics are computed outside the step too, so every rank keeps the networks inside them.
         metrics = [part for part in module.modules() if isinstance(part, Metric)]
@@ -58,15 +66,18 @@ class Placement:
         }
         self.pinned = frozenset(in_metrics & placed.keys())
         self._buffer_slots, self._script_slots = _buffer_slots(module, placed), _script_slots(module)
+        self.fixed_plan: Plan | None = None
         self.tree = UnitTree(module, {id(tensor): name for name, tensor in placed.items()}, list(tree.opened))
         holders = dict.fromkeys(everything, frozenset(range(size)))
         self.was_split = False
         if size > 1:
             movable = {name: tensor for name, tensor in placed.items() if name not in self.pinned}
-            earlier = self._earlier_holders(movable, present)
-            self.was_split = earlier is not None
-            holders |= earlier or self._first_holders(movable, options)
-        self._distribute(everything, holders, present, pretrained)
+            holders |= self._choose_holders(movable, present, options)
+        kept = self._division.take_back({name: self._ranks(holders[name]) for name in holders}, pretrained.entries)
+        self._distribute(everything, holders, present, pretrained, kept)
+        self._division.install()
+        placed = {name: everything[name] for name in placed}
+        self.tree = UnitTree(module, {id(tensor): name for name, tensor in placed.items()}, list(tree.opened))
         self.weights = Weights(topology.pipeline.rank, placed, {name: holders[name] for name in placed})
 
     def _initialize(self, tensors: Mapping[str, Tensor]) -> None:
@@ -82,6 +93,25 @@ class Placement:
                 "`_init_weights` alone. To keep what the constructor does too, build under `trainer.init_module()`.",
                 stacklevel=2,
             )
+
+    def _ranks(self, stages: frozenset[int]) -> frozenset[int]:
+        """The ranks of the world that have these pipeline ranks."""
+        width = self.topology.world.size // self.topology.pipeline.size
+        return frozenset(stage * width + offset for stage in stages for offset in range(width))
+
+    def _choose_holders(
+        self, tensors: Mapping[str, Tensor], present: Mapping[str, list[int]], options: Options
+    ) -> Holders:
+        topology, size = self.topology, self.topology.pipeline.size
+        if not self._division.is_active:
+            earlier = self._earlier_holders(tensors, present)
+            self.was_split = earlier is not None
+            return earlier or self._first_holders(tensors, options)
+        divided, machine = self._division.divided, machine_of(topology.device)
+        pieces = structural_pieces(self.tree.units, tensors, divided, topology.tensor.size, machine)
+        count = options.microbatch_count(size)
+        self.fixed_plan = make_plan(pieces, list(tensors), options, self.split_points, size, count)
+        return {name: self.fixed_plan.holders[name] for name in tensors}
 
     def _earlier_holders(self, tensors: Mapping[str, Tensor], present: Mapping[str, list[int]]) -> Holders | None:
         """Where the weights are now, if the module is already split in a way that fits this topology."""
@@ -107,10 +137,17 @@ class Placement:
         return make_plan(pieces, list(tensors), Options(schedule="gpipe"), (), ranks, 1).holders
 
     def _distribute(
-        self, tensors: Mapping[str, Tensor], holders: Holders, present: Mapping[str, list[int]], pretrained: Pretrained
+        self,
+        tensors: Mapping[str, Tensor],
+        holders: Holders,
+        present: Mapping[str, list[int]],
+        pretrained: Pretrained,
+        kept: set[str],
     ) -> None:
+        """The division replaces members of `tensors` as it goes. `kept` names DTensors that are in place already."""
         world, device, stage = self.topology.world, self.topology.device, self.topology.pipeline.rank
         unloaded = {name: ranks for name, ranks in present.items() if name not in pretrained.entries}
+        unloaded = {name: ranks for name, ranks in unloaded.items() if name not in kept}
         transfers = self._transfers(tensors, holders, unloaded)
         derived = attributes.derived_attributes(self.module, tensors)
         to_send = {transfer.name for transfer in transfers if transfer.source == world.rank}
@@ -119,30 +156,39 @@ class Placement:
         for name, _, source, receivers, _ in lean_order(transfers):
             send(tensors[name], world, source, world.rank in receivers, device)
             self._release(tensors[name], name, holders[name], ())
-        for name, tensor in tensors.items():
-            if stage not in holders[name]:
-                continue
-            if name in pretrained.entries:
-                take_over(tensor, pretrained.read(name, tensor, device))
-            elif tensor.device != device:
-                take_over(tensor, value_of(tensor).to(device))
-            else:
-                allocate(tensor)
+            if stage in holders[name]:
+                self._division.divide(name)
+        held = dict.fromkeys(name for name in tensors if stage in holders[name])
+        self._division.apply_torch_styles(held, lambda name: self._fill(name, tensors, pretrained))
+        for name in held:
+            self._fill(name, tensors, pretrained)
         self._rebind_scripts()
         pretrained.finish()
         attributes.allocate_attributes(self.module)
         # Once the module has run as a pipeline, only the rank that runs a unit has its attributes up to date.
-        if self.topology.pipeline.size > 1 and all(len(ranks) in (0, world.size) for ranks in present.values()):
-            attributes.share_constants(self.module, self.topology.pipeline)
+        if all(len(ranks) in (0, world.size) for ranks in present.values()):
+            for group in (self.topology.tensor, self.topology.pipeline):
+                if group.size > 1:
+                    attributes.share_constants(self.module, group)
+
+    def _fill(self, name: str, tensors: Mapping[str, Tensor], pretrained: Pretrained) -> None:
+        """Give a tensor that this rank holds its data, or its share of that."""
+        device = self.topology.device
+        if name in pretrained.entries and not isinstance(tensors[name], DTensor):
+            take_over(tensors[name], pretrained.read(name, tensors[name], device))
+        self._division.divide(name)
+        if isinstance(tensor := tensors[name], DTensor):
+            return
+        if tensor.device != device:
+            take_over(tensor, value_of(tensor).to(device))
+        else:
+            allocate(tensor)
 
     def _transfers(
         self, tensors: Mapping[str, Tensor], holders: Holders, present: Mapping[str, list[int]]
     ) -> list[Transfer]:
         """Only to ranks that lack the value, so ranks that were seeded alike exchange nothing."""
-        world, replicas = self.topology.world, self.topology.replicas.size
-        wanted = {
-            name: frozenset(rank for rank in range(world.size) if rank // replicas in holders[name]) for name in present
-        }
+        world, wanted = self.topology.world, {name: self._ranks(holders[name]) for name in present}
         copies = {name: sorted({ranks[0], *wanted[name].intersection(ranks)}) for name, ranks in present.items()}
         return [
             Transfer(name, _size_in_bytes(tensors[name]), min(ranks), wanted[name] - ranks, min(ranks) in wanted[name])

@@ -1,14 +1,15 @@
 """Cuts a row of pieces into stages, and says which ranks hold each weight."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import fmean
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.options import Options
+from lightning_pipe.partition.costs import Machine
 from lightning_pipe.partition.pieces import Piece
 from lightning_pipe.replay.tape import Node
 from lightning_pipe.replay.weights import Unit
@@ -17,6 +18,7 @@ from lightning_pipe.schedule import Layout, StageCost, plan_layout, stage_costs
 ACTION_OVERHEAD = 2e-4  # seconds
 # Estimates miss work that torch does not see. A model worth a pipeline is not dominated by the pipeline's overhead.
 _MOST_OVERHEAD = 0.02
+_NOMINAL_TOKENS = 2048  # in a microbatch, for a plan that is made before any batch
 
 
 @dataclass(frozen=True)
@@ -99,3 +101,25 @@ def declared_pieces(units: Mapping[str, Unit], tensors: Mapping[str, Tensor]) ->
         )
         for label, names in pieces.items()
     ]
+
+
+def structural_pieces(
+    units: Mapping[str, Unit], tensors: Mapping[str, Tensor], divided: Collection[str], size: int, machine: Machine
+) -> list[Piece]:
+    """The declared pieces, priced as if each token met each weight once, and one row of each embedding.
+
+    `divided` names the weights that `size` tensor ranks share.
+    """
+    parts_of = {id(tensors[name]): size for name in divided if name in tensors}
+    pieces = declared_pieces(units, tensors)
+    for piece in pieces:
+        products, widths = 0.0, []
+        for part in units[piece.name].module.modules() if piece.name in units else ():
+            for weight in (each for each in part.parameters(recurse=False) if each.ndim and each.numel()):
+                is_lookup = isinstance(part, (nn.Embedding, nn.EmbeddingBag))
+                products += (weight.shape[-1] if is_lookup else weight.numel()) / parts_of.get(id(weight), 1)
+                widths.append(weight.shape[-1] if is_lookup else weight.shape[0])
+        time, vector = 2 * _NOMINAL_TOKENS * products / machine.flops, 4 * _NOMINAL_TOKENS
+        transfer = 1 / machine.messages + vector * min(widths, default=0) / machine.link_bytes
+        piece.cost, piece.nodes = StageCost(time, time, time, vector * sum(widths), transfer), [(piece.name, 0)]
+    return pieces

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from lightning_pipe.partition.plan import Plan
 
@@ -12,6 +13,11 @@ def _short(count: float) -> str:
         if count >= limit:
             return f"{count / limit:.1f} {suffix}"
     return str(count)
+
+
+def _tensor_size(tensor: DTensor) -> int:
+    mesh = tensor.device_mesh
+    return dict(zip(mesh.mesh_dim_names or (), mesh.shape)).get("tensor_parallel", 1)
 
 
 def describe_plan(plan: Plan, tensors: Mapping[str, Tensor], replicas: int, microbatches: int) -> str:
@@ -28,8 +34,10 @@ def describe_plan(plan: Plan, tensors: Mapping[str, Tensor], replicas: int, micr
     widths = [max(map(len, column)) for column in zip(*rows)]
     table = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]
     points = [pieces[0].name for pieces in plan.stages[1:]]
+    shards = max((_tensor_size(each) for each in tensors.values() if isinstance(each, DTensor)), default=1)
+    sizes = f"{replicas} replica{'s' * (replicas > 1)}" + f" x {shards} tensor shards" * (shards > 1)
     return "\n".join([
-        f"Pipeline of {ranks} ranks x {replicas} replica{'s' * (replicas > 1)}, {microbatches} microbatches",
+        f"Pipeline of {ranks} ranks x {sizes}, {microbatches} microbatches",
         *table,
         f"To pin this plan: schedule={layout.schedule!r}, split_points={points!r}",
     ])  # fmt: skip

@@ -16,6 +16,7 @@ from lightning_pipe.partition.costs import machine_of
 from lightning_pipe.partition.pieces import FREE, cost_of, find_pieces
 from lightning_pipe.partition.placement import Placement
 from lightning_pipe.partition.plan import Plan, make_plan
+from lightning_pipe.partition.tensor.agreement import check_gradients, check_outputs
 from lightning_pipe.replay.call import BatchContext
 from lightning_pipe.replay.intercept import Interceptor
 from lightning_pipe.replay.randomness import private_generators, seed_all
@@ -26,7 +27,7 @@ from lightning_pipe.runtime.job import Job
 from lightning_pipe.runtime.probe import Findings, Probe
 from lightning_pipe.runtime.recompute import recomputing
 from lightning_pipe.runtime.settle import settle
-from lightning_pipe.schedule import Schedule, StageCost, build_schedule, forward_only
+from lightning_pipe.schedule import Action, Kind, Schedule, StageCost, build_schedule, forward_only
 
 
 @dataclass
@@ -44,7 +45,8 @@ class Pipeline:
     def __init__(self, module: nn.Module, topology: Topology, options: Options) -> None:
         self.topology, self.options = topology, options
         self.placement = Placement(module, topology, options)
-        self.plan: Plan | None = None
+        self.plan: Plan | None = self.placement.fixed_plan
+        self._compared: set[Hashable] = set()  # the kinds of step on which the tensor ranks were seen to agree
         self._modes: dict[Hashable, _Mode] = {}
 
     def is_prepared(self, kind: Hashable) -> bool:
@@ -59,11 +61,13 @@ class Pipeline:
     ) -> None:
         """Probe a kind of step. With `optimizers`, also plan by it and move the weights, on all replicas together."""
         topology, placement = self.topology, self.placement
+        if placement.fixed_plan is not None:
+            optimizers = None
         size, replan = topology.pipeline.size, optimizers is not None
         probe = Probe(topology, placement, topology.world if replan else topology.pipeline, isolate)
         with private_generators(topology.device):
             findings = probe.run(job, self.options.expected_stages(size) if replan else None)
-        planned = None
+        planned = placement.fixed_plan and placement.fixed_plan.nodes()
         if optimizers is not None:
             self.plan = self._plan(findings, job)
             placement.move(self.plan.holders, optimizers)
@@ -76,6 +80,8 @@ class Pipeline:
         for stage, entry in zip(stages, findings.entries):
             costs[stage] += cost_of(entry)
         findings.entries = []
+        # Shares of a sequence may differ in length, and all tensor ranks must build the same schedule.
+        costs = topology.tensor.broadcast_object(costs)
         as_planned = self.plan is not None and tuple(route.ranks) == self.plan.layout.placement
         name = self.plan.layout.schedule if self.plan and as_planned else self.options.schedule
         self._modes[kind] = _Mode(findings, route, name, self.plan.costs if self.plan and as_planned else costs)
@@ -104,18 +110,30 @@ class Pipeline:
         with private_generators(self.topology.device):
             if self.topology.pipeline.size == 1:
                 with recomputing(job.recomputed, job.reentrant):
-                    return [self._run_whole(job, microbatch) for microbatch in range(len(job.inputs))]
-            return self._run_split(self._modes[kind], job)
+                    outputs = [self._run_whole(job, microbatch) for microbatch in range(len(job.inputs))]
+            else:
+                outputs = self._run_split(self._modes[kind], job)
+        if (tensor := self.topology.tensor).size > 1 and kind not in self._compared:
+            self._compared.add(kind)
+            check_outputs(outputs, tensor)
+            if job.scales is not None:
+                check_gradients(self.placement.weights.tensors, tensor)
+        return outputs
 
     def _run_whole(self, job: Job, microbatch: int) -> Any:
         job.current = microbatch
         seed_all(job.seeds[microbatch], self.topology.device)
-        with job.precision():
-            output = job.step(job.inputs[microbatch])
-        if job.scales is not None and (loss := job.loss_of(output)) is not None:
-            scale = job.scales[microbatch]
-            if isinstance(scale, Tensor) or scale:
-                loss.backward(torch.ones_like(loss) * scale)
+        try:
+            with job.tracer.action(Action(Kind.FORWARD, 0, microbatch)), job.precision():
+                output = job.step(job.inputs[microbatch])
+            if job.scales is not None and (loss := job.loss_of(output)) is not None:
+                scale = job.scales[microbatch]
+                if isinstance(scale, Tensor) or scale:
+                    with job.tracer.action(Action(Kind.BACKWARD, 0, microbatch)):
+                        loss.backward(torch.ones_like(loss) * scale)
+        except Exception as error:
+            error.add_note(f"in microbatch {microbatch}")
+            raise
         return output
 
     def _run_split(self, mode: _Mode, job: Job) -> list[Any]:

@@ -5,12 +5,13 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from lightning_pipe.comm import Group, Topology
+from lightning_pipe.errors import PipeError
 from lightning_pipe.partition.observer import Observer
 from lightning_pipe.partition.pieces import cost_of
 from lightning_pipe.partition.placement import Placement
@@ -45,7 +46,10 @@ class _Report(NamedTuple):
 
 
 class Probe:
-    """`group` is the ranks that probe together. `isolate` keeps a trial's logs from the Trainer."""
+    """`group` is the ranks that probe together, each with its tensor ranks.
+
+    `isolate` keeps a trial's logs from the Trainer.
+    """
 
     def __init__(
         self, topology: Topology, placement: Placement, group: Group, isolate: Callable[[Job], AbstractContextManager]
@@ -59,17 +63,19 @@ class Probe:
         while spanning := [
             unit.module
             for unit in tree.units.values()
-            if can_open(unit.module) and not frozenset.intersection(*(weights.holders[name] for name in unit.weights))
+            if self._can_open(unit.module)
+            and not frozenset.intersection(*(weights.holders[name] for name in unit.weights))
         ]:
             tree = tree.opening(spanning)
         while True:
             findings, report, error = self._try(job, tree)
-            reports = self._group.all_gather_object(report)
+            reports = self._gather(report)
             to_open = set().union(*(each.to_open for each in reports))
+            self._refuse_side_doors(tree, to_open)
             failure = next((each.error for each in reports if each.error is not None), None)
             if failure is not None and not to_open:
                 to_open = set().union(*(each.suspects for each in reports))
-            modules = _with_their_kind(tree, to_open)
+            modules = list(filter(self._can_open, _with_their_kind(tree, to_open)))
             if failure is not None and not modules:
                 raise error or failure
             if not modules and stages is not None:
@@ -77,6 +83,24 @@ class Probe:
             if not modules:
                 return replace(findings, draws_in_units=any(each.draws_in_units for each in reports))
             tree = tree.opening(modules)
+
+    def _gather(self, own: Any) -> list[Any]:
+        """Tensor ranks must take the same decisions, or their collectives would not pair up."""
+        found, tensor = self._group.all_gather_object(own), self._topology.tensor
+        if set(tensor.ranks) <= set(self._group.ranks):
+            return found
+        return [each for part in tensor.all_gather_object(found) for each in part]
+
+    def _can_open(self, module: nn.Module) -> bool:
+        return can_open(module) and module not in self._placement.closed
+
+    def _refuse_side_doors(self, tree: UnitTree, to_open: set[str]) -> None:
+        if closed := sorted(name for name in to_open if tree.units[name].module in self._placement.closed):
+            raise PipeError(
+                f"`{closed[0]}` is divided among tensor ranks, and passes a tensor through a hook or an attribute, "
+                "which other stages cannot follow. Return it from `forward`, leave the module out of "
+                "tensor_parallel_plan, or turn sequence_parallel off if it is a block."
+            )
 
     def _too_dear(self, findings: Findings, stages: int) -> list[nn.Module]:
         times: dict[str, float] = defaultdict(float)
@@ -117,7 +141,7 @@ class Probe:
     def _observe(self, executor: Executor, observer: Observer, tree: UnitTree) -> tuple[Findings, Exception | None]:
         """The findings have no entries if the step failed on any rank."""
         entries, error = executor.trial(0)
-        states = self._group.all_gather_object((error is None, observer.scratch.end_first_run()))
+        states = self._gather((error is None, observer.scratch.end_first_run()))
         if not all(succeeded for succeeded, _ in states):
             return Findings(tree, [], []), error
         if not any(may_have_scratch for _, may_have_scratch in states):
@@ -138,5 +162,4 @@ def _with_their_kind(tree: UnitTree, names: set[str]) -> list[nn.Module]:
     """Blocks of one class share their habits, also those that this microbatch did not show."""
     kinds = {type(tree.units[name].module) for name in names}
     kinds = {kind for kind in kinds if not kind.__module__.startswith("torch.")}
-    found = [unit.module for name, unit in tree.units.items() if name in names or type(unit.module) in kinds]
-    return list(filter(can_open, found))
+    return [unit.module for name, unit in tree.units.items() if name in names or type(unit.module) in kinds]

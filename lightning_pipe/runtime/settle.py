@@ -9,6 +9,7 @@ from lightning_pipe.comm import Group
 from lightning_pipe.replay.placeholder import spec_of
 from lightning_pipe.replay.tape import ValueId
 from lightning_pipe.replay.values import Values, make_ordinary
+from lightning_pipe.runtime.distributed_tensors import whole
 
 
 def settle(values: Values, pipeline: Group, device: torch.device) -> None:
@@ -42,7 +43,7 @@ def _share(
 ) -> None:
     sizes = [shape.numel() for _, shape in items]
     if pipeline.rank == source:
-        flat = torch.cat([data[identity].to_dense().reshape(-1) for identity, _ in items])
+        flat = torch.cat([whole(data[identity]).to_dense().reshape(-1) for identity, _ in items])
     else:
         flat = torch.empty(sum(sizes), dtype=dtype, device=device)
     pipeline.broadcast(flat, source)

@@ -1,0 +1,1 @@
+"""Divides the layers of a stage among the ranks of the tensor axis."""

@@ -1,0 +1,56 @@
+"""Carries DTensors between stages. Each tensor rank has a pipeline of its own, so only the local part travels."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.tensor import DTensor
+
+from lightning_pipe.comm import Message, Topology
+from lightning_pipe.errors import PipeError
+
+
+class _Sharded(NamedTuple):
+    """A header, and the mesh dimensions, placements, shape and strides of the tensors that were DTensors."""
+
+    header: Any
+    layouts: dict[int, tuple[Any, ...]]
+
+
+def to_wire(message: Message) -> Message:
+    header, tensors = message
+    if not any(isinstance(tensor, (DTensor, AsyncCollectiveTensor)) for tensor in tensors):
+        return message
+    layouts = {index: _layout(tensor) for index, tensor in enumerate(tensors) if isinstance(tensor, DTensor)}
+    return Message(_Sharded(header, layouts), [_local(tensor) for tensor in tensors])
+
+
+def from_wire(message: Message, topology: Topology) -> Message:
+    if message is None or not isinstance(message[0], _Sharded):
+        return message
+    (header, layouts), tensors = message[0], list(message[1])
+    for index, (dimensions, placements, shape, stride) in layouts.items():
+        mesh = topology.mesh[dimensions]
+        tensors[index] = DTensor.from_local(tensors[index], mesh, placements, shape=shape, stride=stride)
+    return Message(header, tensors)
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """An ordinary tensor with all the data. For a DTensor it is collective over the mesh."""
+    return _local(tensor.full_tensor() if isinstance(tensor, DTensor) else tensor)
+
+
+def _layout(tensor: DTensor) -> tuple[Any, ...]:
+    dimensions = tensor.device_mesh.mesh_dim_names
+    if not dimensions or not {*dimensions} <= {"data_parallel", "tensor_parallel"}:
+        raise PipeError(
+            f"A DTensor on {tensor.device_mesh} cannot go to another pipeline stage. Parallelise the module on "
+            "`self.device_mesh['tensor_parallel']`."
+        )
+    return dimensions, tensor.placements, tensor.shape, tensor.stride()
+
+
+def _local(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, DTensor):
+        tensor = tensor.detach().to_local()
+    return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
