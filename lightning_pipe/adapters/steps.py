@@ -1,6 +1,6 @@
 """Turns one call of a step hook into a pipelined batch, and its results into what the Trainer expects."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -9,19 +9,20 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from lightning_pipe.adapters.logging import StepLog
-from lightning_pipe.adapters.precision import loss_scale
+from lightning_pipe.adapters.loss_scale import loss_scale
+from lightning_pipe.adapters.updates import Updates
 from lightning_pipe.errors import PipeError
 from lightning_pipe.partition.report import describe_plan
 from lightning_pipe.replay.randomness import derive_seed
-from lightning_pipe.runtime.gradients import Gradients
 from lightning_pipe.runtime.job import Job, Tracer
 from lightning_pipe.runtime.microbatch import Microbatch, split_batch
 from lightning_pipe.runtime.outputs import loss_of, merge_outputs
 from lightning_pipe.runtime.pipeline import Pipeline
 from lightning_pipe.runtime.recompute import choose_recomputed
-from lightning_pipe.runtime.reducer import buckets, flatten, unflatten
+from lightning_pipe.runtime.shards import copy_from, local_of
 
 _CONTEXTS = {
     "training_step": "train_step_context",
@@ -38,24 +39,29 @@ class Steps:
     def __init__(self, module: LightningModule, pipeline: Pipeline, seed: int) -> None:
         self.module, self.pipeline, self.seed = module, pipeline, seed
         self.tracer = Tracer()
-        self.accumulating = False  # no optimizer step follows this batch
+        self.updates = Updates(module, pipeline)
         self._log = StepLog(module, pipeline.topology.replicas)
-        self._gradients: Gradients | None = None
         self._recomputed = choose_recomputed(module, pipeline.options.recomputed)
         self._has_trained = False
 
-    @property
-    def gradients(self) -> Gradients:
-        """Collective over the world when the weights have moved."""
-        weights = self.pipeline.placement.weights
-        if self._gradients is None or self._gradients.weights is not weights:
-            stages = self.pipeline.plan.stages if self.pipeline.plan else []
-            order = [name for pieces in stages for piece in pieces for name in piece.weights]
-            self._gradients = Gradients(weights, self.pipeline.topology, order)
-        return self._gradients
+    def adopt_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
+        self.updates.adopt(optimizers)
+
+    def stepping(self, optimizer: Optimizer) -> AbstractContextManager[None]:
+        return self.updates.stepping(optimizer)
+
+    def accumulating_gradients(self) -> AbstractContextManager[None]:
+        return self.updates.accumulating_gradients()
+
+    def gradient_norm(self, norm_type: float = 2.0) -> Tensor:
+        return self.updates.gradient_norm(norm_type)
+
+    def close(self) -> None:
+        self.updates.close()
 
     def evaluate(self, hook: str, batch: Any, *rest: Any) -> Any:
         job, microbatches = self._job(hook, batch, rest)
+        self.updates.gather_weights()
         self._prepare((hook, *rest[1:]), job)
         return self._run((hook, *rest[1:]), job, microbatches, nullcontext())
 
@@ -64,20 +70,19 @@ class Steps:
         job, microbatches = self._job("training_step", batch, rest)
         job.scales = self._scales(microbatches)
         job.recomputed, job.reentrant = self._recomputed, self.pipeline.options.reentrant
+        self.updates.gather_weights()
         self._prepare(("training_step",), job)
         if not self._has_trained:
             self._has_trained = True
             self._warn_of_batch_norm(len(microbatches))
         # Lightning zeroes gradients after the step, so they are held back until it calls backward.
         opens_window = trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches == 0
-        gradients = self.gradients
+        gradients = self.updates.gradients
         if opens_window:
             gradients.take()
-        reducing = (
-            nullcontext() if self.accumulating else gradients.reducing(lambda: job.current == len(job.inputs) - 1)
-        )
-        output = self._run(("training_step",), job, microbatches, reducing)
-        if not self.accumulating:
+        computing = self.updates.computing(lambda: job.current == len(job.inputs) - 1)
+        output = self._run(("training_step",), job, microbatches, computing)
+        if not self.updates.accumulating:
             self._copy_first_replicas_buffers()
         return self._with_backward(output, gradients.take() if opens_window else None)
 
@@ -164,7 +169,7 @@ class Steps:
                     "Scale the loss in training_step."
                 )
             if held_back:
-                self.gradients.put(held_back)
+                self.updates.gradients.put(held_back)
                 held_back.clear()
 
         loss = loss.detach().requires_grad_()
@@ -176,16 +181,12 @@ class Steps:
         replicas = self.pipeline.topology.replicas
         if replicas.size > 1:
             buffers = [
-                buffer.data
+                local_of(buffer.data)
                 for part in self.module.modules()
                 for name, buffer in part.named_buffers(recurse=False)
                 if not buffer.is_meta and name not in part._non_persistent_buffers_set
             ]
-            for bucket in buckets(buffer for buffer in buffers if 0 not in buffer.stride()):
-                flat = flatten(bucket)
-                replicas.broadcast(flat)
-                for buffer, first in zip(bucket, unflatten(flat, bucket)):
-                    buffer.copy_(first)
+            copy_from(0, (buffer for buffer in buffers if 0 not in buffer.stride()), replicas)
 
     def _warn_of_batch_norm(self, microbatches: int) -> None:
         norms = [name for name, part in self.module.named_modules() if isinstance(part, _BATCH_NORMS) and part.training]

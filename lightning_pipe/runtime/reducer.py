@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
-from lightning_pipe.comm import Group
+from lightning_pipe.runtime.exchange import Bucket, Sum, Totals
+from lightning_pipe.runtime.shards import buckets_of, laid_out_like, local_of
 
-BUCKET_BYTES = 25 << 20
 # What a rank says of each gradient. The ranks go by the highest.
 _NONE, _SPARSE, _DENSE, _CHANGED_AFTER_START = range(4)
 
@@ -17,11 +17,11 @@ _NONE, _SPARSE, _DENSE, _CHANGED_AFTER_START = range(4)
 class Reducer:
     """`parameters` come in the order in which their gradients are expected to be complete, the same on all ranks."""
 
-    def __init__(self, parameters: Sequence[Tensor], group: Group) -> None:
-        self._parameters, self._group = parameters, group
+    def __init__(self, parameters: Sequence[Tensor], exchange: Sum) -> None:
+        self._parameters, self._exchange, self._group = parameters, exchange, exchange.group
         # The first step shows which gradients are dense and complete at their first sign. Only those start early.
         self._early: list[list[Tensor]] = []
-        self._started: list[tuple[list[Tensor], Tensor, Any]] = []
+        self._started: list[tuple[list[Tensor], Totals]] = []
         self._arrivals: dict[int, int] = {}
         self._sent: dict[int, int] = {}
 
@@ -34,7 +34,8 @@ class Reducer:
                 while (bucket := self._next_bucket()) and all(id(each) in self._arrivals for each in bucket):
                     self._start(bucket)
 
-        watched = [each for each in self._parameters if each.requires_grad and self._group.size > 1]
+        is_worthwhile = self._group.size > 1 and self._exchange.may_start_early
+        watched = [each for each in self._parameters if each.requires_grad and is_worthwhile]
         hooks = [parameter.register_post_accumulate_grad_hook(note) for parameter in watched]
         try:
             yield
@@ -46,9 +47,11 @@ class Reducer:
         return self._early[len(self._started)] if len(self._started) < len(self._early) else None
 
     def _start(self, bucket: list[Tensor]) -> None:
-        flat = _flat_gradients(bucket)
         self._sent |= {id(each): self._arrivals.get(id(each), 0) for each in bucket}
-        self._started.append((bucket, flat, self._group.all_reduce(flat, async_op=True)))
+        self._started.append((bucket, self._send(bucket, len(self._started), False)))
+
+    def _send(self, bucket: list[Tensor], position: int, is_last: bool) -> Totals:
+        return self._exchange.start(Bucket(bucket, [_dense_gradient(each) for each in bucket], position, is_last))
 
     def finish(self) -> None:
         if self._group.size == 1:
@@ -59,17 +62,16 @@ class Reducer:
         agreed = agreed.view(-1, 2)
         self._group.all_reduce(agreed, "max")
         rows = dict(zip(map(id, self._parameters), agreed.tolist()))
-        for bucket, flat, pending in self._started:
-            pending.wait()
-            for parameter, total in zip(bucket, unflatten(flat, bucket)):
+        for bucket, totals in self._started:
+            for parameter, total in zip(bucket, totals()):
                 if rows[id(parameter)][0] == _DENSE:
-                    _set_gradient(parameter, total)
+                    self._set_gradient(parameter, total)
         # A weight that no rank used keeps no gradient, so that momentum and weight decay leave it alone.
         rest = [each for each in self._parameters if rows[id(each)][0] != _NONE]
         rest = [each for each in rest if id(each) not in self._sent or rows[id(each)][0] != _DENSE]
         self._started, self._arrivals, self._sent = [], {}, {}
-        self._sum_now(rest, {key for key, (kind, _) in rows.items() if kind == _SPARSE})
-        self._early = list(buckets(each for each in self._parameters if rows[id(each)] == [_DENSE, False]))
+        self._sum_now(rest, {key for key, (kind, _) in rows.items() if kind == _SPARSE and self._exchange.keeps_sparse})
+        self._early = _buckets(each for each in self._parameters if rows[id(each)] == [_DENSE, False])
 
     def _describe(self, parameter: Tensor) -> tuple[int, bool]:
         """The kind of its gradient, and whether it is unfit to start early."""
@@ -81,43 +83,40 @@ class Reducer:
         return _SPARSE if parameter.grad.is_sparse else _DENSE, arrivals != 1
 
     def _sum_now(self, parameters: list[Tensor], sparse: set[int]) -> None:
-        for bucket in buckets(parameters):
-            flat = _flat_gradients(bucket)
-            self._group.all_reduce(flat)
-            for parameter, total in zip(bucket, unflatten(flat, bucket)):
-                _set_gradient(parameter, total.to_sparse(1) if id(parameter) in sparse else total)
+        buckets = _buckets(parameters)
+        for position, bucket in enumerate(buckets):
+            for parameter, total in zip(bucket, self._send(bucket, position, bucket is buckets[-1])()):
+                if id(parameter) in sparse:
+                    parameter.grad = total.to(gradient_dtype(parameter)).to_sparse(1)
+                else:
+                    self._set_gradient(parameter, total)
+
+    def _set_gradient(self, parameter: Tensor, total: Tensor) -> None:
+        if parameter.grad is None or parameter.grad.is_sparse:
+            parameter.grad = laid_out_like(_zeros(parameter), parameter)
+        self._exchange.target(parameter, local_of(parameter.grad)).copy_(total)
 
 
-def _flat_gradients(bucket: list[Tensor]) -> Tensor:
-    return flatten([torch.zeros_like(each) if each.grad is None else each.grad.to_dense() for each in bucket])
+def gradient_dtype(parameter: Tensor) -> torch.dtype:
+    return parameter.grad_dtype or parameter.dtype
 
 
-def _set_gradient(parameter: Tensor, total: Tensor) -> None:
-    if total.is_sparse:
-        parameter.grad = total
-    elif parameter.grad is None or parameter.grad.is_sparse:
-        parameter.grad = torch.empty_like(parameter).copy_(total)
-    else:
-        parameter.grad.copy_(total)
+def resolve_gradient(parameter: Tensor) -> None:
+    """Lay the gradient out like its weight. That of a sequence-parallel norm is a sum still to be taken."""
+    gradient = parameter.grad
+    if isinstance(gradient, DTensor) and isinstance(parameter, DTensor) and gradient.placements != parameter.placements:
+        resolved = gradient.redistribute(placements=parameter.placements)
+        parameter.grad = laid_out_like(local_of(resolved), parameter)
 
 
-def buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
-    """Groups of one dtype, each about as large as is worth one message."""
-    filling: dict[torch.dtype, tuple[list[Tensor], int]] = {}
-    for tensor in tensors:
-        bucket, size = filling.pop(tensor.dtype, ([], 0))
-        bucket.append(tensor)
-        if size + tensor.nbytes >= BUCKET_BYTES:
-            yield bucket
-        else:
-            filling[tensor.dtype] = bucket, size + tensor.nbytes
-    for bucket, _ in filling.values():
-        yield bucket
+def _zeros(parameter: Tensor) -> Tensor:
+    return torch.zeros_like(local_of(parameter), dtype=gradient_dtype(parameter))
 
 
-def flatten(bucket: Sequence[Tensor]) -> Tensor:
-    return torch.cat([tensor.detach().reshape(-1) for tensor in bucket])
+def _dense_gradient(parameter: Tensor) -> Tensor:
+    resolve_gradient(parameter)
+    return _zeros(parameter) if parameter.grad is None else local_of(parameter.grad).to_dense()
 
 
-def unflatten(flat: Tensor, bucket: Sequence[Tensor]) -> list[Tensor]:
-    return [part.view(tensor.shape) for tensor, part in zip(bucket, flat.split([each.numel() for each in bucket]))]
+def _buckets(parameters: Iterable[Tensor]) -> list[list[Tensor]]:
+    return list(buckets_of(parameters, lambda each: (gradient_dtype(each), each.numel())))

@@ -1,0 +1,108 @@
+"""Between optimizer steps a replica keeps only its piece of each weight and gradient, as a DTensor.
+
+The parameter stays the same object, since optimizers, callbacks and the placement refer to it. While it rests it has
+no data, and passes whatever is done to it on to the DTensor.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Shard
+
+from lightning_pipe.comm import Topology
+from lightning_pipe.replay import internals
+from lightning_pipe.replay.operations import describe
+from lightning_pipe.replay.structure import replace_tensors
+from lightning_pipe.runtime.shards import DATA_AXIS, TENSOR_AXIS, Cut, choose_cut, fill_in_pieces, local_of
+
+_SHARD = "resting_shard"
+_OF_A_DTENSOR = ("to_local", "full_tensor", "redistribute", "placements", "device_mesh")
+# These concern the next backward pass, which runs on the parameter itself.
+_KEPT = frozenset({
+    "requires_grad", "requires_grad=", "requires_grad_", "register_hook", "register_post_accumulate_grad_hook",
+    "_backward_hooks", "_backward_hooks=", "_post_accumulate_grad_hooks", "_post_accumulate_grad_hooks=",
+})  # fmt: skip
+
+
+def is_resting(weight: Tensor) -> bool:
+    return hasattr(type(weight), _SHARD)
+
+
+def _pass_on(cls: type, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+    name = describe(func).name
+    if name in _KEPT:
+        with internals.without_subclass_overrides():
+            return func(*args, **(kwargs or {}))
+    args, kwargs = replace_tensors((args, kwargs or {}), lambda each: vars(each).get(_SHARD, each))
+    if name == "data=":  # which would not reach the local tensor of a DTensor
+        args[0].detach().copy_(args[1])
+        return None
+    return func(*args, **kwargs)
+
+
+@cache
+def _resting_class(kind: type) -> type:
+    passed_on = {name: property(lambda self, name=name: getattr(vars(self)[_SHARD], name)) for name in _OF_A_DTENSOR}  # type: ignore[misc]
+    members = {"__slots__": (), "__torch_function__": classmethod(_pass_on), _SHARD: None}
+    members["__deepcopy__"] = lambda self, memo: vars(self)[_SHARD].__deepcopy__(memo)
+    members["__repr__"] = lambda self: repr(vars(self)[_SHARD])
+    return type(f"Resting{kind.__name__}", (kind,), members | passed_on)
+
+
+class Resting:
+    """For the weights that this rank holds. Building it and `gather` are collective over the replicas."""
+
+    def __init__(self, weights: Sequence[Tensor], topology: Topology) -> None:
+        self._topology = topology
+        cuts = [choose_cut(weight, topology.replicas.size) if _may_rest(weight) else None for weight in weights]
+        if weights:
+            cuts = [each[0] if all(each) else None for each in zip(*topology.replicas.all_gather_object(cuts))]
+        self.cuts = {id(weight): cut for weight, cut in zip(weights, cuts) if cut is not None}
+        self._weights = [weight for weight in weights if id(weight) in self.cuts]
+        self._meshes = topology.mesh[DATA_AXIS], topology.mesh[DATA_AXIS, TENSOR_AXIS]
+        self._asleep: list[tuple[Tensor, type, Tensor]] = []  # with its class, and the layout of its local data
+
+    def _piece(self, tensor: Tensor, cut: Cut) -> Tensor:
+        own = cut.piece(local_of(tensor.detach()).to_dense(), self._topology.replicas.rank)
+        own = own.clone(memory_format=torch.contiguous_format)
+        inner = tensor.placements if isinstance(tensor, DTensor) else ()
+        strides = torch.empty(tensor.shape, device="meta").stride()
+        mesh = self._meshes[bool(inner)]
+        return DTensor.from_local(own, mesh, [Shard(cut.dim), *inner], shape=tensor.shape, stride=strides)
+
+    @torch.no_grad()
+    def shard(self) -> None:
+        """Give up all but this replica's pieces."""
+        for weight in self._weights if not self._asleep else ():
+            cut, local = self.cuts[id(weight)], local_of(weight)
+            shard = nn.Parameter(self._piece(weight, cut), weight.is_floating_point() or weight.is_complex())
+            if weight.grad is not None:
+                shard.grad_dtype = weight.grad.dtype
+                shard.grad, weight.grad = self._piece(weight.grad, cut), None
+            self._asleep.append((weight, type(weight), torch.empty_like(local, device="meta")))
+            local.data = local.new_empty(0)
+            vars(weight)[_SHARD] = shard
+            weight.__class__ = _resting_class(type(weight))
+
+    @torch.no_grad()
+    def gather(self) -> None:
+        """Make the weights whole again. Their gradients have been used, and are dropped."""
+        replicas, pieces = self._topology.replicas, []
+        asleep, self._asleep = self._asleep, []
+        for weight, kind, layout in asleep:
+            weight.__class__ = kind
+            own, cut = local_of(vars(weight).pop(_SHARD)), self.cuts[id(weight)]
+            local_of(weight).data = whole = torch.empty_like(layout, device=own.device)
+            cut.piece(whole, replicas.rank).copy_(own)
+            pieces.append((whole, cut))
+        fill_in_pieces(pieces, replicas)
+
+
+def _may_rest(weight: Tensor) -> bool:
+    """Not if it is a part of something larger, such as the flat weights of an RNN, or of a class of its own."""
+    local = local_of(weight)
+    is_plain = type(weight) in (nn.Parameter, DTensor) and local.layout is torch.strided
+    return is_plain and (isinstance(weight, DTensor) or local.untyped_storage().nbytes() == local.nbytes)

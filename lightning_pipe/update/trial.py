@@ -1,0 +1,120 @@
+"""Finds out how far an optimizer's update reaches, by running copies of it on a few tiny weights."""
+
+import copy
+import warnings
+from collections import Counter, OrderedDict
+from collections.abc import Iterator, Mapping
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import Tensor, nn, optim
+from torch.optim import Optimizer
+
+from lightning_pipe.replay.randomness import private_generators, seed_all
+
+_KNOWN_ELEMENTWISE = (
+    optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.Adadelta, optim.Adamax, optim.ASGD, optim.NAdam,
+    optim.RAdam, optim.RMSprop, optim.Rprop,
+)  # fmt: skip
+_STEPS = 8  # some optimizers begin with a few steps of plain momentum
+_SIDE, _CORNER = 4, 2
+_HOST = torch.device("cpu")
+
+
+class Reach(Enum):
+    """What the new value of one element depends on."""
+
+    ELEMENT = "element"
+    WEIGHT = "weight"  # also assumed where the trial tells nothing
+    MODEL = "model"
+
+
+def reach_of(optimizer: Optimizer) -> Reach:
+    if type(optimizer) in _KNOWN_ELEMENTWISE:
+        return Reach.ELEMENT
+    if outside_reference(optimizer):
+        return Reach.WEIGHT
+    try:
+        with private_generators(_HOST), warnings.catch_warnings(action="ignore"), torch.device(_HOST):
+            first, again = _run(optimizer), _run(optimizer)
+            if not first or not _agree(first, again):
+                return Reach.WEIGHT
+            if not _agree(first[::2], _run(optimizer, disturbed=True)[::2]):
+                return Reach.MODEL
+            corners = _run(optimizer, side=_CORNER)
+    except Exception:  # it needs a GPU, sparse gradients or a closure, say
+        return Reach.WEIGHT
+    return Reach.ELEMENT if _agree([_corner(each, _CORNER) for each in first], corners) else Reach.WEIGHT
+
+
+def outside_reference(optimizer: Optimizer) -> str | None:
+    """An attribute through which it reaches weights other than by `param_groups` and `state`."""
+    for name, value in vars(optimizer).items():
+        if name not in ("param_groups", "state") and any(
+            isinstance(each, (nn.Parameter, nn.Module, Optimizer)) for each in _contents(value, 3)
+        ):
+            return name
+    return None
+
+
+def _contents(value: Any, depth: int) -> Iterator[Any]:
+    yield value
+    if depth and isinstance(value, (Mapping, list, tuple, set)):
+        for each in (*value, *value.values()) if isinstance(value, Mapping) else value:
+            yield from _contents(each, depth - 1)
+
+
+def _agree(first: list[Tensor], second: list[Tensor]) -> bool:
+    return all(torch.allclose(one, other, rtol=0, atol=1e-13) for one, other in zip(first, second))
+
+
+def _corner(tensor: Tensor, side: int) -> Tensor:
+    return tensor[(slice(side),) * tensor.dim()].clone()
+
+
+def _run(optimizer: Optimizer, side: int = _SIDE, disturbed: bool = False) -> list[Tensor]:
+    """The weights after some steps. With `disturbed`, every second one has other values and gradients."""
+    source = torch.Generator().manual_seed(0)
+
+    def draw(dimensions: int) -> Tensor:
+        return _corner(torch.randn((_SIDE,) * dimensions, generator=source, dtype=torch.float64), side)
+
+    small = _small_copy(optimizer, side)
+    weights = [weight for group in small.param_groups for weight in group["params"]]
+    factors = [-7.0 if disturbed and index % 2 else 1.0 for index in range(len(weights))]
+    trends = [draw(weight.dim()) for weight in weights]
+    for weight, factor in zip(weights, factors):
+        weight.detach().copy_(draw(weight.dim()) * factor)
+    for step in range(_STEPS):
+        for weight, trend, factor in zip(weights, trends, factors):
+            weight.grad = (trend + draw(weight.dim()) / 2) * factor
+        seed_all(step, _HOST)
+        small.step()
+    return [weight.detach() for weight in weights]
+
+
+def _small_copy(optimizer: Optimizer, side: int) -> Optimizer:
+    """Each group keeps two weights of each number of dimensions. The copy has no hooks and no scheduler."""
+    memo: dict[int, Any] = {}
+    groups, state = [], copy.copy(optimizer.state)
+    for group in optimizer.param_groups:
+        kept, seen = [], Counter[int]()
+        for weight in group["params"]:
+            own, shape = state.pop(weight, None), (side,) * weight.dim()
+            seen[weight.dim()] += 1
+            if seen[weight.dim()] <= 2:
+                kept.append(weight)
+                memo[id(weight)] = nn.Parameter(torch.zeros(shape, dtype=torch.float64))
+                if own is not None:
+                    state[weight] = own
+                    alike = (each for each in _contents(own, 2) if getattr(each, "shape", None) == weight.shape)
+                    memo |= {id(each): torch.full(shape, 0.1, dtype=torch.float64) for each in alike}
+        # A warm-up may have set the rate to zero.
+        rate = {"lr": group.get("initial_lr") or group["lr"] or 1e-3} if group.get("lr") is not None else {}
+        groups.append(group | rate | {"params": kept})
+    attributes = {name: OrderedDict() if name.endswith("_hooks") else each for name, each in vars(optimizer).items()}
+    attributes.pop("step", None)
+    small = object.__new__(type(optimizer))
+    vars(small).update(copy.deepcopy(attributes | {"param_groups": groups, "state": state}, memo))
+    return small
