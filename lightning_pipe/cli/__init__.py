@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from lightning_pipe.cli import checkpoints, plan
+from lightning_pipe.cli import check, checkpoints, plan
 from lightning_pipe.errors import PipeError
 
 
@@ -12,6 +12,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="lightning-pipe", description="Pipeline parallelism for Lightning.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     plan.add_commands(commands)
+    check.add_commands(commands)
     checkpoints.add_commands(commands)
     parsed = parser.parse_args(arguments)
     try:

@@ -34,16 +34,22 @@ class Config:
         return self.sections["trainer"]
 
     def options(self) -> Options:
-        """The strategy's settings. A config for another strategy gets the defaults."""
+        return self.strategy()._options
+
+    def strategy(self, without: Collection[str] = (), **settings: Any) -> PipeStrategy:
+        """With some settings left out or replaced. A config for another strategy gets the defaults."""
         given = self.trainer.get("strategy") or "auto"
         path = given.get("class_path") if isinstance(given, dict) else given
         if not isinstance(path, str):
             raise PipeConfigError(f"Got trainer.strategy={given!r}. Give `pipe`, or a class_path with init_args.")
         if path == PipeStrategy.__name__ or ("." in path and issubclass(_find("trainer.strategy", path), PipeStrategy)):
-            return _build("trainer.strategy", PipeStrategy, given, None)._options
+            given = given if isinstance(given, dict) else {"class_path": path}
+            if isinstance(arguments := given.get("init_args") or {}, dict):
+                arguments = {key: value for key, value in arguments.items() if key not in without} | settings
+            return _build("trainer.strategy", PipeStrategy, given | {"init_args": arguments}, None)
         if path not in ("pipe", "auto"):
             _note(f"trainer.strategy is {path}, so the plan is that of `pipe` with its defaults.")
-        return Options()
+        return PipeStrategy(**settings)
 
     def processes(self) -> int:
         devices = self.trainer.get("devices", "auto")
@@ -53,7 +59,10 @@ class Config:
         per_node = None if devices in (-1, None) else count_or_auto("trainer.devices", devices)
         if per_node is None:
             raise PipeConfigError("trainer.devices is left to the machine that trains. Set it, or give --ranks.")
-        return per_node * (count_or_auto("trainer.num_nodes", _whole(self.trainer.get("num_nodes", 1))) or 1)
+        return per_node * self.nodes()
+
+    def nodes(self) -> int:
+        return count_or_auto("trainer.num_nodes", _whole(self.trainer.get("num_nodes", 1))) or 1
 
     def device(self, accelerator: str | None) -> torch.device:
         """The kind of device that the job trains on, which this machine need not have."""

@@ -1,0 +1,218 @@
+"""The runs of `lightning-pipe check`: one through the pipeline, which is recorded, and its repeat on one device."""
+
+import gc
+import io
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import MethodType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
+from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import SingleDeviceStrategy
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_pipe.checkpoint import names
+from lightning_pipe.cli.comparison import Result
+from lightning_pipe.cli.config import Config, blamed_on
+from lightning_pipe.cli.dropout import zero_dropout_rates
+from lightning_pipe.errors import PipeConfigError
+from lightning_pipe.patching import replaced
+from lightning_pipe.runtime.microbatch import split_batch
+from lightning_pipe.runtime.outputs import loss_of
+from lightning_pipe.strategy import PipeStrategy
+
+# These round on purpose, or belong to a precision or a kind of checkpoint that the check does not use.
+_LEFT_OUT = (
+    "comm_hook", "comm_state", "gradient_dtype", "master_weights", "loss_scale_window", "loss_scale_hysteresis",
+    "min_loss_scale", "async_checkpoint", "verify_checkpoint_forward",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Settings:
+    config: Config
+    steps: int
+    learning_rate: float
+    precision: Any
+
+
+@dataclass(frozen=True)
+class Recording:
+    """What a pipeline started from, read and reached."""
+
+    start: Mapping[str, Any]
+    batches: list[list[bytes]]  # for each step, each replica's batch and its index
+    result: Result
+    device: torch.device
+    microbatches: int
+    is_summed: bool
+
+
+def train_pipelined(settings: Settings) -> Recording | None:
+    """Collective over the job, which it starts if nothing else has. Only the first rank gets the recording."""
+    config = settings.config
+    strategy = config.strategy(without=_LEFT_OUT, save_distributed_checkpoint=False)
+    hardware = {"devices": config.trainer.get("devices", "auto"), "num_nodes": config.nodes()}
+    recorder = _Recorder(strategy)
+    trainer = _trainer(settings, recorder, strategy=strategy, accelerator=config.device(None).type, **hardware)
+    if trainer.world_size == 1:
+        raise PipeConfigError("The job has one device, so there is no pipeline to check. Give --devices 2 or more.")
+    _fit(settings, trainer)
+    result = Result(recorder.losses, recorder.whole_weights(trainer))
+    topology, options = strategy.topology, strategy._options
+    microbatches = options.microbatch_count(topology.pipeline.size)
+    is_first, device = trainer.is_global_zero, strategy.root_device
+    recording = Recording(
+        recorder.start, recorder.batches, result, device, microbatches, options.loss_reduction == "sum"
+    )
+    # With a process group, metrics on the one device would wait for the ranks that have left.
+    topology.world.barrier()
+    topology.close()
+    dist.destroy_process_group()
+    return recording if is_first else None
+
+
+def train_alone(settings: Settings, recording: Recording, microbatches: int) -> Result:
+    gc.collect()  # a Trainer and its module form a cycle, and the device needs the room
+    repeater, strategy = _Repeater(recording), _OneDevice(recording, microbatches)
+    device = recording.device
+    devices = 1 if device.type == "cpu" else [device.index]
+    trainer = _trainer(
+        settings,
+        repeater,
+        strategy=strategy,
+        accelerator=device.type,
+        devices=devices,
+        plugins=[LightningEnvironment()],
+    )
+    _fit(settings, trainer)
+    weights = names.renamed(trainer.lightning_module.state_dict(), names.plain_name)
+    return Result(strategy.losses, weights, strategy.drew_random_numbers)
+
+
+def _trainer(settings: Settings, callback: Callback, **hardware: Any) -> Trainer:
+    with blamed_on("trainer"):
+        return Trainer(
+            max_steps=settings.steps, precision=settings.precision, callbacks=[*settings.config.callbacks(), callback],
+            logger=DummyLogger(), limit_val_batches=0, num_sanity_val_steps=0, enable_checkpointing=False,
+            enable_progress_bar=False, enable_model_summary=False, log_every_n_steps=1, **hardware,
+        )  # fmt: skip
+
+
+def _fit(settings: Settings, trainer: Trainer) -> None:
+    def plain_sgd(module: LightningModule) -> torch.optim.Optimizer:
+        return torch.optim.SGD([each for each in module.parameters() if each.requires_grad], settings.learning_rate)
+
+    with blamed_on("seed_everything"):
+        seed_everything(settings.config.seed() or 0, workers=True, verbose=False)
+    module, data = settings.config.model(), settings.config.data()
+    vars(module)["configure_optimizers"] = MethodType(plain_sgd, module)
+    # TF32 rounds a microbatch and a whole batch differently, by more than the tolerance.
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
+    trainer.fit(module, datamodule=data)
+    if trainer.global_step < settings.steps:
+        raise PipeConfigError(f"Training stopped after {trainer.global_step} of {settings.steps} steps.")
+
+
+class _Recorder(Callback):
+    def __init__(self, strategy: PipeStrategy) -> None:
+        self._strategy = strategy
+        self.start: Mapping[str, Any] = {}
+        self.batches: list[list[bytes]] = []
+        self.losses: list[float] = []
+
+    def whole_weights(self, trainer: Trainer) -> Mapping[str, Any]:
+        """On the first rank. A checkpoint puts the stages and shards together, whatever the layout."""
+        # Beside the user's files, which all nodes of a job share.
+        with tempfile.TemporaryDirectory(prefix=".lightning-pipe-check-", dir=Path.cwd()) as folder:
+            path = Path(folder, "weights.ckpt")
+            trainer.save_checkpoint(path, weights_only=True)
+            return torch.load(path, "cpu", weights_only=False)["state_dict"] if trainer.is_global_zero else {}
+
+    @override
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        zero_dropout_rates(pl_module)
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.start = self.whole_weights(trainer)
+
+    @override
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        saved = io.BytesIO()
+        torch.save((batch, batch_idx), saved)
+        self.batches.append(self._strategy.topology.replicas.all_gather_object(saved.getvalue()))
+
+    @override
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        loss = loss_of(outputs)
+        losses = self._strategy.topology.replicas.all_gather_object(0.0 if loss is None else float(loss))
+        self.losses.append(sum(losses) / len(losses))
+
+
+class _Repeater(Callback):
+    def __init__(self, recording: Recording) -> None:
+        self._start = recording.start
+
+    @override
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        zero_dropout_rates(pl_module)
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        own_names = {names.plain_name(name): name for name in pl_module.state_dict()}
+        pl_module.load_state_dict({own_names.get(name, name): value for name, value in self._start.items()})
+
+
+class _OneDevice(SingleDeviceStrategy):
+    """Steps on the recorded batches instead of the loader's, and accumulates those of the replicas."""
+
+    def __init__(self, recording: Recording, microbatches: int) -> None:
+        super().__init__(recording.device)
+        self._recording, self._microbatches = recording, microbatches
+        self.losses: list[float] = []
+        self.drew_random_numbers = False
+
+    @override
+    def optimizer_step(self, optimizer: Any, closure: Any, model: Any = None, **kwargs: Any) -> Any:
+        # Lightning would zero the gradients after the step, which has computed them here.
+        optimizer.zero_grad()
+        with replaced(self.lightning_module, "optimizer_zero_grad", lambda *args: None):
+            return super().optimizer_step(optimizer, closure, model, **kwargs)
+
+    @override
+    def training_step(self, *args: Any) -> Tensor:
+        saved = self._recording.batches[len(self.losses)]
+        batches = [torch.load(io.BytesIO(each), self.root_device, weights_only=False) for each in saved]
+        replicas = [split_batch(self.lightning_module, batch, self._microbatches) for batch, _ in batches]
+        total = sum(part.weight for parts in replicas for part in parts)
+        mean = 0.0
+        for parts, (_, index) in zip(replicas, batches):
+            for part in (part for part in parts if part.weight):
+                if (loss := self._loss(part.data, index)) is None:
+                    continue
+                own_share = part.weight / sum(each.weight for each in parts)
+                (loss if self._recording.is_summed else loss * (part.weight / total)).backward()
+                mean += loss.item() * (1 if self._recording.is_summed else own_share) / len(replicas)
+        self.losses.append(mean)
+        return torch.tensor(mean, device=self.root_device, requires_grad=True)
+
+    def _loss(self, batch: Any, index: int) -> Tensor | None:
+        before = self._random_state()
+        loss = loss_of(super().training_step(batch, index))
+        self.drew_random_numbers |= not torch.equal(before, self._random_state())
+        return loss
+
+    def _random_state(self) -> Tensor:
+        on_device = [torch.cuda.get_rng_state(self.root_device)] if self.root_device.type == "cuda" else []
+        return torch.cat([torch.get_rng_state(), *on_device])
