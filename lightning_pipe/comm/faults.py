@@ -3,6 +3,9 @@
 The first rank to fail writes its reason to the store and breaks its connections. That wakes most peers at once. It
 does not wake those that wait for a third rank or for NCCL, nor any while forked loader workers keep the sockets
 open. So each rank also has a thread that polls the store, and breaks that rank's own connections.
+
+A timeout may strike a rank whose peer is itself only waiting. So the ranks that it wakes report in, and the error
+names those that do not.
 """
 
 import atexit
@@ -22,8 +25,11 @@ from lightning_pipe.errors import PipeError
 POLL_SECONDS = 0.2
 GRACE_SECONDS = 0.5  # a rank whose wait times out loses its connections before it can say why
 PATIENCE_SECONDS = 2.0  # for the store, and for peers to read it
+ROLL_CALL_SECONDS = 1.5  # after a timeout, for the ranks that were waiting too to wake and say so
 UNUSED_TAG = 0
 _REASON, _READERS = "lightning_pipe/reason", "lightning_pipe/readers"
+_WAITING, _VERDICT = "lightning_pipe/waiting", "lightning_pipe/verdict"
+_STALL_ADVICE = "Look for a stall, or raise `timeout` if the work does take that long."
 _TIMED_OUT = re.compile("timed out|timeout caused", re.IGNORECASE)
 _STORE_LOST = "The job's store stopped answering, so its host (usually rank 0) has exited."
 
@@ -97,6 +103,7 @@ class Faults:
             self.close()
             if self.reason is None:
                 raise PipeError("This topology has been closed. Build a new one.")
+            self._name_stalled(was_waiting=False)
             raise PeerFailure(self.reason)
 
     def abort(self, reason: str) -> None:
@@ -109,21 +116,25 @@ class Faults:
         with self._lock:  # the monitor may be half-way through breaking the connections
             already_closed, gone = self.closed, self._closed_peers()
         if already_closed:
+            self._name_stalled(was_waiting=True)
             self.check()
         what = f"{what} {name_ranks(peers)}"
         if isinstance(error, RuntimeError) and _TIMED_OUT.search(str(error)):
-            text = (
-                f"Rank {self._rank} waited {self.timeout.total_seconds():g} s for {what}. "
-                "Look there for a stall, or raise `timeout` if the work does take that long."
-            )
-        elif gone:
+            text = f"Rank {self._rank} waited {self.timeout.total_seconds():g} s for {what}. {_STALL_ADVICE}"
+            self._publish(text)
+            self._break()
+            stalled = self._name_stalled(was_waiting=True)
+            self.close()
+            return PipeError(text + stalled)
+        if gone:
             self._await_reason()
             verdict = f"{name_ranks(gone)} vanished (killed, crashed or exited) while rank {self._rank} waited"
             self._publish(f"The job stopped because {verdict} for {what}. Look for the cause in the log there.")
+            self._break()
+            self._name_stalled(was_waiting=True)
             self.close()
             return PeerFailure(self.reason)
-        else:
-            text = f"Rank {self._rank} failed in {what}: {type(error).__name__}: {error}"
+        text = f"Rank {self._rank} failed in {what}: {type(error).__name__}: {error}"
         self._publish(text)
         self.close()
         return PipeError(text)
@@ -134,7 +145,8 @@ class Faults:
         if self._registered and self.reason is not None and self._rank == 0 and self._size > 1:
             self._use_store(self._await_readers)
         while self._registered:
-            with contextlib.suppress(ValueError, RuntimeError):  # gone with the default group, or aborted
+            # Gone with the default group, aborted, or taken by another thread that closes too.
+            with contextlib.suppress(ValueError, RuntimeError, IndexError):
                 dist.destroy_process_group(self._registered.pop())
 
     def _break(self) -> None:
@@ -156,6 +168,30 @@ class Faults:
                 except RuntimeError:
                     closed.add(rank)
         return sorted(closed)
+
+    def _name_stalled(self, *, was_waiting: bool) -> str:
+        """If the reason is a timeout, add to it who held the job up, and return the addition."""
+        if self.reason is None or not self.reason.endswith(_STALL_ADVICE) or self._size == 1:
+            return ""
+        found: list[bytes] = []
+        self._use_store(lambda: found.append(self._call_roll(was_waiting)), ROLL_CALL_SECONDS + PATIENCE_SECONDS)
+        verdict = f" {found[0].decode()}" if found and found[0] else ""
+        self.reason += verdict
+        return verdict
+
+    def _call_roll(self, was_waiting: bool) -> bytes:
+        store, keys = self._store, [f"{_WAITING}/{rank}" for rank in range(self._size)]
+        if not was_waiting:
+            return store.get(_VERDICT) if store.check([_VERDICT]) else b""
+        store.set(keys[self._rank], "1")
+        _poll(lambda: store.check([_VERDICT]) or store.check(keys), ROLL_CALL_SECONDS, self._size / 1000)
+        if store.check([_VERDICT]):
+            return store.get(_VERDICT)
+        absent = [rank for rank, key in enumerate(keys) if not store.check([key])]
+        verdict = "All ranks were waiting for each other: they must make the same collective calls."
+        if absent:
+            verdict = f"The stall is on {name_ranks(absent)}, which waited for no other rank."
+        return store.compare_set(_VERDICT, "", verdict)
 
     def _publish(self, text: str) -> None:
         """Settle `reason`: the first that any rank published."""
@@ -182,11 +218,11 @@ class Faults:
         keys = [f"{_READERS}/{rank}" for rank in range(1, self._size)]
         _poll(lambda: self._store.check(keys), PATIENCE_SECONDS * 0.75)
 
-    def _use_store(self, task: Callable[[], object]) -> None:
+    def _use_store(self, task: Callable[[], object], seconds: float = PATIENCE_SECONDS) -> None:
         """The store's host may be dead, or frozen so that a call would block for minutes."""
         if not self._store_lost:
             results: list[object] = []
-            _run_bounded([lambda: results.append(task())], PATIENCE_SECONDS)
+            _run_bounded([lambda: results.append(task())], seconds)
             self._store_lost = not results
 
     def _watch(self) -> None:
@@ -209,7 +245,7 @@ class Faults:
         atexit.unregister(self._stop_watching)
 
 
-def _poll(condition: Callable[[], bool], seconds: float) -> None:
+def _poll(condition: Callable[[], bool], seconds: float, interval: float = 0) -> None:
     deadline = time.monotonic() + seconds
     while not condition() and time.monotonic() < deadline:
-        time.sleep(0.01)
+        time.sleep(max(interval, 0.01))
