@@ -179,8 +179,12 @@ class Checkpoints:
             checkpoint[resume.KEY] = {"forward": forward_check.record(steps)}
         if "optimizer_states" in checkpoint:
             pairs = zip(self._trainer.optimizers, checkpoint["optimizer_states"] or ())
-            checkpoint["optimizer_states"] = [state.named_optimizer_state(steps.module, *pair) for pair in pairs]
+            checkpoint["optimizer_states"] = [
+                state.named_optimizer_state(steps.module, optimizer, saved, steps.updates.stand_ins_of(optimizer))
+                for optimizer, saved in pairs
+            ]
             checkpoint = resume.with_run_state(checkpoint, self._topology, steps.seed)
+            checkpoint[resume.KEY]["overflows"] = int(steps.updates.loss_scale.overflows)
         return checkpoint
 
     def _merge(self, target: Location, path: str, storage_options: Any, shards: Location) -> None:
@@ -235,11 +239,11 @@ class Checkpoints:
     def load_training_state(self, checkpoint: Mapping[str, Any]) -> None:
         """The last of the strategy's hooks in a resume."""
         assert self._steps is not None
-        trainer, module = self._trainer, self._steps.module
+        trainer, module, updates = self._trainer, self._steps.module, self._steps.updates
 
         def load() -> None:
             for optimizer, saved in zip(trainer.optimizers, checkpoint["optimizer_states"]):
-                state.load_optimizer_state(module, optimizer, saved)
+                state.load_optimizer_state(module, optimizer, saved, stand_ins=updates.stand_ins_of(optimizer))
 
         self._agree(f"load the optimizer state of {self._path}", load)
         if self._is_training or trainer.state.fn != TrainerFn.FITTING:
@@ -248,6 +252,7 @@ class Checkpoints:
         resume.skip_finished_epoch(trainer, checkpoint)
         if "seed" in (entry := checkpoint.get(resume.KEY, {})):
             self._steps.seed, self._resumed = entry["seed"], entry
+            updates.loss_scale.overflows.fill_(entry.get("overflows", 0))
             resume.restore_generators(entry, self._topology)
 
 

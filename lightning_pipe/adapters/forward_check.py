@@ -72,6 +72,7 @@ def _outputs(steps: Steps, example: Any) -> list[tuple[list[int], Tensor]]:
         return [(list(tensor.shape), _sample(tensor)) for tensor in _tensors(output) if tensor.numel()]
 
     example = precision.convert_input(move_data_to_device(example, pipeline.topology.device))
+    steps.updates.gather_weights()
     job = Job(step, [example], [0], precision.forward_context)
     with torch.no_grad(), _evaluating(module):
         if not pipeline.is_prepared(_KIND):

@@ -16,7 +16,7 @@ from lightning_pipe.replay.weights import Weights
 from lightning_pipe.runtime.gradients import Gradients
 from lightning_pipe.runtime.pipeline import Pipeline
 from lightning_pipe.update.parts import Part, choose_parts
-from lightning_pipe.update.resting import Resting
+from lightning_pipe.update.resting import Resting, leave_shards
 from lightning_pipe.update.stand_ins import StandIns
 
 
@@ -130,6 +130,7 @@ class Updates:
     def close(self) -> None:
         """Leave ordinary parameters behind, unless the job has failed and the other replicas are out of reach."""
         if self._topology.closed:
+            leave_shards(self._module)
             return
         self.gather_weights()
         widened, self._widened = self._widened, []

@@ -1,6 +1,7 @@
 """Opens a checkpoint as an ordinary dict whose tensors stay on disk until they are used."""
 
 import zipfile
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from lightning_pipe.checkpoint.manifest import Record
 from lightning_pipe.checkpoint.reader import Reader, unpickle
 from lightning_pipe.checkpoint.shares import is_extra_state
 from lightning_pipe.checkpoint.tree import Path, replaced
+from lightning_pipe.runtime.shards import box_of
 
 _WITHOUT_DATA = frozenset({
     "shape", "size", "dim", "ndim", "numel", "dtype", "device", "layout", "is_meta", "is_cpu", "is_cuda", "is_sparse",
@@ -53,6 +55,14 @@ class Stored(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
         args, kwargs = tree_map_only(Stored, Stored._load, (args, kwargs or {}))
         return func(*args, **kwargs)
+
+
+def read_box(source: Tensor, offsets: Sequence[int], target: Tensor) -> Tensor:
+    """Fill the target with a box of any tensor in a checkpoint. Of one on disk, only the chunks there are read."""
+    if isinstance(source, Stored) and source._loaded is None:
+        source._reader.read_box(source._record, offsets, target)
+        return target
+    return target.copy_(box_of(source, offsets, target.shape))
 
 
 def open_sharded(reader: Reader, weights_only: bool) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from lightning_pipe.errors import PipeError
 
 _COMPILED = "_orig_mod"
+_OTHER_STATE = "other_state"  # what an optimizer keeps in `state` for no parameter, such as a count of steps
 
 
 def plain_name(name: str) -> str:
@@ -61,6 +62,9 @@ def with_keys(saved: dict[str, Any], keys: list[list[Any]]) -> dict[str, Any]:
             "Build the optimizer as the run that saved it did."
         )
     pairs = [pair for group, new in zip(saved["param_groups"], keys) for pair in zip(group["params"], new)]
+    known = {old for old, _ in pairs}
+    if other := {key: value for key, value in saved["state"].items() if key not in known}:
+        saved = saved | {_OTHER_STATE: other}
     return saved | {
         "state": {new: saved["state"][old] for old, new in pairs if old in saved["state"]},
         "param_groups": [group | {"params": new} for group, new in zip(saved["param_groups"], keys)],
@@ -73,7 +77,9 @@ def by_position(saved: dict[str, Any]) -> dict[str, Any]:
     for group in saved["param_groups"]:
         keys.append(list(range(count, count + len(group["params"]))))
         count += len(group["params"])
-    return with_keys(saved, keys)
+    saved = with_keys(saved, keys)
+    saved["state"] |= saved.pop(_OTHER_STATE, {})
+    return saved
 
 
 def by_name(saved: dict[str, Any], names: list[list[str]]) -> dict[str, Any]:

@@ -3,7 +3,8 @@
 import io
 import pickle
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from operator import add, sub
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from lightning_pipe.checkpoint.location import Location
 from lightning_pipe.checkpoint.manifest import MANIFEST, Chunk, Manifest, Record
 from lightning_pipe.checkpoint.tree import show
 from lightning_pipe.errors import PipeError
+from lightning_pipe.runtime.shards import box_of
 
 BLOCK = 1 << 22  # bytes that are summed and moved at a time, while they are in the cache
 _REMEDY = "Restore the file, or use another checkpoint."
@@ -99,13 +101,26 @@ class Reader:
         planner = DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         planner.set_up_planner({name: target.detach()}, Metadata({name: stored}))
         for item in planner.create_local_plan().items:
-            chunk, box = chunks[tuple(item.storage_index.offset or ())], planner.resolve_tensor(item)
-            if box.is_cpu and box.is_contiguous() and (box.dtype, box.shape) == (record.dtype, chunk.sizes):
-                self._read_chunk(record, chunk, box)
-                continue
-            whole = torch.empty(chunk.sizes, dtype=record.dtype, device="cpu")
-            self._read_chunk(record, chunk, whole)
-            box.copy_(whole[tuple(slice(at, at + size) for at, size in zip(item.storage_offsets, item.lengths))])
+            chunk = chunks[tuple(item.storage_index.offset or ())]
+            self._read_from(record, chunk, item.storage_offsets, planner.resolve_tensor(item))
+
+    def read_box(self, record: Record, offsets: Sequence[int], target: Tensor) -> None:
+        """Fill a plain tensor with the box of its shape that begins at these offsets."""
+        for chunk in record.chunks:
+            starts = list(map(max, offsets, chunk.offsets))
+            ends = map(min, map(add, offsets, target.shape), map(add, chunk.offsets, chunk.sizes))
+            if min(sizes := list(map(sub, ends, starts)), default=1) > 0:
+                box = box_of(target, list(map(sub, starts, offsets)), sizes)
+                self._read_from(record, chunk, list(map(sub, starts, chunk.offsets)), box)
+
+    def _read_from(self, record: Record, chunk: Chunk, offsets: Sequence[int], box: Tensor) -> None:
+        """The offsets count within the chunk."""
+        if box.is_cpu and box.is_contiguous() and (box.dtype, box.shape) == (record.dtype, chunk.sizes):
+            self._read_chunk(record, chunk, box)
+            return
+        whole = torch.empty(chunk.sizes, dtype=record.dtype, device="cpu")
+        self._read_chunk(record, chunk, whole)
+        box.copy_(box_of(whole, offsets, box.shape))
 
     def _read_chunk(self, record: Record, chunk: Chunk, target: Tensor) -> None:
         data, checksum, done = bytes_of(target), 0, 0

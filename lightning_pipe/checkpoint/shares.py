@@ -20,7 +20,7 @@ _WORTH_SPREADING = 1 << 16  # bytes; a smaller piece comes from the first rank t
 
 
 class Piece(NamedTuple):
-    """The box of a tensor that a rank has: all of it, unless it is a DTensor."""
+    """The box of a tensor that a rank has: all of it, unless it is a DTensor or a `Box`."""
 
     path: Path
     dtype: torch.dtype
@@ -31,6 +31,15 @@ class Piece(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.sizes) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Box:
+    """Stands in a checkpoint for a tensor of this shape, of which a rank has the data that begins at `offsets`."""
+
+    data: Tensor
+    shape: tuple[int, ...]
+    offsets: tuple[int, ...]
 
 
 @dataclass
@@ -50,14 +59,14 @@ def is_extra_state(name: Any) -> bool:
 
 def _is_dense(value: Any) -> bool:
     if not isinstance(value, Tensor):
-        return False
+        return isinstance(value, Box)
     plain = type(value) in (Tensor, nn.Parameter, DTensor)
     return value.is_meta or (plain and value.layout is torch.strided and not value.is_quantized)
 
 
 def make_offer(checkpoint: dict[str, Any], rank: int) -> tuple[Offer, dict[Piece, Tensor]]:
     """Also returns the data of each piece."""
-    offer, tensors = Offer(), {}
+    offer, tensors, boxes = Offer(), {}, {}
     foreign: dict[Path, Any] = {}
     for path, value, is_own in _parts(checkpoint):
         if is_own:
@@ -68,7 +77,9 @@ def make_offer(checkpoint: dict[str, Any], rank: int) -> tuple[Offer, dict[Piece
     for path, value in leaves(replaced(checkpoint, foreign)):
         if not _is_dense(value):
             continue
-        if value.is_meta:
+        if isinstance(value, Box):
+            boxes[Piece(path, value.data.dtype, value.shape, value.offsets, tuple(value.data.shape))] = value.data
+        elif value.is_meta:
             offer.absent.append(path)
         elif rank == 0 and path[0] not in _SHARDED and not isinstance(value, DTensor):
             offer.kept.add(path)
@@ -76,7 +87,7 @@ def make_offer(checkpoint: dict[str, Any], rank: int) -> tuple[Offer, dict[Piece
             offer.aliases[path] = first
         else:
             tensors[path] = value.detach()
-    data = dict(_pieces(tensors))
+    data = dict(_pieces(tensors)) | boxes
     offer.pieces = list(data)
     return offer, data
 

@@ -1,7 +1,8 @@
 """Takes state from a module and its optimizer, and puts it back, on a rank that has only some of the weights."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,9 +13,13 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from lightning_pipe.checkpoint import names
-from lightning_pipe.checkpoint.tree import leaves, replaced
+from lightning_pipe.checkpoint.lazy import read_box
+from lightning_pipe.checkpoint.shares import Box
+from lightning_pipe.checkpoint.tree import Path, leaves, replaced
 from lightning_pipe.replay.structure import replace_tensors
 from lightning_pipe.replay.weights import RemoteWeightError
+from lightning_pipe.update.parts import Part
+from lightning_pipe.update.stand_ins import MASTER, StandIns
 
 
 class _ShapesOnly(TorchFunctionMode):
@@ -64,30 +69,53 @@ def _parameters(module: nn.Module, optimizer: Optimizer) -> tuple[list[list[str]
     return groups, dict(pairs)
 
 
-def named_optimizer_state(module: nn.Module, optimizer: Optimizer, saved: Any) -> Any:
-    """The optimizer's state dict, by parameter name. Some optimizers make state even for stand-ins: that is dropped."""
+def named_optimizer_state(
+    module: nn.Module, optimizer: Optimizer, saved: Any, stand_ins: StandIns | None = None
+) -> Any:
+    """The optimizer's state dict, by parameter name. State that it made for other ranks' weights is dropped."""
     if not names.is_torch_layout(saved):
         return saved
     groups, parameters = _parameters(module, optimizer)
-    saved = names.with_keys(saved, groups)
-    return saved | {"state": {name: state for name, state in saved["state"].items() if is_held(parameters[name])}}
+    saved, parts = names.with_keys(saved, groups), stand_ins.parts() if stand_ins else {}
+    held = {name: state for name, state in saved["state"].items() if is_held(parameters[name])}
+    return saved | {"state": {name: _boxed(state, parts.get(id(parameters[name]))) for name, state in held.items()}}
+
+
+def _boxed(state: Any, part: Part | None) -> Any:
+    """With each tensor that covers only this rank's part of the weight marked as that."""
+    if part is None or part.shape == part.weight.shape:
+        return state
+    alike = {path: leaf for path, leaf in leaves(state) if _is_per_element(path, leaf, part.shape)}
+    return replaced(state, {path: Box(leaf, tuple(part.weight.shape), part.offsets) for path, leaf in alike.items()})
+
+
+def _is_per_element(path: Path, leaf: Any, shape: Sequence[int]) -> bool:
+    return isinstance(leaf, Tensor) and bool(shape) and leaf.shape == shape and path != ("step",)
 
 
 def load_optimizer_state(
-    module: nn.Module, optimizer: Optimizer, saved: Any, wants: Callable[[Tensor], bool] = is_held
+    module: nn.Module,
+    optimizer: Optimizer,
+    saved: Any,
+    wants: Callable[[Tensor], bool] = is_held,
+    stand_ins: StandIns | None = None,
 ) -> None:
-    """Reads only the state of the parameters that this rank `wants`."""
-    if names.is_torch_layout(saved):
-        groups, parameters = _parameters(module, optimizer)
-        saved = names.by_name(saved, groups)
-        optimizer.state.clear()  # before the new state takes its memory
-        state = {
-            name: _own_copy(state, parameters[name])
-            for name, state in saved["state"].items()
-            if wants(parameters[name])
-        }
-        saved = names.by_position(saved | {"state": state})
-    optimizer.load_state_dict(_read_groups(saved))
+    """Reads only the state of the parameters that this rank `wants`, and of their parts that it updates."""
+    if not names.is_torch_layout(saved):
+        optimizer.load_state_dict(_read_groups(saved))
+        return
+    groups, parameters = _parameters(module, optimizer)
+    saved, parts = _read_groups(names.by_name(saved, groups)), stand_ins.parts() if stand_ins else {}
+    optimizer.state.clear()  # before the new state takes its memory
+    own = {}
+    for name, state in saved["state"].items():
+        part = parts.get(id(parameters[name]))
+        if isinstance(state, dict) and not (part and part.has_master):
+            state = {key: value for key, value in state.items() if key != MASTER}
+        if wants(parameters[name]) and (part is None or part.is_here):
+            own[name] = _own_copy(state, parameters[name], part)
+    with stand_ins.for_loading() if stand_ins else nullcontext():
+        optimizer.load_state_dict(names.by_position(saved | {"state": own}))
 
 
 def _read_groups(saved: Any) -> Any:
@@ -96,13 +124,19 @@ def _read_groups(saved: Any) -> Any:
     return replaced(saved, {path: leaf.clone() for path, leaf in found.items()})
 
 
-def _own_copy(state: Any, parameter: Tensor) -> Any:
-    def copy(source: Tensor) -> Tensor:
+def _own_copy(state: Any, parameter: Tensor, part: Part | None) -> Any:
+    """State for each element is laid out like the tensor that the optimizer steps on, as fused kernels need."""
+
+    def copy(path: Path, source: Tensor) -> Tensor:
         if source.layout is not torch.strided:
-            return source.clone()
-        if source.dim() and source.shape == parameter.shape:  # laid out like its parameter, as fused kernels need
+            if part is None or part.shape == parameter.shape:
+                return source.clone()
+            source = source.to_dense()
+        if not _is_per_element(path, source, parameter.shape):
+            return torch.empty(source.shape, dtype=source.dtype, device="cpu").copy_(source)
+        if part is None:
             return _copy(torch.empty_like(parameter, dtype=source.dtype), source)
-        return torch.empty(source.shape, dtype=source.dtype, device="cpu").copy_(source)
+        return read_box(source, part.offsets, part.empty(source.dtype))
 
     with torch.no_grad():
-        return replaced(state, {path: copy(leaf) for path, leaf in leaves(state) if isinstance(leaf, Tensor)})
+        return replaced(state, {path: copy(path, leaf) for path, leaf in leaves(state) if isinstance(leaf, Tensor)})

@@ -45,8 +45,12 @@ def is_a_box(tensor: Tensor) -> bool:
     return not isinstance(tensor, DTensor) or all(type(each) in (Shard, Replicate) for each in tensor.placements)
 
 
+def box_of(tensor: Tensor, offsets: Sequence[int], sizes: Sequence[int]) -> Tensor:
+    return tensor[tuple(slice(start, start + size) for start, size in zip(offsets, sizes))]
+
+
 class Cut(NamedTuple):
-    """A dimension of this length, in `count` pieces as DTensor's `Shard` makes them."""
+    """A dimension of this length, in pieces as DTensor's `Shard` makes them."""
 
     dim: int
     length: int

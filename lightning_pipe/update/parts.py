@@ -40,9 +40,11 @@ class Part:
             return local_of(tensor)
         return self.cut.piece(local_of(tensor).to_dense(), self.piece)
 
-    def of_whole(self, tensor: Tensor) -> Tensor:
-        """This part of a plain tensor with the weight's shape."""
-        return tensor[tuple(slice(start, start + size) for start, size in zip(self.offsets, self.shape))]
+    def empty(self, dtype: torch.dtype) -> Tensor:
+        """With the strides of what the optimizer steps on."""
+        if self.cut is None and self.gatherer is None:
+            return torch.empty_like(local_of(self.weight), dtype=dtype, device=self.device)
+        return torch.empty(self.shape, dtype=dtype, device=self.device)
 
 
 def choose_parts(

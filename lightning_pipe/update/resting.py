@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from lightning_pipe.comm import Topology
+from lightning_pipe.partition.tensor.internals import local_tensor
 from lightning_pipe.replay import internals
 from lightning_pipe.replay.operations import describe
 from lightning_pipe.replay.structure import replace_tensors
@@ -36,11 +38,13 @@ def _pass_on(cls: type, func: Any, types: Any, args: tuple = (), kwargs: dict | 
     if name in _KEPT:
         with internals.without_subclass_overrides():
             return func(*args, **(kwargs or {}))
+    subject = args[0] if args else None
     args, kwargs = replace_tensors((args, kwargs or {}), lambda each: vars(each).get(_SHARD, each))
     if name == "data=":  # which would not reach the local tensor of a DTensor
         args[0].detach().copy_(args[1])
         return None
-    return func(*args, **kwargs)
+    result = func(*args, **kwargs)
+    return subject if args and result is args[0] else result
 
 
 @cache
@@ -57,6 +61,8 @@ class Resting:
 
     def __init__(self, weights: Sequence[Tensor], topology: Topology) -> None:
         self._topology = topology
+        # DTensor would give results the equal mesh of an earlier topology, whose groups may be closed.
+        _clear_sharding_prop_cache()
         cuts = [choose_cut(weight, topology.replicas.size) if _may_rest(weight) else None for weight in weights]
         if weights:
             cuts = [each[0] if all(each) else None for each in zip(*topology.replicas.all_gather_object(cuts))]
@@ -77,7 +83,7 @@ class Resting:
     def shard(self) -> None:
         """Give up all but this replica's pieces."""
         for weight in self._weights if not self._asleep else ():
-            cut, local = self.cuts[id(weight)], local_of(weight)
+            cut, local = self.cuts[id(weight)], _data_holder(weight)
             shard = nn.Parameter(self._piece(weight, cut), weight.is_floating_point() or weight.is_complex())
             if weight.grad is not None:
                 shard.grad_dtype = weight.grad.dtype
@@ -95,10 +101,22 @@ class Resting:
         for weight, kind, layout in asleep:
             weight.__class__ = kind
             own, cut = local_of(vars(weight).pop(_SHARD)), self.cuts[id(weight)]
-            local_of(weight).data = whole = torch.empty_like(layout, device=own.device)
+            _data_holder(weight).data = whole = torch.empty_like(layout, device=own.device)
             cut.piece(whole, replicas.rank).copy_(own)
             pieces.append((whole, cut))
         fill_in_pieces(pieces, replicas)
+
+
+def leave_shards(module: nn.Module) -> None:
+    """For when the weights cannot be gathered any more: the DTensors themselves become the module's parameters."""
+    for part in module.modules():
+        for name, weight in list(part.named_parameters(recurse=False, remove_duplicate=False)):
+            if is_resting(weight):
+                setattr(part, name, vars(weight)[_SHARD].requires_grad_(weight.requires_grad))
+
+
+def _data_holder(weight: Tensor) -> Tensor:
+    return local_tensor(weight) if isinstance(weight, DTensor) else weight
 
 
 def _may_rest(weight: Tensor) -> bool:

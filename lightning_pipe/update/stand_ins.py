@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from lightning_pipe.comm import Topology
 from lightning_pipe.errors import PipeError
 from lightning_pipe.patching import replaced
-from lightning_pipe.runtime.shards import copy_from, fill_in_pieces, local_of
+from lightning_pipe.runtime.shards import box_of, copy_from, fill_in_pieces, local_of
 from lightning_pipe.update.parts import Part
 from lightning_pipe.update.resting import is_resting
 
@@ -29,6 +29,7 @@ class StandIns:
     def __init__(self, optimizer: Optimizer, topology: Topology, parts: Callable[[], Mapping[int, Part]]) -> None:
         self.optimizer, self.parts, self._topology = optimizer, parts, topology
         self._checked: set[int] = set()
+        self._mastered: set[int] = set()  # not the unused weights: an optimizer cannot load a state of a master alone
         for part in self._own_parts():
             self._narrow_state(part)
 
@@ -42,8 +43,8 @@ class StandIns:
         for key, value in state.items():
             if key != "step" and isinstance(value, Tensor) and value.shape == part.weight.shape:
                 dtype = part.dtype if value.dtype == part.weight.dtype else value.dtype
-                own = part.of(value) if isinstance(value, DTensor) else part.of_whole(value)
-                state[key] = own.to(part.device, dtype, copy=True)
+                own = part.of(value) if isinstance(value, DTensor) else box_of(value, part.offsets, part.shape)
+                state[key] = part.empty(dtype).copy_(own)
         if not part.is_here:
             self.optimizer.state.pop(part.weight, None)
 
@@ -90,11 +91,12 @@ class StandIns:
         value, gradient = part.of(part.weight), None if part.weight.grad is None else part.of(part.weight.grad)
         if not part.is_here:
             return _blank(part, "meta")
-        if part.cut is not None:
+        if part.cut is not None or part.gatherer is not None:
             value = value.contiguous()  # fused kernels take no gaps
         value = value.to(part.device)
         # Out of the state for the step, because optimizers take an empty state for a sign of the first.
         if (master := self.optimizer.state.get(part.weight, {}).pop(MASTER, None)) is not None:
+            self._mastered.add(id(part.weight))
             # Where the weight is no longer the rounded master, somebody has changed it.
             value = torch.where(master.to(value.dtype) == value, master, value, out=master)
         stand_in = nn.Parameter(value.to(part.dtype))
@@ -106,10 +108,11 @@ class StandIns:
         return stand_in
 
     def _write_back(self, part: Part, stand_in: Tensor) -> None:
-        stand_in.grad, value = None, stand_in.detach()
+        was_updated, value = stand_in.grad is not None, stand_in.detach()
+        stand_in.grad = None
         if not part.is_here:
             self.optimizer.state.pop(part.weight, None)
-        elif part.has_master:
+        elif part.has_master and (was_updated or id(part.weight) in self._mastered):
             self.optimizer.state[part.weight][MASTER] = value
         if part.gatherer is None and part.is_here:
             self._check_state(part)

@@ -113,7 +113,7 @@ def _small_copy(optimizer: Optimizer, side: int) -> Optimizer:
         # A warm-up may have set the rate to zero.
         rate = {"lr": group.get("initial_lr") or group["lr"] or 1e-3} if group.get("lr") is not None else {}
         groups.append(group | rate | {"params": kept})
-    attributes = {name: OrderedDict() if name.endswith("_hooks") else each for name, each in vars(optimizer).items()}
+    attributes = vars(optimizer) | {name: OrderedDict() for name in vars(optimizer) if name.endswith("_hooks")}
     attributes.pop("step", None)
     small = object.__new__(type(optimizer))
     vars(small).update(copy.deepcopy(attributes | {"param_groups": groups, "state": state}, memo))

@@ -151,6 +151,17 @@ def test_a_replica_keeps_about_half(ranks, optimizer, sharding, halved):
         assert {key for key in full if sizes[key] <= 0.6 * full[key]} == (halved or set(full))
 
 
+class Failing(Awkward):
+    def on_train_batch_end(self, *args):
+        self.cpu()
+        if self.global_rank == 1:
+            raise ValueError("out of luck")
+
+
+def test_an_error_between_steps_stays_the_error(ranks):
+    assert_refused(ranks, 2, ONE_STAGE | {"sharding": "parameters"}, train, "sgd", Failing, saying=["out of luck"])
+
+
 class Sparse(Awkward):
     def __init__(self, optimizer):
         super().__init__(optimizer)
