@@ -17,7 +17,7 @@ _RATE = re.compile(r"dropout|layerdrop|drop_?(p|prob|path|rate)$|_p?drop$|stocha
 @contextmanager
 def without_dropout() -> Iterator[None]:
     """For torch's functions, whose rate may be written into the call."""
-    attention = F.scaled_dot_product_attention
+    attention: Any = F.scaled_dot_product_attention
 
     def keep(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return input
