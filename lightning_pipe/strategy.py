@@ -25,6 +25,7 @@ from lightning_pipe.adapters.summary import adapt_summaries
 from lightning_pipe.comm.topology import BACKENDS
 from lightning_pipe.errors import PipeError
 from lightning_pipe.replay.randomness import derive_seed
+from lightning_pipe.runtime.allocator import keep_freed_memory
 from lightning_pipe.runtime.pipeline import Pipeline
 from lightning_pipe.schedule import schedule_name
 
@@ -160,8 +161,8 @@ class PipeStrategy(RanksStrategy):
         super().setup_environment()
         module, topology = self.lightning_module, self.topology
         assert module is not None
-        self.checkpoints.begin(module.trainer, topology, self.checkpoint_io)
         self.supervisor.begin(module.trainer, topology, self._options, **self._saving)
+        self.checkpoints.begin(module.trainer, topology, self.checkpoint_io)
         checks.check_module(module.trainer, module, topology.pipeline.size)
         expose_mesh(module, topology)
 
@@ -207,6 +208,7 @@ class PipeStrategy(RanksStrategy):
     def _on_loop_start(self) -> None:
         self._adapt_metrics()
         self.supervisor.on_loop_start()
+        self.steps.updates.gather_weights()
 
     on_validation_start = on_test_start = on_predict_start = _on_loop_start
 
@@ -214,6 +216,8 @@ class PipeStrategy(RanksStrategy):
     def on_train_start(self) -> None:
         self._on_loop_start()
         self.checkpoints.on_train_start()
+        if self.root_device.type == "cpu":
+            keep_freed_memory()
 
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:

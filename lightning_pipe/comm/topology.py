@@ -6,6 +6,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from lightning_pipe.comm.channels import Channels
 from lightning_pipe.comm.faults import Faults
@@ -83,6 +84,8 @@ class Topology:
             axes = [group for axis in rows for group in self._own_groups(axis)]
             self.pipeline, self.replicas, self.tensor = axes
             groups = [axis.process_group for axis in axes]
+            # DTensor would give results the equal mesh of an earlier topology, whose groups may be closed.
+            _clear_sharding_prop_cache()
             self.mesh = DeviceMesh.from_group(groups, device.type, grid, mesh_dim_names=DIMENSIONS)
             self.channels = Channels(self)
         except BaseException as error:

@@ -21,10 +21,11 @@ from lightning_pipe.partition.state import ScratchFinder
 from lightning_pipe.patching import replaced
 from lightning_pipe.replay import internals, scratch
 from lightning_pipe.replay.call import BatchContext, Call
-from lightning_pipe.replay.operations import describe
+from lightning_pipe.replay.operations import declared_writes, describe
 from lightning_pipe.replay.placeholder import PlaceholderError
 from lightning_pipe.replay.randomness import host_state
 from lightning_pipe.replay.structure import Arguments, put_together, replace_tensors, take_apart
+from lightning_pipe.replay.tape import Key
 from lightning_pipe.replay.values import Value
 from lightning_pipe.replay.weights import Unit
 
@@ -36,13 +37,16 @@ class _Mark(NamedTuple):
 
 
 class _Inside(TorchFunctionMode):
-    def __init__(self, see: Callable[[Any, list[Tensor], Any], None]) -> None:
+    def __init__(self, see: Callable[[Any, list[Tensor], Any], None], protect: Callable[[Tensor], None]) -> None:
         super().__init__()
-        self._see = see
+        self._see, self._protect = see, protect
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        self._see(describe(func), Arguments(args, kwargs or {}).tensors, result)
+        operation, kwargs = describe(func), kwargs or {}
+        for target in Arguments(declared_writes(operation, args, kwargs), {}).tensors:
+            self._protect(target)
+        result = func(*args, **kwargs)
+        self._see(operation, Arguments(args, kwargs).tensors, result)
         return result
 
 
@@ -50,6 +54,7 @@ class Observer:
     def __init__(self, root: nn.Module, context: BatchContext) -> None:
         self.to_open: set[str] = set()  # units whose side door was used
         self.draws_in_units = False
+        self.read_aside: set[Key] = set()  # tensors that code of one rank alone reads
         self.scratch: ScratchFinder  # made once the probe has put its own hooks on the module
         self.exits = ExitStack()
         self._root, self._context = root, context
@@ -61,6 +66,7 @@ class Observer:
         self._read_weights: dict[str, None] = {}
         self._saved: dict[int, Tensor] = {}
         self._changed: dict[tuple[int, str], str] = {}  # plain attributes, and the unit that changed each
+        self._protected: set[str] = set()
         self._watched_classes: set[type] = set()
 
     def before_node(self) -> None:
@@ -84,7 +90,7 @@ class Observer:
         if call.unit is not None:
             result = self._execute_unit(call.unit, call, meter, args, kwargs)
         elif call.operation is None:
-            with meter.measuring(), _Inside(self._see):
+            with meter.measuring(), _Inside(self._see, self._protect):
                 result = call.function(*args, **kwargs)
         else:
             with meter.measuring():
@@ -107,7 +113,7 @@ class Observer:
         before, versions = Arguments(args, kwargs), {key: internals.version(copy) for key, copy in copies.items()}
         attributes, draws = _plain_attributes(unit.module), host_state()
         try:
-            with meter.measuring(), _Inside(self._see):
+            with meter.measuring(), _Inside(self._see, self._protect):
                 result = call.function(*args, **kwargs)
         except PlaceholderError:
             self.to_open.add(unit.name)
@@ -130,6 +136,15 @@ class Observer:
         handed_back = {id(copy): originals[key] for key, copy in copies.items()}
         outputs = [handed_back[id(each)] if id(each) in handed_back else each.clone() for each in tensors]
         return put_together(structure, outputs, given.objects)
+
+    def _protect(self, target: Tensor) -> None:
+        """A unit may write to its own parameters, as a codebook does. The probe must put them back."""
+        weights = self._context.weights
+        for name in self._unit.weights if self._unit else ():
+            weight = weights.tensors[name]
+            if name not in self._protected and weights.is_parameter(name) and internals.shares_storage(weight, target):
+                self._protected.add(name)
+                self.exits.callback(setattr, weight, "data", weight.detach().clone())
 
     def _mark(self, tensor: Tensor, from_input: bool) -> Tensor:
         if self._unit is not None:

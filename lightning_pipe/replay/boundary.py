@@ -5,6 +5,7 @@ Each stage has a graph of its own. A tensor leaves its origin through an *export
 """
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -105,7 +106,7 @@ class Boundary:
         return Parcel(value.id, value.origin, differentiable, tensor.detach())
 
     def export(self, identity: ValueId, tensor: Tensor, stage: int) -> None:
-        with torch.enable_grad():
+        with nullcontext() if torch.is_grad_enabled() else torch.enable_grad():
             self._exports.setdefault(stage, {})[identity] = get_gradient_edge(tensor)
 
     def release(self, sent: Iterable[Value], device: torch.device, is_spent: Callable[[Value], bool]) -> None:

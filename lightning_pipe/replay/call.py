@@ -12,13 +12,15 @@ from lightning_pipe.replay.operations import Operation
 from lightning_pipe.replay.route import Route
 from lightning_pipe.replay.scratch import Scratch
 from lightning_pipe.replay.structure import Arguments
-from lightning_pipe.replay.tape import Signature
+from lightning_pipe.replay.tape import Key, Signature
 from lightning_pipe.replay.values import Value, Values
 from lightning_pipe.replay.weights import Unit, Weights
 
 
 class Observer(Protocol):
     """The probe's view of a run."""
+
+    read_aside: set[Key]
 
     def before_node(self) -> None: ...
 
@@ -66,29 +68,24 @@ class Call:
         self.operation, self.unit = operation, unit
         # The memo of a deep copy holds whatever was copied before.
         self.arguments = arguments = Arguments(args[:1] if name == "__deepcopy__" else args, kwargs)
-        self.values = [context.values.find(tensor) for tensor in arguments.tensors]
+        self.values: list[Value | None] = []
         self.reads: list[Value] = []
         self.tracked = operation is None or operation.random
-        given, shapes = [], []
-        for tensor, value in zip(arguments.tensors, self.values):
+        identities, given, plain = [], [], arguments.plain[:]
+        for tensor in arguments.tensors:
+            value = context.values.find(tensor)
+            self.values.append(value)
             if context.observer is not None:
                 context.observer.glue_reads(tensor, value)
             if value is not None:
+                self.tracked = True
                 self.reads.append(value)
+                identities.append(value.id)
             elif (weight := context.weights.names.get(id(tensor))) is not None:
+                self.tracked = True
                 given.append(weight)
             else:
                 self.tracked |= tensor.requires_grad
-                shapes.append(tuple(tensor.shape))
-        self.tracked |= bool(self.reads or given)
-        self.weights = (unit.weights if unit else ()) + tuple(given)
-        self.signature: Signature = (
-            name,
-            tuple([value.id for value in self.reads]),
-            tuple(given),
-            (*arguments.plain, *shapes),
-        )
-
-    @property
-    def is_node(self) -> bool:
-        return self.operation is None or bool(self.weights)
+                plain.append(tuple(tensor.shape))
+        self.signature: Signature = name, tuple(identities), tuple(given), tuple(plain)
+        self.weights = unit.weights + self.signature[2] if unit else self.signature[2]

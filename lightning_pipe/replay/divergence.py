@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lightning_pipe.errors import PipeError
 from lightning_pipe.replay.call import Call
@@ -10,6 +11,7 @@ from lightning_pipe.replay.operations import declared_writes
 from lightning_pipe.replay.recorder import Recorder
 from lightning_pipe.replay.structure import Arguments, replace_tensors
 from lightning_pipe.replay.tape import Tape
+from lightning_pipe.replay.values import Value
 
 
 def diverged(what: str) -> PipeError:
@@ -36,6 +38,10 @@ def check_readable(call: Call, microbatch: int) -> None:
             )
 
 
+def _data(value: Value) -> Tensor:
+    return value.tensor if value.real or value.copy is None else value.copy.to(value.tensor.device)
+
+
 def run_aside(recorder: Recorder, call: Call, tape: Tape) -> Any:
     """Make a call that the executing rank did not, such as `loss.item()` for a logger that only rank 0 has.
 
@@ -46,9 +52,13 @@ def run_aside(recorder: Recorder, call: Call, tape: Tape) -> Any:
     writes = call.operation and declared_writes(call.operation, call.args, call.kwargs)
     if call.unit is not None or writes:
         raise diverged(f"this rank calls `{call.name}`, which the executing rank did not, or not with these arguments")
-    if not all(value.real for value in call.reads):
+    if context.observer is not None:
+        # Recent scalars reach every rank anyway, and without a copy to the host.
+        wanted = [value for value in call.reads if value.tensor.ndim or not value.real]
+        context.observer.read_aside.update(value.id[1] for value in wanted)
+    if not all(value.real or value.copy is not None for value in call.reads):
         raise diverged(f"only this rank calls `{call.name}`, on a tensor that another stage has")
-    data = {id(value()): value.tensor for value in call.reads}
+    data = {id(value()): _data(value) for value in call.reads}
     args, kwargs = replace_tensors((call.args, call.kwargs), lambda tensor: data.get(id(tensor), tensor))
     with torch.no_grad():
         result = call.function(*args, **kwargs)

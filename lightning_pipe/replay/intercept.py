@@ -85,6 +85,9 @@ class Interceptor(TorchFunctionMode):
     def _apply_function(self, cls: type, apply: Callable, args: tuple, kwargs: dict) -> Any:
         return self._call_whole(f"{cls.__name__}.apply", apply, args, kwargs)
 
+    def _call_script(self, name: str, script: Callable, args: tuple, kwargs: dict) -> Any:
+        return self._call_whole(f"{name}.script", script, args, kwargs)
+
     @contextmanager
     def installed(self, opened: Iterable[nn.Module]) -> Iterator[None]:
         """Catch units and autograd functions for one batch. The modules are as they were afterwards."""
@@ -94,5 +97,9 @@ class Interceptor(TorchFunctionMode):
             warnings.warn(f"A compiled {name} is split up, so it runs uncompiled. Compile its blocks.", stacklevel=1)
         for unit in self.context.units.values():
             calls[unit.module] = partial(self._call_unit, unit, internals.current_call(unit.module))
-        with internals.calls_replaced(calls), internals.autograd_functions_routed(self._apply_function):
+        with (
+            internals.calls_replaced(calls),
+            internals.autograd_functions_routed(self._apply_function),
+            internals.scripts_routed(self._call_script),
+        ):
             yield

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -103,6 +104,21 @@ def rearm_gradient_hooks(tensor: Tensor) -> None:
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         if hooks := getattr(tensor, name):
             setattr(tensor, name, hooks)
+
+
+@contextmanager
+def scripts_routed(route: Callable[[str, Callable[..., Any], tuple, dict], Any]) -> Iterator[None]:
+    """Send calls of TorchScript, which function modes do not see into, through `route(name, call, args, kwargs)`."""
+
+    def routed(original: Any) -> Callable[..., Any]:
+        return lambda script, *args, **kwargs: route(script.name, partial(original, script), args, kwargs)
+
+    function, method = torch.ScriptFunction, torch.ScriptMethod
+    with (
+        replaced(function, "__call__", routed(function.__call__)),
+        replaced(method, "__call__", routed(method.__call__)),
+    ):
+        yield
 
 
 def autograd_functions_routed(route: Callable[[type, Callable[..., Any], tuple, dict], Any]) -> AbstractContextManager:

@@ -14,6 +14,7 @@ from numpy.random.mtrand import get_bit_generator, set_bit_generator
 TorchState = tuple[bytes, bytes | None]
 # The states of Python's and NumPy's generators.
 HostState = tuple[Any, Any]
+_SPREAD = 0x9E3779B97F4A7C15F39CC0605CEDC835  # odd, so that it maps seeds one to one onto 128 bits
 
 
 def derive_seed(*parts: object) -> int:
@@ -22,12 +23,44 @@ def derive_seed(*parts: object) -> int:
 
 def seed_all(seed: int, device: torch.device) -> None:
     """Call inside `private_generators`."""
+    seed_torch(seed, device)
+    HostStream(seed).enter()
+
+
+def seed_torch(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
-    random.seed(seed)
-    stream = {"state": derive_seed(seed) << 64 | seed, "inc": seed << 1 | 1}
-    np.random.set_state({"bit_generator": "PCG64", "state": stream, "has_uint32": 0, "uinteger": 0})
+
+
+class HostStream:
+    """One microbatch's use of Python's and NumPy's generators. Their state is dear to copy, and seldom drawn from."""
+
+    def __init__(self, seed: int) -> None:
+        self.state: HostState | None = None  # None until something draws
+        self._seed = seed
+        self._numpy_start = {"state": seed * _SPREAD % (1 << 128), "inc": seed << 1 | 1}
+        self._first_word: int | None = None
+
+    def enter(self) -> None:
+        if self.state is not None:
+            set_host_state(self.state)
+            return
+        random.seed(self._seed)
+        if self._first_word is None:
+            self._first_word = random.getrandbits(32)
+            random.seed(self._seed)
+        generator = get_bit_generator()
+        generator.state = {"bit_generator": "PCG64", "state": self._numpy_start, "has_uint32": 0, "uinteger": 0}
+        set_bit_generator(generator)  # forgets a spare normal deviate
+
+    def leave(self) -> None:
+        word = random.getrandbits(32)
+        if word == self._first_word and get_bit_generator().state["state"] == self._numpy_start:
+            self.state = None
+            return
+        (version, words, spare), numpy = host_state()
+        self.state = (version, (*words[:-1], words[-1] - 1), spare), numpy  # the position, before that look
 
 
 def torch_state(device: torch.device) -> TorchState:

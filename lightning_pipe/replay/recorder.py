@@ -1,5 +1,6 @@
 """The two sides of a tape entry: making a call and recording it, and answering the same call from the record."""
 
+import operator
 import pickle
 from collections import deque
 from collections.abc import Iterator
@@ -43,12 +44,12 @@ class Recorder:
         return self.microbatch, key
 
     def execute(self, call: Call, node: Node | None, hidden_weights: tuple[str, ...]) -> Any:
-        declared = declared_writes(call.operation, call.args, call.kwargs) if call.operation else []
+        declared = declared_writes(call.operation, call.args, call.kwargs) if call.operation else None
         tensors = call.arguments.tensors
-        actual = [self._actual(tensor, value) for tensor, value in zip(tensors, call.values)]
+        actual = list(map(self._actual, tensors, call.values))
         if declared:
             refuse_weight_writes(self.context, call, actual, declared)
-        versions = [internals.version(tensor) for tensor in actual]
+        versions = list(map(internals.version, actual))
         draws = host_state() if self.context.watch_draws and call.operation is None else None
         try:
             result, cost, read_weights = self._invoke(call, actual)
@@ -60,18 +61,25 @@ class Recorder:
             raise
         if node is not None:
             self.next_key = (*node, 0)
-        changed = [
-            position
-            for position, tensor in enumerate(actual)
-            if internals.version(tensor) != versions[position] or any(tensors[position] is each for each in declared)
-        ]
-        writes = record_writes(self, call, actual, changed) if changed else None
+        writes = None
+        if (now := list(map(internals.version, actual))) != versions or declared:
+            is_declared = [any(tensor is each for each in declared or ()) for tensor in tensors]
+            changed = [index for index, count in enumerate(now) if count != versions[index] or is_declared[index]]
+            writes = record_writes(self, call, actual, changed)
         structure, outputs, result = self._record_result(call, actual, result)
-        drawn = now if draws is not None and (now := host_state()) != draws else None
-        hidden_weights += tuple(name for name in read_weights if name not in call.weights + hidden_weights)
-        rare = Rare(writes, None, drawn, hidden_weights, cost) if writes or drawn or hidden_weights or cost else None
+        drawn = state if draws is not None and (state := host_state()) != draws else None
+        if read_weights:
+            hidden_weights += tuple(name for name in read_weights if name not in call.weights + hidden_weights)
+        copies = self._copies(outputs) if self.context.route.copied else None
+        is_rare = writes or drawn or hidden_weights or cost or copies
+        rare = Rare(writes, None, drawn, hidden_weights, cost, copies) if is_rare else None
         self.entries.append(Entry(call.signature, node, structure, outputs, rare))
         return result
+
+    def _copies(self, outputs: list[Made | int]) -> dict[ValueId, Tensor]:
+        made = [output[0] for output in outputs if not isinstance(output, int)]
+        values = [self.context.values.by_id[identity] for identity in made if identity[1] in self.context.route.copied]
+        return {value.id: value.tensor.detach().to("cpu", copy=True) for value in values}
 
     def _actual(self, tensor: Tensor, value: Value | None) -> Tensor:
         if value is None:
@@ -97,20 +105,18 @@ class Recorder:
         return current.as_strided(tensor.shape, tensor.stride(), offset)
 
     def _invoke(self, call: Call, actual: list[Tensor]) -> tuple[Any, Any, tuple[str, ...]]:
-        args, kwargs = call.args, call.kwargs
-        swaps = {id(old): new for old, new in zip(call.arguments.tensors, actual) if new is not old}
-        if swaps:
+        args, kwargs, tensors = call.args, call.kwargs, call.arguments.tensors
+        if not all(map(operator.is_, tensors, actual)):
+            swaps = dict(zip(map(id, tensors), actual))
             args, kwargs = replace_tensors((args, kwargs), lambda tensor: swaps.get(id(tensor), tensor))
-        with self._recomputation_guard(call), self._lent() if self.loans else nullcontext():
-            if self.context.observer is not None:
-                return self.context.observer.execute(call, args, kwargs)
+        observer, region = self.context.observer, internals.checkpoint_region()
+        if observer is None and region is None and not self.loans:
             return call.function(*args, **kwargs), None, ()
+        with self._recomputation_guard(call, region), self._lent():
+            return observer.execute(call, args, kwargs) if observer else (call.function(*args, **kwargs), None, ())
 
-    def _recomputation_guard(self, call: Call) -> AbstractContextManager:
+    def _recomputation_guard(self, call: Call, region: object) -> AbstractContextManager:
         """A `checkpoint` that spans a cut cannot be recomputed from its start, so its later part keeps activations."""
-        region = internals.checkpoint_region()
-        if region is None:
-            return nullcontext()
         if self.loans or any(_handle_is_outdated(value) for value in call.reads):
             self.note_split_region()
         if any(region is split for split in self._split_regions):
@@ -143,23 +149,23 @@ class Recorder:
                 ) from error
             return take_apart(Opaque())[0], [], result
         outputs: list[Made | int] = []
-        handles = []
+        handles, addresses = [], list(map(id, actual))
         for tensor in tensors:
-            position = next((index for index, given in enumerate(actual) if given is tensor), None)
-            if position is not None:
+            if id(tensor) in addresses:
+                position = addresses.index(id(tensor))
                 outputs.append(position)
                 handles.append(call.arguments.tensors[position])
                 continue
             if id(tensor) in self.context.values.by_address or id(tensor) in self.context.weights.names:
                 tensor = tensor.view_as(tensor)
-            shared = next((i for i, given in enumerate(actual) if internals.shares_storage(given, tensor)), None)
-            made = (self.new_id(), spec_of(tensor), shared)
-            self.fresh.append(self._register(call, tensor, made, self.stage, real=True))
+            shares = [internals.shares_storage(given, tensor) for given in actual]
+            made = (self.new_id(), spec_of(tensor), shares.index(True) if True in shares else None)
+            self.fresh.append(self._register(call, tensor, made, self.stage, True))
             if not made[1][0] and tensor.is_floating_point():
                 self.recent_scalars.append(tensor)
             outputs.append(made)
             handles.append(tensor)
-        if any(handle is not tensor for handle, tensor in zip(handles, tensors)):
+        if not all(map(operator.is_, handles, tensors)):
             result = put_together(structure, handles, call.arguments.objects)
         return structure, outputs, result
 
@@ -183,6 +189,9 @@ class Recorder:
         tensors = [
             given[each] if isinstance(each, int) else self._stand_in(call, each, stage) for each in entry.outputs
         ]
+        if rare is not None and rare.copies:
+            for identity, data in rare.copies.items():
+                self.context.values.by_id[identity].copy = data
         return put_together(entry.structure, tensors, call.arguments.objects)
 
     def _stand_in(self, call: Call, made: Made, stage: int) -> Tensor:
@@ -213,10 +222,10 @@ class Recorder:
         return value
 
     def has_stale_gradient(self, call: Call) -> bool:
-        return any(
-            value.stale_gradient or (value.microbatch != self.microbatch and value.tensor.requires_grad)
-            for value in call.reads
-        )
+        for value in call.reads:
+            if value.stale_gradient or (value.microbatch != self.microbatch and value.tensor.requires_grad):
+                return True
+        return False
 
 
 def _fits(tensor: Tensor, spec: Spec) -> bool:

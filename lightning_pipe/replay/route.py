@@ -21,6 +21,7 @@ class Route:
         self.starts: dict[Node, int] = {}  # calls that wait for a stage, even if an earlier one could run them
         self.travels: dict[Key, int] = {}  # the last stage that a tensor must be carried to
         self.readers: dict[Key, set[int]] = {}
+        self.copied: set[Key] = set()  # tensors whose data rides on the tape, for a logger that only rank 0 has
 
     def learn(
         self,
@@ -39,7 +40,7 @@ class Route:
         present: dict[Key, set[int]] = {}
         for entry in entries:
             if entry.node is not None and (names := weights_of(entry, units)):
-                earliest, hosts = max(stage, self.starts.get(entry.node, 0)), weights.hosts(names)
+                earliest, hosts = max(stage, self.starts.get(entry.node, 0)), weights.whereabouts(names)[0]
                 if planned and entry.node in planned:
                     previous, (chunk, rank) = chunk, planned[entry.node]
                     earliest, hosts = stage + (chunk != previous), frozenset({rank})
@@ -80,6 +81,8 @@ class Route:
             if key in present and rank not in present[key]:
                 present[key].add(rank)
                 self.travels[key] = max(self.travels[key], stage)
+        if entry.rare and entry.rare.copies:
+            self.copied.update(key for _, key in entry.rare.copies)
         written = [output[0] for output in entry.outputs if not isinstance(output, int)]
         if entry.rare and entry.rare.writes:
             written += [identity for identity, _ in entry.rare.writes.updated]

@@ -1,6 +1,6 @@
 """One rank's run of the user's step on one microbatch."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -15,9 +15,9 @@ from lightning_pipe.replay.divergence import check_readable, diverged, run_aside
 from lightning_pipe.replay.placeholder import Spec, spec_of
 from lightning_pipe.replay.randomness import (
     HostState,
+    HostStream,
     TorchState,
-    host_state,
-    seed_all,
+    seed_torch,
     set_host_state,
     set_torch_state,
     torch_state,
@@ -51,9 +51,9 @@ class Run:
         self._seed = seed
         self._step = step
         self._coroutine = Coroutine(self._main, context.surroundings)
-        self._host_state: HostState | None = None
+        self._host = HostStream(seed)
         self._scratch: dict[int, View] = {}
-        self._occurrences: Counter[str] = Counter()
+        self._occurrences: dict[str, int] = defaultdict(int)
         self._live = False
         self._ending: Pause | End | None = None
 
@@ -77,11 +77,11 @@ class Run:
 
     def _resume(self) -> None:
         device, scratch = self.context.device, self.context.scratch
-        if self._host_state is None:
-            seed_all(self._seed, device)
-        else:
-            set_host_state(self._host_state)
-        self._adopt_torch_state()
+        self._host.enter()
+        if self.handed_torch_state is None:
+            seed_torch(self._seed, device)
+        elif not self.tape.unplayed:
+            self._adopt_torch_state()
         scratch.enter(self._scratch)
         self._coroutine.resume()
         scratch.leave(self._scratch)
@@ -97,7 +97,7 @@ class Run:
         """Answer a call of the glue that depends on weights or on randomness."""
         check_readable(call, self.microbatch)
         node = None
-        if call.is_node:
+        if call.operation is None or call.weights:
             node = call.name, self._occurrences[call.name]
             if self.context.observer is not None:
                 self.context.observer.before_node()
@@ -129,44 +129,54 @@ class Run:
             self._pause(call, hidden)
 
     def _go_live(self, pause: Pause) -> None:
+        if self.tape.unplayed:
+            self._adopt_torch_state()
         self._drop_unplayed()
         self._live = True
         recorder = self.recorder
         recorder.next_key = pause.next_key
         recorder.fresh += self.boundary.deliver(recorder.stage)
-        self._adopt_torch_state()
         if self.handed_host_state is not None:
             set_host_state(self.handed_host_state)
 
     def _drop_unplayed(self) -> None:
         for entry in self.tape.drop_unplayed():
+            if self.context.observer is not None:
+                self.context.observer.read_aside.update(key for _, key in entry.signature[1])
             if entry.signature[0] in self.context.units:
                 raise diverged(f"another rank called `{entry.signature[0]}`, and this one did not")
 
     def _can_execute(self, call: Call, node: tuple[str, int] | None, hidden: tuple[str, ...]) -> bool:
-        recorder, weights = self.recorder, self.context.weights
-        needed = call.weights + hidden
-        if node is not None and self.context.route.starts.get(node, 0) > recorder.stage:
+        stage, weights = self.recorder.stage, self.context.weights
+        if node is not None and self.context.route.starts.get(node, 0) > stage:
             return False
-        if needed and weights.rank not in weights.hosts(needed):
-            self.stalled = weights.hosts(needed).isdisjoint(self.ranks[recorder.stage + 1 :])
-            return False
-        inbox = self.boundary.inbox
-        loans = {name: loan_id(self.microbatch, name) for name in weights.elsewhere(needed)}
-        missing = [name for name, identity in loans.items() if name not in recorder.loans and identity not in inbox]
-        self.stalled = bool(missing) or not all(value.real for value in call.reads)
-        if not self.stalled:
-            for name in loans.keys() - recorder.loans.keys():
-                recorder.loans[name] = self.boundary.arrive(inbox.pop(loans[name]), recorder.stage)
+        loans: tuple[str, ...] = ()
+        if needed := call.weights + hidden:
+            hosts, loans = weights.whereabouts(needed)
+            if weights.rank not in hosts:
+                self.stalled = hosts.isdisjoint(self.ranks[stage + 1 :])
+                return False
+        self.stalled = False in [value.real for value in call.reads] or (bool(loans) and not self._borrow(loans))
         return not self.stalled
+
+    def _borrow(self, loans: tuple[str, ...]) -> bool:
+        """Take the weights that this rank lacks from the inbox, if all have come."""
+        recorder, inbox = self.recorder, self.boundary.inbox
+        lacking = [name for name in self.context.weights.elsewhere(loans) if name not in recorder.loans]
+        if any(loan_id(self.microbatch, name) not in inbox for name in lacking):
+            return False
+        for name in lacking:
+            recorder.loans[name] = self.boundary.arrive(inbox.pop(loan_id(self.microbatch, name)), recorder.stage)
+        return True
 
     def _pause(self, call: Call, hidden: tuple[str, ...]) -> None:
         recorder, weights = self.recorder, self.context.weights
         needed = call.weights + hidden
-        loans = tuple(name for name in needed if not weights.hosts(needed) <= weights.holders[name])
+        loans = weights.whereabouts(needed)[1] if needed else ()
         self._ending = Pause(call.signature, hidden, loans, recorder.next_key)
         self._live = False
-        self._host_state = self.handed_host_state = host_state()
+        self._host.leave()
+        self.handed_host_state = self._host.state
         self.handed_torch_state = torch_state(self.context.device)
         recorder.loans.clear()
         recorder.recent_scalars.clear()

@@ -1,8 +1,9 @@
 """The record of one microbatch's step, which the executing rank writes and the others replay."""
 
 import pickle
-from collections import deque
 from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from lightning_pipe.replay.placeholder import Spec
 from lightning_pipe.replay.randomness import HostState
@@ -36,6 +37,7 @@ class Rare(NamedTuple):
     host_state: HostState | None = None  # after a unit that drew from Python's or NumPy's generator
     hidden_weights: tuple[str, ...] = ()  # read by the call, though neither its own nor its arguments
     cost: Any = None
+    copies: dict[ValueId, Tensor] | None = None  # of results that code of one rank alone reads
 
 
 class Entry(NamedTuple):
@@ -72,12 +74,12 @@ class Tape:
         self.pause: Pause | None = None
         self.end: End | None = None
         self.unplayed = 0
-        self._waiting: dict[Signature, deque[tuple[int, Entry]]] = {}
+        self._waiting: dict[Signature, list[tuple[int, Entry]]] = {}
 
     def write(self, entries: list[Entry], ending: Pause | End | None) -> None:
         """Add a segment of this rank."""
         # Plain tuples pickle several times faster than named ones.
-        segment = [tuple(entry) for entry in entries], ending and tuple(ending), isinstance(ending, End)
+        segment = list(map(tuple, entries)), ending and tuple(ending), isinstance(ending, End)
         self.segments.append(pickle.dumps(segment, pickle.HIGHEST_PROTOCOL))
         self.entries += entries
         self._close(ending)
@@ -88,9 +90,9 @@ class Tape:
         self.segments.append(segment)
         rows, ending, is_end = pickle.loads(segment)
         for row in rows:
-            entry = Entry._make(row)
+            entry = tuple.__new__(Entry, row)
             self.entries.append(entry)
-            self._waiting.setdefault(entry.signature, deque()).append((stage, entry))
+            self._waiting.setdefault(row[0], []).append((stage, entry))
         self.unplayed += len(rows)
         self._close(ending and (End if is_end else Pause)._make(ending))
 
@@ -104,7 +106,7 @@ class Tape:
         """The next entry with this signature, and the stage that wrote it."""
         if waiting := self._waiting.get(signature):
             self.unplayed -= 1
-            return waiting.popleft()
+            return waiting.pop(0)
         return None
 
     def drop_unplayed(self) -> list[Entry]:

@@ -16,7 +16,7 @@ class Value(weakref.ref):
     """Refers weakly to the *handle*, the tensor object that the step's code holds."""
 
     __slots__ = (
-        "address", "aliases", "exported", "graph_stage", "id", "microbatch", "origin", "override", "real", "spoiled",
+        "address", "aliases", "copy", "exported", "graph_stage", "id", "microbatch", "origin", "override", "real", "spoiled",
         "stale_gradient", "storage", "was_read", "weight",
     )  # fmt: skip
     __hash__ = object.__hash__
@@ -34,6 +34,7 @@ class Value(weakref.ref):
         self.aliases: list[Value] | None = None
         self.weight: str | None = None  # the weight that it is a view of
         self.storage: int | None = None
+        self.copy: Tensor | None = None  # without a graph, for calls that are not on the tape
         self.spoiled = False
         self.was_read = False
         self.stale_gradient = False  # depends, differentiably, on another microbatch
@@ -81,7 +82,7 @@ class Values:
         return value
 
     def _forget(self, value: Value) -> None:
-        value.override = None
+        value.override = value.copy = None
         self.by_address.pop(value.address, None)
         self.by_id.pop(value.id, None)
         if value.storage is not None:

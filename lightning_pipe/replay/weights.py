@@ -33,7 +33,9 @@ class Weights:
     tensors: dict[str, Tensor]
     holders: dict[str, frozenset[int]]
     names: dict[int, str] = field(init=False)
-    _hosts: dict[tuple[str, ...], frozenset[int]] = field(init=False, default_factory=dict)
+    _whereabouts: dict[tuple[str, ...], tuple[frozenset[int], tuple[str, ...]]] = field(
+        init=False, default_factory=dict
+    )
 
     def __post_init__(self) -> None:
         self.rebind(self.tensors)
@@ -43,13 +45,16 @@ class Weights:
         self.tensors = tensors
         self.names = {id(tensor): name for name, tensor in tensors.items()}
 
-    def hosts(self, names: tuple[str, ...]) -> frozenset[int]:
-        """The ranks that can run a call on these weights. If none holds all, the largest stays and the rest travel."""
-        if (hosts := self._hosts.get(names)) is None:
+    def whereabouts(self, names: tuple[str, ...]) -> tuple[frozenset[int], tuple[str, ...]]:
+        """The ranks that can run a call on these weights, and the weights that they must borrow for it.
+
+        If no rank holds all, the largest stays and the rest travel.
+        """
+        if (found := self._whereabouts.get(names)) is None:
             hosts = frozenset.intersection(*(self.holders[name] for name in names))
             hosts = hosts or self.holders[max(names, key=lambda name: self.tensors[name].numel())]
-            self._hosts[names] = hosts
-        return hosts
+            found = self._whereabouts[names] = hosts, tuple(name for name in names if not hosts <= self.holders[name])
+        return found
 
     def elsewhere(self, names: Iterable[str]) -> tuple[str, ...]:
         return tuple(name for name in names if self.rank not in self.holders[name])

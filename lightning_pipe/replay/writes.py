@@ -78,7 +78,7 @@ def _changes_with(view: Tensor, target: Tensor) -> bool:
 
 def _mark_written(value: Value, microbatch: int, stage: int, stale_gradient: bool) -> None:
     value.microbatch, value.origin = microbatch, stage
-    value.stale_gradient = stale_gradient
+    value.stale_gradient, value.copy = stale_gradient, None
 
 
 def replay_writes(writer: Writer, call: Call, writes: Writes, stage: int) -> None:

@@ -8,12 +8,13 @@ from typing import Any
 from lightning_pipe.comm import Message, PointToPoint, Topology
 from lightning_pipe.errors import PipeError
 from lightning_pipe.partition.units import UnitTree
-from lightning_pipe.replay.baton import pack_backward, pack_forward, unpack_backward, unpack_forward
+from lightning_pipe.replay.baton import Baton, pack_backward, pack_forward, unpack_backward, unpack_forward
 from lightning_pipe.replay.divergence import diverged
 from lightning_pipe.replay.intercept import Interceptor
 from lightning_pipe.replay.run import Run
 from lightning_pipe.replay.tape import Entry
 from lightning_pipe.runtime.backward import input_backward, whole_backward
+from lightning_pipe.runtime.distributed_tensors import from_wire, to_wire
 from lightning_pipe.runtime.job import Job
 from lightning_pipe.runtime.recompute import recomputing
 from lightning_pipe.schedule import Action, Kind, Schedule
@@ -83,7 +84,7 @@ class Executor:
 
     def _forward(self, run: Run, stage: int) -> None:
         if (message := self._link.recv_forward(stage, run.microbatch)) is not None:
-            unpack_forward(run, message)
+            unpack_forward(run, from_wire(message, self._topology))
         self._job.tracer.received()
         run.skipped = run.stalled = run.tape.end is None and (run.stalled or stage >= self._held_from)
         if run.skipped:
@@ -93,19 +94,19 @@ class Executor:
         if run.stalled:
             self._held_from = min(self._held_from, stage)
         if stage + 1 < len(run.ranks):
-            self._link.send_forward(Message(*pack_forward(run, stage)), stage, run.microbatch)
+            self._link.send_forward(_message(pack_forward(run, stage)), stage, run.microbatch)
 
     def _backward(self, run: Run, stage: int, kind: Kind, link: PointToPoint | None = None) -> None:
         link = link or self._link
         if (message := link.recv_backward(stage, run.microbatch)) is not None:
-            unpack_backward(run, message)
+            unpack_backward(run, from_wire(message, self._topology))
         self._job.tracer.received()
         if run.tape.end is not None:
             self._resume(run, run.finish)
             if self._job.scales is not None:
                 self._differentiate(run, stage, kind, self._job.scales[run.microbatch])
         if stage:
-            link.send_backward(Message(*pack_backward(run, stage)), stage, run.microbatch)
+            link.send_backward(_message(pack_backward(run, stage)), stage, run.microbatch)
         if run.done and stage == run.ranks.index(self._rank):
             del self._runs[run.microbatch]
 
@@ -138,16 +139,16 @@ class Executor:
             run.ranks = run.ranks + lap
             link, stage = PointToPoint(self._topology.channels, run.ranks), last + 1 + lap.index(self._rank)
             if lap[-1] == self._rank:
-                link.send_forward(Message(*pack_forward(run, last)), last, run.microbatch)
+                link.send_forward(_message(pack_forward(run, last)), last, run.microbatch)
             message = link.recv_forward(stage, run.microbatch)
             assert message is not None
-            unpack_forward(run, message)
+            unpack_forward(run, from_wire(message, self._topology))
             run.skipped = False
             if advance is None:
                 self._resume(run, partial(run.advance, stage))
             went_well = advance is None or advance(run, stage)
             if lap[-1] != self._rank:
-                link.send_forward(Message(*pack_forward(run, stage)), stage, run.microbatch)
+                link.send_forward(_message(pack_forward(run, stage)), stage, run.microbatch)
             states = pipeline.all_gather_object((went_well, run.tape.end is not None, len(run.tape.entries)))
             _, has_ended, now = states[lap[-1]]
             if has_ended or not all(state[0] for state in states):
@@ -182,10 +183,10 @@ class Executor:
             for stage in reversed(range(len(run.ranks) - self._topology.pipeline.size, len(run.ranks))):
                 if run.ranks[stage] == self._rank:
                     if (message := link.recv_backward(stage, microbatch)) is not None:
-                        unpack_backward(run, message)
+                        unpack_backward(run, from_wire(message, self._topology))
                     attempt(run.finish)
                     if stage > len(run.ranks) - self._topology.pipeline.size:
-                        link.send_backward(Message(*pack_backward(run, stage)), stage, microbatch)
+                        link.send_backward(_message(pack_backward(run, stage)), stage, microbatch)
         self._link.flush()
         return run.tape.entries, errors[0] if errors else None
 
@@ -203,6 +204,10 @@ def intercepting(interceptor: Interceptor, tree: UnitTree, job: Job) -> Iterator
 def _intercepted(interceptor: Interceptor, job: Job, microbatch: int) -> Any:
     with job.precision(), interceptor:
         return job.step(job.inputs[microbatch])
+
+
+def _message(baton: Baton) -> Message:
+    return to_wire(Message(*baton))
 
 
 def _stuck(run: Run) -> PipeError:

@@ -484,6 +484,41 @@ class Tallies(Classifier):
         return loss
 
 
+def leaky(x: torch.Tensor) -> torch.Tensor:
+    return torch.where(x > 0, x, 0.5 * x)
+
+
+@case()
+class Scripted(Classifier):
+    """TorchScript as a block, as a module without weights, and as a function."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks[2], self.squash = torch.jit.script(self.blocks[2]), torch.jit.script(nn.Tanh())
+        self.leaky = torch.jit.script(leaky)
+
+    def features(self, x):
+        for block in self.blocks:
+            x = self.leaky(block(x))
+        return self.squash(x)
+
+
+class Codebook(Residual):
+    def __init__(self):
+        super().__init__()
+        self.codes = nn.Parameter(torch.zeros(WIDTH), requires_grad=False)
+
+    def forward(self, x):
+        if self.training:
+            self.codes.data.mul_(0.5).add_(x.detach().mean(0))
+        return super().forward(x) - 0.1 * self.codes.clone()
+
+
+@case(rows_interact=True)
+class UpdatesItsOwnWeight(Classifier):
+    block = Codebook
+
+
 @case()
 class CaughtError(Classifier):
     def features(self, x):
