@@ -99,7 +99,7 @@ def check_with_a_wrong_gradient():
     ("processes", "name", "strategy", "arguments"),
     [
         (2, "Net", {}, {}),
-        (4, "Weighted", {"data_parallel_size": 2}, {"ignored": 0}),
+        pytest.param(4, "Weighted", {"data_parallel_size": 2}, {"ignored": 0}, marks=pytest.mark.slow),
         (2, "Net", {"data_parallel_size": 2, "loss_reduction": "sum"}, {"reduction": "sum"}),
     ],
     ids=["dropout, ties and configure_model", "replicas with a token mean", "replicas with a sum"],
@@ -112,6 +112,7 @@ def test_a_module_that_trains_alike_passes(ranks, project, processes, name, stra
     assert {path.name for path in project.iterdir()} <= {"check_models.py", "config.yaml", "__pycache__"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "cause"), [({"ignored": 0}, "define `microbatch_weight`"), ({"noise": 1.0}, "draws random numbers")]
 )
