@@ -174,6 +174,9 @@ def _dispatch(operator: Any, args: tuple, kwargs: dict[str, Any], is_building: b
         return operator(*args, **kwargs)
     with internals.without_modes():
         call = _Call(operator, args, kwargs, tensors)
+        if "c10d" in operator.namespace:  # a collective runs now or never, and does not declare what it writes
+            call.written = tensors
+            return call.run_now()
         outputs = call.on_meta() if on_host else None
         if outputs is not None and call.only_makes_views(outputs):
             return call.deferred(outputs)

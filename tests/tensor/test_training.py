@@ -242,3 +242,23 @@ def test_eight_processes_as_2x2x2(ranks):
 def test_eight_processes_as_4_interleaved_stages_with_sequence_parallelism(ranks):
     case = gpt(depth=8, attention=partial(Attention, fused=True))
     assert_parity(ranks, 8, case, schedule="interleaved", chunks_per_rank=2, num_microbatches=4, **SEQUENCE)
+
+
+@slow
+@pytest.mark.parametrize(("sharding", "stages"), [("optimizer", 1), ("parameters", 1), ("parameters", 2)])
+def test_sharding_over_replicas(ranks, sharding, stages):
+    case = gpt({"gradient_clip_val": 0.5}, tied=True)
+    assert_parity(ranks, 4 * stages, case, pipeline_parallel_size=stages, sharding=sharding, **SEQUENCE)
+
+
+class Compiled(Gpt):
+    def __init__(self):
+        super().__init__()
+        for block in self.blocks:
+            block.compile(backend="aot_eager")
+
+
+@slow
+@pytest.mark.xfail(reason="teardown moves DTensors that the compiler refers to")
+def test_compiled_blocks(ranks):
+    assert_parity(ranks, 4, gpt({"limit_train_batches": 1, "limit_val_batches": 0}, Compiled), **SEQUENCE)

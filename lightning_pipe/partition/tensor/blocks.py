@@ -70,10 +70,12 @@ class _Checked(Forward):
                 whole = self.axis.join(given, SEQUENCE, False)
             try:
                 expected = self._trial(True, *_swapped((args, kwargs), given, whole))  # type: ignore[arg-type]
-            except Exception:  # not the fault of the division, and the real call will say so
-                return
+            except torch.OutOfMemoryError:
+                raise
+            except Exception:  # not the fault of the division, so let the real call report it
+                expected = None
             try:
-                found = self._trial(False, args, kwargs)
+                found = None if expected is None else self._trial(False, args, kwargs)
             except PipeConfigError:
                 raise
             except (RuntimeError, ValueError, IndexError, AssertionError) as error:

@@ -12,14 +12,15 @@ from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 from lightning_pipe.comm import Topology
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.options import TensorOptions
+from lightning_pipe.partition.deferred import allocate, fingerprint, value_of
 from lightning_pipe.partition.internals import tensor_slots
-from lightning_pipe.partition.tensor import internals
-from lightning_pipe.partition.deferred import allocate, value_of
 from lightning_pipe.partition.remote import give_up
+from lightning_pipe.partition.tensor import internals
 from lightning_pipe.partition.tensor.axis import Axis
 from lightning_pipe.partition.tensor.layers import Forward, restore_forward
 from lightning_pipe.partition.tensor.layout import TensorLayout
 from lightning_pipe.partition.tensor.styles import Styles, given_styles, is_on_tensor_axis, shipped_styles
+from lightning_pipe.partition.transfer import send
 
 _HAS_STYLE = "_has_parallel_style"  # a ParallelStyle cannot be applied twice, nor taken off
 
@@ -112,6 +113,8 @@ class Division:
                     f"`{name}` was parallelised by a ParallelStyle, so it can neither move to other ranks nor be read "
                     "from pretrained_weights. Build the module anew and load a checkpoint, or use named styles."
                 )
+            if name in self._foreign and len(layouts) == world.size:
+                self._align(name, world.rank in wanted[name])
             if name in self._foreign or (fits and self._dimensions.get(name, -1) == dim):
                 kept.add(name)
                 self._keep(name, world.rank in wanted[name])
@@ -119,7 +122,6 @@ class Division:
                 self._make_whole(name, ranks, dim)
         for part in self._module.modules():
             restore_forward(part)
-        self._align(wanted, [name for name in tensors if name in self._foreign])
         return kept
 
     def _keep(self, name: str, is_holder: bool) -> None:
@@ -148,18 +150,14 @@ class Division:
         if isinstance(tensor, DTensor):
             self._replace(name, torch.cat(shares, dim or 0))
 
-    def _align(self, wanted: Mapping[str, frozenset[int]], names: list[str]) -> None:
-        """torch's styles make one mesh agree, but replicas and tied copies may have been seeded differently."""
-        topology = self._topology
-        for name in names:
-            tensor, width = self._tensors[name], topology.replicas.size * topology.tensor.size
-            local = internals.local_tensor(tensor).detach() if isinstance(tensor, DTensor) else None
-            if local is not None:
-                topology.replicas.broadcast(local)
-            if len(stages := sorted({rank // width for rank in wanted[name]})) > 1:
-                group = topology.pipeline_subgroup(tuple(stages))
-                if group is not None and local is not None:
-                    group.broadcast(local)
+    def _align(self, name: str, is_holder: bool) -> None:
+        """torch's styles make one mesh agree, but the other stages and replicas may have been seeded differently."""
+        topology, local = self._topology, internals.local_tensor(self._tensors[name])
+        prints = topology.world.all_gather_object(fingerprint(local))
+        if prints != prints[: topology.tensor.size] * (topology.world.size // topology.tensor.size):
+            if topology.pipeline.rank == 0:
+                send(local, topology.replicas, 0, True, topology.device)
+            send(local, topology.pipeline, 0, is_holder, topology.device)
 
     def divide(self, name: str) -> None:
         """Keep only this rank's share of a tensor, if a named style says so."""
