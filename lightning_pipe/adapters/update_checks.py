@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.optim import Optimizer
 
@@ -47,6 +48,18 @@ def warn_of_idle_options(options: UpdateOptions, module: LightningModule) -> Non
         rank_zero_warn("master_weights=True has no effect: no weight has 16 bits. It is for precision='bf16-true'.")
 
 
+def check_averaging(options: UpdateOptions, module: LightningModule, topology: Topology) -> None:
+    if topology.tensor.size == 1 and options.sharding != "parameters":
+        return
+    cause = "tensor parallelism" if topology.tensor.size > 1 else "sharding='parameters'"
+    for callback in module.trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, (StochasticWeightAveraging, WeightAveraging)):
+            raise PipeConfigError(
+                f"{type(callback).__name__} reads whole weights after each step, but {cause} leaves a rank only a "
+                "piece of each. Remove it, and average checkpoints afterwards."
+            )
+
+
 def reason_for_stand_ins(options: UpdateOptions, topology: Topology) -> str | None:
     """The setting that keeps the optimizer from stepping on the module's own parameters."""
     if topology.tensor.size > 1:
@@ -63,19 +76,19 @@ def is_elementwise(optimizer: Optimizer, module: LightningModule, options: Updat
         _check_stand_ins(optimizer, name, reason, options)
     if topology.pipeline.size == topology.tensor.size == 1 and options.sharding == "none":
         return False
-    reach = reach_of(optimizer)
+    declared = getattr(optimizer, "elementwise", None)
+    reach = reach_of(optimizer) if declared is None else Reach.ELEMENT if declared else Reach.WEIGHT
     if reach is Reach.MODEL:
         raise PipeConfigError(
             f"{name} updates each weight by a statistic of all the others, but each rank has only some of them. Turn "
             "that feature off, or use an optimizer that treats each weight alone, such as AdamW or Muon."
         )
-    elementwise = bool(getattr(optimizer, "elementwise", reach is Reach.ELEMENT))
-    if options.sharding == "parameters" and not elementwise:
+    if options.sharding == "parameters" and reach is Reach.WEIGHT:
         raise PipeConfigError(
             f"{name} cannot be sharded with sharding='parameters': it needs whole weights, and a replica keeps only a "
             "piece of each. Use sharding='optimizer', which gives each replica whole weights to update."
         )
-    return elementwise
+    return reach is Reach.ELEMENT
 
 
 def _check_stand_ins(optimizer: Optimizer, name: str, reason: str, options: UpdateOptions) -> None:
@@ -83,6 +96,11 @@ def _check_stand_ins(optimizer: Optimizer, name: str, reason: str, options: Upda
         raise PipeConfigError(
             f"{name} cannot be sharded or given copies of the weights, as {reason} needs: it also reaches them through "
             f"its attribute `{attribute}`. Use an optimizer that wraps no other, or train without {reason}."
+        )
+    if callable(getattr(optimizer, "eval", None)):
+        raise PipeConfigError(
+            f"{name} cannot be used with {reason}: its `eval` method changes the weights outside a step, where its "
+            f"state does not fit them. Use an optimizer without that method, or train without {reason}."
         )
     if not is_torch_layout(optimizer.state_dict()):
         raise PipeConfigError(

@@ -37,6 +37,7 @@ class Updates:
     def adopt(self, optimizers: Sequence[Optimizer]) -> None:
         module, options, topology = self._module, self._options, self._topology
         update_checks.warn_of_idle_options(options, module)
+        update_checks.check_averaging(options, module, topology)
         self._stand_ins = []
         for optimizer in optimizers:
             elementwise = update_checks.is_elementwise(optimizer, module, options, topology)
@@ -67,9 +68,7 @@ class Updates:
                 stand_ins.parts()  # while the weights are whole
             if self._options.sharding == "parameters":
                 # Metrics read their networks outside the step.
-                held = [each for each in _parameters(weights) if not each.is_meta]
-                free = [each for each in held if weights.names[id(each)] not in placement.pinned]
-                self._resting = Resting(free, self._topology)
+                self._resting = Resting(weights.tensors, placement.pinned, self._topology)
             order = [name for pieces in (plan.stages if plan else []) for piece in pieces for name in piece.weights]
             scattered = self._resting.cuts if self._resting else {}
             self._gradients = Gradients(weights, self._topology, order, self._options, scattered)

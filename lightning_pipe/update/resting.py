@@ -4,14 +4,14 @@ The parameter stays the same object, since optimizers, callbacks and the placeme
 no data, and passes whatever is done to it on to the DTensor.
 """
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
-from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from lightning_pipe.comm import Topology
 from lightning_pipe.partition.tensor.internals import local_tensor
@@ -57,16 +57,14 @@ def _resting_class(kind: type) -> type:
 
 
 class Resting:
-    """For the weights that this rank holds. Building it and `gather` are collective over the replicas."""
+    """For the weights that this rank holds, but those `left_whole`. Building it is collective over the world."""
 
-    def __init__(self, weights: Sequence[Tensor], topology: Topology) -> None:
+    def __init__(self, tensors: Mapping[str, Tensor], left_whole: frozenset[str], topology: Topology) -> None:
         self._topology = topology
-        # DTensor would give results the equal mesh of an earlier topology, whose groups may be closed.
-        _clear_sharding_prop_cache()
-        cuts = [choose_cut(weight, topology.replicas.size) if _may_rest(weight) else None for weight in weights]
-        if weights:
-            cuts = [each[0] if all(each) else None for each in zip(*topology.replicas.all_gather_object(cuts))]
-        self.cuts = {id(weight): cut for weight, cut in zip(weights, cuts) if cut is not None}
+        held = {name: each for name, each in tensors.items() if not each.is_meta}
+        left_whole = left_whole.union(*topology.world.all_gather_object(_must_stay_whole(held)))
+        weights = [each for name, each in held.items() if isinstance(each, nn.Parameter) and name not in left_whole]
+        self.cuts = {id(each): cut for each in weights if (cut := choose_cut(each, topology.replicas.size))}
         self._weights = [weight for weight in weights if id(weight) in self.cuts]
         self._meshes = topology.mesh[DATA_AXIS], topology.mesh[DATA_AXIS, TENSOR_AXIS]
         self._asleep: list[tuple[Tensor, type, Tensor]] = []  # with its class, and the layout of its local data
@@ -95,7 +93,7 @@ class Resting:
 
     @torch.no_grad()
     def gather(self) -> None:
-        """Make the weights whole again. Their gradients have been used, and are dropped."""
+        """Make the weights whole again, on all replicas together. Their gradients have been used, and are dropped."""
         replicas, pieces = self._topology.replicas, []
         asleep, self._asleep = self._asleep, []
         for weight, kind, layout in asleep:
@@ -119,8 +117,10 @@ def _data_holder(weight: Tensor) -> Tensor:
     return local_tensor(weight) if isinstance(weight, DTensor) else weight
 
 
-def _may_rest(weight: Tensor) -> bool:
-    """Not if it is a part of something larger, such as the flat weights of an RNN, or of a class of its own."""
-    local = local_of(weight)
-    is_plain = type(weight) in (nn.Parameter, DTensor) and local.layout is torch.strided
-    return is_plain and (isinstance(weight, DTensor) or local.untyped_storage().nbytes() == local.nbytes)
+def _must_stay_whole(held: Mapping[str, Tensor]) -> set[str]:
+    """Tensors of a class of their own, and those that share memory, such as the flat weights of an RNN."""
+    plain = {name: each for name, each in held.items() if type(each) in (nn.Parameter, Tensor, DTensor)}
+    dense = {name: local_of(each) for name, each in plain.items() if each.layout is torch.strided}
+    memory = {name: each.untyped_storage().data_ptr() for name, each in dense.items()}
+    users = Counter(memory.values())
+    return {name for name in held if name not in memory or users[memory[name]] > 1}

@@ -19,6 +19,7 @@ OPTIMIZERS = {
     "sm3": partial(published.SM3, lr=0.01, momentum=0.5, eps=1e-4),
     "madgrad": partial(published.MADGRAD, lr=0.01, eps=1e-3),
     "prodigy": published.Prodigy,
+    "schedule_free": published.ScheduleFreeSGD,
     "lookahead": lambda groups: published.Lookahead(torch.optim.SGD(groups, lr=0.05)),
 }
 TWO_BY_TWO = {"pipeline_parallel_size": 2, "num_microbatches": 2}

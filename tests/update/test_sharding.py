@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.utilities import grad_norm
 from torch import nn
 from torch.distributed.tensor import DTensor
@@ -67,6 +68,7 @@ def test_optimizers_on_stages_and_replicas(ranks, optimizer, sharding):
             ["SM3", "Awkward", "cannot be sharded", "sharding='optimizer'"],
         ),
         ("lookahead", ONE_STAGE | {"sharding": "optimizer"}, ["Lookahead", "Awkward", "cannot be sharded"]),
+        ("schedule_free", ONE_STAGE | {"sharding": "optimizer"}, ["ScheduleFreeSGD", "`eval`"]),
         ("prodigy", {}, ["Prodigy", "statistic", "AdamW"]),
         ("sgd", {"comm_hook": "bf61"}, ["comm_hook", "bf16"]),
         ("sgd", {"gradient_dtype": "int8"}, ["gradient_dtype", "float32"]),
@@ -75,6 +77,15 @@ def test_optimizers_on_stages_and_replicas(ranks, optimizer, sharding):
 )
 def test_what_cannot_work_is_refused(ranks, optimizer, pipe, saying):
     assert_refused(ranks, 2, pipe, train, optimizer, saying=saying)
+
+
+def test_weight_averaging_is_refused_with_sharded_weights(ranks):
+    pipe, saying = ONE_STAGE | {"sharding": "parameters"}, ["WeightAveraging", "average checkpoints"]
+    assert_refused(ranks, 2, pipe, average, saying=saying)
+
+
+def average(new_trainer):
+    return train(new_trainer, callbacks=WeightAveraging())
 
 
 class Observed(Awkward):

@@ -5,7 +5,6 @@ import torch
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.utilities import grad_norm
 from torch import nn
-from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
 
 from tests.tensor.models import VOCAB, WITH_HEAD, Gpt
@@ -31,7 +30,6 @@ class Model(Gpt):
     """The bias of the keys is not trained: its gradient is pure rounding, which many optimizers blow up."""
 
     def __init__(self, optimizer):
-        _clear_sharding_prop_cache()
         torch.manual_seed(0)
         super().__init__(tied=True)
         self.build, self.norms = OPTIMIZERS[optimizer], []
@@ -111,7 +109,6 @@ class PartialNorm(Net):
     """Torch's sequence-parallel style leaves the gradient of a norm as a sum still to be taken."""
 
     def __init__(self):
-        _clear_sharding_prop_cache()
         super().__init__(depth=1)
         self.norm = nn.LayerNorm(8)
 
