@@ -10,6 +10,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, Timer
 from lightning.pytorch.plugins.environments import ClusterEnvironment, SLURMEnvironment, TorchElasticEnvironment
 
+from lightning_pipe.adapters.lockstep import validation_seconds
 from lightning_pipe.comm.faults import name_ranks
 from lightning_pipe.comm.group import Group
 from lightning_pipe.errors import PipeConfigError
@@ -80,7 +81,7 @@ def check_same_settings(trainer: Trainer, options: Options, others: Mapping[str,
 def _settings(trainer: Trainer, options: Options, others: Mapping[str, Any]) -> dict[str, str]:
     found = dict(_flattened(options)) | dict(others)
     found |= {name: getattr(trainer, name) for name in _TRAINER_SETTINGS}
-    seconds = trainer._val_check_time_interval
+    seconds = validation_seconds(trainer)
     found["val_check_interval"] = trainer.val_check_interval if seconds is None else f"{seconds:g} s"
     found["the Trainer's method"] = trainer.state.fn and trainer.state.fn.value
     found["the list of callbacks that save or stop"] = [

@@ -54,7 +54,7 @@ class Lockstep:
 
     def agree(self) -> None:
         trainer, signals = self._trainer, self._signals
-        interval = trainer._val_check_time_interval
+        interval = validation_seconds(trainer)
         since = time.monotonic() - getattr(trainer, "_last_val_time", math.inf)
         is_due = interval is not None and since >= interval
         own = (bool(trainer.should_stop), is_due, signals.got_requeue, signals.got_sigterm)
@@ -71,7 +71,7 @@ class Lockstep:
         return result
 
     def _should_validate(self, original: Callable[[Any], bool], fetcher: Any) -> bool:
-        if self._trainer._val_check_time_interval is None:
+        if validation_seconds(self._trainer) is None:
             return original(fetcher)
         with replaced(self._trainer, "_val_check_time_interval", -math.inf if self.agreed.validate else math.inf):
             return original(fetcher)
@@ -89,6 +89,11 @@ class Lockstep:
         self._agree_after(original)
         if self.agreed.requeue or self.agreed.terminate:
             self._leave(self._trainer.fit_loop.done)
+
+
+def validation_seconds(trainer: Trainer) -> float | None:
+    """`val_check_interval`, if that is a duration."""
+    return trainer._val_check_time_interval  # type: ignore[attr-defined]
 
 
 def _on_any_rank(flags: tuple[bool, ...], world: Group) -> list[bool]:

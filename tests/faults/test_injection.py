@@ -36,7 +36,7 @@ def draw_faults(seed=0):
     grid = itertools.product(("raise", "kill", "stall"), ("forward", "backward", "evaluation", "save"), range(STAGES))
     for kind, phase, rank in grid:
         moment = source.randrange(1, EPOCHS), source.randrange(BATCHES), source.randrange(MICROBATCHES)
-        marks = () if kind == "raise" else pytest.mark.slow
+        marks = () if (kind, rank) == ("raise", 1) else pytest.mark.slow
         yield pytest.param(Fault(kind, phase, rank, *moment), id=f"{kind}-{phase}-{rank}", marks=marks)
 
 

@@ -72,4 +72,5 @@ def test_ctrl_c_leaves_no_process(tmp_path, send):
 def test_a_stalled_rank_does_not_outlive_the_job(tmp_path):
     with paused(tmp_path, "--model.fails=true") as job:
         assert job.wait(60) == 1
-    assert "out of cheese\non rank 0 of 2" in (tmp_path / "log").read_text()
+    log = (tmp_path / "log").read_text()
+    assert "ValueError: out of cheese" in log and "on rank 0 of 2" in log
