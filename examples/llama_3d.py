@@ -4,6 +4,7 @@ python examples/llama_3d.py fit --config examples/configs/llama_3d.yaml
 """
 
 import lightning as L
+import torch
 from common import reference_text, windows
 from lightning.pytorch.cli import LightningCLI
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -36,6 +37,9 @@ class Llama(L.LightningModule):
         loss = self.model(input_ids=batch, labels=batch).loss
         self.log("loss", loss, prog_bar=True)
         return loss
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), lr=0.003)
 
 
 class ReferenceText(L.LightningDataModule):

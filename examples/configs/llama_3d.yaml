@@ -5,10 +5,6 @@ model:
   width: 64
 data:
   batch_size: 8
-optimizer:
-  class_path: torch.optim.AdamW
-  init_args:
-    lr: 0.003
 trainer:
   strategy:
     class_path: lightning_pipe.PipeStrategy

@@ -1,20 +1,35 @@
 """The module's device mesh, as under ModelParallelStrategy, and the weights that live on it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from lightning.pytorch import LightningModule
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 
 from lightning_pipe.comm import Topology
+from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.partition.internals import tensor_slots
+from lightning_pipe.partition.tensor.division import successor
 from lightning_pipe.partition.tensor.layers import substituted
 
 
 def expose_mesh(module: LightningModule, topology: Topology) -> None:
     """`module.device_mesh` spans the ranks that hold the same stages as this one."""
     module._device_mesh = topology.mesh["data_parallel", "tensor_parallel"]
+
+
+def follow_replaced_weights(optimizers: Iterable[Optimizer]) -> None:
+    """An optimizer that was built before the module was divided, as LightningCLI builds it, gets the new weights."""
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            if any(successor(each) is not each and optimizer.state.get(each) for each in group["params"]):
+                raise PipeConfigError(
+                    f"The {type(optimizer).__name__} has state for weights that have since been divided among tensor "
+                    "ranks. Build it in configure_optimizers."
+                )
+            group["params"][:] = map(successor, group["params"])
 
 
 @contextmanager

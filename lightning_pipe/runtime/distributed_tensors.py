@@ -52,5 +52,5 @@ def _layout(tensor: DTensor) -> tuple[Any, ...]:
 
 def _local(tensor: Tensor) -> Tensor:
     if isinstance(tensor, DTensor):
-        tensor = tensor.detach().to_local()
+        tensor = tensor.to_local().detach()
     return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor

@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import parallelize_module
 
+from lightning_pipe.adapters.mesh import follow_replaced_weights, leave_dtensors_in_place
 from lightning_pipe.partition import deferred
 from tests.parity.case import Data
 from tests.tensor.models import PLAN, WITH_HEAD, Gpt, Mlp, assert_close, fit, gpt, held, initial, logged, trainer_for
@@ -142,3 +143,17 @@ def test_the_plan_follows_the_schedule_and_is_balanced(ranks):
         "num_microbatches": 8,
     }
     assert ranks.run(4, layout_of, settings) == [((0, 1, 0, 1), [4, 4], {0.5})] * 4
+
+
+def optimizer_follows():
+    module = Gpt()
+    optimizer = module.configure_optimizers()
+    trainer_for(SEQUENCE, limit_val_batches=1).validate(module, Data(gpt(), 1), verbose=False)
+    follow_replaced_weights([optimizer])
+    with leave_dtensors_in_place(module):
+        assert not any(isinstance(each, DTensor) for each in module.parameters())
+    return list(map(id, optimizer.param_groups[0]["params"])) == list(map(id, module.parameters()))
+
+
+def test_an_optimizer_that_was_built_early_gets_the_divided_weights(ranks):
+    assert all(ranks.run(2, optimizer_follows))

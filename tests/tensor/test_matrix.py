@@ -30,9 +30,15 @@ def test_the_rows_cover_all_pairs():
         assert {(row[first], row[second]) for row in ROWS} == set(product(CHOICES[first], CHOICES[second]))
 
 
-def rounded(**settings):
-    """It starts from the same weights in every precision."""
-    return Gpt(**settings).bfloat16().float()
+class Coarse(Gpt):
+    """It starts from the same weights in every precision, and takes steps that bf16 does not round away."""
+
+    def __init__(self, **settings):
+        super().__init__(**settings)
+        self.bfloat16().float()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.2, momentum=0.9)
 
 
 def trainer_of(settings, precision):
@@ -63,7 +69,7 @@ def distance(first, second):
 @pytest.mark.slow
 @pytest.mark.parametrize(("layout", "kind", "precision", "tied", "fused_softmax", "fused_gelu"), ROWS)
 def test_train_save_reload(ranks, tmp_path, layout, kind, precision, tied, fused_softmax, fused_gelu):
-    case = gpt(kind=rounded, tied=tied, attention=partial(Attention, kind, fused_softmax), mlp=partial(Mlp, fused_gelu))
+    case = gpt(kind=Coarse, tied=tied, attention=partial(Attention, kind, fused_softmax), mlp=partial(Mlp, fused_gelu))
     stages, shards = layout
     settings = {"tensor_parallel_size": shards} | ({"tensor_parallel_plan": WITH_HEAD} if shards > 1 else {})
     results = ranks.run(stages * shards, train_save_reload, case, settings, precision, tmp_path / "split.ckpt")

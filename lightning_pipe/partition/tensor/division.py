@@ -23,6 +23,7 @@ from lightning_pipe.partition.tensor.styles import Styles, given_styles, is_on_t
 from lightning_pipe.partition.transfer import send
 
 _HAS_STYLE = "_has_parallel_style"  # a ParallelStyle cannot be applied twice, nor taken off
+_REPLACEMENT = "replaced_by"
 
 
 class Division:
@@ -133,7 +134,7 @@ class Division:
         elif name in self._foreign:
             allocate(internals.local_tensor(tensor))
         elif not _uses_group(tensor, self._topology.tensor.process_group):
-            local = tensor.detach().to_local().to(self._topology.device)
+            local = tensor.to_local().detach().to(self._topology.device)
             self._replace(name, DTensor.from_local(local, self._mesh, tensor.placements))
 
     def _make_whole(self, name: str, ranks: tuple[int, ...], dim: int | None) -> None:
@@ -197,8 +198,16 @@ class Division:
         old, self._tensors[name] = self._tensors[name], new
         for holder, key in self._slots[name]:
             holder[key] = new
+        vars(old)[_REPLACEMENT] = new
         if not isinstance(old, DTensor):  # frees it, and whoever kept a reference gets an error for an answer
             give_up(old, name, "the DTensor that replaced it in the module")
+
+
+def successor(tensor: Tensor) -> Tensor:
+    """The tensor that the module has in place of this one, or else this one."""
+    while _REPLACEMENT in vars(tensor):
+        tensor = vars(tensor)[_REPLACEMENT]
+    return tensor
 
 
 def _describe(tensor: Any) -> tuple[tuple[int, ...], int | None]:
