@@ -17,13 +17,12 @@ from lightning_pipe.adapters import checks
 from lightning_pipe.adapters.building import building_context
 from lightning_pipe.adapters.checkpoints import Checkpoints
 from lightning_pipe.adapters.data import share_loader
-from lightning_pipe.adapters.mesh import expose_mesh
+from lightning_pipe.adapters.mesh import expose_mesh, follow_replaced_weights, leave_dtensors_in_place
 from lightning_pipe.adapters.metrics import sync_metrics_over_replicas
 from lightning_pipe.adapters.ranks import RanksStrategy
 from lightning_pipe.adapters.steps import Steps
 from lightning_pipe.adapters.summary import adapt_summaries
 from lightning_pipe.comm.topology import BACKENDS
-from lightning_pipe.errors import PipeError
 from lightning_pipe.replay.randomness import derive_seed
 from lightning_pipe.runtime.allocator import keep_freed_memory
 from lightning_pipe.runtime.pipeline import Pipeline
@@ -138,7 +137,6 @@ class PipeStrategy(RanksStrategy):
             "async_checkpoint": async_checkpoint,
             "verify_checkpoint_forward": verify_checkpoint_forward,
         }
-        self._steps: Steps | None = None
         self._shard_iterables: bool | None = None
 
     def gradient_norm(self, norm_type: float = 2.0) -> Tensor:
@@ -149,12 +147,6 @@ class PipeStrategy(RanksStrategy):
     @override
     def _is_alone(self) -> bool:
         return self.checkpoints.is_abandoned
-
-    @property
-    def steps(self) -> Steps:
-        if self._steps is None:
-            raise PipeError("The module is not split until the Trainer starts a run.")
-        return self._steps
 
     @override
     def setup_environment(self) -> None:
@@ -182,6 +174,7 @@ class PipeStrategy(RanksStrategy):
         self.checkpoints.attach(self._steps)
         if trainer.state.fn == TrainerFn.FITTING:
             self.setup_optimizers(trainer)
+            follow_replaced_weights(self.optimizers)
             checks.check_optimizers(self.optimizers, module)
             self._steps.adopt_optimizers(self.optimizers)
         self.setup_precision_plugin()
@@ -229,7 +222,9 @@ class PipeStrategy(RanksStrategy):
         self.checkpoints.end()
         if self._steps is not None:
             self._steps.close()
-        super().teardown()
+        assert self.lightning_module is not None
+        with leave_dtensors_in_place(self.lightning_module):
+            super().teardown()
 
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
@@ -262,7 +257,8 @@ class PipeStrategy(RanksStrategy):
     @override
     def model_to_device(self) -> None:
         assert self.lightning_module is not None
-        self.lightning_module.to(self.root_device)
+        with leave_dtensors_in_place(self.lightning_module):
+            self.lightning_module.to(self.root_device)
 
     @override
     def process_dataloader(self, dataloader: object) -> object:

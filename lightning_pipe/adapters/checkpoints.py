@@ -24,7 +24,7 @@ from lightning_pipe.checkpoint.reader import Reader
 from lightning_pipe.comm import Topology
 from lightning_pipe.errors import PipeConfigError, PipeError
 
-_ROLL_CALL = timedelta(seconds=10)  # how long a rank that saves because of an exception waits for the others
+_ROLL_CALL = timedelta(seconds=5)  # how long a rank that saves because of an exception waits for the others
 
 
 class Checkpoints:

@@ -17,6 +17,7 @@ from typing_extensions import override
 from lightning_pipe.adapters import checks
 from lightning_pipe.adapters.collectives import gather_over, reduce_over
 from lightning_pipe.adapters.logging import ALREADY_REDUCED
+from lightning_pipe.adapters.steps import Steps
 from lightning_pipe.adapters.supervision import Supervisor
 from lightning_pipe.comm import Topology
 from lightning_pipe.comm.reuse import shared_topology
@@ -35,11 +36,18 @@ class RanksStrategy(ParallelStrategy):
         self.supervisor = Supervisor()
         self._options, self._backend, self._timeout = options, backend, timeout
         self._topology: Topology | None = None
+        self._steps: Steps | None = None
 
     @property
     def _is_alone(self) -> bool:
         """Whether this rank is in code that the others will never reach, and so must not wait for them."""
         return False
+
+    @property
+    def steps(self) -> Steps:
+        if self._steps is None:
+            raise PipeError("The module is not split until the Trainer starts a run.")
+        return self._steps
 
     @property
     def topology(self) -> Topology:

@@ -78,18 +78,16 @@ def reopen_loaders(trainer: Trainer) -> None:
 
 
 def skip_finished_epoch(trainer: Trainer, checkpoint: Mapping[str, Any]) -> None:
-    """With `max_steps`, Lightning goes back into an epoch that has ended, and takes one batch too many from it.
-
-    A stateful loader knows that it has no more, and gets its state only if the loop is restarting.
-    """
+    """After an epoch, Lightning goes back into it under `max_steps`, and otherwise drops the loaders' states."""
     loop = trainer.fit_loop
     epochs: Any = loop.epoch_progress.current
-    if (
-        loop.epoch_loop.batch_progress.is_last_batch
-        and epochs.ready == epochs.processed
-        and not _loader_states(checkpoint)
-    ):
-        loop._restarting = loop.epoch_loop.restarting = False
+    if not loop.epoch_loop.batch_progress.is_last_batch or epochs.ready != epochs.processed:
+        return
+    if _loader_states(checkpoint):
+        loop._restarting = True
+        loop.setup_data()  # loads the states, and opens what is left of the old epoch
+        loop._resuming_from_checkpoint = False  # so that the new epoch opens the loaders again
+    loop._restarting = loop.epoch_loop.restarting = False
 
 
 def is_mid_epoch(trainer: Trainer) -> bool:

@@ -15,11 +15,11 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from typing_extensions import override
 
+from lightning_pipe.adapters.ranks import RanksStrategy
 from lightning_pipe.comm import Group, Topology
 from lightning_pipe.errors import PipeConfigError, PipeError
 from lightning_pipe.runtime.job import Tracer
 from lightning_pipe.schedule import Action, Kind
-from lightning_pipe.strategy import PipeStrategy
 
 BUBBLE_METRIC = "pipeline_bubble"
 _LETTERS = {Kind.FORWARD: "F", Kind.BACKWARD: "B", Kind.INPUT_GRAD: "I", Kind.WEIGHT_GRAD: "W", Kind.RETURN: "R"}
@@ -227,8 +227,8 @@ class PipelineTrace(Callback):
         return path
 
 
-def _strategy(trainer: Trainer) -> PipeStrategy:
-    if not isinstance(trainer.strategy, PipeStrategy):
+def _strategy(trainer: Trainer) -> RanksStrategy:
+    if not isinstance(trainer.strategy, RanksStrategy):
         raise PipeConfigError(
             f"PipelineTrace measures a pipeline, but the strategy is {type(trainer.strategy).__name__}. "
             "Set strategy='pipe', or remove the callback."

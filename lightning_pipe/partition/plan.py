@@ -15,7 +15,7 @@ from lightning_pipe.replay.tape import Node
 from lightning_pipe.replay.weights import Unit
 from lightning_pipe.schedule import Layout, StageCost, plan_layout, stage_costs
 
-ACTION_OVERHEAD = 2e-4  # seconds
+ACTION_OVERHEAD = 5e-4  # seconds
 # Estimates miss work that torch does not see. A model worth a pipeline is not dominated by the pipeline's overhead.
 _MOST_OVERHEAD = 0.02
 _NOMINAL_TOKENS = 2048  # in a microbatch, for a plan that is made before any batch

@@ -16,8 +16,8 @@ class Value(weakref.ref):
     """Refers weakly to the *handle*, the tensor object that the step's code holds."""
 
     __slots__ = (
-        "address", "aliases", "copy", "exported", "graph_stage", "id", "microbatch", "origin", "override", "real", "spoiled",
-        "stale_gradient", "storage", "was_read", "weight",
+        "address", "aliases", "copy", "exported", "graph_stage", "id", "microbatch", "origin", "override", "real",
+        "spoiled", "stale_gradient", "storage", "was_read", "weight",
     )  # fmt: skip
     __hash__ = object.__hash__
     __eq__ = object.__eq__

@@ -23,7 +23,7 @@ from lightning_pipe.replay.intercept import Interceptor
 from lightning_pipe.replay.recorder import portable_error
 from lightning_pipe.replay.route import Route
 from lightning_pipe.replay.scratch import Scratch, Slot
-from lightning_pipe.replay.tape import Entry
+from lightning_pipe.replay.tape import Entry, Key
 from lightning_pipe.runtime.executor import Executor, intercepting
 from lightning_pipe.runtime.job import Job
 
@@ -43,6 +43,7 @@ class _Report(NamedTuple):
     suspects: set[str]
     error: Exception | None
     draws_in_units: bool
+    read_aside: set[Key]
 
 
 class Probe:
@@ -67,9 +68,13 @@ class Probe:
             and not frozenset.intersection(*(weights.holders[name] for name in unit.weights))
         ]:
             tree = tree.opening(spanning)
+        copied: set[Key] = set()
         while True:
-            findings, report, error = self._try(job, tree)
+            findings, report, error = self._try(job, tree, copied)
             reports = self._gather(report)
+            if wanted := set().union(*(each.read_aside for each in reports)) - copied:
+                copied |= wanted
+                continue
             to_open = set().union(*(each.to_open for each in reports))
             self._refuse_side_doors(tree, to_open)
             failure = next((each.error for each in reports if each.error is not None), None)
@@ -108,9 +113,10 @@ class Probe:
             times[entry.signature[0]] += cost_of(entry).time
         return findings.tree.too_large(self._group.broadcast_object(dict(times)), stages)
 
-    def _try(self, job: Job, tree: UnitTree) -> tuple[Findings, _Report, Exception | None]:
+    def _try(self, job: Job, tree: UnitTree, copied: set[Key]) -> tuple[Findings, _Report, Exception | None]:
         topology, module = self._topology, self._placement.module
         route, weights = Route(topology.pipeline.size), self._placement.current_weights()
+        route.copied = copied
         context = BatchContext(weights, tree.units, route, topology.device, Scratch(), job.loss_of, watch_draws=True)
         observer = context.observer = Observer(module, context)
         # The step may change its batch, and a second run must see what the first saw.
@@ -135,7 +141,9 @@ class Probe:
         finally:
             context.values.clear()
             snapshot.restore()
-        report = _Report(observer.to_open, suspects, error and portable_error(error), observer.draws_in_units)
+        report = _Report(
+            observer.to_open, suspects, error and portable_error(error), observer.draws_in_units, observer.read_aside
+        )
         return findings, report, error
 
     def _observe(self, executor: Executor, observer: Observer, tree: UnitTree) -> tuple[Findings, Exception | None]:

@@ -484,6 +484,23 @@ class Tallies(Classifier):
         return loss
 
 
+@case()
+class RankZeroLogger(Classifier):
+    """Rank 0 alone reads an early and a late activation, as an image logger does."""
+
+    def validation_step(self, batch, batch_idx):
+        early = self.blocks[0](batch[0])
+        logits = self.head(self.features(early))
+        if self.trainer.is_global_zero and batch_idx == 0:
+            self.seen += float(np.abs(early.detach().cpu().numpy()).sum()) + sum(logits[:, 0].tolist())
+
+    def on_validation_epoch_start(self):
+        self.seen = 0.0
+
+    def on_validation_epoch_end(self):
+        self.log("seen", self.trainer.strategy.broadcast(self.seen))
+
+
 def leaky(x: torch.Tensor) -> torch.Tensor:
     return torch.where(x > 0, x, 0.5 * x)
 

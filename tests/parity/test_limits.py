@@ -37,10 +37,10 @@ class ClockDependent(Classifier):
         return super().features(self.blocks[0](x) * (1 + time.perf_counter() % 1))
 
 
-class RankZeroReadsLogits(Classifier):
+class RankZeroReadsLogitsLater(Classifier):
     def loss(self, batch):
         logits = self.head(self.features(batch[0]))
-        if self.global_rank == 0:
+        if self.global_rank == 0 and self.global_step > 0:
             self.sample = logits.tolist()
         return logits.square().mean()
 
@@ -106,7 +106,7 @@ def train(module):
         (AveragingInStep, "changes `blocks.0.up.weight` in place"),
         (RankDependentLoss, "ran the step differently"),
         (ClockDependent, "ran the step differently"),
-        (RankZeroReadsLogits, "only this rank calls `tolist`"),
+        (RankZeroReadsLogitsLater, "only this rank calls `tolist`"),
         (RawCollective, "self.all_gather"),
         (GlobalTerms, "num_microbatches=1"),
         (SeparatedViews, "through another view"),

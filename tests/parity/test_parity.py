@@ -21,7 +21,7 @@ LAYOUTS = {
 PLAIN = names(plain) + names(habits)
 HUB = names(hub) + names(hub_more)
 # They add up, per replica, what one device sees whole.
-ONE_REPLICA = {"habits.Tallies"}
+ONE_REPLICA = {"habits.Tallies", "habits.RankZeroLogger"}
 
 
 def check(ranks, name, layout):
