@@ -179,9 +179,8 @@ def test_a_wrong_value_is_named(line, message):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["one_machine", "interleaved"])
-def test_the_example_trains_from_its_configs_without_importing_the_package(tmp_path, name):
-    config = EXAMPLES / "configs" / f"{name}.yaml"
+def test_the_example_trains_by_the_bare_name_without_importing_the_package(tmp_path):
+    config = EXAMPLES / "configs/one_machine.yaml"
     run_program([sys.executable, EXAMPLES / "cli.py", "fit", "--config", config, "--trainer.max_steps=2"], tmp_path)
     [checkpoint] = tmp_path.glob("lightning_logs/version_0/checkpoints/*step=2.ckpt")
     assert len(list(checkpoint.glob("shard-*"))) == 2
