@@ -259,6 +259,5 @@ class Compiled(Gpt):
 
 
 @slow
-@pytest.mark.xfail(reason="teardown moves DTensors that the compiler refers to")
 def test_compiled_blocks(ranks):
     assert_parity(ranks, 4, gpt({"limit_train_batches": 1, "limit_val_batches": 0}, Compiled), **SEQUENCE)
