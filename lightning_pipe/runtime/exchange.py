@@ -69,7 +69,7 @@ class Scatter(Sum):
                 slot.copy_(piece)
         rows = self._compressed(rows)
         own = torch.empty_like(rows[0])
-        work = dist.reduce_scatter_tensor(own, rows.view(-1), group=self.group.process_group, async_op=True)
+        work = dist.reduce_scatter_single(own, rows.view(-1), group=self.group.process_group, async_op=True)
 
         def totals() -> list[Tensor]:
             work.wait()

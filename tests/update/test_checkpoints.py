@@ -29,7 +29,7 @@ def finish(new_trainer, optimizer, load=None):
 @pytest.mark.parametrize(
     ("optimizer", "first", "second"),
     [
-        ("adamw_fused", "parameters", "stages_optimizer"),
+        ("adamw_fused", "parameters", "optimizer"),
         ("madgrad", "optimizer", "stages"),
         ("sm3", "stages", "optimizer"),
         pytest.param("sm3", "stages_optimizer", "stages", marks=slow),

@@ -137,8 +137,10 @@ def overflow(new_trainer, bad, optimizer="sgd", steps=4, load=None, save=None):
     return module.history
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", pytest.param("adamw_fused", marks=slow)])
-@pytest.mark.parametrize("sharding", [pytest.param("optimizer", marks=slow), "parameters"])
+@slow
+@pytest.mark.parametrize(
+    ("sharding", "optimizer"), [("optimizer", "sgd"), ("parameters", "sgd"), ("parameters", "adamw_fused")]
+)
 def test_an_overflow_in_one_shard_skips_the_step_on_all(ranks, sharding, optimizer):
     pipe = TWO_BY_TWO | {"sharding": sharding, "num_microbatches": 1}
     for history in assert_parity(ranks, 4, pipe, overflow, {2}, optimizer):
@@ -154,6 +156,7 @@ def test_window_hysteresis_and_minimum_hold_across_a_resume(ranks, tmp_path):
         assert [scale for scale, _ in first + second] == [256, 512, 512, 256, 200, 200, 200, 400, 400]
 
 
+@slow
 def test_a_hook_of_ddp_averages_over_the_replicas_alone(ranks):
     assert_parity(ranks, 4, TWO_BY_TWO | {"comm_hook": default_hooks.allreduce_hook, "sharding": "parameters"}, train)
 

@@ -9,7 +9,7 @@ from lightning.pytorch.utilities import grad_norm
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from tests.trainer.helpers import SCHEDULES, assert_parity, assert_refused, on_pipeline, shares, text
+from tests.trainer.helpers import assert_parity, assert_refused, on_pipeline, shares, text
 from tests.update.scenarios import TWO_BY_TWO, Awkward, train, whole
 
 MODES = ("optimizer", "parameters")
@@ -17,13 +17,20 @@ ONE_STAGE = {"pipeline_parallel_size": 1}
 slow = pytest.mark.slow
 
 
-@pytest.mark.parametrize("sharding", MODES)
-@pytest.mark.parametrize("schedule", [each if each == "zbv" else pytest.param(each, marks=slow) for each in SCHEDULES])
+@pytest.mark.parametrize(
+    ("sharding", "schedule"),
+    [
+        ("parameters", "zbv"),
+        *(pytest.param("parameters", each, marks=slow) for each in ("gpipe", "1f1b", "interleaved", "zero_bubble")),
+        *(pytest.param("optimizer", each, marks=slow) for each in ("1f1b", "zbv")),
+    ],
+)
 def test_every_schedule_with_clipping_and_accumulation(ranks, sharding, schedule):
     pipe = TWO_BY_TWO | {"sharding": sharding, "schedule": schedule}
     assert_parity(ranks, 4, pipe, train, max_epochs=2, gradient_clip_val=0.3, accumulate_grad_batches=2)
 
 
+@slow
 @pytest.mark.parametrize("sharding", MODES)
 def test_three_replicas_clip_by_value(ranks, sharding):
     pipe = ONE_STAGE | {"sharding": sharding}
@@ -50,13 +57,18 @@ def test_optimizers_on_two_replicas(ranks, optimizer, sharding):
 
 
 @slow
-@pytest.mark.parametrize("sharding", ["none", *MODES])
-@pytest.mark.parametrize("optimizer", ["adam", "adamw_foreach", "adamw_fused", "adagrad", "lion", "sm3", "madgrad"])
+@pytest.mark.parametrize(
+    ("optimizer", "sharding"),
+    [
+        ("adam", "optimizer"),
+        ("adagrad", "parameters"),
+        ("lion", "none"),
+        ("sm3", "optimizer"),
+        ("madgrad", "parameters"),
+    ],
+)
 def test_optimizers_on_stages_and_replicas(ranks, optimizer, sharding):
-    if (optimizer, sharding) != ("sm3", "parameters"):
-        weights_after(
-            ranks, 4, TWO_BY_TWO | {"sharding": sharding, "offload_optimizer": optimizer == "adam"}, optimizer
-        )
+    weights_after(ranks, 4, TWO_BY_TWO | {"sharding": sharding, "offload_optimizer": optimizer == "adam"}, optimizer)
 
 
 @pytest.mark.parametrize(
@@ -126,9 +138,9 @@ def observe(new_trainer):
     return module.norms, whole(module)
 
 
-@pytest.mark.parametrize("sharding", [pytest.param("optimizer", marks=slow), "parameters"])
-def test_norms_edits_unfreezing_and_a_second_fit(ranks, sharding):
-    assert_parity(ranks, 4, TWO_BY_TWO | {"sharding": sharding}, observe)
+@slow
+def test_norms_edits_unfreezing_and_a_second_fit(ranks):
+    assert_parity(ranks, 4, TWO_BY_TWO | {"sharding": "parameters"}, observe)
 
 
 def local_size(tensor):

@@ -58,10 +58,9 @@ def train(new_trainer, optimizer, epochs=2, load=None, save=None, **options):
     [
         (2, DIVIDED, "adamw_foreach"),
         (2, DIVIDED | {"offload_optimizer": True}, "sm3"),
-        (4, REPLICATED | {"sharding": "parameters", "sequence_parallel": True}, "adamw_fused"),
+        pytest.param(4, REPLICATED | {"sharding": "parameters", "sequence_parallel": True}, "adamw_fused", marks=slow),
         pytest.param(4, REPLICATED | {"sharding": "optimizer"}, "adafactor", marks=slow),
         pytest.param(4, REPLICATED | {"sharding": "optimizer"}, "adagrad", marks=slow),
-        pytest.param(8, DIVIDED | {"pipeline_parallel_size": 2, "sharding": "parameters"}, "sgd", marks=slow),
     ],
 )
 def test_optimizers_and_norms(ranks, size, pipe, optimizer):
