@@ -6,8 +6,10 @@ between is marked as the unit's own.
 """
 
 import gc
+from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -28,6 +30,8 @@ from lightning_pipe.replay.structure import Arguments, put_together, replace_ten
 from lightning_pipe.replay.tape import Key
 from lightning_pipe.replay.values import Value
 from lightning_pipe.replay.weights import Unit
+
+_USING_A_TEMPLATE = ("type_as", "to", "view_as", "expand_as", "reshape_as")  # they read their first argument only
 
 
 class _Mark(NamedTuple):
@@ -60,7 +64,9 @@ class Observer:
         self._root, self._context = root, context
         self._machine = machine_of(context.device)
         self._marks = WeakTensorKeyDictionary()
-        self._calls = 0
+        self._calls = self._nodes = 0
+        self._first_inputs: deque[tuple] = deque()
+        self._remembering: list[int] = []  # the nodes after which the second run depends on the first
         self._second_run = False
         self._unit: Unit | None = None
         self._read_weights: dict[str, None] = {}
@@ -70,23 +76,26 @@ class Observer:
         self._watched_classes: set[type] = set()
 
     def before_node(self) -> None:
+        self._nodes += 1
         self.scratch.look()
 
     def glue_reads(self, tensor: Tensor, value: Value | None) -> None:
         if value is not None:
             if value.microbatch == 0 and self._second_run:
                 self.scratch.carried.add(value.id)
+                self._remembering.append(self._nodes)
         elif (mark := self._marks.get(tensor)) is not None and id(tensor) not in self._context.weights.names:
             self.to_open.add(mark.unit)
 
     def begin_second_run(self) -> None:
-        self._second_run = True
+        self._second_run, self._nodes = True, 0
         self._saved.clear()
 
     def execute(self, call: Call, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, Any, tuple[str, ...]]:
         weights = self._context.weights
         meter = Meter(weights, self._saved)
         self._read_weights = {}
+        self._compare_inputs(call)
         if call.unit is not None:
             result = self._execute_unit(call.unit, call, meter, args, kwargs)
         elif call.operation is None:
@@ -103,6 +112,39 @@ class Observer:
             any(value.tensor.requires_grad for value in call.reads),
         )
         return result, cost, tuple(self._read_weights)
+
+    def _compare_inputs(self, call: Call) -> None:
+        """Both runs get the same batch and seeds, so any other input comes from state that the first run left."""
+        names = self._context.weights.names
+        everywhere = [
+            each for each, value in zip(call.arguments.tensors, call.values) if value is None and id(each) not in names
+        ]
+        inputs = call.name, call.signature[3], [repr(each.detach().sum().item()) for each in everywhere]
+        if not self._second_run:
+            self._first_inputs.append(inputs)
+        elif not self._first_inputs or self._first_inputs.popleft() != inputs:
+            # Plain state that reaches the loss may have been read at any earlier point of the step.
+            reaches_loss = torch.is_grad_enabled() and any(value.tensor.requires_grad for value in call.reads)
+            is_plain = all(value.microbatch for value in call.reads)
+            is_write = call.operation is not None and call.operation.writes_first_argument
+            self._remembering.append(0 if reaches_loss and is_plain and not is_write else self._nodes)
+
+    def memory(self, slots: list[scratch.Slot]) -> tuple[bool, bool, bool]:
+        """Whether the step reads what its last run left, does so before its last stage, and adds to it before then."""
+        is_early = any(nodes < self._nodes for nodes in self._remembering)
+        return bool(self._remembering), is_early, self.scratch.accumulates_midway(slots)
+
+    def watch_logging(self) -> None:
+        """A value that is logged from inside a unit would be logged on one rank only."""
+
+        def noting(log: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if self._unit is not None:
+                self.to_open.add(self._unit.name)
+            return log(*args, **kwargs)
+
+        for module in self._root.modules():
+            if callable(log := vars(module).get("log")):
+                self.exits.enter_context(replaced(module, "log", partial(noting, log)))
 
     def _execute_unit(self, unit: Unit, call: Call, meter: Meter, args: tuple, kwargs: dict[str, Any]) -> Any:
         self._unit, self._calls = unit, self._calls + 1
@@ -154,6 +196,8 @@ class Observer:
     def _see(self, operation: Any, tensors: list[Tensor], result: Any) -> None:
         from_input, unit = False, self._unit
         is_query = operation.asks_shape or operation.asks_device
+        if operation.name in _USING_A_TEMPLATE:
+            tensors = tensors[:1]
         for tensor in tensors:
             if (weight := self._context.weights.names.get(id(tensor))) is not None:
                 if not is_query:
@@ -173,12 +217,15 @@ class Observer:
 
     def _watch_changed_attributes(self, unit: Unit, before: dict[tuple[nn.Module, str], str]) -> None:
         """A number that a unit leaves in an attribute is right on its rank only, so glue must not read it."""
-        for (module, name), now in _plain_attributes(unit.module).items():
-            if before.get((module, name)) != now:
-                self._changed[id(module), name] = unit.name
-                if type(module) not in self._watched_classes:
-                    self._watched_classes.add(type(module))
-                    self.exits.enter_context(_reads_reported(type(module), self._attribute_read))
+        changed = [key for key, now in _plain_attributes(unit.module).items() if before.get(key) != now]
+        if slots := self.scratch.look():
+            outside = {id(vars(module)): module for module in set(self._root.modules()) - set(unit.module.modules())}
+            changed += [(outside[id(slot.holder)], slot.key) for slot in slots if id(slot.holder) in outside]
+        for module, name in changed:
+            self._changed[id(module), name] = unit.name
+            if type(module) not in self._watched_classes:
+                self._watched_classes.add(type(module))
+                self.exits.enter_context(_reads_reported(type(module), self._attribute_read))
 
     def _attribute_read(self, module: nn.Module, name: str) -> None:
         if self._unit is None and (unit := self._changed.get((id(module), name))) is not None:

@@ -3,7 +3,7 @@
 import random
 import types
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from numbers import Number
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_pipe.replay import scratch
+from lightning_pipe.replay import internals, scratch
 from lightning_pipe.replay.scratch import ABSENT, CONTAINERS, Slot, View, contents, identical, refill
 from lightning_pipe.replay.tape import ValueId
 from lightning_pipe.replay.values import Values
@@ -27,6 +27,7 @@ class Snapshot:
 
     def __init__(self, root: object, with_data: bool = True) -> None:
         self.containers: list[tuple[Any, list[Any]]] = []
+        self.tensors: list[Tensor] = []
         self.attribute_holders: set[int] = set()
         self._data: list[tuple[Any, Any]] = []
         self._seen: set[int] = set()
@@ -42,6 +43,7 @@ class Snapshot:
             return
         self._seen.add(id(item))
         if isinstance(item, (Tensor, np.ndarray, torch.Generator, random.Random, np.random.Generator)):
+            self.tensors += [item] * isinstance(item, Tensor)
             if self._with_data and (data := _copy_data(item)) is not None:
                 self._data.append((item, data))
         elif isinstance(item, (*CONTAINERS, tuple)):
@@ -53,6 +55,10 @@ class Snapshot:
         elif _has_own_state(item):
             self.attribute_holders.add(id(vars(item)))
             self._visit(vars(item), depth)
+
+    def has_changed(self) -> bool:
+        """Whether any container has other items now."""
+        return not all(identical(contents(container), items) for container, items in self.containers)
 
     def restore(self) -> None:
         for container, items in self.containers:
@@ -84,7 +90,8 @@ def _restore_data(item: Any, data: Any) -> None:
     if isinstance(item, Tensor):
         if item.shape != data.shape or item.dtype != data.dtype:
             item.data = data
-        elif not torch.equal(item, data):
+        # On a device, copying is cheaper than waiting for a comparison.
+        elif 0 not in item.stride() and not (item.is_cpu and torch.equal(item, data)):
             with torch.inference_mode(item.is_inference()):
                 item.data.copy_(data)
     elif isinstance(item, np.ndarray):
@@ -98,9 +105,13 @@ def _restore_data(item: Any, data: Any) -> None:
 class ScratchFinder:
     """Watches the step run twice. What it changes midway, and leaves the same both times, is scratch."""
 
-    def __init__(self, root: nn.Module, values: Values) -> None:
+    def __init__(self, root: nn.Module, values: Values, weights: Container[int]) -> None:
         self._values = values
-        snapshot = Snapshot(root, with_data=False)
+        self._snapshot = snapshot = Snapshot(root, with_data=False)
+        self._constants = [each for each in snapshot.tensors if type(each) is Tensor and id(each) not in weights]
+        self._versions = [internals.version(tensor) for tensor in self._constants]
+        self._wrote_midway = False
+        self._recent: list[Slot] = []
         # Modules keep their buffers in a dict, but each buffer is a slot of its own.
         buffers = {id(module._buffers) for module in root.modules()}
         holders = snapshot.attribute_holders | buffers
@@ -118,10 +129,12 @@ class ScratchFinder:
         self._after_first: dict[tuple[int, Any], View] | None = None
         self.carried: set[ValueId] = set()  # what the second run read of the first
 
-    def look(self) -> None:
-        """Call wherever the step might be suspended."""
+    def look(self) -> list[Slot]:
+        """Call wherever the step might be suspended. Returns what has changed since the last call."""
         if self._after_first is not None:
-            return
+            return []
+        self._recent = []
+        self._wrote_midway |= self._versions != [internals.version(tensor) for tensor in self._constants]
         for watched in self._containers:
             slot, container, before = watched
             if (container or before) and not identical(now := contents(container), before):
@@ -134,17 +147,24 @@ class ScratchFinder:
                     if holder.get(key, ABSENT) is not (old := before.get(key, ABSENT)):
                         self._note(Slot(holder, key), (old, contents(old)))
                 watched[1] = dict(holder)
+        return self._recent
 
     def _note(self, slot: Slot, before: View) -> None:
         key = id(slot.holder), slot.key
         self._slots[key] = slot
+        self._recent.append(slot)
         self._initial.setdefault(key, before)
         self._changes[key] += 1
 
     def end_first_run(self) -> bool:
         """Returns whether a second run is needed."""
         self._after_first = {key: scratch.read(slot) for key, slot in self._slots.items()}
-        return bool(self._slots)
+        is_written = self._versions != [internals.version(tensor) for tensor in self._constants]
+        return bool(self._slots) or is_written or self._snapshot.has_changed()
+
+    def accumulates_midway(self, slots: list[Slot]) -> bool:
+        """Whether something that grows from step to step changes before the step's last stage."""
+        return self._wrote_midway or any(slot.shared for slot in slots)
 
     def slots(self) -> list[Slot]:
         """Call after the second run."""
@@ -160,6 +180,8 @@ class ScratchFinder:
                 found.append(slot._replace(resets=is_blank or is_zero or self._alike(self._initial[key], first)))
             elif is_counter:
                 found.append(slot)
+            else:
+                found.append(slot._replace(shared=True))
         return found
 
     def _alike(self, first: View, second: View) -> bool:

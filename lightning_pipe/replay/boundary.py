@@ -63,7 +63,7 @@ class Boundary:
         if not parcel.differentiable:
             return parcel.tensor
         if not torch.is_grad_enabled():
-            with torch.inference_mode(False), torch.enable_grad():
+            with torch.enable_grad():
                 return self.arrive(parcel, stage)
         tensor = _Arrival.apply(self._anchor, parcel, self.gradients)
         self._arrivals.setdefault(stage, []).append(get_gradient_edge(tensor))

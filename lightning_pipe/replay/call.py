@@ -87,5 +87,16 @@ class Call:
             else:
                 self.tracked |= tensor.requires_grad
                 plain.append(tuple(tensor.shape))
+        if (
+            operation
+            and operation.writes_first_argument
+            and self.values
+            and (first := self.values[0])
+            and first.view_of
+        ):
+            self.reads.append(first.view_of[0])
+            identities.append(first.view_of[0].id)
+        if name in ("to", "cuda") or "device" in kwargs:
+            plain.clear()  # each rank names its own device
         self.signature: Signature = name, tuple(identities), tuple(given), tuple(plain)
         self.weights = unit.weights + self.signature[2] if unit else self.signature[2]

@@ -2,7 +2,7 @@
 
 import contextvars
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -43,7 +43,6 @@ class Surroundings:
 
     def __init__(self) -> None:
         self.settings = _read_settings()
-        self.inference = torch.is_inference_mode_enabled()
         self.function_modes = internals.function_mode_count()
         self.saved_tensor_hooks = internals.top_saved_tensor_hooks()
         self.scalar = torch.zeros((), device="cpu")
@@ -83,13 +82,11 @@ class Coroutine:
             hooks.append(top)
             internals.pop_saved_tensor_hooks()
         own = _read_settings()
-        same_inference = torch.is_inference_mode_enabled() == outer.inference
         try:
-            with nullcontext() if same_inference else torch.inference_mode(outer.inference):
-                _change_settings(own if same_inference else _read_settings(), outer.settings)
-                self._greenlet.parent.switch()
+            _change_settings(own, outer.settings)
+            self._greenlet.parent.switch()
         finally:
-            _change_settings(outer.settings if same_inference else _read_settings(), own)
+            _change_settings(outer.settings, own)
             for pair in reversed(hooks):
                 internals.push_saved_tensor_hooks(*pair)
             for mode in reversed(modes):

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torchmetrics import Metric
 
+from lightning_pipe.patching import replaced
 from lightning_pipe.replay import internals
 from lightning_pipe.replay.call import BatchContext, Call
 from lightning_pipe.replay.operations import Operation, describe, refuse_if_unsupported
@@ -88,6 +90,19 @@ class Interceptor(TorchFunctionMode):
     def _call_script(self, name: str, script: Callable, args: tuple, kwargs: dict) -> Any:
         return self._call_whole(f"{name}.script", script, args, kwargs)
 
+    def _assigning(self, assign: Callable[[nn.Module, str, Any], None]) -> Callable[[nn.Module, str, Any], None]:
+        def noting(module: nn.Module, name: str, value: Any) -> None:
+            is_glue = self.run is not None and not self.run.busy and self.context.observer is None
+            if (
+                is_glue
+                and not isinstance(value, (nn.Module, nn.Parameter, list, dict))
+                and not isinstance(module, Metric)
+            ):
+                self.context.scratch.assigning(internals.attribute_holder(module, name), name)
+            assign(module, name, value)
+
+        return noting
+
     @contextmanager
     def installed(self, opened: Iterable[nn.Module]) -> Iterator[None]:
         """Catch units and autograd functions for one batch. The modules are as they were afterwards."""
@@ -101,5 +116,8 @@ class Interceptor(TorchFunctionMode):
             internals.calls_replaced(calls),
             internals.autograd_functions_routed(self._apply_function),
             internals.scripts_routed(self._call_script),
+            internals.legacy_variables_routed(self._call_whole),
+            internals.inference_mode_as_no_grad(),
+            replaced(nn.Module, "__setattr__", self._assigning(nn.Module.__setattr__)),
         ):
             yield

@@ -121,6 +121,36 @@ def scripts_routed(route: Callable[[str, Callable[..., Any], tuple, dict], Any])
         yield
 
 
+def legacy_variables_routed(route: Callable[[str, Callable[..., Any], tuple, dict], Any]) -> AbstractContextManager:
+    """Send `Variable(tensor)`, which function modes do not see either, through `route(name, call, args, kwargs)`."""
+
+    def construct(cls: type, *args: Any, **kwargs: Any) -> Any:
+        return route("Variable", partial(type.__call__, cls), args, kwargs)
+
+    return replaced(type(torch.autograd.Variable), "__call__", construct)
+
+
+@contextmanager
+def inference_mode_as_no_grad() -> Iterator[None]:
+    """Inference tensors record neither writes nor what they are views of, and replay must know both."""
+
+    def enter(context: Any) -> None:
+        context.grad_was_enabled = torch.is_grad_enabled()
+        torch.set_grad_enabled(not context.mode)
+
+    def leave(context: Any, *_: object) -> None:
+        torch.set_grad_enabled(context.grad_was_enabled)
+
+    with replaced(torch.inference_mode, "__enter__", enter), replaced(torch.inference_mode, "__exit__", leave):
+        yield
+
+
+def attribute_holder(module: torch.nn.Module, name: str) -> dict[str, Any]:
+    """The dict in which the module keeps a buffer or a plain attribute of this name."""
+    buffers = vars(module).get("_buffers", {})
+    return buffers if name in buffers else vars(module)
+
+
 def autograd_functions_routed(route: Callable[[type, Callable[..., Any], tuple, dict], Any]) -> AbstractContextManager:
     """Send `autograd.Function.apply`, which function modes do not see, through `route(cls, apply, args, kwargs)`."""
 

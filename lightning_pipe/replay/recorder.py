@@ -21,7 +21,7 @@ from lightning_pipe.replay.structure import Opaque, put_together, replace_tensor
 from lightning_pipe.replay.tape import Entry, Key, Made, Node, Rare, ValueId
 from lightning_pipe.replay.values import Value
 from lightning_pipe.replay.weights import RemoteWeightError
-from lightning_pipe.replay.writes import record_writes, refuse_weight_writes, replay_writes
+from lightning_pipe.replay.writes import record_writes, refuse_weight_writes, rejoin, replay_writes, window_of
 
 RECENT_SCALARS = 8
 
@@ -46,6 +46,8 @@ class Recorder:
     def execute(self, call: Call, node: Node | None, hidden_weights: tuple[str, ...]) -> Any:
         declared = declared_writes(call.operation, call.args, call.kwargs) if call.operation else None
         tensors = call.arguments.tensors
+        if declared and call.values and (target := call.values[0]) is not None and target.view_of:
+            rejoin(target, self.boundary.use(target.view_of[0], self.stage), self.stage)
         actual = list(map(self._actual, tensors, call.values))
         if declared:
             refuse_weight_writes(self.context, call, actual, declared)
@@ -159,7 +161,9 @@ class Recorder:
             if id(tensor) in self.context.values.by_address or id(tensor) in self.context.weights.names:
                 tensor = tensor.view_as(tensor)
             shares = [internals.shares_storage(given, tensor) for given in actual]
-            made = (self.new_id(), spec_of(tensor), shares.index(True) if True in shares else None)
+            shared = shares.index(True) if True in shares else None
+            window = None if shared is None else window_of(tensor, call.values[shared])
+            made = (self.new_id(), spec_of(tensor), shared, window)
             self.fresh.append(self._register(call, tensor, made, self.stage, True))
             if not made[1][0] and tensor.is_floating_point():
                 self.recent_scalars.append(tensor)
@@ -196,7 +200,7 @@ class Recorder:
 
     def _stand_in(self, call: Call, made: Made, stage: int) -> Tensor:
         """Received data goes in here, where it was made, so that `checkpoint` saves it and not a placeholder."""
-        identity, spec, _ = made
+        identity, spec, *_ = made
         parcel = self.boundary.inbox.get(identity)
         if parcel is None or parcel.origin != stage or not _fits(parcel.tensor, spec):
             tensor = placeholder(spec, self.context.device)
@@ -209,7 +213,7 @@ class Recorder:
         return tensor
 
     def _register(self, call: Call, tensor: Tensor, made: Made, stage: int, real: bool) -> Value:
-        identity, spec, shared = made
+        identity, spec, shared, window = made
         value = self.context.values.add(tensor, identity, stage, real)
         value.stale_gradient = spec[3] and self.has_stale_gradient(call)
         if shared is not None:
@@ -219,6 +223,9 @@ class Recorder:
                 value.weight = source.weight
                 value.aliases = source.aliases = source.aliases or [source]
                 value.aliases.append(value)
+                base = source.view_of[0] if source.view_of else source
+                if window is not None and (handle := base()) is not None:
+                    value.view_of = base, handle, window
         return value
 
     def has_stale_gradient(self, call: Call) -> bool:

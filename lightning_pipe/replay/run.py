@@ -23,7 +23,6 @@ from lightning_pipe.replay.randomness import (
     torch_state,
 )
 from lightning_pipe.replay.recorder import Recorder
-from lightning_pipe.replay.scratch import View
 from lightning_pipe.replay.tape import End, Pause, Tape, ValueId
 from lightning_pipe.replay.weights import RemoteWeightError
 
@@ -52,7 +51,6 @@ class Run:
         self._step = step
         self._coroutine = Coroutine(self._main, context.surroundings)
         self._host = HostStream(seed)
-        self._scratch: dict[int, View] = {}
         self._occurrences: dict[str, int] = defaultdict(int)
         self._live = False
         self._ending: Pause | End | None = None
@@ -82,11 +80,10 @@ class Run:
             seed_torch(self._seed, device)
         elif not self.tape.unplayed:
             self._adopt_torch_state()
-        scratch.enter(self._scratch)
+        scratch.enter(self.microbatch)
         self._coroutine.resume()
-        scratch.leave(self._scratch)
+        scratch.leave(self.microbatch, self.done)
         if self.done:
-            self._scratch.clear()
             del self._coroutine, self._step
 
     def _adopt_torch_state(self) -> None:

@@ -19,6 +19,8 @@ class Slot(NamedTuple):
     key: Any
     # The step leaves it as it found it, so every microbatch starts from the same contents.
     resets: bool = False
+    # All microbatches add to it, so they must share it.
+    shared: bool = False
 
 
 def contents(item: Any) -> list[Any] | None:
@@ -65,28 +67,45 @@ def write(slot: Slot, view: View) -> None:
 
 
 class Scratch:
-    """A slot becomes a run's own once that run has written it."""
+    """A run sees what it wrote itself, or else the last write of an earlier microbatch, and never that of a later."""
 
     def __init__(self, slots: Sequence[Slot] = ()) -> None:
-        self._slots = slots
-        self._start = [read(slot) for slot in slots]
-        self._latest = list(self._start)
+        self._known = {(id(slot.holder), slot.key) for slot in slots}
+        # For each slot, what each microbatch left in it. -1 stands for the start of the batch.
+        self._slots = [(slot, {-1: read(slot)}) for slot in slots if not slot.shared]
         self._entered: list[View] = []
+        self._finished: set[int] = set()
+        self._assigned: set[tuple[int, Any]] = set()
 
-    def enter(self, own: dict[int, View]) -> None:
-        for index, slot in enumerate(self._slots):
-            view = own.get(index) or (self._start if slot.resets else self._latest)[index]
-            write(slot, view)
+    def assigning(self, holder: dict[Any, Any], key: Any) -> None:
+        """Call before a run assigns to an attribute, which it may do in a branch that the probe did not take."""
+        self._assigned.add((id(holder), key))
+        if (id(holder), key) not in self._known:
+            self._known.add((id(holder), key))
+            slot = Slot(holder, key, resets=key == "training")
+            self._slots.append((slot, {-1: read(slot)}))
+            self._entered.append(read(slot))
+
+    def enter(self, microbatch: int) -> None:
+        for slot, views in self._slots:
+            earlier = -1 if slot.resets else max(each for each in views if each <= microbatch)
+            write(slot, view := views.get(microbatch) or views[earlier])
             self._entered.append(view)
 
-    def leave(self, own: dict[int, View]) -> None:
-        for index, slot in enumerate(self._slots):
-            if not same(view := read(slot), self._entered[index]):
-                own[index] = self._latest[index] = view
+    def leave(self, microbatch: int, is_done: bool) -> None:
+        for (slot, views), entered in zip(self._slots, self._entered):
+            if not same(view := read(slot), entered) or (id(slot.holder), slot.key) in self._assigned:
+                views[microbatch] = view
+            if is_done and microbatch in views:
+                for finished in self._finished.intersection(views):
+                    del views[finished]
+        if is_done:
+            self._finished.add(microbatch)
         self._entered.clear()
+        self._assigned.clear()
 
     def close(self) -> None:
-        """Leave what was written last, and let go of the rest."""
-        for slot, view in zip(self._slots, self._latest):
-            write(slot, view)
-        self._slots, self._start, self._latest = (), [], []
+        """Leave what the last microbatch wrote, and let go of the rest."""
+        for slot, views in self._slots:
+            write(slot, views[max(views)])
+        self._slots = []

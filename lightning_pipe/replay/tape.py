@@ -15,8 +15,10 @@ Key = tuple[str, int, int]
 ValueId = tuple[int, Key]  # the microbatch and the key
 # What ranks must agree on about a call: its name, the values and weights it is given, and its other arguments.
 Signature = tuple[str, tuple[ValueId, ...], tuple[str, ...], tuple[Any, ...]]
-# A new tensor: its id, its spec, and the position of the argument whose storage it shares.
-Made = tuple[ValueId, Spec, int | None]
+# Where a view lies in its base: its strides, its offset, and the base's strides.
+Window = tuple[tuple[int, ...], int, tuple[int, ...]]
+# A new tensor: its id, its spec, the position of the argument whose storage it shares, and where it lies in that.
+Made = tuple[ValueId, Spec, int | None, Window | None]
 
 
 class Writes(NamedTuple):

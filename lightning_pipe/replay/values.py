@@ -9,7 +9,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from lightning_pipe.replay import internals
 from lightning_pipe.replay.placeholder import Placeholder
-from lightning_pipe.replay.tape import ValueId
+from lightning_pipe.replay.tape import ValueId, Window
 
 
 class Value(weakref.ref):
@@ -17,7 +17,7 @@ class Value(weakref.ref):
 
     __slots__ = (
         "address", "aliases", "copy", "exported", "graph_stage", "id", "microbatch", "origin", "override", "real",
-        "spoiled", "stale_gradient", "storage", "was_read", "weight",
+        "spoiled", "stale_gradient", "storage", "view_of", "was_read", "weight",
     )  # fmt: skip
     __hash__ = object.__hash__
     __eq__ = object.__eq__
@@ -32,6 +32,8 @@ class Value(weakref.ref):
         self.graph_stage = origin  # the stage whose backward reaches the tensor
         self.exported = False  # whether gradients from later stages have a way into the origin's graph
         self.aliases: list[Value] | None = None
+        # The base is held, as by a real view, so that it lives equally long on every rank.
+        self.view_of: tuple[Value, Tensor, Window] | None = None
         self.weight: str | None = None  # the weight that it is a view of
         self.storage: int | None = None
         self.copy: Tensor | None = None  # without a graph, for calls that are not on the tape
@@ -82,7 +84,7 @@ class Values:
         return value
 
     def _forget(self, value: Value) -> None:
-        value.override = value.copy = None
+        value.override = value.copy = value.view_of = None
         self.by_address.pop(value.address, None)
         self.by_id.pop(value.id, None)
         if value.storage is not None:

@@ -2,6 +2,7 @@
 
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from lightning_pipe.errors import PipeError
@@ -9,7 +10,7 @@ from lightning_pipe.replay import internals
 from lightning_pipe.replay.call import BatchContext, Call
 from lightning_pipe.replay.operations import is_projection
 from lightning_pipe.replay.placeholder import placeholder, spec_of
-from lightning_pipe.replay.tape import ValueId, Writes
+from lightning_pipe.replay.tape import ValueId, Window, Writes
 from lightning_pipe.replay.values import Value
 
 
@@ -42,6 +43,25 @@ def refuse_weight_writes(context: BatchContext, call: Call, actual: list[Tensor]
             f"The step changes `{name}` in place (`{call.name}`), but {problem}. Do it in a hook that runs once per "
             "batch, such as on_train_batch_end."
         )
+
+
+def window_of(tensor: Tensor, source: Value | None) -> Window | None:
+    """Where a new view of `source` lies in the tensor that all these views come from."""
+    base = source.view_of[0] if source is not None and source.view_of else source
+    if base is None or not base.real or tensor.layout is not torch.strided or tensor.dtype != base.tensor.dtype:
+        return None
+    if internals.view_base(tensor) is not internals.view_base(base.tensor):
+        return None
+    return tensor.stride(), tensor.storage_offset() - base.tensor.storage_offset(), base.tensor.stride()
+
+
+def rejoin(view: Value, base: Tensor, stage: int) -> None:
+    """Make a view that crossed a cut a view of its base again, so that `out[i] += block(x)` changes `out`."""
+    assert view.view_of is not None
+    strides, offset, base_strides = view.view_of[2]
+    if base.stride() == base_strides and not (view.graph_stage == stage and _changes_with(view.tensor, base)):
+        view.override = base.as_strided(view.tensor.shape, strides, base.storage_offset() + offset)
+        view.graph_stage = stage
 
 
 def record_writes(writer: Writer, call: Call, actual: list[Tensor], changed: list[int]) -> Writes | None:

@@ -1,5 +1,6 @@
 """A module spread over the ranks of a pipeline: probes each kind of step once, and then runs its batches."""
 
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -27,7 +28,7 @@ from lightning_pipe.runtime.job import Job
 from lightning_pipe.runtime.probe import Findings, Probe
 from lightning_pipe.runtime.recompute import recomputing
 from lightning_pipe.runtime.settle import settle
-from lightning_pipe.schedule import Action, Kind, Schedule, StageCost, build_schedule, forward_only
+from lightning_pipe.schedule import Action, Kind, Schedule, StageCost, build_schedule, forward_only, one_at_a_time
 
 
 @dataclass
@@ -159,13 +160,26 @@ class Pipeline:
     def _schedule(self, mode: _Mode, job: Job) -> Schedule:
         ranks, count = mode.route.ranks, len(job.inputs)
         if (len(ranks), count) not in mode.schedules:
-            if job.scales is None:
+            if mode.findings.in_sequence:
+                schedule = one_at_a_time(ranks, count, job.scales is not None)
+                _warn_of_sequence(count)
+            elif job.scales is None:
                 schedule = forward_only(ranks, count)
             else:
                 costs = [*mode.costs, *[FREE] * (len(ranks) - len(mode.costs))]
                 schedule = build_schedule(mode.schedule_name, ranks, count, costs, self.options.activation_memory)
             mode.schedules[len(ranks), count] = schedule
         return mode.schedules[len(ranks), count]
+
+
+def _warn_of_sequence(microbatches: int) -> None:
+    if microbatches > 1:
+        warnings.warn(
+            "The step changes state of the module and reads it in another stage, so its microbatches run one after "
+            "the other. The result is right, but the stages do not work in parallel. Update that state in a hook "
+            "such as on_train_batch_end, or only after the step's last call of a submodule.",
+            stacklevel=1,
+        )
 
 
 def _refuse_split_statistics(placement: Placement, plan: Plan) -> None:

@@ -34,6 +34,8 @@ class Findings:
     entries: list[Entry]
     scratch: list[Slot]
     draws_in_units: bool = False
+    # Each microbatch depends on what the one before it left, in a way that overlapping them would change.
+    in_sequence: bool = False
 
 
 class _Report(NamedTuple):
@@ -131,7 +133,8 @@ class Probe:
                 observer.exits,
                 closing(Executor(topology, interceptor, trial)) as executor,
             ):
-                observer.scratch = ScratchFinder(module, context.values)
+                observer.watch_logging()
+                observer.scratch = ScratchFinder(module, context.values, weights.names)
                 findings, error = self._observe(executor, observer, tree)
                 suspects = observer.suspects()
             if findings.entries and error is None:
@@ -156,7 +159,9 @@ class Probe:
             return Findings(tree, entries, []), None
         observer.begin_second_run()
         _, error = executor.trial(1)
-        return Findings(tree, entries, observer.scratch.slots()), error
+        slots = observer.scratch.slots()
+        remembers, early, accumulates = map(any, zip(*self._gather(observer.memory(slots))))
+        return Findings(tree, entries, slots, in_sequence=early or (remembers and accumulates)), error
 
 
 def _drop_graphs(context: BatchContext) -> None:

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Sequence
 
 from lightning_pipe.errors import PipeConfigError
-from lightning_pipe.schedule.actions import Kind, Orders, Schedule
+from lightning_pipe.schedule.actions import Action, Kind, Orders, Schedule
 from lightning_pipe.schedule.bound import lower_bound
 from lightning_pipe.schedule.costs import StageCost, costs_for, hop_times
 from lightning_pipe.schedule.memory import check_share, memory_limit
@@ -130,3 +130,20 @@ def _fastest(placement: tuple[int, ...], microbatches: int, costs: Sequence[Stag
     options["zero_bubble"] = _split_orders(placement, microbatches, costs, limit)
     name = min(options, key=lambda option: price(options[option], placement, costs))
     return Schedule(name, placement, microbatches, options[name])
+
+
+def one_at_a_time(placement: Sequence[int], microbatches: int, backward: bool) -> Schedule:
+    """Each microbatch ends on every rank before the next begins there."""
+    way_back = Kind.BACKWARD if backward else Kind.RETURN
+    trip = [(Kind.FORWARD, stage) for stage in range(len(placement))]
+    trip += [(way_back, stage) for stage in reversed(range(len(placement)))]
+    actions = tuple(
+        tuple(
+            Action(kind, stage, index)
+            for index in range(microbatches)
+            for kind, stage in trip
+            if placement[stage] == rank
+        )
+        for rank in range(max(placement) + 1)
+    )
+    return Schedule("one_at_a_time", tuple(placement), microbatches, actions)

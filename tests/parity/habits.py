@@ -140,6 +140,19 @@ class WritesInPlace(Classifier):
 
 
 @case()
+class WritesToSlices(Classifier):
+    """Python takes each view before it calls the block, so a cut falls between the view and the write."""
+
+    def features(self, x):
+        slots = torch.zeros(len(x), 8, WIDTH)
+        for index, block in enumerate(self.blocks):
+            slots[:, index] += block(x)
+            slots[:, index - 1][:, :4].copy_(x[:, 4:8])
+            x = slots[:, index].clone()
+        return slots.mean(1)
+
+
+@case()
 class HookedFeatures(Classifier):
     """Permanent hooks fill a dict and a list of the module, and the step empties the list at its end."""
 

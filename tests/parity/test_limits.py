@@ -65,8 +65,8 @@ class SeparatedViews(Classifier):
         early = self.blocks[0](x)
         column = early[:, 0]
         x = super().features(early.clone())
-        column += x[:, 0]
-        return early
+        early += x
+        return x + column[:, None]
 
 
 class LateLeak(Residual):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.parity import habits, hub, hub_more, plain
+from tests.parity import habits, hub, hub_more, plain, stateful
 from tests.parity.case import assert_parity, find
 
 
@@ -18,7 +18,7 @@ LAYOUTS = {
     "zero_bubble": (4, {"schedule": "zero_bubble", "num_microbatches": 5}),
     "replicas": (4, {"schedule": "1f1b", "pipeline_parallel_size": 2}),
 }
-PLAIN = names(plain) + names(habits)
+PLAIN = names(plain) + names(habits) + names(stateful)
 HUB = names(hub) + names(hub_more)
 # They add up, per replica, what one device sees whole.
 ONE_REPLICA = {"habits.Tallies", "habits.RankZeroLogger"}

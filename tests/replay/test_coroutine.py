@@ -22,7 +22,7 @@ def test_settings_stay_with_their_coroutine():
 
     def body():
         VARIABLE.set("inner")
-        with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"), torch.autograd.graph.save_on_cpu():
+        with torch.no_grad(), torch.autocast("cpu"), torch.device("meta"), torch.autograd.graph.save_on_cpu():
             coroutine.suspend()
             seen.append(settings())
         seen.append(settings())
@@ -32,7 +32,7 @@ def test_settings_stay_with_their_coroutine():
     assert settings() == outer
     coroutine.resume()
     assert settings() == outer
-    assert seen == [(False, True, True, "meta", False, "inner"), (*outer[:-1], "inner")]
+    assert seen == [(False, False, True, "meta", False, "inner"), (*outer[:-1], "inner")]
 
 
 def test_unwinding_runs_the_exits_and_leaves_the_settings():

@@ -81,6 +81,14 @@ def test_checkpoint_regions_are_told_from_each_other_and_from_other_hooks():
         assert internals.checkpoint_region() is None
 
 
+def test_inference_mode_can_be_made_no_grad():
+    with internals.inference_mode_as_no_grad(), torch.inference_mode():
+        assert (torch.is_grad_enabled(), torch.ones(1).is_inference()) == (False, False)
+    assert torch.is_grad_enabled()
+    with torch.inference_mode():
+        assert torch.ones(1).is_inference()
+
+
 def test_views_share_storage_base_and_version():
     base = torch.ones(4)
     view = base[1:]
