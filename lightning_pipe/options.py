@@ -1,4 +1,4 @@
-"""The strategy's settings, checked as soon as they are given."""
+"""The strategy's settings. Most are checked as soon as they are given."""
 
 import difflib
 import math
@@ -32,6 +32,12 @@ def duration(name: str, value: Any) -> timedelta:
     if not isinstance(span, timedelta) or span <= timedelta(0):
         raise PipeConfigError(f"Got {name}={value!r}. Give a positive datetime.timedelta, or a number of seconds.")
     return span
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise PipeConfigError(f"Got {name}={value!r}. Give True or False.")
+    return value
 
 
 def one_of(name: str, value: Any, choices: Sequence[str]) -> str:

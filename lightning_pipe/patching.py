@@ -7,12 +7,12 @@ from typing import Any
 
 @contextmanager
 def replaced(owner: Any, name: str, replacement: Any) -> Iterator[None]:
-    own = vars(owner).get(name)
+    had, own = name in vars(owner), vars(owner).get(name)
     setattr(owner, name, replacement)
     try:
         yield
     finally:
-        if own is None:
-            delattr(owner, name)
-        else:
+        if had:
             setattr(owner, name, own)
+        else:
+            delattr(owner, name)

@@ -64,7 +64,7 @@ class PipeStrategy(RanksStrategy):
         async_checkpoint: Whether training goes on while a checkpoint is written, from a copy in host memory.
         verify_checkpoint_forward: Whether to save the output for `example_input_array`, and compare it on loading.
         process_group_backend: nccl, gloo or ucc. By default nccl on GPUs and gloo on CPUs.
-        timeout: How long a rank waits for another before it raises an error, as h:mm:ss or in seconds.
+        timeout: How long a rank waits before it raises an error: a timedelta (h:mm:ss in YAML), or seconds.
     """
 
     strategy_name = "pipe"
@@ -103,12 +103,15 @@ class PipeStrategy(RanksStrategy):
         timeout: timedelta | float = timedelta(minutes=30),
     ) -> None:
         tensor = options.TensorOptions(
-            options.count("tensor_parallel_size", tensor_parallel_size), tensor_parallel_plan, sequence_parallel
+            options.count("tensor_parallel_size", tensor_parallel_size),
+            tensor_parallel_plan,
+            options.flag("sequence_parallel", sequence_parallel),
         )
         update = options.UpdateOptions(
             options.one_of("sharding", sharding, ("none", "optimizer", "parameters")),
             None if gradient_dtype is None else str(gradient_dtype).removeprefix("torch."),
-            master_weights, offload_optimizer, comm_hook, comm_state,
+            options.flag("master_weights", master_weights), options.flag("offload_optimizer", offload_optimizer),
+            comm_hook, comm_state,
             loss_scale_window, loss_scale_hysteresis, min_loss_scale,
         )  # fmt: skip
         checked = options.Options(
@@ -121,7 +124,7 @@ class PipeStrategy(RanksStrategy):
             options.positive("activation_memory", activation_memory),
             options.one_of("loss_reduction", loss_reduction, ("mean", "sum")),
             options.interval_or_classes("activation_checkpointing", activation_checkpointing),
-            reentrant_checkpointing,
+            options.flag("reentrant_checkpointing", reentrant_checkpointing),
             None if pretrained_weights is None else str(pretrained_weights),
             pretrained_prefix,
             tensor,

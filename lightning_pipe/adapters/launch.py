@@ -81,6 +81,7 @@ def check_same_settings(trainer: Trainer, options: Options, others: Mapping[str,
 def _settings(trainer: Trainer, options: Options, others: Mapping[str, Any]) -> dict[str, str]:
     found = dict(_flattened(options)) | dict(others)
     found |= {name: getattr(trainer, name) for name in _TRAINER_SETTINGS}
+    found["split_points"] = str(list(options.split_points))  # unlike in other lists, the order counts
     seconds = validation_seconds(trainer)
     found["val_check_interval"] = trainer.val_check_interval if seconds is None else f"{seconds:g} s"
     found["the Trainer's method"] = trainer.state.fn and trainer.state.fn.value

@@ -15,6 +15,7 @@ from lightning_pipe.adapters.logging import StepLog
 from lightning_pipe.adapters.loss_scale import loss_scale
 from lightning_pipe.adapters.updates import Updates
 from lightning_pipe.errors import PipeError
+from lightning_pipe.partition.internals import unsaved_buffers
 from lightning_pipe.partition.report import describe_plan
 from lightning_pipe.replay.randomness import derive_seed
 from lightning_pipe.runtime.job import Job, Tracer
@@ -184,7 +185,7 @@ class Steps:
                 local_of(buffer.data)
                 for part in self.module.modules()
                 for name, buffer in part.named_buffers(recurse=False)
-                if not buffer.is_meta and name not in part._non_persistent_buffers_set
+                if not buffer.is_meta and name not in unsaved_buffers(part)
             ]
             copy_from(0, (buffer for buffer in buffers if 0 not in buffer.stride()), replicas)
 

@@ -1,6 +1,5 @@
 """Refuses the update options and optimizers that cannot work, before training and on every rank."""
 
-import math
 from dataclasses import replace
 
 import torch
@@ -12,30 +11,32 @@ from torch.optim import Optimizer
 from lightning_pipe.checkpoint.names import is_torch_layout
 from lightning_pipe.comm import Topology
 from lightning_pipe.errors import PipeConfigError
-from lightning_pipe.options import UpdateOptions, one_of
+from lightning_pipe.options import UpdateOptions, count, one_of, positive
 from lightning_pipe.runtime.gradients import WIRE_DTYPES
 from lightning_pipe.update.trial import Reach, outside_reference, reach_of
 
-SHARDING = ("none", "optimizer", "parameters")
 GRADIENT_DTYPES = ("float32", "float64")
 
 
 def checked(options: UpdateOptions, replicas: int) -> UpdateOptions:
     """With its names spelled in the usual way. One replica has nothing to shard over."""
-    sharding, dtype, hook = one_of("sharding", options.sharding, SHARDING), options.gradient_dtype, options.comm_hook
+    dtype, hook = options.gradient_dtype, options.comm_hook
     if dtype is not None:
-        dtype = one_of("gradient_dtype", str(dtype).removeprefix("torch."), GRADIENT_DTYPES)
+        dtype = one_of("gradient_dtype", dtype, GRADIENT_DTYPES)
     if hook is not None and not callable(hook):
         hook = one_of("comm_hook", hook, list(WIRE_DTYPES))
     if options.comm_state is not None and not callable(hook):
         raise PipeConfigError("comm_state is the first argument of a comm_hook function. Give one, or leave it out.")
-    for name in ("loss_scale_window", "loss_scale_hysteresis"):
-        if (count := getattr(options, name)) is not None and (type(count) is not int or count < 1):
-            raise PipeConfigError(f"Got {name}={count!r}. Give a whole number of at least 1.")
-    least = options.min_loss_scale
-    if least is not None and (type(least) not in (int, float) or not 0 < least < math.inf):
-        raise PipeConfigError(f"Got min_loss_scale={least!r}. Give a number above 0.")
-    return replace(options, sharding=sharding if replicas > 1 else "none", gradient_dtype=dtype, comm_hook=hook)
+    window, least = options.loss_scale_window, options.min_loss_scale
+    return replace(
+        options,
+        sharding=options.sharding if replicas > 1 else "none",
+        gradient_dtype=dtype,
+        comm_hook=hook,
+        loss_scale_window=None if window is None else count("loss_scale_window", window),
+        loss_scale_hysteresis=count("loss_scale_hysteresis", options.loss_scale_hysteresis),
+        min_loss_scale=None if least is None else positive("min_loss_scale", least),
+    )
 
 
 def warn_of_idle_options(options: UpdateOptions, module: LightningModule) -> None:

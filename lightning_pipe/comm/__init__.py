@@ -1,4 +1,4 @@
-"""Topology, groups and ordered point-to-point channels. Needs torch, but not Lightning."""
+"""Topology, groups and ordered point-to-point channels. Needs no Trainer."""
 
 from lightning_pipe.comm.channels import Channels, Message
 from lightning_pipe.comm.faults import PeerFailure

@@ -117,6 +117,13 @@ class Group:
         self._start("an all-gather", lambda: group.allgather([outputs], [as_bytes(staged)])).wait()
         return [output.to(tensor.device) for output in gathered]
 
+    def reduce_scatter(self, own: Tensor, flat: Tensor) -> Pending:
+        """Sum `flat` over the ranks, and leave this rank's part in `own`."""
+        group = self.process_group
+        return self._start(
+            "a reduce-scatter", lambda: dist.reduce_scatter_single(own, flat, group=group, async_op=True)
+        )
+
     def _alone(self) -> bool:
         self._faults.check()
         return self.size == 1

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
+from lightning_pipe.partition.internals import DispatchMode
 from lightning_pipe.replay import internals
 from lightning_pipe.replay.structure import Arguments
 from lightning_pipe.replay.weights import Weights
@@ -33,7 +33,7 @@ def size_in_bytes(tensor: Tensor) -> int:
     return tensor.numel() * tensor.element_size()
 
 
-class Meter(TorchDispatchMode):
+class Meter(DispatchMode):
     """Counts the work of one call, and the bytes that it saves for backward."""
 
     supports_higher_order_operators = True

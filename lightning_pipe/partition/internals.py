@@ -1,4 +1,4 @@
-"""Every private name of torch that deferred building relies on. tests/partition/test_building.py pins them."""
+"""Every private name of torch that deferred building relies on. tests/partition/test_building.py exercises them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

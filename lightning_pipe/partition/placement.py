@@ -15,7 +15,7 @@ from lightning_pipe.comm import Topology
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.options import Options
 from lightning_pipe.partition import attributes, internals
-from lightning_pipe.partition.costs import machine_of
+from lightning_pipe.partition.costs import machine_of, size_in_bytes
 from lightning_pipe.partition.deferred import Deferred, allocate, value_of
 from lightning_pipe.partition.matching import listing
 from lightning_pipe.partition.plan import Plan, declared_pieces, make_plan, structural_pieces
@@ -191,7 +191,7 @@ class Placement:
         world, wanted = self.topology.world, {name: self._ranks(holders[name]) for name in present}
         copies = {name: sorted({ranks[0], *wanted[name].intersection(ranks)}) for name, ranks in present.items()}
         return [
-            Transfer(name, _size_in_bytes(tensors[name]), min(ranks), wanted[name] - ranks, min(ranks) in wanted[name])
+            Transfer(name, size_in_bytes(tensors[name]), min(ranks), wanted[name] - ranks, min(ranks) in wanted[name])
             for name, ranks in agreeing(tensors, copies, world).items()
             if wanted[name] - ranks
         ]
@@ -214,7 +214,7 @@ class Placement:
         device, before = self.topology.device, weights.holders
         after = holders | {name: before[name] for name in self.pinned}
         transfers = [
-            Transfer(name, _size_in_bytes(tensor), source, after[name] - before[name], source in after[name])
+            Transfer(name, size_in_bytes(tensor), source, after[name] - before[name], source in after[name])
             for name, tensor in weights.tensors.items()
             if not after[name] <= before[name]
             for source in [min(before[name])]
@@ -273,7 +273,3 @@ def _script_slots(module: nn.Module) -> list[tuple[dict[str, Tensor], str, Tenso
 
 def _states(tensor: Tensor, optimizers: Sequence[Optimizer]) -> list[dict | None]:
     return [optimizer.state.get(tensor) for optimizer in optimizers]
-
-
-def _size_in_bytes(tensor: Tensor) -> int:
-    return tensor.numel() * tensor.element_size()

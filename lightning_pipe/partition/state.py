@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_pipe.partition.internals import tensor_slots
 from lightning_pipe.replay import internals, scratch
 from lightning_pipe.replay.scratch import ABSENT, CONTAINERS, Slot, View, contents, identical, refill
 from lightning_pipe.replay.tape import ValueId
@@ -43,7 +44,8 @@ class Snapshot:
             return
         self._seen.add(id(item))
         if isinstance(item, (Tensor, np.ndarray, torch.Generator, random.Random, np.random.Generator)):
-            self.tensors += [item] * isinstance(item, Tensor)
+            if isinstance(item, Tensor):
+                self.tensors.append(item)
             if self._with_data and (data := _copy_data(item)) is not None:
                 self._data.append((item, data))
         elif isinstance(item, (*CONTAINERS, tuple)):
@@ -113,7 +115,7 @@ class ScratchFinder:
         self._wrote_midway = False
         self._recent: list[Slot] = []
         # Modules keep their buffers in a dict, but each buffer is a slot of its own.
-        buffers = {id(module._buffers) for module in root.modules()}
+        buffers = {id(tensor_slots(module)[1]) for module in root.modules()}
         holders = snapshot.attribute_holders | buffers
         self._holders: list[list[Any]] = [[each, dict(each)] for each, _ in snapshot.containers if id(each) in holders]
         self._containers: list[list[Any]] = [

@@ -1,5 +1,6 @@
 """Every private name of torch that replay relies on. tests/replay/test_internals.py pins them."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.autograd.function import _SingleLevelFunction
 from torch.utils import _foreach_utils
 
+from lightning_pipe.errors import PipeError
 from lightning_pipe.patching import replaced
 
 SavedTensorHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
@@ -157,4 +159,7 @@ def autograd_functions_routed(route: Callable[[type, Callable[..., Any], tuple, 
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
         return route(cls, super(_SingleLevelFunction, cls).apply, args, kwargs)
 
+    # Where it is written in C++, as in torch 2.14, nothing would be routed and gradients would be wrong.
+    if not inspect.ismethod(torch.autograd.Function.apply):
+        raise PipeError(f"torch {torch.__version__} hides autograd functions from the pipeline. Install torch 2.13.")
     return replaced(_SingleLevelFunction, "apply", classmethod(apply))

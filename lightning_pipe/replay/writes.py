@@ -52,7 +52,7 @@ def window_of(tensor: Tensor, source: Value | None) -> Window | None:
         return None
     if internals.view_base(tensor) is not internals.view_base(base.tensor):
         return None
-    return tensor.stride(), tensor.storage_offset() - base.tensor.storage_offset(), base.tensor.stride()
+    return tensor.stride(), int(tensor.storage_offset() - base.tensor.storage_offset()), base.tensor.stride()
 
 
 def rejoin(view: Value, base: Tensor, stage: int) -> None:

@@ -26,7 +26,7 @@ def to_wire(message: Message) -> Message:
 
 
 def from_wire(message: Message, topology: Topology) -> Message:
-    if message is None or not isinstance(message[0], _Sharded):
+    if not isinstance(message[0], _Sharded):
         return message
     (header, layouts), tensors = message[0], list(message[1])
     for index, (dimensions, placements, shape, stride) in layouts.items():

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from lightning_pipe.comm import Group
@@ -69,7 +68,7 @@ class Scatter(Sum):
                 slot.copy_(piece)
         rows = self._compressed(rows)
         own = torch.empty_like(rows[0])
-        work = dist.reduce_scatter_single(own, rows.view(-1), group=self.group.process_group, async_op=True)
+        work = self.group.reduce_scatter(own, rows.view(-1))
 
         def totals() -> list[Tensor]:
             work.wait()

@@ -69,8 +69,8 @@ class Pipeline:
         with private_generators(topology.device):
             findings = probe.run(job, self.options.expected_stages(size) if replan else None)
         planned = placement.fixed_plan and placement.fixed_plan.nodes()
-        if optimizers is not None:
-            self.plan = self._plan(findings, job)
+        if optimizers is not None and (plan := self._plan(findings, job)) is not None:
+            self.plan = plan
             placement.move(self.plan.holders, optimizers)
             self._modes.clear()
             # Another replica's microbatch may have taken another path, and the plan is that of the first.
@@ -87,7 +87,8 @@ class Pipeline:
         name = self.plan.layout.schedule if self.plan and as_planned else self.options.schedule
         self._modes[kind] = _Mode(findings, route, name, self.plan.costs if self.plan and as_planned else costs)
 
-    def _plan(self, findings: Findings, job: Job) -> Plan:
+    def _plan(self, findings: Findings, job: Job) -> Plan | None:
+        """None if an evaluation step uses too little of the model to fill the ranks. The weights then stay."""
         topology, placement = self.topology, self.placement
         outcome: Plan | PipeError | None = None
         if topology.world.rank == 0:
@@ -96,14 +97,16 @@ class Pipeline:
             size = topology.pipeline.size
             count = self.options.microbatch_count(size)
             try:
-                outcome = make_plan(pieces, list(weights.tensors), self.options, placement.split_points, size, count)
+                if job.scales is not None or len(pieces) >= size:
+                    names, points = list(weights.tensors), placement.split_points
+                    outcome = make_plan(pieces, names, self.options, points, size, count)
             except PipeError as error:
                 outcome = error
         outcome = topology.world.broadcast_object(outcome)
         if isinstance(outcome, PipeError):
             raise outcome
-        assert outcome is not None
-        _refuse_split_statistics(placement, outcome)
+        if outcome is not None:
+            _refuse_split_statistics(placement, outcome)
         return outcome
 
     def run(self, kind: Hashable, job: Job) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Runs the step once, without a trace, to learn its way through the model and which units must be opened."""
+"""Runs the step and undoes its effects, to learn its way through the model and which units must be opened."""
 
 import copy
 from collections import defaultdict

@@ -113,7 +113,8 @@ def _small_copy(optimizer: Optimizer, side: int) -> Optimizer:
         # A warm-up may have set the rate to zero.
         rate = {"lr": group.get("initial_lr") or group["lr"] or 1e-3} if group.get("lr") is not None else {}
         groups.append(group | rate | {"params": kept})
-    attributes = vars(optimizer) | {name: OrderedDict() for name in vars(optimizer) if name.endswith("_hooks")}
+    no_hooks: dict[str, Any] = {name: OrderedDict() for name in vars(optimizer) if name.endswith("_hooks")}
+    attributes = vars(optimizer) | no_hooks
     attributes.pop("step", None)
     small = object.__new__(type(optimizer))
     vars(small).update(copy.deepcopy(attributes | {"param_groups": groups, "state": state}, memo))

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Shard
 
@@ -92,7 +91,7 @@ class Axis:
             return self._share(self._total(tensor), dim)  # gloo has nothing cheaper
         shares = [each.contiguous() for each in tensor.chunk(size, dim)]
         own = torch.empty_like(shares[0])
-        dist.reduce_scatter(own, shares, group=self.group.process_group)
+        self.group.reduce_scatter(own.view(-1), torch.stack(shares).view(-1)).wait()
         return own
 
     def _joined(self, share: Tensor, dim: int, lengths: list[int] | None) -> Tensor:
