@@ -2,7 +2,7 @@
 
 import random
 import types
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Container, Sequence
 from numbers import Number
 from typing import Any
@@ -19,6 +19,8 @@ from lightning_pipe.replay.values import Values
 
 _DEPTH = 4  # of containers and plain objects below a module
 _LONG = 10_000  # a longer container is data, and its items are not searched
+_SCALARS = frozenset({type(None), bool, int, float, str})
+_DICTS = frozenset({dict, OrderedDict})
 _NOT_STATE = (type, types.ModuleType, types.FunctionType, types.MethodType)
 _FOREIGN_PACKAGES = ("lightning", "pytorch_lightning", "lightning_pipe", "torch", "logging", "threading", "functools")
 
@@ -36,7 +38,13 @@ class Snapshot:
         self._visit(root, _DEPTH + 1)
 
     def _visit(self, item: Any, depth: int) -> None:
-        if item is None or isinstance(item, (str, Number, *_NOT_STATE)) or id(item) in self._seen:
+        if type(item) in _SCALARS or id(item) in self._seen:
+            return
+        if type(item) in _DICTS and not item:  # most of what a module holds: its empty tables of hooks
+            self._seen.add(id(item))
+            self.containers.append((item, []))
+            return
+        if isinstance(item, (str, Number, *_NOT_STATE)):
             return
         if isinstance(item, nn.Module):
             depth = _DEPTH + 1
@@ -64,7 +72,7 @@ class Snapshot:
 
     def restore(self) -> None:
         for container, items in self.containers:
-            if not identical(contents(container), items):
+            if (container or items) and not identical(contents(container), items):
                 refill(container, items)
         for item, data in self._data:
             _restore_data(item, data)

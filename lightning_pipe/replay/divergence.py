@@ -13,6 +13,8 @@ from lightning_pipe.replay.structure import Arguments, replace_tensors
 from lightning_pipe.replay.tape import Tape
 from lightning_pipe.replay.values import Value
 
+ASIDE = "<aside>"  # names the results of calls that are not on the tape
+
 
 def diverged(what: str) -> PipeError:
     return PipeError(
@@ -55,7 +57,7 @@ def run_aside(recorder: Recorder, call: Call, tape: Tape) -> Any:
     if context.observer is not None:
         # Recent scalars reach every rank anyway, and without a copy to the host.
         wanted = [value for value in call.reads if value.tensor.ndim or not value.real]
-        context.observer.read_aside.update(value.id[1] for value in wanted)
+        context.observer.read_aside.update(value.id[1] for value in wanted if value.id[1][0] != ASIDE)
     if not all(value.real or value.copy is not None for value in call.reads):
         raise diverged(f"only this rank calls `{call.name}`, on a tensor that another stage has")
     data = {id(value()): _data(value) for value in call.reads}
@@ -64,6 +66,6 @@ def run_aside(recorder: Recorder, call: Call, tape: Tape) -> Any:
         result = call.function(*args, **kwargs)
     for tensor in Arguments((result,), {}).tensors:
         if context.values.find(tensor) is None and id(tensor) not in context.weights.names:
-            identity = recorder.microbatch, ("rank", context.weights.rank, id(tensor))
+            identity = recorder.microbatch, (ASIDE, context.weights.rank, id(tensor))
             context.values.add(tensor, identity, recorder.stage, real=True)
     return result

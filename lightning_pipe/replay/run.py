@@ -11,7 +11,7 @@ from lightning_pipe.replay import internals
 from lightning_pipe.replay.boundary import Boundary, Parcel, loan_id
 from lightning_pipe.replay.call import BatchContext, Call
 from lightning_pipe.replay.coroutine import Coroutine
-from lightning_pipe.replay.divergence import check_readable, diverged, run_aside
+from lightning_pipe.replay.divergence import ASIDE, check_readable, diverged, run_aside
 from lightning_pipe.replay.placeholder import Spec, spec_of
 from lightning_pipe.replay.randomness import (
     HostState,
@@ -139,7 +139,7 @@ class Run:
     def _drop_unplayed(self) -> None:
         for entry in self.tape.drop_unplayed():
             if self.context.observer is not None:
-                self.context.observer.read_aside.update(key for _, key in entry.signature[1])
+                self.context.observer.read_aside.update(key for _, key in entry.signature[1] if key[0] != ASIDE)
             if entry.signature[0] in self.context.units:
                 raise diverged(f"another rank called `{entry.signature[0]}`, and this one did not")
 

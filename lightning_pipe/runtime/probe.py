@@ -74,10 +74,11 @@ class Probe:
         while True:
             findings, report, error = self._try(job, tree, copied)
             reports = self._gather(report)
-            if wanted := set().union(*(each.read_aside for each in reports)) - copied:
+            to_open = set().union(*(each.to_open for each in reports))
+            # A side door makes ranks differ too, and is closed by opening its unit.
+            if not to_open and (wanted := set().union(*(each.read_aside for each in reports)) - copied):
                 copied |= wanted
                 continue
-            to_open = set().union(*(each.to_open for each in reports))
             self._refuse_side_doors(tree, to_open)
             failure = next((each.error for each in reports if each.error is not None), None)
             if failure is not None and not to_open:
@@ -89,7 +90,7 @@ class Probe:
                 modules = self._too_dear(findings, stages)
             if not modules:
                 return replace(findings, draws_in_units=any(each.draws_in_units for each in reports))
-            tree = tree.opening(modules)
+            tree, copied = tree.opening(modules), set()
 
     def _gather(self, own: Any) -> list[Any]:
         """Tensor ranks must take the same decisions, or their collectives would not pair up."""

@@ -32,6 +32,8 @@ def count_sends():
     with opened() as topology:
         group = topology.world
         group.host = mock.Mock(wraps=group.host)
+        for lane in group._lanes.values():  # opened while the topology was built
+            lane._host = group.host
         counts = []
         for obj in ("small", torch.zeros(100_000), torch.zeros(100_000), "small", torch.zeros(100_001)):
             group.host.reset_mock()
