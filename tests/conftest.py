@@ -1,4 +1,6 @@
+import os
 from collections.abc import Iterator
+from unittest import mock
 
 import pytest
 
@@ -10,3 +12,10 @@ def ranks() -> Iterator[Ranks]:
     pools = Ranks()
     yield pools
     pools.close()
+
+
+@pytest.fixture(autouse=True)
+def _own_environment():
+    """`seed_everything` leaves variables behind, which would reseed the Trainers of later tests."""
+    with mock.patch.dict(os.environ):
+        yield

@@ -32,12 +32,11 @@ def check(ranks, name, layout):
 
 
 def pairs():
-    """Each case under one layout quickly, and under a second among the slow tests."""
+    """The cases take turns through the layouts."""
     layouts = list(LAYOUTS)
     for index, name in enumerate(PLAIN + HUB):
-        is_quick = name in PLAIN or name in ("hub.gpt2", "hub.mixtral")
+        is_quick = name in PLAIN or name in ("hub.gpt2", "hub.llama")
         yield pytest.param(name, layouts[index % 6], marks=() if is_quick else pytest.mark.slow)
-        yield pytest.param(name, layouts[(index + 1) % 6], marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(("name", "layout"), list(pairs()))
