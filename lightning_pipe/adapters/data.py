@@ -1,5 +1,6 @@
 """One rank of each replica reads the loader, and hands every batch to the other stages and tensor ranks."""
 
+import gc
 import os
 import pickle
 import random
@@ -97,6 +98,17 @@ def _from_reader(value: Any, topology: Topology) -> Any:
     return topology.pipeline.broadcast_object(value)
 
 
+def _start_workers(loader: Any) -> Iterator[Any]:
+    """Forked workers must not collect this process's garbage: a closed gloo group would crash them as it ends."""
+    if gc.get_freeze_count() or not getattr(loader, "num_workers", 0):
+        return iter(loader)
+    gc.freeze()
+    try:
+        return iter(loader)
+    finally:
+        gc.unfreeze()
+
+
 def _identity(value: Any) -> Any:
     return value
 
@@ -164,7 +176,7 @@ class _Feed:
     def _peek(self) -> bytes | None:
         if not sharding.is_stream(self.loader):
             return None
-        batches = iter(self.loader)
+        batches = _start_workers(self.loader)
         first = list(islice(batches, 1))
         self.opened = chain(first, batches)  # kept, because a stream may not start over
         return sharding.fingerprint(first)
@@ -218,7 +230,7 @@ class _Epoch:
 
     def open(self) -> None:
         feed, replicas = self._feed, self._topology.replicas
-        self._batches, feed.opened = feed.opened or iter(feed.loader), None
+        self._batches, feed.opened = feed.opened or _start_workers(feed.loader), None
         if feed.deals:
             self._batches = sharding.deal(self._batches, replicas.size, replicas.rank, pad=not feed.predicting)
 

@@ -36,7 +36,7 @@ def refused(ranks, size, pipe, *saying, model=NeverSteps, **options):
         ({"split_points": "blocks.3"}, "Give a list of module names"),
         ({"loss_reduction": "summ"}, "Did you mean 'sum'"),
         ({"process_group_backend": "glo"}, "Did you mean 'gloo'"),
-        ({"timeout": 30}, "timedelta"),
+        ({"timeout": "soon"}, "timedelta"),
         ({"timeout": timedelta(0)}, "positive"),
     ],
     ids=str,
@@ -58,7 +58,7 @@ def test_sizes_that_do_not_fit_the_processes(ranks, pipe):
 
 def test_fewer_devices_than_torchrun_has_started(ranks, monkeypatch):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "test")
-    refused(ranks, 3, {}, "devices=2", "world size (3)", devices=2)
+    refused(ranks, 3, {}, "devices=2", "started 3 task", devices=2)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from logging.handlers import BufferingHandler
 
 import pytest
 import torch
+from lightning_utilities.core import rank_zero
 from torch import nn
 
 from tests.trainer.helpers import WIDTH, Block, Net, assert_parity, fit, loader, on_pipeline, outcome, table
@@ -69,7 +70,7 @@ def test_split_points_begin_the_stages(ranks, schedule, points, first):
 
 def printed_by_fit(new_trainer, model=Net):
     module, trainer, handler = model(), new_trainer(max_epochs=2), BufferingHandler(1000)
-    logger = logging.getLogger("lightning.pytorch")
+    logger = rank_zero.log  # whichever copy of Lightning was imported last has set it
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:
