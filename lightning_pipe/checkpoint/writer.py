@@ -122,11 +122,13 @@ class Save:
 
     def _discard(self, folder: Location) -> None:
         """Give the space back after a failure. The first error is the one to report."""
-        with suppress(Exception):
-            (folder / self._shard(self._rank)).delete()
+        # One rank removes a draft: the removal of a folder stops at a file that another rank has just taken.
+        own = [folder / self._shard(self._rank)] if folder == self._target else []
         if self._rank == 0:
+            own.append(folder / self._objects_file if folder == self._target else folder)
+        for each in own:
             with suppress(Exception):
-                (folder / self._objects_file if folder == self._target else folder).delete()
+                each.delete()
 
     def _manifest(self, checksums: list[list[int]]) -> Manifest:
         files = {self._objects_file: len(self._objects)}
