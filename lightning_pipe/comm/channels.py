@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from lightning_pipe.comm.codec import Buffer, Encoded, decode
-from lightning_pipe.comm.lane import MAX_CAPACITY, Lane, Work, capacity_for
+from lightning_pipe.comm.codec import Buffer, Encoded, decode, is_bare
+from lightning_pipe.comm.lane import MAX_CAPACITY, AnyLane, Work, capacity_for
 from lightning_pipe.comm.transport import Transport, Watched
 from lightning_pipe.errors import PipeError
 
@@ -50,7 +50,7 @@ class _Link:
     sends can be retired without blocking. When nothing comes back, a thread watches one send now and then.
     """
 
-    def __init__(self, transport: Transport, peer: int, lane: Lane) -> None:
+    def __init__(self, transport: Transport, peer: int, lane: AnyLane) -> None:
         self._transport, self._peer, self._lane = transport, peer, lane
         self._sent = self._read = self._unanswered = 0
         self._spare: deque[Buffer] = deque(maxlen=SPARE_BUFFERS)
@@ -65,13 +65,19 @@ class _Link:
             self.retire(self._watched[0] - 1)
             self._watched = None
         apart = {id(t) for t in tensors if t.device == transport.device} if transport.separate_payloads else ()
-        encoded = Encoded((self._read, key, header, tensors), apart)
+        label = self._read, key, header
+        encoded = Encoded(label, apart, tensors) if all(map(is_bare, tensors)) else Encoded((label, tensors), apart)
         buffer = self._buffer(encoded.size)
         encoded.write(buffer)
-        payloads = [data.clone() for data in encoded.payloads]  # the caller may write to its tensors at once
-        works = [transport.send_payload(data, self._peer) for data in payloads]
+        payloads, works = [], []
+        for data in encoded.payloads:
+            payloads.append(data.clone())  # the caller may write to its tensors at once
+            works.append(transport.send_payload(payloads[-1], self._peer))
         works += self._lane.send(buffer, encoded.size)
         self._sent += 1
+        if not works:
+            self._keep(buffer)
+            return
         self._unanswered += 1
         if self._unanswered >= WATCH_AFTER and self._watched is None:
             works[-1] = watched = transport.watch(works[-1])
@@ -87,11 +93,12 @@ class _Link:
             payloads.append(self._transport.receive_payload(shape, strides, dtype, self._peer, works))
             return payloads[-1]
 
-        acknowledged, key, header, tensors = decode(self._lane.receive(), self._transport.device, allocate)
+        (acknowledged, key, header), tensors = decode(self._lane.receive(), self._transport.device, allocate)
         self._lane.listen()
         self._read += 1
         self._unanswered = 0
-        self.retire(acknowledged)
+        if self.in_flight:
+            self.retire(acknowledged)
         return key, _Arrived(Message(header, tensors), payloads, works)
 
     def retire(self, number: int | None = None) -> None:
@@ -100,8 +107,11 @@ class _Link:
             sent = self.in_flight.popleft()
             for work in sent.works:
                 work.wait()
-            if sent.buffer.capacity <= MAX_CAPACITY:
-                self._spare.append(sent.buffer)
+            self._keep(sent.buffer)
+
+    def _keep(self, buffer: Buffer) -> None:
+        if buffer.capacity <= MAX_CAPACITY:
+            self._spare.append(buffer)
 
     def _buffer(self, size: int) -> Buffer:
         if self._spare:
@@ -132,7 +142,7 @@ class Channels:
     def send(self, peer: int, key: Key, message: Message) -> None:
         """Start sending, without waiting for the peer."""
         self._transport.faults.check()
-        tensors = [tensor.detach() for tensor in message.tensors]
+        tensors = [tensor.detach() if tensor.requires_grad else tensor for tensor in message.tensors]
         if peer == self.rank:
             self._park(peer, key, _Arrived(Message(message.header, tensors)))
             return
@@ -154,7 +164,8 @@ class Channels:
                 if found != key:
                     self._park(peer, found, arrived)
                     arrived = None
-            self._transport.claim(arrived.payloads, arrived.works)
+            if arrived.payloads:
+                self._transport.claim(arrived.payloads, arrived.works)
         except Exception as error:
             raise self._failure(error, f"{_describe(key)} from", peer) from error
         return arrived.message

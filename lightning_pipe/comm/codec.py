@@ -4,14 +4,15 @@ import ctypes
 import io
 import pickle
 import struct
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
+from itertools import starmap
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-PREFIX = struct.Struct("<QQ")  # the size of the frame, and of the pickle in it
+PREFIX = struct.Struct("<QQ?7x")  # the size of the frame and of the pickle in it, and whether it is bare
 
 # Makes a tensor whose bytes travel outside the frame, from its shape, strides and dtype.
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
@@ -80,32 +81,50 @@ def _dress(tensor: Tensor, kind: type[Tensor], requires_grad: bool, attributes: 
     return tensor
 
 
-class Encoded(pickle.Pickler):
-    """An object that is ready to be written into a frame.
+def _is_strided(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
 
-    The tensors whose ids are in `apart` stay out of the frame; their memory is listed in `payloads`.
-    """
 
-    def __init__(self, obj: Any, apart: Container[int] = ()) -> None:
-        file = io.BytesIO()
-        super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self.payloads: list[Tensor] = []
-        self._apart = apart
-        self._inline: list[Tensor] = []
-        self._inline_size = 0
-        self.dump(obj)
-        self._pickle = file.getvalue()
-        self.size = PREFIX.size + len(self._pickle) + self._inline_size
+def is_bare(tensor: Tensor) -> bool:
+    """Whether a shape, strides, a dtype and bytes say all about the tensor."""
+    return type(tensor) is Tensor and not tensor.requires_grad and not tensor.__dict__ and _is_strided(tensor)
+
+
+class _Pickler(pickle.Pickler):
+    describe: Callable[[Tensor], tuple[Any, ...]]
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
         if not issubclass(kind, Tensor) or not (kind is Tensor or _pickles_like_a_tensor(kind)):
             return NotImplemented
-        if obj.layout is not torch.strided or obj.is_meta or obj.is_quantized or obj.is_nested:
+        if not _is_strided(obj):
             return NotImplemented  # torch takes these apart into plain tensors, which come back here
         if kind is not Tensor or obj.requires_grad or obj.__dict__:
             return _dress, (obj.as_subclass(Tensor).detach(), kind, obj.requires_grad, obj.__dict__)
-        return _tensor, self._describe(obj)
+        return _tensor, self.describe(obj)
+
+
+class Encoded:
+    """An object that is ready to be written into a frame.
+
+    The tensors whose ids are in `apart` stay out of the frame; their memory is listed in `payloads`. With `bare`, the
+    object is not searched for tensors, which is quicker, and the frame decodes to the pair of it and these.
+    """
+
+    def __init__(self, obj: Any, apart: Container[int] = (), bare: Sequence[Tensor] | None = None) -> None:
+        self.payloads: list[Tensor] = []
+        self._apart = apart
+        self._inline: list[Tensor] = []
+        self._inline_size = 0
+        self._is_bare = bare is not None
+        if bare is None:
+            pickler = _Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+            pickler.describe = self._describe
+            pickler.dump(obj)
+            self._pickle = file.getvalue()
+        else:
+            self._pickle = pickle.dumps((obj, *map(self._describe, bare)), pickle.HIGHEST_PROTOCOL)
+        self.size = PREFIX.size + len(self._pickle) + self._inline_size
 
     def _describe(self, original: Tensor) -> tuple[Any, ...]:
         tensor, offset, device_type = _dense(original), None, None
@@ -122,7 +141,7 @@ class Encoded(pickle.Pickler):
 
     def write(self, buffer: Buffer) -> None:
         end = PREFIX.size + len(self._pickle)
-        PREFIX.pack_into(buffer.view, 0, self.size, len(self._pickle))
+        PREFIX.pack_into(buffer.view, 0, self.size, len(self._pickle), self._is_bare)
         buffer.view[PREFIX.size : end] = self._pickle
         for tensor in self._inline:
             size = tensor.nbytes
@@ -157,7 +176,12 @@ class _Decoder(pickle.Unpickler):
 
 def decode(buffer: Buffer, device: torch.device, allocate: Allocator | None = None) -> Any:
     """The object in a frame. It shares no memory with the buffer."""
-    end = PREFIX.size + PREFIX.unpack_from(buffer.view)[1]
-    decoder = _Decoder(io.BytesIO(buffer.view[PREFIX.size : end]))
-    decoder.tensor = _TensorReader(buffer.address + end, device, allocate)
+    _, size, is_bare = PREFIX.unpack_from(buffer.view)
+    data = buffer.view[PREFIX.size : PREFIX.size + size]
+    reader = _TensorReader(buffer.address + PREFIX.size + size, device, allocate)
+    if is_bare:
+        obj, *descriptions = pickle.loads(data)
+        return obj, list(starmap(reader, descriptions))
+    decoder = _Decoder(io.BytesIO(data))
+    decoder.tensor = reader
     return decoder.load()

@@ -38,6 +38,10 @@ class PeerFailure(PipeError):
     """This rank stopped because another one failed. The message carries that rank's reason."""
 
 
+class Disconnected(RuntimeError):
+    """The peer's end of a connection has closed."""
+
+
 def name_ranks(ranks: Sequence[int]) -> str:
     listed = ", ".join(map(str, ranks[:8])) + (", ..." if len(ranks) > 8 else "")
     return f"rank {listed}" if len(ranks) == 1 else f"ranks {listed}"
@@ -82,6 +86,7 @@ class Faults:
         self._store_lost = False
         self._gloo: list[tuple[Any, Sequence[int]]] = []
         self._others: list[Any] = []
+        self._severers: list[Callable[[], None]] = []
         self._registered: list[dist.ProcessGroup] = []
         self._lock, self._stopped = threading.Lock(), threading.Event()
         self._monitor = threading.Thread(target=self._watch, name="lightning_pipe_faults", daemon=True)
@@ -96,6 +101,12 @@ class Faults:
             self._gloo.append((group, ranks))
         else:
             self._others.append(group)
+
+    def adopt_connection(self, sever: Callable[[], None]) -> None:
+        with self._lock:
+            self._severers.append(sever)
+        if self.closed:
+            sever()
 
     def check(self) -> None:
         """Raise if the groups are no longer usable."""
@@ -126,6 +137,8 @@ class Faults:
             stalled = self._name_stalled(was_waiting=True)
             self.close()
             return PipeError(text + stalled)
+        if isinstance(error, Disconnected):  # gloo's thread may not have noticed yet
+            gone = gone or list(peers)
         if gone:
             self._await_reason()
             verdict = f"{name_ranks(gone)} vanished (killed, crashed or exited) while rank {self._rank} waited"
@@ -155,6 +168,8 @@ class Faults:
             gloo, others, self._gloo, self._others = self._gloo, self._others, [], []
             for group, _ in gloo:
                 sever(group)
+            while self._severers:
+                self._severers.pop()()
             if self.reason is not None:  # together, because one communicator's abort can wait for another's kernels
                 _run_bounded([group.abort for group in others], PATIENCE_SECONDS)
 

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from lightning_pipe.comm.codec import Buffer, Encoded, as_bytes, decode
 from lightning_pipe.comm.faults import UNUSED_TAG, Faults
-from lightning_pipe.comm.lane import Lane, Work
+from lightning_pipe.comm.lane import AnyLane, Lane, Work
+from lightning_pipe.comm.local import LocalLane, connect_locally
 from lightning_pipe.errors import PipeConfigError, PipeError
 
 FAN_OUT = 8  # objects go straight to this many ranks; in a larger group, those pass them on
@@ -46,7 +47,16 @@ class Group:
         self.host = host
         self._device, self._faults = device, faults
         self._peers = [peer for peer in range(self.size) if peer != self.rank]
-        self._lanes: dict[int, Lane] = {}
+        self._lanes: dict[int, AnyLane] = {}
+        if 1 < self.size <= FAN_OUT:
+            self._lanes |= self.local_lanes(self._peers)
+
+    def local_lanes(self, peers: Sequence[int]) -> dict[int, LocalLane]:
+        """New lanes to those of the peers that are on this machine. Collective."""
+        lanes = connect_locally(self.rank, peers, self.all_gather_object, self._faults.timeout)
+        for lane in lanes.values():
+            self._faults.adopt_connection(lane.sever)
+        return lanes
 
     def barrier(self) -> None:
         """Wait until every rank's host has come this far."""
@@ -181,7 +191,7 @@ class Group:
             raise self._failure(error, f"{what} with", awaited) from error
         return received
 
-    def _lane(self, peer: int) -> Lane:
+    def _lane(self, peer: int) -> AnyLane:
         if peer not in self._lanes:
             self._lanes[peer] = Lane(self.host, peer, OBJECT_TAG)
             self._lanes[peer].listen()

@@ -20,11 +20,19 @@ class Work(Protocol):
     def wait(self) -> Any: ...
 
 
+class AnyLane(Protocol):
+    def send(self, buffer: Buffer, size: int) -> list[Work]: ...
+
+    def receive(self) -> Buffer: ...
+
+    def listen(self) -> None: ...
+
+
 def capacity_for(size: int) -> int:
     return size if size > MAX_CAPACITY else max(MIN_CAPACITY, 1 << (size - 1).bit_length())
 
 
-class _Capacity:
+class Capacity:
     """The size of the posted receive. Both ends see the same frames, so they agree on it without a word."""
 
     def __init__(self) -> None:
@@ -35,13 +43,20 @@ class _Capacity:
         if self.value < size <= MAX_CAPACITY or self._small == SHRINK_AFTER:
             self.value, self._small = capacity_for(size), 0
 
+    def next_buffer(self, kept: Buffer, used: Buffer, size: int) -> Buffer:
+        """The buffer to receive into, after a frame of this size went into `used`."""
+        self.update(size)
+        if kept.capacity == self.value:
+            return kept
+        return used if used.capacity == self.value else Buffer(self.value)
+
 
 class Lane:
     """Both directions to one peer of a gloo group. The tag keeps lanes apart; within a lane, only order counts."""
 
     def __init__(self, host: Any, peer: int, tag: int) -> None:
         self._host, self._peer, self._tag = host, peer, tag
-        self._outgoing, self._incoming = _Capacity(), _Capacity()
+        self._outgoing, self._incoming = Capacity(), Capacity()
         self._buffer = Buffer(MIN_CAPACITY)
         self._posted: Work | None = None
 
@@ -59,9 +74,7 @@ class Lane:
         if size > buffer.capacity:
             buffer = Buffer(capacity_for(size))
             self._post(buffer).wait()
-        self._incoming.update(size)
-        if self._buffer.capacity != self._incoming.value:
-            self._buffer = buffer if buffer.capacity == self._incoming.value else Buffer(self._incoming.value)
+        self._buffer = self._incoming.next_buffer(self._buffer, buffer, size)
         return buffer
 
     def listen(self) -> None:

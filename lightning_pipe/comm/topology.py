@@ -11,7 +11,7 @@ from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from lightning_pipe.comm.channels import Channels
 from lightning_pipe.comm.faults import Faults
 from lightning_pipe.comm.group import OBJECT_TAG, Group
-from lightning_pipe.comm.transport import Transport, ring_edges
+from lightning_pipe.comm.transport import Transport, neighbours, ring_edges
 from lightning_pipe.errors import PipeConfigError
 
 BACKENDS = ("nccl", "gloo", "ucc")
@@ -133,7 +133,11 @@ class Topology:
                     payload_groups[sender, receiver] = group
         self._last_tag += 1
         own = self.pipeline
-        transport = Transport(own.ranks, own.rank, self.device, self._faults, own.host, self._last_tag, payload_groups)
+        # Payloads that travel apart are retired by what gloo's frames tell of the peer's progress.
+        local = {} if separate_payloads else own.local_lanes(neighbours(own.rank, own.size))
+        transport = Transport(
+            own.ranks, own.rank, self.device, self._faults, own.host, self._last_tag, payload_groups, local
+        )
         transport.warm_up()
         return transport
 

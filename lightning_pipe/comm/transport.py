@@ -11,12 +11,16 @@ from torch import Tensor
 
 from lightning_pipe.comm.codec import as_bytes
 from lightning_pipe.comm.faults import Faults
-from lightning_pipe.comm.lane import Lane, Work
+from lightning_pipe.comm.lane import AnyLane, Lane, Work
 
 
 def ring_edges(size: int) -> list[tuple[int, int]]:
     """Each (sender, receiver) among neighbours on a ring, in an order that is the same on every rank."""
     return sorted({(rank, (rank + step) % size) for rank in range(size) for step in (1, -1)} - {(0, 0)})
+
+
+def neighbours(rank: int, size: int) -> list[int]:
+    return [peer for own, peer in ring_edges(size) if own == rank]
 
 
 class Watched:
@@ -62,9 +66,12 @@ class Transport:
         host: Any,
         tag: int,
         payload_groups: Mapping[tuple[int, int], Any],
+        local_lanes: Mapping[int, AnyLane] | None = None,
     ) -> None:
         self.ranks, self.rank, self.device, self.faults = ranks, rank, device, faults
-        self.lanes = {peer: Lane(host, peer, tag) for own, peer in ring_edges(len(ranks)) if own == rank}
+        self.lanes = {
+            peer: (local_lanes or {}).get(peer) or Lane(host, peer, tag) for peer in neighbours(rank, len(ranks))
+        }
         self.separate_payloads = bool(payload_groups)
         self._groups = payload_groups
         # NCCL starts a transfer after all that is queued on the current stream, so receives get an empty one.

@@ -1,0 +1,179 @@
+"""Frames between two ranks of one machine, over a Unix socket. It costs a tenth of a gloo message, and wakes no thread.
+
+The socket has a random name in Linux's abstract namespace. Ranks that cannot reach it are on different machines.
+"""
+
+import contextlib
+import os
+import secrets
+import socket
+import struct
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Collection
+from datetime import timedelta
+from typing import Any
+
+from lightning_pipe.comm.codec import PREFIX, Buffer
+from lightning_pipe.comm.faults import Disconnected
+from lightning_pipe.comm.lane import Capacity, Work, capacity_for
+
+KERNEL_BUFFER = 1 << 22  # asked for; the system may grant less
+POLL_SECONDS = float(os.environ.get("POLL", 0))  # waking a sleeping core takes longer than a small stage
+_NO_WAIT = getattr(socket, "MSG_DONTWAIT", 0) | getattr(socket, "MSG_NOSIGNAL", 0)
+_GREETING = struct.Struct("<16sQ")  # the listener's secret, and the caller's rank
+
+
+class _Remainder:
+    """The part of a frame for which the kernel had no room."""
+
+    def __init__(self, data: memoryview, timeout: timedelta) -> None:
+        self.data, self.ended = data, threading.Event()
+        self.error: OSError | None = None
+        self._timeout = timeout
+
+    def wait(self, timeout: timedelta | None = None) -> None:
+        if not self.ended.wait((timeout or self._timeout).total_seconds()):
+            raise RuntimeError("Timed out waiting for a send")
+        if self.error is not None:
+            raise Disconnected(str(self.error))
+
+
+class LocalLane:
+    """Like a `Lane`. A send that the kernel takes whole has ended at once, and a thread finishes the others."""
+
+    def __init__(self, connection: socket.socket, timeout: timedelta) -> None:
+        self._socket, self._timeout = connection, timeout
+        connection.setblocking(True)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, KERNEL_BUFFER)
+        limit = divmod(max(timeout // timedelta(microseconds=1), 1), 1_000_000)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", *limit))
+        self._capacity = Capacity()
+        self._buffer = Buffer(self._capacity.value)
+        self._backlog: deque[_Remainder] = deque()
+        self._lock = threading.Lock()
+
+    def send(self, buffer: Buffer, size: int) -> list[Work]:
+        sent = 0
+        if not self._backlog:
+            try:
+                if (sent := self._socket.send(buffer.view[:size], _NO_WAIT)) == size:
+                    return []
+            except BlockingIOError:
+                pass
+            except OSError as error:
+                raise Disconnected(str(error)) from error
+        remainder = _Remainder(buffer.view[sent:size], self._timeout)
+        with self._lock:
+            self._backlog.append(remainder)
+            if len(self._backlog) == 1:
+                threading.Thread(target=self._send_backlog, name="lightning_pipe_sender", daemon=True).start()
+        return [remainder]
+
+    def _send_backlog(self) -> None:
+        is_empty = False
+        while not is_empty:
+            remainder = self._backlog[0]
+            try:
+                self._socket.sendall(remainder.data, socket.MSG_NOSIGNAL)
+            except OSError as error:
+                remainder.error = error
+            with self._lock:
+                self._backlog.popleft()
+                is_empty = not self._backlog
+            remainder.ended.set()
+
+    def receive(self) -> Buffer:
+        """Wait for the next frame, which is valid until `listen`."""
+        buffer = self._buffer
+        try:
+            self._fill(buffer, self._poll(buffer), PREFIX.size)
+            size = buffer.frame_size
+            if size > buffer.capacity:
+                prefix, buffer = buffer.view[: PREFIX.size], Buffer(capacity_for(size))
+                buffer.view[: PREFIX.size] = prefix
+            self._fill(buffer, PREFIX.size, size)
+        except BlockingIOError:
+            raise RuntimeError("Timed out waiting for a message") from None
+        except OSError as error:
+            raise Disconnected(str(error)) from error
+        self._buffer = self._capacity.next_buffer(self._buffer, buffer, size)
+        return buffer
+
+    def _poll(self, buffer: Buffer) -> int:
+        """Read what there is of the prefix, trying for a short while."""
+        deadline = time.monotonic() + POLL_SECONDS
+        while time.monotonic() < deadline:
+            try:
+                return self._socket.recv_into(buffer.view, PREFIX.size, _NO_WAIT)
+            except BlockingIOError:
+                pass
+        return 0
+
+    def _fill(self, buffer: Buffer, start: int, end: int) -> None:
+        while start < end:
+            if not (count := self._socket.recv_into(buffer.view[start:end])):
+                raise Disconnected("Connection closed by peer")
+            start += count
+
+    def listen(self) -> None:
+        """The kernel is always listening."""
+
+    def sever(self) -> None:
+        """Wake whoever waits at either end, even while forked processes hold the socket."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def __del__(self) -> None:
+        self._socket.close()
+
+
+def connect_locally(
+    rank: int, peers: Collection[int], gather: Callable[[Any], list[Any]], timeout: timedelta
+) -> dict[int, LocalLane]:
+    """Lanes to those of the peers that are on this machine. Collective over the ranks of `gather`."""
+    name, secret = f"\0lightning_pipe-{secrets.token_hex(16)}", secrets.token_bytes(16)
+    with contextlib.ExitStack() as stack:
+        listener = None
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):
+                opened = stack.enter_context(socket.socket(socket.AF_UNIX))
+                opened.bind(name)
+                opened.listen()
+                listener = opened
+        offers = gather(listener and (name, secret))
+        calls = {peer: _call(*offers[peer], rank) for peer in peers if peer < rank and offers[peer]}
+        connections = {peer: connection for peer, connection in calls.items() if connection is not None}
+        callers = {peer for peer, called in enumerate(gather(list(connections))) if rank in called}
+        while listener is not None and not callers <= connections.keys():
+            listener.settimeout(timeout.total_seconds())
+            connection = listener.accept()[0]
+            if (caller := _caller(connection, secret)) is None:
+                connection.close()
+            else:
+                connections[caller] = connection
+    return {peer: LocalLane(connection, timeout) for peer, connection in connections.items()}
+
+
+def _call(name: str, secret: bytes, rank: int) -> socket.socket | None:
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.setblocking(False)
+        connection.connect(name)
+        connection.sendall(_GREETING.pack(secret, rank))
+    except OSError:
+        connection.close()
+        return None
+    return connection
+
+
+def _caller(connection: socket.socket, secret: bytes) -> int | None:
+    """The rank that called, which has greeted by now. Frames are pickles, so no other process may be let in."""
+    connection.setblocking(False)
+    try:
+        given, rank = _GREETING.unpack(connection.recv(_GREETING.size))
+    except (OSError, struct.error):
+        return None
+    return rank if secrets.compare_digest(given, secret) else None
