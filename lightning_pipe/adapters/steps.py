@@ -58,6 +58,7 @@ class Steps:
         return self.updates.gradient_norm(norm_type)
 
     def close(self) -> None:
+        self.pipeline.close()
         self.updates.close()
 
     def evaluate(self, hook: str, batch: Any, *rest: Any) -> Any:

@@ -5,12 +5,11 @@ Each stage has a graph of its own. A tensor leaves its origin through an *export
 """
 
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from lightning_pipe.replay import internals
 from lightning_pipe.replay.placeholder import placeholder, spec_of
@@ -56,7 +55,7 @@ class Boundary:
         self._values = values
         self._anchor = anchor
         self._exports: dict[int, dict[ValueId, GradientEdge]] = {}
-        self._arrivals: dict[int, list[GradientEdge]] = {}
+        self._arrivals: dict[int, list[Node]] = {}
 
     def arrive(self, parcel: Parcel, stage: int) -> Tensor:
         """The parcel's tensor, as an input of this stage's graph."""
@@ -66,7 +65,7 @@ class Boundary:
             with torch.enable_grad():
                 return self.arrive(parcel, stage)
         tensor = _Arrival.apply(self._anchor, parcel, self.gradients)
-        self._arrivals.setdefault(stage, []).append(get_gradient_edge(tensor))
+        self._arrivals.setdefault(stage, []).append(tensor.grad_fn)
         return tensor
 
     def deliver(self, stage: int) -> list[Value]:
@@ -106,8 +105,10 @@ class Boundary:
         return Parcel(value.id, value.origin, differentiable, tensor.detach())
 
     def export(self, identity: ValueId, tensor: Tensor, stage: int) -> None:
-        with nullcontext() if torch.is_grad_enabled() else torch.enable_grad():
-            self._exports.setdefault(stage, {})[identity] = get_gradient_edge(tensor)
+        if not torch.is_grad_enabled():
+            with torch.enable_grad():
+                return self.export(identity, tensor, stage)
+        self._exports.setdefault(stage, {})[identity] = get_gradient_edge(tensor)
 
     def release(self, sent: Iterable[Value], device: torch.device, is_spent: Callable[[Value], bool]) -> None:
         """Free the storage of sent tensors, which the suspended step would otherwise hold until its end."""
@@ -119,8 +120,8 @@ class Boundary:
                 internals.become(handle, placeholder(spec_of(handle), device))
                 value.real = False
 
-    def backward_inputs(self, stage: int) -> tuple[list[GradientEdge], list[Tensor], list[GradientEdge]]:
-        """The roots of this stage's backward, their gradients, and its arrivals."""
+    def backward_inputs(self, stage: int) -> tuple[list[GradientEdge], list[Tensor], list[Node]]:
+        """The roots of this stage's backward, their gradients, and its arrivals, whose nodes may have been freed."""
         exports = self._exports.pop(stage, {})
         reached = [identity for identity in exports if identity in self.gradients]
         gradients = [self.gradients.pop(identity) for identity in reached]

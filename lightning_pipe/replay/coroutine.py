@@ -3,10 +3,11 @@
 import contextvars
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
-from greenlet import greenlet
+from greenlet import GreenletExit, getcurrent, greenlet
 
 from lightning_pipe.replay import internals
 
@@ -15,10 +16,10 @@ _SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
     (torch.is_grad_enabled, torch.set_grad_enabled),
     (torch.get_default_dtype, torch.set_default_dtype),
     (torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
-    (lambda: torch.is_autocast_enabled("cpu"), lambda on: torch.set_autocast_enabled("cpu", on)),
-    (lambda: torch.is_autocast_enabled("cuda"), lambda on: torch.set_autocast_enabled("cuda", on)),
-    (lambda: torch.get_autocast_dtype("cpu"), lambda dtype: torch.set_autocast_dtype("cpu", dtype)),
-    (lambda: torch.get_autocast_dtype("cuda"), lambda dtype: torch.set_autocast_dtype("cuda", dtype)),
+    (partial(torch.is_autocast_enabled, "cpu"), partial(torch.set_autocast_enabled, "cpu")),
+    (partial(torch.is_autocast_enabled, "cuda"), partial(torch.set_autocast_enabled, "cuda")),
+    (partial(torch.get_autocast_dtype, "cpu"), partial(torch.set_autocast_dtype, "cpu")),
+    (partial(torch.get_autocast_dtype, "cuda"), partial(torch.set_autocast_dtype, "cuda")),
     (_ATTENTION.flash_sdp_enabled, _ATTENTION.enable_flash_sdp),
     (_ATTENTION.math_sdp_enabled, _ATTENTION.enable_math_sdp),
     (_ATTENTION.mem_efficient_sdp_enabled, _ATTENTION.enable_mem_efficient_sdp),
@@ -46,27 +47,39 @@ class Surroundings:
         self.function_modes = internals.function_mode_count()
         self.saved_tensor_hooks = internals.top_saved_tensor_hooks()
         self.scalar = torch.zeros((), device="cpu")
+        self.idle: list[greenlet] = []  # a new one maps and faults in a stack of its own
+
+
+def _serve(work: list[Callable[[], None]]) -> None:
+    """Run one function after another. They come in a list, so that nothing here keeps one alive."""
+    while True:
+        work.pop()()
+        work = getcurrent().parent.switch(True)
 
 
 class Coroutine:
     def __init__(self, function: Callable[[], None], surroundings: Surroundings) -> None:
-        self._greenlet = greenlet(function)
+        self._work = [function]
+        self._greenlet = surroundings.idle.pop() if surroundings.idle else greenlet(_serve)
+        self._has_ended = False
         self._greenlet.gr_context = contextvars.copy_context()
         self._surroundings = surroundings
 
     def resume(self) -> None:
         """Run until the function suspends or ends."""
-        self._enter(self._greenlet.switch)
+        self._enter(self._greenlet.switch, self._work)
+        if self._has_ended:
+            self._surroundings.idle.append(self._greenlet)
 
     def unwind(self) -> None:
         """End a suspended function now. Left to the garbage collector, its `with` blocks would exit at any time."""
-        if self._greenlet:
+        if self._greenlet and not self._has_ended:
             with suppress(Exception):
-                self._enter(self._greenlet.throw)
+                self._enter(self._greenlet.throw, GreenletExit)
 
-    def _enter(self, switch: Callable[[], Any]) -> None:
+    def _enter(self, switch: Callable[[Any], Any], argument: Any) -> None:
         def callback(_: float) -> float:
-            switch()
+            self._has_ended = switch(argument) is True
             return 0.0
 
         # A coroutine that suspends inside a torch call leaves C++'s warning handler pointing into its stack.

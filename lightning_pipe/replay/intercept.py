@@ -1,8 +1,8 @@
 """Catches what the step's glue does (torch operations, unit calls, autograd functions) and hands it to its run."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,20 +13,26 @@ from torchmetrics import Metric
 
 from lightning_pipe.patching import replaced
 from lightning_pipe.replay import internals
-from lightning_pipe.replay.call import BatchContext, Call
+from lightning_pipe.replay.call import Call
+from lightning_pipe.replay.chains import Chain, Chained, has_stock_forward, in_turn
 from lightning_pipe.replay.operations import Operation, describe, refuse_if_unsupported
 from lightning_pipe.replay.run import Run
 from lightning_pipe.replay.weights import RemoteWeightError, Unit
 
 
 class Interceptor(TorchFunctionMode):
-    """Entered by each run, as a function mode. `run` is the one that is executing now."""
+    """Entered by each run, as a function mode. `run` is the one that is executing now. Close it after the last batch."""
 
-    def __init__(self, context: BatchContext) -> None:
+    def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self.context = context
         self.run: Run | None = None
-        self._on_device = torch.empty(0, device=context.device)
+        self._on_device = torch.empty(0, device=device)
+        self._class_patches: ExitStack | None = None
+
+    def close(self) -> None:
+        patches, self._class_patches = self._class_patches, None
+        if patches is not None:
+            patches.close()
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         run, kwargs = self.run, kwargs or {}
@@ -39,7 +45,7 @@ class Interceptor(TorchFunctionMode):
             run.busy = False
 
     def _operate(self, run: Run, operation: Operation, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        context = self.context
+        context = run.context
         if args and (operation.asks_shape or operation.asks_device or operation.name == "requires_grad"):
             subject = args[0]
             value = context.values.by_address.get(id(subject))
@@ -71,7 +77,7 @@ class Interceptor(TorchFunctionMode):
             internals.pop_function_mode()
         run.busy = True
         try:
-            return run.call(Call(self.context, name, function, args, kwargs, unit=unit))
+            return run.call(Call(run.context, name, function, args, kwargs, unit=unit))
         finally:
             run.busy = False
             if on_top:
@@ -80,7 +86,7 @@ class Interceptor(TorchFunctionMode):
     def _call_unit(self, unit: Unit, function: Callable, /, *args: Any, **kwargs: Any) -> Any:
         run = self.run
         # Inside another call, such as a reentrant checkpoint, which must then move to these weights or borrow them.
-        if run is not None and run.busy and set(self.context.weights.elsewhere(unit.weights)) - {*run.recorder.loans}:
+        if run is not None and run.busy and set(run.context.weights.elsewhere(unit.weights)) - {*run.recorder.loans}:
             raise RemoteWeightError(f"`{unit.name}` belongs to another pipeline stage.", unit.weights)
         return self._call_whole(unit.name, function, args, kwargs, unit)
 
@@ -92,32 +98,50 @@ class Interceptor(TorchFunctionMode):
 
     def _assigning(self, assign: Callable[[nn.Module, str, Any], None]) -> Callable[[nn.Module, str, Any], None]:
         def noting(module: nn.Module, name: str, value: Any) -> None:
-            is_glue = self.run is not None and not self.run.busy and self.context.observer is None
             if (
-                is_glue
+                (run := self.run) is not None
+                and not run.busy
+                and run.context.observer is None
                 and not isinstance(value, (nn.Module, nn.Parameter, list, dict))
                 and not isinstance(module, Metric)
             ):
-                self.context.scratch.assigning(internals.attribute_holder(module, name), name)
+                run.context.scratch.assigning(internals.attribute_holder(module, name), name)
             assign(module, name, value)
 
         return noting
 
     @contextmanager
-    def installed(self, opened: Iterable[nn.Module]) -> Iterator[None]:
+    def installed(
+        self, units: Iterable[Unit], opened: Iterable[nn.Module], chains: Mapping[nn.Module, Chained]
+    ) -> Iterator[None]:
         """Catch units and autograd functions for one batch. The modules are as they were afterwards."""
         calls = {module: call for module in opened if (call := internals.uncompiled_call(module)) is not None}
         for module in calls:
             name = type(internals.compiled_original(module) or module).__name__
             warnings.warn(f"A compiled {name} is split up, so it runs uncompiled. Compile its blocks.", stacklevel=1)
-        for unit in self.context.units.values():
+        for module, (members, links) in chains.items():
+            if list(module) == members and has_stock_forward(module) and not internals.has_hooks(module):
+                calls[module] = partial(in_turn, list(map(self._call_of, links)))
+        for unit in units:
             calls[unit.module] = partial(self._call_unit, unit, internals.current_call(unit.module))
+        self._patch_base_classes()
         with (
             internals.calls_replaced(calls),
-            internals.autograd_functions_routed(self._apply_function),
             internals.scripts_routed(self._call_script),
             internals.legacy_variables_routed(self._call_whole),
             internals.inference_mode_as_no_grad(),
-            replaced(nn.Module, "__setattr__", self._assigning(nn.Module.__setattr__)),
         ):
             yield
+
+    def _call_of(self, link: Chain | nn.Module) -> Callable[[Any], Any]:
+        if not isinstance(link, Chain):
+            return link
+        return partial(self._call_unit, link.unit, partial(in_turn, list(map(internals.current_call, link.members))))
+
+    def _patch_base_classes(self) -> None:
+        """These stay between batches, doing nothing: each change makes Python visit thousands of subclasses."""
+        if self._class_patches is None:
+            with ExitStack() as patches:
+                patches.enter_context(internals.autograd_functions_routed(self._apply_function))
+                patches.enter_context(replaced(nn.Module, "__setattr__", self._assigning(nn.Module.__setattr__)))
+                self._class_patches = patches.pop_all()

@@ -45,6 +45,12 @@ def uncompiled_call(module: torch.nn.Module) -> Callable[..., Any] | None:
     return module._call_impl if original is None and vars(module).get(_CALL_OVERRIDE) else original
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling the module does more than call its `forward`."""
+    own = module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
+    return bool(own or torch.nn.modules.module._has_any_global_hook())
+
+
 @contextmanager
 def calls_replaced(calls: Mapping[torch.nn.Module, Callable[..., Any]]) -> Iterator[None]:
     """Calling these modules, hooks and all, calls these functions instead."""

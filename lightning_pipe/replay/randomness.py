@@ -1,9 +1,11 @@
 """One random stream per microbatch, which follows the step from stage to stage."""
 
+import ctypes
 import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -40,16 +42,16 @@ class HostStream:
         self.state: HostState | None = None  # None until something draws
         self._seed = seed
         self._numpy_start = {"state": seed * _SPREAD % (1 << 128), "inc": seed << 1 | 1}
-        self._first_word: int | None = None
+
+    @cached_property
+    def _first_word(self) -> int:
+        return random.Random(self._seed).getrandbits(32)
 
     def enter(self) -> None:
         if self.state is not None:
             set_host_state(self.state)
             return
         random.seed(self._seed)
-        if self._first_word is None:
-            self._first_word = random.getrandbits(32)
-            random.seed(self._seed)
         generator = get_bit_generator()
         generator.state = {"bit_generator": "PCG64", "state": self._numpy_start, "has_uint32": 0, "uinteger": 0}
         set_bit_generator(generator)  # forgets a spare normal deviate
@@ -65,12 +67,16 @@ class HostStream:
 
 def torch_state(device: torch.device) -> TorchState:
     on_device = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-    return torch.get_rng_state().numpy().tobytes(), None if on_device is None else on_device.numpy().tobytes()
+    return _bytes_of(torch.default_generator.get_state()), None if on_device is None else _bytes_of(on_device)
+
+
+def _bytes_of(state: torch.Tensor) -> bytes:
+    return ctypes.string_at(state.data_ptr(), state.nbytes)
 
 
 def set_torch_state(state: TorchState, device: torch.device) -> None:
     on_cpu, on_device = state
-    torch.set_rng_state(torch.frombuffer(bytearray(on_cpu), dtype=torch.uint8))
+    torch.default_generator.set_state(torch.frombuffer(bytearray(on_cpu), dtype=torch.uint8))
     if on_device is not None:
         torch.get_device_module(device).set_rng_state(torch.frombuffer(bytearray(on_device), dtype=torch.uint8), device)
 

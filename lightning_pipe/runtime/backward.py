@@ -52,7 +52,7 @@ def input_backward(
     seeds = [[_Seed(roots[i], [grads[i]]) for i in branch.roots] for branch in plan.deferred]
     later = {i for branch in plan.deferred for i in branch.roots}
     now = [i for i in range(len(roots)) if i not in later]
-    targets = [GradientEdge(node, 0) for node in (*inputs, *plan.eager_leaves)]
+    targets = [GradientEdge(node, 0) for node in (*plan.inputs, *plan.eager_leaves)]
     group = GraphExecGroup()  # Both halves share one recomputation of each checkpointed region.
     hooks = _watch_forks(plan, seeds) + _prevent_aliasing(plan.eager_leaves)
     try:

@@ -32,6 +32,7 @@ class Plan:
     With no deferred branch, the first half is a plain backward.
     """
 
+    inputs: list[Node]  # those that the roots lead to
     deferred: list[Branch] = field(default_factory=list)
     eager_leaves: list[Node] = field(default_factory=list)
 
@@ -40,10 +41,10 @@ def plan_split(roots: Sequence[GradientEdge], inputs: Sequence[Node]) -> Plan | 
     """Choose the branches to defer. None means that no root leads to an input, so everything can wait."""
     if not inputs:
         return None
-    in_trunk, edges = _walk(roots, inputs)
+    in_trunk, edges = _walk(roots, set(inputs))
     if not any(in_trunk[root.node] for root in roots):
         return None
-    plan = Plan()
+    plan = Plan([node for node in inputs if node in in_trunk])
     if nodes.needs_whole_backward(edges):
         return plan
     for branch in _branches(roots, in_trunk, edges):
@@ -54,14 +55,17 @@ def plan_split(roots: Sequence[GradientEdge], inputs: Sequence[Node]) -> Plan | 
     return plan
 
 
-def _walk(roots: Sequence[GradientEdge], inputs: Sequence[Node]) -> tuple[dict[Node, bool], dict[Node, _Edges]]:
+def _walk(roots: Sequence[GradientEdge], inputs: set[Node]) -> tuple[dict[Node, bool], dict[Node, _Edges]]:
     """Whether each node leads to an input, children listed before parents, and the edges of all but the inputs."""
-    in_trunk = dict.fromkeys(inputs, True)
+    in_trunk: dict[Node, bool] = {}
     edges: dict[Node, _Edges] = {}
     stack = [root.node for root in roots]
     while stack:
         node = stack.pop()
         if node in in_trunk:
+            continue
+        if node in inputs:
+            in_trunk[node] = True
             continue
         if node not in edges:
             edges[node] = node.next_functions

@@ -9,6 +9,8 @@ from torch.distributed.tensor import DTensor
 from lightning_pipe.comm import Message, Topology
 from lightning_pipe.errors import PipeError
 
+_DISTRIBUTED = (DTensor, AsyncCollectiveTensor)
+
 
 class _Sharded(NamedTuple):
     """A header, and the mesh dimensions, placements, shape and strides of the tensors that were DTensors."""
@@ -19,7 +21,7 @@ class _Sharded(NamedTuple):
 
 def to_wire(message: Message) -> Message:
     header, tensors = message
-    if not any(isinstance(tensor, (DTensor, AsyncCollectiveTensor)) for tensor in tensors):
+    if {*map(type, tensors)} <= {Tensor} or not any(isinstance(each, _DISTRIBUTED) for each in tensors):
         return message
     layouts = {index: _layout(tensor) for index, tensor in enumerate(tensors) if isinstance(tensor, DTensor)}
     return Message(_Sharded(header, layouts), [_local(tensor) for tensor in tensors])

@@ -1,14 +1,18 @@
 """Runs one batch on this rank: any schedule, and then the microbatches that left the expected route."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
+
+from torch import nn
 
 from lightning_pipe.comm import Message, PointToPoint, Topology
 from lightning_pipe.errors import PipeError
 from lightning_pipe.partition.units import UnitTree
 from lightning_pipe.replay.baton import Baton, pack_backward, pack_forward, unpack_backward, unpack_forward
+from lightning_pipe.replay.call import BatchContext
+from lightning_pipe.replay.chains import Chained
 from lightning_pipe.replay.divergence import diverged
 from lightning_pipe.replay.intercept import Interceptor
 from lightning_pipe.replay.run import Run
@@ -24,10 +28,10 @@ _MOST_IDLE_LAPS = 3
 
 
 class Executor:
-    def __init__(self, topology: Topology, interceptor: Interceptor, job: Job) -> None:
-        self._topology, self._interceptor, self._job = topology, interceptor, job
+    def __init__(self, topology: Topology, interceptor: Interceptor, context: BatchContext, job: Job) -> None:
+        self._topology, self._interceptor, self._context, self._job = topology, interceptor, context, job
         self._rank = topology.pipeline.rank
-        self._link = PointToPoint(topology.channels, interceptor.context.route.ranks)
+        self._link = PointToPoint(topology.channels, context.route.ranks)
         self._runs: dict[int, Run] = {}
         self._weight_passes: dict[tuple[int, int], Callable[[], None]] = {}
         # Once a microbatch is stuck at a stage, later ones wait too, so that the step's side effects keep their order.
@@ -70,7 +74,7 @@ class Executor:
     def _run_of(self, microbatch: int) -> Run:
         if microbatch not in self._runs:
             step = partial(_intercepted, self._interceptor, self._job, microbatch)
-            self._runs[microbatch] = Run(self._interceptor.context, microbatch, self._job.seeds[microbatch], step)
+            self._runs[microbatch] = Run(self._context, microbatch, self._job.seeds[microbatch], step)
         return self._runs[microbatch]
 
     def _resume(self, run: Run, how: Callable[[], None]) -> None:
@@ -116,8 +120,7 @@ class Executor:
         if kind is Kind.BACKWARD:
             whole_backward(roots, gradients)
         elif roots:
-            nodes = [edge.node for edge in arrivals]
-            self._weight_passes[stage, run.microbatch] = input_backward(roots, gradients, nodes)
+            self._weight_passes[stage, run.microbatch] = input_backward(roots, gradients, arrivals)
 
     def _finish_off_route(self, run: Run) -> None:
         self.circle(run)
@@ -192,12 +195,18 @@ class Executor:
 
 
 @contextmanager
-def intercepting(interceptor: Interceptor, tree: UnitTree, job: Job) -> Iterator[None]:
+def intercepting(
+    interceptor: Interceptor, tree: UnitTree, job: Job, chains: Mapping[nn.Module, Chained]
+) -> Iterator[None]:
     """Prepare the modules for a batch."""
     # The body of an opened module is glue, which a reentrant checkpoint would hide.
     opened = [module for module in job.recomputed if module in tree.opened]
     closed = [module for module in job.recomputed if module not in tree.opened]
-    with recomputing(closed, job.reentrant), interceptor.installed(tree.opened), recomputing(opened, False):
+    with (
+        recomputing(closed, job.reentrant),
+        interceptor.installed(tree.units.values(), tree.opened, chains),
+        recomputing(opened, False),
+    ):
         yield
 
 

@@ -19,6 +19,7 @@ from lightning_pipe.partition.placement import Placement
 from lightning_pipe.partition.plan import Plan, make_plan
 from lightning_pipe.partition.tensor.agreement import check_gradients, check_outputs
 from lightning_pipe.replay.call import BatchContext
+from lightning_pipe.replay.chains import Chained, find_chains
 from lightning_pipe.replay.intercept import Interceptor
 from lightning_pipe.replay.randomness import private_generators, seed_all
 from lightning_pipe.replay.route import Route
@@ -39,6 +40,7 @@ class _Mode:
     route: Route
     schedule_name: str
     costs: Sequence[StageCost]
+    chains: dict[nn.Module, Chained]
     schedules: dict[tuple[int, int], Schedule] = field(default_factory=dict)
 
 
@@ -49,6 +51,10 @@ class Pipeline:
         self.plan: Plan | None = self.placement.fixed_plan
         self._compared: set[Hashable] = set()  # the kinds of step on which the tensor ranks were seen to agree
         self._modes: dict[Hashable, _Mode] = {}
+        self._interceptor = Interceptor(topology.device)
+
+    def close(self) -> None:
+        self._interceptor.close()
 
     def is_prepared(self, kind: Hashable) -> bool:
         return self.topology.pipeline.size == 1 or kind in self._modes
@@ -80,12 +86,14 @@ class Pipeline:
         costs = [FREE] * len(route.ranks)
         for stage, entry in zip(stages, findings.entries):
             costs[stage] += cost_of(entry)
+        tree = findings.tree
+        chains = find_chains(tree.opened, tree.units, findings.entries, stages, route, placement.weights)
         findings.entries = []
         # Shares of a sequence may differ in length, and all tensor ranks must build the same schedule.
         costs = topology.tensor.broadcast_object(costs)
         as_planned = self.plan is not None and tuple(route.ranks) == self.plan.layout.placement
         name = self.plan.layout.schedule if self.plan and as_planned else self.options.schedule
-        self._modes[kind] = _Mode(findings, route, name, self.plan.costs if self.plan and as_planned else costs)
+        self._modes[kind] = _Mode(findings, route, name, self.plan.costs if self.plan and as_planned else costs, chains)
 
     def _plan(self, findings: Findings, job: Job) -> Plan | None:
         """None if an evaluation step uses too little of the model to fill the ranks. The weights then stay."""
@@ -147,10 +155,9 @@ class Pipeline:
             weights, findings.tree.units, mode.route, topology.device, scratch,
             job.loss_of, findings.draws_in_units,
         )  # fmt: skip
-        interceptor = Interceptor(context)
-        executor = Executor(topology, interceptor, job)
+        executor = Executor(topology, self._interceptor, context, job)
         try:
-            with intercepting(interceptor, findings.tree, job):
+            with intercepting(self._interceptor, findings.tree, job, mode.chains):
                 executor.run(self._schedule(mode, job))
         finally:
             executor.close()

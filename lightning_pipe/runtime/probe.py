@@ -124,15 +124,15 @@ class Probe:
         observer = context.observer = Observer(module, context)
         # The step may change its batch, and a second run must see what the first saw.
         trial = replace(job, inputs=[copy.deepcopy(job.inputs[0]) for _ in range(2)], seeds=job.seeds[:1] * 2)
-        interceptor = Interceptor(context)
         snapshot = Snapshot(module)
         try:
             with (
                 torch.compiler.set_stance("force_eager"),
                 self._isolate(trial),
-                intercepting(interceptor, tree, trial),
+                closing(Interceptor(topology.device)) as interceptor,
+                intercepting(interceptor, tree, trial, {}),
                 observer.exits,
-                closing(Executor(topology, interceptor, trial)) as executor,
+                closing(Executor(topology, interceptor, context, trial)) as executor,
             ):
                 observer.watch_logging()
                 observer.scratch = ScratchFinder(module, context.values, weights.names)

@@ -1,0 +1,79 @@
+"""Consecutive units of an `nn.Sequential` on one stage have no glue between them, so they are replayed as one call."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from lightning_pipe.replay.route import Route
+from lightning_pipe.replay.tape import Entry
+from lightning_pipe.replay.weights import Unit, Weights
+
+
+class Chain(NamedTuple):
+    """`unit` stands for all members. It has the name of the last, so that results keep the keys that routes know."""
+
+    unit: Unit
+    members: tuple[nn.Module, ...]
+
+
+class Chained(NamedTuple):
+    """An opened `nn.Sequential`: its members when it was probed, and the same with chains in place of some."""
+
+    members: list[nn.Module]
+    links: list[Chain | nn.Module]
+
+
+def find_chains(
+    opened: Iterable[nn.Module],
+    units: Mapping[str, Unit],
+    entries: Sequence[Entry],
+    stages: Sequence[int],
+    route: Route,
+    weights: Weights,
+) -> dict[nn.Module, Chained]:
+    """Join what a probed step ran in `stages`, and tell the route where the chains begin."""
+    calls = Counter(entry.signature[0] for entry in entries)
+    stage_of = {
+        unit.module: stage
+        for entry, stage in zip(entries, stages)
+        if (unit := units.get(entry.signature[0])) and calls[unit.name] == 1 and _is_ordinary(entry, unit, weights)
+    }
+    unit_of, found = {unit.module: unit for unit in units.values()}, {}
+    for module in opened:
+        if not isinstance(module, nn.Sequential) or not has_stock_forward(module):
+            continue
+        links: list[Chain | nn.Module] = []
+        for stage, group in groupby(module, stage_of.get):
+            members = tuple(group)
+            if stage is None or len(members) == 1:
+                links += members
+                continue
+            first, last = unit_of[members[0]], unit_of[members[-1]]
+            names = tuple(name for member in members for name in unit_of[member].weights)
+            links.append(Chain(last._replace(weights=names), members))
+            if (first.name, 0) in route.starts:
+                route.starts[last.name, 0] = route.starts[first.name, 0]
+        if len(links) < len(module):
+            found[module] = Chained(list(module), links)
+    return found
+
+
+def has_stock_forward(module: nn.Module) -> bool:
+    return type(module).forward is nn.Sequential.forward and "forward" not in vars(module)
+
+
+def _is_ordinary(entry: Entry, unit: Unit, weights: Weights) -> bool:
+    """Whether the call needs nothing but the unit's own weights, and has no effect that the tape must carry."""
+    rare = entry.rare
+    if rare is not None and (rare.error or rare.host_state or rare.hidden_weights or rare.copies):
+        return False
+    return not entry.signature[2] and bool(unit.weights) and not weights.whereabouts(unit.weights)[1]
+
+
+def in_turn(calls: Sequence[Callable[[Any], Any]], /, input: Any) -> Any:
+    for call in calls:
+        input = call(input)
+    return input
