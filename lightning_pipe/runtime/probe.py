@@ -16,6 +16,7 @@ from lightning_pipe.partition.observer import Observer
 from lightning_pipe.partition.pieces import cost_of
 from lightning_pipe.partition.placement import Placement
 from lightning_pipe.partition.state import ScratchFinder, Snapshot
+from lightning_pipe.partition.tensor.agreement import end_trial
 from lightning_pipe.partition.units import UnitTree, can_open
 from lightning_pipe.replay import internals
 from lightning_pipe.replay.call import BatchContext
@@ -153,6 +154,7 @@ class Probe:
     def _observe(self, executor: Executor, observer: Observer, tree: UnitTree) -> tuple[Findings, Exception | None]:
         """The findings have no entries if the step failed on any rank."""
         entries, error = executor.trial(0)
+        end_trial("probe", error, self._topology.tensor)
         states = self._gather((error is None, observer.scratch.end_first_run()))
         if not all(succeeded for succeeded, _ in states):
             return Findings(tree, [], []), error
@@ -160,6 +162,7 @@ class Probe:
             return Findings(tree, entries, []), None
         observer.begin_second_run()
         _, error = executor.trial(1)
+        end_trial("probe", error, self._topology.tensor)
         slots = observer.scratch.slots()
         remembers, early, accumulates = map(any, zip(*self._gather(observer.memory(slots))))
         return Findings(tree, entries, slots, in_sequence=early or (remembers and accumulates)), error

@@ -1,5 +1,6 @@
 """What is not divided must be the same on all tensor ranks. Where it is not, the plan has left something out."""
 
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,25 @@ from lightning_pipe.comm import Group
 from lightning_pipe.errors import PipeError
 from lightning_pipe.replay.structure import Arguments
 
+PATIENCE_SECONDS = 10.0  # after an error in a trial, for the other tensor ranks to end theirs
 _SAMPLES = 256
+
+
+def end_trial(name: str, error: Exception | None, group: Group) -> None:
+    """Raise the trial's error if it has left another rank waiting in a collective, where no report can reach it.
+
+    All ranks must call this, and then take part in a collective before they end another trial of that name.
+    """
+    if group.size == 1:
+        return
+    # Counted in the store, because a message could be taken for the collective that the other rank is in.
+    store, key = group.process_group.get_group_store(), f"lightning_pipe/trials/{name}"
+    store.add(key, 1)
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while error is not None and store.add(key, 0) % group.size:
+        if time.monotonic() > deadline:
+            raise error
+        time.sleep(0.01)
 
 
 def check_outputs(outputs: Sequence[Any], group: Group) -> None:

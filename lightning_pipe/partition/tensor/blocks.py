@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.partition import internals
 from lightning_pipe.partition.state import Snapshot
+from lightning_pipe.partition.tensor.agreement import end_trial
 from lightning_pipe.partition.tensor.axis import Axis
 from lightning_pipe.partition.tensor.layers import SEQUENCE, Forward, substituted
 from lightning_pipe.replay.randomness import host_state, set_host_state, set_torch_state, torch_state
@@ -68,12 +69,7 @@ class _Checked(Forward):
             if self.takes_share:
                 given = self.sequence_in(args, kwargs)
                 whole = self.axis.join(given, SEQUENCE, False)
-            try:
-                expected = self._trial(True, *_swapped((args, kwargs), given, whole))  # type: ignore[arg-type]
-            except torch.OutOfMemoryError:
-                raise
-            except Exception:  # not the fault of the division, so let the real call report it
-                expected = None
+            expected = self._expected(*_swapped((args, kwargs), given, whole))  # type: ignore[arg-type]
             try:
                 found = None if expected is None else self._trial(False, args, kwargs)
             except PipeConfigError:
@@ -85,6 +81,18 @@ class _Checked(Forward):
                 if any(self.axis.group.all_gather_object(_differs(found, expected, whole))):
                     raise self.unfit("computes something else than on one device")
         self.is_checked = True
+
+    def _expected(self, args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
+        """None if it fails on any rank. That is not the fault of the division, so the real call is to report it."""
+        expected, failure = None, None
+        try:
+            expected = self._trial(True, args, kwargs)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            failure = error
+        end_trial("undivided", failure, self.axis.group)
+        return None if any(self.axis.group.all_gather_object(failure is not None)) else expected
 
     def _trial(self, is_undivided: bool, args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
         """Without dropout, and without a trace in caches, buffers or generators."""
