@@ -16,7 +16,7 @@ from lightning.fabric.utilities.data import sized_len
 from lightning.fabric.utilities.seed import pl_worker_init_function
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lightning_pipe.adapters import sharding
+from lightning_pipe.adapters import data_shares
 from lightning_pipe.comm import Topology
 from lightning_pipe.errors import PipeConfigError, PipeError
 
@@ -161,7 +161,9 @@ class _Feed:
         return found
 
     def prepare(self, shard_iterables: bool) -> None:
-        sharding.check_sampler_shards(self.agree(partial(sharding.sampler_shard, self.loader), across_replicas=True))
+        data_shares.check_sampler_shards(
+            self.agree(partial(data_shares.sampler_shard, self.loader), across_replicas=True)
+        )
         if shard_iterables and self.topology.replicas.size > 1:
             prints = self.agree(self._peek, across_replicas=True)
             self.deals = prints[0] is not None and len(set(prints)) == 1
@@ -174,12 +176,12 @@ class _Feed:
         self._measure(lambda: None)
 
     def _peek(self) -> bytes | None:
-        if not sharding.is_stream(self.loader):
+        if not data_shares.is_stream(self.loader):
             return None
         batches = _start_workers(self.loader)
         first = list(islice(batches, 1))
         self.opened = chain(first, batches)  # kept, because a stream may not start over
-        return sharding.fingerprint(first)
+        return data_shares.fingerprint(first)
 
     def _measure(self, first: Callable[[], None]) -> None:
         """Learn the reader's length, which may change from one epoch to the next, after it has run `first`."""
@@ -190,10 +192,10 @@ class _Feed:
             found = sized_len(self.loader)
             if found is None or not self.deals:
                 return found
-            return sharding.dealt_length(found, replicas.size, replicas.rank, pad=not self.predicting)
+            return data_shares.dealt_length(found, replicas.size, replicas.rank, pad=not self.predicting)
 
         lengths = self.agree(length, across_replicas=not self.predicting)
-        sharding.check_lengths(lengths)
+        data_shares.check_lengths(lengths)
         self.length = lengths[0]
 
     def start(self) -> Iterator[Any]:
@@ -232,7 +234,7 @@ class _Epoch:
         feed, replicas = self._feed, self._topology.replicas
         self._batches, feed.opened = feed.opened or _start_workers(feed.loader), None
         if feed.deals:
-            self._batches = sharding.deal(self._batches, replicas.size, replicas.rank, pad=not feed.predicting)
+            self._batches = data_shares.deal(self._batches, replicas.size, replicas.rank, pad=not feed.predicting)
 
     def __iter__(self) -> "_Epoch":
         return self

@@ -7,7 +7,7 @@ import numpy as np
 from lightning.pytorch import Trainer
 
 from lightning_pipe.adapters.data import REPLICA_STATES
-from lightning_pipe.checkpoint.tree import leaves, replaced
+from lightning_pipe.checkpoint.tree import leaves, with_values
 from lightning_pipe.comm import Topology
 from lightning_pipe.replay import randomness
 
@@ -26,14 +26,14 @@ def layout(topology: Topology) -> dict[str, int]:
 def with_run_state(checkpoint: dict[str, Any], topology: Topology, seed: int) -> dict[str, Any]:
     """Collective over the world."""
     python, numpy = randomness.host_state()
-    numpy = replaced(numpy, {path: leaf.tolist() for path, leaf in leaves(numpy) if isinstance(leaf, np.ndarray)})
+    numpy = with_values(numpy, {path: leaf.tolist() for path, leaf in leaves(numpy) if isinstance(leaf, np.ndarray)})
     own = {"torch": randomness.torch_state(topology.device), "python": python, "numpy": numpy}
     entry = {"layout": layout(topology), "seed": seed, "generators": topology.world.all_gather_object(own)}
     if loaders := _loader_states(checkpoint):
         # One device finds the first replica's state in the usual place.
         entry["loaders"] = [each[REPLICA_STATES] if _is_per_replica(each) else None for each in loaders]
         first = [each[REPLICA_STATES][0] if _is_per_replica(each) else each for each in loaders]
-        checkpoint = replaced(checkpoint, {_LOADERS: first})
+        checkpoint = with_values(checkpoint, {_LOADERS: first})
     return checkpoint | {KEY: checkpoint.get(KEY, {}) | entry}
 
 
@@ -45,7 +45,7 @@ def with_replicas_loaders(checkpoint: dict[str, Any], topology: Topology) -> dic
     states = [
         first if each is None else {REPLICA_STATES: each} for first, each in zip(_loader_states(checkpoint), saved)
     ]
-    return replaced(checkpoint, {_LOADERS: states})
+    return with_values(checkpoint, {_LOADERS: states})
 
 
 def _loader_states(checkpoint: Any) -> Any:

@@ -17,7 +17,7 @@ from lightning_pipe.checkpoint.location import Location
 from lightning_pipe.checkpoint.manifest import Record
 from lightning_pipe.checkpoint.reader import BLOCK, Reader
 from lightning_pipe.checkpoint.shares import is_extra_state
-from lightning_pipe.checkpoint.tree import replaced
+from lightning_pipe.checkpoint.tree import with_values
 from lightning_pipe.errors import PipeConfigError, PipeError
 
 
@@ -59,7 +59,9 @@ def merged(reader: Reader, beside: Location, weights_only: bool, progress: bool 
     """The checkpoint as one device would have it."""
     checkpoint, records = reader.objects(weights_only), reader.manifest.tensors
     tensors = _read_to_scratch(reader, records, beside, progress)
-    checkpoint = replaced(checkpoint, {path: each for record, each in zip(records, tensors) for path in record.paths})
+    checkpoint = with_values(
+        checkpoint, {path: each for record, each in zip(records, tensors) for path in record.paths}
+    )
     if states := checkpoint.get("optimizer_states"):
         checkpoint["optimizer_states"] = [names.by_position(s) if names.is_torch_layout(s) else s for s in states]
     return checkpoint

@@ -12,7 +12,7 @@ from lightning_pipe.checkpoint.location import Location
 from lightning_pipe.checkpoint.manifest import Record
 from lightning_pipe.checkpoint.reader import Reader, unpickle
 from lightning_pipe.checkpoint.shares import is_extra_state
-from lightning_pipe.checkpoint.tree import Path, replaced
+from lightning_pipe.checkpoint.tree import Path, with_values
 from lightning_pipe.runtime.shards import box_of
 
 _WITHOUT_DATA = frozenset({
@@ -74,7 +74,7 @@ def open_sharded(reader: Reader, weights_only: bool) -> dict[str, Any]:
             section == "state_dict" and len(inner) == 1 and not is_extra_state(inner[0])
         )
         tensors |= dict.fromkeys(record.paths, Stored(reader, record) if is_copied else reader.read(record))
-    return replaced(reader.objects(weights_only), tensors)
+    return with_values(reader.objects(weights_only), tensors)
 
 
 def open_file(file: Location, weights_only: bool) -> dict[str, Any]:

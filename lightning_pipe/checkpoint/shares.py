@@ -12,7 +12,7 @@ from torch.distributed.checkpoint import DefaultSavePlanner
 from torch.distributed.tensor import DTensor
 
 from lightning_pipe.checkpoint.names import is_torch_layout
-from lightning_pipe.checkpoint.tree import Path, leaves, replaced, show
+from lightning_pipe.checkpoint.tree import Path, leaves, show, with_values
 from lightning_pipe.errors import PipeError
 
 _SHARDED = ("state_dict", "optimizer_states")
@@ -70,11 +70,11 @@ def make_offer(checkpoint: dict[str, Any], rank: int) -> tuple[Offer, dict[Piece
     foreign: dict[Path, Any] = {}
     for path, value, is_own in _parts(checkpoint):
         if is_own:
-            offer.objects[path] = replaced(value, {inner: None for inner, leaf in leaves(value) if _is_dense(leaf)})
+            offer.objects[path] = with_values(value, {inner: None for inner, leaf in leaves(value) if _is_dense(leaf)})
         else:
             foreign[path] = None
     first_paths: dict[tuple, Path] = {}
-    for path, value in leaves(replaced(checkpoint, foreign)):
+    for path, value in leaves(with_values(checkpoint, foreign)):
         if not _is_dense(value):
             continue
         if isinstance(value, Box):
@@ -170,4 +170,4 @@ class Shares:
 
     def remainder(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """Rank 0's checkpoint with the objects of all ranks, and None for each tensor that is in a shard."""
-        return replaced(replaced(checkpoint, self._objects), dict.fromkeys(self._paths))
+        return with_values(with_values(checkpoint, self._objects), dict.fromkeys(self._paths))

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from lightning_pipe.checkpoint import names
 from lightning_pipe.checkpoint.lazy import read_box
 from lightning_pipe.checkpoint.shares import Box
-from lightning_pipe.checkpoint.tree import Path, leaves, replaced
+from lightning_pipe.checkpoint.tree import Path, leaves, with_values
 from lightning_pipe.replay.structure import replace_tensors
 from lightning_pipe.replay.weights import RemoteWeightError
 from lightning_pipe.update.parts import Part
@@ -86,7 +86,7 @@ def _boxed(state: Any, part: Part | None) -> Any:
     if part is None or part.shape == part.weight.shape:
         return state
     alike = {path: leaf for path, leaf in leaves(state) if _is_per_element(path, leaf, part.shape)}
-    return replaced(state, {path: Box(leaf, tuple(part.weight.shape), part.offsets) for path, leaf in alike.items()})
+    return with_values(state, {path: Box(leaf, tuple(part.weight.shape), part.offsets) for path, leaf in alike.items()})
 
 
 def _is_per_element(path: Path, leaf: Any, shape: Sequence[int]) -> bool:
@@ -121,7 +121,7 @@ def load_optimizer_state(
 def _read_groups(saved: Any) -> Any:
     """Hyperparameters may be tensors too."""
     found = {path: leaf for path, leaf in leaves(saved) if isinstance(leaf, Tensor) and path[:1] != ("state",)}
-    return replaced(saved, {path: leaf.clone() for path, leaf in found.items()})
+    return with_values(saved, {path: leaf.clone() for path, leaf in found.items()})
 
 
 def _own_copy(state: Any, parameter: Tensor, part: Part | None) -> Any:
@@ -139,4 +139,4 @@ def _own_copy(state: Any, parameter: Tensor, part: Part | None) -> Any:
         return read_box(source, part.offsets, part.empty(source.dtype))
 
     with torch.no_grad():
-        return replaced(state, {path: copy(path, leaf) for path, leaf in leaves(state) if isinstance(leaf, Tensor)})
+        return with_values(state, {path: copy(path, leaf) for path, leaf in leaves(state) if isinstance(leaf, Tensor)})

@@ -21,7 +21,7 @@ def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         yield path, tree
 
 
-def replaced(tree: Any, changes: Mapping[Path, Any]) -> Any:
+def with_values(tree: Any, changes: Mapping[Path, Any]) -> Any:
     """A copy with these values. Dicts gain missing keys, and a path that fits nowhere is left out."""
     if () in changes:
         return changes[()]
@@ -35,9 +35,9 @@ def replaced(tree: Any, changes: Mapping[Path, Any]) -> Any:
     if isinstance(tree, dict):
         tree = copy.copy(tree)
         for key, inner in below.items():
-            tree[key] = replaced(tree.get(key), inner)
+            tree[key] = with_values(tree.get(key), inner)
     elif type(tree) in (list, tuple):
-        tree = type(tree)(replaced(value, below.get(index, {})) for index, value in enumerate(tree))
+        tree = type(tree)(with_values(value, below.get(index, {})) for index, value in enumerate(tree))
     return tree
 
 

@@ -13,7 +13,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 from lightning_pipe.adapters.data import share_loader
-from lightning_pipe.adapters.sharding import deal, dealt_length
+from lightning_pipe.adapters.data_shares import deal, dealt_length
 from tests.adapters.harness import WholeStages, quiet_trainer
 from tests.comm.helpers import opened
 
