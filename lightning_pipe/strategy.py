@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_pipe import options
 from lightning_pipe.adapters import checks
+from lightning_pipe.adapters.arguments import check_arguments
 from lightning_pipe.adapters.building import building_context
 from lightning_pipe.adapters.checkpoints import Checkpoints
 from lightning_pipe.adapters.data import share_loader
@@ -22,11 +22,9 @@ from lightning_pipe.adapters.metrics import sync_metrics_over_replicas
 from lightning_pipe.adapters.ranks import RanksStrategy
 from lightning_pipe.adapters.steps import Steps
 from lightning_pipe.adapters.summary import adapt_summaries
-from lightning_pipe.comm.topology import BACKENDS
 from lightning_pipe.replay.randomness import derive_seed
 from lightning_pipe.runtime.allocator import keep_freed_memory
 from lightning_pipe.runtime.pipeline import Pipeline
-from lightning_pipe.schedule import schedule_name
 
 # No option is a Literal, since LightningCLI would then refuse other spellings before they get here.
 Count = int | str
@@ -102,44 +100,12 @@ class PipeStrategy(RanksStrategy):
         process_group_backend: str | None = None,
         timeout: timedelta | float = timedelta(minutes=30),
     ) -> None:
-        tensor = options.TensorOptions(
-            options.count("tensor_parallel_size", tensor_parallel_size),
-            tensor_parallel_plan,
-            options.flag("sequence_parallel", sequence_parallel),
-        )
-        update = options.UpdateOptions(
-            options.one_of("sharding", sharding, ("none", "optimizer", "parameters")),
-            None if gradient_dtype is None else str(gradient_dtype).removeprefix("torch."),
-            options.flag("master_weights", master_weights), options.flag("offload_optimizer", offload_optimizer),
-            comm_hook, comm_state,
-            loss_scale_window, loss_scale_hysteresis, min_loss_scale,
-        )  # fmt: skip
-        checked = options.Options(
-            options.count_or_auto("pipeline_parallel_size", pipeline_parallel_size),
-            options.count_or_auto("data_parallel_size", data_parallel_size),
-            options.count_or_auto("num_microbatches", num_microbatches),
-            schedule_name(schedule),
-            options.count_or_auto("chunks_per_rank", chunks_per_rank),
-            options.names("split_points", split_points),
-            options.positive("activation_memory", activation_memory),
-            options.one_of("loss_reduction", loss_reduction, ("mean", "sum")),
-            options.interval_or_classes("activation_checkpointing", activation_checkpointing),
-            options.flag("reentrant_checkpointing", reentrant_checkpointing),
-            None if pretrained_weights is None else str(pretrained_weights),
-            pretrained_prefix,
-            tensor,
-            update,
-        )
-        backend = process_group_backend and options.one_of("process_group_backend", process_group_backend, BACKENDS)
-        super().__init__(checked, backend, options.duration("timeout", timeout))
+        settings = check_arguments(locals())
+        super().__init__(settings.options, settings.backend, settings.timeout)
         self.checkpoints = Checkpoints(
             sharded=save_distributed_checkpoint, asynchronous=async_checkpoint, verify_forward=verify_checkpoint_forward
         )
-        self._saving = {
-            "save_distributed_checkpoint": save_distributed_checkpoint,
-            "async_checkpoint": async_checkpoint,
-            "verify_checkpoint_forward": verify_checkpoint_forward,
-        }
+        self._saving = settings.saving
         self._shard_iterables: bool | None = None
 
     def gradient_norm(self, norm_type: float = 2.0) -> Tensor:

@@ -1,0 +1,64 @@
+"""Checks the arguments of `PipeStrategy`, and sorts them by the part that uses them."""
+
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from typing import Any, NamedTuple, TypeVar
+
+from lightning_pipe import options
+from lightning_pipe.comm.topology import BACKENDS
+from lightning_pipe.schedule import schedule_name
+
+T = TypeVar("T")
+_SAVING = ("save_distributed_checkpoint", "async_checkpoint", "verify_checkpoint_forward")
+
+
+class Settings(NamedTuple):
+    options: options.Options
+    backend: str | None
+    timeout: timedelta
+    saving: dict[str, bool]  # under their public names
+
+
+def check_arguments(given: Mapping[str, Any]) -> Settings:
+    """`given` has every argument of the strategy, by name."""
+
+    def checked(check: Callable[..., T], name: str, *more: Any) -> T:
+        return check(name, given[name], *more)
+
+    def text(name: str) -> str | None:
+        return None if given[name] is None else str(given[name])
+
+    tensor = options.TensorOptions(
+        size=checked(options.count, "tensor_parallel_size"),
+        plan=given["tensor_parallel_plan"],
+        sequence_parallel=checked(options.flag, "sequence_parallel"),
+    )
+    update = options.UpdateOptions(
+        sharding=checked(options.one_of, "sharding", ("none", "optimizer", "parameters")),
+        gradient_dtype=(dtype := text("gradient_dtype")) and dtype.removeprefix("torch."),
+        master_weights=checked(options.flag, "master_weights"),
+        offload_optimizer=checked(options.flag, "offload_optimizer"),
+        comm_hook=given["comm_hook"],
+        comm_state=given["comm_state"],
+        loss_scale_window=given["loss_scale_window"],
+        loss_scale_hysteresis=given["loss_scale_hysteresis"],
+        min_loss_scale=given["min_loss_scale"],
+    )
+    pipeline = options.Options(
+        pipeline_size=checked(options.count_or_auto, "pipeline_parallel_size"),
+        data_size=checked(options.count_or_auto, "data_parallel_size"),
+        microbatches=checked(options.count_or_auto, "num_microbatches"),
+        schedule=schedule_name(given["schedule"]),
+        chunks_per_rank=checked(options.count_or_auto, "chunks_per_rank"),
+        split_points=checked(options.names, "split_points"),
+        activation_memory=checked(options.positive, "activation_memory"),
+        loss_reduction=checked(options.one_of, "loss_reduction", ("mean", "sum")),
+        recomputed=checked(options.interval_or_classes, "activation_checkpointing"),
+        reentrant=checked(options.flag, "reentrant_checkpointing"),
+        pretrained_weights=text("pretrained_weights"),
+        pretrained_prefix=given["pretrained_prefix"],
+        tensor=tensor,
+        update=update,
+    )
+    backend = given["process_group_backend"] and checked(options.one_of, "process_group_backend", BACKENDS)
+    return Settings(pipeline, backend, checked(options.duration, "timeout"), {name: given[name] for name in _SAVING})
