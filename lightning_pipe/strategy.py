@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_pipe.adapters import checks
+from lightning_pipe.adapters import checks, internals
 from lightning_pipe.adapters.arguments import check_arguments
 from lightning_pipe.adapters.building import building_context
 from lightning_pipe.adapters.checkpoints import Checkpoints
@@ -133,7 +133,7 @@ class PipeStrategy(RanksStrategy):
         assert self.accelerator is not None
         assert module is not None
         self.accelerator.setup(trainer)
-        if self._layer_sync is not None and trainer.state.fn == TrainerFn.FITTING:
+        if self.syncs_batchnorm and trainer.state.fn == TrainerFn.FITTING:
             checks.refuse_sync_batchnorm()
         self.precision_plugin.convert_module(module)
         # Read without drawing, so that loaders shuffle as they would on one device.
@@ -156,11 +156,11 @@ class PipeStrategy(RanksStrategy):
     @override
     def connect(self, model: Any) -> None:
         super().connect(model)
-        connector = model.trainer._accelerator_connector
         if self._shard_iterables is None:
-            self._shard_iterables = connector.use_distributed_sampler
+            self._shard_iterables = internals.adds_samplers(model.trainer)
         # The sampler that Lightning adds would shuffle even for a single replica.
-        connector.use_distributed_sampler &= self.distributed_sampler_kwargs["num_replicas"] > 1
+        if self.distributed_sampler_kwargs["num_replicas"] == 1:
+            internals.stop_adding_samplers(model.trainer)
 
     def _adapt_metrics(self) -> None:
         assert self.lightning_module is not None

@@ -1,9 +1,11 @@
-"""Imports point one way."""
+"""Imports point one way, and private names of other libraries stay in the `internals.py` files."""
 
 import ast
+import re
 from pathlib import Path
 
 import pytest
+from lightning.pytorch.strategies import ParallelStrategy
 
 PACKAGE = Path(__file__).parents[1] / "lightning_pipe"
 TOP_DOWN = [
@@ -15,6 +17,12 @@ FORBIDDEN = {
     "comm": ("lightning.",),
     "replay": ("lightning_pipe.comm", "lightning."),
 }
+FACING_LIBRARIES = ("adapters", "checkpoint", "cli", "update", "strategy")
+PUBLIC_IN_NAMED_TUPLES = {"_asdict", "_replace", "_fields"}
+
+
+def files_of(part):
+    return sorted((PACKAGE / part).rglob("*.py")) or [PACKAGE / f"{part}.py"]
 
 
 def imports(path):
@@ -30,6 +38,66 @@ def imports(path):
 )
 def test_a_part_imports_only_from_below(part):
     above = tuple(f"lightning_pipe.{name}." for name in TOP_DOWN[: TOP_DOWN.index(part)])
-    files = list((PACKAGE / part).rglob("*.py")) or [PACKAGE / f"{part}.py"]
-    found = [(path.name, name) for path in files for name in imports(path)]
+    found = [(path.name, name) for path in files_of(part) for name in imports(path)]
     assert [each for each in found if f"{each[1]}.".startswith(above + FORBIDDEN.get(part, ()))] == []
+
+
+def defined_names(tree):
+    for node in ast.walk(tree):
+        match node:
+            case ast.FunctionDef(name) | ast.ClassDef(name) | ast.arg(name) | ast.Name(name, ast.Store()):
+                yield name
+            case ast.Attribute(ast.Name("self"), name, ast.Store()):
+                yield name
+
+
+def mentioned_names(tree):
+    """Strings count too, since `getattr` and `replaced` take names that way."""
+    in_f_strings = {part for node in ast.walk(tree) if isinstance(node, ast.JoinedStr) for part in node.values}
+    for node in ast.walk(tree):
+        match node:
+            case ast.Attribute(attr=name) | ast.FunctionDef(name):
+                yield name
+            case ast.alias(name) | ast.ImportFrom(str(name)):
+                yield from name.split(".")
+            case ast.Constant(str(text)) if node not in in_f_strings:
+                yield text
+
+
+def inherited_names():
+    concrete = type("Concrete", (ParallelStrategy,), dict.fromkeys(ParallelStrategy.__abstractmethods__))
+    return set(dir(concrete()))
+
+
+def foreign_private_names(sources):
+    """The private names that the sources use and none of them defines, and those that a strategy inherits."""
+    trees = {label: ast.parse(source) for label, source in sources.items()}
+    own = {name for tree in trees.values() for name in defined_names(tree)} | PUBLIC_IN_NAMED_TUPLES
+    own -= inherited_names()
+    return {
+        (label, name)
+        for label, tree in trees.items()
+        for name in mentioned_names(tree)
+        if re.fullmatch(r"_[A-Za-z]\w*", name) and name not in own
+    }
+
+
+def test_private_names_of_other_libraries_stay_in_the_internals():
+    paths = [path for part in FACING_LIBRARIES for path in files_of(part) if path.name != "internals.py"]
+    assert foreign_private_names({str(path.relative_to(PACKAGE)): path.read_text() for path in paths}) == set()
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "trainer._signal_connector.teardown()",
+        "loop._restarting = True",
+        "getattr(trainer, '_last_val_time')",
+        "from torch.utils._pytree import tree_map",
+        "from lightning.fabric.utilities.distributed import _sync_ddp",
+        "self._launcher = None",
+        "def _configure_launcher(self): ...",
+    ],
+)
+def test_each_way_to_use_a_private_name_is_found(source):
+    assert len(foreign_private_names({"": source})) == 1

@@ -1,7 +1,5 @@
 """Makes all ranks take the same turns in the fit loop, whatever their own clocks, callbacks and signals say."""
 
-import math
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -10,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from lightning.pytorch import Trainer
 
+from lightning_pipe.adapters import internals
 from lightning_pipe.adapters.signals import Signals
 from lightning_pipe.comm.group import FAN_OUT, Group
 from lightning_pipe.patching import replaced
@@ -43,8 +42,8 @@ class Lockstep:
             (epochs, "on_advance_start", self._agree_after),
             (epochs, "on_advance_end", self._end_epoch),
             (batches, "on_advance_end", self._end_batch),
-            (batches, "_should_check_val_fx", self._should_validate),
-            (batches, "_broadcast_sigterm_tensor", lambda original: None),
+            (batches, internals.SHOULD_VALIDATE, self._should_validate),
+            (batches, internals.BROADCAST_SIGTERM, lambda original: None),
             (batches.val_loop, "run", self._agree_after),
         ]
         with ExitStack() as stack:
@@ -54,9 +53,7 @@ class Lockstep:
 
     def agree(self) -> None:
         trainer, signals = self._trainer, self._signals
-        interval = validation_seconds(trainer)
-        since = time.monotonic() - getattr(trainer, "_last_val_time", math.inf)
-        is_due = interval is not None and since >= interval
+        is_due = internals.is_time_to_validate(trainer)
         own = (bool(trainer.should_stop), is_due, signals.got_requeue, signals.got_sigterm)
         self.agreed = Wishes(*_on_any_rank(own, self._world))
         trainer.should_stop = self.agreed.stop
@@ -71,29 +68,25 @@ class Lockstep:
         return result
 
     def _should_validate(self, original: Callable[[Any], bool], fetcher: Any) -> bool:
-        if validation_seconds(self._trainer) is None:
+        if internals.validation_seconds(self._trainer) is None:
             return original(fetcher)
-        with replaced(self._trainer, "_val_check_time_interval", -math.inf if self.agreed.validate else math.inf):
+        with internals.validation_clock_overruled(self._trainer, self.agreed.validate):
             return original(fetcher)
 
     def _end_batch(self, original: Callable[[Any], None], fetcher: Any) -> None:
         self.agree()
         original(fetcher)
         if self.agreed.requeue or self.agreed.terminate:
-            loop = self._trainer.fit_loop.epoch_loop
+            trainer = self._trainer
             # A checkpoint holds no gradients, and one from an epoch's last batch would lose that epoch's end.
-            if not (loop._should_accumulate() or loop._is_training_done or loop.done):
+            is_last = internals.has_trained_last_batch(trainer)
+            if not (internals.is_accumulating(trainer) or is_last or trainer.fit_loop.epoch_loop.done):
                 self._leave(False)
 
     def _end_epoch(self, original: Callable[[], None]) -> None:
         self._agree_after(original)
         if self.agreed.requeue or self.agreed.terminate:
             self._leave(self._trainer.fit_loop.done)
-
-
-def validation_seconds(trainer: Trainer) -> float | None:
-    """`val_check_interval`, if that is a duration."""
-    return trainer._val_check_time_interval  # type: ignore[attr-defined]
 
 
 def _on_any_rank(flags: tuple[bool, ...], world: Group) -> list[bool]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from lightning_pipe.adapters import internals
 from lightning_pipe.comm import Group
 from lightning_pipe.options import UpdateOptions
 from lightning_pipe.patching import replaced
@@ -37,7 +38,7 @@ class LossScale:
         if scaler is None or not scaler.is_enabled():
             yield
             return
-        local_check, own_update = scaler._unscale_grads_, scaler.update
+        local_check, own_update = getattr(scaler, internals.UNSCALE_GRADIENTS), scaler.update
         found = torch.zeros((), device=self._device)
 
         def check(optimizer: Optimizer, *args: Any) -> dict[torch.device, Tensor]:
@@ -60,7 +61,7 @@ class LossScale:
 
         if self._options.loss_scale_window is not None:
             scaler.set_growth_interval(self._options.loss_scale_window)
-        with replaced(scaler, "_unscale_grads_", check), replaced(scaler, "update", update):
+        with replaced(scaler, internals.UNSCALE_GRADIENTS, check), replaced(scaler, "update", update):
             yield
 
     def _tempered(self, before: Tensor, after: Tensor, has_overflowed: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from lightning_pipe.adapters import internals
 from lightning_pipe.comm import Topology
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.partition.internals import tensor_slots
@@ -17,7 +18,7 @@ from lightning_pipe.partition.tensor.layers import substituted
 
 def expose_mesh(module: LightningModule, topology: Topology) -> None:
     """`module.device_mesh` spans the ranks that hold the same stages as this one."""
-    module._device_mesh = topology.mesh["data_parallel", "tensor_parallel"]
+    internals.set_device_mesh(module, topology.mesh["data_parallel", "tensor_parallel"])
 
 
 def follow_replaced_weights(optimizers: Iterable[Optimizer]) -> None:

@@ -17,6 +17,7 @@ from torchmetrics.metric import jit_distributed_available
 from torchmetrics.utilities.distributed import gather_all_tensors
 from torchmetrics.wrappers import Running
 
+from lightning_pipe.adapters import internals
 from lightning_pipe.comm import Group
 from lightning_pipe.errors import PipeError
 from lightning_pipe.runtime.containers import ARRAYS, SCALARS, fields_of
@@ -102,12 +103,11 @@ def _blank_copy(metric: Metric, owner: nn.Module) -> Metric:
         if not any(isinstance(inner, Metric) for inner in part.modules()):
             memo[id(part)] = part
             continue
-        hooks = (value for name, value in vars(part).items() if "_hooks" in name and isinstance(value, dict))
-        memo |= {id(value): OrderedDict() for value in hooks}
+        memo |= {id(table): OrderedDict() for table in internals.hook_tables(part)}
         if isinstance(part, Metric):
             # These may be large or belong to an autograd graph. `reset` replaces them all.
             memo |= {id(state): [] if isinstance(state, list) else state for state in part.metric_state.values()}
-            memo |= {id(kept): kept for kept in (part._defaults, part._forward_cache, part._computed)}
+            memo |= {id(kept): kept for kept in internals.kept_values(part)}
     blank = copy.deepcopy(metric, memo)
     for part in blank.modules():
         if isinstance(part, Metric):
@@ -234,7 +234,8 @@ class BatchMetrics:
         shadow = shadows.copies[call.number]
         for part in shadow.modules():
             if isinstance(part, Metric):
-                part.process_group, part._to_sync = None, replicas is not None
+                part.process_group = None
+                internals.set_syncs_on_compute(part, replicas is not None)
                 if replicas is not None:
                     part.dist_sync_fn, part.distributed_available_fn = _GatherReplicas(replicas), _HasReplicas(replicas)
         self._values[call] = shadow.compute()
@@ -245,8 +246,3 @@ class BatchMetrics:
         for key in path:
             value = value.get(key) if isinstance(value, Mapping) else (fields_of(value) or {}).get(key)
         return value
-
-
-def set_step_value(metric: Metric, value: Any) -> None:
-    """Set what Lightning logs for the metric with `on_step=True`."""
-    metric._forward_cache = value

@@ -5,16 +5,13 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from lightning.fabric.utilities.distributed import _init_dist_connection, _sync_ddp
 from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.strategies import ParallelStrategy
-from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_pipe.adapters import checks
+from lightning_pipe.adapters import checks, internals
 from lightning_pipe.adapters.collectives import gather_over, reduce_over
 from lightning_pipe.adapters.logging import ALREADY_REDUCED
 from lightning_pipe.adapters.steps import Steps
@@ -27,7 +24,7 @@ from lightning_pipe.options import Options
 T = TypeVar("T")
 
 
-class RanksStrategy(ParallelStrategy):
+class RanksStrategy(internals.BaseStrategy):
     is_distributed = True
 
     def __init__(self, options: Options, backend: str | None, timeout: timedelta) -> None:
@@ -76,18 +73,18 @@ class RanksStrategy(ParallelStrategy):
         rank_zero_only.rank = self.global_rank  # type: ignore[attr-defined]
 
     @override
-    def _configure_launcher(self) -> None:
+    def choose_launcher(self) -> internals.ScriptLauncher | None:
         assert self.cluster_environment is not None
         checks.check_accelerator(self.accelerator)
         per_node = len(self.parallel_devices or ())
         self.supervisor.check_job(self.cluster_environment, per_node, self.num_nodes)
         self._options.sizes(per_node * self.num_nodes)
         if isinstance(self.cluster_environment, LightningEnvironment) and per_node * self.num_nodes == 1:
-            return
+            return None
         if not self.cluster_environment.creates_processes_externally:
             checks.check_can_start_ranks(per_node)
         # Under torchrun and srun it starts nothing, but checks that the job fits `devices` and `num_nodes`.
-        self._launcher = _SubprocessScriptLauncher(self.cluster_environment, per_node, self.num_nodes)
+        return internals.ScriptLauncher(self.cluster_environment, per_node, self.num_nodes)
 
     @override
     def setup_environment(self) -> None:
@@ -100,7 +97,7 @@ class RanksStrategy(ParallelStrategy):
         backend = self._backend or ("nccl" if device.type == "cuda" else "gloo")
         if backend == "nccl" and device.type != "cuda":
             raise PipeConfigError(f"process_group_backend='nccl' needs GPUs, but the device is {device}. Use gloo.")
-        _init_dist_connection(self.cluster_environment, backend, timeout=self._timeout)
+        internals.join_process_group(self.cluster_environment, backend, timeout=self._timeout)
         self._topology = shared_topology(sizes, device, backend, self._timeout)
 
     @override
@@ -110,7 +107,7 @@ class RanksStrategy(ParallelStrategy):
             return tensor
         if group is None or group is dist.group.WORLD:
             return reduce_over(tensor, self.topology.replicas, reduce_op)
-        return _sync_ddp(tensor, group, reduce_op)
+        return internals.reduce_in_group(tensor, group, reduce_op)
 
     @override
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:

@@ -9,6 +9,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities import rank_zero_info
 
+from lightning_pipe.adapters import internals
+
 SCONTROL_SECONDS = 60
 _log = logging.getLogger(__name__)
 
@@ -25,7 +27,7 @@ def save_for_restart(trainer: Trainer) -> None:
     """Collective. Under SLURM, Lightning resumes from this checkpoint by itself."""
     for logger in trainer.loggers:
         logger.save()
-    path = trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)
+    path = internals.restart_path(trainer)
     trainer.save_checkpoint(path)
     rank_zero_info(f"Saved step {trainer.global_step} to {path}.")
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from lightning.pytorch import Trainer
 
+from lightning_pipe.adapters import internals
 from lightning_pipe.adapters.data import REPLICA_STATES
 from lightning_pipe.checkpoint.tree import leaves, with_values
 from lightning_pipe.comm import Topology
@@ -74,7 +75,7 @@ def restore_generators(entry: dict[str, Any], topology: Topology) -> None:
 
 def reopen_loaders(trainer: Trainer) -> None:
     """`estimated_stepping_batches` or an earlier fit may have opened them, and Lightning would drop their state."""
-    trainer.fit_loop._combined_loader = None
+    internals.forget_training_loaders(trainer)
 
 
 def skip_finished_epoch(trainer: Trainer, checkpoint: Mapping[str, Any]) -> None:
@@ -84,10 +85,8 @@ def skip_finished_epoch(trainer: Trainer, checkpoint: Mapping[str, Any]) -> None
     if not loop.epoch_loop.batch_progress.is_last_batch or epochs.ready != epochs.processed:
         return
     if _loader_states(checkpoint):
-        loop._restarting = True
-        loop.setup_data()  # loads the states, and opens what is left of the old epoch
-        loop._resuming_from_checkpoint = False  # so that the new epoch opens the loaders again
-    loop._restarting = loop.epoch_loop.restarting = False
+        internals.load_loader_states(trainer)
+    internals.end_restart(trainer)
 
 
 def is_mid_epoch(trainer: Trainer) -> bool:

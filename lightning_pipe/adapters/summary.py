@@ -1,7 +1,6 @@
 """Lets ModelSummary send `example_input_array` through a module whose weights are partly elsewhere."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,8 +9,9 @@ from lightning.pytorch.callbacks import ModelSummary
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from lightning_pipe.adapters import internals
 from lightning_pipe.partition.state import Snapshot
-from lightning_pipe.replay import internals
+from lightning_pipe.replay.internals import without_subclass_overrides
 from lightning_pipe.replay.structure import Arguments, replace_tensors
 
 
@@ -28,7 +28,7 @@ class _OnMeta(TorchFunctionMode):
 def _shape_only(tensor: Tensor) -> Tensor:
     if type(tensor) is Tensor and tensor.is_meta:
         return tensor
-    with internals.without_subclass_overrides():
+    with without_subclass_overrides():
         return torch.empty_like(tensor, device="meta").requires_grad_(tensor.requires_grad)
 
 
@@ -51,4 +51,4 @@ def _summarize(original: Callable[..., Any], trainer: Trainer, module: Lightning
 def adapt_summaries(trainer: Trainer) -> None:
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if isinstance(callback, ModelSummary):
-            vars(callback)["_summary"] = partial(_summarize, partial(type(callback)._summary, callback))
+            internals.wrap_summary(callback, _summarize)

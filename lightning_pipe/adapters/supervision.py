@@ -13,12 +13,11 @@ from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from lightning_pipe.adapters import launch, requeue
+from lightning_pipe.adapters import internals, launch, requeue
 from lightning_pipe.adapters.lockstep import Lockstep
 from lightning_pipe.adapters.signals import Signals, watching_interrupts
 from lightning_pipe.comm import PeerFailure, Topology
 from lightning_pipe.options import Options
-from lightning_pipe.patching import replaced
 
 LINGER_SECONDS = 3.0  # for the ranks that this process started to report an error and exit
 
@@ -63,9 +62,8 @@ class _Run:
         self.patches = ExitStack()
         self.patches.callback(signals.restore)
         signals.catch_requeue()  # now, because unhandled it kills, and loading a checkpoint can take minutes
-        connector = trainer._signal_connector
-        connector.received_sigterm = False
-        self.patches.enter_context(replaced(connector, "register_signal_handlers", signals.catch_sigterm))
+        internals.set_received_sigterm(trainer, False)
+        self.patches.enter_context(internals.signal_setup_replaced(trainer, signals.catch_sigterm))
         if is_fit:
             self.patches.enter_context(self.lockstep.installed())
         if topology.world.size > 1:
@@ -92,7 +90,7 @@ class _Run:
         is_requeued = agreed.requeue and world.broadcast_object(world.rank == 0 and requeue.requeue())
         self._signals.got_requeue = False
         if is_requeued or agreed.terminate:
-            self.trainer._signal_connector.received_sigterm = True
+            internals.set_received_sigterm(self.trainer, True)
             self.agreed_exit = SIGTERMException()
             raise self.agreed_exit
 

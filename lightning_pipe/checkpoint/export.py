@@ -13,10 +13,10 @@ from torch import Tensor
 from tqdm import tqdm
 
 from lightning_pipe.checkpoint import names
+from lightning_pipe.checkpoint.internals import is_extra_state
 from lightning_pipe.checkpoint.location import Location
 from lightning_pipe.checkpoint.manifest import Record
 from lightning_pipe.checkpoint.reader import BLOCK, Reader
-from lightning_pipe.checkpoint.shares import is_extra_state
 from lightning_pipe.checkpoint.tree import with_values
 from lightning_pipe.errors import PipeConfigError, PipeError
 

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from lightning_pipe.checkpoint.internals import is_extra_state
 from lightning_pipe.checkpoint.location import Location
 from lightning_pipe.checkpoint.manifest import Record
 from lightning_pipe.checkpoint.reader import Reader, unpickle
-from lightning_pipe.checkpoint.shares import is_extra_state
 from lightning_pipe.checkpoint.tree import Path, with_values
+from lightning_pipe.partition.internals import map_only
+from lightning_pipe.replay.internals import make_dataless
 from lightning_pipe.runtime.shards import box_of
 
 _WITHOUT_DATA = frozenset({
@@ -29,7 +30,7 @@ class Stored(Tensor):
     _loaded: Tensor | None
 
     def __new__(cls, reader: Reader, record: Record) -> "Stored":
-        stored = Tensor._make_wrapper_subclass(cls, record.shape, dtype=record.dtype, device=torch.device("cpu"))
+        stored = make_dataless(cls, record.shape, dtype=record.dtype, device=torch.device("cpu"))
         stored._reader, stored._record, stored._loaded = reader, record, None
         return stored
 
@@ -53,7 +54,7 @@ class Stored(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
-        args, kwargs = tree_map_only(Stored, Stored._load, (args, kwargs or {}))
+        args, kwargs = map_only(Stored, Stored._load, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 

@@ -7,14 +7,14 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from lightning_pipe.checkpoint.internals import COMPILED, module_versions, set_module_versions
 from lightning_pipe.errors import PipeError
 
-_COMPILED = "_orig_mod"
 _OTHER_STATE = "other_state"  # what an optimizer keeps in `state` for no parameter, such as a count of steps
 
 
 def plain_name(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part != _COMPILED)
+    return ".".join(part for part in name.split(".") if part != COMPILED)
 
 
 def name_in(module: nn.Module, name: str) -> str:
@@ -22,8 +22,8 @@ def name_in(module: nn.Module, name: str) -> str:
     found: list[str] = []
     current: nn.Module | None = module
     for part in plain_name(name).split("."):
-        while (inner := _child(current, _COMPILED)) is not None:
-            found.append(_COMPILED)
+        while (inner := _child(current, COMPILED)) is not None:
+            found.append(COMPILED)
             current = inner
         found.append(part)
         current = _child(current, part)
@@ -36,14 +36,14 @@ def _child(module: nn.Module | None, name: str) -> nn.Module | None:
 
 
 def renamed(state_dict: Mapping[str, Any], rename: Callable[[str], str]) -> dict[str, Any]:
-    """Keeps the modules' versions, which torch puts in an attribute of the dict."""
+    """Keeps the modules' versions."""
     result = copy.copy(state_dict) if isinstance(state_dict, dict) else {}
     result.clear()
     result.update((rename(name), value) for name, value in state_dict.items())
-    if (versions := getattr(state_dict, "_metadata", None)) is not None:
+    if (versions := module_versions(state_dict)) is not None:
         # Renamed as a module's weight would be, so that a compiled module's version wins over its wrapper's.
         moved = {rename(f"{name}.x".lstrip("."))[:-2]: version for name, version in versions.items()}
-        vars(result)["_metadata"] = moved
+        set_module_versions(result, moved)
     return result
 
 

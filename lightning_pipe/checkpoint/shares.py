@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.checkpoint import DefaultSavePlanner
 from torch.distributed.tensor import DTensor
 
+from lightning_pipe.checkpoint.internals import is_extra_state
 from lightning_pipe.checkpoint.names import is_torch_layout
 from lightning_pipe.checkpoint.tree import Path, leaves, show, with_values
 from lightning_pipe.errors import PipeError
@@ -51,10 +52,6 @@ class Offer:
     aliases: dict[Path, Path] = field(default_factory=dict)
     absent: list[Path] = field(default_factory=list)  # tensors on the meta device
     kept: set[Path] = field(default_factory=set)  # tensors that rank 0 pickles along with the rest
-
-
-def is_extra_state(name: Any) -> bool:
-    return isinstance(name, str) and name.rpartition(".")[2] == "_extra_state"
 
 
 def _is_dense(value: Any) -> bool:

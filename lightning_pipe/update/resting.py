@@ -19,13 +19,14 @@ from lightning_pipe.replay import internals
 from lightning_pipe.replay.operations import describe
 from lightning_pipe.replay.structure import replace_tensors
 from lightning_pipe.runtime.shards import DATA_AXIS, TENSOR_AXIS, Cut, choose_cut, fill_in_pieces, local_of
+from lightning_pipe.update.internals import GRADIENT_HOOK_TABLES
 
 _SHARD = "resting_shard"
 _OF_A_DTENSOR = ("to_local", "full_tensor", "redistribute", "placements", "device_mesh")
 # These concern the next backward pass, which runs on the parameter itself.
 _KEPT = frozenset({
     "requires_grad", "requires_grad=", "requires_grad_", "register_hook", "register_post_accumulate_grad_hook",
-    "_backward_hooks", "_backward_hooks=", "_post_accumulate_grad_hooks", "_post_accumulate_grad_hooks=",
+    *GRADIENT_HOOK_TABLES, *(f"{name}=" for name in GRADIENT_HOOK_TABLES),
 })  # fmt: skip
 
 

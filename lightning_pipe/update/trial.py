@@ -12,6 +12,7 @@ from torch import Tensor, nn, optim
 from torch.optim import Optimizer
 
 from lightning_pipe.replay.randomness import private_generators, seed_all
+from lightning_pipe.update.internals import hook_table_names
 
 _KNOWN_ELEMENTWISE = (
     optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.Adadelta, optim.Adamax, optim.ASGD, optim.NAdam,
@@ -113,7 +114,7 @@ def _small_copy(optimizer: Optimizer, side: int) -> Optimizer:
         # A warm-up may have set the rate to zero.
         rate = {"lr": group.get("initial_lr") or group["lr"] or 1e-3} if group.get("lr") is not None else {}
         groups.append(group | rate | {"params": kept})
-    no_hooks: dict[str, Any] = {name: OrderedDict() for name in vars(optimizer) if name.endswith("_hooks")}
+    no_hooks: dict[str, Any] = {name: OrderedDict() for name in hook_table_names(optimizer)}
     attributes = vars(optimizer) | no_hooks
     attributes.pop("step", None)
     small = object.__new__(type(optimizer))

@@ -1,6 +1,5 @@
-"""Pins the private names of torch and Lightning that the tensor axis relies on."""
+"""Pins the private names of torch that the tensor axis relies on."""
 
-import lightning as L
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -30,9 +29,3 @@ def test_gradient_hooks():
     early.register_hook(print)
     late.register_post_accumulate_grad_hook(print)
     assert list(map(internals.has_gradient_hooks, (plain, early, late))) == [False, True, True]
-
-
-def test_the_attribute_behind_device_mesh():
-    module = L.LightningModule()
-    module._device_mesh = "mesh"
-    assert module.device_mesh == "mesh"

@@ -1,0 +1,143 @@
+"""Every private name of Lightning, torchmetrics and torch that the adapters rely on.
+
+tests/adapters/test_internals.py pins them.
+"""
+
+import math
+import time
+from abc import abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+from lightning.fabric.utilities.distributed import _init_dist_connection, _sync_ddp
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelSummary
+from lightning.pytorch.strategies import ParallelStrategy
+from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torchmetrics import Metric
+from typing_extensions import override
+
+from lightning_pipe.patching import replaced
+
+ScriptLauncher = _SubprocessScriptLauncher
+join_process_group = _init_dist_connection
+reduce_in_group = _sync_ddp
+
+# Methods of the loop over an epoch's batches.
+SHOULD_VALIDATE = "_should_check_val_fx"
+BROADCAST_SIGTERM = "_broadcast_sigterm_tensor"
+# The method of a `GradScaler` that unscales an optimizer's gradients, and returns a flag of overflow for each device.
+UNSCALE_GRADIENTS = "_unscale_grads_"
+
+
+class BaseStrategy(ParallelStrategy):
+    """Gives public names to the private parts of a strategy."""
+
+    @abstractmethod
+    def choose_launcher(self) -> ScriptLauncher | None:
+        """Called when the Trainer is built."""
+
+    @override
+    def _configure_launcher(self) -> None:
+        self._launcher = self.choose_launcher()
+
+    @property
+    def syncs_batchnorm(self) -> bool:
+        return self._layer_sync is not None
+
+
+def adds_samplers(trainer: Trainer) -> bool:
+    """The Trainer's `use_distributed_sampler`."""
+    return trainer._accelerator_connector.use_distributed_sampler
+
+
+def stop_adding_samplers(trainer: Trainer) -> None:
+    trainer._accelerator_connector.use_distributed_sampler = False
+
+
+def set_device_mesh(module: LightningModule, mesh: DeviceMesh) -> None:
+    module._device_mesh = mesh
+
+
+def wrap_summary(callback: ModelSummary, wrapper: Callable[..., Any]) -> None:
+    """The summary is made by `wrapper(original, trainer, module)`, in place of any earlier wrapper."""
+    vars(callback)["_summary"] = partial(wrapper, partial(type(callback)._summary, callback))
+
+
+def restart_path(trainer: Trainer) -> str:
+    """The next of the checkpoints that a SLURM job resumes from by itself."""
+    return trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)
+
+
+def set_received_sigterm(trainer: Trainer, received: bool) -> None:
+    trainer._signal_connector.received_sigterm = received
+
+
+def signal_setup_replaced(trainer: Trainer, setup: Callable[[], None]) -> AbstractContextManager[None]:
+    """The Trainer calls `setup` where it would install its signal handlers."""
+    return replaced(trainer._signal_connector, "register_signal_handlers", setup)
+
+
+def validation_seconds(trainer: Trainer) -> float | None:
+    """`val_check_interval`, if that is a duration."""
+    return trainer._val_check_time_interval  # type: ignore[attr-defined]
+
+
+def is_time_to_validate(trainer: Trainer) -> bool:
+    """By this process's clock."""
+    interval = validation_seconds(trainer)
+    return interval is not None and time.monotonic() - getattr(trainer, "_last_val_time", math.inf) >= interval
+
+
+def validation_clock_overruled(trainer: Trainer, is_time: bool) -> AbstractContextManager[None]:
+    return replaced(trainer, "_val_check_time_interval", -math.inf if is_time else math.inf)
+
+
+def is_accumulating(trainer: Trainer) -> bool:
+    """Whether no optimizer step belongs to the current batch."""
+    return trainer.fit_loop.epoch_loop._should_accumulate()
+
+
+def has_trained_last_batch(trainer: Trainer) -> bool:
+    """Of the epoch, or of `max_steps`."""
+    return trainer.fit_loop.epoch_loop._is_training_done
+
+
+def forget_training_loaders(trainer: Trainer) -> None:
+    trainer.fit_loop._combined_loader = None
+
+
+def load_loader_states(trainer: Trainer) -> None:
+    """Give the training loaders the states of the restored checkpoint, and have the next epoch open them anew."""
+    loop = trainer.fit_loop
+    loop._restarting = True
+    loop.setup_data()  # loads the states, and opens what is left of the old epoch
+    loop._resuming_from_checkpoint = False
+
+
+def end_restart(trainer: Trainer) -> None:
+    """The fit loop begins a new epoch, and does not go back into the saved one."""
+    loop = trainer.fit_loop
+    loop._restarting = loop.epoch_loop.restarting = False
+
+
+def hook_tables(module: nn.Module) -> list[dict]:
+    return [value for name, value in vars(module).items() if "_hooks" in name and isinstance(value, dict)]
+
+
+def kept_values(metric: Metric) -> tuple[Any, ...]:
+    """What a metric keeps besides its states: their defaults, and its last results."""
+    return metric._defaults, metric._forward_cache, metric._computed
+
+
+def set_syncs_on_compute(metric: Metric, syncs: bool) -> None:
+    metric._to_sync = syncs
+
+
+def set_step_value(metric: Metric, value: Any) -> None:
+    """Set what Lightning logs for the metric with `on_step=True`."""
+    metric._forward_cache = value
