@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -138,7 +138,7 @@ class PipeStrategy(RanksStrategy):
         self.precision_plugin.convert_module(module)
         # Read without drawing, so that loaders shuffle as they would on one device.
         seed = topology.world.broadcast_object(derive_seed(torch.get_rng_state().numpy().tobytes()))
-        self._steps = Steps(module, Pipeline(module, topology, self._options), seed)
+        self._steps = Steps(module, self._split(module), seed)
         self.model_to_device()
         self.checkpoints.attach(self._steps)
         if trainer.state.fn == TrainerFn.FITTING:
@@ -152,6 +152,9 @@ class PipeStrategy(RanksStrategy):
         # Tensors made in inference mode keep no count of writes, and replay needs it.
         trainer.validate_loop.inference_mode = trainer.test_loop.inference_mode = False
         trainer.predict_loop.inference_mode = False
+
+    def _split(self, module: LightningModule) -> Pipeline:
+        return Pipeline(module, self.topology, self._options)
 
     @override
     def connect(self, model: Any) -> None:

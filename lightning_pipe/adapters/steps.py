@@ -138,8 +138,9 @@ class Steps:
             replan = not is_settled and not (trainer.predicting and pipeline.topology.replicas.size > 1)
         pipeline.prepare(kind, job, self._isolated, trainer.optimizers if replan else None)
         if replan and pipeline.plan is not None:
-            tensors, replicas = pipeline.placement.weights.tensors, pipeline.topology.replicas.size
-            rank_zero_info(describe_plan(pipeline.plan, tensors, replicas, len(job.inputs)))
+            tensors, topology = pipeline.placement.weights.tensors, pipeline.topology
+            sizes = topology.replicas.size, topology.tensor.size, len(job.inputs)
+            rank_zero_info(describe_plan(pipeline.plan, tensors, *sizes))
 
     @contextmanager
     def _isolated(self, job: Job) -> Iterator[None]:

@@ -21,21 +21,19 @@ from typing_extensions import override
 
 from lightning_pipe.cli.config import Config, blamed_on, importing_from_here
 from lightning_pipe.cli.forecast import Forecast, simulate_relative
+from lightning_pipe.comm import Topology
 from lightning_pipe.errors import PipeConfigError
-from lightning_pipe.options import Options
-from lightning_pipe.partition import observer
+from lightning_pipe.options import Options, TensorOptions
 from lightning_pipe.partition.costs import machine_of, size_in_bytes
-from lightning_pipe.partition.pieces import FREE, cost_of, find_pieces
-from lightning_pipe.partition.plan import Plan, make_plan
+from lightning_pipe.partition.plan import Plan
 from lightning_pipe.partition.report import describe_plan
-from lightning_pipe.patching import replaced
 from lightning_pipe.replay.randomness import private_generators
-from lightning_pipe.replay.route import Route
 from lightning_pipe.replay.weights import Weights
 from lightning_pipe.runtime.job import Job
 from lightning_pipe.runtime.pipeline import Pipeline
+from lightning_pipe.runtime.planning import plan_step, route_step
 from lightning_pipe.runtime.probe import Findings, Probe
-from lightning_pipe.schedule import Timeline, build_schedule
+from lightning_pipe.schedule import build_schedule
 from lightning_pipe.strategy import PipeStrategy
 
 
@@ -59,8 +57,8 @@ class _Planned(BaseException):
 class _PlanningPipeline(Pipeline):
     """Holds the whole model, probes it, and plans for the target's ranks instead of its own."""
 
-    def __init__(self, whole: Pipeline, target: _Target) -> None:
-        vars(self).update(vars(whole))
+    def __init__(self, module: LightningModule, topology: Topology, options: Options, target: _Target) -> None:
+        super().__init__(module, topology, options)
         self._target = target
 
     @override
@@ -77,36 +75,37 @@ class _PlanningPipeline(Pipeline):
     ) -> None:
         target, placement = self._target, self.placement
         options, ranks, machine = target.options, target.ranks, machine_of(target.device)
-        with private_generators(self.topology.device), replaced(observer, "machine_of", lambda device: machine):
-            probe = Probe(self.topology, placement, self.topology.world, isolate)
-            findings = probe.run(job, options.expected_stages(ranks))
-        tensors = placement.weights.tensors
-        pieces = find_pieces(findings.entries, findings.tree.units, placement.weights, placement.pinned, machine)
-        plan = make_plan(pieces, list(tensors), options, placement.split_points, ranks, options.microbatch_count(ranks))
+        is_fixed = placement.has_tensor_axis and ranks > 1
+        probe = Probe(self.topology, placement, self.topology.world, isolate, machine)
+        with private_generators(self.topology.device):
+            findings = probe.run(job, None if is_fixed else options.expected_stages(ranks))
+        if is_fixed:
+            movable = {name: each for name, each in placement.weights.tensors.items() if name not in placement.pinned}
+            plan: Plan | None = placement.plan_by_structure(movable, options, ranks, machine)
+        else:
+            plan = plan_step(findings, placement, options, ranks, machine, is_training=True)
+        assert plan is not None
+        raise _Planned(self._forecast(plan, findings, len(job.inputs), is_fixed))
+
+    def _forecast(self, plan: Plan, findings: Findings, microbatches: int, is_fixed: bool) -> Forecast:
+        target, placement = self._target, self.placement
+        options, ranks, tensors = target.options, target.ranks, placement.weights.tensors
         holders = plan.holders | dict.fromkeys(placement.pinned, frozenset(range(ranks)))
         held = [0] * ranks
         for name, tensor in tensors.items():
+            shares = options.tensor.size if name in placement.divided else 1
             for rank in holders[name]:
-                held[rank] += size_in_bytes(tensor) * (1 + tensor.requires_grad)
-        stages = describe_plan(plan, tensors, target.replicas, len(job.inputs))
-        timeline = self._timeline(plan, findings, Weights(0, tensors, holders), len(job.inputs))
+                held[rank] += size_in_bytes(tensor) * (1 + tensor.requires_grad) // shares
+        route, name, costs = route_step(findings, Weights(0, tensors, holders), plan, options, ranks, follows_plan=True)
+        schedule = build_schedule(name, route.ranks, microbatches, costs, options.activation_memory)
         basis = (
             f"Simulated from estimated {'CPU' if target.device.type == 'cpu' else 'GPU'} costs, without optimizer "
             "state. A time of 1 is the mean rank's forward pass of one microbatch."
         )
-        raise _Planned(Forecast(stages, timeline, basis, held))
-
-    def _timeline(self, plan: Plan, findings: Findings, weights: Weights, microbatches: int) -> Timeline:
-        """A step that calls a module twice visits more stages than the plan has."""
-        options, route = self._target.options, Route(self._target.ranks)
-        stages = route.learn(findings.entries, findings.tree.units, weights, plan.nodes())
-        name, costs = plan.layout.schedule, list(plan.costs)
-        if tuple(route.ranks) != plan.layout.placement:
-            name, costs = options.schedule, [FREE] * len(route.ranks)
-            for stage, entry in zip(stages, findings.entries):
-                costs[stage] += cost_of(entry)
-        schedule = build_schedule(name, route.ranks, microbatches, costs, options.activation_memory)
-        return simulate_relative(schedule, costs)
+        if is_fixed:
+            basis += "\nWith a tensor axis, times and activations come from the weights' sizes, not from the batch."
+        stages = describe_plan(plan, tensors, target.replicas, options.tensor.size, microbatches)
+        return Forecast(stages, simulate_relative(schedule, costs), basis, held)
 
 
 class _PlanningStrategy(PipeStrategy):
@@ -120,12 +119,14 @@ class _PlanningStrategy(PipeStrategy):
             data_size=1,
             microbatches=target.options.microbatch_count(target.ranks),
             chunks_per_rank=target.options.expected_stages(target.ranks),
+            tensor=TensorOptions(),
         )
 
     @override
-    def setup(self, trainer: Trainer) -> None:
-        super().setup(trainer)
-        self.steps.pipeline = _PlanningPipeline(self.steps.pipeline, self._target)
+    def _split(self, module: LightningModule) -> Pipeline:
+        # The target's styles are checked and applied too, with every share on this rank.
+        options = replace(self._options, tensor=self._target.options.tensor)
+        return _PlanningPipeline(module, self.topology, options, self._target)
 
 
 def forecast_config(config: Config, options: Options, ranks: int, replicas: int, device: torch.device) -> Forecast:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from lightning_pipe.partition.costs import Meter, machine_of, size_in_bytes
+from lightning_pipe.partition.costs import Machine, Meter, size_in_bytes
 from lightning_pipe.partition.state import ScratchFinder
 from lightning_pipe.patching import replaced
 from lightning_pipe.replay import internals, scratch
@@ -55,14 +55,14 @@ class _Inside(TorchFunctionMode):
 
 
 class Observer:
-    def __init__(self, root: nn.Module, context: BatchContext) -> None:
+    def __init__(self, root: nn.Module, context: BatchContext, machine: Machine) -> None:
         self.to_open: set[str] = set()  # units whose side door was used
         self.draws_in_units = False
         self.read_aside: set[Key] = set()  # tensors that code of one rank alone reads
         self.scratch: ScratchFinder  # made once the probe has put its own hooks on the module
         self.exits = ExitStack()
         self._root, self._context = root, context
-        self._machine = machine_of(context.device)
+        self._machine = machine
         self._marks = WeakTensorKeyDictionary()
         self._calls = self._nodes = 0
         self._first_inputs: deque[tuple] = deque()

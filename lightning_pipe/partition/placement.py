@@ -15,7 +15,7 @@ from lightning_pipe.comm import Topology
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.options import Options
 from lightning_pipe.partition import attributes, internals
-from lightning_pipe.partition.costs import machine_of, size_in_bytes
+from lightning_pipe.partition.costs import Machine, machine_of, size_in_bytes
 from lightning_pipe.partition.deferred import Deferred, allocate, value_of
 from lightning_pipe.partition.matching import listing
 from lightning_pipe.partition.plan import Plan, declared_pieces, make_plan, structural_pieces
@@ -53,7 +53,8 @@ class Placement:
         names = {id(tensor): name for name, tensor in everything.items()}
         tree = UnitTree(module, names).divided(options.expected_stages(size), self.split_points)
         self._division = Division(module, everything, topology, options.tensor, tree.opened)
-        self.closed = self._division.closed
+        self.closed, self.divided = self._division.closed, self._division.divided
+        self.has_tensor_axis = self._division.is_active
         tree = UnitTree(module, names, [part for part in tree.opened if part not in self.closed])
         in_units = {name for unit in tree.units.values() for name in unit.weights}
         # Metrics are computed outside the step too, so every rank keeps the networks inside them.
@@ -103,15 +104,17 @@ class Placement:
         self, tensors: Mapping[str, Tensor], present: Mapping[str, list[int]], options: Options
     ) -> Holders:
         topology, size = self.topology, self.topology.pipeline.size
-        if not self._division.is_active:
+        if not self.has_tensor_axis:
             earlier = self._earlier_holders(tensors, present)
             self.was_split = earlier is not None
             return earlier or self._first_holders(tensors, options)
-        divided, machine = self._division.divided, machine_of(topology.device)
-        pieces = structural_pieces(self.tree.units, tensors, divided, topology.tensor.size, machine)
-        count = options.microbatch_count(size)
-        self.fixed_plan = make_plan(pieces, list(tensors), options, self.split_points, size, count)
+        self.fixed_plan = self.plan_by_structure(tensors, options, size, machine_of(topology.device))
         return {name: self.fixed_plan.holders[name] for name in tensors}
+
+    def plan_by_structure(self, tensors: Mapping[str, Tensor], options: Options, ranks: int, machine: Machine) -> Plan:
+        """The plan for a tensor axis, which needs no batch. `tensors` are the weights that are not pinned."""
+        pieces = structural_pieces(self.tree.units, tensors, self.divided, options.tensor.size, machine)
+        return make_plan(pieces, list(tensors), options, self.split_points, ranks, options.microbatch_count(ranks))
 
     def _earlier_holders(self, tensors: Mapping[str, Tensor], present: Mapping[str, list[int]]) -> Holders | None:
         """Where the weights are now, if the module is already split in a way that fits this topology."""

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from lightning_pipe.partition.plan import Plan
 
@@ -15,12 +14,7 @@ def _short(count: float) -> str:
     return str(count)
 
 
-def _tensor_size(tensor: DTensor) -> int:
-    mesh = tensor.device_mesh
-    return dict(zip(mesh.mesh_dim_names or (), mesh.shape)).get("tensor_parallel", 1)
-
-
-def describe_plan(plan: Plan, tensors: Mapping[str, Tensor], replicas: int, microbatches: int) -> str:
+def describe_plan(plan: Plan, tensors: Mapping[str, Tensor], replicas: int, shards: int, microbatches: int) -> str:
     layout = plan.layout
     ranks = max(layout.placement) + 1
     total = sum(cost.time for cost in plan.costs) or 1
@@ -34,7 +28,6 @@ def describe_plan(plan: Plan, tensors: Mapping[str, Tensor], replicas: int, micr
     widths = [max(map(len, column)) for column in zip(*rows)]
     table = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]
     points = [pieces[0].name for pieces in plan.stages[1:]]
-    shards = max((_tensor_size(each) for each in tensors.values() if isinstance(each, DTensor)), default=1)
     sizes = f"{replicas} replica{'s' * (replicas > 1)}" + f" x {shards} tensor shards" * (shards > 1)
     return "\n".join([
         f"Pipeline of {ranks} ranks x {sizes}, {microbatches} microbatches",

@@ -14,9 +14,9 @@ from lightning_pipe.comm import Topology
 from lightning_pipe.errors import PipeError
 from lightning_pipe.options import Options
 from lightning_pipe.partition.costs import machine_of
-from lightning_pipe.partition.pieces import FREE, cost_of, find_pieces
+from lightning_pipe.partition.pieces import FREE
 from lightning_pipe.partition.placement import Placement
-from lightning_pipe.partition.plan import Plan, make_plan
+from lightning_pipe.partition.plan import Plan
 from lightning_pipe.partition.tensor.agreement import check_gradients, check_outputs
 from lightning_pipe.replay.call import BatchContext
 from lightning_pipe.replay.intercept import Interceptor
@@ -25,6 +25,7 @@ from lightning_pipe.replay.route import Route
 from lightning_pipe.replay.scratch import Scratch
 from lightning_pipe.runtime.executor import Executor, intercepting
 from lightning_pipe.runtime.job import Job
+from lightning_pipe.runtime.planning import plan_step, route_step
 from lightning_pipe.runtime.probe import Findings, Probe
 from lightning_pipe.runtime.recompute import recomputing
 from lightning_pipe.runtime.settle import settle
@@ -65,41 +66,32 @@ class Pipeline:
         if placement.fixed_plan is not None:
             optimizers = None
         size, replan = topology.pipeline.size, optimizers is not None
-        probe = Probe(topology, placement, topology.world if replan else topology.pipeline, isolate)
+        group = topology.world if replan else topology.pipeline
+        probe = Probe(topology, placement, group, isolate, machine_of(topology.device))
         with private_generators(topology.device):
             findings = probe.run(job, self.options.expected_stages(size) if replan else None)
-        planned = placement.fixed_plan and placement.fixed_plan.nodes()
+        follows = placement.fixed_plan is not None
         if optimizers is not None and (plan := self._plan(findings, job)) is not None:
             self.plan = plan
             placement.move(self.plan.holders, optimizers)
             self._modes.clear()
             # Another replica's microbatch may have taken another path, and the plan is that of the first.
-            planned = self.plan.nodes()
-        route = Route(size)
-        stages = route.learn(findings.entries, findings.tree.units, placement.weights, planned or {})
-        costs = [FREE] * len(route.ranks)
-        for stage, entry in zip(stages, findings.entries):
-            costs[stage] += cost_of(entry)
+            follows = True
+        route, name, costs = route_step(
+            findings, placement.weights, self.plan, self.options, size, follows_plan=follows
+        )
         findings.entries = []
         # Shares of a sequence may differ in length, and all tensor ranks must build the same schedule.
-        costs = topology.tensor.broadcast_object(costs)
-        as_planned = self.plan is not None and tuple(route.ranks) == self.plan.layout.placement
-        name = self.plan.layout.schedule if self.plan and as_planned else self.options.schedule
-        self._modes[kind] = _Mode(findings, route, name, self.plan.costs if self.plan and as_planned else costs)
+        self._modes[kind] = _Mode(findings, route, name, topology.tensor.broadcast_object(costs))
 
     def _plan(self, findings: Findings, job: Job) -> Plan | None:
         """None if an evaluation step uses too little of the model to fill the ranks. The weights then stay."""
         topology, placement = self.topology, self.placement
         outcome: Plan | PipeError | None = None
         if topology.world.rank == 0:
-            weights, machine = placement.weights, machine_of(topology.device)
-            pieces = find_pieces(findings.entries, findings.tree.units, weights, placement.pinned, machine)
-            size = topology.pipeline.size
-            count = self.options.microbatch_count(size)
+            size, machine, is_training = topology.pipeline.size, machine_of(topology.device), job.scales is not None
             try:
-                if job.scales is not None or len(pieces) >= size:
-                    names, points = list(weights.tensors), placement.split_points
-                    outcome = make_plan(pieces, names, self.options, points, size, count)
+                outcome = plan_step(findings, placement, self.options, size, machine, is_training=is_training)
             except PipeError as error:
                 outcome = error
         outcome = topology.world.broadcast_object(outcome)

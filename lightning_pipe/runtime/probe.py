@@ -12,6 +12,7 @@ from torch import nn
 
 from lightning_pipe.comm import Group, Topology
 from lightning_pipe.errors import PipeError
+from lightning_pipe.partition.costs import Machine
 from lightning_pipe.partition.observer import Observer
 from lightning_pipe.partition.pieces import cost_of
 from lightning_pipe.partition.placement import Placement
@@ -52,13 +53,19 @@ class _Report(NamedTuple):
 class Probe:
     """`group` is the ranks that probe together, each with its tensor ranks.
 
-    `isolate` keeps a trial's logs from the Trainer.
+    `isolate` keeps a trial's logs from the Trainer. Costs are estimated for `machine`.
     """
 
     def __init__(
-        self, topology: Topology, placement: Placement, group: Group, isolate: Callable[[Job], AbstractContextManager]
+        self,
+        topology: Topology,
+        placement: Placement,
+        group: Group,
+        isolate: Callable[[Job], AbstractContextManager],
+        machine: Machine,
     ) -> None:
         self._topology, self._placement, self._group, self._isolate = topology, placement, group, isolate
+        self._machine = machine
 
     def run(self, job: Job, stages: int | None) -> Findings:
         """With `stages`, units that are too dear for that many stages are opened too."""
@@ -122,7 +129,7 @@ class Probe:
         route, weights = Route(topology.pipeline.size), self._placement.current_weights()
         route.copied = copied
         context = BatchContext(weights, tree.units, route, topology.device, Scratch(), job.loss_of, watch_draws=True)
-        observer = context.observer = Observer(module, context)
+        observer = context.observer = Observer(module, context, self._machine)
         # The step may change its batch, and a second run must see what the first saw.
         trial = replace(job, inputs=[copy.deepcopy(job.inputs[0]) for _ in range(2)], seeds=job.seeds[:1] * 2)
         interceptor = Interceptor(context)

@@ -159,6 +159,23 @@ def test_the_plan_is_the_one_that_training_prints(ranks, project, plan, old, new
     assert plan("config.yaml").startswith(f"{printed}\n\n")
 
 
+TENSOR_AXIS = "tensor_parallel_size: 2, tensor_parallel_plan: {'blocks.*.0': colwise_gather_output}"
+
+
+def test_with_a_tensor_axis_the_plan_is_the_one_fixed_at_setup(ranks, project, plan):
+    config = CONFIG.replace("num_microbatches: 4", TENSOR_AXIS).replace("devices: 2", "devices: 4")
+    (project / "config.yaml").write_text(config)
+    [printed], *_ = ranks.run(4, printed_by_training)
+    assert printed.startswith("Pipeline of 2 ranks x 1 replica x 2 tensor shards")
+    assert plan("config.yaml").startswith(f"{printed}\n\n")
+
+
+def test_a_rank_of_the_tensor_axis_holds_its_share_of_a_divided_weight(project, plan):
+    edit(project, "num_microbatches: 4", TENSOR_AXIS)
+    parameters = 2048 * 64 + 6 * 65 * 64 // 2 + 65 * 256
+    assert f"{parameters * 4 * 2 / 1e6:.2f}MB" in plan("config.yaml")
+
+
 def test_planning_leaves_nothing_behind(project, plan):
     edit(project, "logger: false", "logger: true\n  callbacks: [{class_path: LearningRateMonitor}]")
     before = dict(os.environ), list(sys.path)

@@ -1,0 +1,50 @@
+"""From the probe's findings to a plan and a route. Nothing here communicates, so it serves a job of any size."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from lightning_pipe.options import Options
+from lightning_pipe.partition.costs import Machine
+from lightning_pipe.partition.pieces import FREE, cost_of, find_pieces
+from lightning_pipe.partition.placement import Placement
+from lightning_pipe.partition.plan import Plan, make_plan
+from lightning_pipe.replay.route import Route
+from lightning_pipe.replay.weights import Weights
+from lightning_pipe.runtime.probe import Findings
+from lightning_pipe.schedule import StageCost
+
+
+class Routing(NamedTuple):
+    """A route, and what its schedule is built from."""
+
+    route: Route
+    schedule: str
+    costs: Sequence[StageCost]
+
+
+def plan_step(
+    findings: Findings, placement: Placement, options: Options, ranks: int, machine: Machine, *, is_training: bool
+) -> Plan | None:
+    """None if an evaluation step uses too little of the model to fill the ranks."""
+    weights = placement.weights
+    pieces = find_pieces(findings.entries, findings.tree.units, weights, placement.pinned, machine)
+    if not is_training and len(pieces) < ranks:
+        return None
+    count = options.microbatch_count(ranks)
+    return make_plan(pieces, list(weights.tensors), options, placement.split_points, ranks, count)
+
+
+def route_step(
+    findings: Findings, weights: Weights, plan: Plan | None, options: Options, ranks: int, *, follows_plan: bool
+) -> Routing:
+    """Without `follows_plan`, the plan was made for another kind of step, and this one goes where the weights are."""
+    route = Route(ranks)
+    planned = plan.nodes() if plan is not None and follows_plan else {}
+    stages = route.learn(findings.entries, findings.tree.units, weights, planned)
+    if plan is not None and tuple(route.ranks) == plan.layout.placement:
+        return Routing(route, plan.layout.schedule, plan.costs)
+    # A step that calls a module twice, for example, visits more stages than the plan has.
+    costs = [FREE] * len(route.ranks)
+    for stage, entry in zip(stages, findings.entries):
+        costs[stage] += cost_of(entry)
+    return Routing(route, options.schedule, costs)
