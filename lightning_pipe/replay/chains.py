@@ -1,8 +1,10 @@
 """Consecutive units of an `nn.Sequential` on one stage have no glue between them, so they are replayed as one call."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import groupby
+from types import MethodType
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -43,7 +45,7 @@ def find_chains(
     }
     unit_of, found = {unit.module: unit for unit in units.values()}, {}
     for module in opened:
-        if not isinstance(module, nn.Sequential) or not has_stock_forward(module):
+        if not isinstance(module, nn.Sequential) or not _has_stock_forward(module):
             continue
         links: list[Chain | nn.Module] = []
         for stage, group in groupby(module, stage_of.get):
@@ -61,7 +63,7 @@ def find_chains(
     return found
 
 
-def has_stock_forward(module: nn.Module) -> bool:
+def _has_stock_forward(module: nn.Module) -> bool:
     return type(module).forward is nn.Sequential.forward and "forward" not in vars(module)
 
 
@@ -77,3 +79,23 @@ def in_turn(calls: Sequence[Callable[[Any], Any]], /, input: Any) -> Any:
     for call in calls:
         input = call(input)
     return input
+
+
+@contextmanager
+def running_in_turn(
+    calls: Mapping[nn.Module, Sequence[Callable[[Any], Any]]], chains: Mapping[nn.Module, Chained]
+) -> Iterator[None]:
+    """Make these calls the body of each module. Its hooks stay as they are, since only some ranks may have them."""
+
+    def forward(module: nn.Sequential, input: Any) -> Any:
+        is_unchanged = module in chains and list(module) == chains[module].members
+        return in_turn(calls[module] if is_unchanged else list(module), input)
+
+    changed = list(filter(_has_stock_forward, calls))
+    for module in changed:
+        vars(module)["forward"] = MethodType(forward, module)
+    try:
+        yield
+    finally:
+        for module in changed:
+            vars(module).pop("forward", None)

@@ -14,7 +14,7 @@ from torchmetrics import Metric
 from lightning_pipe.patching import replaced
 from lightning_pipe.replay import internals
 from lightning_pipe.replay.call import Call
-from lightning_pipe.replay.chains import Chain, Chained, has_stock_forward, in_turn
+from lightning_pipe.replay.chains import Chain, Chained, in_turn, running_in_turn
 from lightning_pipe.replay.operations import Operation, describe, refuse_if_unsupported
 from lightning_pipe.replay.run import Run
 from lightning_pipe.replay.weights import RemoteWeightError, Unit
@@ -119,14 +119,13 @@ class Interceptor(TorchFunctionMode):
         for module in calls:
             name = type(internals.compiled_original(module) or module).__name__
             warnings.warn(f"A compiled {name} is split up, so it runs uncompiled. Compile its blocks.", stacklevel=1)
-        for module, (members, links) in chains.items():
-            if list(module) == members and has_stock_forward(module) and not internals.has_hooks(module):
-                calls[module] = partial(in_turn, list(map(self._call_of, links)))
+        forwards = {module: list(map(self._call_of, chained.links)) for module, chained in chains.items()}
         for unit in units:
             calls[unit.module] = partial(self._call_unit, unit, internals.current_call(unit.module))
         self._patch_base_classes()
         with (
             internals.calls_replaced(calls),
+            running_in_turn(forwards, chains),
             internals.scripts_routed(self._call_script),
             internals.legacy_variables_routed(self._call_whole),
             internals.inference_mode_as_no_grad(),
