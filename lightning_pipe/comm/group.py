@@ -175,7 +175,9 @@ class Group:
                 encoded = Encoded((what, obj))
                 buffer = Buffer(encoded.size)
                 encoded.write(buffer)
-                sends = [(peer, self._lane(peer).send(buffer, encoded.size)) for peer in targets]
+                for peer in targets:
+                    awaited = (peer,)
+                    sends.append((peer, self._lane(peer).send(buffer, encoded.size)))
             for peer in sources:
                 awaited, lane = (peer,), self._lane(peer)
                 theirs, value = decode(lane.receive(), self._device)

@@ -144,7 +144,7 @@ def connect_locally(
                 opened.listen()
                 listener = opened
         offers = gather(listener and (name, secret))
-        calls = {peer: _call(*offers[peer], rank) for peer in peers if peer < rank and offers[peer]}
+        calls = {peer: _call(offers[peer], rank) for peer in peers if peer < rank and offers[peer]}
         connections = {peer: connection for peer, connection in calls.items() if connection is not None}
         callers = {peer for peer, called in enumerate(gather(list(connections))) if rank in called}
         while listener is not None and not callers <= connections.keys():
@@ -157,7 +157,8 @@ def connect_locally(
     return {peer: LocalLane(connection, timeout) for peer, connection in connections.items()}
 
 
-def _call(name: str, secret: bytes, rank: int) -> socket.socket | None:
+def _call(offer: tuple[str, bytes], rank: int) -> socket.socket | None:
+    name, secret = offer
     connection = socket.socket(socket.AF_UNIX)
     try:
         connection.setblocking(False)

@@ -43,7 +43,8 @@ def find_chains(
         for entry, stage in zip(entries, stages)
         if (unit := units.get(entry.signature[0])) and calls[unit.name] == 1 and _is_ordinary(entry, unit, weights)
     }
-    unit_of, found = {unit.module: unit for unit in units.values()}, {}
+    unit_of = {unit.module: unit for unit in units.values()}
+    found: dict[nn.Module, Chained] = {}
     for module in opened:
         if not isinstance(module, nn.Sequential) or not _has_stock_forward(module):
             continue

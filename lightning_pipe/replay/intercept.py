@@ -21,7 +21,7 @@ from lightning_pipe.replay.weights import RemoteWeightError, Unit
 
 
 class Interceptor(TorchFunctionMode):
-    """Entered by each run, as a function mode. `run` is the one that is executing now. Close it after the last batch."""
+    """Entered by each run, as a function mode. `run` is the one that is executing now. Close it at the end."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()

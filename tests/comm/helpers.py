@@ -2,17 +2,26 @@
 
 import contextlib
 from datetime import timedelta
+from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 
-from lightning_pipe.comm import Topology
+from lightning_pipe.comm import Topology, local
 
 CPU = torch.device("cpu")
+near_and_far = pytest.mark.parametrize("one_machine", [True, False], ids=["one machine", "several machines"])
 
 
-def build(pipeline=None, data=1, tensor=1, seconds=30):
-    return Topology(pipeline or dist.get_world_size(), data, tensor, CPU, "gloo", timedelta(seconds=seconds))
+def far_apart():
+    """While connections are made, no rank can reach another's Unix socket."""
+    return mock.patch.object(local, "_call", return_value=None)
+
+
+def build(pipeline=None, data=1, tensor=1, seconds=30, one_machine=True):
+    with contextlib.nullcontext() if one_machine else far_apart():
+        return Topology(pipeline or dist.get_world_size(), data, tensor, CPU, "gloo", timedelta(seconds=seconds))
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from lightning_pipe.comm import Channels, Message, PeerFailure, PointToPoint
 from lightning_pipe.comm.faults import sever
 from lightning_pipe.errors import PipeError
-from tests.comm.helpers import build, opened
+from tests.comm.helpers import build, near_and_far, opened
 from tests.ranks import LOOPBACK, host_store
 
 PROMPTLY = 8  # seconds; the topologies' own timeout is far longer
@@ -25,7 +25,7 @@ def receive(topology):
 def flush(topology):
     channels = topology.channels
     for microbatch in range(20):
-        channels.send(1, ("forward", 1, microbatch), Message(None, [torch.ones(2)]))
+        channels.send(1, ("forward", 1, microbatch), Message(None, [torch.ones(200_000)]))  # overfills a socket
     channels.flush()
 
 
@@ -39,8 +39,8 @@ OPERATIONS = {
 }
 
 
-def abort_during(operation):
-    topology = build()
+def abort_during(operation, one_machine):
+    topology = build(one_machine=one_machine)
     dist.barrier()
     if dist.get_rank() == 1:
         time.sleep(0.02)
@@ -56,9 +56,10 @@ def abort_during(operation):
         assert again.world.all_gather_object(again.reason) == [None] * 3
 
 
+@near_and_far
 @pytest.mark.parametrize("operation", OPERATIONS)
-def test_an_abort_ends_every_wait_and_a_new_topology_works(ranks, operation):
-    ranks.run(3, abort_during, operation, time_limit=20)
+def test_an_abort_ends_every_wait_and_a_new_topology_works(ranks, operation, one_machine):
+    ranks.run(3, abort_during, operation, one_machine, time_limit=20)
 
 
 def abort_behind_a_busy_rank():
@@ -85,8 +86,8 @@ def test_an_abort_reaches_ranks_that_no_closed_socket_would_wake(ranks):
     ranks.run(3, abort_behind_a_busy_rank, time_limit=20)
 
 
-def stall(operation):
-    topology = build(seconds=1)
+def stall(operation, one_machine):
+    topology = build(seconds=1, one_machine=one_machine)
     try:
         if dist.get_rank() == 0:
             OPERATIONS[operation](topology)
@@ -98,14 +99,16 @@ def stall(operation):
 
 
 @pytest.mark.parametrize(
-    ("operation", "what"),
+    ("operation", "one_machine", "what"),
     [
-        ("receive", "the backward message of microbatch 3 for stage 0 from rank 1"),
-        ("all_reduce", "an all-reduce with rank 1"),
+        ("receive", True, "the backward message of microbatch 3 for stage 0 from rank 1"),
+        ("receive", False, "the backward message of microbatch 3 for stage 0 from rank 1"),
+        ("flush", True, "its messages to be read by rank 1"),
+        ("all_reduce", True, "an all-reduce with rank 1"),
     ],
 )
-def test_a_timeout_says_who_waited_for_what_from_whom(ranks, operation, what):
-    waiting, stalled = ranks.errors(2, stall, operation)
+def test_a_timeout_says_who_waited_for_what_from_whom(ranks, operation, one_machine, what):
+    waiting, stalled = ranks.errors(2, stall, operation, one_machine)
     assert waiting.startswith(f"PipeError: Rank 0 waited 1 s for {what}.")
     assert stalled.startswith(f"PeerFailure: Rank 0 waited 1 s for {what}.")
 
@@ -122,9 +125,9 @@ def rejoin_with_the_store_on_rank_0():
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
 
 
-def die(victim, last_words):
+def die(victim, last_words, one_machine):
     rejoin_with_the_store_on_rank_0()
-    topology = build()
+    topology = build(one_machine=one_machine)
     dist.barrier()
     if dist.get_rank() == victim:
         if last_words:
@@ -140,11 +143,16 @@ def die(victim, last_words):
 
 
 @pytest.mark.parametrize(
-    ("victim", "last_words", "text"),
-    [(1, None, "rank 1 vanished"), (0, None, "usually rank 0"), (0, "out of cheese", "out of cheese")],
+    ("victim", "last_words", "one_machine", "text"),
+    [
+        (1, None, True, "rank 1 vanished"),
+        (1, None, False, "rank 1 vanished"),
+        (0, None, True, "usually rank 0"),
+        (0, "out of cheese", True, "out of cheese"),
+    ],
 )
-def test_survivors_name_a_dead_rank_even_if_it_hosted_the_store(ranks, victim, last_words, text):
-    errors = ranks.errors(3, die, victim, last_words)
+def test_survivors_name_a_dead_rank_even_if_it_hosted_the_store(ranks, victim, last_words, one_machine, text):
+    errors = ranks.errors(3, die, victim, last_words, one_machine)
     assert "exited with code -9" in errors.pop(victim)
     assert all(error.startswith("PeerFailure") and text in error for error in errors), errors
 
@@ -162,8 +170,8 @@ def test_mistakes_stop_every_rank_with_the_cause(ranks):
     assert all("same collective calls" in error for error in ranks.errors(2, make_mistake, "mismatch"))
 
 
-def leave_early():
-    topology, stage = build(), dist.get_rank()
+def leave_early(one_machine):
+    topology, stage = build(one_machine=one_machine), dist.get_rank()
     p2p = PointToPoint(topology.channels, [0, 1])
     if stage == 0:
         p2p.send_forward(Message("bye", []), 0, 0)
@@ -176,8 +184,9 @@ def leave_early():
             p2p.recv_forward(1, 1)
 
 
-def test_what_a_rank_sent_before_closing_still_arrives(ranks):
-    ranks.run(2, leave_early)
+@near_and_far
+def test_what_a_rank_sent_before_closing_still_arrives(ranks, one_machine):
+    ranks.run(2, leave_early, one_machine)
 
 
 def rely_on_gloo():

@@ -29,7 +29,7 @@ def test_objects_of_changing_size(ranks, size, fan_out):
 
 
 def count_sends():
-    with opened() as topology:
+    with opened(one_machine=False) as topology:
         group = topology.world
         group.host = mock.Mock(wraps=group.host)
         for lane in group._lanes.values():  # opened while the topology was built

@@ -1,3 +1,4 @@
+import contextlib
 import time
 from pathlib import Path
 from unittest import mock
@@ -10,16 +11,16 @@ from lightning_pipe.comm import Channels, Message, PointToPoint, lane
 from lightning_pipe.comm.channels import WATCH_AFTER
 from lightning_pipe.errors import PipeConfigError, PipeError
 from lightning_pipe.schedule import build_schedule
-from tests.comm.helpers import assert_same, awkward_tensors, opened
+from tests.comm.helpers import assert_same, awkward_tensors, far_apart, opened
 from tests.comm.strict import run_strictly
 from tests.comm.test_strict import execute
 
-both_paths = pytest.mark.parametrize("separate", [False, True], ids=["in the frame", "separate payloads"])
+all_paths = pytest.mark.parametrize("path", ["socket", "in the frame", "separate payloads"])
 
 
-def on_gloo(program, separate, *args):
-    with opened() as topology:
-        channels = Channels(topology, separate_payloads=True) if separate else topology.channels
+def on_gloo(program, path, *args):
+    with opened(one_machine=path == "socket") as topology:
+        channels = Channels(topology, separate_payloads=True) if path == "separate payloads" else topology.channels
         return program(channels, *args)
 
 
@@ -42,10 +43,10 @@ def send_awkward_tensors(channels):
     assert weight.grad.tolist() == [1, 1, 1]
 
 
-@both_paths
-def test_tensors_arrive_as_they_were_and_independent(ranks, separate):
-    ranks.run(2, on_gloo, send_awkward_tensors, separate)
-    run_strictly(2, send_awkward_tensors, separate)
+@all_paths
+def test_tensors_arrive_as_they_were_and_independent(ranks, path):
+    ranks.run(2, on_gloo, send_awkward_tensors, path)
+    run_strictly(2, send_awkward_tensors, path == "separate payloads")
 
 
 def overwrite_after_sending(channels):
@@ -62,18 +63,19 @@ def overwrite_after_sending(channels):
     p2p.flush()
 
 
-@both_paths
-def test_sends_do_not_wait_and_receives_come_in_any_order(ranks, separate):
-    ranks.run(2, on_gloo, overwrite_after_sending, separate)
+@all_paths
+def test_sends_do_not_wait_and_receives_come_in_any_order(ranks, path):
+    ranks.run(2, on_gloo, overwrite_after_sending, path)
 
 
-def send_giants():
+def send_giants(path):
     with mock.patch.object(lane, "MAX_CAPACITY", 1 << 16):
-        on_gloo(overwrite_after_sending, False)
+        on_gloo(overwrite_after_sending, path)
 
 
-def test_frames_too_large_to_keep_a_buffer_for(ranks):
-    ranks.run(2, send_giants)
+@pytest.mark.parametrize("path", ["socket", "in the frame"])
+def test_frames_too_large_to_keep_a_buffer_for(ranks, path):
+    ranks.run(2, send_giants, path)
 
 
 def run_schedule(channels, name, placement):
@@ -84,10 +86,10 @@ def run_schedule(channels, name, placement):
         execute(channels, placement, actions)
 
 
-@both_paths
+@all_paths
 @pytest.mark.parametrize("placement", [[0, 1, 0, 1], [0, 1, 2, 0, 1, 2], [0, 1, 2, 2, 1, 0]], ids=str)
-def test_schedules_on_gloo(ranks, separate, placement):
-    ranks.run(max(placement) + 1, on_gloo, run_schedule, separate, "interleaved", placement)
+def test_schedules_on_gloo(ranks, path, placement):
+    ranks.run(max(placement) + 1, on_gloo, run_schedule, path, "interleaved", placement)
 
 
 def stream_one_way(channels):
@@ -102,13 +104,13 @@ def stream_one_way(channels):
     return held
 
 
-@both_paths
-def test_sends_are_released_when_nothing_comes_back(ranks, separate):
-    assert ranks.run(2, on_gloo, stream_one_way, separate)[0] <= 4 * WATCH_AFTER
+@all_paths
+def test_sends_are_released_when_nothing_comes_back(ranks, path):
+    assert ranks.run(2, on_gloo, stream_one_way, path)[0] <= 4 * WATCH_AFTER
 
 
-def count_gloo_sends():
-    with opened() as topology:
+def count_gloo_sends(one_machine):
+    with opened() as topology, contextlib.nullcontext() if one_machine else far_apart():
         host = topology.pipeline.host = mock.Mock(wraps=topology.pipeline.host)
         p2p, stage = PointToPoint(Channels(topology), [0, 1]), topology.pipeline.rank
         for microbatch in range(10):
@@ -118,8 +120,9 @@ def count_gloo_sends():
         return host.send.call_count
 
 
-def test_a_message_is_one_gloo_send_after_the_first(ranks):
-    assert ranks.run(2, count_gloo_sends) == [11, 0]
+def test_a_message_is_one_gloo_send_after_the_first_and_none_on_one_machine(ranks):
+    assert ranks.run(2, count_gloo_sends, False) == [11, 0]
+    assert ranks.run(2, count_gloo_sends, True) == [0, 0]
 
 
 def one_pipeline_talks():

@@ -1,0 +1,35 @@
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+from lightning_pipe import PipeStrategy
+from lightning_pipe.replay.run import Run
+from tests.parity.case import Case, assert_parity, fit
+from tests.parity.plain import table
+from tests.parity.sequences import Stack
+
+
+@pytest.mark.parametrize("name", ["LateSlices", "LateChanges"])
+def test_a_stack_may_be_used_in_other_ways_later(ranks, name):
+    assert_parity(ranks, 2, f"sequences.{name}", schedule="zbv")
+
+
+def replayed_calls():
+    call, names = Run.call, {}
+
+    def noting(run, made):
+        if made.unit is not None and run.context.observer is None:
+            names[made.name] = None
+        return call(run, made)
+
+    before = nn.Module.__setattr__, vars(torch.autograd.Function.__base__).get("apply")
+    with mock.patch.object(Run, "call", noting):
+        fit(Case(Stack, table), strategy=PipeStrategy(split_points=["blocks.5"]), devices=2)
+    assert before == (nn.Module.__setattr__, vars(torch.autograd.Function.__base__).get("apply"))
+    return list(names)
+
+
+def test_the_members_on_a_stage_are_one_call_and_torch_is_left_as_it_was(ranks):
+    assert ranks.run(2, replayed_calls) == [["blocks.4", "blocks.11", "blocks.13", "head"]] * 2
