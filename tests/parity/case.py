@@ -10,6 +10,7 @@ from typing import Any
 
 import lightning as L
 import torch
+from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader
 
 from lightning_pipe import PipeStrategy
@@ -83,10 +84,13 @@ def find(name):
 
 
 def held(module):
-    """The state that this process has."""
-    return {
-        name: tensor.detach().double().clone() for name, tensor in module.state_dict().items() if not tensor.is_meta
-    }
+    """The state that this process has, whole. Collective over the tensor ranks."""
+    state = {name: tensor.detach() for name, tensor in module.state_dict().items() if not tensor.is_meta}
+    return {name: (t.full_tensor() if isinstance(t, DTensor) else t).double().clone() for name, t in state.items()}
+
+
+def logged(trainer):
+    return {name: float(value) for name, value in trainer.callback_metrics.items()}
 
 
 def fit(case, pieces=1, **options):
@@ -100,7 +104,7 @@ def fit(case, pieces=1, **options):
         **{"accumulate_grad_batches": pieces, **case.trainer, **options},
     )  # fmt: skip
     trainer.fit(module, Data(case, pieces))
-    return start, held(module), {name: float(value) for name, value in trainer.callback_metrics.items()}
+    return start, held(module), logged(trainer)
 
 
 def fit_pipeline(name, settings):
@@ -116,17 +120,23 @@ def reference(name):
         return fit(case, 2 if case.rows_interact else 1, devices=1)
 
 
-def assert_parity(ranks, size, name, **settings):
-    start, expected, expected_logs = reference(name)
-    results = ranks.run(size, fit_pipeline, name, settings)
-    assert set().union(*(weights for weights, _ in results)) == set(expected)
-    assert any(not torch.equal(start[key], expected[key]) for key in expected)
-    for rank, (weights, logs) in enumerate(results):
-        if settings.get("pipeline_parallel_size") != 1:
-            assert weights.keys() != expected.keys(), f"rank {rank} holds the whole model"
+def assert_close(results, start, expected, expected_logs):
+    """Each rank's result begins with its weights and its logged values."""
+    assert set().union(*(result[0] for result in results)) == set(expected)
+    for rank, (weights, logs, *_) in enumerate(results):
         for key, value in weights.items():
             error, moved = (value - expected[key]).abs().max(), (expected[key] - start[key]).abs().max()
             assert error <= 2e-6 + 1e-3 * moved, f"rank {rank}: {key} is off by {error:.1e}, and moved {moved:.1e}"
         assert logs.keys() == expected_logs.keys()
         for key, value in expected_logs.items():
             assert abs(logs[key] - value) <= 1e-4 * max(abs(value), 0.1), f"rank {rank}: logged {key}"
+
+
+def assert_parity(ranks, size, name, **settings):
+    start, expected, expected_logs = reference(name)
+    results = ranks.run(size, fit_pipeline, name, settings)
+    assert_close(results, start, expected, expected_logs)
+    assert any(not torch.equal(start[key], expected[key]) for key in expected)
+    if settings.get("pipeline_parallel_size") != 1:
+        for rank, (weights, _) in enumerate(results):
+            assert weights.keys() != expected.keys(), f"rank {rank} holds the whole model"

@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from lightning_pipe import PipeStrategy
-from tests.parity.case import Base, Case, Data
+from tests.parity.case import Base, Case, Data, assert_close, held, logged
 
 VOCAB, WIDTH, HEADS = 24, 16, 4
 PLAN = {"attention.[qkv]": "colwise", "attention.out": "rowwise", "mlp.up": "colwise", "mlp.down": "rowwise"}
@@ -101,12 +101,6 @@ def gpt(trainer=None, kind=Gpt, **settings):
     return Case(partial(kind, **settings), text, trainer or {})
 
 
-def held(module):
-    """The state of this rank's stages, whole."""
-    state = {name: tensor for name, tensor in module.state_dict().items() if not tensor.is_meta}
-    return {name: (t.full_tensor() if isinstance(t, DTensor) else t).double().clone() for name, t in state.items()}
-
-
 def trainer_for(settings, **options):
     """Without settings, on one device."""
     warnings.simplefilter("ignore")
@@ -118,27 +112,12 @@ def trainer_for(settings, **options):
     return L.Trainer(**QUIET | defaults | where | options)
 
 
-def logged(trainer):
-    return {name: float(value) for name, value in trainer.callback_metrics.items()}
-
-
 def fit(case, settings=None, seed_by_rank=False):
     torch.manual_seed(dist.get_rank() if seed_by_rank else 0)
     module, trainer = case.module(), trainer_for(settings, **case.trainer)
     trainer.fit(module, Data(case, 1))
     shares = {name for name, each in module.named_parameters() if isinstance(each, DTensor)}
     return held(module), logged(trainer), shares
-
-
-def assert_close(results, start, expected, expected_logs):
-    assert set().union(*(result[0] for result in results)) == set(expected)
-    for rank, (weights, logs, *_) in enumerate(results):
-        for key, value in weights.items():
-            error, moved = (value - expected[key]).abs().max(), (expected[key] - start[key]).abs().max()
-            assert error <= 2e-6 + 1e-3 * moved, f"rank {rank}: {key} is off by {error:.1e}, and moved {moved:.1e}"
-        assert logs.keys() == expected_logs.keys()
-        for key, value in expected_logs.items():
-            assert abs(logs[key] - value) <= 1e-4 * max(abs(value), 0.1), f"rank {rank}: logged {key}"
 
 
 def initial(case):

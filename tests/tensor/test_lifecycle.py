@@ -10,8 +10,8 @@ from torch.distributed.tensor.parallel import parallelize_module
 
 from lightning_pipe.adapters.mesh import follow_replaced_weights, leave_dtensors_in_place
 from lightning_pipe.partition import deferred
-from tests.parity.case import Data
-from tests.tensor.models import PLAN, WITH_HEAD, Gpt, Mlp, assert_close, fit, gpt, held, initial, logged, trainer_for
+from tests.parity.case import Data, assert_close, held, logged
+from tests.tensor.models import PLAN, WITH_HEAD, Gpt, Mlp, fit, gpt, initial, trainer_for
 from tests.tensor.test_training import SEQUENCE, ParallelisesItself
 
 

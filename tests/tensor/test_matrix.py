@@ -7,8 +7,8 @@ import pytest
 import torch
 from lightning.pytorch.plugins import MixedPrecision
 
-from tests.parity.case import Data
-from tests.tensor.models import WITH_HEAD, Attention, Gpt, Mlp, fit, gpt, held, initial, trainer_for
+from tests.parity.case import Data, held
+from tests.tensor.models import WITH_HEAD, Attention, Gpt, Mlp, fit, gpt, initial, trainer_for
 
 CHOICES = (
     [(1, 1), (1, 2), (2, 1), (2, 2)],  # stages and tensor shards

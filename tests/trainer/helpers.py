@@ -49,6 +49,7 @@ class Net(L.LightningModule):
         torch.manual_seed(0)
         self.blocks = nn.Sequential(*(block() for _ in range(depth)))
         self.head = nn.Linear(WIDTH, CLASSES)
+        self.seen = []  # for what the hooks of a subclass observe
 
     def forward(self, x):
         return self.head(self.blocks(x))
@@ -87,6 +88,11 @@ class TiedNet(Net):
 
     def loss(self, batch):
         return F.cross_entropy(self(batch[0]).flatten(0, 1), batch[1].flatten())
+
+
+class TokenMean(TiedNet):
+    def microbatch_weight(self, microbatch):
+        return (microbatch[1] != -100).sum()
 
 
 def table(*rows, seed=1):

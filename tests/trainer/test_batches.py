@@ -15,6 +15,7 @@ from tests.trainer.helpers import (
     WIDTH,
     Net,
     TiedNet,
+    TokenMean,
     assert_parity,
     assert_refused,
     fit,
@@ -31,11 +32,8 @@ def test_lengths_change_from_step_to_step(ranks, schedule):
     assert_parity(ranks, 2, {"schedule": schedule}, fit, TiedNet, text(8, 13, 5, 13))
 
 
-class Trimming(TiedNet):
+class Trimming(TokenMean):
     """Drops the columns that are padding in all its rows, so each microbatch has a length of its own."""
-
-    def microbatch_weight(self, microbatch):
-        return (microbatch[1] != -100).sum()
 
     def loss(self, batch):
         length = int((batch[1] != -100).sum(1).max())

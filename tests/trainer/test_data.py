@@ -104,12 +104,8 @@ def test_random_loading_in_a_worker_process(ranks):
 
 
 class Ordered(Net):
-    def __init__(self):
-        super().__init__()
-        self.order = []
-
     def on_train_batch_start(self, batch, batch_idx):
-        self.order += batch[2].tolist()
+        self.seen += batch[2].tolist()
 
 
 def numbered():
@@ -121,7 +117,7 @@ def shuffle(new_trainer, shuffled):
     L.seed_everything(7, verbose=False)
     trainer = new_trainer(max_epochs=3, use_distributed_sampler=True, num_sanity_val_steps=1)
     trainer.fit(module, DataLoader(numbered(), batch_size=6, shuffle=shuffled), DataLoader(numbered(), batch_size=16))
-    return module.order, outcome(trainer, module)
+    return module.seen, outcome(trainer, module)
 
 
 @pytest.mark.parametrize("shuffled", [True, False])
@@ -140,7 +136,7 @@ class Stream(IterableDataset):
 def read_stream(new_trainer, rows):
     module, trainer = Ordered(), new_trainer(max_epochs=2, use_distributed_sampler=True, accumulate_grad_batches=3)
     trainer.fit(module, DataLoader(Stream(), batch_size=rows), DataLoader(Stream(), batch_size=rows))
-    return module.order, outcome(trainer, module)
+    return module.seen, outcome(trainer, module)
 
 
 def test_a_stream_without_a_length(ranks):
@@ -167,7 +163,7 @@ class Numbers(L.LightningDataModule):
 def use_own_sampler(new_trainer, by_world):
     module = Ordered()
     new_trainer(use_distributed_sampler=True).fit(module, Numbers(by_world))
-    return module.order
+    return module.seen
 
 
 def test_a_sampler_built_for_the_replicas_is_kept(ranks):

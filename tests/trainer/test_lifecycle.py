@@ -181,10 +181,6 @@ def test_hooks_run_in_the_order_of_one_device(ranks):
 
 
 class Watching(Net):
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
     def on_before_backward(self, loss):
         self.seen.append(loss.item())
 

@@ -137,18 +137,14 @@ def test_early_stopping(ranks, size, pipe, options):
 
 
 class Collecting(Net):
-    def __init__(self):
-        super().__init__()
-        self.kept = []
-
     def validation_step(self, batch, batch_idx):
-        self.kept.append(self(batch[0]).square().sum(1))
+        self.seen.append(self(batch[0]).square().sum(1))
 
     def on_validation_epoch_end(self):
-        gathered = self.all_gather(torch.cat(self.kept))
+        gathered = self.all_gather(torch.cat(self.seen))
         self.log_dict({"rows": float(gathered.numel()), "total": gathered.sum()})
-        self.log("mean", torch.cat(self.kept).mean(), sync_dist=True)
-        self.log("sum", torch.cat(self.kept).sum(), sync_dist=True, reduce_fx="sum")
+        self.log("mean", torch.cat(self.seen).mean(), sync_dist=True)
+        self.log("sum", torch.cat(self.seen).sum(), sync_dist=True, reduce_fx="sum")
 
 
 def collect(new_trainer):

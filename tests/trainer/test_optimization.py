@@ -15,6 +15,7 @@ from tests.trainer.helpers import (
     WIDTH,
     Net,
     TiedNet,
+    TokenMean,
     assert_parity,
     assert_refused,
     fit,
@@ -71,7 +72,6 @@ class Lopsided(TiedNet):
     def __init__(self):
         super().__init__()
         self.blocks[1] = Amplified()
-        self.seen = []
 
     def on_train_batch_end(self, *args):
         self.seen.append(gradients(self))
@@ -136,10 +136,6 @@ def test_a_module_that_clips_by_itself_gets_the_whole_norm(ranks, model):
 
 
 class ClipsEachBatch(TiedNet):
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
     def on_after_backward(self):
         self.seen.append(nn.utils.clip_grad_norm_(self.parameters(), 0.1))
         assert self.seen[-1] > 0.1
@@ -248,11 +244,6 @@ class Summed(Net):
 @pytest.mark.parametrize(("size", "pipe"), [(2, {"schedule": "gpipe"}), (4, {"pipeline_parallel_size": 2})])
 def test_summed_losses(ranks, size, pipe):
     assert_parity(ranks, size, {**pipe, "loss_reduction": "sum", "num_microbatches": 3}, fit, Summed)
-
-
-class TokenMean(TiedNet):
-    def microbatch_weight(self, microbatch):
-        return (microbatch[1] != -100).sum()
 
 
 @pytest.mark.parametrize(
