@@ -19,6 +19,7 @@ class Machine(NamedTuple):
     """Rough speeds, per second. Only their ratios matter."""
 
     flops: float
+    attention_flops: float  # many small products, with a softmax between them
     memory_bytes: float
     operations: float
     link_bytes: float
@@ -26,7 +27,9 @@ class Machine(NamedTuple):
 
 
 def machine_of(device: torch.device) -> Machine:
-    return Machine(8e10, 1.2e10, 2e5, 1e9, 5e3) if device.type == "cpu" else Machine(2e14, 1.5e12, 2e5, 2e10, 5e3)
+    if device.type == "cpu":
+        return Machine(8e10, 2.8e10, 1.2e10, 2e5, 1e9, 5e3)
+    return Machine(2e14, 1e14, 1.5e12, 2e5, 2e10, 5e3)
 
 
 def size_in_bytes(tensor: Tensor) -> int:
@@ -42,6 +45,7 @@ class Meter(DispatchMode):
         super().__init__()
         self._weights, self._already_saved = weights, already_saved
         self.weight_flops = self.other_flops = self.moved = self.operations = self.saved = 0
+        self._first_flops = 0  # of the product whose input is the call's own
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -65,6 +69,7 @@ class Meter(DispatchMode):
                 self.other_flops += flops
             else:
                 self.weight_flops += flops
+        self._first_flops = self._first_flops or self.weight_flops
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
@@ -87,13 +92,13 @@ class Meter(DispatchMode):
 
     def cost(self, machine: Machine, trainable_bytes: int, has_gradient: bool, passes_gradient: bool) -> StageCost:
         launches, moving = self.operations / machine.operations, self.moved / machine.memory_bytes
-        with_weights, others = self.weight_flops / machine.flops, self.other_flops / machine.flops
+        with_weights, others = self.weight_flops / machine.flops, self.other_flops / machine.attention_flops
         forward = launches + moving + with_weights + others
         if not has_gradient:
             return StageCost(forward, 0, 0, 0)
-        input_grad = launches + 1.5 * moving + with_weights + 2.5 * others
+        input_grad = launches + moving + with_weights + 2.5 * others
         # A weight's gradient is written, and then added to the sum so far.
         weight_grad = launches + with_weights + 3 * trainable_bytes / machine.memory_bytes if trainable_bytes else 0
         if not passes_gradient:
-            input_grad, weight_grad = 0, weight_grad + input_grad - launches - with_weights
+            input_grad, weight_grad = 0, weight_grad + input_grad - launches - self._first_flops / machine.flops
         return StageCost(forward, input_grad, max(weight_grad, 0), self.saved)
