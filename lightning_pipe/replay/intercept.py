@@ -13,6 +13,7 @@ from torchmetrics import Metric
 
 from lightning_pipe.patching import replaced
 from lightning_pipe.replay import internals
+from lightning_pipe.replay.autograd_functions import autograd_functions_routed
 from lightning_pipe.replay.call import BatchContext, Call
 from lightning_pipe.replay.operations import Operation, describe, refuse_if_unsupported
 from lightning_pipe.replay.run import Run
@@ -84,6 +85,9 @@ class Interceptor(TorchFunctionMode):
             raise RemoteWeightError(f"`{unit.name}` belongs to another pipeline stage.", unit.weights)
         return self._call_whole(unit.name, function, args, kwargs, unit)
 
+    def _in_glue(self) -> bool:
+        return self.run is not None and not self.run.busy
+
     def _apply_function(self, cls: type, apply: Callable, args: tuple, kwargs: dict) -> Any:
         return self._call_whole(f"{cls.__name__}.apply", apply, args, kwargs)
 
@@ -114,7 +118,7 @@ class Interceptor(TorchFunctionMode):
             calls[unit.module] = partial(self._call_unit, unit, internals.current_call(unit.module))
         with (
             internals.calls_replaced(calls),
-            internals.autograd_functions_routed(self._apply_function),
+            autograd_functions_routed(self._apply_function, self._in_glue),
             internals.scripts_routed(self._call_script),
             internals.legacy_variables_routed(self._call_whole),
             internals.inference_mode_as_no_grad(),

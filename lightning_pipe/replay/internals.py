@@ -1,6 +1,5 @@
 """Every private name of torch that replay relies on. tests/replay/test_internals.py pins them."""
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -8,10 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import _SingleLevelFunction
 from torch.utils import _foreach_utils
 
-from lightning_pipe.errors import PipeError
 from lightning_pipe.patching import replaced
 
 SavedTensorHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
@@ -151,15 +148,3 @@ def attribute_holder(module: torch.nn.Module, name: str) -> dict[str, Any]:
     """The dict in which the module keeps a buffer or a plain attribute of this name."""
     buffers = vars(module).get("_buffers", {})
     return buffers if name in buffers else vars(module)
-
-
-def autograd_functions_routed(route: Callable[[type, Callable[..., Any], tuple, dict], Any]) -> AbstractContextManager:
-    """Send `autograd.Function.apply`, which function modes do not see, through `route(cls, apply, args, kwargs)`."""
-
-    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        return route(cls, super(_SingleLevelFunction, cls).apply, args, kwargs)
-
-    # Where it is written in C++, as in torch 2.14, nothing would be routed and gradients would be wrong.
-    if not inspect.ismethod(torch.autograd.Function.apply):
-        raise PipeError(f"torch {torch.__version__} hides autograd functions from the pipeline. Install torch 2.13.")
-    return replaced(_SingleLevelFunction, "apply", classmethod(apply))

@@ -61,16 +61,6 @@ def test_compiled_modules_are_recognised():
     assert internals.uncompiled_call(module) not in (None, internals.current_call(module))
 
 
-def test_autograd_functions_are_routed_even_if_bound_earlier():
-    class Double(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x: 2 * x)
-
-    bound = Double.apply
-    with internals.autograd_functions_routed(lambda cls, apply, args, kwargs: (cls, apply(*args).item())):
-        assert bound(torch.ones(())) == (Double, 2)
-    assert bound(torch.ones(())) == 2
-
-
 def test_checkpoint_regions_are_told_from_each_other_and_from_other_hooks():
     x = torch.ones(1, requires_grad=True)
     first, second = (checkpoint(lambda _: internals.checkpoint_region(), x, use_reentrant=False) for _ in range(2))

@@ -1,0 +1,104 @@
+"""Catches `autograd.Function.apply`, which function modes do not see, even under a name that was bound earlier.
+
+This rests on private names of torch. tests/replay/test_autograd_functions.py pins them.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd import function as autograd
+
+from lightning_pipe.errors import PipeError
+from lightning_pipe.patching import replaced
+
+_Handler = Callable[[type, Callable[..., Any], tuple, dict], Any]
+
+_Base = autograd._SingleLevelFunction
+_NO_SETUP = _Base.setup_context
+_APPLY_IS_NATIVE = not inspect.ismethod(autograd.Function.apply)  # from torch 2.14 on
+_TRANSFORMS = torch._C.DispatchKey.FuncTorchDynamicLayerFrontMode  # type: ignore[attr-defined]
+_set_dispatch_key = torch._C._dispatch_tls_set_dispatch_key_included
+_transforms_active = torch._C._are_functorch_transforms_active
+
+
+@contextmanager
+def autograd_functions_routed(route: _Handler, wanted: Callable[[], bool]) -> Iterator[None]:
+    """Send calls through `route(cls, apply, args, kwargs)` while `wanted()`, which must be false inside `route`."""
+    router = _Router(route, wanted)
+    # An `apply` that is written in Python ends in this one, and so do the functions that functorch generates.
+    with (
+        replaced(_Base, "apply", classmethod(partial(router.apply))),
+        router.diverting_native_calls() if _APPLY_IS_NATIVE else nullcontext(),
+    ):
+        yield
+
+
+class _Diverted(NamedTuple):
+    args: tuple
+    kwargs: dict[str, Any]
+
+
+class _ClaimedSetup:
+    """The inherited `setup_context`. C++ compares it by identity and takes it for an override; Python does not."""
+
+    def __init__(self, wanted: Callable[[], bool]) -> None:
+        self._wanted = wanted
+
+    def __get__(self, instance: object, owner: type) -> object:
+        return self if self._wanted() and owner is not _Base and not _transforms_active() else _NO_SETUP
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is _NO_SETUP
+
+
+class _Router:
+    """Compiled code comes here after a graph break, and the compiler must not follow."""
+
+    def __init__(self, route: _Handler, wanted: Callable[[], bool]) -> None:
+        self._route, self._wanted = route, wanted
+
+    @torch.compiler.disable
+    def apply(self, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        native = super(_Base, cls).apply
+        return self._route(cls, native, args, kwargs) if self._wanted() else native(*args, **kwargs)
+
+    @contextmanager
+    def diverting_native_calls(self) -> Iterator[None]:
+        """A bound `apply` that is written in C++ cannot be replaced, so steer it to the one place where it lets go.
+
+        For a class with a `setup_context` it has Python bind the arguments. If a functorch transform is then active, it
+        hands the call to Python and returns the result untouched. Both conditions are feigned for that moment.
+        """
+        bind, transform = "_bind_default_args", "_call_custom_function_call"
+        with (
+            replaced(_Base, "setup_context", _ClaimedSetup(self._wanted)),
+            replaced(autograd, bind, partial(self._feign_transform, getattr(autograd, bind))),
+            replaced(autograd, transform, partial(self._take_over, getattr(autograd, transform))),
+            replaced(autograd.BackwardCFunction, "__init__", lambda node: self._refuse_if_missed(node)),
+        ):
+            yield
+
+    @torch.compiler.disable
+    def _feign_transform(self, bind: Callable, forward: Callable, args: tuple, kwargs: dict | None) -> Any:
+        if not self._wanted() or _transforms_active():
+            return bind(forward, args, kwargs)
+        _set_dispatch_key(_TRANSFORMS, True)
+        return (_Diverted(args, kwargs or {}),), {}
+
+    @torch.compiler.disable
+    def _take_over(self, transform: Callable, cls: Any, args: tuple, kwargs: dict | None) -> Any:
+        if not args or type(args[0]) is not _Diverted:
+            return transform(cls, args, kwargs)
+        _set_dispatch_key(_TRANSFORMS, False)
+        return self._route(cls, super(_Base, cls).apply, *args[0])
+
+    def _refuse_if_missed(self, node: Any) -> None:
+        if self._wanted():
+            raise PipeError(
+                f"The pipeline cannot follow `{node._forward_cls.__name__}.apply` with this version of torch. "
+                "Call it inside the forward of a submodule."
+            )
