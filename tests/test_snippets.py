@@ -1,0 +1,165 @@
+"""The manual's fragments run as written, given the module and the data that they leave to the reader."""
+
+import json
+import shlex
+import sys
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+import yaml
+from jsonargparse import ArgumentParser
+from lightning.pytorch.callbacks import ModelCheckpoint
+from safetensors.torch import load_file
+from torch.distributed.tensor import parallel
+
+from lightning_pipe import PipeStrategy
+from lightning_pipe.cli import main
+from tests.cli.test_plan import MODELS
+from tests.tensor import models as tensor_models
+from tests.test_docs import PAGES, ROOT, snippets
+from tests.trainer.helpers import Net, assert_parity, fit, loader, on_pipeline, outcome, table
+
+
+def snippet(page, language, having):
+    (source,) = (each for each in snippets(ROOT / page, language) if having in each)
+    return source
+
+
+def run(page, having, **names):
+    """Returns the names that the Python snippet leaves."""
+    names |= {"L": L, "PipeStrategy": PipeStrategy}
+    exec(snippet(page, "python", having), names)
+    return names
+
+
+def run_commands(source):
+    for line in source.splitlines():
+        program, *arguments = shlex.split(line.replace("[", "").replace("]", ""), comments=True)
+        assert (program, main(arguments)) == ("lightning-pipe", 0), line
+
+
+def lines(text):
+    return [line.rstrip() for line in text.strip().splitlines()]
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+class Brief(Net):
+    """The snippets set no limit, and leave the data to the module."""
+
+    def __init__(self):
+        super().__init__()
+        self.model, self.blocks = self.blocks, torch.nn.Identity()
+
+    def forward(self, x):
+        return self.head(self.model(x))
+
+    def train_dataloader(self):
+        return loader(table(*[4] * 12))
+
+    def val_dataloader(self):
+        return loader(table(4))
+
+    def on_train_epoch_end(self):
+        self.trainer.should_stop = True
+
+
+def readme():
+    return run("README.md", "trainer.fit", module=Brief(), loader=loader(table(4, 4)))["trainer"].global_step
+
+
+def test_the_readme_trains(ranks):
+    assert ranks.run(4, readme) == [2] * 4
+
+
+def checkpoints():
+    run("docs/checkpoints.md", "save_checkpoint", Trainer=L.Trainer, ModelCheckpoint=ModelCheckpoint, model=Brief())
+
+
+def test_a_checkpoint_is_saved_exported_and_inspected(ranks):
+    ranks.run(4, checkpoints)
+    run_commands(snippet("docs/checkpoints.md", "sh", "lightning-pipe export"))
+    assert torch.load("model.ckpt")["state_dict"].keys() == Brief().state_dict().keys()
+    assert load_file("hub/model.safetensors").keys() == Brief().model.state_dict().keys()
+
+
+def trace():
+    run("docs/inspecting.md", "PipelineTrace")["trainer"].fit(Brief())
+
+
+def test_a_trace_is_written(ranks):
+    ranks.run(4, trace)
+    assert json.loads(Path("trace.json").read_text())["traceEvents"]
+
+
+def test_the_planner_prints_what_is_shown(capsys):
+    run("docs/schedules.md", "draw_text")
+    assert lines(capsys.readouterr().out) == lines(snippet("docs/schedules.md", "text", "makespan"))
+    run_commands(snippet("docs/inspecting.md", "sh", "--width"))
+    assert lines(capsys.readouterr().out) == lines(snippet("docs/inspecting.md", "text", "equal units"))
+
+
+def test_the_config_of_a_cluster_is_planned(capsys):
+    Path("train.py").write_text(MODELS)
+    Path("config.yaml").write_text(snippet("docs/inspecting.md", "yaml", "train.Net"))
+    try:
+        run_commands(snippet("docs/inspecting.md", "sh", "--svg").splitlines()[0])
+    finally:
+        sys.modules.pop("train", None)
+    assert "Pipeline of 8 ranks" in capsys.readouterr().out
+    assert Path("plan.svg").exists()
+
+
+def test_the_strategies_in_yaml_are_built():
+    parser = ArgumentParser(exit_on_error=False)
+    parser.add_subclass_arguments(L.pytorch.strategies.Strategy, "strategy")
+    configs = [yaml.safe_load(source).get("trainer", {}) for page in PAGES for source in snippets(page, "yaml")]
+    strategies = [config["strategy"] for config in configs if isinstance(config.get("strategy"), dict)]
+    assert strategies
+    for strategy in strategies:
+        built = parser.instantiate(parser.parse_object({"strategy": strategy}))
+        assert isinstance(built.strategy, PipeStrategy)
+
+
+def fit_time_first(new_trainer):
+    class Module(Net, run("docs/steps.md", "split_batch")["TimeFirst"]):
+        def loss(self, batch):
+            return self(batch)[batch.ne(0).all(-1)].square().mean()
+
+    module, trainer = Module(), new_trainer()
+    padded = torch.arange(5)[:, None, None] >= torch.tensor([1, 5, 2, 4])[:, None]
+    trainer.fit(module, loader([torch.randn(5, 4, 8).masked_fill(padded, 0)]))
+    return outcome(trainer, module)
+
+
+def test_the_batch_hooks_give_the_result_of_one_device(ranks):
+    assert_parity(ranks, 2, {"num_microbatches": 2}, fit_time_first)
+
+
+def fit_logging_the_norm(new_trainer):
+    hook = run("docs/optimizers.md", "gradient_norm")["on_before_optimizer_step"]
+    return fit(new_trainer, type("Module", (Net,), {hook.__name__: hook}))["logged"]["grad_norm"]
+
+
+def test_the_gradient_norm_is_logged(ranks):
+    first, second = on_pipeline(ranks, 2, {}, fit_logging_the_norm)
+    assert first == second > 0
+
+
+class ParallelisesItself(tensor_models.Gpt):
+    is_parallel = False
+
+    def configure_model(self):
+        if self.device_mesh is not None:
+            run("docs/3d.md", "parallelize_module", **vars(parallel))["configure_model"](self)
+
+
+def test_the_tensor_plans_give_the_result_of_one_device(ranks):
+    plan = yaml.safe_load(snippet("docs/3d.md", "yaml", "colwise_gather_output"))
+    tensor_models.assert_parity(ranks, 2, tensor_models.gpt(), **plan)
+    tensor_models.assert_parity(ranks, 2, tensor_models.gpt(kind=ParallelisesItself))
