@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.package-installed
 
-.PHONY: setup demo test test-slow lint
+.PHONY: setup demo test test-slow test-lowest test-highest lint
 
 setup: $(READY)
 
@@ -15,6 +15,12 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/python -m pytest -m slow
+
+# The quick tests at one end of every declared range, in an environment of their own. CI does not run these.
+test-lowest test-highest: test-%:
+	$(PYTHON) -m venv $(VENV)-$*
+	$(VENV)-$*/bin/python -m pip install -c constraints/$*.txt -e ".[dev]"
+	$(VENV)-$*/bin/python -m pytest
 
 lint: $(READY)
 	$(BIN)/ruff check .

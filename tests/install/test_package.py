@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from tests.install.programs import EXAMPLES, ROOT, run_program
 
@@ -35,11 +36,19 @@ def test_every_package_that_the_code_imports_is_declared():
     assert {name for name in imported if not names & set(map(canonicalize_name, providers.get(name, [name])))} == set()
 
 
-def test_the_pinned_versions_are_in_the_declared_ranges():
-    lines = [line for line in (ROOT / "requirements.txt").read_text().splitlines() if not line.startswith("#")]
-    pins = {canonicalize_name(name): version for name, version in (line.split("==") for line in lines)}
-    for requirement in map(Requirement, PROJECT["dependencies"]):
-        assert pins[canonicalize_name(requirement.name)] in requirement.specifier, requirement
+def pins(file):
+    lines = [line for line in (ROOT / file).read_text().splitlines() if not line.startswith("#")]
+    return {canonicalize_name(name): Version(version) for name, version in (line.split("==") for line in lines)}
+
+
+def test_the_declared_ranges_end_at_the_tested_versions():
+    extras = PROJECT["optional-dependencies"]
+    pinned, lowest, highest = map(pins, ["requirements.txt", "constraints/lowest.txt", "constraints/highest.txt"])
+    for requirement in map(Requirement, PROJECT["dependencies"] + extras["hub"] + extras["examples"]):
+        name = canonicalize_name(requirement.name)
+        ends, top = {each.operator: Version(each.version) for each in requirement.specifier}, highest[name]
+        assert ends[">="] == lowest[name] <= pinned[name] <= top, requirement
+        assert ends["<"] in (Version(f"{top.major + 1}"), Version(f"{top.major}.{top.minor + 1}")), requirement
 
 
 def build_wheel(folder):
