@@ -14,17 +14,19 @@ from lightning_pipe.comm import Topology
 from lightning_pipe.errors import PipeError
 from lightning_pipe.options import Options
 from lightning_pipe.partition.costs import machine_of
-from lightning_pipe.partition.pieces import FREE, cost_of, find_pieces
+from lightning_pipe.partition.pieces import FREE
 from lightning_pipe.partition.placement import Placement
-from lightning_pipe.partition.plan import Plan, make_plan
+from lightning_pipe.partition.plan import Plan
 from lightning_pipe.partition.tensor.agreement import check_gradients, check_outputs
 from lightning_pipe.replay.call import BatchContext
+from lightning_pipe.replay.chains import Chained
 from lightning_pipe.replay.intercept import Interceptor
 from lightning_pipe.replay.randomness import private_generators, seed_all
 from lightning_pipe.replay.route import Route
 from lightning_pipe.replay.scratch import Scratch
 from lightning_pipe.runtime.executor import Executor, intercepting
 from lightning_pipe.runtime.job import Job
+from lightning_pipe.runtime.planning import plan_step, route_step
 from lightning_pipe.runtime.probe import Findings, Probe
 from lightning_pipe.runtime.recompute import recomputing
 from lightning_pipe.runtime.settle import settle
@@ -39,6 +41,7 @@ class _Mode:
     route: Route
     schedule_name: str
     costs: Sequence[StageCost]
+    chains: dict[nn.Module, Chained]
     schedules: dict[tuple[int, int], Schedule] = field(default_factory=dict)
 
 
@@ -49,6 +52,10 @@ class Pipeline:
         self.plan: Plan | None = self.placement.fixed_plan
         self._compared: set[Hashable] = set()  # the kinds of step on which the tensor ranks were seen to agree
         self._modes: dict[Hashable, _Mode] = {}
+        self._interceptor = Interceptor(topology.device)
+
+    def close(self) -> None:
+        self._interceptor.close()
 
     def is_prepared(self, kind: Hashable) -> bool:
         return self.topology.pipeline.size == 1 or kind in self._modes
@@ -65,41 +72,32 @@ class Pipeline:
         if placement.fixed_plan is not None:
             optimizers = None
         size, replan = topology.pipeline.size, optimizers is not None
-        probe = Probe(topology, placement, topology.world if replan else topology.pipeline, isolate)
+        group = topology.world if replan else topology.pipeline
+        probe = Probe(topology, placement, group, isolate, machine_of(topology.device))
         with private_generators(topology.device):
             findings = probe.run(job, self.options.expected_stages(size) if replan else None)
-        planned = placement.fixed_plan and placement.fixed_plan.nodes()
+        follows = placement.fixed_plan is not None
         if optimizers is not None and (plan := self._plan(findings, job)) is not None:
             self.plan = plan
             placement.move(self.plan.holders, optimizers)
             self._modes.clear()
             # Another replica's microbatch may have taken another path, and the plan is that of the first.
-            planned = self.plan.nodes()
-        route = Route(size)
-        stages = route.learn(findings.entries, findings.tree.units, placement.weights, planned or {})
-        costs = [FREE] * len(route.ranks)
-        for stage, entry in zip(stages, findings.entries):
-            costs[stage] += cost_of(entry)
+            follows = True
+        route, name, costs, chains = route_step(
+            findings, placement.weights, self.plan, self.options, size, follows_plan=follows
+        )
         findings.entries = []
         # Shares of a sequence may differ in length, and all tensor ranks must build the same schedule.
-        costs = topology.tensor.broadcast_object(costs)
-        as_planned = self.plan is not None and tuple(route.ranks) == self.plan.layout.placement
-        name = self.plan.layout.schedule if self.plan and as_planned else self.options.schedule
-        self._modes[kind] = _Mode(findings, route, name, self.plan.costs if self.plan and as_planned else costs)
+        self._modes[kind] = _Mode(findings, route, name, topology.tensor.broadcast_object(costs), chains)
 
     def _plan(self, findings: Findings, job: Job) -> Plan | None:
         """None if an evaluation step uses too little of the model to fill the ranks. The weights then stay."""
         topology, placement = self.topology, self.placement
         outcome: Plan | PipeError | None = None
         if topology.world.rank == 0:
-            weights, machine = placement.weights, machine_of(topology.device)
-            pieces = find_pieces(findings.entries, findings.tree.units, weights, placement.pinned, machine)
-            size = topology.pipeline.size
-            count = self.options.microbatch_count(size)
+            size, machine, is_training = topology.pipeline.size, machine_of(topology.device), job.scales is not None
             try:
-                if job.scales is not None or len(pieces) >= size:
-                    names, points = list(weights.tensors), placement.split_points
-                    outcome = make_plan(pieces, names, self.options, points, size, count)
+                outcome = plan_step(findings, placement, self.options, size, machine, is_training=is_training)
             except PipeError as error:
                 outcome = error
         outcome = topology.world.broadcast_object(outcome)
@@ -147,10 +145,9 @@ class Pipeline:
             weights, findings.tree.units, mode.route, topology.device, scratch,
             job.loss_of, findings.draws_in_units,
         )  # fmt: skip
-        interceptor = Interceptor(context)
-        executor = Executor(topology, interceptor, job)
+        executor = Executor(topology, self._interceptor, context, job)
         try:
-            with intercepting(interceptor, findings.tree, job):
+            with intercepting(self._interceptor, findings.tree, job, mode.chains):
                 executor.run(self._schedule(mode, job))
         finally:
             executor.close()

@@ -12,10 +12,12 @@ from torch import nn
 
 from lightning_pipe.comm import Group, Topology
 from lightning_pipe.errors import PipeError
+from lightning_pipe.partition.costs import Machine
 from lightning_pipe.partition.observer import Observer
 from lightning_pipe.partition.pieces import cost_of
 from lightning_pipe.partition.placement import Placement
 from lightning_pipe.partition.state import ScratchFinder, Snapshot
+from lightning_pipe.partition.tensor.agreement import end_trial
 from lightning_pipe.partition.units import UnitTree, can_open
 from lightning_pipe.replay import internals
 from lightning_pipe.replay.call import BatchContext
@@ -51,13 +53,19 @@ class _Report(NamedTuple):
 class Probe:
     """`group` is the ranks that probe together, each with its tensor ranks.
 
-    `isolate` keeps a trial's logs from the Trainer.
+    `isolate` keeps a trial's logs from the Trainer. Costs are estimated for `machine`.
     """
 
     def __init__(
-        self, topology: Topology, placement: Placement, group: Group, isolate: Callable[[Job], AbstractContextManager]
+        self,
+        topology: Topology,
+        placement: Placement,
+        group: Group,
+        isolate: Callable[[Job], AbstractContextManager],
+        machine: Machine,
     ) -> None:
         self._topology, self._placement, self._group, self._isolate = topology, placement, group, isolate
+        self._machine = machine
 
     def run(self, job: Job, stages: int | None) -> Findings:
         """With `stages`, units that are too dear for that many stages are opened too."""
@@ -121,18 +129,18 @@ class Probe:
         route, weights = Route(topology.pipeline.size), self._placement.current_weights()
         route.copied = copied
         context = BatchContext(weights, tree.units, route, topology.device, Scratch(), job.loss_of, watch_draws=True)
-        observer = context.observer = Observer(module, context)
+        observer = context.observer = Observer(module, context, self._machine)
         # The step may change its batch, and a second run must see what the first saw.
         trial = replace(job, inputs=[copy.deepcopy(job.inputs[0]) for _ in range(2)], seeds=job.seeds[:1] * 2)
-        interceptor = Interceptor(context)
         snapshot = Snapshot(module)
         try:
             with (
                 torch.compiler.set_stance("force_eager"),
                 self._isolate(trial),
-                intercepting(interceptor, tree, trial),
+                closing(Interceptor(topology.device)) as interceptor,
+                intercepting(interceptor, tree, trial, {}),
                 observer.exits,
-                closing(Executor(topology, interceptor, trial)) as executor,
+                closing(Executor(topology, interceptor, context, trial)) as executor,
             ):
                 observer.watch_logging()
                 observer.scratch = ScratchFinder(module, context.values, weights.names)
@@ -153,6 +161,7 @@ class Probe:
     def _observe(self, executor: Executor, observer: Observer, tree: UnitTree) -> tuple[Findings, Exception | None]:
         """The findings have no entries if the step failed on any rank."""
         entries, error = executor.trial(0)
+        end_trial("probe", error, self._topology.tensor)
         states = self._gather((error is None, observer.scratch.end_first_run()))
         if not all(succeeded for succeeded, _ in states):
             return Findings(tree, [], []), error
@@ -160,6 +169,7 @@ class Probe:
             return Findings(tree, entries, []), None
         observer.begin_second_run()
         _, error = executor.trial(1)
+        end_trial("probe", error, self._topology.tensor)
         slots = observer.scratch.slots()
         remembers, early, accumulates = map(any, zip(*self._gather(observer.memory(slots))))
         return Findings(tree, entries, slots, in_sequence=early or (remembers and accumulates)), error
