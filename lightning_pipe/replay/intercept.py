@@ -13,6 +13,7 @@ from torchmetrics import Metric
 
 from lightning_pipe.patching import replaced
 from lightning_pipe.replay import internals
+from lightning_pipe.replay.autograd_functions import autograd_functions_routed
 from lightning_pipe.replay.call import Call
 from lightning_pipe.replay.chains import Chain, Chained, in_turn, running_in_turn
 from lightning_pipe.replay.operations import Operation, describe, refuse_if_unsupported
@@ -90,6 +91,9 @@ class Interceptor(TorchFunctionMode):
             raise RemoteWeightError(f"`{unit.name}` belongs to another pipeline stage.", unit.weights)
         return self._call_whole(unit.name, function, args, kwargs, unit)
 
+    def _in_glue(self) -> bool:
+        return self.run is not None and not self.run.busy
+
     def _apply_function(self, cls: type, apply: Callable, args: tuple, kwargs: dict) -> Any:
         return self._call_whole(f"{cls.__name__}.apply", apply, args, kwargs)
 
@@ -141,6 +145,6 @@ class Interceptor(TorchFunctionMode):
         """These stay between batches, doing nothing: each change makes Python visit thousands of subclasses."""
         if self._class_patches is None:
             with ExitStack() as patches:
-                patches.enter_context(internals.autograd_functions_routed(self._apply_function))
+                patches.enter_context(autograd_functions_routed(self._apply_function, self._in_glue))
                 patches.enter_context(replaced(nn.Module, "__setattr__", self._assigning(nn.Module.__setattr__)))
                 self._class_patches = patches.pop_all()
