@@ -31,7 +31,7 @@ def autograd_functions_routed(route: _Handler, wanted: Callable[[], bool]) -> It
     router = _Router(route, wanted)
     # An `apply` that is written in Python ends in this one, and so do the functions that functorch generates.
     with (
-        replaced(_Base, "apply", classmethod(partial(router.apply))),
+        replaced(_Base, "apply", router),
         router.diverting_native_calls() if _APPLY_IS_NATIVE else nullcontext(),
     ):
         yield
@@ -61,10 +61,13 @@ class _Router:
     def __init__(self, route: _Handler, wanted: Callable[[], bool]) -> None:
         self._route, self._wanted = route, wanted
 
+    def __get__(self, instance: object, cls: Any) -> Callable[..., Any]:
+        """As the base class's `apply`. Calls inside a unit go straight to torch's."""
+        return partial(self._apply, cls) if self._wanted() else super(_Base, cls).apply
+
     @torch.compiler.disable
-    def apply(self, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-        native = super(_Base, cls).apply
-        return self._route(cls, native, args, kwargs) if self._wanted() else native(*args, **kwargs)
+    def _apply(self, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self._route(cls, super(_Base, cls).apply, args, kwargs)
 
     @contextmanager
     def diverting_native_calls(self) -> Iterator[None]:

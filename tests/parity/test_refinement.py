@@ -62,10 +62,10 @@ def planned(ranks, block, machine=SLOW, **settings):
 def test_only_the_block_under_the_cut_is_opened_and_the_plan_can_be_pinned(ranks):
     stages = planned(ranks, Block)
     assert stages == [
-        ["blocks.0", "blocks.1", "blocks.2", "blocks.3.a", "blocks.3.b", "blocks.3.c"],
-        ["blocks.3.d", "blocks.4", "blocks.5", "blocks.6", "head"],
+        ["blocks.0", "blocks.1", "blocks.2", "blocks.3.a", "blocks.3.b"],
+        ["blocks.3.c", "blocks.3.d", "blocks.4", "blocks.5", "blocks.6", "head"],
     ]
-    assert planned(ranks, Block, split_points=["blocks.3.d"]) == stages
+    assert planned(ranks, Block, split_points=["blocks.3.c"]) == stages
 
 
 @pytest.mark.parametrize(
