@@ -216,7 +216,7 @@ def test_a_meta_build_is_initialised_by_the_model(name):
     for key, wanted in tensors_of(expected).items():
         actual = allocate(tensors_of(module)[key])
         assert type(actual) is type(wanted)
-        if wanted.dim() == 1:
+        if wanted.dim() <= 1 or not wanted.is_floating_point():
             assert_same(actual, wanted)
         else:
             assert actual.std().item() == pytest.approx(wanted.std().item(), rel=0.15), key
