@@ -17,10 +17,10 @@ from lightning_pipe.patching import replaced
 
 _Handler = Callable[[type, Callable[..., Any], tuple, dict], Any]
 
-_Base = autograd._SingleLevelFunction
+_Base: Any = autograd._SingleLevelFunction
 _NO_SETUP = _Base.setup_context
 _APPLY_IS_NATIVE = not inspect.ismethod(autograd.Function.apply)  # from torch 2.14 on
-_TRANSFORMS = torch._C.DispatchKey.FuncTorchDynamicLayerFrontMode  # type: ignore[attr-defined]
+_TRANSFORMS = torch._C.DispatchKey.FuncTorchDynamicLayerFrontMode
 _set_dispatch_key = torch._C._dispatch_tls_set_dispatch_key_included
 _transforms_active = torch._C._are_functorch_transforms_active
 
