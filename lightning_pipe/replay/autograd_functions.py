@@ -37,6 +37,11 @@ def autograd_functions_routed(route: _Handler, wanted: Callable[[], bool]) -> It
         yield
 
 
+def native_apply(function: Any) -> Callable[..., Any]:
+    """The function's `apply`, never routed, and without the checks for functorch and `setup_context`."""
+    return super(_Base, function).apply
+
+
 class _Diverted(NamedTuple):
     args: tuple
     kwargs: dict[str, Any]
@@ -63,11 +68,11 @@ class _Router:
 
     def __get__(self, instance: object, cls: Any) -> Callable[..., Any]:
         """As the base class's `apply`. Calls inside a unit go straight to torch's."""
-        return partial(self._apply, cls) if self._wanted() else super(_Base, cls).apply
+        return partial(self._apply, cls) if self._wanted() else native_apply(cls)
 
     @torch.compiler.disable
     def _apply(self, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return self._route(cls, super(_Base, cls).apply, args, kwargs)
+        return self._route(cls, native_apply(cls), args, kwargs)
 
     @contextmanager
     def diverting_native_calls(self) -> Iterator[None]:
@@ -97,7 +102,7 @@ class _Router:
         if not args or type(args[0]) is not _Diverted:
             return transform(cls, args, kwargs)
         _set_dispatch_key(_TRANSFORMS, False)
-        return self._route(cls, super(_Base, cls).apply, *args[0])
+        return self._route(cls, native_apply(cls), *args[0])
 
     def _refuse_if_missed(self, node: Any) -> None:
         if self._wanted():

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from lightning_pipe.replay import internals
+from lightning_pipe.replay.autograd_functions import native_apply
 from lightning_pipe.replay.placeholder import placeholder, spec_of
 from lightning_pipe.replay.tape import ValueId
 from lightning_pipe.replay.values import Value, Values
@@ -47,6 +48,9 @@ class _Arrival(torch.autograd.Function):
         return None, None, None
 
 
+_apply_arrival = native_apply(_Arrival)
+
+
 class Boundary:
     def __init__(self, microbatch: int, values: Values, anchor: Tensor) -> None:
         self.inbox: dict[ValueId, Parcel] = {}
@@ -64,7 +68,7 @@ class Boundary:
         if not torch.is_grad_enabled():
             with torch.enable_grad():
                 return self.arrive(parcel, stage)
-        tensor = _Arrival.apply(self._anchor, parcel, self.gradients)
+        tensor = _apply_arrival(self._anchor, parcel, self.gradients)
         self._arrivals.setdefault(stage, []).append(tensor.grad_fn)
         return tensor
 

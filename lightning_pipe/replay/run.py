@@ -196,9 +196,8 @@ class Run:
                 raise PipeError("The loss does not require a gradient: it depends on no trainable parameter.")
             self._ending = end
             self.results = [
-                Parcel(each.id, each.origin, False, each.tensor.detach())
-                for each, _ in values
-                if each.real and each.microbatch == self.microbatch and each.tensor.numel() == 1
+                Parcel(each.id, each.origin, False, data.detach())
+                for each, data in values.real_scalars(self.microbatch)
             ]
         else:
             self._drop_unplayed()
@@ -220,4 +219,7 @@ class Run:
         if self.loss is not None and self.loss[1] == stage and (isinstance(scale, torch.Tensor) or scale):
             identity, _, (shape, dtype, on_cpu, _) = self.loss
             device = "cpu" if on_cpu else self.context.device
-            self.boundary.gradients[identity] = torch.empty(shape, dtype=dtype, device=device).fill_(scale)
+            if isinstance(scale, torch.Tensor):
+                self.boundary.gradients[identity] = torch.empty(shape, dtype=dtype, device=device).fill_(scale)
+            else:
+                self.boundary.gradients[identity] = torch.full(shape, scale, dtype=dtype, device=device)

@@ -94,6 +94,11 @@ class Values:
         """Each value with its handle, which the garbage collector could otherwise take at any moment."""
         return iter([(value, handle) for value in list(self.by_id.values()) if (handle := value()) is not None])
 
+    def real_scalars(self, microbatch: int) -> list[tuple[Value, Tensor]]:
+        """The microbatch's values of one element that this rank has, each with its data."""
+        own = [value for value in list(self.by_id.values()) if value.microbatch == microbatch and value.real]
+        return [(value, data) for value in own if (data := value.tensor) is not None and data.numel() == 1]
+
     def clear(self) -> None:
         for value, _ in self:
             self._forget(value)
