@@ -17,7 +17,7 @@ from lightning_pipe.patching import replaced
 
 _Handler = Callable[[type, Callable[..., Any], tuple, dict], Any]
 
-_Base: Any = autograd._SingleLevelFunction
+_Base = autograd._SingleLevelFunction
 _NO_SETUP = _Base.setup_context
 _APPLY_IS_NATIVE = not inspect.ismethod(autograd.Function.apply)  # from torch 2.14 on
 _TRANSFORMS = torch._C.DispatchKey.FuncTorchDynamicLayerFrontMode
@@ -35,6 +35,10 @@ def autograd_functions_routed(route: _Handler, wanted: Callable[[], bool]) -> It
         router.diverting_native_calls() if _APPLY_IS_NATIVE else nullcontext(),
     ):
         yield
+
+
+def _native_apply(cls: Any) -> Callable[..., Any]:
+    return super(_Base, cls).apply
 
 
 class _Diverted(NamedTuple):
@@ -63,7 +67,7 @@ class _Router:
 
     @torch.compiler.disable
     def apply(self, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-        native = super(_Base, cls).apply
+        native = _native_apply(cls)
         return self._route(cls, native, args, kwargs) if self._wanted() else native(*args, **kwargs)
 
     @contextmanager
@@ -94,7 +98,7 @@ class _Router:
         if not args or type(args[0]) is not _Diverted:
             return transform(cls, args, kwargs)
         _set_dispatch_key(_TRANSFORMS, False)
-        return self._route(cls, super(_Base, cls).apply, *args[0])
+        return self._route(cls, _native_apply(cls), *args[0])
 
     def _refuse_if_missed(self, node: Any) -> None:
         if self._wanted():
