@@ -45,6 +45,7 @@ class Interceptor(TorchFunctionMode):
         finally:
             run.busy = False
 
+    @torch.compiler.disable  # compiled glue would trace the tape, whose tables change as tensors are collected
     def _operate(self, run: Run, operation: Operation, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         context = run.context
         if args and (operation.asks_shape or operation.asks_device or operation.name == "requires_grad"):
