@@ -1,4 +1,4 @@
-"""Frames between two ranks of one machine, over a Unix socket. It costs a tenth of a gloo message, and wakes no thread.
+"""Frames between two ranks of one machine, over a Unix socket. Unlike a gloo message, one wakes no other thread.
 
 The socket has a random name in Linux's abstract namespace. Ranks that cannot reach it are on different machines.
 """
@@ -16,12 +16,14 @@ from collections.abc import Callable, Collection
 from datetime import timedelta
 from typing import Any
 
+import torch.distributed as dist
+
 from lightning_pipe.comm.codec import PREFIX, Buffer
 from lightning_pipe.comm.faults import Disconnected
 from lightning_pipe.comm.lane import Capacity, Work, capacity_for
 
 KERNEL_BUFFER = 1 << 22  # asked for; the system may grant less
-POLL_SECONDS = float(os.environ.get("POLL", 0))  # waking a sleeping core takes longer than a small stage
+POLL_SECONDS = 1e-3  # waking a sleeping core takes longer than a small stage
 _NO_WAIT = getattr(socket, "MSG_DONTWAIT", 0) | getattr(socket, "MSG_NOSIGNAL", 0)
 _GREETING = struct.Struct("<16sQ")  # the listener's secret, and the caller's rank
 
@@ -44,8 +46,8 @@ class _Remainder:
 class LocalLane:
     """Like a `Lane`. A send that the kernel takes whole has ended at once, and a thread finishes the others."""
 
-    def __init__(self, connection: socket.socket, timeout: timedelta) -> None:
-        self._socket, self._timeout = connection, timeout
+    def __init__(self, connection: socket.socket, timeout: timedelta, polls: bool = False) -> None:
+        self._socket, self._timeout, self._polls = connection, timeout, polls
         connection.setblocking(True)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, KERNEL_BUFFER)
         limit = divmod(max(timeout // timedelta(microseconds=1), 1), 1_000_000)
@@ -89,7 +91,7 @@ class LocalLane:
         """Wait for the next frame, which is valid until `listen`."""
         buffer = self._buffer
         try:
-            self._fill(buffer, self._poll(buffer), PREFIX.size)
+            self._fill(buffer, self._poll(buffer) if self._polls else 0, PREFIX.size)
             size = buffer.frame_size
             if size > buffer.capacity:
                 prefix, buffer = buffer.view[: PREFIX.size], Buffer(capacity_for(size))
@@ -109,7 +111,7 @@ class LocalLane:
             try:
                 return self._socket.recv_into(buffer.view, PREFIX.size, _NO_WAIT)
             except BlockingIOError:
-                pass
+                continue
         return 0
 
     def _fill(self, buffer: Buffer, start: int, end: int) -> None:
@@ -154,7 +156,12 @@ def connect_locally(
                 connection.close()
             else:
                 connections[caller] = connection
-    return {peer: LocalLane(connection, timeout) for peer, connection in connections.items()}
+    return {peer: LocalLane(connection, timeout, _has_own_core()) for peer, connection in connections.items()}
+
+
+def _has_own_core() -> bool:
+    """Otherwise polling could take the core from the very rank that is awaited."""
+    return dist.get_world_size() <= len(os.sched_getaffinity(0))
 
 
 def _call(offer: tuple[str, bytes], rank: int) -> socket.socket | None:

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from lightning_pipe.errors import PipeConfigError
 
-SPLIT_SURCHARGE = 0.03
+SPLIT_SURCHARGE = 0.04
 """What a split backward costs beyond a whole one, as a share of it."""
 
 
