@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from types import MethodType
 
 import torch
@@ -34,7 +33,6 @@ from lightning_pipe.runtime.job import Job
 from lightning_pipe.runtime.pipeline import Pipeline
 from lightning_pipe.runtime.planning import plan_step, route_step
 from lightning_pipe.runtime.probe import Findings, Probe
-from lightning_pipe.runtime.refinement import refine
 from lightning_pipe.schedule import build_schedule
 from lightning_pipe.strategy import PipeStrategy
 
@@ -85,11 +83,7 @@ class _PlanningPipeline(Pipeline):
             movable = {name: each for name, each in placement.weights.tensors.items() if name not in placement.pinned}
             plan: Plan | None = placement.plan_by_structure(movable, options, ranks, machine)
         else:
-            planner = partial(plan_step, placement=placement, ranks=ranks, machine=machine, is_training=True)
-            plan = planner(findings, options, placement.split_points)
-            assert plan is not None
-            with private_generators(self.topology.device):
-                findings, plan = refine(findings, plan, options, probe, job, planner)
+            plan = plan_step(findings, placement, options, ranks, machine, is_training=True)
         assert plan is not None
         raise _Planned(self._forecast(plan, findings, len(job.inputs), is_fixed))
 

@@ -8,7 +8,6 @@ from torch import nn
 from torchmetrics import Metric
 
 from lightning_pipe.errors import PipeConfigError
-from lightning_pipe.replay import internals
 from lightning_pipe.replay.weights import Unit
 
 _LISTS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
@@ -46,12 +45,6 @@ def _is_divisible(module: nn.Module, parent: nn.Module) -> bool:
     if not isinstance(parent, _LISTS):
         return True
     return any(isinstance(inner, _LISTS) and len(list(_parts(inner))) > 1 for inner in module.modules())
-
-
-def can_cut_inside(module: nn.Module) -> bool:
-    """Whether it has several parts, and a body that is plain Python."""
-    is_compiled = internals.uncompiled_call(module) is not None or hasattr(module.forward, "get_compiler_config")
-    return can_open(module) and not is_compiled and len(list(_parts(module))) > 1
 
 
 def blocks_of(module: nn.Module) -> list[nn.Module]:

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
@@ -30,7 +29,6 @@ from lightning_pipe.runtime.job import Job
 from lightning_pipe.runtime.planning import plan_step, route_step
 from lightning_pipe.runtime.probe import Findings, Probe
 from lightning_pipe.runtime.recompute import recomputing
-from lightning_pipe.runtime.refinement import refine
 from lightning_pipe.runtime.settle import settle
 from lightning_pipe.schedule import Action, Kind, Schedule, StageCost, build_schedule, forward_only, one_at_a_time
 
@@ -78,13 +76,8 @@ class Pipeline:
         probe = Probe(topology, placement, group, isolate, machine_of(topology.device))
         with private_generators(topology.device):
             findings = probe.run(job, self.options.expected_stages(size) if replan else None)
-            planner = partial(self._plan, job.scales is not None)
-            plan = planner(findings, self.options, placement.split_points) if replan else None
-            if plan is not None and job.scales is not None:
-                findings, plan = refine(findings, plan, self.options, probe, job, planner)
         follows = placement.fixed_plan is not None
-        if optimizers is not None and plan is not None:
-            _refuse_split_statistics(placement, plan)
+        if optimizers is not None and (plan := self._plan(findings, job)) is not None:
             self.plan = plan
             placement.move(self.plan.holders, optimizers)
             self._modes.clear()
@@ -97,21 +90,21 @@ class Pipeline:
         # Shares of a sequence may differ in length, and all tensor ranks must build the same schedule.
         self._modes[kind] = _Mode(findings, route, name, topology.tensor.broadcast_object(costs), chains)
 
-    def _plan(self, is_training: bool, findings: Findings, options: Options, points: Sequence[str]) -> Plan | None:
+    def _plan(self, findings: Findings, job: Job) -> Plan | None:
         """None if an evaluation step uses too little of the model to fill the ranks. The weights then stay."""
         topology, placement = self.topology, self.placement
         outcome: Plan | PipeError | None = None
         if topology.world.rank == 0:
-            size, machine = topology.pipeline.size, machine_of(topology.device)
+            size, machine, is_training = topology.pipeline.size, machine_of(topology.device), job.scales is not None
             try:
-                outcome = plan_step(
-                    findings, options, points, placement=placement, ranks=size, machine=machine, is_training=is_training
-                )
+                outcome = plan_step(findings, placement, self.options, size, machine, is_training=is_training)
             except PipeError as error:
                 outcome = error
         outcome = topology.world.broadcast_object(outcome)
         if isinstance(outcome, PipeError):
             raise outcome
+        if outcome is not None:
+            _refuse_split_statistics(placement, outcome)
         return outcome
 
     def run(self, kind: Hashable, job: Job) -> list[Any]:

@@ -27,14 +27,7 @@ class Routing(NamedTuple):
 
 
 def plan_step(
-    findings: Findings,
-    options: Options,
-    points: Sequence[str],
-    *,
-    placement: Placement,
-    ranks: int,
-    machine: Machine,
-    is_training: bool,
+    findings: Findings, placement: Placement, options: Options, ranks: int, machine: Machine, *, is_training: bool
 ) -> Plan | None:
     """None if an evaluation step uses too little of the model to fill the ranks."""
     weights = placement.weights
@@ -42,7 +35,7 @@ def plan_step(
     if not is_training and len(pieces) < ranks:
         return None
     count = options.microbatch_count(ranks)
-    return make_plan(pieces, list(weights.tensors), options, points, ranks, count)
+    return make_plan(pieces, list(weights.tensors), options, placement.split_points, ranks, count)
 
 
 def route_step(

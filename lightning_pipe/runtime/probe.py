@@ -2,9 +2,9 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from lightning_pipe.partition.pieces import cost_of
 from lightning_pipe.partition.placement import Placement
 from lightning_pipe.partition.state import ScratchFinder, Snapshot
 from lightning_pipe.partition.tensor.agreement import end_trial
-from lightning_pipe.partition.units import UnitTree, can_cut_inside, can_open
+from lightning_pipe.partition.units import UnitTree, can_open
 from lightning_pipe.replay import internals
 from lightning_pipe.replay.call import BatchContext
 from lightning_pipe.replay.intercept import Interceptor
@@ -38,7 +38,6 @@ class Findings:
     draws_in_units: bool = False
     # Each microbatch depends on what the one before it left, in a way that overlapping them would change.
     in_sequence: bool = False
-    copied: set[Key] = field(default_factory=set)  # tensors that code of one rank alone reads
 
 
 class _Report(NamedTuple):
@@ -98,27 +97,8 @@ class Probe:
             if not modules and stages is not None:
                 modules = self._too_dear(findings, stages)
             if not modules:
-                return replace(findings, draws_in_units=any(each.draws_in_units for each in reports), copied=copied)
+                return replace(findings, draws_in_units=any(each.draws_in_units for each in reports))
             tree, copied = tree.opening(modules), set()
-
-    def divisible(self, findings: Findings, names: Sequence[str]) -> list[str]:
-        """The units among these that a cut may run through. One that saves nothing is frozen or recomputed."""
-        saving = {entry.signature[0] for entry in findings.entries if cost_of(entry).activation}
-        units = [findings.tree.units[name] for name in names if name in findings.tree.units and name in saving]
-        own = [unit.name for unit in units if self._can_open(unit.module) and can_cut_inside(unit.module)]
-        everyone = list(map(set, self._gather(own)))
-        return [name for name in own if all(name in each for each in everyone)]
-
-    def try_opening(self, job: Job, before: Findings, names: Sequence[str]) -> Findings | None:
-        """The findings with these units opened. None unless their bodies are straight runs of tensor operations."""
-        tree = before.tree.opening([before.tree.units[name].module for name in names])
-        findings, report, _ = self._try(job, tree, before.copied)
-        is_plain = (
-            not (report.to_open or report.error or report.read_aside - before.copied)
-            and (len(findings.scratch), findings.in_sequence) == (len(before.scratch), before.in_sequence)
-            and _host_reads(findings) == _host_reads(before)
-        )
-        return replace(findings, draws_in_units=before.draws_in_units) if all(self._gather(is_plain)) else None
 
     def _gather(self, own: Any) -> list[Any]:
         """Tensor ranks must take the same decisions, or their collectives would not pair up."""
@@ -193,11 +173,6 @@ class Probe:
         slots = observer.scratch.slots()
         remembers, early, accumulates = map(any, zip(*self._gather(observer.memory(slots))))
         return Findings(tree, entries, slots, in_sequence=early or (remembers and accumulates)), error
-
-
-def _host_reads(findings: Findings) -> int:
-    """How often the glue turns a tensor into something else, by which it could choose its path."""
-    return sum(not entry.outputs for entry in findings.entries)
 
 
 def _drop_graphs(context: BatchContext) -> None:
