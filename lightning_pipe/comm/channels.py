@@ -20,7 +20,7 @@ Key = tuple[str, int, Hashable]
 
 
 class Message(NamedTuple):
-    """Picklable plain data, and tensors of any shape and dtype."""
+    """Picklable plain data with no tensors in it, and tensors of any shape and dtype."""
 
     header: Any
     tensors: Sequence[Tensor]
@@ -58,7 +58,7 @@ class _Link:
         self.in_flight: deque[_Sent] = deque()
         lane.listen()
 
-    def send(self, key: Key, header: Any, tensors: list[Tensor]) -> None:
+    def send(self, key: Key, header: Any, tensors: list[Tensor], are_bare: bool) -> None:
         transport = self._transport
         if self._watched is not None and self._watched[1].done():
             # The peer listens for a frame only after it has posted the payload receives of the one before.
@@ -66,7 +66,7 @@ class _Link:
             self._watched = None
         apart = {id(t) for t in tensors if t.device == transport.device} if transport.separate_payloads else ()
         label = self._read, key, header
-        encoded = Encoded(label, apart, tensors) if all(map(is_bare, tensors)) else Encoded((label, tensors), apart)
+        encoded = Encoded(label, apart, tensors) if are_bare else Encoded((label, tensors), apart)
         buffer = self._buffer(encoded.size)
         encoded.write(buffer)
         payloads, works = [], []
@@ -142,13 +142,14 @@ class Channels:
     def send(self, peer: int, key: Key, message: Message) -> None:
         """Start sending, without waiting for the peer."""
         self._transport.faults.check()
-        tensors = [tensor.detach() if tensor.requires_grad else tensor for tensor in message.tensors]
+        is_plain = peer != self.rank and all(map(is_bare, message.tensors))
+        tensors = list(message.tensors) if is_plain else [tensor.detach() for tensor in message.tensors]
         if peer == self.rank:
             self._park(peer, key, _Arrived(Message(message.header, tensors)))
             return
         link = self._links[peer]
         try:
-            link.send(key, message.header, tensors)
+            link.send(key, message.header, tensors, is_plain or all(map(is_bare, tensors)))
         except Exception as error:
             raise self._failure(error, f"the send of {_describe(key)} to", peer) from error
 

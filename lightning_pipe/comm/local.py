@@ -6,6 +6,7 @@ The socket has a random name in Linux's abstract namespace. Ranks that cannot re
 import contextlib
 import os
 import secrets
+import select
 import socket
 import struct
 import sys
@@ -25,6 +26,7 @@ from lightning_pipe.comm.lane import Capacity, Work, capacity_for
 KERNEL_BUFFER = 1 << 22  # asked for; the system may grant less
 POLL_SECONDS = 1e-3  # waking a sleeping core takes longer than a small stage
 _NO_WAIT = getattr(socket, "MSG_DONTWAIT", 0) | getattr(socket, "MSG_NOSIGNAL", 0)
+_LONGEST_POLL = 2**31 - 1  # milliseconds
 _GREETING = struct.Struct("<16sQ")  # the listener's secret, and the caller's rank
 
 
@@ -50,8 +52,9 @@ class LocalLane:
         self._socket, self._timeout, self._polls = connection, timeout, polls
         connection.setblocking(True)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, KERNEL_BUFFER)
-        limit = divmod(max(timeout // timedelta(microseconds=1), 1), 1_000_000)
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", *limit))
+        self._milliseconds = min(timeout.total_seconds() * 1000, _LONGEST_POLL)
+        self._readable, self._was_prompt = select.poll(), polls
+        self._readable.register(connection, select.POLLIN)
         self._capacity = Capacity()
         self._buffer = Buffer(self._capacity.value)
         self._backlog: deque[_Remainder] = deque()
@@ -91,32 +94,35 @@ class LocalLane:
         """Wait for the next frame, which is valid until `listen`."""
         buffer = self._buffer
         try:
-            self._fill(buffer, self._poll(buffer) if self._polls else 0, PREFIX.size)
+            self._await_frame()
             size = buffer.frame_size
             if size > buffer.capacity:
                 prefix, buffer = buffer.view[: PREFIX.size], Buffer(capacity_for(size))
                 buffer.view[: PREFIX.size] = prefix
             self._fill(buffer, PREFIX.size, size)
-        except BlockingIOError:
-            raise RuntimeError("Timed out waiting for a message") from None
         except OSError as error:
             raise Disconnected(str(error)) from error
         self._buffer = self._capacity.next_buffer(self._buffer, buffer, size)
         return buffer
 
-    def _poll(self, buffer: Buffer) -> int:
-        """Read what there is of the prefix, trying for a short while."""
+    def _await_frame(self) -> None:
+        """Poll for a short while, unless the last frame took longer than that. Then `_fill` sleeps."""
         deadline = time.monotonic() + POLL_SECONDS
-        while time.monotonic() < deadline:
-            try:
-                return self._socket.recv_into(buffer.view, PREFIX.size, _NO_WAIT)
-            except BlockingIOError:
-                continue
-        return 0
+        while self._was_prompt and not self._readable.poll(0) and time.monotonic() < deadline:
+            pass
+        self._fill(self._buffer, 0, PREFIX.size)
+        self._was_prompt = self._polls and time.monotonic() < deadline
 
     def _fill(self, buffer: Buffer, start: int, end: int) -> None:
         while start < end:
-            if not (count := self._socket.recv_into(buffer.view[start:end])):
+            try:
+                count = self._socket.recv_into(buffer.view[start:end], 0, _NO_WAIT)
+            except BlockingIOError:
+                # Not the socket's own timeout, which every signal would start afresh.
+                if not self._readable.poll(self._milliseconds):
+                    raise RuntimeError("Timed out waiting for a message") from None
+                continue
+            if not count:
                 raise Disconnected("Connection closed by peer")
             start += count
 

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from lightning_pipe.errors import PipeError
 from lightning_pipe.replay.route import Route
 from lightning_pipe.replay.tape import Entry
-from lightning_pipe.replay.weights import Unit, Weights
+from lightning_pipe.replay.weights import RemoteWeightError, Unit, Weights
 
 
 class Chain(NamedTuple):
@@ -73,13 +74,28 @@ def _is_ordinary(entry: Entry, unit: Unit, weights: Weights) -> bool:
     rare = entry.rare
     if rare is not None and (rare.error or rare.host_state or rare.hidden_weights or rare.copies):
         return False
-    return not entry.signature[2] and bool(unit.weights) and not weights.whereabouts(unit.weights)[1]
+    # An argument that is handed back would be a new result of the chain, and shift the keys of the others.
+    if entry.signature[2] or not unit.weights or any(isinstance(output, int) for output in entry.outputs):
+        return False
+    hosts, loans = weights.whereabouts(unit.weights)
+    return len(hosts) == 1 and not loans
 
 
 def in_turn(calls: Sequence[Callable[[Any], Any]], /, input: Any) -> Any:
     for call in calls:
         input = call(input)
     return input
+
+
+def run_chain(name: str, calls: Sequence[Callable[[Any], Any]], /, input: Any) -> Any:
+    """A single unit that meets a remote weight is run again, but here the members before it have had their effects."""
+    try:
+        return in_turn(calls, input)
+    except RemoteWeightError as error:
+        raise PipeError(
+            f"`{name}`, or a module before it in its Sequential, reads a weight of another pipeline stage, which it "
+            f"did not do in the first batch ({error}). Read it from the start, or keep the modules in a ModuleList."
+        ) from error
 
 
 @contextmanager

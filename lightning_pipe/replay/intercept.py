@@ -15,7 +15,7 @@ from lightning_pipe.patching import replaced
 from lightning_pipe.replay import internals
 from lightning_pipe.replay.autograd_functions import autograd_functions_routed
 from lightning_pipe.replay.call import Call
-from lightning_pipe.replay.chains import Chain, Chained, in_turn, running_in_turn
+from lightning_pipe.replay.chains import Chain, Chained, run_chain, running_in_turn
 from lightning_pipe.replay.operations import Operation, describe, refuse_if_unsupported
 from lightning_pipe.replay.run import Run
 from lightning_pipe.replay.weights import RemoteWeightError, Unit
@@ -140,7 +140,8 @@ class Interceptor(TorchFunctionMode):
     def _call_of(self, link: Chain | nn.Module) -> Callable[[Any], Any]:
         if not isinstance(link, Chain):
             return link
-        return partial(self._call_unit, link.unit, partial(in_turn, list(map(internals.current_call, link.members))))
+        calls = list(map(internals.current_call, link.members))
+        return partial(self._call_unit, link.unit, partial(run_chain, link.unit.name, calls))
 
     def _patch_base_classes(self) -> None:
         """These stay between batches, doing nothing: each change makes Python visit thousands of subclasses."""

@@ -149,6 +149,9 @@ class Pipeline:
         try:
             with intercepting(self._interceptor, findings.tree, job, mode.chains):
                 executor.run(self._schedule(mode, job))
+        except BaseException:
+            self.close()  # Lightning skips its teardown if an `on_exception` hook raises too
+            raise
         finally:
             executor.close()
             scratch.close()

@@ -1,11 +1,13 @@
 """The Unix sockets between the ranks of one machine."""
 
 import random
+import signal
 import socket
 from contextlib import ExitStack
 from datetime import timedelta
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -34,6 +36,22 @@ def test_frames_keep_their_order_whether_or_not_the_kernel_has_room():
     for work in works:
         work.wait()
     assert 0 < len(works) < 200
+
+
+def wait_under_signals():
+    ends = socket.socketpair()
+    previous = signal.signal(signal.SIGALRM, lambda *_: None)
+    signal.setitimer(signal.ITIMER_REAL, 0.01, 0.01)
+    try:
+        with ends[1], pytest.raises(RuntimeError, match="Timed out"):
+            local.LocalLane(ends[0], timedelta(seconds=0.2)).receive()
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+
+
+def test_frequent_signals_do_not_put_off_the_timeout(ranks):
+    ranks.run(2, wait_under_signals, time_limit=20)
 
 
 def connect_behind_strangers():

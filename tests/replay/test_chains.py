@@ -16,6 +16,24 @@ def test_a_stack_may_be_used_in_other_ways_later(ranks, name):
     assert_parity(ranks, 2, f"sequences.{name}", schedule="zbv")
 
 
+class LateBorrower(Stack):
+    def __init__(self):
+        super().__init__()
+        self.blocks[2].register_forward_hook(self.borrow)
+
+    def borrow(self, module, args, output):
+        return output + self.head.bias.sum() if self.global_step else output
+
+
+def train_late_borrower():
+    fit(Case(LateBorrower, table), strategy=PipeStrategy(split_points=["blocks.5"]), devices=2)
+
+
+def test_members_are_never_run_twice_for_a_weight_that_one_of_them_lacks(ranks):
+    for error in ranks.errors(2, train_late_borrower):
+        assert "`blocks.4`, or a module before it" in error and "head.bias" in error
+
+
 def replayed_calls():
     call, names = Run.call, {}
 
