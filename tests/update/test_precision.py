@@ -108,7 +108,7 @@ def test_master_weights(ranks, size, pipe, optimizer):
 
 
 class Overflowing(Net):
-    """One element on the last rank overflows in some batches. A sharded one is the first replica's to update."""
+    """One element of the last replica overflows in some batches. A sharded one is the first replica's to update."""
 
     def __init__(self, bad, optimizer):
         super().__init__()
@@ -116,7 +116,8 @@ class Overflowing(Net):
         self.head.weight.register_hook(self.spoil)
 
     def spoil(self, gradient):
-        if self.global_step in self.bad and self.global_rank == self.trainer.world_size - 1:
+        replicas = self.trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+        if self.global_step in self.bad and replicas["rank"] == replicas["num_replicas"] - 1:
             gradient = gradient.clone()
             gradient[0, 0] = math.inf
         return gradient
