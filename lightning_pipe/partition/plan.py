@@ -1,6 +1,6 @@
 """Cuts a row of pieces into stages, and says which ranks hold each weight."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import fmean
@@ -39,7 +39,13 @@ class Plan:
 
 
 def make_plan(
-    pieces: list[Piece], declared: Sequence[str], options: Options, split_points: Sequence[str], ranks: int, count: int
+    pieces: list[Piece],
+    declared: Sequence[str],
+    options: Options,
+    split_points: Sequence[str],
+    ranks: int,
+    count: int,
+    update_time: Callable[[Layout], float] | None = None,
 ) -> Plan:
     """`declared` names all weights, in the order of their declaration."""
     costs = [piece.cost for piece in pieces]
@@ -54,7 +60,7 @@ def make_plan(
             )
     layout = plan_layout(
         costs, ranks, count, options.schedule, options.chunks_per_rank, cuts, options.activation_memory,
-        ACTION_OVERHEAD * discount,
+        ACTION_OVERHEAD * discount, update_time,
     )  # fmt: skip
     stages = [pieces[start:stop] for start, stop in pairwise([*layout.cuts, len(pieces)])]
     return Plan(layout, stages, stage_costs(costs, layout.cuts), _holders(stages, layout.placement, declared))

@@ -10,6 +10,7 @@ from lightning_pipe.partition.costs import Machine
 from lightning_pipe.partition.pieces import FREE, cost_of, find_pieces
 from lightning_pipe.partition.placement import Placement
 from lightning_pipe.partition.plan import Plan, make_plan
+from lightning_pipe.partition.update_time import UpdateTime
 from lightning_pipe.replay.chains import Chained, find_chains
 from lightning_pipe.replay.route import Route
 from lightning_pipe.replay.weights import Weights
@@ -35,7 +36,8 @@ def plan_step(
     if not is_training and len(pieces) < ranks:
         return None
     count = options.microbatch_count(ranks)
-    return make_plan(pieces, list(weights.tensors), options, placement.split_points, ranks, count)
+    update_time = UpdateTime(pieces, weights.tensors, machine) if is_training else None
+    return make_plan(pieces, list(weights.tensors), options, placement.split_points, ranks, count, update_time)
 
 
 def route_step(

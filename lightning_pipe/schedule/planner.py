@@ -1,7 +1,7 @@
 """Chooses the cuts, the placement and the schedule together."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import NamedTuple
@@ -40,6 +40,7 @@ def plan_layout(
     cuts: Sequence[int] | None = None,
     activation_memory: float = 1.0,
     action_overhead: float = 0.0,
+    update_time: Callable[[Layout], float] | None = None,
 ) -> Layout:
     """The fastest layout that the settings leave open, by simulation.
 
@@ -52,6 +53,7 @@ def plan_layout(
         cuts: The index of each stage's first unit, starting with 0; None leaves them open.
         activation_memory: The allowance, as a multiple of what 1F1B's fullest rank holds.
         action_overhead: The runtime's fixed time for each action, in the unit of the costs.
+        update_time: The time that follows a layout's last action, such as the optimizer's step on its slowest rank.
     """
     name = schedule_name(schedule)
     check_microbatches(microbatches)
@@ -65,7 +67,8 @@ def plan_layout(
         full = min(full_allowance(layout.placement, stage_costs(units, cuts), microbatches) for layout in layouts)
     unlimited = not full or (name in WHOLE_BACKWARD and activation_memory >= 1)
     allowance = math.inf if unlimited else full * activation_memory * ROUNDING
-    planner = _Planner(units, microbatches, activation_memory, action_overhead, full, allowance)
+    update_time = update_time or (lambda layout: 0.0)
+    planner = _Planner(units, microbatches, activation_memory, action_overhead, update_time, full, allowance)
 
     needed = min(map(planner.needed_share, layouts))
     if activation_memory < 1 and needed > activation_memory * ROUNDING:
@@ -96,6 +99,7 @@ class _Planner:
     microbatches: int
     activation_memory: float
     overhead: float
+    update_time: Callable[[Layout], float]
     full: float
     """The bytes that ``activation_memory=1`` stands for."""
     allowance: float
@@ -113,7 +117,7 @@ class _Planner:
 
     def bound(self, layout: Layout) -> float:
         costs, split = stage_costs(self.units, layout.cuts), layout.schedule not in WHOLE_BACKWARD
-        return lower_bound(layout.placement, costs, self.microbatches, split, self.overhead)
+        return lower_bound(layout.placement, costs, self.microbatches, split, self.overhead) + self.update_time(layout)
 
     def consider(self, layout: Layout) -> None:
         """Build and price the layout, unless it cannot win."""
@@ -131,8 +135,8 @@ class _Planner:
         built = build_schedule(layout.schedule, layout.placement, self.microbatches, costs, self.activation_memory)
         searched = split or self.activation_memory < 1
         self.effort += search_effort(stages, self.microbatches) if searched else stages * self.microbatches
-        # Rounded, so that the order of float additions does not decide a tie.
-        makespan = float(f"{price(built.actions, layout.placement, costs, self.overhead):.10g}")
+        time = price(built.actions, layout.placement, costs, self.overhead) + self.update_time(layout)
+        makespan = float(f"{time:.10g}")  # rounded, so that the order of float additions does not decide a tie
         over_allowance = max(peak_memory(built.actions, costs)) > self.allowance
         self.scores[layout] = _Score(over_allowance, makespan, stages, split)
 

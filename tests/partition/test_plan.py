@@ -4,13 +4,16 @@ import random
 from itertools import combinations, pairwise
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from lightning_pipe import PipeStrategy
 from lightning_pipe.options import Options
+from lightning_pipe.partition.costs import Machine
 from lightning_pipe.partition.pieces import Piece
 from lightning_pipe.partition.plan import make_plan
-from lightning_pipe.schedule import StageCost, balanced_cuts
+from lightning_pipe.partition.update_time import UpdateTime
+from lightning_pipe.schedule import Layout, StageCost, balanced_cuts
 from tests.parity.case import Case, find, fit
 from tests.parity.habits import Classifier
 from tests.parity.plain import Residual, table
@@ -38,6 +41,33 @@ def test_stages_are_contiguous_and_every_weight_has_its_stage(seed):
 
     best = min(dearest((0, *cuts)) for cuts in combinations(range(1, len(times)), ranks - 1))
     assert dearest(balanced_cuts(times, ranks)) == pytest.approx(best)
+
+
+MACHINE = Machine(1, 1, memory_bytes=400, operations=1, link_bytes=8, messages=1)
+
+
+def heavy_at_both_ends(head, trains=True):
+    """Eight pieces of equal cost. The first and the last read 40 bytes each, and the others none."""
+    reads = [{"embed": None}, *[{}] * 6, {head: None}]
+    pieces = [Piece(f"u{index}", names, StageCost()) for index, names in enumerate(reads)]
+    weights = {name: torch.empty(10, requires_grad=trains) for name in ("embed", head)}
+    return pieces, weights, UpdateTime(pieces, weights, MACHINE)
+
+
+@pytest.mark.parametrize(
+    ("head", "trains", "together", "apart"), [("head", True, 2, 1), ("embed", True, 1, 6), ("head", False, 0, 0)]
+)
+def test_the_update_takes_as_long_as_on_the_slowest_rank(head, trains, together, apart):
+    *_, update_time = heavy_at_both_ends(head, trains)
+    assert update_time(Layout("zbv", (0, 2, 4, 6), (0, 1, 1, 0))) == together
+    assert update_time(Layout("zero_bubble", (0, 2, 4, 6), (0, 1, 0, 1))) == apart
+
+
+@pytest.mark.parametrize(("head", "holders"), [("head", [{0}, {1}]), ("embed", [{0}])])
+def test_the_plan_parts_an_embedding_from_its_head_unless_they_are_tied(head, holders):
+    pieces, weights, update_time = heavy_at_both_ends(head)
+    plan = make_plan(pieces, list(weights), Options(chunks_per_rank=2), (), 2, 8, update_time)
+    assert list(plan.holders.values()) == holders
 
 
 def layout(name, settings):
