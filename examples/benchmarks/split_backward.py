@@ -5,11 +5,6 @@
 Plain and split passes alternate, and the figures are medians over the pairs. On the CPU they are in processor time of
 one thread, which other programs disturb less than elapsed time. Each pass has `--in-flight` microbatches: their input
 gradients come first and their weight gradients after, as in a pipeline.
-
-On the CPU, part of the cost is glibc's: it returns the top of the heap to the system after each pass and faults it in
-again during the next. To measure without that:
-
-    MALLOC_TRIM_THRESHOLD_=1000000000 MALLOC_MMAP_THRESHOLD_=33554432 python examples/benchmarks/split_backward.py
 """
 
 import argparse
@@ -22,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
+from lightning_pipe.runtime.allocator import keep_freed_memory
 from lightning_pipe.runtime.backward import input_backward, whole_backward
 
 HEADS, VOCABULARY = 4, 8192
@@ -114,6 +110,7 @@ def main() -> None:
     parser.add_argument("--shape", type=int, nargs=3, default=(2, 128, 256), metavar=("ROWS", "TOKENS", "HIDDEN"))
     args = parser.parse_args()
     torch.set_num_threads(1)
+    keep_freed_memory()  # as the strategy does
     torch.manual_seed(0)
     x = torch.randn(args.shape, device=args.device)
     hidden = x.shape[-1]
