@@ -100,7 +100,7 @@ class Checkpoints:
     @property
     def is_abandoned(self) -> bool:
         """A callback handles an exception after the job has failed. Another error would hide the first."""
-        if sys.exception() is None or not self._has_begun or not self._is_interrupted:
+        if sys.exc_info()[1] is None or not self._has_begun or not self._is_interrupted:
             return False
         return self._steps is None or self._topology.closed
 
@@ -128,7 +128,7 @@ class Checkpoints:
         except (PipeError, RuntimeError):
             is_together = False
         if not is_together:
-            error = sys.exception()
+            error = sys.exc_info()[1]
             self._topology.abort(f"{type(error).__name__}: {error}")
 
     def _agree(self, what: str, action: Any) -> list[Any]:

@@ -18,6 +18,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_pipe.adapters import data_shares
 from lightning_pipe.comm import Topology
+from lightning_pipe.compat.python import add_note
 from lightning_pipe.errors import PipeConfigError, PipeError
 
 REPLICA_STATES = "lightning_pipe_replica_states"
@@ -133,7 +134,7 @@ class _Failure(NamedTuple):
         if self.pickled is None:
             return PipeError(note)
         error = pickle.loads(self.pickled)
-        error.add_note(note)
+        add_note(error, note)
         return error
 
 

@@ -17,6 +17,7 @@ from lightning_pipe.adapters import internals, launch, requeue
 from lightning_pipe.adapters.lockstep import Lockstep
 from lightning_pipe.adapters.signals import Signals, watching_interrupts
 from lightning_pipe.comm import PeerFailure, Topology
+from lightning_pipe.compat.python import add_note
 from lightning_pipe.options import Options
 
 LINGER_SECONDS = 3.0  # for the ranks that this process started to report an error and exit
@@ -73,7 +74,7 @@ class _Run:
         world = self._topology.world
         self._topology.abort(describe(exception))
         if world.size > 1 and not isinstance(exception, PeerFailure):
-            exception.add_note(f"on rank {world.rank} of {world.size}")
+            add_note(exception, f"on rank {world.rank} of {world.size}")
         if children := getattr(self.trainer.strategy.launcher, "procs", None):
             atexit.register(_end_stragglers, children)
 

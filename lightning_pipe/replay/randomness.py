@@ -20,7 +20,7 @@ _SPREAD = 0x9E3779B97F4A7C15F39CC0605CEDC835  # odd, so that it maps seeds one t
 
 
 def derive_seed(*parts: object) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "big") >> 1
 
 
 def seed_all(seed: int, device: torch.device) -> None:

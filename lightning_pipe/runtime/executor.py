@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from lightning_pipe.comm import Message, PointToPoint, Topology
+from lightning_pipe.compat.python import add_note
 from lightning_pipe.errors import PipeError
 from lightning_pipe.partition.units import UnitTree
 from lightning_pipe.replay.baton import Baton, pack_backward, pack_forward, unpack_backward, unpack_forward
@@ -68,7 +69,7 @@ class Executor:
             else:
                 self._backward(self._runs[microbatch], stage, kind)
         except Exception as error:
-            error.add_note(f"in the {kind.name.lower()} pass of stage {stage}, microbatch {microbatch}")
+            add_note(error, f"in the {kind.name.lower()} pass of stage {stage}, microbatch {microbatch}")
             raise
 
     def _run_of(self, microbatch: int) -> Run:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_pipe.comm import Topology
+from lightning_pipe.compat.python import add_note
 from lightning_pipe.errors import PipeError
 from lightning_pipe.options import Options
 from lightning_pipe.partition.costs import machine_of
@@ -134,7 +135,7 @@ class Pipeline:
                     with job.tracer.action(Action(Kind.BACKWARD, 0, microbatch)):
                         loss.backward(torch.ones_like(loss) * scale)
         except Exception as error:
-            error.add_note(f"in microbatch {microbatch}")
+            add_note(error, f"in microbatch {microbatch}")
             raise
         return output
 

@@ -1,7 +1,6 @@
 """Finds out how far an optimizer's update reaches, by running copies of it on a few tiny weights."""
 
 import copy
-import warnings
 from collections import Counter, OrderedDict
 from collections.abc import Iterator, Mapping
 from enum import Enum
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor, nn, optim
 from torch.optim import Optimizer
 
+from lightning_pipe.compat.python import catch_warnings
 from lightning_pipe.replay.randomness import private_generators, seed_all
 from lightning_pipe.update.internals import hook_table_names
 
@@ -37,7 +37,7 @@ def reach_of(optimizer: Optimizer) -> Reach:
     if outside_reference(optimizer):
         return Reach.WEIGHT
     try:
-        with private_generators(_HOST), warnings.catch_warnings(action="ignore"), torch.device(_HOST):
+        with private_generators(_HOST), catch_warnings(action="ignore"), torch.device(_HOST):
             first, again = _run(optimizer), _run(optimizer)
             if not first or not _agree(first, again):
                 return Reach.WEIGHT

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 
 from lightning_pipe.adapters.data import share_loader
 from lightning_pipe.adapters.data_shares import deal, dealt_length
+from lightning_pipe.compat.python import catch_warnings
 from tests.adapters.harness import WholeStages, quiet_trainer
 from tests.comm.helpers import opened
 
@@ -160,7 +161,7 @@ BAD = {
 
 
 def read_badly(name):
-    with layout(2) as topology, warnings.catch_warnings(action="ignore"):
+    with layout(2) as topology, catch_warnings(action="ignore"):
         try:
             for _ in share(BAD[name][0](topology.replicas.rank), topology):
                 pass
@@ -175,7 +176,7 @@ def test_bad_data_stops_every_rank(ranks, name):
 
 
 def resume(dealt):
-    with layout(2) as topology, warnings.catch_warnings(action="ignore"):
+    with layout(2) as topology, catch_warnings(action="ignore"):
         items = list(range(12))[slice(None) if dealt else slice(topology.replicas.rank, None, 2)]
         loader = share(Resumable(items), topology)
         batches = iter(loader)
@@ -220,7 +221,7 @@ def fit_combined(mode, shared):
     sampler = DistributedSampler(range(4), num_replicas=1, rank=0)
     loaders = {"a": DataLoader(range(4), 2, sampler=sampler), "b": DataLoader(Stream(range(6)), 2)}
     module = Recorder()
-    with warnings.catch_warnings(action="ignore"):
+    with catch_warnings(action="ignore"):
         quiet_trainer(WholeStages(microbatches=1) if shared else None, max_epochs=3).fit(
             module, CombinedLoader(loaders, mode)
         )
@@ -239,7 +240,7 @@ class Writer(BasePredictionWriter):
 
 def predict(replicas):
     writer = Writer("epoch")
-    with warnings.catch_warnings(action="ignore"):
+    with catch_warnings(action="ignore"):
         trainer = quiet_trainer(WholeStages(replicas), callbacks=writer, use_distributed_sampler=True)
         trainer.predict(Recorder(), DataLoader(range(5), batch_size=2))
     return writer.written

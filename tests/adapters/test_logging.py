@@ -1,5 +1,4 @@
 import pickle
-import warnings
 
 import lightning as L
 import pytest
@@ -8,6 +7,7 @@ import torchmetrics as tm
 from torch.utils.data import DataLoader
 
 from lightning_pipe.adapters.logging import ALREADY_REDUCED, StepLog
+from lightning_pipe.compat.python import catch_warnings
 from tests.adapters.harness import WholeStages, quiet_trainer
 
 ROWS = (12, 12, 7, 2)
@@ -120,7 +120,7 @@ class Logger(L.LightningModule):
 
 
 def fit(body, strategy=None):
-    with warnings.catch_warnings(action="ignore"):
+    with catch_warnings(action="ignore"):
         module = Logger(body)
         strategy = None if strategy is None else WholeStages(**strategy)
         quiet_trainer(strategy, max_epochs=2, num_sanity_val_steps=0, limit_val_batches=0).fit(module)
@@ -128,7 +128,7 @@ def fit(body, strategy=None):
 
 
 def validate(body, strategy=None):
-    with warnings.catch_warnings(action="ignore"):
+    with catch_warnings(action="ignore"):
         return quiet_trainer(None if strategy is None else WholeStages(**strategy)).validate(
             Logger(body), verbose=False
         )

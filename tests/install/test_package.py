@@ -2,7 +2,6 @@ import ast
 import shutil
 import site
 import sys
-import tomllib
 import venv
 import zipfile
 from importlib.metadata import packages_distributions
@@ -14,6 +13,11 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from tests.install.programs import EXAMPLES, ROOT, run_program
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib  # pytest brings it
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 SOURCES = [ROOT / "lightning_pipe_hook.py", *(ROOT / "lightning_pipe").rglob("*.py")]
@@ -45,6 +49,8 @@ def test_the_declared_ranges_end_at_the_tested_versions():
     extras = PROJECT["optional-dependencies"]
     pinned, lowest, highest = map(pins, ["requirements.txt", "constraints/lowest.txt", "constraints/highest.txt"])
     for requirement in map(Requirement, PROJECT["dependencies"] + extras["hub"] + extras["examples"]):
+        if requirement.marker:  # a backport, which only the oldest Python installs
+            continue
         name = canonicalize_name(requirement.name)
         ends, top = {each.operator: Version(each.version) for each in requirement.specifier}, highest[name]
         assert ends[">="] == lowest[name] <= pinned[name] <= top, requirement

@@ -1,6 +1,5 @@
 """Splitting a module, splitting it again in another way, and moving weights between ranks."""
 
-import warnings
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 
@@ -13,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from lightning_pipe import PipeStrategy
 from lightning_pipe.comm import Topology
+from lightning_pipe.compat.python import catch_warnings
 from lightning_pipe.options import Options
 from lightning_pipe.partition.deferred import deferring
 from lightning_pipe.partition.placement import Placement
@@ -48,7 +48,7 @@ class Backwards(L.LightningModule):
         scale = torch.rand(WIDTH) + 0.5
         self.last = Scaled(scale)
         self.parametrized = nn.utils.parametrizations.weight_norm(nn.Linear(WIDTH, WIDTH))
-        with warnings.catch_warnings(action="ignore"):
+        with catch_warnings(action="ignore"):
             self.normed = nn.utils.weight_norm(nn.Linear(WIDTH, WIDTH))
         self.lstm = nn.LSTM(WIDTH, WIDTH, batch_first=True)
         self.hooked = nn.Linear(WIDTH, WIDTH)

@@ -15,6 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_pipe import PipeStrategy
+from lightning_pipe.compat.python import catch_warnings
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.options import Options
 from lightning_pipe.partition import record
@@ -44,7 +45,7 @@ def load(source, how="deferred", stages=4, prefix=None):
         module = nn.ModuleDict({"net": Stack()}).double()
     del module["net"].positions, module["net"].tables
     module["extra"] = nn.Linear(2, 2)
-    with layout(stages) as topology, warnings.catch_warnings(record=True, action="always") as caught:
+    with layout(stages) as topology, catch_warnings(record=True, action="always") as caught:
         Placement(module, topology, Options(pretrained_weights=str(source), pretrained_prefix=prefix))
     return held(module["net"]), [str(each.message) for each in caught]
 

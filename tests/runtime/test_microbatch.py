@@ -1,5 +1,4 @@
 import random
-import warnings
 from collections import UserDict, namedtuple
 from dataclasses import dataclass
 from types import MappingProxyType, SimpleNamespace
@@ -12,6 +11,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
+from lightning_pipe.compat.python import catch_warnings
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.runtime.microbatch import split_batch
 
@@ -200,7 +200,7 @@ def test_the_default_collate_function_settles_two_views_of_two_rows():
 
 
 def test_sequences_of_one_length_are_not_cut_along_time():
-    with warnings.catch_warnings(action="ignore"):
+    with catch_warnings(action="ignore"):
         [whole] = split_in_trainer(DataLoader([torch.ones(9), torch.ones(9)], batch_size=2, collate_fn=list))
     assert [len(row) for row in whole.data] == [9, 9]
 

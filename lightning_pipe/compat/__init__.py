@@ -1,0 +1,1 @@
+"""What differs between the supported versions of Python and torch. No other part asks for a version."""
