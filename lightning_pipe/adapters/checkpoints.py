@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -14,15 +15,16 @@ from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.distributed import PrefixStore
 
-from lightning_pipe.adapters import forward_check, resume
+from lightning_pipe.adapters import forward_check, internals, resume
 from lightning_pipe.adapters.steps import Steps
-from lightning_pipe.checkpoint import export, lazy, names, state, writer
+from lightning_pipe.checkpoint import export, lazy, names, ownership, state, writer
 from lightning_pipe.checkpoint.agreement import StoreGather, agree
 from lightning_pipe.checkpoint.background import Background
 from lightning_pipe.checkpoint.location import Location
 from lightning_pipe.checkpoint.reader import Reader
 from lightning_pipe.comm import Topology
 from lightning_pipe.errors import PipeConfigError, PipeError
+from lightning_pipe.patching import replaced
 
 _ROLL_CALL = timedelta(seconds=5)  # how long a rank that saves because of an exception waits for the others
 
@@ -39,6 +41,7 @@ class Checkpoints:
         self._resumed: dict[str, Any] | None = None
         self._has_begun = self._is_training = False
         self._path = ""
+        self._patches = ExitStack()
 
     def begin(self, trainer: Trainer, topology: Topology, io: CheckpointIO) -> None:
         """At the start of each run."""
@@ -52,12 +55,21 @@ class Checkpoints:
                 "be fsspec URLs, and async_checkpoint=True writes in the background), or set "
                 "save_distributed_checkpoint=False."
             )
+        self._patches.close()
+        for callback in trainer.checkpoint_callbacks:
+            if isinstance(callback, ModelCheckpoint):
+                self._adapt(callback)
         runs = topology.world.broadcast_object(os.urandom(8).hex())
         store, world = topology.world.process_group.get_group_store(), topology.world
         self._in_background, self._roll_call = (
             StoreGather(PrefixStore(f"{name}/{runs}", store), world.rank, world.size, limit, lambda: topology.closed)
             for name, limit in (("checkpoint", topology.timeout), ("roll-call", min(_ROLL_CALL, topology.timeout)))
         )
+
+    def _adapt(self, callback: ModelCheckpoint) -> None:
+        """Its own way to make a link deletes whatever folder has that name."""
+        if internals.links_as_lightning_does(callback):
+            self._patches.enter_context(replaced(callback, internals.LINK_CHECKPOINT, self._link))
 
     def attach(self, steps: Steps) -> None:
         """The module is split, and this rank has its own weights."""
@@ -84,6 +96,7 @@ class Checkpoints:
 
     def end(self) -> None:
         self._is_training, self._waiting = False, None
+        self._patches.close()
         try:
             self.wait()
         except Exception as error:
@@ -188,6 +201,10 @@ class Checkpoints:
         return checkpoint
 
     def _merge(self, target: Location, path: str, storage_options: Any, shards: Location) -> None:
+        if not self._has_plugin:
+            ownership.check_target(target, for_folder=False)
+        elif ownership.is_sharded(target):
+            raise PipeError(f"{target} is a sharded checkpoint, which a plugin cannot replace. Give another path.")
         checkpoint = export.merged(Reader(shards), target, weights_only=False)  # this process has just pickled it
         if self._has_plugin:
             self._io.save_checkpoint(checkpoint, path, storage_options=storage_options)
@@ -195,15 +212,26 @@ class Checkpoints:
             export.write_file(checkpoint, target)
 
     def remove(self, path: str | os.PathLike) -> None:
+        self._after_saves(partial(self._remove, os.fspath(path), Location.of(path)))
+
+    def _remove(self, path: str, target: Location) -> None:
+        if self._has_plugin and not ownership.is_sharded(target):
+            self._io.remove_checkpoint(path)
+        else:
+            ownership.remove(target)
+
+    def _link(self, trainer: Trainer, source: str, path: str) -> None:
+        self._after_saves(partial(ownership.link, Location.of(source), Location.of(path)))
+        trainer.strategy.barrier()
+
+    def _after_saves(self, change: Callable[[], None]) -> None:
+        """Rank 0 makes the change, once the saves before it are whole."""
         if self._topology.world.rank != 0 or self.is_abandoned:
             return
-        remove = partial(self._io.remove_checkpoint, os.fspath(path))
-        if not self._has_plugin:
-            remove = partial(writer.remove, Location.of(path))
         if self._background.is_idle:
-            remove()
+            change()
         else:
-            self._background.submit(remove)
+            self._background.submit(change)
 
     def load(self, path: str | os.PathLike, weights_only: bool | None) -> dict[str, Any]:
         self.wait()

@@ -13,7 +13,7 @@ from typing import Any
 
 from lightning.fabric.utilities.distributed import _init_dist_connection, _sync_ddp
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelSummary
+from lightning.pytorch.callbacks import ModelCheckpoint, ModelSummary
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 from torch import nn
@@ -32,6 +32,9 @@ SHOULD_VALIDATE = "_should_check_val_fx"
 BROADCAST_SIGTERM = "_broadcast_sigterm_tensor"
 # The method of a `GradScaler` that unscales an optimizer's gradients, and returns a flag of overflow for each device.
 UNSCALE_GRADIENTS = "_unscale_grads_"
+
+# The method of a `ModelCheckpoint` that makes the link for `save_last="link"`.
+LINK_CHECKPOINT = "_link_checkpoint"
 
 
 class BaseStrategy(ParallelStrategy):
@@ -71,6 +74,10 @@ def wrap_summary(callback: ModelSummary, wrapper: Callable[..., Any]) -> None:
 def restart_path(trainer: Trainer) -> str:
     """The next of the checkpoints that a SLURM job resumes from by itself."""
     return trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)
+
+
+def links_as_lightning_does(callback: ModelCheckpoint) -> bool:
+    return callback._link_checkpoint is ModelCheckpoint._link_checkpoint
 
 
 def set_received_sigterm(trainer: Trainer, received: bool) -> None:

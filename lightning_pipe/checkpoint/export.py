@@ -12,10 +12,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 from tqdm import tqdm
 
-from lightning_pipe.checkpoint import names
+from lightning_pipe.checkpoint import names, ownership
 from lightning_pipe.checkpoint.internals import is_extra_state
 from lightning_pipe.checkpoint.location import Location
-from lightning_pipe.checkpoint.manifest import Record
+from lightning_pipe.checkpoint.manifest import MANIFEST, Record
 from lightning_pipe.checkpoint.reader import BLOCK, Reader
 from lightning_pipe.checkpoint.tree import with_values
 from lightning_pipe.errors import PipeConfigError, PipeError
@@ -44,6 +44,9 @@ def export_checkpoint(
         raise PipeConfigError(f"A prefix can be stripped only for a .safetensors file, but the file is {target}.")
     if target.is_folder():
         raise PipeConfigError(f"{target} is a folder. Give the name of the file to write.")
+    if target.name in (MANIFEST, *reader.manifest.files) and ownership.is_sharded(target.parent):
+        raise PipeConfigError(f"{target} is a part of a checkpoint. Give another name for the file to write.")
+    ownership.check_target(target, for_folder=False)
     reader.check_sizes()
     if is_safetensors:
         _write_safetensors(reader, target, strip_prefix, progress)
@@ -124,7 +127,7 @@ class _Counted:
 def write_file(checkpoint: dict[str, Any], target: Location, progress: bool = False) -> None:
     with (
         _naming(target),
-        target.replacing() as draft,
+        ownership.replacing(target) as draft,
         draft.writing() as file,
         progress_bar("Writing", None, progress) as bar,
     ):
@@ -146,7 +149,7 @@ def _write_safetensors(reader: Reader, target: Location, prefix: str, progress: 
         raise PipeConfigError(f"No weight in {reader.folder} begins with {prefix!r}. Their names begin with {tops}.")
     # The format has no ties, so each name gets a copy.
     tensors = dict(zip(chosen, _read_to_scratch(reader, list(chosen.values()), target, progress)))
-    with _naming(target), target.replacing() as draft:
+    with _naming(target), ownership.replacing(target) as draft:
         if draft.is_local:
             save_file(tensors, draft.path, {"format": "pt"})
             draft.sync()

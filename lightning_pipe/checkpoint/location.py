@@ -1,5 +1,6 @@
 """A local path or an fsspec URL, and the ways to change what is there without leaving half of it."""
 
+import glob
 import hashlib
 import os
 import posixpath
@@ -12,6 +13,7 @@ from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
+from lightning_pipe.checkpoint.manifest import MANIFEST
 from lightning_pipe.errors import PipeError
 
 
@@ -39,9 +41,13 @@ class Location:
     def parent(self) -> "Location":
         return replace(self, path=posixpath.dirname(self.path))
 
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
     def hidden(self, purpose: str) -> "Location":
         """A sibling whose name Lightning's searches for "last" and "hpc" checkpoints cannot match."""
-        digest = hashlib.blake2b(posixpath.basename(self.path).encode(), digest_size=6).hexdigest()
+        digest = hashlib.blake2b(self.name.encode(), digest_size=6).hexdigest()
         return self.parent / f".{purpose}-{digest}"
 
     def exists(self) -> bool:
@@ -52,11 +58,23 @@ class Location:
         self.fs.invalidate_cache()
         return os.path.isdir(self.path) if self.is_local else bool(self.fs.isdir(self.path))
 
+    def is_file(self) -> bool:
+        self.fs.invalidate_cache()
+        return os.path.isfile(self.path) if self.is_local else bool(self.fs.isfile(self.path))
+
     def is_link(self) -> bool:
         return self.is_local and os.path.islink(self.path)
 
     def make_folder(self) -> None:
         self.fs.makedirs(self.path, exist_ok=True)
+
+    def names(self) -> set[str]:
+        """Of all entries of this folder."""
+        self.fs.invalidate_cache()
+        if self.is_local:
+            return set(os.listdir(self.path))
+        paths = {path.rstrip("/") for path in self.fs.ls(self.path, detail=False)}
+        return {posixpath.basename(path) for path in paths - {self.path}}  # some stores list the folder itself
 
     def sizes(self) -> dict[str, int]:
         """Of the entries of this folder, by name."""
@@ -90,33 +108,41 @@ class Location:
         except OSError as error:
             raise PipeError(f"Cannot write {self}: {error}") from error
 
-    @contextmanager
-    def replacing(self) -> Iterator["Location"]:
-        """A place to write a file, which comes here in one step if the block succeeds."""
-        self.parent.make_folder()
-        draft = self.hidden("draft")
-        try:
-            yield draft
-            draft.move_to(self)
-        finally:
-            with suppress(OSError):
-                draft.delete()
-
     def move_to(self, target: "Location") -> None:
         """Atomic on a local disk, unless a folder and a file replace each other: the old one then steps aside first."""
         aside = target.hidden("replaced")
-        if target.exists() and (self.is_folder() or target.is_folder()):
+        if steps_aside := target.exists() and (self._is_real_folder() or target._is_real_folder()):
             aside.delete()
             target._rename(aside)
-        self._rename(target)
+        try:
+            self._rename(target)
+        except OSError:
+            if steps_aside and not target.exists():
+                aside._rename(target)
+            raise
         aside.delete()
 
+    def move_into(self, folder: "Location") -> None:
+        """The files of this folder join those of the other, with the manifest last."""
+        folder.make_folder()
+        for name in sorted(self.names(), key=MANIFEST.__eq__):
+            (self / name)._rename(folder / name)
+        self.delete()
+
+    def _is_real_folder(self) -> bool:
+        return self.is_folder() and not self.is_link()
+
     def _rename(self, target: "Location") -> None:
-        if not self.is_local:
-            self.fs.mv(self.path, target.path, recursive=self.is_folder())
-            return
-        os.replace(self.path, target.path)
-        target.parent.sync()
+        if self.is_local:
+            os.replace(self.path, target.path)
+            target.parent.sync()
+        elif self.is_folder():
+            self.move_into(target)
+        elif glob.has_magic(self.path):
+            self.fs.cp_file(self.path, target.path)
+            self.fs.rm_file(self.path)
+        else:
+            self.fs.mv(self.path, target.path)
 
     def sync(self) -> None:
         """Bring a local file, or the list of entries of a folder, to the disk."""
@@ -129,7 +155,15 @@ class Location:
                 os.close(descriptor)
 
     def delete(self) -> None:
+        """With all that is in it. `ownership.py` decides what may go."""
         if self.is_link():
             os.unlink(self.path)
-        elif self.exists():
+        elif not self.exists():
+            return
+        elif self.is_local or not glob.has_magic(self.path):
             self.fs.rm(self.path, recursive=True)
+        else:  # `rm` and `mv` would take a name like "run[12]" for a pattern, and find other runs
+            for path in self.fs.find(self.path):
+                self.fs.rm_file(path)
+            if self.is_folder():
+                self.fs.rmdir(self.path)

@@ -1,7 +1,6 @@
 """Writes a sharded checkpoint. The manifest comes last and in one step, so the checkpoint is whole or absent."""
 
 import io
-import secrets
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_pipe.checkpoint import ownership
 from lightning_pipe.checkpoint.agreement import Gather, agree
 from lightning_pipe.checkpoint.location import Location
-from lightning_pipe.checkpoint.manifest import DATA_FILE, MANIFEST, Chunk, Manifest, Record
+from lightning_pipe.checkpoint.manifest import MANIFEST, Chunk, Manifest, Record
 from lightning_pipe.checkpoint.reader import BLOCK, bytes_of
 from lightning_pipe.checkpoint.shares import Offer, Piece, Shares, make_offer
 from lightning_pipe.checkpoint.tree import Path
@@ -71,7 +71,7 @@ class Save:
         if self._rank == 0:
             torch.save(self._shares.remainder(checkpoint), buffer := io.BytesIO())
             self._objects = buffer.getvalue()
-        return secrets.token_hex(4)
+        return ownership.new_token()
 
     def write(self, gather: Gather) -> None:
         is_first = self._rank == 0
@@ -91,9 +91,12 @@ class Save:
     def _open(self) -> bool:
         """Make the folder, and say whether it is a hidden one. Object stores cannot rename, so they get none."""
         target = self._target
+        if self._merge is None:
+            ownership.check_target(target, for_folder=True)
         in_place = not target.is_link() and (target.is_folder() or not (target.is_local or target.exists()))
         is_draft = self._merge is not None or not in_place
-        target.hidden("partial").delete()
+        for leftover in ("partial", "removed"):
+            target.hidden(leftover).delete()
         (target.hidden("partial") if is_draft else target).make_folder()
         return is_draft
 
@@ -153,25 +156,30 @@ class Save:
             if sizes.get(name) != size:
                 raise PipeError(f"Rank 0 cannot see all of {folder / name}. Save to storage that all nodes share.")
         folder.sync()
-        with (folder / MANIFEST).replacing() as draft, draft.writing() as file:
-            file.write(manifest.dumps())
-        if self._merge is not None:
-            try:
-                self._merge(folder)
-            finally:
-                folder.delete()
-        elif folder != self._target:
-            folder.move_to(self._target)
-        else:
-            for name in sizes.keys() - manifest.files.keys():
-                if DATA_FILE.fullmatch(name):
-                    (folder / name).delete()
+        if self._merge is None:
+            self._publish(folder, manifest)
+            return
+        try:
+            _write_manifest(folder, manifest)
+            self._merge(folder)
+        finally:
+            folder.delete()
+
+    def _publish(self, folder: Location, manifest: Manifest) -> None:
+        """Something may have come to the target during the write, such as a folder with the user's files."""
+        target = self._target
+        ownership.check_target(target, for_folder=True)
+        is_folder = target.is_folder() and not target.is_link()
+        old = ownership.sort_out(target)[0] if is_folder else set()
+        _write_manifest(folder, manifest)
+        if not is_folder:
+            folder.move_to(target)
+        elif folder != target:
+            folder.move_into(target)
+        for name in old - {MANIFEST, *manifest.files}:
+            (target / name).delete()
 
 
-def remove(target: Location) -> None:
-    """Delete a checkpoint so that a crash leaves nothing that looks like one."""
-    if target.is_local and target.exists():
-        target.move_to(target := target.hidden("removed"))
-    elif target.is_folder():
-        (target / MANIFEST).delete()
-    target.delete()
+def _write_manifest(folder: Location, manifest: Manifest) -> None:
+    with ownership.replacing(folder / MANIFEST) as draft, draft.writing() as file:
+        file.write(manifest.dumps())

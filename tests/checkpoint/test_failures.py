@@ -230,7 +230,7 @@ KILLS = {
     "in a shard": (1, 2, (LocalFileOpener, "write"), 3, 1),
     "with the shards whole": (0, 2, (Location, "sizes"), 1, 1),
     "before the manifest is renamed": (0, 2, (os, "replace"), 1, 1),
-    "before the old shards are deleted": (0, 2, (Location, "delete"), 2, 2),
+    "before the old shards are deleted": (0, 2, (Location, "delete"), 6, 2),
 }
 
 

@@ -1,0 +1,117 @@
+"""Tells a checkpoint's files from the user's. Whatever is removed or replaced at a user's path is decided here."""
+
+import hashlib
+import json
+import os
+import secrets
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from lightning_pipe.checkpoint.location import Location
+from lightning_pipe.checkpoint.manifest import DATA_FILE, FORMAT, MANIFEST
+from lightning_pipe.errors import PipeError
+
+_HEAD = f'{{\n"format": "{FORMAT}"'.encode()  # even of a manifest that is damaged further on
+
+
+def new_token() -> str:
+    """For the file names of one save. It checks itself, so what a crash leaves is never confused with other files."""
+    return _signed(secrets.token_hex(4))
+
+
+def _signed(start: str) -> str:
+    return start + hashlib.blake2b(start.encode(), digest_size=4, person=FORMAT.encode()).hexdigest()
+
+
+def _is_signed(name: str) -> bool:
+    token = name.rpartition("-")[2].partition(".")[0]
+    return token == _signed(token[:8])
+
+
+def _listed(folder: Location) -> set[str]:
+    """The manifest and the files that it names, or nothing if the folder has no manifest of ours."""
+    if not (folder / MANIFEST).is_file():
+        return set()
+    text = (folder / MANIFEST).read()
+    try:
+        found = json.loads(text)
+        return {MANIFEST, *filter(DATA_FILE.fullmatch, found["files"])} if found["format"] == FORMAT else set()
+    except (ValueError, LookupError, TypeError):
+        return {MANIFEST} if text.startswith(_HEAD) else set()
+
+
+def is_sharded(folder: Location) -> bool:
+    return bool(_listed(folder))
+
+
+def sort_out(folder: Location) -> tuple[set[str], set[str]]:
+    """The entries of a folder that saves have written, finished or not, and the others."""
+    names, listed = folder.names(), _listed(folder) | {(folder / MANIFEST).hidden("draft").name}
+    own = {name for name in names if name in listed or (DATA_FILE.fullmatch(name) and _is_signed(name))}
+    return own, names - own
+
+
+def check_target(target: Location, *, for_folder: bool) -> None:
+    """Raise unless a checkpoint can go here at the cost of no more than a plain file, a link or an old checkpoint."""
+    problem = None
+    if not target.is_folder():
+        if target.is_local and os.path.exists(target.path) and not target.is_file():
+            problem = "is neither a file nor a folder"
+    elif target.is_link():
+        if not is_sharded(target):
+            problem = "is a link to a folder that is no checkpoint"
+    elif for_folder:
+        if MANIFEST in sort_out(target)[1]:
+            problem = f"has a {MANIFEST} that is not a checkpoint's"
+    else:
+        own, others = sort_out(target)
+        if others or not own:
+            holds = f"holds {_some(others)}" if others else "is no checkpoint"
+            problem = f"is a folder that {holds}, and a single file would take its place"
+    if problem is not None:
+        raise PipeError(f"{target} {problem}. Nothing was changed. Give another path, such as {target / 'a.ckpt'}.")
+
+
+def _some(names: set[str]) -> str:
+    return ", ".join(sorted(names)[:3]) + (", ..." if len(names) > 3 else "")
+
+
+@contextmanager
+def replacing(target: Location) -> Iterator[Location]:
+    """A place to write a file, which comes to the target in one step if the block succeeds."""
+    target.parent.make_folder()
+    draft = target.hidden("draft")
+    try:
+        draft.delete()
+        yield draft
+        check_target(target, for_folder=False)  # only now, since the write may have taken long
+        draft.move_to(target)
+    finally:
+        with suppress(OSError):
+            draft.delete()
+
+
+def link(source: Location, target: Location) -> None:
+    """Both are local."""
+    if source.path != target.path:
+        with replacing(target) as draft:
+            os.symlink(os.path.relpath(source.path, target.parent.path), draft.path)
+
+
+def remove(target: Location) -> None:
+    """Delete a checkpoint so that a crash leaves nothing that looks like one. Other files in its folder stay."""
+    if target.is_link() or target.is_file():
+        target.delete()
+    elif target.is_folder():
+        own, others = sort_out(target)
+        if own and not others and target.is_local:
+            target.move_to(hidden := target.hidden("removed"))
+            hidden.delete()
+            return
+        for name in sorted(own, key=MANIFEST.__ne__):
+            (target / name).delete()
+        if others:
+            warnings.warn(f"The folder {target} stays: no checkpoint has written {_some(others)}.", stacklevel=1)
+        elif own:
+            target.delete()
