@@ -8,30 +8,38 @@ from datetime import timedelta
 from numbers import Integral
 from typing import Any
 
+from lightning_pipe import limits
 from lightning_pipe.errors import PipeConfigError
+from lightning_pipe.limits import Limit
 
 MICROBATCHES_PER_RANK = 4
+_STEADY_MICROBATCHES_PER_RANK = 16  # with more, the bubble hardly bears on the layout
+_SHORTEST_TIMEOUT = 0.001  # torch counts whole milliseconds
 
 
-def count(name: str, value: Any, alternative: str = "") -> int:
+def count(name: str, value: Any, limit: Limit, alternative: str = "") -> int:
     number = int(value) if isinstance(value, str) and value.strip().isdecimal() else value
     if isinstance(number, bool) or not isinstance(number, Integral) or int(number) < 1:
         raise PipeConfigError(f"Got {name}={value!r}. Give a whole number of at least 1{alternative}.")
+    limit.check(name, number)
     return int(number)
 
 
-def count_or_auto(name: str, value: Any) -> int | None:
+def count_or_auto(name: str, value: Any, limit: Limit) -> int | None:
     """None stands for "auto"."""
-    return None if isinstance(value, str) and value.strip().lower() == "auto" else count(name, value, ", or 'auto'")
+    is_auto = isinstance(value, str) and value.strip().lower() == "auto"
+    return None if is_auto else count(name, value, limit, ", or 'auto'")
 
 
 def duration(name: str, value: Any) -> timedelta:
     """A number is in seconds."""
-    is_number = isinstance(value, (int, float)) and not isinstance(value, bool) and math.isfinite(value)
-    span = timedelta(seconds=value) if is_number else value
-    if not isinstance(span, timedelta) or span <= timedelta(0):
-        raise PipeConfigError(f"Got {name}={value!r}. Give a positive datetime.timedelta, or a number of seconds.")
-    return span
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    if isinstance(seconds, bool) or not isinstance(seconds, (int, float)) or not seconds >= _SHORTEST_TIMEOUT:
+        raise PipeConfigError(
+            f"Got {name}={value!r}. Give a positive datetime.timedelta or number of seconds, of at least 1 ms."
+        )
+    limits.TIMEOUT_SECONDS.check(name, seconds)
+    return timedelta(seconds=seconds)
 
 
 def flag(name: str, value: Any) -> bool:
@@ -49,9 +57,10 @@ def one_of(name: str, value: Any, choices: Sequence[str]) -> str:
     return text
 
 
-def positive(name: str, value: Any) -> float:
+def positive(name: str, value: Any, limit: Limit) -> float:
     if isinstance(value, bool) or not isinstance(value, (int, float)) or not 0 < value < math.inf:
         raise PipeConfigError(f"Got {name}={value!r}. Give a number above 0.")
+    limit.check(name, value)
     return float(value)
 
 
@@ -66,6 +75,7 @@ def names(name: str, value: Any) -> tuple[str, ...]:
 
 def interval_or_classes(name: str, value: Any) -> int | tuple[str | type, ...] | None:
     if value is None or (isinstance(value, int) and value >= 0):
+        limits.RECOMPUTE_INTERVAL.check(name, value or 0)
         return int(value or 0) or None
     classes = [value] if isinstance(value, (str, type)) else value
     if not isinstance(classes, Collection) or not all(isinstance(each, (str, type)) for each in classes):
@@ -128,7 +138,8 @@ class Options:
                 "tensor": self.tensor.size > 1 and self.tensor.size,
             }
             named = " and ".join(f"{axis}_parallel_size={size}" for axis, size in given.items() if size)
-            fitting = ", ".join(f"{size}x{rest // size}" for size in range(rest, 0, -1) if rest % size == 0)
+            longest = min(rest, limits.PIPELINE_RANKS.most)
+            fitting = ", ".join(f"{size}x{rest // size}" for size in range(longest, 0, -1) if rest % size == 0)
             remedy = f"choose stages x replicas from {fitting}"
             if processes % self.tensor.size:
                 remedy = "choose a tensor_parallel_size that divides their number"
@@ -136,10 +147,19 @@ class Options:
                 f"{named} cannot be laid out on {processes} processes (devices x num_nodes). "
                 f"Change `devices`, or {remedy}."
             )
+        limits.PIPELINE_RANKS.check("pipeline_parallel_size", pipeline)
         return pipeline, data
 
     def microbatch_count(self, pipeline_size: int) -> int:
         return self.microbatches or (1 if pipeline_size == 1 else MICROBATCHES_PER_RANK * pipeline_size)
+
+    def planned_microbatches(self, pipeline_size: int, found: int | None = None) -> int:
+        """How many to plan for, if the first batch was cut into `found`, or before any batch.
+
+        No fewer than the ranks, since `activation_memory` is relative to a pipeline that is full.
+        """
+        likely = _STEADY_MICROBATCHES_PER_RANK * pipeline_size if found is None else max(found, pipeline_size)
+        return min(self.microbatch_count(pipeline_size), likely)
 
     def expected_stages(self, pipeline_size: int) -> int:
         """How finely to divide the model before the layout is known."""

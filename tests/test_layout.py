@@ -10,7 +10,7 @@ from lightning.pytorch.strategies import ParallelStrategy
 PACKAGE = Path(__file__).parents[1] / "lightning_pipe"
 TOP_DOWN = [
     "cli", "__init__", "strategy", "adapters", "checkpoint", "update", "runtime", "partition", "replay", "comm",
-    "schedule", "options", "compat", "patching", "errors",
+    "schedule", "options", "limits", "compat", "patching", "errors",
 ]  # fmt: skip
 FORBIDDEN = {
     "schedule": ("torch", "lightning."),

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
-from lightning_pipe import options
+from lightning_pipe import limits, options
 from lightning_pipe.comm.topology import BACKENDS
 from lightning_pipe.schedule import schedule_name
 
@@ -25,11 +25,14 @@ def check_arguments(given: Mapping[str, Any]) -> Settings:
     def checked(check: Callable[..., T], name: str, *more: Any) -> T:
         return check(name, given[name], *more)
 
+    def optional(check: Callable[..., T], name: str, *more: Any) -> T | None:
+        return None if given[name] is None else checked(check, name, *more)
+
     def text(name: str) -> str | None:
         return None if given[name] is None else str(given[name])
 
     tensor = options.TensorOptions(
-        size=checked(options.count, "tensor_parallel_size"),
+        size=checked(options.count, "tensor_parallel_size", limits.TENSOR_RANKS),
         plan=given["tensor_parallel_plan"],
         sequence_parallel=checked(options.flag, "sequence_parallel"),
     )
@@ -40,18 +43,18 @@ def check_arguments(given: Mapping[str, Any]) -> Settings:
         offload_optimizer=checked(options.flag, "offload_optimizer"),
         comm_hook=given["comm_hook"],
         comm_state=given["comm_state"],
-        loss_scale_window=given["loss_scale_window"],
-        loss_scale_hysteresis=given["loss_scale_hysteresis"],
-        min_loss_scale=given["min_loss_scale"],
+        loss_scale_window=optional(options.count, "loss_scale_window", limits.LOSS_SCALE_STEPS),
+        loss_scale_hysteresis=checked(options.count, "loss_scale_hysteresis", limits.LOSS_SCALE_STEPS),
+        min_loss_scale=optional(options.positive, "min_loss_scale", limits.LOSS_SCALE),
     )
     pipeline = options.Options(
-        pipeline_size=checked(options.count_or_auto, "pipeline_parallel_size"),
-        data_size=checked(options.count_or_auto, "data_parallel_size"),
-        microbatches=checked(options.count_or_auto, "num_microbatches"),
+        pipeline_size=checked(options.count_or_auto, "pipeline_parallel_size", limits.PIPELINE_RANKS),
+        data_size=checked(options.count_or_auto, "data_parallel_size", limits.REPLICAS),
+        microbatches=checked(options.count_or_auto, "num_microbatches", limits.MICROBATCHES),
         schedule=schedule_name(given["schedule"]),
-        chunks_per_rank=checked(options.count_or_auto, "chunks_per_rank"),
+        chunks_per_rank=checked(options.count_or_auto, "chunks_per_rank", limits.CHUNKS),
         split_points=checked(options.names, "split_points"),
-        activation_memory=checked(options.positive, "activation_memory"),
+        activation_memory=checked(options.positive, "activation_memory", limits.ACTIVATION_MEMORY),
         loss_reduction=checked(options.one_of, "loss_reduction", ("mean", "sum")),
         recomputed=checked(options.interval_or_classes, "activation_checkpointing"),
         reentrant=checked(options.flag, "reentrant_checkpointing"),

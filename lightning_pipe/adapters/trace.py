@@ -2,9 +2,11 @@
 
 import json
 import os
+import reprlib
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -15,6 +17,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from typing_extensions import override
 
+from lightning_pipe import limits
 from lightning_pipe.adapters.ranks import RanksStrategy
 from lightning_pipe.comm import Group, Topology
 from lightning_pipe.errors import PipeConfigError, PipeError
@@ -161,9 +164,13 @@ class PipelineTrace(Callback):
     """
 
     def __init__(self, path: str | Path | None = None, steps: int | Sequence[int] = 3) -> None:
-        chosen = list(steps) if isinstance(steps, (Sequence, set, frozenset)) else [steps]
+        most, remedy = limits.TRACED_STEPS
+        chosen = list(islice(steps, most + 1)) if isinstance(steps, (Sequence, set, frozenset)) else [steps]
+        if len(chosen) > most:
+            raise PipeConfigError(f"Got steps={reprlib.repr(steps)}, but the limit is {most:,} steps. {remedy}")
         if not chosen or not all(type(step) is int and step >= 0 for step in chosen):
             raise PipeConfigError(f"Got steps={steps!r}. Give the steps to trace, counted from 0, such as [3, 4].")
+        limits.STEP_NUMBER.check("steps", max(chosen))
         self.path, self.steps = path, frozenset(chosen)
         self._events: list[dict[str, Any]] = []
         self._origin: float | None = None

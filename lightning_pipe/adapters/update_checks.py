@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from lightning_pipe.checkpoint.names import is_torch_layout
 from lightning_pipe.comm import Topology
 from lightning_pipe.errors import PipeConfigError
-from lightning_pipe.options import UpdateOptions, count, one_of, positive
+from lightning_pipe.options import UpdateOptions, one_of
 from lightning_pipe.runtime.gradients import WIRE_DTYPES
 from lightning_pipe.update.trial import Reach, outside_reference, reach_of
 
@@ -27,16 +27,7 @@ def checked(options: UpdateOptions, replicas: int) -> UpdateOptions:
         hook = one_of("comm_hook", hook, list(WIRE_DTYPES))
     if options.comm_state is not None and not callable(hook):
         raise PipeConfigError("comm_state is the first argument of a comm_hook function. Give one, or leave it out.")
-    window, least = options.loss_scale_window, options.min_loss_scale
-    return replace(
-        options,
-        sharding=options.sharding if replicas > 1 else "none",
-        gradient_dtype=dtype,
-        comm_hook=hook,
-        loss_scale_window=None if window is None else count("loss_scale_window", window),
-        loss_scale_hysteresis=count("loss_scale_hysteresis", options.loss_scale_hysteresis),
-        min_loss_scale=None if least is None else positive("min_loss_scale", least),
-    )
+    return replace(options, sharding=options.sharding if replicas > 1 else "none", gradient_dtype=dtype, comm_hook=hook)
 
 
 def warn_of_idle_options(options: UpdateOptions, module: LightningModule) -> None:

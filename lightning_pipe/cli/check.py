@@ -4,7 +4,7 @@ import argparse
 from dataclasses import replace
 from typing import Any
 
-from lightning_pipe import options
+from lightning_pipe import limits, options
 from lightning_pipe.cli.comparison import Comparison, compare
 from lightning_pipe.cli.config import Config, importing_from_here, read_config
 from lightning_pipe.cli.dropout import without_dropout
@@ -38,12 +38,12 @@ def add_commands(commands: Any) -> None:
 
 
 def _check(arguments: argparse.Namespace) -> None:
-    config = _config(arguments)
-    steps, rate = int(options.positive("--steps", arguments.steps)), options.positive("--lr", arguments.lr)
+    steps = options.count("--steps", arguments.steps, limits.CHECKED_STEPS)
+    rate = options.positive("--lr", arguments.lr, limits.LEARNING_RATE)
     tolerance = _TOLERANCES[arguments.precision]
     if arguments.tolerance is not None:
-        tolerance = options.positive("--tolerance", arguments.tolerance)
-    settings = Settings(config, steps, rate, arguments.precision)
+        tolerance = options.positive("--tolerance", arguments.tolerance, limits.TOLERANCE)
+    settings = Settings(_config(arguments), steps, rate, arguments.precision)
     with importing_from_here(), without_dropout():
         recording = train_pipelined(settings)
         if recording is not None:  # on the first rank

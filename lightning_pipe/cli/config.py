@@ -16,6 +16,7 @@ from jsonargparse import ArgumentParser
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import BaseFinetuning
 
+from lightning_pipe import limits
 from lightning_pipe.errors import PipeConfigError, PipeError
 from lightning_pipe.options import Options, count_or_auto, one_of
 from lightning_pipe.strategy import PipeStrategy
@@ -52,17 +53,20 @@ class Config:
         return PipeStrategy(**settings)
 
     def processes(self) -> int:
+        if (per_node := self.devices()) is None:
+            raise PipeConfigError("trainer.devices is left to the machine that trains. Set it, or give --ranks.")
+        return per_node * self.nodes()
+
+    def devices(self) -> int | None:
+        """On each node. None stands for all that it has."""
         devices = self.trainer.get("devices", "auto")
         if isinstance(devices, str) and "," in devices:
             devices = [index for index in devices.split(",") if index.strip()]
         devices = len(devices) if isinstance(devices, list) else _whole(devices)
-        per_node = None if devices in (-1, None) else count_or_auto("trainer.devices", devices)
-        if per_node is None:
-            raise PipeConfigError("trainer.devices is left to the machine that trains. Set it, or give --ranks.")
-        return per_node * self.nodes()
+        return None if devices in (-1, None) else count_or_auto("trainer.devices", devices, limits.DEVICES)
 
     def nodes(self) -> int:
-        return count_or_auto("trainer.num_nodes", _whole(self.trainer.get("num_nodes", 1))) or 1
+        return count_or_auto("trainer.num_nodes", _whole(self.trainer.get("num_nodes", 1)), limits.NODES) or 1
 
     def device(self, accelerator: str | None) -> torch.device:
         """The kind of device that the job trains on, which this machine need not have."""

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 from tqdm import tqdm
 
+from lightning_pipe import limits
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.options import Options
 from lightning_pipe.schedule import Schedule, StageCost, Timeline, build_schedule, plan_layout, simulate, stage_costs
@@ -61,7 +62,9 @@ def simulate_relative(schedule: Schedule, costs: Sequence[StageCost], memory_uni
 
 def forecast_sizes(options: Options, ranks: int, unit_count: int | None) -> Forecast:
     """For a model of equal units, whose forward and two backward halves take equally long."""
-    units = [StageCost()] * (unit_count or ranks * (options.chunks_per_rank or 2))
+    unit_count = unit_count or ranks * (options.chunks_per_rank or 2)
+    limits.BARE_UNITS.check("--ranks x --chunks-per-rank", unit_count)
+    units = [StageCost()] * unit_count
     stages = ranks * (options.chunks_per_rank or (2 if options.schedule == "zbv" else 1))
     if len(units) < stages:
         raise PipeConfigError(f"--units {len(units)} cannot fill {stages} stages. Give more units, or fewer ranks.")

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lightning_pipe import options
+from lightning_pipe import limits, options
 from lightning_pipe.cli.config import read_config
 from lightning_pipe.cli.forecast import Forecast, forecast_sizes
 from lightning_pipe.cli.rehearsal import forecast_config
@@ -38,13 +38,13 @@ def add_commands(commands: Any) -> None:
     config.add_argument("--accelerator", choices=("cpu", "gpu", "cuda"), help="the hardware to estimate costs for")
     picture = plan.add_argument_group("picture")
     picture.add_argument("--svg", metavar="FILE", type=Path, help="also write the timeline as SVG")
-    picture.add_argument("--width", metavar="N", type=int, help="columns of the timeline; by default the terminal's")
+    picture.add_argument("--width", metavar="N", help="columns of the timeline; by default the terminal's")
     plan.set_defaults(run=_plan)
 
 
 def _plan(arguments: argparse.Namespace) -> None:
+    width = _count("--width", arguments.width, limits.WIDTH) or shutil.get_terminal_size((120, 24)).columns
     forecast = _forecast(arguments)
-    width = shutil.get_terminal_size((120, 24)).columns if arguments.width is None else arguments.width
     print(forecast.stages, forecast.summary(), draw_text(forecast.timeline, width), sep="\n\n")
     if arguments.svg is not None:
         try:
@@ -55,7 +55,7 @@ def _plan(arguments: argparse.Namespace) -> None:
 
 
 def _forecast(arguments: argparse.Namespace) -> Forecast:
-    ranks, given = _count("--ranks", arguments.ranks), _given_options(arguments)
+    ranks, given = _count("--ranks", arguments.ranks, limits.PIPELINE_RANKS), _given_options(arguments)
     if arguments.configs or arguments.model:
         if arguments.units is not None:
             raise PipeConfigError("--units is for bare sizes, but a config's units come from its model. Leave it out.")
@@ -67,21 +67,23 @@ def _forecast(arguments: argparse.Namespace) -> Forecast:
         raise PipeConfigError(f"{'--data' if arguments.data else '--accelerator'} needs a config or --model.")
     if ranks is None:
         raise PipeConfigError("Give a LightningCLI config, or bare sizes such as --ranks 4 --microbatches 8.")
-    return forecast_sizes(options.Options(**given), ranks, _count("--units", arguments.units))
+    return forecast_sizes(options.Options(**given), ranks, _count("--units", arguments.units, limits.BARE_UNITS))
 
 
 def _given_options(arguments: argparse.Namespace) -> dict[str, Any]:
     given: dict[str, Any] = {}
     if arguments.microbatches is not None:
-        given["microbatches"] = _count("--microbatches", arguments.microbatches)
+        given["microbatches"] = _count("--microbatches", arguments.microbatches, limits.MICROBATCHES)
     if arguments.chunks_per_rank is not None:
-        given["chunks_per_rank"] = _count("--chunks-per-rank", arguments.chunks_per_rank)
+        given["chunks_per_rank"] = _count("--chunks-per-rank", arguments.chunks_per_rank, limits.CHUNKS)
     if arguments.schedule is not None:
         given["schedule"] = schedule_name(arguments.schedule)
     if arguments.activation_memory is not None:
-        given["activation_memory"] = options.positive("--activation-memory", arguments.activation_memory)
+        given["activation_memory"] = options.positive(
+            "--activation-memory", arguments.activation_memory, limits.ACTIVATION_MEMORY
+        )
     return given
 
 
-def _count(flag: str, text: str | None) -> int | None:
-    return None if text is None else options.count_or_auto(flag, int(text) if text.isdecimal() else text)
+def _count(flag: str, text: str | None, limit: limits.Limit) -> int | None:
+    return None if text is None else options.count_or_auto(flag, int(text) if text.isdecimal() else text, limit)

@@ -83,7 +83,7 @@ class _PlanningPipeline(Pipeline):
             movable = {name: each for name, each in placement.weights.tensors.items() if name not in placement.pinned}
             plan: Plan | None = placement.plan_by_structure(movable, options, ranks, machine)
         else:
-            plan = plan_step(findings, placement, options, ranks, machine, is_training=True)
+            plan = plan_step(findings, placement, options, ranks, machine, job)
         assert plan is not None
         raise _Planned(self._forecast(plan, findings, len(job.inputs), is_fixed))
 

@@ -59,6 +59,7 @@ def train_pipelined(settings: Settings) -> Recording | None:
     """Collective over the job, which it starts if nothing else has. Only the first rank gets the recording."""
     config = settings.config
     strategy = config.strategy(without=_LEFT_OUT, save_distributed_checkpoint=False)
+    config.devices()  # refuses a number past the limit, before Lightning starts that many processes
     hardware = {"devices": config.trainer.get("devices", "auto"), "num_nodes": config.nodes()}
     recorder = _Recorder(strategy)
     trainer = _trainer(settings, recorder, strategy=strategy, accelerator=config.device(None).type, **hardware)

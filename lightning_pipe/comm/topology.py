@@ -13,6 +13,7 @@ from lightning_pipe.comm.faults import Faults
 from lightning_pipe.comm.group import OBJECT_TAG, Group
 from lightning_pipe.comm.transport import Transport, neighbours, ring_edges
 from lightning_pipe.errors import PipeConfigError
+from lightning_pipe.options import duration
 
 BACKENDS = ("nccl", "gloo", "ucc")
 DIMENSIONS = ("pipeline_parallel", "data_parallel", "tensor_parallel")
@@ -63,7 +64,7 @@ class Topology:
         backend: str,
         timeout: timedelta,
     ) -> None:
-        sizes = (pipeline_size, data_size, tensor_size)
+        sizes, timeout = (pipeline_size, data_size, tensor_size), duration("timeout", timeout)
         _validate(sizes, device, backend)
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())

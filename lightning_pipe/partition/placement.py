@@ -114,7 +114,7 @@ class Placement:
     def plan_by_structure(self, tensors: Mapping[str, Tensor], options: Options, ranks: int, machine: Machine) -> Plan:
         """The plan for a tensor axis, which needs no batch. `tensors` are the weights that are not pinned."""
         pieces = structural_pieces(self.tree.units, tensors, self.divided, options.tensor.size, machine)
-        return make_plan(pieces, list(tensors), options, self.split_points, ranks, options.microbatch_count(ranks))
+        return make_plan(pieces, list(tensors), options, self.split_points, ranks, options.planned_microbatches(ranks))
 
     def _earlier_holders(self, tensors: Mapping[str, Tensor], present: Mapping[str, list[int]]) -> Holders | None:
         """Where the weights are now, if the module is already split in a way that fits this topology."""

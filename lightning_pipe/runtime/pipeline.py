@@ -96,9 +96,9 @@ class Pipeline:
         topology, placement = self.topology, self.placement
         outcome: Plan | PipeError | None = None
         if topology.world.rank == 0:
-            size, machine, is_training = topology.pipeline.size, machine_of(topology.device), job.scales is not None
+            size, machine = topology.pipeline.size, machine_of(topology.device)
             try:
-                outcome = plan_step(findings, placement, self.options, size, machine, is_training=is_training)
+                outcome = plan_step(findings, placement, self.options, size, machine, job)
             except PipeError as error:
                 outcome = error
         outcome = topology.world.broadcast_object(outcome)

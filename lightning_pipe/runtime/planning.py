@@ -14,6 +14,7 @@ from lightning_pipe.partition.update_time import UpdateTime
 from lightning_pipe.replay.chains import Chained, find_chains
 from lightning_pipe.replay.route import Route
 from lightning_pipe.replay.weights import Weights
+from lightning_pipe.runtime.job import Job
 from lightning_pipe.runtime.probe import Findings
 from lightning_pipe.schedule import StageCost
 
@@ -28,14 +29,14 @@ class Routing(NamedTuple):
 
 
 def plan_step(
-    findings: Findings, placement: Placement, options: Options, ranks: int, machine: Machine, *, is_training: bool
+    findings: Findings, placement: Placement, options: Options, ranks: int, machine: Machine, job: Job
 ) -> Plan | None:
     """None if an evaluation step uses too little of the model to fill the ranks."""
-    weights = placement.weights
+    weights, is_training = placement.weights, job.scales is not None
     pieces = find_pieces(findings.entries, findings.tree.units, weights, placement.pinned, machine)
     if not is_training and len(pieces) < ranks:
         return None
-    count = options.microbatch_count(ranks)
+    count = options.planned_microbatches(ranks, len(job.inputs))
     update_time = UpdateTime(pieces, weights.tensors, machine) if is_training else None
     return make_plan(pieces, list(weights.tensors), options, placement.split_points, ranks, count, update_time)
 

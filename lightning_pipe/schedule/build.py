@@ -3,7 +3,9 @@
 import difflib
 from collections.abc import Sequence
 
+from lightning_pipe import limits
 from lightning_pipe.errors import PipeConfigError
+from lightning_pipe.options import count
 from lightning_pipe.schedule.actions import Action, Kind, Orders, Schedule
 from lightning_pipe.schedule.bound import lower_bound
 from lightning_pipe.schedule.costs import StageCost, costs_for, hop_times
@@ -71,15 +73,21 @@ def forward_only(placement: Sequence[int], microbatches: int) -> Schedule:
 
 
 def check_microbatches(microbatches: int) -> None:
-    """Refuse a count below 1."""
-    if microbatches < 1:
-        raise PipeConfigError(f"Got num_microbatches={microbatches}. Use at least 1.")
+    """Refuse a count below 1 or past the limit."""
+    count("num_microbatches", microbatches, limits.MICROBATCHES)
+
+
+def check_passes(stages: int, microbatches: int) -> None:
+    """Refuse a schedule that is too long to list."""
+    limits.PASSES.check(f"{stages} stages x {microbatches} microbatches", stages * microbatches)
 
 
 def _checked(placement: Sequence[int], microbatches: int) -> tuple[int, ...]:
     if not placement or min(placement) < 0:
         raise PipeConfigError(f"Got the placement {tuple(placement)}. Give one or more stages a rank of 0 or more.")
+    limits.PIPELINE_RANKS.check("ranks", max(placement) + 1)
     check_microbatches(microbatches)
+    check_passes(len(placement), microbatches)
     return tuple(placement)
 
 
@@ -134,16 +142,13 @@ def _fastest(placement: tuple[int, ...], microbatches: int, costs: Sequence[Stag
 
 def one_at_a_time(placement: Sequence[int], microbatches: int, backward: bool) -> Schedule:
     """Each microbatch ends on every rank before the next begins there."""
+    placement = _checked(placement, microbatches)
     way_back = Kind.BACKWARD if backward else Kind.RETURN
     trip = [(Kind.FORWARD, stage) for stage in range(len(placement))]
     trip += [(way_back, stage) for stage in reversed(range(len(placement)))]
+    shares = [[(kind, stage) for kind, stage in trip if placement[stage] == rank] for rank in range(max(placement) + 1)]
     actions = tuple(
-        tuple(
-            Action(kind, stage, index)
-            for index in range(microbatches)
-            for kind, stage in trip
-            if placement[stage] == rank
-        )
-        for rank in range(max(placement) + 1)
+        tuple(Action(*step, index) for index in range(microbatches) for step in share) if share else ()
+        for share in shares
     )
-    return Schedule("one_at_a_time", tuple(placement), microbatches, actions)
+    return Schedule("one_at_a_time", placement, microbatches, actions)

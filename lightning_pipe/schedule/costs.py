@@ -11,6 +11,12 @@ SPLIT_SURCHARGE = 0.04
 """What a split backward costs beyond a whole one, as a share of it."""
 
 
+def check_amount(name: str, value: float) -> None:
+    """Refuse a time or a size that is negative, infinite or no number."""
+    if not 0 <= value < math.inf:
+        raise PipeConfigError(f"Got {name}={value!r}. Give a finite number that is not negative.")
+
+
 @dataclass(frozen=True)
 class StageCost:
     """The cost of one microbatch on a unit or a stage. ``a + b`` is ``a`` followed by ``b`` on one rank.
@@ -31,8 +37,7 @@ class StageCost:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if not 0 <= value < math.inf:
-                raise PipeConfigError(f"A cost has {name}={value!r}. Give a finite number that is not negative.")
+            check_amount(name, value)
 
     def __add__(self, other: "StageCost") -> "StageCost":
         total = StageCost(
@@ -58,6 +63,8 @@ class StageCost:
 
 def stage_costs(units: Sequence[StageCost], cuts: Sequence[int]) -> tuple[StageCost, ...]:
     """Add up the units of each stage. ``cuts`` holds the index of each stage's first unit."""
+    if any(not 0 <= first < end for first, end in pairwise([*cuts, len(units)])):
+        raise PipeConfigError(f"Got cuts={tuple(cuts)}. Give indices that increase and stay below {len(units)}.")
     return tuple(sum(units[first + 1 : end], units[first]) for first, end in pairwise([*cuts, len(units)]))
 
 

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from html import escape
 
+from lightning_pipe import limits
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.schedule.actions import Kind
 from lightning_pipe.schedule.simulator import TimedAction, Timeline
@@ -23,6 +24,7 @@ def draw_text(timeline: Timeline, width: int = 100) -> str:
 
     An action shows as its letter, then its microbatch if there is room, then dashes. Idle time shows as dots.
     """
+    limits.WIDTH.check("width", width)
     labels = [f"rank {rank:<{len(str(len(timeline.actions) - 1))}} " for rank in range(len(timeline.actions))]
     columns = width - len(labels[0])
     if columns < 1:

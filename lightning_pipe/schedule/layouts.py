@@ -4,7 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+from lightning_pipe import limits
 from lightning_pipe.errors import PipeConfigError
+from lightning_pipe.options import count
+from lightning_pipe.schedule.build import check_passes
 from lightning_pipe.schedule.cuts import balanced_cuts, level_ranks
 from lightning_pipe.schedule.textbook import looped_placement, v_placement
 
@@ -27,12 +30,13 @@ class Layout:
 
 
 def first_layouts(
-    times: Sequence[float], ranks: int, name: str, chunks: int | None, cuts: Sequence[int] | None
+    times: Sequence[float], ranks: int, microbatches: int, name: str, chunks: int | None, cuts: Sequence[int] | None
 ) -> list[Layout]:
     """A layout for each schedule and placement to choose from, the simplest first."""
     chunks = _fixed_chunks(len(times), ranks, chunks, cuts)
-    room = len(times) // ranks if ranks > 1 else 1
+    room = min(len(times), limits.PASSES.most // microbatches) // ranks if ranks > 1 else 1
     shapes = _shapes(name, ranks, chunks, max(1, min(room, _MOST_CHUNKS)))
+    check_passes(max(len(placement) for _, placement in shapes), microbatches)
     if cuts is not None:
         return [Layout(option, tuple(cuts), placement) for option, placement in shapes]
     even = {stages: balanced_cuts(times, stages) for stages in sorted({len(placement) for _, placement in shapes})}
@@ -47,8 +51,9 @@ def _fixed_chunks(units: int, ranks: int, chunks: int | None, cuts: Sequence[int
     """The chunks per rank, if the settings decide them."""
     if ranks < 1:
         raise PipeConfigError(f"Got a pipeline of {ranks} ranks. Use at least 1.")
-    if chunks is not None and chunks < 1:
-        raise PipeConfigError(f"Got chunks_per_rank={chunks}. Use at least 1, or 'auto'.")
+    count("ranks", ranks, limits.PIPELINE_RANKS)
+    if chunks is not None:
+        count("chunks_per_rank", chunks, limits.CHUNKS, ", or 'auto'")
     if cuts is None:
         return chunks
     if not cuts or cuts[0] != 0 or any(first >= end for first, end in pairwise([*cuts, units])):
@@ -79,13 +84,13 @@ def _shapes(name: str, ranks: int, chunks: int | None, most: int) -> list[tuple[
     if name == "interleaved":
         counts = counts[1:] or counts
     shapes = []
-    for count in counts:
-        looped = looped_placement(ranks, count)
+    for loops in counts:
+        looped = looped_placement(ranks, loops)
         if name != "auto":
             shapes.append((name, looped))
             continue
-        shapes.append(("1f1b" if count == 1 else "interleaved", looped))
-        if count == 2:
+        shapes.append(("1f1b" if loops == 1 else "interleaved", looped))
+        if loops == 2:
             shapes.append(("zbv", v_placement(ranks)))
         shapes.append(("zero_bubble", looped))
     return shapes

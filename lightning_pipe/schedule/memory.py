@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from lightning_pipe import limits
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.schedule.costs import StageCost, rank_totals, stage_costs
 from lightning_pipe.schedule.cuts import balanced_cuts
@@ -12,11 +13,13 @@ ROUNDING = 1 + 1e-9
 
 
 def check_share(activation_memory: float) -> None:
-    """Refuse an ``activation_memory`` that is no positive number."""
+    """Refuse an ``activation_memory`` that is no positive number, or past the limit. Infinity allows anything."""
     if not activation_memory > 0:
         raise PipeConfigError(
             f"Got activation_memory={activation_memory!r}. Give a positive number: 1.0 allows as much as 1F1B uses."
         )
+    if activation_memory != math.inf:
+        limits.ACTIVATION_MEMORY.check("activation_memory", activation_memory)
 
 
 def one_f_one_b_peak(units: Sequence[StageCost], ranks: int, microbatches: int) -> float:

@@ -6,10 +6,9 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import NamedTuple
 
-from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.schedule.bound import lower_bound
 from lightning_pipe.schedule.build import WHOLE_BACKWARD, build_schedule, check_microbatches, schedule_name
-from lightning_pipe.schedule.costs import StageCost, stage_costs
+from lightning_pipe.schedule.costs import StageCost, check_amount, stage_costs
 from lightning_pipe.schedule.cuts import nearby_cuts
 from lightning_pipe.schedule.layouts import Layout, first_layouts
 from lightning_pipe.schedule.memory import (
@@ -58,9 +57,8 @@ def plan_layout(
     name = schedule_name(schedule)
     check_microbatches(microbatches)
     check_share(activation_memory)
-    if not 0 <= action_overhead < math.inf:
-        raise PipeConfigError(f"Got action_overhead={action_overhead!r}. Give a finite time that is not negative.")
-    layouts = first_layouts([unit.time for unit in units], ranks, name, chunks_per_rank, cuts)
+    check_amount("action_overhead", action_overhead)
+    layouts = first_layouts([unit.time for unit in units], ranks, microbatches, name, chunks_per_rank, cuts)
     if cuts is None:
         full = one_f_one_b_peak(units, ranks, microbatches)
     else:

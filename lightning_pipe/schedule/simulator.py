@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from lightning_pipe.errors import PipeError
 from lightning_pipe.schedule.actions import Action, Kind, Orders, Schedule
-from lightning_pipe.schedule.costs import SPLIT_SURCHARGE, StageCost, costs_for, hop_times
+from lightning_pipe.schedule.costs import SPLIT_SURCHARGE, StageCost, check_amount, costs_for, hop_times
 
 
 class TimedAction(NamedTuple):
@@ -59,6 +59,8 @@ def simulate(
         PipeError: If an action is missing, misplaced or out of order, or if the ranks wait for each other.
     """
     costs = costs_for(schedule.placement, costs)
+    check_amount("action_overhead", action_overhead)
+    check_amount("split_surcharge", split_surcharge)
     _check(schedule)
     durations = action_times(costs, action_overhead, split_surcharge)
     starts = start_times(schedule.actions, hop_times(schedule.placement, costs), durations)

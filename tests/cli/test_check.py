@@ -132,7 +132,16 @@ def test_one_gradient_that_is_one_percent_off_fails_and_is_named(ranks):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [("--devices 1", "no pipeline to check"), ("--steps 0", "--steps=0"), ("missing.yaml", "Cannot read missing.yaml")],
+    [
+        ("--devices 1", "no pipeline to check"),
+        ("--steps 0", "--steps=0"),
+        ("--steps 10001", "--steps=10001, but the limit"),
+        ("--lr 1e39", "--lr=1e+39, but the limit"),
+        ("--tolerance 1001", "--tolerance=1001.0, but the limit"),
+        ("--devices 1025", "devices=1025, but the limit"),
+        ("--num-nodes 1000001", "num_nodes=1000001, but the limit"),
+        ("missing.yaml", "Cannot read missing.yaml"),
+    ],
 )
 def test_a_check_that_cannot_run_says_why(arguments, message):
     write_config()

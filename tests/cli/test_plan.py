@@ -202,6 +202,14 @@ def test_flags_override_the_config_and_memory_is_counted_in_bytes(project, plan)
     assert f"{parameters * 4 * 2 / 1e6:.2f}MB" in output
 
 
+@pytest.mark.parametrize("axis", ["schedule: auto", TENSOR_AXIS], ids=["probed", "tensor axis"])
+def test_more_microbatches_than_rows_cost_no_more_than_the_rows(project, plan, axis):
+    edit(project, "num_microbatches: 4", axis)
+    output = plan("config.yaml --ranks 2 --microbatches 1000000")
+    assert "microbatches 16," in output
+    assert output == plan("config.yaml --ranks 2 --microbatches 32")  # 16 per rank, the most for a tensor axis
+
+
 def test_numbers_may_be_quoted(project, plan):
     expected = plan("config.yaml")
     (project / "config.yaml").write_text(re.sub(r": (\d+)", r': "\1"', CONFIG.replace("1e-3", ".1")))
@@ -258,6 +266,15 @@ def test_a_bad_config_gets_one_line_with_the_cause(project, plan, old, new, caus
         ("missing.yaml", "Cannot read missing.yaml"),
         ("config.yaml --units 4", "--units"),
         ("--ranks 0", "--ranks=0"),
+        ("--ranks 1025", "--ranks=1025, but the limit is 1,024"),
+        ("--ranks 1024", "1024 stages x 4096 microbatches"),
+        ("--ranks 2 --microbatches 1000000000", "--microbatches=1000000000, but the limit"),
+        ("--ranks 2 --chunks-per-rank 1000000", "--chunks-per-rank=1000000, but the limit"),
+        ("--ranks 64 --chunks-per-rank 128", "--ranks x --chunks-per-rank=8192, but the limit"),
+        ("config.yaml --chunks-per-rank 128", "Cannot make 256 stages from 8 units"),
+        ("--ranks 2 --units 4097", "--units=4097, but the limit"),
+        ("--ranks 2 --width 10001", "--width=10001, but the limit"),
+        ("--ranks 2 --activation-memory 8e10", "not in bytes"),
         ("--ranks 4 --units 3", "cannot fill 4 stages"),
         ("--ranks 4 --activation-memory nan", "--activation-memory=nan"),
         ("--ranks 2 --svg missing/plan.svg", "Cannot write missing/plan.svg"),

@@ -1,8 +1,12 @@
 """What cannot work stops every rank before training, with the remedy."""
 
+import inspect
+import math
+import re
 import sys
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import lightning as L
@@ -10,7 +14,9 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import StochasticWeightAveraging
 
-from lightning_pipe import PipeConfigError, PipeStrategy
+from lightning_pipe import PipeConfigError, PipelineTrace, PipeStrategy
+from lightning_pipe.comm import Topology
+from lightning_pipe.partition import plan
 from tests.trainer.helpers import QUIET, Net, assert_parity, assert_refused, fit, loader, on_pipeline, table
 
 
@@ -46,6 +52,75 @@ def test_bad_options_are_refused_when_they_are_given(options, message):
         PipeStrategy(**options)
 
 
+LIMITS = {
+    "pipeline_parallel_size": 1024,
+    "data_parallel_size": 10**6,
+    "tensor_parallel_size": 1024,
+    "num_microbatches": 10**6,
+    "chunks_per_rank": 128,
+    "activation_memory": 10**9,
+    "activation_checkpointing": 10**6,
+    "loss_scale_window": 2**31 - 1,
+    "loss_scale_hysteresis": 2**31 - 1,
+    "min_loss_scale": 2**32,
+    "timeout": 10**9,
+}
+
+
+def test_every_numeric_option_has_its_limit_in_the_docs():
+    options = inspect.signature(PipeStrategy).parameters
+    assert {name for name, each in options.items() if re.search(r"\b(int|float)\b", str(each.annotation))} == {
+        *LIMITS,
+        "split_points",  # whose numbers are names
+    }
+    rows = (Path(__file__).parents[2] / "docs/options.md").read_text().partition("## Limits")[2].splitlines()
+    for name, most in LIMITS.items():
+        assert any(f"`{name}`" in row and f"| {most:,}" in row for row in rows), name
+
+
+@pytest.mark.parametrize(("name", "most"), LIMITS.items())
+def test_a_number_is_taken_up_to_its_limit(name, most):
+    PipeStrategy(**{name: most})
+    for value in (most + 1, 10**400):
+        with pytest.raises(PipeConfigError, match=rf"{name}={value}, but the limit is {most:,}\. \w"):
+            PipeStrategy(**{name: value})
+
+
+@pytest.mark.parametrize("timeout", [1e10, timedelta.max, math.inf, math.nan, timedelta(microseconds=10)], ids=str)
+def test_a_timeout_that_torch_cannot_count(timeout):
+    with pytest.raises(PipeConfigError, match="timeout="):
+        PipeStrategy(timeout=timeout)
+    with pytest.raises(PipeConfigError, match="timeout="):
+        Topology(1, 1, 1, torch.device("cpu"), "gloo", timeout)
+
+
+@pytest.mark.parametrize(
+    ("steps", "message"), [(range(10**30), "limit is 10,000 steps"), (10**12 + 1, "steps=1000000000001, but the limit")]
+)
+def test_too_much_to_trace(steps, message):
+    with pytest.raises(PipeConfigError, match=message):
+        PipelineTrace(steps=steps)
+
+
+def fit_ten_rows(new_trainer):
+    return fit(new_trainer, batches=table(10, 10))
+
+
+def test_the_largest_values_train_as_one_device_does(ranks):
+    names = ("num_microbatches", "activation_memory", "activation_checkpointing", "timeout")
+    assert_parity(ranks, 2, {name: LIMITS[name] for name in names}, fit_ten_rows)
+
+
+def planned_counts(new_trainer):
+    with mock.patch.object(plan, "plan_layout", wraps=plan.plan_layout) as planner:
+        fit_ten_rows(new_trainer)
+    return [call.args[2] for call in planner.call_args_list]
+
+
+def test_the_plan_is_for_the_microbatches_that_the_batch_gives(ranks):
+    assert on_pipeline(ranks, 2, {"num_microbatches": 1000}, planned_counts)[0][-1] == 10
+
+
 @pytest.mark.parametrize(
     "pipe",
     [{"pipeline_parallel_size": 3}, {"data_parallel_size": 8}, {"pipeline_parallel_size": 2, "data_parallel_size": 1}],
@@ -62,7 +137,7 @@ def test_fewer_devices_than_torchrun_has_started(ranks, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("size", "pipe", "stages"), [(4, {}, 4), (2, {"schedule": "interleaved", "chunks_per_rank": 2}, 4)]
+    ("size", "pipe", "stages"), [(4, {}, 4), (2, {"schedule": "interleaved", "chunks_per_rank": 128}, 256)]
 )
 def test_more_stages_than_units(ranks, size, pipe, stages):
     refused(ranks, size, pipe, f"{stages} stages from 3 units", "fewer pipeline ranks", model=partial(NeverSteps, 2))
