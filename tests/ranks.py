@@ -6,6 +6,7 @@ those imports, and each pool serves test after test. A Trainer on a rank sees an
 
 import contextlib
 import faulthandler
+import io
 import multiprocessing
 import os
 import pickle
@@ -26,6 +27,7 @@ import torch.distributed as dist
 LOOPBACK = "127.0.0.1"
 TIME_LIMIT = 90.0
 GRACE = 2.0  # after one rank has failed, how long the others get to report their side of it
+PRELOADED = ["torch", "torch._dynamo", "lightning", "pytest"]
 ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
@@ -37,6 +39,34 @@ class Reply(NamedTuple):
     value: Any = None
     error: str | None = None
     trace: str = ""
+
+
+class Hardware(NamedTuple):
+    """What the ranks of a pool compute on."""
+
+    accelerator: str = "cpu"
+    backend: str = "gloo"
+
+    @property
+    def shares_a_card(self) -> bool:
+        """Lightning gives each rank of a node its own card, so ranks that share one are a node each."""
+        return self.accelerator == "cuda" and self.backend == "gloo"
+
+    def trainer_options(self, ranks: int) -> dict[str, Any]:
+        devices, nodes = (1, ranks) if self.shares_a_card else (ranks, 1)
+        return {"accelerator": self.accelerator, "devices": devices, "num_nodes": nodes}
+
+    def strategy_options(self) -> dict[str, Any]:
+        return {"process_group_backend": "gloo"} if self.shares_a_card else {}
+
+    def environment(self, rank: int, size: int) -> dict[str, str]:
+        place = {"NODE_RANK": str(rank), "LOCAL_RANK": "0"} if self.shares_a_card else {"LOCAL_RANK": str(rank)}
+        return {"RANK": str(rank), "WORLD_SIZE": str(size), "TEST_HARDWARE": " ".join(self), **place}
+
+
+def hardware() -> Hardware:
+    """That of the rank which calls it."""
+    return Hardware(*os.environ.get("TEST_HARDWARE", "").split())
 
 
 class RankFailure(AssertionError):
@@ -55,16 +85,25 @@ def host_store() -> dist.TCPStore:
     return dist.TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
+class _HostPickler(pickle.Pickler):
+    """Plain pickle copies tensors; that of multiprocessing would share them with a process that may be killed."""
+
+    def reducer_override(self, item: Any) -> Any:
+        if isinstance(item, torch.Tensor) and item.is_cuda:
+            return item.detach().cpu().__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        return NotImplemented
+
+
 def _call(request: bytes) -> bytes:
-    # Plain pickle copies tensors; that of multiprocessing would share them with a process that may be killed.
     try:
         function, args, kwargs = pickle.loads(request)
-        return pickle.dumps(Reply(function(*args, **kwargs)))
+        _HostPickler(reply := io.BytesIO()).dump(Reply(function(*args, **kwargs)))
+        return reply.getvalue()
     except BaseException as error:
         return pickle.dumps(Reply(None, f"{type(error).__name__}: {error}", traceback.format_exc()))
 
 
-def _serve(rank: int, size: int, port: int, stacks: str, parent: Connection) -> None:
+def _serve(rank: int, size: int, own: Hardware, port: int, stacks: str, parent: Connection) -> None:
     if hasattr(os, "SCHED_BATCH"):  # keeps gloo's socket threads from preempting the ranks on few cores
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     torch.set_num_threads(1)
@@ -78,12 +117,14 @@ def _serve(rank: int, size: int, port: int, stacks: str, parent: Connection) -> 
             os._exit(0)
         os.chdir(folder)
         os.environ.clear()
-        os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+        os.environ.update(environment | own.environment(rank, size))
+        if own.accelerator == "cuda":
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         if generation != joined:
             if dist.is_initialized():
                 dist.destroy_process_group()
             fresh, joined = dist.PrefixStore(str(generation), store), generation
-            dist.init_process_group("gloo", store=fresh, rank=rank, world_size=size, timeout=timedelta(minutes=5))
+            dist.init_process_group(own.backend, store=fresh, rank=rank, world_size=size, timeout=timedelta(minutes=5))
         reply = _call(request)
         torch.set_default_dtype(torch.float32)
         torch.set_grad_enabled(True)
@@ -93,7 +134,7 @@ def _serve(rank: int, size: int, port: int, stacks: str, parent: Connection) -> 
 
 
 class _Pool:
-    def __init__(self, context: Any, size: int) -> None:
+    def __init__(self, context: Any, size: int, own: Hardware) -> None:
         self.store, self.folder = host_store(), tempfile.TemporaryDirectory()
         self.generation = 0  # a new one makes the ranks rebuild their default process group
         self.master_port = free_port()
@@ -102,7 +143,8 @@ class _Pool:
         for rank in range(size):
             ours, theirs = context.Pipe()
             # Not daemonic, so that a rank may start loader workers. It exits when its pipe closes.
-            process = context.Process(target=_serve, args=(rank, size, self.store.port, str(self.stacks[rank]), theirs))
+            arguments = rank, size, own, self.store.port, str(self.stacks[rank]), theirs
+            process = context.Process(target=_serve, args=arguments)
             process.start()
             theirs.close()
             self.processes.append(process)
@@ -161,9 +203,15 @@ class Ranks:
 
     def __init__(self) -> None:
         os.environ.update(ENVIRONMENT)
-        self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload(["torch", "torch._dynamo", "lightning", "pytest"])
         self._pools: dict[int, _Pool] = {}
+
+    def hardware(self, world_size: int) -> Hardware:
+        return Hardware()
+
+    def _start(self, size: int) -> _Pool:
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(PRELOADED)
+        return _Pool(context, size, self.hardware(size))
 
     def run(
         self, world_size: int, function: Callable, /, *args: Any, time_limit: float = TIME_LIMIT, **kwargs: Any
@@ -188,7 +236,7 @@ class Ranks:
         if size in self._pools and not self._pools[size].alive():
             self._pools.pop(size).close()
         if size not in self._pools:
-            self._pools[size] = _Pool(self._context, size)
+            self._pools[size] = self._start(size)
         pool = self._pools[size]
         try:
             replies = pool.call(request, time_limit, time_limit if tolerant else GRACE)

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader
 
 from lightning_pipe import PipeStrategy
+from tests.ranks import hardware
 
 ROWS = (8, 6, 2)  # an epoch: a full batch, an uneven one, and one with fewer rows than microbatches
 
@@ -86,7 +87,9 @@ def find(name):
 def held(module):
     """The state that this process has, whole. Collective over the tensor ranks."""
     state = {name: tensor.detach() for name, tensor in module.state_dict().items() if not tensor.is_meta}
-    return {name: (t.full_tensor() if isinstance(t, DTensor) else t).double().clone() for name, t in state.items()}
+    return {
+        name: (t.full_tensor() if isinstance(t, DTensor) else t).cpu().double().clone() for name, t in state.items()
+    }
 
 
 def logged(trainer):
@@ -99,9 +102,9 @@ def fit(case, pieces=1, **options):
     module = case.module()
     start = held(module)
     trainer = L.Trainer(
-        accelerator="cpu", max_epochs=2, use_distributed_sampler=False, logger=False, num_sanity_val_steps=1,
+        max_epochs=2, use_distributed_sampler=False, logger=False, num_sanity_val_steps=1,
         enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False,
-        **{"accumulate_grad_batches": pieces, **case.trainer, **options},
+        **{"accelerator": "cpu", "accumulate_grad_batches": pieces, **case.trainer, **options},
     )  # fmt: skip
     trainer.fit(module, Data(case, pieces))
     return start, held(module), logged(trainer)
@@ -110,14 +113,15 @@ def fit(case, pieces=1, **options):
 def fit_pipeline(name, settings):
     case = find(name)
     settings = {"num_microbatches": 2} | settings if case.rows_interact else settings
-    return fit(case, strategy=PipeStrategy(**settings), devices=torch.distributed.get_world_size())[1:]
+    strategy = PipeStrategy(**hardware().strategy_options() | settings)
+    return fit(case, strategy=strategy, **hardware().trainer_options(torch.distributed.get_world_size()))[1:]
 
 
 @cache
 def reference(name):
     case = find(name)
     with warnings.catch_warnings():
-        return fit(case, 2 if case.rows_interact else 1, devices=1)
+        return fit(case, 2 if case.rows_interact else 1, **hardware().trainer_options(1))
 
 
 def assert_close(results, start, expected, expected_logs):
@@ -133,7 +137,8 @@ def assert_close(results, start, expected, expected_logs):
 
 
 def assert_parity(ranks, size, name, **settings):
-    start, expected, expected_logs = reference(name)
+    is_on_cpus = ranks.hardware(size).accelerator == "cpu"
+    start, expected, expected_logs = reference(name) if is_on_cpus else ranks.run(1, reference, name)[0]
     results = ranks.run(size, fit_pipeline, name, settings)
     assert_close(results, start, expected, expected_logs)
     assert any(not torch.equal(start[key], expected[key]) for key in expected)

@@ -16,6 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_pipe import PipeStrategy
+from tests.ranks import hardware
 
 WIDTH, CLASSES, VOCAB = 8, 3, 12
 TIGHT = {"rtol": 1e-5, "atol": 1e-6}
@@ -161,9 +162,10 @@ def play(scenario, pipe, *args, **kwargs):
     def new_trainer(layout=None, **options):
         strategy = "auto"
         if pipe is not None:
-            strategy = PipeStrategy(**{"timeout": timedelta(seconds=60), **pipe, **(layout or {})})
+            defaults = {"timeout": timedelta(seconds=60), **hardware().strategy_options()}
+            strategy = PipeStrategy(**{**defaults, **pipe, **(layout or {})})
             strategies.append(strategy)
-        return L.Trainer(strategy=strategy, **{**QUIET, "devices": dist.get_world_size(), **options})
+        return L.Trainer(strategy=strategy, **{**QUIET, **hardware().trainer_options(dist.get_world_size()), **options})
 
     result = scenario(new_trainer, *args, **kwargs)
     dist.barrier()
