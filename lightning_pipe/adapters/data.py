@@ -18,6 +18,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_pipe.adapters import data_shares
 from lightning_pipe.comm import Topology
+from lightning_pipe.comm.codec import Pinned
 from lightning_pipe.compat.python import add_note
 from lightning_pipe.errors import PipeConfigError, PipeError
 
@@ -215,7 +216,7 @@ def _raise_failure(results: list[Any], own: Exception | None) -> None:
 
 class _Message(NamedTuple):
     statuses: list[Any]  # per replica: whether it has a batch, or its failure
-    batch: Any = None
+    batch: Pinned  # or its copy to the device would make the host wait
     indices: Any = None
     random_state: Any = None
 
@@ -255,7 +256,7 @@ class _Epoch:
                 "replica as many batches, by padding or dropping the last ones."
             )
         self._count += 1
-        return message.batch
+        return message.batch.value
 
     def _send(self) -> tuple[_Message, Exception | None]:
         status: Any = True
@@ -269,9 +270,9 @@ class _Epoch:
         replicas = self._topology.replicas
         statuses = [status] if self._feed.predicting or replicas.size == 1 else replicas.all_gather_object(status)
         if replicas.size == self._topology.world.size:
-            return _Message(statuses, batch), error
+            return _Message(statuses, Pinned(batch)), error
         indices = getattr(self._sampler, "seen_batch_indices", [])[self._count : self._count + 1]
-        message = _Message(statuses, batch, indices, _random_state(self._topology.device))
+        message = _Message(statuses, Pinned(batch), indices, _random_state(self._topology.device))
         _from_reader(message, self._topology)
         return message, error
 

@@ -1,22 +1,27 @@
 """Ordered one-way channels between ring neighbours, for messages whose shapes nobody declares."""
 
+import weakref
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
 from lightning_pipe.comm.codec import Buffer, Encoded, decode, is_bare
 from lightning_pipe.comm.lane import MAX_CAPACITY, AnyLane, Work, capacity_for
+from lightning_pipe.comm.payloads import Incoming, packed
 from lightning_pipe.comm.transport import Transport, Watched
 from lightning_pipe.errors import PipeError
+from lightning_pipe.schedule import Schedule
+from lightning_pipe.schedule.transfers import Transfer, early_receives
 
 SPARE_BUFFERS = 2
 WATCH_AFTER = 8  # sends in a row with no acknowledgement
 
 # What a message is for: its direction, the stage that receives it, and the microbatch.
 Key = tuple[str, int, Hashable]
+# The receives that a rank starts before it sends or receives the message with this key.
+Early = Mapping[Key, Sequence[Transfer]]
 
 
 class Message(NamedTuple):
@@ -39,8 +44,7 @@ class _Sent(NamedTuple):
 
 class _Arrived(NamedTuple):
     message: Message
-    payloads: Sequence[Tensor] = ()
-    works: Sequence[Work] = ()
+    payloads: Incoming | None = None
 
 
 class _Link:
@@ -69,11 +73,11 @@ class _Link:
         encoded = Encoded(label, apart, tensors) if are_bare else Encoded((label, tensors), apart)
         buffer = self._buffer(encoded.size)
         encoded.write(buffer)
-        payloads, works = [], []
-        for data in encoded.payloads:
-            payloads.append(data.clone())  # the caller may write to its tensors at once
-            works.append(transport.send_payload(payloads[-1], self._peer))
-        works += self._lane.send(buffer, encoded.size)
+        payloads = packed(encoded.payloads) if encoded.payloads else []
+        # The frame goes first: a sync after a launch waits for the peer, who learns of the payload from the frame.
+        works = self._lane.send(buffer, encoded.size)
+        if payloads:
+            works = [transport.send_payload(data, self._peer) for data in payloads] + works
         self._sent += 1
         if not works:
             self._keep(buffer)
@@ -86,20 +90,18 @@ class _Link:
 
     def read(self) -> tuple[Key, _Arrived]:
         """Wait for the next frame, and start receiving its payloads."""
-        payloads: list[Tensor] = []
-        works: list[Work] = []
-
-        def allocate(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-            payloads.append(self._transport.receive_payload(shape, strides, dtype, self._peer, works))
-            return payloads[-1]
-
-        (acknowledged, key, header), tensors = decode(self._lane.receive(), self._transport.device, allocate)
+        transport = self._transport
+        payloads = Incoming(transport, self._peer) if transport.separate_payloads else None
+        allocate = None if payloads is None else payloads.allocate
+        (acknowledged, key, header), tensors = decode(self._lane.receive(), transport.device, allocate)
+        if payloads is not None:
+            payloads.receive_small()
         self._lane.listen()
         self._read += 1
         self._unanswered = 0
         if self.in_flight:
             self.retire(acknowledged)
-        return key, _Arrived(Message(header, tensors), payloads, works)
+        return key, _Arrived(Message(header, tensors), payloads)
 
     def retire(self, number: int | None = None) -> None:
         """Wait for the sends up to the given one, or for all, and let go of their memory."""
@@ -133,6 +135,7 @@ class Channels:
         self.rank, self.size = transport.rank, len(transport.ranks)
         self._links = {peer: _Link(transport, peer, lane) for peer, lane in transport.lanes.items()}
         self._parked: dict[tuple[int, Key], deque[_Arrived]] = {}
+        self._early: dict[int, Early] = {}  # by the id of a schedule, which is slow to hash
 
     @property
     def in_flight(self) -> int:
@@ -165,11 +168,30 @@ class Channels:
                 if found != key:
                     self._park(peer, found, arrived)
                     arrived = None
-            if arrived.payloads:
-                self._transport.claim(arrived.payloads, arrived.works)
+            if arrived.payloads is not None:
+                arrived.payloads.claim()
         except Exception as error:
             raise self._failure(error, f"{_describe(key)} from", peer) from error
         return arrived.message
+
+    def start_receiving(self, peer: int, key: Key) -> None:
+        """Wait until the peer sends this message, and launch its transfers. `receive` hands it over later."""
+        self._transport.faults.check()
+        try:
+            while (peer, key) not in self._parked:
+                self._park(peer, *self._links[peer].read())
+        except Exception as error:
+            raise self._failure(error, f"{_describe(key)} from", peer) from error
+
+    def early_receives(self, schedule: Schedule) -> Early:
+        """This rank's part in a safe order of the schedule's transfers. No sync waits for what travels in frames."""
+        if not self._transport.separate_payloads or self.rank >= len(schedule.actions):
+            return {}
+        if id(schedule) not in self._early:
+            own = early_receives(schedule)[self.rank]
+            self._early[id(schedule)] = {transfer.key: early for transfer, early in own.items()}
+            weakref.finalize(schedule, self._early.pop, id(schedule))
+        return self._early[id(schedule)]
 
     def flush(self) -> None:
         """Wait until everything sent has left. The peers must be on their way to receive it."""

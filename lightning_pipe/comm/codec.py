@@ -6,7 +6,7 @@ import pickle
 import struct
 from collections.abc import Callable, Container, Sequence
 from itertools import starmap
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,12 @@ PREFIX = struct.Struct("<QQ?7x")  # the size of the frame and of the pickle in i
 
 # Makes a tensor whose bytes travel outside the frame, from its shape, strides and dtype.
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
+
+
+class Pinned(NamedTuple):
+    """At a receiver with a CUDA device, the CPU tensors from here to the end of the frame land in pinned memory."""
+
+    value: Any
 
 
 class Buffer:
@@ -152,6 +158,7 @@ class Encoded:
 class _TensorReader:
     def __init__(self, address: int, device: torch.device, allocate: Allocator | None) -> None:
         self._address, self._device, self._allocate = address, device, allocate
+        self.pins = False
 
     def __call__(
         self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str, offset: int | None, device_type: str | None
@@ -159,7 +166,8 @@ class _TensorReader:
         if offset is None:
             assert self._allocate is not None
             return self._allocate(shape, strides, getattr(torch, dtype))
-        tensor = torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device="cpu")
+        pins = self.pins and self._device.type == "cuda"
+        tensor = torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device="cpu", pin_memory=pins)
         ctypes.memmove(tensor.data_ptr(), self._address + offset, tensor.nbytes)
         if device_type is None:
             return tensor
@@ -171,6 +179,8 @@ class _Decoder(pickle.Unpickler):
     tensor: _TensorReader  # not a method: the pickle's memo would hold it, and with it every tensor, in a cycle
 
     def find_class(self, module: str, name: str) -> Any:
+        if name == Pinned.__name__ and module == __name__:  # a pickle names a class before the fields of its object
+            self.tensor.pins = True
         return self.tensor if name == "_tensor" and module == __name__ else super().find_class(module, name)
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-from lightning_pipe.comm.channels import Channels, Message
+from lightning_pipe.comm.channels import Channels, Early, Key, Message
 from lightning_pipe.errors import PipeConfigError
+from lightning_pipe.schedule import Schedule
 
 Slot = tuple[int, int]  # one of the caller's stages, and a microbatch
 
@@ -18,6 +19,7 @@ class PointToPoint:
 
     def __init__(self, channels: Channels, placement: Sequence[int]) -> None:
         self.channels, self.placement = channels, tuple(placement)
+        self._early: Early = {}
         size = channels.size
         if not all(0 <= rank < size for rank in self.placement):
             raise PipeConfigError(f"The placement {self.placement} must name pipeline ranks from 0 to {size - 1}.")
@@ -28,25 +30,33 @@ class PointToPoint:
                     "neighbours. Add a stage on each rank between them."
                 )
 
+    def follow(self, schedule: Schedule) -> None:
+        """Make the calls of this schedule safe under device-wide syncs. Every rank must give the same one."""
+        if schedule.placement != self.placement:
+            raise PipeConfigError(
+                f"The schedule has the placement {schedule.placement}, not {self.placement}. Build it for this one."
+            )
+        self._early = self.channels.early_receives(schedule)
+
     def send_forward(self, message: Message, stage: int, microbatch: int) -> None:
         """Send to the next stage. Does nothing on the last."""
         if (peer := self._peer(stage, 1)) is not None:
-            self.channels.send(peer, ("forward", stage + 1, microbatch), message)
+            self._send(peer, ("forward", stage + 1, microbatch), message)
 
     def recv_forward(self, stage: int, microbatch: int) -> Message | None:
         """Receive from the previous stage. None on the first."""
         peer = self._peer(stage, -1)
-        return None if peer is None else self.channels.receive(peer, ("forward", stage, microbatch))
+        return None if peer is None else self._receive(peer, ("forward", stage, microbatch))
 
     def send_backward(self, message: Message, stage: int, microbatch: int) -> None:
         """Send to the previous stage. Does nothing on the first."""
         if (peer := self._peer(stage, -1)) is not None:
-            self.channels.send(peer, ("backward", stage - 1, microbatch), message)
+            self._send(peer, ("backward", stage - 1, microbatch), message)
 
     def recv_backward(self, stage: int, microbatch: int) -> Message | None:
         """Receive from the next stage. None on the last."""
         peer = self._peer(stage, 1)
-        return None if peer is None else self.channels.receive(peer, ("backward", stage, microbatch))
+        return None if peer is None else self._receive(peer, ("backward", stage, microbatch))
 
     def send_forward_recv_backward(self, message: Message, send: Slot, recv: Slot) -> Message | None:
         self.send_forward(message, *send)
@@ -82,6 +92,16 @@ class PointToPoint:
     def flush(self) -> None:
         """Wait for outstanding sends. Call it after this rank's last receive of a batch."""
         self.channels.flush()
+
+    def _send(self, peer: int, key: Key, message: Message) -> None:
+        for early in self._early.get(key, ()):
+            self.channels.start_receiving(early.sender, early.key)
+        self.channels.send(peer, key, message)
+
+    def _receive(self, peer: int, key: Key) -> Message:
+        for early in self._early.get(key, ()):
+            self.channels.start_receiving(early.sender, early.key)
+        return self.channels.receive(peer, key)
 
     def _peer(self, stage: int, step: int) -> int | None:
         placement = self.placement

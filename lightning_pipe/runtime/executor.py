@@ -41,6 +41,7 @@ class Executor:
         self.detours: list[list[Entry]] = []  # the tapes of the microbatches that left the route
 
     def run(self, schedule: Schedule) -> None:
+        self._link.follow(schedule)
         for action in schedule.actions[self._rank] if self._rank < len(schedule.actions) else ():
             with self._job.tracer.action(action):
                 self._perform(action)

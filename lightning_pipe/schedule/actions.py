@@ -1,8 +1,10 @@
 """What a schedule is: for each rank, a list of actions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
+
+from lightning_pipe.schedule.costs import StageCost
 
 
 class Kind(IntEnum):
@@ -46,9 +48,11 @@ class Schedule:
         placement: The rank of each stage.
         microbatches: How many microbatches the batch is cut into.
         actions: One tuple for each rank up to the highest in ``placement``; empty for a rank with no stage.
+        costs: What it was built for, which says when each message is due. None stands for unit costs.
     """
 
     name: str
     placement: tuple[int, ...]
     microbatches: int
     actions: Orders
+    costs: tuple[StageCost, ...] | None = field(default=None, compare=False, repr=False)

@@ -50,13 +50,14 @@ def build_schedule(
     costs = costs_for(placement, costs)
     check_share(activation_memory)
     if name in WHOLE_BACKWARD and activation_memory >= 1:
-        return Schedule(name, placement, microbatches, _usual_orders(name, placement, microbatches, costs))
+        return Schedule(name, placement, microbatches, _usual_orders(name, placement, microbatches, costs), costs)
     limit = memory_limit(placement, costs, microbatches, activation_memory)
     if name == "auto":
         return _fastest(placement, microbatches, costs, limit)
     if name in WHOLE_BACKWARD:
-        return Schedule(name, placement, microbatches, _usual_within(name, placement, microbatches, costs, limit))
-    return Schedule(name, placement, microbatches, _split_orders(placement, microbatches, costs, limit))
+        orders = _usual_within(name, placement, microbatches, costs, limit)
+        return Schedule(name, placement, microbatches, orders, costs)
+    return Schedule(name, placement, microbatches, _split_orders(placement, microbatches, costs, limit), costs)
 
 
 def forward_only(placement: Sequence[int], microbatches: int) -> Schedule:
@@ -137,7 +138,7 @@ def _fastest(placement: tuple[int, ...], microbatches: int, costs: Sequence[Stag
     options = {name: orders for name, orders in usual.items() if max(peak_memory(orders, costs)) <= limit}
     options["zero_bubble"] = _split_orders(placement, microbatches, costs, limit)
     name = min(options, key=lambda option: price(options[option], placement, costs))
-    return Schedule(name, placement, microbatches, options[name])
+    return Schedule(name, placement, microbatches, options[name], tuple(costs))
 
 
 def one_at_a_time(placement: Sequence[int], microbatches: int, backward: bool) -> Schedule:

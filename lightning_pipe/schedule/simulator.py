@@ -2,6 +2,7 @@
 
 Sends never block, and a receiver parks the messages that it needs later. An action can therefore start as soon as its
 rank is free and its one input has arrived, and the order within a channel cannot cause a deadlock.
+Device-wide syncs do make sends block; `transfers` finds an order of launches that survives them.
 """
 
 from collections.abc import Sequence

@@ -2,7 +2,7 @@
 
 Nothing is buffered: bytes move only when a send meets a receive. Each end of a payload group runs its operations one
 at a time and in order, like a stream, with no tags and with equal sizes and dtypes. When no rank can move, that is a
-deadlock; no clock is involved.
+deadlock; no clock is involved. A rank may sync around any launch, which waits for all the payloads that it has launched.
 """
 
 from collections import defaultdict, deque
@@ -56,13 +56,33 @@ class Wire:
         return operation
 
 
+class Device:
+    """One rank's launches."""
+
+    def __init__(self, syncs):
+        self.syncs, self.launched, self.open, self.most_waiting_receives = syncs, [], [], 0
+
+    def launch(self, post):
+        self.maybe_sync()
+        self.launched.append(operation := post())
+        self.open = [each for each in (*self.open, operation) if not each.ended]
+        self.most_waiting_receives = max(self.most_waiting_receives, sum(each.kind == "recv" for each in self.open))
+        self.maybe_sync()
+        return operation
+
+    def maybe_sync(self):
+        for operation in self.open if self.syncs() else ():
+            if not operation.ended:
+                getcurrent().parent.switch(operation)
+
+
 class PayloadGroup:
-    def __init__(self, wire, end):
-        self.wire, self.end = wire, end
+    def __init__(self, wire, end, device):
+        self.wire, self.end, self.device = wire, end, device
 
     def send(self, tensors, peer, tag, kind="send"):
         assert (peer, tag) == (1 - self.end, 0)
-        return self.wire.post(self.end, kind, *tensors)
+        return self.device.launch(lambda: self.wire.post(self.end, kind, *tensors))
 
     def recv(self, tensors, peer, tag):
         return self.send(tensors, peer, tag, "recv")
@@ -89,12 +109,12 @@ class StrictTransport(Transport):
 class StrictRank:
     """Stands in for a rank's Topology."""
 
-    def __init__(self, rank, size, frames, payloads):
-        self.rank, self.size, self.frames, self.payloads = rank, size, frames, payloads
+    def __init__(self, rank, size, frames, payloads, device):
+        self.rank, self.size, self.frames, self.payloads, self.device = rank, size, frames, payloads, device
 
     def connect(self, separate_payloads):
         edges = [edge for edge in ring_edges(self.size) if self.rank in edge and separate_payloads]
-        groups = {edge: PayloadGroup(self.payloads(edge), int(self.rank == max(edge))) for edge in edges}
+        groups = {edge: PayloadGroup(self.payloads(edge), int(self.rank == max(edge)), self.device) for edge in edges}
         faults = Faults(dist.HashStore(), self.rank, 1, timedelta(seconds=1))
         host = HostGroup(self.frames, self.rank)
         transport = StrictTransport(range(self.size), self.rank, torch.device("cpu"), faults, host, 0, groups)
@@ -102,8 +122,9 @@ class StrictRank:
         return transport
 
 
-def run_strictly(size, program, separate_payloads=True, share_directions=False):
+def run_strictly(size, program, separate_payloads=True, share_directions=False, devices=None):
     """Run `program(channels)` on each rank. `share_directions` gives each pair only one payload group: a mistake."""
+    devices = devices or [Device(lambda: False) for _ in range(size)]
     frames, wires = defaultdict(lambda: Wire(exact=False)), defaultdict(lambda: Wire(exact=True))
     results = {}
 
@@ -111,7 +132,9 @@ def run_strictly(size, program, separate_payloads=True, share_directions=False):
         return wires[frozenset(edge) if share_directions else edge]
 
     def main(rank):
-        results[rank] = program(Channels(StrictRank(rank, size, frames, payloads), separate_payloads))
+        channels = Channels(StrictRank(rank, size, frames, payloads, devices[rank]), separate_payloads)
+        devices[rank].launched.clear()
+        results[rank] = program(channels)
 
     coroutines = [greenlet(main) for _ in range(size)]
     try:

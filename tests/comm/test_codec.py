@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_pipe.comm.codec import Buffer, Encoded, decode
+from lightning_pipe.comm.codec import Buffer, Encoded, Pinned, decode
 from tests.comm.helpers import CPU, assert_same, awkward_tensors
 
 Pair = namedtuple("Pair", "left right")
@@ -89,3 +89,18 @@ def test_tensors_are_freed_without_the_garbage_collector():
         assert [reference() for reference in references] == [None, None]
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_batch_for_a_gpu_lands_in_pinned_memory(device, monkeypatch):
+    requests, allocate = [], torch.empty_strided
+
+    def noting(*args, pin_memory, **kwargs):
+        requests.append(pin_memory)
+        return allocate(*args, **kwargs)
+
+    encoded = Encoded((torch.ones(1), Pinned({"ids": torch.arange(3)})))
+    encoded.write(buffer := Buffer(encoded.size))
+    monkeypatch.setattr(torch, "empty_strided", noting)
+    assert decode(buffer, torch.device(device))[1].value["ids"].tolist() == [0, 1, 2]
+    assert requests == [False, device == "cuda"]

@@ -9,10 +9,11 @@ import torch.distributed as dist
 
 from lightning_pipe.comm import Channels, Message, PointToPoint, lane
 from lightning_pipe.comm.channels import WATCH_AFTER
+from lightning_pipe.comm.payloads import SMALL_BYTES
 from lightning_pipe.errors import PipeConfigError, PipeError
 from lightning_pipe.schedule import build_schedule
 from tests.comm.helpers import assert_same, awkward_tensors, far_apart, opened
-from tests.comm.strict import run_strictly
+from tests.comm.strict import Device, run_strictly
 from tests.comm.test_strict import execute
 
 all_paths = pytest.mark.parametrize("path", ["socket", "in the frame", "separate payloads"])
@@ -47,6 +48,22 @@ def send_awkward_tensors(channels):
 def test_tensors_arrive_as_they_were_and_independent(ranks, path):
     ranks.run(2, on_gloo, send_awkward_tensors, path)
     run_strictly(2, send_awkward_tensors, path == "separate payloads")
+
+
+def send_small_and_large(channels):
+    p2p, large = PointToPoint(channels, [0, 1]), torch.arange(float(SMALL_BYTES)).view(4, -1).t()
+    tensors = [torch.tensor(True), large, *awkward_tensors(), large + 1, torch.tensor(0.5)]
+    p2p.send_forward(Message(None, tensors), channels.rank, 0)
+    if (message := p2p.recv_forward(channels.rank, 0)) is not None:
+        for actual, expected in zip(message.tensors, tensors, strict=True):
+            assert_same(actual, expected)
+    p2p.flush()
+
+
+def test_the_small_tensors_of_a_message_are_one_transfer():
+    devices = [Device(lambda: False) for _ in range(2)]
+    run_strictly(2, send_small_and_large, devices=devices)
+    assert [[each.kind for each in device.launched] for device in devices] == [["send"] * 3, ["recv"] * 3]
 
 
 def overwrite_after_sending(channels):
@@ -183,6 +200,8 @@ def misuse(channels):
         PointToPoint(channels, [0, 2])
     with pytest.raises(PipeConfigError, match="from 0 to 3"):
         PointToPoint(channels, [3, 4])
+    with pytest.raises(PipeConfigError, match="Build it for this one"):
+        PointToPoint(channels, range(4)).follow(build_schedule("1f1b", [0, 1], 2))
     with pytest.raises(PipeConfigError, match="own stage"):
         PointToPoint(channels, range(4)).recv_forward((channels.rank + 1) % 4, 0)
 

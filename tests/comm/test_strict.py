@@ -1,11 +1,14 @@
 """Every schedule, through the real channels, on connections as strict as NCCL's."""
 
+import random
+
 import pytest
 import torch
 
 from lightning_pipe.comm import Message, PointToPoint
+from lightning_pipe.comm.payloads import SMALL_BYTES
 from lightning_pipe.schedule import SCHEDULES, Kind, build_schedule, forward_only
-from tests.comm.strict import Deadlock, run_strictly
+from tests.comm.strict import Deadlock, Device, run_strictly
 
 NAMES = (*SCHEDULES, "forward_only")
 PLACEMENTS = {
@@ -106,3 +109,50 @@ def test_held_sends_do_not_grow_with_the_microbatches(name, separate_payloads):
         for count in (24, 72)
     )
     assert many <= few < 24
+
+
+def run_with_syncs(schedule, chance, follows=True):
+    """Each message is two transfers. Returns the most receives that waited, and the most that lay unclaimed."""
+    rng, large = random.Random(0), torch.zeros(SMALL_BYTES + 1, dtype=torch.uint8)
+    devices = [Device(lambda: rng.random() < chance) for _ in schedule.actions]
+
+    def program(channels):
+        p2p, device, taken, most = PointToPoint(channels, schedule.placement), devices[channels.rank], 0, 0
+        if follows:
+            p2p.follow(schedule)
+        for kind, stage, microbatch in schedule.actions[channels.rank]:
+            if kind is not Kind.WEIGHT_GRAD:
+                is_forward = kind is Kind.FORWARD
+                source = stage + (-1 if is_forward else 1)
+                if (message := (p2p.recv_forward if is_forward else p2p.recv_backward)(stage, microbatch)) is not None:
+                    assert message.tensors[1].tolist() == [source, microbatch]
+                    taken += schedule.placement[source] != channels.rank
+                message = Message(None, [large, torch.tensor([stage, microbatch])])
+                (p2p.send_forward if is_forward else p2p.send_backward)(message, stage, microbatch)
+            most = max(most, sum(each.kind == "recv" for each in device.launched) // 2 - taken)
+        p2p.flush()
+        return most
+
+    unclaimed = run_strictly(len(devices), program, devices=devices)
+    return max(device.most_waiting_receives for device in devices), max(unclaimed)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("chance", [0.3, 1])
+def test_syncs_inside_the_calls_and_the_bound_on_waiting_receives(name, chance):
+    for ranks in (2, 3, 5):
+        waiting, _ = run_with_syncs(schedule_for(name, PLACEMENTS[USUAL.get(name, "line")](ranks), 11), chance)
+        assert waiting <= 4  # one message from each neighbour
+
+
+@pytest.mark.parametrize("name", ["1f1b", "interleaved", "zbv"])
+def test_syncs_deadlock_a_schedule_that_is_not_followed(name):
+    with pytest.raises(Deadlock):
+        run_with_syncs(schedule_for(name, PLACEMENTS[USUAL.get(name, "line")](4), 8), 1, follows=False)
+
+
+@pytest.mark.parametrize("name", ["1f1b", "interleaved", "zbv", "forward_only"])
+def test_early_receives_do_not_grow_with_the_microbatches(name):
+    placement = PLACEMENTS[USUAL.get(name, "line")](3)
+    few, many = (run_with_syncs(schedule_for(name, placement, count), 0)[1] for count in (12, 36))
+    assert 0 < many <= few <= 6
