@@ -11,6 +11,7 @@ from lightning_pipe.comm.codec import Buffer, Encoded, as_bytes, decode
 from lightning_pipe.comm.faults import UNUSED_TAG, Faults
 from lightning_pipe.comm.lane import AnyLane, Lane, Work
 from lightning_pipe.comm.local import LocalLane, connect_locally
+from lightning_pipe.compat.pytorch import reduce_scatter_single
 from lightning_pipe.errors import PipeConfigError, PipeError
 
 FAN_OUT = 8  # objects go straight to this many ranks; in a larger group, those pass them on
@@ -130,9 +131,7 @@ class Group:
     def reduce_scatter(self, own: Tensor, flat: Tensor) -> Pending:
         """Sum `flat` over the ranks, and leave this rank's part in `own`."""
         group = self.process_group
-        return self._start(
-            "a reduce-scatter", lambda: dist.reduce_scatter_single(own, flat, group=group, async_op=True)
-        )
+        return self._start("a reduce-scatter", lambda: reduce_scatter_single(own, flat, group=group, async_op=True))
 
     def _alone(self) -> bool:
         self._faults.check()

@@ -6,12 +6,12 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from lightning_pipe.comm.channels import Channels
 from lightning_pipe.comm.faults import Faults
 from lightning_pipe.comm.group import OBJECT_TAG, Group
 from lightning_pipe.comm.transport import Transport, neighbours, ring_edges
+from lightning_pipe.compat.pytorch import forget_shardings
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.options import duration
 
@@ -86,7 +86,7 @@ class Topology:
             self.pipeline, self.replicas, self.tensor = axes
             groups = [axis.process_group for axis in axes]
             # DTensor would give results the equal mesh of an earlier topology, whose groups may be closed.
-            _clear_sharding_prop_cache()
+            forget_shardings()
             self.mesh = DeviceMesh.from_group(groups, device.type, grid, mesh_dim_names=DIMENSIONS)
             self.channels = Channels(self)
         except BaseException as error:

@@ -3,7 +3,6 @@
 This rests on private names of torch. tests/replay/test_autograd_functions.py pins them.
 """
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd import function as autograd
 
+from lightning_pipe.compat.pytorch import APPLY_IS_NATIVE
 from lightning_pipe.errors import PipeError
 from lightning_pipe.patching import replaced
 
@@ -19,7 +19,6 @@ _Handler = Callable[[type, Callable[..., Any], tuple, dict], Any]
 
 _Base: Any = autograd._SingleLevelFunction
 _NO_SETUP = _Base.setup_context
-_APPLY_IS_NATIVE = not inspect.ismethod(autograd.Function.apply)  # from torch 2.14 on
 _TRANSFORMS = torch._C.DispatchKey.FuncTorchDynamicLayerFrontMode
 _set_dispatch_key = torch._C._dispatch_tls_set_dispatch_key_included
 _transforms_active = torch._C._are_functorch_transforms_active
@@ -32,7 +31,7 @@ def autograd_functions_routed(route: _Handler, wanted: Callable[[], bool]) -> It
     # An `apply` that is written in Python ends in this one, and so do the functions that functorch generates.
     with (
         replaced(_Base, "apply", router),
-        router.diverting_native_calls() if _APPLY_IS_NATIVE else nullcontext(),
+        router.diverting_native_calls() if APPLY_IS_NATIVE else nullcontext(),
     ):
         yield
 

@@ -17,9 +17,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
-from torch.utils.checkpoint import GraphExecGroup
 from torch.utils.hooks import RemovableHandle
 
+from lightning_pipe.compat.pytorch import shared_recomputation
 from lightning_pipe.errors import PipeError
 from lightning_pipe.runtime import backward_nodes as nodes
 from lightning_pipe.runtime.backward_plan import Plan, plan_split
@@ -53,7 +53,7 @@ def input_backward(
     later = {i for branch in plan.deferred for i in branch.roots}
     now = [i for i in range(len(roots)) if i not in later]
     targets = [GradientEdge(node, 0) for node in (*plan.inputs, *plan.eager_leaves)]
-    group = GraphExecGroup()  # Both halves share one recomputation of each checkpointed region.
+    group = shared_recomputation()
     hooks = _watch_forks(plan, seeds) + _prevent_aliasing(plan.eager_leaves)
     try:
         with group:

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node, _engine_run_backward
-from torch.nn.functional import grouped_mm
 from torch.utils.checkpoint import _Holder
+
+from lightning_pipe.compat.pytorch import grouped_mm
 
 # A weight gradient that has not been computed: a function of the operands and of the node's incoming gradient.
 Formula = tuple[Callable[..., Tensor], list[Tensor]]

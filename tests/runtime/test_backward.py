@@ -12,6 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
+from lightning_pipe.compat.pytorch import grouped_mm
 from lightning_pipe.errors import PipeError
 from lightning_pipe.runtime.backward import input_backward, whole_backward
 
@@ -149,8 +150,8 @@ CASES = {
     "tied to a norm": (lambda m, x: F.layer_norm(x, (N,), m.w[0], m.w[1]) @ m.w, "w"),
     "scaled": (lambda m, x: torch.addmm(m.v, x, m.w, alpha=0.5, beta=3), "w"),
     "batched": (lambda m, x: torch.baddbmm(m.v, m.experts, x.expand(2, N, N), alpha=2) @ m.experts, "experts"),
-    "grouped": (lambda m, x: F.grouped_mm(x, m.experts.mT, offs=OFFSETS), "experts"),
-    "grouped by rows": (lambda m, x: F.grouped_mm(x, m.experts, offs=OFFSETS), "experts"),
+    "grouped": (lambda m, x: grouped_mm(x, m.experts.mT, offs=OFFSETS), "experts"),
+    "grouped by rows": (lambda m, x: grouped_mm(x, m.experts, offs=OFFSETS), "experts"),
     "complex": (lambda m, x: (torch.complex(x, x.cos()) @ torch.complex(m.w, m.w.t())).abs(), "w"),
     "convolutions": (lambda m, x: m.up(m.conv(x)[None]), "conv.weight conv.bias up.weight up.bias"),
     "autocast": (torch.autocast("cpu", torch.bfloat16)(Parts.mlp), AB),
