@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_pipe.adapters import checks, internals
+from lightning_pipe.adapters import checks
 from lightning_pipe.adapters.arguments import check_arguments
 from lightning_pipe.adapters.building import building_context
 from lightning_pipe.adapters.checkpoints import Checkpoints
@@ -22,6 +22,7 @@ from lightning_pipe.adapters.metrics import sync_metrics_over_replicas
 from lightning_pipe.adapters.ranks import RanksStrategy
 from lightning_pipe.adapters.steps import Steps
 from lightning_pipe.adapters.summary import adapt_summaries
+from lightning_pipe.compat import lightning_internals as internals
 from lightning_pipe.replay.randomness import derive_seed
 from lightning_pipe.runtime.allocator import keep_freed_memory
 from lightning_pipe.runtime.pipeline import Pipeline

@@ -1,4 +1,4 @@
-"""Imports point one way, and private names of other libraries stay in the `internals.py` files."""
+"""Imports point one way, and private names of other libraries stay in compat/."""
 
 import ast
 import re
@@ -17,8 +17,9 @@ FORBIDDEN = {
     "comm": ("lightning.",),
     "replay": ("lightning_pipe.comm", "lightning."),
 }
-FACING_LIBRARIES = ("adapters", "checkpoint", "cli", "update", "strategy")
-PUBLIC_IN_NAMED_TUPLES = {"_asdict", "_replace", "_fields"}
+PUBLIC_IN_NAMED_TUPLES = {"_asdict", "_replace", "_fields", "_make"}
+# Marks that the package itself leaves on objects, and endings of names.
+OWN_STRINGS = {"_has_parallel_style", "_pretrained_sources", "_like", "_units"}
 
 
 def files_of(part):
@@ -72,7 +73,7 @@ def inherited_names():
 def foreign_private_names(sources):
     """The private names that the sources use and none of them defines, and those that a strategy inherits."""
     trees = {label: ast.parse(source) for label, source in sources.items()}
-    own = {name for tree in trees.values() for name in defined_names(tree)} | PUBLIC_IN_NAMED_TUPLES
+    own = {name for tree in trees.values() for name in defined_names(tree)} | PUBLIC_IN_NAMED_TUPLES | OWN_STRINGS
     own -= inherited_names()
     return {
         (label, name)
@@ -82,8 +83,8 @@ def foreign_private_names(sources):
     }
 
 
-def test_private_names_of_other_libraries_stay_in_the_internals():
-    paths = [path for part in FACING_LIBRARIES for path in files_of(part) if path.name != "internals.py"]
+def test_private_names_of_other_libraries_stay_in_compat():
+    paths = [path for path in PACKAGE.rglob("*.py") if path.parent.name != "compat"]
     assert foreign_private_names({str(path.relative_to(PACKAGE)): path.read_text() for path in paths}) == set()
 
 

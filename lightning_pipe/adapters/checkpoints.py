@@ -15,7 +15,7 @@ from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.distributed import PrefixStore
 
-from lightning_pipe.adapters import forward_check, internals, resume
+from lightning_pipe.adapters import forward_check, resume
 from lightning_pipe.adapters.steps import Steps
 from lightning_pipe.checkpoint import export, lazy, names, ownership, state, writer
 from lightning_pipe.checkpoint.agreement import StoreGather, agree
@@ -23,6 +23,7 @@ from lightning_pipe.checkpoint.background import Background
 from lightning_pipe.checkpoint.location import Location
 from lightning_pipe.checkpoint.reader import Reader
 from lightning_pipe.comm import Topology
+from lightning_pipe.compat import lightning_internals as internals
 from lightning_pipe.errors import PipeConfigError, PipeError
 from lightning_pipe.patching import replaced
 

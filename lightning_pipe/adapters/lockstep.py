@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from lightning.pytorch import Trainer
 
-from lightning_pipe.adapters import internals
 from lightning_pipe.adapters.signals import Signals
 from lightning_pipe.comm.group import FAN_OUT, Group
+from lightning_pipe.compat import lightning_internals as internals
 from lightning_pipe.patching import replaced
 
 

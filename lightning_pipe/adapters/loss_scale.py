@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from lightning_pipe.adapters import internals
 from lightning_pipe.comm import Group
+from lightning_pipe.compat import lightning_internals as internals
 from lightning_pipe.options import UpdateOptions
 from lightning_pipe.patching import replaced
 from lightning_pipe.runtime.shards import local_of

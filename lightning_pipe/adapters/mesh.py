@@ -8,10 +8,10 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from lightning_pipe.adapters import internals
 from lightning_pipe.comm import Topology
+from lightning_pipe.compat import lightning_internals as internals
+from lightning_pipe.compat.internals import tensor_slots
 from lightning_pipe.errors import PipeConfigError
-from lightning_pipe.partition.internals import tensor_slots
 from lightning_pipe.partition.tensor.division import successor
 from lightning_pipe.partition.tensor.layers import substituted
 

@@ -17,8 +17,8 @@ from torchmetrics.metric import jit_distributed_available
 from torchmetrics.utilities.distributed import gather_all_tensors
 from torchmetrics.wrappers import Running
 
-from lightning_pipe.adapters import internals
 from lightning_pipe.comm import Group
+from lightning_pipe.compat import lightning_internals as internals
 from lightning_pipe.errors import PipeError
 from lightning_pipe.runtime.containers import ARRAYS, SCALARS, fields_of
 

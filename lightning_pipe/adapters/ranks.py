@@ -11,13 +11,14 @@ from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_pipe.adapters import checks, internals
+from lightning_pipe.adapters import checks
 from lightning_pipe.adapters.collectives import gather_over, reduce_over
 from lightning_pipe.adapters.logging import ALREADY_REDUCED
 from lightning_pipe.adapters.steps import Steps
 from lightning_pipe.adapters.supervision import Supervisor
 from lightning_pipe.comm import Topology
 from lightning_pipe.comm.reuse import shared_topology
+from lightning_pipe.compat import lightning_internals as internals
 from lightning_pipe.errors import PipeConfigError, PipeError
 from lightning_pipe.options import Options
 

@@ -9,7 +9,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities import rank_zero_info
 
-from lightning_pipe.adapters import internals
+from lightning_pipe.compat import lightning_internals as internals
 
 SCONTROL_SECONDS = 60
 _log = logging.getLogger(__name__)

@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 from lightning_pipe.adapters.logging import StepLog
 from lightning_pipe.adapters.loss_scale import loss_scale
 from lightning_pipe.adapters.updates import Updates
+from lightning_pipe.compat.internals import unsaved_buffers
 from lightning_pipe.errors import PipeError
-from lightning_pipe.partition.internals import unsaved_buffers
 from lightning_pipe.partition.report import describe_plan
 from lightning_pipe.replay.randomness import derive_seed
 from lightning_pipe.runtime.job import Job, Tracer

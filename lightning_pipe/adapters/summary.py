@@ -9,9 +9,9 @@ from lightning.pytorch.callbacks import ModelSummary
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from lightning_pipe.adapters import internals
+from lightning_pipe.compat import lightning_internals as internals
+from lightning_pipe.compat.internals import without_subclass_overrides
 from lightning_pipe.partition.state import Snapshot
-from lightning_pipe.replay.internals import without_subclass_overrides
 from lightning_pipe.replay.structure import Arguments, replace_tensors
 
 

@@ -13,10 +13,11 @@ from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from lightning_pipe.adapters import internals, launch, requeue
+from lightning_pipe.adapters import launch, requeue
 from lightning_pipe.adapters.lockstep import Lockstep
 from lightning_pipe.adapters.signals import Signals, watching_interrupts
 from lightning_pipe.comm import PeerFailure, Topology
+from lightning_pipe.compat import lightning_internals as internals
 from lightning_pipe.compat.python import add_note
 from lightning_pipe.options import Options
 

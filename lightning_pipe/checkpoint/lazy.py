@@ -7,13 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_pipe.checkpoint.internals import is_extra_state
 from lightning_pipe.checkpoint.location import Location
 from lightning_pipe.checkpoint.manifest import Record
 from lightning_pipe.checkpoint.reader import Reader, unpickle
 from lightning_pipe.checkpoint.tree import Path, with_values
-from lightning_pipe.partition.internals import map_only
-from lightning_pipe.replay.internals import make_dataless
+from lightning_pipe.compat.internals import is_extra_state, make_dataless, map_only
 from lightning_pipe.runtime.shards import box_of
 
 _WITHOUT_DATA = frozenset({

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.distributed.checkpoint import DefaultSavePlanner
 from torch.distributed.tensor import DTensor
 
-from lightning_pipe.checkpoint.internals import is_extra_state
 from lightning_pipe.checkpoint.names import is_torch_layout
 from lightning_pipe.checkpoint.tree import Path, leaves, show, with_values
+from lightning_pipe.compat.internals import is_extra_state
 from lightning_pipe.errors import PipeError
 
 _SHARDED = ("state_dict", "optimizer_states")

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
-from lightning_pipe.partition.internals import DispatchMode
-from lightning_pipe.replay import internals
+from lightning_pipe.compat import internals
+from lightning_pipe.compat.internals import DispatchMode
 from lightning_pipe.replay.structure import Arguments
 from lightning_pipe.replay.weights import Weights
 from lightning_pipe.schedule import StageCost
@@ -49,7 +49,7 @@ class Meter(DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if isinstance(func, torch._ops.OpOverload) and not func.is_view:
+        if isinstance(func, internals.OpOverload) and not func.is_view:
             self._count(func.overloadpacket, args, kwargs or {}, result)
         return result
 

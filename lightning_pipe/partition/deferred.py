@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from lightning_pipe.compat import internals
+from lightning_pipe.compat.internals import become, make_subclass, rearm_gradient_hooks, without_subclass_overrides
 from lightning_pipe.errors import PipeError
-from lightning_pipe.partition import internals
 from lightning_pipe.partition.draws import skip_fill
 from lightning_pipe.partition.record import Extent, Memory, View, Write, checksum, geometry_of, replay
-from lightning_pipe.replay.internals import become, make_subclass, rearm_gradient_hooks, without_subclass_overrides
 from lightning_pipe.replay.operations import describe
 
 SMALL = 1024  # a tensor with fewer elements is cheaper to keep than to record

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_pipe.partition import internals
+from lightning_pipe.compat import internals
 
 _WORDS, _MIDDLE, _LOW_BITS, _TWIST, _DEGREE = 624, 397, 31, 0x9908B0DF, 19937
 # Whole blocks of the generator, and whole groups of the 16 values that torch makes normal together.

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
+from lightning_pipe.compat.internals import COMPILED
 from lightning_pipe.errors import PipeConfigError
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -17,8 +18,8 @@ def listing(names: Sequence[str], limit: int = 3) -> str:
 
 def match_names(own: Shapes, stored: Shapes, prefix: str | None, source: str) -> dict[str, str]:
     """The stored name of each weight that has one, under the pair of prefixes that explains the most names."""
-    plain = {name.replace("_orig_mod.", ""): name for name in own}  # as if nothing were compiled
-    within = f"{prefix.rstrip('.')}.".replace("_orig_mod.", "") if prefix else ""
+    plain = {name.replace(f"{COMPILED}.", ""): name for name in own}  # as if nothing were compiled
+    within = f"{prefix.rstrip('.')}.".replace(f"{COMPILED}.", "") if prefix else ""
     if not any(name.startswith(within) for name in plain):
         raise PipeConfigError(f"Got pretrained_prefix={prefix!r}, but the module's weights are {listing(list(own))}.")
     candidates = _candidates({name: full for name, full in plain.items() if name.startswith(within)}, stored, within)
@@ -58,7 +59,7 @@ def _candidates(own: Mapping[str, str], stored: Shapes, within: str) -> dict[tup
                 endings[ending].append((added, full))
     candidates: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
     for key in stored:
-        for stripped, ending in list(_splits(key.replace("_orig_mod.", "")))[: _MOST_STRIPPED + 1]:
+        for stripped, ending in list(_splits(key.replace(f"{COMPILED}.", "")))[: _MOST_STRIPPED + 1]:
             path, dot, last = ending.rpartition(".")
             if dot or not stripped:  # a bare `weight` says nothing
                 for added, full in endings.get(ending) or endings.get(path + dot + _OLD_SPELLINGS.get(last, last), []):

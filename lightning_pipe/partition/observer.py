@@ -18,10 +18,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from lightning_pipe.compat import internals
 from lightning_pipe.partition.costs import Machine, Meter, size_in_bytes
 from lightning_pipe.partition.state import ScratchFinder
 from lightning_pipe.patching import replaced
-from lightning_pipe.replay import internals, scratch
+from lightning_pipe.replay import scratch
 from lightning_pipe.replay.call import BatchContext, Call
 from lightning_pipe.replay.operations import declared_writes, describe
 from lightning_pipe.replay.placeholder import PlaceholderError

@@ -12,9 +12,10 @@ from torch.optim import Optimizer
 from torchmetrics import Metric
 
 from lightning_pipe.comm import Topology
+from lightning_pipe.compat import internals
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.options import Options
-from lightning_pipe.partition import attributes, internals
+from lightning_pipe.partition import attributes
 from lightning_pipe.partition.costs import Machine, machine_of, size_in_bytes
 from lightning_pipe.partition.deferred import Deferred, allocate, value_of
 from lightning_pipe.partition.matching import listing

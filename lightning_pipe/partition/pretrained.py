@@ -13,8 +13,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from lightning_pipe.comm import Group
+from lightning_pipe.compat import internals
 from lightning_pipe.errors import PipeConfigError
-from lightning_pipe.partition import internals
 from lightning_pipe.partition.matching import listing, match_names
 from lightning_pipe.partition.remote import meta_like
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from lightning_pipe.partition import internals
+from lightning_pipe.compat import internals
 
 
 @dataclass(frozen=True, eq=False)

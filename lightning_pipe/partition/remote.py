@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_pipe.compat import internals
+from lightning_pipe.compat.internals import PARAMETER_FLAG
 from lightning_pipe.partition.deferred import Deferred, ordinary_class
-from lightning_pipe.partition.internals import PARAMETER_FLAG
-from lightning_pipe.replay import internals
 from lightning_pipe.replay.operations import describe
 from lightning_pipe.replay.structure import Arguments, replace_tensors
 from lightning_pipe.replay.weights import RemoteWeightError
@@ -21,10 +21,9 @@ _DERIVING = frozenset({
 _HARMLESS = frozenset({
     "grad", "grad=", "grad_fn", "is_leaf", "requires_grad", "requires_grad=", "requires_grad_", "retains_grad",
     "layout", "is_sparse", "is_sparse_csr", "stride", "is_contiguous", "storage_offset", "untyped_storage", "data_ptr",
-    "is_inference", "is_shared", "is_pinned", "_version", "_base", "_is_view", "_use_count", "_backward_hooks", "names",
-    "_post_accumulate_grad_hooks", "register_hook", "register_post_accumulate_grad_hook", "__dir__", "output_nr",
-    "_has_compatible_shallow_copy_type", "zeros_like", "ones_like", "empty_like", "full_like", "rand_like",
-    "randn_like", "_backward_hooks=", "_post_accumulate_grad_hooks=", "grad_dtype", "grad_dtype=",
+    "is_inference", "is_shared", "is_pinned", "names", "register_hook", "register_post_accumulate_grad_hook", "__dir__",
+    "output_nr", "zeros_like", "ones_like", "empty_like", "full_like", "rand_like", "randn_like", "grad_dtype",
+    "grad_dtype=", *internals.DATALESS_OPERATIONS,
 })  # fmt: skip
 
 

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from lightning_pipe.compat import internals
 from lightning_pipe.errors import PipeConfigError
-from lightning_pipe.partition import internals
 from lightning_pipe.partition.deferred import Deferred, blank_like, deferring, memory_of
 from lightning_pipe.partition.remote import take_over
 

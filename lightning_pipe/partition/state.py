@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_pipe.partition.internals import tensor_slots
-from lightning_pipe.replay import internals, scratch
+from lightning_pipe.compat import internals
+from lightning_pipe.compat.internals import tensor_slots
+from lightning_pipe.replay import scratch
 from lightning_pipe.replay.scratch import ABSENT, CONTAINERS, Slot, View, contents, identical, refill
 from lightning_pipe.replay.tape import ValueId
 from lightning_pipe.replay.values import Values

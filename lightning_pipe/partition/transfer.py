@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_pipe.comm import Group
-from lightning_pipe.partition import internals
+from lightning_pipe.compat import internals
 from lightning_pipe.partition.deferred import Deferred, value_of
 from lightning_pipe.partition.remote import meta_like, take_over
 

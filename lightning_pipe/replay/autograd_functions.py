@@ -1,7 +1,4 @@
-"""Catches `autograd.Function.apply`, which function modes do not see, even under a name that was bound earlier.
-
-This rests on private names of torch. tests/replay/test_autograd_functions.py pins them.
-"""
+"""Catches `autograd.Function.apply`, which function modes do not see, even under a name that was bound earlier."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -11,17 +8,21 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd import function as autograd
 
+from lightning_pipe.compat.autograd import (
+    BIND_ARGUMENTS,
+    CALL_TRANSFORMED,
+    FunctionBase,
+    feign_transforms,
+    function_of,
+    transforms_active,
+)
 from lightning_pipe.compat.pytorch import APPLY_IS_NATIVE
 from lightning_pipe.errors import PipeError
 from lightning_pipe.patching import replaced
 
 _Handler = Callable[[type, Callable[..., Any], tuple, dict], Any]
 
-_Base: Any = autograd._SingleLevelFunction
-_NO_SETUP = _Base.setup_context
-_TRANSFORMS = torch._C.DispatchKey.FuncTorchDynamicLayerFrontMode
-_set_dispatch_key = torch._C._dispatch_tls_set_dispatch_key_included
-_transforms_active = torch._C._are_functorch_transforms_active
+_NO_SETUP = FunctionBase.setup_context
 
 
 @contextmanager
@@ -30,7 +31,7 @@ def autograd_functions_routed(route: _Handler, wanted: Callable[[], bool]) -> It
     router = _Router(route, wanted)
     # An `apply` that is written in Python ends in this one, and so do the functions that functorch generates.
     with (
-        replaced(_Base, "apply", router),
+        replaced(FunctionBase, "apply", router),
         router.diverting_native_calls() if APPLY_IS_NATIVE else nullcontext(),
     ):
         yield
@@ -38,7 +39,7 @@ def autograd_functions_routed(route: _Handler, wanted: Callable[[], bool]) -> It
 
 def native_apply(function: Any) -> Callable[..., Any]:
     """The function's `apply`, never routed, and without the checks for functorch and `setup_context`."""
-    return super(_Base, function).apply
+    return super(FunctionBase, function).apply
 
 
 class _Diverted(NamedTuple):
@@ -53,7 +54,7 @@ class _ClaimedSetup:
         self._wanted = wanted
 
     def __get__(self, instance: object, owner: type) -> object:
-        return self if self._wanted() and owner is not _Base and not _transforms_active() else _NO_SETUP
+        return self if self._wanted() and owner is not FunctionBase and not transforms_active() else _NO_SETUP
 
     def __eq__(self, other: object) -> bool:
         return other is self or other is _NO_SETUP
@@ -80,9 +81,9 @@ class _Router:
         For a class with a `setup_context` it has Python bind the arguments. If a functorch transform is then active, it
         hands the call to Python and returns the result untouched. Both conditions are feigned for that moment.
         """
-        bind, transform = "_bind_default_args", "_call_custom_function_call"
+        bind, transform = BIND_ARGUMENTS, CALL_TRANSFORMED
         with (
-            replaced(_Base, "setup_context", _ClaimedSetup(self._wanted)),
+            replaced(FunctionBase, "setup_context", _ClaimedSetup(self._wanted)),
             replaced(autograd, bind, partial(self._feign_transform, getattr(autograd, bind))),
             replaced(autograd, transform, partial(self._take_over, getattr(autograd, transform))),
             replaced(autograd.BackwardCFunction, "__init__", lambda node: self._refuse_if_missed(node)),
@@ -91,21 +92,21 @@ class _Router:
 
     @torch.compiler.disable
     def _feign_transform(self, bind: Callable, forward: Callable, args: tuple, kwargs: dict | None) -> Any:
-        if not self._wanted() or _transforms_active():
+        if not self._wanted() or transforms_active():
             return bind(forward, args, kwargs)
-        _set_dispatch_key(_TRANSFORMS, True)
+        feign_transforms(True)
         return (_Diverted(args, kwargs or {}),), {}
 
     @torch.compiler.disable
     def _take_over(self, transform: Callable, cls: Any, args: tuple, kwargs: dict | None) -> Any:
         if not args or type(args[0]) is not _Diverted:
             return transform(cls, args, kwargs)
-        _set_dispatch_key(_TRANSFORMS, False)
+        feign_transforms(False)
         return self._route(cls, native_apply(cls), *args[0])
 
     def _refuse_if_missed(self, node: Any) -> None:
         if self._wanted():
             raise PipeError(
-                f"The pipeline cannot follow `{node._forward_cls.__name__}.apply` with this version of torch. "
+                f"The pipeline cannot follow `{function_of(node).__name__}.apply` with this version of torch. "
                 "Call it inside the forward of a submodule."
             )

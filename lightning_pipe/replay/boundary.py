@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
-from lightning_pipe.replay import internals
+from lightning_pipe.compat import internals
 from lightning_pipe.replay.autograd_functions import native_apply
 from lightning_pipe.replay.placeholder import placeholder, spec_of
 from lightning_pipe.replay.tape import ValueId

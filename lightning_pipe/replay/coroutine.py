@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from greenlet import GreenletExit, getcurrent, greenlet
 
-from lightning_pipe.replay import internals
+from lightning_pipe.compat import internals
 
 _ATTENTION = torch.backends.cuda
 _SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torchmetrics import Metric
 
+from lightning_pipe.compat import internals
 from lightning_pipe.patching import replaced
-from lightning_pipe.replay import internals
 from lightning_pipe.replay.autograd_functions import autograd_functions_routed
 from lightning_pipe.replay.call import Call
 from lightning_pipe.replay.chains import Chain, Chained, run_chain, running_in_turn

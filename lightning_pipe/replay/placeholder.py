@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_pipe.compat import internals
 from lightning_pipe.errors import PipeError
-from lightning_pipe.replay import internals
 
 # Shape, dtype, whether it is on the CPU, and whether it requires a gradient. A bare tuple pickles fastest.
 Spec = tuple[tuple[int, ...], torch.dtype, bool, bool]

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_pipe.compat import internals
 from lightning_pipe.errors import PipeError
-from lightning_pipe.replay import internals
 from lightning_pipe.replay.boundary import Boundary
 from lightning_pipe.replay.call import BatchContext, Call
 from lightning_pipe.replay.operations import declared_writes

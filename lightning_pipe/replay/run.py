@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from lightning_pipe.compat import internals
 from lightning_pipe.errors import PipeError
-from lightning_pipe.replay import internals
 from lightning_pipe.replay.boundary import Boundary, Parcel, loan_id
 from lightning_pipe.replay.call import BatchContext, Call
 from lightning_pipe.replay.coroutine import Coroutine

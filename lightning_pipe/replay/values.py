@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from lightning_pipe.replay import internals
+from lightning_pipe.compat import internals
 from lightning_pipe.replay.placeholder import Placeholder
 from lightning_pipe.replay.tape import ValueId, Window
 

@@ -5,8 +5,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from lightning_pipe.compat import internals
 from lightning_pipe.errors import PipeError
-from lightning_pipe.replay import internals
 from lightning_pipe.replay.call import BatchContext, Call
 from lightning_pipe.replay.operations import is_projection
 from lightning_pipe.replay.placeholder import placeholder, spec_of

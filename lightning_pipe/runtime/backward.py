@@ -19,6 +19,8 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
 from torch.utils.hooks import RemovableHandle
 
+from lightning_pipe.compat.autograd import run_engine
+from lightning_pipe.compat.internals import version
 from lightning_pipe.compat.pytorch import shared_recomputation
 from lightning_pipe.errors import PipeError
 from lightning_pipe.runtime import backward_nodes as nodes
@@ -32,7 +34,7 @@ _FLUSH_ELEMENTS = 1 << 16
 def whole_backward(roots: Sequence[GradientEdge], grads: Sequence[Tensor]) -> None:
     """Run a plain backward pass from `roots`, whose gradients are `grads`."""
     if roots:
-        nodes.run_engine(roots, grads)
+        run_engine(roots, grads)
 
 
 def input_backward(
@@ -57,7 +59,7 @@ def input_backward(
     hooks = _watch_forks(plan, seeds) + _prevent_aliasing(plan.eager_leaves)
     try:
         with group:
-            nodes.run_engine([roots[i] for i in now], [grads[i] for i in now], targets)
+            run_engine([roots[i] for i in now], [grads[i] for i in now], targets)
     finally:
         for hook in hooks:
             hook.remove()  # A fork and its hook refer to each other.
@@ -73,10 +75,10 @@ class _Seed:
         self.edge = edge
         self.tensors = tensors
         self.compute = compute
-        self.versions = list(map(nodes.version, tensors))
+        self.versions = list(map(version, tensors))
 
     def gradient(self) -> Tensor:
-        if self.versions != list(map(nodes.version, self.tensors)):
+        if self.versions != list(map(version, self.tensors)):
             raise PipeError(
                 f"A tensor that the deferred gradient of {self.edge.node.name()} needs was modified in place. Make "
                 "backward hooks and autograd.Function.backward return new tensors instead of changing their "
@@ -123,7 +125,7 @@ def _watch_forks(plan: Plan, seeds: list[list[_Seed]]) -> list[RemovableHandle]:
 def _keep_incoming(seed: _Seed, kept: list[_Seed], grads: Sequence[Tensor]) -> None:
     if grads[0] is not None:
         seed.tensors.append(grads[0])
-        seed.versions.append(nodes.version(grads[0]))
+        seed.versions.append(version(grads[0]))
         kept.append(seed)
 
 

@@ -1,17 +1,16 @@
-"""What the split backward knows about single autograd nodes. Every private torch name it needs is in this file."""
+"""What the split backward knows about single autograd nodes."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
-from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import GradientEdge, Node, _engine_run_backward
-from torch.utils.checkpoint import _Holder
+from torch.autograd.graph import GradientEdge, Node
 
+from lightning_pipe.compat.autograd import CheckpointHolder, expected_shape, run_engine, saved, saved_tensor_fields
 from lightning_pipe.compat.pytorch import grouped_mm
 
 # A weight gradient that has not been computed: a function of the operands and of the node's incoming gradient.
@@ -23,17 +22,6 @@ _NEEDS_WHOLE = re.compile(r"checkpoint|Register(Pre|Post)Backward", re.IGNORECAS
 # Nodes generated from torch's derivative formulas are pure and compute only the outputs asked for, except that
 # fused attention and recurrent kernels always compute all of them.
 _REPEATABLE = re.compile(r"(?!.*(Attention|Rnn|Lstm|Gru))\w+Backward\d+")
-
-# A counter that every in-place write to a tensor raises.
-version: Callable[[Tensor], int] = attrgetter("_version")
-
-
-def run_engine(
-    roots: Sequence[GradientEdge | Tensor], grads: Sequence[Tensor], targets: Sequence[GradientEdge | Tensor] = ()
-) -> None:
-    """Backpropagate and free the saved tensors. Given `targets`, run only them and the nodes that lead to them."""
-    # The flags are keep_graph, create_graph, allow_unreachable and accumulate_grad.
-    _engine_run_backward(tuple(roots), tuple(grads), False, False, tuple(targets), True, True)
 
 
 def is_custom(node: Node) -> bool:
@@ -75,12 +63,12 @@ def allow_second_read(node: Node) -> bool:
         return False
     for name in names:
         field = getattr(node, name)
-        for saved in field if isinstance(field, tuple) else (field,):
-            if saved is None or saved.unpack_hook is None:
+        for packed in field if isinstance(field, tuple) else (field,):
+            if packed is None or packed.unpack_hook is None:
                 continue
-            if not isinstance(saved.data, _Holder):
+            if not isinstance(packed.data, CheckpointHolder):
                 return False  # An unknown hook may hand its tensor out only once, or pay for a transfer each time.
-            saved.data.handles = _KeptHandles(saved.data.handles)
+            packed.data.handles = _KeptHandles(packed.data.handles)
     return True
 
 
@@ -96,7 +84,7 @@ def compute_output(node: Any, grads: Sequence[Tensor | None], slot: int, edge: G
     if output is None or output.is_nested:
         return output
     # The engine would undo broadcasting later, but until then the gradient would be as large as an activation.
-    shape = tuple(edge.node._input_metadata[edge.output_nr].shape)
+    shape = expected_shape(edge)
     return output if output.shape == shape else output.sum_to_size(shape)
 
 
@@ -113,17 +101,17 @@ def _saved_names(kind: type) -> tuple[str, ...] | None:
     """The fields in which a type of node saves tensors, or None if it must not be called twice."""
     if not _REPEATABLE.fullmatch(kind.__name__):
         return None
-    return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
+    return saved_tensor_fields(kind)
 
 
 def _product(kernel: Callable[..., Tensor], left: str, right: str, of_left: bool, node: Any) -> Formula:
     """The gradient of one factor of a matrix product, whose factors the node saves as `left` and `right`."""
     own, other = (left, right) if of_left else (right, left)
-    strides: Sequence[int] = getattr(node, f"_saved_{own}_sym_strides", ())
+    strides: Sequence[int] = saved(node, f"{own}_sym_strides", ())
     # The gradient is laid out like the weight, so that accumulating it needs no transposing copy.
-    transposed = len(strides) > 1 and strides[-2] == 1 and strides[-1] == getattr(node, f"_saved_{own}_sym_sizes")[-2]
-    alpha = getattr(node, "_saved_alpha", 1)
-    multiply = partial(kernel, offs=node._saved_offs) if kernel is grouped_mm else kernel
+    transposed = len(strides) > 1 and strides[-2] == 1 and strides[-1] == saved(node, f"{own}_sym_sizes")[-2]
+    alpha = saved(node, "alpha", 1)
+    multiply = partial(kernel, offs=saved(node, "offs")) if kernel is grouped_mm else kernel
 
     def compute(operand: Tensor, grad: Tensor) -> Tensor:
         if transposed and operand.layout == torch.strided:
@@ -133,7 +121,7 @@ def _product(kernel: Callable[..., Tensor], left: str, right: str, of_left: bool
             result = multiply(grad, operand) if of_left else multiply(operand, grad)
         return result if alpha == 1 else result * alpha.conjugate()
 
-    return compute, [getattr(node, f"_saved_{other}").detach().conj()]
+    return compute, [saved(node, other).detach().conj()]
 
 
 def _factors(
@@ -147,12 +135,12 @@ def _factors(
 
 def _convolution_weight(node: Any) -> Formula:
     names = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
-    settings = [getattr(node, f"_saved_{name}") for name in names]
+    settings = [saved(node, name) for name in names]
 
     def compute(image: Tensor, weight: Tensor, grad: Tensor) -> Tensor:
         return torch.ops.aten.convolution_backward(grad, image, weight, None, *settings, (False, True, False))[1]
 
-    return compute, [node._saved_input.detach(), node._saved_weight.detach()]
+    return compute, [saved(node, "input").detach(), saved(node, "weight").detach()]
 
 
 def _convolution_bias(node: Any) -> Formula:

@@ -3,10 +3,10 @@
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor
 
 from lightning_pipe.comm import Message, Topology
+from lightning_pipe.compat.internals import AsyncCollectiveTensor
 from lightning_pipe.errors import PipeError
 
 _DISTRIBUTED = (DTensor, AsyncCollectiveTensor)

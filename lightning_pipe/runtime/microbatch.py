@@ -12,6 +12,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from lightning_pipe.compat.lightning_internals import running_loaders, takes_loaders_in_turn
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.runtime.containers import ARRAYS, SCALARS, fields_of, is_sequence, leaves, path_to, rebuild
 from lightning_pipe.runtime.rows import (
@@ -74,13 +75,9 @@ def _guess_rows(batch: Any) -> int:
 
 def _collations(module: Any) -> Any:
     """The Collation of the batch's loader, or a collection of them if several loaders each gave a part of it."""
-    try:
-        combined = module.trainer._active_loop._combined_loader
-    except (AttributeError, RuntimeError):  # outside a Trainer's loop
-        combined = None
-    if combined is None:
+    if (combined := running_loaders(module)) is None:
         return Collation()
-    if combined._mode != "sequential":
+    if not takes_loaders_in_turn(combined):
         return _map_loaders(combined.iterables)
     each = set(map(_collation, combined.flattened))  # the batch is from any one of these
     return each.pop() if len(each) == 1 else Collation(all(collation.stacks for collation in each))

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from lightning_pipe.comm import Group, Topology
+from lightning_pipe.compat import internals
 from lightning_pipe.errors import PipeError
 from lightning_pipe.partition.costs import Machine
 from lightning_pipe.partition.observer import Observer
@@ -19,7 +20,6 @@ from lightning_pipe.partition.placement import Placement
 from lightning_pipe.partition.state import ScratchFinder, Snapshot
 from lightning_pipe.partition.tensor.agreement import end_trial
 from lightning_pipe.partition.units import UnitTree, can_open
-from lightning_pipe.replay import internals
 from lightning_pipe.replay.call import BatchContext
 from lightning_pipe.replay.intercept import Interceptor
 from lightning_pipe.replay.recorder import portable_error

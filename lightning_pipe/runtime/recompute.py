@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from lightning_pipe.compat import internals
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.partition.state import Snapshot
 from lightning_pipe.partition.units import blocks_of
-from lightning_pipe.replay import internals
 from lightning_pipe.replay.randomness import host_state, set_host_state
 from lightning_pipe.replay.structure import Arguments, put_together, replace_tensors, take_apart
 

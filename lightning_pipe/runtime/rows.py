@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_pipe.compat.internals import ENCODINGS
 from lightning_pipe.runtime.containers import (
     ARRAYS,
     SCALARS,
@@ -143,8 +144,8 @@ def _join(container: Any, fields: dict[Any, Any], readings: dict[Any, Reading]) 
         parts = {key: cuts[key](start, stop) if key in cuts else copy_of(child) for key, child in fields.items()}
         piece = rebuild(container, parts)
         # A Hugging Face BatchEncoding keeps one more per-row list beside its items, for `word_ids` and the like.
-        if encodings := getattr(piece, "__dict__", {}).get("_encodings"):
-            piece._encodings = encodings[start:stop]
+        if encodings := getattr(piece, "__dict__", {}).get(ENCODINGS):
+            setattr(piece, ENCODINGS, encodings[start:stop])
         return piece
 
     return Reading(cut if len(cuts) == len(readings) else None, any(part.unlikely for part in readings.values()))

@@ -14,12 +14,11 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
 
 from lightning_pipe.comm import Topology
-from lightning_pipe.partition.tensor.internals import local_tensor
-from lightning_pipe.replay import internals
+from lightning_pipe.compat import internals
+from lightning_pipe.compat.internals import GRADIENT_HOOK_TABLES, local_tensor
 from lightning_pipe.replay.operations import describe
 from lightning_pipe.replay.structure import replace_tensors
 from lightning_pipe.runtime.shards import DATA_AXIS, TENSOR_AXIS, Cut, choose_cut, fill_in_pieces, local_of
-from lightning_pipe.update.internals import GRADIENT_HOOK_TABLES
 
 _SHARD = "resting_shard"
 _OF_A_DTENSOR = ("to_local", "full_tensor", "redistribute", "placements", "device_mesh")

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn, optim
 from torch.optim import Optimizer
 
+from lightning_pipe.compat.internals import hook_table_names
 from lightning_pipe.compat.python import catch_warnings
 from lightning_pipe.replay.randomness import private_generators, seed_all
-from lightning_pipe.update.internals import hook_table_names
 
 _KNOWN_ELEMENTWISE = (
     optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.Adadelta, optim.Adamax, optim.ASGD, optim.NAdam,

@@ -15,7 +15,7 @@ from torch import nn
 from torchmetrics import SumMetric
 
 from lightning_pipe import PipeStrategy
-from lightning_pipe.adapters import internals
+from lightning_pipe.compat import lightning_internals as internals
 from lightning_pipe.patching import replaced
 from tests.trainer.helpers import QUIET, Net, loader, table
 

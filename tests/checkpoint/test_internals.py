@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from lightning_pipe.checkpoint import internals
+from lightning_pipe.compat import internals
 
 
 def test_the_name_of_a_compiled_module():

@@ -53,8 +53,10 @@ def test_the_declared_ranges_end_at_the_tested_versions():
             continue
         name = canonicalize_name(requirement.name)
         ends, top = {each.operator: Version(each.version) for each in requirement.specifier}, highest[name]
-        assert ends[">="] == lowest[name] <= pinned[name] <= top, requirement
-        assert ends["<"] in (Version(f"{top.major + 1}"), Version(f"{top.major}.{top.minor + 1}")), requirement
+        assert f"{lowest[name]}.".startswith(f"{ends['>=']}."), requirement
+        assert lowest[name] <= pinned[name] <= top, requirement
+        # Users cannot always choose these two, so what the package needs of them is checked at run time.
+        assert ends.get("<") == (None if name in ("torch", "lightning") else Version(f"{top.major + 1}")), requirement
 
 
 def build_wheel(folder):

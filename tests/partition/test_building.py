@@ -17,8 +17,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
 from lightning_pipe import PipeStrategy
+from lightning_pipe.compat import internals
 from lightning_pipe.errors import PipeConfigError
-from lightning_pipe.partition import internals, transfer
+from lightning_pipe.partition import transfer
 from lightning_pipe.partition.deferred import Deferred, allocate, deferring, value_of
 from lightning_pipe.partition.resetting import reset_meta_tensors
 from tests.adapters.harness import quiet_trainer

@@ -4,7 +4,7 @@ import warnings
 import torch
 from torch.overrides import TorchFunctionMode
 
-from lightning_pipe.replay import internals
+from lightning_pipe.compat import internals
 from lightning_pipe.replay.coroutine import Coroutine, Surroundings
 
 VARIABLE = contextvars.ContextVar("variable", default="outer")

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from lightning_pipe.replay import internals
+from lightning_pipe.compat import internals
 from lightning_pipe.replay.operations import describe
 from lightning_pipe.replay.placeholder import CPU, Placeholder, PlaceholderError, placeholder
 

@@ -6,7 +6,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
-from lightning_pipe.partition.tensor import internals
+from lightning_pipe.compat import internals
 from lightning_pipe.runtime.distributed_tensors import whole
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from lightning_pipe.update import internals
+from lightning_pipe.compat import internals
 
 
 def test_the_tables_of_a_weights_hooks():

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_pipe.compat import internals
 from lightning_pipe.errors import PipeConfigError
-from lightning_pipe.partition import internals
 from lightning_pipe.partition.state import Snapshot
 from lightning_pipe.partition.tensor.agreement import end_trial
 from lightning_pipe.partition.tensor.axis import Axis

@@ -10,12 +10,12 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 
 from lightning_pipe.comm import Topology
+from lightning_pipe.compat import internals
+from lightning_pipe.compat.internals import tensor_slots
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.options import TensorOptions
 from lightning_pipe.partition.deferred import allocate, fingerprint, value_of
-from lightning_pipe.partition.internals import tensor_slots
 from lightning_pipe.partition.remote import give_up
-from lightning_pipe.partition.tensor import internals
 from lightning_pipe.partition.tensor.axis import Axis
 from lightning_pipe.partition.tensor.layers import Forward, restore_forward
 from lightning_pipe.partition.tensor.layout import TensorLayout

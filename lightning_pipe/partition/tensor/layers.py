@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lightning_pipe.partition import internals
+from lightning_pipe.compat import internals
 from lightning_pipe.partition.tensor.axis import Axis
 
 SEQUENCE = 1  # the dimension that sequence parallelism divides

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
 
+from lightning_pipe.compat.internals import COMPILED
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.partition.tensor.layers import is_transposed
 
@@ -63,8 +64,8 @@ def shipped_styles(root: nn.Module, size: int, prefix: str = "") -> Styles:
 
 def _paths(root: nn.Module) -> Iterator[tuple[list[str], nn.Module]]:
     for name, module in root.named_modules(remove_duplicate=False):
-        if name and "_orig_mod" not in dict(module.named_children()):  # as if nothing were compiled
-            yield [part for part in name.split(".") if part != "_orig_mod"], module
+        if name and COMPILED not in dict(module.named_children()):  # as if nothing were compiled
+            yield [part for part in name.split(".") if part != COMPILED], module
 
 
 def _matching(root: nn.Module, pattern: str, anchored: bool) -> Iterator[tuple[str, nn.Module]]:

@@ -1,15 +1,21 @@
-"""Every private name of torch that replay relies on. tests/replay/test_internals.py pins them."""
+"""The private names of torch that the package relies on. The `test_internals.py` files pin what they do."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
-from torch.utils import _foreach_utils
+from torch import Tensor, nn
+from torch.distributed import _functional_collectives
+from torch.nn import Parameter
+from torch.optim import Optimizer
+from torch.utils import _foreach_utils, _python_dispatch, _pytree
 
 from lightning_pipe.patching import replaced
+
+# For replay
 
 SavedTensorHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
@@ -59,7 +65,7 @@ def calls_replaced(calls: Mapping[torch.nn.Module, Callable[..., Any]]) -> Itera
 
 def compiled_original(module: torch.nn.Module) -> torch.nn.Module | None:
     """The module inside a `torch.compile` wrapper."""
-    return module._modules.get("_orig_mod")
+    return module._modules.get(COMPILED)
 
 
 def treat_as_plain_in_foreach(kind: type[Tensor]) -> None:
@@ -100,7 +106,7 @@ def become(tensor: Tensor, other: Tensor) -> None:
 
 def rearm_gradient_hooks(tensor: Tensor) -> None:
     """`become` leaves a tensor's hooks on the Python object, where autograd no longer looks."""
-    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+    for name in GRADIENT_HOOK_TABLES:
         if hooks := getattr(tensor, name):
             setattr(tensor, name, hooks)
 
@@ -148,3 +154,136 @@ def attribute_holder(module: torch.nn.Module, name: str) -> dict[str, Any]:
     """The dict in which the module keeps a buffer or a plain attribute of this name."""
     buffers = vars(module).get("_buffers", {})
     return buffers if name in buffers else vars(module)
+
+
+# For building and placing weights
+
+DispatchMode = _python_dispatch.TorchDispatchMode
+OpOverload = torch._ops.OpOverload
+without_subclass_dispatch = torch._C._DisableTorchDispatch
+can_set_data = torch._has_compatible_shallow_copy_type
+leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
+map_only: Callable[..., Any] = _pytree.tree_map_only
+
+# What `nn.Parameter` sets on a tensor subclass, whose class it leaves alone.
+PARAMETER_FLAG = "_is_param"
+# Methods that give a module's tensors their initial values, by convention: its own, and those of a given submodule.
+RESET_METHODS = ("reset_parameters", "_reset_parameters")
+SUBMODULE_INITIALIZER = "_init_weights"
+# Private attributes and methods of a tensor that read none of its data. Setting one is spelled with "=".
+DATALESS_OPERATIONS = frozenset({
+    "_version", "_base", "_is_view", "_use_count", "_has_compatible_shallow_copy_type",
+    "_backward_hooks", "_backward_hooks=", "_post_accumulate_grad_hooks", "_post_accumulate_grad_hooks=",
+})  # fmt: skip
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    with torch._C.DisableTorchFunction(), _python_dispatch._disable_current_modes():
+        yield
+
+
+@contextmanager
+def subclass_data_through(convert: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Convert the data that any other subclass of Tensor or Parameter is made from. No mode sees those calls."""
+    make, new, was_set = Tensor._make_subclass, vars(Parameter)["__new__"], vars(Tensor).get("_make_subclass")
+
+    def make_subclass(cls: Any, data: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return make(cls, convert(data), *args, **kwargs)
+
+    def new_parameter(cls: Any, data: Any = None, *args: Any, **kwargs: Any) -> Tensor:
+        return new(cls, data if cls is Parameter else convert(data), *args, **kwargs)
+
+    type.__setattr__(Tensor, "_make_subclass", staticmethod(make_subclass))
+    type.__setattr__(Parameter, "__new__", staticmethod(new_parameter))
+    try:
+        yield
+    finally:
+        type.__setattr__(Parameter, "__new__", new)
+        type.__delattr__(Tensor, "_make_subclass")
+        if was_set is not None:
+            type.__setattr__(Tensor, "_make_subclass", was_set)
+
+
+def with_device_query(kind: type[Tensor], meta: Tensor) -> Tensor:
+    """A subclass instance whose `device` is whatever its `__torch_dispatch__` answers."""
+    return Tensor._make_subclass(kind, meta, False, dispatch_device=True)
+
+
+def written_arguments(operator: Any, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
+    declared = operator._schema.arguments
+    given = dict(zip((each.name for each in declared), args)) | kwargs
+    # Batch norm writes its statistics without declaring so.
+    names = [
+        each.name
+        for each in declared
+        if (each.alias_info and each.alias_info.is_write) or each.name in ("running_mean", "running_var")
+    ]
+    return leaves([given.get(name) for name in names])
+
+
+def twister_words(state: Tensor) -> np.ndarray:
+    """The 624 words of the Mersenne Twister, as a view into the state of a CPU generator."""
+    return state.numpy()[24 : 24 + 624 * 8].view(np.uint64)
+
+
+def tensor_slots(module: torch.nn.Module) -> tuple[Any, Any]:
+    """The mappings that hold the module's own parameters and buffers."""
+    return module._parameters, module._buffers
+
+
+def unsaved_buffers(module: torch.nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
+# For batches
+
+# The attribute in which a Hugging Face `BatchEncoding` has a list with an item for each row.
+ENCODINGS = "_encodings"
+
+# For the tensor axis
+
+AsyncCollectiveTensor = _functional_collectives.AsyncCollectiveTensor
+
+
+def local_tensor(tensor: Any) -> Tensor:
+    """The very tensor inside a DTensor, where `to_local` may give a view."""
+    return tensor._local_tensor
+
+
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+# For the update
+
+# The attributes in which a tensor keeps its hooks.
+GRADIENT_HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+def hook_table_names(optimizer: Optimizer) -> list[str]:
+    return [name for name in vars(optimizer) if name.endswith("_hooks")]
+
+
+# For checkpoints
+
+# The child in which the wrapper from `torch.compile` keeps the module.
+COMPILED = "_orig_mod"
+
+
+def is_extra_state(name: Any) -> bool:
+    """Whether this entry of a state dict comes from a module's `get_extra_state`."""
+    return isinstance(name, str) and name.rpartition(".")[2] == "_extra_state"
+
+
+def module_versions(state_dict: Mapping[str, Any]) -> dict[str, Any] | None:
+    """By the name of each module. Torch keeps them in an attribute of the dict."""
+    return getattr(state_dict, "_metadata", None)
+
+
+def set_module_versions(state_dict: Mapping[str, Any], versions: dict[str, Any]) -> None:
+    vars(state_dict)["_metadata"] = versions

@@ -1,4 +1,4 @@
-"""Every private name of Lightning, torchmetrics and torch that the adapters rely on.
+"""The private names of Lightning and torchmetrics that the package relies on, and those of torch beneath them.
 
 tests/adapters/test_internals.py pins them.
 """
@@ -112,6 +112,18 @@ def is_accumulating(trainer: Trainer) -> bool:
 def has_trained_last_batch(trainer: Trainer) -> bool:
     """Of the epoch, or of `max_steps`."""
     return trainer.fit_loop.epoch_loop._is_training_done
+
+
+def running_loaders(module: Any) -> Any:
+    """The `CombinedLoader` of the loop that is running, or None outside a Trainer's loop."""
+    try:
+        return module.trainer._active_loop._combined_loader
+    except (AttributeError, RuntimeError):
+        return None
+
+
+def takes_loaders_in_turn(combined: Any) -> bool:
+    return combined._mode == "sequential"
 
 
 def forget_training_loaders(trainer: Trainer) -> None:

@@ -1,0 +1,50 @@
+"""The private names of torch's autograd. tests/replay/test_autograd_functions.py and tests/runtime pin them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import function, graph
+from torch.autograd.graph import GradientEdge
+from torch.utils import checkpoint
+
+# The class that `autograd.Function` inherits `apply` and `setup_context` from.
+FunctionBase: Any = function._SingleLevelFunction
+# Functions of `torch.autograd.function` that an `apply` in C++ calls: to bind arguments, and under a transform.
+BIND_ARGUMENTS, CALL_TRANSFORMED = "_bind_default_args", "_call_custom_function_call"
+transforms_active = torch._C._are_functorch_transforms_active
+# What a non-reentrant checkpoint saves in place of a tensor.
+CheckpointHolder = checkpoint._Holder
+
+
+def feign_transforms(active: bool) -> None:
+    torch._C._dispatch_tls_set_dispatch_key_included(torch._C.DispatchKey.FuncTorchDynamicLayerFrontMode, active)
+
+
+def function_of(node: Any) -> type:
+    """The `autograd.Function` that made the node."""
+    return node._forward_cls
+
+
+def run_engine(
+    roots: Sequence[GradientEdge | Tensor], grads: Sequence[Tensor], targets: Sequence[GradientEdge | Tensor] = ()
+) -> None:
+    """Backpropagate and free the saved tensors. Given `targets`, run only them and the nodes that lead to them."""
+    # The flags are keep_graph, create_graph, allow_unreachable and accumulate_grad.
+    graph._engine_run_backward(tuple(roots), tuple(grads), False, False, tuple(targets), True, True)
+
+
+def expected_shape(edge: Any) -> tuple[int, ...]:
+    """Of the gradient that goes along an edge."""
+    return tuple(edge.node._input_metadata[edge.output_nr].shape)
+
+
+def saved(node: Any, name: str, *default: Any) -> Any:
+    """What a built-in node has saved of the argument `name`."""
+    return getattr(node, f"_saved_{name}", *default)
+
+
+def saved_tensor_fields(kind: type) -> tuple[str, ...]:
+    """The attributes in which a type of node has its saved tensors, still packed."""
+    return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
