@@ -243,19 +243,19 @@ class PipeStrategy(RanksStrategy):
 
     @override
     def training_step(self, *args: Any) -> Any:
-        return self.steps.train(*args)
+        return self.supervisor.step(self.steps.train, *args)
 
     @override
     def validation_step(self, *args: Any) -> Any:
-        return self.steps.evaluate("validation_step", *args)
+        return self.supervisor.step(self.steps.evaluate, "validation_step", *args)
 
     @override
     def test_step(self, *args: Any) -> Any:
-        return self.steps.evaluate("test_step", *args)
+        return self.supervisor.step(self.steps.evaluate, "test_step", *args)
 
     @override
     def predict_step(self, *args: Any) -> Any:
-        return self.steps.evaluate("predict_step", *args)
+        return self.supervisor.step(self.steps.evaluate, "predict_step", *args)
 
     @override
     def block_backward_sync(self) -> Any:

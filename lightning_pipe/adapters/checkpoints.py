@@ -132,7 +132,7 @@ class Checkpoints:
             nonlocal found
             found = state.module_state(self._trainer.lightning_module)
 
-        self._agree("take the module's state_dict", take)
+        self._agree("take the module's state_dict for `save_checkpoint`", take)
         return found
 
     def _meet(self) -> None:
@@ -146,7 +146,7 @@ class Checkpoints:
             self._topology.abort(f"{type(error).__name__}: {error}")
 
     def _agree(self, what: str, action: Any) -> list[Any]:
-        return agree(self._topology.world.all_gather_object, what, action)
+        return agree(partial(self._topology.world.all_gather_object, what=f"the attempt to {what}"), what, action)
 
     def save(self, checkpoint: dict[str, Any], path: str | os.PathLike, storage_options: Any) -> None:
         if self.is_abandoned:
@@ -154,7 +154,7 @@ class Checkpoints:
             return
         assert self._steps is not None
         world = self._topology.world
-        path = world.broadcast_object(os.fspath(path))
+        path = world.broadcast_object(os.fspath(path), what="`save_checkpoint`")
         in_background = self._asynchronous and self._may_finish_later(path)
         # The best and the last checkpoint of one step may queue. More would pile up copies of the state.
         if not in_background or self._background_step != self._trainer.global_step:

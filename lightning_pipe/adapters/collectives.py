@@ -1,4 +1,8 @@
-"""The collectives that Lightning and modules ask the strategy for. Values are combined over the replicas."""
+"""The collectives that Lightning and modules ask the strategy for. Values are combined over the replicas.
+
+The hosts meet first. A call that only some ranks make would otherwise pair up with a reduction of gradients, or wait on
+a device, where nobody sees it.
+"""
 
 from typing import Any
 
@@ -25,6 +29,7 @@ def reduce_over(tensor: Tensor, group: Group, reduce_op: Any) -> Tensor:
     is_mean = name in ("mean", "avg")
     # Lightning averages its integer counts too, and must not have them rounded.
     result = tensor.detach().float() if is_mean and not tensor.is_floating_point() else tensor.detach().clone()
+    group.barrier(what="`strategy.reduce`, or `log` with `sync_dist`")
     group.all_reduce(result, "sum" if is_mean else name)
     return result / group.size if is_mean else result
 
@@ -45,4 +50,5 @@ class _Gather(torch.autograd.Function):
 def gather_over(tensor: Tensor, group: Group, sync_grads: bool) -> Tensor:
     if has_torch_function_unary(tensor):
         return handle_torch_function(gather_over, (tensor,), tensor, group, sync_grads)
+    group.barrier(what="`all_gather`")
     return _Gather.apply(tensor if sync_grads else tensor.detach(), group)

@@ -96,8 +96,8 @@ class SharedStatefulLoader(SharedLoader):
 def _from_reader(value: Any, topology: Topology) -> Any:
     """The value of the rank that reads for this replica."""
     if topology.pipeline.rank == 0 and topology.tensor.size > 1:
-        value = topology.tensor.broadcast_object(value)
-    return topology.pipeline.broadcast_object(value)
+        value = topology.tensor.broadcast_object(value, what="the loader's data")
+    return topology.pipeline.broadcast_object(value, what="the loader's data")
 
 
 def _start_workers(loader: Any) -> Iterator[Any]:

@@ -10,8 +10,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, Timer
 from lightning.pytorch.plugins.environments import ClusterEnvironment, SLURMEnvironment, TorchElasticEnvironment
 
-from lightning_pipe.comm.faults import name_ranks
 from lightning_pipe.comm.group import Group
+from lightning_pipe.comm.waits import name_ranks
 from lightning_pipe.compat.lightning_internals import validation_seconds
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.options import Options

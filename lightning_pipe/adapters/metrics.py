@@ -71,6 +71,8 @@ class _GatherReplicas(_ReplicaSetting):
     def __call__(self, tensor: Tensor, group: Any = None) -> list[Tensor]:
         if group is None and self.replicas.size == 1:
             return [tensor]
+        if group is None:
+            self.replicas.barrier(what="a metric's `compute`")  # the gather would wait where nobody sees it
         return gather_all_tensors(tensor, self.replicas.process_group if group is None else group)
 
 

@@ -1,5 +1,6 @@
 """The part of the strategy that concerns processes: launching them, their groups, and collectives."""
 
+import operator
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ from lightning_pipe.adapters.logging import ALREADY_REDUCED
 from lightning_pipe.adapters.steps import Steps
 from lightning_pipe.adapters.supervision import Supervisor
 from lightning_pipe.comm import Topology
+from lightning_pipe.comm.links import connecting_on_demand
 from lightning_pipe.comm.reuse import shared_topology
 from lightning_pipe.compat import lightning_internals as internals
 from lightning_pipe.errors import PipeConfigError, PipeError
@@ -98,7 +100,8 @@ class RanksStrategy(internals.BaseStrategy):
         backend = self._backend or ("nccl" if device.type == "cuda" else "gloo")
         if backend == "nccl" and device.type != "cuda":
             raise PipeConfigError(f"process_group_backend='nccl' needs GPUs, but the device is {device}. Use gloo.")
-        internals.join_process_group(self.cluster_environment, backend, timeout=self._timeout)
+        with connecting_on_demand(self.world_size, backend):
+            internals.join_process_group(self.cluster_environment, backend, timeout=self._timeout)
         self._topology = shared_topology(sizes, device, backend, self._timeout)
 
     @override
@@ -121,17 +124,19 @@ class RanksStrategy(internals.BaseStrategy):
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         if self._is_alone:
             return decision
-        decisions = self.topology.world.all_gather_object(bool(decision))
-        return False not in decisions if all else True in decisions
+        combine = operator.and_ if all else operator.or_
+        return self.topology.world.reduce_object(bool(decision), combine, what="`strategy.reduce_boolean_decision`")
 
     @override
     def barrier(self, name: str | None = None) -> None:
         if self._topology is not None and not self._is_alone:
-            self.topology.world.barrier()
+            self.topology.world.barrier(what="`strategy.barrier`")
 
     @override
     def broadcast(self, obj: T, src: int = 0) -> T:
-        return obj if self._topology is None else self.topology.world.broadcast_object(obj, src)
+        if self._topology is None:
+            return obj
+        return self.topology.world.broadcast_object(obj, src, what="`strategy.broadcast`")
 
     @override
     def on_exception(self, exception: BaseException) -> None:

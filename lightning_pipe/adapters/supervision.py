@@ -4,7 +4,8 @@ import atexit
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+import traceback
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -20,6 +21,7 @@ from lightning_pipe.comm import PeerFailure, Topology
 from lightning_pipe.compat import lightning_internals as internals
 from lightning_pipe.compat.python import add_note
 from lightning_pipe.options import Options
+from lightning_pipe.patching import replaced
 
 LINGER_SECONDS = 3.0  # for the ranks that this process started to report an error and exit
 
@@ -42,7 +44,11 @@ class Supervisor:
     def on_loop_start(self) -> None:
         """The `on_train_start` hooks may have set `should_stop`."""
         if self._run is not None and self._run.trainer.training:
-            self._run.lockstep.agree()
+            self._run.lockstep.agree("the start of training")
+
+    def step(self, run: Callable[..., Any], *args: Any) -> Any:
+        """Run a training, validation, test or prediction step."""
+        return run(*args) if self._run is None else self._run.step(run, *args)
 
     def on_exception(self, exception: BaseException) -> None:
         if self._run is not None and exception is not self._run.agreed_exit:
@@ -63,6 +69,7 @@ class _Run:
         self.lockstep = Lockstep(trainer, topology.world, signals, self._leave)
         self.patches = ExitStack()
         self.patches.callback(signals.restore)
+        self.patches.enter_context(replaced(topology.faults.waits, "moment", self._moment))
         signals.catch_requeue()  # now, because unhandled it kills, and loading a checkpoint can take minutes
         internals.set_received_sigterm(trainer, False)
         self.patches.enter_context(internals.signal_setup_replaced(trainer, signals.catch_sigterm))
@@ -70,6 +77,29 @@ class _Run:
             self.patches.enter_context(self.lockstep.installed())
         if topology.world.size > 1:
             self.patches.enter_context(watching_interrupts(self._wake))
+
+    def step(self, run: Callable[..., Any], *args: Any) -> Any:
+        topology = self._topology
+        # What follows may wait inside torch or on a device, where a rank that has skipped the step is not missed.
+        for group in (topology.tensor, topology.replicas) if self.trainer.training else (topology.tensor,):
+            if group.size > 1:
+                group.barrier(what="the start of the step")
+        try:
+            return run(*args)
+        except StopIteration as stop:
+            if topology.replicas.size == topology.world.size:
+                raise
+            # Lightning would end the loop, with the step's messages still under way.
+            *_, origin = traceback.extract_tb(stop.__traceback__)
+            raise topology.faults.dead_end(
+                f"has left the step by a StopIteration in {origin.name} ({origin.filename}:{origin.lineno}). To end "
+                "an epoch early, return -1 from `on_train_batch_start` on all ranks"
+            ) from stop
+
+    def _moment(self) -> str:
+        trainer = self.trainer
+        stage = trainer.state.stage.value if trainer.state.stage else "none"
+        return f"at epoch {trainer.current_epoch}, step {trainer.global_step} (stage: {stage})"
 
     def fail(self, exception: BaseException) -> None:
         world = self._topology.world

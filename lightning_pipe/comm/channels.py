@@ -57,6 +57,7 @@ class _Link:
     def __init__(self, transport: Transport, peer: int, lane: AnyLane) -> None:
         self._transport, self._peer, self._lane = transport, peer, lane
         self._sent = self._read = self._unanswered = 0
+        self.line = transport.lines[peer]
         self._spare: deque[Buffer] = deque(maxlen=SPARE_BUFFERS)
         self._watched: tuple[int, Watched] | None = None
         self.in_flight: deque[_Sent] = deque()
@@ -73,6 +74,7 @@ class _Link:
         encoded = Encoded(label, apart, tensors) if are_bare else Encoded((label, tensors), apart)
         buffer = self._buffer(encoded.size)
         encoded.write(buffer)
+        self.line.count_send()
         payloads = packed(encoded.payloads) if encoded.payloads else []
         # The frame goes first: a sync after a launch waits for the peer, who learns of the payload from the frame.
         works = self._lane.send(buffer, encoded.size)
@@ -88,12 +90,13 @@ class _Link:
             self._watched, self._unanswered = (self._sent, watched), 0
         self.in_flight.append(_Sent(self._sent, works, buffer, payloads))
 
-    def read(self) -> tuple[Key, _Arrived]:
+    def read(self, awaited: Key) -> tuple[Key, _Arrived]:
         """Wait for the next frame, and start receiving its payloads."""
+        frame = self.line.read(self._lane.receive, (_describe_receive, awaited))
         transport = self._transport
         payloads = Incoming(transport, self._peer) if transport.separate_payloads else None
         allocate = None if payloads is None else payloads.allocate
-        (acknowledged, key, header), tensors = decode(self._lane.receive(), transport.device, allocate)
+        (acknowledged, key, header), tensors = decode(frame, transport.device, allocate)
         if payloads is not None:
             payloads.receive_small()
         self._lane.listen()
@@ -164,7 +167,7 @@ class Channels:
             raise PipeError(f"This rank waits for {_describe(key)} from itself, but has not sent it. Send it first.")
         try:
             while arrived is None:
-                found, arrived = self._links[peer].read()
+                found, arrived = self._links[peer].read(key)
                 if found != key:
                     self._park(peer, found, arrived)
                     arrived = None
@@ -179,7 +182,7 @@ class Channels:
         self._transport.faults.check()
         try:
             while (peer, key) not in self._parked:
-                self._park(peer, *self._links[peer].read())
+                self._park(peer, *self._links[peer].read(key))
         except Exception as error:
             raise self._failure(error, f"{_describe(key)} from", peer) from error
 
@@ -198,7 +201,7 @@ class Channels:
         self._transport.faults.check()
         for peer, link in self._links.items():
             try:
-                link.retire()
+                link.line.flush(link.retire, "its messages to be read by")
             except Exception as error:
                 raise self._failure(error, "its messages to be read by", peer) from error
 
@@ -215,6 +218,10 @@ class Channels:
 
     def _failure(self, error: Exception, what: str, peer: int) -> PipeError:
         return self._transport.faults.failure(error, what, [self._transport.ranks[peer]])
+
+
+def _describe_receive(key: Key) -> str:
+    return f"{_describe(key)} from"
 
 
 def _describe(key: Key) -> str:

@@ -5,7 +5,7 @@ does not wake those that wait for a third rank or for NCCL, nor any while forked
 open. So each rank also has a thread that polls the store, and breaks that rank's own connections.
 
 A timeout may strike a rank whose peer is itself only waiting. So the ranks that it wakes report in, and the error
-names those that do not.
+names those that do not. The same thread also reports long waits, so that a deadlock needs no timeout: see `waits`.
 """
 
 import atexit
@@ -20,12 +20,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from lightning_pipe.comm.links import linked_peers
+from lightning_pipe.comm.waits import Deadlocks, Waits, name_ranks
 from lightning_pipe.errors import PipeError
 
 POLL_SECONDS = 0.2
 GRACE_SECONDS = 0.5  # a rank whose wait times out loses its connections before it can say why
 PATIENCE_SECONDS = 2.0  # for the store, and for peers to read it
 ROLL_CALL_SECONDS = 1.5  # after a timeout, for the ranks that were waiting too to wake and say so
+VERDICT_SECONDS = 6.0  # for rank 0 to learn where the others are, once one has met the wrong collective
 UNUSED_TAG = 0
 _REASON, _READERS = "lightning_pipe/reason", "lightning_pipe/readers"
 _WAITING, _VERDICT = "lightning_pipe/waiting", "lightning_pipe/verdict"
@@ -42,22 +45,24 @@ class Disconnected(RuntimeError):
     """The peer's end of a connection has closed."""
 
 
-def name_ranks(ranks: Sequence[int]) -> str:
-    listed = ", ".join(map(str, ranks[:8])) + (", ..." if len(ranks) > 8 else "")
-    return f"rank {listed}" if len(ranks) == 1 else f"ranks {listed}"
-
-
 def _post_unanswered(group: Any, peer: int) -> Any:
     """Raises if the connection to the peer is closed."""
     return group.recv([torch.empty(1, device="cpu")], peer, UNUSED_TAG)
 
 
+def link(group: Any) -> None:
+    """Make the connections of a gloo group that connects on demand. Using one that is not made waits for the peer."""
+    for peer in linked_peers(group.rank(), group.size()):
+        sent = group.send([torch.zeros(1, device="cpu")], peer, UNUSED_TAG)
+        group.recv([torch.empty(1, device="cpu")], peer, UNUSED_TAG).wait()
+        sent.wait()
+
+
 def sever(group: Any) -> None:
     """Close a gloo group's connections. Its `abort` and `shutdown` leave them open; a timed-out wait does not."""
-    for peer in range(group.size()):
-        if peer != group.rank():
-            with contextlib.suppress(RuntimeError):
-                _post_unanswered(group, peer).wait(timedelta(milliseconds=1))
+    for peer in linked_peers(group.rank(), group.size()):
+        with contextlib.suppress(RuntimeError):
+            _post_unanswered(group, peer).wait(timedelta(milliseconds=1))
 
 
 def _run_bounded(tasks: Sequence[Callable[[], object]], seconds: float) -> None:
@@ -82,6 +87,7 @@ class Faults:
         self.timeout = timeout
         self.reason: str | None = None
         self.closed = False
+        self.waits = Waits(rank)
         self._store, self._rank, self._size = store, rank, size
         self._store_lost = False
         self._gloo: list[tuple[Any, Sequence[int]]] = []
@@ -121,6 +127,13 @@ class Faults:
         if not self.closed:
             self._publish(f"Rank {self._rank} stopped the job: {reason}")
         self.close()
+
+    def dead_end(self, what: str) -> PipeError:
+        """This rank cannot go on, for it "has left the step" or the like. Abort once the others say where they are."""
+        self.waits.dead_end(lambda: _poll(lambda: self.closed, VERDICT_SECONDS if self._size > 1 else 0), what)
+        self._publish(f"Rank {self._rank} {what}. All ranks must make the same collective calls.")
+        self.close()
+        return PipeError(self.reason)
 
     def failure(self, error: Exception, what: str, peers: Sequence[int]) -> PipeError:
         """Abort because of an error during `what`, such as "a barrier with", and return the exception to raise."""
@@ -176,12 +189,11 @@ class Faults:
     def _closed_peers(self) -> list[int]:
         closed = set()
         for group, ranks in self._gloo:
-            for peer, rank in enumerate(ranks):
+            for peer in linked_peers(group.rank(), len(ranks)):
                 try:
-                    if rank != self._rank:
-                        _post_unanswered(group, peer)
+                    _post_unanswered(group, peer)
                 except RuntimeError:
-                    closed.add(rank)
+                    closed.add(ranks[peer])
         return sorted(closed)
 
     def _name_stalled(self, *, was_waiting: bool) -> str:
@@ -242,9 +254,13 @@ class Faults:
 
     def _watch(self) -> None:
         interval = max(POLL_SECONDS, self._size / 2000)  # bounds the load on the store
+        deadlocks = Deadlocks(self._size) if self._rank == 0 else None
         try:
             while not self._read_reason():
-                if self._stopped.wait(interval):
+                self.waits.report(self._store)
+                if deadlocks is not None and (verdict := deadlocks.verdict(self._store)):
+                    self._publish(verdict)
+                elif self._stopped.wait(interval):
                     return
         except RuntimeError:
             self._store_lost = True

@@ -7,15 +7,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_pipe.comm.codec import Buffer, Encoded, as_bytes, decode
-from lightning_pipe.comm.faults import UNUSED_TAG, Faults
-from lightning_pipe.comm.lane import AnyLane, Lane, Work
-from lightning_pipe.comm.local import LocalLane, connect_locally
+from lightning_pipe.comm.codec import as_bytes
+from lightning_pipe.comm.faults import Faults
+from lightning_pipe.comm.lane import Work
+from lightning_pipe.comm.objects import ObjectGroup
 from lightning_pipe.compat.pytorch import reduce_scatter_single
-from lightning_pipe.errors import PipeConfigError, PipeError
+from lightning_pipe.errors import PipeConfigError
 
-FAN_OUT = 8  # objects go straight to this many ranks; in a larger group, those pass them on
-OBJECT_TAG = UNUSED_TAG + 1
+_KINDS = ("a broadcast", "an all-reduce", "an all-gather", "a reduce-scatter")
 _REDUCTIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 _UNREDUCIBLE_INTEGERS = (torch.int16, torch.uint16, torch.uint32)
 
@@ -32,7 +31,7 @@ class Pending:
             finish()
 
 
-class Group:
+class Group(ObjectGroup):
     """Some ranks that call the same collectives in the same order. `rank` and `src` count within the group.
 
     Objects and CPU tensors travel over `host`, a gloo group, so that they never wait for a device.
@@ -41,46 +40,10 @@ class Group:
     def __init__(
         self, ranks: Sequence[int], process_group: dist.ProcessGroup, host: Any, device: torch.device, faults: Faults
     ) -> None:
-        self.ranks = tuple(ranks)  # in the world
-        self.size = len(ranks)
-        self.rank = process_group.rank()
+        super().__init__(ranks, process_group.rank(), host, device, faults)
         self.process_group = process_group
-        self.host = host
-        self._device, self._faults = device, faults
-        self._peers = [peer for peer in range(self.size) if peer != self.rank]
-        self._lanes: dict[int, AnyLane] = {}
-        if 1 < self.size <= FAN_OUT:
-            self._lanes |= self.local_lanes(self._peers)
-
-    def local_lanes(self, peers: Sequence[int]) -> dict[int, LocalLane]:
-        """New lanes to those of the peers that are on this machine. Collective."""
-        lanes = connect_locally(self.rank, peers, self.all_gather_object, self._faults.timeout)
-        for lane in lanes.values():
-            self._faults.adopt_connection(lane.sever)
-        return lanes
-
-    def barrier(self) -> None:
-        """Wait until every rank's host has come this far."""
-        if self.size <= FAN_OUT:  # as fast as gloo's own, and a timeout can name the rank that is late
-            self._exchange("a barrier", None, self._peers, self._peers)
-        else:
-            self._start("a barrier", self.host.barrier).wait()
-
-    def broadcast_object(self, obj: Any, src: int = 0) -> Any:
-        self._check_source(src)
-        position = (self.rank - src) % self.size
-        if position:
-            parent = ((position - 1) // FAN_OUT + src) % self.size
-            [obj] = self._exchange("a broadcast", None, [], [parent])
-        children = range(position * FAN_OUT + 1, min((position + 1) * FAN_OUT + 1, self.size))
-        if children or not position:
-            self._exchange("a broadcast", obj, [(child + src) % self.size for child in children], [])
-        return obj
-
-    def all_gather_object(self, obj: Any) -> list[Any]:
-        gathered = self._exchange("an all-gather", obj, self._peers, self._peers)
-        gathered.insert(self.rank, obj)
-        return gathered
+        self._others = [rank for rank in self.ranks if rank != self.ranks[self.rank]]
+        self._begun = {kind: self._waits.declare(f"{self._name} {kind}") for kind in _KINDS}
 
     def broadcast(self, tensor: Tensor, src: int = 0) -> None:
         """Overwrite the tensor with that of rank `src`."""
@@ -88,7 +51,11 @@ class Group:
         if self._alone():
             return
         group, staged = self._stage(tensor)
-        self._start("a broadcast", lambda: group.broadcast(as_bytes(staged), src)).wait()
+        if group is self.host and not self._is_small:  # gloo's own would connect to ranks that a failure cannot wake
+            data = self.broadcast_object(as_bytes(staged), src, what="a tensor's broadcast")
+            as_bytes(staged).copy_(data)
+        else:
+            self._start("a broadcast", lambda: group.broadcast(as_bytes(staged), src)).wait()
         if self.rank != src:
             _write_back(tensor, staged)
 
@@ -137,10 +104,6 @@ class Group:
         self._faults.check()
         return self.size == 1
 
-    def _check_source(self, src: int) -> None:
-        if not 0 <= src < self.size:
-            raise PipeConfigError(f"src={src} is not a rank of this group. It must be from 0 to {self.size - 1}.")
-
     def _stage(self, tensor: Tensor) -> tuple[Any, Tensor]:
         """The process group for a tensor, and the tensor in a form that it takes."""
         staged = tensor.detach()
@@ -149,57 +112,24 @@ class Group:
             return self.host, staged.contiguous().cpu()
         return self.process_group, staged.contiguous()
 
-    def _start(self, what: str, launch: Callable[[], Work], then: Callable[[], None] | None = None) -> Pending:
+    def _start(self, kind: str, launch: Callable[[], Work], then: Callable[[], None] | None = None) -> Pending:
+        waits, count, what = self._waits, self._begun[kind], f"{kind} with"
+        number = waits.counts[count] = waits.counts[count] + 1
+
         def guarded(call: Callable[[], Any]) -> Any:
             self._faults.check()
             try:
                 return call()
             except Exception as error:
-                raise self._failure(error, f"{what} with", self._peers) from error
+                raise self._faults.failure(error, what, self._others) from error
 
         def finish() -> None:
-            guarded(work.wait)
+            guarded(lambda: waits.during(work.wait, count, number, what, self._others))
             if then is not None:
                 then()
 
         work = guarded(launch)
         return Pending(finish)
-
-    def _exchange(self, what: str, obj: Any, targets: Sequence[int], sources: Sequence[int]) -> list[Any]:
-        """Send one object to some peers and receive one from each of some others, all in one round."""
-        self._faults.check()
-        sends, received, awaited = [], [], targets
-        try:
-            if targets:
-                encoded = Encoded((what, obj))
-                buffer = Buffer(encoded.size)
-                encoded.write(buffer)
-                for peer in targets:
-                    awaited = (peer,)
-                    sends.append((peer, self._lane(peer).send(buffer, encoded.size)))
-            for peer in sources:
-                awaited, lane = (peer,), self._lane(peer)
-                theirs, value = decode(lane.receive(), self._device)
-                lane.listen()
-                if theirs != what:
-                    raise PipeError(f"that rank is in {theirs}. All ranks must make the same collective calls.")
-                received.append(value)
-            for peer, works in sends:
-                awaited = (peer,)
-                for work in works:
-                    work.wait()
-        except Exception as error:
-            raise self._failure(error, f"{what} with", awaited) from error
-        return received
-
-    def _lane(self, peer: int) -> AnyLane:
-        if peer not in self._lanes:
-            self._lanes[peer] = Lane(self.host, peer, OBJECT_TAG)
-            self._lanes[peer].listen()
-        return self._lanes[peer]
-
-    def _failure(self, error: Exception, what: str, peers: Sequence[int]) -> PipeError:
-        return self._faults.failure(error, what, [self.ranks[peer] for peer in peers])
 
 
 def _write_back(tensor: Tensor, staged: Tensor) -> None:

@@ -1,6 +1,6 @@
 """The ranks of a job as a grid of pipeline x data x tensor, with a group along each axis."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 
 import torch
@@ -8,8 +8,10 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_pipe.comm.channels import Channels
-from lightning_pipe.comm.faults import Faults
-from lightning_pipe.comm.group import OBJECT_TAG, Group
+from lightning_pipe.comm.faults import Faults, link
+from lightning_pipe.comm.group import Group
+from lightning_pipe.comm.links import connecting_on_demand, is_small
+from lightning_pipe.comm.objects import OBJECT_TAG
 from lightning_pipe.comm.transport import Transport, neighbours, ring_edges
 from lightning_pipe.compat.pytorch import forget_shardings
 from lightning_pipe.errors import PipeConfigError
@@ -37,10 +39,10 @@ def _validate(sizes: tuple[int, int, int], device: torch.device, backend: str) -
         )
 
 
-def _check_same_sizes(everyone: list[tuple[int, int, int]]) -> None:
+def _check_same_sizes(holders: Mapping[tuple[int, int, int], list[int]]) -> None:
     """Ranks that build different groups would wait for each other in vain."""
-    for rank, sizes in enumerate(everyone):
-        for name, first, own in zip(DIMENSIONS, everyone[0], sizes):
+    for sizes, (rank, *_) in holders.items():
+        for name, first, own in zip(DIMENSIONS, next(iter(holders)), sizes):
             if own != first:
                 raise PipeConfigError(
                     f"The ranks were started with different settings: {name}_size is {first} on rank 0 but {own} on "
@@ -70,14 +72,15 @@ class Topology:
             device = torch.device("cuda", torch.cuda.current_device())
         self.device, self.backend, self.timeout = device, backend, timeout
         self._rank, everyone = dist.get_rank(), tuple(range(dist.get_world_size()))
-        world = dist.new_group(list(everyone), timeout=timeout, backend=backend)
+        world = self._build_group(everyone)
+        assert world is not None
         # The keys in this store are private to the group, and so to this topology.
-        self._faults = Faults(world.get_group_store(), self._rank, len(everyone), timeout)
-        self._faults.adopt(world, everyone, backend)
+        self.faults = Faults(world.get_group_store(), self._rank, len(everyone), timeout)
+        self.faults.adopt(world, everyone, backend)
         self._last_tag = OBJECT_TAG
         try:
             self.world = self._wrap(everyone, world)
-            _check_same_sizes(self.world.all_gather_object(sizes))
+            _check_same_sizes(self.world.tally([sizes], what="a check of the parallel sizes"))
             self._groups: dict[tuple[int, ...], Group | None] = {everyone: self.world}
             grid = torch.tensor(everyone, device="cpu").view(sizes)
             rows = [grid.movedim(axis, -1).reshape(-1, size).tolist() for axis, size in enumerate(sizes)]
@@ -96,35 +99,35 @@ class Topology:
     @property
     def closed(self) -> bool:
         """Whether it was closed, or aborted by any rank, and must be built again."""
-        return self._faults.closed
+        return self.faults.closed
 
     @property
     def reason(self) -> str | None:
         """Why it was aborted, in the words of the first rank that failed."""
-        return self._faults.reason
+        return self.faults.reason
 
     def close(self) -> None:
         """Destroy the groups. It waits for nobody, so peers that still need this rank get a `PeerFailure`."""
-        self._faults.close()
+        self.faults.close()
 
     def abort(self, reason: str) -> None:
         """Close, and make every operation on every other rank raise a `PeerFailure` that carries the reason."""
-        self._faults.abort(reason)
+        self.faults.abort(reason)
 
     def pipeline_subgroup(self, pipeline_ranks: tuple[int, ...]) -> Group | None:
         """These ranks of each pipeline, in ascending order, or None outside them. Collective over the world."""
-        self._faults.check()
+        self.faults.check()
         members = sorted(set(pipeline_ranks))
         if not members or members[0] < 0 or members[-1] >= self.pipeline.size:
             raise PipeConfigError(f"{pipeline_ranks} must name pipeline ranks from 0 to {self.pipeline.size - 1}.")
         rows = [[pipeline[member] for member in members] for pipeline in self._pipelines]
         if any(tuple(row) not in self._groups for row in rows):
-            self.world.barrier()  # an abort can end this wait, but not the one inside new_group
+            self.world.barrier(what="new groups")  # an abort can end this wait, but not the one inside new_group
         return next(iter(self._own_groups(rows)), None)
 
     def connect(self, separate_payloads: bool | None = None) -> Transport:
         """New connections around each pipeline, for `Channels`. Collective over the world."""
-        self._faults.check()
+        self.faults.check()
         if separate_payloads is None:
             separate_payloads = self.backend != "gloo"
         payload_groups = {}
@@ -137,7 +140,7 @@ class Topology:
         # Payloads that travel apart are retired by what gloo's frames tell of the peer's progress.
         local = {} if separate_payloads else own.local_lanes(neighbours(own.rank, own.size))
         transport = Transport(
-            own.ranks, own.rank, self.device, self._faults, own.host, self._last_tag, payload_groups, local
+            own.ranks, own.rank, self.device, self.faults, own.host, self._last_tag, payload_groups, local
         )
         transport.warm_up()
         return transport
@@ -152,22 +155,32 @@ class Topology:
         return [own for ranks in keys if (own := self._groups[ranks]) is not None]
 
     def _new_group(self, ranks: Sequence[int]) -> dist.ProcessGroup | None:
-        group = dist.new_group(list(ranks), timeout=self.timeout, backend=self.backend)
+        if (group := self._build_group(ranks)) is not None:
+            self.faults.adopt(group, ranks, self.backend)
+        return group
+
+    def _build_group(self, ranks: Sequence[int]) -> dist.ProcessGroup | None:
+        with connecting_on_demand(len(ranks), self.backend):
+            group = dist.new_group(list(ranks), timeout=self.timeout, backend=self.backend)
         if self._rank not in ranks:
             return None
-        self._faults.adopt(group, ranks, self.backend)
+        if self.backend == "gloo" and not is_small(len(ranks)):
+            link(group)
         return group
 
     def _wrap(self, ranks: tuple[int, ...], group: dist.ProcessGroup) -> Group:
         if self.backend == "gloo" or len(ranks) == 1:
-            return Group(ranks, group, group, self.device, self._faults)
-        wrapped = Group(ranks, group, self._new_host_group(ranks, group), self.device, self._faults)
+            return Group(ranks, group, group, self.device, self.faults)
+        wrapped = Group(ranks, group, self._new_host_group(ranks, group), self.device, self.faults)
         wrapped.all_reduce(torch.zeros(1, device=self.device))  # connects now, not in the middle of a schedule
         return wrapped
 
     def _new_host_group(self, ranks: tuple[int, ...], beside: dist.ProcessGroup) -> dist.ProcessGroupGloo:
         # Not by new_group: if the default group is bound to a GPU, that has the non-members split its communicator.
         store = dist.PrefixStore("host", beside.get_group_store())
-        host = dist.ProcessGroupGloo(store, beside.rank(), len(ranks), self.timeout)
-        self._faults.adopt(host, ranks, "gloo")
+        with connecting_on_demand(len(ranks), "gloo"):
+            host = dist.ProcessGroupGloo(store, beside.rank(), len(ranks), self.timeout)
+        if not is_small(len(ranks)):
+            link(host)
+        self.faults.adopt(host, ranks, "gloo")
         return host

@@ -12,11 +12,18 @@ from torch import Tensor
 from lightning_pipe.comm.codec import as_bytes
 from lightning_pipe.comm.faults import Faults
 from lightning_pipe.comm.lane import AnyLane, Lane, Work
+from lightning_pipe.comm.links import meeting_round
+from lightning_pipe.comm.waits import Line
 
 
 def ring_edges(size: int) -> list[tuple[int, int]]:
     """Each (sender, receiver) among neighbours on a ring, in an order that is the same on every rank."""
-    return sorted({(rank, (rank + step) % size) for rank in range(size) for step in (1, -1)} - {(0, 0)})
+    edges = {(rank, (rank + step) % size) for rank in range(size) for step in (1, -1)} - {(0, 0)}
+    return sorted(edges, key=_meeting_order)
+
+
+def _meeting_order(edge: tuple[int, int]) -> tuple[int, tuple[int, int]]:
+    return meeting_round(*edge), edge
 
 
 def neighbours(rank: int, size: int) -> list[int]:
@@ -72,6 +79,7 @@ class Transport:
         self.lanes = {
             peer: (local_lanes or {}).get(peer) or Lane(host, peer, tag) for peer in neighbours(rank, len(ranks))
         }
+        self.lines = {peer: Line(faults.waits, f"channel {tag}", ranks[peer]) for peer in self.lanes}
         self.separate_payloads = bool(payload_groups)
         self._groups = payload_groups
         # NCCL starts a transfer after all that is queued on the current stream, so receives get an empty one.
@@ -79,7 +87,7 @@ class Transport:
 
     def warm_up(self) -> None:
         """A group's first transfer blocks the host until the peer joins, which mid-schedule could deadlock."""
-        for sender, receiver in sorted(self._groups):
+        for sender, receiver in sorted(self._groups, key=_meeting_order):
             if sender == self.rank:
                 self.send_payload(torch.zeros(1, dtype=torch.uint8, device=self.device), receiver).wait()
             else:

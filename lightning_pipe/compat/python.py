@@ -1,10 +1,12 @@
-"""What Python 3.10 lacks."""
+"""What Python 3.10 lacks, and what Python offers only under a private name."""
 
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
+
+current_frames = sys._current_frames
 
 if sys.version_info >= (3, 11):
     add_note = BaseException.add_note

@@ -1,31 +1,41 @@
+import operator
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from lightning_pipe.comm import group as group_module
+from lightning_pipe.comm import links
 from lightning_pipe.errors import PipeConfigError
 from tests.comm.helpers import assert_same, awkward_tensors, opened
 
 
-def exchange_objects(fan_out):
-    with opened() as topology, mock.patch.object(group_module, "FAN_OUT", fan_out):
+def exchange_objects(fan_out, one_machine):
+    with mock.patch.object(links, "FAN_OUT", fan_out), opened(one_machine=one_machine) as topology:
         group = topology.world
+        assert group.reduce_object(str(group.rank), operator.add, what="digits") == "0123"[: group.size]
+        assert group.gather_object(-group.rank, what="x") == (None if group.rank else [0, -1, -2, -3][: group.size])
+        parities = group.tally([group.rank % 2, "all"], what="x")
+        assert (parities["all"], parities[0]) == (list(range(group.size)), list(range(0, group.size, 2)))
         for src in range(group.size):
             batch = group.broadcast_object({"x": awkward_tensors()} if group.rank == src else None, src)
             for actual, expected in zip(batch["x"], awkward_tensors(), strict=True):
                 assert actual.tolist() == expected.tolist()
             group.barrier()
+            group.broadcast(tensor := torch.full((2, 3), group.rank).t(), src)
+            group.all_reduce(tensor)
+            assert tensor.unique().tolist() == [src * group.size]
         for size in (1, 100_000, 3, 300_000, 300_000, 0):
             gathered = group.all_gather_object(torch.full((size + group.rank,), group.rank))
             assert all(torch.equal(part, torch.full((size + rank,), rank)) for rank, part in enumerate(gathered))
             assert len(gathered) == group.size
 
 
-@pytest.mark.parametrize(("size", "fan_out"), [(1, 8), (2, 8), (4, 8), (4, 2)])
-def test_objects_of_changing_size(ranks, size, fan_out):
-    ranks.run(size, exchange_objects, fan_out)
+@pytest.mark.parametrize(
+    ("size", "fan_out", "one_machine"), [(1, 8, True), (2, 8, True), (4, 8, True), (4, 2, True), (4, 2, False)]
+)
+def test_objects_of_changing_size(ranks, size, fan_out, one_machine):
+    ranks.run(size, exchange_objects, fan_out, one_machine)
 
 
 def count_sends():

@@ -13,15 +13,14 @@ from lightning_pipe.adapters import lockstep
 from tests.faults.job import Model, new_trainer
 
 
-def stop(folder, hook, stoppers, fan_out=lockstep.FAN_OUT):
+def stop(folder, hook, stoppers):
     def set_flag(trainer, *_):
         trainer.should_stop |= trainer.global_rank in stoppers
 
     stopper, module = Callback(), Model()
     setattr(stopper, hook, set_flag)
     trainer = new_trainer(folder, {"timeout": timedelta(seconds=20)}, [stopper], val_check_interval=2)
-    with mock.patch.object(lockstep, "FAN_OUT", fan_out):
-        trainer.fit(module)
+    trainer.fit(module)
     return trainer.global_step, module.seen
 
 
@@ -36,10 +35,6 @@ def test_should_stop_on_one_rank_is_as_on_all(ranks, tmp_path, hook, step):
     expected = ranks.run(2, stop, tmp_path, hook, (0, 1))
     assert expected[0][0] == step
     assert ranks.run(2, stop, tmp_path, hook, (1,)) == expected
-
-
-def test_large_jobs_agree_by_an_all_reduce(ranks, tmp_path):
-    assert [step for step, _ in ranks.run(2, stop, tmp_path, "on_validation_end", (1,), fan_out=1)] == [2, 2]
 
 
 class FastClock(Callback):

@@ -1,0 +1,172 @@
+"""Collectives for picklable objects. In a large group they travel along a tree, so no rank has many peers."""
+
+import functools
+import operator
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from lightning_pipe.comm import links
+from lightning_pipe.comm.codec import Buffer, Encoded, decode
+from lightning_pipe.comm.faults import UNUSED_TAG, Faults
+from lightning_pipe.comm.lane import AnyLane, Lane, Work
+from lightning_pipe.comm.local import LocalLane, connect_locally
+from lightning_pipe.comm.waits import Line
+from lightning_pipe.errors import PipeConfigError
+
+OBJECT_TAG = UNUSED_TAG + 1
+T = TypeVar("T")
+K = TypeVar("K", bound=Hashable)
+
+
+class ObjectGroup:
+    """`rank` and `src` count within the group.
+
+    `what` says what a collective is for, as in "waits for {what} with rank 1". Every message carries it, so two that
+    differ in it are never taken for each other.
+    """
+
+    def __init__(self, ranks: Sequence[int], rank: int, host: Any, device: torch.device, faults: Faults) -> None:
+        self.ranks = tuple(ranks)  # in the world
+        self.size = len(ranks)
+        self.rank = rank
+        self.host = host
+        self._device, self._faults, self._waits = device, faults, faults.waits
+        self._name = f"{hash(self.ranks):x}"
+        self._is_small, self._node = links.is_small(self.size), links.tree_node(rank, self.size)
+        self._linked = links.linked_peers(rank, self.size)
+        self._lines = {peer: Line(self._waits, self._name, self.ranks[peer]) for peer in self._linked}
+        self._lanes: dict[int, AnyLane] = {}
+        if self._linked:
+            self._lanes |= self.local_lanes(self._linked)
+
+    def local_lanes(self, peers: Sequence[int]) -> dict[int, LocalLane]:
+        """New lanes to those of the peers that are on this machine. Each of them must name this rank in turn."""
+
+        def from_peers(own: Any) -> list[Any]:
+            found = dict(zip(peers, self._exchange("new connections", own, peers, peers)))
+            return [found.get(rank, ()) for rank in range(self.size)]
+
+        lanes = connect_locally(self.rank, peers, from_peers, self._faults.timeout)
+        for lane in lanes.values():
+            self._faults.adopt_connection(lane.sever)
+        return lanes
+
+    def barrier(self, *, what: str = "a barrier") -> None:
+        """Wait until every rank's host has come this far."""
+        self.reduce_object(None, first_given, what=what)
+
+    def broadcast_object(self, obj: Any, src: int = 0, *, what: str = "a broadcast") -> Any:
+        self._check_source(src)
+        if src:
+            what = f"{what} from rank {self.ranks[src]}"
+        if self._is_small:
+            source, targets = (None, self._linked) if src == self.rank else (src, [])
+        else:
+            source = self._node.towards(src)
+            targets = [peer for peer in self._node.neighbours if peer != source]
+        if source is not None:
+            [obj] = self._exchange(what, None, (), (source,))
+        if targets or source is None:
+            self._exchange(what, obj, targets, ())
+        return obj
+
+    def all_gather_object(self, obj: Any, *, what: str = "an all-gather") -> list[Any]:
+        """Its bytes grow with the square of the ranks. Where the result is only reduced, use `reduce_object`."""
+        if not self._is_small:
+            return self.reduce_object([obj], operator.add, what=what)
+        gathered = self._exchange(what, obj, self._linked, self._linked)
+        gathered.insert(self.rank, obj)
+        return gathered
+
+    def gather_object(self, obj: Any, *, what: str) -> list[Any] | None:
+        """Every rank's object on rank 0, and None on the others, which do not wait for it."""
+        gathered = self._reduce_to_first([obj], operator.add, what)
+        return None if self.rank else gathered
+
+    def reduce_object(self, obj: T, combine: Callable[[T, T], T], *, what: str) -> T:
+        """All ranks' objects combined in the order of the ranks, on every rank.
+
+        `combine` must be associative, leave its arguments as they are, and not raise.
+        """
+        if self._is_small:  # one round instead of two
+            return functools.reduce(combine, self.all_gather_object(obj, what=what))
+        return self.broadcast_object(self._reduce_to_first(obj, combine, what), what=what)
+
+    def tally(self, items: Iterable[K], *, what: str) -> dict[K, list[int]]:
+        """The ranks that have each item. They travel as runs, so what all ranks have costs no more than on two."""
+        runs = self.reduce_object({item: [(self.rank, self.rank + 1)] for item in items}, _join_runs, what=what)
+        return {item: [rank for run in found for rank in range(*run)] for item, found in runs.items()}
+
+    def _reduce_to_first(self, obj: T, combine: Callable[[T, T], T], what: str) -> T:
+        node = self._node
+        obj = functools.reduce(combine, self._exchange(what, None, (), node.children), obj)
+        if node.parent is not None:
+            self._exchange(what, obj, (node.parent,), ())
+        return obj
+
+    def _check_source(self, src: int) -> None:
+        if not 0 <= src < self.size:
+            raise PipeConfigError(f"src={src} is not a rank of this group. It must be from 0 to {self.size - 1}.")
+
+    def _exchange(self, what: str, obj: Any, targets: Sequence[int], sources: Sequence[int]) -> list[Any]:
+        """Send one object to some peers and receive one from each of some others, all in one round."""
+        self._faults.check()
+        sends, received, awaited, waiting_for = [], [], targets, f"{what} with"
+        try:
+            if targets:
+                encoded = Encoded((what, obj))
+                buffer = Buffer(encoded.size)
+                encoded.write(buffer)
+                for peer in targets:
+                    awaited = (peer,)
+                    self._lines[peer].count_send()
+                    if works := self._lane(peer).send(buffer, encoded.size):
+                        sends.append((peer, works))
+            for peer in sources:
+                awaited, lane = (peer,), self._lane(peer)
+                theirs, value = decode(self._lines[peer].read(lane.receive, waiting_for), self._device)
+                lane.listen()
+                if theirs != what:
+                    break
+                received.append(value)
+            else:
+                for peer, works in sends:
+                    awaited = (peer,)
+                    self._lines[peer].flush(functools.partial(_finish, works), waiting_for)
+                return received
+        except Exception as error:
+            raise self._faults.failure(error, waiting_for, [self.ranks[peer] for peer in awaited]) from error
+        raise self._faults.dead_end(f"has come to {what}, where rank {self.ranks[peer]} came to {theirs}")
+
+    def _lane(self, peer: int) -> AnyLane:
+        if peer not in self._lanes:
+            self._lanes[peer] = Lane(self.host, peer, OBJECT_TAG)
+            self._lanes[peer].listen()
+        return self._lanes[peer]
+
+
+def _finish(works: Sequence[Work]) -> None:
+    for work in works:
+        work.wait()
+
+
+def first_given(one: T, other: T) -> T:
+    """For `reduce_object`: the value of the first rank that has one."""
+    return other if one is None else one
+
+
+def first_by_key(one: dict[K, T], other: dict[K, T]) -> dict[K, T]:
+    """For `reduce_object`: each key in the order of its first appearance, with the value that it had there."""
+    return one | {key: value for key, value in other.items() if key not in one}
+
+
+def _join_runs(one: dict[K, list[tuple[int, int]]], other: dict[K, list[tuple[int, int]]]) -> dict[K, Any]:
+    joined = dict(one)
+    for item, later in other.items():
+        earlier = joined.get(item, [])
+        if earlier and earlier[-1][1] == later[0][0]:
+            earlier, later = earlier[:-1], [(earlier[-1][0], later[0][1]), *later[1:]]
+        joined[item] = earlier + later
+    return joined

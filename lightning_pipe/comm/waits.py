@@ -1,0 +1,195 @@
+"""Proves that ranks wait for each other for ever, and says where each one is.
+
+A rank counts what it has done for others: the messages that it has sent and read on each lane, and the collectives that
+it has begun. A wait names such a count, and the number that it must reach. When a wait lasts, the rank's monitor thread
+reports it with all the rank's counts, and rank 0's looks for a cycle: ranks of which each needs more than the next had
+done when that began to wait. None of them can be the first to go on. No clock takes part in the proof, so neither a
+slow rank nor an old report can make one.
+"""
+
+import json
+import sys
+import time
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from graphlib import CycleError, TopologicalSorter
+from threading import get_ident
+from typing import Any, NamedTuple, TypeVar
+
+from torch.distributed import Store
+
+from lightning_pipe.compat.python import current_frames
+
+REPORT_SECONDS = 2.0  # a shorter wait is never reported
+STRAGGLER_SECONDS = 3.0  # once a deadlock is proven, for the other ranks to report too
+_MOST_PLACES = 8
+_LOG = "lightning_pipe/waits"
+_DEAD_END = "dead end"
+_LIBRARIES = {
+    "lightning_pipe", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "torch",
+    "torchmetrics", *sys.stdlib_module_names,
+}  # fmt: skip
+
+T = TypeVar("T")
+# The count, the number that it must reach, what is awaited (or a function and its argument), from whom, and the thread.
+Wait = tuple[str, int, Any, Sequence[int], int]
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    listed = ", ".join(map(str, ranks[:8])) + (", ..." if len(ranks) > 8 else "")
+    return f"rank {listed}" if len(ranks) == 1 else f"ranks {listed}"
+
+
+class Report(NamedTuple):
+    rank: int
+    count: str
+    number: int
+    counts: dict[str, int]
+    place: str
+    what: str
+    peers: str
+
+
+class Waits:
+    """One rank's counts and its current wait. Only the thread that waits, or one that it waits for, may count."""
+
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+        self.counts: dict[str, int] = {f"{_DEAD_END} {rank}": 0}
+        self.current: Wait | None = None
+        self.moment: Callable[[], str] | None = None  # how far the program has come, such as its epoch and batch
+        self._seen: Wait | None = None
+        self._since, self._is_reported = 0.0, False
+
+    def declare(self, count: str) -> str:
+        """Others can be shown to wait for this rank only by the counts that it has."""
+        self.counts.setdefault(count, 0)
+        return count
+
+    def during(self, call: Callable[[], T], count: str, number: int, what: Any, peers: Sequence[int]) -> T:
+        """Make a call that cannot return before each rank that has the count has brought it to the number.
+
+        `what` is a text such as "a barrier with", or a function that makes one and its argument.
+        """
+        self.current = count, number, what, peers, get_ident()
+        try:
+            return call()
+        finally:
+            self.current = None
+
+    def dead_end(self, call: Callable[[], object], what: str) -> None:
+        """A wait that nothing can end, which is a cycle by itself. `what` says what has happened."""
+        self.during(call, f"{_DEAD_END} {self.rank}", 1, what, ())
+
+    def report(self, store: Store) -> None:
+        """For the monitor: tell rank 0 of a wait that lasts, once."""
+        wait, now = self.current, time.monotonic()
+        if wait is not self._seen:
+            self._seen, self._since, self._is_reported = wait, now, False
+        if wait is None or self._is_reported:
+            return
+        count, number, what, peers, thread = wait
+        if now - self._since >= REPORT_SECONDS or count.startswith(_DEAD_END):
+            self._is_reported = True
+            place = _user_code(thread) + (f", {moment()}" if (moment := self.moment) else "")
+            what = what if isinstance(what, str) else what[0](what[1])
+            report = Report(self.rank, count, number, dict(self.counts), place, what, name_ranks(peers))
+            if self.current is wait:
+                store.set(f"{_LOG}/{store.add(_LOG, 1)}", json.dumps(report))
+
+
+class Line:
+    """Counts the messages on a lane. The ranks are those in the world, and both ends give the lane the same name."""
+
+    def __init__(self, waits: Waits, name: str, peer: int) -> None:
+        out, back = f"{name} {waits.rank}>{peer}", f"{name} {peer}>{waits.rank}"
+        self._sent, self._read = waits.declare(out), waits.declare(f"{back} read")
+        self._peer_sent, self._peer_read = back, f"{out} read"
+        self._waits, self._counts, self._peer = waits, waits.counts, (peer,)
+
+    def count_send(self) -> None:
+        """Call it before the send, so that the count is never too low."""
+        self._counts[self._sent] += 1
+
+    def read(self, receive: Callable[[], T], what: Any) -> T:
+        self._counts[self._read] += 1
+        return self._waits.during(receive, self._peer_sent, self._counts[self._read], what, self._peer)
+
+    def flush(self, finish_sends: Callable[[], object], what: Any) -> None:
+        self._waits.during(finish_sends, self._peer_read, self._counts[self._sent], what, self._peer)
+
+
+def _user_code(thread: int) -> str:
+    if (innermost := current_frames().get(thread)) is not None:
+        for frame, line in traceback.walk_stack(innermost):
+            if str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
+                return f"in {frame.f_code.co_name} ({frame.f_code.co_filename}:{line})"
+    return "outside the program's own code"
+
+
+class Deadlocks:
+    """Reads the reports of all ranks. Only one rank does, so that the traffic grows no faster than they do."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._read = size, 0
+        self._reports: dict[int, Report] = {}
+        self._stuck: list[int] = []
+        self._deadline = float("inf")
+
+    def verdict(self, store: Store) -> str | None:
+        before = self._read
+        while store.check([key := f"{_LOG}/{self._read + 1}"]):
+            report = Report(*json.loads(store.get(key)))
+            store.delete_key(key)
+            self._reports[report.rank], self._read = report, self._read + 1
+        if self._read > before:
+            self._stuck = stuck_ranks(self._reports)
+        if not self._stuck:
+            return None
+        self._deadline = min(self._deadline, time.monotonic() + STRAGGLER_SECONDS)
+        if len(self._stuck) < self._size and time.monotonic() < self._deadline:
+            return None
+        others = sorted(set(range(self._size)).difference(self._stuck))
+        return _explain([self._reports[rank] for rank in self._stuck], others)
+
+
+def stuck_ranks(reports: Mapping[int, Report]) -> list[int]:
+    """The ranks on a cycle of waits, and those that wait for them."""
+    numbers, awaits = defaultdict(set), TopologicalSorter[Any]()
+    for rank, report in reports.items():
+        numbers[report.count].add(report.number)
+        awaits.add(rank, (report.count, report.number))
+    for rank, report in reports.items():
+        for count, reached in report.counts.items():
+            for number in numbers.get(count, ()):
+                if reached < number:
+                    awaits.add((count, number), rank)
+    try:
+        awaits.prepare()
+    except CycleError:  # the sorter still hands out all that does not depend on a cycle
+        free: set[Any] = set()
+        while ready := awaits.get_ready():
+            free.update(ready)
+            awaits.done(*ready)
+        return sorted(reports.keys() - free)
+    return []
+
+
+def _explain(reports: Sequence[Report], others: Sequence[int]) -> str:
+    places: dict[tuple[str, str], list[Report]] = defaultdict(list)
+    for report in reports:
+        places[report.place, report.what].append(report)
+    lines = []
+    for first, *alike in sorted(places.values(), key=len)[:_MOST_PLACES]:  # the odd ones out come first
+        state = first.what if first.count.startswith(_DEAD_END) else f"waits for {first.what} {first.peers}"
+        rest = f" It is much the same on {name_ranks([each.rank for each in alike])}." if alike else ""
+        lines.append(f"  Rank {first.rank} is {first.place}, and {state}.{rest}")
+    if others:
+        lines.append(f"  On {name_ranks(others)}, work goes on, or a wait that is not the strategy's.")
+    return "\n".join([
+        "The ranks have gone different ways, and would wait for each other for ever.",
+        *lines,
+        "All ranks must make the same collective calls, and leave each loop together. Look for a hook or a branch that "
+        "depends on the rank, such as `save_checkpoint` under `if trainer.is_global_zero`.",
+    ])  # fmt: skip
