@@ -2,7 +2,7 @@
 
 Nothing is buffered: bytes move only when a send meets a receive. Each end of a payload group runs its operations one
 at a time and in order, like a stream, with no tags and with equal sizes and dtypes. When no rank can move, that is a
-deadlock; no clock is involved. A rank may sync around any launch, which waits for all the payloads that it has launched.
+deadlock; no clock is involved. A rank may sync around any launch, which waits for all that it has launched.
 """
 
 from collections import defaultdict, deque
