@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.package-installed
 
-.PHONY: setup demo test test-slow test-lowest test-highest lint
+.PHONY: setup demo test test-slow test-gpu test-lowest test-highest lint
 
 setup: $(READY)
 
@@ -15,6 +15,10 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/python -m pytest -m slow
+
+# In the Python that is there, with its own torch. It installs nothing.
+test-gpu:
+	$(PYTHON) -m tests.gpu
 
 # The quick tests at one end of every declared range, in an environment of their own. CI does not run these.
 test-lowest test-highest: test-%:

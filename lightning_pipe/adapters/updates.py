@@ -5,6 +5,7 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.plugins import MixedPrecision
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -15,9 +16,11 @@ from lightning_pipe.errors import PipeError
 from lightning_pipe.replay.weights import Weights
 from lightning_pipe.runtime.gradients import Gradients
 from lightning_pipe.runtime.pipeline import Pipeline
+from lightning_pipe.update.casts import SharedCasts
 from lightning_pipe.update.parts import Part, choose_parts
 from lightning_pipe.update.resting import Resting, leave_shards
 from lightning_pipe.update.stand_ins import StandIns
+from lightning_pipe.update.state import drop_remote_state, move_state, refuse_lost_state
 
 
 class Updates:
@@ -33,6 +36,7 @@ class Updates:
         self._resting: Resting | None = None
         self._widened: list[Tensor] = []
         self._stand_ins: list[StandIns] = []
+        self._casts = SharedCasts(self._topology.device)
 
     def adopt(self, optimizers: Sequence[Optimizer]) -> None:
         module, options, topology = self._module, self._options, self._topology
@@ -40,9 +44,13 @@ class Updates:
         update_checks.check_averaging(options, module, topology)
         self._stand_ins = []
         for optimizer in optimizers:
+            had_state, elsewhere = drop_remote_state(optimizer), set()
             elementwise = update_checks.is_elementwise(optimizer, module, options, topology)
             if update_checks.reason_for_stand_ins(options, topology):
                 self._stand_ins.append(StandIns(optimizer, topology, self._parts(elementwise)))
+                elsewhere = {key for key, part in self._stand_ins[-1].parts().items() if not part.is_here}
+            refuse_lost_state(optimizer, module, had_state, elsewhere, topology.world)
+            move_state(optimizer, torch.device("cpu") if options.offload_optimizer else topology.device)
 
     def _parts(self, elementwise: bool) -> Callable[[], dict[int, Part]]:
         known: tuple[Weights | None, dict[int, Part]] = None, {}
@@ -91,8 +99,12 @@ class Updates:
     def computing(self, is_last_microbatch: Callable[[], bool]) -> Iterator[None]:
         """Around the microbatches of a training batch."""
         self._is_summed, self._is_in_step = not self.accumulating, True
+        is_mixed = isinstance(self._module.trainer.precision_plugin, MixedPrecision)
         try:
-            with nullcontext() if self.accumulating else self.gradients.reducing(is_last_microbatch):
+            with (
+                nullcontext() if self.accumulating else self.gradients.reducing(is_last_microbatch),
+                self._casts.of(self.gradients.held) if is_mixed and self._topology.pipeline.size > 1 else nullcontext(),
+            ):
                 yield
         finally:
             self._is_in_step = False
@@ -128,6 +140,7 @@ class Updates:
 
     def close(self) -> None:
         """Leave ordinary parameters behind, unless the job has failed and the other replicas are out of reach."""
+        self._casts.close()
         if self._topology.closed:
             leave_shards(self._module)
             return

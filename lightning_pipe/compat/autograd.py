@@ -48,3 +48,7 @@ def saved(node: Any, name: str, *default: Any) -> Any:
 def saved_tensor_fields(kind: type) -> tuple[str, ...]:
     """The attributes in which a type of node has its saved tensors, still packed."""
     return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1

@@ -11,10 +11,35 @@ from greenlet import GreenletExit, getcurrent, greenlet
 
 from lightning_pipe.compat import internals
 
+
+def autocast_depth() -> int:
+    """How many `torch.autocast` blocks are open, on or off."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+def _set_autocast_depth(depth: int) -> None:
+    change = depth - autocast_depth()
+    for _ in range(abs(change)):
+        (torch.autocast_increment_nesting if change > 0 else torch.autocast_decrement_nesting)()
+
+
+def _current_stream() -> torch.cuda.Stream | None:
+    return torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+
+
+def _follow_on(stream: torch.cuda.Stream | None) -> None:
+    """What crosses a cut is made on one of the two streams and used on the other, so the new one waits for the old."""
+    if stream is not None:
+        stream.wait_stream(torch.cuda.current_stream())
+        torch.cuda.set_stream(stream)
+
+
 _ATTENTION = torch.backends.cuda
 _SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
     (torch.is_grad_enabled, torch.set_grad_enabled),
     (torch.get_default_dtype, torch.set_default_dtype),
+    (autocast_depth, _set_autocast_depth),
     (torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
     (partial(torch.is_autocast_enabled, "cpu"), partial(torch.set_autocast_enabled, "cpu")),
     (partial(torch.is_autocast_enabled, "cuda"), partial(torch.set_autocast_enabled, "cuda")),
@@ -24,6 +49,7 @@ _SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
     (_ATTENTION.math_sdp_enabled, _ATTENTION.enable_math_sdp),
     (_ATTENTION.mem_efficient_sdp_enabled, _ATTENTION.enable_mem_efficient_sdp),
     (_ATTENTION.cudnn_sdp_enabled, _ATTENTION.enable_cudnn_sdp),
+    (_current_stream, _follow_on),
 )
 
 

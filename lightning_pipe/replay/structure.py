@@ -90,13 +90,21 @@ class Opaque:
         """The rank that holds the hook removes it."""
 
 
+def _own_device(kind: str) -> torch.device:
+    accelerator = torch.accelerator.current_accelerator()
+    is_accelerator = accelerator is not None and accelerator.type == kind
+    return torch.device(kind, torch.accelerator.current_device_index() if is_accelerator else None)
+
+
 class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO, objects: Sequence[Any]) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.tensors: list[Tensor] = []
         self._references = {id(item): ~index for index, item in enumerate(objects)}
 
-    def persistent_id(self, item: Any) -> int | None:
+    def persistent_id(self, item: Any) -> int | str | None:
+        if type(item) is torch.device and item.index is not None and item == _own_device(item.type):
+            return item.type  # each rank reads it as its own
         if isinstance(item, Tensor) and id(item) not in self._references:
             self._references[id(item)] = len(self.tensors)
             self.tensors.append(item)
@@ -108,7 +116,9 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(io.BytesIO(data))
         self._tensors, self._objects = tensors, objects
 
-    def persistent_load(self, reference: int) -> Any:
+    def persistent_load(self, reference: int | str) -> Any:
+        if isinstance(reference, str):
+            return _own_device(reference)
         return self._tensors[reference] if reference >= 0 else self._objects[~reference]
 
 

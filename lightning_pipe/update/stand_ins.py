@@ -3,6 +3,7 @@
 Outside its step the optimizer has the module's own parameters, with the state of each one's part.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -73,7 +74,10 @@ class StandIns:
     def _update(self, step: Callable[[], Any]) -> Any:
         parts = [part for part in self._own_parts() if part.weight.requires_grad or part.weight.grad is not None]
         with torch.no_grad():
-            pairs = [(part, self._stand_in(part)) for part in parts]
+            fetched = deque(map(self._fetch, parts))
+            if any(part.device != self._topology.device for part in parts):
+                torch.accelerator.current_stream(self._topology.device).synchronize()
+            pairs = [(part, self._stand_in(part, *fetched.popleft())) for part in parts]
         for name in _SET_BY_SCALER if parts else ():
             if isinstance(value := vars(self.optimizer).get(name), Tensor):
                 setattr(self.optimizer, name, value.to(parts[0].device))
@@ -85,15 +89,20 @@ class StandIns:
         self._share(parts)
         return result
 
-    def _stand_in(self, part: Part) -> Tensor:
+    def _fetch(self, part: Part) -> list[Tensor]:
+        """The part's value, and its gradient if it has one. Copies to the host go to pinned memory, and end later."""
         if part.replica not in (None, self._topology.replicas.rank):
-            return _blank(part, "meta")
-        value, gradient = part.of(part.weight), None if part.weight.grad is None else part.of(part.weight.grad)
+            return []
+        tensors = [part.of(each) for each in (part.weight, part.weight.grad) if each is not None]
         if not part.is_here:
-            return _blank(part, "meta")
+            return []
         if part.cut is not None or part.gatherer is not None:
-            value = value.contiguous()  # fused kernels take no gaps
-        value = value.to(part.device)
+            tensors[0] = tensors[0].contiguous()  # fused kernels take no gaps
+        return [each.to(part.device, non_blocking=not each.is_sparse) for each in tensors]
+
+    def _stand_in(self, part: Part, value: Tensor | None = None, gradient: Tensor | None = None) -> Tensor:
+        if value is None:
+            return _blank(part, "meta")
         # Out of the state for the step, because optimizers take an empty state for a sign of the first.
         if (master := self.optimizer.state.get(part.weight, {}).pop(MASTER, None)) is not None:
             self._mastered.add(id(part.weight))
@@ -102,7 +111,7 @@ class StandIns:
         stand_in = nn.Parameter(value.to(part.dtype))
         vars(stand_in).update(vars(part.weight))
         if gradient is not None:
-            gradient = gradient.to(part.device, part.dtype)
+            gradient = gradient.to(part.dtype)
             is_alike = gradient.is_sparse or gradient.stride() == stand_in.stride()
             stand_in.grad = gradient if is_alike else torch.empty_like(stand_in).copy_(gradient)
         return stand_in
@@ -117,12 +126,12 @@ class StandIns:
         if part.gatherer is None and part.is_here:
             self._check_state(part)
             if (own := part.of(part.weight)).data_ptr() != value.data_ptr():
-                own.copy_(value)
+                _copy_back(own, value)
         elif part.gatherer is not None and part.replica in (None, self._topology.replicas.rank):
             weight, device = part.weight, self._topology.device
             assert isinstance(weight, DTensor)
             whole = torch.empty(part.shape, dtype=weight.dtype, device=device)
-            self._topology.tensor.broadcast(whole.copy_(value) if part.is_here else whole, part.gatherer)
+            self._topology.tensor.broadcast(_copy_back(whole, value) if part.is_here else whole, part.gatherer)
             own = distribute_tensor(whole, weight.device_mesh, weight.placements, src_data_rank=None)
             local_of(weight).copy_(local_of(own))
 
@@ -146,6 +155,13 @@ class StandIns:
         fill_in_pieces(pieces, replicas)
         for owner in sorted({part.replica for part in parts if part.replica is not None}):
             copy_from(owner, [local_of(part.weight) for part in parts if part.replica == owner], replicas)
+
+
+def _copy_back(target: Tensor, value: Tensor) -> Tensor:
+    """From the host it goes through pinned memory, so that the host need not wait."""
+    if value.device != target.device and not (value.is_pinned() and value.dtype == target.dtype):
+        value = torch.empty_like(value, dtype=target.dtype, pin_memory=True).copy_(value)
+    return target.copy_(value, non_blocking=True)
 
 
 def _blank(part: Part, device: torch.device | str) -> Tensor:

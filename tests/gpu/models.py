@@ -1,6 +1,9 @@
 """A small GPT that is written for any device, and the scenarios that train it. See tests/trainer/helpers.py."""
 
+import statistics
+import time
 from functools import partial
+from itertools import pairwise
 
 import lightning as L
 import torch
@@ -81,3 +84,19 @@ def assert_parity(ranks, size, pipe, model=Gpt, **options):
     expected = on_one_device(ranks, train, model, **options)
     found = on_pipeline(ranks, size, {"num_microbatches": 2} | pipe, train, model, **options)
     assert_close(found, held(model()), *expected)
+
+
+class _Clock(L.Callback):
+    def __init__(self):
+        self.times = []
+
+    def on_train_batch_end(self, *_):
+        torch.cuda.synchronize()
+        self.times.append(time.perf_counter())
+
+
+def step_seconds(new_trainer, width, rows, length, steps):
+    """The median, after two steps that plan and warm up."""
+    trainer = new_trainer(callbacks=[clock := _Clock()])
+    trainer.fit(Gpt(depth=8, width=width), shares(trainer, batches(rows=rows, length=length, steps=steps + 2)))
+    return statistics.median(after - before for before, after in pairwise(clock.times[1:]))

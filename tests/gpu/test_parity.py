@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 import lightning_pipe  # noqa: F401
 from tests.gpu.models import Gpt, assert_parity, batches, train
-from tests.parity import case, plain
+from tests.parity import case, habits, plain, stateful
 from tests.trainer.helpers import QUIET, loader, on_one_device
 
 LAYOUTS = [
@@ -17,7 +17,8 @@ LAYOUTS = [
     (4, {"schedule": "zero_bubble", "num_microbatches": 5}),
     (4, {"schedule": "1f1b", "pipeline_parallel_size": 2}),
 ]
-QUICK = {"plain.sequential", "plain.tied_gpt", "plain.unet", "plain.out_of_order", "plain.batch_norm", "plain.metrics"}
+QUICK = {"plain.tied_gpt", "plain.unet", "plain.metrics"}
+ONE_REPLICA = {"habits.Tallies", "habits.RankZeroLogger"}  # they add up, per replica, what one device sees whole
 
 
 def main_job():
@@ -43,7 +44,9 @@ def test_ranks_share_one_card_over_gloo(one_card):
 
 def cases():
     """They take turns through the layouts."""
-    names = [f"plain.{name}" for name in plain.CASES]
+    names = [
+        f"{family.__name__.split('.')[-1]}.{name}" for family in (plain, habits, stateful) for name in family.CASES
+    ]
     for index, name in enumerate(names):
         yield pytest.param(
             name, *LAYOUTS[index % len(LAYOUTS)], id=name, marks=() if name in QUICK else pytest.mark.slow
@@ -52,6 +55,6 @@ def cases():
 
 @pytest.mark.parametrize(("name", "size", "settings"), list(cases()))
 def test_matches_one_device(ranks, name, size, settings):
-    if case.find(name).rows_interact:
+    if case.find(name).rows_interact or name in ONE_REPLICA:
         settings = {key: value for key, value in settings.items() if key in ("schedule", "chunks_per_rank")}
     case.assert_parity(ranks, size, name, **settings)

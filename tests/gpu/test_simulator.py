@@ -33,6 +33,10 @@ def device_rules():
     torch.cuda.set_rng_state(state)
     assert drawn.equal(torch.rand(9, device="cuda"))
     assert host.equal(torch.get_rng_state())
+    before = simulator().pageable_bytes()
+    assert drawn.to("cpu", non_blocking=True).is_pinned()
+    assert not drawn.cpu().is_pinned()
+    assert simulator().pageable_bytes() - before == drawn.nbytes
 
 
 def test_the_device_keeps_the_rules_of_cuda(simulated):

@@ -5,7 +5,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from lightning_pipe.compat import internals
-from lightning_pipe.replay.coroutine import Coroutine, Surroundings
+from lightning_pipe.replay.coroutine import Coroutine, Surroundings, autocast_depth
 
 VARIABLE = contextvars.ContextVar("variable", default="outer")
 
@@ -13,7 +13,7 @@ VARIABLE = contextvars.ContextVar("variable", default="outer")
 def settings():
     return (
         torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu"),
-        torch.ones(1).device.type, internals.top_saved_tensor_hooks() is None, VARIABLE.get(),
+        torch.ones(1).device.type, internals.top_saved_tensor_hooks() is None, autocast_depth(), VARIABLE.get(),
     )  # fmt: skip
 
 
@@ -32,7 +32,7 @@ def test_settings_stay_with_their_coroutine():
     assert settings() == outer
     coroutine.resume()
     assert settings() == outer
-    assert seen == [(False, False, True, "meta", False, "inner"), (*outer[:-1], "inner")]
+    assert seen == [(False, False, True, "meta", False, 1, "inner"), (*outer[:-1], "inner")]
 
 
 def test_unwinding_runs_the_exits_and_leaves_the_settings():

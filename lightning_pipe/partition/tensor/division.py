@@ -11,6 +11,7 @@ from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 
 from lightning_pipe.comm import Topology
 from lightning_pipe.compat import internals
+from lightning_pipe.compat.devices import draw_without_broadcast
 from lightning_pipe.compat.internals import tensor_slots
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.options import TensorOptions
@@ -42,6 +43,7 @@ class Division:
     ) -> None:
         self._module, self._tensors, self._topology = module, tensors, topology
         self._mesh = topology.mesh["tensor_parallel"]
+        draw_without_broadcast(self._mesh, topology.device)
         names = {id(tensor): name for name, tensor in tensors.items()}
         self._slots: dict[str, list[tuple[Any, str]]] = defaultdict(list)
         earlier = set()

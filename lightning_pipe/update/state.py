@@ -1,0 +1,52 @@
+"""Optimizer state that exists before the run: Adagrad's, or that of an optimizer which has trained before."""
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_pipe.comm import Group
+from lightning_pipe.errors import PipeConfigError
+from lightning_pipe.replay.structure import Arguments, replace_tensors
+
+
+def drop_remote_state(optimizer: Optimizer) -> set[int]:
+    """Forget that of the weights which other stages hold. Returns the ids of all weights that had any."""
+    had = set()
+    for weight in _weights(optimizer):
+        state = optimizer.state.pop(weight, None) if weight.is_meta else optimizer.state.get(weight)
+        if not all(each.is_meta for each in Arguments([state], {}).tensors):
+            had.add(id(weight))
+    return had
+
+
+def refuse_lost_state(
+    optimizer: Optimizer, module: nn.Module, had: set[int], elsewhere: set[int], world: Group
+) -> None:
+    """Collective. `elsewhere` has the ids of the weights that this rank holds, but that another one updates."""
+    names = {id(weight): name for name, weight in module.named_parameters()}
+    lacking = {id(each) for each in _weights(optimizer) if not (each.is_meta or optimizer.state.get(each))} - elsewhere
+    flags = torch.tensor([[key in keys for key in names] for keys in (had, lacking)], device="cpu")
+    world.all_reduce(flags)
+    for name, is_lost in zip(names.values(), flags.all(0).tolist()):
+        if is_lost:
+            raise PipeConfigError(
+                f"The {type(optimizer).__name__} has state for `{name}` from a run on another layout, and a rank "
+                "that updates the weight now lacks it. Pass a checkpoint of that run to fit, with a new optimizer."
+            )
+
+
+def move_state(optimizer: Optimizer, device: torch.device) -> None:
+    """The count of steps stays on the host, unless the optimizer's kernels read it."""
+    for group in optimizer.param_groups:
+        counts_on_device = group.get("fused") or group.get("capturable")
+        for weight in group["params"]:
+            state = optimizer.state.get(weight)
+            if isinstance(state, dict):
+                moved = {key: value for key, value in state.items() if key != "step" or counts_on_device}
+                state.update(replace_tensors(moved, lambda tensor: tensor.to(device)))
+            elif state is not None:
+                optimizer.state[weight] = replace_tensors(state, lambda tensor: tensor.to(device))
+
+
+def _weights(optimizer: Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
