@@ -107,6 +107,7 @@ def _serve(rank: int, size: int, own: Hardware, port: int, stacks: str, parent: 
     if hasattr(os, "SCHED_BATCH"):  # keeps gloo's socket threads from preempting the ranks on few cores
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     torch.set_num_threads(1)
+    faulthandler.enable(2)  # a crash shows where it was
     faulthandler.register(signal.SIGWINCH, os.open(stacks, os.O_WRONLY | os.O_CREAT))
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)}
     store, joined = dist.TCPStore(LOOPBACK, port), None

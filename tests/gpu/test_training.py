@@ -3,6 +3,7 @@
 from functools import partial
 
 import pytest
+from torch import nn
 
 from tests.gpu.models import TENSOR_AXIS, Gpt, assert_parity, train
 from tests.parity.case import assert_close, held
@@ -66,13 +67,32 @@ AXES = {
     "sharded_optimizer": {"data_parallel_size": 2, "sharding": "optimizer"},
     "offloaded": {"data_parallel_size": 2, "sharding": "optimizer", "offload_optimizer": True},
     "replicas_and_shards": {"data_parallel_size": 2} | TENSOR_AXIS,
-    "sequence": {"sequence_parallel": True} | TENSOR_AXIS,
 }
 
 
 @pytest.mark.parametrize("axes", [*list(AXES)[:2], *(pytest.param(name, marks=SLOW) for name in list(AXES)[2:])])
 def test_two_axes(ranks, axes):
     assert_parity(ranks, 4, AXES[axes], gradient_clip_val=0.5)
+
+
+class MlpBlock(nn.Module):
+    def __init__(self, block):
+        super().__init__()
+        self.norm, self.mlp = block.between, block.mlp
+
+    def forward(self, x):
+        return x + self.mlp(self.norm(x))
+
+
+class Mlps(Gpt):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(map(MlpBlock, self.blocks))
+
+
+@SLOW
+def test_a_shared_sequence(ranks):
+    assert_parity(ranks, 4, {"sequence_parallel": True} | TENSOR_AXIS, Mlps)
 
 
 @SLOW
