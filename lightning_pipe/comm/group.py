@@ -1,6 +1,7 @@
 """Collectives over a fixed set of ranks, for objects and for tensors of any layout, dtype and device."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal, overload
 
 import torch
@@ -97,8 +98,10 @@ class Group(ObjectGroup):
 
     def reduce_scatter(self, own: Tensor, flat: Tensor) -> Pending:
         """Sum `flat` over the ranks, and leave this rank's part in `own`."""
-        group = self.process_group
-        return self._start("a reduce-scatter", lambda: reduce_scatter_single(own, flat, group=group, async_op=True))
+        group, flat = self.process_group, self._stage(flat)[1]
+        staged = own if own.device == flat.device else torch.empty_like(own, device=flat.device)
+        launch = partial(reduce_scatter_single, staged, flat, group=group, async_op=True)
+        return self._start("a reduce-scatter", launch, lambda: _write_back(own, staged))
 
     def _alone(self) -> bool:
         self._faults.check()
