@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from datetime import timedelta
 from functools import partial
@@ -18,16 +18,18 @@ from torch.distributed import PrefixStore
 from lightning_pipe.adapters import forward_check, resume
 from lightning_pipe.adapters.steps import Steps
 from lightning_pipe.checkpoint import export, lazy, names, ownership, state, writer
-from lightning_pipe.checkpoint.agreement import StoreGather, agree
+from lightning_pipe.checkpoint.agreement import StoreRanks, agree
 from lightning_pipe.checkpoint.background import Background
 from lightning_pipe.checkpoint.location import Location
 from lightning_pipe.checkpoint.reader import Reader
+from lightning_pipe.checkpoint.snapshots import Snapshots
 from lightning_pipe.comm import Topology
 from lightning_pipe.compat import lightning_internals as internals
 from lightning_pipe.errors import PipeConfigError, PipeError
 from lightning_pipe.patching import replaced
 
 _ROLL_CALL = timedelta(seconds=5)  # how long a rank that saves because of an exception waits for the others
+_PULSE = 0.25  # seconds between a waiting rank's looks at the others
 
 
 class Checkpoints:
@@ -36,7 +38,8 @@ class Checkpoints:
     def __init__(self, *, sharded: bool, asynchronous: bool, verify_forward: bool) -> None:
         self._sharded, self._asynchronous, self._verify_forward = sharded, asynchronous, verify_forward
         self._background = Background()
-        self._background_step, self._snapshots = -1, writer.Snapshots()
+        self._background_step, self._snapshots = -1, Snapshots()
+        self._changing: set[str] = set()  # the places that saves and removals in the background may yet change
         self._steps: Steps | None = None
         self._waiting: tuple[Mapping[str, Any], bool] | None = None
         self._resumed: dict[str, Any] | None = None
@@ -63,14 +66,25 @@ class Checkpoints:
         runs = topology.world.broadcast_object(os.urandom(8).hex())
         store, world = topology.world.process_group.get_group_store(), topology.world
         self._in_background, self._roll_call = (
-            StoreGather(PrefixStore(f"{name}/{runs}", store), world.rank, world.size, limit, lambda: topology.closed)
+            StoreRanks(PrefixStore(f"{name}/{runs}", store), world.rank, world.size, limit, topology.faults)
             for name, limit in (("checkpoint", topology.timeout), ("roll-call", min(_ROLL_CALL, topology.timeout)))
         )
 
     def _adapt(self, callback: ModelCheckpoint) -> None:
-        """Its own way to make a link deletes whatever folder has that name."""
-        if internals.links_as_lightning_does(callback):
+        self._patches.enter_context(replaced(callback, "file_exists", partial(self._exists, callback.file_exists)))
+        if internals.links_as_lightning_does(callback):  # which deletes whatever folder has that name
             self._patches.enter_context(replaced(callback, internals.LINK_CHECKPOINT, self._link))
+
+    def _exists(self, look: Callable[[Any, Trainer], bool], filepath: Any, trainer: Trainer) -> bool:
+        """`ModelCheckpoint` numbers its files by the answer, so it must not depend on how far a write has come."""
+        place, world = Location.of(filepath), self._topology.world
+        if self.is_abandoned:
+            return look(filepath, trainer)
+        if place.identity in self._changing:
+            self.wait()
+        if not look(filepath, trainer):
+            return False
+        return place.is_local or not world.broadcast_object(world.rank == 0 and ownership.is_unfinished(place))
 
     def attach(self, steps: Steps) -> None:
         """The module is split, and this rank has its own weights."""
@@ -89,23 +103,38 @@ class Checkpoints:
         self._resumed = None
 
     def check(self) -> None:
-        self._background.check()
+        """Raise the error of a save that has failed."""
+        if self._background.has_failed:
+            self.wait()
 
     def wait(self) -> None:
         """Return when all checkpoints that were begun are whole, or raise the error of one."""
+        self._changing.clear()
+        while not self._background.ends_within(_PULSE):
+            self._topology.faults.look_for_lost_ranks("a checkpoint with")
+            if self._topology.faults.has_lost_rank:
+                self._background.abandon()
+                raise PipeError(str(self._topology.reason))
+            if self._topology.closed:
+                self._in_background.show_life()
         self._background.wait()
 
     def end(self) -> None:
         self._is_training, self._waiting = False, None
         self._patches.close()
+        has_saved, self._background_step = self._background_step >= 0, -1
         try:
-            self.wait()
+            try:
+                self.wait()
+            finally:
+                if has_saved and not self._topology.closed:  # a rank that left now would be taken for lost
+                    self._topology.world.barrier()
         except Exception as error:
             if not self._is_interrupted:
                 raise
-            rank_zero_warn(f"The last checkpoint was not saved. {error}")
+            rank_zero_warn(f"The last checkpoint may not have been saved. {error}")
         finally:
-            self._snapshots = writer.Snapshots()
+            self._snapshots = Snapshots()
 
     @property
     def _is_interrupted(self) -> bool:
@@ -138,15 +167,16 @@ class Checkpoints:
     def _meet(self) -> None:
         """An exception may have struck this rank alone, and the others would never join a save."""
         try:
-            is_together = len(set(self._roll_call(self._trainer.global_step))) == 1
+            step = self._trainer.global_step
+            is_together = agree(self._roll_call, "meet", lambda: step, lambda steps: len(set(steps)) == 1)
         except (PipeError, RuntimeError):
             is_together = False
         if not is_together:
             error = sys.exc_info()[1]
             self._topology.abort(f"{type(error).__name__}: {error}")
 
-    def _agree(self, what: str, action: Any) -> list[Any]:
-        return agree(partial(self._topology.world.all_gather_object, what=f"the attempt to {what}"), what, action)
+    def _agree(self, what: str, action: Any) -> None:
+        agree(self._topology.world, what, action)
 
     def save(self, checkpoint: dict[str, Any], path: str | os.PathLike, storage_options: Any) -> None:
         if self.is_abandoned:
@@ -155,7 +185,8 @@ class Checkpoints:
         assert self._steps is not None
         world = self._topology.world
         path = world.broadcast_object(os.fspath(path), what="`save_checkpoint`")
-        in_background = self._asynchronous and self._may_finish_later(path)
+        # Only rank 0 may have been given a logger.
+        in_background = self._asynchronous and world.broadcast_object(self._may_finish_later(path))
         # The best and the last checkpoint of one step may queue. More would pile up copies of the state.
         if not in_background or self._background_step != self._trainer.global_step:
             self.wait()
@@ -165,24 +196,21 @@ class Checkpoints:
         summary = {"global_step": self._trainer.global_step, "epoch": self._trainer.current_epoch}
         summary |= resume.layout(self._topology)
         snapshots = self._snapshots if in_background else None
-        save = writer.Save(
-            checkpoint, target, summary, world.rank, world.all_gather_object, snapshots=snapshots, merge=merge
-        )
+        save = writer.Save(checkpoint, target, summary, world, snapshots=snapshots, merge=merge)
         if in_background:
             self._background_step = self._trainer.global_step
-            self._background.submit(partial(save.write, self._in_background))
+            self._changing.add(target.identity)
+            self._background.submit(partial(save.write, self._in_background, self._topology.faults))
         else:
-            save.write(world.all_gather_object)
+            save.write(world, self._topology.faults)
 
     def _may_finish_later(self, path: str) -> bool:
         """Not if somebody relies on the files as soon as the call returns."""
         if not self._is_training or self._is_interrupted or os.path.basename(path).startswith("hpc_ckpt_"):
             return False
-        for callback in self._trainer.checkpoint_callbacks:
-            if isinstance(callback, ModelCheckpoint) and (reason := _needs_files_at_once(callback)):
-                rank_zero_warn(f"async_checkpoint=True has no effect, because ModelCheckpoint {reason}.")
-                return False
-        return True
+        if reason := next(_needs_files_at_once(self._trainer), None):
+            rank_zero_warn(f"async_checkpoint=True has no effect, because {reason}.")
+        return reason is None
 
     def _completed(self, checkpoint: dict[str, Any], steps: Steps) -> dict[str, Any]:
         """With the names that it has on disk, and the strategy's own entry."""
@@ -213,7 +241,8 @@ class Checkpoints:
             export.write_file(checkpoint, target)
 
     def remove(self, path: str | os.PathLike) -> None:
-        self._after_saves(partial(self._remove, os.fspath(path), Location.of(path)))
+        target = Location.of(path)
+        self._after_saves(target, partial(self._remove, os.fspath(path), target))
 
     def _remove(self, path: str, target: Location) -> None:
         if self._has_plugin and not ownership.is_sharded(target):
@@ -222,16 +251,18 @@ class Checkpoints:
             ownership.remove(target)
 
     def _link(self, trainer: Trainer, source: str, path: str) -> None:
-        self._after_saves(partial(ownership.link, Location.of(source), Location.of(path)))
+        target = Location.of(path)
+        self._after_saves(target, partial(ownership.link, Location.of(source), target))
         trainer.strategy.barrier()
 
-    def _after_saves(self, change: Callable[[], None]) -> None:
+    def _after_saves(self, target: Location, change: Callable[[], None]) -> None:
         """Rank 0 makes the change, once the saves before it are whole."""
         if self._topology.world.rank != 0 or self.is_abandoned:
             return
         if self._background.is_idle:
             change()
         else:
+            self._changing.add(target.identity)
             self._background.submit(change)
 
     def load(self, path: str | os.PathLike, weights_only: bool | None) -> dict[str, Any]:
@@ -285,11 +316,12 @@ class Checkpoints:
             resume.restore_generators(entry, self._topology)
 
 
-def _needs_files_at_once(callback: ModelCheckpoint) -> str | None:
-    if callback.save_last == "link":
-        return "with save_last='link' would point at a checkpoint that is not there yet"
-    if callback.filename and "{epoch" not in callback.filename and "{step" not in callback.filename:
-        return (
-            None if callback.save_top_k in (0, 1) else "numbers its files by those that exist. Put {step} in filename"
-        )
-    return None
+def _needs_files_at_once(trainer: Trainer) -> Iterator[str]:
+    for callback in (each for each in trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint)):
+        name = type(callback).__name__
+        if callback.save_last == "link":
+            yield f"{name} with save_last='link' would point at a checkpoint that is not there yet"
+        if internals.handles_files_itself(callback):
+            yield f"{name} saves or removes in a way of its own, and may need the files at once"
+        for logger in filter(internals.reads_checkpoints, trainer.loggers):
+            yield f"{type(logger).__name__} may read each checkpoint as soon as {name} has saved it"

@@ -25,11 +25,12 @@ def layout(topology: Topology) -> dict[str, int]:
 
 
 def with_run_state(checkpoint: dict[str, Any], topology: Topology, seed: int) -> dict[str, Any]:
-    """Collective over the world."""
+    """Collective over the world. Only rank 0, which writes them, gets the generators."""
     python, numpy = randomness.host_state()
     numpy = with_values(numpy, {path: leaf.tolist() for path, leaf in leaves(numpy) if isinstance(leaf, np.ndarray)})
     own = {"torch": randomness.torch_state(topology.device), "python": python, "numpy": numpy}
-    entry = {"layout": layout(topology), "seed": seed, "generators": topology.world.all_gather_object(own)}
+    generators = topology.world.gather_object(own, what="a checkpoint")
+    entry = {"layout": layout(topology), "seed": seed, "generators": generators}
     if loaders := _loader_states(checkpoint):
         # One device finds the first replica's state in the usual place.
         entry["loaders"] = [each[REPLICA_STATES] if _is_per_replica(each) else None for each in loaders]

@@ -1,58 +1,103 @@
-"""Lets the ranks succeed or fail together."""
+"""Lets the ranks succeed or fail together. They report to rank 0, so the bytes grow no faster than the ranks."""
 
 import json
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from torch.distributed import Store
 
+from lightning_pipe.comm.faults import Faults
 from lightning_pipe.errors import PipeError
 
 T = TypeVar("T")
-Gather = Callable[[Any], list[Any]]  # every rank gives a value and gets those of all
-GRACE = 10.0  # seconds that a rank still waits for the others once the job has failed
+GRACE = 10.0  # once the job has failed, the seconds that a rank still waits for one that gives no sign of life
 
 
-def agree(gather: Gather, what: str, action: Callable[[], T]) -> list[T]:
-    """Run the action on each rank and return all results, or raise on every rank if it failed on any."""
-    result, error, message = None, None, None
-    try:
-        result = action()
-    except Exception as caught:
-        error = caught
-        message = str(caught) if isinstance(caught, PipeError) else f"{type(caught).__name__}: {caught}"
-    outcomes = gather((result, message))
-    for rank, (_, failure) in enumerate(outcomes):
-        if failure is not None:
-            raise PipeError(f"Could not {what} (rank {rank}). {failure}") from error
-    return [each for each, _ in outcomes]
+class Ranks(Protocol):
+    rank: int
+
+    def gather_object(self, obj: Any, *, what: str) -> list[Any] | None: ...
+    def broadcast_object(self, obj: Any, *, what: str) -> Any: ...
 
 
-class StoreGather:
-    """Gathers JSON values through a key-value store, so it works beside training and after the groups have failed."""
+def agree(ranks: Ranks, what: str, action: Callable[[], T], conclude: Callable[[list[T]], Any] | None = None) -> Any:
+    """Run the action on each rank, and return what rank 0 concludes from all results. A failure raises on all."""
+    error, label = None, f"the attempt to {what}"
 
-    def __init__(self, store: Store, rank: int, size: int, timeout: timedelta, has_failed: Callable[[], bool]) -> None:
-        self._store, self._rank, self._size = store, rank, size
-        self._timeout, self._has_failed = timeout.total_seconds(), has_failed
+    def attempt(call: Callable[[], Any]) -> tuple[Any, str | None]:
+        nonlocal error
+        try:
+            return call(), None
+        except Exception as caught:
+            error = caught
+            message = str(caught) if isinstance(caught, PipeError) else f"{type(caught).__name__}: {caught}"
+            return None, f"Could not {what} (rank {ranks.rank}). {message}"
+
+    answer = failure = None
+    if (outcomes := ranks.gather_object(attempt(action), what=label)) is not None:
+        failure = next((each for _, each in outcomes if each is not None), None)
+        if failure is None and conclude is not None:
+            answer, failure = attempt(lambda: conclude([result for result, _ in outcomes]))
+    answer, failure = ranks.broadcast_object((answer, failure), what=label)
+    if failure is not None:
+        raise PipeError(failure) from error
+    return answer
+
+
+class StoreRanks:
+    """Passes JSON values through a key-value store, so it works beside training and after the groups have failed."""
+
+    def __init__(self, store: Store, rank: int, size: int, timeout: timedelta, job: Faults) -> None:
+        self._store, self.rank, self._size = store, rank, size
+        self._timeout, self._job = timeout.total_seconds(), job
         self._round = 0
 
-    def __call__(self, value: Any) -> list[Any]:
+    def gather_object(self, obj: Any, *, what: str) -> list[Any] | None:
         self._round += 1
-        self._store.set(f"{self._round}/{self._rank}", json.dumps(value))
-        keys = [f"{self._round}/{rank}" for rank in range(self._size)]
-        deadline, pause = time.monotonic() + self._timeout, 0.001
-        # Waiting inside the store would hold its connection, which other threads share.
-        while not self._store.check(keys):
-            if self._has_failed():
-                deadline = min(deadline, time.monotonic() + GRACE)
-            if time.monotonic() > deadline:
-                late = [rank for rank, key in enumerate(keys) if not self._store.check([key])]
-                raise PipeError(f"Rank(s) {late} did not do their part of the checkpoint in time, so it is not saved.")
-            time.sleep(pause)
-            pause = min(2 * pause, 0.05)
-        values = [json.loads(each) for each in self._store.multi_get(keys)]
-        # Every rank has entered this round, so none still reads the one before.
-        self._store.delete_key(f"{self._round - 1}/{self._rank}")
+        if self.rank:
+            self._store.set(self._key(self.rank), json.dumps(obj))
+            return None
+        deadline = time.monotonic() + self._timeout
+        try:
+            values = [obj, *(self._receive(rank, deadline) for rank in range(1, self._size))]
+        except PipeError as error:
+            self._store.set(self._key(0), json.dumps([None, str(error)]))
+            raise
+        # All ranks have entered this round, so none still reads the answer to the one before.
+        for key in (f"{self._round - 1}/0", *map(self._key, range(1, self._size))):
+            self._store.delete_key(key)
         return values
+
+    def broadcast_object(self, obj: Any, *, what: str) -> Any:
+        """Rank 0's answer to the gather before it."""
+        if self.rank == 0:
+            self._store.set(self._key(0), json.dumps([obj, None]))
+            return obj
+        obj, failure = self._receive(0, time.monotonic() + self._timeout)
+        if failure is not None:
+            raise PipeError(failure)
+        return obj
+
+    def show_life(self) -> None:
+        """The others wait for this rank, however slow its storage is, for as long as it calls this."""
+        with suppress(RuntimeError):
+            self._store.add(f"life/{self.rank}", 1)
+
+    def _key(self, rank: int) -> str:
+        return f"{self._round}/{rank}"
+
+    def _receive(self, rank: int, deadline: float) -> Any:
+        pause, life, heard = 0.001, 0, time.monotonic()
+        # Waiting inside the store would hold its connection, which other threads share.
+        while not self._store.check([self._key(rank)]):
+            before, life = life, self._store.add(f"life/{rank}", 0) if self._job.closed else 0
+            if life != before or not self._job.closed:
+                heard = time.monotonic()
+            if self._job.has_lost_rank or time.monotonic() > min(deadline, heard + GRACE):
+                raise PipeError(f"Rank {rank} did not do its part of the checkpoint in time.")
+            time.sleep(pause)
+            pause = min(2 * pause, max(0.05, self._size / 2000))  # bounds the load on the store
+        return json.loads(self._store.get(self._key(rank)))

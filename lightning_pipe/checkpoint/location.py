@@ -45,6 +45,11 @@ class Location:
     def name(self) -> str:
         return posixpath.basename(self.path)
 
+    @property
+    def identity(self) -> str:
+        """The same for all ways to spell the place."""
+        return os.path.realpath(self.path) if self.is_local else str(self)
+
     def hidden(self, purpose: str) -> "Location":
         """A sibling whose name Lightning's searches for "last" and "hpc" checkpoints cannot match."""
         digest = hashlib.blake2b(self.name.encode(), digest_size=6).hexdigest()

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import secrets
+import shutil
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -52,6 +53,14 @@ def sort_out(folder: Location) -> tuple[set[str], set[str]]:
     return own, names - own
 
 
+def is_unfinished(folder: Location) -> bool:
+    """Whether this is what a first save leaves if it is killed on storage that cannot rename."""
+    if not folder.is_folder():
+        return False
+    own, others = sort_out(folder)
+    return bool(own) and not others and MANIFEST not in own
+
+
 def check_target(target: Location, *, for_folder: bool) -> None:
     """Raise unless a checkpoint can go here at the cost of no more than a plain file, a link or an old checkpoint."""
     problem = None
@@ -96,7 +105,10 @@ def link(source: Location, target: Location) -> None:
     """Both are local."""
     if source.path != target.path:
         with replacing(target) as draft:
-            os.symlink(os.path.relpath(source.path, target.parent.path), draft.path)
+            try:
+                os.symlink(os.path.relpath(source.path, target.parent.path), draft.path)
+            except OSError:  # as Lightning does on a file system without links
+                (shutil.copytree if source.is_folder() else shutil.copy)(source.path, draft.path)
 
 
 def remove(target: Location) -> None:

@@ -136,20 +136,27 @@ def _pieces(tensors: dict[Path, Tensor]) -> Iterator[tuple[Piece, Tensor]]:
 
 
 class Shares:
-    """What the offers add up to. It is the same on every rank."""
+    """What the offers add up to.
+
+    A rank writes its `pieces` in the order of its offer. It needs only `writers` to find them: that names the rank, if
+    any, for each piece which not all of its holders write.
+    """
 
     def __init__(self, offers: list[Offer]) -> None:
         self.aliases = {alias: first for offer in offers for alias, first in offer.aliases.items()}
         self._objects = {path: value for offer in reversed(offers) for path, value in offer.objects.items()}
         holders: dict[Piece, list[int]] = defaultdict(list)
         kinds: dict[Path, tuple] = {}
+        self.writers: dict[Piece, int | None] = {}
         for rank, offer in enumerate(offers):
             for piece in offer.pieces:
-                if piece.path not in offers[0].kept and piece.path not in self.aliases:
-                    kind = (piece.dtype, piece.shape)
-                    # State that differs from rank to rank, such as a list of predictions, is the first rank's.
-                    if kinds.setdefault(piece.path, kind) == kind:
-                        holders[piece].append(rank)
+                kind = (piece.dtype, piece.shape)
+                is_wanted = piece.path not in offers[0].kept and piece.path not in self.aliases
+                # State that differs from rank to rank, such as a list of predictions, is the first rank's.
+                if is_wanted and kinds.setdefault(piece.path, kind) == kind:
+                    holders[piece].append(rank)
+                else:
+                    self.writers[piece] = None
         self._paths = [*kinds, *self.aliases]
         found = offers[0].kept.union(self._paths, self._objects)
         if lost := [path for offer in offers for path in offer.absent if path not in found]:
@@ -157,13 +164,17 @@ class Shares:
                 f"No rank has the data of `{show(lost[0])}`. If a hook computes it from the weights of several "
                 "stages, leave it out of the checkpoint and compute it from an exported one."
             )
-        self.pieces: list[list[Piece]] = [[] for _ in offers]
         loads = [0] * len(offers)
         for piece, ranks in sorted(holders.items(), key=lambda item: len(item[1])):
             is_spread = piece.nbytes >= _WORTH_SPREADING and piece.path[0] in _SHARDED
             writer = min(ranks, key=loads.__getitem__) if is_spread else ranks[0]
-            self.pieces[writer].append(piece)
             loads[writer] += piece.nbytes
+            if len(ranks) > 1:
+                self.writers[piece] = writer
+        self.pieces = [
+            [piece for piece in offer.pieces if self.writers.get(piece, rank) == rank]
+            for rank, offer in enumerate(offers)
+        ]
 
     def remainder(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """Rank 0's checkpoint with the objects of all ranks, and None for each tensor that is in a shard."""

@@ -10,27 +10,15 @@ import torch
 from torch import Tensor
 
 from lightning_pipe.checkpoint import ownership
-from lightning_pipe.checkpoint.agreement import Gather, agree
+from lightning_pipe.checkpoint.agreement import Ranks, agree
 from lightning_pipe.checkpoint.location import Location
 from lightning_pipe.checkpoint.manifest import MANIFEST, Chunk, Manifest, Record
 from lightning_pipe.checkpoint.reader import BLOCK, bytes_of
 from lightning_pipe.checkpoint.shares import Offer, Piece, Shares, make_offer
+from lightning_pipe.checkpoint.snapshots import Snapshots, flat_bytes
 from lightning_pipe.checkpoint.tree import Path
+from lightning_pipe.comm.faults import Faults
 from lightning_pipe.errors import PipeError
-
-
-class Snapshots:
-    """Copies of a rank's share in host memory. The last is used again, since fresh memory is far slower to fill."""
-
-    def __init__(self) -> None:
-        self.spare: dict[Piece, Tensor] = {}
-
-    def take(self, data: dict[Piece, Tensor]) -> dict[Piece, Tensor]:
-        spare, self.spare = self.spare, {}
-        return {
-            piece: spare[piece].copy_(tensor) if piece in spare else tensor.to("cpu", copy=True)
-            for piece, tensor in data.items()
-        }
 
 
 class Save:
@@ -45,48 +33,58 @@ class Save:
         checkpoint: dict[str, Any],
         target: Location,
         summary: dict[str, Any],
-        rank: int,
-        gather: Gather,
+        ranks: Ranks,
         *,
         snapshots: Snapshots | None = None,
         merge: Callable[[Location], None] | None = None,
     ) -> None:
-        self._target, self._summary, self._rank, self._merge = target, summary, rank, merge
-        self._what, self._snapshots = f"save {target}", snapshots
-        self._data: dict[Piece, Tensor] = {}
+        self._target, self._summary, self._rank, self._merge = target, summary, ranks.rank, merge
+        self._what, self._snapshots = f"save {target.name}", snapshots
+        self._offered: dict[Piece, Tensor] = {}
+        self._data: list[list[Tensor]] = []  # the parts of each piece that this rank writes
+        self._slabs: list[Tensor] = []
         self._objects = b""
-        offers = agree(gather, self._what, lambda: self._offer(checkpoint))
-        # Each save has file names of its own, so overwriting leaves the old files alone until the new are whole.
-        self._token = agree(gather, self._what, lambda: self._take_share(checkpoint, offers))[0]
+        self._token, writers = agree(
+            ranks, self._what, lambda: self._offer(checkpoint), lambda offers: self._share_out(checkpoint, offers)
+        )
+        agree(ranks, self._what, lambda: self._take_share(writers))
 
     def _offer(self, checkpoint: dict[str, Any]) -> Offer:
-        offer, self._data = make_offer(checkpoint, self._rank)
+        offer, self._offered = make_offer(checkpoint, self._rank)
         return offer
 
-    def _take_share(self, checkpoint: dict[str, Any], offers: list[Offer]) -> str:
+    def _share_out(self, checkpoint: dict[str, Any], offers: list[Offer]) -> tuple[str, dict[Piece, int | None]]:
         self._shares = Shares(offers)
-        self._data = {piece: self._data[piece] for piece in self._shares.pieces[self._rank]}
-        if self._snapshots is not None:
-            self._data = self._snapshots.take(self._data)
-        if self._rank == 0:
-            torch.save(self._shares.remainder(checkpoint), buffer := io.BytesIO())
-            self._objects = buffer.getvalue()
-        return ownership.new_token()
+        torch.save(self._shares.remainder(checkpoint), buffer := io.BytesIO())
+        self._objects = buffer.getvalue()
+        # Each save has file names of its own, so overwriting leaves the old files alone until the new are whole.
+        return ownership.new_token(), self._shares.writers
 
-    def write(self, gather: Gather) -> None:
+    def _take_share(self, writers: dict[Piece, int | None]) -> None:
+        offered, self._offered = self._offered, {}
+        own = [tensor for piece, tensor in offered.items() if writers.get(piece, self._rank) == self._rank]
+        if self._snapshots is None:
+            self._data = [[tensor] for tensor in own]
+        else:
+            self._data, self._slabs = self._snapshots.take(own)
+
+    def write(self, ranks: Ranks, job: Faults | None = None) -> None:
+        """It breaks off if the job loses a rank."""
         is_first = self._rank == 0
-        is_draft = agree(gather, self._what, lambda: is_first and self._open())[0]
+        is_draft = agree(ranks, self._what, lambda: is_first and self._open(), any)
         folder = self._target.hidden("partial") if is_draft else self._target
+        checksums: list[list[int]] = []
         try:
-            checksums = agree(gather, self._what, lambda: self._write_files(folder))
+            agree(ranks, self._what, lambda: self._write_files(folder, job), checksums.extend)
         except PipeError:
-            self._discard(folder)
+            if is_first:  # another rank that has given up waiting cannot know whether this one commits
+                self._discard(folder)
             raise
         finally:
             if self._snapshots is not None:
-                self._snapshots.spare = self._data
-            self._data = {}
-        agree(gather, self._what, lambda: self._commit(folder, checksums) if is_first else None)
+                self._snapshots.spare = self._slabs
+            self._data, self._slabs = [], []
+        agree(ranks, self._what, lambda: self._commit(folder, checksums) if is_first else None)
 
     def _open(self) -> bool:
         """Make the folder, and say whether it is a hidden one. Object stores cannot rename, so they get none."""
@@ -107,16 +105,18 @@ class Save:
     def _objects_file(self) -> str:
         return f"objects-{self._token}.pt"
 
-    def _write_files(self, folder: Location) -> list[int]:
+    def _write_files(self, folder: Location, job: Faults | None) -> list[int]:
         if folder.is_local and not folder.is_folder():
             raise PipeError(f"This rank cannot see {folder}. Save to a file system that all nodes share.")
         checksums = []
         with (folder / self._shard(self._rank)).writing() as file:
-            for tensor in self._data.values():
-                data, checksum = bytes_of(tensor.cpu().resolve_conj().resolve_neg().contiguous()), 0
-                for start in range(0, len(data), BLOCK):
-                    checksum = zlib.crc32(data[start : start + BLOCK], checksum)
-                    file.write(data[start : start + BLOCK])
+            for parts in self._data:
+                checksum = 0
+                for block in (block for part in parts for block in flat_bytes(part.cpu()).split(BLOCK)):
+                    if job is not None and job.has_lost_rank:
+                        raise PipeError("The job has lost a rank.")
+                    checksum = zlib.crc32(data := bytes_of(block), checksum)
+                    file.write(data)
                 checksums.append(checksum)
         if self._rank == 0:
             with (folder / self._objects_file).writing() as file:
@@ -125,10 +125,9 @@ class Save:
 
     def _discard(self, folder: Location) -> None:
         """Give the space back after a failure. The first error is the one to report."""
-        # One rank removes a draft: the removal of a folder stops at a file that another rank has just taken.
-        own = [folder / self._shard(self._rank)] if folder == self._target else []
-        if self._rank == 0:
-            own.append(folder / self._objects_file if folder == self._target else folder)
+        own = [folder]
+        if folder == self._target:
+            own = [folder / name for name in (self._objects_file, *map(self._shard, range(len(self._shares.pieces))))]
         for each in own:
             with suppress(Exception):
                 each.delete()

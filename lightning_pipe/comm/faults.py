@@ -34,6 +34,7 @@ _REASON, _READERS = "lightning_pipe/reason", "lightning_pipe/readers"
 _WAITING, _VERDICT = "lightning_pipe/waiting", "lightning_pipe/verdict"
 _STALL_ADVICE = "Look for a stall, or raise `timeout` if the work does take that long."
 _TIMED_OUT = re.compile("timed out|timeout caused", re.IGNORECASE)
+_RANK_LOST = "The job stopped because"
 _STORE_LOST = "The job's store stopped answering, so its host (usually rank 0) has exited."
 
 
@@ -114,6 +115,10 @@ class Faults:
         if self.closed:
             sever()
 
+    @property
+    def has_lost_rank(self) -> bool:
+        return self.reason is not None and (self.reason.startswith(_RANK_LOST) or _STORE_LOST in self.reason)
+
     def check(self) -> None:
         """Raise if the groups are no longer usable."""
         if self.closed:
@@ -155,7 +160,7 @@ class Faults:
         if gone:
             self._await_reason()
             verdict = f"{name_ranks(gone)} vanished (killed, crashed or exited) while rank {self._rank} waited"
-            self._publish(f"The job stopped because {verdict} for {what}. Look for the cause in the log there.")
+            self._publish(f"{_RANK_LOST} {verdict} for {what}. Look for the cause in the log there.")
             self._break()
             self._name_stalled(was_waiting=True)
             self.close()
@@ -164,6 +169,14 @@ class Faults:
         self._publish(text)
         self.close()
         return PipeError(text)
+
+    def look_for_lost_ranks(self, what: str) -> None:
+        """Abort if a peer has gone. A rank that waits outside the groups would not learn of it otherwise."""
+        with self._lock:
+            gone = self._closed_peers()
+        if gone:
+            with contextlib.suppress(PipeError):
+                self.failure(Disconnected(), what, gone)
 
     def close(self) -> None:
         self._stop_watching()

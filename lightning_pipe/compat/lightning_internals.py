@@ -14,6 +14,7 @@ from typing import Any
 from lightning.fabric.utilities.distributed import _init_dist_connection, _sync_ddp
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, ModelSummary
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 from torch import nn
@@ -78,6 +79,18 @@ def restart_path(trainer: Trainer) -> str:
 
 def links_as_lightning_does(callback: ModelCheckpoint) -> bool:
     return callback._link_checkpoint is ModelCheckpoint._link_checkpoint
+
+
+def handles_files_itself(callback: ModelCheckpoint) -> bool:
+    names = ("_save_checkpoint", "_remove_checkpoint")
+    return any(getattr(type(callback), name) is not getattr(ModelCheckpoint, name) for name in names)
+
+
+def reads_checkpoints(logger: Logger) -> bool:
+    """As soon as one is saved. Those of Lightning that can upload them have a `log_model` argument."""
+    hook = type(logger).after_save_checkpoint
+    is_idle = hook in (Logger.after_save_checkpoint, TensorBoardLogger.after_save_checkpoint)
+    return not is_idle and bool(getattr(logger, "_log_model", True))
 
 
 def set_received_sigterm(trainer: Trainer, received: bool) -> None:

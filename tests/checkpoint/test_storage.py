@@ -19,15 +19,28 @@ from lightning_pipe.checkpoint.writer import Save
 from tests.checkpoint.models import assert_same
 
 
-def gather(value):
-    if not dist.is_initialized():
-        return [value]
-    dist.all_gather_object(values := [None] * dist.get_world_size(), value)
-    return values
+class DefaultGroup:
+    """Or this process alone, if there is none."""
+
+    def __init__(self):
+        self.rank = dist.get_rank() if dist.is_initialized() else 0
+
+    def gather_object(self, obj, what):
+        values = self._all(obj)
+        return None if self.rank else values
+
+    def broadcast_object(self, obj, what):
+        return self._all(obj)[0]
+
+    def _all(self, value):
+        if not dist.is_initialized():
+            return [value]
+        dist.all_gather_object(values := [None] * dist.get_world_size(), value)
+        return values
 
 
 def save(checkpoint, path):
-    Save(checkpoint, Location.of(path), {}, dist.get_rank() if dist.is_initialized() else 0, gather).write(gather)
+    Save(checkpoint, Location.of(path), {}, ranks := DefaultGroup()).write(ranks)
 
 
 def load(path):

@@ -1,0 +1,46 @@
+"""Copies of a rank's share in host memory, for a save that goes on beside training."""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+# torch rounds pinned memory up to a power of two, so a buffer for each tensor could take twice the share.
+SLAB = 1 << 26
+
+
+def flat_bytes(tensor: Tensor) -> Tensor:
+    """In row-major order, on the tensor's device."""
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
+class Snapshots:
+    """The last copy's memory is used again, since fresh memory is far slower to fill."""
+
+    def __init__(self) -> None:
+        self.spare: list[Tensor] = []
+
+    def take(self, tensors: Collection[Tensor]) -> tuple[list[list[Tensor]], list[Tensor]]:
+        """The parts of each tensor's bytes, and the slabs that hold them: those are `spare` once they are written."""
+        devices = {tensor.device for tensor in tensors if tensor.is_cuda}
+        total = sum(tensor.nbytes for tensor in tensors)
+        sizes = [min(SLAB, total - start) for start in range(0, total, SLAB)]
+        spare, self.spare = dict(enumerate(self.spare)), []
+        slabs = [
+            spare[index]
+            if index in spare and len(spare[index]) == size
+            else torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=bool(devices))
+            for index, size in enumerate(sizes)
+        ]
+        copies, position = [], 0
+        for tensor in tensors:
+            rest, parts = flat_bytes(tensor), []
+            while len(rest):
+                room = slabs[position // SLAB][position % SLAB :][: len(rest)]
+                parts.append(room.copy_(rest[: len(room)], non_blocking=tensor.is_cuda))
+                rest, position = rest[len(room) :], position + len(room)
+            copies.append(parts)
+        for device in devices:
+            torch.cuda.current_stream(device).synchronize()
+        return copies, slabs
