@@ -9,7 +9,8 @@ from lightning.pytorch.strategies import ParallelStrategy
 
 PACKAGE = Path(__file__).parents[1] / "lightning_pipe"
 TOP_DOWN = [
-    "cli", "__init__", "strategy", "adapters", "checkpoint", "update", "runtime", "partition", "replay", "comm",
+    "cli", "__init__", "strategy", "adapters", "checkpoint", "update", "runtime", "rows", "batch", "partition",
+    "replay", "comm",
     "schedule", "options", "limits", "compat", "patching", "errors",
 ]  # fmt: skip
 FORBIDDEN = {

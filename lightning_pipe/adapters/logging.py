@@ -17,10 +17,10 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_pipe.adapters.metrics import BatchMetrics, Call
+from lightning_pipe.batch.microbatch import Microbatch
+from lightning_pipe.batch.outputs import loss_of, weighted_mean
 from lightning_pipe.comm import Group
 from lightning_pipe.compat.lightning_internals import set_step_value
-from lightning_pipe.runtime.microbatch import Microbatch
-from lightning_pipe.runtime.outputs import loss_of, weighted_mean
 
 
 class _SyncGroup(enum.Enum):

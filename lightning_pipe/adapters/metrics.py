@@ -17,10 +17,10 @@ from torchmetrics.metric import jit_distributed_available
 from torchmetrics.utilities.distributed import gather_all_tensors
 from torchmetrics.wrappers import Running
 
+from lightning_pipe.batch.containers import ARRAYS, SCALARS, fields_of
 from lightning_pipe.comm import Group
 from lightning_pipe.compat import lightning_internals as internals
 from lightning_pipe.errors import PipeError
-from lightning_pipe.runtime.containers import ARRAYS, SCALARS, fields_of
 
 _BARREN = (*ARRAYS, *SCALARS, type, types.ModuleType, types.FunctionType, Trainer, Dataset, DataLoader)
 _LARGEST_CONTAINER = 10_000  # anything longer is data

@@ -14,13 +14,13 @@ from torch.optim import Optimizer
 from lightning_pipe.adapters.logging import StepLog
 from lightning_pipe.adapters.loss_scale import loss_scale
 from lightning_pipe.adapters.updates import Updates
+from lightning_pipe.batch.microbatch import Microbatch, split_batch
+from lightning_pipe.batch.outputs import loss_of, merge_outputs
 from lightning_pipe.compat.internals import unsaved_buffers
 from lightning_pipe.errors import PipeError
 from lightning_pipe.partition.report import describe_plan
 from lightning_pipe.replay.randomness import derive_seed
 from lightning_pipe.runtime.job import Job, Tracer
-from lightning_pipe.runtime.microbatch import Microbatch, split_batch
-from lightning_pipe.runtime.outputs import loss_of, merge_outputs
 from lightning_pipe.runtime.pipeline import Pipeline
 from lightning_pipe.runtime.recompute import choose_recomputed
 from lightning_pipe.runtime.shards import copy_from, local_of

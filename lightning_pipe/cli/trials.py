@@ -18,14 +18,14 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_pipe.batch.microbatch import split_batch
+from lightning_pipe.batch.outputs import loss_of
 from lightning_pipe.checkpoint import names
 from lightning_pipe.cli.comparison import Result
 from lightning_pipe.cli.config import Config, blamed_on
 from lightning_pipe.cli.dropout import zero_dropout_rates
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.patching import replaced
-from lightning_pipe.runtime.microbatch import split_batch
-from lightning_pipe.runtime.outputs import loss_of
 from lightning_pipe.strategy import PipeStrategy
 
 # These round on purpose, or belong to a precision or a kind of checkpoint that the check does not use.

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_pipe.runtime.outputs import loss_of
+from lightning_pipe.batch.outputs import loss_of
 from lightning_pipe.schedule import Action
 
 

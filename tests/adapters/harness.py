@@ -12,9 +12,9 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning_pipe.adapters.data import share_loader
 from lightning_pipe.adapters.logging import ALREADY_REDUCED, StepLog
 from lightning_pipe.adapters.metrics import sync_metrics_over_replicas
+from lightning_pipe.batch.microbatch import split_batch
+from lightning_pipe.batch.outputs import merge_outputs
 from lightning_pipe.comm import Topology
-from lightning_pipe.runtime.microbatch import split_batch
-from lightning_pipe.runtime.outputs import merge_outputs
 
 
 class WholeStages(DDPStrategy):

@@ -11,9 +11,9 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
+from lightning_pipe.batch.microbatch import split_batch
 from lightning_pipe.compat.python import catch_warnings
 from lightning_pipe.errors import PipeConfigError
-from lightning_pipe.runtime.microbatch import split_batch
 
 Pair = namedtuple("Pair", "x y")
 PLAIN = SimpleNamespace()

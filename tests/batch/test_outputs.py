@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_pipe.runtime.microbatch import Microbatch, split_batch
-from lightning_pipe.runtime.outputs import PerMicrobatch, merge_outputs
+from lightning_pipe.batch.microbatch import Microbatch, split_batch
+from lightning_pipe.batch.outputs import PerMicrobatch, merge_outputs
 
 Pair = namedtuple("Pair", "values total")
 TABLE = torch.arange(12.0)

@@ -12,10 +12,8 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from lightning_pipe.compat.lightning_internals import running_loaders, takes_loaders_in_turn
-from lightning_pipe.errors import PipeConfigError
-from lightning_pipe.runtime.containers import ARRAYS, SCALARS, fields_of, is_sequence, leaves, path_to, rebuild
-from lightning_pipe.runtime.rows import (
+from lightning_pipe.batch.containers import ARRAYS, SCALARS, fields_of, is_sequence, leaves, path_to, rebuild
+from lightning_pipe.batch.readings import (
     Collation,
     attributes_of,
     copy_of,
@@ -23,6 +21,8 @@ from lightning_pipe.runtime.rows import (
     explain_misfit,
     read_batch,
 )
+from lightning_pipe.compat.lightning_internals import running_loaders, takes_loaders_in_turn
+from lightning_pipe.errors import PipeConfigError
 
 _REMEDY = "Define `split_batch(self, batch, count)` on the LightningModule to return a list of up to `count` batches."
 _SEARCH_DEPTH = 6

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_pipe.compat.internals import ENCODINGS
-from lightning_pipe.runtime.containers import (
+from lightning_pipe.batch.containers import (
     ARRAYS,
     SCALARS,
     alike,
@@ -25,6 +24,7 @@ from lightning_pipe.runtime.containers import (
     path_to,
     rebuild,
 )
+from lightning_pipe.compat.internals import ENCODINGS
 
 Cut = Callable[[int, int], Any]  # (first row, end row) -> a copy of those rows
 FEW_FIELDS = 4  # a longer list of like items is more likely rows than fields

@@ -12,7 +12,7 @@ import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from lightning_pipe.runtime.containers import (
+from lightning_pipe.batch.containers import (
     ARRAYS,
     SCALARS,
     alike,
@@ -25,7 +25,7 @@ from lightning_pipe.runtime.containers import (
     path_to,
     rebuild,
 )
-from lightning_pipe.runtime.microbatch import Microbatch
+from lightning_pipe.batch.microbatch import Microbatch
 
 # Counts often agree across microbatches too, so only its name tells that an integer is not one.
 _NOT_A_COUNT = re.compile(r"(^|[^a-z])(idx|index|id|epoch|step|rank|seed|fold|version|classes|dim|width|height)$")

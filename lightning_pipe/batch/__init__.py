@@ -1,0 +1,1 @@
+"""Cutting a batch into microbatches, and joining what the step gives for them."""
