@@ -1,7 +1,6 @@
 """`lightning-pipe check`."""
 
 import argparse
-from dataclasses import replace
 from typing import Any
 
 from lightning_pipe import limits, options
@@ -54,10 +53,8 @@ def _config(arguments: argparse.Namespace) -> Config:
     paths = [*arguments.config, *arguments.configs]
     if not paths and not arguments.model:
         raise PipeConfigError("Give a LightningCLI config with --config, or a LightningModule with --model.")
-    config = read_config(paths, arguments.model, arguments.data)
     given = {key: getattr(arguments, key) for key in ("accelerator", "devices", "num_nodes")}
-    trainer = config.trainer | {key: value for key, value in given.items() if value is not None}
-    return replace(config, sections=config.sections | {"trainer": trainer})
+    return read_config(paths, arguments.model, arguments.data, **given)
 
 
 def _judge(settings: Settings, recording: Recording, tolerance: float) -> None:

@@ -1,8 +1,8 @@
-"""Reads the parts of a LightningCLI config that decide the plan, without building its Trainer."""
+"""Reads a config with LightningCLI's own parser, and builds only the parts that decide the plan."""
 
 import difflib
-import inspect
 import pkgutil
+import re
 import sys
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,44 +12,52 @@ from typing import Any
 
 import torch
 import yaml
-from jsonargparse import ArgumentParser
-from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from jsonargparse import ArgumentError, ArgumentParser, Namespace
+from lightning.pytorch import Callback, LightningDataModule, LightningModule
 from lightning.pytorch.callbacks import BaseFinetuning
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.strategies import StrategyRegistry
+from typing_extensions import override
 
 from lightning_pipe import limits
 from lightning_pipe.errors import PipeConfigError, PipeError
-from lightning_pipe.options import Options, count_or_auto, one_of
+from lightning_pipe.options import Options, count, count_or_auto, one_of
 from lightning_pipe.strategy import PipeStrategy
 
 _SECTIONS = ("model", "data", "trainer", "seed_everything", "optimizer", "lr_scheduler", "ckpt_path", "weights_only")
+_BASES = {"model": LightningModule, "data": LightningDataModule}
+_REMEDIES = {  # by what the parser's error says
+    "import path string: pipe": " A name takes no options: write `class_path: lightning_pipe.PipeStrategy`.",
+    r"""['"](fit\.)?(model|data)['"]""": " A class that the script fixes is named with --model or --data.",
+}
 
 
 @dataclass(frozen=True)
 class Config:
-    sections: dict[str, Any]
-    model_class: str | None
-    data_class: str | None
+    parsed: Namespace
+    seed: int | None
 
     @property
-    def trainer(self) -> dict[str, Any]:
-        return self.sections["trainer"]
+    def trainer(self) -> Namespace:
+        if not isinstance(given := self.parsed["trainer"], Namespace):
+            raise PipeConfigError(f"Got trainer={given!r}. Give the Trainer's arguments as `key: value` lines.")
+        return given
 
     def options(self) -> Options:
         return self.strategy()._options
 
     def strategy(self, without: Collection[str] = (), **settings: Any) -> PipeStrategy:
         """With some settings left out or replaced. A config for another strategy gets the defaults."""
-        given = self.trainer.get("strategy") or "auto"
-        path = given.get("class_path") if isinstance(given, dict) else given
-        if not isinstance(path, str):
-            raise PipeConfigError(f"Got trainer.strategy={given!r}. Give `pipe`, or a class_path with init_args.")
-        if path == PipeStrategy.__name__ or ("." in path and issubclass(_find("trainer.strategy", path), PipeStrategy)):
-            given = given if isinstance(given, dict) else {"class_path": path}
-            if isinstance(arguments := given.get("init_args") or {}, dict):
-                arguments = {key: value for key, value in arguments.items() if key not in without} | settings
-            return _build("trainer.strategy", PipeStrategy, given | {"init_args": arguments}, None)
-        if path not in ("pipe", "auto"):
-            _note(f"trainer.strategy is {path}, so the plan is that of `pipe` with its defaults.")
+        given = self.trainer["strategy"]
+        if not isinstance(given, Namespace):
+            name = one_of("trainer.strategy", given, ["auto", *StrategyRegistry])
+        elif issubclass(_find("trainer.strategy", name := given["class_path"]), PipeStrategy):
+            given = given.clone()
+            for key in without:
+                given.pop(f"init_args.{key}", None)
+            return _build("strategy", PipeStrategy, given.update(Namespace(**settings), "init_args"))
+        if name not in ("pipe", "auto"):
+            _note(f"trainer.strategy is {name}, so the plan is that of `pipe` with its defaults.")
         return PipeStrategy(**settings)
 
     def processes(self) -> int:
@@ -59,145 +67,147 @@ class Config:
 
     def devices(self) -> int | None:
         """On each node. None stands for all that it has."""
-        devices = self.trainer.get("devices", "auto")
+        devices = self.trainer["devices"]
         if isinstance(devices, str) and "," in devices:
             devices = [index for index in devices.split(",") if index.strip()]
-        devices = len(devices) if isinstance(devices, list) else _whole(devices)
-        return None if devices in (-1, None) else count_or_auto("trainer.devices", devices, limits.DEVICES)
+        devices = len(devices) if isinstance(devices, list) else devices
+        return None if devices in (-1, "-1") else count_or_auto("trainer.devices", devices, limits.DEVICES)
 
     def nodes(self) -> int:
-        return count_or_auto("trainer.num_nodes", _whole(self.trainer.get("num_nodes", 1)), limits.NODES) or 1
+        return count("trainer.num_nodes", self.trainer["num_nodes"], limits.NODES)
 
     def device(self, accelerator: str | None) -> torch.device:
         """The kind of device that the job trains on, which this machine need not have."""
-        given = accelerator or self.trainer.get("accelerator") or "auto"
-        name = one_of("trainer.accelerator", given, ("auto", "cpu", "gpu", "cuda"))
+        name = one_of("trainer.accelerator", accelerator or self.trainer["accelerator"], ("auto", "cpu", "gpu", "cuda"))
         return torch.device("cpu" if name == "cpu" or (name == "auto" and not torch.cuda.is_available()) else "cuda")
 
     def lengths(self) -> dict[str, Any]:
         """How long the run is, by which a module may size its learning-rate schedule."""
-        given = {key: _whole(self.trainer[key]) for key in ("max_epochs", "max_steps") if self.trainer.get(key)}
-        for key, value in given.items():
-            if not isinstance(value, int):
-                raise PipeConfigError(f"Got trainer.{key}={value!r}. Give a whole number.")
-        return {key: value for key, value in given.items() if value} or {"max_epochs": 1}
-
-    def seed(self) -> int | None:
-        given = _whole(self.sections.get("seed_everything"))
-        if given is not None and not isinstance(given, int):
-            raise PipeConfigError(f"Got seed_everything={given!r}. Give a whole number, true or false.")
-        return None if isinstance(given, bool) else given
+        epochs, steps = self.trainer["max_epochs"], self.trainer["max_steps"] or -1
+        return {"max_epochs": epochs or (1 if steps == -1 else None), "max_steps": steps}
 
     def model(self) -> LightningModule:
-        return _build("model", LightningModule, self.sections.get("model"), self.model_class)
+        return _build("model", LightningModule, self.parsed["model"])
 
     def data(self) -> LightningDataModule | None:
-        if not self.sections.get("data") and self.data_class is None:
-            return None
-        return _build("data", LightningDataModule, self.sections.get("data"), self.data_class)
+        return _build("data", LightningDataModule, self.parsed["data"]) if self.parsed.get("data") else None
 
     def callbacks(self) -> list[Callback]:
         """Only those that freeze weights, which changes the costs. Others may write files or need a real logger."""
-        given = self.trainer.get("callbacks") or []
-        kept = []
-        for each in given if isinstance(given, list) else [given]:
-            path = str(each.get("class_path") if isinstance(each, dict) else each)
-            # A bare name is one of Lightning's, or one that only the script knows.
-            is_bare = "." not in path
-            if path == "BackboneFinetuning" or (
-                not is_bare and issubclass(_find("trainer.callbacks", path), BaseFinetuning)
-            ):
-                kept.append(_build("trainer.callbacks", Callback, each, None))
-        return kept
+        given = self.trainer["callbacks"] or []
+        return [
+            _build("callback", Callback, each)
+            for each in (given if isinstance(given, list) else [given])
+            if issubclass(_find("trainer.callbacks", each["class_path"]), BaseFinetuning)
+        ]
 
 
-def read_config(paths: Sequence[str], model_class: str | None, data_class: str | None) -> Config:
-    sections: dict[str, Any] = {}
+class _Parsed(BaseException):
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+
+class _Reader(LightningCLI):
+    """Stands for the user's script, and stops where that would begin to build things."""
+
+    def __init__(self, arguments: list[str], classes: dict[str, str], own_sections: Collection[str]) -> None:
+        self._arguments, self._classes, self._own_sections = arguments, classes, own_sections
+        raising = {"exit_on_error": False}
+        super().__init__(
+            seed_everything_default=False,
+            parser_kwargs=raising | {name: dict(raising) for name in self.subcommands()},
+            load_from_checkpoint_support=False,
+        )
+
+    @override
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        # With a default class, a section may hold just the arguments, as it does for a class that the script fixes.
+        parser.set_defaults({key: {"class_path": path} for key, path in self._classes.items()})
+        for key in self._own_sections:
+            parser.add_argument(f"--{key}", type=Any)
+
+    @override
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        self.config = parser.parse_args(self._arguments)
+        seed, self.config["fit.seed_everything"] = self.config["fit.seed_everything"], False  # reading seeds nothing
+        self._seed = None if isinstance(seed, bool) else seed
+
+    @override
+    def before_instantiate_classes(self) -> None:
+        raise _Parsed(Config(self.config["fit"], self._seed))
+
+
+def read_config(paths: Sequence[str], model_class: str | None, data_class: str | None, **trainer: Any) -> Config:
+    """As `script.py fit --config PATH ...` would. `trainer` overrides the Trainer's arguments, except with None."""
+    classes = {key: path for key, path in (("model", model_class), ("data", data_class)) if path}
+    for key, class_path in classes.items():
+        _find(f"--{key}", class_path, _BASES[key])
+    before: list[str] = []
+    after: list[str] = []
+    own_sections: set[str] = set()
     for path in map(Path, paths):
-        found = _read(path)
-        if isinstance(found.get("fit"), dict):
-            found = _nested(found["fit"])
-        for name in ("model", "data", "trainer"):
-            if isinstance(part := found.get(name), str) and part.endswith((".yaml", ".yml", ".json")):
-                found[name] = _read(path.parent / part)
-        _merge(sections, found)
-    for key in sections:
-        if key not in _SECTIONS:
-            if hint := _hint(key, _SECTIONS, 0.8):
-                raise PipeConfigError(f"The config has the unknown key `{key}`.{hint}")
-            _note(f"`{key}` is no standard section of a config, and is ignored.")
-    trainer = sections["trainer"] = sections.get("trainer") or {}
-    if not isinstance(trainer, dict):
-        raise PipeConfigError(f"Got trainer={trainer!r}. Give the Trainer's arguments as `key: value` lines.")
-    known = inspect.signature(Trainer).parameters
-    for key in trainer:
-        if key.removesuffix("+") not in known:
-            raise PipeConfigError(f"The config has the unknown key `trainer.{key}`.{_hint(key, known, 0.6)}")
-    return Config(sections, model_class, data_class)
+        content = _read(path)
+        is_for_subcommands = any(key.partition(".")[0] in LightningCLI.subcommands() for key in content)
+        if is_for_subcommands and after:
+            raise PipeConfigError(f"{path} has a `fit:` section, so give it before the files that have none.")
+        # A pipe can be read only once.
+        (before if is_for_subcommands else after).append(f"--config={path if path.is_file() else yaml.dump(content)}")
+        sections = content.get("fit") if is_for_subcommands else content
+        own_sections |= _survey(sections if isinstance(sections, dict) else {})
+    after += [f"--trainer.{key}={value}" for key, value in trainer.items() if value is not None]
+    with blamed_on("Cannot read the config"), importing_from_here():
+        try:
+            _Reader([*before, "fit", *after], classes, sorted(own_sections))
+        except _Parsed as parsed:
+            return parsed.config
+        except ArgumentError as error:
+            cause = one_line(error).rstrip(".")
+            remedy = "".join(text for pattern, text in _REMEDIES.items() if re.search(pattern, cause))
+            raise PipeConfigError(f"LightningCLI refuses the config: {cause}.{remedy}") from error
+    raise AssertionError("LightningCLI did not call before_instantiate_classes")
 
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        content = yaml.safe_load(path.read_bytes())
+        with path.open(encoding="utf-8") as stream:
+            content = yaml.safe_load(stream)
     except OSError as error:
         raise PipeConfigError(f"Cannot read {path}: {error.strerror}.") from error
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise PipeConfigError(f"{path}{line} is not valid YAML: {error.problem}.") from error
     except (yaml.YAMLError, ValueError) as error:
-        raise PipeConfigError(f"{path} is not YAML in UTF-8: {one_line(error)}") from error
+        raise PipeConfigError(f"{path} is not valid YAML in UTF-8: {one_line(error)}") from error
     if not isinstance(content, dict):
         raise PipeConfigError(f"{path} is no LightningCLI config: it has no keys such as `model:` and `trainer:`.")
-    return _nested(content)
+    return {str(key): value for key, value in content.items()}
 
 
-def _nested(content: dict[Any, Any]) -> dict[str, Any]:
-    """Spell out keys such as `trainer.devices`."""
-    result: dict[str, Any] = {}
-    for key, value in content.items():
-        first, _, rest = str(key).partition(".")
-        value = {rest: value} if rest else value
-        is_section = first in ("trainer", "strategy") or bool(rest)
-        _merge(result, {first: _nested(value) if is_section and isinstance(value, dict) else value})
-    return result
+def _survey(sections: dict[str, Any]) -> set[str]:
+    """Import what the script would have, whose classes may go by bare names. Returns the keys that it must add."""
+    for key, base in _BASES.items():
+        if isinstance(section := sections.get(key), dict) and "." in str(section.get("class_path")):
+            _find(key, str(section["class_path"]), base)
+    own = {str(key) for key in sections if str(key).partition(".")[0] not in _SECTIONS}
+    for key in sorted(own):
+        if nearest := difflib.get_close_matches(key.partition(".")[0].lower(), _SECTIONS, n=1, cutoff=0.8):
+            raise PipeConfigError(f"The config has the unknown key `{key}`. Did you mean `{nearest[0]}`?")
+        _note(f"`{key}` is no standard section of a config, and is ignored.")
+    return own
 
 
-def _merge(target: dict[str, Any], update: dict[str, Any]) -> None:
-    for key, value in update.items():
-        old = target.get(key)
-        are_mappings = isinstance(old, dict) and isinstance(value, dict)
-        if are_mappings and value.get("class_path", target[key].get("class_path")) == target[key].get("class_path"):
-            _merge(target[key], value)
-        else:
-            target[key] = value
-
-
-def _build(key: str, base: type, given: Any, fixed_class: str | None) -> Any:
-    """As LightningCLI would: by class_path and init_args, or from the arguments of a class that the script fixes."""
-    given = {"class_path": given} if isinstance(given, str) else {} if given is None else given
-    if not isinstance(given, dict):
-        raise PipeConfigError(f"Got {key}={given!r}. Give a class_path with init_args.")
-    if "class_path" not in given:
-        if fixed_class is None:
-            raise PipeConfigError(f"The config has no {key}.class_path. Add it, or name the class with --{key}.")
-        given = {"class_path": fixed_class, "init_args": given}
-    elif fixed_class is not None:
-        _find(f"--{key}", fixed_class)  # once it is imported, its subclasses may go by their bare names
-    path = str(given["class_path"])
-    if "." in path and not issubclass(_find(key, path), base):
-        raise PipeConfigError(f"{key}: {path} is no subclass of {base.__name__}.")
-    name = key.rpartition(".")[2]
+def _build(key: str, base: type, given: Namespace) -> Any:
     parser = ArgumentParser(exit_on_error=False)
-    parser.add_subclass_arguments(base, name, required=True, fail_untyped=False)
-    with blamed_on(f"Cannot build `{key}`"), importing_from_here():
-        return parser.instantiate(parser.parse_object({name: given}))[name]
+    parser.add_subclass_arguments(base, key, fail_untyped=False)
+    with blamed_on(f"Cannot build the {key}"), importing_from_here():
+        try:
+            return parser.instantiate(Namespace(**{key: given.clone()}))[key]
+        except ValueError as error:
+            raise (error.__cause__ or error) from None  # the parser wraps the constructor's error in a list of types
 
 
-def _find(key: str, path: str) -> type:
+def _find(key: str, path: str, base: type = object) -> type:
     with blamed_on(f"{key}: cannot import {path}"), importing_from_here():
         found = pkgutil.resolve_name(path)
-    if not isinstance(found, type):
-        raise PipeConfigError(f"{key}: {path} is no class. Give a module and a class, such as train.Net.")
+    if not isinstance(found, type) or not issubclass(found, base):
+        raise PipeConfigError(f"{key}: {path} is no subclass of {base.__name__}. Give a module and a class in it.")
     return found
 
 
@@ -227,15 +237,6 @@ def blamed_on(context: str) -> Iterator[None]:
 
 def one_line(error: BaseException) -> str:
     return " ".join(str(error).split())
-
-
-def _whole(value: Any) -> Any:
-    return int(value) if isinstance(value, str) and value.strip().removeprefix("-").isdecimal() else value
-
-
-def _hint(key: str, known: Collection[str], cutoff: float) -> str:
-    nearest = difflib.get_close_matches(key.lower(), known, n=1, cutoff=cutoff)
-    return f" Did you mean `{nearest[0]}`?" if nearest else ""
 
 
 def _note(text: str) -> None:

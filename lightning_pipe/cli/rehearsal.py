@@ -132,9 +132,9 @@ class _PlanningStrategy(PipeStrategy):
 
 def forecast_config(config: Config, options: Options, ranks: int, replicas: int, device: torch.device) -> Forecast:
     with _alone(), _quiet(), importing_from_here(), tempfile.TemporaryDirectory() as scratch:
-        if (seed := config.seed()) is not None:
+        if config.seed is not None:
             with blamed_on("seed_everything"):
-                seed_everything(seed, workers=True, verbose=False)
+                seed_everything(config.seed, workers=True, verbose=False)
         model, data = config.model(), config.data()
         if not is_overridden("configure_optimizers", model):  # LightningCLI would add it, from `optimizer:`
             vars(model)["configure_optimizers"] = MethodType(_any_optimizer, model)
@@ -155,7 +155,7 @@ def _any_optimizer(module: LightningModule) -> Optimizer:
 def _trainer(config: Config, target: _Target, folder: str) -> Trainer:
     return Trainer(
         strategy=_PlanningStrategy(target), accelerator="cpu", devices=1, plugins=[LightningEnvironment()],
-        precision=config.trainer.get("precision"), callbacks=config.callbacks(), logger=DummyLogger(),
+        precision=config.trainer["precision"], callbacks=config.callbacks(), logger=DummyLogger(),
         default_root_dir=folder, limit_val_batches=0, num_sanity_val_steps=0, enable_checkpointing=False,
         enable_progress_bar=False, enable_model_summary=False, **config.lengths(),
     )  # fmt: skip

@@ -60,7 +60,7 @@ def train_pipelined(settings: Settings) -> Recording | None:
     config = settings.config
     strategy = config.strategy(without=_LEFT_OUT, save_distributed_checkpoint=False)
     config.devices()  # refuses a number past the limit, before Lightning starts that many processes
-    hardware = {"devices": config.trainer.get("devices", "auto"), "num_nodes": config.nodes()}
+    hardware = {"devices": config.trainer["devices"], "num_nodes": config.nodes()}
     recorder = _Recorder(strategy)
     trainer = _trainer(settings, recorder, strategy=strategy, accelerator=config.device(None).type, **hardware)
     if trainer.world_size == 1:
@@ -112,7 +112,7 @@ def _fit(settings: Settings, trainer: Trainer) -> None:
         return torch.optim.SGD([each for each in module.parameters() if each.requires_grad], settings.learning_rate)
 
     with blamed_on("seed_everything"):
-        seed_everything(settings.config.seed() or 0, workers=True, verbose=False)
+        seed_everything(settings.config.seed or 0, workers=True, verbose=False)
     module, data = settings.config.model(), settings.config.data()
     vars(module)["configure_optimizers"] = MethodType(plain_sgd, module)
     # TF32 rounds a microbatch and a whole batch differently, by more than the tolerance.

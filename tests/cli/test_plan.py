@@ -187,8 +187,7 @@ def test_planning_leaves_nothing_behind(project, plan):
 
 def test_a_cluster_of_gpus_is_planned_without_one(project, plan):
     (project / "cluster.yaml").write_text(
-        "trainer: {accelerator: gpu, devices: [0, 1, 2, 3], num_nodes: 2}\n"
-        "trainer.strategy.init_args.data_parallel_size: 2"
+        "trainer: {accelerator: gpu, devices: [0, 1, 2, 3], num_nodes: 2, strategy.init_args.data_parallel_size: 2}"
     )
     output = plan("config.yaml cluster.yaml")
     assert output.startswith("Pipeline of 4 ranks x 2 replicas, 4 microbatches")
@@ -235,18 +234,18 @@ def test_classes_that_the_script_fixes_are_named_by_flags(project, plan):
         (CONFIG, "", "no LightningCLI config"),
         ("  devices", "\tdevices", "line 12"),
         ("trainer:", "trainr:", "Did you mean `trainer`"),
-        ("devices: 2", "device: 2", "Did you mean `devices`"),
+        ("devices: 2", "device: 2", "'trainer.device'"),
         ("devices: 2", "devices: auto", "--ranks"),
-        ("devices: 2", "devices: 2.5", "trainer.devices=2.5"),
-        ("devices: 2", "devices: 2\n  precision: 12", "Precision 12"),
-        ("max_steps: 1", "max_steps: many", "trainer.max_steps='many'"),
+        ("devices: 2", "devices: 2.5", "trainer.devices"),
+        ("devices: 2", "devices: 2\n  precision: 12", "trainer.precision"),
+        ("max_steps: 1", "max_steps: many", "Got value: many"),
         ("accelerator: cpu", "accelerator: tpu", "trainer.accelerator='tpu'"),
         ("plan_models.Net", "plan_models.Nett", "cannot import plan_models.Nett"),
         ("plan_models.Net", "plan_models.Data", "no subclass of LightningModule"),
         ("depth: 6", "dept: 6", "dept"),
         ("depth: 6", "depth: six", "six"),
         ("depth: 6", "width: 5", "shapes cannot be multiplied"),
-        ("num_microbatches: 4", "schedule: zvb", "Did you mean 'zbv'"),
+        ("num_microbatches: 4", "schedule: zvb", "pipe: Unknown schedule 'zvb'. Did you mean 'zbv'"),
         ("num_microbatches: 4", "data_parallel_size: 3", "cannot be laid out on 2"),
         ("num_microbatches: 4", "split_points: [block.1]", "Did you mean `blocks.1`"),
         ("plan_models.Data", "plan_models.Data\n  init_args: {rows: 0}", "no batch"),
