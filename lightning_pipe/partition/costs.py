@@ -1,18 +1,24 @@
 """Estimates of what a call costs, from the operations it runs. Nothing is timed, so every run plans alike."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from lightning_pipe.compat import internals
 from lightning_pipe.compat.internals import DispatchMode
+from lightning_pipe.replay.autograd_functions import autograd_functions_routed
 from lightning_pipe.replay.structure import Arguments
 from lightning_pipe.replay.weights import Weights
 from lightning_pipe.schedule import StageCost
+
+# Those of torch's own operations that multiply matrices, but that its counter may have no formula for.
+_PRODUCTS = re.compile("attention|encoder_layer|linear|mm|mv")
 
 
 class Machine(NamedTuple):
@@ -24,12 +30,21 @@ class Machine(NamedTuple):
     operations: float
     link_bytes: float
     messages: float
+    tf32_slowdown: float = 1.0  # of a product, against one in 16 bits
+    fp32_slowdown: float = 1.0
+    fp64_slowdown: float = 1.0
+
+    def slowdown(self, dtype: torch.dtype, is_convolution: bool) -> float:
+        if dtype == torch.float32:
+            backend: Any = torch.backends.cudnn.conv if is_convolution else torch.backends.cuda.matmul  # type: ignore[attr-defined]
+            return self.tf32_slowdown if backend.fp32_precision == "tf32" else self.fp32_slowdown
+        return self.fp64_slowdown if dtype == torch.float64 else 1.0
 
 
 def machine_of(device: torch.device) -> Machine:
     if device.type == "cpu":
-        return Machine(8e10, 2.8e10, 1.2e10, 2e5, 1e9, 5e3)
-    return Machine(2e14, 1e14, 1.5e12, 2e5, 2e10, 5e3)
+        return Machine(8e10, 2.8e10, 1.2e10, 2e5, 1e9, 5e3, fp64_slowdown=2)
+    return Machine(2e14, 1e14, 1.5e12, 2e5, 2e10, 5e3, tf32_slowdown=2, fp32_slowdown=16, fp64_slowdown=16)
 
 
 def size_in_bytes(tensor: Tensor) -> int:
@@ -41,35 +56,86 @@ class Meter(DispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, weights: Weights, already_saved: dict[int, Tensor]) -> None:
+    def __init__(self, weights: Weights, already_saved: dict[int, Tensor], machine: Machine) -> None:
         super().__init__()
-        self._weights, self._already_saved = weights, already_saved
-        self.weight_flops = self.other_flops = self.moved = self.operations = self.saved = 0
-        self._first_flops = 0  # of the product whose input is the call's own
+        self._weights, self._already_saved, self._machine = weights, already_saved, machine
+        self.moved = self.operations = self.saved = 0
+        self.weight_flops = self.other_flops = 0.0  # each counted as often as its precision is slow
+        self._first_flops = 0.0  # of the product whose input is the call's own
+        self._cast_weights = WeakTensorKeyDictionary()
+        self._in_kernel = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if isinstance(func, internals.OpOverload) and not func.is_view:
-            self._count(func.overloadpacket, args, kwargs or {}, result)
+        if not isinstance(func, internals.OpOverload):  # one of higher order, such as flex attention
+            self._guess(args, kwargs or {})
+        elif not func.is_view:
+            self._count(func, args, kwargs or {}, result)
         return result
 
-    def _count(self, operation: Any, args: tuple, kwargs: dict[str, Any], result: Any) -> None:
-        name = operation.__name__
+    def _count(self, func: Any, args: tuple, kwargs: dict[str, Any], result: Any) -> None:
+        operation, name = func.overloadpacket, func.overloadpacket.__name__
         self.operations += 1
         # Each output is written once and read about once.
         self.moved += 2 * sum(size_in_bytes(tensor) for tensor in Arguments((result,), {}).tensors)
-        if "attention" in name and len(args) > 2 and isinstance(args[1], Tensor) and args[1].ndim == 4:
-            self.other_flops += 4 * args[0].numel() * args[1].shape[-2]
-        elif "rnn" in name:
+        if "scaled_dot_product" in name and func.namespace == "aten" and args[1].ndim == 4:
+            self._add(args[0], others=4 * args[0].numel() * args[1].shape[-2])
+        elif "rnn" in name and func.namespace == "aten":
             matrices = [tensor for tensor in Arguments(args[1:], {}).tensors if tensor.ndim == 2]
-            self.weight_flops += 2 * sum(map(Tensor.numel, matrices)) * args[0].numel() // max(args[0].shape[-1], 1)
-        elif operation in flop_registry:
+            self._add(args[0], 2 * sum(map(Tensor.numel, matrices)) * args[0].numel() // max(args[0].shape[-1], 1))
+        elif operation in flop_registry and "attention" not in name:  # whose formulas mistake some layouts
             flops = flop_registry[operation](*args, **kwargs, out_val=result)
-            if "bmm" in name:
-                self.other_flops += flops
-            else:
-                self.weight_flops += flops
+            with_weights, others = (0, flops) if "bmm" in name else (flops, 0)
+            self._add(Arguments(args, kwargs).tensors[0], with_weights, others, is_convolution="conv" in name)
+        elif func.namespace != "aten" or _PRODUCTS.search(name):
+            self._guess(args, kwargs)
+        elif name.endswith("to_copy") and self._is_weight(args[0]):
+            self._cast_weights[result] = None
+
+    def _add(self, operand: Tensor, with_weights: float = 0, others: float = 0, is_convolution: bool = False) -> None:
+        slowdown = self._machine.slowdown(operand.dtype, is_convolution)
+        self.weight_flops += slowdown * with_weights
+        self.other_flops += slowdown * others
         self._first_flops = self._first_flops or self.weight_flops
+
+    def _is_weight(self, tensor: Tensor) -> bool:
+        base = internals.view_base(tensor)
+        return id(base) in self._weights.names or base in self._cast_weights
+
+    def _guess(self, args: tuple, kwargs: dict[str, Any]) -> None:
+        """Price a kernel without a formula by its operands: it applies its matrices, or else may be attention."""
+        with internals.without_overrides():
+            tensors = [each for each in internals.leaves((args, kwargs)) if isinstance(each, Tensor)]
+            tensors = [each for each in tensors if not each.is_nested and each.numel()]
+            matrices = [each for each in tensors if each.ndim > 1 and self._is_weight(each)]
+            inputs = [each for each in tensors if each.is_floating_point() and not self._is_weight(each)]
+            indices = [each for each in tensors if each.dtype in (torch.int32, torch.int64)]
+            if inputs and matrices:
+                self._add(inputs[0], sum(_product_flops(inputs[0], each, bool(indices)) for each in matrices))
+            elif inputs:
+                self._add(inputs[0], others=_attention_flops(inputs, indices))
+
+    def run_kernel(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Call what may do its work where torch does not see it, as an autograd function with its own kernel does."""
+        before, self._in_kernel = (self.weight_flops, self.other_flops), True
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            self._in_kernel = False
+        if before == (self.weight_flops, self.other_flops):
+            self._guess(args, kwargs)
+        return result
+
+    @contextmanager
+    def watching_kernels(self) -> Iterator[None]:
+        """Nothing compiles under a meter. Unless it is told so, `fullgraph=True` raises, as in flex attention."""
+        # The stance changes only outside compiled code, and compiled glue may have made this call.
+        stance = torch.compiler.disable(lambda: torch.compiler.set_stance("force_eager"))()
+        try:
+            with autograd_functions_routed(lambda _, *call: self.run_kernel(*call), lambda: not self._in_kernel):
+                yield
+        finally:
+            torch.compiler.disable(stance.__exit__)(None, None, None)
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
@@ -90,7 +156,8 @@ class Meter(DispatchMode):
                     self.saved += size_in_bytes(tensor)
         return detached
 
-    def cost(self, machine: Machine, trainable_bytes: int, has_gradient: bool, passes_gradient: bool) -> StageCost:
+    def cost(self, trainable_bytes: int, has_gradient: bool, passes_gradient: bool) -> StageCost:
+        machine = self._machine
         launches, moving = self.operations / machine.operations, self.moved / machine.memory_bytes
         with_weights, others = self.weight_flops / machine.flops, self.other_flops / machine.attention_flops
         forward = launches + moving + with_weights + others
@@ -102,3 +169,25 @@ class Meter(DispatchMode):
         if not passes_gradient:
             input_grad, weight_grad = 0, weight_grad + input_grad - launches - self._first_flops / machine.flops
         return StageCost(forward, input_grad, max(weight_grad, 0), self.saved)
+
+
+def _product_flops(rows: Tensor, matrix: Tensor, is_indexed: bool) -> int:
+    """Indices beside a stack of matrices send each row to one of them, as to an expert."""
+    shape = matrix.shape[-2:] if is_indexed and matrix.ndim == 3 else matrix.shape
+    width = next((size for size in reversed(rows.shape) if size > 1 and size in shape), rows.shape[-1:].numel())
+    return 2 * rows.numel() // width * shape.numel()
+
+
+def _attention_flops(inputs: list[Tensor], indices: list[Tensor]) -> int:
+    """Zero unless they begin with a query, a key and a value, apart or in one tensor."""
+    offsets = next((each for each in indices if each.ndim == 1 and len(each) > 1), None)
+    query, key, value = ([each.shape for each in inputs] + [torch.Size()] * 2)[:3]
+    for packed, dimension in ((5, 2), (4, 1))[: 1 + (offsets is not None)]:
+        if len(query) == packed and query[dimension] == 3 and len(key) < 3:
+            query = key = value = query[:dimension] + query[dimension + 1 :]
+    if len(query) != len(key) or key[:-1] != value[:-1] or query[-1:] != key[-1:]:
+        return 0
+    if len(key) == 3 and offsets is not None:  # sequences end to end, which begin at the offsets
+        return 4 * query.numel() * key[0] // (len(offsets) - 1)
+    # Kernels differ on whether heads or positions come first. There are more positions.
+    return 4 * query.numel() * max(key[1:3]) if len(key) == 4 and query[0] == key[0] else 0

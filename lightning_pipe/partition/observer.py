@@ -94,20 +94,19 @@ class Observer:
 
     def execute(self, call: Call, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, Any, tuple[str, ...]]:
         weights = self._context.weights
-        meter = Meter(weights, self._saved)
+        meter = Meter(weights, self._saved, self._machine)
         self._read_weights = {}
         self._compare_inputs(call)
         if call.unit is not None:
             result = self._execute_unit(call.unit, call, meter, args, kwargs)
         elif call.operation is None:
             with meter.measuring(), _Inside(self._see, self._protect):
-                result = call.function(*args, **kwargs)
+                result = meter.run_kernel(call.function, args, kwargs)
         else:
             with meter.measuring():
                 result = call.function(*args, **kwargs)
         used = [weights.tensors[name] for name in {*call.weights, *self._read_weights}]
         cost = meter.cost(
-            self._machine,
             sum(size_in_bytes(weight) for weight in used if weight.requires_grad),
             any(tensor.requires_grad for tensor in Arguments((result,), {}).tensors) and torch.is_grad_enabled(),
             any(value.tensor.requires_grad for value in call.reads),
@@ -156,7 +155,7 @@ class Observer:
         before, versions = Arguments(args, kwargs), {key: internals.version(copy) for key, copy in copies.items()}
         attributes, draws = _plain_attributes(unit.module), host_state()
         try:
-            with meter.measuring(), _Inside(self._see, self._protect):
+            with meter.measuring(), meter.watching_kernels(), _Inside(self._see, self._protect):
                 result = call.function(*args, **kwargs)
         except PlaceholderError:
             self.to_open.add(unit.name)

@@ -619,7 +619,7 @@ class CompiledBlocks(Classifier):
     def __init__(self):
         super().__init__()
         for block in self.blocks[:4]:
-            block.compile(backend="aot_eager", dynamic=True)
+            block.compile(backend="aot_eager", dynamic=True, fullgraph=True)
         for index in range(4, 8):
             self.blocks[index] = torch.compile(self.blocks[index], backend="aot_eager", dynamic=True)
 
