@@ -24,8 +24,16 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _LOADED_FROM = "_pretrained_sources"
 
 
+class _OnHub(NamedTuple):
+    """A file that only the ranks which need it download."""
+
+    model: str
+    commit: str
+    name: str
+
+
 class _Entry(NamedTuple):
-    file: Path
+    file: Path | _OnHub
     key: str
     shape: tuple[int, ...]
 
@@ -36,27 +44,37 @@ class Pretrained:
     def __init__(self, module: nn.Module, source: str | None, prefix: str | None, world: Group) -> None:
         self.entries: dict[str, _Entry] = {}
         self._module = module
-        self._files: dict[Path, Any] = {}
+        self._files: dict[Path | _OnHub, Any] = {}
         self._identity = source and (str(path.resolve()) if (path := Path(source).expanduser()).exists() else source)
         if source is None:
             if prefix is not None:
                 raise PipeConfigError(f"Got pretrained_prefix={prefix!r} without pretrained_weights. Give both.")
             return
-        problem, lacking = None, []
+        problem, lacking, on_hub = None, [], None
+        saved, loaded = self._survey()
+        is_due = any(id(tensor) not in loaded for tensor in saved.values())
         try:
-            lacking = self._match(source, prefix)
+            if world.rank == 0 and is_due and _is_hub_name(source):
+                on_hub = _ask_hub(source)
         except PipeConfigError as error:
             problem = str(error)
-        problems = world.all_gather_object(problem)
-        for rank, problem in enumerate(problems):
-            if problem is not None:
-                raise PipeConfigError(problem if all(problems) else f"On rank {rank}: {problem}")
+        on_hub, problem = world.broadcast_object((on_hub, problem), what="the list of pretrained weights")
+        try:
+            if is_due and problem is None:
+                lacking = self._match(saved, loaded, on_hub or _stored_in(source), source, prefix)
+        except PipeConfigError as error:
+            problem = str(error)
+        if problems := world.gather_object(problem, what="the pretrained weights"):
+            first = next((f"On rank {rank}: {each}" for rank, each in enumerate(problems) if each), None)
+            problem = problems[0] if all(problems) else first
+        if problem := world.broadcast_object(problem, what="the pretrained weights"):
+            raise PipeConfigError(problem)
         if lacking and world.rank == 0:
             message = f"{source} lacks {len(lacking)} weights, which keep their initial values: {listing(lacking, 20)}."
             warnings.warn(message, stacklevel=2)
 
-    def _match(self, source: str, prefix: str | None) -> list[str]:
-        """Fill `entries`, and return the names of the weights that the files lack."""
+    def _survey(self) -> tuple[dict[str, Tensor], set[int]]:
+        """The tensors of the module's state, and the ids of those that have been loaded from this source before."""
         module = self._module
         saved, loaded = {}, set()
         for path, part in module.named_modules(remove_duplicate=False):
@@ -65,9 +83,13 @@ class Pretrained:
                     saved[f"{path}.{key}".removeprefix(".")] = tensor
                     if self._identity in vars(part).get(_LOADED_FROM, ()):
                         loaded.add(id(tensor))
-        if all(id(tensor) in loaded for tensor in saved.values()):
-            return []
-        stored = _read_headers(_find_files(source))
+        return saved, loaded
+
+    def _match(
+        self, saved: dict[str, Tensor], loaded: set[int], stored: Mapping[str, _Entry], source: str, prefix: str | None
+    ) -> list[str]:
+        """Fill `entries`, and return the names of the weights that the files lack."""
+        module = self._module
         shapes = {name: tuple(tensor.shape) for name, tensor in saved.items()}
         keys = match_names(shapes, {key: entry.shape for key, entry in stored.items()}, prefix, source)
         # A tied weight has several names, and files keep it under any of them.
@@ -83,7 +105,7 @@ class Pretrained:
         entry = self.entries[name]
         if entry.file not in self._files:
             # Pages of a mapped file would count as this process's memory.
-            self._files[entry.file] = safe_open(entry.file, "pt", backend="pread")
+            self._files[entry.file] = safe_open(_fetched(entry.file), "pt", backend="pread")
         data = self._files[entry.file].get_tensor(entry.key)
         if like.is_contiguous():
             return data.to(device, like.dtype)
@@ -96,15 +118,20 @@ class Pretrained:
             vars(part)[_LOADED_FROM] = frozenset({*vars(part).get(_LOADED_FROM, ()), self._identity})
 
 
-def _find_files(source: str) -> list[Path]:
+def _is_hub_name(source: str) -> bool:
+    is_name = bool(_HUB_NAME.fullmatch(source)) and not source.endswith((".safetensors", ".json"))
+    return is_name and not Path(source).exists()
+
+
+def _stored_in(source: str) -> Mapping[str, _Entry]:
+    if _is_hub_name(source):
+        return _ask_hub(source)
     path = Path(source).expanduser()
     if path.is_dir():
         path = _main_file(path)
     elif not path.exists():
-        if not _HUB_NAME.fullmatch(source) or source.endswith((".safetensors", ".json")):
-            raise PipeConfigError(f"pretrained_weights names {source}, which does not exist.")
-        return _download(source)
-    return [path.parent / shard for shard in _shards(path)] if path.suffix == ".json" else [path]
+        raise PipeConfigError(f"pretrained_weights names {source}, which does not exist.")
+    return _read_headers([path.parent / shard for shard in _shards(path)] if path.suffix == ".json" else [path])
 
 
 def _main_file(folder: Path) -> Path:
@@ -127,20 +154,42 @@ def _shards(index: Path) -> list[str]:
         raise PipeConfigError(f"{index} is no index of safetensors shards with a `weight_map`: {error!r}") from error
 
 
-def _download(name: str) -> list[Path]:
+def _ask_hub(name: str) -> Mapping[str, _Entry]:
+    """Of a model in several shards, only the headers are fetched."""
     missing = f"pretrained_weights names {name}, which is no file or folder"
     try:
-        from huggingface_hub import hf_hub_download
+        from huggingface_hub import hf_hub_download, parse_safetensors_file_metadata, try_to_load_from_cache
         from huggingface_hub.errors import EntryNotFoundError
     except ImportError:
         raise PipeConfigError(f"{missing}. If it is a Hugging Face model, install huggingface_hub.") from None
+    entries: dict[str, _Entry] = {}
     try:
         try:
-            return [Path(hf_hub_download(name, _SINGLE))]
+            main, shards = Path(hf_hub_download(name, _SINGLE)), [_SINGLE]
         except EntryNotFoundError:
-            return [Path(hf_hub_download(name, shard)) for shard in _shards(Path(hf_hub_download(name, _INDEX)))]
+            shards = _shards(main := Path(hf_hub_download(name, _INDEX)))
+        commit = main.parent.name  # all ranks take this one, also if the model changes meanwhile
+        for shard in shards:
+            if isinstance(cached := try_to_load_from_cache(name, shard, revision=commit), str):
+                shapes = {key: entry.shape for key, entry in _read_headers([Path(cached)]).items()}
+            else:
+                tensors = parse_safetensors_file_metadata(name, shard, revision=commit).tensors
+                shapes = {key: tuple(info.shape) for key, info in tensors.items()}
+            entries |= {key: _Entry(_OnHub(name, commit, shard), key, shape) for key, shape in shapes.items()}
     except Exception as error:  # the client's errors have no common base
         raise PipeConfigError(f"{missing}, and the Hugging Face hub gave no safetensors for it: {error}") from error
+    return entries
+
+
+def _fetched(file: Path | _OnHub) -> Path:
+    if isinstance(file, Path):
+        return file
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(file.model, file.name, revision=file.commit))
+    except Exception as error:
+        raise PipeConfigError(f"Cannot download {file.name} of {file.model} for pretrained_weights: {error}") from error
 
 
 def _read_headers(files: list[Path]) -> Mapping[str, _Entry]:

@@ -4,13 +4,14 @@ import json
 import warnings
 from collections import ChainMap
 from contextlib import nullcontext
+from types import SimpleNamespace
 from unittest import mock
 
 import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -32,8 +33,8 @@ def stored_weights(**sizes):
     return {name: each for name, each in Stack(**sizes).state_dict().items() if name != "embedding.weight"}
 
 
-def save_shards(weights, folder):
-    shards = {name: f"part-{index % 3}.safetensors" for index, name in enumerate(weights)}
+def save_shards(weights, folder, shard_of=lambda index: index % 3):
+    shards = {name: f"part-{shard_of(index)}.safetensors" for index, name in enumerate(weights)}
     for shard in set(shards.values()):
         save_file({name: weights[name] for name in weights if shards[name] == shard}, folder / shard)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
@@ -86,6 +87,41 @@ def test_loading_initialises_nothing_and_maps_no_file(ranks, tmp_path):
         assert share == 4 * 4 * 257 * 256
         assert peak <= share * 1.25
         assert (replayed, is_mapped) == (0, False)
+
+
+def load_from_a_hub(folder, is_cached=False):
+    """The folder stands for a model's commit."""
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    asked = []
+
+    def download(model, name, revision=None):
+        if not (folder / name).exists():
+            raise LocalEntryNotFoundError(name)
+        asked.append((name, revision))
+        return str(folder / name)
+
+    def header(model, name, revision):
+        asked.append(("header", revision))
+        return SimpleNamespace(tensors=load_file(folder / name))
+
+    with deferring():
+        module = nn.Sequential(*(nn.Linear(64, 64) for _ in range(4)))
+    hub = {"hf_hub_download": download, "parse_safetensors_file_metadata": header}
+    hub["try_to_load_from_cache"] = lambda model, name, revision: str(folder / name) if is_cached else None
+    with layout(4) as topology, mock.patch.multiple("huggingface_hub", **hub):
+        Placement(module, topology, Options(pretrained_weights="some/model"))
+    return held(module), asked
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_a_rank_downloads_only_the_shards_of_its_weights(ranks, tmp_path, is_cached):
+    weights = nn.Sequential(*(nn.Linear(64, 64) for _ in range(4))).state_dict()
+    save_shards(weights, tmp_path, lambda index: index // 2)
+    for rank, (share, asked) in enumerate(ranks.run(4, load_from_a_hub, tmp_path, is_cached)):
+        assert_same(share, {name: weights[name] for name in (f"{rank}.weight", f"{rank}.bias")})
+        survey = [("model.safetensors.index.json", None), *[("header", tmp_path.name)] * (0 if is_cached else 4)]
+        assert asked == [*(survey if rank == 0 else []), (f"part-{rank}.safetensors", tmp_path.name)]
 
 
 def fit_twice(file):
