@@ -4,11 +4,14 @@ import signal
 import socket
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from multiprocessing.process import BaseProcess
 from types import FrameType
 from typing import Any
 
 from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from lightning_pipe.patching import replaced
 
 INTERRUPT_SECONDS = 1.0  # for the main thread to notice Ctrl-C by itself
 
@@ -58,6 +61,24 @@ class Signals:
             theirs(number, frame)
         if not self._defers_sigterm:
             raise SIGTERMException
+
+
+@contextmanager
+def sparing_workers(number: int | None) -> Iterator[None]:
+    """SLURM signals all of a job's processes. A spawned worker inherits no handler, but it does inherit a block."""
+    start = BaseProcess.start
+
+    def start_blocked(process: BaseProcess) -> None:
+        assert number is not None
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, {number})
+        try:
+            start(process)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    # A loader ends its workers with SIGTERM.
+    with nullcontext() if number in (None, signal.SIGTERM) else replaced(BaseProcess, "start", start_blocked):
+        yield
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_pipe.adapters import launch, requeue
 from lightning_pipe.adapters.lockstep import Lockstep
-from lightning_pipe.adapters.signals import Signals, watching_interrupts
+from lightning_pipe.adapters.signals import Signals, sparing_workers, watching_interrupts
 from lightning_pipe.comm import PeerFailure, Topology
 from lightning_pipe.compat import lightning_internals as internals
 from lightning_pipe.compat.python import add_note
@@ -71,6 +71,7 @@ class _Run:
         self.patches.callback(signals.restore)
         self.patches.enter_context(replaced(topology.faults.waits, "moment", self._moment))
         signals.catch_requeue()  # now, because unhandled it kills, and loading a checkpoint can take minutes
+        self.patches.enter_context(sparing_workers(self._requeue_signal))
         internals.set_received_sigterm(trainer, False)
         self.patches.enter_context(internals.signal_setup_replaced(trainer, signals.catch_sigterm))
         if is_fit:

@@ -199,6 +199,33 @@ def test_sigterm_saves_although_it_kills_the_loaders_workers(ranks, tmp_path):
     assert checkpoints(tmp_path) == ["hpc_ckpt_1.ckpt"]
 
 
+class WithSpawnedWorker(Model):
+    """The requeue signal reaches the loader's worker too, which has inherited no handler."""
+
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(torch.randn(64, 8), 8, num_workers=1, multiprocessing_context="spawn")
+
+    def on_before_optimizer_step(self, optimizer):
+        if self.global_step == 0:
+            for worker in torch.multiprocessing.active_children():
+                os.kill(worker.pid, USR1)
+        if self.global_step == 5:  # later than the batches that the worker had ready
+            os.kill(os.getpid(), USR1)
+
+
+def requeue_with_a_spawned_worker(folder):
+    pretend_slurm(folder)
+    with pytest.raises(SIGTERMException):
+        (trainer := new_trainer(folder)).fit(WithSpawnedWorker())
+    return trainer.global_step
+
+
+@pytest.mark.slow
+def test_a_spawned_worker_outlives_the_requeue_signal(ranks, tmp_path):
+    assert ranks.run(1, requeue_with_a_spawned_worker, tmp_path) == [6]
+    assert requeues(tmp_path) == ["requeue 77"]
+
+
 def validate(folder, number):
     pretend_slurm(folder)
     new_trainer(folder, callbacks=[Signaller(number, 1, "validation", -1)]).validate(Model(), verbose=False)

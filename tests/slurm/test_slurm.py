@@ -31,8 +31,9 @@ def cluster():
 
 @pytest.fixture
 def folder(tmp_path):
-    """With the example, less its request for GPUs."""
-    lines = (ROOT / "examples/slurm/train.sbatch").read_text().splitlines(keepends=True)
+    """With the example, cut down to what the nodes have."""
+    text = (ROOT / "examples/slurm/train.sbatch").read_text()
+    lines = text.replace("--cpus-per-task=8", "--cpus-per-task=1").replace("--mem=64G", "--mem=0").splitlines(True)
     (tmp_path / "train.sbatch").write_text("".join(line for line in lines if "--gpus" not in line))
     (tmp_path / "log").touch()
     yield tmp_path
