@@ -15,7 +15,7 @@ from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.distributed import PrefixStore
 
-from lightning_pipe.adapters import forward_check, resume
+from lightning_pipe.adapters import forward_check, requeue, resume
 from lightning_pipe.adapters.steps import Steps
 from lightning_pipe.checkpoint import export, lazy, names, ownership, state, writer
 from lightning_pipe.checkpoint.agreement import StoreRanks, agree
@@ -63,12 +63,18 @@ class Checkpoints:
         for callback in trainer.checkpoint_callbacks:
             if isinstance(callback, ModelCheckpoint):
                 self._adapt(callback)
+        self._patches.enter_context(internals.resume_path_mapped(trainer, self._resume_path))
         runs = topology.world.broadcast_object(os.urandom(8).hex())
         store, world = topology.world.process_group.get_group_store(), topology.world
         self._in_background, self._roll_call = (
             StoreRanks(PrefixStore(f"{name}/{runs}", store), world.rank, world.size, limit, topology.faults)
             for name, limit in (("checkpoint", topology.timeout), ("roll-call", min(_ROLL_CALL, topology.timeout)))
         )
+
+    def _resume_path(self, chosen: Any) -> Any:
+        world = self._topology.world
+        path = requeue.whole_restart_path(self._trainer, chosen) if world.rank == 0 else None
+        return world.broadcast_object(path, what="the checkpoint to start from")
 
     def _adapt(self, callback: ModelCheckpoint) -> None:
         self._patches.enter_context(replaced(callback, "file_exists", partial(self._exists, callback.file_exists)))

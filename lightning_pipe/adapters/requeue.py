@@ -2,16 +2,20 @@
 
 import logging
 import os
+import re
 import signal
 import subprocess
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
+from lightning_pipe.checkpoint import ownership
+from lightning_pipe.checkpoint.location import Location
 from lightning_pipe.compat import lightning_internals as internals
 
 SCONTROL_SECONDS = 60
+_RESTART_NAME = re.compile(r"hpc_ckpt_(\d+)\.ckpt")
 _log = logging.getLogger(__name__)
 
 
@@ -30,6 +34,19 @@ def save_for_restart(trainer: Trainer) -> None:
     path = internals.restart_path(trainer)
     trainer.save_checkpoint(path)
     rank_zero_info(f"Saved step {trainer.global_step} to {path}.")
+
+
+def whole_restart_path(trainer: Trainer, path: str | os.PathLike | None) -> str | os.PathLike | None:
+    """Lightning takes the highest number, and on an object store that may be what a killed save has left."""
+    if not path or not _RESTART_NAME.fullmatch(os.path.basename(path)):
+        return path
+    if not ownership.is_unfinished(Location.of(path)) or path != internals.newest_restart_path(trainer):
+        return path
+    folder = Location.of(path).parent
+    found = sorted(filter(None, map(_RESTART_NAME.fullmatch, folder.names())), key=lambda match: -int(match[1]))
+    whole = next((str(folder / match[0]) for match in found if not ownership.is_unfinished(folder / match[0])), None)
+    rank_zero_warn(f"The save of {path} did not finish, so the run starts from {whole or 'the beginning'}.")
+    return whole
 
 
 def requeue() -> bool:

@@ -95,9 +95,13 @@ class Location:
 
     @contextmanager
     def reading(self) -> Iterator[Any]:
+        with self.naming_read_errors(), self.fs.open(self.path, "rb") as file:
+            yield file
+
+    @contextmanager
+    def naming_read_errors(self) -> Iterator[None]:
         try:
-            with self.fs.open(self.path, "rb") as file:
-                yield file
+            yield
         except OSError as error:
             raise PipeError(f"Cannot read {self}: {type(error).__name__}: {error}") from error
 

@@ -3,7 +3,8 @@
 import io
 import pickle
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from operator import add, sub
 from typing import Any
 
@@ -24,6 +25,8 @@ from lightning_pipe.errors import PipeError
 from lightning_pipe.runtime.shards import box_of
 
 BLOCK = 1 << 22  # bytes that are summed and moved at a time, while they are in the cache
+_REQUEST = 1 << 26  # bytes that are asked of remote storage at a time
+_OPEN_FILES = 64
 _REMEDY = "Restore the file, or use another checkpoint."
 
 
@@ -47,6 +50,7 @@ def unpickle(source: Any, where: Location, weights_only: bool, mmap: bool = Fals
 class Reader:
     def __init__(self, folder: Location) -> None:
         self.folder = folder
+        self._remote_files: dict[str, Any] = {}  # the one that was used last comes last
         if not folder.exists():
             raise PipeError(f"There is no checkpoint at {folder}.")
         if not folder.is_folder():
@@ -122,11 +126,26 @@ class Reader:
         self._read_chunk(record, chunk, whole)
         box.copy_(box_of(whole, offsets, box.shape))
 
+    @contextmanager
+    def _shard(self, name: str) -> Iterator[Any]:
+        """Opening a remote file costs a request, and what it would read ahead is often another rank's."""
+        shard, files = self.folder / name, self._remote_files
+        if shard.is_local:  # on NFS, an open file would keep rotation from removing the folder
+            with shard.reading() as file:
+                yield file
+            return
+        with shard.naming_read_errors():
+            files[name] = files.pop(name) if name in files else shard.fs.open(shard.path, "rb", cache_type="none")
+            if len(files) > _OPEN_FILES:
+                files.pop(next(iter(files))).close()
+            yield files[name]
+
     def _read_chunk(self, record: Record, chunk: Chunk, target: Tensor) -> None:
         data, checksum, done = bytes_of(target), 0, 0
-        with (self.folder / chunk.file).reading() as file:
+        block = BLOCK if self.folder.is_local else _REQUEST
+        with self._shard(chunk.file) as file:
             file.seek(chunk.start)
-            while done < len(data) and (count := file.readinto(data[done : done + BLOCK])):
+            while done < len(data) and (count := file.readinto(data[done : done + block])):
                 checksum = zlib.crc32(data[done : done + count], checksum)
                 done += count
         if done < len(data) or checksum != chunk.crc32:

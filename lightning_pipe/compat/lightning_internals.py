@@ -77,6 +77,18 @@ def restart_path(trainer: Trainer) -> str:
     return trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)
 
 
+def newest_restart_path(trainer: Trainer) -> str | None:
+    """By its name alone."""
+    return trainer._checkpoint_connector._hpc_resume_path
+
+
+def resume_path_mapped(trainer: Trainer, change: Callable[[Any], Any]) -> AbstractContextManager[None]:
+    """The run resumes from what `change` makes of the path that Lightning has chosen. Either may be None."""
+    connector = trainer._checkpoint_connector
+    start = connector.resume_start
+    return replaced(connector, "resume_start", lambda path=None, *args, **kwargs: start(change(path), *args, **kwargs))
+
+
 def links_as_lightning_does(callback: ModelCheckpoint) -> bool:
     return callback._link_checkpoint is ModelCheckpoint._link_checkpoint
 

@@ -1,5 +1,6 @@
 """Pins the private names of Lightning, torchmetrics and torch that the adapters rely on, by what they do."""
 
+import inspect
 import signal
 from datetime import timedelta
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import LambdaCallback, ModelSummary
+from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger, WandbLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import nn
 from torchmetrics import SumMetric
@@ -88,6 +90,17 @@ def test_restart_checkpoints_are_numbered(tmp_path):
     trainer = trainer_with(default_root_dir=tmp_path)
     Path(internals.restart_path(trainer)).touch()
     assert internals.restart_path(trainer) == str(tmp_path / "hpc_ckpt_2.ckpt")
+
+
+def test_loggers_that_upload_checkpoints_are_told_from_the_others(tmp_path):
+    assert not internals.reads_checkpoints(CSVLogger(tmp_path))
+    assert not internals.reads_checkpoints(object.__new__(TensorBoardLogger))
+    for kind in (MLFlowLogger, WandbLogger):  # their clients need not be installed
+        assert "self._log_model = log_model" in inspect.getsource(kind)
+        logger = object.__new__(kind)
+        for log_model in (False, "all"):
+            logger._log_model = log_model
+            assert internals.reads_checkpoints(logger) == bool(log_model)
 
 
 def test_the_trainers_signal_handling_can_be_replaced():
