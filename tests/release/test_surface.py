@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from lightning_pipe.runtime.microbatch import split_batch
+from lightning_pipe.batch.microbatch import split_batch
 from tests.release.surface import parameters, surface
 
 
