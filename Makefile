@@ -16,9 +16,10 @@ test: $(READY)
 test-slow: $(READY)
 	$(BIN)/python -m pytest -m slow
 
-# In the Python that is there, with its own torch. It installs nothing.
+# In the Python that is there, with its own torch, or else in that of `make setup`. It installs nothing.
 test-gpu:
-	$(PYTHON) -m tests.gpu
+	@python=$(PYTHON); $$python -c 'import torch' 2> /dev/null || [ ! -e $(READY) ] || python=$(BIN)/python; \
+	$$python -m tests.gpu
 
 # The quick tests at one end of every declared range, in an environment of their own. CI does not run these.
 test-lowest test-highest: test-%:

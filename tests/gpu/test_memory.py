@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from tests.gpu.devices import simulator
 from tests.gpu.models import Gpt, train
@@ -99,6 +100,17 @@ class Shaken(nn.Linear):
         return super().forward(x)
 
 
+class Recomputed(nn.Linear):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+class Compiled(nn.Linear):
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def forward(self, x):
+        return F.linear(x, self.weight, self.bias)
+
+
 def fit_wide(new_trainer, layer, pieces=1):
     module, rows = Wide(partial(layer, 8, 8)), torch.randn(8, 8)
     new_trainer(precision="bf16-mixed", accumulate_grad_batches=pieces).fit(module, loader(rows.chunk(pieces) * 2))
@@ -106,7 +118,7 @@ def fit_wide(new_trainer, layer, pieces=1):
 
 
 @SLOW
-@pytest.mark.parametrize("layer", [nn.Linear, Masked, Shaken])
+@pytest.mark.parametrize("layer", [nn.Linear, Masked, Shaken, Recomputed, Compiled])
 def test_sharing_changes_no_result(ranks, layer):
     found = on_pipeline(ranks, 2, SPLIT | {"num_microbatches": 4}, fit_wide, layer)
     assert_same(found, on_one_device(ranks, fit_wide, layer, pieces=4))

@@ -5,6 +5,7 @@ import pytest
 import torch.distributed as dist
 
 import lightning_pipe  # noqa: F401
+from tests.gpu.devices import is_simulated
 from tests.gpu.models import Gpt, assert_parity, batches, train
 from tests.parity import case, habits, plain, stateful
 from tests.trainer.helpers import QUIET, loader, on_one_device
@@ -55,6 +56,8 @@ def cases():
 
 @pytest.mark.parametrize(("name", "size", "settings"), list(cases()))
 def test_matches_one_device(ranks, name, size, settings):
+    if name == "habits.Recurrent" and is_simulated():
+        pytest.skip("the simulated device has no recurrent kernels or sparse tensors")
     if case.find(name).rows_interact or name in ONE_REPLICA:
         settings = {key: value for key, value in settings.items() if key in ("schedule", "chunks_per_rank")}
     case.assert_parity(ranks, size, name, **settings)

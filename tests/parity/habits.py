@@ -106,7 +106,7 @@ class Experts(nn.Module):
 
     def forward(self, x):
         weight, choice = self.gate(x).softmax(1).max(1)
-        out = torch.zeros(len(x), WIDTH)
+        out = torch.zeros(len(x), WIDTH, device=x.device)
         for index, expert in enumerate(self.experts):
             if (chosen := choice == index).any():
                 out[chosen] += weight[chosen, None] * expert(x[chosen])
@@ -128,7 +128,7 @@ class SparseExperts(Base):
 @case()
 class WritesInPlace(Classifier):
     def features(self, x):
-        total, slots = torch.zeros(len(x), WIDTH), torch.zeros(len(x), 8, WIDTH)
+        total, slots = torch.zeros(len(x), WIDTH, device=x.device), torch.zeros(len(x), 8, WIDTH, device=x.device)
         last = slots[:, -1]
         for index, block in enumerate(self.blocks):
             x = block(x.clone())
@@ -144,7 +144,7 @@ class WritesToSlices(Classifier):
     """Python takes each view before it calls the block, so a cut falls between the view and the write."""
 
     def features(self, x):
-        slots = torch.zeros(len(x), 8, WIDTH)
+        slots = torch.zeros(len(x), 8, WIDTH, device=x.device)
         for index, block in enumerate(self.blocks):
             slots[:, index] += block(x)
             slots[:, index - 1][:, :4].copy_(x[:, 4:8])
@@ -356,7 +356,7 @@ class Recurrent(Base):
         self.head = nn.utils.parametrizations.weight_norm(nn.Linear(WIDTH, VOCAB))
 
     def loss(self, batch):
-        lengths = 2 + batch[:, 0] % 4
+        lengths = 2 + batch[:, 0].cpu() % 4
         x = nn.utils.rnn.pack_padded_sequence(self.embed(batch), lengths, batch_first=True, enforce_sorted=False)
         for layer in self.layers:
             x, _ = layer(x)
@@ -378,9 +378,9 @@ class TorchTransformer(Base):
         self.bias = nn.Parameter(torch.zeros(VOCAB))
 
     def loss(self, batch):
-        length = batch.shape[1]
-        padding = torch.arange(length) >= 3 + batch[:, :1] % 3
-        source = self.embed(batch) + self.position(torch.arange(length) + batch[:, :1] % 7)
+        places = torch.arange(batch.shape[1], device=self.device)
+        padding = places >= 3 + batch[:, :1] % 3
+        source = self.embed(batch) + self.position(places + batch[:, :1] % 7)
         masks = {"src_key_padding_mask": padding, "memory_key_padding_mask": padding}
         x = self.model(source, self.embed(batch.flip(1)), **masks)
         return F.cross_entropy((x @ self.embed.weight.T / 8 + self.bias).flatten(0, 1), batch.flatten())
@@ -475,7 +475,7 @@ class Tallies(Classifier):
     """Sums and lists that the step adds to, NumPy, and things that only rank 0 does."""
 
     def on_validation_epoch_start(self):
-        self.total, self.right, self.rows, self.hidden = torch.zeros(()), 0, [], []
+        self.total, self.right, self.rows, self.hidden = torch.zeros((), device=self.device), 0, [], []
 
     def validation_step(self, batch, batch_idx):
         self.hidden.append(self.blocks[0](batch[0]))
@@ -487,7 +487,7 @@ class Tallies(Classifier):
     def on_validation_epoch_end(self):
         order = torch.arange(len(self.rows))
         self.log_dict({"total": self.total, "right": self.right.float(), "rows": float(np.dot(self.rows, order))})
-        self.log("hidden", torch.cat(self.hidden).sum(1) @ order.float())
+        self.log("hidden", torch.cat(self.hidden).sum(1).cpu() @ order.float())
 
     def training_step(self, batch, batch_idx):
         logits = self.head(self.features(batch[0]))

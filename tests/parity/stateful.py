@@ -137,7 +137,7 @@ class MaskedLM(Base):
         labels[~m] = -100
         ids[m] = 0
         r = torch.bernoulli(torch.full(batch.shape, 0.2), generator=g).bool() & m
-        ids[r] = torch.randint(VOCAB, batch.shape, generator=g)[r]
+        ids[r] = torch.randint(VOCAB, batch.shape, generator=g)[r].to(ids.device)
         return F.cross_entropy(self.head(self.body(self.e(ids))).transpose(1, 2), labels)
 
 
@@ -313,8 +313,8 @@ class Running(Residual):
 
     def forward(self, x):
         if self.training:
-            self.scale = 0.5 * self.scale + 0.5 * x.detach().abs().mean(0)
-        return super().forward(x) / (1 + self.scale)
+            self.scale = 0.5 * self.scale.to(x.device) + 0.5 * x.detach().abs().mean(0)
+        return super().forward(x) / (1 + self.scale.to(x.device))
 
 
 @case()
