@@ -17,6 +17,7 @@ from lightning_pipe.adapters.arguments import check_arguments
 from lightning_pipe.adapters.building import building_context
 from lightning_pipe.adapters.checkpoints import Checkpoints
 from lightning_pipe.adapters.data import share_loader
+from lightning_pipe.adapters.data_ranks import build_for_replicas
 from lightning_pipe.adapters.mesh import expose_mesh, follow_replaced_weights, leave_dtensors_in_place
 from lightning_pipe.adapters.metrics import sync_metrics_over_replicas
 from lightning_pipe.adapters.ranks import RanksStrategy
@@ -165,6 +166,11 @@ class PipeStrategy(RanksStrategy):
         # The sampler that Lightning adds would shuffle even for a single replica.
         if self.distributed_sampler_kwargs["num_replicas"] == 1:
             internals.stop_adding_samplers(model.trainer)
+        internals.wrap_loader_requests(model.trainer, self._build_loaders)
+
+    def _build_loaders(self, build: Callable[[], Any]) -> Any:
+        adds_samplers = bool(self._shard_iterables)
+        return build_for_replicas(build, self.topology, self.cluster_environment, adds_samplers=adds_samplers)
 
     def _adapt_metrics(self) -> None:
         assert self.lightning_module is not None
@@ -238,7 +244,11 @@ class PipeStrategy(RanksStrategy):
         assert self.lightning_module is not None
         predicting = self.lightning_module.trainer.predicting
         return share_loader(
-            dataloader, self.topology, shard_iterables=bool(self._shard_iterables), predicting=predicting
+            dataloader,
+            self.topology,
+            self.cluster_environment,
+            shard_iterables=bool(self._shard_iterables),
+            predicting=predicting,
         )
 
     @override

@@ -3,29 +3,36 @@
 import gc
 import os
 import pickle
-import random
 import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
 from lightning.fabric.utilities.data import sized_len
 from lightning.fabric.utilities.seed import pl_worker_init_function
+from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lightning_pipe.adapters import data_shares
+from lightning_pipe.adapters import data_shares, data_state
+from lightning_pipe.adapters.data_ranks import as_replica
 from lightning_pipe.comm import Topology
 from lightning_pipe.comm.codec import Pinned
 from lightning_pipe.compat.python import add_note
 from lightning_pipe.errors import PipeConfigError, PipeError
+from lightning_pipe.replay import randomness
 
 REPLICA_STATES = "lightning_pipe_replica_states"
 
 
-def share_loader(loader: Any, topology: Topology, *, shard_iterables: bool, predicting: bool) -> object:
+def share_loader(
+    loader: Any,
+    topology: Topology,
+    environment: ClusterEnvironment | None = None,
+    *,
+    shard_iterables: bool,
+    predicting: bool,
+) -> object:
     """The loader as the Trainer should see it. All ranks must call this, and iterate the result, together."""
     if isinstance(loader, SharedLoader):  # a CombinedLoader keeps what an earlier run put into it
         loader = loader.__wrapped__
@@ -34,7 +41,7 @@ def share_loader(loader: Any, topology: Topology, *, shard_iterables: bool, pred
     if int(os.environ.get("PL_SEED_WORKERS", 0)) and getattr(loader, "worker_init_fn", False) is None:
         loader.worker_init_fn = partial(pl_worker_init_function, rank=topology.replicas.rank)
     is_stateful = all(callable(getattr(loader, name, None)) for name in ("state_dict", "load_state_dict"))
-    feed = _Feed(loader, topology, predicting)
+    feed = _Feed(loader, topology, environment, predicting)
     feed.prepare(shard_iterables)
     return (SharedStatefulLoader if is_stateful else SharedLoader)(loader, feed)
 
@@ -72,12 +79,9 @@ class SharedStatefulLoader(SharedLoader):
     """Lightning saves only rank 0's loader state, so that state holds every replica's."""
 
     def state_dict(self) -> dict[str, Any]:
-        topology, states = self._feed.topology, None
-        if topology.closed:  # a callback tries to save after a failure, which the strategy declines
+        if self._feed.topology.closed:  # a callback tries to save after a failure, which the strategy declines
             return {}
-        if self._feed.reads:
-            states = topology.replicas.all_gather_object(self.__wrapped__.state_dict())
-        found: Any = _from_reader(states, topology)
+        found = self._feed.agree(self.__wrapped__.state_dict, across_replicas=True)
         return found[0] if len(found) == 1 else {REPLICA_STATES: found}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -89,8 +93,11 @@ class SharedStatefulLoader(SharedLoader):
                 f"{replicas.size}, so the rest of this epoch may repeat or skip samples."
             )
         self._feed.opened = None
-        if self._feed.reads:
+
+        def load() -> None:
             self.__wrapped__.load_state_dict(states[replicas.rank % len(states)])
+
+        self._feed.agree(load, across_replicas=False)
 
 
 def _from_reader(value: Any, topology: Topology) -> Any:
@@ -139,26 +146,60 @@ class _Failure(NamedTuple):
         return error
 
 
+class _Effects(NamedTuple):
+    """What the reader's use of the loader did to its process, and would have done to one device's."""
+
+    changes: list[data_state.Change]
+    torch_state: randomness.TorchState
+    host_state: randomness.HostState
+
+
 class _Feed:
     """The collective side of a shared loader."""
 
-    def __init__(self, loader: Any, topology: Topology, predicting: bool) -> None:
+    def __init__(
+        self, loader: Any, topology: Topology, environment: ClusterEnvironment | None, predicting: bool
+    ) -> None:
         self.loader, self.topology, self.predicting = loader, topology, predicting
         self.reads = topology.pipeline.rank == topology.tensor.rank == 0
         self.length: int | None = None
         self.deals = False
         self.opened: Iterator[Any] | None = None  # an epoch that was begun to look at its first batch
+        self._environment, self._watch = environment, data_state.Watch(loader)
+        self._is_alone = topology.replicas.size == topology.world.size
+
+    def use(self, action: Callable[[], Any]) -> Any:
+        """On the reader, do something with the loader. `hand_on` must follow on all ranks."""
+        if self._is_alone:
+            return action()
+        with self._watch.watching(), as_replica(self.topology, self._environment):
+            return action()
+
+    def hand_on(self, value: Any) -> Any:
+        """The reader's value. The other ranks come to the state that the reader is in."""
+        if self._is_alone:
+            return value
+        device = self.topology.device
+        if self.reads:
+            effects = _Effects(self._watch.changes, randomness.torch_state(device), randomness.host_state())
+            _from_reader((effects, value), self.topology)
+            return value
+        effects, value = _from_reader(None, self.topology)
+        data_state.apply(effects.changes, self.loader)
+        randomness.set_torch_state(effects.torch_state, device)
+        randomness.set_host_state(effects.host_state)
+        return value
 
     def agree(self, action: Callable[[], Any], *, across_replicas: bool) -> list[Any]:
         """Run `action` on the readers, and give all ranks the results, one per replica, or raise on all."""
         results, error = None, None
         if self.reads:
             try:
-                result = action()
+                result = self.use(action)
             except Exception as caught:
                 result, error = _Failure.of(caught), caught
             results = self.topology.replicas.all_gather_object(result) if across_replicas else [result]
-        found: Any = _from_reader(results, self.topology)
+        found = self.hand_on(results)
         _raise_failure(found, error)
         return found
 
@@ -172,8 +213,7 @@ class _Feed:
             if prints[0] is not None and not self.deals:
                 rank_zero_warn(
                     "The replicas' iterable data begins with different batches, so it is taken to be sharded already. "
-                    "It must shard by replica, as `trainer.distributed_sampler_kwargs` gives it, not by world rank "
-                    "and world size: only one rank of each pipeline reads."
+                    "If it only shuffles, every replica reads all of it: then seed it, or shard it by replica."
                 )
         self._measure(lambda: None)
 
@@ -217,8 +257,6 @@ def _raise_failure(results: list[Any], own: Exception | None) -> None:
 class _Message(NamedTuple):
     statuses: list[Any]  # per replica: whether it has a batch, or its failure
     batch: Pinned  # or its copy to the device would make the host wait
-    indices: Any = None
-    random_state: Any = None
 
 
 class _Epoch:
@@ -229,8 +267,6 @@ class _Epoch:
         self._batches: Iterator[Any] = iter(())
         self._count = 0
         self._ended = False
-        # In prediction, Lightning's batch sampler lists the indices of the batches that it has given out.
-        self._sampler: Any = getattr(feed.loader, "batch_sampler", None)
 
     def open(self) -> None:
         feed, replicas = self._feed, self._topology.replicas
@@ -244,7 +280,8 @@ class _Epoch:
     def __next__(self) -> Any:
         if self._ended:
             raise StopIteration
-        message, error = self._send() if self._feed.reads else (self._receive(), None)
+        message, error = self._read() if self._feed.reads else (None, None)
+        message = self._feed.hand_on(message)
         _raise_failure(message.statuses, error)
         if not any(message.statuses):
             self._ended = True
@@ -258,44 +295,15 @@ class _Epoch:
         self._count += 1
         return message.batch.value
 
-    def _send(self) -> tuple[_Message, Exception | None]:
+    def _read(self) -> tuple[_Message, Exception | None]:
         status: Any = True
         batch, error = None, None
         try:
-            batch = next(self._batches)
+            batch = self._feed.use(partial(next, self._batches))
         except StopIteration:
             status = False
         except Exception as caught:
             status, error = _Failure.of(caught), caught
         replicas = self._topology.replicas
         statuses = [status] if self._feed.predicting or replicas.size == 1 else replicas.all_gather_object(status)
-        if replicas.size == self._topology.world.size:
-            return _Message(statuses, Pinned(batch)), error
-        indices = getattr(self._sampler, "seen_batch_indices", [])[self._count : self._count + 1]
-        message = _Message(statuses, Pinned(batch), indices, _random_state(self._topology.device))
-        _from_reader(message, self._topology)
-        return message, error
-
-    def _receive(self) -> _Message:
-        message: _Message = _from_reader(None, self._topology)
-        if message.random_state is not None:
-            _adopt_random_state(message.random_state, self._topology.device)
-        if message.indices and self._sampler is not None:
-            if not self._count:
-                self._sampler.seen_batch_indices = []
-            self._sampler.seen_batch_indices.extend(message.indices)
-        return message
-
-
-def _random_state(device: torch.device) -> tuple[Any, ...]:
-    cuda = torch.cuda.get_rng_state(device).numpy() if device.type == "cuda" else None
-    return torch.get_rng_state().numpy(), cuda, random.getstate(), np.random.get_state(legacy=False)
-
-
-def _adopt_random_state(state: tuple[Any, ...], device: torch.device) -> None:
-    cpu, cuda, python, numpy = state
-    torch.set_rng_state(torch.tensor(cpu, device="cpu"))
-    if cuda is not None:
-        torch.cuda.set_rng_state(torch.tensor(cuda, device="cpu"), device)
-    random.setstate(python)
-    np.random.set_state(numpy)
+        return _Message(statuses, Pinned(batch)), error

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
@@ -65,6 +64,8 @@ class RanksStrategy(internals.BaseStrategy):
     @property
     @override
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        if self._topology is not None:  # while data is read, `world_size` counts the replicas
+            return {"num_replicas": self._topology.replicas.size, "rank": self._topology.replicas.rank}
         _, replicas = self._options.sizes(self.world_size)
         return {"num_replicas": replicas, "rank": self.global_rank // self._options.tensor.size % replicas}
 
@@ -94,7 +95,6 @@ class RanksStrategy(internals.BaseStrategy):
         assert self.cluster_environment is not None
         assert self.lightning_module is not None
         super().setup_environment()
-        reset_seed()
         self.set_world_ranks()
         sizes, device = (*self._options.sizes(self.world_size), self._options.tensor.size), self.root_device
         backend = self._backend or ("nccl" if device.type == "cuda" else "gloo")

@@ -63,6 +63,14 @@ def stop_adding_samplers(trainer: Trainer) -> None:
     trainer._accelerator_connector.use_distributed_sampler = False
 
 
+def wrap_loader_requests(trainer: Trainer, wrapper: Callable[..., Any]) -> None:
+    """Each loop gets its loaders from `wrapper(original)`, in place of any earlier wrapper."""
+    fit = trainer.fit_loop
+    for loop in (fit, fit.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+        source = loop._data_source
+        vars(source)["dataloader"] = partial(wrapper, partial(type(source).dataloader, source))
+
+
 def set_device_mesh(module: LightningModule, mesh: DeviceMesh) -> None:
     module._device_mesh = mesh
 

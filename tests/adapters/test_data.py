@@ -86,10 +86,10 @@ def shuffled_epochs():
         return epochs(share(DataLoader(Augmented(), batch_size=3, shuffle=True), topology))
 
 
-def test_stages_get_the_batches_and_random_draws_of_one_device_from_one_reader(ranks):
+def test_stages_get_the_batches_random_draws_and_counters_of_one_device(ranks):
     seed(0)
     batches, length, reads = epochs(DataLoader(Augmented(), batch_size=3, shuffle=True))
-    assert ranks.run(2, shuffled_epochs) == [(batches, length, reads), (batches, length, 0)]
+    assert ranks.run(2, shuffled_epochs) == [(batches, length, reads)] * 2
 
 
 def is_untouched():
@@ -135,7 +135,7 @@ def test_unsharded_streams_are_dealt_to_the_replicas(ranks):
     odd = {"dealt": [1, 3, 0], "generator": [1, 3], "sized": [1, 3, 0], "predicted": [1, 3], "sharded": [1, 3, 5]}
     assert [found for found, _ in results] == [part | {"left alone": [0, 1]} for part in (even, odd, even, odd)]
     [warning] = results[0][1]
-    assert "must shard by replica" in warning
+    assert "shard it by replica" in warning
 
 
 @pytest.mark.parametrize("replicas", [2, 3, 5])

@@ -64,6 +64,16 @@ def test_the_trainer_can_be_kept_from_adding_samplers(ranks):
     assert ranks.run(1, sampler_kinds) == [["DistributedSampler", "SequentialSampler"]]
 
 
+def test_every_loop_asks_the_last_wrapper_for_its_loaders():
+    trainer, data, asked = trainer_with(), loader(table(2)), []
+    for name in ("replaced", "last"):
+        internals.wrap_loader_requests(trainer, lambda build, name=name: asked.append(name) or build())
+    trainer.fit(module := Net(1), data, data)
+    trainer.validate(module, data, verbose=False), trainer.test(module, data, verbose=False)
+    trainer.predict(module, data)
+    assert asked == ["last"] * 5
+
+
 def join_and_reduce():
     internals.join_process_group(LightningEnvironment(), "gloo", timeout=timedelta(seconds=5))  # it exists already
     return internals.reduce_in_group(torch.tensor(1.0 + dist.get_rank()), dist.group.WORLD, "mean").item()

@@ -84,7 +84,7 @@ def by_steps(folder, resume=None):
 def test_in_the_middle_of_an_epoch_with_two_replicas_and_a_stateful_loader(ranks, tmp_path):
     whole, _ = zip(*ranks.run(4, by_steps, tmp_path))
     after, given = zip(*ranks.run(4, by_steps, tmp_path, tmp_path / "step=5.ckpt"))
-    assert sorted(number for each in given for number in each) == list(range(10, 24))
+    assert list(given) == [list(range(10 + rank % 2, 24, 2)) for rank in range(4)]
     assert_same(joined(after), joined(whole))
 
     export_checkpoint(tmp_path / "step=5.ckpt", file := tmp_path / "one.ckpt")

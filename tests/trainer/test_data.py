@@ -12,7 +12,6 @@ from tests.trainer.helpers import (
     WIDTH,
     Net,
     assert_parity,
-    assert_refused,
     assert_same,
     loader,
     merged,
@@ -22,19 +21,17 @@ from tests.trainer.helpers import (
 )
 
 SAMPLES = 16
+LOADED = []  # by this process; a counter in the dataset would show the reader's count on every rank
 
 
 class Augmented(Dataset):
     """The label encodes the input, which is random in a way that no seed controls."""
 
-    def __init__(self):
-        self.loaded = 0
-
     def __len__(self):
         return SAMPLES
 
     def __getitem__(self, index):
-        self.loaded += 1
+        LOADED.append(index)
         noise = random.SystemRandom().random()
         return torch.full((WIDTH,), noise), torch.tensor(noise), index
 
@@ -79,10 +76,11 @@ class Pairing(Net):
 def load_randomly(new_trainer, iterable, workers=0):
     module, trainer = Pairing(), new_trainer(max_epochs=2, use_distributed_sampler=True)
     torch.manual_seed(os.getpid())
+    LOADED.clear()
     dataset = Shuffled(**trainer.strategy.distributed_sampler_kwargs) if iterable else Augmented()
     options = {"num_workers": workers, "multiprocessing_context": "fork"} if workers else {}
     trainer.fit(module, DataLoader(dataset, batch_size=4, shuffle=not iterable, **options))
-    return module.epochs, getattr(dataset, "source", dataset).loaded
+    return module.epochs, len(LOADED)
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
@@ -113,8 +111,8 @@ def numbered():
 
 
 def shuffle(new_trainer, shuffled):
-    module = Ordered()
     L.seed_everything(7, verbose=False)
+    module = Ordered()  # it draws its weights between the seeding and the first shuffle
     trainer = new_trainer(max_epochs=3, use_distributed_sampler=True, num_sanity_val_steps=1)
     trainer.fit(module, DataLoader(numbered(), batch_size=6, shuffle=shuffled), DataLoader(numbered(), batch_size=16))
     return module.seen, outcome(trainer, module)
@@ -166,13 +164,10 @@ def use_own_sampler(new_trainer, by_world):
     return module.seen
 
 
-def test_a_sampler_built_for_the_replicas_is_kept(ranks):
-    found = on_pipeline(ranks, 4, {"data_parallel_size": 2}, use_own_sampler, False)
+@pytest.mark.parametrize("by_world", [False, True])
+def test_a_sampler_of_the_users_own_shards_over_the_replicas(ranks, by_world):
+    found = on_pipeline(ranks, 4, {"data_parallel_size": 2}, use_own_sampler, by_world)
     assert found == [list(range(rank % 2, SAMPLES, 2)) for rank in range(4)]
-
-
-def test_a_sampler_that_shards_over_stages_is_refused(ranks):
-    assert_refused(ranks, 2, {}, use_own_sampler, True, saying=["DistributedSampler", "distributed_sampler_kwargs"])
 
 
 def start_unseeded(new_trainer):
