@@ -12,7 +12,8 @@ from lightning_pipe.comm.faults import Faults, link
 from lightning_pipe.comm.group import Group
 from lightning_pipe.comm.links import connecting_on_demand, is_small
 from lightning_pipe.comm.objects import OBJECT_TAG
-from lightning_pipe.comm.transport import Transport, neighbours, ring_edges
+from lightning_pipe.comm.transport import PAYLOAD_SMS, Transport, neighbours, ring_edges
+from lightning_pipe.compat.internals import nccl_options
 from lightning_pipe.compat.pytorch import forget_shardings
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.options import duration
@@ -133,7 +134,7 @@ class Topology:
         payload_groups = {}
         for ranks in self._pipelines if separate_payloads else ():
             for sender, receiver in ring_edges(len(ranks)):
-                if (group := self._new_group(sorted((ranks[sender], ranks[receiver])))) is not None:
+                if (group := self._new_group(sorted((ranks[sender], ranks[receiver])), PAYLOAD_SMS)) is not None:
                     payload_groups[sender, receiver] = group
         self._last_tag += 1
         own = self.pipeline
@@ -154,14 +155,15 @@ class Topology:
                 self._groups[ranks] = None if group is None else self._wrap(ranks, group)
         return [own for ranks in keys if (own := self._groups[ranks]) is not None]
 
-    def _new_group(self, ranks: Sequence[int]) -> dist.ProcessGroup | None:
-        if (group := self._build_group(ranks)) is not None:
+    def _new_group(self, ranks: Sequence[int], most_sms: int | None = None) -> dist.ProcessGroup | None:
+        if (group := self._build_group(ranks, most_sms)) is not None:
             self.faults.adopt(group, ranks, self.backend)
         return group
 
-    def _build_group(self, ranks: Sequence[int]) -> dist.ProcessGroup | None:
+    def _build_group(self, ranks: Sequence[int], most_sms: int | None = None) -> dist.ProcessGroup | None:
+        options = nccl_options(most_sms, self.timeout) if most_sms and self.backend == "nccl" else None
         with connecting_on_demand(len(ranks), self.backend):
-            group = dist.new_group(list(ranks), timeout=self.timeout, backend=self.backend)
+            group = dist.new_group(list(ranks), timeout=self.timeout, backend=self.backend, pg_options=options)
         if self._rank not in ranks:
             return None
         if self.backend == "gloo" and not is_small(len(ranks)):

@@ -15,6 +15,8 @@ from lightning_pipe.comm.lane import AnyLane, Lane, Work
 from lightning_pipe.comm.links import meeting_round
 from lightning_pipe.comm.waits import Line
 
+PAYLOAD_SMS = 4  # NCCL's kernel holds them while it waits for the peer, and the stage computes on the rest
+
 
 def ring_edges(size: int) -> list[tuple[int, int]]:
     """Each (sender, receiver) among neighbours on a ring, in an order that is the same on every rank."""

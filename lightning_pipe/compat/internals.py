@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -81,6 +82,15 @@ def checkpoint_region() -> object | None:
     """An object that stands for the innermost non-reentrant `checkpoint` call that is running."""
     hooks = top_saved_tensor_hooks()
     return hooks[0] if hooks and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint" else None
+
+
+def nccl_options(most_sms: int, timeout: timedelta) -> Any:
+    """For a group whose kernels take at most so many SMs."""
+    options = torch.distributed.distributed_c10d.ProcessGroupNCCL.Options()
+    options._timeout = timeout  # or `new_group` warns that it is not its own
+    if hasattr(options, "config"):  # torch has it only if its NCCL does
+        options.config.max_ctas = most_sms
+    return options
 
 
 def version(tensor: Tensor) -> int:

@@ -91,7 +91,7 @@ def pretend_ucc():
     """Takes the branches for a device backend, with gloo underneath."""
     new_group = dist.new_group
 
-    def new_gloo_group(ranks, timeout, backend):
+    def new_gloo_group(ranks, timeout, backend, pg_options):
         return new_group(ranks, timeout=timeout, backend="gloo")
 
     with mock.patch.multiple(dist, new_group=new_gloo_group, is_backend_available=lambda name: True):
