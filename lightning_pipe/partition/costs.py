@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -126,16 +126,8 @@ class Meter(DispatchMode):
             self._guess(args, kwargs)
         return result
 
-    @contextmanager
-    def watching_kernels(self) -> Iterator[None]:
-        """Nothing compiles under a meter. Unless it is told so, `fullgraph=True` raises, as in flex attention."""
-        # The stance changes only outside compiled code, and compiled glue may have made this call.
-        stance = torch.compiler.disable(lambda: torch.compiler.set_stance("force_eager"))()
-        try:
-            with autograd_functions_routed(lambda _, *call: self.run_kernel(*call), lambda: not self._in_kernel):
-                yield
-        finally:
-            torch.compiler.disable(stance.__exit__)(None, None, None)
+    def watching_kernels(self) -> AbstractContextManager:
+        return autograd_functions_routed(lambda _, *call: self.run_kernel(*call), lambda: not self._in_kernel)
 
     @contextmanager
     def measuring(self) -> Iterator[None]:

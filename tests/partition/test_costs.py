@@ -45,7 +45,7 @@ class Seen(torch.autograd.Function):
 
 def measured(function, *weights, machine=CPU):
     meter = Meter(Weights(0, {str(index): each for index, each in enumerate(weights)}, {}), {}, machine)
-    with torch.no_grad(), meter.measuring(), meter.watching_kernels():
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"), meter.measuring(), meter.watching_kernels():
         function()
     return meter
 
