@@ -1,5 +1,7 @@
 """The errors that the package raises."""
 
+import pickle
+
 
 class PipeError(RuntimeError):
     """The pipeline cannot give the result that one device would. The message names the cause and a way out."""
@@ -7,3 +9,11 @@ class PipeError(RuntimeError):
 
 class PipeConfigError(PipeError, ValueError):
     """A setting or an input that cannot work."""
+
+
+def portable_error(error: BaseException) -> Exception:
+    """A copy of the error that can be raised on other ranks."""
+    try:
+        return pickle.loads(pickle.dumps(error))
+    except Exception:
+        return PipeError(f"{type(error).__name__}: {error}")

@@ -2,12 +2,10 @@
 
 import gc
 import os
-import pickle
-import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from lightning.fabric.utilities.data import sized_len
 from lightning.fabric.utilities.seed import pl_worker_init_function
@@ -18,10 +16,11 @@ from lightning_pipe.adapters import data_shares, data_state
 from lightning_pipe.adapters.data_ranks import as_replica
 from lightning_pipe.comm import Topology
 from lightning_pipe.comm.codec import Pinned
-from lightning_pipe.compat.python import add_note
-from lightning_pipe.errors import PipeConfigError, PipeError
+from lightning_pipe.comm.together import together
+from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.replay import randomness
 
+T = TypeVar("T")
 REPLICA_STATES = "lightning_pipe_replica_states"
 
 
@@ -81,7 +80,7 @@ class SharedStatefulLoader(SharedLoader):
     def state_dict(self) -> dict[str, Any]:
         if self._feed.topology.closed:  # a callback tries to save after a failure, which the strategy declines
             return {}
-        found = self._feed.agree(self.__wrapped__.state_dict, across_replicas=True)
+        found = self._feed.agree(self.__wrapped__.state_dict, list)
         return found[0] if len(found) == 1 else {REPLICA_STATES: found}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -97,7 +96,7 @@ class SharedStatefulLoader(SharedLoader):
         def load() -> None:
             self.__wrapped__.load_state_dict(states[replicas.rank % len(states)])
 
-        self._feed.agree(load, across_replicas=False)
+        self._feed.agree(load, list, across_replicas=False)
 
 
 def _from_reader(value: Any, topology: Topology) -> Any:
@@ -120,30 +119,6 @@ def _start_workers(loader: Any) -> Iterator[Any]:
 
 def _identity(value: Any) -> Any:
     return value
-
-
-class _Failure(NamedTuple):
-    """A loader's exception on its way to the other ranks."""
-
-    pickled: bytes | None
-    trace: str
-
-    @classmethod
-    def of(cls, error: Exception) -> "_Failure":
-        trace = "".join(traceback.format_exception(error))
-        try:
-            pickle.loads(pickled := pickle.dumps(error))
-        except Exception:
-            return cls(None, trace)
-        return cls(pickled, trace)
-
-    def exception(self) -> Exception:
-        note = f"The data loader failed on the rank that reads it:\n{self.trace}"
-        if self.pickled is None:
-            return PipeError(note)
-        error = pickle.loads(self.pickled)
-        add_note(error, note)
-        return error
 
 
 class _Effects(NamedTuple):
@@ -190,27 +165,25 @@ class _Feed:
         randomness.set_host_state(effects.host_state)
         return value
 
-    def agree(self, action: Callable[[], Any], *, across_replicas: bool) -> list[Any]:
-        """Run `action` on the readers, and give all ranks the results, one per replica, or raise on all."""
-        results, error = None, None
-        if self.reads:
-            try:
-                result = self.use(action)
-            except Exception as caught:
-                result, error = _Failure.of(caught), caught
-            results = self.topology.replicas.all_gather_object(result) if across_replicas else [result]
-        found = self.hand_on(results)
-        _raise_failure(found, error)
-        return found
+    def agree(self, action: Callable[[], Any], judge: Callable[[list[Any]], T], *, across_replicas: bool = True) -> T:
+        """Run `action` on the readers, and give all ranks the verdict on the replicas' results, or raise on all."""
+        return self.share(lambda: self.among_readers(action, judge, across_replicas))
+
+    def among_readers(self, action: Callable[[], Any], judge: Callable[[list[Any]], T], across_replicas: bool) -> T:
+        if across_replicas and self.topology.replicas.size > 1:
+            return self.topology.replicas.together(partial(self.use, action), judge, what="the replicas' loaders")
+        return judge([self.use(action)])
+
+    def share(self, action: Callable[[], T]) -> T:
+        """Run `action` on the reader, and give its result or its error to the ranks that it reads for."""
+        return together(action if self.reads else lambda: None, self.hand_on)
 
     def prepare(self, shard_iterables: bool) -> None:
-        data_shares.check_sampler_shards(
-            self.agree(partial(data_shares.sampler_shard, self.loader), across_replicas=True)
-        )
+        self.agree(partial(data_shares.sampler_shard, self.loader), data_shares.check_sampler_shards)
         if shard_iterables and self.topology.replicas.size > 1:
-            prints = self.agree(self._peek, across_replicas=True)
-            self.deals = prints[0] is not None and len(set(prints)) == 1
-            if prints[0] is not None and not self.deals:
+            is_stream, are_alike = self.agree(self._peek, lambda prints: (prints[0] is not None, len(set(prints)) == 1))
+            self.deals = is_stream and are_alike
+            if is_stream and not are_alike:
                 rank_zero_warn(
                     "The replicas' iterable data begins with different batches, so it is taken to be sharded already. "
                     "If it only shuffles, every replica reads all of it: then seed it, or shard it by replica."
@@ -236,9 +209,7 @@ class _Feed:
                 return found
             return data_shares.dealt_length(found, replicas.size, replicas.rank, pad=not self.predicting)
 
-        lengths = self.agree(length, across_replicas=not self.predicting)
-        data_shares.check_lengths(lengths)
-        self.length = lengths[0]
+        self.length = self.agree(length, data_shares.common_length, across_replicas=not self.predicting)
 
     def start(self) -> Iterator[Any]:
         epoch = _Epoch(self)
@@ -246,16 +217,7 @@ class _Feed:
         return epoch
 
 
-def _raise_failure(results: list[Any], own: Exception | None) -> None:
-    if own is not None:
-        raise own
-    for result in results:
-        if isinstance(result, _Failure):
-            raise result.exception()
-
-
 class _Message(NamedTuple):
-    statuses: list[Any]  # per replica: whether it has a batch, or its failure
     batch: Pinned  # or its copy to the device would make the host wait
 
 
@@ -280,30 +242,29 @@ class _Epoch:
     def __next__(self) -> Any:
         if self._ended:
             raise StopIteration
-        message, error = self._read() if self._feed.reads else (None, None)
-        message = self._feed.hand_on(message)
-        _raise_failure(message.statuses, error)
-        if not any(message.statuses):
+        message = self._feed.share(self._read)
+        if message is None:
             self._ended = True
             raise StopIteration
-        if not all(message.statuses):
-            dry = [replica for replica, status in enumerate(message.statuses) if not status]
+        self._count += 1
+        return message.batch.value
+
+    def _read(self) -> _Message | None:
+        feed, taken = self._feed, []
+
+        def take() -> bool:
+            taken.extend(islice(self._batches, 1))
+            return bool(taken)
+
+        if not feed.among_readers(take, self._all_have_more, not feed.predicting):
+            return None
+        return _Message(Pinned(taken[0]))
+
+    def _all_have_more(self, have_more: list[bool]) -> bool:
+        if any(have_more) and (dry := [replica for replica, has in enumerate(have_more) if not has]):
             raise PipeConfigError(
                 f"Replica(s) {dry} ran out of data after {self._count} batches while the others have more. Give every "
                 "replica as many batches, by padding or dropping the last ones."
             )
-        self._count += 1
-        return message.batch.value
+        return have_more[0]
 
-    def _read(self) -> tuple[_Message, Exception | None]:
-        status: Any = True
-        batch, error = None, None
-        try:
-            batch = self._feed.use(partial(next, self._batches))
-        except StopIteration:
-            status = False
-        except Exception as caught:
-            status, error = _Failure.of(caught), caught
-        replicas = self._topology.replicas
-        statuses = [status] if self._feed.predicting or replicas.size == 1 else replicas.all_gather_object(status)
-        return _Message(statuses, Pinned(batch)), error

@@ -36,12 +36,13 @@ def check_sampler_shards(shards: list[tuple[int, int] | None]) -> None:
         )
 
 
-def check_lengths(lengths: list[int | None]) -> None:
+def common_length(lengths: list[int | None]) -> int | None:
     if len(set(lengths)) > 1:
         raise PipeConfigError(
             f"The replicas' loaders have different numbers of batches, {lengths}, so some would wait for the others "
             "forever. Give every replica as many batches, by padding or dropping the last ones."
         )
+    return lengths[0]
 
 
 def is_stream(loader: object) -> bool:

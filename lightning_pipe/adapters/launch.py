@@ -62,12 +62,13 @@ def _check_srun(tasks: int) -> None:
 
 def check_same_settings(trainer: Trainer, options: Options, others: Mapping[str, Any], world: Group) -> None:
     """Collective. Raises on every rank if any two were given different settings."""
-    everyone = world.all_gather_object(_settings(trainer, options, others))
+    settings: dict[str, dict[str, list[int]]] = {}
+    for (name, value), ranks in world.tally(_settings(trainer, options, others).items(), what="the settings").items():
+        settings.setdefault(name, {})[value] = ranks
     differences = []
-    for name in dict.fromkeys(name for settings in everyone for name in settings):
-        holders: dict[str, list[int]] = {}
-        for rank, settings in enumerate(everyone):
-            holders.setdefault(settings.get(name, "unknown"), []).append(rank)
+    for name, holders in settings.items():
+        if sum(map(len, holders.values())) < world.size:
+            holders["unknown"] = sorted(set(range(world.size)).difference(*holders.values()))
         if len(holders) > 1:
             values = " but ".join(f"{value} on {name_ranks(ranks)}" for value, ranks in holders.items())
             differences.append(f"{name} is {values}")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from operator import add
 from typing import Any
 
 from lightning.pytorch import LightningModule
@@ -120,7 +121,7 @@ class Steps:
         if self.pipeline.options.loss_reduction == "sum":
             shares = [float(microbatch.weight > 0) for microbatch in microbatches]
         else:
-            total = sum(replicas.all_gather_object(sum(microbatch.weight for microbatch in microbatches)))
+            total = replicas.reduce_object(sum(each.weight for each in microbatches), add, what="the batch's size")
             shares = [microbatch.weight / (total or 1) for microbatch in microbatches]
         scale = loss_scale(trainer.precision_plugin, self.pipeline.topology.device)
         return [share and share / trainer.accumulate_grad_batches * scale for share in shares]

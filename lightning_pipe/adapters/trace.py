@@ -113,9 +113,9 @@ def clock_offset(own: Sequence[Interval], reference: Sequence[Interval]) -> floa
 
 
 def _gather(recorder: Recorder, topology: Topology) -> list[Measured]:
-    """Every rank's batch, by the clock of rank 0. Collective over the world."""
+    """Every rank's batch, by the clock of rank 0. Collective over the world, and empty on the other ranks."""
     own = Measured(topology.pipeline.rank, topology.replicas.rank, *recorder.finish())
-    gathered = topology.world.all_gather_object((own, _time_barriers(topology.world)))
+    gathered = topology.world.gather_object((own, _time_barriers(topology.world)), what="the trace") or []
     return [measured.shifted(-clock_offset(barriers, gathered[0][1])) for measured, barriers in gathered]
 
 
@@ -197,16 +197,17 @@ class PipelineTrace(Callback):
             return
         step, recorder = self._running
         self._stop(trainer)
-        ranks = _gather(recorder, _strategy(trainer).topology)
-        bubble = bubble_share(ranks)
+        topology = _strategy(trainer).topology
+        ranks = _gather(recorder, topology)
+        bubble = topology.world.broadcast_object(bubble_share(ranks) if ranks else 0.0, what="the trace")
         # Straight to the loggers, because `log` reaches them only every `log_every_n_steps`.
         pl_module.log(BUBBLE_METRIC, bubble, logger=False, on_step=True, on_epoch=False, batch_size=1)
         for logger in trainer.loggers:
             logger.log_metrics({BUBBLE_METRIC: bubble}, step)
-        if self._origin is None:
-            self._origin = min(rank.batch[0] for rank in ranks)
-            self._events += _track_names(ranks)
         if trainer.is_global_zero:
+            if self._origin is None:
+                self._origin = min(rank.batch[0] for rank in ranks)
+                self._events += _track_names(ranks)
             self._events += _slices(ranks, self._origin, step, bubble)
             rank_zero_info(f"Step {step}: measured bubble {bubble:.1%}, trace in {self._write(trainer)}")
 

@@ -10,6 +10,7 @@ names those that do not. The same thread also reports long waits, so that a dead
 
 import atexit
 import contextlib
+import logging
 import re
 import threading
 import time
@@ -20,6 +21,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from lightning_pipe.comm.device_watch import DeviceWatch
 from lightning_pipe.comm.links import linked_peers
 from lightning_pipe.comm.waits import Deadlocks, Waits, name_ranks
 from lightning_pipe.errors import PipeError
@@ -33,6 +35,7 @@ UNUSED_TAG = 0
 _REASON, _READERS = "lightning_pipe/reason", "lightning_pipe/readers"
 _WAITING, _VERDICT = "lightning_pipe/waiting", "lightning_pipe/verdict"
 _STALL_ADVICE = "Look for a stall, or raise `timeout` if the work does take that long."
+_DEVICE = "a transfer or collective on its device"
 _TIMED_OUT = re.compile("timed out|timeout caused", re.IGNORECASE)
 _RANK_LOST = "The job stopped because"
 _STORE_LOST = "The job's store stopped answering, so its host (usually rank 0) has exited."
@@ -91,6 +94,7 @@ class Faults:
         self.waits = Waits(rank)
         self._store, self._rank, self._size = store, rank, size
         self._store_lost = False
+        self._device: DeviceWatch | None = None
         self._gloo: list[tuple[Any, Sequence[int]]] = []
         self._others: list[Any] = []
         self._severers: list[Callable[[], None]] = []
@@ -118,6 +122,9 @@ class Faults:
     @property
     def has_lost_rank(self) -> bool:
         return self.reason is not None and (self.reason.startswith(_RANK_LOST) or _STORE_LOST in self.reason)
+
+    def watch_device(self, finish_queued_work: Callable[[], None]) -> None:
+        self._device = DeviceWatch(self.waits, self.timeout, finish_queued_work, self._closed_peers)
 
     def check(self) -> None:
         """Raise if the groups are no longer usable."""
@@ -149,8 +156,7 @@ class Faults:
             self.check()
         what = f"{what} {name_ranks(peers)}"
         if isinstance(error, RuntimeError) and _TIMED_OUT.search(str(error)):
-            text = f"Rank {self._rank} waited {self.timeout.total_seconds():g} s for {what}. {_STALL_ADVICE}"
-            self._publish(text)
+            self._publish(text := self._timed_out(what))
             self._break()
             stalled = self._name_stalled(was_waiting=True)
             self.close()
@@ -159,8 +165,7 @@ class Faults:
             gone = gone or list(peers)
         if gone:
             self._await_reason()
-            verdict = f"{name_ranks(gone)} vanished (killed, crashed or exited) while rank {self._rank} waited"
-            self._publish(f"{_RANK_LOST} {verdict} for {what}. Look for the cause in the log there.")
+            self._publish(self._vanished(gone, what))
             self._break()
             self._name_stalled(was_waiting=True)
             self.close()
@@ -177,6 +182,15 @@ class Faults:
         if gone:
             with contextlib.suppress(PipeError):
                 self.failure(Disconnected(), what, gone)
+
+    def _timed_out(self, what: str) -> str:
+        return f"Rank {self._rank} waited {self.timeout.total_seconds():g} s for {what}. {_STALL_ADVICE}"
+
+    def _vanished(self, gone: Sequence[int], what: str) -> str:
+        return (
+            f"{_RANK_LOST} {name_ranks(gone)} vanished (killed, crashed or exited) while rank {self._rank} "
+            f"waited for {what}. Look for the cause in the log there."
+        )
 
     def close(self) -> None:
         self._stop_watching()
@@ -211,12 +225,13 @@ class Faults:
 
     def _name_stalled(self, *, was_waiting: bool) -> str:
         """If the reason is a timeout, add to it who held the job up, and return the addition."""
-        if self.reason is None or not self.reason.endswith(_STALL_ADVICE) or self._size == 1:
+        if (reason := self.reason) is None or not reason.endswith(_STALL_ADVICE) or self._size == 1:
             return ""
         found: list[bytes] = []
         self._use_store(lambda: found.append(self._call_roll(was_waiting)), ROLL_CALL_SECONDS + PATIENCE_SECONDS)
         verdict = f" {found[0].decode()}" if found and found[0] else ""
-        self.reason += verdict
+        if verdict:  # the monitor may be here too
+            self.reason = reason + verdict
         return verdict
 
     def _call_roll(self, was_waiting: bool) -> bytes:
@@ -273,6 +288,8 @@ class Faults:
                 self.waits.report(self._store)
                 if deadlocks is not None and (verdict := deadlocks.verdict(self._store)):
                     self._publish(verdict)
+                elif (device := self._device) is not None and device.gives_up():
+                    self._publish(self._vanished(device.gone, _DEVICE) if device.gone else self._timed_out(_DEVICE))
                 elif self._stopped.wait(interval):
                     return
         except RuntimeError:
@@ -280,6 +297,9 @@ class Faults:
             if self._stopped.wait(PATIENCE_SECONDS):  # at a job's normal end, the host may simply be first to leave
                 return
             self.reason = self.reason or _STORE_LOST
+        if self._device is not None and self._device.is_waiting:
+            self._name_stalled(was_waiting=True)
+            logging.getLogger(__name__).error(self.reason)  # the thread that would raise it may never wake
         self._break()
 
     def _stop_watching(self) -> None:

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_pipe.comm.channels import Channels
+from lightning_pipe.comm.device_watch import finish_queued_work, watchdog_timeout
 from lightning_pipe.comm.faults import Faults, link
 from lightning_pipe.comm.group import Group
 from lightning_pipe.comm.links import connecting_on_demand, is_small
@@ -78,6 +80,8 @@ class Topology:
         # The keys in this store are private to the group, and so to this topology.
         self.faults = Faults(world.get_group_store(), self._rank, len(everyone), timeout)
         self.faults.adopt(world, everyone, backend)
+        if backend == "nccl":
+            self.faults.watch_device(partial(finish_queued_work, device))
         self._last_tag = OBJECT_TAG
         try:
             self.world = self._wrap(everyone, world)
@@ -161,9 +165,10 @@ class Topology:
         return group
 
     def _build_group(self, ranks: Sequence[int], most_sms: int | None = None) -> dist.ProcessGroup | None:
-        options = nccl_options(most_sms, self.timeout) if most_sms and self.backend == "nccl" else None
+        timeout = watchdog_timeout(self.timeout) if self.backend == "nccl" else self.timeout
+        options = nccl_options(most_sms, timeout) if most_sms and self.backend == "nccl" else None
         with connecting_on_demand(len(ranks), self.backend):
-            group = dist.new_group(list(ranks), timeout=self.timeout, backend=self.backend, pg_options=options)
+            group = dist.new_group(list(ranks), timeout=timeout, backend=self.backend, pg_options=options)
         if self._rank not in ranks:
             return None
         if self.backend == "gloo" and not is_small(len(ranks)):

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping
+from operator import or_
 from typing import Any
 
 import torch
@@ -75,8 +76,11 @@ def share_constants(root: nn.Module, pipeline: Group) -> None:
         if not value.requires_grad and not isinstance(part, Metric)
     }
     own = {name: (tuple(each.shape), each.dtype, each.is_cpu, fingerprint(each)) for name, each in constants.items()}
-    stocks = pipeline.all_gather_object(own)
-    for name, first in stocks[0].items():
-        is_alike = all(name in stock and stock[name][:3] == first[:3] for stock in stocks)
-        if is_alike and any(stock[name] != first for stock in stocks):
+    first = pipeline.broadcast_object(own, what="the constants")
+    unlike = {name for name in first if name not in own or own[name][:3] != first[name][:3]}
+    unlike = pipeline.reduce_object(unlike, or_, what="the constants")
+    differing = {name for name in first if own.get(name) != first[name]}
+    differing = pipeline.reduce_object(differing, or_, what="the constants")
+    for name in first:
+        if name in differing and name not in unlike:
             send(constants[name], pipeline, 0, True, constants[name].device)

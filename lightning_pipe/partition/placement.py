@@ -125,7 +125,7 @@ class Placement:
         # Ranks with the same share were replicas, or have built the whole module.
         shares = [frozenset(name for name, ranks in holders.items() if rank in ranks) for rank in range(size)]
         is_split = len(set(filter(None, shares))) == sum(map(bool, shares)) and len(tensors) not in map(len, shares)
-        is_built = not any(self.topology.world.all_gather_object(Deferred in map(type, tensors.values())))
+        is_built = not any(self.topology.world.distinct(Deferred in map(type, tensors.values()), what="the split"))
         return holders if fits and is_split and is_built else None
 
     def _first_holders(self, tensors: Mapping[str, Tensor], options: Options) -> Holders:

@@ -5,6 +5,7 @@ import os
 import re
 import warnings
 from collections.abc import Mapping
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,25 +51,18 @@ class Pretrained:
             if prefix is not None:
                 raise PipeConfigError(f"Got pretrained_prefix={prefix!r} without pretrained_weights. Give both.")
             return
-        problem, lacking, on_hub = None, [], None
         saved, loaded = self._survey()
         is_due = any(id(tensor) not in loaded for tensor in saved.values())
-        try:
-            if world.rank == 0 and is_due and _is_hub_name(source):
-                on_hub = _ask_hub(source)
-        except PipeConfigError as error:
-            problem = str(error)
-        on_hub, problem = world.broadcast_object((on_hub, problem), what="the list of pretrained weights")
-        try:
-            if is_due and problem is None:
-                lacking = self._match(saved, loaded, on_hub or _stored_in(source), source, prefix)
-        except PipeConfigError as error:
-            problem = str(error)
-        if problems := world.gather_object(problem, what="the pretrained weights"):
-            first = next((f"On rank {rank}: {each}" for rank, each in enumerate(problems) if each), None)
-            problem = problems[0] if all(problems) else first
-        if problem := world.broadcast_object(problem, what="the pretrained weights"):
-            raise PipeConfigError(problem)
+        on_hub = world.together(
+            lambda: None,
+            lambda _: _ask_hub(source) if is_due and _is_hub_name(source) else None,
+            what="the list of pretrained weights",
+        )
+        lacking = world.together(
+            lambda: self._match(saved, loaded, on_hub or _stored_in(source), source, prefix) if is_due else [],
+            itemgetter(0),
+            what="the pretrained weights",
+        )
         if lacking and world.rank == 0:
             message = f"{source} lacks {len(lacking)} weights, which keep their initial values: {listing(lacking, 20)}."
             warnings.warn(message, stacklevel=2)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from torch import Tensor, nn
 
 from lightning_pipe.comm import Group
+from lightning_pipe.comm.objects import first_by_key
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.partition.deferred import fingerprint
 
@@ -14,24 +15,21 @@ def take_stock(tensors: Mapping[str, Tensor], world: Group) -> dict[str, list[in
     for name, tensor in tensors.items():
         if nn.parameter.is_lazy(tensor):
             raise PipeConfigError(f"`{name}` is lazy and has no shape yet. Call the module on a batch before training.")
-    own = {name: (tuple(tensor.shape), tensor.dtype, not tensor.is_meta) for name, tensor in tensors.items()}
-    stocks = world.all_gather_object(own)
-    for rank, stock in enumerate(stocks):
-        for name in sorted(stock.keys() | stocks[0].keys()):
-            first, other = (each[name][:2] if name in each else "missing" for each in (stocks[0], stock))
-            if first != other:
-                raise PipeConfigError(
-                    f"The ranks built different models: `{name}` is {first} on rank 0 and {other} on rank {rank}. "
-                    "Every rank must build the whole module in the same way."
-                )
-    return {name: [rank for rank, stock in enumerate(stocks) if stock[name][2]] for name in stocks[0]}
+    kinds = world.tally(((name, (tuple(each.shape), each.dtype)) for name, each in tensors.items()), what="the model")
+    if odd := min((name for (name, _), ranks in kinds.items() if len(ranks) < world.size), default=None):
+        found = {rank: kind for (name, kind), ranks in kinds.items() if name == odd for rank in ranks}
+        rank = next(rank for rank in range(world.size) if found.get(rank) != found.get(0))
+        raise PipeConfigError(
+            f"The ranks built different models: `{odd}` is {found.get(0, 'missing')} on rank 0 and "
+            f"{found.get(rank, 'missing')} on rank {rank}. Every rank must build the whole module in the same way."
+        )
+    holders = world.tally((name for name, tensor in tensors.items() if not tensor.is_meta), what="the weights")
+    return {name: holders.get(name, []) for name, _ in kinds}
 
 
 def agreeing(tensors: Mapping[str, Tensor], copies: Mapping[str, list[int]], world: Group) -> dict[str, frozenset[int]]:
-    """Of the ranks that `copies` lists for each tensor, those with the same value as the first."""
+    """Of the ranks that `copies` lists for each tensor, those with the same value as the lowest."""
     own = {name: fingerprint(tensors[name]) for name, ranks in copies.items() if len(ranks) > 1 and world.rank in ranks}
-    prints = world.all_gather_object(own)
-    return {
-        name: frozenset(rank for rank in ranks if prints[rank].get(name) == prints[ranks[0]].get(name))
-        for name, ranks in copies.items()
-    }
+    first = world.reduce_object(own, first_by_key, what="the weights' values")
+    alike = world.tally((name for name in own if own[name] == first[name]), what="the weights' values")
+    return {name: frozenset(alike.get(name, ranks)) for name, ranks in copies.items()}

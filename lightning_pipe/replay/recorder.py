@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_pipe.compat import internals
-from lightning_pipe.errors import PipeError
+from lightning_pipe.errors import PipeError, portable_error
 from lightning_pipe.replay.boundary import Boundary
 from lightning_pipe.replay.call import BatchContext, Call
 from lightning_pipe.replay.operations import declared_writes
@@ -242,11 +242,3 @@ def _fits(tensor: Tensor, spec: Spec) -> bool:
 def _handle_is_outdated(value: Value) -> bool:
     handle = value()
     return value.override is not None and handle is not None and not internals.shares_storage(handle, value.override)
-
-
-def portable_error(error: BaseException) -> Exception:
-    """A copy of the error that can be raised on other ranks."""
-    try:
-        return pickle.loads(pickle.dumps(error))
-    except Exception:
-        return PipeError(f"{type(error).__name__}: {error}")

@@ -154,8 +154,9 @@ class Executor:
             went_well = advance is None or advance(run, stage)
             if lap[-1] != self._rank:
                 link.send_forward(_message(pack_forward(run, stage)), stage, run.microbatch)
-            states = pipeline.all_gather_object((went_well, run.tape.end is not None, len(run.tape.entries)))
-            _, has_ended, now = states[lap[-1]]
+            end = (run.tape.end is not None, len(run.tape.entries)) if lap[-1] == self._rank else None
+            states = pipeline.distinct((went_well, end), what="the end of a lap")
+            has_ended, now = next(end for _, end in states if end is not None)
             if has_ended or not all(state[0] for state in states):
                 return all(state[0] for state in states)
             idle_laps, length = (idle_laps + 1 if now == length else 0), now

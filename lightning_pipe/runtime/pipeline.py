@@ -94,16 +94,12 @@ class Pipeline:
     def _plan(self, findings: Findings, job: Job) -> Plan | None:
         """None if an evaluation step uses too little of the model to fill the ranks. The weights then stay."""
         topology, placement = self.topology, self.placement
-        outcome: Plan | PipeError | None = None
-        if topology.world.rank == 0:
-            size, machine = topology.pipeline.size, machine_of(topology.device)
-            try:
-                outcome = plan_step(findings, placement, self.options, size, machine, job)
-            except PipeError as error:
-                outcome = error
-        outcome = topology.world.broadcast_object(outcome)
-        if isinstance(outcome, PipeError):
-            raise outcome
+        size, machine = topology.pipeline.size, machine_of(topology.device)
+        outcome = topology.world.together(
+            lambda: None,
+            lambda _: plan_step(findings, placement, self.options, size, machine, job),
+            what="the plan",
+        )
         if outcome is not None:
             _refuse_split_statistics(placement, outcome)
         return outcome

@@ -12,7 +12,7 @@ from torch import nn
 
 from lightning_pipe.comm import Group, Topology
 from lightning_pipe.compat import internals
-from lightning_pipe.errors import PipeError
+from lightning_pipe.errors import PipeError, portable_error
 from lightning_pipe.partition.costs import Machine
 from lightning_pipe.partition.observer import Observer
 from lightning_pipe.partition.pieces import cost_of
@@ -22,7 +22,6 @@ from lightning_pipe.partition.tensor.agreement import end_trial
 from lightning_pipe.partition.units import UnitTree, can_open
 from lightning_pipe.replay.call import BatchContext
 from lightning_pipe.replay.intercept import Interceptor
-from lightning_pipe.replay.recorder import portable_error
 from lightning_pipe.replay.route import Route
 from lightning_pipe.replay.scratch import Scratch, Slot
 from lightning_pipe.replay.tape import Entry, Key
@@ -101,11 +100,11 @@ class Probe:
             tree, copied = tree.opening(modules), set()
 
     def _gather(self, own: Any) -> list[Any]:
-        """Tensor ranks must take the same decisions, or their collectives would not pair up."""
-        found, tensor = self._group.all_gather_object(own), self._topology.tensor
+        """Each different value. Tensor ranks must take the same decisions, or their collectives would not pair up."""
+        found, tensor = self._group.distinct(own, what="the probe"), self._topology.tensor
         if set(tensor.ranks) <= set(self._group.ranks):
             return found
-        return [each for part in tensor.all_gather_object(found) for each in part]
+        return [each for part in tensor.distinct(found, what="the probe") for each in part]
 
     def _can_open(self, module: nn.Module) -> bool:
         return can_open(module) and module not in self._placement.closed

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_pipe.comm import Group
+from lightning_pipe.comm.objects import first_by_key
 from lightning_pipe.replay.placeholder import spec_of
 from lightning_pipe.replay.tape import ValueId
 from lightning_pipe.replay.values import Values, make_ordinary
@@ -17,16 +18,14 @@ def settle(values: Values, pipeline: Group, device: torch.device) -> None:
     alive = list(values)
     data = {value.id: value.tensor.detach() for value, _ in alive if value.real}
     lacking = [value.id for value, _ in alive if not value.real]
-    wanted = dict.fromkeys(identity for each in pipeline.all_gather_object(lacking) for identity in each)
+    wanted = pipeline.reduce_object(dict.fromkeys(lacking), first_by_key, what="the end of the step")
     if wanted:
-        offers = {identity: spec_of(data[identity])[:3] for identity in wanted if identity in data}
-        for source, offered in enumerate(pipeline.all_gather_object(offers)):
-            kinds = defaultdict(list)
-            for identity, (shape, dtype, on_cpu) in offered.items():
-                if wanted.pop(identity, False) is None:
-                    kinds[dtype, torch.device("cpu") if on_cpu else device].append((identity, torch.Size(shape)))
-            for (dtype, place), items in kinds.items():
-                _share(items, dtype, place, data, pipeline, source)
+        offers = {identity: (pipeline.rank, *spec_of(data[identity])[:3]) for identity in wanted if identity in data}
+        offered, kinds = pipeline.reduce_object(offers, first_by_key, what="the step's results"), defaultdict(list)
+        for identity, (source, shape, dtype, on_cpu) in offered.items():
+            kinds[source, dtype, torch.device("cpu") if on_cpu else device].append((identity, torch.Size(shape)))
+        for (source, dtype, place), items in kinds.items():
+            _share(items, dtype, place, data, pipeline, source)
     values.clear()
     for value, handle in alive:
         if value.id in data:

@@ -7,6 +7,7 @@ no data, and passes whatever is done to it on to the DTensor.
 from collections import Counter
 from collections.abc import Mapping
 from functools import cache
+from operator import or_
 from typing import Any
 
 import torch
@@ -62,7 +63,7 @@ class Resting:
     def __init__(self, tensors: Mapping[str, Tensor], left_whole: frozenset[str], topology: Topology) -> None:
         self._topology = topology
         held = {name: each for name, each in tensors.items() if not each.is_meta}
-        left_whole = left_whole.union(*topology.world.all_gather_object(_must_stay_whole(held)))
+        left_whole = left_whole.union(topology.world.reduce_object(_must_stay_whole(held), or_, what="sharding"))
         weights = [each for name, each in held.items() if isinstance(each, nn.Parameter) and name not in left_whole]
         self.cuts = {id(each): cut for each in weights if (cut := choose_cut(each, topology.replicas.size))}
         self._weights = [weight for weight in weights if id(weight) in self.cuts]

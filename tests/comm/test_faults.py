@@ -1,13 +1,15 @@
 import os
 import signal
+import threading
 import time
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from lightning_pipe.comm import Channels, Message, PeerFailure, PointToPoint
+from lightning_pipe.comm import Channels, Message, PeerFailure, PointToPoint, device_watch
 from lightning_pipe.comm.faults import sever
 from lightning_pipe.errors import PipeError
 from tests.comm.helpers import build, near_and_far, opened
@@ -111,6 +113,45 @@ def test_a_timeout_says_who_waited_for_what_from_whom(ranks, operation, one_mach
     waiting, stalled = ranks.errors(2, stall, operation, one_machine)
     assert waiting.startswith(f"PipeError: Rank 0 waited 1 s for {what}.")
     assert stalled.startswith(f"PeerFailure: Rank 0 waited 1 s for {what}.")
+
+
+def block_on_a_device(seconds, rank_2_leaves):
+    """Ranks 0 and 1 sit in a sync that only the communicator's abort ends, as on NCCL."""
+    topology, aborted = build(seconds=seconds), threading.Event()
+    try:
+        if dist.get_rank() < 2:
+            topology.faults.adopt(mock.Mock(abort=aborted.set), (0, 1, 2), "nccl")
+            with mock.patch.object(device_watch, "SUSPICION_SECONDS", 0.3):
+                topology.faults.watch_device(aborted.wait)
+                assert aborted.wait(PROMPTLY)
+            topology.world.barrier()
+        elif rank_2_leaves:
+            topology.close()
+    finally:
+        dist.barrier()
+        topology.close()
+
+
+@pytest.mark.parametrize(
+    ("seconds", "leaves", "texts"),
+    [(1, False, ["waited 1 s", "The stall is on rank 2,"]), (60, True, ["rank 2 vanished"])],
+)
+def test_ranks_that_wait_on_their_devices_name_the_missing_one(ranks, seconds, leaves, texts):
+    for error in ranks.errors(3, block_on_a_device, seconds, leaves)[:2]:
+        assert all(text in error for text in [*texts, "collective on its device"]), error
+
+
+def idle_with_a_device():
+    with opened() as topology:
+        with mock.patch.object(topology.faults, "timeout", timedelta(seconds=0.2)):
+            topology.faults.watch_device(finish := mock.Mock())
+        while finish.call_count < 3:
+            assert not topology.closed
+            time.sleep(0.05)
+
+
+def test_an_idle_device_raises_no_alarm(ranks):
+    ranks.run(2, idle_with_a_device)
 
 
 def rejoin_with_the_store_on_rank_0():

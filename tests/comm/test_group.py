@@ -1,4 +1,5 @@
 import operator
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -6,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_pipe.comm import links
-from lightning_pipe.errors import PipeConfigError
+from lightning_pipe.errors import PipeConfigError, PipeError
 from tests.comm.helpers import assert_same, awkward_tensors, opened
 
 
@@ -36,6 +37,53 @@ def exchange_objects(fan_out, one_machine):
 )
 def test_objects_of_changing_size(ranks, size, fan_out, one_machine):
     ranks.run(size, exchange_objects, fan_out, one_machine)
+
+
+def fail_together():
+    with opened() as topology:
+        group = topology.world
+
+        def raising(error, ranks):
+            def action():
+                if group.rank in ranks:
+                    raise error
+
+            return action
+
+        assert group.together(lambda: group.rank, sum, what="x") == 3
+        with pytest.raises(KeyError, match="cheese") as caught:
+            group.together(raising(KeyError("cheese"), [1]), sum, what="x")
+        assert group.rank == 1 or "raised on rank 1" in caught.value.__notes__[0]
+        with pytest.raises(PipeConfigError, match=r"^On rank 1: cheese"):
+            group.together(raising(PipeConfigError("cheese"), [1, 2]), sum, what="x")
+        with pytest.raises(PipeConfigError, match=r"^cheese"):
+            group.together(raising(PipeConfigError("cheese"), [0, 1, 2]), sum, what="x")
+        with pytest.raises(ZeroDivisionError):
+            group.together(lambda: group.rank, lambda results: 1 / results[0], what="x")
+        with pytest.raises(ValueError if group.rank == 2 else PipeError, match="unpicklable"):
+            group.together(raising(ValueError("unpicklable", lambda: None), [2]), sum, what="x")
+
+
+def test_an_error_on_one_rank_is_raised_on_all_and_the_group_goes_on(ranks):
+    ranks.run(3, fail_together)
+
+
+def count_sockets(fan_out):
+    def sockets():
+        return {path.name for path in Path("/proc/self/fd").iterdir() if path.is_socket()}
+
+    before = sockets()
+    with mock.patch.object(links, "FAN_OUT", fan_out), opened(one_machine=False) as topology:
+        topology.world.all_reduce(torch.ones(100))
+        topology.world.all_gather(torch.ones(100))
+        topology.world.broadcast(torch.ones(100), 1)
+        return len(sockets() - before)
+
+
+def test_gloo_connects_a_large_group_only_along_the_ring_and_the_tree(ranks):
+    """Of four ranks, 0 and 2 are no neighbours, and nor are 1 and 3."""
+    dense, sparse = (ranks.run(4, count_sockets, fan_out) for fan_out in (8, 2))
+    assert [count - 1 for count in dense] == sparse
 
 
 def count_sends():

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
+from operator import or_
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 
 from lightning_pipe.comm import Topology
+from lightning_pipe.comm.objects import first_by_key
 from lightning_pipe.compat import internals
 from lightning_pipe.compat.devices import draw_without_broadcast
 from lightning_pipe.compat.internals import tensor_slots
@@ -57,7 +59,7 @@ class Division:
         divided = {name for name, tensor in tensors.items() if is_on_tensor_axis(tensor)}
         self._earlier = divided & earlier
         # Those that torch's styles made, whose hooks tie them to their mesh.
-        self._foreign: set[str] = set().union(*topology.world.all_gather_object(divided - earlier))
+        self._foreign: set[str] = topology.world.reduce_object(divided - earlier, or_, what="the tensor axis")
         self.is_active = options.size > 1 or bool(self._foreign)
         styles = self._styles(options)
         self._layout = TensorLayout(module, styles, options.size, options.sequence_parallel and bool(styles), opened)
@@ -104,10 +106,14 @@ class Division:
         """
         world, tensors = self._topology.world, self._tensors
         own = {name: _describe(tensors[name]) for name in {*self._earlier, *self._foreign} if not tensors[name].is_meta}
-        found = world.all_gather_object(own)
         kept, size = set(), self._topology.tensor.size
-        for name in (name for name in tensors if any(name in each for each in found)):
-            layouts = {rank: each[name] for rank, each in enumerate(found) if name in each}
+        # Counted from the start of its own row, a mesh is the same on many ranks, and travels once for them all.
+        relative = ((name, _shifted(ranks, -(world.rank // size * size)), dim) for name, (ranks, dim) in own.items())
+        found: dict[str, dict[int, Any]] = defaultdict(dict)
+        for (name, mesh, divided), holders in world.tally(relative, what="the divided weights").items():
+            found[name] |= {rank: (_shifted(mesh, rank // size * size), divided) for rank in holders}
+        for name in (name for name in tensors if name in found):
+            layouts = found[name]
             rows = {rank: tuple(range(rank - rank % size, rank - rank % size + size)) for rank in wanted[name]}
             fits = name not in reloaded and all(layouts.get(rank, [None])[0] == row for rank, row in rows.items())
             ranks, dim = layouts[min(layouts)]
@@ -156,8 +162,9 @@ class Division:
     def _align(self, name: str, is_holder: bool) -> None:
         """torch's styles make one mesh agree, but the other stages and replicas may have been seeded differently."""
         topology, local = self._topology, internals.local_tensor(self._tensors[name])
-        prints = topology.world.all_gather_object(fingerprint(local))
-        if prints != prints[: topology.tensor.size] * (topology.world.size // topology.tensor.size):
+        own, share = fingerprint(local), topology.tensor.rank
+        first = topology.world.reduce_object({share: own}, first_by_key, what="the divided weights")
+        if any(topology.world.distinct(own != first[share], what="the divided weights")):
             if topology.pipeline.rank == 0:
                 send(local, topology.replicas, 0, True, topology.device)
             send(local, topology.pipeline, 0, is_holder, topology.device)
@@ -215,6 +222,10 @@ def successor(tensor: Tensor) -> Tensor:
 def _describe(tensor: Any) -> tuple[tuple[int, ...], int | None]:
     """The ranks of its mesh, and the dimension that is divided."""
     return tuple(tensor.device_mesh.mesh.flatten().tolist()), getattr(tensor.placements[0], "dim", None)
+
+
+def _shifted(ranks: tuple[int, ...], by: int) -> tuple[int, ...]:
+    return tuple(rank + by for rank in ranks)
 
 
 def _uses_group(tensor: DTensor, group: Any) -> bool:

@@ -1,0 +1,63 @@
+"""Failing together: an error on one rank becomes the same error on all, and leaves their groups usable."""
+
+import pickle
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from lightning_pipe.compat.python import add_note
+from lightning_pipe.errors import PipeError, portable_error
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception on its way to other ranks, in place of a result."""
+
+    rank: int  # in the world
+    pickled: bytes
+    trace: str
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        trace = "" if isinstance(error, PipeError) else "".join(traceback.format_exception(error))
+        return cls(dist.get_rank(), pickle.dumps(portable_error(error)), trace)
+
+    def exception(self) -> Exception:
+        error: Exception = pickle.loads(self.pickled)
+        if self.trace:
+            add_note(error, f"It was raised on rank {self.rank}:\n{self.trace}")
+        return error
+
+
+def together(action: Callable[[], Any], exchange: Callable[[Any], Any]) -> Any:
+    """Pass the action's result, or its `Failure`, through a collective. Return what comes out, or raise it."""
+    try:
+        outcome = action()
+    except Exception as error:
+        found = exchange(Failure.of(error))
+        if isinstance(error, PipeError) and str(shared := found.exception()) != str(error):
+            raise shared from error
+        raise
+    if isinstance(found := exchange(outcome), Failure):
+        raise found.exception()
+    return found
+
+
+def judged(outcomes: list[Any], judge: Callable[[list[Any]], T]) -> T | Failure:
+    """The first failure among all ranks' outcomes, or else what the judge makes of them."""
+    failures = [each for each in outcomes if isinstance(each, Failure)]
+    if not failures:
+        try:
+            return judge(outcomes)
+        except Exception as error:
+            return Failure.of(error)
+    first = failures[0]
+    if first.trace or len(failures) == len(outcomes):
+        return first
+    own = first.exception()
+    return Failure(first.rank, pickle.dumps(type(own)(f"On rank {first.rank}: {own}")), "")
