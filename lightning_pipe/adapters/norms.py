@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from lightning_pipe.comm import Topology
+from lightning_pipe.compat.pytorch import gradient_dtype
 from lightning_pipe.runtime.gradients import Gradients
 from lightning_pipe.runtime.shards import local_of
 
@@ -104,7 +105,7 @@ class WholeModel:
             own = gradients.counted_here(each for each in whole if each is not None)
             norm = local_norm(own, norm_type, False, foreach).to(self._topology.device)
         # A rank without gradients has a norm of 0 in the default dtype.
-        dtypes = (weight.grad_dtype or weight.dtype for weight in gradients.held)
+        dtypes = map(gradient_dtype, gradients.held)
         dtype, total = norm.dtype if own else next(dtypes, norm.dtype), norm.double()
         for group in gradients.spread_over:
             total = torch.linalg.vector_norm(torch.stack(group.all_gather(total)), float(norm_type))

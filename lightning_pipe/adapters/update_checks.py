@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from lightning_pipe.checkpoint.names import is_torch_layout
 from lightning_pipe.comm import Topology
+from lightning_pipe.compat.pytorch import HAS_GRAD_DTYPE
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.options import UpdateOptions, one_of
 from lightning_pipe.runtime.gradients import WIRE_DTYPES
@@ -23,6 +24,11 @@ def checked(options: UpdateOptions, replicas: int) -> UpdateOptions:
     dtype, hook = options.gradient_dtype, options.comm_hook
     if dtype is not None:
         dtype = one_of("gradient_dtype", dtype, GRADIENT_DTYPES)
+        if not HAS_GRAD_DTYPE:
+            raise PipeConfigError(
+                f"gradient_dtype={dtype!r} needs torch 2.10 or later, but this is {torch.__version__}. Leave it out, "
+                "or use precision='bf16-mixed', whose gradients are float32."
+            )
     if hook is not None and not callable(hook):
         hook = one_of("comm_hook", hook, list(WIRE_DTYPES))
     if options.comm_state is not None and not callable(hook):

@@ -1,27 +1,28 @@
 """What differs between versions of torch. Features are looked for, because vendors' builds lie between releases."""
 
 import inspect
-import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 from torch.distributed.tensor import DTensor, debug
 from torch.utils import checkpoint
 
-from lightning_pipe.patching import replaced
+from lightning_pipe.compat.internals import top_saved_tensor_hooks
 
 # From 2.14, `autograd.Function.apply` is written in C++.
 APPLY_IS_NATIVE = not inspect.ismethod(torch.autograd.Function.apply)
-# From 2.10.
-HAS_GRAPH_GROUPS = hasattr(checkpoint, "GraphExecGroup")
-HAS_CACHE_CLEARING = hasattr(debug, "_clear_sharding_prop_cache")
+# 2.9 has neither: gradients of another dtype than their weights, and a way to split a backward over packed tensors.
+HAS_GRAD_DTYPE = hasattr(Tensor, "grad_dtype")
+SHOWS_PACKING = hasattr(torch._C._autograd.SavedTensor, "unpack_hook") and hasattr(checkpoint, "GraphExecGroup")
 
-# Public from 2.10.
 grouped_mm: Callable[..., Tensor] = getattr(torch.nn.functional, "grouped_mm", None) or torch._grouped_mm
+# In older versions a `checkpoint` saves its inputs through this `autograd.Function`, which computes nothing.
+INPUT_SAVER: type | None = getattr(checkpoint, "_NoopSaveInputs", None)
 
 
 def reduce_scatter_single(own: Tensor, flat: Tensor, **options: Any) -> Any:
@@ -29,9 +30,13 @@ def reduce_scatter_single(own: Tensor, flat: Tensor, **options: Any) -> Any:
     return (getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor)(own, flat, **options)
 
 
+def gradient_dtype(weight: Tensor) -> torch.dtype:
+    return (weight.grad_dtype if HAS_GRAD_DTYPE else None) or weight.dtype
+
+
 def forget_shardings() -> None:
     """Empty DTensor's cache of how each operation's result is sharded."""
-    if HAS_CACHE_CLEARING:
+    if hasattr(debug, "_clear_sharding_prop_cache"):
         debug._clear_sharding_prop_cache()
     else:
         DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
@@ -39,21 +44,43 @@ def forget_shardings() -> None:
 
 def shared_recomputation() -> AbstractContextManager[Any]:
     """All backward passes inside this context, which can be entered again, recompute a checkpointed region once."""
-    return checkpoint.GraphExecGroup() if HAS_GRAPH_GROUPS else _OneGraphTask()
+    return checkpoint.GraphExecGroup() if SHOWS_PACKING else nullcontext()
 
 
-class _OneGraphTask:
-    """A checkpoint files what it recomputes under the id of the running backward pass, so give it always the same."""
+def is_packed(saved: Any) -> bool:
+    """Whether hooks hold a node's saved tensor. Ask only about a graph that does not `hide_packing`."""
+    return SHOWS_PACKING and saved.unpack_hook is not None
 
-    def __enter__(self) -> None:
-        true_id = torch._C._current_graph_task_id
 
-        def task_id() -> object:
-            # Multi-gradient hooks count by the same id, and must still tell the passes apart.
-            return self if sys._getframe(1).f_globals is vars(checkpoint) else true_id()
+def hide_packing(nodes: Iterable[Any]) -> bool:
+    """Whether hooks may hold saved tensors of these nodes, and this torch cannot tell which."""
+    return _PACKING is not None and _PACKING.may_have_touched(nodes)
 
-        self._patch = replaced(torch._C, "_current_graph_task_id", task_id)
-        self._patch.__enter__()
 
-    def __exit__(self, *error: Any) -> None:
-        self._patch.__exit__(*error)
+class _PackingWatch:
+    """Nodes are numbered as they are made, so those made since the last hooks were taken off have none."""
+
+    def __init__(self) -> None:
+        self._open: set[int] = set()
+        self._first_untouched = 0
+        enter, leave = saved_tensors_hooks.__enter__, saved_tensors_hooks.__exit__
+
+        def entering(hooks: Any) -> None:
+            enter(hooks)
+            self._open.add(id(hooks))
+
+        def leaving(hooks: Any, *error: Any) -> None:
+            self._first_untouched = max(self._first_untouched, torch._C._autograd._get_sequence_nr())
+            self._open.discard(id(hooks))
+            leave(hooks, *error)
+
+        type.__setattr__(saved_tensors_hooks, "__enter__", entering)
+        type.__setattr__(saved_tensors_hooks, "__exit__", leaving)
+
+    def may_have_touched(self, nodes: Iterable[Any]) -> bool:
+        if self._open or top_saved_tensor_hooks() is not None:
+            return True
+        return any(node._sequence_nr() < self._first_untouched for node in nodes)
+
+
+_PACKING = None if SHOWS_PACKING else _PackingWatch()

@@ -1,7 +1,7 @@
 """What the split backward knows about single autograd nodes."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node
 
 from lightning_pipe.compat.autograd import CheckpointHolder, expected_shape, run_engine, saved, saved_tensor_fields
-from lightning_pipe.compat.pytorch import grouped_mm
+from lightning_pipe.compat.pytorch import grouped_mm, hide_packing, is_packed
 
 # A weight gradient that has not been computed: a function of the operands and of the node's incoming gradient.
 Formula = tuple[Callable[..., Tensor], list[Tensor]]
@@ -29,8 +29,10 @@ def is_custom(node: Node) -> bool:
     return issubclass(type(node), BackwardCFunction)
 
 
-def needs_whole_backward(graph: Iterable[Node]) -> bool:
+def needs_whole_backward(graph: Collection[Node]) -> bool:
     """Whether any of the nodes is right only if the whole graph runs in one call of the engine."""
+    if hide_packing(graph):
+        return True
     kinds = set(map(type, graph))
     return any(issubclass(kind, BackwardCFunction) and _NEEDS_WHOLE.search(kind.__name__) for kind in kinds)
 
@@ -53,7 +55,7 @@ def formula(node: Node, slot: int) -> Formula:
 
 def is_checkpointed(node: Node) -> bool:
     """Whether reading the saved tensors of a node that has a formula may start a recomputation."""
-    return any(getattr(node, name).unpack_hook is not None for name in _saved_names(type(node)) or ())
+    return any(is_packed(getattr(node, name)) for name in _saved_names(type(node)) or ())
 
 
 def allow_second_read(node: Node) -> bool:
@@ -64,7 +66,7 @@ def allow_second_read(node: Node) -> bool:
     for name in names:
         field = getattr(node, name)
         for packed in field if isinstance(field, tuple) else (field,):
-            if packed is None or packed.unpack_hook is None:
+            if packed is None or not is_packed(packed):
                 continue
             if not isinstance(packed.data, CheckpointHolder):
                 return False  # An unknown hook may hand its tensor out only once, or pay for a transfer each time.

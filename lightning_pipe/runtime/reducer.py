@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from lightning_pipe.compat.pytorch import gradient_dtype
 from lightning_pipe.runtime.exchange import Bucket, Sum, Totals
 from lightning_pipe.runtime.shards import buckets_of, laid_out_like, local_of
 
@@ -95,10 +96,6 @@ class Reducer:
         if parameter.grad is None or parameter.grad.is_sparse:
             parameter.grad = laid_out_like(_zeros(parameter), parameter)
         self._exchange.target(parameter, local_of(parameter.grad)).copy_(total)
-
-
-def gradient_dtype(parameter: Tensor) -> torch.dtype:
-    return parameter.grad_dtype or parameter.dtype
 
 
 def resolve_gradient(parameter: Tensor) -> None:

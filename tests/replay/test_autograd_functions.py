@@ -73,6 +73,10 @@ CALLS = {
     "nested": lambda x: Nesting.apply(x, 0.5),
     "defined late": defined_late,
 }
+try:
+    CALLS["keywords"](torch.ones(1))
+except TypeError:  # older versions of torch take none
+    del CALLS["keywords"]
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from lightning_pipe.compat.pytorch import grouped_mm
+from lightning_pipe.compat.pytorch import SHOWS_PACKING, grouped_mm
 from lightning_pipe.errors import PipeError
 from lightning_pipe.runtime.backward import input_backward, whole_backward
 
@@ -188,6 +188,8 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_equals_a_plain_backward_and_defers(name):
     stage, deferred = CASES[name]
+    if name in ("checkpoint", "nested checkpoints", "saved-tensor hooks") and not SHOWS_PACKING:
+        deferred = ""
     assert compare(stage) == set(deferred.split())
 
 
@@ -239,7 +241,7 @@ def test_an_unknown_node_computes_each_output_once():
 
 @pytest.mark.parametrize("recompute", [False, True])
 def test_memory_is_freed_without_the_collector(recompute):
-    storages = {}
+    storages, kept = {}, {"operand", "active"} if SHOWS_PACKING or not recompute else set()
 
     def region(model, x):
         x = x.sin()
@@ -254,7 +256,7 @@ def test_memory_is_freed_without_the_collector(recompute):
         stage = partial(checkpoint, region, use_reentrant=False, early_stop=False) if recompute else region
         roots, grads, inputs = graph(stage, Parts())
         finish = input_backward(roots, grads, inputs)
-        assert {name for name, storage in storages.items() if not storage.expired()} == {"operand", "active"}
+        assert {name for name, storage in storages.items() if not storage.expired()} == kept
         finish()
         assert all(storage.expired() for storage in storages.values())
     finally:
@@ -313,7 +315,7 @@ def test_hugging_face_models(family, recompute):
         return model(inputs_embeds=x + model.get_input_embeddings()(ids), labels=ids, use_cache=False).loss
 
     matrices = {name for name, weight in build().named_parameters() if weight.dim() == 2}
-    assert compare(stage, build, shape=(2, 5, N)) == matrices
+    assert compare(stage, build, shape=(2, 5, N)) == (matrices if SHOWS_PACKING or not recompute else set())
 
 
 @pytest.mark.parametrize("seed", range(60))

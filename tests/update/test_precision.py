@@ -8,6 +8,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
+from lightning_pipe.compat.pytorch import HAS_GRAD_DTYPE
 from tests.trainer.helpers import (
     Held,
     Net,
@@ -25,6 +26,8 @@ from tests.update.scenarios import OPTIMIZERS, TWO_BY_TWO, train, whole
 EXACT = {"rtol": 0, "atol": 0}
 ONE_STAGE = {"pipeline_parallel_size": 1}
 slow = pytest.mark.slow
+WIDE = {"gradient_dtype": "float32"}
+needs_grad_dtype = pytest.mark.skipif(not HAS_GRAD_DTYPE, reason="It needs torch 2.10")
 
 
 class Noting(Net):
@@ -40,6 +43,7 @@ def gradients_of_copies(new_trainer, copies):
     return module.noted
 
 
+@needs_grad_dtype
 @pytest.mark.parametrize(
     ("size", "pipe"), [(2, {"schedule": "zbv"}), (2, ONE_STAGE | {"sharding": "parameters"})], ids=["split", "sharded"]
 )
@@ -51,6 +55,12 @@ def test_gradients_accumulate_and_reduce_in_float32(ranks, size, pipe):
     )
     narrow = merged(on_pipeline(ranks, size, pipe, gradients_of_copies, 16))
     assert any(not torch.equal(narrow[name].float(), expected[name]) for name in expected)
+
+
+@pytest.mark.skipif(HAS_GRAD_DTYPE, reason="This torch has it")
+def test_an_older_torch_refuses_wider_gradients(ranks):
+    with pytest.raises(AssertionError, match=r"gradient_dtype='float32' needs torch 2\.10 or later"):
+        on_pipeline(ranks, 2, {"gradient_dtype": "float32"}, gradients_of_copies, 16)
 
 
 class OwnMasters(torch.optim.Optimizer):
@@ -98,7 +108,12 @@ def train_in_bf16(new_trainer, optimizer):
     ("size", "pipe", "optimizer"),
     [
         (2, {"offload_optimizer": True}, "sgd"),
-        (2, ONE_STAGE | {"sharding": "parameters", "gradient_dtype": "float32"}, "adamw_foreach"),
+        pytest.param(
+            2,
+            ONE_STAGE | {"sharding": "parameters", "gradient_dtype": "float32"},
+            "adamw_foreach",
+            marks=needs_grad_dtype,
+        ),
         pytest.param(4, TWO_BY_TWO | {"sharding": "optimizer"}, "sm3", marks=slow),
     ],
 )
