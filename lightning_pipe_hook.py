@@ -5,14 +5,15 @@ It therefore lives outside the package, needs only the standard library, and nev
 imported at that moment, so it only waits for Lightning's registry. LIGHTNING_PIPE_AUTOLOAD=0 turns it off.
 """
 
-import functools
+import importlib
 import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
 _Action = Callable[[ModuleType], None]
 
@@ -21,44 +22,22 @@ def install() -> None:
     with suppress(Exception):
         if os.environ.get("LIGHTNING_PIPE_AUTOLOAD", "").strip().lower() in ("0", "false", "no", "off"):
             return
-        _after_import("lightning.pytorch.strategies", lambda module: _register(module, _make_strategy))
-        _after_import("pytorch_lightning.strategies", lambda module: _register(module, _refuse_other_trainer))
+        _after_import("lightning.pytorch.strategies", partial(_register, "lightning_pipe"))
+        _after_import("pytorch_lightning.strategies", partial(_register, "lightning_pipe.pytorch_lightning"))
         # There is no PipeStrategy without the package, so other programs keep their Trainer as it is.
-        connector = "pytorch_lightning.trainer.connectors.accelerator_connector"
-        _after_import("lightning_pipe", lambda _: _after_import(connector, _refuse_instances))
+        _after_import("lightning_pipe.compat.lightning_internals", _explain_foreign_strategies)
 
 
-def _register(strategies: ModuleType, factory: Callable[[], Any]) -> None:
+def _register(source: str, strategies: ModuleType) -> None:
+    def make_strategy() -> Any:
+        return importlib.import_module(source).PipeStrategy()
+
     if "pipe" not in strategies.StrategyRegistry:
-        strategies.StrategyRegistry.register("pipe", factory, description="Pipeline parallelism")
+        strategies.StrategyRegistry.register("pipe", make_strategy, description="Pipeline parallelism")
 
 
-def _make_strategy() -> Any:
-    from lightning_pipe import PipeStrategy
-
-    return PipeStrategy()
-
-
-def _refuse_other_trainer() -> NoReturn:
-    from lightning_pipe import PipeConfigError
-
-    raise PipeConfigError(
-        "The pipe strategy needs the Trainer of `lightning.pytorch`, so replace `pytorch_lightning` with "
-        "`lightning.pytorch` in all your imports and configs."
-    )
-
-
-def _refuse_instances(module: ModuleType) -> None:
-    """That Trainer would call a PipeStrategy "an invalid strategy name"."""
-    check = module._AcceleratorConnector._check_config_and_set_final_flags
-
-    @functools.wraps(check)
-    def checked(self: Any, strategy: Any, *args: Any, **kwargs: Any) -> Any:
-        if any(base.__module__.startswith("lightning_pipe.") for base in type(strategy).__mro__):
-            _refuse_other_trainer()
-        return check(self, strategy, *args, **kwargs)
-
-    module._AcceleratorConnector._check_config_and_set_final_flags = checked
+def _explain_foreign_strategies(internals: ModuleType) -> None:
+    _after_import("pytorch_lightning.trainer.connectors.accelerator_connector", internals.explain_foreign_strategies)
 
 
 def _after_import(name: str, action: _Action) -> None:

@@ -6,8 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
@@ -24,6 +22,7 @@ from lightning_pipe.adapters.ranks import RanksStrategy
 from lightning_pipe.adapters.steps import Steps
 from lightning_pipe.adapters.summary import adapt_summaries
 from lightning_pipe.compat import lightning_internals as internals
+from lightning_pipe.compat.lightning import LightningModule, Trainer, TrainerFn
 from lightning_pipe.replay.randomness import derive_seed
 from lightning_pipe.runtime.allocator import keep_freed_memory
 from lightning_pipe.runtime.pipeline import Pipeline

@@ -7,16 +7,17 @@ from pathlib import Path
 import pytest
 from lightning.pytorch.strategies import ParallelStrategy
 
+from lightning_pipe.compat import lightning
+
 PACKAGE = Path(__file__).parents[1] / "lightning_pipe"
 TOP_DOWN = [
-    "cli", "__init__", "strategy", "adapters", "checkpoint", "update", "runtime", "rows", "batch", "partition",
-    "replay", "comm",
-    "schedule", "options", "limits", "compat", "patching", "errors",
+    "cli", "pytorch_lightning", "__init__", "strategy", "adapters", "checkpoint", "update", "runtime", "rows",
+    "batch", "partition", "replay", "comm", "schedule", "options", "limits", "compat", "patching", "errors",
 ]  # fmt: skip
 FORBIDDEN = {
-    "schedule": ("torch", "lightning."),
-    "comm": ("lightning.",),
-    "replay": ("lightning_pipe.comm", "lightning."),
+    "schedule": ("torch", "lightning_pipe.compat.lightning"),
+    "comm": ("lightning_pipe.compat.lightning",),
+    "replay": ("lightning_pipe.comm", "lightning_pipe.compat.lightning"),
 }
 PUBLIC_IN_NAMED_TUPLES = {"_asdict", "_replace", "_fields", "_make"}
 # Marks that the package itself leaves on objects, and endings of names.
@@ -42,6 +43,31 @@ def test_a_part_imports_only_from_below(part):
     above = tuple(f"lightning_pipe.{name}." for name in TOP_DOWN[: TOP_DOWN.index(part)])
     found = [(path.name, name) for path in files_of(part) for name in imports(path)]
     assert [each for each in found if f"{each[1]}.".startswith(above + FORBIDDEN.get(part, ()))] == []
+
+
+def test_lightning_is_imported_in_one_place():
+    """Only one of its two namespaces need be installed."""
+    namespaces = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
+    found = {path for path in PACKAGE.rglob("*.py") for name in imports(path) if f"{name}.".startswith(namespaces)}
+    assert {path.stem for path in found} == {"lightning", "lightning_cli", "pytorch_lightning"}
+
+
+def classes_tested_for(tree):
+    for node in ast.walk(tree):
+        match node:
+            case ast.Call(ast.Name("isinstance" | "issubclass"), [_, kind]) | ast.Compare(
+                _, [ast.Is() | ast.IsNot()], [kind]
+            ):
+                yield from map(ast.unparse, kind.elts if isinstance(kind, ast.Tuple) else [kind])
+
+
+def test_a_test_for_a_class_of_lightning_covers_both_namespaces():
+    """Write `isinstance(item, every(Class))`."""
+    found = {
+        (path.name, name) for path in PACKAGE.rglob("*.py") for name in classes_tested_for(ast.parse(path.read_text()))
+    }
+    assert ("checks.py", "every(CPUAccelerator, CUDAAccelerator)") in found
+    assert {each for each in found if each[1] in vars(lightning)} == set()
 
 
 def defined_names(tree):
@@ -87,6 +113,24 @@ def foreign_private_names(sources):
 def test_private_names_of_other_libraries_stay_in_compat():
     paths = [path for path in PACKAGE.rglob("*.py") if path.parent.name != "compat"]
     assert foreign_private_names({str(path.relative_to(PACKAGE)): path.read_text() for path in paths}) == set()
+
+
+# Private names that are not in compat/required.py. Some are only looked for, or belong to older versions of torch.
+OPTIONAL = {
+    "_AcceleratorConnector", "_NoopSaveInputs", "_check_config_and_set_final_flags", "_clear_sharding_prop_cache",
+    "_encodings", "_grouped_mm", "_init_weights", "_is_view", "_log_model", "_op_dispatcher", "_reset_parameters",
+}  # fmt: skip
+# Others exist only on objects that a run makes. Reading them there fails with their name.
+READ_LATE = {"_current_frames", "_forward_cls", "_last_val_time", "_mode"}
+# The rest are conventions, which only the tests of their behaviour can pin.
+CONVENTIONS = {"_extra_state", "_hooks", "_is_param", "_metadata", "_orig_mod", "_raw_saved_"}
+
+
+def test_every_private_name_that_is_needed_is_checked_at_run_time():
+    sources = {path.name: path.read_text() for path in files_of("compat")}
+    checked = set(re.findall(r"\w+", sources.pop("required.py")))
+    used = {name for _, name in foreign_private_names(sources)}
+    assert used - checked == OPTIONAL | READ_LATE | CONVENTIONS
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
-from lightning.pytorch.plugins import Precision
-
+from lightning_pipe.compat.lightning import Precision
 from lightning_pipe.partition.deferred import deferring
 
 

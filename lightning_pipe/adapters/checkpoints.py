@@ -8,11 +8,6 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.plugins import CheckpointIO, TorchCheckpointIO
-from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
-from lightning.pytorch.utilities import rank_zero_warn
 from torch.distributed import PrefixStore
 
 from lightning_pipe.adapters import forward_check, requeue, resume
@@ -25,6 +20,16 @@ from lightning_pipe.checkpoint.reader import Reader
 from lightning_pipe.checkpoint.snapshots import Snapshots
 from lightning_pipe.comm import Topology
 from lightning_pipe.compat import lightning_internals as internals
+from lightning_pipe.compat.lightning import (
+    CheckpointIO,
+    ModelCheckpoint,
+    TorchCheckpointIO,
+    Trainer,
+    TrainerFn,
+    TrainerStatus,
+    every,
+    rank_zero_warn,
+)
 from lightning_pipe.errors import PipeConfigError, PipeError
 from lightning_pipe.patching import replaced
 
@@ -52,7 +57,7 @@ class Checkpoints:
         self._trainer, self._topology, self._io = trainer, topology, io
         self._steps = self._waiting = self._resumed = None
         self._has_begun = True
-        self._has_plugin = type(io) is not TorchCheckpointIO
+        self._has_plugin = type(io) not in every(TorchCheckpointIO)
         if self._has_plugin and self._sharded:
             raise PipeConfigError(
                 f"{type(io).__name__} writes single files, but checkpoints are sharded. Remove the plugin (paths may "
@@ -61,7 +66,7 @@ class Checkpoints:
             )
         self._patches.close()
         for callback in trainer.checkpoint_callbacks:
-            if isinstance(callback, ModelCheckpoint):
+            if isinstance(callback, every(ModelCheckpoint)):
                 self._adapt(callback)
         self._patches.enter_context(internals.resume_path_mapped(trainer, self._resume_path))
         runs = topology.world.broadcast_object(os.urandom(8).hex())
@@ -323,7 +328,7 @@ class Checkpoints:
 
 
 def _needs_files_at_once(trainer: Trainer) -> Iterator[str]:
-    for callback in (each for each in trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint)):
+    for callback in (each for each in trainer.checkpoint_callbacks if isinstance(each, every(ModelCheckpoint))):
         name = type(callback).__name__
         if callback.save_last == "link":
             yield f"{name} with save_last='link' would point at a checkpoint that is not there yet"

@@ -2,20 +2,27 @@
 
 import sys
 
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.accelerators import Accelerator, CPUAccelerator, CUDAAccelerator
-from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
-from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch.optim import LBFGS, Optimizer
 
+from lightning_pipe.compat.lightning import (
+    Accelerator,
+    CPUAccelerator,
+    CUDAAccelerator,
+    LightningModule,
+    StochasticWeightAveraging,
+    Trainer,
+    TrainerFn,
+    WeightAveraging,
+    every,
+    is_param_in_hook_signature,
+)
 from lightning_pipe.errors import PipeConfigError
 
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 
 
 def check_accelerator(accelerator: Accelerator | None) -> None:
-    if not isinstance(accelerator, (CPUAccelerator, CUDAAccelerator)):
+    if not isinstance(accelerator, every(CPUAccelerator, CUDAAccelerator)):
         raise PipeConfigError(
             f"The pipeline cannot run on {type(accelerator).__name__}. Set accelerator='cuda' or 'cpu'."
         )
@@ -43,7 +50,7 @@ def check_module(trainer: Trainer, module: LightningModule, pipeline_size: int) 
             "itself. Return the loss from training_step, with one optimizer (it may have several parameter groups)."
         )
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        if pipeline_size > 1 and isinstance(callback, (StochasticWeightAveraging, WeightAveraging)):
+        if pipeline_size > 1 and isinstance(callback, every(StochasticWeightAveraging, WeightAveraging)):
             raise PipeConfigError(
                 f"{type(callback).__name__} keeps a copy of the whole model, and no rank of a pipeline has that. "
                 "Remove it, and average checkpoints afterwards."

@@ -7,16 +7,12 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
 
-from lightning.fabric.utilities.data import sized_len
-from lightning.fabric.utilities.seed import pl_worker_init_function
-from lightning.pytorch.plugins.environments import ClusterEnvironment
-from lightning.pytorch.utilities import rank_zero_warn
-
 from lightning_pipe.adapters import data_shares, data_state
 from lightning_pipe.adapters.data_ranks import as_replica
 from lightning_pipe.comm import Topology
 from lightning_pipe.comm.codec import Pinned
 from lightning_pipe.comm.together import together
+from lightning_pipe.compat.lightning import ClusterEnvironment, pl_worker_init_function, rank_zero_warn, sized_len
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.replay import randomness
 

@@ -11,13 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.distributed as dist
-from lightning.pytorch.plugins.environments import ClusterEnvironment
-from lightning.pytorch.utilities import CombinedLoader, rank_zero_warn
 from torch import Tensor
 from torch.utils.data import BatchSampler, DistributedSampler
 
 from lightning_pipe.adapters import data_shares, data_state
 from lightning_pipe.comm import Topology
+from lightning_pipe.compat.lightning import ClusterEnvironment, CombinedLoader, every, rank_zero_warn
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.patching import replaced
 from lightning_pipe.replay import randomness
@@ -77,7 +76,7 @@ def build_for_replicas(
 
 
 def _flattened(loaders: Any) -> list[Any]:
-    combined = loaders if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders)
+    combined = loaders if isinstance(loaders, every(CombinedLoader)) else CombinedLoader(loaders)
     return [getattr(each, "__wrapped__", each) for each in combined.flattened]
 
 

@@ -15,11 +15,11 @@ from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
-from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_pipe.compat.internals import version
+from lightning_pipe.compat.lightning import Trainer
 from lightning_pipe.errors import PipeError
 
 # Limits on what is looked at for each batch.

@@ -5,11 +5,10 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 
 from lightning_pipe.adapters.steps import Steps
+from lightning_pipe.compat.lightning import LightningModule, move_data_to_device
 from lightning_pipe.errors import PipeConfigError, PipeError
 from lightning_pipe.runtime.job import Job
 

@@ -6,12 +6,18 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, Timer
-from lightning.pytorch.plugins.environments import ClusterEnvironment, SLURMEnvironment, TorchElasticEnvironment
-
 from lightning_pipe.comm.group import Group
 from lightning_pipe.comm.waits import name_ranks
+from lightning_pipe.compat.lightning import (
+    Checkpoint,
+    ClusterEnvironment,
+    EarlyStopping,
+    SLURMEnvironment,
+    Timer,
+    TorchElasticEnvironment,
+    Trainer,
+    every,
+)
 from lightning_pipe.compat.lightning_internals import validation_seconds
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.options import Options
@@ -29,7 +35,6 @@ _PUBLIC_NAMES = {
     "reentrant": "reentrant_checkpointing",
 }  # fmt: skip
 _MAY_DIFFER = ("pretrained_weights", "comm_state")  # a node's own copy, a rank's own state: only whether they are given
-_COLLECTIVE_CALLBACKS = (Checkpoint, EarlyStopping, Timer)
 
 
 def check_task_count(environment: ClusterEnvironment, devices: int, nodes: int) -> None:
@@ -38,11 +43,11 @@ def check_task_count(environment: ClusterEnvironment, devices: int, nodes: int) 
         return
     started, per_node = environment.world_size(), None
     launcher, remedy = "The launcher", f"start {devices} on each of {nodes} node(s)"
-    if isinstance(environment, SLURMEnvironment):
+    if isinstance(environment, every(SLURMEnvironment)):
         launcher, remedy = "SLURM", f"submit with --nodes={nodes} --ntasks-per-node={devices}"
         per_node = os.environ.get("SLURM_NTASKS_PER_NODE")
         _check_srun(started)
-    elif isinstance(environment, TorchElasticEnvironment):
+    elif isinstance(environment, every(TorchElasticEnvironment)):
         launcher, remedy = "torchrun", f"launch with --nnodes={nodes} --nproc-per-node={devices}"
         per_node = os.environ.get("LOCAL_WORLD_SIZE")
     if started != devices * nodes or (per_node and per_node.isdigit() and int(per_node) != devices):
@@ -89,7 +94,7 @@ def _settings(trainer: Trainer, options: Options, others: Mapping[str, Any]) -> 
     found["the list of callbacks that save or stop"] = [
         callback.state_key
         for callback in trainer.callbacks  # type: ignore[attr-defined]
-        if isinstance(callback, _COLLECTIVE_CALLBACKS)
+        if isinstance(callback, every(Checkpoint, EarlyStopping, Timer))
     ]
     return {name: _describe(value) for name, value in found.items()}
 

@@ -6,11 +6,10 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
-from lightning.pytorch import Trainer
-
 from lightning_pipe.adapters.signals import Signals
 from lightning_pipe.comm.group import Group
 from lightning_pipe.compat import lightning_internals as internals
+from lightning_pipe.compat.lightning import Trainer
 from lightning_pipe.patching import replaced
 
 

@@ -12,7 +12,6 @@ from numbers import Number
 from typing import Any, NamedTuple
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor
 from torchmetrics import Metric
 
@@ -20,6 +19,7 @@ from lightning_pipe.adapters.metrics import BatchMetrics, Call
 from lightning_pipe.batch.microbatch import Microbatch
 from lightning_pipe.batch.outputs import loss_of, weighted_mean
 from lightning_pipe.comm import Group
+from lightning_pipe.compat.lightning import LightningModule, every
 from lightning_pipe.compat.lightning_internals import set_step_value
 
 
@@ -102,7 +102,7 @@ class StepLog:
         trainer = self.module.trainer
         if self._scanned_at != (moment := (trainer.state.stage, trainer.current_epoch)):
             self._scanned_at = moment
-            self.owners = [module for module in self.module.modules() if isinstance(module, LightningModule)]
+            self.owners = [module for module in self.module.modules() if isinstance(module, every(LightningModule))]
             self.metrics.refresh()
         captured = CapturedLogs(self, current)
         own_logs = [vars(owner).get("log") for owner in self.owners]

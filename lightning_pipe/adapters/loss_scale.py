@@ -6,13 +6,13 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from lightning.pytorch.plugins import Precision
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_pipe.comm import Group
 from lightning_pipe.compat import lightning_internals as internals
+from lightning_pipe.compat.lightning import Precision
 from lightning_pipe.options import UpdateOptions
 from lightning_pipe.patching import replaced
 from lightning_pipe.runtime.shards import local_of

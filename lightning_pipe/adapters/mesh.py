@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from lightning.pytorch import LightningModule
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
@@ -11,6 +10,7 @@ from torch.optim import Optimizer
 from lightning_pipe.comm import Topology
 from lightning_pipe.compat import lightning_internals as internals
 from lightning_pipe.compat.internals import tensor_slots
+from lightning_pipe.compat.lightning import LightningModule
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.partition.tensor.division import successor
 from lightning_pipe.partition.tensor.layers import substituted

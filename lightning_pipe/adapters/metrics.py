@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
-from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 from torchmetrics import Metric
@@ -20,9 +19,10 @@ from torchmetrics.wrappers import Running
 from lightning_pipe.batch.containers import ARRAYS, SCALARS, fields_of
 from lightning_pipe.comm import Group
 from lightning_pipe.compat import lightning_internals as internals
+from lightning_pipe.compat.lightning import Trainer, every
 from lightning_pipe.errors import PipeError
 
-_BARREN = (*ARRAYS, *SCALARS, type, types.ModuleType, types.FunctionType, Trainer, Dataset, DataLoader)
+_BARREN = (*ARRAYS, *SCALARS, type, types.ModuleType, types.FunctionType, Dataset, DataLoader)
 _LARGEST_CONTAINER = 10_000  # anything longer is data
 _PLAIN_OBJECT_DEPTH = 3
 
@@ -31,9 +31,10 @@ def find_metrics(roots: Iterable[object], *, nested: bool = True) -> list[Metric
     """The metrics that the roots lead to, in the same order on every rank; with `nested`, also those inside others."""
     found: list[Metric] = []
     seen: dict[int, object] = {}
+    barren = (*_BARREN, *every(Trainer))
 
     def visit(value: Any, depth: int) -> None:
-        if isinstance(value, _BARREN) or id(value) in seen:
+        if isinstance(value, barren) or id(value) in seen:
             return
         if isinstance(value, Metric):
             found.append(value)

@@ -3,17 +3,17 @@
 import inspect
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
 from greenlet import getcurrent
-from lightning.pytorch.utilities import grad_norm
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from lightning_pipe.comm import Topology
+from lightning_pipe.compat.lightning import every, grad_norm
 from lightning_pipe.compat.pytorch import gradient_dtype
 from lightning_pipe.runtime.gradients import Gradients
 from lightning_pipe.runtime.shards import local_of
@@ -77,8 +77,10 @@ class WholeModel:
             _redirected(nn.utils.get_total_norm, self._total_norm),
             _redirected(nn.utils.clip_grads_with_norm_, _on_local_gradients),
             _redirected(nn.utils.clip_grad_value_, _on_local_gradients),
-            _redirected(grad_norm, self._norms_by_name),
+            ExitStack() as each_namespace,
         ):
+            for function in every(grad_norm):
+                each_namespace.enter_context(_redirected(function, self._norms_by_name))
             yield
 
     def norm(self, norm_type: float) -> Tensor:

@@ -6,8 +6,6 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
 from typing_extensions import override
 
@@ -20,6 +18,7 @@ from lightning_pipe.comm import Topology
 from lightning_pipe.comm.links import connecting_on_demand
 from lightning_pipe.comm.reuse import shared_topology
 from lightning_pipe.compat import lightning_internals as internals
+from lightning_pipe.compat.lightning import LightningEnvironment, every, rank_zero_only
 from lightning_pipe.errors import PipeConfigError, PipeError
 from lightning_pipe.options import Options
 
@@ -83,12 +82,12 @@ class RanksStrategy(internals.BaseStrategy):
         per_node = len(self.parallel_devices or ())
         self.supervisor.check_job(self.cluster_environment, per_node, self.num_nodes)
         self._options.sizes(per_node * self.num_nodes)
-        if isinstance(self.cluster_environment, LightningEnvironment) and per_node * self.num_nodes == 1:
+        if isinstance(self.cluster_environment, every(LightningEnvironment)) and per_node * self.num_nodes == 1:
             return None
         if not self.cluster_environment.creates_processes_externally:
             checks.check_can_start_ranks(per_node)
         # Under torchrun and srun it starts nothing, but checks that the job fits `devices` and `num_nodes`.
-        return internals.ScriptLauncher(self.cluster_environment, per_node, self.num_nodes)
+        return self.script_launcher(self.cluster_environment, per_node, self.num_nodes)
 
     @override
     def setup_environment(self) -> None:

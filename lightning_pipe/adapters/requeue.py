@@ -6,13 +6,10 @@ import re
 import signal
 import subprocess
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.plugins.environments import SLURMEnvironment
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
-
 from lightning_pipe.checkpoint import ownership
 from lightning_pipe.checkpoint.location import Location
 from lightning_pipe.compat import lightning_internals as internals
+from lightning_pipe.compat.lightning import SLURMEnvironment, Trainer, every, rank_zero_info, rank_zero_warn
 
 SCONTROL_SECONDS = 60
 _RESTART_NAME = re.compile(r"hpc_ckpt_(\d+)\.ckpt")
@@ -22,7 +19,7 @@ _log = logging.getLogger(__name__)
 def requeue_signal(trainer: Trainer) -> int | None:
     """None unless this is a SLURM job that Lightning would requeue."""
     environment = getattr(trainer.strategy, "cluster_environment", None)
-    if isinstance(environment, SLURMEnvironment) and environment.auto_requeue:
+    if isinstance(environment, every(SLURMEnvironment)) and environment.auto_requeue:
         return environment.requeue_signal
     return None
 

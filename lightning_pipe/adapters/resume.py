@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from lightning.pytorch import Trainer
 
 from lightning_pipe.adapters.data import REPLICA_STATES
 from lightning_pipe.checkpoint.tree import leaves, with_values
 from lightning_pipe.comm import Topology
 from lightning_pipe.compat import lightning_internals as internals
+from lightning_pipe.compat.lightning import Trainer
 from lightning_pipe.replay import randomness
 
 KEY = "lightning_pipe"  # of the strategy's own entry in a checkpoint

@@ -9,8 +9,6 @@ from multiprocessing.process import BaseProcess
 from types import FrameType
 from typing import Any
 
-from lightning.pytorch.utilities.exceptions import SIGTERMException
-
 from lightning_pipe.patching import replaced
 
 INTERRUPT_SECONDS = 1.0  # for the main thread to notice Ctrl-C by itself
@@ -23,8 +21,9 @@ def _is_main_thread() -> bool:
 class Signals:
     """What this rank has been sent during one run. It takes the place of Lightning's handlers, which communicate."""
 
-    def __init__(self, requeue_signal: int | None, *, defers_sigterm: bool) -> None:
+    def __init__(self, requeue_signal: int | None, stop: type[SystemExit], *, defers_sigterm: bool) -> None:
         self.got_requeue = self.got_sigterm = False
+        self.stop = stop
         self._requeue_signal, self._defers_sigterm = requeue_signal, defers_sigterm
         # Lightning turns Ctrl-C off while it shuts down.
         self._previous: dict[int, Any] = {signal.SIGINT: signal.getsignal(signal.SIGINT)}
@@ -60,7 +59,7 @@ class Signals:
         if callable(theirs := self._previous[number]):
             theirs(number, frame)
         if not self._defers_sigterm:
-            raise SIGTERMException
+            raise self.stop
 
 
 @contextmanager

@@ -5,10 +5,6 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from operator import add
 from typing import Any
 
-from lightning.pytorch import LightningModule
-from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -18,6 +14,7 @@ from lightning_pipe.adapters.updates import Updates
 from lightning_pipe.batch.microbatch import Microbatch, split_batch
 from lightning_pipe.batch.outputs import loss_of, merge_outputs
 from lightning_pipe.compat.internals import unsaved_buffers
+from lightning_pipe.compat.lightning import LightningModule, TrainerFn, is_overridden, rank_zero_info, rank_zero_warn
 from lightning_pipe.errors import PipeError
 from lightning_pipe.partition.report import describe_plan
 from lightning_pipe.replay.randomness import derive_seed

@@ -4,13 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelSummary
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lightning_pipe.compat import lightning_internals as internals
 from lightning_pipe.compat.internals import without_subclass_overrides
+from lightning_pipe.compat.lightning import LightningModule, ModelSummary, Trainer, every
 from lightning_pipe.partition.state import Snapshot
 from lightning_pipe.replay.structure import Arguments, replace_tensors
 
@@ -50,5 +49,5 @@ def _summarize(original: Callable[..., Any], trainer: Trainer, module: Lightning
 
 def adapt_summaries(trainer: Trainer) -> None:
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        if isinstance(callback, ModelSummary):
+        if isinstance(callback, every(ModelSummary)):
             internals.wrap_summary(callback, _summarize)

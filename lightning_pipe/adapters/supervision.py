@@ -9,16 +9,20 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.plugins.environments import ClusterEnvironment
-from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
-from lightning.pytorch.utilities.exceptions import SIGTERMException
-
 from lightning_pipe.adapters import launch, requeue
 from lightning_pipe.adapters.lockstep import Lockstep
 from lightning_pipe.adapters.signals import Signals, sparing_workers, watching_interrupts
 from lightning_pipe.comm import PeerFailure, Topology
 from lightning_pipe.compat import lightning_internals as internals
+from lightning_pipe.compat.lightning import (
+    ClusterEnvironment,
+    SIGTERMException,
+    Trainer,
+    TrainerFn,
+    TrainerStatus,
+    counterpart,
+    namespace_of,
+)
 from lightning_pipe.compat.python import add_note
 from lightning_pipe.options import Options
 from lightning_pipe.patching import replaced
@@ -65,7 +69,8 @@ class _Run:
         self.trainer, self._topology = trainer, topology
         self.agreed_exit: BaseException | None = None
         is_fit, self._requeue_signal = trainer.state.fn == TrainerFn.FITTING, requeue.requeue_signal(trainer)
-        self._signals = signals = Signals(self._requeue_signal, defers_sigterm=is_fit)
+        stop = counterpart(SIGTERMException, namespace_of(trainer))
+        self._signals = signals = Signals(self._requeue_signal, stop, defers_sigterm=is_fit)
         self.lockstep = Lockstep(trainer, topology.world, signals, self._leave)
         self.patches = ExitStack()
         self.patches.callback(signals.restore)
@@ -124,7 +129,7 @@ class _Run:
         self._signals.got_requeue = False
         if is_requeued or agreed.terminate:
             internals.set_received_sigterm(self.trainer, True)
-            self.agreed_exit = SIGTERMException()
+            self.agreed_exit = self._signals.stop()
             raise self.agreed_exit
 
 

@@ -13,13 +13,12 @@ from typing import Any, NamedTuple
 
 import fsspec
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from typing_extensions import override
 
 from lightning_pipe import limits
 from lightning_pipe.adapters.ranks import RanksStrategy
 from lightning_pipe.comm import Group, Topology
+from lightning_pipe.compat.lightning import Callback, LightningModule, Trainer, rank_zero_info, rank_zero_warn
 from lightning_pipe.errors import PipeConfigError, PipeError
 from lightning_pipe.runtime.job import Tracer
 from lightning_pipe.schedule import Action, Kind

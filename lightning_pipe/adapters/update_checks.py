@@ -3,13 +3,17 @@
 from dataclasses import replace
 
 import torch
-from lightning.pytorch import LightningModule
-from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
-from lightning.pytorch.utilities import rank_zero_warn
 from torch.optim import Optimizer
 
 from lightning_pipe.checkpoint.names import is_torch_layout
 from lightning_pipe.comm import Topology
+from lightning_pipe.compat.lightning import (
+    LightningModule,
+    StochasticWeightAveraging,
+    WeightAveraging,
+    every,
+    rank_zero_warn,
+)
 from lightning_pipe.compat.pytorch import HAS_GRAD_DTYPE
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.options import UpdateOptions, one_of
@@ -51,7 +55,7 @@ def check_averaging(options: UpdateOptions, module: LightningModule, topology: T
         return
     cause = "tensor parallelism" if topology.tensor.size > 1 else "sharding='parameters'"
     for callback in module.trainer.callbacks:  # type: ignore[attr-defined]
-        if isinstance(callback, (StochasticWeightAveraging, WeightAveraging)):
+        if isinstance(callback, every(StochasticWeightAveraging, WeightAveraging)):
             raise PipeConfigError(
                 f"{type(callback).__name__} reads whole weights after each step, but {cause} leaves a rank only a "
                 "piece of each. Remove it, and average checkpoints afterwards."

@@ -4,14 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 import torch
-from lightning.pytorch import LightningModule
-from lightning.pytorch.plugins import MixedPrecision
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_pipe.adapters import update_checks
 from lightning_pipe.adapters.loss_scale import LossScale
 from lightning_pipe.adapters.norms import WholeModel
+from lightning_pipe.compat.lightning import LightningModule, MixedPrecision, every
 from lightning_pipe.errors import PipeError
 from lightning_pipe.replay.weights import Weights
 from lightning_pipe.runtime.gradients import Gradients
@@ -99,7 +98,7 @@ class Updates:
     def computing(self, is_last_microbatch: Callable[[], bool]) -> Iterator[None]:
         """Around the microbatches of a training batch."""
         self._is_summed, self._is_in_step = not self.accumulating, True
-        is_mixed = isinstance(self._module.trainer.precision_plugin, MixedPrecision)
+        is_mixed = isinstance(self._module.trainer.precision_plugin, every(MixedPrecision))
         try:
             with (
                 nullcontext() if self.accumulating else self.gradients.reducing(is_last_microbatch),

@@ -8,7 +8,6 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.utils.data import default_collate
 
@@ -21,6 +20,7 @@ from lightning_pipe.batch.readings import (
     explain_misfit,
     read_batch,
 )
+from lightning_pipe.compat.lightning import rank_zero_warn
 from lightning_pipe.compat.lightning_internals import running_loaders, takes_loaders_in_turn
 from lightning_pipe.errors import PipeConfigError
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from lightning_pipe.batch.containers import (
@@ -26,6 +25,7 @@ from lightning_pipe.batch.containers import (
     rebuild,
 )
 from lightning_pipe.batch.microbatch import Microbatch
+from lightning_pipe.compat.lightning import rank_zero_warn
 
 # Counts often agree across microbatches too, so only its name tells that an integer is not one.
 _NOT_A_COUNT = re.compile(r"(^|[^a-z])(idx|index|id|epoch|step|rank|seed|fold|version|classes|dim|width|height)$")

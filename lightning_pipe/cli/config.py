@@ -8,22 +8,31 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser, Namespace
-from lightning.pytorch import Callback, LightningDataModule, LightningModule
-from lightning.pytorch.callbacks import BaseFinetuning
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-from lightning.pytorch.strategies import StrategyRegistry
 from typing_extensions import override
 
 from lightning_pipe import limits
+from lightning_pipe.compat.lightning import (
+    DEFAULT_NAMESPACE,
+    BaseFinetuning,
+    Callback,
+    LightningDataModule,
+    LightningModule,
+    StrategyRegistry,
+    counterpart,
+    every,
+    namespace_of,
+)
+from lightning_pipe.compat.lightning_cli import LightningArgumentParser, LightningCLI
 from lightning_pipe.errors import PipeConfigError, PipeError
 from lightning_pipe.options import Options, count, count_or_auto, one_of
 from lightning_pipe.strategy import PipeStrategy
 
+T = TypeVar("T")
 _SECTIONS = ("model", "data", "trainer", "seed_everything", "optimizer", "lr_scheduler", "ckpt_path", "weights_only")
 _BASES = {"model": LightningModule, "data": LightningDataModule}
 _REMEDIES = {  # by what the parser's error says
@@ -36,6 +45,10 @@ _REMEDIES = {  # by what the parser's error says
 class Config:
     parsed: Namespace
     seed: int | None
+    namespace: str  # of Lightning, which the module decides
+
+    def fitting(self, kind: type[T]) -> type[T]:
+        return counterpart(kind, self.namespace)
 
     @property
     def trainer(self) -> Namespace:
@@ -55,10 +68,10 @@ class Config:
             given = given.clone()
             for key in without:
                 given.pop(f"init_args.{key}", None)
-            return _build("strategy", PipeStrategy, given.update(Namespace(**settings), "init_args"))
+            return _build("strategy", self.fitting(PipeStrategy), given.update(Namespace(**settings), "init_args"))
         if name not in ("pipe", "auto"):
             _note(f"trainer.strategy is {name}, so the plan is that of `pipe` with its defaults.")
-        return PipeStrategy(**settings)
+        return self.fitting(PipeStrategy)(**settings)
 
     def processes(self) -> int:
         if (per_node := self.devices()) is None:
@@ -87,18 +100,20 @@ class Config:
         return {"max_epochs": epochs or (1 if steps == -1 else None), "max_steps": steps}
 
     def model(self) -> LightningModule:
-        return _build("model", LightningModule, self.parsed["model"])
+        return _build("model", self.fitting(LightningModule), self.parsed["model"])
 
     def data(self) -> LightningDataModule | None:
-        return _build("data", LightningDataModule, self.parsed["data"]) if self.parsed.get("data") else None
+        return (
+            _build("data", self.fitting(LightningDataModule), self.parsed["data"]) if self.parsed.get("data") else None
+        )
 
     def callbacks(self) -> list[Callback]:
         """Only those that freeze weights, which changes the costs. Others may write files or need a real logger."""
         given = self.trainer["callbacks"] or []
         return [
-            _build("callback", Callback, each)
+            _build("callback", self.fitting(Callback), each)
             for each in (given if isinstance(given, list) else [given])
-            if issubclass(_find("trainer.callbacks", each["class_path"]), BaseFinetuning)
+            if issubclass(_find("trainer.callbacks", each["class_path"]), every(BaseFinetuning))
         ]
 
 
@@ -134,14 +149,13 @@ class _Reader(LightningCLI):
 
     @override
     def before_instantiate_classes(self) -> None:
-        raise _Parsed(Config(self.config["fit"], self._seed))
+        raise _Parsed(Config(self.config["fit"], self._seed, namespace_of(self)))
 
 
 def read_config(paths: Sequence[str], model_class: str | None, data_class: str | None, **trainer: Any) -> Config:
     """As `script.py fit --config PATH ...` would. `trainer` overrides the Trainer's arguments, except with None."""
     classes = {key: path for key, path in (("model", model_class), ("data", data_class)) if path}
-    for key, class_path in classes.items():
-        _find(f"--{key}", class_path, _BASES[key])
+    named = [_find(f"--{key}", class_path, _BASES[key]) for key, class_path in classes.items()]
     before: list[str] = []
     after: list[str] = []
     own_sections: set[str] = set()
@@ -153,11 +167,15 @@ def read_config(paths: Sequence[str], model_class: str | None, data_class: str |
         # A pipe can be read only once.
         (before if is_for_subcommands else after).append(f"--config={path if path.is_file() else yaml.dump(content)}")
         sections = content.get("fit") if is_for_subcommands else content
-        own_sections |= _survey(sections if isinstance(sections, dict) else {})
+        sections = sections if isinstance(sections, dict) else {}
+        named += _classes_in(sections)
+        own_sections |= _own_sections(sections)
+    namespace = namespace_of(named[0]) if named else DEFAULT_NAMESPACE
+    counterpart(PipeStrategy, namespace)  # once it exists, it may go by its bare name
     after += [f"--trainer.{key}={value}" for key, value in trainer.items() if value is not None]
     with blamed_on("Cannot read the config"), importing_from_here():
         try:
-            _Reader([*before, "fit", *after], classes, sorted(own_sections))
+            counterpart(_Reader, namespace)([*before, "fit", *after], classes, sorted(own_sections))
         except _Parsed as parsed:
             return parsed.config
         except ArgumentError as error:
@@ -180,11 +198,15 @@ def _read(path: Path) -> dict[str, Any]:
     return {str(key): value for key, value in content.items()}
 
 
-def _survey(sections: dict[str, Any]) -> set[str]:
-    """Import what the script would have, whose classes may go by bare names. Returns the keys that it must add."""
+def _classes_in(sections: dict[str, Any]) -> Iterator[type]:
+    """Import what the script would have, whose classes may then go by bare names."""
     for key, base in _BASES.items():
         if isinstance(section := sections.get(key), dict) and "." in str(section.get("class_path")):
-            _find(key, str(section["class_path"]), base)
+            yield _find(key, str(section["class_path"]), base)
+
+
+def _own_sections(sections: dict[str, Any]) -> set[str]:
+    """The keys that the script must add."""
     own = {str(key) for key in sections if str(key).partition(".")[0] not in _SECTIONS}
     for key in sorted(own):
         if nearest := difflib.get_close_matches(key.partition(".")[0].lower(), _SECTIONS, n=1, cutoff=0.8):
@@ -206,7 +228,7 @@ def _build(key: str, base: type, given: Namespace) -> Any:
 def _find(key: str, path: str, base: type = object) -> type:
     with blamed_on(f"{key}: cannot import {path}"), importing_from_here():
         found = pkgutil.resolve_name(path)
-    if not isinstance(found, type) or not issubclass(found, base):
+    if not isinstance(found, type) or not issubclass(found, base if base is object else every(base)):
         raise PipeConfigError(f"{key}: {path} is no subclass of {base.__name__}. Give a module and a class in it.")
     return found
 

@@ -12,16 +12,20 @@ from types import MethodType
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import LightningModule, Trainer, seed_everything
-from lightning.pytorch.loggers.logger import DummyLogger
-from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_pipe.cli.config import Config, blamed_on, importing_from_here
 from lightning_pipe.cli.forecast import Forecast, simulate_relative
 from lightning_pipe.comm import Topology
+from lightning_pipe.compat.lightning import (
+    DummyLogger,
+    LightningEnvironment,
+    LightningModule,
+    Trainer,
+    is_overridden,
+    seed_everything,
+)
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.options import Options, TensorOptions
 from lightning_pipe.partition.costs import machine_of, size_in_bytes
@@ -153,9 +157,10 @@ def _any_optimizer(module: LightningModule) -> Optimizer:
 
 
 def _trainer(config: Config, target: _Target, folder: str) -> Trainer:
-    return Trainer(
-        strategy=_PlanningStrategy(target), accelerator="cpu", devices=1, plugins=[LightningEnvironment()],
-        precision=config.trainer["precision"], callbacks=config.callbacks(), logger=DummyLogger(),
+    strategy, environment = config.fitting(_PlanningStrategy)(target), config.fitting(LightningEnvironment)()
+    return config.fitting(Trainer)(
+        strategy=strategy, accelerator="cpu", devices=1, plugins=[environment],
+        precision=config.trainer["precision"], callbacks=config.callbacks(), logger=config.fitting(DummyLogger)(),
         default_root_dir=folder, limit_val_batches=0, num_sanity_val_steps=0, enable_checkpointing=False,
         enable_progress_bar=False, enable_model_summary=False, **config.lengths(),
     )  # fmt: skip
@@ -184,7 +189,7 @@ def _quiet() -> Iterator[None]:
     logging.disable(logging.INFO)
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module=r"lightning\.")
+            warnings.filterwarnings("ignore", module=r"(lightning|pytorch_lightning|lightning_fabric)\.")
             yield
     finally:
         logging.disable(before)

@@ -11,10 +11,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
-from lightning.pytorch.loggers.logger import DummyLogger
-from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import Tensor
 from typing_extensions import override
 
@@ -24,6 +20,15 @@ from lightning_pipe.checkpoint import names
 from lightning_pipe.cli.comparison import Result
 from lightning_pipe.cli.config import Config, blamed_on
 from lightning_pipe.cli.dropout import zero_dropout_rates
+from lightning_pipe.compat.lightning import (
+    Callback,
+    DummyLogger,
+    LightningEnvironment,
+    LightningModule,
+    SingleDeviceStrategy,
+    Trainer,
+    seed_everything,
+)
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.patching import replaced
 from lightning_pipe.strategy import PipeStrategy
@@ -61,7 +66,7 @@ def train_pipelined(settings: Settings) -> Recording | None:
     strategy = config.strategy(without=_LEFT_OUT, save_distributed_checkpoint=False)
     config.devices()  # refuses a number past the limit, before Lightning starts that many processes
     hardware = {"devices": config.trainer["devices"], "num_nodes": config.nodes()}
-    recorder = _Recorder(strategy)
+    recorder = config.fitting(_Recorder)(strategy)
     trainer = _trainer(settings, recorder, strategy=strategy, accelerator=config.device(None).type, **hardware)
     if trainer.world_size == 1:
         raise PipeConfigError("The job has one device, so there is no pipeline to check. Give --devices 2 or more.")
@@ -82,7 +87,8 @@ def train_pipelined(settings: Settings) -> Recording | None:
 
 def train_alone(settings: Settings, recording: Recording, microbatches: int) -> Result:
     gc.collect()  # a Trainer and its module form a cycle, and the device needs the room
-    repeater, strategy = _Repeater(recording), _OneDevice(recording, microbatches)
+    fitting = settings.config.fitting
+    repeater, strategy = fitting(_Repeater)(recording), fitting(_OneDevice)(recording, microbatches)
     device = recording.device
     devices = 1 if device.type == "cpu" else [device.index]
     trainer = _trainer(
@@ -91,7 +97,7 @@ def train_alone(settings: Settings, recording: Recording, microbatches: int) -> 
         strategy=strategy,
         accelerator=device.type,
         devices=devices,
-        plugins=[LightningEnvironment()],
+        plugins=[fitting(LightningEnvironment)()],
     )
     _fit(settings, trainer)
     weights = names.renamed(trainer.lightning_module.state_dict(), names.plain_name)
@@ -99,10 +105,11 @@ def train_alone(settings: Settings, recording: Recording, microbatches: int) -> 
 
 
 def _trainer(settings: Settings, callback: Callback, **hardware: Any) -> Trainer:
+    fitting = settings.config.fitting
     with blamed_on("trainer"):
-        return Trainer(
+        return fitting(Trainer)(
             max_steps=settings.steps, precision=settings.precision, callbacks=[*settings.config.callbacks(), callback],
-            logger=DummyLogger(), limit_val_batches=0, num_sanity_val_steps=0, enable_checkpointing=False,
+            logger=fitting(DummyLogger)(), limit_val_batches=0, num_sanity_val_steps=0, enable_checkpointing=False,
             enable_progress_bar=False, enable_model_summary=False, log_every_n_steps=1, **hardware,
         )  # fmt: skip
 

@@ -1,1 +1,5 @@
-"""What differs between the supported versions of Python and torch. No other part asks for a version."""
+"""Every private name of torch and Lightning, and what differs between their versions and between those of Python."""
+
+from lightning_pipe.compat import required
+
+required.check_torch()

@@ -8,25 +8,41 @@ import time
 from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import partial, wraps
+from types import ModuleType
 from typing import Any
 
-from lightning.fabric.utilities.distributed import _init_dist_connection, _sync_ddp
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint, ModelSummary
-from lightning.pytorch.loggers import Logger, TensorBoardLogger
-from lightning.pytorch.strategies import ParallelStrategy
-from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torchmetrics import Metric
 from typing_extensions import override
 
+from lightning_pipe.compat import required
+from lightning_pipe.compat.lightning import (
+    DEFAULT_NAMESPACE,
+    PACKAGES,
+    ClusterEnvironment,
+    LightningModule,
+    Logger,
+    ModelCheckpoint,
+    ModelSummary,
+    ParallelStrategy,
+    TensorBoardLogger,
+    Trainer,
+    counterpart,
+    every,
+    fabric,
+    namespace_of,
+    pl,
+)
+from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.patching import replaced
 
-ScriptLauncher = _SubprocessScriptLauncher
-join_process_group = _init_dist_connection
-reduce_in_group = _sync_ddp
+required.check_lightning(*PACKAGES[DEFAULT_NAMESPACE])
+
+ScriptLauncher = pl.strategies.launchers._SubprocessScriptLauncher
+join_process_group = fabric.utilities.distributed._init_dist_connection
+reduce_in_group = fabric.utilities.distributed._sync_ddp
 
 # Methods of the loop over an epoch's batches.
 SHOULD_VALIDATE = "_should_check_val_fx"
@@ -49,9 +65,42 @@ class BaseStrategy(ParallelStrategy):
     def _configure_launcher(self) -> None:
         self._launcher = self.choose_launcher()
 
+    def script_launcher(self, environment: ClusterEnvironment, per_node: int, nodes: int) -> ScriptLauncher:
+        """The Trainer ends the other ranks on Ctrl-C only if it knows the launcher's class."""
+        return counterpart(ScriptLauncher, namespace_of(self))(environment, per_node, nodes)
+
+    @override
+    def connect(self, model: Any) -> None:
+        super().connect(model)
+        _check_namespace(self, namespace_of(model.trainer))
+        required.check_trainer(model.trainer, namespace_of(self))
+
     @property
     def syncs_batchnorm(self) -> bool:
         return self._layer_sync is not None
+
+
+def _check_namespace(strategy: object, wanted: str) -> None:
+    if (own := namespace_of(strategy)) != wanted:
+        source = "lightning_pipe" if wanted == DEFAULT_NAMESPACE else f"lightning_pipe.{wanted}"
+        raise PipeConfigError(
+            f"This {type(strategy).__name__} is for `{own}`, but the Trainer is from `{wanted}`. "
+            f"Use {source}.PipeStrategy."
+        )
+
+
+def explain_foreign_strategies(connectors: ModuleType) -> None:
+    """The Trainer of `pytorch_lightning` would call a strategy for the other namespace "an invalid strategy name"."""
+    connector = connectors._AcceleratorConnector
+    check = connector._check_config_and_set_final_flags
+
+    @wraps(check)
+    def checked(self: Any, strategy: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(strategy, BaseStrategy):
+            _check_namespace(strategy, namespace_of(self))
+        return check(self, strategy, *args, **kwargs)
+
+    connector._check_config_and_set_final_flags = checked
 
 
 def adds_samplers(trainer: Trainer) -> bool:
@@ -98,18 +147,18 @@ def resume_path_mapped(trainer: Trainer, change: Callable[[Any], Any]) -> Abstra
 
 
 def links_as_lightning_does(callback: ModelCheckpoint) -> bool:
-    return callback._link_checkpoint is ModelCheckpoint._link_checkpoint
+    return callback._link_checkpoint is counterpart(ModelCheckpoint, namespace_of(callback))._link_checkpoint
 
 
 def handles_files_itself(callback: ModelCheckpoint) -> bool:
-    names = ("_save_checkpoint", "_remove_checkpoint")
-    return any(getattr(type(callback), name) is not getattr(ModelCheckpoint, name) for name in names)
+    names, plain = ("_save_checkpoint", "_remove_checkpoint"), counterpart(ModelCheckpoint, namespace_of(callback))
+    return any(getattr(type(callback), name) is not getattr(plain, name) for name in names)
 
 
 def reads_checkpoints(logger: Logger) -> bool:
     """As soon as one is saved. Those of Lightning that can upload them have a `log_model` argument."""
     hook = type(logger).after_save_checkpoint
-    is_idle = hook in (Logger.after_save_checkpoint, TensorBoardLogger.after_save_checkpoint)
+    is_idle = any(hook is kind.after_save_checkpoint for kind in every(Logger, TensorBoardLogger))
     return not is_idle and bool(getattr(logger, "_log_model", True))
 
 
@@ -130,7 +179,13 @@ def validation_seconds(trainer: Trainer) -> float | None:
 def is_time_to_validate(trainer: Trainer) -> bool:
     """By this process's clock."""
     interval = validation_seconds(trainer)
-    return interval is not None and time.monotonic() - getattr(trainer, "_last_val_time", math.inf) >= interval
+    return interval is not None and time.monotonic() - _last_validation(trainer) >= interval
+
+
+def _last_validation(trainer: Any) -> float:
+    """The clock starts when the training loader is set up, if that has any batch."""
+    has_batches = trainer.train_dataloader is not None and trainer.num_training_batches
+    return trainer._last_val_time if has_batches else math.inf
 
 
 def validation_clock_overruled(trainer: Trainer, is_time: bool) -> AbstractContextManager[None]:

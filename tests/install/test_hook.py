@@ -111,19 +111,26 @@ def test_it_does_not_hide_an_error_in_lightning(bare):
         pytest.param("lightning_pipe, pytorch_lightning, lightning", marks=pytest.mark.slow),
     ],
 )
-def test_the_installed_hook_serves_one_trainer_and_tells_users_of_the_other(tmp_path, imports):
+def test_the_installed_hook_serves_both_trainers(tmp_path, imports):
     code = f"""
         import sys, {imports}
         print("lightning_pipe" in sys.modules)
-        strategy = lightning.Trainer(strategy="pipe", accelerator="cpu").strategy
-        print(type(strategy).__name__)
-        for given in ("pipe", strategy, "ddp"):
+        trainers = [lightning.Trainer, pytorch_lightning.Trainer]
+        strategies = [trainer(strategy="pipe", accelerator="cpu").strategy for trainer in trainers]
+        print(*(type(each).__module__ for each in strategies))
+        print(type(pytorch_lightning.Trainer(strategy="ddp", accelerator="cpu").strategy).__name__)
+        for trainer, other, module in zip(trainers, strategies[::-1], (lightning, pytorch_lightning)):
+            class Module(module.LightningModule):
+                test_step = print
             try:
-                print(type(pytorch_lightning.Trainer(strategy=given, accelerator="cpu").strategy).__name__)
+                trainer(strategy=type(other)(), accelerator="cpu").test(Module(), [])
             except ValueError as error:
                 print(error)
     """
-    is_imported, found, by_name, by_instance, other = python(code, tmp_path)
-    assert (is_imported, found, other) == (str("lightning_pipe" in imports), "PipeStrategy", "DDPStrategy")
-    assert by_name == by_instance
-    assert "replace `pytorch_lightning` with `lightning.pytorch`" in by_name
+    is_imported, found, other, *refusals = python(code, tmp_path, PYTHONPATH=str(ROOT))
+    assert (is_imported, other) == (str("lightning_pipe" in imports), "DDPStrategy")
+    assert found == "lightning_pipe.strategy lightning_pipe.pytorch_lightning"
+    assert [each.rpartition(" ")[2] for each in refusals] == [
+        "lightning_pipe.PipeStrategy.",
+        "lightning_pipe.pytorch_lightning.PipeStrategy.",
+    ]

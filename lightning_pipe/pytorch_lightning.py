@@ -1,0 +1,23 @@
+"""The strategy and the callback for a Trainer from `pytorch_lightning`. Importing this registers "pipe" there."""
+
+from typing import TYPE_CHECKING
+
+import pytorch_lightning.strategies
+
+import lightning_pipe
+from lightning_pipe.compat import required
+from lightning_pipe.compat.lightning import counterpart
+
+__all__ = ["PipeStrategy", "PipelineTrace"]
+
+required.check_lightning("pytorch_lightning", "lightning_fabric")
+
+if TYPE_CHECKING:
+    from lightning_pipe import PipelineTrace, PipeStrategy
+else:
+    PipeStrategy = counterpart(lightning_pipe.PipeStrategy, "pytorch_lightning")
+    PipelineTrace = counterpart(lightning_pipe.PipelineTrace, "pytorch_lightning")
+
+pytorch_lightning.strategies.StrategyRegistry.register(
+    "pipe", PipeStrategy, description="Pipeline parallelism", override=True
+)
