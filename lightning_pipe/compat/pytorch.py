@@ -3,16 +3,18 @@
 import inspect
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
-from torch.distributed.tensor import DTensor, debug
+from torch.distributed.tensor import DTensor, _redistribute, debug
 from torch.utils import checkpoint
 
-from lightning_pipe.compat.internals import top_saved_tensor_hooks
+from lightning_pipe.compat.internals import top_saved_tensor_hooks, without_modes, without_overrides
 
 # From 2.14, `autograd.Function.apply` is written in C++.
 APPLY_IS_NATIVE = not inspect.ismethod(torch.autograd.Function.apply)
@@ -40,6 +42,32 @@ def forget_shardings() -> None:
         debug._clear_sharding_prop_cache()
     else:
         DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
+        _redistribute._gen_transform_infos.cache_clear()  # it would keep the masks of embeddings that are forgotten
+
+
+def save_inputs_unseen(apply: Callable[..., Tensor], *args: Any) -> SimpleNamespace:
+    """Apply the `INPUT_SAVER` behind the back of function modes. A checkpoint reads only `grad_fn` of the result."""
+    with without_overrides():
+        result = apply(*args)
+        return SimpleNamespace(grad_fn=result.grad_fn, owner=result)
+
+
+def owners_of(roots: Iterable[Any]) -> list[Any]:
+    """What must be kept for the nodes behind `roots` to live. In older versions a custom node does not hold itself."""
+    return [] if _custom_nodes_hold_themselves() else list(roots)
+
+
+@cache
+def _custom_nodes_hold_themselves() -> bool:
+    class Copy(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, tensor: tensor.clone())
+
+    with without_modes(), torch.enable_grad():
+        node = Copy.apply(torch.zeros(1, device="cpu", requires_grad=True)).grad_fn
+    try:
+        return bool(node.next_functions)
+    except RuntimeError:
+        return False
 
 
 def shared_recomputation() -> AbstractContextManager[Any]:

@@ -16,7 +16,7 @@ from lightning_pipe.compat.autograd import (
     function_of,
     transforms_active,
 )
-from lightning_pipe.compat.pytorch import APPLY_IS_NATIVE, INPUT_SAVER
+from lightning_pipe.compat.pytorch import APPLY_IS_NATIVE, INPUT_SAVER, save_inputs_unseen
 from lightning_pipe.errors import PipeError
 from lightning_pipe.patching import replaced
 
@@ -68,10 +68,12 @@ class _Router:
 
     def __get__(self, instance: object, cls: Any) -> Callable[..., Any]:
         """As the base class's `apply`. Calls inside a unit go straight to torch's."""
-        return partial(self._apply, cls) if self._wanted() and cls is not INPUT_SAVER else native_apply(cls)
+        return partial(self._apply, cls) if self._wanted() else native_apply(cls)
 
     @torch.compiler.disable
     def _apply(self, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if cls is INPUT_SAVER:
+            return save_inputs_unseen(native_apply(cls), *args)
         return self._route(cls, native_apply(cls), args, kwargs)
 
     @contextmanager

@@ -21,7 +21,7 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_pipe.compat.autograd import run_engine
 from lightning_pipe.compat.internals import version
-from lightning_pipe.compat.pytorch import shared_recomputation
+from lightning_pipe.compat.pytorch import owners_of, shared_recomputation
 from lightning_pipe.errors import PipeError
 from lightning_pipe.runtime import backward_nodes as nodes
 from lightning_pipe.runtime.backward_plan import Plan, plan_split
@@ -47,7 +47,7 @@ def input_backward(
     """
     plan = plan_split(roots, inputs)
     if plan is None:
-        return partial(_second_half, [[_Seed(root, [grad]) for root, grad in zip(roots, grads)]], nullcontext())
+        return partial(_second_half, [[_Seed(root, [grad]) for root, grad in zip(roots, grads)]], nullcontext(), [])
     if not plan.deferred:
         whole_backward(roots, grads)
         return lambda: None
@@ -63,7 +63,7 @@ def input_backward(
     finally:
         for hook in hooks:
             hook.remove()  # A fork and its hook refer to each other.
-    return partial(_second_half, seeds, group)
+    return partial(_second_half, seeds, group, owners_of(roots))
 
 
 class _Seed:
@@ -87,7 +87,7 @@ class _Seed:
         return self.tensors[0] if self.compute is None else self.compute(*self.tensors)
 
 
-def _second_half(seeds: list[list[_Seed]], group: AbstractContextManager[Any]) -> None:
+def _second_half(seeds: list[list[_Seed]], group: AbstractContextManager[Any], owners: list[GradientEdge]) -> None:
     """Run the deferred branches, emptying `seeds` so that each tensor is freed as soon as it has been used."""
     edges: list[GradientEdge] = []
     grads: list[Tensor] = []
@@ -102,6 +102,7 @@ def _second_half(seeds: list[list[_Seed]], group: AbstractContextManager[Any]) -
             if elements >= _FLUSH_ELEMENTS or not seeds:
                 whole_backward(edges, grads)
                 edges, grads, elements = [], [], 0
+    owners.clear()
 
 
 def _watch_forks(plan: Plan, seeds: list[list[_Seed]]) -> list[RemovableHandle]:
