@@ -19,6 +19,7 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from lightning_pipe import PipeError
+from lightning_pipe.adapters.checkpoints import Checkpoints
 from lightning_pipe.checkpoint import agreement
 from lightning_pipe.checkpoint.location import Location
 from lightning_pipe.checkpoint.writer import Save
@@ -172,7 +173,7 @@ def script(seed, folder, make_trainer, links):
     ]
 
     def by_hand(trainer, *_):
-        for _ in range(draw.randint(0, 2)):
+        for _ in range(draw.choice([0, 0, 1, 2])):
             path = folder / draw.choice(["mine.ckpt", "best.ckpt", "epoch=0.ckpt", "epoch=1.ckpt", "epoch=1-v1.ckpt"])
             (trainer.save_checkpoint if draw.random() < 0.6 else trainer.strategy.remove_checkpoint)(path)
 
@@ -207,8 +208,16 @@ def on_the_ranks(seed, folder, asynchronous, kill=None):
     rank, saves, changes = dist.get_rank(), [], []
     delays = random.Random(f"{seed} {rank}")
 
+    is_awaited, wait = threading.Event(), Checkpoints.wait
+
     def begin_save():
-        saves.append(time.sleep(delays.choice([0, 0.02, 0.1]) * asynchronous))
+        """Most writes last until something waits for them, which is the slowest that storage can seem."""
+        saves.append(is_awaited.wait(0.3 if asynchronous and delays.random() < 0.8 else 0))
+
+    def await_saves(checkpoints):
+        is_awaited.set()
+        wait(checkpoints)
+        is_awaited.clear()
 
     def change():
         if kill and rank == kill[0] and len(saves) >= kill[1]:
@@ -220,6 +229,7 @@ def on_the_ranks(seed, folder, asynchronous, kill=None):
     strategy = {"async_checkpoint": asynchronous, "save_distributed_checkpoint": seed % 4 != 3}
     with ExitStack() as stack:
         stack.enter_context(before_each(Save, "write", begin_save))
+        stack.enter_context(mock.patch.object(Checkpoints, "wait", await_saves))
         for owner, name in ((Location, "writing"), (os, "fsync"), (os, "replace"), (Location, "delete")):
             stack.enter_context(before_each(owner, name, change))
         script(seed, folder, lambda **options: models.trainer(strategy, **options), links=kill is None)
