@@ -119,6 +119,7 @@ class Options:
     split_points: tuple[str, ...] = ()
     activation_memory: float = 1.0
     loss_reduction: str = "mean"
+    rows_meet_in: str = "auto"
     recomputed: int | tuple[str | type, ...] | None = None
     reentrant: bool = False
     pretrained_weights: str | None = None

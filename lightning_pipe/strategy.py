@@ -47,7 +47,9 @@ class PipeStrategy(RanksStrategy):
         reentrant_checkpointing: Whether to recompute with torch's reentrant checkpoint.
         pretrained_weights: A safetensors file, or a folder of them, that each rank reads its own weights from.
         pretrained_prefix: The submodule that those weights belong to. By default it is found from their names.
-        loss_reduction: Whether the step's loss is a mean or a sum over its rows.
+        loss_reduction: "sum" adds up the losses of the microbatches as they are. By default, the step shows how.
+        rows_meet_in: What a step sees if its rows meet: the whole batch, or each microbatch by itself. By default
+            the batch, unless num_microbatches or another setting about microbatches is given.
         tensor_parallel_plan: Styles by module-name pattern. By default, the plan that the model ships.
         sequence_parallel: Whether the tensor ranks also share the sequence between blocks.
         sharding: What the replicas share out among themselves: none, optimizer or parameters.
@@ -84,6 +86,7 @@ class PipeStrategy(RanksStrategy):
         pretrained_weights: str | Path | None = None,
         pretrained_prefix: str | None = None,
         loss_reduction: str = "mean",
+        rows_meet_in: str = "auto",
         tensor_parallel_plan: dict[str, Any] | None = None,
         sequence_parallel: bool = False,
         sharding: str = "none",

@@ -56,6 +56,7 @@ def check_arguments(given: Mapping[str, Any]) -> Settings:
         split_points=checked(options.names, "split_points"),
         activation_memory=checked(options.positive, "activation_memory", limits.ACTIVATION_MEMORY),
         loss_reduction=checked(options.one_of, "loss_reduction", ("mean", "sum")),
+        rows_meet_in=checked(options.one_of, "rows_meet_in", ("auto", "batch", "microbatch")),
         recomputed=checked(options.interval_or_classes, "activation_checkpointing"),
         reentrant=checked(options.flag, "reentrant_checkpointing"),
         pretrained_weights=text("pretrained_weights"),

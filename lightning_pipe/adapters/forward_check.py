@@ -11,6 +11,7 @@ from lightning_pipe.adapters.steps import Steps
 from lightning_pipe.compat.lightning import LightningModule, move_data_to_device
 from lightning_pipe.errors import PipeConfigError, PipeError
 from lightning_pipe.runtime.job import Job
+from lightning_pipe.runtime.probe import ProbeFailure
 
 _KIND = ("forward",)
 _SAMPLES = 1024  # values kept of each tensor
@@ -75,7 +76,10 @@ def _outputs(steps: Steps, example: Any) -> list[tuple[list[int], Tensor]]:
     job = Job(step, [example], [0], precision.forward_context)
     with torch.no_grad(), _evaluating(module):
         if not pipeline.is_prepared(_KIND):
-            pipeline.prepare(_KIND, job, lambda _: nullcontext(), None)
+            try:
+                pipeline.prepare(_KIND, job, lambda _: nullcontext(), None)
+            except ProbeFailure as failure:
+                raise failure.error from None
         [outputs] = pipeline.run(_KIND, job)
     if not outputs:
         raise PipeConfigError("verify_checkpoint_forward=True has nothing to compare: `forward` returns no tensor.")

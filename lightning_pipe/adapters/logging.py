@@ -15,12 +15,14 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_pipe.adapters.metrics import BatchMetrics, Call
+from lightning_pipe.adapters.metrics import BatchMetrics, Call, metric_outlets
 from lightning_pipe.batch.microbatch import Microbatch
 from lightning_pipe.batch.outputs import loss_of, weighted_mean
 from lightning_pipe.comm import Group
 from lightning_pipe.compat.lightning import LightningModule, every
 from lightning_pipe.compat.lightning_internals import set_step_value
+from lightning_pipe.rows.replicas import Formula, Terms
+from lightning_pipe.rows.witness import Outlet
 
 
 class _SyncGroup(enum.Enum):
@@ -49,6 +51,7 @@ class _Record(NamedTuple):
     options: dict[str, Any]
     call: Call | None  # the metric call that the value comes from
     path: tuple
+    formula: Formula | None
 
 
 class _Key(NamedTuple):
@@ -68,6 +71,7 @@ class _Share(NamedTuple):
     is_double: bool
     metric: int | None  # set if a metric itself was logged
     call: Call | None
+    terms: Terms | None
 
 
 @dataclass
@@ -94,16 +98,27 @@ class StepLog:
         self.metrics = BatchMetrics(module)
         self.owners: list[LightningModule] = []
         self.batch_sizes: dict[tuple, _BatchSizes] = {}
+        self._metric_outlets: list[Outlet] = []
         self._scanned_at: tuple | None = None
 
-    @contextmanager
-    def capture(self, current: Callable[[], int]) -> Iterator["CapturedLogs"]:
-        """Intercept `log` during one batch. `current` gives the index of the running microbatch."""
+    def outlets(self) -> list[Outlet]:
+        """The calls that a step is to make once for its batch."""
+        self._scan()
+        logs = [Outlet(owner, "log", explained=(1, "value")) for owner in self.owners]
+        return logs + self._metric_outlets
+
+    def _scan(self) -> None:
         trainer = self.module.trainer
         if self._scanned_at != (moment := (trainer.state.stage, trainer.current_epoch)):
             self._scanned_at = moment
             self.owners = [module for module in self.module.modules() if isinstance(module, every(LightningModule))]
             self.metrics.refresh()
+            self._metric_outlets = metric_outlets(self.module)
+
+    @contextmanager
+    def capture(self, current: Callable[[], int]) -> Iterator["CapturedLogs"]:
+        """Intercept `log` during one batch. `current` gives the index of the running microbatch."""
+        self._scan()
         captured = CapturedLogs(self, current)
         own_logs = [vars(owner).get("log") for owner in self.owners]
         try:
@@ -129,7 +144,7 @@ class CapturedLogs:
 
     @torch.compiler.disable
     def record(self, owner: int, /, name: str, value: Any, *args: Any, **options: Any) -> None:
-        microbatch, kept = self._current(), value
+        microbatch, kept, formula = self._current(), value, options.pop("formula", None)
         options.update(zip(_OPTION_NAMES, args))
         call, path = self._metrics.origin(value) or (None, ())
         if isinstance(value, Metric):
@@ -137,7 +152,7 @@ class CapturedLogs:
         elif isinstance(value, Tensor) and not options.get("rank_zero_only"):
             # A call that only rank 0 makes must run no tensor operation, or the stages' steps would differ.
             kept = value.detach().clone()
-        self._records.append(_Record(microbatch, owner, name, value, kept, options, call, path))
+        self._records.append(_Record(microbatch, owner, name, value, kept, options, call, path, formula))
 
     def publish(self, microbatches: Sequence[Microbatch], outputs: Sequence[Any], loss_reduction: str) -> None:
         """Log the batch's values. Every replica must call this, also one that logged nothing."""
@@ -193,7 +208,7 @@ class CapturedLogs:
             reduction = "metric"
         elif call is not None:
             reduction = "mean"
-        elif is_loss or (reduction == "mean" and "loss" in first.name.lower()):
+        elif is_loss:
             reduction = loss_reduction
         sizes = [record.options.get("batch_size") for record in records]
         if all(isinstance(size, Tensor) for size in sizes):
@@ -206,6 +221,7 @@ class CapturedLogs:
             getattr(first.value, "dtype", None) == torch.float64,
             self._metrics.index(first.value) if is_metric else None,
             call,
+            first.formula and first.formula.terms,
         )
 
     def _log_merged(
@@ -225,6 +241,14 @@ class CapturedLogs:
                 values[key] = (
                     self._reduce(local[key], gathered[position][key], weights[position]) if key in local else 0
                 )
+        for key in filter(values.__contains__, keys if len(gathered) > 1 else ()):
+            terms = [share.terms for share in keys[key] if share.terms is not None]
+            if len(terms) == len(gathered) and all(each[0] == terms[0][0] for each in terms):
+                formula = local[key][0].formula
+                assert formula is not None
+                value = formula.over_replicas(terms, [share.rows[0] for share in keys[key]])
+                values[key] = value.detach().reshape(()) if isinstance(value, Tensor) else value
+                keys[key] = [share._replace(reduction="mean") for share in keys[key]]
         if len(gathered) > 1 and values:
             values = self._reduce_replicas(values, totals, keys)
         for key, shares in keys.items():

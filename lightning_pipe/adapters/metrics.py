@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
-from torchmetrics import Metric
+from torchmetrics import Metric, MetricCollection
 from torchmetrics.metric import jit_distributed_available
 from torchmetrics.utilities.distributed import gather_all_tensors
 from torchmetrics.wrappers import Running
@@ -21,6 +21,7 @@ from lightning_pipe.comm import Group
 from lightning_pipe.compat import lightning_internals as internals
 from lightning_pipe.compat.lightning import Trainer, every
 from lightning_pipe.errors import PipeError
+from lightning_pipe.rows.witness import Outlet
 
 _BARREN = (*ARRAYS, *SCALARS, type, types.ModuleType, types.FunctionType, Dataset, DataLoader)
 _LARGEST_CONTAINER = 10_000  # anything longer is data
@@ -53,6 +54,16 @@ def find_metrics(roots: Iterable[object], *, nested: bool = True) -> list[Metric
     for root in roots:
         visit(root, _PLAIN_OBJECT_DEPTH)
     return found
+
+
+def metric_outlets(module: nn.Module) -> list[Outlet]:
+    """A collection comes too, since it looks at the states of its members."""
+    collections = [each for each in module.modules() if isinstance(each, MetricCollection)]
+    return [
+        Outlet(metric, name, answers=name == "forward", is_refused=name == "compute")
+        for metric in (*collections, *find_metrics([module], nested=False))
+        for name in ("forward", "update", "reset", "compute")
+    ]
 
 
 class _ReplicaSetting:

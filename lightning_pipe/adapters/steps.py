@@ -1,27 +1,33 @@
 """Turns one call of a step hook into a pipelined batch, and its results into what the Trainer expects."""
 
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from operator import add
+from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_pipe.adapters.logging import StepLog
 from lightning_pipe.adapters.loss_scale import loss_scale
+from lightning_pipe.adapters.surroundings import Surroundings
 from lightning_pipe.adapters.updates import Updates
-from lightning_pipe.batch.microbatch import Microbatch, split_batch
+from lightning_pipe.batch.microbatch import Microbatch, Uncuttable, split_batch, weighed
 from lightning_pipe.batch.outputs import loss_of, merge_outputs
 from lightning_pipe.compat.internals import unsaved_buffers
 from lightning_pipe.compat.lightning import LightningModule, TrainerFn, is_overridden, rank_zero_info, rank_zero_warn
 from lightning_pipe.errors import PipeError
 from lightning_pipe.partition.report import describe_plan
 from lightning_pipe.replay.randomness import derive_seed
+from lightning_pipe.rows.replicas import Counts
 from lightning_pipe.runtime.job import Job, Tracer
 from lightning_pipe.runtime.pipeline import Pipeline
+from lightning_pipe.runtime.probe import BATCH_NORMS
 from lightning_pipe.runtime.recompute import choose_recomputed
 from lightning_pipe.runtime.shards import copy_from, local_of
+from lightning_pipe.runtime.way import Way
+from lightning_pipe.runtime.work import Surround, Work, screened
 
 _CONTEXTS = {
     "training_step": "train_step_context",
@@ -29,7 +35,6 @@ _CONTEXTS = {
     "test_step": "test_step_context",
     "predict_step": "predict_step_context",
 }
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 class Steps:
@@ -41,7 +46,8 @@ class Steps:
         self.updates = Updates(module, pipeline)
         self._log = StepLog(module, pipeline.topology.replicas)
         self._recomputed = choose_recomputed(module, pipeline.options.recomputed)
-        self._has_trained = False
+        self._surroundings = Surroundings(module)
+        self._ways: dict[tuple, Way] = {}
 
     def adopt_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
         self.updates.adopt(optimizers)
@@ -60,42 +66,49 @@ class Steps:
         self.updates.close()
 
     def evaluate(self, hook: str, batch: Any, *rest: Any) -> Any:
-        job, microbatches = self._job(hook, batch, rest)
+        kind, work = (hook, *rest[1:]), self._work(hook, batch, rest)
         self.updates.gather_weights()
-        self._prepare((hook, *rest[1:]), job)
-        return self._run((hook, *rest[1:]), job, microbatches, nullcontext())
+        return self._run(self._way(kind, work), work, nullcontext())
 
     def train(self, batch: Any, *rest: Any) -> Any:
-        trainer = self.module.trainer
-        job, microbatches = self._job("training_step", batch, rest)
-        job.scales = self._scales(microbatches)
-        job.recomputed, job.reentrant = self._recomputed, self.pipeline.options.reentrant
+        trainer, work = self.module.trainer, self._work("training_step", batch, rest)
+        work.job.recomputed, work.job.reentrant = self._recomputed, self.pipeline.options.reentrant
+        counts = self._weigh(work)
         self.updates.gather_weights()
-        self._prepare(("training_step",), job)
-        if not self._has_trained:
-            self._has_trained = True
-            self._warn_of_batch_norm(len(microbatches))
+        way = self._way(("training_step",), work)
         # Lightning zeroes gradients after the step, so they are held back until it calls backward.
         opens_window = trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches == 0
         gradients = self.updates.gradients
         if opens_window:
             gradients.take()
-        computing = self.updates.computing(lambda: job.current == len(job.inputs) - 1)
-        output = self._run(("training_step",), job, microbatches, computing)
+            work.undo = gradients.take
+        output = self._run(way, work, self._computing(way, counts))
         if not self.updates.accumulating:
             self._copy_first_replicas_buffers()
         return self._with_backward(output, gradients.take() if opens_window else None)
 
-    def _job(self, hook: str, batch: Any, rest: tuple) -> tuple[Job, list[Microbatch]]:
+    @contextmanager
+    def _computing(self, way: Way, counts: Counts) -> Iterator[None]:
+        with self.updates.computing(self.pipeline.is_in_last_backward):
+            yield
+            if way.exchanges_counts:
+                counts.exchange()
+
+    def _work(self, hook: str, batch: Any, rest: tuple) -> Work:
         trainer, topology = self.module.trainer, self.pipeline.topology
-        count = self.pipeline.options.microbatch_count(topology.pipeline.size)
-        microbatches = split_batch(self.module, batch, count)
         step = getattr(self.module, hook)
         moment = (hook, trainer.current_epoch, trainer.global_step, self._batch_index(), *rest[1:])
-        seeds = [derive_seed(self.seed, *moment, topology.replicas.rank, index) for index in range(len(microbatches))]
         precision = getattr(trainer.precision_plugin, _CONTEXTS[hook])
-        inputs = [microbatch.data for microbatch in microbatches]
-        return Job(lambda data: step(data, *rest), inputs, seeds, precision, tracer=self.tracer), microbatches
+        code = getattr(inspect.unwrap(step), "__code__", None)
+        return Work(
+            Job(lambda data: step(data, *rest), [], [], precision, tracer=self.tracer),
+            batch,
+            partial(split_batch, self.module),
+            self.pipeline.options.microbatch_count(topology.pipeline.size),
+            partial(derive_seed, self.seed, *moment, topology.replicas.rank),
+            self._surroundings.now(self._log.outlets()),
+            code and (code, -1),
+        )
 
     def _batch_index(self) -> int:
         trainer = self.module.trainer
@@ -113,20 +126,36 @@ class Steps:
             )
         return int(loop.batch_progress.current.ready) - 1
 
-    def _scales(self, microbatches: list[Microbatch]) -> list[float | Tensor]:
-        trainer, replicas = self.module.trainer, self.pipeline.topology.replicas
-        if self.pipeline.options.loss_reduction == "sum":
-            shares = [float(microbatch.weight > 0) for microbatch in microbatches]
-        else:
-            total = replicas.reduce_object(sum(each.weight for each in microbatches), add, what="the batch's size")
-            shares = [microbatch.weight / (total or 1) for microbatch in microbatches]
-        scale = loss_scale(trainer.precision_plugin, self.pipeline.topology.device)
-        return [share and share / trainer.accumulate_grad_batches * scale for share in shares]
+    def _weigh(self, work: Work) -> Counts:
+        """Give a training batch its scales, by its share of all replicas' batches."""
+        trainer, options, replicas = self.module.trainer, self.pipeline.options, self.pipeline.topology.replicas
+        has_weights = callable(getattr(self.module, "microbatch_weight", None))
+        if has_weights:
+            work.cut = lambda batch, count: weighed(self.module, split_batch(self.module, batch, count))
+        sizes = [(0, 0.0)]
+        if replicas.size > 1:
+            try:
+                parts = work.microbatches()
+            except Uncuttable:
+                parts = work.cut(work.batch, 1)
+            own = sum(each.rows for each in parts), sum(each.weight for each in parts)
+            sizes = replicas.all_gather_object(own, what="the batch's size")
+        scale = loss_scale(trainer.precision_plugin, self.pipeline.topology.device) / trainer.accumulate_grad_batches
 
-    def _prepare(self, kind: tuple, job: Job) -> None:
+        def scales(microbatches: Sequence[Microbatch]) -> list[float | Tensor]:
+            if options.loss_reduction == "sum":
+                return [scale if each.weight > 0 else 0.0 for each in microbatches]
+            total = sum(weight for _, weight in sizes) or sum(each.weight for each in microbatches) or 1
+            return [each.weight and each.weight / total * scale for each in microbatches]
+
+        counts = Counts(replicas, [rows for rows, _ in sizes])
+        work.scales, work.counts = scales, None if has_weights or options.loss_reduction == "sum" else counts
+        return counts
+
+    def _way(self, kind: tuple, work: Work) -> Way:
         pipeline, trainer = self.pipeline, self.module.trainer
-        if pipeline.is_prepared(kind):
-            return
+        if (way := self._ways.get(kind)) is not None and not way.is_outdated:
+            return way
         if trainer.state.fn == TrainerFn.FITTING:
             replan = trainer.training
         else:
@@ -135,25 +164,42 @@ class Steps:
                 pipeline.placement.was_split and not pipeline.options.split_points
             )
             replan = not is_settled and not (trainer.predicting and pipeline.topology.replicas.size > 1)
-        pipeline.prepare(kind, job, self._isolated, trainer.optimizers if replan else None)
+        way = self._ways[kind] = Way(pipeline, kind, partial(self._isolated, work.surround), self._is_lenient())
+        microbatches = way.prepare(work, trainer.optimizers if replan else None)
         if replan and pipeline.plan is not None:
             tensors, topology = pipeline.placement.weights.tensors, pipeline.topology
-            sizes = topology.replicas.size, topology.tensor.size, len(job.inputs)
+            sizes = topology.replicas.size, topology.tensor.size, microbatches
             rank_zero_info(describe_plan(pipeline.plan, tensors, *sizes))
+        if trainer.training:
+            self._warn_of_batch_norm(microbatches)
+        return way
+
+    def _is_lenient(self) -> bool:
+        """Whether rows that meet may do so within each microbatch."""
+        options = self.pipeline.options
+        if options.rows_meet_in != "auto":
+            return options.rows_meet_in == "microbatch"
+        has_methods = any(callable(getattr(self.module, name, None)) for name in ("split_batch", "microbatch_weight"))
+        return has_methods or options.microbatches is not None or options.loss_reduction == "sum"
 
     @contextmanager
-    def _isolated(self, job: Job) -> Iterator[None]:
-        with self._log.capture(lambda: job.current):
+    def _isolated(self, surround: Surround, job: Job) -> Iterator[None]:
+        with self._log.capture(lambda: job.current), screened(surround, lambda _: True):
             yield
 
-    def _run(self, kind: tuple, job: Job, microbatches: list[Microbatch], around: AbstractContextManager) -> Any:
-        reduction = self.pipeline.options.loss_reduction
-        with self._log.capture(lambda: job.current) as captured, around:
-            outputs = self.pipeline.run(kind, job)
-        if job.scales is not None and len({output is None for output in outputs}) > 1:
+    def _run(self, way: Way, work: Work, around: AbstractContextManager) -> Any:
+        is_weighed = work.scales is not None or self.module.trainer.predicting
+        with around:
+            turn = way.begin(work, (lambda each: each) if is_weighed else partial(weighed, self.module))
+            with self._log.capture(lambda: turn.job.current) as captured:
+                outputs = turn.run()
+        while way.news:
+            rank_zero_info(f"{way.name}: {way.news.pop(0)}")
+        if work.scales is not None and len({output is None for output in outputs}) > 1:
             raise PipeError("training_step returned None for some microbatches only. Return `loss * 0` to skip one.")
-        captured.publish(microbatches, outputs, reduction)
-        return merge_outputs(outputs, microbatches, reduction, self._batch_index())
+        reduction = self.pipeline.options.loss_reduction
+        captured.publish(turn.microbatches, outputs, reduction)
+        return merge_outputs(outputs, turn.microbatches, reduction, way.constants)
 
     def _with_backward(self, output: Any, held_back: list[Tensor | None] | None) -> Any:
         """The output with a loss whose backward hands over the gradients, between Lightning's backward hooks."""
@@ -190,7 +236,7 @@ class Steps:
             copy_from(0, (buffer for buffer in buffers if 0 not in buffer.stride()), replicas)
 
     def _warn_of_batch_norm(self, microbatches: int) -> None:
-        norms = [name for name, part in self.module.named_modules() if isinstance(part, _BATCH_NORMS) and part.training]
+        norms = [name for name, part in self.module.named_modules() if isinstance(part, BATCH_NORMS) and part.training]
         if norms and microbatches > 1:
             rank_zero_warn(
                 f"Batch norm (`{norms[0]}`) sees one of {microbatches} microbatches at a time, as under gradient "

@@ -96,8 +96,3 @@ def _kind(value: Any) -> object:
     if is_sequence(value):
         return list, (_kind(value[0]) if value else None)
     return float if isinstance(value, (int, float)) else type(value)
-
-
-def is_rgb_image(value: object) -> bool:
-    """Whether the first dimension is more likely three channels than three rows."""
-    return isinstance(value, ARRAYS) and value.ndim == 3 and value.shape[0] == 3 and min(value.shape[1:]) > 3

@@ -1,8 +1,9 @@
 """Cuts a loader's batch into microbatches and weighs them."""
 
 import math
+import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from numbers import Real
 from typing import Any, NamedTuple
@@ -24,8 +25,11 @@ from lightning_pipe.compat.lightning import rank_zero_warn
 from lightning_pipe.compat.lightning_internals import running_loaders, takes_loaders_in_turn
 from lightning_pipe.errors import PipeConfigError
 
-_REMEDY = "Define `split_batch(self, batch, count)` on the LightningModule to return a list of up to `count` batches."
 _SEARCH_DEPTH = 6
+
+
+class Uncuttable(Exception):
+    """The batch has no rows that all its fields share, or can be read in two ways."""
 
 
 @dataclass(frozen=True)
@@ -44,10 +48,7 @@ class _Source(NamedTuple):
 
 
 def split_batch(module: Any, batch: Any, count: int) -> list[Microbatch]:
-    """Up to `count` microbatches of contiguous rows, which share no tensor with `batch` or with each other.
-
-    A batch that can be read in two ways stays whole, with a warning: that is slower, but never wrong.
-    """
+    """Up to `count` microbatches of contiguous rows, which share no tensor with `batch` or with each other."""
     if count < 1:
         raise PipeConfigError(f"A batch needs at least 1 microbatch, got {count}.")
     if count == 1:
@@ -56,11 +57,15 @@ def split_batch(module: Any, batch: Any, count: int) -> list[Microbatch]:
         pieces, rows = _split_by_hook(module, batch, count)
     else:
         pieces, rows = _split_by_rows(batch, _collations(module), count)
-    if callable(getattr(module, "microbatch_weight", None)):
-        weights = _checked_weights([module.microbatch_weight(piece) for piece in pieces])
-    else:
-        weights = [float(size) for size in rows] if any(rows) else [1.0] * len(rows)
-    return [Microbatch(*parts) for parts in zip(pieces, rows, weights)]
+    return [Microbatch(piece, size, float(size) if any(rows) else 1.0) for piece, size in zip(pieces, rows)]
+
+
+def weighed(module: Any, microbatches: list[Microbatch]) -> list[Microbatch]:
+    """With the weights that the module's `microbatch_weight` gives, if it has that method."""
+    if not callable(getattr(module, "microbatch_weight", None)):
+        return microbatches
+    weights = _checked_weights([module.microbatch_weight(each.data) for each in microbatches])
+    return [replace(each, weight=weight) for each, weight in zip(microbatches, weights)]
 
 
 def _whole(batch: Any) -> tuple[list[Any], list[int]]:
@@ -123,13 +128,10 @@ def _split_by_rows(batch: Any, collations: Any, count: int) -> tuple[list[Any], 
         if found is None:
             continue
         if not found:
-            reason = explain_misfit(source.batch, source.path, source.collation)
-            raise PipeConfigError(f"The batch cannot be split into microbatches: {reason}. {_REMEDY}")
-        (rows, (cut, _)), *others = found.items()
+            raise Uncuttable(explain_misfit(source.batch, source.path, source.collation))
+        (rows, cut), *others = found.items()
         if others or cut is None:
-            reason = explain_doubt(source.batch, source.path, source.collation)
-            rank_zero_warn(f"A batch runs as a single microbatch, because {reason}. {_REMEDY}")
-            return _whole(batch)
+            raise Uncuttable(explain_doubt(source.batch, source.path, source.collation))
         cuts[source.path] = rows, cut
     # One weight per microbatch is right for every loader only if each gives it the same fraction of its rows.
     totals = [rows for rows, _ in cuts.values()]
@@ -137,9 +139,10 @@ def _split_by_rows(batch: Any, collations: Any, count: int) -> tuple[list[Any], 
     if not units:
         return _whole(batch)
     if units < min(count, *totals):
-        rank_zero_warn(
+        warnings.warn(
             f"A batch runs as {units} instead of {count} microbatches, because its loaders' row counts {totals} do "
-            "not divide into more equal shares. Choose batch sizes that are multiples of `num_microbatches`."
+            "not divide into more equal shares. Choose batch sizes that are multiples of `num_microbatches`.",
+            stacklevel=1,
         )
     count = min(count, units)
     sizes = [units // count + (index < units % count) for index in range(count)]

@@ -1,7 +1,7 @@
-"""Merges what a step returned for each microbatch into what it would have returned for the whole batch."""
+"""Merges what a step returned for each microbatch by type and shape, where rows are allowed to meet per microbatch."""
 
-import re
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from numbers import Integral, Real
@@ -16,7 +16,6 @@ from lightning_pipe.batch.containers import (
     SCALARS,
     alike,
     fields_of,
-    is_rgb_image,
     is_sequence,
     leaves,
     map_arrays,
@@ -26,9 +25,6 @@ from lightning_pipe.batch.containers import (
 )
 from lightning_pipe.batch.microbatch import Microbatch
 from lightning_pipe.compat.lightning import rank_zero_warn
-
-# Counts often agree across microbatches too, so only its name tells that an integer is not one.
-_NOT_A_COUNT = re.compile(r"(^|[^a-z])(idx|index|id|epoch|step|rank|seed|fold|version|classes|dim|width|height)$")
 
 
 class PerMicrobatch(list):
@@ -44,29 +40,36 @@ class _Place:
 
     microbatches: Sequence[Microbatch]
     sums_losses: bool
-    batch_idx: int
+    constants: Container[tuple]
     path: str = "output"
-    name: str | None = None
+    keys: tuple = ("output",)
 
     @property
     def rows(self) -> list[int]:
         return [microbatch.rows for microbatch in self.microbatches]
 
     @property
+    def is_loss(self) -> bool:
+        """Whether Lightning would look for the loss here."""
+        return self.keys in (("output",), ("output", "loss"))
+
+    @property
     def is_summed_loss(self) -> bool:
-        return self.sums_losses and (self.path == "output" or "loss" in (self.name or ""))
+        return self.sums_losses and self.is_loss
 
     def child(self, container: object, key: object) -> "_Place":
-        name = key.lower() if isinstance(key, str) else self.name
-        return replace(self, path=path_to(self.path, container, key), name=name)
+        return replace(self, path=path_to(self.path, container, key), keys=(*self.keys, key))
 
 
 def merge_outputs(
-    outputs: Sequence[Any], microbatches: Sequence[Microbatch], loss_reduction: str, batch_idx: int
+    outputs: Sequence[Any], microbatches: Sequence[Microbatch], loss_reduction: str, constants: Container[tuple] = ()
 ) -> Any:
-    """The detached whole-batch output. A part that has no such form becomes a `PerMicrobatch` list."""
+    """The detached output. A part that has no whole-batch form becomes a `PerMicrobatch` list.
+
+    Whole numbers are summed, apart from those at the paths in `constants`.
+    """
     detached = [map_arrays(_detach, output) for output in outputs]
-    return _merge(detached, _Place(microbatches, loss_reduction == "sum", batch_idx))
+    return _merge(detached, _Place(microbatches, loss_reduction == "sum", constants))
 
 
 def loss_of(output: Any) -> Any:
@@ -142,11 +145,7 @@ def _merge_numbers(values: list[Any], place: _Place) -> Any:
     if not all(isinstance(value, Integral) for value in values):
         weights = [microbatch.weight for microbatch in place.microbatches]
         return sum(values) if place.is_summed_loss else weighted_mean(values, weights)
-    if place.name is None:
-        constant = first == place.batch_idx and values != place.rows
-    else:
-        constant = bool(_NOT_A_COUNT.search(place.name))
-    return first if same and constant else sum(values)
+    return first if same and place.keys in place.constants else sum(values)
 
 
 def _merge_arrays(values: list[Any], place: _Place) -> Any:
@@ -159,9 +158,10 @@ def _merge_arrays(values: list[Any], place: _Place) -> Any:
     axis = _row_axis(shapes, place.rows)
     if axis is not None:
         return torch.cat(values, axis) if isinstance(first, Tensor) else np.concatenate(values, axis)
-    rank_zero_warn(
+    warnings.warn(
         f"The step's {place.path} does not line up along the rows of its microbatches, so it is a list with one "
-        "entry per microbatch. To get one tensor, put the rows first and pad the other dimensions to a fixed size."
+        "entry per microbatch. To get one tensor, put the rows first and pad the other dimensions to a fixed size.",
+        stacklevel=1,
     )
     return PerMicrobatch(values)
 
@@ -172,7 +172,7 @@ def _is_float(array: Any) -> bool:
 
 def _is_lone_float(array: Any, place: _Place) -> bool:
     """Whether a vector of one element is a scalar rather than one row."""
-    return _is_float(array) and (place.name == "loss" or set(place.rows) != {1})
+    return _is_float(array) and (place.keys == ("output", "loss") or set(place.rows) != {1})
 
 
 def _merge_scalar_arrays(values: list[Any], place: _Place) -> Any:
@@ -184,8 +184,6 @@ def _merge_scalar_arrays(values: list[Any], place: _Place) -> Any:
         return first if len(set(torch.stack(values).tolist())) == 1 else PerMicrobatch(values)
     if _is_float(first) and not place.is_summed_loss:
         return weighted_mean(values, [microbatch.weight for microbatch in place.microbatches])
-    if not _is_float(first) and _NOT_A_COUNT.search(place.name or ""):
-        return first if len(set(torch.stack(values).tolist())) == 1 else PerMicrobatch(values)
     return torch.stack(values).sum(0)
 
 
@@ -225,6 +223,6 @@ def _holds_rows(values: list[Any], rows: int) -> bool:
         return False
     if isinstance(values[0], list):
         batched = all(isinstance(item, ARRAYS) and item.shape[:1] == (rows,) for item in items)
-        return not batched or rows == 1 or all(map(is_rgb_image, items))
+        return not batched or rows == 1
     sizes = {leaf.shape[0] for leaf in leaves(items) if isinstance(leaf, ARRAYS) and leaf.ndim}
     return all(isinstance(item, str) for item in items) or any(size % rows or rows == 1 != size for size in sizes)

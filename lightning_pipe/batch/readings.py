@@ -6,7 +6,7 @@ every row count at which it can be read, and the batch is cut only if a single r
 
 from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,9 +16,7 @@ from lightning_pipe.batch.containers import (
     SCALARS,
     alike,
     fields_of,
-    is_rgb_image,
     is_sequence,
-    leaves,
     map_arrays,
     only_scalars,
     path_to,
@@ -27,15 +25,10 @@ from lightning_pipe.batch.containers import (
 from lightning_pipe.compat.internals import ENCODINGS
 
 Cut = Callable[[int, int], Any]  # (first row, end row) -> a copy of those rows
-FEW_FIELDS = 4  # a longer list of like items is more likely rows than fields
 _SEARCH_DEPTH = 4
 
 
-class Reading(NamedTuple):
-    cut: Cut | None  # None where two readings fit the same row count
-    unlikely: bool = False
-
-
+Reading = Cut | None  # None where two readings fit the same row count
 Readings = dict[int, Reading] | None  # by row count; None for a value without rows, which fits any count
 
 
@@ -53,39 +46,13 @@ def copy_of(value: Any) -> Any:
 
 
 def read_batch(batch: Any, collation: Collation) -> Readings:
-    """The likeliest readings of one loader's batch. None if it has no rows, and empty if no row count fits."""
-    if not collation.stacks and (found := _read_detection(batch)):
-        return found
-    found = _read(batch, collation.stacks, may_be_rows=_may_be_rows(batch, collation))
-    if found and len(found) > 1:
-        return {rows: reading for rows, reading in found.items() if not reading.unlikely} or found
+    """The readings of one loader's batch. None if it has no rows, and empty if no row count fits."""
+    # By convention, a whole batch that is a tuple or a list of arrays is `(inputs, labels, ...)`.
+    is_fields = not isinstance(batch, list) or any(isinstance(item, ARRAYS) and item.ndim for item in batch)
+    found = _read(batch, collation.stacks, may_be_rows=not is_fields)
+    if found and len(found) > 1 and collation.batch_size in found:
+        return {collation.batch_size: found[collation.batch_size]}
     return found
-
-
-def _read_detection(batch: Any) -> Readings:
-    """Images beside one dict each are rows, even where three channels, rows or boxes would allow another reading."""
-    fields = fields_of(batch) or {}
-    lists = list(fields.values())
-    if not lists or not all(is_sequence(items) and 0 < len(items) == len(lists[0]) for items in lists):
-        return None
-    has_targets = any(all(isinstance(item, dict) for item in items) for items in lists)
-    if has_targets and any(all(map(is_rgb_image, items)) for items in lists):
-        return {len(lists[0]): _join(batch, fields, {key: _as_rows(items) for key, items in fields.items()})}
-    return None
-
-
-def _may_be_rows(batch: Any, collation: Collation) -> bool:
-    """By convention a whole batch that is a tuple, or a list of tensors, is `(inputs, labels, ...)`."""
-    if not isinstance(batch, list):
-        return False
-    sizes = [item.shape[0] for item in batch if isinstance(item, ARRAYS) and item.ndim]
-    if not sizes:
-        return True
-    if len(sizes) < len(batch):
-        return False
-    if len(batch) > FEW_FIELDS or all(map(is_rgb_image, batch)):
-        return len(set(sizes)) == 1 or len(set(sizes)) > 2  # a lone odd size is a field that does not fit
-    return collation.batch_size is not None and len(batch) <= collation.batch_size < max(sizes)
 
 
 def _read(value: Any, stacked: bool, may_be_rows: bool = True) -> Readings:
@@ -102,25 +69,23 @@ def _read(value: Any, stacked: bool, may_be_rows: bool = True) -> Readings:
         return {len(value): _as_rows(value)} if alike(value) else None
     if (stacked and found) or not may_be_rows or not alike(value):
         return found
-    if not isinstance(value[0], ARRAYS) and (len(value) > FEW_FIELDS or _is_sample(value[0])):
-        found = {rows: reading._replace(unlikely=True) for rows, reading in found.items()}
-    return found | {len(value): Reading(None) if len(value) in found else _as_rows(value)}
+    return found | {len(value): None if len(value) in found else _as_rows(value)}
 
 
 def _read_array(array: Any) -> Readings:
     if not array.ndim:
         return None
     if not isinstance(array, Tensor):
-        return {len(array): Reading(lambda start, stop: array[start:stop].copy())}
+        return {len(array): lambda start, stop: array[start:stop].copy()}
     if array.layout == torch.sparse_coo:
-        return {len(array): Reading(lambda start, stop: array.narrow_copy(0, start, stop - start))}
+        return {len(array): lambda start, stop: array.narrow_copy(0, start, stop - start)}
     if array.layout != torch.strided or array.is_nested:
         return {}
-    return {array.shape[0]: Reading(lambda start, stop: array[start:stop].clone())}
+    return {array.shape[0]: lambda start, stop: array[start:stop].clone()}
 
 
 def _as_rows(items: Any) -> Reading:
-    return Reading(lambda start, stop: copy_of(items[start:stop]))
+    return lambda start, stop: copy_of(items[start:stop])
 
 
 def _as_fields(container: Any, fields: dict[Any, Any], stacked: bool) -> Readings:
@@ -138,7 +103,7 @@ def _as_fields(container: Any, fields: dict[Any, Any], stacked: bool) -> Reading
 
 
 def _join(container: Any, fields: dict[Any, Any], readings: dict[Any, Reading]) -> Reading:
-    cuts = {key: reading.cut for key, reading in readings.items() if reading.cut}
+    cuts = {key: reading for key, reading in readings.items() if reading}
 
     def cut(start: int, stop: int) -> Any:
         parts = {key: cuts[key](start, stop) if key in cuts else copy_of(child) for key, child in fields.items()}
@@ -148,13 +113,7 @@ def _join(container: Any, fields: dict[Any, Any], readings: dict[Any, Reading]) 
             setattr(piece, ENCODINGS, encodings[start:stop])
         return piece
 
-    return Reading(cut if len(cuts) == len(readings) else None, any(part.unlikely for part in readings.values()))
-
-
-def _is_sample(value: Any) -> bool:
-    """Collating turns numbers into vectors, so a number beside a tensor is the mark of a single sample."""
-    ranks = {getattr(leaf, "ndim", 0) for leaf in leaves(value) if isinstance(leaf, (*ARRAYS, int, float))}
-    return 0 in ranks and len(ranks) > 1
+    return cut if len(cuts) == len(readings) else None
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
@@ -209,5 +168,5 @@ def explain_misfit(batch: Any, path: str, collation: Collation) -> str:
 def explain_doubt(batch: Any, path: str, collation: Collation) -> str:
     """Names the list that can be read in two ways."""
     parts = _parts(batch, path, collation.stacks)
-    doubtful = (where for where, _, found in parts if len(found) > 1 or not all(r.cut for r in found.values()))
+    doubtful = (where for where, _, found in parts if len(found) > 1 or not all(found.values()))
     return f"the items of {next(doubtful, path)} could be one per row, or could each hold all the rows"

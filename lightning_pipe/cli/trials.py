@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_pipe.batch.microbatch import split_batch
+from lightning_pipe.batch.microbatch import split_batch, weighed
 from lightning_pipe.batch.outputs import loss_of
 from lightning_pipe.checkpoint import names
 from lightning_pipe.cli.comparison import Result
@@ -200,9 +200,9 @@ class _OneDevice(SingleDeviceStrategy):
 
     @override
     def training_step(self, *args: Any) -> Tensor:
-        saved = self._recording.batches[len(self.losses)]
+        module, saved = self.lightning_module, self._recording.batches[len(self.losses)]
         batches = [torch.load(io.BytesIO(each), self.root_device, weights_only=False) for each in saved]
-        replicas = [split_batch(self.lightning_module, batch, self._microbatches) for batch, _ in batches]
+        replicas = [weighed(module, split_batch(module, batch, self._microbatches)) for batch, _ in batches]
         total = sum(part.weight for parts in replicas for part in parts)
         mean = 0.0
         for parts, (_, index) in zip(replicas, batches):

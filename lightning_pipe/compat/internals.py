@@ -220,9 +220,19 @@ def with_device_query(kind: type[Tensor], meta: Tensor) -> Tensor:
     return Tensor._make_subclass(kind, meta, False, dispatch_device=True)
 
 
-def written_arguments(operator: Any, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
+def named_arguments(operator: Any, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments by name. A rate of dropout is among them even if it was left at its default."""
     declared = operator._schema.arguments
-    given = dict(zip((each.name for each in declared), args)) | kwargs
+    defaults = {each.name: each.default_value for each in declared if each.name in ("dropout_p", "dropout")}
+    return defaults | dict(zip((each.name for each in declared), args)) | kwargs
+
+
+def writes_arguments(operator: Any) -> bool:
+    return bool(operator._schema.is_mutable)
+
+
+def written_arguments(operator: Any, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
+    declared, given = operator._schema.arguments, named_arguments(operator, args, kwargs)
     # Batch norm writes its statistics without declaring so.
     names = [
         each.name
@@ -250,6 +260,8 @@ def unsaved_buffers(module: torch.nn.Module) -> set[str]:
 
 # The attribute in which a Hugging Face `BatchEncoding` has a list with an item for each row.
 ENCODINGS = "_encodings"
+# The operations behind the checks of `torch.distributions`, and behind `pack_padded_sequence`.
+ALL_TRUE, ANY_TRUE, PACK_SEQUENCES = "_is_all_true", "_is_any_true", "_pack_padded_sequence"
 
 # For the tensor axis
 

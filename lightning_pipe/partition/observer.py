@@ -6,11 +6,13 @@ between is marked as the unit's own.
 """
 
 import gc
+import traceback
 from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from numbers import Number
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -60,6 +62,7 @@ class Observer:
         self.to_open: set[str] = set()  # units whose side door was used
         self.draws_in_units = False
         self.read_aside: set[Key] = set()  # tensors that code of one rank alone reads
+        self.callers: set[CodeType] = set()  # the functions from which a call that reads weights was reached
         self.scratch: ScratchFinder  # made once the probe has put its own hooks on the module
         self.exits = ExitStack()
         self._root, self._context = root, context
@@ -78,6 +81,7 @@ class Observer:
 
     def before_node(self) -> None:
         self._nodes += 1
+        self.callers.update(frame.f_code for frame, _ in traceback.walk_stack(None))
         self.scratch.look()
 
     def glue_reads(self, tensor: Tensor, value: Value | None) -> None:

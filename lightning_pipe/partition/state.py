@@ -63,7 +63,7 @@ class Snapshot:
             if len(item) <= _LONG:
                 for member in item.values() if isinstance(item, dict) else item:
                     self._visit(member, depth - 1)
-        elif _has_own_state(item):
+        elif has_own_state(item):
             self.attribute_holders.add(id(vars(item)))
             self._visit(vars(item), depth)
 
@@ -79,7 +79,7 @@ class Snapshot:
             _restore_data(item, data)
 
 
-def _has_own_state(item: Any) -> bool:
+def has_own_state(item: Any) -> bool:
     is_foreign = type(item).__module__.partition(".")[0] in _FOREIGN_PACKAGES and not isinstance(item, nn.Module)
     return not is_foreign and isinstance(getattr(item, "__dict__", None), dict)
 

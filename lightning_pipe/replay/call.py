@@ -1,6 +1,6 @@
 """One call made by the step's glue, and what all runs of a batch share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -30,6 +30,20 @@ class Observer(Protocol):
         """Make the call. Returns its result, its cost and the weights that it read."""
 
 
+Make = Callable[[Callable[..., Any], tuple, dict[str, Any]], Any]  # calls a function the way that replay needs
+
+
+class Witness(Protocol):
+    """Sees every call of one run's glue, also those that depend on the batch alone, and decides how it is made."""
+
+    def see(self, kind: Operation | Unit | str, function: Callable, args: tuple, kwargs: dict, make: Make) -> Any:
+        """`kind` is a bare name for an autograd function or a script."""
+
+
+class Halt(BaseException):
+    """Ends a run on the executing rank, and so on all. It is no Exception, so that the step does not catch it."""
+
+
 @dataclass
 class BatchContext:
     weights: Weights
@@ -37,10 +51,11 @@ class BatchContext:
     route: Route
     device: torch.device
     scratch: Scratch
-    loss_of: Callable[[Any], Tensor | None]
+    roots_of: Callable[[Any], Sequence[Tensor]]  # the tensors of a step's output that backward may start from
     # Whether to look, after each unit, for draws from Python's and NumPy's generators.
     watch_draws: bool = False
     observer: Observer | None = None
+    hosts: Mapping[str, int] = field(default_factory=dict)  # the only rank that may make a call, by the call's name
     values: Values = field(default_factory=Values)
     surroundings: Surroundings = field(default_factory=Surroundings)
     anchor: Tensor = field(default_factory=lambda: torch.zeros((), device="cpu", requires_grad=True))

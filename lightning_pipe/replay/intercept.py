@@ -21,6 +21,11 @@ from lightning_pipe.replay.run import Run
 from lightning_pipe.replay.weights import RemoteWeightError, Unit
 
 
+def is_innermost(mode: TorchFunctionMode) -> bool:
+    count = internals.function_mode_count()
+    return count > 0 and internals.function_mode_at(count - 1) is mode
+
+
 class Interceptor(TorchFunctionMode):
     """Entered by each run, as a function mode. `run` is the one that is executing now. Close it at the end."""
 
@@ -41,9 +46,20 @@ class Interceptor(TorchFunctionMode):
             return func(*args, **kwargs)
         run.busy = True
         try:
-            return self._operate(run, describe(func), func, args, kwargs)
+            if run.witness is None:
+                return self._operate(run, describe(func), func, args, kwargs)
+            return self._witnessed(run, func, args, kwargs)
         finally:
             run.busy = False
+
+    @torch.compiler.disable
+    def _witnessed(self, run: Run, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        def make(function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+            return self._operate(run, operation if function is func else describe(function), function, args, kwargs)
+
+        assert run.witness is not None
+        operation = describe(func)
+        return run.witness.see(operation, func, args, kwargs, make)
 
     @torch.compiler.disable  # compiled glue would trace the tape, whose tables change as tensors are collected
     def _operate(self, run: Run, operation: Operation, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -73,13 +89,17 @@ class Interceptor(TorchFunctionMode):
         if run is None or run.busy:
             return function(*args, **kwargs)
         # With the mode off, the inside runs at full speed, and compiled code does not see it.
-        count = internals.function_mode_count()
-        on_top = count and internals.function_mode_at(count - 1) is self
-        if on_top:
+        if on_top := is_innermost(self):
             internals.pop_function_mode()
+
+        def make(function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+            return run.call(Call(run.context, name, function, args, kwargs, unit=unit))
+
         run.busy = True
         try:
-            return run.call(Call(run.context, name, function, args, kwargs, unit=unit))
+            if run.witness is None:
+                return make(function, args, kwargs)
+            return run.witness.see(unit or name, function, args, kwargs, make)
         finally:
             run.busy = False
             if on_top:
@@ -106,7 +126,7 @@ class Interceptor(TorchFunctionMode):
             if (
                 (run := self.run) is not None
                 and not run.busy
-                and run.context.observer is None
+                and (run.context.observer is None or run.witness is not None)
                 and not isinstance(value, (nn.Module, nn.Parameter, list, dict))
                 and not isinstance(module, Metric)
             ):

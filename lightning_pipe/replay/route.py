@@ -55,6 +55,10 @@ class Route:
             self._reach(len(self.ranks), missing)
         return stages
 
+    def forget_tensors(self) -> None:
+        """Before learning from a step whose calls are numbered differently."""
+        self.travels, self.readers = {}, {}
+
     def _adopt(self, planned: Mapping[Node, tuple[int, int]], entries: Sequence[Entry]) -> bool:
         """If the step never goes back, the chunks are the stages, also those that this microbatch skipped."""
         chunks = [planned[entry.node][0] for entry in entries if entry.node and entry.node in planned]

@@ -1,7 +1,7 @@
 """One rank's run of the user's step on one microbatch."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ import torch
 from lightning_pipe.compat import internals
 from lightning_pipe.errors import PipeError
 from lightning_pipe.replay.boundary import Boundary, Parcel, loan_id
-from lightning_pipe.replay.call import BatchContext, Call
+from lightning_pipe.replay.call import BatchContext, Call, Witness
 from lightning_pipe.replay.coroutine import Coroutine
 from lightning_pipe.replay.divergence import ASIDE, check_readable, diverged, run_aside
 from lightning_pipe.replay.placeholder import Spec, spec_of
@@ -30,7 +30,7 @@ from lightning_pipe.replay.weights import RemoteWeightError
 class Run:
     """Replays the tape to its end, and then executes for as long as this rank has what the calls need."""
 
-    def __init__(self, context: BatchContext, microbatch: int, seed: int, step: Callable[[], Any]) -> None:
+    def __init__(self, context: BatchContext, microbatch: int, seed: int, step: Callable[["Run"], Any]) -> None:
         self.context, self.microbatch = context, microbatch
         self.tape = Tape()
         self.boundary = Boundary(microbatch, context.values, context.anchor)
@@ -38,11 +38,11 @@ class Run:
         self.ranks = context.route.ranks  # replaced by a longer list if the step leaves the route
         self.stalled = False  # the rest of the route cannot finish the step
         self.skipped = False  # this rank let its last turn pass
-        self.aborted = False  # a rank has failed in a trial
+        self.aborted = False  # a rank has halted the run, or failed in a trial
         self.busy = False  # inside a call, where nothing is intercepted
         self.done = False
         self.output: Any = None
-        self.loss: tuple[ValueId, int, Spec] | None = None  # set on the rank whose backward starts from it
+        self.witness: Witness | None = None
         self.results: list[Parcel] = []  # scalars of the last stage, for all ranks
         # The generators as the last executing stage left them.
         self.handed_torch_state: TorchState | None = None
@@ -52,14 +52,15 @@ class Run:
         self._coroutine = Coroutine(self._main, context.surroundings)
         self._host = HostStream(seed)
         self._occurrences: dict[str, int] = defaultdict(int)
-        self._live = False
+        self.is_live = False  # executing, not replaying
+        self._roots: list[tuple[int, ValueId, int, Spec]] = []  # those that this rank made
         self._ending: Pause | End | None = None
 
     def advance(self, stage: int) -> None:
         """Take this rank's turn, and add its segment to the tape."""
         recorder = self.recorder
         recorder.stage, recorder.entries, recorder.fresh, self._ending = stage, [], [], None
-        self._live = self.tape.pause is None and self.tape.end is None
+        self.is_live = self.tape.pause is None and self.tape.end is None
         if not self.done:
             self._resume()
         self.tape.write(recorder.entries, self._ending)
@@ -81,8 +82,10 @@ class Run:
         elif not self.tape.unplayed:
             self._adopt_torch_state()
         scratch.enter(self.microbatch)
-        self._coroutine.resume()
-        scratch.leave(self.microbatch, self.done)
+        try:
+            self._coroutine.resume()
+        finally:
+            scratch.leave(self.microbatch, self.done)
         if self.done:
             del self._coroutine, self._step
 
@@ -100,7 +103,7 @@ class Run:
                 self.context.observer.before_node()
         hidden: tuple[str, ...] = ()
         while True:
-            if not self._live:
+            if not self.is_live:
                 if (recorded := self.tape.take(call.signature)) is not None:
                     self._occurrences[call.name] += node is not None
                     if not self.tape.unplayed:
@@ -129,7 +132,7 @@ class Run:
         if self.tape.unplayed:
             self._adopt_torch_state()
         self._drop_unplayed()
-        self._live = True
+        self.is_live = True
         recorder = self.recorder
         recorder.next_key = pause.next_key
         recorder.fresh += self.boundary.deliver(recorder.stage)
@@ -146,6 +149,9 @@ class Run:
     def _can_execute(self, call: Call, node: tuple[str, int] | None, hidden: tuple[str, ...]) -> bool:
         stage, weights = self.recorder.stage, self.context.weights
         if node is not None and self.context.route.starts.get(node, 0) > stage:
+            return False
+        if (host := self.context.hosts.get(call.name, weights.rank)) != weights.rank:
+            self.stalled = host not in self.ranks[stage + 1 :]
             return False
         loans: tuple[str, ...] = ()
         if needed := call.weights + hidden:
@@ -171,7 +177,7 @@ class Run:
         needed = call.weights + hidden
         loans = weights.whereabouts(needed)[1] if needed else ()
         self._ending = Pause(call.signature, hidden, loans, recorder.next_key)
-        self._live = False
+        self.is_live = False
         self._host.leave()
         self.handed_host_state = self._host.state
         self.handed_torch_state = torch_state(self.context.device)
@@ -180,19 +186,18 @@ class Run:
         self._coroutine.suspend()
 
     def _main(self) -> None:
-        self.output = self._step()
+        self.output = self._step(self)
         self.busy = True
-        values, stage = self.context.values, self.recorder.stage
-        loss = self.context.loss_of(self.output)
-        value = None if loss is None else values.find(loss)
-        if value is not None and value.stale_gradient:
+        values = self.context.values
+        roots = [(tensor, values.find(tensor)) for tensor in self.context.roots_of(self.output)]
+        if any(value is not None and value.stale_gradient for _, value in roots):
             raise PipeError(
                 "The loss depends on a tensor that another microbatch left behind, with its graph. Detach what the "
                 "step keeps, or set num_microbatches=1."
             )
-        end = End(None, 0) if value is None else End(value.id, value.origin)
-        if self._live:
-            if loss is not None and not (loss if value is None else value.tensor).requires_grad:
+        end = End(tuple(value and (value.id, value.origin) for _, value in roots))
+        if self.is_live:
+            if not all((tensor if value is None else value.tensor).requires_grad for tensor, value in roots):
                 raise PipeError("The loss does not require a gradient: it depends on no trainable parameter.")
             self._ending = end
             self.results = [
@@ -203,23 +208,29 @@ class Run:
             self._drop_unplayed()
             if end != self.tape.end:
                 raise diverged("this rank's step returned at another point, or another loss, than the executing rank's")
-            self.boundary.deliver(stage)
-        if value is not None and self.ranks[value.origin] == self.context.weights.rank:
-            self.boundary.pack(value)
-            self.loss = value.id, value.origin, spec_of(value.tensor)
-            if loss is not None and loss.grad_fn is not None and value.real:
-                internals.become(loss, loss.detach())  # it lives to the end of the batch, and its graph need not
+            self.boundary.deliver(self.recorder.stage)
+        for position, (tensor, value) in enumerate(roots):
+            if value is not None and self.ranks[value.origin] == self.context.weights.rank:
+                self.boundary.pack(value)
+                self._roots.append((position, value.id, value.origin, spec_of(value.tensor)))
+                if tensor.grad_fn is not None and value.real:
+                    internals.become(
+                        tensor, tensor.detach()
+                    )  # it lives to the end of the batch, and its graph need not
         self.boundary.inbox.clear()
         self.recorder.recent_scalars.clear()
         self.recorder.loans.clear()
-        self.done = True
+        self.witness, self.done = None, True
 
-    def seed_gradient(self, stage: int, scale: float | torch.Tensor) -> None:
-        """If this stage made the loss, start its backward with this gradient."""
-        if self.loss is not None and self.loss[1] == stage and (isinstance(scale, torch.Tensor) or scale):
-            identity, _, (shape, dtype, on_cpu, _) = self.loss
-            device = "cpu" if on_cpu else self.context.device
-            if isinstance(scale, torch.Tensor):
-                self.boundary.gradients[identity] = torch.empty(shape, dtype=dtype, device=device).fill_(scale)
+    def seed_gradients(self, stage: int, gradients: Mapping[int, float | torch.Tensor]) -> None:
+        """Start this stage's backward at the roots that it made. `gradients` goes by their positions."""
+        waiting = self.boundary.gradients
+        for position, identity, origin, (shape, dtype, on_cpu, _) in self._roots:
+            given, device = gradients.get(position, 0.0), "cpu" if on_cpu else self.context.device
+            if origin != stage or not (isinstance(given, torch.Tensor) or given):
+                continue
+            if isinstance(given, torch.Tensor):
+                gradient = torch.empty(shape, dtype=dtype, device=device).copy_(given)
             else:
-                self.boundary.gradients[identity] = torch.full(shape, scale, dtype=dtype, device=device)
+                gradient = torch.full(shape, given, dtype=dtype, device=device)
+            waiting[identity] = waiting[identity] + gradient if identity in waiting else gradient

@@ -63,8 +63,7 @@ class Pause(NamedTuple):
 class End(NamedTuple):
     """The step has returned."""
 
-    loss: ValueId | None
-    loss_stage: int
+    roots: tuple[tuple[ValueId, int] | None, ...]  # where backward may start, each with the stage that made it
 
 
 class Tape:

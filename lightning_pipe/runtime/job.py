@@ -33,9 +33,10 @@ class Job:
     recomputed: Sequence[nn.Module] = ()
     reentrant: bool = False
     tracer: Tracer = field(default_factory=Tracer)
+    drains_later: bool = False  # it has no scales, and its backward passes wait for gradients from outside
     current: int = 0  # the microbatch whose step or backward pass is running
 
-    def loss_of(self, output: Any) -> Tensor | None:
+    def roots_of(self, output: Any) -> list[Tensor]:
         """What to differentiate, of all that the step returned."""
         loss = None if self.scales is None else loss_of(output)
-        return loss if isinstance(loss, Tensor) else None
+        return [loss] if isinstance(loss, Tensor) else []

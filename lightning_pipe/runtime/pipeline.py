@@ -1,8 +1,8 @@
 """A module spread over the ranks of a pipeline: probes each kind of step once, and then runs its batches."""
 
 import warnings
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,13 +19,14 @@ from lightning_pipe.partition.pieces import FREE
 from lightning_pipe.partition.placement import Placement
 from lightning_pipe.partition.plan import Plan
 from lightning_pipe.partition.tensor.agreement import check_gradients, check_outputs
+from lightning_pipe.patching import replaced
 from lightning_pipe.replay.call import BatchContext
 from lightning_pipe.replay.chains import Chained
 from lightning_pipe.replay.intercept import Interceptor
 from lightning_pipe.replay.randomness import private_generators, seed_all
 from lightning_pipe.replay.route import Route
 from lightning_pipe.replay.scratch import Scratch
-from lightning_pipe.runtime.executor import Executor, intercepting
+from lightning_pipe.runtime.executor import Attend, Executor, intercepting
 from lightning_pipe.runtime.job import Job
 from lightning_pipe.runtime.planning import plan_step, route_step
 from lightning_pipe.runtime.probe import Findings, Probe
@@ -35,15 +36,16 @@ from lightning_pipe.schedule import Action, Kind, Schedule, StageCost, build_sch
 
 
 @dataclass
-class _Mode:
-    """What is known about one kind of step."""
+class Course:
+    """What is known about the way of one kind of step through the ranks."""
 
     findings: Findings
     route: Route
-    schedule_name: str
-    costs: Sequence[StageCost]
-    chains: dict[nn.Module, Chained]
-    schedules: dict[tuple[int, int], Schedule] = field(default_factory=dict)
+    schedule_name: str = "auto"
+    costs: Sequence[StageCost] = ()
+    # None for a call inside a step that runs on the whole batch, which has prepared the modules already.
+    chains: dict[nn.Module, Chained] | None = None
+    schedules: dict[tuple, Schedule] = field(default_factory=dict)
 
 
 class Pipeline:
@@ -52,14 +54,28 @@ class Pipeline:
         self.placement = Placement(module, topology, options)
         self.plan: Plan | None = self.placement.fixed_plan
         self._compared: set[Hashable] = set()  # the kinds of step on which the tensor ranks were seen to agree
-        self._modes: dict[Hashable, _Mode] = {}
-        self._interceptor = Interceptor(topology.device)
+        self._planned_kind: Hashable = None
+        self.is_working = False
+        self._running: Job | None = None
+        self.courses: dict[Hashable, Course] = {}
+        self.interceptor = Interceptor(topology.device)
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Around the pipeline's own work within a step that runs on the whole batch."""
+        with replaced(self, "is_working", True):
+            yield
+
+    def is_in_last_backward(self) -> bool:
+        """Whether the running backward pass is expected to complete the batch's gradients."""
+        job = self._running
+        return job is not None and job.scales is not None and job.current == len(job.inputs) - 1
 
     def close(self) -> None:
-        self._interceptor.close()
+        self.interceptor.close()
 
     def is_prepared(self, kind: Hashable) -> bool:
-        return self.topology.pipeline.size == 1 or kind in self._modes
+        return self.topology.pipeline.size == 1 or kind in self.courses
 
     def prepare(
         self,
@@ -67,29 +83,34 @@ class Pipeline:
         job: Job,
         isolate: Callable[[Job], AbstractContextManager],
         optimizers: Sequence[Optimizer] | None,
+        opened: Sequence[nn.Module] = (),
     ) -> None:
         """Probe a kind of step. With `optimizers`, also plan by it and move the weights, on all replicas together."""
         topology, placement = self.topology, self.placement
-        if placement.fixed_plan is not None:
+        size = topology.pipeline.size
+        if placement.fixed_plan is not None or size == 1:
             optimizers = None
-        size, replan = topology.pipeline.size, optimizers is not None
-        group = topology.world if replan else topology.pipeline
+        group = topology.pipeline if optimizers is None else topology.world
         probe = Probe(topology, placement, group, isolate, machine_of(topology.device))
         with private_generators(topology.device):
-            findings = probe.run(job, self.options.expected_stages(size) if replan else None)
-        follows = placement.fixed_plan is not None
+            findings = probe.run(job, None if optimizers is None else self.options.expected_stages(size), opened)
+        follows = placement.fixed_plan is not None or (kind in self.courses and kind == self._planned_kind)
         if optimizers is not None and (plan := self._plan(findings, job)) is not None:
-            self.plan = plan
+            self.plan, self._planned_kind = plan, kind
             placement.move(self.plan.holders, optimizers)
-            self._modes.clear()
+            self.courses.clear()
             # Another replica's microbatch may have taken another path, and the plan is that of the first.
             follows = True
         route, name, costs, chains = route_step(
             findings, placement.weights, self.plan, self.options, size, follows_plan=follows
         )
-        findings.entries = []
+        findings.sum_up()
+        if kind not in self.courses or not opened:
+            self.courses[kind] = Course(findings, route, name, costs, chains)
+        else:
+            vars(self.courses[kind]).update(vars(Course(findings, route, name, costs, chains)))
         # Shares of a sequence may differ in length, and all tensor ranks must build the same schedule.
-        self._modes[kind] = _Mode(findings, route, name, topology.tensor.broadcast_object(costs), chains)
+        self.courses[kind].costs = topology.tensor.broadcast_object(costs)
 
     def _plan(self, findings: Findings, job: Job) -> Plan | None:
         """None if an evaluation step uses too little of the model to fill the ranks. The weights then stay."""
@@ -105,19 +126,30 @@ class Pipeline:
         return outcome
 
     def run(self, kind: Hashable, job: Job) -> list[Any]:
-        """Run a batch, backward too if it has scales. Returns what the step returned for each microbatch."""
-        with private_generators(self.topology.device):
-            if self.topology.pipeline.size == 1:
-                with recomputing(job.recomputed, job.reentrant):
-                    outputs = [self._run_whole(job, microbatch) for microbatch in range(len(job.inputs))]
-            else:
-                outputs = self._run_split(self._modes[kind], job)
+        """Run each microbatch by itself, backward too if the job has scales. Returns what the step gave for each."""
+        if self.topology.pipeline.size == 1:
+            with (
+                private_generators(self.topology.device),
+                recomputing(job.recomputed, job.reentrant),
+                replaced(self, "_running", job),
+            ):
+                outputs = [self._run_whole(job, microbatch) for microbatch in range(len(job.inputs))]
+        else:
+            course = self.courses[kind]
+            context = self.context(course, job, Scratch(course.findings.scratch))
+            with self.intercepting(course, job):
+                executor = self.execute(course, job, context, in_sequence=course.findings.in_sequence)
+            settle(context.values, self.topology.pipeline, self.topology.device)
+            outputs = executor.outputs
+        self.compare_tensor_ranks(kind, outputs, job.scales is not None)
+        return outputs
+
+    def compare_tensor_ranks(self, kind: Hashable, outputs: Sequence[Any], has_gradients: bool) -> None:
         if (tensor := self.topology.tensor).size > 1 and kind not in self._compared:
             self._compared.add(kind)
             check_outputs(outputs, tensor)
-            if job.scales is not None:
+            if has_gradients:
                 check_gradients(self.placement.weights.tensors, tensor)
-        return outputs
 
     def _run_whole(self, job: Job, microbatch: int) -> Any:
         job.current = microbatch
@@ -125,8 +157,8 @@ class Pipeline:
         try:
             with job.tracer.action(Action(Kind.FORWARD, 0, microbatch)), job.precision():
                 output = job.step(job.inputs[microbatch])
-            if job.scales is not None and (loss := job.loss_of(output)) is not None:
-                scale = job.scales[microbatch]
+            if job.scales is not None and (roots := job.roots_of(output)):
+                [loss], scale = roots, job.scales[microbatch]
                 if isinstance(scale, Tensor) or scale:
                     with job.tracer.action(Action(Kind.BACKWARD, 0, microbatch)):
                         loss.backward(torch.ones_like(loss) * scale)
@@ -135,49 +167,58 @@ class Pipeline:
             raise
         return output
 
-    def _run_split(self, mode: _Mode, job: Job) -> list[Any]:
-        topology, findings = self.topology, mode.findings
-        weights, scratch = self.placement.current_weights(), Scratch(findings.scratch)
-        context = BatchContext(
-            weights, findings.tree.units, mode.route, topology.device, scratch,
-            job.loss_of, findings.draws_in_units,
+    def context(self, course: Course, job: Job, scratch: Scratch) -> BatchContext:
+        findings, weights = course.findings, self.placement.current_weights()
+        return BatchContext(
+            weights, findings.tree.units, course.route, self.topology.device, scratch, job.roots_of,
+            findings.draws_in_units,
         )  # fmt: skip
-        executor = Executor(topology, self._interceptor, context, job)
+
+    def intercepting(self, course: Course, job: Job) -> AbstractContextManager:
+        if course.chains is None:
+            return nullcontext()
+        return intercepting(self.interceptor, course.findings.tree, job, course.chains)
+
+    def execute(
+        self, course: Course, job: Job, context: BatchContext, attend: Attend | None = None, in_sequence: bool = False
+    ) -> Executor:
+        """Run a job by its schedule, within `intercepting`. What it leaves is not settled yet."""
+        executor = Executor(self.topology, self.interceptor, context, job, attend)
         try:
-            with intercepting(self._interceptor, findings.tree, job, mode.chains):
-                executor.run(self._schedule(mode, job))
+            with private_generators(self.topology.device), replaced(self, "_running", job):
+                executor.run(self._schedule(course, job, in_sequence))
         except BaseException:
             self.close()  # Lightning skips its teardown if an `on_exception` hook raises too
             raise
         finally:
             executor.close()
-            scratch.close()
-        settle(context.values, topology.pipeline, topology.device)
+            context.scratch.close()
         for entries in executor.detours:
-            mode.route.learn(entries, findings.tree.units, weights)
-        return executor.outputs
+            course.route.learn(entries, course.findings.tree.units, context.weights)
+        return executor
 
-    def _schedule(self, mode: _Mode, job: Job) -> Schedule:
-        ranks, count = mode.route.ranks, len(job.inputs)
-        if (len(ranks), count) not in mode.schedules:
-            if mode.findings.in_sequence:
+    def _schedule(self, course: Course, job: Job, in_sequence: bool) -> Schedule:
+        ranks, count = course.route.ranks, len(job.inputs)
+        key = len(ranks), count, in_sequence, job.scales is None
+        if key not in course.schedules:
+            if in_sequence:
                 schedule = one_at_a_time(ranks, count, job.scales is not None)
                 _warn_of_sequence(count)
             elif job.scales is None:
                 schedule = forward_only(ranks, count)
             else:
-                costs = [*mode.costs, *[FREE] * (len(ranks) - len(mode.costs))]
-                schedule = build_schedule(mode.schedule_name, ranks, count, costs, self.options.activation_memory)
-            mode.schedules[len(ranks), count] = schedule
-        return mode.schedules[len(ranks), count]
+                costs = [*course.costs, *[FREE] * (len(ranks) - len(course.costs))]
+                schedule = build_schedule(course.schedule_name, ranks, count, costs, self.options.activation_memory)
+            course.schedules[key] = schedule
+        return course.schedules[key]
 
 
 def _warn_of_sequence(microbatches: int) -> None:
     if microbatches > 1:
         warnings.warn(
             "The step changes state of the module and reads it in another stage, so its microbatches run one after "
-            "the other. The result is right, but the stages do not work in parallel. Update that state in a hook "
-            "such as on_train_batch_end, or only after the step's last call of a submodule.",
+            "the other, and each sees what the one before it left. The stages do not work in parallel. Update that "
+            "state in a hook such as on_train_batch_end, or only after the step's last call of a submodule.",
             stacklevel=1,
         )
 

@@ -1,10 +1,14 @@
 """Runs the step and undoes its effects, to learn its way through the model and which units must be opened."""
 
 import copy
+import inspect
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -22,11 +26,21 @@ from lightning_pipe.partition.tensor.agreement import end_trial
 from lightning_pipe.partition.units import UnitTree, can_open
 from lightning_pipe.replay.call import BatchContext
 from lightning_pipe.replay.intercept import Interceptor
-from lightning_pipe.replay.route import Route
+from lightning_pipe.replay.route import Route, weights_of
 from lightning_pipe.replay.scratch import Scratch, Slot
 from lightning_pipe.replay.tape import Entry, Key
 from lightning_pipe.runtime.executor import Executor, intercepting
 from lightning_pipe.runtime.job import Job
+
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_MOST_PASSES = 8  # through the model in one step. More are a loop, such as generation.
+
+
+class ProbeFailure(Exception):
+    """The step has raised an error on some rank. All ranks know, and can go on together."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
 
 
 @dataclass
@@ -37,6 +51,38 @@ class Findings:
     draws_in_units: bool = False
     # Each microbatch depends on what the one before it left, in a way that overlapping them would change.
     in_sequence: bool = False
+    callers: Collection[CodeType] = ()
+    result_bytes: int = 0  # of all calls together
+    # Whether the step's calls are few enough, and plain enough, for all ranks to make each of them together.
+    suits_whole_step: bool = True
+
+    @cached_property
+    def glue(self) -> list[nn.Module]:
+        """The modules that every rank runs."""
+        inside = {part for unit in self.tree.units.values() for part in unit.module.modules()}
+        return [each for each in self.tree.root.modules() if each not in inside]
+
+    @cached_property
+    def norms(self) -> list[nn.Module]:
+        return [each for each in self.tree.root.modules() if isinstance(each, BATCH_NORMS)]
+
+    def methods_of(self, kind: type) -> list[str]:
+        """The methods of a class through which the step reached weights, apart from torch's own."""
+        bases = [base for base in kind.__mro__ if base.__module__.partition(".")[0] != "torch"]
+        members = {name: member for base in reversed(bases) for name, member in vars(base).items()}
+        functions = {name: member for name, member in members.items() if inspect.isfunction(member)}
+        return [
+            name for name, each in functions.items() if getattr(inspect.unwrap(each), "__code__", 0) in self.callers
+        ]
+
+    def sum_up(self) -> None:
+        """Let go of the entries, and keep what is needed of them."""
+        entries, units, self.entries = self.entries, self.tree.units, []
+        made = [each for entry in entries for each in entry.outputs if not isinstance(each, int) and each[2] is None]
+        self.result_bytes = sum(prod(spec[0]) * spec[1].itemsize for _, spec, *_ in made)
+        reading = [entry.signature[0] for entry in entries if weights_of(entry, units)]
+        is_hidden = any(name not in units and name.endswith((".apply", ".script")) for name in reading)
+        self.suits_whole_step = not is_hidden and len(reading) <= _MOST_PASSES * max(len(set(reading)), len(units))
 
 
 class _Report(NamedTuple):
@@ -66,10 +112,10 @@ class Probe:
         self._topology, self._placement, self._group, self._isolate = topology, placement, group, isolate
         self._machine = machine
 
-    def run(self, job: Job, stages: int | None) -> Findings:
-        """With `stages`, units that are too dear for that many stages are opened too."""
+    def run(self, job: Job, stages: int | None, opened: Sequence[nn.Module] = ()) -> Findings:
+        """With `stages`, units that are too dear for that many stages are opened too, as are those in `opened`."""
         weights = self._placement.current_weights()
-        tree = self._placement.tree
+        tree = self._placement.tree.opening(opened)
         while spanning := [
             unit.module
             for unit in tree.units.values()
@@ -90,9 +136,9 @@ class Probe:
             failure = next((each.error for each in reports if each.error is not None), None)
             if failure is not None and not to_open:
                 to_open = set().union(*(each.suspects for each in reports))
-            modules = list(filter(self._can_open, _with_their_kind(tree, to_open)))
+            modules = list(filter(self._can_open, with_their_kind(tree, to_open)))
             if failure is not None and not modules:
-                raise error or failure
+                raise ProbeFailure(error or failure)
             if not modules and stages is not None:
                 modules = self._too_dear(findings, stages)
             if not modules:
@@ -127,7 +173,7 @@ class Probe:
         topology, module = self._topology, self._placement.module
         route, weights = Route(topology.pipeline.size), self._placement.current_weights()
         route.copied = copied
-        context = BatchContext(weights, tree.units, route, topology.device, Scratch(), job.loss_of, watch_draws=True)
+        context = BatchContext(weights, tree.units, route, topology.device, Scratch(), job.roots_of, watch_draws=True)
         observer = context.observer = Observer(module, context, self._machine)
         # The step may change its batch, and a second run must see what the first saw.
         trial = replace(job, inputs=[copy.deepcopy(job.inputs[0]) for _ in range(2)], seeds=job.seeds[:1] * 2)
@@ -144,7 +190,7 @@ class Probe:
                 observer.watch_logging()
                 observer.scratch = ScratchFinder(module, context.values, weights.names)
                 findings, error = self._observe(executor, observer, tree)
-                suspects = observer.suspects()
+                suspects, findings.callers = observer.suspects(), observer.callers
             if findings.entries and error is None:
                 executor.outputs.clear()
                 _drop_graphs(context)
@@ -181,7 +227,7 @@ def _drop_graphs(context: BatchContext) -> None:
             internals.become(handle, handle.detach())
 
 
-def _with_their_kind(tree: UnitTree, names: set[str]) -> list[nn.Module]:
+def with_their_kind(tree: UnitTree, names: set[str]) -> list[nn.Module]:
     """Blocks of one class share their habits, also those that this microbatch did not show."""
     kinds = {type(tree.units[name].module) for name in names}
     kinds = {kind for kind in kinds if not kind.__module__.startswith("torch.")}

@@ -13,12 +13,12 @@ from lightning_pipe.replay.values import Values, make_ordinary
 from lightning_pipe.runtime.distributed_tensors import whole
 
 
-def settle(values: Values, pipeline: Group, device: torch.device) -> None:
-    """What nobody logged, kept or returned is gone by now, and so never travels."""
+def settle(values: Values, pipeline: Group, device: torch.device, notes: dict | None = None) -> dict:
+    """What nobody logged, kept or returned is gone by now, and so never travels. Returns all ranks' `notes`."""
     alive = list(values)
     data = {value.id: value.tensor.detach() for value, _ in alive if value.real}
     lacking = [value.id for value, _ in alive if not value.real]
-    wanted = pipeline.reduce_object(dict.fromkeys(lacking), first_by_key, what="the end of the step")
+    wanted, noted = pipeline.reduce_object((dict.fromkeys(lacking), notes or {}), _joined, what="the end of the step")
     if wanted:
         offers = {identity: (pipeline.rank, *spec_of(data[identity])[:3]) for identity in wanted if identity in data}
         offered, kinds = pipeline.reduce_object(offers, first_by_key, what="the step's results"), defaultdict(list)
@@ -30,6 +30,11 @@ def settle(values: Values, pipeline: Group, device: torch.device) -> None:
     for value, handle in alive:
         if value.id in data:
             make_ordinary(handle, data[value.id])
+    return noted
+
+
+def _joined(one: tuple[dict, ...], other: tuple[dict, ...]) -> tuple[dict, ...]:
+    return tuple(map(first_by_key, one, other))
 
 
 def _share(

@@ -12,7 +12,7 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning_pipe.adapters.data import share_loader
 from lightning_pipe.adapters.logging import ALREADY_REDUCED, StepLog
 from lightning_pipe.adapters.metrics import sync_metrics_over_replicas
-from lightning_pipe.batch.microbatch import split_batch
+from lightning_pipe.batch.microbatch import split_batch, weighed
 from lightning_pipe.batch.outputs import merge_outputs
 from lightning_pipe.comm import Topology
 
@@ -45,14 +45,14 @@ class WholeStages(DDPStrategy):
 
     def run(self, step, batch, batch_idx):
         _, count, loss_reduction = self.layout
-        microbatches = split_batch(self.lightning_module, batch, count)
+        microbatches = weighed(self.lightning_module, split_batch(self.lightning_module, batch, count))
         outputs, running = [None] * len(microbatches), [0]
         with self.step_log.capture(lambda: running[0]) as captured:
             # Stages finish their microbatches in different orders.
             for running[0] in range(len(microbatches))[:: -1 if self.topology.pipeline.rank else 1]:
                 outputs[running[0]] = step(microbatches[running[0]].data, batch_idx)
             captured.publish(microbatches, outputs, loss_reduction)
-        return merge_outputs(outputs, microbatches, loss_reduction, batch_idx)
+        return merge_outputs(outputs, microbatches, loss_reduction)
 
     def training_step(self, batch, batch_idx):
         return self.run(self.lightning_module.training_step, batch, batch_idx).requires_grad_()

@@ -1,0 +1,209 @@
+"""The Python state that a step may write to. Each microbatch starts from the batch's, and its changes are set aside."""
+
+import types
+from collections import defaultdict, deque
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from lightning_pipe.compat.internals import tensor_slots
+from lightning_pipe.partition.state import has_own_state
+from lightning_pipe.replay.scratch import ABSENT, CONTAINERS, Scratch, Slot, contents, identical, refill
+
+_DEPTH = 3  # of containers and plain objects below a root
+_SEARCHED = 64  # a longer container is data: it is watched, but its items are not
+_INERT = frozenset({type(None), bool, int, float, str})
+_MODULE_TABLES = frozenset(vars(nn.Module())) - {"training"}
+
+
+class Change(NamedTuple):
+    """What one microbatch did to one container. Lists and the like are keyed by position."""
+
+    path: Hashable
+    written: dict[Any, Any]
+    removed: list[Any]
+    before: dict[Any, Any]
+
+
+def survey(roots: Sequence[object]) -> dict[Hashable, Any]:
+    """The containers that the roots lead to, their tables of attributes included. Submodules are not entered."""
+    found: dict[Hashable, Any] = {}
+    seen: set[int] = set()
+
+    def visit(item: Any, path: tuple, depth: int) -> None:
+        if id(item) in seen or (isinstance(item, nn.Module) and len(path) > 1):
+            return
+        seen.add(id(item))
+        if isinstance(item, (*CONTAINERS, tuple)):
+            if not isinstance(item, tuple):
+                found[path] = item
+            members = _keyed(item) if len(item) <= _SEARCHED else {}
+        elif has_own_state(item):
+            members = found[path] = vars(item)
+            if isinstance(item, nn.Module):
+                found[(*path, "<buffers>")] = tensor_slots(item)[1]
+        else:
+            return
+        for key, member in members.items() if depth else ():
+            if type(member) not in _INERT and not (len(path) == 1 and key in _MODULE_TABLES):
+                visit(member, (*path, key if type(key) in _INERT else id(key)), depth - 1)
+
+    for position, root in enumerate(roots):
+        if isinstance(root, Globals):
+            found[position,] = root.table
+            for name in root.names:
+                visit(root.table.get(name), (position, name), _DEPTH - 1)
+        else:
+            visit(root, (position,), _DEPTH)
+    return found
+
+
+class Globals(NamedTuple):
+    """A file's global variables, of which only these are searched."""
+
+    table: dict[str, Any]
+    names: tuple[str, ...]
+
+
+def surroundings_of(kinds: Iterable[type]) -> list[object]:
+    """What the methods of these classes can write to besides their object: globals, closures and class attributes."""
+    names: dict[int, tuple[dict[str, Any], dict[str, None]]] = {}
+    found: list[object] = []
+    for member in (member for kind in kinds for member in vars(kind).values()):
+        if isinstance(member, CONTAINERS):
+            found.append(member)
+        while isinstance(member, types.FunctionType):
+            named = names.setdefault(id(member.__globals__), (member.__globals__, {}))[1]
+            named.update(dict.fromkeys(_names_in(member.__code__)))
+            for cell in member.__closure__ or ():
+                with suppress(ValueError):  # not assigned yet
+                    found += [cell.cell_contents] * isinstance(cell.cell_contents, CONTAINERS)
+            member = getattr(member, "__wrapped__", None)
+    return found + [Globals(table, tuple(name for name in named if name in table)) for table, named in names.values()]
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)
+
+
+def _keyed(container: Any) -> dict[Any, Any]:
+    if isinstance(container, dict):
+        return container
+    return dict.fromkeys(container) if isinstance(container, set) else dict(enumerate(container))
+
+
+def _put(container: Any, items: list[Any]) -> None:
+    """A table of attributes is never emptied, since other threads may be reading it."""
+    if not isinstance(container, dict):
+        refill(container, items)
+        return
+    wanted = _as_table(container, items)
+    for key in container.keys() - wanted.keys():
+        del container[key]
+    for key, value in wanted.items():
+        if container.get(key, ABSENT) is not value:
+            container[key] = value
+
+
+def _as_table(container: Any, items: list[Any]) -> dict[Any, Any]:
+    if isinstance(container, dict):
+        return dict(zip(items, items[len(items) // 2 :]))
+    return dict.fromkeys(items) if isinstance(container, set) else dict(enumerate(items))
+
+
+def apply_change(container: Any, written: dict[Any, Any], removed: Sequence[Any]) -> None:
+    if isinstance(container, (list, deque)):
+        for _ in removed:
+            container.pop()
+        for position, item in written.items():
+            if position < len(container):
+                container[position] = item
+            else:
+                container.append(item)
+    elif isinstance(container, set):
+        container.difference_update(removed)
+        container.update(written)
+    else:
+        for key in removed:
+            del container[key]
+        for key, item in written.items():
+            container[key] = item
+
+
+class Kept(Scratch):
+    """Only the containers that are `changing` are swapped as microbatches take turns, or all if that is None.
+
+    `slots` are the working space that the probe found. Those outside the roots' reach are left to the base class.
+    """
+
+    def __init__(self, roots: Sequence[object], changing: Collection[Hashable] | None, slots: Sequence[Slot]) -> None:
+        self.containers = survey(roots)
+        self._paths = {id(container): path for path, container in self.containers.items()}
+        self._before: dict[Hashable, Any] = {path: contents(each) for path, each in self.containers.items()}
+        self._swapped = {path: None for path in self.containers if changing is None or path in changing}
+        self._views: dict[int, dict[Hashable, Any]] = {}
+        self._set: dict[int, set[tuple[Hashable, Any]]] = defaultdict(set)
+        self._running = -1
+        self.changed: set[Hashable] = set()
+        for slot in slots:
+            reached = (self._paths.get(id(each)) for each in (slot.holder, slot.holder.get(slot.key)))
+            self._swapped.update(dict.fromkeys(filter(None, reached)))
+        outside = [slot for slot in slots if id(slot.holder) not in self._paths]
+        super().__init__([slot._replace(shared=False) for slot in outside])
+
+    def is_watched(self, item: object) -> bool:
+        return id(item) in self._paths
+
+    def assigning(self, holder: dict[Any, Any], key: Any) -> None:
+        if (path := self._paths.get(id(holder))) is None:
+            super().assigning(holder, key)
+        else:
+            self._swapped[path] = None
+            self._set[self._running].add((path, key))
+
+    def enter(self, microbatch: int) -> None:
+        self._running = microbatch
+        for path, items in self._views.pop(microbatch, {}).items():
+            _put(self.containers[path], items)
+        super().enter(microbatch)
+
+    def leave(self, microbatch: int, is_done: bool) -> None:
+        super().leave(microbatch, is_done)
+        views = self._undo(self._swapped)
+        if views and not is_done:
+            self._views[microbatch] = views
+
+    def _undo(self, paths: Iterable[Hashable]) -> dict[Hashable, Any]:
+        views = {}
+        for path in paths:
+            container, before = self.containers[path], self._before[path]
+            if (container or before) and not identical(now := contents(container), before):
+                views[path] = now
+                _put(container, before)
+        self.changed.update(views)
+        return views
+
+    def changes(self) -> list[Change]:
+        """Call at the end of a microbatch's step."""
+        found, assigned = [], self._set.pop(self._running, set())
+        touched = {path for path, _ in assigned}
+        for path in filter(self._swapped.__contains__, self.containers):
+            container = self.containers[path]
+            if path not in touched and identical(contents(container), self._before[path]):
+                continue
+            before, now = _as_table(container, self._before[path]), _keyed(container)
+            written = {
+                key: item for key, item in now.items() if before.get(key, ABSENT) is not item or (path, key) in assigned
+            }
+            found.append(Change(path, written, [key for key in before if key not in now], before))
+        return found
+
+    def undo_strays(self) -> list[Hashable]:
+        """Call when the batch has ended. Puts back the containers that were not expected to change, and names them."""
+        self._views.clear()
+        return list(self._undo(self.containers))

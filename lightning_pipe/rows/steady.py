@@ -1,0 +1,80 @@
+"""Makes a step's result depend on its rows alone, so that runs on different rows can be compared."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_pipe.compat import internals
+
+_RATES = ("dropout_p", "dropout")  # of fused kernels
+
+
+class Steady(internals.DispatchMode):
+    """Draws give constants, and batch norm treats each element by itself. Writes to `weights` can be undone."""
+
+    def __init__(self, weights: Mapping[str, Tensor], keeps_chance: bool = False) -> None:
+        super().__init__()
+        self._keeps_chance = keeps_chance
+        plain = {name: each for name, each in weights.items() if type(each) in (Tensor, torch.nn.Parameter)}
+        self._weights = {_address(each): name for name, each in plain.items() if each.numel()}
+        self._tensors = weights
+        self.originals: dict[str, Tensor] = {}
+
+    def undo(self) -> None:
+        for name, original in self.originals.items():
+            self._tensors[name].data.copy_(original)
+        self.originals = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(func, internals.OpOverload):
+            return func(*args, **kwargs)
+        name = func.overloadpacket.__name__
+        is_random = torch.Tag.nondeterministic_seeded in func.tags
+        if not self._keeps_chance and (is_random or "batch_norm" in name):
+            given = internals.named_arguments(func, args, kwargs)
+            return _without_chance(func, name, given) if is_random else func(**_elementwise(given))
+        if internals.writes_arguments(func):
+            for target in internals.written_arguments(func, args, kwargs):
+                weight = self._weights.get(_address(target)) if isinstance(target, Tensor) else None
+                if weight is not None and weight not in self.originals:
+                    self.originals[weight] = self._tensors[weight].detach().clone()
+        return func(*args, **kwargs)
+
+
+def _address(tensor: Tensor) -> int:
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided and not tensor.is_meta
+    return tensor.untyped_storage().data_ptr() if is_plain else 0
+
+
+def _elementwise(given: dict[str, Any]) -> dict[str, Any]:
+    if not given.get("training") or "running_mean" not in given:
+        return given
+    channels = given["input"].shape[1]
+    like = next(each for each in (given["running_mean"], given["weight"], given["input"]) if each is not None)
+    return given | {"training": False, "running_mean": like.new_zeros(channels), "running_var": like.new_ones(channels)}
+
+
+def _without_chance(func: Any, name: str, given: dict[str, Any]) -> Any:
+    def call(**changed: Any) -> Any:
+        arguments = given | changed
+        return func(*[arguments.pop("self")] if "self" in arguments else [], **arguments)
+
+    if rate := next((each for each in _RATES if each in given), None):
+        return call(**{rate: 0.0})
+    if name == "native_dropout":
+        return call(p=0.0)
+    if "training" in given or "train" in given:
+        return call(**{"training" if "training" in given else "train": False})
+    result = call()
+    if not isinstance(result, Tensor):
+        return result
+    if name == "randperm":
+        return result.copy_(torch.arange(len(result)).flip(0))
+    if name == "multinomial":
+        return result.copy_(given["self"].topk(result.shape[-1]).indices)
+    if name.startswith("bernoulli"):
+        return result.fill_(1)
+    return result.fill_(0.75 if result.is_floating_point() else given.get("low", given.get("from", 0)))
