@@ -10,22 +10,22 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_pipe.adapters import checks
-from lightning_pipe.adapters.arguments import check_arguments
-from lightning_pipe.adapters.building import building_context
-from lightning_pipe.adapters.checkpoints import Checkpoints
-from lightning_pipe.adapters.data import share_loader
-from lightning_pipe.adapters.data_ranks import build_for_replicas
-from lightning_pipe.adapters.mesh import expose_mesh, follow_replaced_weights, leave_dtensors_in_place
-from lightning_pipe.adapters.metrics import sync_metrics_over_replicas
-from lightning_pipe.adapters.ranks import RanksStrategy
-from lightning_pipe.adapters.steps import Steps
-from lightning_pipe.adapters.summary import adapt_summaries
 from lightning_pipe.compat import lightning_internals as internals
 from lightning_pipe.compat.lightning import LightningModule, Trainer, TrainerFn
+from lightning_pipe.engine.allocator import keep_freed_memory
+from lightning_pipe.engine.pipeline import Pipeline
 from lightning_pipe.replay.randomness import derive_seed
-from lightning_pipe.runtime.allocator import keep_freed_memory
-from lightning_pipe.runtime.pipeline import Pipeline
+from lightning_pipe.trainer import checks
+from lightning_pipe.trainer.arguments import check_arguments
+from lightning_pipe.trainer.building import building_context
+from lightning_pipe.trainer.data.feeding import share_loader
+from lightning_pipe.trainer.data.ranks import build_for_replicas
+from lightning_pipe.trainer.lifecycle.checkpoints import Checkpoints
+from lightning_pipe.trainer.mesh import expose_mesh, follow_replaced_weights, leave_dtensors_in_place
+from lightning_pipe.trainer.ranks import RanksStrategy
+from lightning_pipe.trainer.steps.metrics import sync_metrics_over_replicas
+from lightning_pipe.trainer.steps.running import Steps
+from lightning_pipe.trainer.steps.summary import adapt_summaries
 
 # No option is a Literal, since LightningCLI would then refuse other spellings before they get here.
 Count = int | str

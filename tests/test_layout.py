@@ -11,8 +11,8 @@ from lightning_pipe.compat import lightning
 
 PACKAGE = Path(__file__).parents[1] / "lightning_pipe"
 TOP_DOWN = [
-    "cli", "pytorch_lightning", "__init__", "strategy", "adapters", "checkpoint", "update", "runtime", "rows",
-    "batch", "partition", "replay", "comm", "schedule", "options", "limits", "compat", "patching", "errors",
+    "cli", "pytorch_lightning", "__init__", "strategy", "trainer", "checkpoint", "optim", "ways", "engine", "rows",
+    "batch", "weights", "plan", "replay", "comm", "schedule", "options", "limits", "compat", "patching", "errors",
 ]  # fmt: skip
 FORBIDDEN = {
     "schedule": ("torch", "lightning_pipe.compat.lightning"),

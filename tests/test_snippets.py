@@ -17,9 +17,9 @@ from torch.distributed.tensor import parallel
 from lightning_pipe import PipeStrategy
 from lightning_pipe.cli import main
 from tests.cli.test_plan import MODELS
-from tests.tensor import models as tensor_models
 from tests.test_docs import PAGES, ROOT, snippets
 from tests.trainer.helpers import Net, assert_parity, fit, loader, on_pipeline, outcome, table
+from tests.weights.tensor import models as tensor_models
 
 
 def snippet(page, language, having):

@@ -21,7 +21,6 @@ from lightning_pipe.batch.readings import (
     explain_misfit,
     read_batch,
 )
-from lightning_pipe.compat.lightning import rank_zero_warn
 from lightning_pipe.compat.lightning_internals import running_loaders, takes_loaders_in_turn
 from lightning_pipe.errors import PipeConfigError
 

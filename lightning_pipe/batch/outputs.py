@@ -24,7 +24,6 @@ from lightning_pipe.batch.containers import (
     rebuild,
 )
 from lightning_pipe.batch.microbatch import Microbatch
-from lightning_pipe.compat.lightning import rank_zero_warn
 
 
 class PerMicrobatch(list):

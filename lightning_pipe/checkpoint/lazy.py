@@ -12,7 +12,7 @@ from lightning_pipe.checkpoint.manifest import Record
 from lightning_pipe.checkpoint.reader import Reader, unpickle
 from lightning_pipe.checkpoint.tree import Path, with_values
 from lightning_pipe.compat.internals import is_extra_state, make_dataless, map_only
-from lightning_pipe.runtime.shards import box_of
+from lightning_pipe.weights.shards import box_of
 
 _WITHOUT_DATA = frozenset({
     "shape", "size", "dim", "ndim", "numel", "dtype", "device", "layout", "is_meta", "is_cpu", "is_cuda", "is_sparse",

@@ -22,7 +22,7 @@ from lightning_pipe.checkpoint.location import Location
 from lightning_pipe.checkpoint.manifest import MANIFEST, Chunk, Manifest, Record
 from lightning_pipe.checkpoint.tree import show
 from lightning_pipe.errors import PipeError
-from lightning_pipe.runtime.shards import box_of
+from lightning_pipe.weights.shards import box_of
 
 BLOCK = 1 << 22  # bytes that are summed and moved at a time, while they are in the cache
 _REQUEST = 1 << 26  # bytes that are asked of remote storage at a time

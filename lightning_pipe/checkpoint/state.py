@@ -16,10 +16,10 @@ from lightning_pipe.checkpoint import names
 from lightning_pipe.checkpoint.lazy import read_box
 from lightning_pipe.checkpoint.shares import Box
 from lightning_pipe.checkpoint.tree import Path, leaves, with_values
+from lightning_pipe.optim.parts import Part
+from lightning_pipe.optim.stand_ins import MASTER, StandIns
 from lightning_pipe.replay.structure import replace_tensors
 from lightning_pipe.replay.weights import RemoteWeightError
-from lightning_pipe.update.parts import Part
-from lightning_pipe.update.stand_ins import MASTER, StandIns
 
 
 class _ShapesOnly(TorchFunctionMode):

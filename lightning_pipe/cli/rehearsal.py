@@ -26,17 +26,17 @@ from lightning_pipe.compat.lightning import (
     is_overridden,
     seed_everything,
 )
+from lightning_pipe.engine.job import Job
+from lightning_pipe.engine.pipeline import Pipeline
+from lightning_pipe.engine.planning import plan_step, route_step
+from lightning_pipe.engine.probe import Findings, Probe
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.options import Options, TensorOptions
-from lightning_pipe.partition.costs import machine_of, size_in_bytes
-from lightning_pipe.partition.plan import Plan
-from lightning_pipe.partition.report import describe_plan
+from lightning_pipe.plan.costs import machine_of, size_in_bytes
+from lightning_pipe.plan.report import describe_plan
+from lightning_pipe.plan.stages import Plan
 from lightning_pipe.replay.randomness import private_generators
 from lightning_pipe.replay.weights import Weights
-from lightning_pipe.runtime.job import Job
-from lightning_pipe.runtime.pipeline import Pipeline
-from lightning_pipe.runtime.planning import plan_step, route_step
-from lightning_pipe.runtime.probe import Findings, Probe
 from lightning_pipe.schedule import build_schedule
 from lightning_pipe.strategy import PipeStrategy
 

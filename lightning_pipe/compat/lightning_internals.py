@@ -1,6 +1,6 @@
 """The private names of Lightning and torchmetrics that the package relies on, and those of torch beneath them.
 
-tests/adapters/test_internals.py pins them.
+tests/trainer/test_internals.py pins them.
 """
 
 import math

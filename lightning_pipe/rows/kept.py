@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from lightning_pipe.compat.internals import tensor_slots
-from lightning_pipe.partition.state import has_own_state
 from lightning_pipe.replay.scratch import ABSENT, CONTAINERS, Scratch, Slot, contents, identical, refill
+from lightning_pipe.replay.snapshot import has_own_state
 
 _DEPTH = 3  # of containers and plain objects below a root
 _SEARCHED = 64  # a longer container is data: it is watched, but its items are not

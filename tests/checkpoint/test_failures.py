@@ -186,7 +186,7 @@ def fail_and_save(folder, failing):
 
 
 def fail_alone_and_save(folder):
-    with mock.patch("lightning_pipe.adapters.checkpoints._ROLL_CALL", timedelta(seconds=0.5)):
+    with mock.patch("lightning_pipe.trainer.lifecycle.checkpoints._ROLL_CALL", timedelta(seconds=0.5)):
         fail_and_save(folder, [1])
 
 

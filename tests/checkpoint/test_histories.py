@@ -19,10 +19,10 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from lightning_pipe import PipeError
-from lightning_pipe.adapters.checkpoints import Checkpoints
 from lightning_pipe.checkpoint import agreement
 from lightning_pipe.checkpoint.location import Location
 from lightning_pipe.checkpoint.writer import Save
+from lightning_pipe.trainer.lifecycle.checkpoints import Checkpoints
 from tests.checkpoint import models
 from tests.checkpoint.test_failures import saver, steps_in
 from tests.checkpoint.test_storage import load

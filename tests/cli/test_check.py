@@ -13,7 +13,7 @@ from lightning_pipe.cli import main
 from lightning_pipe.cli.comparison import Result, compare
 from lightning_pipe.cli.dropout import without_dropout, zero_dropout_rates
 from lightning_pipe.errors import PipeConfigError
-from lightning_pipe.runtime.gradients import Gradients
+from lightning_pipe.optim.gradients import Gradients
 from tests.install.programs import EXAMPLES, run_program
 
 MODELS = """

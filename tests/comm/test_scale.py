@@ -12,10 +12,11 @@ import torch
 from greenlet import getcurrent, greenlet
 from torch import nn
 
-from lightning_pipe.adapters import data, launch, lockstep
 from lightning_pipe.comm import faults, lane, local, topology
-from lightning_pipe.partition.attributes import share_constants
-from lightning_pipe.partition.stock import agreeing, take_stock
+from lightning_pipe.trainer.data import feeding as data
+from lightning_pipe.trainer.lifecycle import launch, lockstep
+from lightning_pipe.weights.attributes import share_constants
+from lightning_pipe.weights.stock import agreeing, take_stock
 from tests.comm.helpers import CPU
 
 

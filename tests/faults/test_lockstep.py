@@ -9,7 +9,7 @@ import torch.distributed as dist
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_pipe.adapters import lockstep
+from lightning_pipe.trainer.lifecycle import lockstep
 from tests.faults.job import Model, new_trainer
 
 

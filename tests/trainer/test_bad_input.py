@@ -16,7 +16,7 @@ from lightning.pytorch.callbacks import StochasticWeightAveraging
 
 from lightning_pipe import PipeConfigError, PipelineTrace, PipeStrategy
 from lightning_pipe.comm import Topology
-from lightning_pipe.partition import plan
+from lightning_pipe.plan import stages as plan
 from tests.trainer.helpers import QUIET, Net, assert_parity, assert_refused, fit, loader, on_pipeline, table
 
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from lightning_pipe.adapters import data_state
 from lightning_pipe.errors import PipeError
+from lightning_pipe.trainer.data import state as data_state
 from tests.trainer.helpers import Net, assert_parity, outcome
 from tests.trainer.test_data import SAMPLES, numbered
 

@@ -1,1 +1,0 @@
-"""Making the parts of the Trainer aware of stages: steps, logging, data, precision."""

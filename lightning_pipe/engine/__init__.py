@@ -1,0 +1,1 @@
+"""Runs any function over microbatches, forward and backward. Knows nothing of Lightning."""

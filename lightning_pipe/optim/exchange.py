@@ -1,0 +1,123 @@
+"""The ways to sum one bucket of gradients over a group: whole, scattered, or through a user's hook."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_pipe.comm import Group
+from lightning_pipe.weights.shards import Cut, flatten, room_for, slots, unflatten
+
+Totals = Callable[[], list[Tensor]]  # waits for the sums
+
+
+@dataclass
+class Bucket:
+    """Some weights with their dense local gradients, and its place among the buckets of one step."""
+
+    weights: list[Tensor]
+    gradients: list[Tensor]
+    position: int
+    is_last: bool
+
+
+class Sum:
+    """Every rank gets the whole sum. With `wire`, the gradients travel in that dtype."""
+
+    may_start_early = True
+    keeps_sparse = True
+
+    def __init__(self, group: Group, wire: torch.dtype | None = None) -> None:
+        self.group, self._wire = group, wire
+
+    def start(self, bucket: Bucket) -> Totals:
+        flat = self._compressed(flatten(bucket.gradients))
+        pending = self.group.all_reduce(flat, async_op=True)
+
+        def totals() -> list[Tensor]:
+            pending.wait()
+            return unflatten(flat, bucket.gradients)
+
+        return totals
+
+    def target(self, weight: Tensor, gradient: Tensor) -> Tensor:
+        """The part of a local gradient that its total replaces."""
+        return gradient
+
+    def _compressed(self, flat: Tensor) -> Tensor:
+        is_wider = self._wire is not None and flat.is_floating_point() and flat.itemsize > self._wire.itemsize
+        return flat.to(self._wire) if is_wider else flat
+
+
+class Scatter(Sum):
+    """Each rank gets the sum of its own piece only. `cuts` are by the id of the weight."""
+
+    keeps_sparse = False
+
+    def __init__(self, group: Group, wire: torch.dtype | None, cuts: Mapping[int, Cut]) -> None:
+        super().__init__(group, wire)
+        self._cuts = cuts
+
+    def start(self, bucket: Bucket) -> Totals:
+        pieces = [(gradient, self._cuts[id(weight)]) for weight, gradient in zip(bucket.weights, bucket.gradients)]
+        rows = bucket.gradients[0].new_zeros(self.group.size, sum(room_for(pieces)))
+        for rank, row in enumerate(rows):
+            for piece, slot in slots(row, pieces, rank):
+                slot.copy_(piece)
+        rows = self._compressed(rows)
+        own = torch.empty_like(rows[0])
+        work = self.group.reduce_scatter(own, rows.view(-1))
+
+        def totals() -> list[Tensor]:
+            work.wait()
+            return [slot for _, slot in slots(own, pieces, self.group.rank)]
+
+        return totals
+
+    def target(self, weight: Tensor, gradient: Tensor) -> Tensor:
+        return self._cuts[id(weight)].piece(gradient, self.group.rank)
+
+
+class Hooked(Sum):
+    """Calls a DDP communication hook. Hooks average, so they get gradients of the size that DDP would give them."""
+
+    # Hooks such as PowerSGD keep state for each bucket, and must be told which is the last.
+    may_start_early = False
+
+    def __init__(self, group: Group, hook: Callable[..., Any], state: Any) -> None:
+        super().__init__(group)
+        # To torch's hooks None means all ranks, which would mix the stages.
+        if getattr(state, "process_group", False) is None:
+            state.process_group = group.process_group
+        self._hook, self._state = hook, group.process_group if state is None else state
+
+    def start(self, bucket: Bucket) -> Totals:
+        future = self._hook(self._state, GradBucket(bucket, flatten(bucket.gradients).mul_(self.group.size)))
+        return lambda: unflatten(future.wait(), bucket.gradients)
+
+
+class GradBucket:
+    """What a hook may ask of `torch.distributed.GradBucket`, which Python cannot construct."""
+
+    def __init__(self, bucket: Bucket, flat: Tensor) -> None:
+        self._bucket, self._flat = bucket, flat
+
+    def index(self) -> int:
+        return self._bucket.position
+
+    def is_last(self) -> bool:
+        return self._bucket.is_last
+
+    def buffer(self) -> Tensor:
+        return self._flat
+
+    def set_buffer(self, buffer: Tensor) -> None:
+        self._flat = buffer
+
+    def gradients(self) -> list[Tensor]:
+        return unflatten(self._flat, self._bucket.gradients)
+
+    def parameters(self) -> list[Tensor]:
+        return self._bucket.weights

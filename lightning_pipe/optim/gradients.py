@@ -1,0 +1,114 @@
+"""Sums gradients over the replicas and over the copies of tied weights."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from lightning_pipe.comm import Group, Topology
+from lightning_pipe.optim.exchange import Hooked, Scatter, Sum
+from lightning_pipe.optim.reducer import Reducer, resolve_gradient
+from lightning_pipe.options import UpdateOptions
+from lightning_pipe.replay.weights import Weights
+from lightning_pipe.weights.shards import DATA_AXIS, TENSOR_AXIS, Cut, local_of, sharded_axes
+
+WIRE_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Gradients:
+    """For one placement of the weights. Building it is collective over the world.
+
+    `order` names weights in the order that the step uses them, as far as that is known. Of the weights in `scattered`,
+    by id, a replica gets the sum of its own piece only.
+    """
+
+    def __init__(
+        self,
+        weights: Weights,
+        topology: Topology,
+        order: Iterable[str],
+        options: UpdateOptions,
+        scattered: Mapping[int, Cut],
+    ) -> None:
+        self.weights, self._topology = weights, topology
+        names = [name for name in dict.fromkeys([*order, *weights.tensors]) if weights.is_parameter(name)]
+        self.held = [weights.tensors[name] for name in names if weights.rank in weights.holders[name]]
+        tied = defaultdict(list)
+        for name in names:
+            if len(weights.holders[name]) > 1:
+                tied[tuple(sorted(weights.holders[name]))].append(weights.tensors[name])
+        groups = [(topology.pipeline_subgroup(ranks), tied[ranks]) for ranks in sorted(tied)]
+        self._replicas = _replica_reducers(self.held[::-1], topology.replicas, options, scattered)
+        self._ties = [Reducer(tensors, Sum(group)) for group, tensors in groups if group is not None]
+        self._copies = [tensor for group, tensors in groups if group is not None and group.rank for tensor in tensors]
+        self._distributed = [weight for weight in self.held if isinstance(weight, DTensor)]
+        # The axes besides the pipeline along which ranks may have different parts of the summed gradients.
+        self._axes = {TENSOR_AXIS: topology.tensor} if topology.tensor.size > 1 else {}
+        if options.sharding == "parameters" and topology.replicas.size > 1:
+            self._axes[DATA_AXIS] = topology.replicas
+
+    @property
+    def spread_over(self) -> list[Group]:
+        """Reducing over these in turn covers the gradients of the whole model."""
+        return [*self._axes.values(), self._topology.pipeline]
+
+    def take(self) -> list[Tensor | None]:
+        """Remove the gradients from the weights, and return them."""
+        taken = [parameter.grad for parameter in self.held]
+        self.put([None] * len(taken))
+        return taken
+
+    def put(self, gradients: Sequence[Tensor | None]) -> None:
+        for parameter, gradient in zip(self.held, gradients):
+            parameter.grad = gradient
+
+    @contextmanager
+    def reducing(self, is_last_microbatch: Callable[[], bool]) -> Iterator[None]:
+        """Around the last batch before an optimizer step."""
+        with self._replicas[0].overlapping(is_last_microbatch):
+            yield
+        self._finish(self._replicas)
+
+    @contextmanager
+    def summed(self) -> Iterator[None]:
+        """Within a window of accumulation each rank has only its term of a gradient. This shows the sums instead."""
+        terms = self.take()
+        try:
+            self.put([None if term is None else term.clone() for term in terms])
+            self._finish([Reducer(self.held, Sum(self._topology.replicas))])
+            yield
+        finally:
+            self.put(terms)
+
+    def _finish(self, replicas: Sequence[Reducer]) -> None:
+        for weight in self._distributed:
+            resolve_gradient(weight)
+        # Ties come last, so that the copies get the very same bits.
+        for reducer in (*replicas, *self._ties):
+            reducer.finish()
+
+    def counted_here(self, gradients: Iterable[Tensor]) -> list[Tensor]:
+        """The local elements of the gradients, less those that another rank counts."""
+        elsewhere = {id(parameter.grad) for parameter in self._copies}
+        own = [gradient for gradient in gradients if id(gradient) not in elsewhere]
+        if not self._axes:
+            return [local_of(each) for each in own]
+        behind = {axis for axis, group in self._axes.items() if group.rank}
+        found = [local_of(each) for each in map(Tensor.detach, own) if behind <= sharded_axes(each)]
+        return [each for each in found if each.numel()]
+
+
+def _replica_reducers(
+    held: list[Tensor], replicas: Group, options: UpdateOptions, scattered: Mapping[int, Cut]
+) -> list[Reducer]:
+    """Only the first may overlap with backward, so that all replicas start their messages in the same order."""
+    if callable(options.comm_hook):
+        return [Reducer(held, Hooked(replicas, options.comm_hook, options.comm_state))]
+    wire = WIRE_DTYPES.get(options.comm_hook or "")
+    whole = Reducer([weight for weight in held if id(weight) not in scattered], Sum(replicas, wire))
+    if not scattered:
+        return [whole]
+    return [Reducer([weight for weight in held if id(weight) in scattered], Scatter(replicas, wire, scattered)), whole]

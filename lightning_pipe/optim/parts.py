@@ -1,0 +1,94 @@
+"""Which part of each weight this rank updates, and so keeps optimizer state for.
+
+That never depends on the stage, so a weight can move along its pipeline with the state that it has.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Shard
+
+from lightning_pipe.comm import Topology
+from lightning_pipe.options import UpdateOptions
+from lightning_pipe.weights.shards import DATA_AXIS, Cut, choose_cut, is_a_box, local_of, sharded_axes
+
+
+@dataclass(frozen=True)
+class Part:
+    """Either a box of the weight on every rank, or all of it on one rank of an axis."""
+
+    weight: Tensor
+    offsets: tuple[int, ...]
+    shape: tuple[int, ...]
+    dtype: torch.dtype  # in which the optimizer works
+    device: torch.device
+    has_master: bool
+    cut: Cut | None  # among the replicas
+    piece: int  # this replica's
+    replica: int | None  # the only one that updates the weight
+    gatherer: int | None  # the rank of the tensor axis that updates it, whole
+    is_here: bool
+
+    def of(self, tensor: Tensor) -> Tensor:
+        """This part of the weight or of its gradient. With a `gatherer` it is collective, and otherwise a view."""
+        tensor = tensor.detach()
+        if self.gatherer is not None and isinstance(tensor, DTensor):
+            return tensor.full_tensor()
+        if self.cut is None or DATA_AXIS in sharded_axes(tensor):
+            return local_of(tensor)
+        return self.cut.piece(local_of(tensor).to_dense(), self.piece)
+
+    def empty(self, dtype: torch.dtype) -> Tensor:
+        """With the strides of what the optimizer steps on."""
+        if self.cut is None and self.gatherer is None:
+            return torch.empty_like(local_of(self.weight), dtype=dtype, device=self.device)
+        return torch.empty(self.shape, dtype=dtype, device=self.device)
+
+
+def choose_parts(
+    weights: Sequence[Tensor], topology: Topology, options: UpdateOptions, elementwise: bool
+) -> dict[int, Part]:
+    """By id, for those of the model's weights that this rank holds."""
+    replicas = topology.replicas.size if options.sharding != "none" else 1
+    parts = {}
+    for weight, turn in _take_turns(weights, replicas * topology.tensor.size):
+        if weight.is_meta:
+            continue
+        is_gathered = bool(sharded_axes(weight)) and not (elementwise and is_a_box(weight))
+        cut = choose_cut(weight, replicas) if elementwise else None
+        replica = turn % replicas if replicas > 1 and not elementwise else None
+        gatherer = turn // replicas if is_gathered else None
+        cuts = [] if is_gathered else _tensor_cuts(weight)
+        offsets, shape = [0] * weight.dim(), list(weight.shape)
+        for each, rank in [*cuts, (cut, topology.replicas.rank)] if cut else cuts:
+            offsets[each.dim], shape[each.dim] = each.bounds(rank)
+        has_master = options.master_weights and weight.is_floating_point() and weight.itemsize < 4
+        parts[id(weight)] = Part(
+            weight, tuple(offsets), tuple(shape), torch.float32 if has_master else weight.dtype,
+            torch.device("cpu") if options.offload_optimizer else topology.device, has_master,
+            cut, topology.replicas.rank, replica, gatherer,
+            replica in (None, topology.replicas.rank) and gatherer in (None, topology.tensor.rank),
+        )  # fmt: skip
+    return parts
+
+
+def _take_turns(weights: Sequence[Tensor], ranks: int) -> Iterator[tuple[Tensor, int]]:
+    """Each goes to the rank with the least so far, which balances any run of them, and so any stage."""
+    loads = [0] * ranks
+    for weight in weights:
+        turn = loads.index(min(loads))
+        loads[turn] += weight.numel()
+        yield weight, turn
+
+
+def _tensor_cuts(weight: Tensor) -> list[tuple[Cut, int]]:
+    if not isinstance(weight, DTensor):
+        return []
+    mesh = weight.device_mesh
+    return [
+        (Cut(each.dim, weight.shape[each.dim], mesh.size(axis)), mesh.get_local_rank(axis))
+        for axis, each in enumerate(weight.placements)
+        if isinstance(each, Shard)
+    ]

@@ -1,0 +1,127 @@
+"""Between optimizer steps a replica keeps only its piece of each weight and gradient, as a DTensor.
+
+The parameter stays the same object, since optimizers, callbacks and the placement refer to it. While it rests it has
+no data, and passes whatever is done to it on to the DTensor.
+"""
+
+from collections import Counter
+from collections.abc import Mapping
+from functools import cache
+from operator import or_
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Shard
+
+from lightning_pipe.comm import Topology
+from lightning_pipe.compat import internals
+from lightning_pipe.compat.internals import GRADIENT_HOOK_TABLES, local_tensor
+from lightning_pipe.replay.operations import describe
+from lightning_pipe.replay.structure import replace_tensors
+from lightning_pipe.weights.shards import DATA_AXIS, TENSOR_AXIS, Cut, choose_cut, fill_in_pieces, local_of
+
+_SHARD = "resting_shard"
+_OF_A_DTENSOR = ("to_local", "full_tensor", "redistribute", "placements", "device_mesh")
+# These concern the next backward pass, which runs on the parameter itself.
+_KEPT = frozenset({
+    "requires_grad", "requires_grad=", "requires_grad_", "register_hook", "register_post_accumulate_grad_hook",
+    *GRADIENT_HOOK_TABLES, *(f"{name}=" for name in GRADIENT_HOOK_TABLES),
+})  # fmt: skip
+
+
+def is_resting(weight: Tensor) -> bool:
+    return hasattr(type(weight), _SHARD)
+
+
+def _pass_on(cls: type, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+    name = describe(func).name
+    if name in _KEPT:
+        with internals.without_subclass_overrides():
+            return func(*args, **(kwargs or {}))
+    subject = args[0] if args else None
+    args, kwargs = replace_tensors((args, kwargs or {}), lambda each: vars(each).get(_SHARD, each))
+    if name == "data=":  # which would not reach the local tensor of a DTensor
+        args[0].detach().copy_(args[1])
+        return None
+    result = func(*args, **kwargs)
+    return subject if args and result is args[0] else result
+
+
+@cache
+def _resting_class(kind: type) -> type:
+    passed_on = {name: property(lambda self, name=name: getattr(vars(self)[_SHARD], name)) for name in _OF_A_DTENSOR}  # type: ignore[misc]
+    members = {"__slots__": (), "__torch_function__": classmethod(_pass_on), _SHARD: None}
+    members["__deepcopy__"] = lambda self, memo: vars(self)[_SHARD].__deepcopy__(memo)
+    members["__repr__"] = lambda self: repr(vars(self)[_SHARD])
+    return type(f"Resting{kind.__name__}", (kind,), members | passed_on)
+
+
+class Resting:
+    """For the weights that this rank holds, but those `left_whole`. Building it is collective over the world."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], left_whole: frozenset[str], topology: Topology) -> None:
+        self._topology = topology
+        held = {name: each for name, each in tensors.items() if not each.is_meta}
+        left_whole = left_whole.union(topology.world.reduce_object(_must_stay_whole(held), or_, what="sharding"))
+        weights = [each for name, each in held.items() if isinstance(each, nn.Parameter) and name not in left_whole]
+        self.cuts = {id(each): cut for each in weights if (cut := choose_cut(each, topology.replicas.size))}
+        self._weights = [weight for weight in weights if id(weight) in self.cuts]
+        self._meshes = topology.mesh[DATA_AXIS], topology.mesh[DATA_AXIS, TENSOR_AXIS]
+        self._asleep: list[tuple[Tensor, type, Tensor]] = []  # with its class, and the layout of its local data
+
+    def _piece(self, tensor: Tensor, cut: Cut) -> Tensor:
+        own = cut.piece(local_of(tensor.detach()).to_dense(), self._topology.replicas.rank)
+        own = own.clone(memory_format=torch.contiguous_format)
+        inner = tensor.placements if isinstance(tensor, DTensor) else ()
+        strides = torch.empty(tensor.shape, device="meta").stride()
+        mesh = self._meshes[bool(inner)]
+        return DTensor.from_local(own, mesh, [Shard(cut.dim), *inner], shape=tensor.shape, stride=strides)
+
+    @torch.no_grad()
+    def shard(self) -> None:
+        """Give up all but this replica's pieces."""
+        for weight in self._weights if not self._asleep else ():
+            cut, local = self.cuts[id(weight)], _data_holder(weight)
+            shard = nn.Parameter(self._piece(weight, cut), weight.is_floating_point() or weight.is_complex())
+            if weight.grad is not None:
+                shard.grad_dtype = weight.grad.dtype
+                shard.grad, weight.grad = self._piece(weight.grad, cut), None
+            self._asleep.append((weight, type(weight), torch.empty_like(local, device="meta")))
+            local.data = local.new_empty(0)
+            vars(weight)[_SHARD] = shard
+            weight.__class__ = _resting_class(type(weight))
+
+    @torch.no_grad()
+    def gather(self) -> None:
+        """Make the weights whole again, on all replicas together. Their gradients have been used, and are dropped."""
+        replicas, pieces = self._topology.replicas, []
+        asleep, self._asleep = self._asleep, []
+        for weight, kind, layout in asleep:
+            weight.__class__ = kind
+            own, cut = local_of(vars(weight).pop(_SHARD)), self.cuts[id(weight)]
+            _data_holder(weight).data = whole = torch.empty_like(layout, device=own.device)
+            cut.piece(whole, replicas.rank).copy_(own)
+            pieces.append((whole, cut))
+        fill_in_pieces(pieces, replicas)
+
+
+def leave_shards(module: nn.Module) -> None:
+    """For when the weights cannot be gathered any more: the DTensors themselves become the module's parameters."""
+    for part in module.modules():
+        for name, weight in list(part.named_parameters(recurse=False, remove_duplicate=False)):
+            if is_resting(weight):
+                setattr(part, name, vars(weight)[_SHARD].requires_grad_(weight.requires_grad))
+
+
+def _data_holder(weight: Tensor) -> Tensor:
+    return local_tensor(weight) if isinstance(weight, DTensor) else weight
+
+
+def _must_stay_whole(held: Mapping[str, Tensor]) -> set[str]:
+    """Tensors of a class of their own, and those that share memory, such as the flat weights of an RNN."""
+    plain = {name: each for name, each in held.items() if type(each) in (nn.Parameter, Tensor, DTensor)}
+    dense = {name: local_of(each) for name, each in plain.items() if each.layout is torch.strided}
+    memory = {name: each.untyped_storage().data_ptr() for name, each in dense.items()}
+    users = Counter(memory.values())
+    return {name for name in held if name not in memory or users[memory[name]] > 1}

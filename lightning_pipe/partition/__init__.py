@@ -1,1 +1,0 @@
-"""Units, their costs, the cuts between stages, and putting weights where they belong."""

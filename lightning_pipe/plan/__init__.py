@@ -1,0 +1,1 @@
+"""Units, their costs, and the cuts between stages."""

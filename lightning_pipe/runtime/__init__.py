@@ -1,1 +1,0 @@
-"""Running batches: microbatches, the executor, the probe and gradient reduction."""

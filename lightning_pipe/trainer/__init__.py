@@ -1,0 +1,1 @@
+"""Lightning's hooks, made aware of stages. It holds no algorithms."""

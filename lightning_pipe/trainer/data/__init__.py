@@ -1,0 +1,1 @@
+"""Loaders: who reads, and how batches and the loader's state reach the other ranks."""

@@ -1,0 +1,266 @@
+"""One rank of each replica reads the loader, and hands every batch to the other stages and tensor ranks."""
+
+import gc
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain, islice
+from typing import Any, NamedTuple, TypeVar
+
+from lightning_pipe.comm import Topology
+from lightning_pipe.comm.codec import Pinned
+from lightning_pipe.comm.together import together
+from lightning_pipe.compat.lightning import ClusterEnvironment, pl_worker_init_function, rank_zero_warn, sized_len
+from lightning_pipe.errors import PipeConfigError
+from lightning_pipe.replay import randomness
+from lightning_pipe.trainer.data import shares as data_shares
+from lightning_pipe.trainer.data import state as data_state
+from lightning_pipe.trainer.data.ranks import as_replica
+
+T = TypeVar("T")
+REPLICA_STATES = "lightning_pipe_replica_states"
+
+
+def share_loader(
+    loader: Any,
+    topology: Topology,
+    environment: ClusterEnvironment | None = None,
+    *,
+    shard_iterables: bool,
+    predicting: bool,
+) -> object:
+    """The loader as the Trainer should see it. All ranks must call this, and iterate the result, together."""
+    if isinstance(loader, SharedLoader):  # a CombinedLoader keeps what an earlier run put into it
+        loader = loader.__wrapped__
+    if topology.world.size == 1:
+        return loader
+    if int(os.environ.get("PL_SEED_WORKERS", 0)) and getattr(loader, "worker_init_fn", False) is None:
+        loader.worker_init_fn = partial(pl_worker_init_function, rank=topology.replicas.rank)
+    is_stateful = all(callable(getattr(loader, name, None)) for name in ("state_dict", "load_state_dict"))
+    feed = _Feed(loader, topology, environment, predicting)
+    feed.prepare(shard_iterables)
+    return (SharedStatefulLoader if is_stateful else SharedLoader)(loader, feed)
+
+
+class SharedLoader:
+    """Stands in for a loader, whose attributes it reads and writes."""
+
+    __wrapped__: Any
+    _feed: "_Feed"
+
+    def __init__(self, loader: Any, feed: "_Feed") -> None:
+        vars(self).update(__wrapped__=loader, _feed=feed)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__wrapped__, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _identity, (self.__wrapped__,)  # process groups mean nothing elsewhere
+
+    def __len__(self) -> int:
+        if self._feed.length is None:
+            raise TypeError(f"{type(self.__wrapped__).__name__} has no length")
+        return self._feed.length
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._feed.start()
+
+
+class SharedStatefulLoader(SharedLoader):
+    """Lightning saves only rank 0's loader state, so that state holds every replica's."""
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._feed.topology.closed:  # a callback tries to save after a failure, which the strategy declines
+            return {}
+        found = self._feed.agree(self.__wrapped__.state_dict, list)
+        return found[0] if len(found) == 1 else {REPLICA_STATES: found}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        states = state[REPLICA_STATES] if isinstance(state, dict) and REPLICA_STATES in state else [state]
+        replicas = self._feed.topology.replicas
+        if len(states) != replicas.size:
+            rank_zero_warn(
+                f"The loader's state was saved with {len(states)} data-parallel replica(s) and is resumed with "
+                f"{replicas.size}, so the rest of this epoch may repeat or skip samples."
+            )
+        self._feed.opened = None
+
+        def load() -> None:
+            self.__wrapped__.load_state_dict(states[replicas.rank % len(states)])
+
+        self._feed.agree(load, list, across_replicas=False)
+
+
+def _from_reader(value: Any, topology: Topology) -> Any:
+    """The value of the rank that reads for this replica."""
+    if topology.pipeline.rank == 0 and topology.tensor.size > 1:
+        value = topology.tensor.broadcast_object(value, what="the loader's data")
+    return topology.pipeline.broadcast_object(value, what="the loader's data")
+
+
+def _start_workers(loader: Any) -> Iterator[Any]:
+    """Forked workers must not collect this process's garbage: a closed gloo group would crash them as it ends."""
+    if gc.get_freeze_count() or not getattr(loader, "num_workers", 0):
+        return iter(loader)
+    gc.freeze()
+    try:
+        return iter(loader)
+    finally:
+        gc.unfreeze()
+
+
+def _identity(value: Any) -> Any:
+    return value
+
+
+class _Effects(NamedTuple):
+    """What the reader's use of the loader did to its process, and would have done to one device's."""
+
+    changes: list[data_state.Change]
+    torch_state: randomness.TorchState
+    host_state: randomness.HostState
+
+
+class _Feed:
+    """The collective side of a shared loader."""
+
+    def __init__(
+        self, loader: Any, topology: Topology, environment: ClusterEnvironment | None, predicting: bool
+    ) -> None:
+        self.loader, self.topology, self.predicting = loader, topology, predicting
+        self.reads = topology.pipeline.rank == topology.tensor.rank == 0
+        self.length: int | None = None
+        self.deals = False
+        self.opened: Iterator[Any] | None = None  # an epoch that was begun to look at its first batch
+        self._environment, self._watch = environment, data_state.Watch(loader)
+        self._is_alone = topology.replicas.size == topology.world.size
+
+    def use(self, action: Callable[[], Any]) -> Any:
+        """On the reader, do something with the loader. `hand_on` must follow on all ranks."""
+        if self._is_alone:
+            return action()
+        with self._watch.watching(), as_replica(self.topology, self._environment):
+            return action()
+
+    def hand_on(self, value: Any) -> Any:
+        """The reader's value. The other ranks come to the state that the reader is in."""
+        if self._is_alone:
+            return value
+        device = self.topology.device
+        if self.reads:
+            effects = _Effects(self._watch.changes, randomness.torch_state(device), randomness.host_state())
+            _from_reader((effects, value), self.topology)
+            return value
+        effects, value = _from_reader(None, self.topology)
+        data_state.apply(effects.changes, self.loader)
+        randomness.set_torch_state(effects.torch_state, device)
+        randomness.set_host_state(effects.host_state)
+        return value
+
+    def agree(self, action: Callable[[], Any], judge: Callable[[list[Any]], T], *, across_replicas: bool = True) -> T:
+        """Run `action` on the readers, and give all ranks the verdict on the replicas' results, or raise on all."""
+        return self.share(lambda: self.among_readers(action, judge, across_replicas))
+
+    def among_readers(self, action: Callable[[], Any], judge: Callable[[list[Any]], T], across_replicas: bool) -> T:
+        if across_replicas and self.topology.replicas.size > 1:
+            return self.topology.replicas.together(partial(self.use, action), judge, what="the replicas' loaders")
+        return judge([self.use(action)])
+
+    def share(self, action: Callable[[], T]) -> T:
+        """Run `action` on the reader, and give its result or its error to the ranks that it reads for."""
+        return together(action if self.reads else lambda: None, self.hand_on)
+
+    def prepare(self, shard_iterables: bool) -> None:
+        self.agree(partial(data_shares.sampler_shard, self.loader), data_shares.check_sampler_shards)
+        if shard_iterables and self.topology.replicas.size > 1:
+            is_stream, are_alike = self.agree(self._peek, lambda prints: (prints[0] is not None, len(set(prints)) == 1))
+            self.deals = is_stream and are_alike
+            if is_stream and not are_alike:
+                rank_zero_warn(
+                    "The replicas' iterable data begins with different batches, so it is taken to be sharded already. "
+                    "If it only shuffles, every replica reads all of it: then seed it, or shard it by replica."
+                )
+        self._measure(lambda: None)
+
+    def _peek(self) -> bytes | None:
+        if not data_shares.is_stream(self.loader):
+            return None
+        batches = _start_workers(self.loader)
+        first = list(islice(batches, 1))
+        self.opened = chain(first, batches)  # kept, because a stream may not start over
+        return data_shares.fingerprint(first)
+
+    def _measure(self, first: Callable[[], None]) -> None:
+        """Learn the reader's length, which may change from one epoch to the next, after it has run `first`."""
+        replicas = self.topology.replicas
+
+        def length() -> int | None:
+            first()
+            found = sized_len(self.loader)
+            if found is None or not self.deals:
+                return found
+            return data_shares.dealt_length(found, replicas.size, replicas.rank, pad=not self.predicting)
+
+        self.length = self.agree(length, data_shares.common_length, across_replicas=not self.predicting)
+
+    def start(self) -> Iterator[Any]:
+        epoch = _Epoch(self)
+        self._measure(epoch.open)
+        return epoch
+
+
+class _Message(NamedTuple):
+    batch: Pinned  # or its copy to the device would make the host wait
+
+
+class _Epoch:
+    """One pass over a shared loader."""
+
+    def __init__(self, feed: _Feed) -> None:
+        self._feed, self._topology = feed, feed.topology
+        self._batches: Iterator[Any] = iter(())
+        self._count = 0
+        self._ended = False
+
+    def open(self) -> None:
+        feed, replicas = self._feed, self._topology.replicas
+        self._batches, feed.opened = feed.opened or _start_workers(feed.loader), None
+        if feed.deals:
+            self._batches = data_shares.deal(self._batches, replicas.size, replicas.rank, pad=not feed.predicting)
+
+    def __iter__(self) -> "_Epoch":
+        return self
+
+    def __next__(self) -> Any:
+        if self._ended:
+            raise StopIteration
+        message = self._feed.share(self._read)
+        if message is None:
+            self._ended = True
+            raise StopIteration
+        self._count += 1
+        return message.batch.value
+
+    def _read(self) -> _Message | None:
+        feed, taken = self._feed, []
+
+        def take() -> bool:
+            taken.extend(islice(self._batches, 1))
+            return bool(taken)
+
+        if not feed.among_readers(take, self._all_have_more, not feed.predicting):
+            return None
+        return _Message(Pinned(taken[0]))
+
+    def _all_have_more(self, have_more: list[bool]) -> bool:
+        if any(have_more) and (dry := [replica for replica, has in enumerate(have_more) if not has]):
+            raise PipeConfigError(
+                f"Replica(s) {dry} ran out of data after {self._count} batches while the others have more. Give every "
+                "replica as many batches, by padding or dropping the last ones."
+            )
+        return have_more[0]

@@ -1,0 +1,213 @@
+"""Data that shards itself by rank. One rank of each replica reads, so to the data the replicas must be the ranks."""
+
+import heapq
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import islice, pairwise, permutations
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils.data import BatchSampler, DistributedSampler
+
+from lightning_pipe.comm import Topology
+from lightning_pipe.compat.lightning import ClusterEnvironment, CombinedLoader, every, rank_zero_warn
+from lightning_pipe.errors import PipeConfigError
+from lightning_pipe.patching import replaced
+from lightning_pipe.replay import randomness
+from lightning_pipe.trainer.data import shares as data_shares
+from lightning_pipe.trainer.data import state as data_state
+
+MOST_RECORDS = 8192  # of a sequence, that are compared between ranks
+_SAMPLE = 16
+_REMEDY = (
+    "Shard by `trainer.distributed_sampler_kwargs`, or ask for the rank and the world size in the dataset's "
+    "`__iter__` or in the `*_dataloader` hook."
+)
+
+
+@contextmanager
+def as_replica(topology: Topology, environment: ClusterEnvironment | None) -> Iterator[None]:
+    """Here torch.distributed, the Trainer and the launcher's variables count replicas, in new workers too."""
+    rank, size = topology.replicas.rank, topology.replicas.size
+    with ExitStack() as stack:
+        for name, value in {"RANK": rank, "SLURM_PROCID": rank, "WORLD_SIZE": size, "SLURM_NTASKS": size}.items():
+            if name in os.environ:
+                stack.callback(os.environ.__setitem__, name, os.environ[name])
+                os.environ[name] = str(value)
+        if environment is not None:
+            stack.enter_context(replaced(environment, "global_rank", partial(int, rank)))
+            stack.enter_context(replaced(environment, "world_size", partial(int, size)))
+        stack.callback(setattr, dist.group, "WORLD", dist.group.WORLD)
+        dist.group.WORLD = topology.replicas.process_group
+        yield
+
+
+def build_for_replicas(
+    build: Callable[[], Any], topology: Topology, environment: ClusterEnvironment | None, *, adds_samplers: bool
+) -> Any:
+    """The loaders that `build` gives, once it is clear that no part of the data is left to a rank that does not read.
+
+    The first call is an ordinary one, as it may prepare files on rank 0 and wait at a barrier. Collective.
+    """
+    if topology.replicas.size == topology.world.size:
+        return build()
+    generators = randomness.torch_state(topology.device), randomness.host_state()
+    loaders = build()
+    if _find_shard(loaders, topology, adds_samplers) is None:
+        return loaders
+    _fit_samplers(loaders, topology)
+    if _find_shard(loaders, topology, adds_samplers) is None:
+        return loaders
+    del loaders
+    randomness.set_torch_state(generators[0], topology.device)
+    randomness.set_host_state(generators[1])
+    with as_replica(topology, environment):
+        loaders = build()
+    if (shard := _find_shard(loaders, topology, adds_samplers)) is not None:
+        facts = f"`{shard.name}` differs between the ranks of a pipeline, of which only the first reads the loader."
+        if shard.is_certain:
+            raise PipeConfigError(f"{facts} It is a shard, so the others' records would never be seen. {_REMEDY}")
+        rank_zero_warn(f"{facts} That is fine if it is random, but not if it is a shard. {_REMEDY}")
+    return loaders
+
+
+def _flattened(loaders: Any) -> list[Any]:
+    combined = loaders if isinstance(loaders, every(CombinedLoader)) else CombinedLoader(loaders)
+    return [getattr(each, "__wrapped__", each) for each in combined.flattened]
+
+
+def _fit_samplers(loaders: Any, topology: Topology) -> None:
+    """Set up each DistributedSampler over the world again, unless other code may have derived values from it."""
+    size, rank = topology.replicas.size, topology.replicas.rank
+    for loader in _flattened(loaders):
+        batch_sampler = getattr(loader, "batch_sampler", None)
+        sampler = getattr(loader if batch_sampler is None else batch_sampler, "sampler", None)
+        if (
+            isinstance(sampler, DistributedSampler)
+            and type(sampler).__init__ is DistributedSampler.__init__
+            and (batch_sampler is None or type(batch_sampler) is BatchSampler)
+            and (sampler.num_replicas, sampler.rank) == (topology.world.size, topology.world.rank)
+        ):
+            fitted: DistributedSampler = DistributedSampler(
+                sampler.dataset, size, rank, sampler.shuffle, sampler.seed, sampler.drop_last
+            )
+            vars(sampler).update(vars(fitted), epoch=sampler.epoch)
+
+
+class _Shard(NamedTuple):
+    name: str
+    is_certain: bool
+
+
+class _Numbers(NamedTuple):
+    """The integers that an object holds."""
+
+    named: dict[Any, int]
+
+    def compare(self, first: "_Numbers", rank: int, size: int) -> bool | None:
+        """Against rank 0's: True for a shard, False for another difference, None for none."""
+        pairs = [(first.named[name], own) for name, own in self.named.items() if name in first.named]
+        for (start, own_start), (other, own_other) in permutations(pairs, 2):
+            if start == 0 < own_start:
+                is_rank_and_size = own_start == rank and other == own_other == size
+                is_later_interval = own_other > other > 1 and abs(own_start - rank * other) <= rank
+                if is_rank_and_size or is_later_interval:
+                    return True
+        return False if any(start == 0 < own for start, own in pairs) else None
+
+
+class _Records(NamedTuple):
+    """A sample of a sequence that does not depend on its order."""
+
+    sample: frozenset[Any]
+    is_no_accident: bool  # whether chance is ruled out, if another rank has none of these
+    seed: str | None = None  # or else, if they have this in common
+
+    def compare(self, first: "_Records", rank: int, size: int) -> bool | None:
+        if self.sample & first.sample:
+            return None
+        return (self.is_no_accident and first.is_no_accident) or (self.seed is not None and self.seed == first.seed)
+
+
+def _find_shard(loaders: Any, topology: Topology, adds_samplers: bool) -> _Shard | None:
+    """Compare the loaders of rank 0 with those of the next rank of its replica."""
+    world, witness = topology.world, 1 if topology.tensor.size > 1 else topology.replicas.size
+    traits: dict[Any, Any] = {}
+    for index, loader in enumerate(_flattened(loaders)) if world.rank in (0, witness) else ():
+        traits |= {(index, path, type(trait)): trait for path, trait in _traits(loader, adds_samplers)}
+    first, shards = world.broadcast_object(traits, what="a check of the loaders"), []
+    for key, trait in traits.items() if world.rank == witness else ():
+        if key in first and (is_certain := trait.compare(first[key], witness, world.size)) is not None:
+            shards.append(_Shard(data_state.describe(key[1]), is_certain))
+    worst = max(shards, key=lambda shard: shard.is_certain, default=None)
+    return world.broadcast_object(worst, witness, what="a check of the loaders")
+
+
+def _traits(loader: Any, adds_samplers: bool) -> Iterator[tuple[data_state.Path, _Numbers | _Records]]:
+    is_stream = data_shares.is_stream(loader)
+    found = dict(data_state.walk(loader))
+    for path, value in found.items():
+        if path[:1] in (("collate_fn",), ("worker_init_fn",)) or _is_in_a_record(path, found):
+            continue
+        named = value if isinstance(value, dict) else data_state.attributes(value)
+        if isinstance(value, tuple):
+            named = dict(enumerate(value[:_SAMPLE]))
+        if numbers := {name: part for name, part in islice((named or {}).items(), 100) if type(part) is int}:
+            yield path, _Numbers({name: part for name, part in numbers.items() if isinstance(name, (str, int))})
+        if not _is_sequence(value):
+            continue
+        if (steps := _even_steps(value)) is not None:
+            yield path, _Records(frozenset(steps), True)
+        elif is_stream or not adds_samplers:  # or the script counts on the Trainer to shard
+            sample = frozenset(heapq.nsmallest(_SAMPLE, {repr(_gist(item)) for item in value[:MOST_RECORDS]}))
+            is_telling = is_stream and len(value) <= MOST_RECORDS
+            are_names = isinstance(value[0], (str, os.PathLike))
+            seed = os.environ.get("PL_GLOBAL_SEED") if is_telling else None
+            yield path, _Records(sample, is_telling and are_names, seed)
+
+
+def _is_in_a_record(path: data_state.Path, found: dict[data_state.Path, Any]) -> bool:
+    """Whether it is part of an item of a list, with no object in between."""
+    while path and isinstance(holder := found[path := path[:-1]], (list, tuple, dict)):
+        if isinstance(holder, list):
+            return True
+    return False
+
+
+def _is_sequence(value: Any) -> bool:
+    if type(value) is Tensor and not (value.is_cpu and value.layout is torch.strided and not value.is_nested):
+        return False
+    if type(value) is Tensor or isinstance(value, np.ndarray):
+        return value.ndim > 0 and len(value) > 0
+    return isinstance(value, (list, tuple, range)) and bool(value)
+
+
+def _even_steps(values: Any) -> Sequence[int] | None:
+    """The first few, if they are indices in even steps."""
+    head = values[:_SAMPLE]
+    if isinstance(head, range):
+        return head
+    if isinstance(head, (Tensor, np.ndarray)):
+        head = head.tolist() if head.ndim == 1 else ()
+    if len(head) < 4 or any(type(item) is not int for item in head):
+        return None
+    return head if {after - before for before, after in pairwise(head)} == {head[1] - head[0] or None} else None
+
+
+def _gist(record: Any, depth: int = 3) -> Any:
+    """The beginning of a record, with no address and no folder in it."""
+    if isinstance(record, (str, os.PathLike)):
+        return os.path.basename(record)[:200] or os.fspath(record)[:200]
+    if isinstance(record, (int, float, np.number)):
+        return record
+    if isinstance(record, (Tensor, np.ndarray)):
+        is_readable = record.ndim == 0 or _is_sequence(record)
+        return record.reshape(-1)[:_SAMPLE].tolist() if is_readable and not getattr(record, "is_meta", False) else None
+    if not isinstance(record, (list, tuple)):
+        record = (record if isinstance(record, dict) else data_state.attributes(record) or {}).values()
+    return [_gist(part, depth - 1) for part in islice(record, _SAMPLE)] if depth else None

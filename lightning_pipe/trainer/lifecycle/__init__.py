@@ -1,0 +1,1 @@
+"""Starting, saving, resuming and stopping a job."""

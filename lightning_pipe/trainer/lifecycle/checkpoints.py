@@ -1,0 +1,339 @@
+"""The Trainer's side of saving and loading."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+from torch.distributed import PrefixStore
+
+from lightning_pipe.checkpoint import export, lazy, names, ownership, state, writer
+from lightning_pipe.checkpoint.agreement import StoreRanks, agree
+from lightning_pipe.checkpoint.background import Background
+from lightning_pipe.checkpoint.location import Location
+from lightning_pipe.checkpoint.reader import Reader
+from lightning_pipe.checkpoint.snapshots import Snapshots
+from lightning_pipe.comm import Topology
+from lightning_pipe.compat import lightning_internals as internals
+from lightning_pipe.compat.lightning import (
+    CheckpointIO,
+    ModelCheckpoint,
+    TorchCheckpointIO,
+    Trainer,
+    TrainerFn,
+    TrainerStatus,
+    every,
+    rank_zero_warn,
+)
+from lightning_pipe.errors import PipeConfigError, PipeError
+from lightning_pipe.patching import replaced
+from lightning_pipe.trainer.lifecycle import requeue, resume
+from lightning_pipe.trainer.steps import forward_check
+from lightning_pipe.trainer.steps.running import Steps
+
+_ROLL_CALL = timedelta(seconds=5)  # how long a rank that saves because of an exception waits for the others
+_PULSE = 0.25  # seconds between a waiting rank's looks at the others
+
+
+class Checkpoints:
+    """Lightning reads a checkpoint before the module is split, so its weights wait here until `attach`."""
+
+    def __init__(self, *, sharded: bool, asynchronous: bool, verify_forward: bool) -> None:
+        self._sharded, self._asynchronous, self._verify_forward = sharded, asynchronous, verify_forward
+        self._background = Background()
+        self._background_step, self._snapshots = -1, Snapshots()
+        self._changing: set[str] = set()  # the places that saves and removals in the background may yet change
+        self._steps: Steps | None = None
+        self._waiting: tuple[Mapping[str, Any], bool] | None = None
+        self._resumed: dict[str, Any] | None = None
+        self._has_begun = self._is_training = False
+        self._path = ""
+        self._patches = ExitStack()
+
+    def begin(self, trainer: Trainer, topology: Topology, io: CheckpointIO) -> None:
+        """At the start of each run."""
+        self._trainer, self._topology, self._io = trainer, topology, io
+        self._steps = self._waiting = self._resumed = None
+        self._has_begun = True
+        self._has_plugin = type(io) not in every(TorchCheckpointIO)
+        if self._has_plugin and self._sharded:
+            raise PipeConfigError(
+                f"{type(io).__name__} writes single files, but checkpoints are sharded. Remove the plugin (paths may "
+                "be fsspec URLs, and async_checkpoint=True writes in the background), or set "
+                "save_distributed_checkpoint=False."
+            )
+        self._patches.close()
+        for callback in trainer.checkpoint_callbacks:
+            if isinstance(callback, every(ModelCheckpoint)):
+                self._adapt(callback)
+        self._patches.enter_context(internals.resume_path_mapped(trainer, self._resume_path))
+        runs = topology.world.broadcast_object(os.urandom(8).hex())
+        store, world = topology.world.process_group.get_group_store(), topology.world
+        self._in_background, self._roll_call = (
+            StoreRanks(PrefixStore(f"{name}/{runs}", store), world.rank, world.size, limit, topology.faults)
+            for name, limit in (("checkpoint", topology.timeout), ("roll-call", min(_ROLL_CALL, topology.timeout)))
+        )
+
+    def _resume_path(self, chosen: Any) -> Any:
+        world = self._topology.world
+        path = requeue.whole_restart_path(self._trainer, chosen) if world.rank == 0 else None
+        return world.broadcast_object(path, what="the checkpoint to start from")
+
+    def _adapt(self, callback: ModelCheckpoint) -> None:
+        self._patches.enter_context(replaced(callback, "file_exists", partial(self._exists, callback.file_exists)))
+        if internals.links_as_lightning_does(callback):  # which deletes whatever folder has that name
+            self._patches.enter_context(replaced(callback, internals.LINK_CHECKPOINT, self._link))
+
+    def _exists(self, look: Callable[[Any, Trainer], bool], filepath: Any, trainer: Trainer) -> bool:
+        """`ModelCheckpoint` numbers its files by the answer, so it must not depend on how far a write has come."""
+        place, world = Location.of(filepath), self._topology.world
+        if self.is_abandoned:
+            return look(filepath, trainer)
+        if place.identity in self._changing:
+            self.wait()
+        if not look(filepath, trainer):
+            return False
+        return place.is_local or not world.broadcast_object(world.rank == 0 and ownership.is_unfinished(place))
+
+    def attach(self, steps: Steps) -> None:
+        """The module is split, and this rank has its own weights."""
+        self._steps = steps
+        if self._verify_forward:
+            forward_check.require_example(steps.module)
+        waiting, self._waiting = self._waiting, None
+        if waiting is not None:
+            self.load_weights(*waiting)
+
+    def on_train_start(self) -> None:
+        self._is_training = True
+        # In the run that saved, this epoch's iterator had made its draws by then.
+        if self._resumed is not None and resume.is_mid_epoch(self._trainer):
+            resume.restore_generators(self._resumed, self._topology)
+        self._resumed = None
+
+    def check(self) -> None:
+        """Raise the error of a save that has failed."""
+        if self._background.has_failed:
+            self.wait()
+
+    def wait(self) -> None:
+        """Return when all checkpoints that were begun are whole, or raise the error of one."""
+        self._changing.clear()
+        while not self._background.ends_within(_PULSE):
+            self._topology.faults.look_for_lost_ranks("a checkpoint with")
+            if self._topology.faults.has_lost_rank:
+                self._background.abandon()
+                raise PipeError(str(self._topology.reason))
+            if self._topology.closed:
+                self._in_background.show_life()
+        self._background.wait()
+
+    def end(self) -> None:
+        self._is_training, self._waiting = False, None
+        self._patches.close()
+        has_saved, self._background_step = self._background_step >= 0, -1
+        try:
+            try:
+                self.wait()
+            finally:
+                if has_saved and not self._topology.closed:  # a rank that left now would be taken for lost
+                    self._topology.world.barrier()
+        except Exception as error:
+            if not self._is_interrupted:
+                raise
+            rank_zero_warn(f"The last checkpoint may not have been saved. {error}")
+        finally:
+            self._snapshots = Snapshots()
+
+    @property
+    def _is_interrupted(self) -> bool:
+        return self._trainer.state.status == TrainerStatus.INTERRUPTED
+
+    @property
+    def is_abandoned(self) -> bool:
+        """A callback handles an exception after the job has failed. Another error would hide the first."""
+        if sys.exc_info()[1] is None or not self._has_begun or not self._is_interrupted:
+            return False
+        return self._steps is None or self._topology.closed
+
+    def module_state(self) -> dict[str, Any]:
+        """The first thing that a save asks for, before any collective."""
+        if self._steps is not None and self._is_interrupted and not self._topology.closed:
+            self._meet()
+        if self.is_abandoned:
+            return {}
+        if self._steps is None:
+            raise PipeError("The module is not split yet. Save from `on_fit_start` or later.")
+        found: dict[str, Any] = {}
+
+        def take() -> None:
+            nonlocal found
+            found = state.module_state(self._trainer.lightning_module)
+
+        self._agree("take the module's state_dict for `save_checkpoint`", take)
+        return found
+
+    def _meet(self) -> None:
+        """An exception may have struck this rank alone, and the others would never join a save."""
+        try:
+            step = self._trainer.global_step
+            is_together = agree(self._roll_call, "meet", lambda: step, lambda steps: len(set(steps)) == 1)
+        except (PipeError, RuntimeError):
+            is_together = False
+        if not is_together:
+            error = sys.exc_info()[1]
+            self._topology.abort(f"{type(error).__name__}: {error}")
+
+    def _agree(self, what: str, action: Any) -> None:
+        agree(self._topology.world, what, action)
+
+    def save(self, checkpoint: dict[str, Any], path: str | os.PathLike, storage_options: Any) -> None:
+        if self.is_abandoned:
+            rank_zero_warn(f"{path} was not saved: the job has failed, so the ranks cannot save together.")
+            return
+        assert self._steps is not None
+        world = self._topology.world
+        path = world.broadcast_object(os.fspath(path), what="`save_checkpoint`")
+        # Only rank 0 may have been given a logger.
+        in_background = self._asynchronous and world.broadcast_object(self._may_finish_later(path))
+        # The best and the last checkpoint of one step may queue. More would pile up copies of the state.
+        if not in_background or self._background_step != self._trainer.global_step:
+            self.wait()
+        checkpoint = self._completed(checkpoint, self._steps)
+        target = Location.of(path, None if self._has_plugin else storage_options)
+        merge = None if self._sharded else partial(self._merge, target, path, storage_options)
+        summary = {"global_step": self._trainer.global_step, "epoch": self._trainer.current_epoch}
+        summary |= resume.layout(self._topology)
+        snapshots = self._snapshots if in_background else None
+        save = writer.Save(checkpoint, target, summary, world, snapshots=snapshots, merge=merge)
+        if in_background:
+            self._background_step = self._trainer.global_step
+            self._changing.add(target.identity)
+            self._background.submit(partial(save.write, self._in_background, self._topology.faults))
+        else:
+            save.write(world, self._topology.faults)
+
+    def _may_finish_later(self, path: str) -> bool:
+        """Not if somebody relies on the files as soon as the call returns."""
+        if not self._is_training or self._is_interrupted or os.path.basename(path).startswith("hpc_ckpt_"):
+            return False
+        if reason := next(_needs_files_at_once(self._trainer), None):
+            rank_zero_warn(f"async_checkpoint=True has no effect, because {reason}.")
+        return reason is None
+
+    def _completed(self, checkpoint: dict[str, Any], steps: Steps) -> dict[str, Any]:
+        """With the names that it has on disk, and the strategy's own entry."""
+        checkpoint = dict(checkpoint)
+        if "state_dict" in checkpoint:
+            checkpoint["state_dict"] = names.renamed(checkpoint["state_dict"], names.plain_name)
+        if self._verify_forward and not self._is_interrupted:
+            checkpoint[resume.KEY] = {"forward": forward_check.record(steps)}
+        if "optimizer_states" in checkpoint:
+            pairs = zip(self._trainer.optimizers, checkpoint["optimizer_states"] or ())
+            checkpoint["optimizer_states"] = [
+                state.named_optimizer_state(steps.module, optimizer, saved, steps.updates.stand_ins_of(optimizer))
+                for optimizer, saved in pairs
+            ]
+            checkpoint = resume.with_run_state(checkpoint, self._topology, steps.seed)
+            checkpoint[resume.KEY]["overflows"] = int(steps.updates.loss_scale.overflows)
+        return checkpoint
+
+    def _merge(self, target: Location, path: str, storage_options: Any, shards: Location) -> None:
+        if not self._has_plugin:
+            ownership.check_target(target, for_folder=False)
+        elif ownership.is_sharded(target):
+            raise PipeError(f"{target} is a sharded checkpoint, which a plugin cannot replace. Give another path.")
+        checkpoint = export.merged(Reader(shards), target, weights_only=False)  # this process has just pickled it
+        if self._has_plugin:
+            self._io.save_checkpoint(checkpoint, path, storage_options=storage_options)
+        else:
+            export.write_file(checkpoint, target)
+
+    def remove(self, path: str | os.PathLike) -> None:
+        target = Location.of(path)
+        self._after_saves(target, partial(self._remove, os.fspath(path), target))
+
+    def _remove(self, path: str, target: Location) -> None:
+        if self._has_plugin and not ownership.is_sharded(target):
+            self._io.remove_checkpoint(path)
+        else:
+            ownership.remove(target)
+
+    def _link(self, trainer: Trainer, source: str, path: str) -> None:
+        target = Location.of(path)
+        self._after_saves(target, partial(ownership.link, Location.of(source), target))
+        trainer.strategy.barrier()
+
+    def _after_saves(self, target: Location, change: Callable[[], None]) -> None:
+        """Rank 0 makes the change, once the saves before it are whole."""
+        if self._topology.world.rank != 0 or self.is_abandoned:
+            return
+        if self._background.is_idle:
+            change()
+        else:
+            self._changing.add(target.identity)
+            self._background.submit(change)
+
+    def load(self, path: str | os.PathLike, weights_only: bool | None) -> dict[str, Any]:
+        self.wait()
+        self._path = self._topology.world.broadcast_object(os.fspath(path))
+        found: list[dict[str, Any]] = []
+        self._agree(f"load {self._path}", lambda: found.append(self._open(weights_only is not False)))
+        return resume.with_replicas_loaders(found[0], self._topology)
+
+    def _open(self, weights_only: bool) -> dict[str, Any]:
+        if self._has_plugin:
+            return self._io.load_checkpoint(self._path, weights_only=weights_only)
+        source = Location.of(self._path)
+        if source.fs.isfile(source.path):
+            return lazy.open_file(source, weights_only)
+        reader = Reader(source)
+        if self._topology.world.rank == 0:
+            reader.check_sizes()
+        return lazy.open_sharded(reader, weights_only)
+
+    def load_weights(self, checkpoint: Mapping[str, Any], strict: bool) -> None:
+        if self._steps is None:
+            self._waiting = checkpoint, strict
+            return
+        steps, what = self._steps, f"load the weights of {self._path}"
+        self._agree(what, lambda: state.load_module_state(steps.module, checkpoint["state_dict"], strict))
+        if not self._verify_forward:
+            return
+        if saved := checkpoint.get(resume.KEY, {}).get("forward"):
+            self._agree(what, lambda: forward_check.compare(steps, saved))
+        else:
+            rank_zero_warn(f"{self._path} was saved without verify_checkpoint_forward, so it has no output to compare.")
+
+    def load_training_state(self, checkpoint: Mapping[str, Any]) -> None:
+        """The last of the strategy's hooks in a resume."""
+        assert self._steps is not None
+        trainer, module, updates = self._trainer, self._steps.module, self._steps.updates
+
+        def load() -> None:
+            for optimizer, saved in zip(trainer.optimizers, checkpoint["optimizer_states"]):
+                state.load_optimizer_state(module, optimizer, saved, stand_ins=updates.stand_ins_of(optimizer))
+
+        self._agree(f"load the optimizer state of {self._path}", load)
+        if self._is_training or trainer.state.fn != TrainerFn.FITTING:
+            return
+        resume.reopen_loaders(trainer)
+        resume.skip_finished_epoch(trainer, checkpoint)
+        if "seed" in (entry := checkpoint.get(resume.KEY, {})):
+            self._steps.seed, self._resumed = entry["seed"], entry
+            updates.loss_scale.overflows.fill_(entry.get("overflows", 0))
+            resume.restore_generators(entry, self._topology)
+
+
+def _needs_files_at_once(trainer: Trainer) -> Iterator[str]:
+    for callback in (each for each in trainer.checkpoint_callbacks if isinstance(each, every(ModelCheckpoint))):
+        name = type(callback).__name__
+        if callback.save_last == "link":
+            yield f"{name} with save_last='link' would point at a checkpoint that is not there yet"
+        if internals.handles_files_itself(callback):
+            yield f"{name} saves or removes in a way of its own, and may need the files at once"
+        for logger in filter(internals.reads_checkpoints, trainer.loggers):
+            yield f"{type(logger).__name__} may read each checkpoint as soon as {name} has saved it"

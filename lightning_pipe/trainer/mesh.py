@@ -1,0 +1,43 @@
+"""The module's device mesh, as under ModelParallelStrategy, and the weights that live on it."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from lightning_pipe.comm import Topology
+from lightning_pipe.compat import lightning_internals as internals
+from lightning_pipe.compat.internals import tensor_slots
+from lightning_pipe.compat.lightning import LightningModule
+from lightning_pipe.errors import PipeConfigError
+from lightning_pipe.weights.tensor.division import successor
+from lightning_pipe.weights.tensor.layers import substituted
+
+
+def expose_mesh(module: LightningModule, topology: Topology) -> None:
+    """`module.device_mesh` spans the ranks that hold the same stages as this one."""
+    internals.set_device_mesh(module, topology.mesh["data_parallel", "tensor_parallel"])
+
+
+def follow_replaced_weights(optimizers: Iterable[Optimizer]) -> None:
+    """An optimizer that was built before the module was divided, as LightningCLI builds it, gets the new weights."""
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            if any(successor(each) is not each and optimizer.state.get(each) for each in group["params"]):
+                raise PipeConfigError(
+                    f"The {type(optimizer).__name__} has state for weights that have since been divided among tensor "
+                    "ranks. Build it in configure_optimizers."
+                )
+            group["params"][:] = map(successor, group["params"])
+
+
+@contextmanager
+def leave_dtensors_in_place(module: nn.Module | None) -> Iterator[None]:
+    """Hide them from `module.to`, which swaps each for a copy and fails if a graph or a compiler refers to it."""
+    with ExitStack() as stack:
+        for slots in (each for part in (module.modules() if module is not None else ()) for each in tensor_slots(part)):
+            if hidden := {key: None for key, tensor in slots.items() if isinstance(tensor, DTensor)}:
+                stack.enter_context(substituted(slots, hidden))
+        yield

@@ -1,0 +1,142 @@
+"""The part of the strategy that concerns processes: launching them, their groups, and collectives."""
+
+import operator
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_pipe.comm import Topology
+from lightning_pipe.comm.links import connecting_on_demand
+from lightning_pipe.comm.reuse import shared_topology
+from lightning_pipe.compat import lightning_internals as internals
+from lightning_pipe.compat.lightning import LightningEnvironment, every, rank_zero_only
+from lightning_pipe.errors import PipeConfigError, PipeError
+from lightning_pipe.options import Options
+from lightning_pipe.trainer import checks
+from lightning_pipe.trainer.collectives import gather_over, reduce_over
+from lightning_pipe.trainer.lifecycle.supervision import Supervisor
+from lightning_pipe.trainer.steps.logging import ALREADY_REDUCED
+from lightning_pipe.trainer.steps.running import Steps
+
+T = TypeVar("T")
+
+
+class RanksStrategy(internals.BaseStrategy):
+    is_distributed = True
+
+    def __init__(self, options: Options, backend: str | None, timeout: timedelta) -> None:
+        super().__init__()
+        self.num_nodes = 1
+        self.supervisor = Supervisor()
+        self._options, self._backend, self._timeout = options, backend, timeout
+        self._topology: Topology | None = None
+        self._steps: Steps | None = None
+
+    @property
+    def _is_alone(self) -> bool:
+        """Whether this rank is in code that the others will never reach, and so must not wait for them."""
+        return False
+
+    @property
+    def steps(self) -> Steps:
+        if self._steps is None:
+            raise PipeError("The module is not split until the Trainer starts a run.")
+        return self._steps
+
+    @property
+    def topology(self) -> Topology:
+        """The groups of ranks, from the start of the first run."""
+        if self._topology is None:
+            raise PipeError("The strategy has no process groups until the Trainer starts a run.")
+        return self._topology
+
+    @property
+    @override
+    def root_device(self) -> torch.device:
+        assert self.parallel_devices is not None
+        return self.parallel_devices[self.local_rank]
+
+    @property
+    @override
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        if self._topology is not None:  # while data is read, `world_size` counts the replicas
+            return {"num_replicas": self._topology.replicas.size, "rank": self._topology.replicas.rank}
+        _, replicas = self._options.sizes(self.world_size)
+        return {"num_replicas": replicas, "rank": self.global_rank // self._options.tensor.size % replicas}
+
+    def set_world_ranks(self) -> None:
+        if self.cluster_environment is not None:
+            per_node = len(self.parallel_devices or ())
+            self.cluster_environment.set_global_rank(self.node_rank * per_node + self.local_rank)
+            self.cluster_environment.set_world_size(self.num_nodes * per_node)
+        rank_zero_only.rank = self.global_rank  # type: ignore[attr-defined]
+
+    @override
+    def choose_launcher(self) -> internals.ScriptLauncher | None:
+        assert self.cluster_environment is not None
+        checks.check_accelerator(self.accelerator)
+        per_node = len(self.parallel_devices or ())
+        self.supervisor.check_job(self.cluster_environment, per_node, self.num_nodes)
+        self._options.sizes(per_node * self.num_nodes)
+        if isinstance(self.cluster_environment, every(LightningEnvironment)) and per_node * self.num_nodes == 1:
+            return None
+        if not self.cluster_environment.creates_processes_externally:
+            checks.check_can_start_ranks(per_node)
+        # Under torchrun and srun it starts nothing, but checks that the job fits `devices` and `num_nodes`.
+        return self.script_launcher(self.cluster_environment, per_node, self.num_nodes)
+
+    @override
+    def setup_environment(self) -> None:
+        assert self.cluster_environment is not None
+        assert self.lightning_module is not None
+        super().setup_environment()
+        self.set_world_ranks()
+        sizes, device = (*self._options.sizes(self.world_size), self._options.tensor.size), self.root_device
+        backend = self._backend or ("nccl" if device.type == "cuda" else "gloo")
+        if backend == "nccl" and device.type != "cuda":
+            raise PipeConfigError(f"process_group_backend='nccl' needs GPUs, but the device is {device}. Use gloo.")
+        with connecting_on_demand(self.world_size, backend):
+            internals.join_process_group(self.cluster_environment, backend, timeout=self._timeout)
+        self._topology = shared_topology(sizes, device, backend, self._timeout)
+
+    @override
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        """Combine a value over the replicas. The stages of one pipeline all have the same."""
+        if not isinstance(tensor, Tensor) or group is ALREADY_REDUCED or self._topology is None:
+            return tensor
+        if group is None or group is dist.group.WORLD:
+            return reduce_over(tensor, self.topology.replicas, reduce_op)
+        return internals.reduce_in_group(tensor, group, reduce_op)
+
+    @override
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        """Stack a value of each replica."""
+        if self._topology is not None and (group is None or group is dist.group.WORLD):
+            return gather_over(tensor, self.topology.replicas, sync_grads)
+        return super().all_gather(tensor, group, sync_grads)
+
+    @override
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        if self._is_alone:
+            return decision
+        combine = operator.and_ if all else operator.or_
+        return self.topology.world.reduce_object(bool(decision), combine, what="`strategy.reduce_boolean_decision`")
+
+    @override
+    def barrier(self, name: str | None = None) -> None:
+        if self._topology is not None and not self._is_alone:
+            self.topology.world.barrier(what="`strategy.barrier`")
+
+    @override
+    def broadcast(self, obj: T, src: int = 0) -> T:
+        if self._topology is None:
+            return obj
+        return self.topology.world.broadcast_object(obj, src, what="`strategy.broadcast`")
+
+    @override
+    def on_exception(self, exception: BaseException) -> None:
+        self.supervisor.on_exception(exception)

@@ -1,0 +1,1 @@
+"""The step hooks, with what they log, measure and show."""

@@ -1,0 +1,244 @@
+"""Turns one call of a step hook into a pipelined batch, and its results into what the Trainer expects."""
+
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_pipe.batch.microbatch import Microbatch, Uncuttable, split_batch, weighed
+from lightning_pipe.batch.outputs import loss_of, merge_outputs
+from lightning_pipe.compat.internals import unsaved_buffers
+from lightning_pipe.compat.lightning import LightningModule, TrainerFn, is_overridden, rank_zero_info, rank_zero_warn
+from lightning_pipe.engine.job import Job, Tracer
+from lightning_pipe.engine.pipeline import Pipeline
+from lightning_pipe.engine.probe import BATCH_NORMS
+from lightning_pipe.engine.recompute import choose_recomputed
+from lightning_pipe.errors import PipeError
+from lightning_pipe.plan.report import describe_plan
+from lightning_pipe.replay.randomness import derive_seed
+from lightning_pipe.rows.replicas import Counts
+from lightning_pipe.trainer.steps.logging import StepLog
+from lightning_pipe.trainer.steps.surroundings import Surroundings
+from lightning_pipe.trainer.updates.loss_scale import loss_scale
+from lightning_pipe.trainer.updates.stepping import Updates
+from lightning_pipe.ways.way import Way
+from lightning_pipe.ways.work import Surround, Work, screened
+from lightning_pipe.weights.shards import copy_from, local_of
+
+_CONTEXTS = {
+    "training_step": "train_step_context",
+    "validation_step": "val_step_context",
+    "test_step": "test_step_context",
+    "predict_step": "predict_step_context",
+}
+
+
+class Steps:
+    """The steps of one `fit`, `validate`, `test` or `predict` call."""
+
+    def __init__(self, module: LightningModule, pipeline: Pipeline, seed: int) -> None:
+        self.module, self.pipeline, self.seed = module, pipeline, seed
+        self.tracer = Tracer()
+        self.updates = Updates(module, pipeline)
+        self._log = StepLog(module, pipeline.topology.replicas)
+        self._recomputed = choose_recomputed(module, pipeline.options.recomputed)
+        self._surroundings = Surroundings(module)
+        self._ways: dict[tuple, Way] = {}
+
+    def adopt_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
+        self.updates.adopt(optimizers)
+
+    def stepping(self, optimizer: Optimizer) -> AbstractContextManager[None]:
+        return self.updates.stepping(optimizer)
+
+    def accumulating_gradients(self) -> AbstractContextManager[None]:
+        return self.updates.accumulating_gradients()
+
+    def gradient_norm(self, norm_type: float = 2.0) -> Tensor:
+        return self.updates.gradient_norm(norm_type)
+
+    def close(self) -> None:
+        self.pipeline.close()
+        self.updates.close()
+
+    def evaluate(self, hook: str, batch: Any, *rest: Any) -> Any:
+        kind, work = (hook, *rest[1:]), self._work(hook, batch, rest)
+        self.updates.gather_weights()
+        return self._run(self._way(kind, work), work, nullcontext())
+
+    def train(self, batch: Any, *rest: Any) -> Any:
+        trainer, work = self.module.trainer, self._work("training_step", batch, rest)
+        work.job.recomputed, work.job.reentrant = self._recomputed, self.pipeline.options.reentrant
+        counts = self._weigh(work)
+        self.updates.gather_weights()
+        way = self._way(("training_step",), work)
+        # Lightning zeroes gradients after the step, so they are held back until it calls backward.
+        opens_window = trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches == 0
+        gradients = self.updates.gradients
+        if opens_window:
+            gradients.take()
+            work.undo = gradients.take
+        output = self._run(way, work, self._computing(way, counts))
+        if not self.updates.accumulating:
+            self._copy_first_replicas_buffers()
+        return self._with_backward(output, gradients.take() if opens_window else None)
+
+    @contextmanager
+    def _computing(self, way: Way, counts: Counts) -> Iterator[None]:
+        with self.updates.computing(self.pipeline.is_in_last_backward):
+            yield
+            if way.exchanges_counts:
+                counts.exchange()
+
+    def _work(self, hook: str, batch: Any, rest: tuple) -> Work:
+        trainer, topology = self.module.trainer, self.pipeline.topology
+        step = getattr(self.module, hook)
+        moment = (hook, trainer.current_epoch, trainer.global_step, self._batch_index(), *rest[1:])
+        precision = getattr(trainer.precision_plugin, _CONTEXTS[hook])
+        code = getattr(inspect.unwrap(step), "__code__", None)
+        return Work(
+            Job(lambda data: step(data, *rest), [], [], precision, tracer=self.tracer),
+            batch,
+            partial(split_batch, self.module),
+            self.pipeline.options.microbatch_count(topology.pipeline.size),
+            partial(derive_seed, self.seed, *moment, topology.replicas.rank),
+            self._surroundings.now(self._log.outlets()),
+            code and (code, -1),
+        )
+
+    def _batch_index(self) -> int:
+        trainer = self.module.trainer
+        if trainer.training:
+            loop: Any = trainer.fit_loop.epoch_loop
+        elif trainer.state.fn == TrainerFn.FITTING:
+            loop = trainer.fit_loop.epoch_loop.val_loop
+        else:
+            loop = (
+                trainer.predict_loop
+                if trainer.predicting
+                else trainer.test_loop
+                if trainer.testing
+                else trainer.validate_loop
+            )
+        return int(loop.batch_progress.current.ready) - 1
+
+    def _weigh(self, work: Work) -> Counts:
+        """Give a training batch its scales, by its share of all replicas' batches."""
+        trainer, options, replicas = self.module.trainer, self.pipeline.options, self.pipeline.topology.replicas
+        has_weights = callable(getattr(self.module, "microbatch_weight", None))
+        if has_weights:
+            work.cut = lambda batch, count: weighed(self.module, split_batch(self.module, batch, count))
+        sizes = [(0, 0.0)]
+        if replicas.size > 1:
+            try:
+                parts = work.microbatches()
+            except Uncuttable:
+                parts = work.cut(work.batch, 1)
+            own = sum(each.rows for each in parts), sum(each.weight for each in parts)
+            sizes = replicas.all_gather_object(own, what="the batch's size")
+        scale = loss_scale(trainer.precision_plugin, self.pipeline.topology.device) / trainer.accumulate_grad_batches
+
+        def scales(microbatches: Sequence[Microbatch]) -> list[float | Tensor]:
+            if options.loss_reduction == "sum":
+                return [scale if each.weight > 0 else 0.0 for each in microbatches]
+            total = sum(weight for _, weight in sizes) or sum(each.weight for each in microbatches) or 1
+            return [each.weight and each.weight / total * scale for each in microbatches]
+
+        counts = Counts(replicas, [rows for rows, _ in sizes])
+        work.scales, work.counts = scales, None if has_weights or options.loss_reduction == "sum" else counts
+        return counts
+
+    def _way(self, kind: tuple, work: Work) -> Way:
+        pipeline, trainer = self.pipeline, self.module.trainer
+        if (way := self._ways.get(kind)) is not None and not way.is_outdated:
+            return way
+        if trainer.state.fn == TrainerFn.FITTING:
+            replan = trainer.training
+        else:
+            # Replicas may predict different numbers of batches, even none, so they cannot plan together.
+            is_settled = pipeline.plan is not None or (
+                pipeline.placement.was_split and not pipeline.options.split_points
+            )
+            replan = not is_settled and not (trainer.predicting and pipeline.topology.replicas.size > 1)
+        way = self._ways[kind] = Way(pipeline, kind, partial(self._isolated, work.surround), self._is_lenient())
+        microbatches = way.prepare(work, trainer.optimizers if replan else None)
+        if replan and pipeline.plan is not None:
+            tensors, topology = pipeline.placement.weights.tensors, pipeline.topology
+            sizes = topology.replicas.size, topology.tensor.size, microbatches
+            rank_zero_info(describe_plan(pipeline.plan, tensors, *sizes))
+        if trainer.training:
+            self._warn_of_batch_norm(microbatches)
+        return way
+
+    def _is_lenient(self) -> bool:
+        """Whether rows that meet may do so within each microbatch."""
+        options = self.pipeline.options
+        if options.rows_meet_in != "auto":
+            return options.rows_meet_in == "microbatch"
+        has_methods = any(callable(getattr(self.module, name, None)) for name in ("split_batch", "microbatch_weight"))
+        return has_methods or options.microbatches is not None or options.loss_reduction == "sum"
+
+    @contextmanager
+    def _isolated(self, surround: Surround, job: Job) -> Iterator[None]:
+        with self._log.capture(lambda: job.current), screened(surround, lambda _: True):
+            yield
+
+    def _run(self, way: Way, work: Work, around: AbstractContextManager) -> Any:
+        is_weighed = work.scales is not None or self.module.trainer.predicting
+        with around:
+            turn = way.begin(work, (lambda each: each) if is_weighed else partial(weighed, self.module))
+            with self._log.capture(lambda: turn.job.current) as captured:
+                outputs = turn.run()
+        while way.news:
+            rank_zero_info(f"{way.name}: {way.news.pop(0)}")
+        if work.scales is not None and len({output is None for output in outputs}) > 1:
+            raise PipeError("training_step returned None for some microbatches only. Return `loss * 0` to skip one.")
+        reduction = self.pipeline.options.loss_reduction
+        captured.publish(turn.microbatches, outputs, reduction)
+        return merge_outputs(outputs, turn.microbatches, reduction, way.constants)
+
+    def _with_backward(self, output: Any, held_back: list[Tensor | None] | None) -> Any:
+        """The output with a loss whose backward hands over the gradients, between Lightning's backward hooks."""
+        loss, trainer = loss_of(output), self.module.trainer
+        if not isinstance(loss, Tensor):
+            return output
+        expected = loss_scale(trainer.precision_plugin, self.pipeline.topology.device) / trainer.accumulate_grad_batches
+        may_rescale = is_overridden("backward", self.module)
+
+        def hand_over(gradient: Tensor) -> None:
+            if may_rescale and not abs(float(gradient) / float(expected) - 1) < 0.01:
+                raise PipeError(
+                    "The module's `backward` scales the loss, but the pipeline has computed the gradients by then. "
+                    "Scale the loss in training_step."
+                )
+            if held_back:
+                self.updates.gradients.put(held_back)
+                held_back.clear()
+
+        loss = loss.detach().requires_grad_()
+        loss.register_hook(hand_over)
+        return {**output, "loss": loss} if isinstance(output, Mapping) else loss
+
+    def _copy_first_replicas_buffers(self) -> None:
+        """As under DDP, so that running statistics do not drift apart."""
+        replicas = self.pipeline.topology.replicas
+        if replicas.size > 1:
+            buffers = [
+                local_of(buffer.data)
+                for part in self.module.modules()
+                for name, buffer in part.named_buffers(recurse=False)
+                if not buffer.is_meta and name not in unsaved_buffers(part)
+            ]
+            copy_from(0, (buffer for buffer in buffers if 0 not in buffer.stride()), replicas)
+
+    def _warn_of_batch_norm(self, microbatches: int) -> None:
+        norms = [name for name, part in self.module.named_modules() if isinstance(part, BATCH_NORMS) and part.training]
+        if norms and microbatches > 1:
+            rank_zero_warn(
+                f"Batch norm (`{norms[0]}`) sees one of {microbatches} microbatches at a time, as under gradient "
+                "accumulation. Fewer microbatches give it more rows."
+            )

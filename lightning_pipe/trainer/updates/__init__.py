@@ -1,0 +1,1 @@
+"""The optimizer's hooks: stepping, clipping and the loss scale."""

@@ -1,0 +1,85 @@
+"""The dynamic loss scale of 16-mixed, kept the same on all ranks."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from lightning_pipe.comm import Group
+from lightning_pipe.compat import lightning_internals as internals
+from lightning_pipe.compat.lightning import Precision
+from lightning_pipe.options import UpdateOptions
+from lightning_pipe.patching import replaced
+from lightning_pipe.weights.shards import local_of
+
+
+def loss_scale(precision: Precision, device: torch.device) -> float | Tensor:
+    """A tensor under 16-mixed, so that reading it does not wait for the device."""
+    scaler = getattr(precision, "scaler", None)
+    return 1.0 if scaler is None else scaler.scale(torch.ones((), device=device))
+
+
+class LossScale:
+    """Steers the precision plugin's own `GradScaler`."""
+
+    def __init__(self, options: UpdateOptions, device: torch.device) -> None:
+        self._options, self._device = options, device
+        self.overflows = torch.zeros((), device=device)  # since the scale last grew
+
+    @contextmanager
+    def shared(self, precision: Precision, groups: Callable[[], Sequence[Group]]) -> Iterator[None]:
+        """An overflow on one rank skips the step on all. Reducing over the groups in turn must cover them."""
+        scaler = getattr(precision, "scaler", None)
+        if scaler is None or not scaler.is_enabled():
+            yield
+            return
+        local_check, own_update = getattr(scaler, internals.UNSCALE_GRADIENTS), scaler.update
+        found = torch.zeros((), device=self._device)
+
+        def check(optimizer: Optimizer, *args: Any) -> dict[torch.device, Tensor]:
+            for flag in local_check(_with_local_gradients(optimizer), *args).values():
+                found.add_(flag.to(self._device).reshape(()))
+            for group in groups():
+                group.all_reduce(found, "max")
+            return {self._device: found}
+
+        def update(new_scale: Any = None) -> None:
+            if new_scale is not None or (self._options.loss_scale_hysteresis, self._options.min_loss_scale) == (
+                1,
+                None,
+            ):
+                own_update(new_scale)
+                return
+            before = scaler.scale(torch.ones_like(found))
+            own_update()
+            own_update(self._tempered(before, scaler.scale(torch.ones_like(found)), found > 0))
+
+        if self._options.loss_scale_window is not None:
+            scaler.set_growth_interval(self._options.loss_scale_window)
+        with replaced(scaler, internals.UNSCALE_GRADIENTS, check), replaced(scaler, "update", update):
+            yield
+
+    def _tempered(self, before: Tensor, after: Tensor, has_overflowed: Tensor) -> Tensor:
+        """As in Megatron, the scale falls only from the nth overflow since it last grew."""
+        self.overflows = torch.where(after > before, 0, self.overflows + has_overflowed)
+        is_forgiven = has_overflowed & (self.overflows < self._options.loss_scale_hysteresis)
+        return torch.where(is_forgiven, before, after).clamp(min=self._options.min_loss_scale or 0.0)
+
+
+def _with_local_gradients(optimizer: Optimizer) -> Any:
+    """As much of an optimizer as the scaler reads. Its kernel takes no mixture of DTensors and plain tensors."""
+
+    def holder(weight: Tensor) -> Tensor:
+        if not isinstance(weight.grad, DTensor):
+            return weight
+        local = local_of(weight.grad).detach()
+        local.grad = local_of(weight.grad)
+        return local
+
+    weights = [holder(weight) for group in optimizer.param_groups for weight in group["params"]]
+    return SimpleNamespace(param_groups=[{"params": weights}])

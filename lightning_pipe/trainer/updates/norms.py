@@ -1,0 +1,140 @@
+"""Gradient norms and clipping, which must see the whole model, each element once, and not one rank's part."""
+
+import inspect
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from types import FunctionType, SimpleNamespace
+from typing import Any
+
+import torch
+from greenlet import getcurrent
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from lightning_pipe.comm import Topology
+from lightning_pipe.compat.lightning import every, grad_norm
+from lightning_pipe.compat.pytorch import gradient_dtype
+from lightning_pipe.optim.gradients import Gradients
+from lightning_pipe.weights.shards import local_of
+
+
+def _forward(*args: Any, _target: Any, **kwargs: Any) -> Any:
+    return _target(*args, **kwargs)
+
+
+@contextmanager
+def _redirected(function: Any, replacement: Callable[..., Any]) -> Iterator[None]:
+    """Calls go to `replacement(original, ...)`, under whatever name the caller has imported the function.
+
+    Calls from inside a pipelined step do not: it runs in a greenlet of its own, and its stages are never in unison.
+    """
+    function, outside = inspect.unwrap(function), getcurrent()
+    code, keywords = function.__code__, function.__kwdefaults__
+    original = FunctionType(code, function.__globals__, argdefs=function.__defaults__)
+    original.__kwdefaults__ = keywords
+
+    def target(*args: Any, **kwargs: Any) -> Any:
+        return replacement(original, *args, **kwargs) if getcurrent() is outside else original(*args, **kwargs)
+
+    function.__code__, function.__kwdefaults__ = _forward.__code__, {"_target": target}
+    try:
+        yield
+    finally:
+        function.__code__, function.__kwdefaults__ = code, keywords
+
+
+def _memory_of(tensor: Tensor) -> int:
+    """The same for a gradient and for its `.data` or `.detach()`."""
+    local = local_of(tensor)
+    return (type(local) is Tensor and local.layout is torch.strided and local.data_ptr()) or id(tensor)
+
+
+def _local_norm(tensors: list[Tensor], norm_type: float, *_: Any) -> Tensor:
+    norms = [
+        torch.linalg.vector_norm(each.coalesce().values() if each.is_sparse else each, norm_type) for each in tensors
+    ]
+    return torch.linalg.vector_norm(torch.stack(norms), norm_type) if norms else torch.tensor(0.0)
+
+
+def _on_local_gradients(clip: Callable[..., None], parameters: Any, *args: Any, **kwargs: Any) -> None:
+    """Torch fails on a mixture of DTensors and plain tensors, and if there is no gradient, as on a frozen stage."""
+    weights = [parameters] if isinstance(parameters, Tensor) else parameters
+    if holders := [SimpleNamespace(grad=local_of(each.grad)) for each in weights if each.grad is not None]:
+        clip(holders, *args, **kwargs)
+
+
+class WholeModel:
+    """The norms are collective. `is_summed` says whether the gradients are summed over replicas and ties yet."""
+
+    def __init__(self, topology: Topology, gradients: Callable[[], Gradients], is_summed: Callable[[], bool]) -> None:
+        self._topology, self._gradients, self._is_summed = topology, gradients, is_summed
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Make the clipping and norm functions of torch and Lightning cover the whole model, whoever calls them."""
+        with (
+            _redirected(nn.utils.get_total_norm, self._total_norm),
+            _redirected(nn.utils.clip_grads_with_norm_, _on_local_gradients),
+            _redirected(nn.utils.clip_grad_value_, _on_local_gradients),
+            ExitStack() as each_namespace,
+        ):
+            for function in every(grad_norm):
+                each_namespace.enter_context(_redirected(function, self._norms_by_name))
+            yield
+
+    def norm(self, norm_type: float) -> Tensor:
+        gradients = [weight.grad for weight in self._gradients().held if weight.grad is not None]
+        return self._total_norm(_local_norm, gradients, float(norm_type))
+
+    def _complete(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._is_summed() else self._gradients().summed()
+
+    def _total_norm(
+        self,
+        local_norm: Callable[..., Tensor],
+        tensors: Tensor | Iterable[Tensor],
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = False,
+        foreach: bool | None = None,
+    ) -> Tensor:
+        if isinstance(tensors, Tensor):  # not a collection from which other stages' parts are missing
+            return local_norm(tensors, norm_type, error_if_nonfinite, foreach)
+        gradients, given = self._gradients(), list(tensors)
+        owners = {_memory_of(weight.grad): weight for weight in gradients.held if weight.grad is not None}
+        with self._complete():
+            whole = [owner.grad if (owner := owners.get(_memory_of(each))) is not None else each for each in given]
+            own = gradients.counted_here(each for each in whole if each is not None)
+            norm = local_norm(own, norm_type, False, foreach).to(self._topology.device)
+        # A rank without gradients has a norm of 0 in the default dtype.
+        dtypes = map(gradient_dtype, gradients.held)
+        dtype, total = norm.dtype if own else next(dtypes, norm.dtype), norm.double()
+        for group in gradients.spread_over:
+            total = torch.linalg.vector_norm(torch.stack(group.all_gather(total)), float(norm_type))
+        total = total.to(dtype)
+        if error_if_nonfinite and not total.isfinite():
+            raise RuntimeError(f"The total norm of order {norm_type} of the gradients is not finite.")
+        return total
+
+    def _norms_by_name(
+        self,
+        local_norms: Callable[..., dict[str, Tensor]],
+        module: nn.Module,
+        norm_type: float | str,
+        group_separator: str = "/",
+    ) -> dict[str, Tensor]:
+        def holder(gradient: Tensor | None) -> SimpleNamespace:
+            if isinstance(gradient, DTensor):  # its norm stands in for it, being its own norm
+                gradient = torch.linalg.vector_norm(gradient, float(norm_type)).full_tensor()
+            return SimpleNamespace(grad=gradient)
+
+        with self._complete():
+            named = [(name, holder(weight.grad)) for name, weight in module.named_parameters()]
+            own = local_norms(SimpleNamespace(named_parameters=lambda: named), norm_type, group_separator)
+        found = ChainMap(*self._topology.pipeline.all_gather_object({key: norm.cpu() for key, norm in own.items()}))
+        prefix = f"grad_{float(norm_type)}_norm"
+        keys = (f"{prefix}{group_separator}{name}" for name, _ in named)
+        norms = {key: found[key].to(self._topology.device) for key in keys if key in found}
+        if norms:
+            norms[f"{prefix}_total"] = torch.tensor(list(norms.values())).norm(float(norm_type))
+        return norms

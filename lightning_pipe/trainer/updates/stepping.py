@@ -1,0 +1,159 @@
+"""The Trainer's side of turning gradients into new weights."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_pipe.compat.lightning import LightningModule, MixedPrecision, every
+from lightning_pipe.engine.pipeline import Pipeline
+from lightning_pipe.errors import PipeError
+from lightning_pipe.optim.casts import SharedCasts
+from lightning_pipe.optim.gradients import Gradients
+from lightning_pipe.optim.parts import Part, choose_parts
+from lightning_pipe.optim.resting import Resting, leave_shards
+from lightning_pipe.optim.stand_ins import StandIns
+from lightning_pipe.optim.state import drop_remote_state, move_state, refuse_lost_state
+from lightning_pipe.replay.weights import Weights
+from lightning_pipe.trainer.updates import checks as update_checks
+from lightning_pipe.trainer.updates.loss_scale import LossScale
+from lightning_pipe.trainer.updates.norms import WholeModel
+
+
+class Updates:
+    """For one run. The weights move at its first training step, so what depends on their place is built on demand."""
+
+    def __init__(self, module: LightningModule, pipeline: Pipeline) -> None:
+        self._module, self._pipeline, self._topology = module, pipeline, pipeline.topology
+        self._options = update_checks.checked(pipeline.options.update, self._topology.replicas.size)
+        self.loss_scale = LossScale(self._options, self._topology.device)
+        self.accumulating = False  # no optimizer step follows this batch
+        self._is_summed, self._is_in_step = True, False
+        self._gradients: Gradients | None = None
+        self._resting: Resting | None = None
+        self._widened: list[Tensor] = []
+        self._stand_ins: list[StandIns] = []
+        self._casts = SharedCasts(self._topology.device)
+
+    def adopt(self, optimizers: Sequence[Optimizer]) -> None:
+        module, options, topology = self._module, self._options, self._topology
+        update_checks.warn_of_idle_options(options, module)
+        update_checks.check_averaging(options, module, topology)
+        self._stand_ins = []
+        for optimizer in optimizers:
+            had_state, elsewhere = drop_remote_state(optimizer), set()
+            elementwise = update_checks.is_elementwise(optimizer, module, options, topology)
+            if update_checks.reason_for_stand_ins(options, topology):
+                self._stand_ins.append(StandIns(optimizer, topology, self._parts(elementwise)))
+                elsewhere = {key for key, part in self._stand_ins[-1].parts().items() if not part.is_here}
+            refuse_lost_state(optimizer, module, had_state, elsewhere, topology.world)
+            move_state(optimizer, torch.device("cpu") if options.offload_optimizer else topology.device)
+
+    def _parts(self, elementwise: bool) -> Callable[[], dict[int, Part]]:
+        known: tuple[Weights | None, dict[int, Part]] = None, {}
+
+        def current() -> dict[int, Part]:
+            nonlocal known
+            if known[0] is not (weights := self._pipeline.placement.weights):
+                known = weights, choose_parts(_parameters(weights), self._topology, self._options, elementwise)
+            return known[1]
+
+        return current
+
+    def stand_ins_of(self, optimizer: Optimizer) -> StandIns | None:
+        return next((each for each in self._stand_ins if each.optimizer is optimizer), None)
+
+    @property
+    def gradients(self) -> Gradients:
+        """Collective over the world when the weights have moved."""
+        placement, plan = self._pipeline.placement, self._pipeline.plan
+        weights = placement.weights
+        if self._gradients is None or self._gradients.weights is not weights:
+            for stand_ins in self._stand_ins:
+                stand_ins.parts()  # while the weights are whole
+            if self._options.sharding == "parameters":
+                # Metrics read their networks outside the step.
+                self._resting = Resting(weights.tensors, placement.pinned, self._topology)
+            order = [name for pieces in (plan.stages if plan else []) for piece in pieces for name in piece.weights]
+            scattered = self._resting.cuts if self._resting else {}
+            self._gradients = Gradients(weights, self._topology, order, self._options, scattered)
+            self._widen(self._gradients.held)
+        return self._gradients
+
+    def _widen(self, held: list[Tensor]) -> None:
+        """Autograd then accumulates in that dtype, in a whole backward pass and in a split one."""
+        if (dtype := update_checks.gradient_dtype_of(self._options)) is not None:
+            self._widened = [each for each in held if each.is_floating_point() and each.itemsize < dtype.itemsize]
+            for weight in self._widened:
+                _set_gradient_dtype(weight, dtype)
+
+    def gather_weights(self) -> None:
+        """Collective over the replicas, if the weights are sharded. They stay whole until the next optimizer step."""
+        if self._resting is not None:
+            self._resting.gather()
+
+    @contextmanager
+    def computing(self, is_last_microbatch: Callable[[], bool]) -> Iterator[None]:
+        """Around the microbatches of a training batch."""
+        self._is_summed, self._is_in_step = not self.accumulating, True
+        is_mixed = isinstance(self._module.trainer.precision_plugin, every(MixedPrecision))
+        try:
+            with (
+                nullcontext() if self.accumulating else self.gradients.reducing(is_last_microbatch),
+                self._casts.of(self.gradients.held) if is_mixed and self._topology.pipeline.size > 1 else nullcontext(),
+            ):
+                yield
+        finally:
+            self._is_in_step = False
+        if self._resting is not None and not self.accumulating:
+            self._resting.shard()
+
+    def _whole_model(self) -> WholeModel:
+        return WholeModel(self._topology, lambda: self.gradients, lambda: self._is_summed)
+
+    @contextmanager
+    def stepping(self, optimizer: Optimizer) -> Iterator[None]:
+        stand_ins, precision = self.stand_ins_of(optimizer), self._module.trainer.precision_plugin
+        with (
+            self._whole_model().in_use(),
+            self.loss_scale.shared(precision, lambda: self.gradients.spread_over),
+            nullcontext() if stand_ins is None else stand_ins.in_use(),
+        ):
+            yield
+
+    @contextmanager
+    def accumulating_gradients(self) -> Iterator[None]:
+        self.accumulating = True
+        try:
+            with self._whole_model().in_use():
+                yield
+        finally:
+            self.accumulating = False
+
+    def gradient_norm(self, norm_type: float) -> Tensor:
+        if self._is_in_step:
+            raise PipeError("The gradients are not complete inside training_step. Use on_before_optimizer_step.")
+        return self._whole_model().norm(norm_type)
+
+    def close(self) -> None:
+        """Leave ordinary parameters behind, unless the job has failed and the other replicas are out of reach."""
+        self._casts.close()
+        if self._topology.closed:
+            leave_shards(self._module)
+            return
+        self.gather_weights()
+        widened, self._widened = self._widened, []
+        for weight in widened:
+            _set_gradient_dtype(weight, weight.dtype)
+
+
+def _parameters(weights: Weights) -> list[Tensor]:
+    return [each for each in weights.tensors.values() if isinstance(each, nn.Parameter)]
+
+
+def _set_gradient_dtype(weight: Tensor, dtype: torch.dtype) -> None:
+    gradient, weight.grad = weight.grad, None
+    weight.grad_dtype = dtype
+    weight.grad = None if gradient is None else gradient.to(dtype)

@@ -1,0 +1,271 @@
+"""Runs a function on microbatches if that can be shown to give the whole batch's result, or says why not."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_pipe.batch.microbatch import Microbatch
+from lightning_pipe.comm.objects import first_by_key
+from lightning_pipe.engine.executor import Attend, Executor
+from lightning_pipe.engine.job import Job
+from lightning_pipe.engine.pipeline import Course, Pipeline
+from lightning_pipe.engine.settle import settle
+from lightning_pipe.errors import PipeError
+from lightning_pipe.replay.call import BatchContext
+from lightning_pipe.replay.randomness import private_generators
+from lightning_pipe.replay.route import Route
+from lightning_pipe.replay.run import Run
+from lightning_pipe.replay.snapshot import Snapshot
+from lightning_pipe.rows.doubt import Doubt, Doubted, place_of
+from lightning_pipe.rows.ending import COUNTED_LOSS, FollowedStep
+from lightning_pipe.rows.follower import Following
+from lightning_pipe.rows.kept import Kept
+from lightning_pipe.rows.merging import Merger
+from lightning_pipe.rows.replicas import Counts
+from lightning_pipe.rows.rules import Rules
+from lightning_pipe.rows.steady import Steady
+from lightning_pipe.rows.witness import Effects
+from lightning_pipe.ways.auditing import Forgetful, audit, samples, trial
+from lightning_pipe.ways.draining import with_graph
+from lightning_pipe.ways.work import Work, diverting
+
+_LONGEST_REST = 1024  # batches
+
+
+@dataclass
+class Outcome:
+    """Either `finish` makes the batch's calls and changes and gives its output, or there is a doubt."""
+
+    finish: Callable[[], Any] | None = None
+    doubt: Doubt | None = None
+    has_gradients: bool = False  # the batch's are complete. If not, and it needs them, the output has a graph.
+
+
+class Splitter:
+    """For one kind of step, or for one call inside a whole step. `reopen` probes again with more units opened."""
+
+    def __init__(
+        self, pipeline: Pipeline, course: Course, bytes_per_row: float, reopen: Callable[[Work, set[str]], bool] | None
+    ) -> None:
+        self._pipeline, self._course, self._bytes_per_row, self._reopen = pipeline, course, bytes_per_row, reopen
+        self._is_call = course.chains is None
+        self.rules = Rules()
+        self.constants: set[Any] = set()  # the paths of the numbers that were seen not to depend on the rows
+        self.fewest_rows = 1  # in a microbatch
+        self.may_wait = True
+        self.waits_for: Doubt | None = None  # why the backward passes wait for all forward passes
+        self.host = 0  # the rank that exchanges counts with other replicas
+        self._doubt: Doubt | None = None
+        self._failures = self._rest = 0
+
+    def cut(self, work: Work) -> list[Microbatch]:
+        return work.microbatches(self.fewest_rows)
+
+    def examine(self, work: Work) -> Doubt | None:
+        """Learn the rules from this batch, and try them on a microbatch. Nothing is changed."""
+        microbatches = self.cut(work)
+        doubt = self._audit(work, microbatches, 0) or self._rehearse(work, microbatches)
+        if doubt is not None and (doubt.is_news or doubt.is_failure) and self._widen(microbatches):
+            doubt = self._audit(work, self.cut(work), 0) or self._rehearse(work, self.cut(work))
+        if doubt is not None:
+            self._note_failure(doubt)
+            self._rest += 1  # this very batch
+        return doubt
+
+    def _widen(self, microbatches: Sequence[Microbatch]) -> bool:
+        """Code that squeezes, or takes a variance, may only be right for more than one row."""
+        rows = [each.rows for each in microbatches]
+        if self.fewest_rows > 1 or min(rows) > 1 or sum(rows) < 4:
+            return False
+        self.fewest_rows = 2
+        return True
+
+    def _note_failure(self, doubt: Doubt) -> None:
+        """A doubt that keeps coming back is tried ever more seldom, but one batch does not slow all later ones."""
+        self._doubt, self._rest = doubt, min(2**self._failures - 1, _LONGEST_REST)
+        self._failures += 1
+
+    def run(self, work: Work, microbatches: list[Microbatch]) -> Outcome:
+        if self._rest:
+            self._rest -= 1
+            return Outcome(doubt=self._doubt)
+        done: set[int] = set()  # the microbatches that have given their gradients
+        heard: set[Doubt] = set()
+        while (outcome := self._attempt(work, microbatches, done)).doubt is not None and not outcome.has_gradients:
+            doubt = outcome.doubt
+            if doubt.is_news and doubt not in heard:
+                heard.add(doubt)
+                if (doubt := self._audit(work, microbatches, doubt.microbatch) or doubt) is outcome.doubt:
+                    microbatches = work.cut(work.batch, len(microbatches))
+                    continue
+            self._take_back(work, done, doubt)
+            if doubt.only_needs_all_rows and self.may_wait:
+                self.waits_for = doubt
+            elif not (doubt.is_news and self._widen(microbatches)):
+                outcome.doubt = doubt
+                break
+            microbatches = self.cut(work)
+        if outcome.doubt is None:
+            self._failures = 0
+        else:
+            self._note_failure(outcome.doubt)
+        return outcome
+
+    def _take_back(self, work: Work, done: set[int], doubt: Doubt) -> None:
+        if done and work.scales is not None:
+            if work.undo is None:
+                raise PipeError(
+                    f"Microbatch {doubt.microbatch} took a path that the earlier ones did not: {doubt}. Their "
+                    "gradients have been added to those of earlier batches by now, and cannot be taken back. Take the "
+                    "same path for all rows of a batch, or set num_microbatches=1."
+                )
+            work.undo()
+        done.clear()
+
+    def _holders(self, work: Work) -> list[object]:
+        """What has state that the glue may change: all modules but those inside units, and the surroundings."""
+        findings, outlets = self._course.findings, {id(each.target) for each in work.surround.outlets if each.answers}
+        return [each for each in findings.glue if id(each) not in outlets] + list(work.surround.holders)
+
+    def _audit(self, work: Work, microbatches: Sequence[Microbatch], microbatch: int) -> Doubt | None:
+        while three := samples(work, sum(each.rows for each in microbatches), self._bytes_per_row):
+            rules, doubt, to_open = audit(
+                self._pipeline, self._course, work, three, work.seed(microbatch), self._holders(work)
+            )
+            self.constants |= {path for path, ways in rules.numbers.items() if ways == {"same"}}
+            if doubt is None and to_open and self._reopen is not None and self._reopen(work, set(to_open)):
+                continue
+            if doubt is None:
+                self.rules.learn(rules)
+            return doubt
+        return Doubt("the batch has too few rows to show how they meet", place_of(work.site))
+
+    def _following(
+        self, work: Work, microbatches: Sequence[Microbatch], job: Job
+    ) -> tuple[BatchContext, Following, Attend]:
+        pipeline, counts = self._pipeline, work.counts if job.scales is not None else None
+        kept = Kept(self._holders(work), self.rules.changing, self._course.findings.scratch)
+        has_replicas = pipeline.topology.replicas.size > 1 and not self._is_call
+        following = Following(
+            self.rules, kept, work.batch, [each.rows for each in microbatches], has_replicas,
+            may_undo=job.scales is None or work.undo is not None, may_write_batch=not self._is_call,
+            statistics=frozenset(map(id, self._statistics())),
+        )  # fmt: skip
+
+        def attend(run: Run) -> Effects:
+            data = job.inputs[run.microbatch]
+            run.busy = True
+            run.witness = follower = FollowedStep(run, following, data)
+            run.busy = False
+            return follower.end(job.step(data), work.site, counts, job.drains_later)
+
+        context = pipeline.context(self._course, job, kept)
+        context.roots_of = lambda effects: effects.roots if job.scales is not None or job.drains_later else []
+        context.hosts = {COUNTED_LOSS: self.host}
+        return context, following, attend
+
+    def _statistics(self) -> list[Tensor]:
+        """The buffers of batch norms, as far as this rank has them."""
+        return [each for norm in self._course.findings.norms for each in norm.buffers(False) if not each.is_meta]
+
+    def _job(self, work: Work, microbatches: Sequence[Microbatch]) -> Job:
+        job = work.job_for(microbatches)
+        if self.waits_for is not None or (self._is_call and torch.is_grad_enabled()):
+            job.scales, job.drains_later = None, True
+        return job
+
+    def _rehearse(self, work: Work, microbatches: Sequence[Microbatch]) -> Doubt | None:
+        """Follow the first microbatch, to know the way before any batch runs, and the route with all its calls."""
+        pipeline, course = self._pipeline, self._course
+        job = self._job(work, microbatches)
+        alone = replace(work, counts=work.counts and Counts(None, ()))
+        steady = Steady(pipeline.placement.current_weights().tensors, keeps_chance=True)
+        with (
+            private_generators(pipeline.topology.device),
+            torch.compiler.set_stance("force_eager"),
+            pipeline.intercepting(course, job),
+            diverting(pipeline.interceptor, work.surround),
+        ):
+            snapshot = Snapshot(pipeline.placement.module)
+            context, following, attend = self._following(alone, microbatches, job)
+            context.route, context.observer, context.hosts = Route(course.route.size), Forgetful(steady), {}
+            context.route.copied = course.route.copied
+            try:
+                with closing(Executor(pipeline.topology, pipeline.interceptor, context, job, attend)) as executor:
+                    entries, doubt = trial(pipeline, executor, 0, work)
+            finally:
+                context.values.clear()
+                following.kept.close()
+                following.kept.undo_strays()
+                snapshot.restore()
+                steady.undo()
+        if doubt is not None and doubt.only_needs_all_rows and self.may_wait:
+            self.waits_for = doubt
+            return self._rehearse(work, self.cut(work))
+        if doubt is None:
+            course.route.forget_tensors()
+            course.route.learn(entries, course.findings.tree.units, context.weights)
+        return doubt
+
+    def _attempt(self, work: Work, microbatches: Sequence[Microbatch], done: set[int]) -> Outcome:
+        pipeline = self._pipeline
+        job = self._job(work, microbatches)
+        if job.scales is not None:
+            job.scales = [0.0 if index in done else scale for index, scale in enumerate(job.scales)]
+        statistics = [(each, each.clone()) for each in self._statistics()]
+        with pipeline.intercepting(self._course, job), diverting(pipeline.interceptor, work.surround):
+            context, following, attend = self._following(work, microbatches, job)
+            executor = pipeline.execute(self._course, job, context, attend)
+            strays = following.kept.undo_strays()
+        if job.scales is not None:
+            done.update(set(range(len(microbatches))) - set(executor.unfinished))
+        if isinstance(executor.halt, Doubted):
+            context.values.clear()
+            outcome = Outcome(doubt=executor.halt.doubt)
+        else:
+            self.rules.changing.update(strays)
+            if strays:
+                following.late.append(
+                    Doubt("the step changes state that it has not changed before", place_of(work.site))
+                )
+            outcome = self._merge(work, job, executor, context, following)
+        for buffer, before in statistics if outcome.doubt is not None else ():
+            buffer.detach().copy_(before)
+        return outcome
+
+    def _merge(self, work: Work, job: Job, executor: Executor, context: BatchContext, following: Following) -> Outcome:
+        pipeline, topology = self._pipeline, self._pipeline.topology
+        is_bent = executor.outputs[0].is_bent
+        merger = Merger(executor.outputs, following.rows, place_of(work.site))
+        executor.outputs.clear()
+        own = {"unlike": merger.doubt, "late": next(iter(following.late), None)}
+        notes = settle(context.values, topology.pipeline, topology.device, {k: v for k, v in own.items() if v})
+        notes = topology.tensor.reduce_object(notes, first_by_key, what="the end of the step")
+        unlike, late = map(notes.get, own)
+        is_trained = job.scales is not None
+        if unlike is not None:
+            return Outcome(doubt=late or unlike, has_gradients=is_trained and work.undo is None)
+        if job.drains_later and late is None:
+            leaves = merger.differentiable()
+            roots = [(microbatch, position, leaf.value) for microbatch, position, leaf in leaves]
+            for (*_, leaf), tensor in zip(
+                leaves, with_graph(pipeline, self._course, job, executor, roots, work.inputs)
+            ):
+                leaf.value = tensor
+        with job.precision():
+            merger.merge()
+            broken = merger.broken_claim()
+        if broken or late:
+            return Outcome(doubt=broken or late, has_gradients=is_trained and broken is None)
+        if not is_bent:
+            self.waits_for = None
+
+        def finish() -> Any:
+            with job.precision(), torch.set_grad_enabled(job.drains_later):
+                return merger.apply(following.has_replicas)
+
+        return Outcome(finish, has_gradients=is_trained)

@@ -1,0 +1,107 @@
+"""A function with the batch to run it on, and all that the function may touch besides."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, redirect_stdout
+from dataclasses import dataclass, field, replace
+from typing import Any, TextIO
+
+from torch import Tensor
+
+from lightning_pipe.batch.microbatch import Microbatch
+from lightning_pipe.engine.job import Job
+from lightning_pipe.replay.intercept import Interceptor
+from lightning_pipe.rows.doubt import Site
+from lightning_pipe.rows.replicas import Counts
+from lightning_pipe.rows.witness import Outlet, Witness
+
+# Is told of output that the step is about to write, and says whether to leave it unwritten.
+Withhold = Callable[[str], bool]
+
+
+@dataclass
+class Surround:
+    """What lies around a step."""
+
+    outlets: Sequence[Outlet] = ()
+    holders: Sequence[object] = ()  # of state, besides the module
+    # Within it, whatever would be written to a logger goes by the given function first.
+    screening: Callable[[Withhold], AbstractContextManager] = lambda _: nullcontext()
+
+
+@dataclass
+class Work:
+    job: Job  # with no inputs yet
+    batch: Any
+    cut: Callable[[Any, int], list[Microbatch]]  # a batch into at most so many
+    count: int
+    seed: Callable[[int], int]  # of a microbatch
+    surround: Surround = field(default_factory=Surround)
+    site: Site | None = None  # of the function
+    # For training: the gradient of the batch's loss by that of each microbatch.
+    scales: Callable[[Sequence[Microbatch]], list[float | Tensor]] | None = None
+    counts: Counts | None = None  # None if the scales are to be believed
+    undo: Callable[[], object] | None = None  # takes back the gradients of this batch, if that is possible
+    inputs: Sequence[Tensor] = ()  # those tensors of the batch that need their gradients
+
+    def microbatches(self, fewest_rows: int = 1) -> list[Microbatch]:
+        found = self.cut(self.batch, self.count)
+        if len(found) > 1 and min(each.rows for each in found) < fewest_rows:
+            return self.cut(self.batch, max(sum(each.rows for each in found) // fewest_rows, 1))
+        return found
+
+    def job_for(self, microbatches: Sequence[Microbatch]) -> Job:
+        seeds = [self.seed(index) for index in range(len(microbatches))]
+        scales = self.scales and self.scales(microbatches)
+        return replace(self.job, inputs=[each.data for each in microbatches], seeds=seeds, scales=scales)
+
+
+class _Screen:
+    def __init__(self, stream: TextIO, withhold: Withhold) -> None:
+        self._stream, self._withhold = stream, withhold
+
+    def write(self, text: str) -> int:
+        return len(text) if self._withhold("the step prints") else self._stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextmanager
+def screened(surround: Surround, withhold: Withhold) -> Iterator[None]:
+    with surround.screening(withhold), redirect_stdout(_Screen(sys.stdout, withhold)):  # type: ignore[type-var]
+        yield
+
+
+@contextmanager
+def diverting(interceptor: Interceptor, surround: Surround) -> Iterator[None]:
+    """Bring the calls of outlets, and all output, before the witness of the run that makes them."""
+
+    def witness() -> Witness | None:
+        found = interceptor.run and interceptor.run.witness
+        return found if isinstance(found, Witness) and not found.is_muted else None
+
+    def withhold(reason: str) -> bool:
+        if (present := witness()) is None or present.run.busy:
+            return False
+        present.doubt_later(reason)
+        return True
+
+    def diverted(outlet: Outlet, original: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if (present := witness()) is None:
+                return original(*args, **kwargs)
+            return present.put_off(outlet, original, args, kwargs)
+
+        return call
+
+    with ExitStack() as stack:
+        for outlet in surround.outlets:
+            table, name = vars(outlet.target), outlet.name
+            if name in table:
+                stack.callback(table.__setitem__, name, table[name])
+            else:
+                stack.callback(table.pop, name)
+            table[name] = diverted(outlet, getattr(outlet.target, name))
+        stack.enter_context(screened(surround, withhold))
+        yield

@@ -1,0 +1,1 @@
+"""Who holds each weight, and building, loading and moving it."""

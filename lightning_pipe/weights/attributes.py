@@ -1,0 +1,86 @@
+"""Tensors that modules keep in plain attributes, outside their parameters and buffers."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from operator import or_
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from lightning_pipe.comm import Group
+from lightning_pipe.weights.building.deferred import Deferred, allocate, fingerprint, memory_of
+from lightning_pipe.weights.transfer import send
+
+_DEPTH = 3  # of containers and plain objects below a module
+_LONG = 10_000  # a longer container is data
+
+
+def _attributes(root: nn.Module) -> Iterator[tuple[str, nn.Module, Tensor]]:
+    for path, part in root.named_modules():
+        for key, value in vars(part).items():
+            if type(value) in (Tensor, Deferred) and not value.is_meta and value.layout is torch.strided:
+                yield f"{path}.{key}".removeprefix("."), part, value
+
+
+def _memory(tensor: Tensor) -> int:
+    return id(memory_of(tensor)) if isinstance(tensor, Deferred) else tensor.untyped_storage().data_ptr()
+
+
+def derived_attributes(root: nn.Module, weights: Mapping[str, Tensor]) -> list[tuple[Tensor, str]]:
+    """Those that a layer computes from a weight before each call, as `weight_norm` does, with that weight's name.
+
+    They are as large as the weight or keep its memory alive, so a rank gives them up along with it.
+    """
+    names = {id(tensor): name for name, tensor in weights.items()}
+    found = []
+    for path, part, value in _attributes(root):
+        stem = f"{path.rpartition('.')[2]}_"
+        sources = [
+            each for key, each in part.named_parameters(recurse=False) if key.startswith(stem) and not each.is_meta
+        ]
+        for weight in sources:
+            if value.shape == weight.shape and (value.grad_fn is not None or _memory(value) == _memory(weight)):
+                found.append((value, names[id(weight)]))
+                break
+    return found
+
+
+def allocate_attributes(root: nn.Module) -> None:
+    """Every rank needs the tables and masks that are no buffers."""
+    seen: set[int] = set()
+    for part in root.modules():
+        _allocate_within(vars(part), _DEPTH, seen)
+
+
+def _allocate_within(item: Any, depth: int, seen: set[int]) -> None:
+    if isinstance(item, Tensor):
+        if isinstance(item, Deferred) and item.grad_fn is None:
+            allocate(item)
+        return
+    if depth < 0 or id(item) in seen or callable(item):
+        return
+    seen.add(id(item))
+    members = item if isinstance(item, (dict, list, tuple, set, deque)) else getattr(item, "__dict__", ())
+    if len(members) <= _LONG:
+        for member in list(members.values() if isinstance(members, Mapping) else members):
+            _allocate_within(member, depth - 1, seen)
+
+
+def share_constants(root: nn.Module, pipeline: Group) -> None:
+    """Constants such as a random projection must agree along the pipeline, also if its ranks were not seeded."""
+    constants = {
+        name: value
+        for name, part, value in _attributes(root)
+        if not value.requires_grad and not isinstance(part, Metric)
+    }
+    own = {name: (tuple(each.shape), each.dtype, each.is_cpu, fingerprint(each)) for name, each in constants.items()}
+    first = pipeline.broadcast_object(own, what="the constants")
+    unlike = {name for name in first if name not in own or own[name][:3] != first[name][:3]}
+    unlike = pipeline.reduce_object(unlike, or_, what="the constants")
+    differing = {name for name in first if own.get(name) != first[name]}
+    differing = pipeline.reduce_object(differing, or_, what="the constants")
+    for name in first:
+        if name in differing and name not in unlike:
+            send(constants[name], pipeline, 0, True, constants[name].device)

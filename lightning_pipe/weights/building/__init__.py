@@ -1,0 +1,1 @@
+"""Giving a weight its first values only on the ranks that hold it."""

@@ -1,0 +1,85 @@
+"""Initial values for tensors that were built under `torch.device("meta")`, and so have no record."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from lightning_pipe.compat import internals
+from lightning_pipe.errors import PipeConfigError
+from lightning_pipe.weights.building.deferred import Deferred, blank_like, deferring, memory_of
+from lightning_pipe.weights.remote import take_over
+
+_REMEDY = (
+    "Build the module under `trainer.init_module(empty_init=True)` or in `configure_model` in place of "
+    "`torch.device('meta')`, or name a file that has it in pretrained_weights."
+)
+
+
+def reset_meta_tensors(root: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """Record what the modules' own initialisers do to these tensors. They must fill each, and change no other."""
+    wanted = {id(tensor) for tensor in tensors.values()}
+    needy = {part for part in root.modules() if not wanted.isdisjoint(map(id, (*part.parameters(), *part.buffers())))}
+    with _blank_stand_ins(root) as slots, deferring(), torch.no_grad():
+        blanks = {id(original): memory_of(holder[key]) for holder, key, original in slots}
+        _reset(root, None, needy)
+        outcomes = {id(original): holder[key] for holder, key, original in reversed(slots)}
+    for name, tensor in tensors.items():
+        outcome, blank = outcomes[id(tensor)], blanks[id(tensor)]
+        is_filled = memory_of(outcome).is_filled if isinstance(outcome, Deferred) else not outcome.is_meta
+        if not is_filled or blank.was_read_unfilled or outcome.shape != tensor.shape:
+            raise PipeConfigError(
+                f"`{name}` is on the meta device, and no `reset_parameters` or `_init_weights` fills it. {_REMEDY}"
+            )
+    for name, original in (*root.named_parameters(), *root.named_buffers()):
+        if blanks[id(original)].was_read_unfilled:
+            raise PipeConfigError(f"The initialiser of a tensor on the meta device reads `{name}`. {_REMEDY}")
+    for tensor in tensors.values():
+        take_over(tensor, outcomes[id(tensor)].detach().to(tensor.dtype))
+
+
+@contextmanager
+def _blank_stand_ins(root: nn.Module) -> Iterator[list[tuple[dict[str, Tensor], str, Tensor]]]:
+    """Initialisers write whatever they can reach, and that may include loaded weights."""
+    holders = [holder for module in root.modules() for holder in internals.tensor_slots(module)]
+    slots = [(holder, key, tensor) for holder in holders for key, tensor in holder.items() if tensor is not None]
+    blanks = {}
+    try:
+        for holder, key, tensor in slots:
+            if id(tensor) not in blanks:
+                blank = blank_like(tensor)
+                is_parameter = isinstance(tensor, nn.Parameter)
+                blanks[id(tensor)] = nn.Parameter(blank, tensor.requires_grad) if is_parameter else blank
+            holder[key] = blanks[id(tensor)]
+        yield slots
+    finally:
+        for holder, key, tensor in slots:
+            holder[key] = tensor
+
+
+def _reset(module: nn.Module, outer: Callable[[nn.Module], None] | None, needy: set[nn.Module]) -> None:
+    """Children first, as in construction. The nearest `_init_weights` has the last word on each module."""
+    if module not in needy:
+        return
+    needy.remove(module)
+    own = getattr(module, internals.SUBMODULE_INITIALIZER, None)
+    initialize = own if _takes(own, module) else outer
+    for child in module.children():
+        _reset(child, initialize, needy)
+    for method in (*(getattr(module, name, None) for name in internals.RESET_METHODS), own):
+        if method is not None and _takes(method):
+            method()
+    if initialize is not None:
+        initialize(module)
+
+
+def _takes(method: Callable | None, *args: object) -> bool:
+    if method is None:
+        return False
+    try:
+        inspect.signature(method).bind(*args)
+    except (TypeError, ValueError):
+        return False
+    return True

@@ -1,0 +1,279 @@
+"""Puts each weight on the ranks that hold it, and moves it when the plan changes."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.jit import ScriptModule
+from torch.optim import Optimizer
+from torchmetrics import Metric
+
+from lightning_pipe.comm import Topology
+from lightning_pipe.compat import internals
+from lightning_pipe.errors import PipeConfigError
+from lightning_pipe.options import Options
+from lightning_pipe.plan.costs import Machine, machine_of, size_in_bytes
+from lightning_pipe.plan.stages import Plan, declared_pieces, make_plan, structural_pieces
+from lightning_pipe.plan.units import UnitTree, resolve_split_points
+from lightning_pipe.replay.weights import Weights
+from lightning_pipe.weights import attributes
+from lightning_pipe.weights.building.deferred import Deferred, allocate, value_of
+from lightning_pipe.weights.building.matching import listing
+from lightning_pipe.weights.building.pretrained import Pretrained
+from lightning_pipe.weights.building.resetting import reset_meta_tensors
+from lightning_pipe.weights.remote import Remote, give_up, take_over
+from lightning_pipe.weights.stock import agreeing, take_stock
+from lightning_pipe.weights.tensor.division import Division
+from lightning_pipe.weights.transfer import Transfer, lean_order, outline, outlined_bytes, send, send_state
+
+Holders = dict[str, frozenset[int]]
+
+
+class Placement:
+    """Building it splits the module, by the order and size of its parts, since no batch has been seen yet.
+
+    The module may be whole, deferred, or split already by any earlier layout. Each tensor gets its pretrained value,
+    or else that of the first rank that has it. Collective over the world.
+
+    With a tensor axis the weights cannot move later, so `fixed_plan` is final, and `closed` modules must run whole.
+    """
+
+    def __init__(self, module: nn.Module, topology: Topology, options: Options) -> None:
+        self.module, self.topology = module, topology
+        self.split_points = resolve_split_points(module, options.split_points)
+        size = topology.pipeline.size
+        everything: dict[str, Tensor] = {**dict(module.named_parameters()), **dict(module.named_buffers())}
+        present = take_stock(everything, topology.world)
+        pretrained = Pretrained(module, options.pretrained_weights, options.pretrained_prefix, topology.world)
+        if blank := [name for name, ranks in present.items() if not ranks and name not in pretrained.entries]:
+            self._initialize({name: everything[name] for name in blank})
+            present |= {name: list(range(topology.world.size)) for name in blank}
+        names = {id(tensor): name for name, tensor in everything.items()}
+        tree = UnitTree(module, names).divided(options.expected_stages(size), self.split_points)
+        self._division = Division(module, everything, topology, options.tensor, tree.opened)
+        self.closed, self.divided = self._division.closed, self._division.divided
+        self.has_tensor_axis = self._division.is_active
+        tree = UnitTree(module, names, [part for part in tree.opened if part not in self.closed])
+        in_units = {name for unit in tree.units.values() for name in unit.weights}
+        # Metrics are computed outside the step too, so every rank keeps the networks inside them.
+        metrics = [part for part in module.modules() if isinstance(part, Metric)]
+        in_metrics = {names[id(each)] for metric in metrics for each in (*metric.parameters(), *metric.buffers())}
+        placed = {
+            name: tensor
+            for name, tensor in everything.items()
+            if isinstance(tensor, nn.Parameter) or (name in in_units and name not in in_metrics)
+        }
+        self.pinned = frozenset(in_metrics & placed.keys())
+        self._buffer_slots, self._script_slots = _buffer_slots(module, placed), _script_slots(module)
+        self.fixed_plan: Plan | None = None
+        self.tree = UnitTree(module, {id(tensor): name for name, tensor in placed.items()}, list(tree.opened))
+        holders = dict.fromkeys(everything, frozenset(range(size)))
+        self.was_split = False
+        if size > 1:
+            movable = {name: tensor for name, tensor in placed.items() if name not in self.pinned}
+            holders |= self._choose_holders(movable, present, options)
+        kept = self._division.take_back({name: self._ranks(holders[name]) for name in holders}, pretrained.entries)
+        self._distribute(everything, holders, present, pretrained, kept)
+        self._division.install()
+        placed = {name: everything[name] for name in placed}
+        self.tree = UnitTree(module, {id(tensor): name for name, tensor in placed.items()}, list(tree.opened))
+        self.weights = Weights(topology.pipeline.rank, placed, {name: holders[name] for name in placed})
+
+    def _initialize(self, tensors: Mapping[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            if isinstance(tensor, Remote):
+                raise PipeConfigError(
+                    f"`{name}` was given to {tensor.owner}, but no rank has it now. Load a checkpoint."
+                )
+        reset_meta_tensors(self.module, tensors)
+        if self.topology.world.rank == 0:
+            warnings.warn(
+                f"{listing(list(tensors))} were on the meta device, and got their values from `reset_parameters` and "
+                "`_init_weights` alone. To keep what the constructor does too, build under `trainer.init_module()`.",
+                stacklevel=2,
+            )
+
+    def _ranks(self, stages: frozenset[int]) -> frozenset[int]:
+        """The ranks of the world that have these pipeline ranks."""
+        width = self.topology.world.size // self.topology.pipeline.size
+        return frozenset(stage * width + offset for stage in stages for offset in range(width))
+
+    def _choose_holders(
+        self, tensors: Mapping[str, Tensor], present: Mapping[str, list[int]], options: Options
+    ) -> Holders:
+        topology, size = self.topology, self.topology.pipeline.size
+        if not self.has_tensor_axis:
+            earlier = self._earlier_holders(tensors, present)
+            self.was_split = earlier is not None
+            return earlier or self._first_holders(tensors, options)
+        self.fixed_plan = self.plan_by_structure(tensors, options, size, machine_of(topology.device))
+        return {name: self.fixed_plan.holders[name] for name in tensors}
+
+    def plan_by_structure(self, tensors: Mapping[str, Tensor], options: Options, ranks: int, machine: Machine) -> Plan:
+        """The plan for a tensor axis, which needs no batch. `tensors` are the weights that are not pinned."""
+        pieces = structural_pieces(self.tree.units, tensors, self.divided, options.tensor.size, machine)
+        return make_plan(pieces, list(tensors), options, self.split_points, ranks, options.planned_microbatches(ranks))
+
+    def _earlier_holders(self, tensors: Mapping[str, Tensor], present: Mapping[str, list[int]]) -> Holders | None:
+        """Where the weights are now, if the module is already split in a way that fits this topology."""
+        size, replicas = self.topology.pipeline.size, self.topology.replicas.size
+        holders = {name: frozenset(rank // replicas for rank in present[name]) for name in tensors}
+        fits = all(ranks and len(present[name]) == len(ranks) * replicas for name, ranks in holders.items())
+        # Ranks with the same share were replicas, or have built the whole module.
+        shares = [frozenset(name for name, ranks in holders.items() if rank in ranks) for rank in range(size)]
+        is_split = len(set(filter(None, shares))) == sum(map(bool, shares)) and len(tensors) not in map(len, shares)
+        is_built = not any(self.topology.world.distinct(Deferred in map(type, tensors.values()), what="the split"))
+        return holders if fits and is_split and is_built else None
+
+    def _first_holders(self, tensors: Mapping[str, Tensor], options: Options) -> Holders:
+        pieces = declared_pieces(self.tree.units, tensors)
+        size, options = self.topology.pipeline.size, replace(options, activation_memory=1.0)
+        if self.split_points:
+            # They follow the order of execution, which may not be that of declaration.
+            with suppress(PipeConfigError):
+                return make_plan(pieces, list(tensors), options, self.split_points, size, 1).holders
+        ranks = min(size, len(pieces))
+        if not ranks:
+            raise PipeConfigError(f"{type(self.module).__name__} has no parameters to split. Use one device.")
+        return make_plan(pieces, list(tensors), Options(schedule="gpipe"), (), ranks, 1).holders
+
+    def _distribute(
+        self,
+        tensors: Mapping[str, Tensor],
+        holders: Holders,
+        present: Mapping[str, list[int]],
+        pretrained: Pretrained,
+        kept: set[str],
+    ) -> None:
+        """The division replaces members of `tensors` as it goes. `kept` names DTensors that are in place already."""
+        world, device, stage = self.topology.world, self.topology.device, self.topology.pipeline.rank
+        unloaded = {name: ranks for name, ranks in present.items() if name not in pretrained.entries}
+        unloaded = {name: ranks for name, ranks in unloaded.items() if name not in kept}
+        transfers = self._transfers(tensors, holders, unloaded)
+        derived = attributes.derived_attributes(self.module, tensors)
+        to_send = {transfer.name for transfer in transfers if transfer.source == world.rank}
+        for tensor, name in (*derived, *((tensor, name) for name, tensor in tensors.items() if name not in to_send)):
+            self._release(tensor, name, holders[name], ())
+        for name, _, source, receivers, _ in lean_order(transfers):
+            send(tensors[name], world, source, world.rank in receivers, device)
+            self._release(tensors[name], name, holders[name], ())
+            if stage in holders[name]:
+                self._division.divide(name)
+        held = dict.fromkeys(name for name in tensors if stage in holders[name])
+        self._division.apply_torch_styles(held, lambda name: self._fill(name, tensors, pretrained))
+        for name in held:
+            self._fill(name, tensors, pretrained)
+        self._rebind_scripts()
+        pretrained.finish()
+        attributes.allocate_attributes(self.module)
+        # Once the module has run as a pipeline, only the rank that runs a unit has its attributes up to date.
+        if all(len(ranks) in (0, world.size) for ranks in present.values()):
+            for group in (self.topology.tensor, self.topology.pipeline):
+                if group.size > 1:
+                    attributes.share_constants(self.module, group)
+
+    def _fill(self, name: str, tensors: Mapping[str, Tensor], pretrained: Pretrained) -> None:
+        """Give a tensor that this rank holds its data, or its share of that."""
+        device = self.topology.device
+        if name in pretrained.entries and not isinstance(tensors[name], DTensor):
+            take_over(tensors[name], pretrained.read(name, tensors[name], device))
+        self._division.divide(name)
+        if isinstance(tensor := tensors[name], DTensor):
+            return
+        if tensor.device != device:
+            take_over(tensor, value_of(tensor).to(device))
+        else:
+            allocate(tensor)
+
+    def _transfers(
+        self, tensors: Mapping[str, Tensor], holders: Holders, present: Mapping[str, list[int]]
+    ) -> list[Transfer]:
+        """Only to ranks that lack the value, so ranks that were seeded alike exchange nothing."""
+        world, wanted = self.topology.world, {name: self._ranks(holders[name]) for name in present}
+        copies = {name: sorted({ranks[0], *wanted[name].intersection(ranks)}) for name, ranks in present.items()}
+        return [
+            Transfer(name, size_in_bytes(tensors[name]), min(ranks), wanted[name] - ranks, min(ranks) in wanted[name])
+            for name, ranks in agreeing(tensors, copies, world).items()
+            if wanted[name] - ranks
+        ]
+
+    def _owner(self, holders: frozenset[int]) -> str:
+        stage = min(holders)
+        return f"rank {self.topology.pipeline.ranks[stage]} (pipeline rank {stage})"
+
+    def current_weights(self) -> Weights:
+        """With the buffers that the modules have now."""
+        tensors = self.weights.tensors
+        if any(holder.get(key) is not tensors[name] for name, (holder, key) in self._buffer_slots.items()):
+            now = {name: holder.get(key) for name, (holder, key) in self._buffer_slots.items()}
+            self.weights.rebind(tensors | {name: buffer for name, buffer in now.items() if buffer is not None})
+        return self.weights
+
+    def move(self, holders: Holders, optimizers: Sequence[Optimizer]) -> None:
+        """Collective over the pipeline. A weight takes its optimizer state along."""
+        pipeline, weights = self.topology.pipeline, self.current_weights()
+        device, before = self.topology.device, weights.holders
+        after = holders | {name: before[name] for name in self.pinned}
+        transfers = [
+            Transfer(name, size_in_bytes(tensor), source, after[name] - before[name], source in after[name])
+            for name, tensor in weights.tensors.items()
+            if not after[name] <= before[name]
+            for source in [min(before[name])]
+        ]
+        to_send = {transfer.name for transfer in transfers if transfer.source == pipeline.rank}
+        for tensor, name in attributes.derived_attributes(self.module, weights.tensors):
+            self._release(tensor, name, after[name], ())
+        for name, tensor in weights.tensors.items():
+            if name not in to_send:
+                self._release(tensor, name, after[name], optimizers)
+        own = {name: outline(_states(weights.tensors[name], optimizers)) for name in to_send}
+        outlines = pipeline.all_gather_object(own) if transfers else []
+        transfers = [
+            each._replace(nbytes=each.nbytes + outlined_bytes(outlines[each.source][each.name])) for each in transfers
+        ]
+        for name, _, source, receivers, _ in lean_order(transfers):
+            tensor, is_new = weights.tensors[name], pipeline.rank in receivers
+            send(tensor, pipeline, source, is_new, device)
+            states = send_state(_states(tensor, optimizers), outlines[source][name], pipeline, source, is_new, device)
+            for optimizer, state in zip(optimizers, states if is_new else ()):
+                if state is not None:
+                    optimizer.state[tensor] = state
+            del states
+            self._release(tensor, name, after[name], optimizers)
+        self._rebind_scripts()
+        self.weights = Weights(pipeline.rank, weights.tensors, after)
+
+    def _rebind_scripts(self) -> None:
+        """A script module refers to what was inside each tensor, and so misses a change in place."""
+        for holder, key, tensor in self._script_slots:
+            holder[key] = tensor
+
+    def _release(self, tensor: Tensor, name: str, holders: frozenset[int], optimizers: Sequence[Optimizer]) -> None:
+        """Give the tensor up, unless this rank is one of its holders."""
+        if self.topology.pipeline.rank not in holders:
+            give_up(tensor, name, self._owner(holders))
+            for optimizer in optimizers:
+                optimizer.state.pop(tensor, None)
+
+
+def _buffer_slots(module: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, tuple[dict[str, Tensor], str]]:
+    """Where modules keep the buffers that they may replace."""
+    slots = {}
+    for name, tensor in tensors.items():
+        path, _, key = name.rpartition(".")
+        if not isinstance(tensor, nn.Parameter) and not isinstance(part := module.get_submodule(path), ScriptModule):
+            slots[name] = internals.tensor_slots(part)[1], key
+    return slots
+
+
+def _script_slots(module: nn.Module) -> list[tuple[dict[str, Tensor], str, Tensor]]:
+    scripts = [part for part in module.modules() if isinstance(part, ScriptModule)]
+    holders = [holder for part in scripts for holder in internals.tensor_slots(part)]
+    return [(holder, key, tensor) for holder in holders for key, tensor in holder.items() if tensor is not None]
+
+
+def _states(tensor: Tensor, optimizers: Sequence[Optimizer]) -> list[dict | None]:
+    return [optimizer.state.get(tensor) for optimizer in optimizers]

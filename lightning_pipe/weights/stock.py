@@ -1,0 +1,35 @@
+"""Which ranks have the data of each tensor before the module is split, and whether their copies agree."""
+
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+
+from lightning_pipe.comm import Group
+from lightning_pipe.comm.objects import first_by_key
+from lightning_pipe.errors import PipeConfigError
+from lightning_pipe.weights.building.deferred import fingerprint
+
+
+def take_stock(tensors: Mapping[str, Tensor], world: Group) -> dict[str, list[int]]:
+    """The ranks that have each tensor, or a record of it. Also checks that all have built the same model."""
+    for name, tensor in tensors.items():
+        if nn.parameter.is_lazy(tensor):
+            raise PipeConfigError(f"`{name}` is lazy and has no shape yet. Call the module on a batch before training.")
+    kinds = world.tally(((name, (tuple(each.shape), each.dtype)) for name, each in tensors.items()), what="the model")
+    if odd := min((name for (name, _), ranks in kinds.items() if len(ranks) < world.size), default=None):
+        found = {rank: kind for (name, kind), ranks in kinds.items() if name == odd for rank in ranks}
+        rank = next(rank for rank in range(world.size) if found.get(rank) != found.get(0))
+        raise PipeConfigError(
+            f"The ranks built different models: `{odd}` is {found.get(0, 'missing')} on rank 0 and "
+            f"{found.get(rank, 'missing')} on rank {rank}. Every rank must build the whole module in the same way."
+        )
+    holders = world.tally((name for name, tensor in tensors.items() if not tensor.is_meta), what="the weights")
+    return {name: holders.get(name, []) for name, _ in kinds}
+
+
+def agreeing(tensors: Mapping[str, Tensor], copies: Mapping[str, list[int]], world: Group) -> dict[str, frozenset[int]]:
+    """Of the ranks that `copies` lists for each tensor, those with the same value as the lowest."""
+    own = {name: fingerprint(tensors[name]) for name, ranks in copies.items() if len(ranks) > 1 and world.rank in ranks}
+    first = world.reduce_object(own, first_by_key, what="the weights' values")
+    alike = world.tally((name for name in own if own[name] == first[name]), what="the weights' values")
+    return {name: frozenset(alike.get(name, ranks)) for name, ranks in copies.items()}

@@ -1,0 +1,191 @@
+"""Modules whose code runs on shares of the features or of the sequence. Each checks once that it is fit for that."""
+
+import re
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_pipe.compat import internals
+from lightning_pipe.errors import PipeConfigError
+from lightning_pipe.replay.randomness import host_state, set_host_state, set_torch_state, torch_state
+from lightning_pipe.replay.snapshot import Snapshot
+from lightning_pipe.replay.structure import Arguments, replace_tensors
+from lightning_pipe.weights.tensor.agreement import end_trial
+from lightning_pipe.weights.tensor.axis import Axis
+from lightning_pipe.weights.tensor.layers import SEQUENCE, Forward, substituted
+
+_HEAD_COUNT = re.compile(r"((n|num)_?)?((attention|attn|kv|key_value|query|q|local)_)?heads?")
+_WIDTH_OF_ALL_HEADS = ("all_head_size", "inner_dim")
+
+
+def head_counts(module: nn.Module) -> dict[str, int]:
+    """The module's own attributes that count its heads."""
+    return {key: value for key, value in vars(module).items() if type(value) is int and _HEAD_COUNT.fullmatch(key)}
+
+
+def _activation(*items: Any) -> Tensor | None:
+    return next((each for each in Arguments(items, {}).tensors if each.is_floating_point() and each.ndim > 1), None)
+
+
+def _swapped(item: Any, old: Tensor, new: Tensor) -> Any:
+    return replace_tensors(item, lambda tensor: new if tensor is old else tensor)
+
+
+class _Checked(Forward):
+    """The first call also runs on whole weights, since code that misreads a share often raises no error."""
+
+    remedy = ""
+
+    def __init__(self, module: nn.Module, axis: Axis, name: str, takes_share: bool, gives_share: bool) -> None:
+        super().__init__(module, axis)
+        self.name, self.takes_share, self.gives_share = name, takes_share, gives_share
+        self.is_checked = False
+
+    def divided(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.axis.is_undivided:
+            return self.inner(*args, **kwargs)
+        if not self.is_checked:
+            self._check(args, kwargs)
+        return self.divided(args, kwargs)
+
+    def sequence_in(self, *items: Any) -> Tensor:
+        tensor = _activation(*items)
+        if tensor is None or tensor.ndim < 3:
+            raise self.unfit("does not take and return a tensor of shape (rows, positions, features) first")
+        return tensor
+
+    def unfit(self, problem: str) -> PipeConfigError:
+        return PipeConfigError(f"Divided among {self.axis.group.size} ranks, `{self.name}` {problem}. {self.remedy}")
+
+    @torch.compiler.disable
+    def _check(self, args: tuple, kwargs: dict[str, Any]) -> None:
+        with internals.without_modes(), torch.no_grad():
+            given = whole = _activation(args, kwargs)
+            if self.takes_share:
+                given = self.sequence_in(args, kwargs)
+                whole = self.axis.join(given, SEQUENCE, False)
+            expected = self._expected(*_swapped((args, kwargs), given, whole))  # type: ignore[arg-type]
+            try:
+                found = None if expected is None else self._trial(False, args, kwargs)
+            except PipeConfigError:
+                raise
+            except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+                raise self.unfit(f"fails ({error})") from error
+            if found is not None and expected is not None:
+                found = self.axis.join(found, SEQUENCE, False) if self.gives_share else found
+                if any(self.axis.group.all_gather_object(_differs(found, expected, whole))):
+                    raise self.unfit("computes something else than on one device")
+        self.is_checked = True
+
+    def _expected(self, args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
+        """None if it fails on any rank. That is not the fault of the division, so the real call is to report it."""
+        expected, failure = None, None
+        try:
+            expected = self._trial(True, args, kwargs)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            failure = error
+        end_trial("undivided", failure, self.axis.group)
+        return None if any(self.axis.group.all_gather_object(failure is not None)) else expected
+
+    def _trial(self, is_undivided: bool, args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
+        """Without dropout, and without a trace in caches, buffers or generators."""
+        given = Arguments(args, kwargs)
+        device = next(self.module.parameters()).device
+        snapshot, draws = Snapshot([self.module, *given.objects]), (torch_state(device), host_state())
+        copies = {id(tensor): tensor.clone() for tensor in given.tensors}
+        args, kwargs = replace_tensors((args, kwargs), lambda tensor: copies[id(tensor)])
+        try:
+            self.axis.is_undivided = is_undivided
+            for part in self.module.modules():
+                vars(part)["training"] = False
+            return _activation(self.inner(*args, **kwargs) if is_undivided else self.divided(args, kwargs))
+        finally:
+            self.axis.is_undivided = False
+            snapshot.restore()
+            set_torch_state(draws[0], device)
+            set_host_state(draws[1])
+
+
+def _differs(found: Tensor, expected: Tensor, given: Tensor | None) -> bool:
+    """By more than rounding explains, measured against what the module adds to its input if that is less."""
+    if found.shape != expected.shape:
+        return True
+    kind = found.device.type
+    is_half = torch.is_autocast_enabled(kind) or found.dtype.itemsize < 4
+    is_tf32 = kind != "cpu" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    rounding = 4 * torch.finfo(found.dtype).eps * expected.float().norm()
+    scale = expected.float().norm()
+    if given is not None and given.shape == expected.shape:
+        scale = scale.minimum((expected.float() - given.float()).norm())
+    tolerance = 0.1 if is_half else 0.01 if is_tf32 else 2e-4
+    return bool((found.float() - expected.float()).norm() > tolerance * scale + rounding)
+
+
+class Region(_Checked):
+    """An attention or an MLP: between its colwise and rowwise layers, each rank has some of the features."""
+
+    remedy = (
+        "Between a colwise and a rowwise layer, code must treat heads or features one by one, and take widths from "
+        "the tensors or give -1. For fused projections, plan colwise_gather_output and rowwise_split_input. With "
+        "sequence_parallel, the module must also end with its rowwise layer, and leave the residual to its caller."
+    )
+
+    def __init__(self, module: nn.Module, axis: Axis, name: str, divides_heads: bool, divides_sequence: bool) -> None:
+        super().__init__(module, axis, name, divides_sequence, divides_sequence)
+        self.local_counts: list[tuple[nn.Module, dict[str, int]]] = []
+        for part in module.modules() if divides_heads else ():
+            if counts := head_counts(part):
+                counts |= {key: vars(part)[key] for key in _WIDTH_OF_ALL_HEADS if key in vars(part)}
+                self.local_counts.append((part, {key: count // axis.group.size for key, count in counts.items()}))
+
+    def divided(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if self.takes_share:
+            share = self.sequence_in(args, kwargs)
+            args, kwargs = _swapped((args, kwargs), share, self.axis.join(share, SEQUENCE, sum_gradient=True))
+        with ExitStack() as stack:
+            for part, counts in self.local_counts:
+                stack.enter_context(substituted(vars(part), counts))
+            return self.inner(*args, **kwargs)
+
+
+class SequenceBlock(_Checked):
+    """One of a row of blocks that hand each other shares of the sequence. The first splits it and the last joins it."""
+
+    remedy = (
+        "With sequence_parallel, a block takes and returns one sequence, and only submodules with colwise and rowwise "
+        "layers may mix its positions. Add those to tensor_parallel_plan, or turn sequence_parallel off."
+    )
+
+    def divided(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+        axis, given = self.axis, self.sequence_in(args, kwargs)
+        inputs = {id(each): axis.fan_out(each) for each in Arguments(args, kwargs).tensors if each is not given}
+        inputs[id(given)] = given if self.takes_share else axis.split(given, SEQUENCE)
+        args, kwargs = replace_tensors((args, kwargs), lambda tensor: inputs[id(tensor)])
+        seed = _draw_seed() if self.module.training else None
+        result = self.inner(*args, **kwargs)
+        if seed is not None:
+            _seed(seed, given.device)
+        share = self.sequence_in(result)
+        if any(each.requires_grad and each is not share for each in Arguments((result,), {}).tensors):
+            raise self.unfit("returns several tensors that need a gradient")
+        return result if self.gives_share else _swapped(result, share, axis.join(share, SEQUENCE, sum_gradient=False))
+
+
+@torch.compiler.disable
+def _draw_seed() -> int:
+    return int(torch.randint(1 << 62, (), device="cpu"))
+
+
+@torch.compiler.disable
+def _seed(seed: int, device: torch.device) -> None:
+    """Dropout on shares of different lengths leaves the ranks' generators apart, and what follows must agree."""
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)

@@ -1,0 +1,133 @@
+"""How single layers compute with their share of the weights. Each of these stands in for a module's `forward`."""
+
+from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from lightning_pipe.compat import internals
+from lightning_pipe.weights.tensor.axis import Axis
+
+SEQUENCE = 1  # the dimension that sequence parallelism divides
+
+
+class Forward:
+    """Installs itself on the module. Several may stack."""
+
+    def __init__(self, module: Any, axis: Axis) -> None:
+        self.module, self.axis = module, axis
+        self.previous = vars(module).get("forward")
+        vars(module)["forward"] = self
+
+    def inner(self, *args: Any, **kwargs: Any) -> Any:
+        if self.previous is not None:
+            return self.previous(*args, **kwargs)
+        return type(self.module).forward(self.module, *args, **kwargs)
+
+
+def restore_forward(module: nn.Module) -> bool:
+    """Returns whether there was anything to undo."""
+    original = current = vars(module).get("forward")
+    while isinstance(original, Forward):
+        original = original.previous
+    if original is not current:
+        del vars(module)["forward"]
+        if original is not None:
+            vars(module)["forward"] = original
+    return original is not current
+
+
+@contextmanager
+def substituted(holder: MutableMapping[str, Any], values: Mapping[str, Any]) -> Iterator[None]:
+    before = {key: holder[key] for key in values}
+    holder.update(values)
+    try:
+        yield
+    finally:
+        holder.update(before)
+
+
+def is_transposed(module: nn.Module) -> bool:
+    """Whether it is a linear layer that keeps its weight as (inputs, outputs), as that of GPT-2 does."""
+    weight = internals.tensor_slots(module)[0].get("weight")
+    return weight is not None and tuple(weight.shape) == (getattr(module, "nx", None), getattr(module, "nf", None))
+
+
+class _Linear(Forward):
+    """Where the sequence is divided, each rank has one term of the gradient of any tensor that they all have."""
+
+    def __init__(self, module: nn.Module, axis: Axis, is_outside_whole: bool, divides_sequence: bool) -> None:
+        super().__init__(module, axis)
+        self.is_outside_whole, self.divides_sequence = is_outside_whole, divides_sequence
+        self.is_transposed = is_transposed(module)
+
+    def operands(self, sum_bias_gradient: bool) -> tuple[Tensor, Tensor | None]:
+        weight, bias = self.axis.weight(self.module.weight), self.module.bias
+        bias = None if bias is None else self.axis.weight(bias, sum_bias_gradient)
+        return weight.t() if self.is_transposed else weight, bias
+
+
+class Colwise(_Linear):
+    """Each rank computes some of the output features."""
+
+    def __call__(self, input: Tensor) -> Tensor:
+        axis, (weight, bias) = self.axis, self.operands(False)
+        if axis.is_undivided:
+            return functional.linear(input, weight, bias)
+        output = functional.linear(input if self.divides_sequence else axis.fan_out(input), weight, bias)
+        return axis.join(output, -1, self.divides_sequence, is_even=True) if self.is_outside_whole else output
+
+
+class Rowwise(_Linear):
+    """Each rank has some of the input features, and the outputs add up."""
+
+    def __call__(self, input: Tensor) -> Tensor:
+        axis, (weight, bias) = self.axis, self.operands(self.divides_sequence)
+        if axis.is_undivided:
+            return functional.linear(input, weight, bias)
+        if self.is_outside_whole:
+            group = axis.group
+            input = input.chunk(group.size, -1)[group.rank] if self.divides_sequence else axis.split(input, -1)
+        term = functional.linear(input, weight)
+        output = axis.sum_and_split(term, SEQUENCE) if self.divides_sequence else axis.sum(term)
+        return output if bias is None else output + bias.to(output.dtype)
+
+
+class EmbeddingColwise(Forward):
+    """Each rank has some of the features of every token."""
+
+    def __call__(self, input: Tensor) -> Tensor:
+        with substituted(internals.tensor_slots(self.module)[0], {"weight": self.axis.weight(self.module.weight)}):
+            output = self.inner(input)
+        return output if self.axis.is_undivided else self.axis.join(output, -1, False, is_even=True)
+
+
+class EmbeddingRowwise(Forward):
+    """Each rank has some of the tokens, and answers zero for the others."""
+
+    def __call__(self, input: Tensor) -> Tensor:
+        module, weight = self.module, self.axis.weight(self.module.weight)
+        start, padding = 0 if self.axis.is_undivided else self.axis.group.rank * len(weight), module.padding_idx
+        padding = padding - start if padding is not None and 0 <= padding - start < len(weight) else None
+        # An id outside the vocabulary stays outside, so that it fails as it would on one device.
+        is_valid = (input >= 0) & (input < len(module.weight))
+        is_elsewhere = is_valid & ((input < start) | (input >= start + len(weight)))
+        with (
+            substituted(internals.tensor_slots(module)[0], {"weight": weight}),
+            substituted(vars(module), {"padding_idx": padding}),
+        ):
+            output = self.inner(torch.where(is_elsewhere, 0, input - start))
+        return output if self.axis.is_undivided else self.axis.sum(output.masked_fill(is_elsewhere[..., None], 0))
+
+
+class SummedGradients(Forward):
+    """Every rank has the module's own weights whole, but applies them to its share of the heads or the sequence."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        slots = internals.tensor_slots(self.module)[0]
+        local = {key: self.axis.weight(each, sum_gradient=True) for key, each in slots.items() if each is not None}
+        with substituted(slots, local):
+            return self.inner(*args, **kwargs)
