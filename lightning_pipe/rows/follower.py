@@ -13,11 +13,11 @@ from lightning_pipe.replay.run import Run
 from lightning_pipe.replay.structure import Arguments, replace_tensors
 from lightning_pipe.rows import algebra
 from lightning_pipe.rows.doubt import Doubt, Site
-from lightning_pipe.rows.formulas import Given, Node, Op, Part, Sized, Total, evaluate, op, walk
+from lightning_pipe.rows.formulas import Given, Node, Op, Part, Sized, Total, evaluate, op
 from lightning_pipe.rows.kept import Kept
 from lightning_pipe.rows.rules import Behaviour, Result, Rule, Rules
 from lightning_pipe.rows.tags import FIXED, Kind, Selection, Tag, Tags
-from lightning_pipe.rows.witness import Sight, Witness, call_outlet, fields_with_paths
+from lightning_pipe.rows.witness import Sight, Witness, calls_outlet, fields_with_paths
 
 _LARGEST_WEIGHT = 1 << 16  # in a formula, where it travels to every rank with each batch
 _INDEXING = ("__getitem__", "__setitem__", "gather", "index_select")
@@ -339,12 +339,10 @@ class Follower(Witness):
         formula = tags[0].node if kinds == {Kind.DERIVED} and not tags[0].dims else None
         if formula is not None and sight.name == "item" and subject.dtype != torch.bool:
             return sight.perform()
-        if formula is not None and sight.name in ("item", "__bool__") and self.batch.may_undo:
-            if not any(
-                getattr(getattr(each, "function", None), "func", None) is call_outlet for each in walk([formula])
-            ):
-                self.claims.append((formula, answer := sight.perform(), sight.site))
-                return answer
+        may_claim = sight.name in ("item", "__bool__") and self.batch.may_undo
+        if formula is not None and may_claim and not calls_outlet(formula):
+            self.claims.append((formula, answer := sight.perform(), sight.site))
+            return answer
         return self._give_up(sight, f"`{sight.name.strip('_')}` takes what depends on the rows to Python", sight.site)
 
 

@@ -43,7 +43,8 @@ def survey(roots: Sequence[object]) -> dict[Hashable, Any]:
         elif has_own_state(item):
             members = found[path] = vars(item)
             if isinstance(item, nn.Module):
-                found[(*path, "<buffers>")] = tensor_slots(item)[1]
+                of_buffers = (*path, "<buffers>")
+                found[of_buffers] = tensor_slots(item)[1]
         else:
             return
         for key, member in members.items() if depth else ():

@@ -24,7 +24,6 @@ class Merger:
         self.doubt: Doubt | None = None
         # The position of each root among the microbatch's own.
         self._roots = [{id(tensor): position for position, tensor in enumerate(each.roots)} for each in effects]
-        self.root_counts = [len(each.roots) for each in effects]
         for each in effects:
             each.roots = []
         answers = [[answer for _, answer, _ in each.claims] for each in effects]

@@ -20,7 +20,7 @@ from lightning_pipe.replay.run import Run
 from lightning_pipe.replay.structure import Arguments, replace_tensors, take_apart
 from lightning_pipe.replay.weights import Unit
 from lightning_pipe.rows.doubt import Doubt, Doubted, Site, current_site, place_of
-from lightning_pipe.rows.formulas import Given, Node, Op, op
+from lightning_pipe.rows.formulas import Given, Node, Op, op, walk
 from lightning_pipe.rows.kept import Kept, apply_change
 from lightning_pipe.rows.reading import Reading, bare, reading_of
 from lightning_pipe.rows.rules import Dims
@@ -219,6 +219,10 @@ class Witness(ABC):
 def call_outlet(outlet: Outlet, /, *args: Any, **kwargs: Any) -> Any:
     method = outlet.target if outlet.name == "forward" else getattr(outlet.target, outlet.name)  # with its hooks
     return method(*args, **kwargs)
+
+
+def calls_outlet(formula: Node) -> bool:
+    return any(isinstance(each, Op) and getattr(each.function, "func", None) is call_outlet for each in walk([formula]))
 
 
 def _emptied(container: Any, fields: dict[Any, Any]) -> Any:
