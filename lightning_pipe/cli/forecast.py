@@ -20,6 +20,7 @@ class Forecast:
     timeline: Timeline
     basis: str
     weights: Sequence[int] | None = None
+    way: Sequence[str] = ()  # how the step runs
 
     def summary(self) -> str:
         timeline = self.timeline

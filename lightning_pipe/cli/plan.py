@@ -45,7 +45,7 @@ def add_commands(commands: Any) -> None:
 def _plan(arguments: argparse.Namespace) -> None:
     width = _count("--width", arguments.width, limits.WIDTH) or shutil.get_terminal_size((120, 24)).columns
     forecast = _forecast(arguments)
-    print(forecast.stages, forecast.summary(), draw_text(forecast.timeline, width), sep="\n\n")
+    print(forecast.stages, *forecast.way, forecast.summary(), draw_text(forecast.timeline, width), sep="\n\n")
     if arguments.svg is not None:
         try:
             arguments.svg.write_text(draw_svg(forecast.timeline), encoding="utf-8")

@@ -9,9 +9,11 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from types import MethodType
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
@@ -63,7 +65,9 @@ class _PlanningPipeline(Pipeline):
 
     def __init__(self, module: LightningModule, topology: Topology, options: Options, target: _Target) -> None:
         super().__init__(module, topology, options)
-        self._target = target
+        self._target, self.ranks = target, target.ranks
+        self.microbatches = target.options.microbatch_count(target.ranks)
+        self.forecast: Forecast | None = None
 
     @override
     def is_prepared(self, kind: Hashable) -> bool:
@@ -76,7 +80,13 @@ class _PlanningPipeline(Pipeline):
         job: Job,
         isolate: Callable[[Job], AbstractContextManager],
         optimizers: Sequence[Optimizer] | None,
+        opened: Sequence[nn.Module] = (),
     ) -> None:
+        if optimizers is not None:
+            opened = self._plan_for_target(job, isolate)
+        super().prepare(kind, job, isolate, None, opened)
+
+    def _plan_for_target(self, job: Job, isolate: Callable[[Job], AbstractContextManager]) -> list[nn.Module]:
         target, placement = self._target, self.placement
         options, ranks, machine = target.options, target.ranks, machine_of(target.device)
         is_fixed = placement.has_tensor_axis and ranks > 1
@@ -89,7 +99,8 @@ class _PlanningPipeline(Pipeline):
         else:
             plan = plan_step(findings, placement, options, ranks, machine, job)
         assert plan is not None
-        raise _Planned(self._forecast(plan, findings, len(job.inputs), is_fixed))
+        self.forecast = self._forecast(plan, findings, len(job.inputs), is_fixed)
+        return list(findings.tree.opened)
 
     def _forecast(self, plan: Plan, findings: Findings, microbatches: int, is_fixed: bool) -> Forecast:
         target, placement = self._target, self.placement
@@ -122,7 +133,6 @@ class _PlanningStrategy(PipeStrategy):
             target.options,
             pipeline_size=1,
             data_size=1,
-            microbatches=target.options.microbatch_count(target.ranks),
             chunks_per_rank=target.options.expected_stages(target.ranks),
             tensor=TensorOptions(),
         )
@@ -132,6 +142,13 @@ class _PlanningStrategy(PipeStrategy):
         # The target's styles are checked and applied too, with every share on this rank.
         options = replace(self._options, tensor=self._target.options.tensor)
         return _PlanningPipeline(module, self.topology, options, self._target)
+
+    @override
+    def training_step(self, *args: Any) -> Any:
+        way, pipeline = self.steps.rehearse(*args), self.steps.pipeline
+        assert isinstance(pipeline, _PlanningPipeline)
+        assert pipeline.forecast is not None
+        raise _Planned(replace(pipeline.forecast, way=tuple(way.news)))
 
 
 def forecast_config(config: Config, options: Options, ranks: int, replicas: int, device: torch.device) -> Forecast:

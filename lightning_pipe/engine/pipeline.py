@@ -52,6 +52,8 @@ class Pipeline:
     def __init__(self, module: nn.Module, topology: Topology, options: Options) -> None:
         self.topology, self.options = topology, options
         self.placement = Placement(module, topology, options)
+        self.ranks = topology.pipeline.size  # that it plans for
+        self.microbatches = options.microbatch_count(self.ranks)
         self.plan: Plan | None = self.placement.fixed_plan
         self._compared: set[Hashable] = set()  # the kinds of step on which the tensor ranks were seen to agree
         self._planned_kind: Hashable = None
@@ -75,7 +77,7 @@ class Pipeline:
         self.interceptor.close()
 
     def is_prepared(self, kind: Hashable) -> bool:
-        return self.topology.pipeline.size == 1 or kind in self.courses
+        return self.ranks == 1 or kind in self.courses
 
     def prepare(
         self,

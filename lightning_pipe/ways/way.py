@@ -74,7 +74,7 @@ class Way:
     def prepare(self, work: Work, optimizers: Sequence[Optimizer] | None) -> int:
         """Probe, plan if there are `optimizers`, and find the way. Returns the count of microbatches."""
         pipeline, topology = self._pipeline, self._pipeline.topology
-        is_alone = topology.pipeline.size == 1
+        is_alone = pipeline.ranks == 1
         if is_alone and pipeline.is_prepared(self._kind) and not self._needs_following(work, work.count):
             return 1
         try:
@@ -90,7 +90,7 @@ class Way:
         self._splitter = splitter = Splitter(pipeline, course, bytes_per_row, self._reopen)
         splitter.may_wait = not self._is_lenient
         splitter.fewest_rows = self._fewest_rows
-        if topology.tensor.size == 1 and not is_alone and course.findings.suits_whole_step:
+        if pipeline.options.tensor.size == 1 and not is_alone and course.findings.suits_whole_step:
             self._whole = WholeStep(pipeline, course, bytes_per_row)
         if doubt is not None:
             self._unsplit = doubt

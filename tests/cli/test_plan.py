@@ -159,6 +159,20 @@ def test_the_plan_is_the_one_that_training_prints(ranks, project, plan, old, new
     assert plan("config.yaml").startswith(f"{printed}\n\n")
 
 
+@pytest.mark.parametrize(
+    ("loss", "way"),
+    [
+        ("self.head(x).mean()", "The step runs on microbatches"),
+        ("(x[:, 0] @ x[:, 1].T).logsumexp(1).mean()", "plan_models.py:"),
+    ],
+    ids=["rows apart", "rows meet"],
+)
+def test_the_way_of_the_step_is_told(project, plan, loss, way):
+    (project / "plan_models.py").write_text(re.sub(r"nn.functional.cross_entropy.*", loss, MODELS))
+    edit(project, "num_microbatches: 4", "schedule: auto")
+    assert way in plan("config.yaml").split("\n\n")[1]
+
+
 TENSOR_AXIS = "tensor_parallel_size: 2, tensor_parallel_plan: {'blocks.*.0': colwise_gather_output}"
 
 

@@ -70,6 +70,13 @@ class Steps:
         self.updates.gather_weights()
         return self._run(self._way(kind, work), work, nullcontext())
 
+    def rehearse(self, batch: Any, *rest: Any) -> Way:
+        """Prepare for training on this batch, and stop short of it."""
+        work = self._work("training_step", batch, rest)
+        work.job.recomputed, work.job.reentrant = self._recomputed, self.pipeline.options.reentrant
+        self._weigh(work)
+        return self._way(("training_step",), work)
+
     def train(self, batch: Any, *rest: Any) -> Any:
         trainer, work = self.module.trainer, self._work("training_step", batch, rest)
         work.job.recomputed, work.job.reentrant = self._recomputed, self.pipeline.options.reentrant
@@ -104,7 +111,7 @@ class Steps:
             Job(lambda data: step(data, *rest), [], [], precision, tracer=self.tracer),
             batch,
             partial(split_batch, self.module),
-            self.pipeline.options.microbatch_count(topology.pipeline.size),
+            self.pipeline.microbatches,
             partial(derive_seed, self.seed, *moment, topology.replicas.rank),
             self._surroundings.now(self._log.outlets()),
             code and (code, -1),
