@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,8 @@ from lightning_pipe.compat import lightning
 PACKAGE = Path(__file__).parents[1] / "lightning_pipe"
 TOP_DOWN = [
     "cli", "pytorch_lightning", "__init__", "strategy", "trainer", "checkpoint", "optim", "ways", "engine", "rows",
-    "batch", "weights", "plan", "replay", "comm", "schedule", "options", "limits", "compat", "patching", "errors",
+    "batch", "weights", "plan", "replay", "comm", "schedule", "options", "limits", "compat", "tree", "patching",
+    "errors",
 ]  # fmt: skip
 FORBIDDEN = {
     "schedule": ("torch", "lightning_pipe.compat.lightning"),
@@ -50,6 +52,19 @@ def test_lightning_is_imported_in_one_place():
     namespaces = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
     found = {path for path in PACKAGE.rglob("*.py") for name in imports(path) if f"{name}.".startswith(namespaces)}
     assert {path.stem for path in found} == {"lightning", "lightning_cli", "pytorch_lightning"}
+
+
+def type_names(path):
+    for node in ast.parse(path.read_text()).body:
+        match node:
+            case ast.ClassDef(name) | ast.Assign([ast.Name(name)]) if re.fullmatch(r"_?[A-Z][a-z]\w*", name):
+                yield name
+
+
+def test_no_type_name_is_defined_twice():
+    counts = Counter(name for path in PACKAGE.rglob("*.py") for name in type_names(path))
+    assert counts["Tape"] == 1
+    assert [name for name, count in counts.items() if count > 1] == []
 
 
 def classes_tested_for(tree):

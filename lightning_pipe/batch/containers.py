@@ -1,56 +1,11 @@
-"""One view of the containers that batches and step outputs are made of."""
+"""What cutting a batch and joining outputs both ask about a container."""
 
-import copy
-import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence
 
-ARRAYS = (Tensor, np.ndarray)
-SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic)
-
-
-def is_sequence(value: object) -> bool:
-    """A list or a plain tuple, whose items may be fields or rows. The items of a namedtuple are always fields."""
-    return isinstance(value, list) or (isinstance(value, tuple) and not hasattr(value, "_fields"))
-
-
-def fields_of(value: Any) -> dict[Any, Any] | None:
-    """The children of a container by key, name or position, or None for anything else."""
-    if isinstance(value, (*ARRAYS, *SCALARS, PackedSequence)):
-        return None
-    if is_sequence(value):
-        return dict(enumerate(value))
-    if isinstance(value, tuple):
-        return dict(zip(value._fields, value))  # type: ignore[attr-defined]
-    if isinstance(value, Mapping):
-        return dict(value.items())
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    return None
-
-
-def rebuild(template: Any, fields: dict[Any, Any]) -> Any:
-    """A container like `template` that holds `fields`. It is copied where possible, so no constructor runs again."""
-    if type(template) is dict:
-        return fields
-    if isinstance(template, (list, tuple)):
-        return getattr(template, "_make", type(template))(fields.values())
-    if isinstance(template, Mapping) and not isinstance(template, MutableMapping):
-        return type(template)(fields)  # type: ignore[call-arg]
-    result = copy.copy(template)
-    if isinstance(result, MutableMapping):
-        if not isinstance(result, dict):  # a shallow copy still shares the dict that such a class wraps
-            vars(result).update({name: value.copy() for name, value in vars(result).items() if type(value) is dict})
-        for key, value in fields.items():
-            result[key] = value
-    else:
-        for name, value in fields.items():
-            object.__setattr__(result, name, value)  # the dataclass may be frozen
-    return result
+from lightning_pipe.tree import ARRAYS, SCALARS, fields_of, is_sequence, rebuild
 
 
 def path_to(path: str, container: object, key: object) -> str:
@@ -71,14 +26,6 @@ def map_arrays(function: Callable[[Any], Any], value: Any) -> Any:
     if (fields := fields_of(value)) is None:
         return value
     return rebuild(value, {key: map_arrays(function, child) for key, child in fields.items()})
-
-
-def leaves(value: Any) -> Iterator[Any]:
-    if (fields := fields_of(value)) is None:
-        yield value
-    else:
-        for child in fields.values():
-            yield from leaves(child)
 
 
 def alike(items: Sequence[Any]) -> bool:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from lightning_pipe.batch.containers import ARRAYS, SCALARS, fields_of, is_sequence, leaves, path_to, rebuild
+from lightning_pipe.batch.containers import path_to
 from lightning_pipe.batch.readings import (
     Collation,
     attributes_of,
@@ -23,6 +23,7 @@ from lightning_pipe.batch.readings import (
 )
 from lightning_pipe.compat.lightning_internals import running_loaders, takes_loaders_in_turn
 from lightning_pipe.errors import PipeConfigError
+from lightning_pipe.tree import ARRAYS, SCALARS, fields_of, is_sequence, leaves, rebuild
 
 _SEARCH_DEPTH = 6
 

@@ -11,19 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_pipe.batch.containers import (
-    ARRAYS,
-    SCALARS,
-    alike,
-    fields_of,
-    is_sequence,
-    leaves,
-    map_arrays,
-    only_scalars,
-    path_to,
-    rebuild,
-)
+from lightning_pipe.batch.containers import alike, map_arrays, only_scalars, path_to
 from lightning_pipe.batch.microbatch import Microbatch
+from lightning_pipe.tree import ARRAYS, SCALARS, fields_of, is_sequence, leaves, rebuild
 
 
 class PerMicrobatch(list):

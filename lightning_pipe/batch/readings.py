@@ -11,24 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_pipe.batch.containers import (
-    ARRAYS,
-    SCALARS,
-    alike,
-    fields_of,
-    is_sequence,
-    map_arrays,
-    only_scalars,
-    path_to,
-    rebuild,
-)
+from lightning_pipe.batch.containers import alike, map_arrays, only_scalars, path_to
 from lightning_pipe.compat.internals import ENCODINGS
+from lightning_pipe.tree import ARRAYS, SCALARS, fields_of, is_sequence, rebuild
 
-Cut = Callable[[int, int], Any]  # (first row, end row) -> a copy of those rows
+RowCutter = Callable[[int, int], Any]  # (first row, end row) -> a copy of those rows
 _SEARCH_DEPTH = 4
 
 
-Reading = Cut | None  # None where two readings fit the same row count
+Reading = RowCutter | None  # None where two readings fit the same row count
 Readings = dict[int, Reading] | None  # by row count; None for a value without rows, which fits any count
 
 

@@ -16,9 +16,9 @@ from lightning_pipe.checkpoint import names, ownership
 from lightning_pipe.checkpoint.location import Location
 from lightning_pipe.checkpoint.manifest import MANIFEST, Record
 from lightning_pipe.checkpoint.reader import BLOCK, Reader
-from lightning_pipe.checkpoint.tree import with_values
 from lightning_pipe.compat.internals import is_extra_state
 from lightning_pipe.errors import PipeConfigError, PipeError
+from lightning_pipe.tree import with_values
 
 
 def export_checkpoint(

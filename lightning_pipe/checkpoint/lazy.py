@@ -10,8 +10,8 @@ from torch import Tensor
 from lightning_pipe.checkpoint.location import Location
 from lightning_pipe.checkpoint.manifest import Record
 from lightning_pipe.checkpoint.reader import Reader, unpickle
-from lightning_pipe.checkpoint.tree import Path, with_values
 from lightning_pipe.compat.internals import is_extra_state, make_dataless, map_only
+from lightning_pipe.tree import Path, with_values
 from lightning_pipe.weights.shards import box_of
 
 _WITHOUT_DATA = frozenset({

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_pipe.checkpoint.tree import Path, show
 from lightning_pipe.errors import PipeError
+from lightning_pipe.tree import Path, show
 
 FORMAT = "lightning-pipe"
 VERSION = 1

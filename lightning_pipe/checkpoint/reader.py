@@ -20,8 +20,8 @@ from torch.distributed.checkpoint.metadata import TensorProperties
 
 from lightning_pipe.checkpoint.location import Location
 from lightning_pipe.checkpoint.manifest import MANIFEST, Chunk, Manifest, Record
-from lightning_pipe.checkpoint.tree import show
 from lightning_pipe.errors import PipeError
+from lightning_pipe.tree import show
 from lightning_pipe.weights.shards import box_of
 
 BLOCK = 1 << 22  # bytes that are summed and moved at a time, while they are in the cache

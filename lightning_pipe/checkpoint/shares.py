@@ -12,15 +12,15 @@ from torch.distributed.checkpoint import DefaultSavePlanner
 from torch.distributed.tensor import DTensor
 
 from lightning_pipe.checkpoint.names import is_torch_layout
-from lightning_pipe.checkpoint.tree import Path, leaves, show, with_values
 from lightning_pipe.compat.internals import is_extra_state
 from lightning_pipe.errors import PipeError
+from lightning_pipe.tree import Path, addressed, show, with_values
 
 _SHARDED = ("state_dict", "optimizer_states")
 _WORTH_SPREADING = 1 << 16  # bytes; a smaller piece comes from the first rank that has it
 
 
-class Piece(NamedTuple):
+class Portion(NamedTuple):
     """The box of a tensor that a rank has: all of it, unless it is a DTensor or a `Box`."""
 
     path: Path
@@ -48,7 +48,7 @@ class Offer:
     """What one rank tells the others about its state."""
 
     objects: dict[Path, Any] = field(default_factory=dict)  # parts of the state that rank 0 may lack, less tensors
-    pieces: list[Piece] = field(default_factory=list)
+    pieces: list[Portion] = field(default_factory=list)
     aliases: dict[Path, Path] = field(default_factory=dict)
     absent: list[Path] = field(default_factory=list)  # tensors on the meta device
     kept: set[Path] = field(default_factory=set)  # tensors that rank 0 pickles along with the rest
@@ -61,21 +61,23 @@ def _is_dense(value: Any) -> bool:
     return value.is_meta or (plain and value.layout is torch.strided and not value.is_quantized)
 
 
-def make_offer(checkpoint: dict[str, Any], rank: int) -> tuple[Offer, dict[Piece, Tensor]]:
+def make_offer(checkpoint: dict[str, Any], rank: int) -> tuple[Offer, dict[Portion, Tensor]]:
     """Also returns the data of each piece."""
     offer, tensors, boxes = Offer(), {}, {}
     foreign: dict[Path, Any] = {}
     for path, value, is_own in _parts(checkpoint):
         if is_own:
-            offer.objects[path] = with_values(value, {inner: None for inner, leaf in leaves(value) if _is_dense(leaf)})
+            offer.objects[path] = with_values(
+                value, {inner: None for inner, leaf in addressed(value) if _is_dense(leaf)}
+            )
         else:
             foreign[path] = None
     first_paths: dict[tuple, Path] = {}
-    for path, value in leaves(with_values(checkpoint, foreign)):
+    for path, value in addressed(with_values(checkpoint, foreign)):
         if not _is_dense(value):
             continue
         if isinstance(value, Box):
-            boxes[Piece(path, value.data.dtype, value.shape, value.offsets, tuple(value.data.shape))] = value.data
+            boxes[Portion(path, value.data.dtype, value.shape, value.offsets, tuple(value.data.shape))] = value.data
         elif value.is_meta:
             offer.absent.append(path)
         elif rank == 0 and path[0] not in _SHARDED and not isinstance(value, DTensor):
@@ -123,7 +125,7 @@ def _prefixes(name: str) -> Iterator[str]:
         yield name
 
 
-def _pieces(tensors: dict[Path, Tensor]) -> Iterator[tuple[Piece, Tensor]]:
+def _pieces(tensors: dict[Path, Tensor]) -> Iterator[tuple[Portion, Tensor]]:
     paths = list(tensors)
     planner = DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
     planner.set_up_planner({str(index): tensors[path] for index, path in enumerate(paths)})
@@ -132,7 +134,7 @@ def _pieces(tensors: dict[Path, Tensor]) -> Iterator[tuple[Piece, Tensor]]:
         assert found is not None
         assert isinstance(data, Tensor)
         box = tuple(found.chunk.offsets), tuple(found.chunk.sizes)
-        yield Piece(paths[int(item.index.fqn)], data.dtype, tuple(found.size), *box), data
+        yield Portion(paths[int(item.index.fqn)], data.dtype, tuple(found.size), *box), data
 
 
 class Shares:
@@ -145,9 +147,9 @@ class Shares:
     def __init__(self, offers: list[Offer]) -> None:
         self.aliases = {alias: first for offer in offers for alias, first in offer.aliases.items()}
         self._objects = {path: value for offer in reversed(offers) for path, value in offer.objects.items()}
-        holders: dict[Piece, list[int]] = defaultdict(list)
+        holders: dict[Portion, list[int]] = defaultdict(list)
         kinds: dict[Path, tuple] = {}
-        self.writers: dict[Piece, int | None] = {}
+        self.writers: dict[Portion, int | None] = {}
         for rank, offer in enumerate(offers):
             for piece in offer.pieces:
                 kind = (piece.dtype, piece.shape)

@@ -15,11 +15,10 @@ from torch.overrides import TorchFunctionMode
 from lightning_pipe.checkpoint import names
 from lightning_pipe.checkpoint.lazy import read_box
 from lightning_pipe.checkpoint.shares import Box
-from lightning_pipe.checkpoint.tree import Path, leaves, with_values
 from lightning_pipe.optim.parts import Part
 from lightning_pipe.optim.stand_ins import MASTER, StandIns
-from lightning_pipe.replay.structure import replace_tensors
 from lightning_pipe.replay.weights import RemoteWeightError
+from lightning_pipe.tree import Path, addressed, replace_tensors, with_values
 
 
 class _ShapesOnly(TorchFunctionMode):
@@ -85,7 +84,7 @@ def _boxed(state: Any, part: Part | None) -> Any:
     """With each tensor that covers only this rank's part of the weight marked as that."""
     if part is None or part.shape == part.weight.shape:
         return state
-    alike = {path: leaf for path, leaf in leaves(state) if _is_per_element(path, leaf, part.shape)}
+    alike = {path: leaf for path, leaf in addressed(state) if _is_per_element(path, leaf, part.shape)}
     return with_values(state, {path: Box(leaf, tuple(part.weight.shape), part.offsets) for path, leaf in alike.items()})
 
 
@@ -120,7 +119,7 @@ def load_optimizer_state(
 
 def _read_groups(saved: Any) -> Any:
     """Hyperparameters may be tensors too."""
-    found = {path: leaf for path, leaf in leaves(saved) if isinstance(leaf, Tensor) and path[:1] != ("state",)}
+    found = {path: leaf for path, leaf in addressed(saved) if isinstance(leaf, Tensor) and path[:1] != ("state",)}
     return with_values(saved, {path: leaf.clone() for path, leaf in found.items()})
 
 
@@ -139,4 +138,6 @@ def _own_copy(state: Any, parameter: Tensor, part: Part | None) -> Any:
         return read_box(source, part.offsets, part.empty(source.dtype))
 
     with torch.no_grad():
-        return with_values(state, {path: copy(path, leaf) for path, leaf in leaves(state) if isinstance(leaf, Tensor)})
+        return with_values(
+            state, {path: copy(path, leaf) for path, leaf in addressed(state) if isinstance(leaf, Tensor)}
+        )

@@ -14,11 +14,11 @@ from lightning_pipe.checkpoint.agreement import Ranks, agree
 from lightning_pipe.checkpoint.location import Location
 from lightning_pipe.checkpoint.manifest import MANIFEST, Chunk, Manifest, Record
 from lightning_pipe.checkpoint.reader import BLOCK, bytes_of
-from lightning_pipe.checkpoint.shares import Offer, Piece, Shares, make_offer
+from lightning_pipe.checkpoint.shares import Offer, Portion, Shares, make_offer
 from lightning_pipe.checkpoint.snapshots import Snapshots, flat_bytes
-from lightning_pipe.checkpoint.tree import Path
 from lightning_pipe.comm.faults import Faults
 from lightning_pipe.errors import PipeError
+from lightning_pipe.tree import Path
 
 
 class Save:
@@ -40,7 +40,7 @@ class Save:
     ) -> None:
         self._target, self._summary, self._rank, self._merge = target, summary, ranks.rank, merge
         self._what, self._snapshots = f"save {target.name}", snapshots
-        self._offered: dict[Piece, Tensor] = {}
+        self._offered: dict[Portion, Tensor] = {}
         self._data: list[list[Tensor]] = []  # the parts of each piece that this rank writes
         self._slabs: list[Tensor] = []
         self._objects = b""
@@ -53,14 +53,14 @@ class Save:
         offer, self._offered = make_offer(checkpoint, self._rank)
         return offer
 
-    def _share_out(self, checkpoint: dict[str, Any], offers: list[Offer]) -> tuple[str, dict[Piece, int | None]]:
+    def _share_out(self, checkpoint: dict[str, Any], offers: list[Offer]) -> tuple[str, dict[Portion, int | None]]:
         self._shares = Shares(offers)
         torch.save(self._shares.remainder(checkpoint), buffer := io.BytesIO())
         self._objects = buffer.getvalue()
         # Each save has file names of its own, so overwriting leaves the old files alone until the new are whole.
         return ownership.new_token(), self._shares.writers
 
-    def _take_share(self, writers: dict[Piece, int | None]) -> None:
+    def _take_share(self, writers: dict[Portion, int | None]) -> None:
         offered, self._offered = self._offered, {}
         own = [tensor for piece, tensor in offered.items() if writers.get(piece, self._rank) == self._rank]
         if self._snapshots is None:

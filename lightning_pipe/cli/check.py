@@ -7,7 +7,7 @@ from lightning_pipe import limits, options
 from lightning_pipe.cli.comparison import Comparison, compare
 from lightning_pipe.cli.config import Config, importing_from_here, read_config
 from lightning_pipe.cli.dropout import without_dropout
-from lightning_pipe.cli.trials import Recording, Settings, train_alone, train_pipelined
+from lightning_pipe.cli.trials import CheckSettings, Recording, train_alone, train_pipelined
 from lightning_pipe.errors import PipeConfigError, PipeError
 
 _DESCRIPTION = (
@@ -42,7 +42,7 @@ def _check(arguments: argparse.Namespace) -> None:
     tolerance = _TOLERANCES[arguments.precision]
     if arguments.tolerance is not None:
         tolerance = options.positive("--tolerance", arguments.tolerance, limits.TOLERANCE)
-    settings = Settings(_config(arguments), steps, rate, arguments.precision)
+    settings = CheckSettings(_config(arguments), steps, rate, arguments.precision)
     with importing_from_here(), without_dropout():
         recording = train_pipelined(settings)
         if recording is not None:  # on the first rank
@@ -57,7 +57,7 @@ def _config(arguments: argparse.Namespace) -> Config:
     return read_config(paths, arguments.model, arguments.data, **given)
 
 
-def _judge(settings: Settings, recording: Recording, tolerance: float) -> None:
+def _judge(settings: CheckSettings, recording: Recording, tolerance: float) -> None:
     whole = train_alone(settings, recording, microbatches=1)
     comparison = compare(recording.start, whole, recording.result, tolerance)
     print(comparison.report(), flush=True)

@@ -11,7 +11,7 @@ from lightning_pipe.checkpoint.export import export_checkpoint, progress_bar
 from lightning_pipe.checkpoint.location import Location
 from lightning_pipe.checkpoint.manifest import Manifest
 from lightning_pipe.checkpoint.reader import Reader
-from lightning_pipe.checkpoint.tree import show
+from lightning_pipe.tree import show
 
 _SECTIONS = {"state_dict": "Weights", "optimizer_states": "Optimizer state"}
 _SHARDED_HELP = "the checkpoint's folder: a path or an fsspec URL"

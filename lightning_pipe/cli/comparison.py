@@ -15,7 +15,7 @@ _NOISE = 0.01  # a change below this share of the model's typical one may be rou
 
 
 @dataclass(frozen=True)
-class Result:
+class Trained:
     losses: list[float]
     weights: Mapping[str, Any]
     drew_random_numbers: bool = False
@@ -46,7 +46,7 @@ class Comparison:
         return "\n".join(lines + [f"  {self.errors[name]:.1e}  {name}" for name in shown])
 
 
-def compare(start: Mapping[str, Any], expected: Result, found: Result, tolerance: float) -> Comparison:
+def compare(start: Mapping[str, Any], expected: Trained, found: Trained, tolerance: float) -> Comparison:
     """Weights are judged by their updates: a few steps move them so little that the weights always look alike."""
     tensors = {name: value for name, value in expected.weights.items() if isinstance(value, Tensor)}
     moves = {name: _distance(value, start[name]) for name, value in tensors.items() if _is_inexact(value)}

@@ -17,7 +17,7 @@ from typing_extensions import override
 from lightning_pipe.batch.microbatch import split_batch, weighed
 from lightning_pipe.batch.outputs import loss_of
 from lightning_pipe.checkpoint import names
-from lightning_pipe.cli.comparison import Result
+from lightning_pipe.cli.comparison import Trained
 from lightning_pipe.cli.config import Config, blamed_on
 from lightning_pipe.cli.dropout import zero_dropout_rates
 from lightning_pipe.compat.lightning import (
@@ -41,7 +41,7 @@ _LEFT_OUT = (
 
 
 @dataclass(frozen=True)
-class Settings:
+class CheckSettings:
     config: Config
     steps: int
     learning_rate: float
@@ -54,13 +54,13 @@ class Recording:
 
     start: Mapping[str, Any]
     batches: list[list[bytes]]  # for each step, each replica's batch and its index
-    result: Result
+    result: Trained
     device: torch.device
     microbatches: int
     is_summed: bool
 
 
-def train_pipelined(settings: Settings) -> Recording | None:
+def train_pipelined(settings: CheckSettings) -> Recording | None:
     """Collective over the job, which it starts if nothing else has. Only the first rank gets the recording."""
     config = settings.config
     strategy = config.strategy(without=_LEFT_OUT, save_distributed_checkpoint=False)
@@ -71,7 +71,7 @@ def train_pipelined(settings: Settings) -> Recording | None:
     if trainer.world_size == 1:
         raise PipeConfigError("The job has one device, so there is no pipeline to check. Give --devices 2 or more.")
     _fit(settings, trainer)
-    result = Result(recorder.losses, recorder.whole_weights(trainer))
+    result = Trained(recorder.losses, recorder.whole_weights(trainer))
     topology, options = strategy.topology, strategy._options
     microbatches = options.microbatch_count(topology.pipeline.size)
     is_first, device = trainer.is_global_zero, strategy.root_device
@@ -85,7 +85,7 @@ def train_pipelined(settings: Settings) -> Recording | None:
     return recording if is_first else None
 
 
-def train_alone(settings: Settings, recording: Recording, microbatches: int) -> Result:
+def train_alone(settings: CheckSettings, recording: Recording, microbatches: int) -> Trained:
     gc.collect()  # a Trainer and its module form a cycle, and the device needs the room
     fitting = settings.config.fitting
     repeater, strategy = fitting(_Repeater)(recording), fitting(_OneDevice)(recording, microbatches)
@@ -101,10 +101,10 @@ def train_alone(settings: Settings, recording: Recording, microbatches: int) -> 
     )
     _fit(settings, trainer)
     weights = names.renamed(trainer.lightning_module.state_dict(), names.plain_name)
-    return Result(strategy.losses, weights, strategy.drew_random_numbers)
+    return Trained(strategy.losses, weights, strategy.drew_random_numbers)
 
 
-def _trainer(settings: Settings, callback: Callback, **hardware: Any) -> Trainer:
+def _trainer(settings: CheckSettings, callback: Callback, **hardware: Any) -> Trainer:
     fitting = settings.config.fitting
     with blamed_on("trainer"):
         return fitting(Trainer)(
@@ -114,7 +114,7 @@ def _trainer(settings: Settings, callback: Callback, **hardware: Any) -> Trainer
         )  # fmt: skip
 
 
-def _fit(settings: Settings, trainer: Trainer) -> None:
+def _fit(settings: CheckSettings, trainer: Trainer) -> None:
     def plain_sgd(module: LightningModule) -> torch.optim.Optimizer:
         return torch.optim.SGD([each for each in module.parameters() if each.requires_grad], settings.learning_rate)
 

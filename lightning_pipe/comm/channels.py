@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 
 from lightning_pipe.comm.codec import Buffer, Encoded, decode, is_bare
-from lightning_pipe.comm.lane import MAX_CAPACITY, AnyLane, Work, capacity_for
+from lightning_pipe.comm.lane import MAX_CAPACITY, AnyLane, Request, capacity_for
 from lightning_pipe.comm.payloads import Incoming, packed
 from lightning_pipe.comm.transport import Transport, Watched
 from lightning_pipe.errors import PipeError
@@ -19,9 +19,9 @@ SPARE_BUFFERS = 2
 WATCH_AFTER = 8  # sends in a row with no acknowledgement
 
 # What a message is for: its direction, the stage that receives it, and the microbatch.
-Key = tuple[str, int, Hashable]
+MessageKey = tuple[str, int, Hashable]
 # The receives that a rank starts before it sends or receives the message with this key.
-Early = Mapping[Key, Sequence[Transfer]]
+Early = Mapping[MessageKey, Sequence[Transfer]]
 
 
 class Message(NamedTuple):
@@ -37,7 +37,7 @@ class Network(Protocol):
 
 class _Sent(NamedTuple):
     number: int
-    works: list[Work]
+    works: list[Request]
     buffer: Buffer
     payloads: list[Tensor]
 
@@ -63,7 +63,7 @@ class _Link:
         self.in_flight: deque[_Sent] = deque()
         lane.listen()
 
-    def send(self, key: Key, header: Any, tensors: list[Tensor], are_bare: bool) -> None:
+    def send(self, key: MessageKey, header: Any, tensors: list[Tensor], are_bare: bool) -> None:
         transport = self._transport
         if self._watched is not None and self._watched[1].done():
             # The peer listens for a frame only after it has posted the payload receives of the one before.
@@ -90,7 +90,7 @@ class _Link:
             self._watched, self._unanswered = (self._sent, watched), 0
         self.in_flight.append(_Sent(self._sent, works, buffer, payloads))
 
-    def read(self, awaited: Key) -> tuple[Key, _Arrived]:
+    def read(self, awaited: MessageKey) -> tuple[MessageKey, _Arrived]:
         """Wait for the next frame, and start receiving its payloads."""
         frame = self.line.read(self._lane.receive, (_describe_receive, awaited))
         transport = self._transport
@@ -137,7 +137,7 @@ class Channels:
         self._transport = transport = topology.connect(separate_payloads)
         self.rank, self.size = transport.rank, len(transport.ranks)
         self._links = {peer: _Link(transport, peer, lane) for peer, lane in transport.lanes.items()}
-        self._parked: dict[tuple[int, Key], deque[_Arrived]] = {}
+        self._parked: dict[tuple[int, MessageKey], deque[_Arrived]] = {}
         self._early: dict[int, Early] = {}  # by the id of a schedule, which is slow to hash
 
     @property
@@ -145,7 +145,7 @@ class Channels:
         """The number of sent messages whose memory is still held."""
         return sum(len(link.in_flight) for link in self._links.values())
 
-    def send(self, peer: int, key: Key, message: Message) -> None:
+    def send(self, peer: int, key: MessageKey, message: Message) -> None:
         """Start sending, without waiting for the peer."""
         self._transport.faults.check()
         is_plain = peer != self.rank and all(map(is_bare, message.tensors))
@@ -159,7 +159,7 @@ class Channels:
         except Exception as error:
             raise self._failure(error, f"the send of {_describe(key)} to", peer) from error
 
-    def receive(self, peer: int, key: Key) -> Message:
+    def receive(self, peer: int, key: MessageKey) -> Message:
         """The peer's oldest message with this key. Others that come before it are parked until they are asked for."""
         self._transport.faults.check()
         arrived = self._unpark(peer, key)
@@ -177,7 +177,7 @@ class Channels:
             raise self._failure(error, f"{_describe(key)} from", peer) from error
         return arrived.message
 
-    def start_receiving(self, peer: int, key: Key) -> None:
+    def start_receiving(self, peer: int, key: MessageKey) -> None:
         """Wait until the peer sends this message, and launch its transfers. `receive` hands it over later."""
         self._transport.faults.check()
         try:
@@ -205,10 +205,10 @@ class Channels:
             except Exception as error:
                 raise self._failure(error, "its messages to be read by", peer) from error
 
-    def _park(self, peer: int, key: Key, arrived: _Arrived) -> None:
+    def _park(self, peer: int, key: MessageKey, arrived: _Arrived) -> None:
         self._parked.setdefault((peer, key), deque()).append(arrived)
 
-    def _unpark(self, peer: int, key: Key) -> _Arrived | None:
+    def _unpark(self, peer: int, key: MessageKey) -> _Arrived | None:
         queue = self._parked.get((peer, key))
         if queue is None:
             return None
@@ -220,10 +220,10 @@ class Channels:
         return self._transport.faults.failure(error, what, [self._transport.ranks[peer]])
 
 
-def _describe_receive(key: Key) -> str:
+def _describe_receive(key: MessageKey) -> str:
     return f"{_describe(key)} from"
 
 
-def _describe(key: Key) -> str:
+def _describe(key: MessageKey) -> str:
     direction, stage, microbatch = key
     return f"the {direction} message of microbatch {microbatch} for stage {stage}"

@@ -96,7 +96,7 @@ def is_bare(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and not tensor.requires_grad and not tensor.__dict__ and _is_strided(tensor)
 
 
-class _Pickler(pickle.Pickler):
+class _TensorPickler(pickle.Pickler):
     describe: Callable[[Tensor], tuple[Any, ...]]
 
     def reducer_override(self, obj: Any) -> Any:
@@ -124,7 +124,7 @@ class Encoded:
         self._inline_size = 0
         self._is_bare = bare is not None
         if bare is None:
-            pickler = _Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+            pickler = _TensorPickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
             pickler.describe = self._describe
             pickler.dump(obj)
             self._pickle = file.getvalue()

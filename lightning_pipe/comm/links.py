@@ -9,7 +9,7 @@ FAN_OUT = 8  # up to this size every rank talks to every other; beyond it, a ran
 _LAZY_GLOO = "TORCH_GLOO_LAZY_INIT"
 
 
-class Node(NamedTuple):
+class TreePlace(NamedTuple):
     """A rank's place in the tree. Its subtree is the ranks from itself to `end`, so a reduction keeps their order."""
 
     rank: int
@@ -32,12 +32,12 @@ def is_small(size: int) -> bool:
     return size <= FAN_OUT
 
 
-def tree_node(rank: int, size: int) -> Node:
+def tree_node(rank: int, size: int) -> TreePlace:
     root, end, parent = 0, size, None
     while True:
         step = max(-((root + 1 - end) // FAN_OUT), 1)
         if root == rank:
-            return Node(rank, end, parent, range(root + 1, end, step))
+            return TreePlace(rank, end, parent, range(root + 1, end, step))
         parent, root = root, rank - (rank - root - 1) % step
         end = min(end, root + step)
 

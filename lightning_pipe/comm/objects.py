@@ -10,7 +10,7 @@ import torch
 from lightning_pipe.comm import links
 from lightning_pipe.comm.codec import Buffer, Encoded, decode
 from lightning_pipe.comm.faults import UNUSED_TAG, Faults
-from lightning_pipe.comm.lane import AnyLane, Lane, Work
+from lightning_pipe.comm.lane import AnyLane, Lane, Request
 from lightning_pipe.comm.local import LocalLane, connect_locally
 from lightning_pipe.comm.together import judged, together
 from lightning_pipe.comm.waits import Line
@@ -109,7 +109,7 @@ class ObjectGroup:
 
         def exchange(outcome: Any) -> Any:
             outcomes = self.gather_object(outcome, what=what)
-            return self.broadcast_object(outcomes and judged(outcomes, judge), what=what)
+            return self.broadcast_object(None if outcomes is None else judged(outcomes, judge), what=what)
 
         return together(action, exchange)
 
@@ -161,7 +161,7 @@ class ObjectGroup:
         return self._lanes[peer]
 
 
-def _finish(works: Sequence[Work]) -> None:
+def _finish(works: Sequence[Request]) -> None:
     for work in works:
         work.wait()
 

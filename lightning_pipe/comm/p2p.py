@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-from lightning_pipe.comm.channels import Channels, Early, Key, Message
+from lightning_pipe.comm.channels import Channels, Early, Message, MessageKey
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.schedule import Schedule
 
-Slot = tuple[int, int]  # one of the caller's stages, and a microbatch
+Pass = tuple[int, int]  # one of the caller's stages, and a microbatch
 
 
 class PointToPoint:
@@ -58,19 +58,19 @@ class PointToPoint:
         peer = self._peer(stage, 1)
         return None if peer is None else self._receive(peer, ("backward", stage, microbatch))
 
-    def send_forward_recv_backward(self, message: Message, send: Slot, recv: Slot) -> Message | None:
+    def send_forward_recv_backward(self, message: Message, send: Pass, recv: Pass) -> Message | None:
         self.send_forward(message, *send)
         return self.recv_backward(*recv)
 
-    def send_backward_recv_forward(self, message: Message, send: Slot, recv: Slot) -> Message | None:
+    def send_backward_recv_forward(self, message: Message, send: Pass, recv: Pass) -> Message | None:
         self.send_backward(message, *send)
         return self.recv_forward(*recv)
 
-    def send_forward_recv_forward(self, message: Message, send: Slot, recv: Slot) -> Message | None:
+    def send_forward_recv_forward(self, message: Message, send: Pass, recv: Pass) -> Message | None:
         self.send_forward(message, *send)
         return self.recv_forward(*recv)
 
-    def send_backward_recv_backward(self, message: Message, send: Slot, recv: Slot) -> Message | None:
+    def send_backward_recv_backward(self, message: Message, send: Pass, recv: Pass) -> Message | None:
         self.send_backward(message, *send)
         return self.recv_backward(*recv)
 
@@ -79,10 +79,10 @@ class PointToPoint:
         forward: Message,
         backward: Message,
         *,
-        send_forward: Slot,
-        send_backward: Slot,
-        recv_forward: Slot,
-        recv_backward: Slot,
+        send_forward: Pass,
+        send_backward: Pass,
+        recv_forward: Pass,
+        recv_backward: Pass,
     ) -> tuple[Message | None, Message | None]:
         """All four at once. Returns the forward message and the backward one."""
         self.send_forward(forward, *send_forward)
@@ -93,12 +93,12 @@ class PointToPoint:
         """Wait for outstanding sends. Call it after this rank's last receive of a batch."""
         self.channels.flush()
 
-    def _send(self, peer: int, key: Key, message: Message) -> None:
+    def _send(self, peer: int, key: MessageKey, message: Message) -> None:
         for early in self._early.get(key, ()):
             self.channels.start_receiving(early.sender, early.key)
         self.channels.send(peer, key, message)
 
-    def _receive(self, peer: int, key: Key) -> Message:
+    def _receive(self, peer: int, key: MessageKey) -> Message:
         for early in self._early.get(key, ()):
             self.channels.start_receiving(early.sender, early.key)
         return self.channels.receive(peer, key)

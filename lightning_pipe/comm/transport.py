@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_pipe.comm.codec import as_bytes
 from lightning_pipe.comm.faults import Faults
-from lightning_pipe.comm.lane import AnyLane, Lane, Work
+from lightning_pipe.comm.lane import AnyLane, Lane, Request
 from lightning_pipe.comm.links import meeting_round
 from lightning_pipe.comm.waits import Line
 
@@ -93,19 +93,19 @@ class Transport:
             if sender == self.rank:
                 self.send_payload(torch.zeros(1, dtype=torch.uint8, device=self.device), receiver).wait()
             else:
-                works: list[Work] = []
+                works: list[Request] = []
                 self.claim([self.receive_payload((1,), (1,), torch.uint8, sender, works)], works)
             if self._stream is not None:
                 torch.cuda.synchronize(self.device)
 
-    def watch(self, work: Work) -> Watched:
+    def watch(self, work: Request) -> Watched:
         return Watched(work, self.faults.timeout)
 
-    def send_payload(self, data: Tensor, peer: int) -> Work:
+    def send_payload(self, data: Tensor, peer: int) -> Request:
         return self._groups[self.rank, peer].send([data], int(peer > self.rank), 0)
 
     def receive_payload(
-        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, peer: int, works: list[Work]
+        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, peer: int, works: list[Request]
     ) -> Tensor:
         """A new tensor for the peer's next payload. Its transfer is added to `works`; `claim` it before use."""
         with contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
@@ -114,7 +114,7 @@ class Transport:
                 works.append(self._groups[peer, self.rank].recv([as_bytes(tensor)], int(peer > self.rank), 0))
         return tensor
 
-    def claim(self, tensors: Sequence[Tensor], works: Sequence[Work]) -> None:
+    def claim(self, tensors: Sequence[Tensor], works: Sequence[Request]) -> None:
         """Order what the caller does next after these receives. On NCCL, the stream waits and the host does not."""
         for work in works:
             work.wait()

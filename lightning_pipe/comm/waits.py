@@ -43,7 +43,7 @@ def name_ranks(ranks: Sequence[int]) -> str:
 
 class Report(NamedTuple):
     rank: int
-    count: str
+    counter: str
     number: int
     counts: dict[str, int]
     place: str
@@ -158,8 +158,8 @@ def stuck_ranks(reports: Mapping[int, Report]) -> list[int]:
     """The ranks on a cycle of waits, and those that wait for them."""
     numbers, awaits = defaultdict(set), TopologicalSorter[Any]()
     for rank, report in reports.items():
-        numbers[report.count].add(report.number)
-        awaits.add(rank, (report.count, report.number))
+        numbers[report.counter].add(report.number)
+        awaits.add(rank, (report.counter, report.number))
     for rank, report in reports.items():
         for count, reached in report.counts.items():
             for number in numbers.get(count, ()):
@@ -182,7 +182,7 @@ def _explain(reports: Sequence[Report], others: Sequence[int]) -> str:
         places[report.place, report.what].append(report)
     lines = []
     for first, *alike in sorted(places.values(), key=len)[:_MOST_PLACES]:  # the odd ones out come first
-        state = first.what if first.count.startswith(_DEAD_END) else f"waits for {first.what} {first.peers}"
+        state = first.what if first.counter.startswith(_DEAD_END) else f"waits for {first.what} {first.peers}"
         rest = f" It is much the same on {name_ranks([each.rank for each in alike])}." if alike else ""
         lines.append(f"  Rank {first.rank} is {first.place}, and {state}.{rest}")
     if others:

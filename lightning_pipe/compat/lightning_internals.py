@@ -158,7 +158,8 @@ def handles_files_itself(callback: ModelCheckpoint) -> bool:
 def reads_checkpoints(logger: Logger) -> bool:
     """As soon as one is saved. Those of Lightning that can upload them have a `log_model` argument."""
     hook = type(logger).after_save_checkpoint
-    is_idle = any(hook is kind.after_save_checkpoint for kind in every(Logger, TensorBoardLogger))
+    idle: tuple[Any, ...] = every(Logger, TensorBoardLogger)
+    is_idle = any(hook is kind.after_save_checkpoint for kind in idle)
     return not is_idle and bool(getattr(logger, "_log_model", True))
 
 

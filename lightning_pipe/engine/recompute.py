@@ -15,7 +15,8 @@ from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.plan.units import blocks_of
 from lightning_pipe.replay.randomness import host_state, set_host_state
 from lightning_pipe.replay.snapshot import Snapshot
-from lightning_pipe.replay.structure import Arguments, put_together, replace_tensors, take_apart
+from lightning_pipe.replay.structure import put_together, take_apart
+from lightning_pipe.tree import Arguments, replace_tensors
 
 
 def choose_recomputed(root: nn.Module, choice: int | tuple[str | type, ...] | None) -> list[nn.Module]:

@@ -33,8 +33,8 @@ def settle(values: Values, pipeline: Group, device: torch.device, notes: dict | 
     return noted
 
 
-def _joined(one: tuple[dict, ...], other: tuple[dict, ...]) -> tuple[dict, ...]:
-    return tuple(map(first_by_key, one, other))
+def _joined(one: tuple[dict, dict], other: tuple[dict, dict]) -> tuple[dict, dict]:
+    return first_by_key(one[0], other[0]), first_by_key(one[1], other[1])
 
 
 def _share(

@@ -18,7 +18,7 @@ from lightning_pipe.comm import Topology
 from lightning_pipe.compat import internals
 from lightning_pipe.compat.internals import GRADIENT_HOOK_TABLES, local_tensor
 from lightning_pipe.replay.operations import describe
-from lightning_pipe.replay.structure import replace_tensors
+from lightning_pipe.tree import replace_tensors
 from lightning_pipe.weights.shards import DATA_AXIS, TENSOR_AXIS, Cut, choose_cut, fill_in_pieces, local_of
 
 _SHARD = "resting_shard"

@@ -6,7 +6,7 @@ from torch.optim import Optimizer
 
 from lightning_pipe.comm import Group
 from lightning_pipe.errors import PipeConfigError
-from lightning_pipe.replay.structure import Arguments, replace_tensors
+from lightning_pipe.tree import Arguments, replace_tensors
 
 
 def drop_remote_state(optimizer: Optimizer) -> set[int]:

@@ -13,9 +13,9 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from lightning_pipe.compat import internals
 from lightning_pipe.compat.internals import DispatchMode
 from lightning_pipe.replay.autograd_functions import autograd_functions_routed
-from lightning_pipe.replay.structure import Arguments
 from lightning_pipe.replay.weights import Weights
 from lightning_pipe.schedule import StageCost
+from lightning_pipe.tree import Arguments
 
 # Those of torch's own operations that multiply matrices, but that its counter may have no formula for.
 _PRODUCTS = re.compile("attention|encoder_layer|linear|mm|mv")

@@ -29,10 +29,11 @@ from lightning_pipe.replay.operations import declared_writes, describe
 from lightning_pipe.replay.placeholder import PlaceholderError
 from lightning_pipe.replay.randomness import host_state
 from lightning_pipe.replay.snapshot import ScratchFinder
-from lightning_pipe.replay.structure import Arguments, put_together, replace_tensors, take_apart
+from lightning_pipe.replay.structure import put_together, take_apart
 from lightning_pipe.replay.tape import Key
 from lightning_pipe.replay.values import Value
 from lightning_pipe.replay.weights import Unit
+from lightning_pipe.tree import Arguments, replace_tensors
 
 _USING_A_TEMPLATE = ("type_as", "to", "view_as", "expand_as", "reshape_as")  # they read their first argument only
 

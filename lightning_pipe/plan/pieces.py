@@ -9,7 +9,7 @@ from math import prod
 
 from lightning_pipe.plan.costs import Machine
 from lightning_pipe.replay.route import weights_of
-from lightning_pipe.replay.tape import Entry, Node, ValueId
+from lightning_pipe.replay.tape import Entry, ValueId, Waypoint
 from lightning_pipe.replay.weights import Unit, Weights
 from lightning_pipe.schedule import StageCost
 
@@ -25,7 +25,7 @@ class Piece:
     name: str
     weights: dict[str, None]
     cost: StageCost = FREE
-    nodes: list[Node] = field(default_factory=list)
+    nodes: list[Waypoint] = field(default_factory=list)
     entries: list[int] = field(default_factory=list)
 
     def absorb(self, other: "Piece") -> None:

@@ -11,7 +11,7 @@ from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.options import Options
 from lightning_pipe.plan.costs import Machine
 from lightning_pipe.plan.pieces import Piece
-from lightning_pipe.replay.tape import Node
+from lightning_pipe.replay.tape import Waypoint
 from lightning_pipe.replay.weights import Unit
 from lightning_pipe.schedule import Layout, StageCost, plan_layout, stage_costs
 
@@ -28,7 +28,7 @@ class Plan:
     costs: tuple[StageCost, ...]
     holders: dict[str, frozenset[int]]
 
-    def nodes(self) -> dict[Node, tuple[int, int]]:
+    def nodes(self) -> dict[Waypoint, tuple[int, int]]:
         """The stage and the rank of each call that reads weights."""
         return {
             node: (stage, self.layout.placement[stage])

@@ -7,17 +7,17 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from lightning_pipe.replay.coroutine import Surroundings
+from lightning_pipe.replay.coroutine import Ambience
 from lightning_pipe.replay.operations import Operation
 from lightning_pipe.replay.route import Route
 from lightning_pipe.replay.scratch import Scratch
-from lightning_pipe.replay.structure import Arguments
 from lightning_pipe.replay.tape import Key, Signature
 from lightning_pipe.replay.values import Value, Values
 from lightning_pipe.replay.weights import Unit, Weights
+from lightning_pipe.tree import Arguments
 
 
-class Observer(Protocol):
+class RunObserver(Protocol):
     """The probe's view of a run."""
 
     read_aside: set[Key]
@@ -33,7 +33,7 @@ class Observer(Protocol):
 Make = Callable[[Callable[..., Any], tuple, dict[str, Any]], Any]  # calls a function the way that replay needs
 
 
-class Witness(Protocol):
+class GlueWitness(Protocol):
     """Sees every call of one run's glue, also those that depend on the batch alone, and decides how it is made."""
 
     def see(self, kind: Operation | Unit | str, function: Callable, args: tuple, kwargs: dict, make: Make) -> Any:
@@ -54,10 +54,10 @@ class BatchContext:
     roots_of: Callable[[Any], Sequence[Tensor]]  # the tensors of a step's output that backward may start from
     # Whether to look, after each unit, for draws from Python's and NumPy's generators.
     watch_draws: bool = False
-    observer: Observer | None = None
+    observer: RunObserver | None = None
     hosts: Mapping[str, int] = field(default_factory=dict)  # the only rank that may make a call, by the call's name
     values: Values = field(default_factory=Values)
-    surroundings: Surroundings = field(default_factory=Surroundings)
+    surroundings: Ambience = field(default_factory=Ambience)
     anchor: Tensor = field(default_factory=lambda: torch.zeros((), device="cpu", requires_grad=True))
 
 

@@ -65,7 +65,7 @@ def _change_settings(old: list[Any], new: list[Any]) -> None:
         torch.clear_autocast_cache()
 
 
-class Surroundings:
+class Ambience:
     """The settings of the code that resumes coroutines. They are put back whenever one suspends."""
 
     def __init__(self) -> None:
@@ -84,7 +84,7 @@ def _serve(work: list[Callable[[], None]]) -> None:
 
 
 class Coroutine:
-    def __init__(self, function: Callable[[], None], surroundings: Surroundings) -> None:
+    def __init__(self, function: Callable[[], None], surroundings: Ambience) -> None:
         self._work = [function]
         self._greenlet = surroundings.idle.pop() if surroundings.idle else greenlet(_serve)
         self._has_ended = False

@@ -9,9 +9,9 @@ from lightning_pipe.errors import PipeError
 from lightning_pipe.replay.call import Call
 from lightning_pipe.replay.operations import declared_writes
 from lightning_pipe.replay.recorder import Recorder
-from lightning_pipe.replay.structure import Arguments, replace_tensors
 from lightning_pipe.replay.tape import Tape
 from lightning_pipe.replay.values import Value
+from lightning_pipe.tree import Arguments, replace_tensors
 
 ASIDE = "<aside>"  # names the results of calls that are not on the tape
 

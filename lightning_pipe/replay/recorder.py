@@ -17,11 +17,12 @@ from lightning_pipe.replay.call import BatchContext, Call
 from lightning_pipe.replay.operations import declared_writes
 from lightning_pipe.replay.placeholder import Spec, placeholder, spec_of
 from lightning_pipe.replay.randomness import host_state, set_host_state
-from lightning_pipe.replay.structure import Opaque, put_together, replace_tensors, take_apart
-from lightning_pipe.replay.tape import Entry, Key, Made, Node, Rare, ValueId
+from lightning_pipe.replay.structure import Opaque, put_together, take_apart
+from lightning_pipe.replay.tape import Entry, Key, Made, Rare, ValueId, Waypoint
 from lightning_pipe.replay.values import Value
 from lightning_pipe.replay.weights import RemoteWeightError
 from lightning_pipe.replay.writes import record_writes, refuse_weight_writes, rejoin, replay_writes, window_of
+from lightning_pipe.tree import replace_tensors
 
 RECENT_SCALARS = 8
 
@@ -43,7 +44,7 @@ class Recorder:
         self.next_key = (key[0], key[1], key[2] + 1)
         return self.microbatch, key
 
-    def execute(self, call: Call, node: Node | None, hidden_weights: tuple[str, ...]) -> Any:
+    def execute(self, call: Call, node: Waypoint | None, hidden_weights: tuple[str, ...]) -> Any:
         declared = declared_writes(call.operation, call.args, call.kwargs) if call.operation else None
         tensors = call.arguments.tensors
         if declared and call.values and (target := call.values[0]) is not None and target.view_of:

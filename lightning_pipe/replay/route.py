@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from lightning_pipe.replay.tape import Entry, Key, Node
+from lightning_pipe.replay.tape import Entry, Key, Waypoint
 from lightning_pipe.replay.weights import Unit, Weights
 
 
@@ -18,7 +18,7 @@ class Route:
     def __init__(self, size: int) -> None:
         self.size = size
         self.ranks = [0]  # of each stage
-        self.starts: dict[Node, int] = {}  # calls that wait for a stage, even if an earlier one could run them
+        self.starts: dict[Waypoint, int] = {}  # calls that wait for a stage, even if an earlier one could run them
         self.travels: dict[Key, int] = {}  # the last stage that a tensor must be carried to
         self.readers: dict[Key, set[int]] = {}
         self.copied: set[Key] = set()  # tensors whose data rides on the tape, for a logger that only rank 0 has
@@ -28,7 +28,7 @@ class Route:
         entries: Sequence[Entry],
         units: Mapping[str, Unit],
         weights: Weights,
-        planned: Mapping[Node, tuple[int, int]] | None = None,
+        planned: Mapping[Waypoint, tuple[int, int]] | None = None,
     ) -> list[int]:
         """Extend the route so that it serves this recorded step too, and return the stage of each entry.
 
@@ -59,7 +59,7 @@ class Route:
         """Before learning from a step whose calls are numbered differently."""
         self.travels, self.readers = {}, {}
 
-    def _adopt(self, planned: Mapping[Node, tuple[int, int]], entries: Sequence[Entry]) -> bool:
+    def _adopt(self, planned: Mapping[Waypoint, tuple[int, int]], entries: Sequence[Entry]) -> bool:
         """If the step never goes back, the chunks are the stages, also those that this microbatch skipped."""
         chunks = [planned[entry.node][0] for entry in entries if entry.node and entry.node in planned]
         if chunks != sorted(chunks):

@@ -9,7 +9,7 @@ import torch
 from lightning_pipe.compat import internals
 from lightning_pipe.errors import PipeError
 from lightning_pipe.replay.boundary import Boundary, Parcel, loan_id
-from lightning_pipe.replay.call import BatchContext, Call, Witness
+from lightning_pipe.replay.call import BatchContext, Call, GlueWitness
 from lightning_pipe.replay.coroutine import Coroutine
 from lightning_pipe.replay.divergence import ASIDE, check_readable, diverged, run_aside
 from lightning_pipe.replay.placeholder import Spec, spec_of
@@ -42,7 +42,7 @@ class Run:
         self.busy = False  # inside a call, where nothing is intercepted
         self.done = False
         self.output: Any = None
-        self.witness: Witness | None = None
+        self.witness: GlueWitness | None = None
         self.results: list[Parcel] = []  # scalars of the last stage, for all ranks
         # The generators as the last executing stage left them.
         self.handed_torch_state: TorchState | None = None
@@ -195,7 +195,7 @@ class Run:
                 "The loss depends on a tensor that another microbatch left behind, with its graph. Detach what the "
                 "step keeps, or set num_microbatches=1."
             )
-        end = End(tuple(value and (value.id, value.origin) for _, value in roots))
+        end = End(tuple(None if value is None else (value.id, value.origin) for _, value in roots))
         if self.is_live:
             if not all((tensor if value is None else value.tensor).requires_grad for tensor, value in roots):
                 raise PipeError("The loss does not require a gradient: it depends on no trainable parameter.")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 ABSENT = object()
 CONTAINERS = (list, dict, set, deque)
 # An attribute's value, and its contents if it is a container.
-View = tuple[Any, list[Any] | None]
+SlotView = tuple[Any, list[Any] | None]
 
 
 class Slot(NamedTuple):
@@ -47,16 +47,16 @@ def identical(first: list[Any] | None, second: list[Any] | None) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
-def read(slot: Slot) -> View:
+def read(slot: Slot) -> SlotView:
     item = slot.holder.get(slot.key, ABSENT)
     return item, contents(item)
 
 
-def same(first: View, second: View) -> bool:
+def same(first: SlotView, second: SlotView) -> bool:
     return first[0] is second[0] and identical(first[1], second[1])
 
 
-def write(slot: Slot, view: View) -> None:
+def write(slot: Slot, view: SlotView) -> None:
     item, items = view
     if item is ABSENT:
         slot.holder.pop(slot.key, None)
@@ -73,7 +73,7 @@ class Scratch:
         self._known = {(id(slot.holder), slot.key) for slot in slots}
         # For each slot, what each microbatch left in it. -1 stands for the start of the batch.
         self._slots = [(slot, {-1: read(slot)}) for slot in slots if not slot.shared]
-        self._entered: list[View] = []
+        self._entered: list[SlotView] = []
         self._finished: set[int] = set()
         self._assigned: set[tuple[int, Any]] = set()
 

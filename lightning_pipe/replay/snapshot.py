@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from lightning_pipe.compat import internals
 from lightning_pipe.compat.internals import tensor_slots
 from lightning_pipe.replay import scratch
-from lightning_pipe.replay.scratch import ABSENT, CONTAINERS, Slot, View, contents, identical, refill
+from lightning_pipe.replay.scratch import ABSENT, CONTAINERS, Slot, SlotView, contents, identical, refill
 from lightning_pipe.replay.tape import ValueId
 from lightning_pipe.replay.values import Values
 
@@ -135,9 +135,9 @@ class ScratchFinder:
             if isinstance(item, CONTAINERS) and id(item) not in holders and len(item) <= _LONG
         ]
         self._slots: dict[tuple[int, Any], Slot] = {}
-        self._initial: dict[tuple[int, Any], View] = {}
+        self._initial: dict[tuple[int, Any], SlotView] = {}
         self._changes: Counter[tuple[int, Any]] = Counter()
-        self._after_first: dict[tuple[int, Any], View] | None = None
+        self._after_first: dict[tuple[int, Any], SlotView] | None = None
         self.carried: set[ValueId] = set()  # what the second run read of the first
 
     def look(self) -> list[Slot]:
@@ -160,7 +160,7 @@ class ScratchFinder:
                 watched[1] = dict(holder)
         return self._recent
 
-    def _note(self, slot: Slot, before: View) -> None:
+    def _note(self, slot: Slot, before: SlotView) -> None:
         key = id(slot.holder), slot.key
         self._slots[key] = slot
         self._recent.append(slot)
@@ -195,7 +195,7 @@ class ScratchFinder:
                 found.append(slot._replace(shared=True))
         return found
 
-    def _alike(self, first: View, second: View) -> bool:
+    def _alike(self, first: SlotView, second: SlotView) -> bool:
         if first[1] is None or second[1] is None:
             return self._same_item(first[0], second[0])
         return self._same_items(first[1], second[1])

@@ -1,86 +1,14 @@
-"""Finding and replacing the tensors in a call's arguments, and carrying a result's structure to other ranks."""
+"""Carrying a result's structure to other ranks."""
 
-import copy
-import dataclasses
 import io
 import pickle
-from collections import UserDict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-PLAIN = frozenset({int, bool, str, type(None), torch.dtype})
-
-
-class Arguments:
-    """The leaves of a call's arguments, in a fixed order."""
-
-    __slots__ = ("objects", "plain", "tensors")
-
-    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self.tensors: list[Tensor] = []
-        self.plain: list[Any] = []
-        self.objects: list[Any] = []
-        self._add(args)
-        if kwargs:
-            self._add(kwargs.values())
-
-    def _add(self, items: Any) -> None:
-        for item in items:
-            kind = type(item)
-            if kind in PLAIN:
-                self.plain.append(item)
-            elif isinstance(item, Tensor):
-                self.tensors.append(item)
-            elif kind is float:
-                self.plain.append(item if item == item else "nan")
-            elif isinstance(item, (tuple, list)):
-                self._add(item)
-            elif kind is slice:
-                self._add((item.start, item.stop, item.step))
-            elif isinstance(item, (dict, UserDict)):
-                self._add(item.values())
-            elif _is_record(item):
-                self._add(_fields(item).values())
-            else:
-                self.objects.append(item)
-
-
-def _is_record(item: Any) -> bool:
-    return dataclasses.is_dataclass(item) and not isinstance(item, (type, torch.nn.Module))
-
-
-def _fields(record: Any) -> dict[str, Any]:
-    return {field.name: getattr(record, field.name, None) for field in dataclasses.fields(record)}
-
-
-def replace_tensors(item: Any, replace: Callable[[Any], Any], kind: type = Tensor) -> Any:
-    """`item` with the tensors that `Arguments` finds replaced. Containers without a change are not copied."""
-    if isinstance(item, kind):
-        return replace(item)
-    if isinstance(item, (tuple, list)):
-        parts = [replace_tensors(part, replace, kind) for part in item]
-        if all(new is old for new, old in zip(parts, item)):
-            return item
-        return type(item)(*parts) if hasattr(item, "_fields") else type(item)(parts)
-    if isinstance(item, slice):
-        return slice(*replace_tensors((item.start, item.stop, item.step), replace, kind))
-    if isinstance(item, (dict, UserDict)):
-        return _replace_members(item, dict(item), replace, kind, type(item).__setitem__)
-    if _is_record(item):
-        return _replace_members(item, _fields(item), replace, kind, object.__setattr__)
-    return item
-
-
-def _replace_members(item: Any, members: dict, replace: Callable, kind: type, assign: Callable[..., None]) -> Any:
-    changed = {key: new for key, old in members.items() if (new := replace_tensors(old, replace, kind)) is not old}
-    if changed:
-        item = copy.copy(item)
-        for key, new in changed.items():
-            assign(item, key, new)
-    return item
+from lightning_pipe.tree import Arguments, replace_tensors  # noqa: F401
 
 
 class Opaque:
@@ -93,7 +21,7 @@ class Opaque:
 def _own_device(kind: str) -> torch.device:
     accelerator = torch.accelerator.current_accelerator()
     is_accelerator = accelerator is not None and accelerator.type == kind
-    return torch.device(kind, torch.accelerator.current_device_index() if is_accelerator else None)
+    return torch.device(kind, torch.accelerator.current_device_index()) if is_accelerator else torch.device(kind)
 
 
 class _Pickler(pickle.Pickler):

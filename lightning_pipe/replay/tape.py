@@ -9,8 +9,8 @@ from lightning_pipe.replay.placeholder import Spec
 from lightning_pipe.replay.randomness import HostState
 
 # A call that may begin a stage: its name, and how many of that name came before it.
-Node = tuple[str, int]
-# Names a tensor by the last node before it and a count, so that it is the same in every microbatch.
+Waypoint = tuple[str, int]
+# Names a tensor by the last waypoint before it and a count, so that it is the same in every microbatch.
 Key = tuple[str, int, int]
 ValueId = tuple[int, Key]  # the microbatch and the key
 # What ranks must agree on about a call: its name, the values and weights it is given, and its other arguments.
@@ -44,7 +44,7 @@ class Rare(NamedTuple):
 
 class Entry(NamedTuple):
     signature: Signature
-    node: Node | None
+    node: Waypoint | None
     structure: bytes | None
     # For each tensor of the result: a new one, or the position of the argument that was handed back.
     outputs: list[Made | int]

@@ -16,12 +16,13 @@ from torch.distributed.tensor import DTensor
 from lightning_pipe.compat import internals
 from lightning_pipe.replay.placeholder import spec_of
 from lightning_pipe.replay.run import Run
-from lightning_pipe.replay.structure import Arguments, put_together, replace_tensors, take_apart
+from lightning_pipe.replay.structure import put_together, take_apart
 from lightning_pipe.rows.doubt import Doubt, Site, place_of
 from lightning_pipe.rows.formulas import Given, Node, Op
 from lightning_pipe.rows.kept import Kept
 from lightning_pipe.rows.rules import Behaviour, Dims, Result, Rule, Rules, small_numbers
 from lightning_pipe.rows.witness import Sight, Witness, fields_with_paths
+from lightning_pipe.tree import Arguments, replace_tensors
 
 Place = tuple[int, int]  # a call, and one of its results
 Shapes = list[tuple[int, ...]]
@@ -29,7 +30,7 @@ Observed = dict[Place, tuple[Behaviour, bool]]  # with whether the result is a v
 _OTHER_PATH = "the step takes another path for fewer rows"
 
 
-class _Record(NamedTuple):
+class _Seen(NamedTuple):
     site: Site
     name: str
     labels: tuple[str, ...]
@@ -45,7 +46,7 @@ class Trace(Witness):
 
     def __init__(self, run: Run, kept: Kept, late: list[Doubt], data: Any, whole: "Trace | None", last: bool) -> None:
         super().__init__(run, kept, late)
-        self.records: list[_Record] = []
+        self.records: list[_Seen] = []
         self.leaves: dict[Hashable, tuple[Any, Any, Site | None]] = {}
         self.answers: dict[Hashable, Any] = {}
         self.values: dict[Place, Tensor] = {}  # all for the whole, and those without rows for a part
@@ -69,7 +70,7 @@ class Trace(Witness):
             plain = Arguments((result,), {}).plain
         elif isinstance(result, bool) and self._is_everywhere(sight.tensors):
             plain = result = model[0].plain if model else result
-        record = _Record(
+        record = _Seen(
             sight.site, sight.name, sight.labels, bool(sight.unit), inputs, sight.numbers, _shapes(outputs), plain
         )
         self.records.append(record)

@@ -14,9 +14,9 @@ from lightning_pipe.replay.structure import take_apart
 from lightning_pipe.rows.audit import blank_answer
 from lightning_pipe.rows.doubt import Doubt, Site, place_of
 from lightning_pipe.rows.follower import Follower
-from lightning_pipe.rows.formulas import Given, Node, Op, Part, Total, contribution, evaluate, op, walk
+from lightning_pipe.rows.formulas import Given, Node, Op, Share, Total, contribution, evaluate, op, walk
 from lightning_pipe.rows.replicas import Counts
-from lightning_pipe.rows.tags import Kind, Tag
+from lightning_pipe.rows.tags import Role, Tag
 from lightning_pipe.rows.witness import Effects
 
 # The call that needs the counts of all replicas, which one rank of each pipeline exchanges.
@@ -31,7 +31,7 @@ class FollowedStep(Follower):
 
     def _leaf(self, value: Any, path: tuple, site: Site | None, old: Any) -> Node:
         if isinstance(value, Tensor):
-            if (tag := self.tags[value]).kind is Kind.LOST and tag.bent:
+            if (tag := self.tags[value]).kind is Role.LOST and tag.bent:
                 self.doubt(*tag.bent)
             # A weight that is logged must be read, but one that is returned or kept stays the weight.
             return self.formula(value, lambda weight: weight if self._has_ended else weight.detach().clone())
@@ -40,7 +40,7 @@ class FollowedStep(Follower):
         if isinstance(value, (int, float, np.number)) and not isinstance(value, bool):
             return self._number(value, path, site, old)
         if id(value) in self.given_to_units and path[0] == "output":
-            return op(_joined, Part(value, "list"))  # such as a cache, which each rank has filled for its own layers
+            return op(_joined, Share(value, "list"))  # such as a cache, which each rank has filled for its own layers
         return Given(value)
 
     def _number(self, value: Any, path: tuple, site: Site | None, old: Any) -> Node:
@@ -48,9 +48,9 @@ class FollowedStep(Follower):
         if ways is not None and "same" in ways and (len(ways) == 1 or value == (old if "added" in ways else 0)):
             return Given(value)
         if ways == {"sum"} or (ways == {"sum", "added"} and not old):
-            return Part(value, "sum")
+            return Share(value, "sum")
         if ways == {"added"} and isinstance(old, (int, float)):
-            return op(add, old, Part(value - old, "sum"))
+            return op(add, old, Share(value - old, "sum"))
         reason = "the step logs, returns or keeps a Python number that is no sum over its rows"
         self.doubt(reason, site, is_news=ways is None or bool(ways))
         return Given(value)
@@ -62,7 +62,7 @@ class FollowedStep(Follower):
         answer, tensors = blank_answer(known, self.run.context.device), op(_tensors_of, node)
         for position, tensor in enumerate(_tensors_of(answer)):
             bent = "the loss depends on a metric", site
-            self.tags.add(tensor, Tag(Kind.DERIVED, (), op(getitem, tensors, position), bent))
+            self.tags.add(tensor, Tag(Role.DERIVED, (), op(getitem, tensors, position), bent))
         return answer
 
     def end(self, output: Any, site: Site | None, counts: Counts | None, drains_later: bool) -> Effects:
@@ -80,7 +80,7 @@ class FollowedStep(Follower):
         return Effects(self.calls, changes, result, self.claims, roots, is_bent)
 
     def _differentiable(self, nodes: list[Node]) -> list[Tensor]:
-        leaves = [each.value for each in walk(nodes) if isinstance(each, (Given, Part))]
+        leaves = [each.value for each in walk(nodes) if isinstance(each, (Given, Share))]
         tensors = {id(each): each for each in leaves if isinstance(each, Tensor) and self.run.context.values.find(each)}
         return [each for each in tensors.values() if each.requires_grad]
 
@@ -89,10 +89,10 @@ class FollowedStep(Follower):
         tag = self.tags[loss]
         if tag.bent is not None:
             self.doubt(Doubt(tag.bent[0], place_of(tag.bent[1]), only_needs_all_rows=True))
-        if tag.kind is not Kind.DERIVED or tag.node is None or tag.as_is or tag.bent:
+        if tag.kind is not Role.DERIVED or tag.node is None or tag.as_is or tag.bent:
             return loss
         nodes = list(walk([tag.node]))
-        leaves = [each for each in nodes if isinstance(each, (Given, Part)) and isinstance(each.value, Tensor)]
+        leaves = [each for each in nodes if isinstance(each, (Given, Share)) and isinstance(each.value, Tensor)]
         totals = [each for each in nodes if isinstance(each, Total)]
         estimate: Any = partial(self._evaluate, tag.node, leaves, totals, counts)
         estimate.__name__ = COUNTED_LOSS if totals and self.batch.has_replicas else "loss_of_batch"
@@ -102,7 +102,7 @@ class FollowedStep(Follower):
     def _evaluate(self, loss: Node, leaves: list[Any], totals: list[Total], counts: Counts, *tensors: Tensor) -> Tensor:
         rows, known = counts.over_replicas(totals, sum(self.batch.rows), self.local_count)
         for leaf, tensor in zip(leaves, tensors):
-            is_sum = isinstance(leaf, Part) and leaf.merge == "sum"
+            is_sum = isinstance(leaf, Share) and leaf.merge == "sum"
             known[leaf] = contribution(tensor, leaf.factor) * (rows / self.rows) if is_sum else tensor
         return evaluate([loss], rows, known)[0]
 

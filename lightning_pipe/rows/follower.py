@@ -10,14 +10,14 @@ from torch import Tensor
 
 from lightning_pipe.replay.operations import is_projection
 from lightning_pipe.replay.run import Run
-from lightning_pipe.replay.structure import Arguments, replace_tensors
 from lightning_pipe.rows import algebra
 from lightning_pipe.rows.doubt import Doubt, Site
-from lightning_pipe.rows.formulas import Given, Node, Op, Part, Sized, Total, evaluate, op
+from lightning_pipe.rows.formulas import Given, Node, Op, Share, Sized, Total, evaluate, op
 from lightning_pipe.rows.kept import Kept
 from lightning_pipe.rows.rules import Behaviour, Result, Rule, Rules
-from lightning_pipe.rows.tags import FIXED, Kind, Selection, Tag, Tags
+from lightning_pipe.rows.tags import FIXED, Role, Selection, Tag, Tags
 from lightning_pipe.rows.witness import Sight, Witness, calls_outlet, fields_with_paths
+from lightning_pipe.tree import Arguments, replace_tensors
 
 _LARGEST_WEIGHT = 1 << 16  # in a formula, where it travels to every rank with each batch
 _INDEXING = ("__getitem__", "__setitem__", "gather", "index_select")
@@ -56,7 +56,7 @@ class Follower(Witness):
                 self.doubt(Doubt("the batch has a field that it has not had before", is_news=True))
             else:
                 lineage = Given(whole) if dims and not whole.requires_grad else None
-                tag = Tag(Kind.ROWS, dims, lineage) if dims else FIXED
+                tag = Tag(Role.ROWS, dims, lineage) if dims else FIXED
                 self.tags.add(part, tag, is_lasting=not batch.may_write_batch)
 
     def _measured(self, name: str, args: tuple, kwargs: dict[str, Any]) -> None:
@@ -68,14 +68,14 @@ class Follower(Witness):
 
     def _escapes(self, tensor: Tensor, site: Site) -> None:
         tag = self.tags[tensor]
-        if tag.kind not in (Kind.FIXED, Kind.TOTAL):
+        if tag.kind not in (Role.FIXED, Role.TOTAL):
             self.doubt("the step uses a value that depends on the rows as a Python number", site)
         elif tag.adds:
             self.local_count = site
 
     def _see(self, sight: Sight) -> Any:
         tags = [self.tags[each] for each in sight.tensors]
-        if lost := next((tag.bent for tag in tags if tag.kind is Kind.LOST), None):
+        if lost := next((tag.bent for tag in tags if tag.kind is Role.LOST), None):
             return self._give_up(sight, *lost)
         if sight.operation is None:
             self.given_to_units.update(map(id, sight.objects))
@@ -107,7 +107,7 @@ class Follower(Witness):
         result = sight.perform()
         for tensor in sight.outputs(result):
             if not any(tensor is each for each in sight.tensors):
-                self.tags.add(tensor, Tag(Kind.LOST, bent=(reason, site)))
+                self.tags.add(tensor, Tag(Role.LOST, bent=(reason, site)))
         return result
 
     def _follow(self, sight: Sight, tags: list[Tag], rule: Rule, key: Hashable) -> Any:
@@ -115,7 +115,7 @@ class Follower(Witness):
         has_rows = any(result.dims for result in rule.results)
         makes_anew = sight.operation is not None and (sight.name.startswith("new_") or sight.name.endswith("_like"))
         read = tags[1:] if makes_anew and not has_rows else tags
-        kinds = {tag.kind for tag in read} - {Kind.FIXED}
+        kinds = {tag.kind for tag in read} - {Role.FIXED}
         if not rule.results or (not kinds and not is_sized):
             if any(result.behaviour is not Behaviour.SAME for result in rule.results):
                 return self._give_up(sight, "a tensor is made from rows outside torch", sight.site)
@@ -123,7 +123,7 @@ class Follower(Witness):
         if self._keeps_rows_apart(sight, tags, rule):
             return self._rows(sight, tags, rule, key)
         if sight.operation is None or sight.operation.random:
-            cause = next((tag.bent for tag in tags if tag.kind is Kind.DERIVED and tag.bent), None)
+            cause = next((tag.bent for tag in tags if tag.kind is Role.DERIVED and tag.bent), None)
             return self._give_up(sight, *cause or (f"rows meet in `{sight.name}`", sight.site))
         picks = bool(tags) and any(algebra.picks_rows(sight.name, sight.args, sight.kwargs, d) for d in tags[0].dims)
         if picks and is_sized:
@@ -131,15 +131,15 @@ class Follower(Witness):
         has_data_shape = algebra.shape_depends_on_data(sight.name, sight.args)
         if not has_rows and not has_data_shape and all(map(self._is_of_batch_alone, sight.tensors, tags)):
             return self._total(sight, tags, rule, key)
-        if not has_rows and kinds - {Kind.TOTAL} == {Kind.ROWS} and not is_sized and not sight.written:
+        if not has_rows and kinds - {Role.TOTAL} == {Role.ROWS} and not is_sized and not sight.written:
             adds = rule.results[0].behaviour is Behaviour.ADDS
             if merge := algebra.merge_of(sight.name, sight.kwargs, len(rule.results), adds):
                 return self._reduce(sight, tags, rule, key, merge)
         return self._derive(sight, tags, rule)
 
     def _keeps_rows_apart(self, sight: Sight, tags: list[Tag], rule: Rule) -> bool:
-        may_index = sight.name in _INDEXING and bool(tags) and tags[0].kind is Kind.ROWS
-        if any(tag.kind is Kind.DERIVED and not (tag.only_sized and may_index) for tag in tags):
+        may_index = sight.name in _INDEXING and bool(tags) and tags[0].kind is Role.ROWS
+        if any(tag.kind is Role.DERIVED and not (tag.only_sized and may_index) for tag in tags):
             return False
         if sight.operation is None:
             return all(result.behaviour in (Behaviour.ROWS, Behaviour.SAME) for result in rule.results)
@@ -152,8 +152,8 @@ class Follower(Witness):
         return behaviours == {Behaviour.ROWS} or (passes_on and behaviours == {Behaviour.ROWS, Behaviour.SAME})
 
     def _is_of_batch_alone(self, tensor: Tensor, tag: Tag) -> bool:
-        if tag.kind is not Kind.FIXED:
-            return tag.only_sized or (tag.kind is not Kind.DERIVED and tag.node is not None)
+        if tag.kind is not Role.FIXED:
+            return tag.only_sized or (tag.kind is not Role.DERIVED and tag.node is not None)
         context = self.run.context
         return not (context.values.find(tensor) or id(tensor) in context.weights.names or tensor.requires_grad)
 
@@ -189,8 +189,8 @@ class Follower(Witness):
     def formula(self, tensor: Tensor, copy: Callable[[Tensor], Tensor]) -> Node:
         """`copy` is for a weight, which only its holder could read later."""
         tag = self.tags[tensor]
-        if tag.kind is Kind.ROWS:
-            return self.tags.holder(tensor, partial(Part, tensor, "rows", dim=tag.dims[0]))
+        if tag.kind is Role.ROWS:
+            return self.tags.holder(tensor, partial(Share, tensor, "rows", dim=tag.dims[0]))
         if id(tensor) in self.run.context.weights.names:
             return Given(copy(tensor))
         return self._lineage(tensor)
@@ -217,12 +217,12 @@ class Follower(Witness):
         result = sight.perform()
         if masks:
             size, mask = result.shape[rule.results[0].dims[0]], self.tags[masks[0]].node
-            total = self._count(sight, op(Tensor.count_nonzero, mask)) if mask else Part(size, "sum")
+            total = self._count(sight, op(Tensor.count_nonzero, mask)) if mask else Share(size, "sum")
             selection = Selection(size, total, mask is not None)
 
         def tag_of(position: int, known: Result) -> Tag:
             lineage = node and op(_tensor_at, node, position)
-            return Tag(Kind.ROWS, known.dims, lineage, selection=selection) if known.dims else FIXED
+            return Tag(Role.ROWS, known.dims, lineage, selection=selection) if known.dims else FIXED
 
         return self._tagged(sight, result, rule, tag_of)
 
@@ -247,7 +247,10 @@ class Follower(Witness):
             node, adds = Total(whole, merge, name), merge == "sum"
         as_is = not self.batch.has_replicas
         return self._tagged(
-            sight, result, rule, lambda at, _: Tag(Kind.TOTAL, (), op(_tensor_at, node, at), as_is=as_is, adds=adds)
+            sight,
+            result,
+            rule,
+            lambda at, _: Tag(Role.TOTAL, (), op(_tensor_at, node, at), as_is=as_is, adds=adds),
         )
 
     def _reduce(self, sight: Sight, tags: list[Tag], rule: Rule, key: Hashable, merge: Any) -> Any:
@@ -258,15 +261,15 @@ class Follower(Witness):
         if selection and sight.name in ("max", "min", "amax", "amin"):
             return self._give_up(sight, f"`{sight.name}` is taken of a selection, which may be empty", sight.site)
         result = sight.perform()
-        node: Node = Part(result, merge)
+        node: Node = Share(result, merge)
         bent = (f"the loss depends on `{sight.name}` over all rows", sight.site) if merge in ("max", "min") else None
         part = node
         if merge == "mean" and selection:
-            part = Part(result, "sum", float(selection.size))
+            part = Share(result, "sum", float(selection.size))
             node = op(_ratio, part, selection.total, result.dtype)
             bent = None if selection.is_known else (_UNKNOWN_COUNT, sight.site)
         return self._with_part(
-            sight, result, rule, part, Tag(Kind.DERIVED, (), node, bent, merge == "mean" and not selection)
+            sight, result, rule, part, Tag(Role.DERIVED, (), node, bent, merge == "mean" and not selection)
         )
 
     def _with_part(self, sight: Sight, result: Tensor, rule: Rule, part: Any, tag: Tag) -> Tensor:
@@ -282,14 +285,14 @@ class Follower(Witness):
         bent, share = None, self.rows / sum(self.batch.rows)
         if all(self._is_of_batch_alone(each, self.tags[each]) for each in known):
             nodes = self._lineage(labels), weights if weights is None else self._lineage(weights)
-            count: Total | Part = self._count(sight, op(algebra.weight_of_labels, *nodes, ignored))
+            count: Total | Share = self._count(sight, op(algebra.weight_of_labels, *nodes, ignored))
             divisor = self._whole_value((count.name, self.rows), op(_divisor, count, share))  # type: ignore[union-attr]
         else:
-            count = Part(sight.make(algebra.weight_of_labels, (labels, weights, ignored), {}), "sum")
+            count = Share(sight.make(algebra.weight_of_labels, (labels, weights, ignored), {}), "sum")
             divisor, bent = sight.make(_divisor, (count.value, 1.0), {}), (_UNKNOWN_COUNT, sight.site)
         result = sight.make(algebra.sum_over_labels, (sight.function, scores, labels, divisor), sight.kwargs)
-        part = Part(result, "sum", divisor)
-        tag = Tag(Kind.DERIVED, (), op(_ratio, part, count, result.dtype), bent, not self.batch.has_replicas)
+        part = Share(result, "sum", divisor)
+        tag = Tag(Role.DERIVED, (), op(_ratio, part, count, result.dtype), bent, not self.batch.has_replicas)
         return self._with_part(sight, result, rule, part, tag)
 
     def _derive(self, sight: Sight, tags: list[Tag], rule: Rule) -> Any:
@@ -300,7 +303,7 @@ class Follower(Witness):
         copy = partial(_copied, sight)
         node = self._call_node(sight, rule, lambda tensor: self.formula(tensor, copy))
         bent = next((tag.bent for tag in tags if tag.bent and not tag.only_sized), None)
-        varying = [tag.kind is Kind.DERIVED for tag in tags]
+        varying = [tag.kind is Role.DERIVED for tag in tags]
         if any(tag.dims for tag in tags) or any(result.dims for result in rule.results):
             bent = bent or (f"rows meet in `{sight.name}`", sight.site)
         self._spare_nodes(sight)
@@ -310,7 +313,7 @@ class Follower(Witness):
             bent = bent or (f"`{sight.name}` is applied to a statistic of the batch", sight.site)
         as_is = all(tag.as_is for tag in tags) and not any(rule.powers or ())
         only_sized = all(
-            tag.only_sized or (tag.kind is Kind.FIXED and self._is_of_batch_alone(each, tag))
+            tag.only_sized or (tag.kind is Role.FIXED and self._is_of_batch_alone(each, tag))
             for each, tag in zip(sight.tensors, tags)
         )
         has_data_shape = (
@@ -321,22 +324,22 @@ class Follower(Witness):
 
         def tag_of(position: int, known: Result) -> Tag:
             formula, shaped = op(_tensor_at, node, position), has_data_shape and known.ndim > 0
-            return Tag(Kind.DERIVED, known.dims, formula, bent, as_is, only_sized=only_sized, has_data_shape=shaped)
+            return Tag(Role.DERIVED, known.dims, formula, bent, as_is, only_sized=only_sized, has_data_shape=shaped)
 
         return self._tagged(sight, result, rule, tag_of)
 
     def _read(self, sight: Sight, tags: list[Tag]) -> Any:
         """The step takes a tensor's value to Python."""
-        kinds, subject = {tag.kind for tag in tags} - {Kind.FIXED}, sight.tensors[0]
+        kinds, subject = {tag.kind for tag in tags} - {Role.FIXED}, sight.tensors[0]
         is_question = sight.name in ("equal", "allclose", "__contains__")
-        if not kinds or (kinds == {Kind.TOTAL} and sight.name != "register_hook"):
+        if not kinds or (kinds == {Role.TOTAL} and sight.name != "register_hook"):
             if sight.name not in ("item", "__bool__") and not is_question:
                 self._escapes(subject, sight.site)
             return sight.perform()
         if is_question and all(map(self._is_of_batch_alone, sight.tensors, tags)):
             node = self._call_node(sight, None, self._lineage)
             return self._whole_value(self.occurrence((sight.site, sight.name)), node)
-        formula = tags[0].node if kinds == {Kind.DERIVED} and not tags[0].dims else None
+        formula = tags[0].node if kinds == {Role.DERIVED} and not tags[0].dims else None
         if formula is not None and sight.name == "item" and subject.dtype != torch.bool:
             return sight.perform()
         may_claim = sight.name in ("item", "__bool__") and self.batch.may_undo

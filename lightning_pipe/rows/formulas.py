@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from lightning_pipe.replay.structure import replace_tensors
+from lightning_pipe.tree import replace_tensors
 
 Merge = Literal["sum", "mean", "max", "min", "rows", "list"]
 
@@ -30,7 +30,7 @@ class Given(Node):
 
 
 @dataclass(eq=False)
-class Part(Node):
+class Share(Node):
     """One microbatch's contribution. A mean goes by rows, a sum is of `value * factor`, and rows join along `dim`."""
 
     value: Any

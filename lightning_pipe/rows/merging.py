@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from lightning_pipe.rows.doubt import Doubt, place_of
-from lightning_pipe.rows.formulas import Given, Node, Part, contribution, evaluate, merged, outline, walk
+from lightning_pipe.rows.formulas import Given, Node, Share, contribution, evaluate, merged, outline, walk
 from lightning_pipe.rows.replicas import Formula
 from lightning_pipe.rows.witness import Effects
 
@@ -19,7 +19,7 @@ class Merger:
         self._first, self._rows = effects[0], rows
         walks = [list(walk(each.nodes())) for each in effects]
         self._givens = [each for each in walks[0] if isinstance(each, Given) and isinstance(each.value, Tensor)]
-        self._parts = [[each for each in nodes if isinstance(each, Part)] for nodes in walks]
+        self._parts = [[each for each in nodes if isinstance(each, Share)] for nodes in walks]
         self._known: dict[Node, Any] = {}
         self.doubt: Doubt | None = None
         # The position of each root among the microbatch's own.
@@ -31,7 +31,7 @@ class Merger:
         if self.branches_differ or not all(_are_alike(walks[0], nodes) for nodes in walks[1:]):
             self.doubt = Doubt("the microbatches log, return or keep different things", place)
 
-    def differentiable(self) -> list[tuple[int, int, Given | Part]]:
+    def differentiable(self) -> list[tuple[int, int, Given | Share]]:
         """The leaves that are roots of a backward pass, each with its microbatch and its position there."""
         leaves: list[list[Any]] = [self._givens + self._parts[0], *self._parts[1:]]
         return [

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 
-class Reading:
+class ReadNumber:
     tensor: Tensor
 
     def plain(self) -> Any:
@@ -25,35 +25,35 @@ class Reading:
         return format(self.plain(), spec)
 
 
-class FloatReading(Reading, float):
+class ReadFloat(ReadNumber, float):
     pass
 
 
-class IntReading(Reading, int):
+class ReadInt(ReadNumber, int):
     pass
 
 
 def reading_of(number: Any, tensor: Tensor) -> Any:
     if type(number) not in (float, int):
         return number
-    reading = FloatReading(number) if isinstance(number, float) else IntReading(number)
+    reading = ReadFloat(number) if isinstance(number, float) else ReadInt(number)
     reading.tensor = tensor
     return reading
 
 
-def bare(reading: Reading) -> Any:
+def bare(reading: ReadNumber) -> Any:
     """The number, without telling any witness."""
     return float.__float__(reading) if isinstance(reading, float) else int.__int__(reading)  # type: ignore[arg-type]
 
 
 def _calculated(function: Callable[[Any, Any], Any], is_reflected: bool) -> Callable[[Any, Any], Any]:
-    def calculate(self: Reading, other: Any) -> Any:
+    def calculate(self: ReadNumber, other: Any) -> Any:
         if not isinstance(other, (int, float)):
             return NotImplemented if isinstance(other, Tensor) else _read(function, is_reflected)(self, other)
         is_whole = isinstance(self, int) and isinstance(other, int) and function not in (operator.truediv, operator.pow)
         operands = [
             each.tensor.detach().reshape(()).to(torch.int64 if is_whole else torch.float64)
-            if isinstance(each, Reading)
+            if isinstance(each, ReadNumber)
             else each
             for each in (self, other)
         ]
@@ -64,19 +64,19 @@ def _calculated(function: Callable[[Any, Any], Any], is_reflected: bool) -> Call
 
 def _read(function: Callable[..., Any], is_reflected: bool = False) -> Callable[..., Any]:
     def read(*given: Any) -> Any:
-        numbers = [each.plain() if isinstance(each, Reading) else each for each in given]
+        numbers = [each.plain() if isinstance(each, ReadNumber) else each for each in given]
         return function(*(numbers[::-1] if is_reflected else numbers))
 
     return read
 
 
 for _name in ("add", "sub", "mul", "truediv", "pow"):
-    setattr(Reading, f"__{_name}__", _calculated(getattr(operator, _name), False))
-    setattr(Reading, f"__r{_name}__", _calculated(getattr(operator, _name), True))
+    setattr(ReadNumber, f"__{_name}__", _calculated(getattr(operator, _name), False))
+    setattr(ReadNumber, f"__r{_name}__", _calculated(getattr(operator, _name), True))
 for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
-    setattr(Reading, f"__{_name}__", _calculated(getattr(operator, _name), False))
+    setattr(ReadNumber, f"__{_name}__", _calculated(getattr(operator, _name), False))
 for _name in ("floordiv", "mod"):
-    setattr(Reading, f"__{_name}__", _read(getattr(operator, _name)))
-    setattr(Reading, f"__r{_name}__", _read(getattr(operator, _name), True))
+    setattr(ReadNumber, f"__{_name}__", _read(getattr(operator, _name)))
+    setattr(ReadNumber, f"__r{_name}__", _read(getattr(operator, _name), True))
 for _use in (abs, bool, float, hash, int, repr, round, str, operator.neg):
-    setattr(Reading, f"__{_use.__name__}__", _read(_use))
+    setattr(ReadNumber, f"__{_use.__name__}__", _read(_use))

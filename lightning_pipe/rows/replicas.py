@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_pipe.comm import Group
 from lightning_pipe.rows.doubt import Site, place_of
-from lightning_pipe.rows.formulas import Node, Part, Total, evaluate, merged, outline, walk
+from lightning_pipe.rows.formulas import Node, Share, Total, evaluate, merged, outline, walk
 from lightning_pipe.rows.witness import calls_outlet
 
 Terms = tuple[list[Any], list[Any]]  # a formula's outline, and the values of its parts and totals
@@ -61,7 +61,7 @@ class Formula:
 
     def __init__(self, node: Node, known: Mapping[Node, Any]) -> None:
         nodes = list(walk([node]))
-        self._node, self._leaves = node, [each for each in nodes if isinstance(each, (Part, Total))]
+        self._node, self._leaves = node, [each for each in nodes if isinstance(each, (Share, Total))]
         is_local = calls_outlet(node) or any(each.merge in ("rows", "list") for each in self._leaves)
         self.terms: Terms | None = None if is_local else (outline(nodes), [known[each] for each in self._leaves])
 

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from lightning_pipe.rows.doubt import Site
-from lightning_pipe.rows.formulas import Given, Node, Part
+from lightning_pipe.rows.formulas import Given, Node, Share
 from lightning_pipe.rows.rules import Dims
 
 
-class Kind(Enum):
+class Role(Enum):
     FIXED = "does not depend on the rows"
     ROWS = "is this microbatch's slice of the whole batch's tensor"
     TOTAL = "depends on the batch alone, and was given the whole batch's value"
@@ -32,7 +32,7 @@ class Selection(NamedTuple):
 
 @dataclass(slots=True)
 class Tag:
-    kind: Kind
+    kind: Role
     dims: Dims = ()
     node: Node | None = None  # for rows, only if they depend on the batch alone
     # Why the tensor is neither rows nor linear in sums over them. The loss must be the latter.
@@ -49,11 +49,11 @@ class _Entry(weakref.ref):
     __slots__ = ("family", "holder", "is_lasting", "tag")
     tag: Tag
     family: list["_Entry"] | None  # those that share its memory
-    holder: Callable[[], Given | Part | None] | None  # the node that refers to the tensor
+    holder: Callable[[], Given | Share | None] | None  # the node that refers to the tensor
     is_lasting: bool  # its memory was there before the step
 
 
-FIXED = Tag(Kind.FIXED)
+FIXED = Tag(Role.FIXED)
 
 
 class Tags:
@@ -86,7 +86,7 @@ class Tags:
         entry = self._entries.get(id(tensor))
         return entry is None or entry.is_lasting
 
-    def holder(self, tensor: Tensor, make: Callable[[], Given | Part]) -> Node:
+    def holder(self, tensor: Tensor, make: Callable[[], Given | Share]) -> Node:
         """The one node that refers to the tensor as it is now."""
         entry = self._entries.get(id(tensor))
         if entry is not None and entry.holder is not None and (node := entry.holder()) is not None:
@@ -107,10 +107,10 @@ class Tags:
         for entry in self._sharing(tensor):
             if entry() is tensor:
                 entry.tag = tag
-            elif entry.tag.kind is tag.kind is Kind.ROWS:
-                entry.tag = Tag(Kind.ROWS, entry.tag.dims, selection=entry.tag.selection)
-            elif not entry.tag.kind is tag.kind is Kind.FIXED:
-                entry.tag = Tag(Kind.LOST, bent=("a tensor is changed through another view of it", site))
+            elif entry.tag.kind is tag.kind is Role.ROWS:
+                entry.tag = Tag(Role.ROWS, entry.tag.dims, selection=entry.tag.selection)
+            elif not entry.tag.kind is tag.kind is Role.FIXED:
+                entry.tag = Tag(Role.LOST, bent=("a tensor is changed through another view of it", site))
 
     def _sharing(self, tensor: Tensor) -> list[_Entry]:
         if (entry := self._entries.get(id(tensor))) is None:

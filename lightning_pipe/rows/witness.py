@@ -12,18 +12,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_pipe.batch.containers import fields_of, rebuild
 from lightning_pipe.comm import Group
 from lightning_pipe.replay.call import Make
 from lightning_pipe.replay.operations import Operation, declared_writes
 from lightning_pipe.replay.run import Run
-from lightning_pipe.replay.structure import Arguments, replace_tensors, take_apart
+from lightning_pipe.replay.structure import take_apart
 from lightning_pipe.replay.weights import Unit
 from lightning_pipe.rows.doubt import Doubt, Doubted, Site, current_site, place_of
 from lightning_pipe.rows.formulas import Given, Node, Op, op, walk
 from lightning_pipe.rows.kept import Kept, apply_change
-from lightning_pipe.rows.reading import Reading, bare, reading_of
+from lightning_pipe.rows.reading import ReadNumber, bare, reading_of
 from lightning_pipe.rows.rules import Dims
+from lightning_pipe.tree import Arguments, fields_of, rebuild, replace_tensors
 
 _FLAG_SETTERS = ("requires_grad_", "requires_grad=")
 
@@ -146,16 +146,16 @@ class Witness(ABC):
     def _with_bare_numbers(self, sight: Sight, kind: Operation | Unit | str) -> Sight:
         if any(isinstance(each, Group) and each.size > 1 for each in sight.objects):
             self.doubt("the step exchanges tensors with other replicas", sight.site)
-        if not any(isinstance(each, (Reading, np.number)) for each in sight.objects):
+        if not any(isinstance(each, (ReadNumber, np.number)) for each in sight.objects):
             return sight
 
         def plain(number: Any) -> Any:
-            if not isinstance(number, Reading):
+            if not isinstance(number, ReadNumber):
                 return number.item()
             self._escapes(number.tensor, sight.site)
             return bare(number)
 
-        args, kwargs = replace_tensors((sight.args, sight.kwargs), plain, (Reading, np.number))
+        args, kwargs = replace_tensors((sight.args, sight.kwargs), plain, (ReadNumber, np.number))
         return Sight(kind, sight.function, args, kwargs, sight.make)
 
     def put_off(self, outlet: Outlet, original: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -187,7 +187,7 @@ class Witness(ABC):
 
     def freeze(self, value: Any, path: tuple, site: Site | None, old: Any = None) -> Node:
         """The formula of a value that leaves the step. `old` is what it replaces."""
-        if isinstance(value, Reading):
+        if isinstance(value, ReadNumber):
             return op(Tensor.item, self._leaf(value.tensor, path, site, None))
         if self.kept.is_watched(value):
             return Given(value)

@@ -14,8 +14,8 @@ from lightning_pipe.engine.executor import Executor
 from lightning_pipe.engine.job import Job
 from lightning_pipe.engine.pipeline import Course, Pipeline
 from lightning_pipe.errors import PipeError
-from lightning_pipe.replay.structure import Arguments
 from lightning_pipe.schedule import forward_only
+from lightning_pipe.tree import Arguments
 
 Root = tuple[int, int, Tensor]  # a microbatch, the position among its roots, and the settled tensor
 

@@ -27,13 +27,14 @@ from lightning_pipe.replay.randomness import derive_seed
 from lightning_pipe.replay.route import Route
 from lightning_pipe.replay.run import Run
 from lightning_pipe.replay.scratch import Scratch
-from lightning_pipe.replay.structure import Arguments, put_together, replace_tensors, take_apart
+from lightning_pipe.replay.structure import put_together, take_apart
 from lightning_pipe.rows.doubt import current_site
+from lightning_pipe.tree import Arguments, replace_tensors
 from lightning_pipe.ways.draining import is_input, leaves_of, with_graph
 from lightning_pipe.ways.splitter import Splitter
 from lightning_pipe.ways.work import Work
 
-Layout = tuple[int | None, ...]  # for each tensor among a call's arguments, the dimension that has the rows
+RowDims = tuple[int | None, ...]  # for each tensor among a call's arguments, the dimension that has the rows
 
 
 class WholeStep(TorchFunctionMode):
@@ -130,7 +131,7 @@ class WholeStep(TorchFunctionMode):
         finally:
             self._declining.discard((target, "forward"))
 
-    def _work_for(self, function: Callable, args: tuple, kwargs: dict[str, Any], layout: Layout) -> Work:
+    def _work_for(self, function: Callable, args: tuple, kwargs: dict[str, Any], layout: RowDims) -> Work:
         assert self._work is not None
         # Drawn from torch's generator, which a checkpoint puts back before it repeats the call.
         seed = int(torch.randint(1 << 62, (), device="cpu"))
@@ -196,10 +197,10 @@ class WholeStep(TorchFunctionMode):
         return put_together(structure, [swaps.get(id(each), each) for each in results], given.objects)
 
 
-def _layouts(tensors: list[Tensor]) -> list[Layout]:
+def _layouts(tensors: list[Tensor]) -> list[RowDims]:
     """The rows may come first, or second as in a time-major tensor. Other arguments may have them elsewhere."""
     data = [each for each in tensors if each.ndim and _is_cuttable(each)]
-    found: dict[Layout, None] = {}
+    found: dict[RowDims, None] = {}
     for dim, anywhere in ((0, False), (0, True), (1, False), (1, True)):
         if data and data[0].ndim > dim and (rows := data[0].shape[dim]) > 1:
             sizes = [tuple(each.shape) if _is_cuttable(each) else () for each in tensors]
@@ -214,7 +215,7 @@ def _is_cuttable(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
 
 
-def _cut(layout: Layout, batch: Any, count: int) -> list[Microbatch]:
+def _cut(layout: RowDims, batch: Any, count: int) -> list[Microbatch]:
     """Tensors that need a gradient become leaves."""
     tensors = Arguments(*batch).tensors
     dims = {id(tensor): dim for tensor, dim in zip(tensors, layout)}

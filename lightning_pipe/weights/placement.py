@@ -27,7 +27,7 @@ from lightning_pipe.weights.building.resetting import reset_meta_tensors
 from lightning_pipe.weights.remote import Remote, give_up, take_over
 from lightning_pipe.weights.stock import agreeing, take_stock
 from lightning_pipe.weights.tensor.division import Division
-from lightning_pipe.weights.transfer import Transfer, lean_order, outline, outlined_bytes, send, send_state
+from lightning_pipe.weights.transfer import Delivery, lean_order, outline, outlined_bytes, send, send_state
 
 Holders = dict[str, frozenset[int]]
 
@@ -190,12 +190,12 @@ class Placement:
 
     def _transfers(
         self, tensors: Mapping[str, Tensor], holders: Holders, present: Mapping[str, list[int]]
-    ) -> list[Transfer]:
+    ) -> list[Delivery]:
         """Only to ranks that lack the value, so ranks that were seeded alike exchange nothing."""
         world, wanted = self.topology.world, {name: self._ranks(holders[name]) for name in present}
         copies = {name: sorted({ranks[0], *wanted[name].intersection(ranks)}) for name, ranks in present.items()}
         return [
-            Transfer(name, size_in_bytes(tensors[name]), min(ranks), wanted[name] - ranks, min(ranks) in wanted[name])
+            Delivery(name, size_in_bytes(tensors[name]), min(ranks), wanted[name] - ranks, min(ranks) in wanted[name])
             for name, ranks in agreeing(tensors, copies, world).items()
             if wanted[name] - ranks
         ]
@@ -218,7 +218,7 @@ class Placement:
         device, before = self.topology.device, weights.holders
         after = holders | {name: before[name] for name in self.pinned}
         transfers = [
-            Transfer(name, size_in_bytes(tensor), source, after[name] - before[name], source in after[name])
+            Delivery(name, size_in_bytes(tensor), source, after[name] - before[name], source in after[name])
             for name, tensor in weights.tensors.items()
             if not after[name] <= before[name]
             for source in [min(before[name])]

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from lightning_pipe.compat import internals
 from lightning_pipe.compat.internals import PARAMETER_FLAG
 from lightning_pipe.replay.operations import describe
-from lightning_pipe.replay.structure import Arguments, replace_tensors
 from lightning_pipe.replay.weights import RemoteWeightError
+from lightning_pipe.tree import Arguments, replace_tensors
 from lightning_pipe.weights.building.deferred import Deferred, ordinary_class
 
 # Their results are stand-ins too, so that `state_dict()`, `module.to()` and `weight.data.zero_()` work.

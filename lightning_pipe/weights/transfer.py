@@ -17,7 +17,7 @@ from lightning_pipe.weights.remote import meta_like, take_over
 PART_BYTES = 8 << 20
 
 
-class Transfer(NamedTuple):
+class Delivery(NamedTuple):
     """Ranks count within the group that carries it."""
 
     name: str
@@ -27,10 +27,10 @@ class Transfer(NamedTuple):
     source_keeps: bool
 
 
-def lean_order(transfers: Sequence[Transfer]) -> Iterator[Transfer]:
+def lean_order(transfers: Sequence[Delivery]) -> Iterator[Delivery]:
     """Next is always one whose receivers have the most room, so ranks that trade weights take turns."""
     growth: dict[int, int] = defaultdict(int)
-    queues: dict[frozenset[int], deque[Transfer]] = defaultdict(deque)
+    queues: dict[frozenset[int], deque[Delivery]] = defaultdict(deque)
     for transfer in transfers:
         queues[transfer.receivers].append(transfer)
         _account(growth, transfer, 1)
@@ -44,7 +44,7 @@ def lean_order(transfers: Sequence[Transfer]) -> Iterator[Transfer]:
         yield transfer
 
 
-def _account(totals: dict[int, int], transfer: Transfer, sign: int) -> None:
+def _account(totals: dict[int, int], transfer: Delivery, sign: int) -> None:
     for rank in transfer.receivers:
         totals[rank] += sign * transfer.nbytes
     totals[transfer.source] -= 0 if transfer.source_keeps else sign * transfer.nbytes

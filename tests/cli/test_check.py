@@ -10,7 +10,7 @@ import yaml
 from torch import nn
 
 from lightning_pipe.cli import main
-from lightning_pipe.cli.comparison import Result, compare
+from lightning_pipe.cli.comparison import Trained, compare
 from lightning_pipe.cli.dropout import without_dropout, zero_dropout_rates
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.optim.gradients import Gradients
@@ -152,8 +152,8 @@ def test_a_check_that_cannot_run_says_why(arguments, message):
 def test_comparisons_that_would_mean_nothing_are_refused():
     start = {"w": torch.ones(2)}
     with pytest.raises(PipeConfigError, match="No weight changed"):
-        compare(start, Result([1.0], start), Result([1.0], start), 1e-3)
-    diverged = Result([1.0], {"w": torch.full((2,), torch.nan)})
+        compare(start, Trained([1.0], start), Trained([1.0], start), 1e-3)
+    diverged = Trained([1.0], {"w": torch.full((2,), torch.nan)})
     with pytest.raises(PipeConfigError, match="not finite"):
         compare(start, diverged, diverged, 1e-3)
 
@@ -173,7 +173,7 @@ def test_comparisons_that_would_mean_nothing_are_refused():
 def test_what_counts_as_agreement(losses, changes, agrees):
     start = {"w": torch.tensor([100.0]), "mask": torch.tensor([-torch.inf]), "count": torch.tensor(0)}
     end = start | {"w": torch.tensor([100.01]), "count": torch.tensor(1)}
-    assert compare(start, Result([1.0], end), Result(losses, end | changes), 1e-3).agrees == agrees
+    assert compare(start, Trained([1.0], end), Trained(losses, end | changes), 1e-3).agrees == agrees
 
 
 def test_dropout_is_off_in_its_usual_forms_and_then_on_again():

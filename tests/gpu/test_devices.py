@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
-from lightning_pipe.replay.coroutine import Coroutine, Surroundings
+from lightning_pipe.replay.coroutine import Ambience, Coroutine
 from tests.gpu.devices import simulator
 from tests.gpu.models import TENSOR_AXIS, WIDTH, Gpt, assert_parity, train
 from tests.parity.case import assert_close, held
@@ -95,7 +95,7 @@ def switch_streams():
             coroutine.suspend()
             seen.append(torch.cuda.current_stream())
 
-    coroutine = Coroutine(body, Surroundings())
+    coroutine = Coroutine(body, Ambience())
     with simulator().stream_waits() as waits:
         for _ in range(2):
             coroutine.resume()

@@ -5,7 +5,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from lightning_pipe.compat import internals
-from lightning_pipe.replay.coroutine import Coroutine, Surroundings, autocast_depth
+from lightning_pipe.replay.coroutine import Ambience, Coroutine, autocast_depth
 
 VARIABLE = contextvars.ContextVar("variable", default="outer")
 
@@ -27,7 +27,7 @@ def test_settings_stay_with_their_coroutine():
             seen.append(settings())
         seen.append(settings())
 
-    coroutine = Coroutine(body, Surroundings())
+    coroutine = Coroutine(body, Ambience())
     coroutine.resume()
     assert settings() == outer
     coroutine.resume()
@@ -45,7 +45,7 @@ def test_unwinding_runs_the_exits_and_leaves_the_settings():
         finally:
             exits.append(True)
 
-    coroutine = Coroutine(body, Surroundings())
+    coroutine = Coroutine(body, Ambience())
     coroutine.resume()
     coroutine.unwind()
     assert (exits, settings()) == ([True], outer)
@@ -61,7 +61,7 @@ def test_coroutines_suspended_inside_torch_calls_end_in_any_order():
         with Suspending():
             results.append(torch.neg(x))
 
-    surroundings, results = Surroundings(), []
+    surroundings, results = Ambience(), []
     coroutines = [Coroutine(lambda x=torch.tensor(index): body(x), surroundings) for index in range(3)]  # noqa: B008
     for index in (0, 1, 2, 0, 2, 1):
         coroutines[index].resume()

@@ -10,7 +10,7 @@ import torchmetrics as tm
 from torch import nn
 
 from lightning_pipe.errors import PipeError
-from lightning_pipe.trainer.steps.metrics import BatchMetrics, Call, find_metrics, sync_metrics_over_replicas
+from lightning_pipe.trainer.steps.metrics import BatchMetrics, MetricCall, find_metrics, sync_metrics_over_replicas
 from tests.comm.helpers import opened
 
 
@@ -57,8 +57,8 @@ def batch_value(watcher, metric, *microbatches):
     with watcher.watch(lambda: running[0]):
         for running[0], value in enumerate(microbatches):
             metric(torch.tensor([value]))
-        watcher.compute(Call(0, 0), None)
-        return watcher.value(Call(0, 0)).item()
+        watcher.compute(MetricCall(0, 0), None)
+        return watcher.value(MetricCall(0, 0)).item()
 
 
 def watching(metric):

@@ -16,7 +16,7 @@ from torch import nn
 from lightning_pipe import PipeConfigError, PipeStrategy
 from lightning_pipe.schedule import Action, Kind, build_schedule, simulate
 from lightning_pipe.trainer.steps import trace
-from lightning_pipe.trainer.steps.trace import Measured, PipelineTrace, Recorder, Span, bubble_share, clock_offset
+from lightning_pipe.trainer.steps.trace import ActionTimer, Measured, PipelineTrace, Span, bubble_share, clock_offset
 from tests.trainer.harness import quiet_trainer
 
 MICROBATCHES = 3
@@ -32,7 +32,7 @@ class Net(L.LightningModule):
         return self.layers(batch).square().mean()
 
     def on_before_optimizer_step(self, optimizer):
-        self.recording.append(isinstance(self.trainer.strategy.steps.tracer, Recorder))
+        self.recording.append(isinstance(self.trainer.strategy.steps.tracer, ActionTimer))
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters())
@@ -131,7 +131,7 @@ def test_a_gpu_is_timed_by_events_and_waited_for_only_afterwards(monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "Event", Event)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
-    recorder = Recorder(torch.device("cuda"))
+    recorder = ActionTimer(torch.device("cuda"))
     with recorder.action(Action(Kind.FORWARD, 0, 0)):
         recorder.received()
     assert not waits

@@ -16,7 +16,7 @@ from lightning_pipe.compat.python import catch_warnings
 from lightning_pipe.options import Options
 from lightning_pipe.weights.building.deferred import deferring
 from lightning_pipe.weights.placement import Placement
-from lightning_pipe.weights.transfer import Transfer, lean_order
+from lightning_pipe.weights.transfer import Delivery, lean_order
 from tests.weights.test_building import Stack, assert_same, held, peak_bytes, tensors_of, trainer_for
 
 WIDTH = 32
@@ -165,7 +165,7 @@ def test_the_order_of_transfers_bounds_every_rank():
     generator = torch.Generator().manual_seed(0)
     sizes = torch.randint(1, 100, (400,), generator=generator).tolist()
     transfers = [
-        Transfer(str(index), size, index // 100, frozenset({(index // 100 + 1 + index % 100 // 40) % 4}), False)
+        Delivery(str(index), size, index // 100, frozenset({(index // 100 + 1 + index % 100 // 40) % 4}), False)
         for index, size in enumerate(sizes)
     ]
     ordered, growth, history = list(lean_order(transfers)), [0] * 4, []

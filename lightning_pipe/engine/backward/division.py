@@ -26,7 +26,7 @@ class Branch:
 
 
 @dataclass(slots=True)
-class Plan:
+class Halves:
     """The branches of the second half, and the leaves of those that run with the trunk.
 
     With no deferred branch, the first half is a plain backward.
@@ -37,14 +37,14 @@ class Plan:
     eager_leaves: list[Node] = field(default_factory=list)
 
 
-def plan_split(roots: Sequence[GradientEdge], inputs: Sequence[Node]) -> Plan | None:
+def plan_split(roots: Sequence[GradientEdge], inputs: Sequence[Node]) -> Halves | None:
     """Choose the branches to defer. None means that no root leads to an input, so everything can wait."""
     if not inputs:
         return None
     in_trunk, edges = _walk(roots, set(inputs))
     if not any(in_trunk[root.node] for root in roots):
         return None
-    plan = Plan([node for node in inputs if node in in_trunk])
+    plan = Halves([node for node in inputs if node in in_trunk])
     if nodes.needs_whole_backward(edges):
         return plan
     for branch in _branches(roots, in_trunk, edges):

@@ -14,7 +14,7 @@ from lightning_pipe.compat.autograd import CheckpointHolder, expected_shape, run
 from lightning_pipe.compat.pytorch import grouped_mm, hide_packing, is_packed
 
 # A weight gradient that has not been computed: a function of the operands and of the node's incoming gradient.
-Formula = tuple[Callable[..., Tensor], list[Tensor]]
+WeightGradient = tuple[Callable[..., Tensor], list[Tensor]]
 
 # Reentrant checkpoints refuse a partial backward. FSDP2 reduces a block's weight gradients and frees its weights as
 # soon as the block's input gradient is done, so it would miss the deferred ones.
@@ -48,7 +48,7 @@ def has_formula(node: Node, slot: int) -> bool:
     return slot in _FORMULAS.get(type(node).__name__, ())
 
 
-def formula(node: Node, slot: int) -> Formula:
+def formula(node: Node, slot: int) -> WeightGradient:
     """Read from the node what its output number `slot` is computed from."""
     return _FORMULAS[type(node).__name__][slot](node)
 
@@ -106,7 +106,7 @@ def _saved_names(kind: type) -> tuple[str, ...] | None:
     return saved_tensor_fields(kind)
 
 
-def _product(kernel: Callable[..., Tensor], left: str, right: str, of_left: bool, node: Any) -> Formula:
+def _product(kernel: Callable[..., Tensor], left: str, right: str, of_left: bool, node: Any) -> WeightGradient:
     """The gradient of one factor of a matrix product, whose factors the node saves as `left` and `right`."""
     own, other = (left, right) if of_left else (right, left)
     strides: Sequence[int] = saved(node, f"{own}_sym_strides", ())
@@ -128,14 +128,14 @@ def _product(kernel: Callable[..., Tensor], left: str, right: str, of_left: bool
 
 def _factors(
     kernel: Callable[..., Tensor], first_slot: int, left: str, right: str
-) -> dict[int, Callable[[Any], Formula]]:
+) -> dict[int, Callable[[Any], WeightGradient]]:
     return {
         first_slot: partial(_product, kernel, left, right, True),
         first_slot + 1: partial(_product, kernel, left, right, False),
     }
 
 
-def _convolution_weight(node: Any) -> Formula:
+def _convolution_weight(node: Any) -> WeightGradient:
     names = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
     settings = [saved(node, name) for name in names]
 
@@ -145,12 +145,12 @@ def _convolution_weight(node: Any) -> Formula:
     return compute, [saved(node, "input").detach(), saved(node, "weight").detach()]
 
 
-def _convolution_bias(node: Any) -> Formula:
+def _convolution_bias(node: Any) -> WeightGradient:
     # Cheap in itself, but asked for the bias gradient, some kernels compute the weight gradient as well.
     return lambda grad: grad.sum([0, *range(2, grad.dim())]), []
 
 
-_FORMULAS: dict[str, dict[int, Callable[[Any], Formula]]] = {
+_FORMULAS: dict[str, dict[int, Callable[[Any], WeightGradient]]] = {
     "MmBackward0": _factors(torch.mm, 0, "self", "mat2"),
     "BmmBackward0": _factors(torch.bmm, 0, "self", "mat2"),
     "GroupedMmBackward0": _factors(grouped_mm, 0, "self", "mat2"),

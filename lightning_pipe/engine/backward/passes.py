@@ -23,7 +23,7 @@ from lightning_pipe.compat.autograd import run_engine
 from lightning_pipe.compat.internals import version
 from lightning_pipe.compat.pytorch import owners_of, shared_recomputation
 from lightning_pipe.engine.backward import nodes
-from lightning_pipe.engine.backward.division import Plan, plan_split
+from lightning_pipe.engine.backward.division import Halves, plan_split
 from lightning_pipe.errors import PipeError
 
 # The second half accumulates gradients once it has this many elements. Small ones then share a call of the engine,
@@ -105,7 +105,7 @@ def _second_half(seeds: list[list[_Seed]], group: AbstractContextManager[Any], o
     owners.clear()
 
 
-def _watch_forks(plan: Plan, seeds: list[list[_Seed]]) -> list[RemovableHandle]:
+def _watch_forks(plan: Halves, seeds: list[list[_Seed]]) -> list[RemovableHandle]:
     """Hook the forks so that, as they run, they add to the seeds of each deferred branch."""
     hooks = []
     for branch, kept in zip(plan.deferred, seeds):

@@ -121,7 +121,7 @@ def _identity(value: Any) -> Any:
 class _Effects(NamedTuple):
     """What the reader's use of the loader did to its process, and would have done to one device's."""
 
-    changes: list[data_state.Change]
+    changes: list[data_state.Update]
     torch_state: randomness.TorchState
     host_state: randomness.HostState
 
@@ -247,7 +247,8 @@ class _Epoch:
         return message.batch.value
 
     def _read(self) -> _Message | None:
-        feed, taken = self._feed, []
+        feed = self._feed
+        taken: list[Any] = []
 
         def take() -> bool:
             taken.extend(islice(self._batches, 1))

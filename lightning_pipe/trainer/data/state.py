@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_pipe.compat.internals import version
 from lightning_pipe.compat.lightning import Trainer
 from lightning_pipe.errors import PipeError
+from lightning_pipe.tree import Path
 
 # Limits on what is looked at for each batch.
 MOST_OBJECTS = 500
@@ -33,7 +34,6 @@ _FEW = 32  # a container with more items holds data, and they are not looked int
 SMALL_CHANGE = 1 << 16
 LARGE_CHANGES = 1 << 26  # the bytes of all the others together
 
-Path = tuple[Any, ...]
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _MUTABLE = (dict, list, deque, set)
 _MISSING = object()
@@ -94,7 +94,7 @@ def describe(path: Path) -> str:
     return "loader" + "".join(f".{key}" if isinstance(key, str) else f"[{key!r}]" for key in path)
 
 
-class Change(NamedTuple):
+class Update(NamedTuple):
     path: Path
     kind: str  # "set" the value at the path; or "fill", "extend" or "update" it in place
     pickled: bytes | None  # None if it cannot be sent
@@ -115,7 +115,7 @@ class Watch:
         self._loader, self._allowance = loader, LARGE_CHANGES
         self._reads = 0
         self._changing: set[Path] = set()
-        self.changes: list[Change] = []
+        self.changes: list[Update] = []
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -135,12 +135,12 @@ class Watch:
             found = [change for path, value, contents in before for change in _differences(path, value, contents)]
             self._changing.update(path for path, kind, _ in found if kind in ("fill", "update"))
             known = {id(value): path for path, value in objects if not isinstance(value, tuple)}
-            self.changes = [Change(path, kind, self._pickled(news, known)) for path, kind, news in found]
+            self.changes = [Update(path, kind, self._pickled(news, known)) for path, kind, news in found]
 
     def _pickled(self, value: Any, known: dict[int, Path]) -> bytes | None:
         file = _BoundedFile(max(self._allowance, SMALL_CHANGE))
         try:
-            _Pickler(file, known, value).dump(value)
+            _SharingPickler(file, known, value).dump(value)
         except Exception:  # too large, or an open file or the like
             pickled = None
         else:
@@ -222,7 +222,7 @@ class _BoundedFile(io.BytesIO):
         return super().write(data)
 
 
-class _Pickler(pickle.Pickler):
+class _SharingPickler(pickle.Pickler):
     """Names the objects that the other ranks have too, so that they stay shared there as here."""
 
     def __init__(self, file: _BoundedFile, known: dict[int, Path], root: Any) -> None:
@@ -239,7 +239,7 @@ class _Pickler(pickle.Pickler):
         return value.detach().cpu().clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)  # a view would take its base along
 
 
-class _Unpickler(pickle.Unpickler):
+class _SharingUnpickler(pickle.Unpickler):
     loader: Any
 
     def persistent_load(self, path: Any) -> Any:
@@ -248,11 +248,11 @@ class _Unpickler(pickle.Unpickler):
         return value
 
 
-def apply(changes: list[Change], loader: Any) -> None:
+def apply(changes: list[Update], loader: Any) -> None:
     """The other ranks' side. Containers and arrays change in place, as the script may hold them by another name."""
     found = []
     for path, kind, pickled in changes:  # all paths are those from before the first change
-        unpickler, news = _Unpickler(io.BytesIO(pickled or b"")), None
+        unpickler, news = _SharingUnpickler(io.BytesIO(pickled or b"")), None
         unpickler.loader = loader
         with contextlib.suppress(Exception):
             news = unpickler.load()

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from lightning_pipe.checkpoint.tree import leaves, with_values
 from lightning_pipe.comm import Topology
 from lightning_pipe.compat import lightning_internals as internals
 from lightning_pipe.compat.lightning import Trainer
 from lightning_pipe.replay import randomness
 from lightning_pipe.trainer.data.feeding import REPLICA_STATES
+from lightning_pipe.tree import addressed, with_values
 
 KEY = "lightning_pipe"  # of the strategy's own entry in a checkpoint
 _LOADERS = ("loops", "fit_loop", "state_dict", "combined_loader")
@@ -27,7 +27,7 @@ def layout(topology: Topology) -> dict[str, int]:
 def with_run_state(checkpoint: dict[str, Any], topology: Topology, seed: int) -> dict[str, Any]:
     """Collective over the world. Only rank 0, which writes them, gets the generators."""
     python, numpy = randomness.host_state()
-    numpy = with_values(numpy, {path: leaf.tolist() for path, leaf in leaves(numpy) if isinstance(leaf, np.ndarray)})
+    numpy = with_values(numpy, {path: leaf.tolist() for path, leaf in addressed(numpy) if isinstance(leaf, np.ndarray)})
     own = {"torch": randomness.torch_state(topology.device), "python": python, "numpy": numpy}
     generators = topology.world.gather_object(own, what="a checkpoint")
     entry = {"layout": layout(topology), "seed": seed, "generators": generators}

@@ -1,6 +1,6 @@
 """Keeps the module's output for its example input in the checkpoint, and compares it after loading."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -12,6 +12,7 @@ from lightning_pipe.engine.job import Job
 from lightning_pipe.engine.probe import ProbeFailure
 from lightning_pipe.errors import PipeConfigError, PipeError
 from lightning_pipe.trainer.steps.running import Steps
+from lightning_pipe.tree import Arguments
 
 _KIND = ("forward",)
 _SAMPLES = 1024  # values kept of each tensor
@@ -69,7 +70,7 @@ def _outputs(steps: Steps, example: Any) -> list[tuple[list[int], Tensor]]:
             output = module(**data)
         else:
             output = module(*data) if isinstance(data, (list, tuple)) else module(data)
-        return [(list(tensor.shape), _sample(tensor)) for tensor in _tensors(output) if tensor.numel()]
+        return [(list(tensor.shape), _sample(tensor)) for tensor in Arguments([output], {}).tensors if tensor.numel()]
 
     example = precision.convert_input(move_data_to_device(example, pipeline.topology.device))
     steps.updates.gather_weights()
@@ -90,14 +91,6 @@ def _sample(tensor: Tensor) -> Tensor:
     # An odd stride visits all columns of a width that is a power of two.
     flat = tensor.flatten()[:: -(-tensor.numel() // _SAMPLES) | 1]
     return (flat.abs() if flat.is_complex() else flat).float()
-
-
-def _tensors(output: Any) -> Iterator[Tensor]:
-    if isinstance(output, Tensor):
-        yield output
-    elif isinstance(output, (Mapping, list, tuple)):
-        for value in output.values() if isinstance(output, Mapping) else output:
-            yield from _tensors(value)
 
 
 @contextmanager

@@ -22,7 +22,7 @@ from lightning_pipe.compat.lightning import LightningModule, every
 from lightning_pipe.compat.lightning_internals import set_step_value
 from lightning_pipe.rows.replicas import Formula, Terms
 from lightning_pipe.rows.witness import Outlet
-from lightning_pipe.trainer.steps.metrics import BatchMetrics, Call, metric_outlets
+from lightning_pipe.trainer.steps.metrics import BatchMetrics, MetricCall, metric_outlets
 
 
 class _SyncGroup(enum.Enum):
@@ -49,7 +49,7 @@ class _Record(NamedTuple):
     given: Any
     value: Any  # a copy, because the step may go on to write to what it gave
     options: dict[str, Any]
-    call: Call | None  # the metric call that the value comes from
+    call: MetricCall | None  # the metric call that the value comes from
     path: tuple
     formula: Formula | None
 
@@ -70,7 +70,7 @@ class _Share(NamedTuple):
     batch_sizes: list[Any]
     is_double: bool
     metric: int | None  # set if a metric itself was logged
-    call: Call | None
+    call: MetricCall | None
     terms: Terms | None
 
 

@@ -16,12 +16,12 @@ from torchmetrics.metric import jit_distributed_available
 from torchmetrics.utilities.distributed import gather_all_tensors
 from torchmetrics.wrappers import Running
 
-from lightning_pipe.batch.containers import ARRAYS, SCALARS, fields_of
 from lightning_pipe.comm import Group
 from lightning_pipe.compat import lightning_internals as internals
 from lightning_pipe.compat.lightning import Trainer, every
 from lightning_pipe.errors import PipeError
 from lightning_pipe.rows.witness import Outlet
+from lightning_pipe.tree import ARRAYS, SCALARS, fields_of
 
 _BARREN = (*ARRAYS, *SCALARS, type, types.ModuleType, types.FunctionType, Dataset, DataLoader)
 _LARGEST_CONTAINER = 10_000  # anything longer is data
@@ -131,7 +131,7 @@ def _blank_copy(metric: Metric, owner: nn.Module) -> Metric:
     return blank
 
 
-class Call(NamedTuple):
+class MetricCall(NamedTuple):
     """The nth call of a metric in a step. The calls with one number in all microbatches make one whole-batch call."""
 
     metric: int
@@ -179,8 +179,8 @@ class BatchMetrics:
         self._module = module
         self._shadows: list[_Shadows] = []
         self._counts: Counter[tuple[int, int]] = Counter()
-        self._results: dict[int, tuple[Tensor, Call, tuple]] = {}
-        self._values: dict[Call, Any] = {}
+        self._results: dict[int, tuple[Tensor, MetricCall, tuple]] = {}
+        self._values: dict[MetricCall, Any] = {}
 
     def refresh(self) -> None:
         """Look for the module's metrics again."""
@@ -208,12 +208,12 @@ class BatchMetrics:
     def _after_call(
         self, index: int, current: Callable[[], int], _: Metric, args: tuple, kwargs: dict[str, Any], result: Any
     ) -> None:
-        call = Call(index, self._counts[index, current()])
+        call = MetricCall(index, self._counts[index, current()])
         self._counts[index, current()] += 1
         self._shadows[index].update(call.number, args, kwargs)
         self._remember(result, call, ())
 
-    def _remember(self, result: Any, call: Call, path: tuple) -> None:
+    def _remember(self, result: Any, call: MetricCall, path: tuple) -> None:
         if isinstance(result, Tensor):
             if result.numel() == 1:  # nothing else can be logged, and keeping a tensor makes it travel
                 self._results[id(result)] = result, call, path
@@ -221,7 +221,7 @@ class BatchMetrics:
             for key, child in (fields_of(result) or {}).items():
                 self._remember(child, call, (*path, key))
 
-    def origin(self, value: object) -> tuple[Call, tuple] | None:
+    def origin(self, value: object) -> tuple[MetricCall, tuple] | None:
         """The call that returned this very tensor, and its place in what the call returned."""
         found = self._results.get(id(value))
         return found[1:] if found else None
@@ -232,11 +232,11 @@ class BatchMetrics:
     def metric(self, index: int) -> Metric:
         return self._shadows[index].metric
 
-    def last_call(self, index: int | None, microbatch: int) -> Call | None:
+    def last_call(self, index: int | None, microbatch: int) -> MetricCall | None:
         count = 0 if index is None else self._counts[index, microbatch]
-        return Call(index, count - 1) if index is not None and count else None
+        return MetricCall(index, count - 1) if index is not None and count else None
 
-    def compute(self, call: Call, replicas: Group | None) -> None:
+    def compute(self, call: MetricCall, replicas: Group | None) -> None:
         """Work out a call's whole-batch value. With `replicas`, all of them must do so together."""
         shadows = self._shadows[call.metric]
         if shadows.failure is not None:
@@ -254,7 +254,7 @@ class BatchMetrics:
                     part.dist_sync_fn, part.distributed_available_fn = _GatherReplicas(replicas), _HasReplicas(replicas)
         self._values[call] = shadow.compute()
 
-    def value(self, call: Call, path: tuple = ()) -> Any:
+    def value(self, call: MetricCall, path: tuple = ()) -> Any:
         """What `compute` found, or None if this replica did not make the call."""
         value = self._values.get(call)
         for key in path:

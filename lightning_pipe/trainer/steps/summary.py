@@ -11,7 +11,7 @@ from lightning_pipe.compat import lightning_internals as internals
 from lightning_pipe.compat.internals import without_subclass_overrides
 from lightning_pipe.compat.lightning import LightningModule, ModelSummary, Trainer, every
 from lightning_pipe.replay.snapshot import Snapshot
-from lightning_pipe.replay.structure import Arguments, replace_tensors
+from lightning_pipe.tree import Arguments, replace_tensors
 
 
 class _OnMeta(TorchFunctionMode):

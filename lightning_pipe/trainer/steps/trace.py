@@ -52,7 +52,7 @@ class Measured(NamedTuple):
         return self._replace(batch=(self.batch[0] + by, self.batch[1] + by), spans=spans)
 
 
-class Recorder(Tracer):
+class ActionTimer(Tracer):
     """Marks the actions of one batch. On a GPU, marks are events in the stream, so the host never waits for them."""
 
     def __init__(self, device: torch.device) -> None:
@@ -111,7 +111,7 @@ def clock_offset(own: Sequence[Interval], reference: Sequence[Interval]) -> floa
     return 0.0 if low <= 0 <= high else (low + high) / 2  # the ranks of one machine share their clock
 
 
-def _gather(recorder: Recorder, topology: Topology) -> list[Measured]:
+def _gather(recorder: ActionTimer, topology: Topology) -> list[Measured]:
     """Every rank's batch, by the clock of rank 0. Collective over the world, and empty on the other ranks."""
     own = Measured(topology.pipeline.rank, topology.replicas.rank, *recorder.finish())
     gathered = topology.world.gather_object((own, _time_barriers(topology.world)), what="the trace") or []
@@ -173,7 +173,7 @@ class PipelineTrace(Callback):
         self.path, self.steps = path, frozenset(chosen)
         self._events: list[dict[str, Any]] = []
         self._origin: float | None = None
-        self._running: tuple[int, Recorder] | None = None
+        self._running: tuple[int, ActionTimer] | None = None
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -185,7 +185,7 @@ class PipelineTrace(Callback):
         self._stop(trainer)  # a batch that the module skips has no end
         if trainer.global_step in self.steps:
             strategy = _strategy(trainer)
-            recorder = strategy.steps.tracer = Recorder(strategy.root_device)
+            recorder = strategy.steps.tracer = ActionTimer(strategy.root_device)
             self._running = trainer.global_step, recorder
 
     @override

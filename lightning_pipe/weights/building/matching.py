@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from lightning_pipe.compat.internals import COMPILED
 from lightning_pipe.errors import PipeConfigError
 
-Shapes = Mapping[str, tuple[int, ...]]
+NamedShapes = Mapping[str, tuple[int, ...]]
 
 _MOST_STRIPPED = 2  # parts of a stored name: a wrapper's attribute, and that of a base model under its head
 _OLD_SPELLINGS = {"gamma": "weight", "beta": "bias"}
@@ -16,7 +16,7 @@ def listing(names: Sequence[str], limit: int = 3) -> str:
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
 
 
-def match_names(own: Shapes, stored: Shapes, prefix: str | None, source: str) -> dict[str, str]:
+def match_names(own: NamedShapes, stored: NamedShapes, prefix: str | None, source: str) -> dict[str, str]:
     """The stored name of each weight that has one, under the pair of prefixes that explains the most names."""
     plain = {name.replace(f"{COMPILED}.", ""): name for name in own}  # as if nothing were compiled
     within = f"{prefix.rstrip('.')}.".replace(f"{COMPILED}.", "") if prefix else ""
@@ -50,7 +50,7 @@ def match_names(own: Shapes, stored: Shapes, prefix: str | None, source: str) ->
     return pairs
 
 
-def _candidates(own: Mapping[str, str], stored: Shapes, within: str) -> dict[tuple[str, str], dict[str, str]]:
+def _candidates(own: Mapping[str, str], stored: NamedShapes, within: str) -> dict[tuple[str, str], dict[str, str]]:
     """For each prefix of the module's and prefix of the file's, the names that agree after them."""
     endings: dict[str, list[tuple[str, str]]] = defaultdict(list)
     for name, full in own.items():

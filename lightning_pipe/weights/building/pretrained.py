@@ -33,7 +33,7 @@ class _OnHub(NamedTuple):
     name: str
 
 
-class _Entry(NamedTuple):
+class _Stored(NamedTuple):
     file: Path | _OnHub
     key: str
     shape: tuple[int, ...]
@@ -43,7 +43,7 @@ class Pretrained:
     """The weights that the module has yet to load from `source`. Building it is collective over the world."""
 
     def __init__(self, module: nn.Module, source: str | None, prefix: str | None, world: Group) -> None:
-        self.entries: dict[str, _Entry] = {}
+        self.entries: dict[str, _Stored] = {}
         self._module = module
         self._files: dict[Path | _OnHub, Any] = {}
         self._identity = source and (str(path.resolve()) if (path := Path(source).expanduser()).exists() else source)
@@ -80,7 +80,7 @@ class Pretrained:
         return saved, loaded
 
     def _match(
-        self, saved: dict[str, Tensor], loaded: set[int], stored: Mapping[str, _Entry], source: str, prefix: str | None
+        self, saved: dict[str, Tensor], loaded: set[int], stored: Mapping[str, _Stored], source: str, prefix: str | None
     ) -> list[str]:
         """Fill `entries`, and return the names of the weights that the files lack."""
         module = self._module
@@ -117,7 +117,7 @@ def _is_hub_name(source: str) -> bool:
     return is_name and not Path(source).exists()
 
 
-def _stored_in(source: str) -> Mapping[str, _Entry]:
+def _stored_in(source: str) -> Mapping[str, _Stored]:
     if _is_hub_name(source):
         return _ask_hub(source)
     path = Path(source).expanduser()
@@ -148,7 +148,7 @@ def _shards(index: Path) -> list[str]:
         raise PipeConfigError(f"{index} is no index of safetensors shards with a `weight_map`: {error!r}") from error
 
 
-def _ask_hub(name: str) -> Mapping[str, _Entry]:
+def _ask_hub(name: str) -> Mapping[str, _Stored]:
     """Of a model in several shards, only the headers are fetched."""
     missing = f"pretrained_weights names {name}, which is no file or folder"
     try:
@@ -156,7 +156,7 @@ def _ask_hub(name: str) -> Mapping[str, _Entry]:
         from huggingface_hub.errors import EntryNotFoundError
     except ImportError:
         raise PipeConfigError(f"{missing}. If it is a Hugging Face model, install huggingface_hub.") from None
-    entries: dict[str, _Entry] = {}
+    entries: dict[str, _Stored] = {}
     try:
         try:
             main, shards = Path(hf_hub_download(name, _SINGLE)), [_SINGLE]
@@ -169,7 +169,7 @@ def _ask_hub(name: str) -> Mapping[str, _Entry]:
             else:
                 tensors = parse_safetensors_file_metadata(name, shard, revision=commit).tensors
                 shapes = {key: tuple(info.shape) for key, info in tensors.items()}
-            entries |= {key: _Entry(_OnHub(name, commit, shard), key, shape) for key, shape in shapes.items()}
+            entries |= {key: _Stored(_OnHub(name, commit, shard), key, shape) for key, shape in shapes.items()}
     except Exception as error:  # the client's errors have no common base
         raise PipeConfigError(f"{missing}, and the Hugging Face hub gave no safetensors for it: {error}") from error
     return entries
@@ -186,13 +186,13 @@ def _fetched(file: Path | _OnHub) -> Path:
         raise PipeConfigError(f"Cannot download {file.name} of {file.model} for pretrained_weights: {error}") from error
 
 
-def _read_headers(files: list[Path]) -> Mapping[str, _Entry]:
-    entries: dict[str, _Entry] = {}
+def _read_headers(files: list[Path]) -> Mapping[str, _Stored]:
+    entries: dict[str, _Stored] = {}
     for file in files:
         try:
             with safe_open(file, "pt", backend="pread") as opened:
                 keys = opened.keys()
-                entries |= {key: _Entry(file, key, tuple(opened.get_slice(key).get_shape())) for key in keys}
+                entries |= {key: _Stored(file, key, tuple(opened.get_slice(key).get_shape())) for key in keys}
         except (OSError, SafetensorError) as error:
             raise PipeConfigError(f"The pretrained weights in {file} cannot be read as safetensors: {error}") from error
     return entries

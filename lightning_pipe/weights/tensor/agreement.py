@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from lightning_pipe.comm import Group
 from lightning_pipe.errors import PipeError
-from lightning_pipe.replay.structure import Arguments
+from lightning_pipe.tree import Arguments
 
 PATIENCE_SECONDS = 10.0  # after an error in a trial, for the other tensor ranks to end theirs
 _SAMPLES = 256

@@ -11,7 +11,7 @@ from lightning_pipe.compat import internals
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.replay.randomness import host_state, set_host_state, set_torch_state, torch_state
 from lightning_pipe.replay.snapshot import Snapshot
-from lightning_pipe.replay.structure import Arguments, replace_tensors
+from lightning_pipe.tree import Arguments, replace_tensors
 from lightning_pipe.weights.tensor.agreement import end_trial
 from lightning_pipe.weights.tensor.axis import Axis
 from lightning_pipe.weights.tensor.layers import SEQUENCE, Forward, substituted

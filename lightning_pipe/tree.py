@@ -1,0 +1,165 @@
+"""The one walker of nested values: batches, the arguments and results of calls, and checkpoints."""
+
+import copy
+import dataclasses
+from collections import UserDict, defaultdict
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+ARRAYS = (Tensor, np.ndarray)
+SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic)
+PLAIN = frozenset({int, bool, str, type(None), torch.dtype})
+Path = tuple[Any, ...]  # the keys, names and positions that lead to a value
+
+
+def is_sequence(value: object) -> bool:
+    """A list or a plain tuple, whose items may be fields or rows. The items of a namedtuple are always fields."""
+    return isinstance(value, list) or (isinstance(value, tuple) and not hasattr(value, "_fields"))
+
+
+def _is_record(value: Any) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, (type, torch.nn.Module))
+
+
+def fields_of(value: Any) -> dict[Any, Any] | None:
+    """The children of a container by key, name or position, or None for anything else."""
+    if isinstance(value, (*ARRAYS, *SCALARS, PackedSequence)):
+        return None
+    if is_sequence(value):
+        return dict(enumerate(value))
+    if isinstance(value, tuple):
+        return dict(zip(value._fields, value))  # type: ignore[attr-defined]
+    if isinstance(value, Mapping):
+        return dict(value.items())
+    if _is_record(value):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return None
+
+
+def rebuild(template: Any, fields: dict[Any, Any]) -> Any:
+    """A container like `template` that holds `fields`. It is copied where possible, so no constructor runs again."""
+    if type(template) is dict:
+        return fields
+    if isinstance(template, (list, tuple)):
+        return getattr(template, "_make", type(template))(fields.values())
+    if isinstance(template, Mapping) and not isinstance(template, MutableMapping):
+        return type(template)(fields)  # type: ignore[call-arg]
+    result = copy.copy(template)
+    if isinstance(result, MutableMapping):
+        if not isinstance(result, dict):  # a shallow copy still shares the dict that such a class wraps
+            vars(result).update({name: value.copy() for name, value in vars(result).items() if type(value) is dict})
+        for key, value in fields.items():
+            result[key] = value
+    else:
+        for name, value in fields.items():
+            object.__setattr__(result, name, value)  # the dataclass may be frozen
+    return result
+
+
+def walk(value: Any, children: Callable[[Any], dict | None] = fields_of, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Each leaf with its path."""
+    if (fields := children(value)) is None:
+        yield path, value
+    else:
+        for key, child in fields.items():
+            yield from walk(child, children, (*path, key))
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    return (leaf for _, leaf in walk(value))
+
+
+# For calls. Mappings of other classes than these may compute their items, so they count as objects.
+_DICTS = (dict, UserDict)
+
+
+class Arguments:
+    """The leaves of a call's arguments, in a fixed order."""
+
+    __slots__ = ("objects", "plain", "tensors")
+
+    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.tensors: list[Tensor] = []
+        self.plain: list[Any] = []
+        self.objects: list[Any] = []
+        self._add(args)
+        if kwargs:
+            self._add(kwargs.values())
+
+    def _add(self, items: Any) -> None:
+        for item in items:
+            kind = type(item)
+            if kind in PLAIN:
+                self.plain.append(item)
+            elif isinstance(item, Tensor):
+                self.tensors.append(item)
+            elif kind is float:
+                self.plain.append(item if item == item else "nan")
+            elif isinstance(item, (tuple, list)):
+                self._add(item)
+            elif kind is slice:
+                self._add((item.start, item.stop, item.step))
+            elif isinstance(item, _DICTS) or _is_record(item):
+                self._add((fields_of(item) or {}).values())
+            else:
+                self.objects.append(item)
+
+
+def replace_tensors(item: Any, replace: Callable[[Any], Any], kind: type | tuple[type, ...] = Tensor) -> Any:
+    """`item` with the tensors that `Arguments` finds replaced. Containers without a change are not copied."""
+    if isinstance(item, kind):
+        return replace(item)
+    if isinstance(item, (tuple, list)):
+        parts = [replace_tensors(part, replace, kind) for part in item]
+        if all(new is old for new, old in zip(parts, item)):
+            return item
+        return getattr(item, "_make", type(item))(parts)
+    if isinstance(item, slice):
+        return slice(*replace_tensors((item.start, item.stop, item.step), replace, kind))
+    if (isinstance(item, _DICTS) or _is_record(item)) and (fields := fields_of(item)):
+        before = list(fields.values())
+        if (after := replace_tensors(before, replace, kind)) is not before:
+            return rebuild(item, dict(zip(fields, after)))
+    return item
+
+
+# For checkpoints, whose manifest has paths in JSON. What such a path cannot reach is saved as an object.
+
+
+def _addressable(value: Any) -> dict | None:
+    if isinstance(value, dict):
+        return {key: child for key, child in value.items() if type(key) in (str, int)}
+    return fields_of(value) if type(value) in (list, tuple) else None
+
+
+def addressed(value: Any) -> Iterator[tuple[Path, Any]]:
+    return walk(value, _addressable)
+
+
+def with_values(tree: Any, changes: Mapping[Path, Any]) -> Any:
+    """A copy with these values. Dicts gain missing keys, and a path that fits nowhere is left out."""
+    if () in changes:
+        return changes[()]
+    if not changes:
+        return tree
+    below: dict[str | int, dict[Path, Any]] = defaultdict(dict)
+    for path, value in changes.items():
+        below[path[0]][path[1:]] = value
+    if tree is None:
+        tree = [None] * len(below) if below.keys() == set(range(len(below))) else {}
+    if isinstance(tree, dict):
+        tree = copy.copy(tree)
+        for key, inner in below.items():
+            tree[key] = with_values(tree.get(key), inner)
+    elif type(tree) in (list, tuple):
+        tree = type(tree)(with_values(value, below.get(index, {})) for index, value in enumerate(tree))
+    return tree
+
+
+def show(path: Path) -> str:
+    return "/".join(map(str, path))
