@@ -1,54 +1,39 @@
-"""Lets the ranks succeed or fail together. They report to rank 0, so the bytes grow no faster than the ranks."""
+"""The steps of a save or a load succeed or fail on all ranks, also in the background and after the job has failed."""
 
-import json
+import pickle
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, Protocol, TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 from torch.distributed import Store
 
 from lightning_pipe.comm.faults import Faults
+from lightning_pipe.comm.together import Ranks, judge_together
 from lightning_pipe.errors import PipeError
 
 T = TypeVar("T")
 GRACE = 10.0  # once the job has failed, the seconds that a rank still waits for one that gives no sign of life
 
 
-class Ranks(Protocol):
-    rank: int
-
-    def gather_object(self, obj: Any, *, what: str) -> list[Any] | None: ...
-    def broadcast_object(self, obj: Any, *, what: str) -> Any: ...
-
-
 def agree(ranks: Ranks, what: str, action: Callable[[], T], conclude: Callable[[list[T]], Any] | None = None) -> Any:
     """Run the action on each rank, and return what rank 0 concludes from all results. A failure raises on all."""
-    error, label = None, f"the attempt to {what}"
 
-    def attempt(call: Callable[[], Any]) -> tuple[Any, str | None]:
-        nonlocal error
+    def attempt(call: Callable[..., Any], *args: Any) -> Any:
         try:
-            return call(), None
-        except Exception as caught:
-            error = caught
-            message = str(caught) if isinstance(caught, PipeError) else f"{type(caught).__name__}: {caught}"
-            return None, f"Could not {what} (rank {ranks.rank}). {message}"
+            return call(*args)
+        except Exception as error:
+            cause = str(error) if isinstance(error, PipeError) else f"{type(error).__name__}: {error}"
+            raise PipeError(f"Could not {what}. {cause}") from error
 
-    answer = failure = None
-    if (outcomes := ranks.gather_object(attempt(action), what=label)) is not None:
-        failure = next((each for _, each in outcomes if each is not None), None)
-        if failure is None and conclude is not None:
-            answer, failure = attempt(lambda: conclude([result for result, _ in outcomes]))
-    answer, failure = ranks.broadcast_object((answer, failure), what=label)
-    if failure is not None:
-        raise PipeError(failure) from error
-    return answer
+    judge = partial(attempt, conclude or (lambda _: None))
+    return judge_together(ranks, partial(attempt, action), judge, what=f"the attempt to {what}")
 
 
 class StoreRanks:
-    """Passes JSON values through a key-value store, so it works beside training and after the groups have failed."""
+    """Passes objects through a key-value store, so it works beside training and after the groups have failed."""
 
     def __init__(self, store: Store, rank: int, size: int, timeout: timedelta, job: Faults) -> None:
         self._store, self.rank, self._size = store, rank, size
@@ -58,13 +43,13 @@ class StoreRanks:
     def gather_object(self, obj: Any, *, what: str) -> list[Any] | None:
         self._round += 1
         if self.rank:
-            self._store.set(self._key(self.rank), json.dumps(obj))
+            self._store.set(self._key(self.rank), pickle.dumps(obj))
             return None
         deadline = time.monotonic() + self._timeout
         try:
             values = [obj, *(self._receive(rank, deadline) for rank in range(1, self._size))]
         except PipeError as error:
-            self._store.set(self._key(0), json.dumps([None, str(error)]))
+            self._store.set(self._key(0), pickle.dumps([None, str(error)]))
             raise
         # All ranks have entered this round, so none still reads the answer to the one before.
         for key in (f"{self._round - 1}/0", *map(self._key, range(1, self._size))):
@@ -74,7 +59,7 @@ class StoreRanks:
     def broadcast_object(self, obj: Any, *, what: str) -> Any:
         """Rank 0's answer to the gather before it."""
         if self.rank == 0:
-            self._store.set(self._key(0), json.dumps([obj, None]))
+            self._store.set(self._key(0), pickle.dumps([obj, None]))
             return obj
         obj, failure = self._receive(0, time.monotonic() + self._timeout)
         if failure is not None:
@@ -100,4 +85,4 @@ class StoreRanks:
                 raise PipeError(f"Rank {rank} did not do its part of the checkpoint in time.")
             time.sleep(pause)
             pause = min(2 * pause, max(0.05, self._size / 2000))  # bounds the load on the store
-        return json.loads(self._store.get(self._key(rank)))
+        return pickle.loads(self._store.get(self._key(rank)))

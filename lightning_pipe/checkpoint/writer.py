@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from lightning_pipe.checkpoint import ownership
-from lightning_pipe.checkpoint.agreement import Ranks, agree
+from lightning_pipe.checkpoint.agreement import agree
 from lightning_pipe.checkpoint.location import Location
 from lightning_pipe.checkpoint.manifest import MANIFEST, Chunk, Manifest, Record
 from lightning_pipe.checkpoint.reader import BLOCK, bytes_of
 from lightning_pipe.checkpoint.shares import Offer, Portion, Shares, make_offer
 from lightning_pipe.checkpoint.snapshots import Snapshots, flat_bytes
 from lightning_pipe.comm.faults import Faults
+from lightning_pipe.comm.together import Ranks
 from lightning_pipe.errors import PipeError
 from lightning_pipe.tree import Path
 

@@ -12,7 +12,7 @@ from lightning_pipe.comm.codec import Buffer, Encoded, decode
 from lightning_pipe.comm.faults import UNUSED_TAG, Faults
 from lightning_pipe.comm.lane import AnyLane, Lane, Request
 from lightning_pipe.comm.local import LocalLane, connect_locally
-from lightning_pipe.comm.together import judged, together
+from lightning_pipe.comm.together import judge_together
 from lightning_pipe.comm.waits import Line
 from lightning_pipe.errors import PipeConfigError
 
@@ -104,14 +104,7 @@ class ObjectGroup:
         """The different objects that the ranks have, in the order of the first rank with each."""
         return self.reduce_object([obj], lambda one, other: one + [new for new in other if new not in one], what=what)
 
-    def together(self, action: Callable[[], Any], judge: Callable[[list[Any]], T], *, what: str) -> T:
-        """Run the action, and on rank 0 the judge on all its results. All ranks get the verdict, or the first error."""
-
-        def exchange(outcome: Any) -> Any:
-            outcomes = self.gather_object(outcome, what=what)
-            return self.broadcast_object(None if outcomes is None else judged(outcomes, judge), what=what)
-
-        return together(action, exchange)
+    together = judge_together
 
     def _reduce_to_first(self, obj: T, combine: Callable[[T, T], T], what: str) -> T:
         node = self._node

@@ -4,7 +4,7 @@ import pickle
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch.distributed as dist
 
@@ -48,7 +48,27 @@ def together(action: Callable[[], Any], exchange: Callable[[Any], Any]) -> Any:
     return found
 
 
-def judged(outcomes: list[Any], judge: Callable[[list[Any]], T]) -> T | Failure:
+class Ranks(Protocol):
+    rank: int
+
+    def gather_object(self, obj: Any, *, what: str) -> list[Any] | None: ...
+    def broadcast_object(self, obj: Any, *, what: str) -> Any: ...
+
+
+def judge_together(ranks: Ranks, action: Callable[[], Any], judge: Callable[[list[Any]], T], *, what: str) -> T:
+    """Run the action, and on rank 0 the judge on all its results. All ranks get the verdict, or the first error.
+
+    The ranks report to rank 0, so the bytes grow no faster than the ranks.
+    """
+
+    def exchange(outcome: Any) -> Any:
+        outcomes = ranks.gather_object(outcome, what=what)
+        return ranks.broadcast_object(None if outcomes is None else _judged(outcomes, judge), what=what)
+
+    return together(action, exchange)
+
+
+def _judged(outcomes: list[Any], judge: Callable[[list[Any]], T]) -> T | Failure:
     """The first failure among all ranks' outcomes, or else what the judge makes of them."""
     failures = [each for each in outcomes if isinstance(each, Failure)]
     if not failures:

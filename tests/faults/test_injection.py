@@ -108,7 +108,7 @@ def check_errors(fault, errors):
     if fault.kind == "kill":
         assert "exited with code -9" in errors.pop(rank)
     naming = {
-        "raise": rf"Rank {rank} stopped the job|on rank {rank} of|\(rank {rank}\)",
+        "raise": rf"Rank {rank} stopped the job|on rank {rank} of|On rank {rank}: Could not",
         "kill": rf"because rank {rank} vanished",
         "stall": rf"Rank \d waited {TIMEOUT} s for .* rank.*The stall is on rank {rank},",
     }[fault.kind]

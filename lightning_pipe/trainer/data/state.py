@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_pipe.compat.internals import version
-from lightning_pipe.compat.lightning import Trainer
+from lightning_pipe.compat.lightning import Trainer, every
 from lightning_pipe.errors import PipeError
 from lightning_pipe.tree import Path
 
@@ -56,7 +56,9 @@ def attributes(value: Any) -> Mapping[str, Any] | None:
     if isinstance(value, (DataLoader, nn.Module)):
         return _public(value)
     is_standard = kind.__module__.partition(".")[0] in sys.stdlib_module_names
-    if isinstance(value, (Tensor, Trainer)) or (is_standard and kind not in (SimpleNamespace, argparse.Namespace)):
+    if isinstance(value, (Tensor, *every(Trainer))) or (
+        is_standard and kind not in (SimpleNamespace, argparse.Namespace)
+    ):
         return None
     found = getattr(value, "__dict__", None)
     return {**found, "__class__": kind} if found is not None and isinstance(value, Dataset) else found
