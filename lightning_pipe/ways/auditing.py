@@ -136,10 +136,11 @@ def audit(
             kept.close()
             snapshot.restore()
             steady.undo()
-        if doubt is None:
+        # A rank that comes after the failure has no trace of that run, so the count of traces would not agree.
+        if not (has_failed := doubt is not None):
             doubt = next(iter(late), None) or _compare_states(*states) or _find_leak(context, work)
         context.values.clear()
-    if len(traces) < 3:
+    if has_failed:
         return Conclusion(Rules(), doubt)
     path = [record.name for record in traces[0].records], len(traces[0].leaves)
     reports = reduced(pipeline, [(observe(*traces), path, doubt)], add)
