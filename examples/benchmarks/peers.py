@@ -7,9 +7,13 @@
 DeepSpeed is needed only for the peer `deepspeed`.
 
 `pipe` is lightning_pipe under a real Trainer, with its defaults or with the named schedule.
-`@6,4` sets the number of layers in each of a peer's stages. Several peers are all kept alive and take turns
-(A B A B), so that background load hits them alike. Prints one JSON line per peer; with `single`
-among them, each line also has its ratio to the limit (single / pp) and its loss error.
+With `--accumulate N` its loader gives each step's rows as N batches, under `accumulate_grad_batches=N`.
+`fsdp` is FSDP2, with each rank taking its share of the microbatches.
+`@6,4` sets the number of layers in each stage of torch or DeepSpeed, and `=gpt_masked` gives a peer another workload.
+
+Several peers are all kept alive and take turns (A B A B), so that background load hits them alike. Prints one JSON
+line per peer, with the first peer's step time over its own. With `single` among them, each line also has its ratios
+to the limit (single / pp), in time and in CPU time, and its loss error.
 """
 
 import argparse
@@ -24,6 +28,7 @@ from contextlib import ExitStack
 from datetime import timedelta
 from itertools import accumulate
 from multiprocessing.connection import wait
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -94,6 +99,30 @@ def build_torch(workload, microbatches, device, name, split):
     return step, split
 
 
+def build_fsdp(workload, microbatches, device):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    rank, size = dist.get_rank(), dist.get_world_size()
+    model, mesh = nn.Sequential(*workload.layers()).to(device), init_device_mesh(device.type, (size,))
+    for module in (*model, model):
+        fully_shard(module, mesh=mesh)
+    optimizer = workload.optimizer(model.parameters())
+
+    def step(inputs, targets):
+        total = torch.zeros((), device=device)
+        for x, y in list(zip(inputs.chunk(microbatches), targets.chunk(microbatches)))[rank::size]:
+            loss = workload.loss_fn(model(x), y) * size / microbatches
+            loss.backward()
+            total += loss.detach() / size
+        optimizer.step()
+        optimizer.zero_grad()
+        dist.all_reduce(total)
+        return total.item()
+
+    return step, None
+
+
 def build_deepspeed(workload, microbatches, split):
     import deepspeed
     from deepspeed.pipe import PipelineModule
@@ -144,18 +173,26 @@ def serve_trainer(schedule, workload, device, args, parent):
             report_ready(None, device, args, parent)
 
         def on_train_batch_start(self, trainer, module, batch, batch_idx):
-            parent.recv()
-            self.clocks = start_clocks(device)
+            if batch_idx % args.accumulate == 0:
+                parent.recv()
+                self.clocks, self.loss = start_clocks(device), 0.0
 
         def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
-            report_step(self.clocks, outputs["loss"].item(), device, parent)
+            self.loss += outputs["loss"].item()  # Lightning has divided it by the accumulation
+            if (batch_idx + 1) % args.accumulate == 0:
+                report_step(self.clocks, self.loss, device, parent)
 
     # One batch more than is timed, so that the ranks are still waiting when the parent ends them.
-    batches = [workload.batch(step) for step in range(args.warmup + args.steps + 1)]
-    strategy = PipeStrategy(num_microbatches=args.microbatches, **({"schedule": schedule} if schedule else {}))
+    steps = [workload.batch(step) for step in range(args.warmup + args.steps + 1)]
+    batches = [part for x, y in steps for part in zip(x.chunk(args.accumulate), y.chunk(args.accumulate))]
+    count = args.microbatches // args.accumulate
     trainer = L.Trainer(
-        strategy=strategy, accelerator=device.type, devices=args.pp, max_epochs=1, callbacks=[Turns()], **QUIET_TRAINER
-    )
+        strategy=PipeStrategy(num_microbatches=count, schedule=schedule or "auto", rows_meet_in="batch"),
+        accelerator=device.type, devices=args.pp, max_epochs=1, accumulate_grad_batches=args.accumulate,
+        callbacks=[Turns()], **QUIET_TRAINER,
+    )  # fmt: skip
+    if args.over_gloo:  # as if no other rank were on this machine
+        mock.patch("lightning_pipe.comm.local._call", return_value=None).start()
     trainer.fit(Module(), torch.utils.data.DataLoader(batches, batch_size=None))
 
 
@@ -166,6 +203,8 @@ def build(peer, workload, microbatches, device):
         raise ValueError(f"the split {split} does not add up to {len(workload.factories)} layers")
     if name == "single":
         return build_single(workload, microbatches, device)
+    if name == "fsdp":
+        return build_fsdp(workload, microbatches, device)
     if name == "deepspeed":
         return build_deepspeed(workload, microbatches, split)
     return build_torch(workload, microbatches, device, name.removeprefix("torch:"), split)
@@ -238,7 +277,8 @@ def join(rank, world, store, device_type):
 
 def serve(peer, rank, world, store, args, parent):
     """One rank: build the engine, then run each step that the parent asks for."""
-    device, workload = join(rank, world, store, args.device), WORKLOADS[args.workload]
+    peer, _, other = peer.partition("=")
+    device, workload = join(rank, world, store, args.device), WORKLOADS[other or args.workload]
     if peer.startswith("pipe"):
         return serve_trainer(peer.partition(":")[2], workload, device, args, parent)
     step, split = build(peer, workload, args.microbatches, device)
@@ -254,7 +294,7 @@ class Contestant:
 
     def __init__(self, peer, args, context, store):
         self.peer, self.processes, self.pipes, self.history, self.background = peer, [], [], [], []
-        world = 1 if peer == "single" else args.pp
+        world = 1 if peer.startswith("single") else args.pp
         for rank in range(world):
             ours, theirs = context.Pipe()
             process = context.Process(target=serve, args=(peer, rank, world, store, args, theirs), daemon=True)
@@ -298,17 +338,18 @@ class Contestant:
             process.join()
 
 
-def summarize(contestant, built, single, args):
+def summarize(contestant, built, first, single, args):
     seconds = contestant.seconds()[args.warmup :]
     by_rank = list(zip(*contestant.history[args.warmup :]))
     result = {
         "peer": contestant.peer,
-        "workload": args.workload,
+        "workload": contestant.peer.partition("=")[2] or args.workload,
         "device": args.device,
         "pp": len(built),
         "microbatches": args.microbatches,
         "split": built[0]["split"],
         "median_step_s": round(statistics.median(seconds), 6),
+        "first_over_this": round(statistics.median(first.seconds()[args.warmup :]) / statistics.median(seconds), 3),
         "min_step_s": round(min(seconds), 6),
         "final_loss": contestant.losses()[-1],
         "peak_memory_mb": [steps[-1]["memory"] for steps in by_rank],
@@ -321,6 +362,8 @@ def summarize(contestant, built, single, args):
         limit = [value / args.pp for value in single.seconds()[args.warmup :]]
         result["median_over_limit"] = round(statistics.median(seconds) / statistics.median(limit), 3)
         result["min_over_limit"] = round(min(seconds) / min(limit), 3)
+        cpu_limit = statistics.median(ranks[0]["cpu"] for ranks in single.history[args.warmup :]) / args.pp
+        result["cpu_over_limit"] = [round(value / cpu_limit, 3) for value in result["median_cpu_s"]]
         result["max_loss_error"] = max(abs(a - b) for a, b in zip(contestant.losses(), single.losses()))
     return result
 
@@ -332,23 +375,29 @@ def check_devices(parser, args):
 
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    peers = f"single, pipe[:SCHEDULE], deepspeed or torch:{'|'.join(PLACEMENTS)}"
+    peers = f"single, pipe[:SCHEDULE], fsdp, deepspeed or torch:{'|'.join(PLACEMENTS)}"
     parser.add_argument("--peer", nargs="+", required=True, help=peers)
     parser.add_argument("--workload", choices=WORKLOADS, required=True)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--pp", type=int, default=2, help="ranks in the pipeline")
     parser.add_argument("--microbatches", type=int, default=8)
+    parser.add_argument("--accumulate", type=int, default=1, help="loader batches per step, for pipe")
     parser.add_argument("--steps", type=int, default=10, help="timed steps per peer")
     parser.add_argument("--warmup", type=int, default=2, help="untimed steps before them")
     parser.add_argument("--burst", type=int, default=1, help="steps a peer runs in one turn")
     parser.add_argument("--calm-gloo", action="store_true", help="run gloo's socket thread as SCHED_BATCH")
+    parser.add_argument("--over-gloo", action="store_true", help="send pipe's messages as between machines")
     args = parser.parse_args()
-    if min(args.pp, args.microbatches, args.steps, args.burst) < 1 or args.warmup < 0:
-        parser.error("--pp, --microbatches, --steps and --burst must be at least 1, and --warmup at least 0")
+    if min(args.pp, args.microbatches, args.accumulate, args.steps, args.burst) < 1 or args.warmup < 0:
+        parser.error("--pp, --microbatches, --accumulate, --steps and --burst must be at least 1, and --warmup at least 0")
     if len(WORKLOADS[args.workload].batch(0)[0]) % args.microbatches:
         parser.error("--microbatches must divide the workload's batch size")
-    known = ["single", "deepspeed", *(f"torch:{name}" for name in PLACEMENTS)]
-    for peer in args.peer:
+    if args.microbatches % args.accumulate:
+        parser.error("--accumulate must divide --microbatches")
+    known = ["single", "fsdp", "deepspeed", *(f"torch:{name}" for name in PLACEMENTS)]
+    for peer, _, other in (peer.partition("=") for peer in args.peer):
+        if other and other not in WORKLOADS:
+            parser.error(f"unknown workload {other}: choose from {', '.join(WORKLOADS)}")
         if peer.partition("@")[0] not in known and peer.partition(":")[0] != "pipe":
             parser.error(f"unknown peer {peer}: choose from {peers}")
         if peer.startswith("deepspeed") and importlib.util.find_spec("deepspeed") is None:
@@ -366,6 +415,7 @@ def main():
     if args.device == "cpu":  # Importing DeepSpeed may start CUDA, which does not survive a fork.
         preload += ["deepspeed"] * any(p.startswith("deepspeed") for p in args.peer)
     preload += ["lightning"] * any(p.startswith("pipe") for p in args.peer)
+    preload += ["transformers.models.llama.modeling_llama"] * (args.workload == "llama")
     context.set_forkserver_preload(preload)
     with tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup:
         contestants = []
@@ -379,7 +429,7 @@ def main():
                 contestant.turn(min(args.burst, total - done))
     single = next((contestant for contestant in contestants if contestant.peer == "single"), None)
     for contestant, info in zip(contestants, built):
-        print(json.dumps(summarize(contestant, info, single, args)))
+        print(json.dumps(summarize(contestant, info, contestants[0], single, args)))
 
 
 if __name__ == "__main__":
