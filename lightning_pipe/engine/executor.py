@@ -260,6 +260,7 @@ class Executor:
                     if stage > len(run.ranks) - self._topology.pipeline.size:
                         link.send_backward(_message(pack_backward(run, stage)), stage, microbatch)
         self._link.flush()
+        run.results = []  # or they would look as if the step had kept them
         return run.tape.entries, errors[0] if errors else None
 
 
