@@ -389,7 +389,7 @@ def parse_arguments():
     parser.add_argument("--over-gloo", action="store_true", help="send pipe's messages as between machines")
     args = parser.parse_args()
     if min(args.pp, args.microbatches, args.accumulate, args.steps, args.burst) < 1 or args.warmup < 0:
-        parser.error("--pp, --microbatches, --accumulate, --steps and --burst must be at least 1, and --warmup at least 0")
+        parser.error("--warmup must be at least 0, and the other counts at least 1")
     if len(WORKLOADS[args.workload].batch(0)[0]) % args.microbatches:
         parser.error("--microbatches must divide the workload's batch size")
     if args.microbatches % args.accumulate:
