@@ -38,8 +38,10 @@ def copy_of(value: Any) -> Any:
 
 def read_batch(batch: Any, collation: Collation) -> Readings:
     """The readings of one loader's batch. None if it has no rows, and empty if no row count fits."""
-    # By convention, a whole batch that is a tuple or a list of arrays is `(inputs, labels, ...)`.
-    is_fields = not isinstance(batch, list) or any(isinstance(item, ARRAYS) and item.ndim for item in batch)
+    # By convention, a tuple is `(inputs, labels, ...)`. So is a list of arrays, unless it may be the loader's samples.
+    is_fields = not isinstance(batch, list) or (
+        any(isinstance(item, ARRAYS) and item.ndim for item in batch) and len(batch) > (collation.batch_size or 0)
+    )
     found = _read(batch, collation.stacks, may_be_rows=not is_fields)
     if found and len(found) > 1 and collation.batch_size in found:
         return {collation.batch_size: found[collation.batch_size]}

@@ -11,8 +11,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_pipe.batch.microbatch import split_batch
-from lightning_pipe.compat.python import catch_warnings
+from lightning_pipe.batch.microbatch import Uncuttable, split_batch, weighed
 from lightning_pipe.errors import PipeConfigError
 
 Pair = namedtuple("Pair", "x y")
@@ -46,7 +45,6 @@ KINDS = {
     "detection": lambda rows: (images(rows), boxes(rows)),
     "detection by zip": lambda rows: tuple(zip(*zip(images(rows), boxes(rows)))),
     "pinned detection": lambda rows: [images(rows), boxes(rows)],
-    "per-row dicts": lambda rows: [{"x": torch.full((16,), float(row)), "y": row} for row in rows],
     "strings": lambda rows: [f"row {row}" for row in rows],
     "text pairs": lambda rows: ([f"q{row}" for row in rows], [f"a{row}" for row in rows]),
     "ragged lists": lambda rows: {"ids": [[row] * (row + 20) for row in rows], "y": column(rows)},
@@ -79,6 +77,8 @@ def test_each_microbatch_is_the_batch_of_its_rows(kind):
     rng, build = random.Random(kind), KINDS[kind]
     for rows, count in [(1, 4), (2, 2), (3, 2), *((rng.randint(1, 11), rng.randint(1, 6)) for _ in range(25))]:
         batch = build(range(rows))
+        if "detection" in kind and rows == 3:  # as many images as channels, which has two readings
+            continue
         shares = [share.tolist() for share in torch.arange(rows).tensor_split(min(rows, count))]
         microbatches = split_batch(PLAIN, batch, count)
         assert [plain(m.data) for m in microbatches] == [plain(build(share)) for share in shares]
@@ -121,7 +121,7 @@ def test_batch_encoding_keeps_its_per_row_encodings():
     ],
 )
 def test_what_has_other_rows_is_named_unless_nothing_is_split(batch, field):
-    with pytest.raises(PipeConfigError, match=f"{field}.*split_batch"):
+    with pytest.raises(Uncuttable, match=field):
         split_batch(PLAIN, batch, 2)
     assert len(split_batch(PLAIN, batch, 1)) == 1
 
@@ -131,16 +131,13 @@ def test_what_has_other_rows_is_named_unless_nothing_is_split(batch, field):
     [
         ([torch.ones(2, 5), torch.ones(2, 5)], torch.ones(2)),
         (images(range(3)), ["a", "b", "c"]),
-        images(range(2)),
-        [torch.ones(16)] * 8,
         {"tokens": [torch.ones(5), torch.ones(5)]},
         [{"x": torch.ones(8, 2)}, {"x": torch.ones(8, 2)}],
     ],
 )
-def test_a_batch_with_two_readings_stays_whole(batch):
-    with pytest.warns(UserWarning, match="single microbatch.*batch.*split_batch"):
-        [whole] = split_batch(PLAIN, batch, 2)
-    assert plain(whole.data) == plain(batch)
+def test_a_batch_with_two_readings_is_not_cut(batch):
+    with pytest.raises(Uncuttable, match="could be one per row, or could each hold all the rows"):
+        split_batch(PLAIN, batch, 2)
 
 
 @pytest.mark.parametrize("batch", [3, "prompt", {"seed": torch.tensor(1)}, torch.ones(0, 2)])
@@ -200,9 +197,8 @@ def test_the_default_collate_function_settles_two_views_of_two_rows():
 
 
 def test_sequences_of_one_length_are_not_cut_along_time():
-    with catch_warnings(action="ignore"):
-        [whole] = split_in_trainer(DataLoader([torch.ones(9), torch.ones(9)], batch_size=2, collate_fn=list))
-    assert [len(row) for row in whole.data] == [9, 9]
+    pieces = split_in_trainer(DataLoader([torch.ones(9), torch.ones(9)], batch_size=2, collate_fn=list))
+    assert [[len(row) for row in piece.data] for piece in pieces] == [[9], [9]]
 
 
 def test_rows_of_a_custom_split_are_the_sizes_that_it_divided():
@@ -227,11 +223,11 @@ def test_a_bad_custom_split_is_refused(returned):
 
 @pytest.mark.parametrize("weigh", [torch.sum, lambda mask: int(mask.sum()), lambda mask: mask.numpy().sum()])
 def test_custom_weights_may_be_zero(weigh):
-    microbatches = split_batch(SimpleNamespace(microbatch_weight=weigh), torch.tensor([3, 4, 0, 0]), 2)
+    microbatches = weighed(SimpleNamespace(microbatch_weight=weigh), split_batch(PLAIN, torch.tensor([3, 4, 0, 0]), 2))
     assert [(m.rows, m.weight, type(m.weight)) for m in microbatches] == [(2, 7, float), (2, 0, float)]
 
 
 @pytest.mark.parametrize("weight", [-1, float("nan"), float("inf"), None, "3", torch.ones(2)])
 def test_a_bad_weight_is_refused(weight):
     with pytest.raises(PipeConfigError, match="microbatch_weight"):
-        split_batch(SimpleNamespace(microbatch_weight=lambda _: weight), torch.ones(4), 2)
+        weighed(SimpleNamespace(microbatch_weight=lambda _: weight), split_batch(PLAIN, torch.ones(4), 2))

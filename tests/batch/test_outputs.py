@@ -34,11 +34,12 @@ STEPS = {
     "lists": lambda x: (x[:, 0].tolist(), [{"row": row} for row in x]),
     "namedtuple": lambda x: Pair(x, x.numel()),
 }
+CONSTANTS = {"counts": {("output", "batch_idx"), ("output", "dataloader_idx")}, "unnamed index": {("output", 1)}}
 
 
 def merged(outputs, rows, weights=None, loss_reduction="mean"):
     microbatches = [Microbatch(None, size, weight) for size, weight in zip(rows, weights or rows)]
-    return merge_outputs(outputs, microbatches, loss_reduction, 0)
+    return merge_outputs(outputs, microbatches, loss_reduction)
 
 
 @pytest.mark.filterwarnings("error")
@@ -48,7 +49,8 @@ def test_merged_outputs_are_those_of_the_whole_batch(name):
     for rows, count in [(4, 2), (2, 2), *((rng.randint(1, 11), rng.randint(1, 5)) for _ in range(25))]:
         batch = torch.randn(rows, 3, generator=torch.Generator().manual_seed(rows))
         microbatches = split_batch(None, batch, count)
-        result, expected = merge_outputs([step(m.data) for m in microbatches], microbatches, "mean", 13), step(batch)
+        result = merge_outputs([step(m.data) for m in microbatches], microbatches, "mean", CONSTANTS.get(name, ()))
+        expected = step(batch)
         assert type(result) is type(expected)
         torch.testing.assert_close(result, expected, rtol=1e-5, atol=1e-6)
 
