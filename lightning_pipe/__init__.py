@@ -3,9 +3,14 @@
 from lightning_pipe.checkpoint.export import export_checkpoint
 from lightning_pipe.compat.lightning import StrategyRegistry
 from lightning_pipe.errors import PipeConfigError, PipeError
+from lightning_pipe.optim.one_bit import OneBitAdam
 from lightning_pipe.strategy import PipeStrategy
+from lightning_pipe.trainer.steps.throughput import PipelineMonitor
 from lightning_pipe.trainer.steps.trace import PipelineTrace
 
-__all__ = ["PipeConfigError", "PipeError", "PipeStrategy", "PipelineTrace", "export_checkpoint"]
+__all__ = [
+    "OneBitAdam", "PipeConfigError", "PipeError", "PipeStrategy", "PipelineMonitor", "PipelineTrace",
+    "export_checkpoint",
+]  # fmt: skip
 
 StrategyRegistry.register("pipe", PipeStrategy, description="Pipeline parallelism", override=True)

@@ -30,6 +30,8 @@ TIMEOUT_SECONDS = Limit(10**9, "Give fewer seconds: that is over 31 years.")
 
 TRACED_STEPS = Limit(10**4, "Trace a few steps, such as [3, 4]: the file holds them all.")
 STEP_NUMBER = Limit(10**12, "Give values of trainer.global_step that the run reaches.")
+STEP_INTERVAL = Limit(10**12, "Give a number of steps that a run can reach.")
+PEAK_FLOPS = Limit(10**21, "Give the operations per second of one device, such as 989e12.")
 
 BARE_UNITS = Limit(4096, "Use fewer units, ranks or chunks per rank.")
 WIDTH = Limit(10**4, "Use fewer columns, or draw an SVG for more detail.")

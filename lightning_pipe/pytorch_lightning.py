@@ -1,4 +1,4 @@
-"""The strategy and the callback for a Trainer from `pytorch_lightning`. Importing this registers "pipe" there."""
+"""The strategy and the callbacks for a Trainer from `pytorch_lightning`. Importing this registers "pipe" there."""
 
 from typing import TYPE_CHECKING
 
@@ -8,14 +8,15 @@ import lightning_pipe
 from lightning_pipe.compat import required
 from lightning_pipe.compat.lightning import counterpart
 
-__all__ = ["PipeStrategy", "PipelineTrace"]
+__all__ = ["PipeStrategy", "PipelineMonitor", "PipelineTrace"]
 
 required.check_lightning("pytorch_lightning", "lightning_fabric")
 
 if TYPE_CHECKING:
-    from lightning_pipe import PipelineTrace, PipeStrategy
+    from lightning_pipe import PipelineMonitor, PipelineTrace, PipeStrategy
 else:
     PipeStrategy = counterpart(lightning_pipe.PipeStrategy, "pytorch_lightning")
+    PipelineMonitor = counterpart(lightning_pipe.PipelineMonitor, "pytorch_lightning")
     PipelineTrace = counterpart(lightning_pipe.PipelineTrace, "pytorch_lightning")
 
 pytorch_lightning.strategies.StrategyRegistry.register(

@@ -26,6 +26,7 @@ from lightning_pipe.trainer.ranks import RanksStrategy
 from lightning_pipe.trainer.steps.metrics import sync_metrics_over_replicas
 from lightning_pipe.trainer.steps.running import Steps
 from lightning_pipe.trainer.steps.summary import adapt_summaries
+from lightning_pipe.trainer.steps.throughput import adapt_throughput_monitors
 
 # No option is a Literal, since LightningCLI would then refuse other spellings before they get here.
 Count = int | str
@@ -152,6 +153,7 @@ class PipeStrategy(RanksStrategy):
             self._steps.adopt_optimizers(self.optimizers)
         self.setup_precision_plugin()
         adapt_summaries(trainer)
+        adapt_throughput_monitors(trainer, topology)
         self._adapt_metrics()
         # Tensors made in inference mode keep no count of writes, and replay needs it.
         trainer.validate_loop.inference_mode = trainer.test_loop.inference_mode = False

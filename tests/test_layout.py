@@ -137,7 +137,7 @@ OPTIONAL = {
     "_redistribute", "_reset_parameters", "_is_all_true", "_is_any_true", "_pack_padded_sequence",
 }  # fmt: skip
 # Others exist only on objects that a run makes. Reading them there fails with their name.
-READ_LATE = {"_current_frames", "_forward_cls", "_last_val_time", "_mode", "_timeout"}
+READ_LATE = {"_current_frames", "_forward_cls", "_last_val_time", "_mode", "_timeout", "_throughputs"}
 # The rest are conventions, which only the tests of their behaviour can pin.
 CONVENTIONS = {"_device", "_extra_state", "_hooks", "_is_param", "_metadata", "_orig_mod", "_raw_saved_"}
 

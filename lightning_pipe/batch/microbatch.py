@@ -69,10 +69,10 @@ def weighed(module: Any, microbatches: list[Microbatch]) -> list[Microbatch]:
 
 
 def _whole(batch: Any) -> tuple[list[Any], list[int]]:
-    return [copy_of(batch)], [_guess_rows(batch)]
+    return [copy_of(batch)], [guess_rows(batch)]
 
 
-def _guess_rows(batch: Any) -> int:
+def guess_rows(batch: Any) -> int:
     if found := read_batch(batch, Collation()):
         return next(iter(found))
     return next((leaf.size(0) for leaf in leaves(batch) if isinstance(leaf, Tensor) and leaf.ndim), 1)
@@ -166,7 +166,7 @@ def _split_by_hook(module: Any, batch: Any, count: int) -> tuple[list[Any], list
         raise PipeConfigError(f"`split_batch(batch, {count})` must return a list of 1 to {count} batches, got {got}.")
     # Of the sizes that the hook divided, the smallest counts rows; larger ones count tokens, nodes or boxes.
     divided = _divided_sizes(batch, pieces, _SEARCH_DEPTH) if len(pieces) > 1 else ()
-    rows = min(divided, key=sum, default=None) or [_guess_rows(piece) for piece in pieces]
+    rows = min(divided, key=sum, default=None) or [guess_rows(piece) for piece in pieces]
     return [copy_of(piece) for piece in pieces], rows
 
 

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from lightning_pipe.checkpoint import names
 from lightning_pipe.checkpoint.lazy import read_box
 from lightning_pipe.checkpoint.shares import Box
+from lightning_pipe.optim.one_bit import ERRORS, OneBitAdam
 from lightning_pipe.optim.parts import Part
 from lightning_pipe.optim.stand_ins import MASTER, StandIns
 from lightning_pipe.replay.weights import RemoteWeightError
@@ -77,7 +78,13 @@ def named_optimizer_state(
     groups, parameters = _parameters(module, optimizer)
     saved, parts = names.with_keys(saved, groups), stand_ins.parts() if stand_ins else {}
     held = {name: state for name, state in saved["state"].items() if is_held(parameters[name])}
-    return saved | {"state": {name: _boxed(state, parts.get(id(parameters[name]))) for name, state in held.items()}}
+    boxed = {name: _boxed(state, parts.get(id(parameters[name]))) for name, state in held.items()}
+    if isinstance(optimizer, OneBitAdam) and (replicas := optimizer.replicas) is not None:
+        for name, state in boxed.items():
+            rows = {key: state[key] for key in ERRORS if key in state}
+            boxes = {key: Box(row, (replicas.size, row.numel()), (replicas.rank, 0)) for key, row in rows.items()}
+            boxed[name] = state | boxes
+    return saved | {"state": boxed}
 
 
 def _boxed(state: Any, part: Part | None) -> Any:
@@ -112,9 +119,24 @@ def load_optimizer_state(
         if isinstance(state, dict) and not (part and part.has_master):
             state = {key: value for key, value in state.items() if key != MASTER}
         if wants(parameters[name]) and (part is None or part.is_here):
+            state, errors = _own_errors(state, optimizer)
             own[name] = _own_copy(state, parameters[name], part)
+            if errors:
+                own[name] |= errors
     with stand_ins.for_loading() if stand_ins else nullcontext():
         optimizer.load_state_dict(names.by_position(saved | {"state": own}))
+
+
+def _own_errors(state: Any, optimizer: Optimizer) -> tuple[Any, dict[str, Tensor]]:
+    """The rest of the state, and this replica's row of each error. Another number of replicas starts without any."""
+    if not isinstance(optimizer, OneBitAdam):
+        return state, {}
+    rest, replicas = {key: value for key, value in state.items() if key not in ERRORS}, optimizer.replicas
+    return rest, {
+        key: read_box(rows, (replicas.rank, 0), torch.empty(1, rows.shape[1], dtype=rows.dtype, device="cpu"))
+        for key, rows in state.items()
+        if key in ERRORS and replicas is not None and len(rows) == replicas.size
+    }
 
 
 def _read_groups(saved: Any) -> Any:

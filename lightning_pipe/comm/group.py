@@ -15,7 +15,7 @@ from lightning_pipe.comm.objects import ObjectGroup
 from lightning_pipe.compat.pytorch import reduce_scatter_single
 from lightning_pipe.errors import PipeConfigError
 
-_KINDS = ("a broadcast", "an all-reduce", "an all-gather", "a reduce-scatter")
+_KINDS = ("a broadcast", "an all-reduce", "an all-gather", "a reduce-scatter", "an all-to-all")
 _REDUCTIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 _UNREDUCIBLE_INTEGERS = (torch.int16, torch.uint16, torch.uint32)
 
@@ -102,6 +102,14 @@ class Group(ObjectGroup):
         staged = own if own.device == flat.device else torch.empty_like(own, device=flat.device)
         launch = partial(reduce_scatter_single, staged, flat, group=group, async_op=True)
         return self._start("a reduce-scatter", launch, lambda: _write_back(own, staged))
+
+    def all_to_all(self, rows: Tensor) -> Tensor:
+        """Each rank gives one row for every rank, and gets the rows that are meant for it."""
+        staged = self._stage(rows if self.host is self.process_group else rows.to(self._device))[1]
+        received = torch.empty_like(staged)
+        launch = partial(dist.all_to_all_single, received, staged, group=self.process_group, async_op=True)
+        self._start("an all-to-all", launch).wait()
+        return received.to(rows.device)
 
     def _alone(self) -> bool:
         self._faults.check()

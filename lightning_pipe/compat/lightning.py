@@ -58,6 +58,7 @@ SingleDeviceStrategy = pl.strategies.SingleDeviceStrategy
 StochasticWeightAveraging = pl.callbacks.StochasticWeightAveraging
 StrategyRegistry = pl.strategies.StrategyRegistry
 TensorBoardLogger = pl.loggers.TensorBoardLogger
+ThroughputMonitor = pl.callbacks.ThroughputMonitor
 Timer = pl.callbacks.Timer
 TorchCheckpointIO = pl.plugins.TorchCheckpointIO
 TorchElasticEnvironment = fabric.plugins.environments.TorchElasticEnvironment

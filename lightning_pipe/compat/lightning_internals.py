@@ -129,6 +129,11 @@ def wrap_summary(callback: ModelSummary, wrapper: Callable[..., Any]) -> None:
     vars(callback)["_summary"] = partial(wrapper, partial(type(callback)._summary, callback))
 
 
+def meters_of(monitor: Any) -> list[Any]:
+    """The `Throughput` objects of a `ThroughputMonitor`, one for each kind of loop."""
+    return list(monitor._throughputs.values())
+
+
 def restart_path(trainer: Trainer) -> str:
     """The next of the checkpoints that a SLURM job resumes from by itself."""
     return trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)

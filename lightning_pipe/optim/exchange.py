@@ -80,6 +80,15 @@ class Scatter(Sum):
         return self._cuts[id(weight)].piece(gradient, self.group.rank)
 
 
+class Own(Sum):
+    """Nothing travels. Each replica keeps its own gradient, at the size that it would have if it were alone."""
+
+    may_start_early = keeps_sparse = False
+
+    def start(self, bucket: Bucket) -> Totals:
+        return lambda: [gradient.mul_(self.group.size) for gradient in bucket.gradients]
+
+
 class Hooked(Sum):
     """Calls a DDP communication hook. Hooks average, so they get gradients of the size that DDP would give them."""
 

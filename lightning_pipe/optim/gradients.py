@@ -3,13 +3,14 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from lightning_pipe.comm import Group, Topology
-from lightning_pipe.optim.exchange import Hooked, Scatter, Sum
+from lightning_pipe.optim.exchange import Hooked, Own, Scatter, Sum
 from lightning_pipe.optim.reducer import Reducer, resolve_gradient
 from lightning_pipe.options import UpdateOptions
 from lightning_pipe.replay.weights import Weights
@@ -22,7 +23,8 @@ class Gradients:
     """For one placement of the weights. Building it is collective over the world.
 
     `order` names weights in the order that the step uses them, as far as that is known. Of the weights in `scattered`,
-    by id, a replica gets the sum of its own piece only.
+    by id, a replica gets the sum of its own piece only. `unsummed` gives the ids of those that the replicas do not sum
+    in the coming step, since the optimizer exchanges something else.
     """
 
     def __init__(
@@ -32,6 +34,7 @@ class Gradients:
         order: Iterable[str],
         options: UpdateOptions,
         scattered: Mapping[int, Cut],
+        unsummed: Callable[[], set[int]] | None = None,
     ) -> None:
         self.weights, self._topology = weights, topology
         names = [name for name in dict.fromkeys([*order, *weights.tensors]) if weights.is_parameter(name)]
@@ -41,7 +44,8 @@ class Gradients:
             if len(weights.holders[name]) > 1:
                 tied[tuple(sorted(weights.holders[name]))].append(weights.tensors[name])
         groups = [(topology.pipeline_subgroup(ranks), tied[ranks]) for ranks in sorted(tied)]
-        self._replicas = _replica_reducers(self.held[::-1], topology.replicas, options, scattered)
+        self._reducers = partial(_replica_reducers, replicas=topology.replicas, options=options, scattered=scattered)
+        self._replicas, self._unsummed, self._own = self._reducers(self.held[::-1]), unsummed, set[int]()
         self._ties = [Reducer(tensors, Sum(group)) for group, tensors in groups if group is not None]
         self._copies = [tensor for group, tensors in groups if group is not None and group.rank for tensor in tensors]
         self._distributed = [weight for weight in self.held if isinstance(weight, DTensor)]
@@ -53,7 +57,13 @@ class Gradients:
     @property
     def spread_over(self) -> list[Group]:
         """Reducing over these in turn covers the gradients of the whole model."""
-        return [*self._axes.values(), self._topology.pipeline]
+        apart = [self._topology.replicas] if self._unsummed else []
+        return [*self._axes.values(), *apart, self._topology.pipeline]
+
+    @property
+    def versions(self) -> int:
+        """How many gradients of each weight `spread_over` covers."""
+        return self._topology.replicas.size if self._unsummed else 1
 
     def take(self) -> list[Tensor | None]:
         """Remove the gradients from the weights, and return them."""
@@ -68,6 +78,10 @@ class Gradients:
     @contextmanager
     def reducing(self, is_last_microbatch: Callable[[], bool]) -> Iterator[None]:
         """Around the last batch before an optimizer step."""
+        if self._unsummed is not None and (own := self._unsummed()) != self._own:
+            summed = self._reducers([each for each in self.held[::-1] if id(each) not in own])
+            kept = Reducer([each for each in self.held if id(each) in own], Own(self._topology.replicas))
+            self._own, self._replicas = own, [*summed, kept]
         with self._replicas[0].overlapping(is_last_microbatch):
             yield
         self._finish(self._replicas)

@@ -22,6 +22,7 @@ from lightning_pipe.engine.job import Tracer
 from lightning_pipe.errors import PipeConfigError, PipeError
 from lightning_pipe.schedule import Action, Kind
 from lightning_pipe.trainer.ranks import RanksStrategy
+from lightning_pipe.trainer.steps.running import Steps
 
 BUBBLE_METRIC = "pipeline_bubble"
 _LETTERS = {Kind.FORWARD: "F", Kind.BACKWARD: "B", Kind.INPUT_GRAD: "I", Kind.WEIGHT_GRAD: "W", Kind.RETURN: "R"}
@@ -53,10 +54,13 @@ class Measured(NamedTuple):
 
 
 class ActionTimer(Tracer):
-    """Marks the actions of one batch. On a GPU, marks are events in the stream, so the host never waits for them."""
+    """Marks the actions of some batches. On a GPU, marks are events in the stream, so the host never waits for them.
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    It passes them on to `inner`.
+    """
+
+    def __init__(self, device: torch.device, inner: Tracer | None = None) -> None:
+        self._device, self.inner = device, inner or Tracer()
         self._marks: list[tuple[Action, Any, Any, Any]] = []
         self._received: Any = None
         self._began = self._mark()
@@ -72,12 +76,14 @@ class ActionTimer(Tracer):
     @contextmanager
     def action(self, action: Action) -> Iterator[None]:
         start = self._received = self._mark()
-        yield
+        with self.inner.action(action):
+            yield
         self._marks.append((action, start, self._received, self._mark()))
 
     @override
     def received(self) -> None:
         self._received = self._mark()
+        self.inner.received()
 
     def finish(self) -> tuple[Interval, list[Span]]:
         """The batch and its actions, by the host's clock."""
@@ -90,6 +96,22 @@ class ActionTimer(Tracer):
             return now - mark.elapsed_time(last) / 1000 if on_gpu else mark
 
         return (seconds(self._began), now), [Span(action, *map(seconds, marks)) for action, *marks in self._marks]
+
+
+def start_timer(steps: Steps) -> ActionTimer:
+    steps.tracer = timer = ActionTimer(steps.pipeline.topology.device, steps.tracer)
+    return timer
+
+
+def stop_timer(steps: Steps, timer: ActionTimer) -> None:
+    """Another callback may have started one since."""
+    outer = steps.tracer
+    if outer is timer:
+        steps.tracer = timer.inner
+    while isinstance(outer, ActionTimer):
+        if outer.inner is timer:
+            outer.inner = timer.inner
+        outer = outer.inner
 
 
 def _time_barriers(world: Group) -> list[Interval]:
@@ -111,7 +133,7 @@ def clock_offset(own: Sequence[Interval], reference: Sequence[Interval]) -> floa
     return 0.0 if low <= 0 <= high else (low + high) / 2  # the ranks of one machine share their clock
 
 
-def _gather(recorder: ActionTimer, topology: Topology) -> list[Measured]:
+def gather_timelines(recorder: ActionTimer, topology: Topology) -> list[Measured]:
     """Every rank's batch, by the clock of rank 0. Collective over the world, and empty on the other ranks."""
     own = Measured(topology.pipeline.rank, topology.replicas.rank, *recorder.finish())
     gathered = topology.world.gather_object((own, _time_barriers(topology.world)), what="the trace") or []
@@ -177,16 +199,14 @@ class PipelineTrace(Callback):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        _strategy(trainer)
+        pipe_strategy(trainer, self)
         self._running = None
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._stop(trainer)  # a batch that the module skips has no end
         if trainer.global_step in self.steps:
-            strategy = _strategy(trainer)
-            recorder = strategy.steps.tracer = ActionTimer(strategy.root_device)
-            self._running = trainer.global_step, recorder
+            self._running = trainer.global_step, start_timer(pipe_strategy(trainer, self).steps)
 
     @override
     def on_train_batch_end(
@@ -196,8 +216,8 @@ class PipelineTrace(Callback):
             return
         step, recorder = self._running
         self._stop(trainer)
-        topology = _strategy(trainer).topology
-        ranks = _gather(recorder, topology)
+        topology = pipe_strategy(trainer, self).topology
+        ranks = gather_timelines(recorder, topology)
         bubble = topology.world.broadcast_object(bubble_share(ranks) if ranks else 0.0, what="the trace")
         # Straight to the loggers, because `log` reaches them only every `log_every_n_steps`.
         pl_module.log(BUBBLE_METRIC, bubble, logger=False, on_step=True, on_epoch=False, batch_size=1)
@@ -221,7 +241,8 @@ class PipelineTrace(Callback):
 
     def _stop(self, trainer: Trainer) -> None:
         if self._running is not None:
-            self._running, _strategy(trainer).steps.tracer = None, Tracer()
+            stop_timer(pipe_strategy(trainer, self).steps, self._running[1])
+            self._running = None
 
     def _write(self, trainer: Trainer) -> str:
         """After every traced batch, so that a run that fails later still leaves its trace."""
@@ -234,10 +255,10 @@ class PipelineTrace(Callback):
         return path
 
 
-def _strategy(trainer: Trainer) -> RanksStrategy:
+def pipe_strategy(trainer: Trainer, callback: Callback) -> RanksStrategy:
     if not isinstance(trainer.strategy, RanksStrategy):
         raise PipeConfigError(
-            f"PipelineTrace measures a pipeline, but the strategy is {type(trainer.strategy).__name__}. "
+            f"{type(callback).__name__} measures a pipeline, but the strategy is {type(trainer.strategy).__name__}. "
             "Set strategy='pipe', or remove the callback."
         )
     return trainer.strategy

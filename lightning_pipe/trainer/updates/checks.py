@@ -62,6 +62,14 @@ def check_averaging(options: UpdateOptions, module: LightningModule, topology: T
             )
 
 
+def check_one_bit(options: UpdateOptions) -> None:
+    if options.sharding != "none":
+        raise PipeConfigError(
+            f"Got sharding={options.sharding!r}, but with OneBitAdam each replica needs the whole momentum, for its "
+            "own gradient. Set sharding='none', or use AdamW."
+        )
+
+
 def reason_for_stand_ins(options: UpdateOptions, topology: Topology) -> str | None:
     """The setting that keeps the optimizer from stepping on the module's own parameters."""
     if topology.tensor.size > 1:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from operator import or_
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from lightning_pipe.engine.pipeline import Pipeline
 from lightning_pipe.errors import PipeError
 from lightning_pipe.optim.casts import SharedCasts
 from lightning_pipe.optim.gradients import Gradients
+from lightning_pipe.optim.one_bit import OneBitAdam
 from lightning_pipe.optim.parts import Part, choose_parts
 from lightning_pipe.optim.resting import Resting, leave_shards
 from lightning_pipe.optim.stand_ins import StandIns
@@ -35,6 +37,7 @@ class Updates:
         self._resting: Resting | None = None
         self._widened: list[Tensor] = []
         self._stand_ins: list[StandIns] = []
+        self._one_bit: list[OneBitAdam] = []
         self._casts = SharedCasts(self._topology.device)
 
     def adopt(self, optimizers: Sequence[Optimizer]) -> None:
@@ -42,6 +45,10 @@ class Updates:
         update_checks.warn_of_idle_options(options, module)
         update_checks.check_averaging(options, module, topology)
         self._stand_ins = []
+        self._one_bit = [each for each in optimizers if isinstance(each, OneBitAdam) and topology.replicas.size > 1]
+        for each in self._one_bit:
+            update_checks.check_one_bit(options)
+            each.replicas = topology.replicas
         for optimizer in optimizers:
             had_state, elsewhere = drop_remote_state(optimizer), set()
             elementwise = update_checks.is_elementwise(optimizer, module, options, topology)
@@ -78,9 +85,17 @@ class Updates:
                 self._resting = Resting(weights.tensors, placement.pinned, self._topology)
             order = [name for pieces in (plan.stages if plan else []) for piece in pieces for name in piece.weights]
             scattered = self._resting.cuts if self._resting else {}
-            self._gradients = Gradients(weights, self._topology, order, self._options, scattered)
+            unsummed = self._unsummed if self._one_bit else None
+            self._gradients = Gradients(weights, self._topology, order, self._options, scattered, unsummed)
             self._widen(self._gradients.held)
         return self._gradients
+
+    def _unsummed(self) -> set[int]:
+        """Only one of the tensor ranks may have a weight's state."""
+        weights = self._pipeline.placement.weights
+        own = {weights.names[id(weight)] for each in self._one_bit for weight in each.frozen()}
+        names = self._topology.tensor.reduce_object(own, or_, what="the weights whose warm-up is over")
+        return {id(weights.tensors[name]) for name in names}
 
     def _widen(self, held: list[Tensor]) -> None:
         """Autograd then accumulates in that dtype, in a whole backward pass and in a split one."""
@@ -140,6 +155,8 @@ class Updates:
     def close(self) -> None:
         """Leave ordinary parameters behind, unless the job has failed and the other replicas are out of reach."""
         self._casts.close()
+        for optimizer in self._one_bit:
+            optimizer.replicas = None
         if self._topology.closed:
             leave_shards(self._module)
             return
