@@ -17,3 +17,7 @@ def portable_error(error: BaseException) -> Exception:
         return pickle.loads(pickle.dumps(error))
     except Exception:
         return PipeError(f"{type(error).__name__}: {error}")
+
+
+class Exhausted(StopIteration):
+    """A step's `dataloader_iter` has ended, which it does on all ranks at the same point."""

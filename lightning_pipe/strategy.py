@@ -272,6 +272,12 @@ class PipeStrategy(RanksStrategy):
         return self.supervisor.step(self.steps.evaluate, "predict_step", *args)
 
     @override
+    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+        # The pass may exchange gradients, which other threads than this one must not.
+        with torch.autograd.set_multithreading_enabled(False):
+            return super().backward(closure_loss, optimizer, *args, **kwargs)
+
+    @override
     def block_backward_sync(self) -> Any:
         return self.steps.accumulating_gradients()
 

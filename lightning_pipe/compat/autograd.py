@@ -28,11 +28,14 @@ def function_of(node: Any) -> type:
 
 
 def run_engine(
-    roots: Sequence[GradientEdge | Tensor], grads: Sequence[Tensor], targets: Sequence[GradientEdge | Tensor] = ()
+    roots: Sequence[GradientEdge | Tensor],
+    grads: Sequence[Tensor],
+    targets: Sequence[GradientEdge | Tensor] = (),
+    keep: bool = False,
 ) -> None:
-    """Backpropagate and free the saved tensors. Given `targets`, run only them and the nodes that lead to them."""
+    """Backpropagate, freeing the graph unless `keep`. Given `targets`, run only them and what leads to them."""
     # The flags are keep_graph, create_graph, allow_unreachable and accumulate_grad.
-    graph._engine_run_backward(tuple(roots), tuple(grads), False, False, tuple(targets), True, True)
+    graph._engine_run_backward(tuple(roots), tuple(grads), keep, False, tuple(targets), True, True)
 
 
 def expected_shape(edge: Any) -> tuple[int, ...]:
@@ -52,3 +55,8 @@ def saved_tensor_fields(kind: type) -> tuple[str, ...]:
 
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def keeps_graph() -> bool:
+    """Whether the running backward pass was started with `retain_graph`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()

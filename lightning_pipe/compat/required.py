@@ -27,7 +27,7 @@ TORCH = {
     """,
     "torch._C._autograd": """
         SavedTensor _get_sequence_nr _pop_saved_tensors_default_hooks _push_saved_tensors_default_hooks
-        _top_saved_tensors_default_hooks
+        _get_current_graph_task_keep_graph _top_saved_tensors_default_hooks
     """,
     "torch._C._functions": """
         MmBackward0._input_metadata MmBackward0._sequence_nr MmBackward0._raw_saved_self MmBackward0._saved_self
@@ -64,7 +64,8 @@ TRAINER = """
     _accelerator_connector.use_distributed_sampler _active_loop _checkpoint_connector.hpc_save_path
     _checkpoint_connector.__class__._hpc_resume_path
     _signal_connector.received_sigterm _signal_connector.register_signal_handlers _val_check_time_interval
-    fit_loop._combined_loader fit_loop._data_source.dataloader fit_loop._restarting fit_loop._resuming_from_checkpoint
+    fit_loop._combined_loader fit_loop._data_fetcher fit_loop._data_source.dataloader fit_loop._restarting
+    fit_loop._resuming_from_checkpoint
     fit_loop.epoch_loop._broadcast_sigterm_tensor fit_loop.epoch_loop._is_training_done
     fit_loop.epoch_loop._should_accumulate fit_loop.epoch_loop._should_check_val_fx
     strategy._launcher strategy._layer_sync validate_loop._combined_loader

@@ -72,10 +72,11 @@ class Executor:
     def _share_halt(self) -> None:
         self.halt = self._topology.pipeline.reduce_object(self.halt, first_given, what="the end of the schedule")
 
-    def drain(self, schedule: Schedule, gradients: Sequence[Mapping[int, Tensor]]) -> None:
+    def drain(self, schedule: Schedule, gradients: Sequence[Mapping[int, Tensor]], keep: bool) -> None:
         """The backward passes of a job that ran forward only, from the gradients of each microbatch's roots.
 
         Gradients flow as activations would through the route in reverse, and `schedule` is the evaluation's for that.
+        With `keep`, the graphs stay for another pass.
         """
         link, last = PointToPoint(self._topology.channels, schedule.placement), len(schedule.placement) - 1
         link.follow(schedule)
@@ -88,21 +89,22 @@ class Executor:
                 link.send_forward(Message(None, []), place, microbatch)
             else:
                 with self._job.tracer.action(Action(Kind.BACKWARD, last - place, microbatch)):
-                    self._pass_back(link, place, self.finished[microbatch], gradients[microbatch])
+                    self._pass_back(link, place, self.finished[microbatch], gradients[microbatch], keep)
         for microbatch, run in sorted(self.finished.items()):
             if len(run.ranks) > last + 1:
                 detour = PointToPoint(self._topology.channels, run.ranks[::-1])
                 for place in (place for place, rank in enumerate(detour.placement) if rank == self._rank):
-                    self._pass_back(detour, place, run, gradients[microbatch])
+                    self._pass_back(detour, place, run, gradients[microbatch], keep)
         link.flush()
-        self.finished.clear()
+        if not keep:
+            self.finished.clear()
 
-    def _pass_back(self, link: PointToPoint, place: int, run: Run, seeds: Mapping[int, Tensor]) -> None:
+    def _pass_back(self, link: PointToPoint, place: int, run: Run, seeds: Mapping[int, Tensor], keep: bool) -> None:
         waiting, stage = run.boundary.gradients, len(link.placement) - 1 - place
         if (message := link.recv_forward(place, run.microbatch)) is not None:
             waiting.update(zip(*from_wire(message, self._topology)))
         self._job.tracer.received()
-        self._differentiate(run, stage, Kind.BACKWARD, seeds)
+        self._differentiate(run, stage, Kind.BACKWARD, seeds, keep)
         link.send_forward(_message((list(waiting), list(waiting.values()))), place, run.microbatch)
         waiting.clear()
 
@@ -182,11 +184,11 @@ class Executor:
             if self._job.drains_later:
                 self.finished[run.microbatch], run.output = run, None
 
-    def _differentiate(self, run: Run, stage: int, kind: Kind, seeds: Mapping[int, Any]) -> None:
+    def _differentiate(self, run: Run, stage: int, kind: Kind, seeds: Mapping[int, Any], keep: bool = False) -> None:
         run.seed_gradients(stage, seeds)
-        roots, gradients, arrivals = run.boundary.backward_inputs(stage)
+        roots, gradients, arrivals = run.boundary.backward_inputs(stage, keep)
         if kind is Kind.BACKWARD:
-            whole_backward(roots, gradients)
+            whole_backward(roots, gradients, keep)
         elif roots:
             self._weight_passes[stage, run.microbatch] = input_backward(roots, gradients, arrivals)
 

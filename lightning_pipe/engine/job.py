@@ -33,6 +33,7 @@ class Job:
     recomputed: Sequence[nn.Module] = ()
     reentrant: bool = False
     tracer: Tracer = field(default_factory=Tracer)
+    window: int = 1  # the batches like this one that are expected to share a schedule
     drains_later: bool = False  # it has no scales, and its backward passes wait for gradients from outside
     current: int = 0  # the microbatch whose step or backward pass is running
 

@@ -36,7 +36,7 @@ def plan_step(
     pieces = find_pieces(findings.entries, findings.tree.units, weights, placement.pinned, machine)
     if not is_training and len(pieces) < ranks:
         return None
-    count = options.planned_microbatches(ranks, len(job.inputs))
+    count = options.planned_microbatches(ranks, len(job.inputs) * job.window)
     update_time = UpdateTime(pieces, weights.tensors, machine) if is_training else None
     return make_plan(pieces, list(weights.tensors), options, placement.split_points, ranks, count, update_time)
 

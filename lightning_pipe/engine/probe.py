@@ -33,7 +33,8 @@ from lightning_pipe.weights.placement import Placement
 from lightning_pipe.weights.tensor.agreement import end_trial
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-_MOST_PASSES = 8  # through the model in one step. More are a loop, such as generation.
+_MOST_PASSES = 8  # through the model in one step. More are a loop.
+_FEWEST_GENERATED = 4  # passes without gradients. Fewer may be those of teachers or of augmented views.
 
 
 class ProbeFailure(Exception):
@@ -53,8 +54,9 @@ class Findings:
     in_sequence: bool = False
     callers: Collection[CodeType] = ()
     result_bytes: int = 0  # of all calls together
-    # Whether the step's calls are few enough, and plain enough, for all ranks to make each of them together.
-    suits_whole_step: bool = True
+    hides_weights: bool = False  # in an autograd function or a script of the glue
+    loops: bool = False  # through the model, many times
+    generates: bool = False  # it does so without gradients
 
     @cached_property
     def glue(self) -> list[nn.Module]:
@@ -80,9 +82,12 @@ class Findings:
         entries, units, self.entries = self.entries, self.tree.units, []
         made = [each for entry in entries for each in entry.outputs if not isinstance(each, int) and each[2] is None]
         self.result_bytes = sum(prod(spec[0]) * spec[1].itemsize for _, spec, *_ in made)
-        reading = [entry.signature[0] for entry in entries if weights_of(entry, units)]
-        is_hidden = any(name not in units and name.endswith((".apply", ".script")) for name in reading)
-        self.suits_whole_step = not is_hidden and len(reading) <= _MOST_PASSES * max(len(set(reading)), len(units))
+        reading = [entry for entry in entries if weights_of(entry, units)]
+        names = {entry.signature[0] for entry in reading}
+        self.hides_weights = any(name not in units and name.endswith((".apply", ".script")) for name in names)
+        plain = [each for each in reading if not any(not isinstance(out, int) and out[1][3] for out in each.outputs)]
+        self.loops = len(reading) > _MOST_PASSES * max(len(names), len(units))
+        self.generates = len(plain) > _FEWEST_GENERATED * max(len(names), len(units))
 
 
 class _Report(NamedTuple):

@@ -75,6 +75,19 @@ class Gradients:
         for parameter, gradient in zip(self.held, gradients):
             parameter.grad = gradient
 
+    def add(self, gradients: Sequence[Tensor | None]) -> None:
+        for parameter, gradient in zip(self.held, gradients):
+            if gradient is not None:
+                own = parameter.grad
+                parameter.grad = (
+                    gradient if own is None else own + gradient if gradient.is_sparse else gradient.add_(own)
+                )
+
+    @property
+    def has_sums(self) -> bool:
+        """Whether any gradient on this rank is summed with another rank's."""
+        return self._topology.replicas.size > 1 or bool(self._ties or self._distributed)
+
     @contextmanager
     def reducing(self, is_last_microbatch: Callable[[], bool]) -> Iterator[None]:
         """Around the last batch before an optimizer step."""

@@ -48,6 +48,8 @@ def make_plan(
     update_time: Callable[[Layout], float] | None = None,
 ) -> Plan:
     """`declared` names all weights, in the order of their declaration."""
+    if not split_points and options.chunks_per_rank is None:
+        ranks = min(ranks, max(len(pieces), 1))  # the others stay idle
     costs = [piece.cost for piece in pieces]
     discount = min(1.0, _MOST_OVERHEAD * fmean([cost.time for cost in costs] or [0]) / ACTION_OVERHEAD)
     costs = [replace(cost, transfer=cost.transfer * discount) for cost in costs]

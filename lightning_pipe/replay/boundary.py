@@ -124,9 +124,9 @@ class Boundary:
                 internals.become(handle, placeholder(spec_of(handle), device))
                 value.real = False
 
-    def backward_inputs(self, stage: int) -> tuple[list[GradientEdge], list[Tensor], list[Node]]:
+    def backward_inputs(self, stage: int, keep: bool = False) -> tuple[list[GradientEdge], list[Tensor], list[Node]]:
         """The roots of this stage's backward, their gradients, and its arrivals, whose nodes may have been freed."""
-        exports = self._exports.pop(stage, {})
+        exports = self._exports.get(stage, {}) if keep else self._exports.pop(stage, {})
         reached = [identity for identity in exports if identity in self.gradients]
         gradients = [self.gradients.pop(identity) for identity in reached]
         return [exports[identity] for identity in reached], gradients, self._arrivals.pop(stage, [])

@@ -121,6 +121,9 @@ class Trace(Witness):
         self.agrees[place] = _are_close(own, expected, data, sight.unit is not None)
         if own.dtype != expected.dtype or data.layout is not torch.strided or torch.equal(own, expected):
             return None
+        # Positions in the whole would lie outside a part, and a GPU does not survive such an index.
+        if own.dtype in (torch.int64, torch.int32) and (dims or place[1] or sight.name.startswith("arg")):
+            return None
         if is_view or 0 in data.stride():
             return expected.to(data.device, copy=True) if not dims and self._is_everywhere([tensor]) else None
         data.data.copy_(expected)
@@ -134,6 +137,13 @@ class Trace(Witness):
         is_number = isinstance(value, (int, float, np.number)) and not isinstance(value, bool)
         self.leaves[path] = value if is_number else None, old if isinstance(old, (int, float)) else None, site
         return Given(None)
+
+    def _keyed(self, path: Hashable, keys: tuple, site: Site | None) -> None:
+        self.leaves[path, "keys", tuple(each for each in keys if isinstance(each, (int, float, str)))] = (
+            None,
+            None,
+            site,
+        )
 
     def _is_part_of_batch(self, value: Any) -> bool:
         return id(value) in self._cut

@@ -37,6 +37,7 @@ class Following:
     may_undo: bool = True  # the gradients can be taken back, should the whole batch branch otherwise
     may_write_batch: bool = True
     statistics: frozenset[int] = frozenset()  # the ids of batch norm's buffers, which each microbatch updates
+    first: int = 0  # the number of its first microbatch in the schedule
     totals: dict[Hashable, Any] = field(default_factory=dict)
     late: list[Doubt] = field(default_factory=list)
 
@@ -44,7 +45,7 @@ class Following:
 class Follower(Witness):
     def __init__(self, run: Run, batch: Following, data: Any) -> None:
         super().__init__(run, batch.kept, batch.late)
-        self.batch, self.rows, self.tags = batch, batch.rows[run.microbatch], Tags()
+        self.batch, self.rows, self.tags = batch, batch.rows[run.microbatch - batch.first], Tags()
         self.claims: list[tuple[Node, bool, Site]] = []
         self.local_count: Site | None = None  # where a count of this replica alone went beyond what formulas follow
         self.given_to_units: set[int] = set()

@@ -119,7 +119,7 @@ def contribution(value: Any, factor: Tensor | float) -> Any:
     """An empty selection adds nothing, though its mean is NaN."""
     if isinstance(factor, Tensor) or factor not in (0, 1):
         return _widened(value) * factor
-    return value if factor else torch.zeros_like(_widened(value))
+    return value if factor else _widened(value).nan_to_num() * 0
 
 
 def _widened(value: Any) -> Any:

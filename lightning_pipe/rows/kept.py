@@ -98,12 +98,12 @@ def _keyed(container: Any) -> dict[Any, Any]:
     return dict.fromkeys(container) if isinstance(container, set) else dict(enumerate(container))
 
 
-def _put(container: Any, items: list[Any]) -> None:
+def put(container: Any, items: list[Any]) -> None:
     """A table of attributes is never emptied, since other threads may be reading it."""
     if not isinstance(container, dict):
         refill(container, items)
         return
-    wanted = _as_table(container, items)
+    wanted = as_table(container, items)
     for key in container.keys() - wanted.keys():
         del container[key]
     for key, value in wanted.items():
@@ -111,7 +111,7 @@ def _put(container: Any, items: list[Any]) -> None:
             container[key] = value
 
 
-def _as_table(container: Any, items: list[Any]) -> dict[Any, Any]:
+def as_table(container: Any, items: list[Any]) -> dict[Any, Any]:
     if isinstance(container, dict):
         return dict(zip(items, items[len(items) // 2 :]))
     return dict.fromkeys(items) if isinstance(container, set) else dict(enumerate(items))
@@ -170,7 +170,7 @@ class Kept(Scratch):
     def enter(self, microbatch: int) -> None:
         self._running = microbatch
         for path, items in self._views.pop(microbatch, {}).items():
-            _put(self.containers[path], items)
+            put(self.containers[path], items)
         super().enter(microbatch)
 
     def leave(self, microbatch: int, is_done: bool) -> None:
@@ -185,7 +185,7 @@ class Kept(Scratch):
             container, before = self.containers[path], self._before[path]
             if (container or before) and not identical(now := contents(container), before):
                 views[path] = now
-                _put(container, before)
+                put(container, before)
         self.changed.update(views)
         return views
 
@@ -197,7 +197,7 @@ class Kept(Scratch):
             container = self.containers[path]
             if path not in touched and identical(contents(container), self._before[path]):
                 continue
-            before, now = _as_table(container, self._before[path]), _keyed(container)
+            before, now = as_table(container, self._before[path]), _keyed(container)
             written = {
                 key: item for key, item in now.items() if before.get(key, ABSENT) is not item or (path, key) in assigned
             }

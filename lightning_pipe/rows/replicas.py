@@ -22,11 +22,14 @@ class Counts:
 
     def __init__(self, replicas: Group | None, rows: Sequence[int]) -> None:
         self._replicas, self._rows = replicas, rows
+        self.earlier: Counts | None = None  # those of the batch before, if it is in the same schedule
         self._gathered: list[dict[Any, Tensor]] | None = None
 
     def exchange(self, totals: Sequence[Total] = ()) -> list[dict[Any, Tensor]]:
         if self._gathered is None:
             assert self._replicas is not None
+            if self.earlier is not None:
+                self.earlier.exchange()
             own = {each.name: each.value.cpu() for each in totals}
             self._gathered = self._replicas.all_gather_object(own, what="the counts that the loss divides by")
         return self._gathered

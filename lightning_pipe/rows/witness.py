@@ -178,6 +178,7 @@ class Witness(ABC):
         changes: list[Node] = []
         for path, written, removed, before in self.kept.changes():
             container = self.kept.containers[path]
+            self._keyed(path, tuple(written), site)
             items = [
                 self.freeze(item, (path, key if key in before else position), site, before.get(key))
                 for position, (key, item) in enumerate(written.items())
@@ -211,6 +212,9 @@ class Witness(ABC):
 
     def _measured(self, name: str, args: tuple, kwargs: dict[str, Any]) -> None:  # noqa: B027
         """The step asks for a tensor's shape or device."""
+
+    def _keyed(self, path: Hashable, keys: tuple, site: Site | None) -> None:  # noqa: B027
+        """The step has written to a container under these keys."""
 
     def _escapes(self, tensor: Tensor, site: Site) -> None:  # noqa: B027
         """The tensor's value goes on as a Python number."""

@@ -14,11 +14,8 @@ from lightning_pipe.compat.lightning import (
     TrainerFn,
     WeightAveraging,
     every,
-    is_param_in_hook_signature,
 )
 from lightning_pipe.errors import PipeConfigError
-
-_STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 
 
 def check_accelerator(accelerator: Accelerator | None) -> None:
@@ -39,16 +36,8 @@ def check_can_start_ranks(processes: int) -> None:
 
 
 def check_module(trainer: Trainer, module: LightningModule, pipeline_size: int) -> None:
-    for hook in _STEPS:
-        if is_param_in_hook_signature(getattr(module, hook), "dataloader_iter", explicit=True):
-            raise PipeConfigError(f"{hook} takes `dataloader_iter`, but the pipeline splits batches. Take `batch`.")
     if trainer.state.fn != TrainerFn.FITTING:
         return
-    if not module.automatic_optimization:
-        raise PipeConfigError(
-            f"{type(module).__name__} sets automatic_optimization=False, but the pipeline runs the backward pass "
-            "itself. Return the loss from training_step, with one optimizer (it may have several parameter groups)."
-        )
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if pipeline_size > 1 and isinstance(callback, every(StochasticWeightAveraging, WeightAveraging)):
             raise PipeConfigError(

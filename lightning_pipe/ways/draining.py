@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_pipe.compat.autograd import keeps_graph
 from lightning_pipe.engine.executor import Executor
 from lightning_pipe.engine.job import Job
 from lightning_pipe.engine.pipeline import Course, Pipeline
 from lightning_pipe.errors import PipeError
+from lightning_pipe.rows.doubt import current_site, place_of
 from lightning_pipe.schedule import forward_only
 from lightning_pipe.tree import Arguments
 
@@ -31,10 +33,12 @@ class _Drain(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         if not ctx.drains or torch.is_grad_enabled():
             raise PipeError(
-                "A backward pass goes through a pipelined call for the second time, or builds a graph of its own. "
-                "Add the losses up and call backward once, or call the model again for the second loss."
+                f"The backward pass at {place_of(current_site())} goes through a pipelined call whose graph has been "
+                "freed, or builds a graph of its own. Give the earlier pass retain_graph=True. Take higher derivatives "
+                "inside the forward of one submodule."
             )
-        return None, None, None, *ctx.drains.pop()(gradients)
+        keep = keeps_graph()
+        return None, None, None, *(ctx.drains[0] if keep else ctx.drains.pop())(gradients, keep)
 
 
 def with_graph(
@@ -43,7 +47,7 @@ def with_graph(
     """The roots, as results of `inputs`. Each of the job's microbatches has a leaf for each of those, in order."""
     placement = executor.placement[::-1]
 
-    def drain(gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
+    def drain(gradients: Sequence[Tensor | None], keep: bool) -> list[Tensor | None]:
         seeds: list[dict[int, Tensor]] = [{} for _ in job.inputs]
         for (microbatch, position, _), gradient in zip(roots, gradients):
             if gradient is not None:
@@ -52,7 +56,7 @@ def with_graph(
         if (key := ("drain", len(placement), len(seeds))) not in course.schedules:
             course.schedules[key] = forward_only(placement, len(seeds))
         with pipeline.working():
-            executor.drain(course.schedules[key], seeds)
+            executor.drain(course.schedules[key], seeds, keep)
             return _input_gradients(pipeline, job, inputs)
 
     if not roots:
@@ -79,6 +83,8 @@ def _input_gradients(pipeline: Pipeline, job: Job, inputs: Sequence[Tensor]) -> 
     gradients: list[Tensor | None] = []
     for index, (whole, column) in enumerate(zip(inputs, columns)):
         parts = [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.to_dense() for leaf in column]
+        for leaf in column:
+            leaf.grad = None
         dims = [dim for dim, size in enumerate(parts[0].shape) if size != whole.shape[dim]]
         gradient = torch.cat(parts, dims[0]) if dims else torch.stack(parts).sum(0)
         if len(ranks := reached.get(index, [])) == 1:

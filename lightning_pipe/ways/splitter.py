@@ -62,6 +62,11 @@ class Splitter:
         self._doubt: Doubt | None = None
         self._failures = self._rest = 0
 
+    @property
+    def is_sound(self) -> bool:
+        """Whether the last batch was split, each microbatch with its own backward pass."""
+        return not self._failures and self.waits_for is None
+
     def cut(self, work: Work) -> list[Microbatch]:
         return work.microbatches(self.fewest_rows)
 
@@ -144,7 +149,7 @@ class Splitter:
             return doubt
         return Doubt("the batch has too few rows to show how they meet", place_of(work.site))
 
-    def _following(
+    def following(
         self, work: Work, microbatches: Sequence[Microbatch], job: Job
     ) -> tuple[BatchContext, Following, Attend]:
         pipeline, counts = self._pipeline, work.counts if job.scales is not None else None
@@ -191,7 +196,7 @@ class Splitter:
             diverting(pipeline.interceptor, work.surround),
         ):
             snapshot = Snapshot(pipeline.placement.module)
-            context, following, attend = self._following(alone, microbatches, job)
+            context, following, attend = self.following(alone, microbatches, job)
             context.route, context.observer, context.hosts = Route(course.route.size), Forgetful(steady), {}
             context.route.copied = course.route.copied
             try:
@@ -218,7 +223,7 @@ class Splitter:
             job.scales = [0.0 if index in done else scale for index, scale in enumerate(job.scales)]
         statistics = [(each, each.clone()) for each in self._statistics()]
         with pipeline.intercepting(self._course, job), diverting(pipeline.interceptor, work.surround):
-            context, following, attend = self._following(work, microbatches, job)
+            context, following, attend = self.following(work, microbatches, job)
             executor = pipeline.execute(self._course, job, context, attend)
             strays = following.kept.undo_strays()
         if job.scales is not None:

@@ -3,7 +3,8 @@
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch.optim import Optimizer
 from lightning_pipe.batch.microbatch import Microbatch, Uncuttable
 from lightning_pipe.compat.autograd import run_engine
 from lightning_pipe.engine.job import Job
-from lightning_pipe.engine.pipeline import Pipeline
+from lightning_pipe.engine.pipeline import Course, Pipeline
 from lightning_pipe.engine.probe import BATCH_NORMS, ProbeFailure, with_their_kind
 from lightning_pipe.errors import PipeError
 from lightning_pipe.plan.units import can_open
@@ -21,23 +22,15 @@ from lightning_pipe.replay.randomness import private_generators, seed_all
 from lightning_pipe.rows.doubt import Doubt, place_of, site_of_error
 from lightning_pipe.rows.replicas import warn_of_own_rows
 from lightning_pipe.ways.auditing import failure_doubt
+from lightning_pipe.ways.joining import run_joined
 from lightning_pipe.ways.splitter import Outcome, Splitter
 from lightning_pipe.ways.whole_step import WholeStep
-from lightning_pipe.ways.work import Work
+from lightning_pipe.ways.work import Turn, Work
 
 Isolate = Callable[[Job], AbstractContextManager]
 _FASTER = (
     "For the faster schedules, change that line, or set rows_meet_in='microbatch' if each microbatch may stand alone."
 )
-
-
-@dataclass
-class Turn:
-    """The rest of a batch's work, which makes the step's `log` calls. It gives an output for each of `microbatches`."""
-
-    run: Callable[[], list[Any]]
-    microbatches: list[Microbatch]
-    job: Job  # knows which microbatch is running
 
 
 class Way:
@@ -51,6 +44,9 @@ class Way:
         self._unsplit: Doubt | None = None  # why no batch is cut
         self._is_examined = False
         self._told: set[Doubt] = set()
+        self._course: Course | None = None
+        self._generates = False
+        self.microbatches = 1  # of the first batch
         self.news: list[str] = []  # for the user to read
 
     @property
@@ -69,7 +65,26 @@ class Way:
 
     @property
     def is_outdated(self) -> bool:
-        return self._splitter is not None and self._pipeline.courses.get(self._kind) is not self._course
+        return self._course is not None and self._pipeline.courses.get(self._kind) is not self._course
+
+    @property
+    def obstacle_to_joining(self) -> str | None:
+        """Why several batches cannot run as one schedule."""
+        if (splitter := self._splitter) is None or self._unsplit or self._apart or self._generates:
+            return "the step does not split into microbatches exactly"
+        return "the rows of a batch meet in the step" if self.microbatches > 1 and not splitter.is_sound else None
+
+    def join(self, works: Sequence[Work]) -> list[Turn] | Doubt:
+        """Run the batches as one schedule, backward too."""
+        assert self._splitter is not None
+        assert self._course is not None
+        counts = [work.counts for work in works if work.counts is not None]
+        for earlier, later in pairwise(counts):
+            later.earlier = earlier
+        found = run_joined(self._pipeline, self._course, self._splitter, works)
+        for each in counts if self.exchanges_counts else ():
+            each.exchange()
+        return found
 
     def prepare(self, work: Work, optimizers: Sequence[Optimizer] | None) -> int:
         """Probe, plan if there are `optimizers`, and find the way. Returns the count of microbatches."""
@@ -86,13 +101,17 @@ class Way:
             self._fall_back(Doubt(str(error).partition(". ")[0], place_of(site_of_error(error))), work)
             return work.count
         self._course = course = pipeline.courses[self._kind]
-        bytes_per_row = course.findings.result_bytes / max(microbatches[0].rows, 1)
+        findings = course.findings
+        bytes_per_row = findings.result_bytes / max(microbatches[0].rows, 1)
         self._splitter = splitter = Splitter(pipeline, course, bytes_per_row, self._reopen)
         splitter.may_wait = not self._is_lenient
         splitter.fewest_rows = self._fewest_rows
-        if pipeline.options.tensor.size == 1 and not is_alone and course.findings.suits_whole_step:
+        if pipeline.options.tensor.size == 1 and not is_alone and not (findings.hides_weights or findings.loops):
             self._whole = WholeStep(pipeline, course, bytes_per_row)
-        if doubt is not None:
+        if findings.generates and not self._is_lenient and pipeline.options.microbatches is None and not is_alone:
+            self._generates, microbatches = True, work.cut(work.batch, 1)
+            self.news.append("The step generates, which microbatches would slow down, so it runs on the whole batch.")
+        elif doubt is not None:
             self._unsplit = doubt
             self._tell(doubt, work)
         elif self._needs_following(work, len(microbatches)):
@@ -128,6 +147,7 @@ class Way:
                 doubt = failure_doubt(error, work)
 
     def _reopen(self, work: Work, names: set[str]) -> bool:
+        assert self._course is not None
         pipeline, tree = self._pipeline, self._course.findings.tree
         modules = [each for each in with_their_kind(tree, names) if can_open(each)]
         if modules := [each for each in modules if each not in pipeline.placement.closed]:
@@ -177,6 +197,8 @@ class Way:
     def begin(self, work: Work, weigh: Callable[[list[Microbatch]], list[Microbatch]]) -> Turn:
         """Do what can be done before the step's `log` calls are captured."""
         splitter, outcome = self._splitter, Outcome()
+        if self._generates:
+            work = replace(work, count=1)
         try:
             microbatches = work.cut(work.batch, work.count) if splitter is None else splitter.cut(work)
         except Uncuttable as error:
@@ -184,7 +206,8 @@ class Way:
             outcome.doubt = Doubt(f"the batch cannot be cut: {error}", "define split_batch to cut it")
             self._tell(outcome.doubt, work)
         outcome.doubt = outcome.doubt or self._unsplit
-        if splitter and not outcome.doubt and not self._apart and self._needs_following(work, len(microbatches)):
+        is_split = not (outcome.doubt or self._apart or self._generates)
+        if splitter and is_split and self._needs_following(work, len(microbatches)):
             if not self._is_examined:
                 self._examine(work)
             if self._apart is None:
@@ -202,7 +225,7 @@ class Way:
             microbatches = work.cut(work.batch, 1)
         job = work.job_for(microbatches)
         if self._whole is not None and outcome.doubt is not None and self._apart is None and work.count > 1:
-            return Turn(lambda: [self._run_whole(work, job)], microbatches, job)
+            return Turn(lambda: [self._try_whole(work, job)], microbatches, job)
         return Turn(lambda: self._pipeline.run(self._kind, job), microbatches, job)
 
     def _finish(self, outcome: Outcome, work: Work, whole: list[Microbatch]) -> Any:
@@ -221,7 +244,11 @@ class Way:
             with job.precision():
                 output = job.step(job.inputs[0])
             _differentiate(job, output)
-        if not whole.pipelined:
+        return output
+
+    def _try_whole(self, work: Work, job: Job) -> Any:
+        output = self._run_whole(work, job)
+        if self._whole is not None and not self._whole.pipelined:
             self._whole = None  # replay is quicker than this at one stage after the other
             self.news.append("No call in the step can be split, so its stages run one after the other.")
         return output

@@ -22,7 +22,7 @@ from lightning_pipe.engine.pipeline import Course, Pipeline
 from lightning_pipe.engine.settle import settle
 from lightning_pipe.patching import replaced
 from lightning_pipe.replay.intercept import is_innermost
-from lightning_pipe.replay.operations import describe, refuse_if_unsupported
+from lightning_pipe.replay.operations import Operation, declared_writes, describe, refuse_if_unsupported
 from lightning_pipe.replay.randomness import derive_seed
 from lightning_pipe.replay.route import Route
 from lightning_pipe.replay.run import Run
@@ -35,6 +35,7 @@ from lightning_pipe.ways.splitter import Splitter
 from lightning_pipe.ways.work import Work
 
 RowDims = tuple[int | None, ...]  # for each tensor among a call's arguments, the dimension that has the rows
+_VIEWS = ("T", "mT", "H", "mH", "real", "imag")  # the attributes of a weight through which gradients flow
 
 
 class WholeStep(TorchFunctionMode):
@@ -93,15 +94,26 @@ class WholeStep(TorchFunctionMode):
         if self._pipeline.is_working:
             return func(*args, **kwargs)
         operation = describe(func)
-        refuse_if_unsupported(func, operation.name, kwargs)
+        is_once = self._work is not None and bool(self._work.rehearsals)
+        if operation.name != "backward" or not is_once:
+            refuse_if_unsupported(func, operation.name, kwargs)
         if operation.asks_shape or operation.name in ("requires_grad", "is_leaf"):
             return func(*args, **kwargs)
         if not any(id(each) in weights.names for each in Arguments(args, kwargs).tensors):
             return func(*args, **kwargs)
         if operation.asks_device:
             return func(self._on_device, *args[1:], **kwargs)
+        if is_once and self._is_upkeep(func, operation, args, kwargs):
+            return func(*args, **kwargs)
         with self._stepping_aside():
             return self._in_turn((current_site(), operation.name), func, args, kwargs)
+
+    def _is_upkeep(self, func: Any, operation: Operation, args: tuple, kwargs: dict[str, Any]) -> bool:
+        """Whether it changes weights or looks at their gradients, as a hook may, and is no part of any graph."""
+        if getattr(func, "__name__", "") == "__get__":
+            return operation.name not in _VIEWS
+        written, names = Arguments(declared_writes(operation, args, kwargs), {}), self._pipeline.placement.weights.names
+        return operation.name.startswith("register_") or any(id(each) in names for each in written.tensors)
 
     @contextmanager
     def _stepping_aside(self) -> Iterator[None]:
@@ -153,6 +165,8 @@ class WholeStep(TorchFunctionMode):
         # Each microbatch would write to the same object.
         if any(hasattr(each, "__dict__") and not callable(each) for each in given.objects):
             return None
+        if any(isinstance(each, (list, dict)) and not each for each in (*args, *kwargs.values())):
+            return None
         for layout in _layouts(given.tensors):
             work, known = self._work_for(function, args, kwargs, layout), (key, layout, torch.is_grad_enabled())
             if (splitter := self._splitters.get(known)) is None:
@@ -178,15 +192,12 @@ class WholeStep(TorchFunctionMode):
             changed = {identity for writes in filter(None, entries) for identity, _ in writes.updated}
             values = [(context.values.find(each), each) for each in Arguments(*copies).tensors]
             written = {at: each for at, (value, each) in enumerate(values) if value and value.id in changed}
+            tensors = {id(each): each for each in (*results, *written.values()) if context.values.find(each)}
+            roots[:] = [each for each in tensors.values() if job.drains_later and each.requires_grad]
             return structure, results, written
 
-        def roots_of(output: Any) -> list[Tensor]:
-            tensors = {id(each): each for each in (*output[1], *output[2].values()) if context.values.find(each)}
-            roots[:] = [each for each in tensors.values() if each.requires_grad and job.drains_later]
-            return roots
-
         roots: list[Tensor] = []
-        context.roots_of = roots_of
+        context.roots_of = lambda _: roots
         executor = pipeline.execute(course, job, context, attend)
         settle(context.values, pipeline.topology.pipeline, pipeline.topology.device)
         structure, results, written = executor.outputs.pop()

@@ -43,6 +43,8 @@ class Work:
     counts: Counts | None = None  # None if the scales are to be believed
     undo: Callable[[], object] | None = None  # takes back the gradients of this batch, if that is possible
     inputs: Sequence[Tensor] = ()  # those tensors of the batch that need their gradients
+    # If the function must run exactly once: what the probe may run in its place, the best first.
+    rehearsals: Sequence[Callable[[Any], Any]] = ()
 
     def microbatches(self, fewest_rows: int = 1) -> list[Microbatch]:
         found = self.cut(self.batch, self.count)
@@ -54,6 +56,15 @@ class Work:
         seeds = [self.seed(index) for index in range(len(microbatches))]
         scales = self.scales and self.scales(microbatches)
         return replace(self.job, inputs=[each.data for each in microbatches], seeds=seeds, scales=scales)
+
+
+@dataclass
+class Turn:
+    """The rest of a batch's work, which makes the step's `log` calls. It gives an output for each of `microbatches`."""
+
+    run: Callable[[], list[Any]]
+    microbatches: list[Microbatch]
+    job: Job  # knows which microbatch is running
 
 
 class _Screen:

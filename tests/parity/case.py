@@ -27,6 +27,7 @@ class Case:
     # The result depends on which rows meet in a microbatch, so the reference accumulates over the same two.
     rows_interact: bool = False
     unseeded_loader: bool = False  # it reorders each batch's rows differently in every process
+    arrange: Callable[[Any], Any] | None = None  # makes the batch of a replica's rows, if those do not come first
 
 
 class Base(L.LightningModule):
@@ -76,7 +77,8 @@ class Data(L.LightningDataModule):
 
     def collate(self, item):
         batch, rows = item
-        return take(batch, random.SystemRandom().sample(rows, len(rows)) if self.case.unseeded_loader else rows)
+        batch = take(batch, random.SystemRandom().sample(rows, len(rows)) if self.case.unseeded_loader else rows)
+        return self.case.arrange(batch) if self.case.arrange else batch
 
 
 def find(name):
@@ -93,7 +95,9 @@ def held(module):
 
 
 def logged(trainer):
-    return {name: float(value) for name, value in trainer.callback_metrics.items()}
+    """With the numbers that the module has left in `seen`."""
+    values = trainer.callback_metrics | getattr(trainer.lightning_module, "seen", {})
+    return {name: float(value) for name, value in values.items()}
 
 
 def fit(case, pieces=1, **options):

@@ -190,21 +190,8 @@ def fit_packed(new_trainer, model):
     return outcome(trainer, module)
 
 
-def test_a_batch_that_does_not_split_by_rows_is_refused(ranks):
-    assert_refused(ranks, 2, {}, fit_packed, Packed, saying=["cannot be split", "batch['tokens']", "split_batch"])
-
-
-class TimeFirst(Net):
-    def loss(self, batch):
-        return F.cross_entropy(self(batch[0]).mean(0), batch[1])
-
-
-def fit_time_first(new_trainer):
-    new_trainer().fit(TimeFirst(), loader([(torch.randn(6, 4, WIDTH), torch.randint(CLASSES, (4,)))]))
-
-
-def test_a_tensor_whose_first_dimension_is_time_is_refused(ranks):
-    assert_refused(ranks, 2, {}, fit_time_first, saying=["cannot be split", "batch[0]", "split_batch"])
+def test_a_batch_that_does_not_split_by_rows_runs_whole(ranks):
+    assert_parity(ranks, 2, {}, fit_packed, Packed)
 
 
 def test_split_batch_cuts_a_packed_batch(ranks):

@@ -31,10 +31,10 @@ from lightning_pipe.errors import PipeError
 _FLUSH_ELEMENTS = 1 << 16
 
 
-def whole_backward(roots: Sequence[GradientEdge], grads: Sequence[Tensor]) -> None:
+def whole_backward(roots: Sequence[GradientEdge], grads: Sequence[Tensor], keep: bool = False) -> None:
     """Run a plain backward pass from `roots`, whose gradients are `grads`."""
     if roots:
-        run_engine(roots, grads)
+        run_engine(roots, grads, keep=keep)
 
 
 def input_backward(

@@ -21,6 +21,7 @@ from lightning_pipe.compat.lightning import (
     namespace_of,
 )
 from lightning_pipe.compat.python import add_note
+from lightning_pipe.errors import Exhausted
 from lightning_pipe.options import Options
 from lightning_pipe.patching import replaced
 from lightning_pipe.trainer.lifecycle import launch, requeue
@@ -93,7 +94,7 @@ class _Run:
         try:
             return run(*args)
         except StopIteration as stop:
-            if topology.replicas.size == topology.world.size:
+            if topology.replicas.size == topology.world.size or isinstance(stop, Exhausted):
                 raise
             # Lightning would end the loop, with the step's messages still under way.
             *_, origin = traceback.extract_tb(stop.__traceback__)

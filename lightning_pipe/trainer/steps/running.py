@@ -1,8 +1,9 @@
 """Turns one call of a step hook into a pipelined batch, and its results into what the Trainer expects."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,9 +11,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_pipe.batch.microbatch import Microbatch, Uncuttable, split_batch, weighed
-from lightning_pipe.batch.outputs import loss_of, merge_outputs
+from lightning_pipe.batch.outputs import merge_outputs
 from lightning_pipe.compat.internals import unsaved_buffers
-from lightning_pipe.compat.lightning import LightningModule, TrainerFn, is_overridden, rank_zero_info, rank_zero_warn
+from lightning_pipe.compat.lightning import (
+    LightningModule,
+    TrainerFn,
+    is_param_in_hook_signature,
+    rank_zero_info,
+    rank_zero_warn,
+)
 from lightning_pipe.engine.job import Job, Tracer
 from lightning_pipe.engine.pipeline import Pipeline
 from lightning_pipe.engine.probe import BATCH_NORMS
@@ -21,14 +28,19 @@ from lightning_pipe.errors import PipeError
 from lightning_pipe.plan.report import describe_plan
 from lightning_pipe.replay.randomness import derive_seed
 from lightning_pipe.rows.replicas import Counts
-from lightning_pipe.trainer.steps.logging import StepLog
+from lightning_pipe.trainer.steps.logging import CapturedLogs, StepLog
+from lightning_pipe.trainer.steps.manual import Manual, reading_steps
 from lightning_pipe.trainer.steps.surroundings import Surroundings
+from lightning_pipe.trainer.steps.window import Windows
+from lightning_pipe.trainer.updates.handing import Handover
 from lightning_pipe.trainer.updates.loss_scale import loss_scale
 from lightning_pipe.trainer.updates.stepping import Updates
+from lightning_pipe.ways.once import Once
 from lightning_pipe.ways.way import Way
-from lightning_pipe.ways.work import Surround, Work, screened
+from lightning_pipe.ways.work import Surround, Turn, Work, screened
 from lightning_pipe.weights.shards import copy_from, local_of
 
+_TRAINING = ("training_step",)
 _CONTEXTS = {
     "training_step": "train_step_context",
     "validation_step": "val_step_context",
@@ -48,6 +60,11 @@ class Steps:
         self._recomputed = choose_recomputed(module, pipeline.options.recomputed)
         self._surroundings = Surroundings(module)
         self._ways: dict[tuple, Way] = {}
+        self._manual = Manual(module, pipeline, self.updates)
+        self._windows = Windows(module, pipeline, self._surroundings.of_steps_and_data)
+        self._reading_hooks = {
+            hook for hook in _CONTEXTS if is_param_in_hook_signature(getattr(module, hook), "dataloader_iter", True)
+        }
 
     def adopt_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
         self.updates.adopt(optimizers)
@@ -62,53 +79,84 @@ class Steps:
         return self.updates.gradient_norm(norm_type)
 
     def close(self) -> None:
+        self._windows.close()
         self.pipeline.close()
         self.updates.close()
 
     def evaluate(self, hook: str, batch: Any, *rest: Any) -> Any:
         kind, work = (hook, *rest[1:]), self._work(hook, batch, rest)
         self.updates.gather_weights()
-        return self._run(self._way(kind, work), work, nullcontext())
+        way, is_predicting = self._way(kind, work), self.module.trainer.predicting
+        return self._run(way, way.begin(work, _as_they_are if is_predicting else partial(weighed, self.module)))
 
     def rehearse(self, batch: Any, *rest: Any) -> Way:
         """Prepare for training on this batch, and stop short of it."""
-        work = self._work("training_step", batch, rest)
-        work.job.recomputed, work.job.reentrant = self._recomputed, self.pipeline.options.reentrant
-        self._weigh(work)
-        return self._way(("training_step",), work)
+        return self._way(_TRAINING, self._training_work(batch, rest))
 
     def train(self, batch: Any, *rest: Any) -> Any:
-        trainer, work = self.module.trainer, self._work("training_step", batch, rest)
-        work.job.recomputed, work.job.reentrant = self._recomputed, self.pipeline.options.reentrant
-        counts = self._weigh(work)
         self.updates.gather_weights()
-        way = self._way(("training_step",), work)
-        # Lightning zeroes gradients after the step, so they are held back until it calls backward.
-        opens_window = trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches == 0
-        gradients = self.updates.gradients
-        if opens_window:
-            gradients.take()
-            work.undo = gradients.take
-        output = self._run(way, work, self._computing(way, counts))
+        output = self._train(batch, rest) if self.module.automatic_optimization else self._train_by_hand(batch, rest)
         if not self.updates.accumulating:
             self._copy_first_replicas_buffers()
-        return self._with_backward(output, gradients.take() if opens_window else None)
+        self._windows.after_step(self.updates.accumulating)
+        return output
 
-    @contextmanager
-    def _computing(self, way: Way, counts: Counts) -> Iterator[None]:
-        with self.updates.computing(self.pipeline.is_in_last_backward):
-            yield
-            if way.exchanges_counts:
-                counts.exchange()
+    def _train(self, batch: Any, rest: tuple) -> Any:
+        trainer, windows, way = self.module.trainer, self._windows, self._ways.get(_TRAINING)
+        opens_window = trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches == 0
+        handover = Handover(self.module, self.updates, opens_window)
+        if way is not None and not opens_window:
+            windows.go_on(way)
 
-    def _work(self, hook: str, batch: Any, rest: tuple) -> Work:
+        def work_for(batch: Any, ahead: int) -> Work:
+            return replace(self._training_work(batch, rest, ahead), undo=handover.undo)
+
+        if way is not None and not opens_window and (turn := windows.take_turn()) is not None:
+            output = self._run(way, turn)
+            with handover.computing(lambda: False):  # which sums the gradients at the window's end
+                pass
+            return handover.attached(output)
+        work = work_for(batch, 0)
+        way = self._way(_TRAINING, work)
+        with handover.computing(self.pipeline.is_in_last_backward):
+            if opens_window:
+                obstacle = "a hook has a say in the gradients of each batch" if handover.is_apart else None
+                windows.open(way, batch, work_for, obstacle)
+            with windows.stepping():
+                turn = windows.take_turn() or way.begin(work, _as_they_are)
+                with self._log.capture(lambda: turn.job.current) as captured:
+                    outputs = turn.run()
+            if way.exchanges_counts and work.counts is not None:
+                work.counts.exchange()
+        if len({output is None for output in outputs}) > 1:
+            raise PipeError("training_step returned None for some microbatches only. Return `loss * 0` to skip one.")
+        return handover.attached(self._published(way, turn, captured, outputs))
+
+    def _train_by_hand(self, batch: Any, rest: tuple) -> Any:
+        work = self._training_work(batch, rest)
+        way = self._way(_TRAINING, work)
+        assert work.scales is not None
+        [share] = work.scales(work.cut(work.batch, 1))
+        with self._manual.optimizing(share):
+            return self._run(way, way.begin(replace(work, scales=None), _as_they_are))
+
+    def _training_work(self, batch: Any, rest: tuple, ahead: int = 0) -> Work:
+        work = self._work("training_step", batch, tuple(each + ahead for each in rest), ahead)
+        work.job.recomputed, work.job.reentrant = self._recomputed, self.pipeline.options.reentrant
+        work.job.window = self.module.trainer.accumulate_grad_batches
+        if not self.module.automatic_optimization:
+            work.rehearsals = self._manual.rehearsals(next(iter(work.rehearsals), work.job.step))
+        self._weigh(work)
+        return work
+
+    def _work(self, hook: str, batch: Any, rest: tuple, ahead: int = 0) -> Work:
         trainer, topology = self.module.trainer, self.pipeline.topology
-        step = getattr(self.module, hook)
-        moment = (hook, trainer.current_epoch, trainer.global_step, self._batch_index(), *rest[1:])
+        method = getattr(self.module, hook)
+        moment = (hook, trainer.current_epoch, trainer.global_step, self._batch_index() + ahead, *rest[1:])
         precision = getattr(trainer.precision_plugin, _CONTEXTS[hook])
-        code = getattr(inspect.unwrap(step), "__code__", None)
-        return Work(
-            Job(lambda data: step(data, *rest), [], [], precision, tracer=self.tracer),
+        code = getattr(inspect.unwrap(method), "__code__", None)
+        work = Work(
+            Job(lambda data: method(data, *rest), [], [], precision, tracer=self.tracer),
             batch,
             partial(split_batch, self.module),
             self.pipeline.microbatches,
@@ -116,6 +164,10 @@ class Steps:
             self._surroundings.now(self._log.outlets()),
             code and (code, -1),
         )
+        if hook in self._reading_hooks:
+            work.batch, work.job.step, rehearsal = reading_steps(work.job.step, batch)
+            work.rehearsals = [rehearsal]
+        return work
 
     def _batch_index(self) -> int:
         trainer = self.module.trainer
@@ -133,7 +185,7 @@ class Steps:
             )
         return int(loop.batch_progress.current.ready) - 1
 
-    def _weigh(self, work: Work) -> Counts:
+    def _weigh(self, work: Work) -> None:
         """Give a training batch its scales, by its share of all replicas' batches."""
         trainer, options, replicas = self.module.trainer, self.pipeline.options, self.pipeline.topology.replicas
         has_weights = callable(getattr(self.module, "microbatch_weight", None))
@@ -147,7 +199,9 @@ class Steps:
                 parts = work.cut(work.batch, 1)
             own = sum(each.rows for each in parts), sum(each.weight for each in parts)
             sizes = replicas.all_gather_object(own, what="the batch's size")
-        scale = loss_scale(trainer.precision_plugin, self.pipeline.topology.device) / trainer.accumulate_grad_batches
+        scale: float | Tensor = 1 / trainer.accumulate_grad_batches
+        if self.module.automatic_optimization:  # otherwise `manual_backward` scales the loss
+            scale *= loss_scale(trainer.precision_plugin, self.pipeline.topology.device)
 
         def scales(microbatches: Sequence[Microbatch]) -> list[float | Tensor]:
             if options.loss_reduction == "sum":
@@ -157,7 +211,6 @@ class Steps:
 
         counts = Counts(replicas, [rows for rows, _ in sizes])
         work.scales, work.counts = scales, None if has_weights or options.loss_reduction == "sum" else counts
-        return counts
 
     def _way(self, kind: tuple, work: Work) -> Way:
         pipeline, trainer = self.pipeline, self.module.trainer
@@ -171,12 +224,27 @@ class Steps:
                 pipeline.placement.was_split and not pipeline.options.split_points
             )
             replan = not is_settled and not (trainer.predicting and pipeline.topology.replicas.size > 1)
-        way = self._ways[kind] = Way(pipeline, kind, partial(self._isolated, work.surround), self._is_lenient())
-        microbatches = way.prepare(work, trainer.optimizers if replan else None)
+        isolate, is_manual = (
+            partial(self._isolated, work.surround),
+            kind == _TRAINING and not self.module.automatic_optimization,
+        )
+        way = (
+            Once(pipeline, kind, isolate, False)
+            if work.rehearsals
+            else Way(pipeline, kind, isolate, self._is_lenient())
+        )
+        self._ways[kind] = way
+        with self._manual.rehearsing() if is_manual else nullcontext():
+            microbatches = way.microbatches = way.prepare(work, trainer.optimizers if replan else None)
         if replan and pipeline.plan is not None:
             tensors, topology = pipeline.placement.weights.tensors, pipeline.topology
             sizes = topology.replicas.size, topology.tensor.size, microbatches
             rank_zero_info(describe_plan(pipeline.plan, tensors, *sizes))
+            if (used := len(set(pipeline.plan.layout.placement))) < pipeline.ranks:
+                rank_zero_warn(
+                    f"The step calls only {used} part(s) of the model, so {pipeline.ranks - used} of {pipeline.ranks} "
+                    f"pipeline ranks stay idle. Set pipeline_parallel_size={used} to make replicas of them."
+                )
         if trainer.training:
             self._warn_of_batch_norm(microbatches)
         return way
@@ -194,41 +262,17 @@ class Steps:
         with self._log.capture(lambda: job.current), screened(surround, lambda _: True):
             yield
 
-    def _run(self, way: Way, work: Work, around: AbstractContextManager) -> Any:
-        is_weighed = work.scales is not None or self.module.trainer.predicting
-        with around:
-            turn = way.begin(work, (lambda each: each) if is_weighed else partial(weighed, self.module))
-            with self._log.capture(lambda: turn.job.current) as captured:
-                outputs = turn.run()
+    def _run(self, way: Way, turn: Turn) -> Any:
+        with self._log.capture(lambda: turn.job.current) as captured:
+            outputs = turn.run()
+        return self._published(way, turn, captured, outputs)
+
+    def _published(self, way: Way, turn: Turn, captured: CapturedLogs, outputs: list[Any]) -> Any:
         while way.news:
             rank_zero_info(f"{way.name}: {way.news.pop(0)}")
-        if work.scales is not None and len({output is None for output in outputs}) > 1:
-            raise PipeError("training_step returned None for some microbatches only. Return `loss * 0` to skip one.")
         reduction = self.pipeline.options.loss_reduction
         captured.publish(turn.microbatches, outputs, reduction)
         return merge_outputs(outputs, turn.microbatches, reduction, way.constants)
-
-    def _with_backward(self, output: Any, held_back: list[Tensor | None] | None) -> Any:
-        """The output with a loss whose backward hands over the gradients, between Lightning's backward hooks."""
-        loss, trainer = loss_of(output), self.module.trainer
-        if not isinstance(loss, Tensor):
-            return output
-        expected = loss_scale(trainer.precision_plugin, self.pipeline.topology.device) / trainer.accumulate_grad_batches
-        may_rescale = is_overridden("backward", self.module)
-
-        def hand_over(gradient: Tensor) -> None:
-            if may_rescale and not abs(float(gradient) / float(expected) - 1) < 0.01:
-                raise PipeError(
-                    "The module's `backward` scales the loss, but the pipeline has computed the gradients by then. "
-                    "Scale the loss in training_step."
-                )
-            if held_back:
-                self.updates.gradients.put(held_back)
-                held_back.clear()
-
-        loss = loss.detach().requires_grad_()
-        loss.register_hook(hand_over)
-        return {**output, "loss": loss} if isinstance(output, Mapping) else loss
 
     def _copy_first_replicas_buffers(self) -> None:
         """As under DDP, so that running statistics do not drift apart."""
@@ -249,3 +293,7 @@ class Steps:
                 f"Batch norm (`{norms[0]}`) sees one of {microbatches} microbatches at a time, as under gradient "
                 "accumulation. Fewer microbatches give it more rows."
             )
+
+
+def _as_they_are(microbatches: list[Microbatch]) -> list[Microbatch]:
+    return microbatches

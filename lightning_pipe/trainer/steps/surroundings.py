@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from lightning_pipe.compat.lightning import LightningModule
+from lightning_pipe.compat.lightning_internals import running_loaders
 from lightning_pipe.patching import replaced
 from lightning_pipe.rows.doubt import is_library
 from lightning_pipe.rows.kept import surroundings_of
@@ -32,6 +33,12 @@ class Surroundings:
     def now(self, outlets: Sequence[Outlet]) -> Surround:
         trainer: Any = self._module.trainer
         return Surround(outlets, [*self._in_code, trainer.datamodule, *trainer.callbacks], self._screening)
+
+    def of_steps_and_data(self) -> list[object]:
+        """What a step, or the reading of a batch, may depend on without asking the Trainer for its callbacks."""
+        trainer: Any = self._module.trainer
+        datasets = [getattr(each, "dataset", None) for each in running_loaders(self._module).flattened]
+        return [*self._in_code, trainer.datamodule, *datasets]
 
     @contextmanager
     def _screening(self, withhold: Withhold) -> Iterator[None]:

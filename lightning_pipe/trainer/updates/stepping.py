@@ -1,16 +1,16 @@
 """The Trainer's side of turning gradients into new weights."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from operator import or_
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_pipe.compat.lightning import LightningModule, MixedPrecision, every
+from lightning_pipe.compat.lightning import LightningModule, MixedPrecision, every, rank_zero_warn
 from lightning_pipe.engine.pipeline import Pipeline
-from lightning_pipe.errors import PipeError
+from lightning_pipe.errors import PipeConfigError, PipeError
 from lightning_pipe.optim.casts import SharedCasts
 from lightning_pipe.optim.gradients import Gradients
 from lightning_pipe.optim.one_bit import OneBitAdam
@@ -22,6 +22,7 @@ from lightning_pipe.replay.weights import Weights
 from lightning_pipe.trainer.updates import checks as update_checks
 from lightning_pipe.trainer.updates.loss_scale import LossScale
 from lightning_pipe.trainer.updates.norms import WholeModel
+from lightning_pipe.weights.shards import local_of
 
 
 class Updates:
@@ -43,6 +44,11 @@ class Updates:
     def adopt(self, optimizers: Sequence[Optimizer]) -> None:
         module, options, topology = self._module, self._options, self._topology
         update_checks.warn_of_idle_options(options, module)
+        if self.shards_parameters and not module.automatic_optimization:
+            raise PipeConfigError(
+                f"Got sharding='parameters', but {type(module).__name__} sets automatic_optimization=False, and so may "
+                "need whole weights between its updates. Use sharding='optimizer'."
+            )
         update_checks.check_averaging(options, module, topology)
         self._stand_ins = []
         self._one_bit = [each for each in optimizers if isinstance(each, OneBitAdam) and topology.replicas.size > 1]
@@ -110,13 +116,13 @@ class Updates:
             self._resting.gather()
 
     @contextmanager
-    def computing(self, is_last_microbatch: Callable[[], bool]) -> Iterator[None]:
-        """Around the microbatches of a training batch."""
-        self._is_summed, self._is_in_step = not self.accumulating, True
+    def computing(self, is_last_microbatch: Callable[[], bool], sums_later: bool) -> Iterator[None]:
+        """Around the microbatches of a training batch. With `sums_later`, its gradients will go through `adding`."""
+        self._is_summed, self._is_in_step = sums_later or not self.accumulating, True
         is_mixed = isinstance(self._module.trainer.precision_plugin, every(MixedPrecision))
         try:
             with (
-                nullcontext() if self.accumulating else self.gradients.reducing(is_last_microbatch),
+                nullcontext() if self.accumulating or sums_later else self.gradients.reducing(is_last_microbatch),
                 self._casts.of(self.gradients.held) if is_mixed and self._topology.pipeline.size > 1 else nullcontext(),
             ):
                 yield
@@ -125,16 +131,52 @@ class Updates:
         if self._resting is not None and not self.accumulating:
             self._resting.shard()
 
+    @contextmanager
+    def adding(self, factor: float | Tensor, only: Iterable[Tensor] | None = None) -> Iterator[None]:
+        """Around a backward pass, whose gradients are scaled, summed over replicas and ties, and added."""
+        gradients, is_scaled = self.gradients, isinstance(factor, Tensor) or factor != 1
+        wanted = None if only is None else set(map(id, only))
+        earlier = gradients.take() if is_scaled or gradients.has_sums or wanted is not None else []
+        with gradients.reducing(lambda: False):
+            yield
+            for weight in gradients.held if earlier else ():
+                if wanted is not None and id(weight) not in wanted:
+                    weight.grad = None
+                elif is_scaled and weight.grad is not None:
+                    local_of(weight.grad).mul_(factor)
+        gradients.add(earlier)
+
+    @property
+    def shards_parameters(self) -> bool:
+        return self._options.sharding == "parameters"
+
+    def warn_of_zeroing(self) -> None:
+        rank_zero_warn(
+            "Under sharding='parameters', gradients are zeroed at the start of each window of accumulation, whatever "
+            "`optimizer_zero_grad` does. If it is to keep them, use sharding='optimizer'."
+        )
+
+    @contextmanager
+    def stepping_by_hand(self) -> Iterator[None]:
+        """Around a step with manual optimization."""
+        self.gradients  # noqa: B018  # built while the weights still show where they are
+        with ExitStack() as stack:
+            stack.enter_context(self._whole_model().in_use())
+            for stand_ins in self._stand_ins:
+                stack.enter_context(stand_ins.in_use())
+            yield
+
     def _whole_model(self) -> WholeModel:
         return WholeModel(self._topology, lambda: self.gradients, lambda: self._is_summed)
 
     @contextmanager
     def stepping(self, optimizer: Optimizer) -> Iterator[None]:
         stand_ins, precision = self.stand_ins_of(optimizer), self._module.trainer.precision_plugin
+        is_manual = not self._module.automatic_optimization
         with (
-            self._whole_model().in_use(),
+            nullcontext() if is_manual else self._whole_model().in_use(),
             self.loss_scale.shared(precision, lambda: self.gradients.spread_over),
-            nullcontext() if stand_ins is None else stand_ins.in_use(),
+            nullcontext() if is_manual or stand_ins is None else stand_ins.in_use(),
         ):
             yield
 

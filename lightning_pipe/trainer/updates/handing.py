@@ -1,0 +1,85 @@
+"""The pipeline computes gradients within the step, but Lightning zeroes them after it, and then calls backward."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from lightning_pipe.batch.outputs import loss_of
+from lightning_pipe.compat.autograd import keeps_graph
+from lightning_pipe.compat.lightning import LightningModule, is_overridden
+from lightning_pipe.errors import PipeError
+from lightning_pipe.trainer.updates.loss_scale import loss_scale
+from lightning_pipe.trainer.updates.stepping import Updates
+
+_RESCALING = ("backward", "on_before_backward")
+_ZEROING = ("optimizer_zero_grad", "on_before_zero_grad")
+_WITHIN_WINDOW = ("on_after_backward", "optimizer_step")
+
+
+class Handover:
+    """Of one batch's gradients, in the backward pass of its loss.
+
+    If `is_apart`, the script has a say in what becomes of them, so they stay apart from the earlier ones until then.
+    """
+
+    def __init__(self, module: LightningModule, updates: Updates, opens_window: bool) -> None:
+        self._trainer, self._updates = module.trainer, updates
+        self._may_rescale = _overrides(module, _RESCALING)
+        others = _ZEROING + _WITHIN_WINDOW * (self._trainer.accumulate_grad_batches > 1)
+        self.is_apart = (self._may_rescale or _overrides(module, others)) and not updates.shards_parameters
+        if updates.shards_parameters and _overrides(module, _ZEROING[:1]):
+            updates.warn_of_zeroing()
+        self._is_held = opens_window or self.is_apart
+        self._held: list[Tensor | None] = []
+
+    @property
+    def undo(self) -> Callable[[], object] | None:
+        return self._updates.gradients.take if self._is_held else None
+
+    @contextmanager
+    def computing(self, is_last_microbatch: Callable[[], bool]) -> Iterator[None]:
+        gradients = self._updates.gradients
+        earlier = gradients.take() if self._is_held else []
+        earlier *= self.is_apart  # otherwise they are about to be zeroed, and need no room
+        with self._updates.computing(is_last_microbatch, self.is_apart):
+            yield
+        if self._is_held:
+            self._held = gradients.take()
+            gradients.put(earlier)
+
+    def attached(self, output: Any) -> Any:
+        """The step's output, with a loss whose backward pass does it."""
+        if not isinstance(loss := loss_of(output), Tensor):
+            return output
+        expected = loss_scale(self._trainer.precision_plugin, loss.device) / self._trainer.accumulate_grad_batches
+
+        def hand_over(gradient: Tensor) -> None:
+            self._add(gradient.reshape(()).float() / expected) if self.is_apart else self._put(gradient, expected)
+
+        loss = loss.detach().requires_grad_()
+        loss.register_hook(hand_over)
+        return {**output, "loss": loss} if isinstance(output, Mapping) else loss
+
+    def _add(self, factor: Tensor) -> None:
+        if keeps_graph():
+            terms = [None if each is None else each.clone() for each in self._held]
+        else:
+            terms, self._held = self._held, []
+        with self._updates.adding(factor if self._may_rescale else 1.0):
+            self._updates.gradients.add(terms)
+
+    def _put(self, gradient: Tensor, expected: float | Tensor) -> None:
+        if self._may_rescale and not abs(float(gradient) / float(expected) - 1) < 0.01:
+            raise PipeError(
+                "A backward hook scales the loss, but under sharding='parameters' the gradients are complete by then. "
+                "Scale the loss in training_step, or use sharding='optimizer'."
+            )
+        held, self._held = self._held, []
+        self._updates.gradients.put(held)
+
+
+def _overrides(module: LightningModule, hooks: tuple[str, ...]) -> bool:
+    owners = module, *module.trainer.callbacks  # type: ignore[attr-defined]
+    return any(hasattr(owner, hook) and is_overridden(hook, owner) for owner in owners for hook in hooks)

@@ -1,0 +1,85 @@
+"""With no setting, a step gives the whole batch's result, by the fastest way that does."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.parity.case import Case
+from tests.parity.whole import CASES, Contrastive, views
+from tests.ways.helpers import assert_matches
+
+SPLIT = "training_step: The step runs on microbatches"
+WAITS = "training_step: All microbatches go forward before any goes backward"
+WHOLE = "training_step: The step runs on the whole batch, and the largest calls in it are pipelined"
+WAYS = {
+    **dict.fromkeys(("masked_tokens", "masked_by_hand", "class_weights", "summed", "returns", "counters"), SPLIT),
+    **dict.fromkeys(("contrastive", "decorrelated", "late_contrast", "reward_halves", "prototypes"), WAITS),
+    **dict.fromkeys(("time_major", "mixup", "bags"), WHOLE),
+    "carried_state": "training_step: The step runs on the whole batch",
+    "picked": SPLIT,
+}
+
+
+@pytest.mark.parametrize(("name", "size"), [(name, 2 + index % 3) for index, name in enumerate(CASES)])
+def test_matches_one_device_by_the_expected_way(ranks, name, size):
+    news = assert_matches(ranks, size, CASES[name]).news
+    assert WAYS[name] in news, news
+    assert "one after the other" not in news or name == "carried_state"
+    if WAYS[name] != SPLIT:
+        assert "rows_meet_in='microbatch'" in news
+
+
+@pytest.mark.parametrize("name", ["masked_tokens", "masked_by_hand", "class_weights"])
+def test_a_mean_over_labels_covers_all_replicas(ranks, name):
+    assert SPLIT in assert_matches(ranks, 4, CASES[name], pipeline_parallel_size=2).news
+
+
+def test_the_line_where_rows_meet_is_named(ranks):
+    line = Contrastive.loss.__code__.co_firstlineno + 2
+    assert f"whole.py:{line})" in assert_matches(ranks, 2, CASES["contrastive"]).news
+
+
+EVEN = Case(Contrastive, views, rows_interact=True)
+
+
+@pytest.mark.parametrize(("choice", "warnings"), [("auto", 2), ("microbatch", 0)])
+def test_microbatches_that_were_asked_for_stand_alone(ranks, choice, warnings):
+    said = assert_matches(ranks, 2, EVEN, pieces=2, num_microbatches=2, rows_meet_in=choice)
+    assert said.warnings.count("Each microbatch stands alone") == warnings  # for training, and for validation
+
+
+def test_the_whole_batch_can_be_chosen_with_a_count_of_microbatches(ranks):
+    assert WAITS in assert_matches(ranks, 2, EVEN, num_microbatches=2, rows_meet_in="batch").news
+
+
+def test_rows_meet_within_a_replica(ranks):
+    assert_matches(ranks, 4, EVEN, pieces=2, pipeline_parallel_size=2)
+
+
+class Unweighable(Contrastive):
+    def microbatch_weight(self, microbatch):
+        assert not self.trainer.predicting
+        return len(microbatch[0])
+
+    def loss(self, batch):
+        return self(batch[0]).square().mean()
+
+
+def test_a_weight_of_the_users_own_is_believed(ranks):
+    assert_matches(ranks, 2, replace(EVEN, module=Unweighable, rows_interact=False))
+
+
+class WritesToArguments(Contrastive):
+    def forward(self, x, notes):
+        x.mul_(0.5)
+        notes.append(len(x))
+        return super().forward(x)
+
+    def loss(self, batch):
+        x, notes = batch[0] + batch[1].flip(0), []
+        return self(x, notes).square().mean() * x.abs().mean() * torch.tensor(notes).sum() / 8
+
+
+def test_a_call_may_write_to_its_arguments(ranks):
+    assert_matches(ranks, 2, Case(WritesToArguments, views))
