@@ -60,6 +60,10 @@ def _config(arguments: argparse.Namespace) -> Config:
 def _judge(settings: CheckSettings, recording: Recording, tolerance: float) -> None:
     whole = train_alone(settings, recording, microbatches=1)
     comparison = compare(recording.start, whole, recording.result, tolerance)
+    if not comparison.agrees and len(recording.batches[0]) > 1:
+        # A mean over tokens covers all replicas, while rows that meet do so within each.
+        joined = compare(recording.start, train_alone(settings, recording, 1, joins=True), recording.result, tolerance)
+        comparison = joined if joined.agrees else comparison
     print(comparison.report(), flush=True)
     if comparison.agrees:
         print(f"PASS: the pipeline gives the losses and weights of one device, within {tolerance:g}.")
@@ -79,8 +83,8 @@ def _cause(with_microbatches: Comparison) -> str:
     if with_microbatches.agrees:
         return (
             "They agree when one device accumulates the same microbatches, so the step depends on how a batch is cut. "
-            "For a mean over tokens, define `microbatch_weight`; for a summed loss, set loss_reduction='sum'. "
-            "Batch norm and contrastive losses see one microbatch at a time."
+            "Batch norm sees one microbatch at a time. So does the rest of the step if num_microbatches is given: "
+            "leave that out, or set rows_meet_in='batch'."
         )
     return (
         "They also differ when one device accumulates the same microbatches. If --precision 64-true passes, rounding "

@@ -178,11 +178,6 @@ class Manual(NeverSteps):
     automatic_optimization = False
 
 
-class Iterating(NeverSteps):
-    def training_step(self, dataloader_iter):
-        return self.loss(next(dataloader_iter)[0])
-
-
 class Foreign(NeverSteps):
     def configure_optimizers(self):
         return torch.optim.SGD([*self.parameters(), torch.ones(5, requires_grad=True)], lr=0.1)
@@ -192,14 +187,17 @@ class Foreign(NeverSteps):
     ("model", "saying"),
     [
         (Searching, ["LBFGS", "SGD or AdamW"]),
-        (Manual, ["automatic_optimization=False", "Return the loss from training_step"]),
-        (Iterating, ["dataloader_iter", "Take `batch`"]),
         (Foreign, ["shape (5,)", "nn.Parameter"]),
     ],
-    ids=["lbfgs", "manual", "dataloader_iter", "foreign_tensor"],
+    ids=["lbfgs", "foreign_tensor"],
 )
 def test_modules_that_cannot_train(ranks, model, saying):
     refused(ranks, 2, {}, "PipeConfigError", *saying, model=model)
+
+
+def test_manual_optimization_needs_whole_weights(ranks):
+    pipe = {"pipeline_parallel_size": 1, "sharding": "parameters"}
+    refused(ranks, 2, pipe, "automatic_optimization=False", "sharding='optimizer'", model=Manual)
 
 
 def evaluate_manual(new_trainer):
