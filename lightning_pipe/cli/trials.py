@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_pipe.batch.microbatch import split_batch, weighed
+from lightning_pipe.batch.microbatch import Microbatch, Uncuttable, split_batch, weighed
 from lightning_pipe.batch.outputs import loss_of
 from lightning_pipe.checkpoint import names
 from lightning_pipe.cli.comparison import Trained
@@ -32,6 +32,7 @@ from lightning_pipe.compat.lightning import (
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.patching import replaced
 from lightning_pipe.strategy import PipeStrategy
+from lightning_pipe.tree import Arguments, replace_tensors
 
 # These round on purpose, or belong to a precision or a kind of checkpoint that the check does not use.
 _LEFT_OUT = (
@@ -85,10 +86,11 @@ def train_pipelined(settings: CheckSettings) -> Recording | None:
     return recording if is_first else None
 
 
-def train_alone(settings: CheckSettings, recording: Recording, microbatches: int) -> Trained:
+def train_alone(settings: CheckSettings, recording: Recording, microbatches: int, joins: bool = False) -> Trained:
+    """With `joins`, the replicas' batches are made one where they can be. Otherwise they are accumulated."""
     gc.collect()  # a Trainer and its module form a cycle, and the device needs the room
     fitting = settings.config.fitting
-    repeater, strategy = fitting(_Repeater)(recording), fitting(_OneDevice)(recording, microbatches)
+    repeater, strategy = fitting(_Repeater)(recording), fitting(_OneDevice)(recording, microbatches, joins)
     device = recording.device
     devices = 1 if device.type == "cpu" else [device.index]
     trainer = _trainer(
@@ -121,6 +123,11 @@ def _fit(settings: CheckSettings, trainer: Trainer) -> None:
     with blamed_on("seed_everything"):
         seed_everything(settings.config.seed or 0, workers=True, verbose=False)
     module, data = settings.config.model(), settings.config.data()
+    if not module.automatic_optimization:
+        raise PipeConfigError(
+            f"{type(module).__name__} sets automatic_optimization=False, but the check steps a plain SGD of its own. "
+            "Compare a short run with one that has devices=1."
+        )
     vars(module)["configure_optimizers"] = MethodType(plain_sgd, module)
     # TF32 rounds a microbatch and a whole batch differently, by more than the tolerance.
     torch.set_float32_matmul_precision("highest")
@@ -185,9 +192,9 @@ class _Repeater(Callback):
 class _OneDevice(SingleDeviceStrategy):
     """Steps on the recorded batches instead of the loader's, and accumulates those of the replicas."""
 
-    def __init__(self, recording: Recording, microbatches: int) -> None:
+    def __init__(self, recording: Recording, microbatches: int, joins: bool) -> None:
         super().__init__(recording.device)
-        self._recording, self._microbatches = recording, microbatches
+        self._recording, self._microbatches, self._joins = recording, microbatches, joins
         self.losses: list[float] = []
         self.drew_random_numbers = False
 
@@ -202,7 +209,8 @@ class _OneDevice(SingleDeviceStrategy):
     def training_step(self, *args: Any) -> Tensor:
         module, saved = self.lightning_module, self._recording.batches[len(self.losses)]
         batches = [torch.load(io.BytesIO(each), self.root_device, weights_only=False) for each in saved]
-        replicas = [weighed(module, split_batch(module, batch, self._microbatches)) for batch, _ in batches]
+        replicas = [weighed(module, self._cut(batch)) for batch, _ in batches]
+        joined = _joined([batch for batch, _ in batches]) if self._joins else None
         total = sum(part.weight for parts in replicas for part in parts)
         mean = 0.0
         for parts, (_, index) in zip(replicas, batches):
@@ -210,10 +218,19 @@ class _OneDevice(SingleDeviceStrategy):
                 if (loss := self._loss(part.data, index)) is None:
                     continue
                 own_share = part.weight / sum(each.weight for each in parts)
-                (loss if self._recording.is_summed else loss * (part.weight / total)).backward()
+                if joined is None:
+                    (loss if self._recording.is_summed else loss * (part.weight / total)).backward()
                 mean += loss.item() * (1 if self._recording.is_summed else own_share) / len(replicas)
+        if joined is not None and (loss := self._loss(joined, batches[0][1])) is not None:
+            loss.backward()
         self.losses.append(mean)
         return torch.tensor(mean, device=self.root_device, requires_grad=True)
+
+    def _cut(self, batch: Any) -> list[Microbatch]:
+        try:
+            return split_batch(self.lightning_module, batch, self._microbatches)
+        except Uncuttable:
+            return split_batch(self.lightning_module, batch, 1)
 
     def _loss(self, batch: Any, index: int) -> Tensor | None:
         before = self._random_state()
@@ -224,3 +241,13 @@ class _OneDevice(SingleDeviceStrategy):
     def _random_state(self) -> Tensor:
         on_device = [torch.cuda.get_rng_state(self.root_device)] if self.root_device.type == "cuda" else []
         return torch.cat([torch.get_rng_state(), *on_device])
+
+
+def _joined(batches: list[Any]) -> Any:
+    """None if their tensors do not line up."""
+    try:
+        columns = list(zip(*(Arguments((each,), {}).tensors for each in batches), strict=True))
+        whole = {id(column[0]): torch.cat(column) for column in columns}
+    except (RuntimeError, ValueError):
+        return None
+    return replace_tensors(batches[0], lambda each: whole[id(each)])

@@ -52,7 +52,7 @@ class Trace(Witness):
         self.values: dict[Place, Tensor] = {}  # all for the whole, and those without rows for a part
         self.agrees: dict[Place, bool] = {}
         self.views: set[Place] = set()
-        self.data = data if whole is None else whole.data
+        self.data: Any = data if whole is None else whole.data
         self._whole, self._is_last = whole, last
         fields = list(fields_with_paths(data, self.data))
         self.fields = {path: tuple(each.shape) for path, each, _ in fields if isinstance(each, Tensor)}
@@ -60,12 +60,13 @@ class Trace(Witness):
 
     def _see(self, sight: Sight) -> Any:
         index, inputs = len(self.records), _shapes(sight.tensors)
-        model = self._whole and self._whole.records[index : index + 1]
+        model = None if self._whole is None else self._whole.records[index : index + 1]
         if model is not None and [each[:2] for each in model] != [(sight.site, sight.name)]:
             self.doubt(_OTHER_PATH, sight.site)
             model = self._whole = None
         result = sight.perform()
-        outputs, plain = sight.outputs(result), None
+        outputs = sight.outputs(result)
+        plain: Any = None
         if sight.unit is not None:
             plain = Arguments((result,), {}).plain
         elif isinstance(result, bool) and self._is_everywhere(sight.tensors):

@@ -146,7 +146,8 @@ def merged(merge: Merge, values: Sequence[Any], rows: Sequence[int], dim: int = 
         return _widened(stacked).sum(0).to(first.dtype)
     if len(set(rows)) == 1:
         return _widened(torch.stack(list(values))).mean(0).to(first.dtype)
-    return (sum(_widened(value) * count for value, count in zip(values, rows)) / sum(rows)).to(first.dtype)
+    total = reduce(torch.add, (_widened(value) * count for value, count in zip(values, rows)))
+    return (total / sum(rows)).to(first.dtype)
 
 
 def outline(nodes: Sequence[Node]) -> list[Any]:

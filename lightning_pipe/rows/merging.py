@@ -66,8 +66,8 @@ class Merger:
                     self._value(subject)
                     node.kwargs["formula"] = Formula(subject, self._known)
             self._value(node)
-        for node in self._first.changes:
-            self._value(node)
+        for change in self._first.changes:
+            self._value(change)
         return self._value(self._first.output)
 
 

@@ -44,8 +44,10 @@ class Counts:
         gathered = self.exchange(shared) if shared else []
         if local_count is None and all(each.name in theirs for each in shared for theirs in gathered):
             columns = {each: [theirs[each.name] for theirs in gathered] for each in shared}
-            found = {each: merged(each.merge, columns[each], self._rows).to(each.value.device) for each in shared}
-            return sum(self._rows), dict(found)
+            found: dict[Node, Any] = {
+                each: merged(each.merge, columns[each], self._rows).to(each.value.device) for each in shared
+            }
+            return sum(self._rows), found
         cause = f"a count leaves the loss's formula at {place_of(local_count)}" if local_count else "their steps differ"
         warn_of_own_rows(cause)
         return own_rows, {}

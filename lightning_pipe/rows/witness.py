@@ -135,7 +135,7 @@ class Witness(ABC):
                 return make(function, args, kwargs)
             if kind.name in ("type_as", "to") and len(args) == 2 and isinstance(args[1], Tensor) and not kwargs:
                 # The template lends only its type, and must not make a mask look as if it depended on the weights.
-                device = make(Tensor.device.__get__, args[1:], {})  # type: ignore[attr-defined]
+                device = make(Tensor.device.__get__, args[1:], {})
                 kind, function, args = Operation("to"), Tensor.to, (args[0], device, args[1].dtype)
         sight = Sight(kind, function, args, kwargs, make)
         if sight.objects:

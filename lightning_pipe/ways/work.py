@@ -80,7 +80,7 @@ class _Screen:
 
 @contextmanager
 def screened(surround: Surround, withhold: Withhold) -> Iterator[None]:
-    with surround.screening(withhold), redirect_stdout(_Screen(sys.stdout, withhold)):  # type: ignore[type-var]
+    with surround.screening(withhold), redirect_stdout(_Screen(sys.stdout, withhold)):
         yield
 
 

@@ -221,7 +221,7 @@ class CapturedLogs:
             getattr(first.value, "dtype", None) == torch.float64,
             self._metrics.index(first.value) if is_metric else None,
             call,
-            first.formula and first.formula.terms,
+            first.formula.terms if first.formula else None,
         )
 
     def _log_merged(

@@ -101,13 +101,13 @@ class Manual:
             yield
 
     @contextmanager
-    def optimizing(self, share: float) -> Iterator[None]:
+    def optimizing(self, share: float | Tensor) -> Iterator[None]:
         """Each backward pass ends with whole gradients. `share` is this replica's part in them."""
         pipeline, own_backward = self._pipeline, torch.autograd.backward
 
         def backward(*args: Any, inputs: Any = None, **kwargs: Any) -> None:
             if pipeline.is_working or is_in_backward():
-                return own_backward(*args, inputs=inputs, **kwargs)
+                return own_backward(*args, **kwargs | {"inputs": inputs})
             # Autograd cannot see the weights behind a pipelined call, so it would leave the call out.
             only = [inputs] if isinstance(inputs, Tensor) else inputs
             with pipeline.working(), self._updates.adding(share, only), replaced(pipeline, "is_working", False):
