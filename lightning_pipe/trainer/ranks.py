@@ -138,5 +138,9 @@ class RanksStrategy(internals.BaseStrategy):
         return self.topology.world.broadcast_object(obj, src, what="`strategy.broadcast`")
 
     @override
+    def on_validation_end(self) -> None:
+        self.supervisor.on_validation_end()
+
+    @override
     def on_exception(self, exception: BaseException) -> None:
         self.supervisor.on_exception(exception)

@@ -44,7 +44,6 @@ class Lockstep:
             (batches, "on_advance_end", self._end_batch),
             (batches, internals.SHOULD_VALIDATE, self._should_validate),
             (batches, internals.BROADCAST_SIGTERM, lambda original: None),
-            (batches.val_loop, "run", partial(self._agree_after, "the end of validation")),
         ]
         with ExitStack() as stack:
             for loop, name, wrapper in wrappers:

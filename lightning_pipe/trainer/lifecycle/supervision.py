@@ -51,6 +51,11 @@ class Supervisor:
         if self._run is not None and self._run.trainer.training:
             self._run.lockstep.agree("the start of training")
 
+    def on_validation_end(self) -> None:
+        """So may the hooks of a validation loop."""
+        if self._run is not None and self._run.trainer.state.fn == TrainerFn.FITTING:
+            self._run.lockstep.agree("the end of validation")
+
     def step(self, run: Callable[..., Any], *args: Any) -> Any:
         """Run a training, validation, test or prediction step."""
         return run(*args) if self._run is None else self._run.step(run, *args)

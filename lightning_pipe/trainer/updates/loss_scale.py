@@ -38,7 +38,7 @@ class LossScale:
         if scaler is None or not scaler.is_enabled():
             yield
             return
-        local_check, own_update = getattr(scaler, internals.UNSCALE_GRADIENTS), scaler.update
+        local_check, options = getattr(scaler, internals.UNSCALE_GRADIENTS), self._options
         found = torch.zeros((), device=self._device)
 
         def check(optimizer: Optimizer, *args: Any) -> dict[torch.device, Tensor]:
@@ -48,21 +48,14 @@ class LossScale:
                 group.all_reduce(found, "max")
             return {self._device: found}
 
-        def update(new_scale: Any = None) -> None:
-            if new_scale is not None or (self._options.loss_scale_hysteresis, self._options.min_loss_scale) == (
-                1,
-                None,
-            ):
-                own_update(new_scale)
-                return
-            before = scaler.scale(torch.ones_like(found))
-            own_update()
-            own_update(self._tempered(before, scaler.scale(torch.ones_like(found)), found > 0))
-
-        if self._options.loss_scale_window is not None:
-            scaler.set_growth_interval(self._options.loss_scale_window)
-        with replaced(scaler, internals.UNSCALE_GRADIENTS, check), replaced(scaler, "update", update):
+        if options.loss_scale_window is not None:
+            scaler.set_growth_interval(options.loss_scale_window)
+        is_tempered = options.loss_scale_hysteresis > 1 or options.min_loss_scale is not None
+        before = scaler.scale(torch.ones_like(found)) if is_tempered else None
+        with replaced(scaler, internals.UNSCALE_GRADIENTS, check):
             yield
+        if before is not None:
+            scaler.update(self._tempered(before, scaler.scale(torch.ones_like(found)), found > 0))
 
     def _tempered(self, before: Tensor, after: Tensor, has_overflowed: Tensor) -> Tensor:
         """As in Megatron, the scale falls only from the nth overflow since it last grew."""
