@@ -1,12 +1,17 @@
 """A case is an ordinary module with its data. It is trained on one device and in a pipeline, and the two compared."""
 
 import importlib
+import os
 import random
+import re
 import warnings
 from collections.abc import Callable
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
+from unittest import mock
 
 import lightning as L
 import torch
@@ -14,9 +19,20 @@ from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader
 
 from lightning_pipe import PipeStrategy
+from lightning_pipe.engine.executor import Executor
 from tests.ranks import hardware
 
 ROWS = (8, 6, 2)  # an epoch: a full batch, an uneven one, and one with fewer rows than microbatches
+LAYOUTS = [
+    (2, {}),
+    (3, {}),
+    (4, {"schedule": "interleaved", "chunks_per_rank": 2}),
+    (3, {"schedule": "gpipe"}),
+    (2, {"schedule": "zbv"}),
+    (4, {"schedule": "zero_bubble"}),
+    (4, {"schedule": "1f1b", "pipeline_parallel_size": 2}),
+]
+NOT_OURS = ("does not have many workers",)  # Lightning's, which depends on the cores for each rank
 
 
 @dataclass(frozen=True)
@@ -28,6 +44,11 @@ class Case:
     rows_interact: bool = False
     unseeded_loader: bool = False  # it reorders each batch's rows differently in every process
     arrange: Callable[[Any], Any] | None = None  # makes the batch of a replica's rows, if those do not come first
+    one_replica: bool = False  # it adds up, per replica, what one device sees whole
+    # What the pipeline may do for this case only. A right result that is got in these ways is slow.
+    warns: str | None = None  # a pattern
+    is_serial: bool = False  # its microbatches may run one at a time, or not be cut at all
+    leaves_route: bool = False  # even in the second epoch
 
 
 class Base(L.LightningModule):
@@ -81,6 +102,10 @@ class Data(L.LightningDataModule):
         return self.case.arrange(batch) if self.case.arrange else batch
 
 
+def names(*families):
+    return [f"{family.__name__.rpartition('.')[2]}.{name}" for family in families for name in family.CASES]
+
+
 def find(name):
     family, _, case = name.partition(".")
     return importlib.import_module(f"tests.parity.{family}").CASES[case]
@@ -101,7 +126,6 @@ def logged(trainer):
 
 
 def fit(case, pieces=1, **options):
-    warnings.simplefilter("ignore")
     torch.manual_seed(0)
     module = case.module()
     start = held(module)
@@ -114,18 +138,52 @@ def fit(case, pieces=1, **options):
     return start, held(module), logged(trainer)
 
 
+class Conduct(NamedTuple):
+    """How a rank came by its result. The counts are of training batches."""
+
+    warnings: list[str]
+    overlapped: set[int]  # the epochs in which a rank began a microbatch while an earlier one was under way
+    detours: list[int]  # the epoch of each microbatch that left the route
+
+
+@contextmanager
+def hearing():
+    heard = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield heard
+    heard += {f"{each.category.__name__}: {each.message}" for each in caught}
+
+
+@contextmanager
+def watching(strategy):
+    run = Executor.run
+
+    def watched(executor, schedule):
+        run(executor, schedule)
+        if (trainer := strategy.lightning_module.trainer).training:
+            if any(one.microbatch > after.microbatch for own in schedule.actions for one, after in pairwise(own)):
+                conduct.overlapped.add(trainer.current_epoch)
+            conduct.detours.extend([trainer.current_epoch] * len(executor.detours))
+
+    with hearing() as heard, mock.patch.object(Executor, "run", watched):
+        yield (conduct := Conduct(heard, set(), []))
+
+
 def fit_pipeline(name, settings):
     case = find(name)
     settings = {"num_microbatches": 2} | settings if case.rows_interact else settings
     strategy = PipeStrategy(**hardware().strategy_options() | settings)
-    return fit(case, strategy=strategy, **hardware().trainer_options(torch.distributed.get_world_size()))[1:]
+    with watching(strategy) as conduct:
+        found = fit(case, strategy=strategy, **hardware().trainer_options(torch.distributed.get_world_size()))
+    return *found[1:], conduct
 
 
 @cache
 def reference(name):
     case = find(name)
-    with warnings.catch_warnings():
-        return fit(case, 2 if case.rows_interact else 1, **hardware().trainer_options(1))
+    with hearing() as heard:
+        return *fit(case, 2 if case.rows_interact else 1, **hardware().trainer_options(1)), heard
 
 
 def assert_close(results, start, expected, expected_logs):
@@ -142,10 +200,35 @@ def assert_close(results, start, expected, expected_logs):
 
 def assert_parity(ranks, size, name, **settings):
     is_on_cpus = ranks.hardware(size).accelerator == "cpu"
-    start, expected, expected_logs = reference(name) if is_on_cpus else ranks.run(1, reference, name)[0]
+    start, expected, expected_logs, heard = reference(name) if is_on_cpus else ranks.run(1, reference, name)[0]
     results = ranks.run(size, fit_pipeline, name, settings)
     assert_close(results, start, expected, expected_logs)
     assert any(not torch.equal(start[key], expected[key]) for key in expected)
     if settings.get("pipeline_parallel_size") != 1:
-        for rank, (weights, _) in enumerate(results):
+        for rank, (weights, *_) in enumerate(results):
             assert weights.keys() != expected.keys(), f"rank {rank} holds the whole model"
+    return [conduct for *_, conduct in results], heard
+
+
+def assert_pipelined(case, conducts, heard_on_one_device):
+    for rank, conduct in enumerate(conducts):
+        allowed = "|".join(filter(None, (case.warns, *NOT_OURS)))
+        news = [text for text in conduct.warnings if text not in heard_on_one_device and not re.search(allowed, text)]
+        assert not news, f"rank {rank} warns: {news}"
+        assert case.is_serial or conduct.overlapped == {0, 1}, f"rank {rank}: microbatches ran one at a time"
+        assert case.leaves_route or 1 not in conduct.detours, f"rank {rank}: microbatches keep leaving the route"
+
+
+def draw_layout(name):
+    """The number of ranks, and the strategy's settings. CI meets other layouts in each of its environments."""
+    chance, case = random.Random(f"{os.environ.get('PARITY_SEED', 0)} {name}"), find(name)
+    size, settings = chance.choice(LAYOUTS)
+    if case.rows_interact or case.one_replica:
+        return size, {key: value for key, value in settings.items() if key != "pipeline_parallel_size"}
+    return size, settings | chance.choice([{}, {"num_microbatches": chance.choice([2, 3, 4, 5])}])
+
+
+def check(ranks, name):
+    size, settings = draw_layout(name)
+    print(f"{size} ranks with {settings}")
+    assert_pipelined(find(name), *assert_parity(ranks, size, name, **settings))

@@ -470,7 +470,7 @@ class RunningCenter(Classifier):
         return loss
 
 
-@case()
+@case(one_replica=True)
 class Tallies(Classifier):
     """Sums and lists that the step adds to, NumPy, and things that only rank 0 does."""
 
@@ -497,7 +497,7 @@ class Tallies(Classifier):
         return loss
 
 
-@case()
+@case(one_replica=True)
 class RankZeroLogger(Classifier):
     """Rank 0 alone reads an early and a late activation, as an image logger does."""
 
