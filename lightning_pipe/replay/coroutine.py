@@ -110,7 +110,12 @@ class Coroutine:
 
         # A coroutine that suspends inside a torch call leaves C++'s warning handler pointing into its stack.
         # Every torch call restores that pointer as it returns, so switch from inside one.
-        self._surroundings.scalar.apply_(callback)
+        try:
+            self._surroundings.scalar.apply_(callback)
+        except BaseException:
+            # A function mode that has raised may also refuse the call by which a `with` block puts its setting back.
+            _change_settings(_read_settings(), self._surroundings.settings)
+            raise
 
     def suspend(self) -> None:
         """Called by the function: return from `resume`."""

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -37,7 +38,7 @@ class Recorder:
         self.loans: dict[str, Tensor] = {}
         # Kept until the step ends and then sent to all ranks, for code that prints or logs on rank 0 only.
         self.recent_scalars: deque[Tensor] = deque(maxlen=RECENT_SCALARS)
-        self._split_regions: list[object] = []
+        self._split_regions = WeakSet[object]()  # a region holds the arguments of its `checkpoint`
 
     def new_id(self) -> ValueId:
         key = self.next_key
@@ -122,13 +123,13 @@ class Recorder:
         """A `checkpoint` that spans a cut cannot be recomputed from its start, so its later part keeps activations."""
         if self.loans or any(_handle_is_outdated(value) for value in call.reads):
             self.note_split_region()
-        if any(region is split for split in self._split_regions):
+        if region is not None and region in self._split_regions:
             return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
         return nullcontext()
 
     def note_split_region(self) -> None:
         if (region := internals.checkpoint_region()) is not None:
-            self._split_regions = [*(split for split in self._split_regions[-8:] if split is not region), region]
+            self._split_regions.add(region)
 
     @contextmanager
     def _lent(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 import contextvars
 import warnings
 
+import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -70,3 +71,15 @@ def test_coroutines_suspended_inside_torch_calls_end_in_any_order():
         warnings.simplefilter("always")
         torch.ones(1).var()
     assert "degrees of freedom" in str(caught[0].message)
+
+
+def test_an_error_leaves_no_setting_behind():
+    outer = settings()
+
+    def body():
+        torch.set_grad_enabled(False)
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        Coroutine(body, Ambience()).resume()
+    assert settings() == outer
