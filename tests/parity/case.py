@@ -32,7 +32,7 @@ LAYOUTS = [
     (4, {"schedule": "zero_bubble"}),
     (4, {"schedule": "1f1b", "pipeline_parallel_size": 2}),
 ]
-NOT_OURS = ("does not have many workers",)  # Lightning's, which depends on the cores for each rank
+NOT_OURS = ("does not have many workers", "sync_dist=True")  # Lightning's advice for any distributed job
 
 
 @dataclass(frozen=True)
@@ -141,18 +141,19 @@ def fit(case, pieces=1, **options):
 class Conduct(NamedTuple):
     """How a rank came by its result. The counts are of training batches."""
 
-    warnings: list[str]
+    warnings: dict[str, str]
     overlapped: set[int]  # the epochs in which a rank began a microbatch while an earlier one was under way
     detours: list[int]  # the epoch of each microbatch that left the route
 
 
 @contextmanager
 def hearing():
-    heard = []
+    """Where each warning came from, by its text."""
+    heard = {}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield heard
-    heard += {f"{each.category.__name__}: {each.message}" for each in caught}
+    heard |= {str(each.message): f"{each.filename}:{each.lineno}" for each in caught}
 
 
 @contextmanager
@@ -212,23 +213,28 @@ def assert_parity(ranks, size, name, **settings):
 
 def assert_pipelined(case, conducts, heard_on_one_device):
     for rank, conduct in enumerate(conducts):
-        allowed = "|".join(filter(None, (case.warns, *NOT_OURS)))
-        news = [text for text in conduct.warnings if text not in heard_on_one_device and not re.search(allowed, text)]
+        allowed = "|".join(filter(None, (case.warns, case.is_serial and "one after the other", *NOT_OURS)))
+        news = {text: place for text, place in conduct.warnings.items() if text not in heard_on_one_device}
+        news = [(place, text) for text, place in news.items() if not re.search(allowed, text)]
         assert not news, f"rank {rank} warns: {news}"
         assert case.is_serial or conduct.overlapped == {0, 1}, f"rank {rank}: microbatches ran one at a time"
         assert case.leaves_route or 1 not in conduct.detours, f"rank {rank}: microbatches keep leaving the route"
 
 
 def draw_layout(name):
-    """The number of ranks, and the strategy's settings. CI meets other layouts in each of its environments."""
+    """The number of ranks, and the strategy's settings. Each seed gives the cases other layouts."""
     chance, case = random.Random(f"{os.environ.get('PARITY_SEED', 0)} {name}"), find(name)
     size, settings = chance.choice(LAYOUTS)
     if case.rows_interact or case.one_replica:
-        return size, {key: value for key, value in settings.items() if key != "pipeline_parallel_size"}
-    return size, settings | chance.choice([{}, {"num_microbatches": chance.choice([2, 3, 4, 5])}])
+        settings = {key: value for key, value in settings.items() if key != "pipeline_parallel_size"}
+    if case.rows_interact:
+        return size, settings | {"rows_meet_in": "microbatch"}
+    counted = {"num_microbatches": chance.choice([2, 3, 4, 5]), "rows_meet_in": chance.choice(["batch", "microbatch"])}
+    return size, settings | chance.choice([{}, counted])
 
 
 def check(ranks, name):
     size, settings = draw_layout(name)
     print(f"{size} ranks with {settings}")
-    assert_pipelined(find(name), *assert_parity(ranks, size, name, **settings))
+    conducts, heard = assert_parity(ranks, size, name, **settings)
+    assert_pipelined(find(name), conducts, heard)
