@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.package-installed
 
-.PHONY: setup demo test test-slow test-gpu test-lowest test-highest lint
+.PHONY: setup demo test test-slow test-gpu test-lowest test-highest test-namespace lint
 
 setup: $(READY)
 
@@ -21,11 +21,19 @@ test-gpu:
 	@python=$(PYTHON); $$python -c 'import torch' 2> /dev/null || [ ! -e $(READY) ] || python=$(BIN)/python; \
 	$$python -m tests.gpu
 
-# The quick tests at one end of every declared range, in an environment of their own. CI does not run these.
-test-lowest test-highest: test-%:
-	$(PYTHON) -m venv $(VENV)-$*
-	$(VENV)-$*/bin/python -m pip install -c constraints/$*.txt -e ".[dev]"
-	$(VENV)-$*/bin/python -m pytest
+# The quick tests, or those named in TESTS, at one end of every declared range and in an environment of their own.
+test-lowest test-highest: test-%: $(VENV)-%/.installed
+	$(VENV)-$*/bin/python -m pytest $(TESTS)
+
+# Likewise, with Lightning imported as pytorch_lightning.
+test-namespace: $(READY)
+	$(BIN)/python -m tests.other_namespace $(TESTS)
+
+$(VENV)-%/.installed: constraints/%.txt pyproject.toml
+	test -e $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install uv
+	$(@D)/bin/uv pip install --python $(@D)/bin/python -c $< -e ".[dev]"
+	touch $@
 
 lint: $(READY)
 	$(BIN)/ruff check .
