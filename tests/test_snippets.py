@@ -1,9 +1,12 @@
 """The manual's fragments run as written, given the module and the data that they leave to the reader."""
 
 import json
+import re
 import shlex
 import sys
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import lightning as L
 import pytest
@@ -12,13 +15,16 @@ import yaml
 from jsonargparse import ArgumentParser
 from lightning.pytorch.callbacks import ModelCheckpoint
 from safetensors.torch import load_file
+from torch import nn
 from torch.distributed.tensor import parallel
+from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_pipe import PipeStrategy
 from lightning_pipe.cli import main
+from lightning_pipe.replay.tape import End, Tape
 from tests.cli.test_plan import MODELS
 from tests.test_docs import PAGES, ROOT, snippets
-from tests.trainer.helpers import Net, assert_parity, fit, loader, on_pipeline, outcome, table
+from tests.trainer.helpers import Net, assert_parity, fit, loader, on_pipeline, outcome, table, weights
 from tests.weights.tensor import models as tensor_models
 
 
@@ -29,7 +35,7 @@ def snippet(page, language, having):
 
 def run(page, having, **names):
     """Returns the names that the Python snippet leaves."""
-    names |= {"L": L, "PipeStrategy": PipeStrategy}
+    names = {"L": L, "PipeStrategy": PipeStrategy} | names
     exec(snippet(page, "python", having), names)
     return names
 
@@ -163,3 +169,98 @@ def test_the_tensor_plans_give_the_result_of_one_device(ranks):
     plan = yaml.safe_load(snippet("docs/3d.md", "yaml", "colwise_gather_output"))
     tensor_models.assert_parity(ranks, 2, tensor_models.gpt(), **plan)
     tensor_models.assert_parity(ranks, 2, tensor_models.gpt(kind=ParallelisesItself))
+
+
+def first_tape():
+    """Of the last job that the architecture's example runs."""
+    tapes, write = {}, Tape.write
+
+    def noting(tape, entries, ending):
+        write(tape, entries, ending)
+        if isinstance(ending, End) and ending.roots and ending.roots[0][0][0] == 0:
+            tapes[0] = [(stage, entry) for stage in (0, 1) for entry in _read(tape.segments[stage])]
+
+    with mock.patch.object(Tape, "write", noting):
+        run(
+            "docs/architecture.md",
+            "class Net",
+            DataLoader=DataLoader,
+            TensorDataset=TensorDataset,
+            torch=torch,
+            nn=nn,
+            F=nn.functional,
+        )
+    rows = [["stage", "call", "reads", "makes", "shape"]]
+    for stage, entry in tapes.get(0, ()):
+        [(made, spec, *_)] = entry.outputs
+        reads = [f"{key[0]}#{key[2]}" for _, key in entry.signature[1]] or ["-"]
+        rows.append([str(stage), entry.signature[0], *reads, f"{made[1][0]}#{made[1][2]}", *str(spec[0]).split()])
+    return rows
+
+
+def _read(segment):
+    (tape := Tape()).read(segment)
+    return tape.entries
+
+
+def test_the_tape_that_is_shown_is_the_real_one(ranks):
+    shown = [line.split() for line in lines(snippet("docs/architecture.md", "text", "makes"))]
+    assert ranks.run(2, first_tape)[1] == shown
+
+
+def test_the_files_that_the_architecture_names_exist():
+    text = (ROOT / "docs/architecture.md").read_text() + (ROOT / "docs/patches.md").read_text()
+    paths = re.findall(r"`(\w+/[\w/]+\.py|tests/[\w/]+)`", text)
+    assert len(paths) > 40
+    assert [
+        path for path in paths if not (ROOT / path).exists() and not (ROOT / "lightning_pipe" / path).exists()
+    ] == []
+
+
+def fine_tune():
+    import transformers
+
+    class Training(L.LightningModule):
+        def training_step(self, batch, batch_idx):
+            self.trainer.should_stop = True
+            return self.model(batch, labels=batch).loss
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0)
+
+    classes = {name: getattr(transformers, name) for name in ("AutoConfig", "AutoModelForCausalLM")}
+    with mock.patch.object(L, "LightningModule", Training):
+        names = run("docs/large-models.md", "FineTuner", loader=loader([torch.arange(32).view(4, 8)]), **classes)
+    return dict(weights(names["trainer"].lightning_module.model))
+
+
+@pytest.mark.slow
+def test_pretrained_weights_are_loaded(ranks):
+    """A local folder has the hub model's name."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    saved = GPT2LMHeadModel(GPT2Config(vocab_size=32, n_embd=16, n_layer=4, n_head=2))
+    saved.save_pretrained("distilbert/distilgpt2")
+    found = {name: weight for own in ranks.run(4, fine_tune) for name, weight in own.items()}
+    torch.testing.assert_close(found, dict(weights(saved)), rtol=0, atol=0)
+
+
+def fit_with_power_sgd(new_trainer):
+    strategy = mock.Mock()
+    run("docs/optimizers.md", "PowerSGDState", PipeStrategy=strategy)
+    options = strategy.call_args.kwargs
+    fit(partial(new_trainer, options), Net, table(8, 8))
+    return options["comm_state"].iter
+
+
+def test_the_compressing_hook_is_called(ranks):
+    assert on_pipeline(ranks, 4, {}, fit_with_power_sgd) == [2] * 4
+
+
+def fit_with_one_bit_adam(new_trainer):
+    hook = run("docs/optimizers.md", "OneBitAdam")["configure_optimizers"]
+    return fit(new_trainer, type("Module", (Net,), {hook.__name__: hook}))
+
+
+def test_one_bit_adam_trains(ranks):
+    assert_parity(ranks, 2, {}, fit_with_one_bit_adam)
