@@ -24,6 +24,8 @@ def install() -> None:
             return
         _after_import("lightning.pytorch.strategies", partial(_register, "lightning_pipe"))
         _after_import("pytorch_lightning.strategies", partial(_register, "lightning_pipe.pytorch_lightning"))
+        _after_import("lightning.pytorch.core.saving", read_folders)
+        _after_import("pytorch_lightning.core.saving", read_folders)
         # There is no PipeStrategy without the package, so other programs keep their Trainer as it is.
         _after_import("lightning_pipe.compat.lightning_internals", _explain_foreign_strategies)
 
@@ -34,6 +36,21 @@ def _register(source: str, strategies: ModuleType) -> None:
 
     if "pipe" not in strategies.StrategyRegistry:
         strategies.StrategyRegistry.register("pipe", make_strategy, description="Pipeline parallelism")
+
+
+def read_folders(saving: ModuleType) -> None:
+    """Lets `load_from_checkpoint` open a sharded checkpoint, where it would fail for a folder."""
+    load = saving.pl_load
+
+    def load_any(path: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(path, (str, os.PathLike)) and ("://" in os.fspath(path) or os.path.isdir(path)):
+            lazy = importlib.import_module("lightning_pipe.checkpoint.lazy")
+            if (checkpoint := lazy.open_whole(path, *args, **kwargs)) is not None:
+                return checkpoint
+        return load(path, *args, **kwargs)
+
+    if getattr(load, "__module__", None) != __name__:
+        saving.pl_load = load_any  # type: ignore[attr-defined]
 
 
 def _explain_foreign_strategies(internals: ModuleType) -> None:

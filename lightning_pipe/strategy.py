@@ -1,6 +1,7 @@
 """The Lightning strategy. It adapts the Trainer's hooks and leaves the work to the other parts."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from lightning_pipe.compat import lightning_internals as internals
 from lightning_pipe.compat.lightning import LightningModule, Trainer, TrainerFn
 from lightning_pipe.engine.allocator import keep_freed_memory
 from lightning_pipe.engine.pipeline import Pipeline
+from lightning_pipe.optim.state import complete_optimizers
 from lightning_pipe.replay.randomness import derive_seed
 from lightning_pipe.trainer import checks
 from lightning_pipe.trainer.arguments import check_arguments
@@ -21,12 +23,14 @@ from lightning_pipe.trainer.building import building_context
 from lightning_pipe.trainer.data.feeding import share_loader
 from lightning_pipe.trainer.data.ranks import build_for_replicas
 from lightning_pipe.trainer.lifecycle.checkpoints import Checkpoints
+from lightning_pipe.trainer.lifecycle.hooks import Hooks
 from lightning_pipe.trainer.mesh import expose_mesh, follow_replaced_weights, leave_dtensors_in_place
 from lightning_pipe.trainer.ranks import RanksStrategy
 from lightning_pipe.trainer.steps.metrics import sync_metrics_over_replicas
 from lightning_pipe.trainer.steps.running import Steps
-from lightning_pipe.trainer.steps.summary import adapt_summaries
 from lightning_pipe.trainer.steps.throughput import adapt_throughput_monitors
+from lightning_pipe.weights.store.places import close_stores
+from lightning_pipe.weights.store.store import store_of
 
 # No option is a Literal, since LightningCLI would then refuse other spellings before they get here.
 Count = int | str
@@ -112,10 +116,21 @@ class PipeStrategy(RanksStrategy):
         )
         self._saving = settings.saving
         self._shard_iterables: bool | None = None
+        self._hooks: Hooks | None = None
 
     def gradient_norm(self, norm_type: float = 2.0) -> Tensor:
         """The norm of the whole model's gradient. Call it on all ranks, for example in on_before_optimizer_step."""
-        return self.steps.gradient_norm(norm_type)
+        with self._closed():
+            return self.steps.gradient_norm(norm_type)
+
+    def _closed(self) -> AbstractContextManager[None]:
+        """Around work on each rank's own weights, which a hook or the script may ask for."""
+        return nullcontext() if self._hooks is None else self._hooks.closed()
+
+    def _step(self, run: Callable[..., Any], *args: Any) -> Any:
+        with self._closed():
+            self.steps.follow_changes()
+            return self.supervisor.step(run, *args)
 
     @property
     @override
@@ -124,12 +139,12 @@ class PipeStrategy(RanksStrategy):
 
     @override
     def setup_environment(self) -> None:
+        self._hooks = None
         super().setup_environment()
         module, topology = self.lightning_module, self.topology
         assert module is not None
         self.supervisor.begin(module.trainer, topology, self._options, **self._saving)
         self.checkpoints.begin(module.trainer, topology, self.checkpoint_io)
-        checks.check_module(module.trainer, module, topology.pipeline.size)
         expose_mesh(module, topology)
 
     @override
@@ -140,24 +155,42 @@ class PipeStrategy(RanksStrategy):
         self.accelerator.setup(trainer)
         if self.syncs_batchnorm and trainer.state.fn == TrainerFn.FITTING:
             checks.refuse_sync_batchnorm()
+        close_stores(store_of(topology), (*module.parameters(), *module.buffers()))
         self.precision_plugin.convert_module(module)
         # Read without drawing, so that loaders shuffle as they would on one device.
         seed = topology.world.broadcast_object(derive_seed(torch.get_rng_state().numpy().tobytes()))
         self._steps = Steps(module, self._split(module), seed)
         self.model_to_device()
+        self._steps.pipeline.placement.take_in_copies(trainer.callbacks)  # type: ignore[attr-defined]
+        self._hooks = Hooks(trainer, self._steps)
         self.checkpoints.attach(self._steps)
         if trainer.state.fn == TrainerFn.FITTING:
             self.setup_optimizers(trainer)
-            follow_replaced_weights(self.optimizers)
-            checks.check_optimizers(self.optimizers, module)
-            self._steps.adopt_optimizers(self.optimizers)
         self.setup_precision_plugin()
-        adapt_summaries(trainer)
         adapt_throughput_monitors(trainer, topology)
         self._adapt_metrics()
         # Tensors made in inference mode keep no count of writes, and replay needs it.
         trainer.validate_loop.inference_mode = trainer.test_loop.inference_mode = False
         trainer.predict_loop.inference_mode = False
+
+    @override
+    def setup_optimizers(self, trainer: Trainer) -> None:
+        """Callbacks call this too, to begin with a new optimizer."""
+        super().setup_optimizers(trainer)
+        with self._closed():
+            self.steps.pipeline.placement.members.agree_on_changes()
+            self.steps.follow_changes()
+            follow_replaced_weights(self.optimizers)
+            complete_optimizers(self.optimizers, self.steps.module, self.topology.pipeline)
+            checks.check_optimizers(self.optimizers, self.steps.module)
+            self.steps.adopt_optimizers(self.optimizers)
+
+    @override
+    def barrier(self, name: str | None = None) -> None:
+        super().barrier(name)
+        if not self._is_alone:
+            with self._closed():
+                pass  # what a rank has changed alone reaches the others
 
     def _split(self, module: LightningModule) -> Pipeline:
         return Pipeline(module, self.topology, self._options)
@@ -184,7 +217,10 @@ class PipeStrategy(RanksStrategy):
     def _on_loop_start(self) -> None:
         self._adapt_metrics()
         self.supervisor.on_loop_start()
-        self.steps.updates.gather_weights()
+        assert self._hooks is not None
+        with self._closed():
+            self.steps.updates.gather_weights()
+            self._hooks.align()
 
     on_validation_start = on_test_start = on_predict_start = _on_loop_start
 
@@ -203,19 +239,21 @@ class PipeStrategy(RanksStrategy):
     def teardown(self) -> None:
         self.supervisor.end()
         self.checkpoints.end()
-        if self._steps is not None:
-            self._steps.close()
         assert self.lightning_module is not None
-        with leave_dtensors_in_place(self.lightning_module):
-            super().teardown()
+        with nullcontext() if self._hooks is None else self._hooks.end():
+            if self._steps is not None:
+                self._steps.close()
+            with leave_dtensors_in_place(self.lightning_module):
+                super().teardown()
 
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        return self.checkpoints.module_state()
+        return self.checkpoints.module_state(nullcontext if self._hooks is None else self._hooks.opened)
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
-        self.checkpoints.save(checkpoint, filepath, storage_options)
+        with self._closed():
+            self.checkpoints.save(checkpoint, filepath, storage_options)
 
     @override
     def remove_checkpoint(self, filepath: str | Path) -> None:
@@ -227,11 +265,13 @@ class PipeStrategy(RanksStrategy):
 
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        self.checkpoints.load_weights(checkpoint, strict)
+        with self._closed():
+            self.checkpoints.load_weights(checkpoint, strict)
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        self.checkpoints.load_training_state(checkpoint)
+        with self._closed():
+            self.checkpoints.load_training_state(checkpoint)
 
     @override
     def tensor_init_context(self, empty_init: bool | None = None) -> Any:
@@ -257,19 +297,22 @@ class PipeStrategy(RanksStrategy):
 
     @override
     def training_step(self, *args: Any) -> Any:
-        return self.supervisor.step(self.steps.train, *args)
+        assert self._hooks is not None
+        with self._closed():
+            self._hooks.align()
+            return self._step(self.steps.train, *args)
 
     @override
     def validation_step(self, *args: Any) -> Any:
-        return self.supervisor.step(self.steps.evaluate, "validation_step", *args)
+        return self._step(self.steps.evaluate, "validation_step", *args)
 
     @override
     def test_step(self, *args: Any) -> Any:
-        return self.supervisor.step(self.steps.evaluate, "test_step", *args)
+        return self._step(self.steps.evaluate, "test_step", *args)
 
     @override
     def predict_step(self, *args: Any) -> Any:
-        return self.supervisor.step(self.steps.evaluate, "predict_step", *args)
+        return self._step(self.steps.evaluate, "predict_step", *args)
 
     @override
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
@@ -278,10 +321,12 @@ class PipeStrategy(RanksStrategy):
             return super().backward(closure_loss, optimizer, *args, **kwargs)
 
     @override
-    def block_backward_sync(self) -> Any:
-        return self.steps.accumulating_gradients()
+    @contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        with self._closed(), self.steps.accumulating_gradients():
+            yield
 
     @override
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        with self.steps.stepping(optimizer):
+        with self._closed(), self.steps.stepping(optimizer):
             return super().optimizer_step(optimizer, closure, model, **kwargs)

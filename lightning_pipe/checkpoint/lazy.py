@@ -1,5 +1,6 @@
 """Opens a checkpoint as an ordinary dict whose tensors stay on disk until they are used."""
 
+import os
 import zipfile
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from lightning_pipe.checkpoint.location import Location
 from lightning_pipe.checkpoint.manifest import Record
+from lightning_pipe.checkpoint.ownership import is_sharded
 from lightning_pipe.checkpoint.reader import Reader, unpickle
 from lightning_pipe.compat.internals import is_extra_state, make_dataless, map_only
 from lightning_pipe.tree import Path, with_values
@@ -74,6 +76,18 @@ def open_sharded(reader: Reader, weights_only: bool) -> dict[str, Any]:
         )
         tensors |= dict.fromkeys(record.paths, Stored(reader, record) if is_copied else reader.read(record))
     return with_values(reader.objects(weights_only), tensors)
+
+
+def open_whole(path: str | os.PathLike, map_location: Any = None, weights_only: bool | None = None) -> dict | None:
+    """For `load_from_checkpoint`, which puts the module where the first weight is. None for any other path."""
+    if str(path).startswith(("http://", "https://")) or not is_sharded(folder := Location.of(path)):
+        return None
+    reader = Reader(folder)
+    reader.check_sizes()
+    checkpoint = open_sharded(reader, weights_only is not False)
+    if isinstance(map_location, (str, int, torch.device)) and torch.device(map_location).type != "cpu":
+        checkpoint["state_dict"] = map_only(Tensor, lambda each: each.to(map_location), checkpoint["state_dict"])
+    return checkpoint
 
 
 def open_file(file: Location, weights_only: bool) -> dict[str, Any]:

@@ -48,11 +48,6 @@ def _copy(target: Tensor, source: Tensor) -> Tensor:
     return target.copy_(source)
 
 
-def module_state(module: nn.Module) -> dict[str, Any]:
-    with _ShapesOnly():
-        return module.state_dict()
-
-
 def load_module_state(module: nn.Module, state_dict: Mapping[str, Any], strict: bool) -> None:
     with warnings.catch_warnings(), _ShapesOnly(), _IntoShards():
         warnings.filterwarnings("ignore", message=".*copying from a non-meta parameter")

@@ -92,7 +92,7 @@ class Waits:
         count, number, what, peers, thread = wait
         if now - self._since >= REPORT_SECONDS or count.startswith(_DEAD_END):
             self._is_reported = True
-            place = _user_code(thread) + (f", {moment()}" if (moment := self.moment) else "")
+            place = user_code(thread) + (f", {moment()}" if (moment := self.moment) else "")
             what = what if isinstance(what, str) else what[0](what[1])
             report = Report(self.rank, count, number, dict(self.counts), place, what, name_ranks(peers))
             if self.current is wait:
@@ -120,8 +120,8 @@ class Line:
         self._waits.during(finish_sends, self._peer_read, self._counts[self._sent], what, self._peer)
 
 
-def _user_code(thread: int) -> str:
-    if (innermost := current_frames().get(thread)) is not None:
+def user_code(thread: int | None = None) -> str:
+    if (innermost := current_frames().get(thread or get_ident())) is not None:
         for frame, line in traceback.walk_stack(innermost):
             if str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
                 return f"in {frame.f_code.co_name} ({frame.f_code.co_filename}:{line})"

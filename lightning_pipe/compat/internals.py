@@ -185,6 +185,10 @@ DATALESS_OPERATIONS = frozenset({
     "_version", "_base", "_is_view", "_use_count", "_has_compatible_shallow_copy_type",
     "_backward_hooks", "_backward_hooks=", "_post_accumulate_grad_hooks", "_post_accumulate_grad_hooks=",
 })  # fmt: skip
+# Private methods of a tensor that hand out its memory.
+ADDRESSING_OPERATIONS = frozenset({"_typed_storage"})
+# How the names of operations on lists of tensors begin, and those of the compiler's modules.
+FOREACH, COMPILER = "_foreach_", "torch._dynamo"
 
 
 @contextmanager
@@ -252,8 +256,37 @@ def tensor_slots(module: torch.nn.Module) -> tuple[Any, Any]:
     return module._parameters, module._buffers
 
 
+def submodule_table(module: torch.nn.Module) -> Any:
+    return module._modules
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """A wrapper around other tensors, such as a quantized weight, has none of its own."""
+    return not _python_dispatch.is_traceable_wrapper_subclass(tensor)
+
+
 def unsaved_buffers(module: torch.nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
+
+
+def is_plain_parameter_class(kind: Any) -> bool:
+    """Whether it leaves all operations to torch."""
+    return kind.__torch_function__ is no_torch_function and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def script_makers() -> list[tuple[Any, str]]:
+    """The functions through which `torch.jit` turns a module into a script, under whatever name it was imported."""
+    return [
+        (torch.jit._recursive, "create_script_module"),
+        (torch.jit._trace, "trace_module"),
+        (torch.jit, "trace_module"),
+    ]
+
+
+def collectives_begun() -> int:
+    """On the default process group, or -1 if there is none."""
+    group = torch.distributed.group.WORLD
+    return -1 if group is None else group._get_sequence_number_for_group()
 
 
 # For batches
@@ -271,6 +304,11 @@ AsyncCollectiveTensor = _functional_collectives.AsyncCollectiveTensor
 def local_tensor(tensor: Any) -> Tensor:
     """The very tensor inside a DTensor, where `to_local` may give a view."""
     return tensor._local_tensor
+
+
+def set_local_tensor(tensor: Any, local: Tensor) -> None:
+    """Assigning to a DTensor's `data` does not reach the tensor inside."""
+    tensor._local_tensor = local
 
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:

@@ -4,10 +4,11 @@ tests/trainer/test_internals.py pins them.
 """
 
 import math
+import sys
 import time
 from abc import abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial, wraps
 from types import ModuleType
 from typing import Any
@@ -25,7 +26,6 @@ from lightning_pipe.compat.lightning import (
     LightningModule,
     Logger,
     ModelCheckpoint,
-    ModelSummary,
     ParallelStrategy,
     TensorBoardLogger,
     Trainer,
@@ -52,6 +52,14 @@ UNSCALE_GRADIENTS = "_unscale_grads_"
 
 # The method of a `ModelCheckpoint` that makes the link for `save_last="link"`.
 LINK_CHECKPOINT = "_link_checkpoint"
+_HOOK_CALLERS = {
+    "_call_lightning_module_hook": (True, None),
+    "_call_callback_hooks": (False, None),
+    "_call_callbacks_state_dict": (False, "state_dict"),
+    "_call_callbacks_load_state_dict": (False, "load_state_dict"),
+    "_call_callbacks_on_save_checkpoint": (False, "on_save_checkpoint"),
+    "_call_callbacks_on_load_checkpoint": (False, "on_load_checkpoint"),
+}
 
 
 class BaseStrategy(ParallelStrategy):
@@ -124,9 +132,22 @@ def set_device_mesh(module: LightningModule, mesh: DeviceMesh) -> None:
     module._device_mesh = mesh
 
 
-def wrap_summary(callback: ModelSummary, wrapper: Callable[..., Any]) -> None:
-    """The summary is made by `wrapper(original, trainer, module)`, in place of any earlier wrapper."""
-    vars(callback)["_summary"] = partial(wrapper, partial(type(callback)._summary, callback))
+@contextmanager
+def hooks_wrapped(trainer: Trainer, wrapper: Callable[[bool, str, Callable[[], Any]], Any]) -> Iterator[None]:
+    """Each hook of the Trainer's module, and each round of its callbacks, runs as `wrapper(is_modules, name, call)`."""
+    calls = sys.modules[f"{namespace_of(trainer)}.trainer.call"]
+
+    def wrapped(original: Callable[..., Any], is_modules: bool, name: str | None) -> Callable[..., Any]:
+        def call(caller: Trainer, *args: Any, **kwargs: Any) -> Any:
+            make = partial(original, caller, *args, **kwargs)
+            return wrapper(is_modules, name or args[0], make) if caller is trainer else make()
+
+        return call
+
+    with ExitStack() as stack:
+        for function, hook in _HOOK_CALLERS.items():
+            stack.enter_context(replaced(calls, function, wrapped(getattr(calls, function), *hook)))
+        yield
 
 
 def meters_of(monitor: Any) -> list[Any]:

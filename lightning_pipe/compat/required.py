@@ -34,9 +34,11 @@ TORCH = {
     """,
     "torch.amp": "GradScaler._unscale_grads_",
     "torch.autograd": "function._SingleLevelFunction graph._engine_run_backward",
+    "torch.distributed": "ProcessGroup._get_sequence_number_for_group",
     "torch.distributed._functional_collectives": "AsyncCollectiveTensor",
     "torch.distributed.tensor": "DTensor._local_tensor",
     "torch.distributed.tensor._random": "OffsetBasedRNGTracker _rng_tracker",
+    "torch.jit": "_recursive.create_script_module _trace.trace_module",
     "torch.utils._foreach_utils": "_foreach_supported_types",
     "torch.utils._python_dispatch": "TorchDispatchMode _disable_current_modes",
     "torch.utils._pytree": "tree_leaves tree_map_only",
@@ -45,7 +47,8 @@ TORCH = {
 # Where `autograd.Function.apply` is written in C++.
 NATIVE_APPLY = {"torch.autograd.function": "_bind_default_args _call_custom_function_call"}
 TENSOR = """
-    _backward_hooks _base _make_subclass _make_wrapper_subclass _post_accumulate_grad_hooks _use_count _version
+    _backward_hooks _base _make_subclass _make_wrapper_subclass _post_accumulate_grad_hooks _typed_storage
+    _use_count _version
 """
 MODULE = """
     _buffers _call_impl _compiled_call_impl _forward_hooks _forward_pre_hooks _modules _non_persistent_buffers_set
@@ -55,7 +58,10 @@ METRIC = "_computed _defaults _forward_cache _to_sync"
 LIGHTNING = {
     "callbacks": """
         ModelCheckpoint._link_checkpoint ModelCheckpoint._remove_checkpoint ModelCheckpoint._save_checkpoint
-        ModelSummary._summary
+    """,
+    "trainer.call": """
+        _call_callback_hooks _call_callbacks_load_state_dict _call_callbacks_on_load_checkpoint
+        _call_callbacks_on_save_checkpoint _call_callbacks_state_dict _call_lightning_module_hook
     """,
     "strategies": "Strategy._configure_launcher launchers._SubprocessScriptLauncher",
 }

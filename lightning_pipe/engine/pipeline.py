@@ -63,9 +63,9 @@ class Pipeline:
         self.interceptor = Interceptor(topology.device)
 
     @contextmanager
-    def working(self) -> Iterator[None]:
+    def working(self, is_working: bool = True) -> Iterator[None]:
         """Around the pipeline's own work within a step that runs on the whole batch."""
-        with replaced(self, "is_working", True):
+        with replaced(self, "is_working", is_working):
             yield
 
     def is_in_last_backward(self) -> bool:
@@ -99,7 +99,7 @@ class Pipeline:
         follows = placement.fixed_plan is not None or (kind in self.courses and kind == self._planned_kind)
         if optimizers is not None and (plan := self._plan(findings, job)) is not None:
             self.plan, self._planned_kind = plan, kind
-            placement.move(self.plan.holders, optimizers)
+            placement.move(self.plan, optimizers)
             self.courses.clear()
             # Another replica's microbatch may have taken another path, and the plan is that of the first.
             follows = True

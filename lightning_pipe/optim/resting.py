@@ -19,9 +19,16 @@ from lightning_pipe.compat import internals
 from lightning_pipe.compat.internals import GRADIENT_HOOK_TABLES, local_tensor
 from lightning_pipe.replay.operations import describe
 from lightning_pipe.tree import replace_tensors
-from lightning_pipe.weights.shards import DATA_AXIS, TENSOR_AXIS, Cut, choose_cut, fill_in_pieces, local_of
+from lightning_pipe.weights.shards import (
+    DATA_AXIS,
+    RESTING_SHARD,
+    TENSOR_AXIS,
+    Cut,
+    choose_cut,
+    fill_in_pieces,
+    local_of,
+)
 
-_SHARD = "resting_shard"
 _OF_A_DTENSOR = ("to_local", "full_tensor", "redistribute", "placements", "device_mesh")
 # These concern the next backward pass, which runs on the parameter itself.
 _KEPT = frozenset({
@@ -31,7 +38,7 @@ _KEPT = frozenset({
 
 
 def is_resting(weight: Tensor) -> bool:
-    return hasattr(type(weight), _SHARD)
+    return hasattr(type(weight), RESTING_SHARD)
 
 
 def _pass_on(cls: type, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
@@ -40,7 +47,7 @@ def _pass_on(cls: type, func: Any, types: Any, args: tuple = (), kwargs: dict | 
         with internals.without_subclass_overrides():
             return func(*args, **(kwargs or {}))
     subject = args[0] if args else None
-    args, kwargs = replace_tensors((args, kwargs or {}), lambda each: vars(each).get(_SHARD, each))
+    args, kwargs = replace_tensors((args, kwargs or {}), lambda each: vars(each).get(RESTING_SHARD, each))
     if name == "data=":  # which would not reach the local tensor of a DTensor
         args[0].detach().copy_(args[1])
         return None
@@ -50,10 +57,12 @@ def _pass_on(cls: type, func: Any, types: Any, args: tuple = (), kwargs: dict | 
 
 @cache
 def _resting_class(kind: type) -> type:
-    passed_on = {name: property(lambda self, name=name: getattr(vars(self)[_SHARD], name)) for name in _OF_A_DTENSOR}  # type: ignore[misc]
-    members = {"__slots__": (), "__torch_function__": classmethod(_pass_on), _SHARD: None}
-    members["__deepcopy__"] = lambda self, memo: vars(self)[_SHARD].__deepcopy__(memo)
-    members["__repr__"] = lambda self: repr(vars(self)[_SHARD])
+    passed_on = {
+        name: property(lambda self, name=name: getattr(vars(self)[RESTING_SHARD], name)) for name in _OF_A_DTENSOR
+    }  # type: ignore[misc]
+    members = {"__slots__": (), "__torch_function__": classmethod(_pass_on), RESTING_SHARD: None}
+    members["__deepcopy__"] = lambda self, memo: vars(self)[RESTING_SHARD].__deepcopy__(memo)
+    members["__repr__"] = lambda self: repr(vars(self)[RESTING_SHARD])
     return type(f"Resting{kind.__name__}", (kind,), members | passed_on)
 
 
@@ -69,6 +78,7 @@ class Resting:
         self._weights = [weight for weight in weights if id(weight) in self.cuts]
         self._meshes = topology.mesh[DATA_AXIS], topology.mesh[DATA_AXIS, TENSOR_AXIS]
         self._asleep: list[tuple[Tensor, type, Tensor]] = []  # with its class, and the layout of its local data
+        self.is_asleep = False
 
     def _piece(self, tensor: Tensor, cut: Cut) -> Tensor:
         own = cut.piece(local_of(tensor.detach()).to_dense(), self._topology.replicas.rank)
@@ -81,7 +91,8 @@ class Resting:
     @torch.no_grad()
     def shard(self) -> None:
         """Give up all but this replica's pieces."""
-        for weight in self._weights if not self._asleep else ():
+        was_asleep, self.is_asleep = self.is_asleep, True
+        for weight in () if was_asleep else self._weights:
             cut, local = self.cuts[id(weight)], _data_holder(weight)
             shard = nn.Parameter(self._piece(weight, cut), weight.is_floating_point() or weight.is_complex())
             if weight.grad is not None:
@@ -89,17 +100,17 @@ class Resting:
                 shard.grad, weight.grad = self._piece(weight.grad, cut), None
             self._asleep.append((weight, type(weight), torch.empty_like(local, device="meta")))
             local.data = local.new_empty(0)
-            vars(weight)[_SHARD] = shard
+            vars(weight)[RESTING_SHARD] = shard
             weight.__class__ = _resting_class(type(weight))
 
     @torch.no_grad()
     def gather(self) -> None:
         """Make the weights whole again, on all replicas together. Their gradients have been used, and are dropped."""
         replicas, pieces = self._topology.replicas, []
-        asleep, self._asleep = self._asleep, []
+        asleep, self._asleep, self.is_asleep = self._asleep, [], False
         for weight, kind, layout in asleep:
             weight.__class__ = kind
-            own, cut = local_of(vars(weight).pop(_SHARD)), self.cuts[id(weight)]
+            own, cut = local_of(vars(weight).pop(RESTING_SHARD)), self.cuts[id(weight)]
             _data_holder(weight).data = whole = torch.empty_like(layout, device=own.device)
             cut.piece(whole, replicas.rank).copy_(own)
             pieces.append((whole, cut))
@@ -111,7 +122,7 @@ def leave_shards(module: nn.Module) -> None:
     for part in module.modules():
         for name, weight in list(part.named_parameters(recurse=False, remove_duplicate=False)):
             if is_resting(weight):
-                setattr(part, name, vars(weight)[_SHARD].requires_grad_(weight.requires_grad))
+                setattr(part, name, vars(weight)[RESTING_SHARD].requires_grad_(weight.requires_grad))
 
 
 def _data_holder(weight: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """Optimizer state that exists before the run: Adagrad's, or that of an optimizer which has trained before."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -17,6 +19,27 @@ def drop_remote_state(optimizer: Optimizer) -> set[int]:
         if not all(each.is_meta for each in Arguments([state], {}).tensors):
             had.add(id(weight))
     return had
+
+
+def complete_optimizers(optimizers: Sequence[Optimizer], module: nn.Module, pipeline: Group) -> None:
+    """Collective. Weights move, so an optimizer that lists only this rank's gets those of the others too."""
+    weights = dict(module.named_parameters())
+    names = {id(weight): name for name, weight in weights.items()}
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    own = [[names.get(id(weight), "") for weight in group["params"]] for group in groups]
+    if len(found := pipeline.distinct(own, what="the optimizers")) == 1:
+        return
+    joined = [{name for listed in same for name in listed if name} for same in zip(*found)]
+    if len(set(map(len, found))) > 1 or sum(map(len, joined)) > len(set().union(*joined)):
+        raise PipeConfigError(
+            "The ranks have built optimizers with different parameter groups. Give every rank's optimizer all the "
+            "parameters, also those with `is_meta`: weights move between ranks later."
+        )
+    for group, listed, wanted in zip(groups, own, joined):
+        strangers = [weight for weight, name in zip(group["params"], listed) if not name]
+        group["params"][:] = [*(weight for name, weight in weights.items() if name in wanted), *strangers]
+        if "param_names" in group:
+            group["param_names"] = [name for name in weights if name in wanted]
 
 
 def refuse_lost_state(

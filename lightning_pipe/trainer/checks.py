@@ -9,10 +9,6 @@ from lightning_pipe.compat.lightning import (
     CPUAccelerator,
     CUDAAccelerator,
     LightningModule,
-    StochasticWeightAveraging,
-    Trainer,
-    TrainerFn,
-    WeightAveraging,
     every,
 )
 from lightning_pipe.errors import PipeConfigError
@@ -33,17 +29,6 @@ def check_can_start_ranks(processes: int) -> None:
             f"The pipeline needs {processes} processes, which cannot be started from a notebook, a prompt or "
             "`python -c`. Put the code in a file, and run it with python, torchrun or srun."
         )
-
-
-def check_module(trainer: Trainer, module: LightningModule, pipeline_size: int) -> None:
-    if trainer.state.fn != TrainerFn.FITTING:
-        return
-    for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        if pipeline_size > 1 and isinstance(callback, every(StochasticWeightAveraging, WeightAveraging)):
-            raise PipeConfigError(
-                f"{type(callback).__name__} keeps a copy of the whole model, and no rank of a pipeline has that. "
-                "Remove it, and average checkpoints afterwards."
-            )
 
 
 def check_optimizers(optimizers: list[Optimizer], module: LightningModule) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lightning_pipe.comm import Group
+from lightning_pipe.compat import internals
 from lightning_pipe.weights.building.deferred import Deferred, allocate, fingerprint, memory_of
 from lightning_pipe.weights.transfer import send
 
@@ -24,25 +25,25 @@ def _attributes(root: nn.Module) -> Iterator[tuple[str, nn.Module, Tensor]]:
                 yield f"{path}.{key}".removeprefix("."), part, value
 
 
-def _memory(tensor: Tensor) -> int:
+def memory_identity(tensor: Tensor) -> int:
     return id(memory_of(tensor)) if isinstance(tensor, Deferred) else tensor.untyped_storage().data_ptr()
 
 
-def derived_attributes(root: nn.Module, weights: Mapping[str, Tensor]) -> list[tuple[Tensor, str]]:
+def derived_attributes(root: nn.Module, weights: Mapping[str, Tensor]) -> dict[str, tuple[Tensor, str]]:
     """Those that a layer computes from a weight before each call, as `weight_norm` does, with that weight's name.
 
     They are as large as the weight or keep its memory alive, so a rank gives them up along with it.
     """
     names = {id(tensor): name for name, tensor in weights.items()}
-    found = []
+    found = {}
     for path, part, value in _attributes(root):
         stem = f"{path.rpartition('.')[2]}_"
-        sources = [
-            each for key, each in part.named_parameters(recurse=False) if key.startswith(stem) and not each.is_meta
-        ]
-        for weight in sources:
-            if value.shape == weight.shape and (value.grad_fn is not None or _memory(value) == _memory(weight)):
-                found.append((value, names[id(weight)]))
+        for key, weight in part.named_parameters(recurse=False):
+            if not key.startswith(stem) or value.shape != weight.shape:
+                continue
+            is_computed = value.grad_fn is not None or bool(internals.forward_hooks(part))
+            if is_computed or (not weight.is_meta and memory_identity(value) == memory_identity(weight)):
+                found[path] = value, names[id(weight)]
                 break
     return found
 

@@ -1,9 +1,10 @@
 """Puts each weight on the ranks that hold it, and moves it when the plan changes."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -18,18 +19,19 @@ from lightning_pipe.options import Options
 from lightning_pipe.plan.costs import Machine, machine_of, size_in_bytes
 from lightning_pipe.plan.stages import Plan, declared_pieces, make_plan, structural_pieces
 from lightning_pipe.plan.units import UnitTree, resolve_split_points
-from lightning_pipe.replay.weights import Weights
 from lightning_pipe.weights import attributes
 from lightning_pipe.weights.building.deferred import Deferred, allocate, value_of
 from lightning_pipe.weights.building.matching import listing
 from lightning_pipe.weights.building.pretrained import Pretrained
 from lightning_pipe.weights.building.resetting import reset_meta_tensors
+from lightning_pipe.weights.kin import named_tensors
+from lightning_pipe.weights.membership import Holders, Holdings, Membership
 from lightning_pipe.weights.remote import Remote, give_up, take_over
 from lightning_pipe.weights.stock import agreeing, take_stock
+from lightning_pipe.weights.store.places import companions, move_companions
+from lightning_pipe.weights.structure import nearest
 from lightning_pipe.weights.tensor.division import Division
 from lightning_pipe.weights.transfer import Delivery, lean_order, outline, outlined_bytes, send, send_state
-
-Holders = dict[str, frozenset[int]]
 
 
 class Placement:
@@ -42,22 +44,67 @@ class Placement:
     """
 
     def __init__(self, module: nn.Module, topology: Topology, options: Options) -> None:
-        self.module, self.topology = module, topology
+        self.module, self.topology, self._options = module, topology, options
         self.split_points = resolve_split_points(module, options.split_points)
-        size = topology.pipeline.size
-        everything: dict[str, Tensor] = {**dict(module.named_parameters()), **dict(module.named_buffers())}
+        self.members = Membership(module, topology)
+        self.fixed_plan: Plan | None = None
+        self.was_split = False
+        everything = named_tensors(module)
         present = take_stock(everything, topology.world)
         pretrained = Pretrained(module, options.pretrained_weights, options.pretrained_prefix, topology.world)
+        self._place(everything, present, pretrained, None)
+
+    def follow_changes(self) -> bool:
+        """Collective over the world. Places what hooks have added or replaced. Returns whether steps must be probed."""
+        everything, members, world = named_tensors(self.module), self.members, self.topology.world
+        before, parts = self.weights, (list(self.tree.units.values()), list(self.tree.opened))
+        present = take_stock(everything, world)
+        strangers = world.tally(
+            (name for name, each in everything.items() if not members.is_member(each)), what="the model"
+        )
+        # What some ranks have put in place counts, and not what the others still have there.
+        present |= {
+            name: [rank for rank in ranks if rank in present[name]] or present[name]
+            for name, ranks in strangers.items()
+        }
+        staying = {name: members.holders_of(each) for name, each in everything.items() if name not in strangers}
+        staying |= {name: before.holders[name] for name in strangers if name in self.pinned}
+        self._place(everything, present, Pretrained.done(self.module, self._options.pretrained_weights, world), staying)
+        after = self.weights
+        is_same = parts == (list(self.tree.units.values()), list(self.tree.opened)) and all(
+            before.holders.get(name) == after.holders[name]
+            and (before.tensors[name] is each or not after.is_parameter(name))
+            for name, each in after.tensors.items()
+        )
+        if not any(world.distinct(not is_same, what="the model")):
+            self.weights = before
+            before.rebind(after.tensors)
+        self._know_companions()
+        return self.weights is not before
+
+    def _place(
+        self,
+        everything: dict[str, Tensor],
+        present: dict[str, list[int]],
+        pretrained: Pretrained,
+        staying: Holders | None,
+    ) -> None:
+        """`staying` has the holders of the tensors that are in place already, unless the module is to be split anew."""
+        module, topology, options, members = self.module, self.topology, self._options, self.members
+        size = topology.pipeline.size
         if blank := [name for name, ranks in present.items() if not ranks and name not in pretrained.entries]:
             self._initialize({name: everything[name] for name in blank})
             present |= {name: list(range(topology.world.size)) for name in blank}
         names = {id(tensor): name for name, tensor in everything.items()}
-        tree = UnitTree(module, names).divided(options.expected_stages(size), self.split_points)
+        points = self.split_points if staying is None else ()
+        tree = UnitTree(module, names, () if staying is None else list(self.tree.opened))
+        tree = tree.divided(options.expected_stages(size), points)
         self._division = Division(module, everything, topology, options.tensor, tree.opened)
         self.closed, self.divided = self._division.closed, self._division.divided
         self.has_tensor_axis = self._division.is_active
         tree = UnitTree(module, names, [part for part in tree.opened if part not in self.closed])
         in_units = {name for unit in tree.units.values() for name in unit.weights}
+        in_units |= {name for name, ranks in (staying or {}).items() if len(ranks) < size}
         # Metrics are computed outside the step too, so every rank keeps the networks inside them.
         metrics = [part for part in module.modules() if isinstance(part, Metric)]
         in_metrics = {names[id(each)] for metric in metrics for each in (*metric.parameters(), *metric.buffers())}
@@ -68,19 +115,52 @@ class Placement:
         }
         self.pinned = frozenset(in_metrics & placed.keys())
         self._buffer_slots, self._script_slots = _buffer_slots(module, placed), _script_slots(module)
-        self.fixed_plan: Plan | None = None
         self.tree = UnitTree(module, {id(tensor): name for name, tensor in placed.items()}, list(tree.opened))
+        derived = attributes.derived_attributes(module, everything)
+        derived = {path: found for path, found in derived.items() if not members.is_member(found[0])}
+        members.find_kin(everything, {path: name for path, (_, name) in derived.items()})
         holders = dict.fromkeys(everything, frozenset(range(size)))
-        self.was_split = False
-        if size > 1:
-            movable = {name: tensor for name, tensor in placed.items() if name not in self.pinned}
+        movable = {name: tensor for name, tensor in placed.items() if name not in self.pinned}
+        if staying is not None:
+            holders |= self._beside_others(movable, staying)
+        elif size > 1:
             holders |= self._choose_holders(movable, present, options)
+        holders = members.with_ties(holders)
         kept = self._division.take_back({name: self._ranks(holders[name]) for name in holders}, pretrained.entries)
-        self._distribute(everything, holders, present, pretrained, kept)
-        self._division.install()
+        kept |= {name for name, ranks in (staying or {}).items() if ranks == holders[name] and name not in self.divided}
+        self._distribute(everything, holders, present, pretrained, kept, list(derived.values()))
+        self._division.install(members.store)
+        members.enter(everything, holders, self._division.distributed if self.has_tensor_axis else ())
         placed = {name: everything[name] for name in placed}
         self.tree = UnitTree(module, {id(tensor): name for name, tensor in placed.items()}, list(tree.opened))
-        self.weights = Weights(topology.pipeline.rank, placed, {name: holders[name] for name in placed})
+        self.weights = Holdings(topology.pipeline.rank, placed, {name: holders[name] for name in placed})
+        if staying is None:
+            move_companions(members.store, {})
+            self._know_companions()
+
+    def _beside_others(self, tensors: Mapping[str, Tensor], staying: Holders) -> Holders:
+        """A new tensor takes the place of the one that it replaces, or else joins its nearest neighbour."""
+        earlier = {name: self.weights.holders[name] for name in self.weights.tensors if name not in self.pinned}
+        known = {name: staying[name] for name in tensors if name in staying}
+        pool = earlier | {name: ranks for name, ranks in known.items() if isinstance(tensors[name], nn.Parameter)}
+        return {name: known.get(name) or frozenset({max(pool[nearest(name, pool)])}) for name in tensors}
+
+    def open(self, is_resting: bool) -> None:
+        """For code outside a step. With `is_resting`, each replica has only a piece of the weights."""
+        self.current_weights().know({})
+        self.members.open(is_resting)
+
+    def close(self) -> None:
+        """Collective over the pipeline and its tensor ranks."""
+        self.members.close()
+        self._know_companions()
+
+    def take_in_copies(self, keepers: Iterable[Any]) -> None:
+        self.members.take_in_copies(keepers)
+        self._know_companions()
+
+    def _know_companions(self) -> None:
+        self.weights.know(companions(self.members.store))
 
     def _initialize(self, tensors: Mapping[str, Tensor]) -> None:
         for name, tensor in tensors.items():
@@ -147,13 +227,13 @@ class Placement:
         present: Mapping[str, list[int]],
         pretrained: Pretrained,
         kept: set[str],
+        derived: Sequence[tuple[Tensor, str]],
     ) -> None:
         """The division replaces members of `tensors` as it goes. `kept` names DTensors that are in place already."""
         world, device, stage = self.topology.world, self.topology.device, self.topology.pipeline.rank
         unloaded = {name: ranks for name, ranks in present.items() if name not in pretrained.entries}
         unloaded = {name: ranks for name, ranks in unloaded.items() if name not in kept}
         transfers = self._transfers(tensors, holders, unloaded)
-        derived = attributes.derived_attributes(self.module, tensors)
         to_send = {transfer.name for transfer in transfers if transfer.source == world.rank}
         for tensor, name in (*derived, *((tensor, name) for name, tensor in tensors.items() if name not in to_send)):
             self._release(tensor, name, holders[name], ())
@@ -183,7 +263,7 @@ class Placement:
         self._division.divide(name)
         if isinstance(tensor := tensors[name], DTensor):
             return
-        if tensor.device != device:
+        if tensor.device != device and not isinstance(tensor, Remote):
             take_over(tensor, value_of(tensor).to(device))
         else:
             allocate(tensor)
@@ -200,11 +280,7 @@ class Placement:
             if wanted[name] - ranks
         ]
 
-    def _owner(self, holders: frozenset[int]) -> str:
-        stage = min(holders)
-        return f"rank {self.topology.pipeline.ranks[stage]} (pipeline rank {stage})"
-
-    def current_weights(self) -> Weights:
+    def current_weights(self) -> Holdings:
         """With the buffers that the modules have now."""
         tensors = self.weights.tensors
         if any(holder.get(key) is not tensors[name] for name, (holder, key) in self._buffer_slots.items()):
@@ -212,11 +288,14 @@ class Placement:
             self.weights.rebind(tensors | {name: buffer for name, buffer in now.items() if buffer is not None})
         return self.weights
 
-    def move(self, holders: Holders, optimizers: Sequence[Optimizer]) -> None:
-        """Collective over the pipeline. A weight takes its optimizer state along."""
+    def move(self, plan: Plan, optimizers: Sequence[Optimizer]) -> None:
+        """Collective over the pipeline. A weight takes its optimizer state along, and the copies that no step uses."""
         pipeline, weights = self.topology.pipeline, self.current_weights()
         device, before = self.topology.device, weights.holders
-        after = holders | {name: before[name] for name in self.pinned}
+        used = {name for pieces in plan.stages for piece in pieces for name in piece.weights}
+        leaders = {name: other for name, other in self.members.leaders.items() if name not in used and other in used}
+        after = plan.holders | {name: plan.holders[other] for name, other in leaders.items() if name in plan.holders}
+        after = self.members.with_ties(after | {name: before[name] for name in self.pinned})
         transfers = [
             Delivery(name, size_in_bytes(tensor), source, after[name] - before[name], source in after[name])
             for name, tensor in weights.tensors.items()
@@ -224,8 +303,6 @@ class Placement:
             for source in [min(before[name])]
         ]
         to_send = {transfer.name for transfer in transfers if transfer.source == pipeline.rank}
-        for tensor, name in attributes.derived_attributes(self.module, weights.tensors):
-            self._release(tensor, name, after[name], ())
         for name, tensor in weights.tensors.items():
             if name not in to_send:
                 self._release(tensor, name, after[name], optimizers)
@@ -244,7 +321,11 @@ class Placement:
             del states
             self._release(tensor, name, after[name], optimizers)
         self._rebind_scripts()
-        self.weights = Weights(pipeline.rank, weights.tensors, after)
+        self.members.have_moved(weights.tensors, after)
+        wanted = {shown[0][1]: after[name] for name, shown in weights.companions.items() if name in used}
+        move_companions(self.members.store, wanted)
+        self.weights = Holdings(pipeline.rank, weights.tensors, {name: after[name] for name in weights.tensors})
+        self._know_companions()
 
     def _rebind_scripts(self) -> None:
         """A script module refers to what was inside each tensor, and so misses a change in place."""
@@ -254,7 +335,7 @@ class Placement:
     def _release(self, tensor: Tensor, name: str, holders: frozenset[int], optimizers: Sequence[Optimizer]) -> None:
         """Give the tensor up, unless this rank is one of its holders."""
         if self.topology.pipeline.rank not in holders:
-            give_up(tensor, name, self._owner(holders))
+            give_up(tensor, name, self.members.store.owner(holders), self.topology.device)
             for optimizer in optimizers:
                 optimizer.state.pop(tensor, None)
 

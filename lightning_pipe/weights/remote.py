@@ -1,6 +1,6 @@
-"""Stand-ins on the meta device for the weights that other ranks hold."""
+"""Stand-ins for the weights that other ranks hold."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,94 +12,145 @@ from lightning_pipe.replay.weights import RemoteWeightError
 from lightning_pipe.tree import Arguments, replace_tensors
 from lightning_pipe.weights.building.deferred import Deferred, ordinary_class
 
+CONVERTING = frozenset({"to", "cpu", "cuda"})
 # Their results are stand-ins too, so that `state_dict()`, `module.to()` and `weight.data.zero_()` work.
-_DERIVING = frozenset({
-    "data", "detach", "clone", "to", "cpu", "cuda", "float", "double", "half", "bfloat16", "type", "contiguous",
-    "__deepcopy__", "__getitem__", "view", "view_as", "reshape", "T", "t",
-})  # fmt: skip
+_DERIVING = CONVERTING | {
+    "data", "detach", "clone", "float", "double", "half", "bfloat16", "type", "contiguous", "__getitem__", "view",
+    "view_as", "reshape", "T", "t",
+}  # fmt: skip
 # These need no data.
-_HARMLESS = frozenset({
-    "grad", "grad=", "grad_fn", "is_leaf", "requires_grad", "requires_grad=", "requires_grad_", "retains_grad",
-    "layout", "is_sparse", "is_sparse_csr", "stride", "is_contiguous", "storage_offset", "untyped_storage", "data_ptr",
-    "is_inference", "is_shared", "is_pinned", "names", "register_hook", "register_post_accumulate_grad_hook", "__dir__",
-    "output_nr", "zeros_like", "ones_like", "empty_like", "full_like", "rand_like", "randn_like", "grad_dtype",
-    "grad_dtype=", *internals.DATALESS_OPERATIONS,
+HARMLESS = frozenset({
+    "grad_fn", "is_leaf", "requires_grad", "retains_grad", "layout", "is_sparse", "is_sparse_csr", "stride",
+    "is_contiguous", "storage_offset", "is_inference", "is_shared", "names", "register_hook", "is_conj", "is_neg",
+    "register_post_accumulate_grad_hook", "__dir__", "output_nr", "grad_dtype", "grad_dtype=",
+    *internals.DATALESS_OPERATIONS,
 })  # fmt: skip
+_ON_THE_OBJECT = frozenset({"grad", "grad=", "requires_grad=", "requires_grad_"})
+_ON_SHAPES = frozenset({
+    "untyped_storage", "data_ptr", "is_pinned", "zeros_like", "ones_like", "empty_like", "full_like", "rand_like",
+    "randn_like",
+})  # fmt: skip
+_OWN_ATTRIBUTES = ("weight_name", "owner", "store", PARAMETER_FLAG)
+
+
+class Form(NamedTuple):
+    """All that a stand-in knows of its tensor."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, tensor: Tensor, device: torch.device | None = None) -> "Form":
+        strides = tensor.stride() if tensor.layout is torch.strided else None
+        return cls(tuple(tensor.shape), strides, tensor.dtype, device or tensor.device)
+
+    def meta(self) -> Tensor:
+        if self.strides is None:
+            return torch.empty(self.shape, dtype=self.dtype, device="meta", layout=torch.sparse_coo)
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
 
 
 class Remote(Tensor):
-    """Writes to it do nothing, since the owner makes them too. Reads are errors that name the owner."""
+    """It has no data and says `is_meta`, but is on the device of its weight, so that code sorts and moves it alike.
+
+    While its store is open, that makes every use of it work. Otherwise writes do nothing, since the owner makes them
+    too, and reads are errors, on which replay moves to the owner.
+    """
 
     weight_name: str
     owner: str
+    store: Any = None
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        kwargs = kwargs or {}
-        operation = describe(func)
-        remote = [tensor for tensor in Arguments(args[:1] if func is Tensor.__deepcopy__ else args, kwargs).tensors
-                  if isinstance(tensor, Remote)]  # fmt: skip
+        kwargs, operation = kwargs or {}, describe(func)
+        remote = [tensor for tensor in Arguments(args, kwargs).tensors if isinstance(tensor, Remote)]
         if any("loan" in tensor.__dict__ for tensor in remote):
             args, kwargs = replace_tensors((args, kwargs), lambda tensor: tensor.__dict__.get("loan", tensor))
             return func(*args, **kwargs)
+        if remote and (store := remote[0].store) is not None and store.is_open:
+            return store.operate(func, args, kwargs)
+        if operation.name == "is_meta" or func is internals.can_set_data:
+            return True
         subject = args[0] if args else kwargs.get("tensor")
         with internals.without_subclass_overrides():
-            if operation.asks_shape or operation.asks_device or operation.name in _HARMLESS:
+            name = operation.name
+            if operation.asks_shape or operation.asks_device or name in HARMLESS or name in _ON_THE_OBJECT:
                 return func(*args, **kwargs)
-            if operation.name == "data=" and isinstance(subject, Remote) and args[1].is_meta:
-                return func(*args)
-            if isinstance(subject, Remote) and operation.name in _DERIVING:
-                return subject._derive(operation.name, func, args, kwargs)
+            if isinstance(subject, Remote):
+                if name in _ON_SHAPES:
+                    return func(Form.of(subject).meta(), *args[1:], **kwargs)
+                if name in _DERIVING:
+                    return subject._derive(name, func, args, kwargs)
+                if name == "data=" and isinstance(args[1], Remote) and Form.of(args[1]) != Form.of(subject):
+                    reshape(subject, Form.of(args[1]))
             if operation.writes_first_argument and _all_remote(subject):
-                return None if operation.name.endswith(("=", "__setitem__")) else subject
+                return None if name.endswith(("=", "__setitem__")) else subject
         if operation.writes_first_argument and isinstance(subject, (list, tuple)) and any(map(_all_remote, subject)):
             own = [index for index, each in enumerate(subject) if not isinstance(each, Remote)]
             func(*([each[i] for i in own] if isinstance(each, (list, tuple)) else each for each in args), **kwargs)
             return subject
-        raise RemoteWeightError(
-            f"`{remote[0].weight_name}` is held by {remote[0].owner}, so `{operation.name}` cannot read it here. "
-            "Outside the step a rank has only its own weights: skip those with `is_meta`, or read them in the step.",
-            tuple(tensor.weight_name for tensor in remote),
-        )
+        raise unreadable(remote, name)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
+        """Only compiled code and constructors get this far."""
+        remote = [each for each in internals.leaves((args, kwargs)) if isinstance(each, Remote)]
+        if (store := remote[0].store) is None or not store.is_open or internals.writes_arguments(func):
+            raise unreadable(remote, str(func))
+        args, kwargs = internals.map_only(Remote, store.value, (args, kwargs or {}))
+        return func(*args, **kwargs)
 
     def _derive(self, name: str, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        if name in ("cpu", "cuda"):
-            return self
-        plain = internals.make_subclass(Tensor, self, False)
-        if name == "to":
-            dtype = _requested_dtype(args[1:], kwargs) or self.dtype
-            if dtype == self.dtype:
+        form = Form.of(self)
+        if name in CONVERTING:
+            if (converted := convert(form, name, args[1:], kwargs)) == form:
                 return self
-            result = plain.to(dtype)
+        elif isinstance(result := func(form.meta(), *args[1:], **kwargs), Tensor):
+            converted = Form.of(result, form.device)
         else:
-            result = plain if name == "__deepcopy__" else func(plain, *args[1:], **kwargs)
-        if not isinstance(result, Tensor):
             return result
-        is_copy = name == "__deepcopy__"
-        derived = internals.make_subclass(type(self) if is_copy else Remote, result, is_copy and self.requires_grad)
-        derived.weight_name, derived.owner = self.weight_name, self.owner
-        return derived
+        return stand_in(converted, self.weight_name, self.owner)
+
+    def __deepcopy__(self, memo: dict) -> Any:
+        if self.store is not None and self.store.is_open:
+            return self.store.operate(Tensor.__deepcopy__, (self, memo), {})
+        twin = stand_in(Form.of(self), self.weight_name, self.owner).requires_grad_(self.requires_grad)
+        vars(twin)[PARAMETER_FLAG] = isinstance(self, nn.Parameter)
+        return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        with internals.without_subclass_overrides():
-            plain = internals.make_subclass(Tensor, self, False)
-            return (nn.Parameter(plain, self.requires_grad) if isinstance(self, nn.Parameter) else plain).__reduce_ex__(
-                protocol
-            )
+        return self.__torch_function__(Tensor.__reduce_ex__, (), (self, protocol))
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<{self.weight_name}, shape {tuple(self.shape)}, held by {self.owner}>"
 
 
-class RemoteParameter(Remote, nn.Parameter):
-    def __deepcopy__(self, memo: dict) -> Any:
-        with internals.without_subclass_overrides():
-            return self._derive("__deepcopy__", None, (), {})
+internals.treat_as_plain_in_foreach(Remote)
 
 
-def _requested_dtype(args: tuple, kwargs: dict[str, Any]) -> torch.dtype | None:
-    given = (each.dtype if isinstance(each, Tensor) else each for each in (*args, *kwargs.values()))
-    return next((each for each in given if isinstance(each, torch.dtype)), None)
+def unreadable(remote: list[Remote], operation: str) -> RemoteWeightError:
+    return RemoteWeightError(
+        f"`{remote[0].weight_name}` is held by {remote[0].owner}, so `{operation}` cannot read it here. The whole "
+        "model is at hand in steps, in the hooks of the module and of callbacks, and after a run that has not failed.",
+        tuple(tensor.weight_name for tensor in remote),
+    )
+
+
+def convert(form: Form, name: str, args: tuple, kwargs: dict[str, Any]) -> Form:
+    """What `to`, `cpu` or `cuda` makes of a tensor, which one on the meta device cannot show."""
+    given = [*args, *kwargs.values()]
+    dtypes = (each.dtype if isinstance(each, Tensor) else each for each in given)
+    dtype = next((each for each in dtypes if isinstance(each, torch.dtype)), form.dtype)
+    devices = (each.device if isinstance(each, Tensor) else each for each in given)
+    named = (each for each in devices if type(each) in (torch.device, str, int))
+    device = torch.device(next(named, form.device if name == "to" else name))
+    if device.type not in ("cpu", "meta") and device.index is None:
+        device = torch.device(device.type, torch.get_device_module(device).current_device())
+    meta = form.meta().to(dtype, memory_format=kwargs.get("memory_format", torch.preserve_format))
+    return Form.of(meta, device)
 
 
 def _all_remote(target: Any) -> bool:
@@ -109,29 +160,52 @@ def _all_remote(target: Any) -> bool:
 
 def meta_like(tensor: Tensor) -> Tensor:
     """With the same order of dimensions in memory, but no gaps or overlaps. It reads no data."""
-    if tensor.layout is not torch.strided:
-        return torch.empty_like(tensor.detach(), device="meta")
-    return torch.empty_like(torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"))
+    return torch.empty_like(Form.of(tensor).meta())
 
 
-def give_up(tensor: Tensor, name: str, owner: str) -> None:
+def stand_in(form: Form, name: str, owner: str) -> Remote:
+    layout = torch.sparse_coo if form.strides is None else torch.strided
+    tensor = internals.make_dataless(
+        Remote, form.shape, form.strides, dtype=form.dtype, device=form.device, layout=layout
+    )
+    tensor.__dict__.update(weight_name=name, owner=owner)
+    return tensor
+
+
+def reshape(tensor: Tensor, form: Form) -> None:
+    """Make the tensor a stand-in of this form, in place."""
+    with internals.without_subclass_overrides():
+        internals.become(tensor, stand_in(form, "", "").requires_grad_(tensor.requires_grad))
+
+
+def give_up(tensor: Tensor, name: str, owner: str, device: torch.device | None = None) -> None:
     """Turn the tensor into a stand-in, in place, so that optimizers and other references stay valid."""
     if not isinstance(tensor, Remote):
-        kind = RemoteParameter if isinstance(tensor, nn.Parameter) else Remote
-        tensor.__dict__["local_class"] = ordinary_class(tensor)
-        tensor.__dict__.pop(PARAMETER_FLAG, None)
-        empty = meta_like(tensor)
-        internals.become(tensor, internals.make_subclass(kind, empty, tensor.requires_grad))
+        tensor.__dict__.update(
+            {"local_class": ordinary_class(tensor), PARAMETER_FLAG: isinstance(tensor, nn.Parameter)}
+        )
+    if not isinstance(tensor, Remote) or device not in (None, tensor.device):
+        reshape(tensor, Form.of(meta_like(tensor), device or tensor.device))
     tensor.__dict__.update(weight_name=name, owner=owner)
+
+
+def local_class(tensor: Tensor) -> type[Tensor]:
+    """The class that the tensor has where it is held."""
+    if not isinstance(tensor, Remote):
+        return ordinary_class(tensor)
+    return tensor.__dict__.get("local_class", nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor)
+
+
+def user_attributes(tensor: Tensor) -> dict[str, Any]:
+    own = (*_OWN_ATTRIBUTES, "local_class") if isinstance(tensor, Remote) else (PARAMETER_FLAG,)
+    return {key: value for key, value in vars(tensor).items() if key not in own}
 
 
 def take_over(tensor: Tensor, data: Tensor) -> None:
     """Give a stand-in, or any other tensor, this data in place."""
-    kind = ordinary_class(tensor)
-    if isinstance(tensor, Remote):
-        kind = tensor.__dict__.pop("local_class", nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor)
-        del tensor.weight_name, tensor.owner
-    tensor.__dict__.pop(PARAMETER_FLAG, None)
+    kind, attributes = local_class(tensor), user_attributes(tensor)
+    tensor.__dict__.clear()
+    tensor.__dict__.update(attributes)
     if isinstance(data, Deferred):
         if issubclass(kind, nn.Parameter):
             tensor.__dict__[PARAMETER_FLAG] = True

@@ -12,6 +12,7 @@ from lightning_pipe.comm.topology import DIMENSIONS
 
 T = TypeVar("T")
 BUCKET_BYTES = 25 << 20
+RESTING_SHARD = "resting_shard"  # the attribute with the DTensor of a weight that is cut among the replicas
 _, DATA_AXIS, TENSOR_AXIS = DIMENSIONS
 
 

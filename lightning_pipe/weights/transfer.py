@@ -53,20 +53,20 @@ def _account(totals: dict[int, int], transfer: Delivery, sign: int) -> None:
 def send(tensor: Tensor, group: Group, source: int, is_receiver: bool, device: torch.device) -> None:
     """Collective. A receiver's tensor ends up on the device, with the data that rank `source` has."""
     if group.rank == source:
-        _broadcast(value_of(tensor), group, source, device)
+        broadcast(value_of(tensor), group, source, device)
         return
     # Expanded buffers, such as position ids, cannot be written in place.
     is_writable = tensor.layout is not torch.strided or 0 not in tensor.stride()
-    if is_receiver and is_writable and tensor.device == device and not isinstance(tensor, Deferred):
-        _broadcast(tensor.detach(), group, source, device)
+    if is_receiver and is_writable and tensor.device == device and not (isinstance(tensor, Deferred) or tensor.is_meta):
+        broadcast(tensor.detach(), group, source, device)
         return
     data = torch.empty_like(meta_like(tensor), device=device if is_receiver else "meta")
-    _broadcast(data, group, source, device)
+    broadcast(data, group, source, device)
     if is_receiver:
         take_over(tensor, data)
 
 
-def _broadcast(data: Tensor, group: Group, source: int, device: torch.device) -> None:
+def broadcast(data: Tensor, group: Group, source: int, device: torch.device) -> None:
     """In parts, so that a rank which only takes part, with a meta tensor, needs little room."""
     parts: Sequence[Tensor] = [data]
     if data.layout is torch.strided and data.nbytes > PART_BYTES:
@@ -106,12 +106,12 @@ def send_state(state: Any, outlined: Any, group: Group, source: int, is_receiver
     if group.rank == source:
         for tensor, item in zip(internals.leaves(state), internals.leaves(outlined)):
             if isinstance(item, _Outline):
-                _broadcast(tensor, group, source, item.device(device))
+                broadcast(tensor, group, source, item.device(device))
         return state
 
     def receive(item: _Outline) -> Tensor:
         data = torch.empty(item.shape, dtype=item.dtype, device=item.device(device) if is_receiver else "meta")
-        _broadcast(data, group, source, item.device(device))
+        broadcast(data, group, source, item.device(device))
         return data
 
     return internals.map_only(_Outline, receive, outlined)

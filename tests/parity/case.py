@@ -49,6 +49,9 @@ class Case:
     warns: str | None = None  # a pattern
     is_serial: bool = False  # its microbatches may run one at a time, or not be cut at all
     leaves_route: bool = False  # even in the second epoch
+    # What the script does after `fit`, by default on rank 0 alone. It may leave figures in the module's `seen`.
+    after: Callable[[L.LightningModule], None] | None = None
+    is_after_on_all: bool = False
 
 
 class Base(L.LightningModule):
@@ -135,7 +138,13 @@ def fit(case, pieces=1, **options):
         **{"accelerator": "cpu", "accumulate_grad_batches": pieces, **case.trainer, **options},
     )  # fmt: skip
     trainer.fit(module, Data(case, pieces))
-    return start, held(module), logged(trainer)
+    weights = held(module)
+    if case.after is not None and (trainer.is_global_zero or case.is_after_on_all):
+        case.after(module)
+    if case.after is not None and trainer.world_size > 1:
+        torch.distributed.barrier()
+    seen = getattr(module, "seen", None)
+    return start, weights, logged(trainer) | ({f"seen {key}": seen[key] for key in seen} if type(seen) is dict else {})
 
 
 class Conduct(NamedTuple):
@@ -192,10 +201,11 @@ def assert_close(results, start, expected, expected_logs):
     assert set().union(*(result[0] for result in results)) == set(expected)
     for rank, (weights, logs, *_) in enumerate(results):
         for key, value in weights.items():
-            error, moved = (value - expected[key]).abs().max(), (expected[key] - start[key]).abs().max()
+            error, moved = (value - expected[key]).abs().max(), (expected[key] - start.get(key, 0)).abs().max()
             assert error <= 2e-6 + 1e-3 * moved, f"rank {rank}: {key} is off by {error:.1e}, and moved {moved:.1e}"
-        assert logs.keys() == expected_logs.keys()
-        for key, value in expected_logs.items():
+        wanted = {key: value for key, value in expected_logs.items() if key in logs or not (rank and "seen " in key)}
+        assert logs.keys() == wanted.keys()
+        for key, value in wanted.items():
             assert abs(logs[key] - value) <= 1e-4 * max(abs(value), 0.1), f"rank {rank}: logged {key}"
 
 
@@ -204,7 +214,7 @@ def assert_parity(ranks, size, name, **settings):
     start, expected, expected_logs, heard = reference(name) if is_on_cpus else ranks.run(1, reference, name)[0]
     results = ranks.run(size, fit_pipeline, name, settings)
     assert_close(results, start, expected, expected_logs)
-    assert any(not torch.equal(start[key], expected[key]) for key in expected)
+    assert any(not torch.equal(start[key], expected[key]) for key in expected if key in start)
     if settings.get("pipeline_parallel_size") != 1:
         for rank, (weights, *_) in enumerate(results):
             assert weights.keys() != expected.keys(), f"rank {rank} holds the whole model"

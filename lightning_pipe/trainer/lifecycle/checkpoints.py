@@ -3,7 +3,8 @@
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, ExitStack
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -159,7 +160,7 @@ class Checkpoints:
             return False
         return self._steps is None or self._topology.closed
 
-    def module_state(self) -> dict[str, Any]:
+    def module_state(self, opened: Callable[[], AbstractContextManager]) -> dict[str, Any]:
         """The first thing that a save asks for, before any collective."""
         if self._steps is not None and self._is_interrupted and not self._topology.closed:
             self._meet()
@@ -167,14 +168,14 @@ class Checkpoints:
             return {}
         if self._steps is None:
             raise PipeError("The module is not split yet. Save from `on_fit_start` or later.")
-        found: dict[str, Any] = {}
-
-        def take() -> None:
-            nonlocal found
-            found = state.module_state(self._trainer.lightning_module)
-
-        self._agree("take the module's state_dict for `save_checkpoint`", take)
-        return found
+        found: Future[dict[str, Any]] = Future()
+        with opened():
+            try:
+                found.set_result(self._trainer.lightning_module.state_dict())
+            except Exception as error:
+                found.set_exception(error)
+        self._agree("take the module's state_dict for `save_checkpoint`", lambda: bool(found.result()))
+        return found.result()
 
     def _meet(self) -> None:
         """An exception may have struck this rank alone, and the others would never join a save."""

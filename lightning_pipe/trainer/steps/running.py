@@ -28,6 +28,7 @@ from lightning_pipe.errors import PipeError
 from lightning_pipe.plan.report import describe_plan
 from lightning_pipe.replay.randomness import derive_seed
 from lightning_pipe.rows.replicas import Counts
+from lightning_pipe.trainer.mesh import follow_replaced_weights
 from lightning_pipe.trainer.steps.logging import CapturedLogs, StepLog
 from lightning_pipe.trainer.steps.manual import Manual, reading_steps
 from lightning_pipe.trainer.steps.surroundings import Surroundings
@@ -65,6 +66,7 @@ class Steps:
         self._reading_hooks = {
             hook for hook in _CONTEXTS if is_param_in_hook_signature(getattr(module, hook), "dataloader_iter", True)
         }
+        self._has_trained = False
 
     def adopt_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
         self.updates.adopt(optimizers)
@@ -82,6 +84,16 @@ class Steps:
         self._windows.close()
         self.pipeline.close()
         self.updates.close()
+
+    def follow_changes(self) -> None:
+        """Collective over the world, if a hook has changed the module. What has been planned stays where it is."""
+        if self.pipeline.placement.members.has_changed:
+            self.updates.gather_weights()
+            if self.pipeline.placement.follow_changes():
+                self.pipeline.courses.clear()
+                self._ways.clear()
+                self._recomputed = choose_recomputed(self.module, self.pipeline.options.recomputed)
+                follow_replaced_weights(self.module.trainer.optimizers)
 
     def evaluate(self, hook: str, batch: Any, *rest: Any) -> Any:
         kind, work = (hook, *rest[1:]), self._work(hook, batch, rest)
@@ -217,7 +229,8 @@ class Steps:
         if (way := self._ways.get(kind)) is not None and not way.is_outdated:
             return way
         if trainer.state.fn == TrainerFn.FITTING:
-            replan = trainer.training
+            replan = trainer.training and not self._has_trained
+            self._has_trained |= trainer.training
         else:
             # Replicas may predict different numbers of batches, even none, so they cannot plan together.
             is_settled = pipeline.plan is not None or (

@@ -9,9 +9,6 @@ from lightning_pipe.checkpoint.names import is_torch_layout
 from lightning_pipe.comm import Topology
 from lightning_pipe.compat.lightning import (
     LightningModule,
-    StochasticWeightAveraging,
-    WeightAveraging,
-    every,
     rank_zero_warn,
 )
 from lightning_pipe.compat.pytorch import HAS_GRAD_DTYPE
@@ -48,18 +45,6 @@ def warn_of_idle_options(options: UpdateOptions, module: LightningModule) -> Non
     sizes = [weight.itemsize for weight in module.parameters() if weight.is_floating_point()]
     if options.master_weights and min(sizes, default=4) >= 4:
         rank_zero_warn("master_weights=True has no effect: no weight has 16 bits. It is for precision='bf16-true'.")
-
-
-def check_averaging(options: UpdateOptions, module: LightningModule, topology: Topology) -> None:
-    if topology.tensor.size == 1 and options.sharding != "parameters":
-        return
-    cause = "tensor parallelism" if topology.tensor.size > 1 else "sharding='parameters'"
-    for callback in module.trainer.callbacks:  # type: ignore[attr-defined]
-        if isinstance(callback, every(StochasticWeightAveraging, WeightAveraging)):
-            raise PipeConfigError(
-                f"{type(callback).__name__} reads whole weights after each step, but {cause} leaves a rank only a "
-                "piece of each. Remove it, and average checkpoints afterwards."
-            )
 
 
 def check_one_bit(options: UpdateOptions) -> None:

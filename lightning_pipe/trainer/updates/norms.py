@@ -1,22 +1,20 @@
 """Gradient norms and clipping, which must see the whole model, each element once, and not one rank's part."""
 
 import inspect
-from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
 from greenlet import getcurrent
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from lightning_pipe.comm import Topology
-from lightning_pipe.compat.lightning import every, grad_norm
 from lightning_pipe.compat.pytorch import gradient_dtype
 from lightning_pipe.optim.gradients import Gradients
 from lightning_pipe.weights.shards import local_of
+from lightning_pipe.weights.store.store import Store, store_of
 
 
 def _forward(*args: Any, _target: Any, **kwargs: Any) -> Any:
@@ -24,10 +22,11 @@ def _forward(*args: Any, _target: Any, **kwargs: Any) -> Any:
 
 
 @contextmanager
-def _redirected(function: Any, replacement: Callable[..., Any]) -> Iterator[None]:
+def _redirected(function: Any, replacement: Callable[..., Any], store: Store) -> Iterator[None]:
     """Calls go to `replacement(original, ...)`, under whatever name the caller has imported the function.
 
     Calls from inside a pipelined step do not: it runs in a greenlet of its own, and its stages are never in unison.
+    Nor do those from hooks, to which the store shows the whole model.
     """
     function, outside = inspect.unwrap(function), getcurrent()
     code, keywords = function.__code__, function.__kwdefaults__
@@ -35,7 +34,8 @@ def _redirected(function: Any, replacement: Callable[..., Any]) -> Iterator[None
     original.__kwdefaults__ = keywords
 
     def target(*args: Any, **kwargs: Any) -> Any:
-        return replacement(original, *args, **kwargs) if getcurrent() is outside else original(*args, **kwargs)
+        is_local = getcurrent() is outside and not store.is_open
+        return replacement(original, *args, **kwargs) if is_local else original(*args, **kwargs)
 
     function.__code__, function.__kwdefaults__ = _forward.__code__, {"_target": target}
     try:
@@ -72,15 +72,13 @@ class WholeModel:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Make the clipping and norm functions of torch and Lightning cover the whole model, whoever calls them."""
+        """Make the clipping and norm functions of torch cover the whole model, though a rank has only a part."""
+        store = store_of(self._topology)
         with (
-            _redirected(nn.utils.get_total_norm, self._total_norm),
-            _redirected(nn.utils.clip_grads_with_norm_, _on_local_gradients),
-            _redirected(nn.utils.clip_grad_value_, _on_local_gradients),
-            ExitStack() as each_namespace,
+            _redirected(nn.utils.get_total_norm, self._total_norm, store),
+            _redirected(nn.utils.clip_grads_with_norm_, _on_local_gradients, store),
+            _redirected(nn.utils.clip_grad_value_, _on_local_gradients, store),
         ):
-            for function in every(grad_norm):
-                each_namespace.enter_context(_redirected(function, self._norms_by_name))
             yield
 
     def norm(self, norm_type: float) -> Tensor:
@@ -115,26 +113,3 @@ class WholeModel:
         if error_if_nonfinite and not total.isfinite():
             raise RuntimeError(f"The total norm of order {norm_type} of the gradients is not finite.")
         return total
-
-    def _norms_by_name(
-        self,
-        local_norms: Callable[..., dict[str, Tensor]],
-        module: nn.Module,
-        norm_type: float | str,
-        group_separator: str = "/",
-    ) -> dict[str, Tensor]:
-        def holder(gradient: Tensor | None) -> SimpleNamespace:
-            if isinstance(gradient, DTensor):  # its norm stands in for it, being its own norm
-                gradient = torch.linalg.vector_norm(gradient, float(norm_type)).full_tensor()
-            return SimpleNamespace(grad=gradient)
-
-        with self._complete():
-            named = [(name, holder(weight.grad)) for name, weight in module.named_parameters()]
-            own = local_norms(SimpleNamespace(named_parameters=lambda: named), norm_type, group_separator)
-        found = ChainMap(*self._topology.pipeline.all_gather_object({key: norm.cpu() for key, norm in own.items()}))
-        prefix = f"grad_{float(norm_type)}_norm"
-        keys = (f"{prefix}{group_separator}{name}" for name, _ in named)
-        norms = {key: found[key].to(self._topology.device) for key in keys if key in found}
-        if norms:
-            norms[f"{prefix}_total"] = torch.tensor(list(norms.values())).norm(float(norm_type))
-        return norms

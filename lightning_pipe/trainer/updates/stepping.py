@@ -49,7 +49,6 @@ class Updates:
                 f"Got sharding='parameters', but {type(module).__name__} sets automatic_optimization=False, and so may "
                 "need whole weights between its updates. Use sharding='optimizer'."
             )
-        update_checks.check_averaging(options, module, topology)
         self._stand_ins = []
         self._one_bit = [each for each in optimizers if isinstance(each, OneBitAdam) and topology.replicas.size > 1]
         for each in self._one_bit:
@@ -90,6 +89,7 @@ class Updates:
                 # Metrics read their networks outside the step.
                 self._resting = Resting(weights.tensors, placement.pinned, self._topology)
             order = [name for pieces in (plan.stages if plan else []) for piece in pieces for name in piece.weights]
+            order = [name for name in order if name in weights.tensors]
             scattered = self._resting.cuts if self._resting else {}
             unsummed = self._unsummed if self._one_bit else None
             self._gradients = Gradients(weights, self._topology, order, self._options, scattered, unsummed)
@@ -109,6 +109,10 @@ class Updates:
             self._widened = [each for each in held if each.is_floating_point() and each.itemsize < dtype.itemsize]
             for weight in self._widened:
                 _set_gradient_dtype(weight, dtype)
+
+    @property
+    def is_resting(self) -> bool:
+        return self._resting is not None and self._resting.is_asleep
 
     def gather_weights(self) -> None:
         """Collective over the replicas, if the weights are sharded. They stay whole until the next optimizer step."""

@@ -46,7 +46,7 @@ class Pretrained:
         self.entries: dict[str, _Stored] = {}
         self._module = module
         self._files: dict[Path | _OnHub, Any] = {}
-        self._identity = source and (str(path.resolve()) if (path := Path(source).expanduser()).exists() else source)
+        self._identity = _identity(source)
         if source is None:
             if prefix is not None:
                 raise PipeConfigError(f"Got pretrained_prefix={prefix!r} without pretrained_weights. Give both.")
@@ -66,6 +66,13 @@ class Pretrained:
         if lacking and world.rank == 0:
             message = f"{source} lacks {len(lacking)} weights, which keep their initial values: {listing(lacking, 20)}."
             warnings.warn(message, stacklevel=2)
+
+    @classmethod
+    def done(cls, module: nn.Module, source: str | None, world: Group) -> "Pretrained":
+        """With nothing to load: what is added to a module during a run keeps its values, also in later runs."""
+        empty = cls(module, None, None, world)
+        empty._identity = _identity(source)
+        return empty
 
     def _survey(self) -> tuple[dict[str, Tensor], set[int]]:
         """The tensors of the module's state, and the ids of those that have been loaded from this source before."""
@@ -110,6 +117,10 @@ class Pretrained:
         self._files.clear()
         for part in self._module.modules() if self._identity else ():
             vars(part)[_LOADED_FROM] = frozenset({*vars(part).get(_LOADED_FROM, ()), self._identity})
+
+
+def _identity(source: str | None) -> str | None:
+    return source and (str(path.resolve()) if (path := Path(source).expanduser()).exists() else source)
 
 
 def _is_hub_name(source: str) -> bool:

@@ -37,8 +37,8 @@ def _same(tensor: Tensor) -> Tensor:
 class Axis:
     """The ranks that share each layer. A *share* is a part of a tensor along one dimension, as even as can be."""
 
-    def __init__(self, group: Group) -> None:
-        self.group = group
+    def __init__(self, group: Group, store: Any) -> None:
+        self.group, self.store = group, store
         self.is_undivided = False  # while a module runs as it would on one device, to be compared
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Axis":

@@ -46,7 +46,7 @@ class _Checked(Forward):
     def divided(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def run(self, *args: Any, **kwargs: Any) -> Any:
         if self.axis.is_undivided:
             return self.inner(*args, **kwargs)
         if not self.is_checked:

@@ -69,7 +69,7 @@ class Division:
             if internals.has_gradient_hooks(tensors[name]) and not isinstance(tensors[name], DTensor):
                 raise PipeConfigError(
                     f"`{name}` has a gradient hook, but is about to be replaced by a DTensor. Register the hook in "
-                    "on_fit_start, on weights that are not `is_meta`."
+                    "on_fit_start."
                 )
         if both := sorted(self._foreign & self._dimensions.keys()):
             raise PipeConfigError(f"`{both[0]}` is a DTensor already. Leave it out of tensor_parallel_plan.")
@@ -78,6 +78,12 @@ class Division:
     def divided(self) -> set[str]:
         """The names of the weights of which a rank has only a share, as far as is known before they are placed."""
         return self._foreign | {name for name, dim in self._dimensions.items() if dim is not None}
+
+    @property
+    def distributed(self) -> set[str]:
+        """The names of the weights that are DTensors on their holders. Collective over the world."""
+        own = {name for name, tensor in self._tensors.items() if isinstance(tensor, DTensor)}
+        return self._topology.world.reduce_object(own, or_, what="the tensor axis")
 
     def _styles(self, options: TensorOptions) -> Styles:
         if options.size == 1:
@@ -195,9 +201,9 @@ class Division:
                 if tensor is not self._tensors[own[key]]:
                     self._put(own[key], tensor)
 
-    def install(self) -> None:
+    def install(self, store: Any) -> None:
         """Call when all weights are in place."""
-        self._layout.install(Axis(self._topology.tensor))
+        self._layout.install(Axis(self._topology.tensor, store))
 
     def _replace(self, name: str, data: Tensor) -> None:
         old = self._tensors[name]

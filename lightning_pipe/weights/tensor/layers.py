@@ -22,6 +22,13 @@ class Forward:
         self.previous = vars(module).get("forward")
         vars(module)["forward"] = self
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Outside a step the module is whole, and any rank may call it alone."""
+        return self.inner(*args, **kwargs) if self.axis.store.is_open else self.run(*args, **kwargs)
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
     def inner(self, *args: Any, **kwargs: Any) -> Any:
         if self.previous is not None:
             return self.previous(*args, **kwargs)
@@ -73,7 +80,7 @@ class _Linear(Forward):
 class Colwise(_Linear):
     """Each rank computes some of the output features."""
 
-    def __call__(self, input: Tensor) -> Tensor:
+    def run(self, input: Tensor) -> Tensor:
         axis, (weight, bias) = self.axis, self.operands(False)
         if axis.is_undivided:
             return functional.linear(input, weight, bias)
@@ -84,7 +91,7 @@ class Colwise(_Linear):
 class Rowwise(_Linear):
     """Each rank has some of the input features, and the outputs add up."""
 
-    def __call__(self, input: Tensor) -> Tensor:
+    def run(self, input: Tensor) -> Tensor:
         axis, (weight, bias) = self.axis, self.operands(self.divides_sequence)
         if axis.is_undivided:
             return functional.linear(input, weight, bias)
@@ -99,7 +106,7 @@ class Rowwise(_Linear):
 class EmbeddingColwise(Forward):
     """Each rank has some of the features of every token."""
 
-    def __call__(self, input: Tensor) -> Tensor:
+    def run(self, input: Tensor) -> Tensor:
         with substituted(internals.tensor_slots(self.module)[0], {"weight": self.axis.weight(self.module.weight)}):
             output = self.inner(input)
         return output if self.axis.is_undivided else self.axis.join(output, -1, False, is_even=True)
@@ -108,7 +115,7 @@ class EmbeddingColwise(Forward):
 class EmbeddingRowwise(Forward):
     """Each rank has some of the tokens, and answers zero for the others."""
 
-    def __call__(self, input: Tensor) -> Tensor:
+    def run(self, input: Tensor) -> Tensor:
         module, weight = self.module, self.axis.weight(self.module.weight)
         start, padding = 0 if self.axis.is_undivided else self.axis.group.rank * len(weight), module.padding_idx
         padding = padding - start if padding is not None and 0 <= padding - start < len(weight) else None
@@ -126,7 +133,7 @@ class EmbeddingRowwise(Forward):
 class SummedGradients(Forward):
     """Every rank has the module's own weights whole, but applies them to its share of the heads or the sequence."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def run(self, *args: Any, **kwargs: Any) -> Any:
         slots = internals.tensor_slots(self.module)[0]
         local = {key: self.axis.weight(each, sum_gradient=True) for key, each in slots.items() if each is not None}
         with substituted(slots, local):

@@ -1,0 +1,211 @@
+"""Questions to another rank, which a thread there answers whatever its program is doing. Connections are on demand.
+
+A process whose program ends stays to answer until the others have ended too, have failed, or wait for it.
+"""
+
+import contextlib
+import os
+import pickle
+import secrets
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from lightning_pipe.comm.codec import PREFIX, Buffer, Encoded, decode
+from lightning_pipe.comm.faults import Disconnected
+from lightning_pipe.comm.topology import Topology
+from lightning_pipe.compat.internals import collectives_begun
+from lightning_pipe.errors import PipeError, portable_error
+
+PULSE = 0.1  # seconds between a waiting rank's looks at the others
+_LOOPBACK = "127.0.0.1"
+_ADDRESS = "lightning_pipe/service"
+
+
+class Unsendable(Exception):
+    """The question cannot be pickled. Nothing was sent."""
+
+
+class _Progress(NamedTuple):
+    has_ended: bool
+    collectives: int  # begun on the default group
+    wait: tuple[str, int] | None  # in one of the strategy's groups
+
+
+class Service:
+    """Building it is collective over the world. `answer` runs in other threads, and must not wait for long."""
+
+    def __init__(self, topology: Topology, answer: Callable[[Any], Any], peers: Sequence[int]) -> None:
+        self._topology, self._faults, self._answer = topology, topology.faults, answer
+        world = topology.world
+        # Rank 0 may host the store, so it is the last to leave.
+        self._peers = [rank for rank in (peers if world.rank else world.ranks) if rank != world.rank]
+        self._secret, host = world.broadcast_object((secrets.token_bytes(16), socket.gethostname()), what="the service")
+        is_one_machine = all(world.distinct(host == socket.gethostname(), what="the service"))
+        self._listener = socket.create_server((_LOOPBACK if is_one_machine else "", 0))
+        hosts = [_LOOPBACK] if is_one_machine else [*_address_towards_master(), socket.gethostname()]
+        self._directory = world.process_group.get_group_store()
+        self._directory.set(f"{_ADDRESS}/{world.rank}", " ".join([str(self._listener.getsockname()[1]), *hosts]))
+        self._connections: dict[int, socket.socket] = {}
+        self._lock = threading.Lock()
+        self._has_ended = False
+        self.stays = False  # whether the others may still have questions when this program ends
+        self._faults.adopt_connection(self._stop_listening)
+        threading.Thread(target=self._accept, name="lightning_pipe_service", daemon=True).start()
+        threading.Thread(target=self._stay, name="lightning_pipe_staying", daemon=False).start()
+
+    def ask(self, rank: int, question: Any) -> Any:
+        """The answer of a rank of the world, or its error."""
+        if rank == self._topology.world.rank:
+            return self._answer(question)
+        self._faults.check()
+        try:
+            frame = _frame(question)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise Unsendable from error
+        try:
+            error_there, answer = self._exchange(rank, frame)
+        except (OSError, Disconnected) as error:
+            self._faults.check()
+            cause = RuntimeError("timed out") if isinstance(error, TimeoutError) else Disconnected(str(error))
+            raise self._faults.failure(cause, "a weight of", [rank]) from error
+        if error_there is not None:
+            raise error_there
+        return answer
+
+    def has_gone_on(self, rank: int) -> bool:
+        """Whether that rank has ended, or is in a collective that this one has not come to. No clock takes part."""
+        return (progress := self.ask(rank, None)).has_ended or self._waits_for_me(progress)
+
+    def _waits_for_me(self, progress: _Progress) -> bool:
+        count, number = progress.wait or ("", 0)
+        return progress.collectives > collectives_begun() >= 0 or self._faults.waits.counts.get(count, number) < number
+
+    def _exchange(self, rank: int, frame: Buffer) -> Any:
+        deadline = time.monotonic() + self._faults.timeout.total_seconds()
+
+        def look_around() -> None:
+            self._faults.check()
+            if time.monotonic() > deadline:
+                raise TimeoutError
+
+        with self._lock:
+            connection = self._connections.pop(rank, None) or self._connect(rank)
+            try:
+                _send(connection, frame, look_around)
+                reply = _receive(connection, look_around)
+            except BaseException:
+                connection.close()  # the reply would be taken for that to the next question
+                raise
+            self._connections[rank] = connection
+        return decode(reply, self._topology.device)
+
+    def _connect(self, rank: int) -> socket.socket:
+        try:
+            port, *hosts = self._directory.get(f"{_ADDRESS}/{rank}").decode().split()
+        except RuntimeError as error:
+            raise Disconnected(str(error)) from error
+        for host in hosts:
+            with contextlib.suppress(OSError):
+                connection = socket.create_connection((host, int(port)), timeout=100 * PULSE)
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                connection.sendall(self._secret)
+                connection.settimeout(PULSE)
+                return connection
+        raise Disconnected(f"nothing answers on port {port} of {' or '.join(hosts)}")
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError), self._listener:
+            while True:
+                connection = self._listener.accept()[0]
+                threading.Thread(
+                    target=self._serve, args=(connection,), name="lightning_pipe_answers", daemon=True
+                ).start()
+
+    def _stop_listening(self) -> None:
+        with contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+
+    def _serve(self, connection: socket.socket) -> None:
+        with contextlib.suppress(OSError, Disconnected), connection:
+            connection.settimeout(100 * PULSE)
+            # Questions are pickles, so no other process may be let in.
+            if not secrets.compare_digest(connection.recv(len(self._secret), socket.MSG_WAITALL), self._secret):
+                return
+            connection.settimeout(None)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if self._topology.device.type != "cpu":
+                module = torch.get_device_module(self._topology.device)
+                module.set_device(self._topology.device)
+                module.set_stream(module.Stream())  # the program's own may wait for a collective with the asker
+            while True:
+                _send(connection, self._reply(_receive(connection, None)), None)
+
+    def _reply(self, frame: Buffer) -> Buffer:
+        try:
+            if (question := decode(frame, self._topology.device)) is not None:
+                return _frame((None, self._answer(question)))
+            wait = self._faults.waits.current
+            return _frame((None, _Progress(self._has_ended, collectives_begun(), wait and wait[:2])))
+        except Exception as error:
+            return _frame((portable_error(error), None))
+
+    def _stay(self) -> None:
+        main = threading.main_thread()
+        while main.is_alive() and not self._faults.closed:
+            main.join(10 * PULSE)
+        self._has_ended = True
+        if self.stays and (error := getattr(sys, "last_value", None)) is not None:
+            self._topology.abort(f"{type(error).__name__}: {error}")
+        waiting = self._peers if self.stays else []
+        while waiting and not self._faults.closed:
+            working = {}
+            for rank in waiting:
+                with contextlib.suppress(OSError, Disconnected, PipeError):
+                    if not (progress := self._exchange(rank, _frame(None))[1]).has_ended:
+                        working[rank] = progress
+            waiting = [] if any(map(self._waits_for_me, working.values())) else list(working)
+            time.sleep(PULSE if waiting else 0)
+
+
+def _address_towards_master() -> Iterator[str]:
+    """Connecting a datagram socket chooses an interface, and sends nothing."""
+    with contextlib.suppress(OSError, KeyError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((os.environ["MASTER_ADDR"], 1))
+        if not (address := probe.getsockname()[0]).startswith("127."):
+            yield address
+
+
+def _frame(message: Any) -> Buffer:
+    encoded = Encoded(message)
+    encoded.write(buffer := Buffer(encoded.size))
+    return buffer
+
+
+def _move(transfer: Callable[[memoryview], int], rest: memoryview, look_around: Callable[[], None] | None) -> None:
+    while rest:
+        try:
+            if not (count := transfer(rest)):
+                raise Disconnected("Connection closed by peer")
+            rest = rest[count:]
+        except TimeoutError:
+            if look_around is None:
+                raise
+            look_around()
+
+
+def _send(connection: socket.socket, frame: Buffer, look_around: Callable[[], None] | None) -> None:
+    _move(connection.send, frame.view, look_around)
+
+
+def _receive(connection: socket.socket, look_around: Callable[[], None] | None) -> Buffer:
+    _move(connection.recv_into, prefix := memoryview(bytearray(PREFIX.size)), look_around)
+    frame = Buffer(PREFIX.unpack(prefix)[0])
+    frame.view[: PREFIX.size] = prefix
+    _move(connection.recv_into, frame.view[PREFIX.size :], look_around)
+    return frame

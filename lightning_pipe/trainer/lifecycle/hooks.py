@@ -1,0 +1,142 @@
+"""Opens the store of weights for the user's hooks, and for what follows the run."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from operator import or_
+from typing import Any
+
+from torch import nn
+
+from lightning_pipe.compat import lightning_internals as internals
+from lightning_pipe.compat.lightning import Callback, LightningModule, Trainer, every, pl
+from lightning_pipe.trainer.steps.running import Steps
+from lightning_pipe.weights.store.mending import align_replicas
+
+_CALLBACKS = pl.callbacks
+# Their hooks leave the weights alone.
+_ALOOF = (
+    Callback, _CALLBACKS.ModelCheckpoint, _CALLBACKS.EarlyStopping, _CALLBACKS.Timer, _CALLBACKS.ProgressBar,
+    _CALLBACKS.TQDMProgressBar, _CALLBACKS.RichProgressBar, _CALLBACKS.LearningRateMonitor,
+    _CALLBACKS.GradientAccumulationScheduler, _CALLBACKS.DeviceStatsMonitor, _CALLBACKS.ThroughputMonitor,
+)  # fmt: skip
+_NOT_ON_ALL_RANKS = ("on_exception", "on_fit_end")
+_OTHER_HOOKS = (
+    "configure_optimizers", "configure_gradient_clipping", "optimizer_step", "optimizer_zero_grad", "lr_scheduler_step",
+    "transfer_batch_to_device",
+)  # fmt: skip
+_WITH_GRADIENTS = ("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping")
+
+Hook = tuple[bool, str]  # whether it is the module's, and its name
+
+
+class Hooks:
+    """For one run. Building it is collective over the world."""
+
+    def __init__(self, trainer: Trainer, steps: Steps) -> None:
+        self._steps, self._placement = steps, steps.pipeline.placement
+        self._store, self._topology = self._placement.members.store, steps.pipeline.topology
+        own = set(_overridden(trainer)) if self._topology.world.size > 1 else set()
+        self._watched: set[Hook] = self._topology.world.reduce_object(own, or_, what="the hooks")
+        self._is_busy = any(name.startswith("on_") or name in _WITH_GRADIENTS for _, name in self._watched)
+        self._patches = ExitStack()
+        self._patches.enter_context(internals.hooks_wrapped(trainer, self._call))
+
+    def _call(self, is_modules: bool, name: str, call: Callable[[], Any]) -> Any:
+        if (is_modules, name) not in self._watched or self._store.is_open or self._topology.closed:
+            return call()
+        with self.opened():
+            result = call()
+        if name in _WITH_GRADIENTS or name.endswith("epoch_start"):
+            self.align(with_gradients=name in _WITH_GRADIENTS)
+        return result
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """Any other error ends the job, or has struck all ranks, and leaves the store open."""
+        if self._store.is_open or self._topology.world.size == 1:
+            yield
+            return
+        with self._steps.pipeline.working():
+            self._placement.open(self._steps.updates.is_resting)
+            try:
+                yield
+            except StopIteration:
+                self._placement.close()
+                raise
+            self._placement.close()
+
+    @contextmanager
+    def closed(self) -> Iterator[None]:
+        """Around the strategy's own work, which a hook may call."""
+        if not self._store.is_open or self._topology.closed:
+            yield
+            return
+        self._placement.close()
+        try:
+            with self._steps.pipeline.working(False):
+                yield
+        finally:
+            if not self._topology.closed and not self._store.is_open:
+                self._placement.open(self._steps.updates.is_resting)
+
+    def align(self, with_gradients: bool = False) -> None:
+        """Collective over the replicas: give each what the hooks have changed on some only."""
+        members = self._placement.members
+        if self._is_busy and self._topology.replicas.size > 1:
+            members.has_changed = align_replicas(self._store, with_gradients, members.has_changed)
+
+    def end(self) -> AbstractContextManager[None]:
+        """Around the teardown, after which the store stays open."""
+        self._patches.close()
+        stack = ExitStack()
+        if self._topology.closed:
+            self._store.abandon()
+        elif self._topology.world.size > 1:
+            if self._store.is_open:
+                self._placement.close()
+            self.align()
+            stack.callback(self._stay)
+        return stack
+
+    def _stay(self) -> None:
+        if not self._topology.closed:
+            self._placement.open(False)
+            self._store.service.stays = True
+
+
+def _overridden(trainer: Trainer) -> Iterator[Hook]:
+    module: Any = trainer.lightning_module
+    aloof = {each for kind in every(*_ALOOF) for each in vars(kind).values() if callable(each)}
+    is_of_base = partial(
+        _is_among,
+        {
+            each
+            for kind in every(LightningModule)
+            for base in kind.__mro__
+            for each in vars(base).values()
+            if callable(each)
+        },
+    )
+    for name in (*(name for name in dir(LightningModule) if name.startswith("on_")), *_OTHER_HOOKS):
+        if name not in _NOT_ON_ALL_RANKS and name != "on_gpu" and not is_of_base(getattr(module, name)):
+            yield True, name
+    # Lightning calls `eval` and `train` from these, and a layer may merge weights then.
+    if any(type(part).train is not nn.Module.train and not _is_torchs(type(part).train) for part in module.modules()):
+        yield from ((True, name) for name in dir(LightningModule) if name.endswith(("_model_eval", "_model_train")))
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, every(_CALLBACKS.ModelSummary)) and module.example_input_array is None:
+            continue
+        for name in (name for name in vars(Callback) if name.startswith("on_") or name.endswith("state_dict")):
+            function = getattr(callback, name)
+            is_ours = getattr(function, "__module__", "").startswith("lightning_pipe.")
+            if name not in _NOT_ON_ALL_RANKS and not is_ours and not _is_among(aloof, function):
+                yield False, name
+
+
+def _is_among(functions: set[Any], method: Any) -> bool:
+    return getattr(method, "__func__", None) in functions
+
+
+def _is_torchs(function: Any) -> bool:
+    return function.__module__.partition(".")[0] in ("torch", "torchmetrics")

@@ -1,0 +1,96 @@
+"""Tensors that belong together though the module does not say so: copies of a model, and ties through `.data`."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import permutations
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from lightning_pipe.compat import internals
+from lightning_pipe.errors import PipeConfigError
+from lightning_pipe.plan.units import size_of
+from lightning_pipe.weights.attributes import memory_identity
+
+_DEPTH = 3  # of containers and plain objects
+_LONG = 10_000  # a longer container is data
+_LEAST_PART = 1 / 4  # of a module's parameters, for a submodule to pass for a model of its own
+
+Ties = dict[str, tuple[str, tuple[int, ...]]]  # the weight whose memory each shows, and in which order of dimensions
+
+
+def named_tensors(module: nn.Module) -> dict[str, Tensor]:
+    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
+
+
+def _build(module: nn.Module) -> tuple:
+    return type(module), *((name, each.shape) for name, each in module.named_parameters())
+
+
+def copies_within(root: nn.Module) -> dict[str, str]:
+    """For the tensors of large submodules that are built alike, those of the other one."""
+    least, twins = size_of(root) * _LEAST_PART, defaultdict(list)
+
+    def visit(path: str, module: nn.Module) -> None:
+        for name, child in module.named_children():
+            if size_of(child) >= max(least, 1):
+                if not isinstance(module, (nn.ModuleList, nn.Sequential)):
+                    twins[_build(child)].append((f"{path}{name}.", child))
+                visit(f"{path}{name}.", child)
+
+    visit("", root)
+    pairs: dict[str, str] = {}
+    for found in twins.values():
+        for (path, module), (other, _) in permutations(found[:2], 2):
+            pairs |= {path + name: other + name for name in named_tensors(module)}
+    return pairs
+
+
+def copies_beside(root: nn.Module, keepers: Iterable[Any]) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each tensor of the copies of the module, or of a part of it, that objects such as callbacks keep; and its own."""
+    own = list(root.modules())
+    originals: dict[tuple, nn.Module] = {}
+    seen = set(map(id, own))
+    pending = [(item, 0) for item in (*keepers, *map(vars, own))]
+    for item, depth in pending:
+        if id(item) in seen or depth > _DEPTH or isinstance(item, (Tensor, type, str)):
+            continue
+        seen.add(id(item))
+        if isinstance(item, nn.Module):
+            originals = originals or {_build(each): each for each in reversed(own) if size_of(each)}
+            if (original := originals.get(_build(item))) is None:
+                pending += [(child, depth) for child in item.children()]
+                continue
+            tensors = named_tensors(original)
+            yield from ((each, tensors[name]) for name, each in named_tensors(item).items() if name in tensors)
+        elif isinstance(item, (dict, list, tuple)):
+            members = item.values() if isinstance(item, dict) else item
+            pending += [(each, depth + 1) for each in members] if len(item) < _LONG else []
+        elif depth == 0 or not type(item).__module__.startswith(("lightning", "pytorch_lightning", "torch", "logging")):
+            pending += [(each, depth + 1) for each in getattr(item, "__dict__", {}).values()]
+
+
+def ties_through_data(tensors: Mapping[str, Tensor]) -> Ties:
+    """Among the parameters whose data this rank has."""
+    sharing = defaultdict(list)
+    for name, each in tensors.items():
+        is_dense = each.layout is torch.strided and each.numel() and not isinstance(each, DTensor)
+        if isinstance(each, nn.Parameter) and is_dense and not each.is_meta and internals.has_memory(each):
+            sharing[memory_identity(each), each.storage_offset()].append(name)
+    return {name: (first, _order(tensors, name, first)) for first, *rest in sharing.values() for name in rest}
+
+
+def _order(tensors: Mapping[str, Tensor], name: str, first: str) -> tuple[int, ...]:
+    own, base = tensors[name], tensors[first]
+    for order in permutations(range(base.ndim)):
+        if (own.dtype, [*zip(own.shape, own.stride())]) == (
+            base.dtype,
+            [(base.size(i), base.stride(i)) for i in order],
+        ):
+            return order
+    raise PipeConfigError(
+        f"`{name}` shares a part of its memory with `{first}`, which copies on other ranks could not. Keep one "
+        "parameter, and take the view of it in `forward`."
+    )

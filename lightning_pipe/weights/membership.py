@@ -1,0 +1,193 @@
+"""One module's tensors in the store: what follows which, and what has changed since they were placed."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torchmetrics import Metric
+
+from lightning_pipe.comm import Topology
+from lightning_pipe.comm.objects import first_by_key
+from lightning_pipe.replay.weights import Weights
+from lightning_pipe.weights import kin
+from lightning_pipe.weights.building.deferred import allocate
+from lightning_pipe.weights.remote import Remote, give_up
+from lightning_pipe.weights.stock import agreeing
+from lightning_pipe.weights.store import places
+from lightning_pipe.weights.store.cells import Cell, Recipe, Ref
+from lightning_pipe.weights.store.store import store_of
+from lightning_pipe.weights.structure import Structure
+from lightning_pipe.weights.tensor.styles import is_on_tensor_axis
+from lightning_pipe.weights.transfer import send
+
+Holders = dict[str, frozenset[int]]
+
+
+class _Tensors(dict):
+    """Lists the module's tensors, but has the companions too."""
+
+    companions: dict[str, Tensor]
+
+    def __missing__(self, name: str) -> Tensor:
+        return self.companions[name]
+
+
+class Holdings(Weights):
+    """A step may use companions, which replay then treats like the module's own tensors."""
+
+    def __post_init__(self) -> None:
+        self.companions: dict[str, list[tuple[Tensor, Cell]]] = {}
+        super().__post_init__()
+
+    def rebind(self, tensors: dict[str, Tensor]) -> None:
+        super().rebind(listed := _Tensors(tensors))
+        listed.companions = {name: shown[0][0] for name, shown in self.companions.items()}
+        self.names |= {id(tensor): name for name, shown in self.companions.items() for tensor, _ in shown}
+
+    def know(self, companions: dict[str, list[tuple[Tensor, Cell]]]) -> None:
+        if companions or self.companions:
+            if companions:
+                self.holders = {name: self.holders[name] for name in self.tensors}
+                self.holders |= {name: shown[0][1].holders for name, shown in companions.items()}
+                self._whereabouts.clear()
+            self.companions = companions
+            self.rebind(self.tensors)
+
+
+class Membership:
+    """Building it is collective over the world, and closes the store."""
+
+    def __init__(self, module: nn.Module, topology: Topology) -> None:
+        self.module, self.topology, self.store = module, topology, store_of(topology)
+        places.close_stores(self.store, kin.named_tensors(module).values())
+        self._number = self.store.number_of(module)
+        self.structure = Structure(module)
+        self.has_changed = False  # on any rank of this pipeline, since the tensors were placed
+        self.ties: kin.Ties = {}
+        self.leaders: dict[str, str] = {}  # for the tensors that are copies of others
+        self._attributes: dict[str, str] = {}
+
+    def is_member(self, tensor: Tensor) -> bool:
+        return (handle := self.store.table.find(tensor)) is not None and handle.cell.key is not None and not handle.path
+
+    def holders_of(self, tensor: Tensor) -> frozenset[int]:
+        return self.store.table.handles[id(tensor)].cell.holders
+
+    def find_kin(self, tensors: Mapping[str, Tensor], derived: Mapping[str, str]) -> None:
+        """Collective. `derived` names the weight from which each of those attributes is computed."""
+        own = kin.ties_through_data(tensors), dict(derived)
+        ties, self._attributes = self.topology.world.reduce_object(own, _firsts, what="the tied weights")
+        self.ties = {name: tie for name, tie in (self.ties | ties).items() if name in tensors and tie[0] in tensors}
+        self.leaders = kin.copies_within(self.module)
+        for name, tensor in tensors.items():
+            handle = self.store.table.find(tensor)
+            if (leader := handle and handle.cell.leader) and leader[0] == self._number and leader[1] != name:
+                self.leaders[name] = leader[1]
+        self.leaders = {name: other for name, other in self.leaders.items() if name in tensors and other in tensors}
+
+    def with_ties(self, holders: Holders) -> Holders:
+        """Whoever holds one of the parameters that share memory holds them all, and updates that by each."""
+        holders = dict(holders)
+        for name, (first, _) in self.ties.items():
+            holders[first] |= holders[name]
+        return holders | {name: holders[first] for name, (first, _) in self.ties.items()}
+
+    def enter(self, tensors: Mapping[str, Tensor], holders: Holders, divided: Iterable[str]) -> None:
+        """Collective. Call when the tensors are where `holders` says."""
+        store, divided = self.store, set(divided)
+        store.entries += 1
+        store.module_number = self._number
+        in_metrics = {
+            id(each)
+            for part in self.module.modules()
+            if isinstance(part, Metric)
+            for each in kin.named_tensors(part).values()
+        }
+        cells = {}
+        for name, tensor in tensors.items():
+            if id(tensor) in in_metrics or (isinstance(tensor, DTensor) and not is_on_tensor_axis(tensor)):
+                continue
+            slot, (first, order) = (self._number, name), self.ties.get(name, (name, None))
+            if order is None:
+                leader = self._number, self.leaders.get(name, name)
+                cells[name] = Cell(name, holders[name], name in divided, leader, ("weight", store.entries, name))
+                places.enter(store, tensor, cells[name], slot)
+                continue
+            if not isinstance(tensor, (Remote, DTensor)):
+                tensor.data = tensors[first].detach().permute(order)
+            places.enter(store, tensor, cells[first], slot, (Recipe(Tensor.permute, (Ref(None), order), {}),))
+        self._enter_attributes(holders)
+        self.has_changed = False
+
+    def have_moved(self, tensors: Mapping[str, Tensor], holders: Holders) -> None:
+        self._notice_replacements()
+        for name, tensor in tensors.items():
+            if name in self.ties and not isinstance(tensor, Remote):
+                tensor.data = tensors[self.ties[name][0]].detach().permute(self.ties[name][1])
+            if (handle := self.store.table.find(tensor)) is not None:
+                self.store.table.attach(tensor, handle.cell, handle.path)
+                if not handle.path and handle.cell.holders != holders[name]:
+                    handle.cell.holders = holders[name]
+                    places.settle(self.store, handle.cell, None if isinstance(tensor, Remote) else tensor.detach())
+
+    def _enter_attributes(self, holders: Holders) -> None:
+        store, found = self.store, []
+        for path, part in self.module.named_modules():
+            for key, value in vars(part).items():
+                name = f"{path}.{key}".removeprefix(".")
+                if (
+                    isinstance(value, Tensor)
+                    and (weight := self._attributes.pop(name, None))
+                    and not store.table.find(value)
+                ):
+                    cell = Cell(name, holders[weight], False, (self._number, weight), ("derived", store.entries, name))
+                    places.enter(store, value, cell)
+                if isinstance(value, Tensor) and store.table.find(value):
+                    found.append((vars(part), key, value))
+        self.structure = Structure(self.module)
+        self.structure.include(found)
+
+    def take_in_copies(self, keepers: Iterable[Any]) -> None:
+        """Collective. Of the copies that were made before the split, each rank keeps only its share too."""
+        store, world = self.store, self.topology.world
+        pairs = {}
+        for tensor, original in kin.copies_beside(self.module, keepers):
+            handle = store.table.find(original)
+            if handle and handle.cell.holders != store.stages and not store.table.find(tensor) and not tensor.is_meta:
+                pairs[f"{len(pairs)} {handle.cell.name}"] = tensor, handle
+        # A copy that only some ranks have stays whole.
+        if len(world.distinct(list(pairs), what="the copies of the model")) > 1 or not pairs:
+            return
+        store.entries += 1
+        tensors = {name: tensor for name, (tensor, _) in pairs.items()}
+        alike = agreeing(tensors, {name: list(range(world.size)) for name in pairs}, world)
+        for name, (tensor, handle) in pairs.items():
+            cell = Cell(handle.cell.name, handle.cell.holders, False, handle.slot, ("copy", store.entries, name))
+            is_held = store.stage in cell.holders
+            if len(alike[name]) < world.size:
+                send(tensor, world, 0, is_held, tensor.device)
+            allocate(tensor) if is_held else give_up(tensor, cell.name, store.owner(cell.holders))
+            places.enter(store, tensor, cell)
+
+    def open(self, is_resting: bool) -> None:
+        self._notice_replacements()
+        self.store.open(is_resting)
+
+    def agree_on_changes(self) -> None:
+        """Collective over the replicas."""
+        self.has_changed = any(self.topology.replicas.distinct(self.has_changed, what="the model"))
+
+    def _notice_replacements(self) -> None:
+        for old, new in self.structure.replacements(with_attributes=True):
+            if isinstance(old, Tensor) and isinstance(new, Tensor):
+                places.succeed(self.store, old, new)
+
+    def close(self) -> None:
+        """Collective over the pipeline and its tensor ranks."""
+        is_new = bool(list(self.structure.replacements(with_attributes=False))) or self.structure.is_rebuilt
+        self.has_changed |= self.store.close(is_new)
+
+
+def _firsts(one: tuple[dict, ...], other: tuple[dict, ...]) -> tuple[dict, ...]:
+    return tuple(map(first_by_key, one, other))

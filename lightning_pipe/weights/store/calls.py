@@ -1,0 +1,198 @@
+"""One operation on tensors of the store, and its backward pass if it runs on another rank."""
+
+import inspect
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from lightning_pipe.comm.service import Unsendable
+from lightning_pipe.compat import internals
+from lightning_pipe.replay.operations import Operation, declared_writes
+from lightning_pipe.tree import Arguments, replace_tensors
+from lightning_pipe.weights.remote import CONVERTING, Form, convert
+from lightning_pipe.weights.store.cells import Recipe, portable, without_indices
+from lightning_pipe.weights.store.mending import like
+from lightning_pipe.weights.store.outcomes import is_by_element, swapped
+from lightning_pipe.weights.store.reading import Join
+
+if TYPE_CHECKING:
+    from lightning_pipe.weights.store.store import Store
+
+_DEEPEST_RECIPE = 32
+_PLUMBING = ("torch", "lightning_pipe", "copy")
+
+
+class Call:
+    """`followed` are the tensors that the store follows, `others` the rest, and `targets` the followed that change."""
+
+    def __init__(self, store: "Store", operation: Operation, function: Any, args: tuple, kwargs: dict) -> None:
+        self.store, self.operation, self.function, self.args, self.kwargs = store, operation, function, args, kwargs
+        self.tensors, known = Arguments(args, kwargs).tensors, store.table.handles
+        self.followed = [each for each in self.tensors if id(each) in known]
+        self.others = [each for each in self.tensors if id(each) not in known]
+        self.handles = [known[id(each)] for each in self.followed]
+        self.written = written_by(operation, args, kwargs)
+        self.targets = [each for each in self.written if id(each) in known]
+        self.holders = store.stages.intersection(*(each.cell.holders for each in self.handles))
+        self.is_divided = any(each.cell.is_divided for each in self.handles)
+
+    def make(self, swaps: dict[int, Tensor] | None = None) -> Any:
+        args, kwargs = swapped((self.args, self.kwargs), swaps) if swaps else (self.args, self.kwargs)
+        return self.function(*args, **kwargs)
+
+    @cached_property
+    def needs_no_exchange(self) -> bool:
+        """Whether each tensor rank can do its part alone."""
+        if not self.is_divided or any(isinstance(each, DTensor) for each in self.others):  # the program knows
+            return True
+        first, name = self.followed[0], self.operation.name
+        if name in CONVERTING and convert(Form.of(first), name, self.args[1:], self.kwargs).device != first.device:
+            return False
+        layouts = {(each.shape, getattr(each, "placements", None)) for each in self.followed}
+        is_alike = len(layouts) == 1 and all(each.cell.is_divided and not each.path for each in self.handles)
+        is_summed = not any(each.is_partial() for _, placements in layouts for each in placements or ())
+        is_plain = is_by_element(name) and not self.operation.random and not any(each.ndim for each in self.others)
+        return (
+            is_alike
+            and is_summed
+            and is_plain
+            and all(any(one is each for each in self.followed) for one in self.written)
+        )
+
+    def can_use(self, tensor: Tensor) -> bool:
+        """Whether the call can be made on the tensor itself, if its other tensors have to be fetched."""
+        return self.store.is_at_hand(tensor) and not isinstance(tensor, DTensor)
+
+    @property
+    def is_at_hand(self) -> bool:
+        return all(map(self.store.is_at_hand, self.followed)) and self.needs_no_exchange
+
+    @property
+    def is_known(self) -> bool:
+        """Whether one rank could make the call on behalf of this one."""
+        is_fixed = not self.operation.random and not self.written
+        return bool(self.holders) and is_fixed and all(each.cell.is_known for each in self.handles)
+
+    @property
+    def depth(self) -> int:
+        return 1 + max((each.cell.recipe.depth for each in self.handles if each.cell.recipe), default=0)
+
+    @cached_property
+    def has_recipe(self) -> bool:
+        """Whether its result can stay with the holders until somebody needs it."""
+        return (frozenset() < self.holders < self.store.stages or (bool(self.holders) and self.is_divided)) and (
+            self.needs_no_exchange
+            and not self.operation.random
+            and all(each.cell.is_known for each in self.handles)
+            and all(type(each) in (Tensor, nn.Parameter) for each in self.others)
+            and self.depth < _DEEPEST_RECIPE
+            and not torch.is_autocast_enabled(self.store.topology.device.type)
+        )
+
+    def recipe(self, index: int | None = None) -> Recipe:
+        refs = {id(each): handle.ref() for each, handle in zip(self.followed, self.handles)}
+        arguments = replace_tensors((self.args, self.kwargs), lambda each: refs.get(id(each)) or each.detach().clone())
+        args, kwargs = without_indices(arguments)
+        return Recipe(portable(self.function), args, kwargs, index, bool(self.targets), self.depth, _site())
+
+
+def written_by(operation: Operation, args: tuple, kwargs: dict[str, Any]) -> list[Tensor]:
+    if operation.name in ("embedding", "embedding_bag") and kwargs.get("max_norm") is not None:
+        return [args[1]]
+    return Arguments(declared_writes(operation, args, kwargs), {}).tensors
+
+
+def joining(call: Call) -> Join | None:
+    """How the results for the pieces of a divided tensor make that for the whole, if they do."""
+    name, first = call.operation.name.removeprefix(internals.FOREACH).removeprefix("linalg_vector_"), call.followed[0]
+    named = {key: value for key, value in call.kwargs.items() if value is not None and value is not False}
+    orders = [*call.args[1:], *(named.pop(key) for key in ("p", "ord") if key in named)]
+    if len(call.tensors) > 1 or named or call.handles[0].path or len(orders) > (name == "norm") or not first.numel():
+        return None
+    order = 2 if not orders or orders[0] == "fro" else orders[0]
+    if name == "norm" and isinstance(order, (int, float)) and order:
+        combine = partial(torch.linalg.vector_norm, ord=order)
+    elif name in ("sum", "max", "min", "amax", "amin", "all", "any"):
+        combine = getattr(torch, name)
+    else:
+        return None
+
+    def join(answers: list[Any], placement: Any) -> Any:
+        if not placement.is_shard():
+            raise Unsendable
+        if isinstance(answers[0], Tensor):
+            return combine(torch.stack(answers))
+        return [combine(torch.stack([each for (each,) in answers]))]
+
+    return join
+
+
+def _site() -> tuple[int, str]:
+    frame: Any = inspect.currentframe()
+    while frame.f_globals.get("__name__", "").partition(".")[0] in _PLUMBING and frame.f_back is not None:
+        frame = frame.f_back
+    return frame.f_lineno, frame.f_code.co_name
+
+
+def differentiable(call: Call, make: Callable[[], Any]) -> Any:
+    """What `make` gives in place of the call. A backward pass fetches the weights, and makes the call again here."""
+    inputs = [each for each in call.tensors if each.requires_grad] if torch.is_grad_enabled() else []
+    with torch.no_grad():
+        result = make()
+    outputs = [each for each in Arguments((result,), {}).tensors if each.is_floating_point() or each.is_complex()]
+    if not inputs or not outputs or call.operation.name.endswith("_like"):
+        return result
+    store, values = call.store, []
+    for each in call.tensors:
+        handle = store.table.find(each)
+        if handle is not None and handle.cell.is_known and not call.can_use(each):
+            values.append(partial(store.reader.compute, handle.ref()))
+        else:
+            values.append(store.value(each).detach)
+    positions = {id(each): _Position(index) for index, each in enumerate(call.tensors)}
+    again = _Again(call.function, swapped((call.args, call.kwargs), positions), values, call.tensors)
+    return swapped(result, dict(zip(map(id, outputs), _Elsewhere.apply(again, outputs, *call.tensors))))
+
+
+class _Position(int):
+    pass
+
+
+class _Again:
+    def __init__(self, function: Any, arguments: Any, values: list[Callable[[], Tensor]], given: list[Tensor]) -> None:
+        self._function, self._arguments, self._values = function, arguments, values
+        self._devices = [each.device for each in given]
+        self._divided = [each.detach() if isinstance(each, DTensor) else None for each in given]
+
+    def gradients(self, needed: tuple[bool, ...], of_outputs: tuple[Tensor, ...]) -> list[Tensor | None]:
+        with internals.without_subclass_overrides(), torch.enable_grad():
+            given = [
+                value().to(device).detach().requires_grad_(is_needed)
+                for value, device, is_needed in zip(self._values, self._devices, needed)
+            ]
+            args, kwargs = replace_tensors(self._arguments, given.__getitem__, _Position)
+            results = Arguments((self._function(*args, **kwargs),), {}).tensors
+            outputs = [each for each in results if each.is_floating_point() or each.is_complex()]
+            pairs = [(each, seed.to(each.dtype)) for each, seed in zip(outputs, of_outputs) if each.requires_grad]
+            if pairs:
+                torch.autograd.backward(*zip(*pairs))
+        return [
+            each.grad if model is None or each.grad is None else like(each.grad, model)
+            for each, model in zip(given, self._divided)
+        ]
+
+
+class _Elsewhere(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, again: _Again, outputs: list[Tensor], *given: Tensor) -> tuple[Tensor, ...]:
+        ctx.again = again
+        return tuple(outputs)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.again.gradients(ctx.needs_input_grad[2:], gradients)

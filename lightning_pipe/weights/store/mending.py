@@ -1,0 +1,200 @@
+"""Passes on the changes that only some ranks have made, and makes copies of a weight equal again after random ones."""
+
+from collections.abc import Hashable
+from itertools import product
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from lightning_pipe.comm.waits import user_code
+from lightning_pipe.compat import internals
+from lightning_pipe.errors import PipeError
+from lightning_pipe.weights.remote import Form, Remote, reshape
+from lightning_pipe.weights.shards import local_of
+from lightning_pipe.weights.store.cells import Cell
+
+if TYPE_CHECKING:
+    from lightning_pipe.weights.store.store import Store
+
+# A change is one of these, with a cell's key for the first and a slot for the others. They are mended in this order.
+VALUES, DATA, GRADIENT, TRAINABLE = KINDS = "values", "data", "grad", "requires_grad"
+Change = tuple[str, Any]
+Place = tuple[int, ...]  # a rank along each of the store's axes
+
+
+def mend(store: "Store") -> None:
+    """Collective over the ranks that close the store together."""
+    slots, here = store.table.slots, tuple(axis.rank for axis in store.axes)
+    places = list(product(*(range(axis.size) for axis in store.axes)))
+    _refuse_ties(store)
+    own = {change: {here: (may_differ, _binding(store, change))} for change, may_differ in store.changes.items()}
+    reports = store.combined(own, _joined, "the changes to the weights")
+    for change in sorted(reports, key=lambda change: (KINDS.index(change[0]), repr(change))):
+        (kind, key), made = change, reports[change]
+        if kind != VALUES and key not in slots:
+            continue
+        cell = store.cell(key) if kind == VALUES else slots[key].cell
+        holders = {place for place in places if place[0] in cell.holders}
+        is_everywhere = len(made) == len(places)
+        may_differ = any(flag for flag, _ in made.values())
+        is_done = holders <= made.keys() and not (may_differ and len(holders) > 1)
+        source = min(made.keys() & holders or made)
+        note_for_replicas(store, change, may_differ)
+        if kind == TRAINABLE:
+            if not is_everywhere:
+                slots[key]().requires_grad_(made[source][1])  # type: ignore[union-attr]
+        elif kind == DATA:
+            bindings = {binding for _, binding in made.values()}
+            if not is_everywhere or len(bindings) > 1 or None in bindings:
+                _bind_anew(store, key, source, is_done)
+        elif not is_done:
+            _send(store, kind, key, source)
+    for kind, key in reports:
+        if kind == VALUES:
+            store.cell(key).private = None
+
+
+def _refuse_ties(store: "Store") -> None:
+    for slot, cell in store.tied.items():
+        own = store.table.slots[slot].cell
+        if own.key is None and any(handle.slot is not None for handle in list(cell.handles.values())):
+            raise PipeError(
+                f"A hook has assigned the data of `{cell.name}` to that of `{own.name}`, but two ranks hold them. "
+                "To tie them, assign the parameter itself, or do it before the run. To copy, use `copy_`."
+            )
+
+
+def _joined(one: dict[Change, dict], other: dict[Change, dict]) -> dict[Change, dict]:
+    return {change: one.get(change, {}) | other.get(change, {}) for change in one | other}
+
+
+def _binding(store: "Store", change: Change) -> Hashable:
+    kind, key = change
+    if kind in (VALUES, GRADIENT) or (handle := store.table.slots.get(key)) is None:
+        return None
+    return handle().requires_grad if kind == TRAINABLE else handle.cell.key and repr(handle.ref())  # type: ignore[union-attr]
+
+
+def _spread(store: "Store", source: Place, make: Any) -> Any:
+    here = tuple(axis.rank for axis in store.axes)
+    value = make() if source == here else None
+    for index, axis in enumerate(store.axes):
+        if here[index + 1 :] == source[index + 1 :]:
+            value = axis.broadcast_object(value, source[index], what="a changed weight")
+    return value
+
+
+def _current(store: "Store", tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else store.value(tensor).cpu()
+
+
+def _send(store: "Store", kind: str, key: Any, source: Place) -> None:
+    if kind == VALUES:
+        cell = store.cell(key)
+        is_plain = cell.private is None and not cell.is_divided
+        value = _spread(store, source, lambda: cell.data.cpu() if is_plain else store.reader.whole(cell))  # type: ignore[union-attr]
+        if cell.data is not None and 0 not in cell.data.stride():
+            cell.before = None
+            local_of(cell.data).copy_(local_of(like(value, cell.data)))
+        return
+    handle = store.table.slots[key]
+    weight: Any = handle()
+    value = _spread(store, source, lambda: _current(store, store.gradient(weight, handle)))
+    if not isinstance(weight, Remote):
+        weight.grad = None if value is None else like(value, weight)
+
+
+def _bind_anew(store: "Store", slot: Hashable, source: Place, is_done: bool) -> None:
+    """The ranks have assigned different things to `.data`, or something that the store did not know."""
+    handle = store.table.slots[slot]
+    weight: Any = handle()
+    old = handle.cell
+    value = _spread(store, source, lambda: Form.of(weight) if is_done else _current(store, weight))
+    if isinstance(weight, Remote):
+        reshape(weight, (value if is_done else Form.of(value))._replace(device=weight.device))
+    elif not is_done:
+        set_data(weight, like(value, weight))
+    cell = Cell(old.name, old.holders, old.is_divided, slot, (DATA, slot, store.desk.clock[0]))
+    store.table.cells[cell.key] = cell
+    store.table.attach(weight, cell)
+    if old.key is None and old.handles:
+        store.localize(old)
+
+
+def like(whole: Tensor, model: Tensor) -> Tensor:
+    """On the model's device, and this rank's piece if that is divided."""
+    if not isinstance(model, DTensor):
+        return whole.to(model.device)
+    return distribute_tensor(whole.to(model.device), model.device_mesh, model.placements, src_data_rank=None)
+
+
+def set_data(weight: Tensor, data: Tensor) -> None:
+    if not isinstance(weight, DTensor):
+        weight.data = data
+    elif (data.shape, data.dtype) == (weight.shape, weight.dtype):
+        internals.set_local_tensor(weight, internals.local_tensor(data).detach())
+    else:
+        raise PipeError(
+            f"The code {user_code()} changes the shape or dtype of a weight that is divided among tensor ranks. Do "
+            "that before the run."
+        )
+
+
+def with_local_gradient(weight: Remote, gradient: Tensor | None) -> Tensor | None:
+    """A backward pass outside the step leaves a real gradient on a stand-in."""
+    if not weight.is_leaf or (local := weight.grad) is None:
+        return gradient
+    if gradient is not None:
+        raise PipeError(
+            f"The code {user_code()} reads a gradient of `{weight.weight_name}` that adds a backward pass in a hook "
+            "to an earlier one. Call `zero_grad()` before that pass, or use `torch.autograd.grad`."
+        )
+    return local
+
+
+@torch.no_grad()
+def align_replicas(store: "Store", with_gradients: bool, has_news: bool) -> bool:
+    """Collective, with the store closed. The first replica that has changed a weight decides. Returns any's news."""
+    replicas, slots = store.topology.replicas, store.table.slots
+    own, store.unaligned = store.unaligned, {}
+    own = {change: flag for change, flag in own.items() if with_gradients or change[0] != GRADIENT}
+    notes = set(own), set(own), {each for each in own if own[each]}, has_news
+    anywhere, everywhere, differing, has_news = replicas.reduce_object(notes, _pooled, what="the end of the hooks")
+    wanted = anywhere - everywhere | differing
+    makers = replicas.tally(wanted & own.keys(), what="the changes to the weights") if wanted else {}
+    for kind, slot in sorted(makers, key=repr):
+        ranks, weight = makers[kind, slot], slots[slot]() if slot in slots else None
+        if weight is None:
+            continue
+        if kind == TRAINABLE:
+            weight.requires_grad_(replicas.broadcast_object(weight.requires_grad, ranks[0]))
+        elif isinstance(weight, Remote):
+            continue
+        elif kind == DATA and 0 not in weight.stride():
+            replicas.broadcast(local_of(weight.detach()), ranks[0])
+        elif kind == GRADIENT and replicas.broadcast_object(weight.grad is None, ranks[0]):
+            weight.grad = None
+        elif kind == GRADIENT:
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            replicas.broadcast(local_of(weight.grad), ranks[0])
+    return has_news
+
+
+def _pooled(one: tuple, other: tuple) -> tuple:
+    return one[0] | other[0], one[1] & other[1], one[2] | other[2], one[3] or other[3]
+
+
+def note_for_replicas(store: "Store", change: Change, may_differ: bool) -> None:
+    kind, key = change
+    if store.spans_replicas or store.topology.replicas.size == 1:
+        return
+    if kind != VALUES:
+        changes = [change]
+    elif key[0] == GRADIENT:
+        changes = [key]
+    else:
+        changes = [(DATA, handle.slot) for handle in list(store.cell(key).handles.values()) if handle.slot is not None]
+    for each in changes:
+        store.unaligned[each] = store.unaligned.get(each, False) or may_differ

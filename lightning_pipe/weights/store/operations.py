@@ -1,0 +1,228 @@
+"""What a torch operation does to the tensors of an open store.
+
+A view or a copy of another rank's tensor is a stand-in too, and costs no message. Anything smaller is computed where
+the tensor is. A write is made by the holders, once all ranks have come to it.
+"""
+
+import copy
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from lightning_pipe.comm.service import Unsendable
+from lightning_pipe.compat import internals
+from lightning_pipe.compat.internals import PARAMETER_FLAG
+from lightning_pipe.replay.operations import Operation, describe
+from lightning_pipe.tree import Arguments, replace_tensors
+from lightning_pipe.weights.remote import HARMLESS, Form, Remote, local_class, unreadable, user_attributes
+from lightning_pipe.weights.store import writing
+from lightning_pipe.weights.store.calls import Call, differentiable, joining, written_by
+from lightning_pipe.weights.store.cells import Cell, Recipe, Ref, portable, without_indices
+from lightning_pipe.weights.store.outcomes import ALIASING, Outcome, foresee, is_copy, outcome_of, results_of, swapped
+from lightning_pipe.weights.store.reading import Join
+
+if TYPE_CHECKING:
+    from lightning_pipe.weights.store.store import Store
+
+_ADDRESSING = internals.ADDRESSING_OPERATIONS | {
+    "data_ptr", "const_data_ptr", "untyped_storage", "storage", "numpy", "__array__", "__dlpack__", "is_pinned",
+}  # fmt: skip
+_AS_ANOTHER = {"view_as": Tensor.view, "reshape_as": Tensor.reshape, "expand_as": Tensor.expand}
+_RANDOM_LIKE = frozenset({"rand_like", "randn_like", "randint_like"})
+_SMALL_BYTES = 1 << 16
+
+
+class Operations:
+    def __init__(self, store: "Store") -> None:
+        self._store, self._table = store, store.table
+
+    @torch.compiler.disable
+    def operate(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        with internals.without_subclass_overrides():
+            operation = describe(func)
+            if operation.asks_shape or (operation.name in HARMLESS and func is not internals.can_set_data):
+                return func(*args, **kwargs)
+            return self._operate(operation, func, args, kwargs)
+
+    def _operate(self, operation: Operation, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        store, name = self._store, operation.name
+        subject = args[0] if args else None
+        if name == "is_meta":
+            store.was_asked_where |= _is_asked_by_user()
+            return isinstance(subject, Remote)
+        if func is internals.can_set_data:
+            return True
+        if operation.asks_device or func is torch.autograd.grad or func is torch.autograd.backward:
+            return func(*args, **kwargs)
+        if (handle := self._table.find(subject)) is not None:
+            assert subject is not None
+            if name == "grad":
+                return store.gradient(subject, handle)
+            if name in writing.ASSIGNMENTS:
+                return writing.assign(store, name, subject, *args[1:], **kwargs)
+            if name in ("__deepcopy__", "__reduce_ex__", "__repr__") or name in _ADDRESSING:
+                return self._take_out(name, func, subject, args[1:], kwargs)
+            if name in _RANDOM_LIKE or name.startswith("new_") or name == "new":
+                size = subject.shape if name in _RANDOM_LIKE else 0
+                args = (torch.empty(size, dtype=subject.dtype, device=subject.device), *args[1:])
+        if name in _AS_ANOTHER and len(args) == 2:
+            func, args = _AS_ANOTHER[name], (subject, args[1].shape)
+        elif name in ("type_as", "to") and len(args) == 2 and isinstance(args[1], Tensor):
+            func, args = Tensor.to, (subject, args[1].device, args[1].dtype)
+        if name.startswith(internals.FOREACH):
+            return self._one_by_one(operation, func, args, kwargs)
+        call = self._call(func, args, kwargs)
+        if not call.followed:
+            return func(*call.args, **call.kwargs)
+        return writing.write(store, [call]) if call.targets else self._read(call)
+
+    def _call(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Call:
+        """The tensors of other stores are read first."""
+        operation, strangers = describe(func), {}
+        written = written_by(operation, args, kwargs)
+        for tensor in Arguments(args, kwargs).tensors:
+            if isinstance(tensor, Remote) and self._table.find(tensor) is None:
+                if tensor.store is None or not tensor.store.is_open or any(tensor is each for each in written):
+                    raise unreadable([tensor], operation.name)
+                strangers[id(tensor)] = tensor.store.value(tensor)
+        return Call(
+            self._store, operation, func, *(swapped((args, kwargs), strangers) if strangers else (args, kwargs))
+        )
+
+    def _one_by_one(self, operation: Operation, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """The members of a `foreach` operation may be on different ranks."""
+
+        def member(index: int) -> tuple:
+            return tuple([each[index]] if isinstance(each, (list, tuple)) else each for each in args)
+
+        calls = [self._call(func, member(index), kwargs) for index in range(len(args[0]))]
+        if operation.writes_first_argument:
+            writing.write(self._store, calls)
+            return args[0]
+        if not operation.name.endswith(("_norm", "_max")):
+            return tuple((self._read(call) if call.followed else call.make())[0] for call in calls)
+        # One question for each holder.
+        groups, results = defaultdict(list), {}
+        for index, call in enumerate(calls):
+            groups[index if call.is_divided or not call.is_known else call.holders, bool(call.followed)].append(index)
+        for indices in groups.values():
+            call = self._call(func, ([args[0][index] for index in indices], *args[1:]), kwargs)
+            results.update(zip(indices, call.make() if call.is_at_hand else self._compute(call)))
+        return tuple(results[index] for index in range(len(calls)))
+
+    def _take_out(self, name: str, func: Any, tensor: Tensor, args: tuple, kwargs: dict[str, Any]) -> Any:
+        store, handle = self._store, self._table.handles[id(tensor)]
+        kind = handle.kind or local_class(tensor)
+        if kind in (Tensor, DTensor) and isinstance(tensor, nn.Parameter):
+            kind = nn.Parameter
+        if name == "__deepcopy__":
+            return self._duplicate(tensor, kind, *args)
+        is_whole = store.is_at_hand(tensor) and not handle.cell.is_divided
+        data = tensor.detach() if is_whole else store.on_host(tensor)
+        if name in _ADDRESSING:
+            return func(data, *args, **kwargs)
+        plain = internals.make_subclass(Tensor if kind is DTensor else kind, data, tensor.requires_grad)
+        vars(plain).update(user_attributes(tensor))
+        return getattr(plain, name)(*args)
+
+    def _duplicate(self, tensor: Tensor, kind: type[Tensor], memo: dict) -> Tensor:
+        with torch.no_grad():
+            twin = self._read(self._call(Tensor.clone, (tensor,), {}), is_wanted=True)
+        if self._table.find(twin) is None and not isinstance(twin, DTensor):
+            twin = internals.make_subclass(Tensor if kind is DTensor else kind, twin)
+        elif isinstance(tensor, nn.Parameter):
+            vars(twin)[PARAMETER_FLAG] = True
+        if not isinstance(tensor, nn.Parameter):
+            vars(twin).update(copy.deepcopy(user_attributes(tensor), memo))
+        return twin.requires_grad_(tensor.requires_grad)
+
+    def _read(self, call: Call, is_wanted: bool = False) -> Any:
+        """With `is_wanted`, even a single number is a copy that stays with the holder."""
+        name = call.operation.name
+        if name in ALIASING and isinstance(subject := call.args[0], Remote):
+            return self._store.stand_in(Form.of(subject), call.handles[0].cell, call.handles[0].path)
+        if call.is_at_hand or name in ALIASING:
+            result = call.make()
+            for index, each in enumerate(results_of(result)):
+                outcome = Outcome(Form.of(each), 0) if name in ALIASING else outcome_of(each, call.tensors)
+                if not outcome.is_base and (origin := self._origin(call, outcome, result, index, is_wanted)):
+                    self._table.attach(each, *origin)
+                    if outcome.base is None:
+                        origin[0].data = each.detach()
+            return result
+        if not call.operation.random and all(type(each) in (Tensor, nn.Parameter) for each in call.others):
+            kind, outcomes = foresee(call.function, name, call.args, call.kwargs)
+            origins = [self._origin(call, each, kind, index, is_wanted) for index, each in enumerate(outcomes)]
+            if outcomes and all(origins):
+                return self._stand_ins(call, kind, outcomes, origins)
+        return self._compute(call)
+
+    def _origin(
+        self, call: Call, outcome: Outcome, result: Any, index: int | None, is_wanted: bool
+    ) -> tuple[Cell, tuple[Recipe, ...]] | None:
+        """The cell that a result shows and the path to it, unless it is an ordinary tensor."""
+        index = None if result is None or isinstance(result, Tensor) else index
+        if outcome.base is not None:
+            base = call.tensors[outcome.base]
+            if (handle := self._table.find(base)) is None:
+                return None
+            if outcome.is_base or call.operation.name in ALIASING:
+                return handle.cell, handle.path
+            args, kwargs = swapped((call.args, call.kwargs), {id(base): Ref(None)})
+            return handle.cell, (*handle.path, Recipe(portable(call.function), args, kwargs, index))
+        if not call.has_recipe or not (is_wanted or is_copy(outcome.form, call.followed, call.others)):
+            return None
+        first = min((each.cell for each in call.handles), key=lambda cell: len(cell.holders))
+        cell = Cell(first.name, call.holders, call.is_divided, first.leader, recipe=call.recipe(index))
+        return self._table.add_fresh(cell), ()
+
+    def _stand_ins(self, call: Call, kind: type | None, outcomes: Sequence[Outcome], origins: Sequence[Any]) -> Any:
+        if outcomes[0].is_base and kind is None:
+            return call.tensors[outcomes[0].base]  # type: ignore[index]
+
+        def make() -> Any:
+            made = [self._store.stand_in(each.form, *origin) for each, origin in zip(outcomes, origins)]
+            return made[0] if kind is None else kind(made)
+
+        return differentiable(call, make)
+
+    def _compute(self, call: Call) -> Any:
+        sent, fetched = (sum(each.numel() * each.itemsize for each in part) for part in (call.others, call.followed))
+        is_plain = all(type(each) in (Tensor, nn.Parameter) for each in call.others)
+        if call.is_known and is_plain and sent <= max(fetched, _SMALL_BYTES):
+            with suppress(Unsendable):
+                if (join := joining(call) if call.is_divided else _only) is not None:
+                    return differentiable(call, partial(self._send, call, join))
+        return call.make({id(each): self._fetch(each) for each in call.followed if not call.can_use(each)})
+
+    def _send(self, call: Call, join: Join) -> Any:
+        device = self._store.topology.device.type
+        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        refs = {id(each): handle.ref() for each, handle in zip(call.followed, call.handles)}
+        arguments = replace_tensors((call.args, call.kwargs), lambda each: refs.get(id(each)) or each.detach())
+        recipe = Recipe(portable(call.function), *without_indices(arguments))
+        return self._store.reader.gather(call.holders, Ref(recipe), join, autocast=autocast)
+
+    def _fetch(self, tensor: Tensor) -> Tensor:
+        identity = Call(self._store, describe(Tensor.clone), Tensor.clone, (tensor,), {})
+        make: Callable[[], Tensor] = partial(self._store.value, tensor)
+        return differentiable(identity, make)
+
+
+def _only(answers: list[Any], placement: Any) -> Any:
+    raise Unsendable  # from a weight that the user has divided
+
+
+def _is_asked_by_user() -> bool:
+    """Libraries look at it to warn, or to spare a model that is not loaded yet."""
+    frame: Any = inspect.currentframe()
+    while frame.f_globals.get("__name__", "").startswith(("lightning_pipe", internals.COMPILER)):
+        frame = frame.f_back
+    return "site-packages" not in frame.f_code.co_filename

@@ -1,0 +1,119 @@
+"""Which results of an operation are views or copies of the tensors that it is given, found with or without data."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_pipe.compat import internals
+from lightning_pipe.tree import replace_tensors
+from lightning_pipe.weights.remote import CONVERTING, Form, convert
+
+ALIASING = frozenset({"data", "detach"})
+_BY_ELEMENT = ALIASING | CONVERTING | {
+    "clone", "contiguous", "float", "double", "half", "bfloat16", "copy", "zero", "fill", "zeros_like", "ones_like",
+    "empty_like", "full_like", "rsub", "rdiv", "truediv", "rtruediv", "rmul", "radd", "iadd", "isub", "imul", "idiv",
+}  # fmt: skip
+
+
+class Outcome(NamedTuple):
+    form: Form
+    base: int | None  # the given tensor whose memory it shows
+    is_base: bool = False
+
+
+def results_of(result: Any) -> Sequence[Tensor]:
+    """None of them, if it is anything but a tensor or a plain sequence of tensors."""
+    results = result if type(result) in (tuple, list) else (result,)
+    return results if all(isinstance(each, Tensor) for each in results) else ()
+
+
+def outcome_of(result: Tensor, given: Sequence[Tensor], device: torch.device | None = None) -> Outcome:
+    form = Form.of(result, device)
+    for position, tensor in enumerate(given):
+        if result is tensor or (form.strides is not None and internals.shares_storage(result, tensor)):
+            return Outcome(form, position, result is tensor)
+    return Outcome(form, None)
+
+
+def is_copy(form: Form, followed: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
+    """Whether the result is as large as a weight, and mostly made of weights. Only then is it left with the holder."""
+    largest, size = max(followed, key=Tensor.numel), torch.Size(form.shape).numel()
+    extra = max((each.numel() for each in others), default=1)
+    return extra < largest.numel() and (form.shape == largest.shape or (size > largest.numel() and extra == 1))
+
+
+@cache
+def is_by_element(name: str) -> bool:
+    stem = name.strip("_")
+    overloads = getattr(torch.ops.aten, stem, None)
+    tags = [getattr(overloads, each).tags for each in overloads.overloads()] if hasattr(overloads, "overloads") else []  # type: ignore[union-attr]
+    return stem in _BY_ELEMENT or any(torch.Tag.pointwise in each for each in tags)
+
+
+def foresee(function: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> tuple[type | None, list[Outcome]]:
+    """The class of the result if it is a sequence, and no outcomes if they depend on data."""
+    if name in CONVERTING:
+        before = Form.of(args[0])
+        form = convert(before, name, args[1:], kwargs)
+        return None, [Outcome(form, 0, True) if form == before and not kwargs.get("copy") else Outcome(form, None)]
+    try:
+        return _foresee(function, _frozen(args), _frozen(tuple(kwargs.items())))
+    except TypeError:  # an argument that cannot be hashed
+        return None, []
+
+
+class _Slice(NamedTuple):
+    bounds: tuple
+
+
+class _Number(NamedTuple):
+    """So that 1, 1.0 and True stay apart in the cache."""
+
+    kind: type
+    value: Any
+
+
+def _frozen(item: Any) -> Any:
+    if isinstance(item, Tensor):
+        return Form.of(item)
+    if isinstance(item, (tuple, list)):
+        return (type(item) is list, *map(_frozen, item))
+    if isinstance(item, slice):
+        return _Slice(_frozen((item.start, item.stop, item.step)))
+    return _Number(type(item), item) if isinstance(item, (float, bool)) else item
+
+
+def _thawed(item: Any, given: list[tuple[Form, Tensor]]) -> Any:
+    if isinstance(item, Form):
+        given.append((item, item.meta()))
+        return given[-1][1]
+    if isinstance(item, _Slice):
+        return slice(*_thawed(item.bounds, given))
+    if isinstance(item, _Number):
+        return item.value
+    if type(item) is tuple:
+        return (list if item[0] else tuple)(_thawed(each, given) for each in item[1:])
+    return item
+
+
+@lru_cache(maxsize=4096)
+def _foresee(function: Any, args: tuple, kwargs: tuple) -> tuple[type | None, list[Outcome]]:
+    given: list[tuple[Form, Tensor]] = []
+    args, named = _thawed(args, given), dict(_thawed(kwargs, given))
+    device = max((form for form, _ in given), key=lambda form: len(form.shape)).device
+    if named.get("device") is not None:
+        device, named["device"] = convert(given[0][0], "to", (named["device"],), {}).device, "meta"
+    with suppress(Exception), internals.without_modes():  # if the call itself is wrong, making it says so
+        result = function(*args, **named)
+        if all(each.is_meta for each in results_of(result)):
+            outcomes = [outcome_of(each, [meta for _, meta in given], device) for each in results_of(result)]
+            return None if isinstance(result, Tensor) else type(result), outcomes
+    return None, []
+
+
+def swapped(arguments: Any, swaps: dict[int, Any]) -> Any:
+    return replace_tensors(arguments, lambda each: swaps.get(id(each), each))

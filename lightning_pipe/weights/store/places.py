@@ -1,0 +1,96 @@
+"""Entering a module's tensors in the store, and taking companions along when their weights move."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from operator import or_
+
+import torch
+from torch import Tensor
+
+from lightning_pipe.weights.remote import Form, Remote, give_up, take_over
+from lightning_pipe.weights.store.cells import Cell, Recipe, follow
+from lightning_pipe.weights.store.store import Store
+from lightning_pipe.weights.transfer import broadcast
+
+
+def close_stores(own: Store, tensors: Iterable[Tensor]) -> None:
+    """Collective. Closes this store, and takes the tensors out of those of earlier layouts."""
+    tensors = list(tensors)
+    earlier = dict.fromkeys(store for each in tensors if isinstance(store := getattr(each, "store", None), Store))
+    for store in (store for store in earlier if store is not own):
+        if was_open := store.is_open:
+            store.abandon() if store.topology.closed else store.close()
+        for handle in [handle for each in tensors if (handle := store.table.find(each))]:
+            store.table.detach(handle)
+        if was_open and not store.topology.closed:
+            store.open()
+    if own.is_open:
+        own.close()
+
+
+def enter(store: Store, tensor: Tensor, cell: Cell, slot: Hashable = None, path: tuple[Recipe, ...] = ()) -> None:
+    """All ranks give the cell the same key. Views that the program has of the tensor come along."""
+    table = store.table
+    if (handle := table.find(tensor)) is not None and handle.cell is not cell and not handle.path:
+        old = handle.cell
+        for view, shown in old.tensors():
+            if view.slot is None:
+                table.attach(shown, cell, view.path)
+        table.cells.pop(old.key, None)
+    table.cells[cell.key] = cell
+    store.table.give_slot(table.attach(tensor, cell, path), slot)
+    if not path:
+        settle(store, cell, None if isinstance(tensor, Remote) else tensor.detach())
+
+
+def succeed(store: Store, old: Tensor, new: Tensor) -> None:
+    """The step has put another tensor in the place of one that the store follows."""
+    if (handle := store.table.find(old)) is not None and store.table.find(new) is None:
+        store.table.give_slot(store.table.attach(new, handle.cell), handle.slot)
+        handle.cell.data = None if isinstance(new, Remote) else new.detach()
+        store.table.detach(handle)
+
+
+def settle(store: Store, cell: Cell, data: Tensor | None) -> None:
+    """Make the cell's tensors show this data, or stand in for it. Those of the module have been seen to."""
+    shown = cell.tensors()
+    for handle, tensor in shown:
+        if handle.slot is not None:
+            continue
+        if data is None:
+            give_up(tensor, cell.name, store.owner(cell.holders))
+            store.table.attach(tensor, cell, handle.path)
+        elif isinstance(tensor, Remote) and not cell.is_divided:
+            take_over(tensor, follow(handle.path, data))
+    cell.data = None if any(handle.slot is not None for handle, _ in shown) else data
+
+
+def move_companions(store: Store, wanted: Mapping[Cell, frozenset[int]]) -> None:
+    """Collective over the pipeline. Each goes where it is wanted, or else to its leader."""
+    table, pipeline, own = store.table, store.topology.pipeline, {}
+    for cell in list(table.cells.values()):
+        if cell.data is None or cell.is_divided or any(handle.slot is not None for handle, _ in cell.tensors()):
+            continue
+        leader = table.slots.get(cell.leader)
+        holders = wanted.get(cell) or (leader.cell.holders if leader else cell.holders)
+        if holders != cell.holders and store.stage == min(cell.holders):
+            own[cell.key] = Form.of(cell.data), store.stage, holders
+    for key, (form, source, holders) in pipeline.reduce_object(own, or_, what="the copies of the weights").items():
+        cell = table.cells.get(key) or Cell("", holders)
+        device = form.device if form.device.type == "cpu" else store.topology.device
+        is_new = cell.data is None and store.stage in holders
+        data = (
+            cell.data if cell.data is not None else torch.empty_like(form.meta(), device=device if is_new else "meta")
+        )
+        broadcast(data, pipeline, source, device)
+        cell.holders = holders
+        settle(store, cell, data if store.stage in holders else None)
+
+
+def companions(store: Store) -> dict[str, list[tuple[Tensor, Cell]]]:
+    """The tensors that only some ranks have and that are not the module's, by names that are the same on all."""
+    found: dict[str, list[tuple[Tensor, Cell]]] = {}
+    for handle in list(store.table.handles.values()):
+        is_loose = handle.slot is None or handle.slot[0] != store.module_number  # type: ignore[index]
+        if is_loose and handle.cell.key and handle.cell.holders != store.stages and (tensor := handle()) is not None:
+            found.setdefault(f"{handle.cell.name} (copy {handle.ref()!r})", []).append((tensor, handle.cell))
+    return found

@@ -1,0 +1,177 @@
+"""Reading what another rank holds: the questions, and how the holder's service answers them."""
+
+import threading
+import time
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import nullcontext, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Shard
+
+from lightning_pipe.comm import Topology
+from lightning_pipe.comm.service import PULSE, Service, Unsendable
+from lightning_pipe.comm.waits import user_code
+from lightning_pipe.compat import internals
+from lightning_pipe.errors import PipeError
+from lightning_pipe.tree import replace_tensors
+from lightning_pipe.weights.shards import DATA_AXIS, TENSOR_AXIS
+from lightning_pipe.weights.store.cells import Cell, Evaluator, Ref
+
+_CHECKED_BYTES = 1 << 20
+_SPARE_BYTES = 256 << 20
+
+Join = Callable[[list[Any], Any], Any]
+
+
+class Question(NamedTuple):
+    clock: tuple[int, int]  # how often the store has been opened, and the writes that all ranks have made since
+    collectives: int
+    subject: Ref | None  # None asks for the forms of the gradients
+    autocast: torch.dtype | None = None
+    to_host: bool = False
+
+
+class Answer(NamedTuple):
+    value: Any
+    cuts: dict[str, Any]  # if it comes from a piece: the placement along each axis
+
+
+class Desk:
+    """Answers for the cells that this rank holds, once its program has come as far as the asker's."""
+
+    def __init__(self, find: Callable[[Hashable], Cell], gradients: Callable[[], Any], device: torch.device) -> None:
+        self.clock = 0, 0
+        self.writing = threading.Condition()  # held while this rank changes what others may be reading
+        self._find, self._gradients, self._device = find, gradients, device
+        self._written: torch.Event | None = None
+
+    def advance(self, clock: tuple[int, int]) -> None:
+        with self.writing:
+            if self._device.type != "cpu":
+                self._written = torch.accelerator.current_stream(self._device).record_event()
+            self.clock = clock
+            self.writing.notify_all()
+
+    def answer(self, question: Question) -> Answer | None:
+        """None if it is too early."""
+
+        cuts: dict[str, Any] = {}
+
+        def data_of(key: Hashable) -> Tensor:
+            if (data := (cell := self._find(key)).data) is None:
+                raise PipeError(f"A copy of `{cell.name}` is gone on the rank that held it. Keep it on all ranks.")
+            if isinstance(data, DTensor):
+                cuts.update(zip(data.device_mesh.mesh_dim_names or (TENSOR_AXIS,), data.placements))
+                data = internals.local_tensor(data)
+            # A collective in between orders this rank's write before the question.
+            is_outdated = cell.before is not None and question.collectives <= cell.before[0]
+            return cell.before[1].to(data.device) if cell.before and is_outdated else data
+
+        with self.writing, internals.without_subclass_overrides(), torch.no_grad():
+            if not self.writing.wait_for(lambda: self.clock >= question.clock, PULSE):
+                return None
+            if question.subject is None:
+                return Answer(self._gradients(), {})
+            if self._written is not None:
+                torch.accelerator.current_stream(self._device).wait_event(self._written)
+            with torch.autocast(self._device.type, question.autocast) if question.autocast else nullcontext():
+                result = Evaluator(data_of)(question.subject)
+            # The program may write again before the reply has left.
+            device = "cpu" if question.to_host else None
+            return Answer(replace_tensors(result, lambda each: each.detach().to(device, copy=True)), cuts)
+
+
+class Reader:
+    def __init__(self, topology: Topology, service: Service, desk: Desk, find: Callable[[Hashable], Cell]) -> None:
+        self._topology, self._service, self._desk, self._find = topology, service, desk, find
+        self.bytes = 0  # of the tensors that have come from other ranks
+
+    def ask(self, holders: frozenset[int], subject: Ref | None, at: Mapping[str, int] = {}, **options: Any) -> Answer:
+        """`at` names the replica and the tensor rank to ask, if not this rank's."""
+        pipeline, replicas, tensor = self._topology.pipeline, self._topology.replicas, self._topology.tensor
+        rank = pipeline.ranks[pipeline.rank if pipeline.rank in holders else min(holders)]
+        rank += (at.get(DATA_AXIS, replicas.rank) - replicas.rank) * tensor.size
+        rank += at.get(TENSOR_AXIS, tensor.rank) - tensor.rank
+        question = Question(self._desk.clock, internals.collectives_begun(), subject, **options)
+        deadline = time.monotonic() + self._topology.timeout.total_seconds()
+        while (answer := self._service.ask(rank, question)) is None:
+            if self._service.has_gone_on(rank) or time.monotonic() > deadline:
+                if (answer := self._service.ask(rank, question)) is not None:
+                    break
+                raise PipeError(
+                    f"The code {user_code()} reads a weight of rank {rank}, which has not come to this hook. All "
+                    "ranks must go through the same hooks and collective calls."
+                )
+        if rank != self._topology.world.rank:
+            self.bytes += sum(each.nbytes for each in internals.leaves(answer.value) if _is_dense(each))
+        return answer
+
+    def gather(self, holders: frozenset[int], subject: Ref, join: Join, **options: Any) -> Any:
+        """The answers from all pieces, put together by `join(answers, placement)` along one axis after the other."""
+        first = self.ask(holders, subject, **options)
+        groups = {DATA_AXIS: self._topology.replicas, TENSOR_AXIS: self._topology.tensor}
+        cuts = [(axis, placement) for axis, placement in first.cuts.items() if not placement.is_replicate()]
+
+        def along(at: dict[str, int]) -> Any:
+            if len(at) == len(cuts):
+                is_first = all(groups[axis].rank == rank for axis, rank in at.items())
+                return (first if is_first else self.ask(holders, subject, at, **options)).value
+            axis, placement = cuts[len(at)]
+            return join([along(at | {axis: rank}) for rank in range(groups[axis].size)], placement)
+
+        return along({})
+
+    def whole(self, cell: Cell, nbytes: int = 0) -> Tensor:
+        """On the host."""
+        if cell.private is not None:
+            return cell.private
+        _check_room(cell.name, nbytes)
+        try:
+            return self.gather(cell.holders, Ref(cell.recipe or cell.key), _concatenate, to_host=True)
+        except Unsendable:
+            return self.compute(Ref(cell.recipe)).cpu()
+
+    def compute(self, ref: Ref) -> Tensor:
+        """Here, from the cells that it begins with."""
+        return Evaluator(lambda key: self.whole(self._find(key)))(ref)
+
+
+def _concatenate(pieces: list[Tensor], placement: Any) -> Tensor:
+    if type(placement) is Shard:
+        return torch.cat(pieces, placement.dim)
+    if placement.is_partial("sum"):
+        return torch.stack(pieces).sum(0)
+    raise PipeError(f"The code {user_code()} reads a weight with the placement {placement}. Use `full_tensor()`.")
+
+
+def _is_dense(item: Any) -> bool:
+    return isinstance(item, Tensor) and item.layout is torch.strided
+
+
+def _check_room(name: str, nbytes: int) -> None:
+    if nbytes >= _CHECKED_BYTES and (free := free_host_bytes()) < 2 * nbytes + _SPARE_BYTES:
+        raise PipeError(
+            f"The code {user_code()} needs `{name}` on this rank, and only {free >> 20} MiB of host memory are left. "
+            "Call `trainer.save_checkpoint` on all ranks, and make one file of that with `lightning-pipe export`, "
+            "which needs no room for the model."
+        )
+
+
+def free_host_bytes() -> int:
+    """On Linux, within the job's limit. The system would end the process rather than refuse it memory."""
+    free = 1 << 62
+    with suppress(OSError, LookupError, ValueError):
+        free = _table(Path("/proc/meminfo"))["MemAvailable:"] << 10
+        own = Path("/sys/fs/cgroup", Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip())
+        for group in (own, *own.parents[:-3]):
+            with suppress(OSError, ValueError):
+                used = _table(group / "memory.stat")
+                free = min(free, int((group / "memory.max").read_text()) - used["anon"] - used["shmem"])
+    return free
+
+
+def _table(file: Path) -> dict[str, int]:
+    return {words[0]: int(words[1]) for words in map(str.split, file.read_text().splitlines())}

@@ -1,0 +1,205 @@
+"""Changing the tensors of an open store: in place, or by assigning to their attributes."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from lightning_pipe.compat import internals
+from lightning_pipe.weights.remote import Form, Remote, reshape
+from lightning_pipe.weights.shards import local_of
+from lightning_pipe.weights.store.calls import Call
+from lightning_pipe.weights.store.cells import Cell, follow
+from lightning_pipe.weights.store.mending import (
+    DATA,
+    GRADIENT,
+    TRAINABLE,
+    VALUES,
+    like,
+    note_for_replicas,
+    set_data,
+)
+
+if TYPE_CHECKING:
+    from lightning_pipe.weights.store.store import Store
+
+ASSIGNMENTS = frozenset({"data=", "grad=", "requires_grad=", "requires_grad_"})
+
+
+def write(store: "Store", calls: Sequence[Call]) -> Any:
+    """Returns the result of the last."""
+    shared = []
+    for call in calls:
+        if _extends_recipe(call):
+            result = call.make() if call.is_at_hand else _result(call)
+            cell = store.table.handles[id(call.targets[0])].cell
+            cell.recipe, cell.fetched = call.recipe(), None
+        else:
+            shared.append(_Write(call))
+    if not shared:
+        return result
+    if not (purpose := tuple(each.purpose for each in shared if each.purpose)):
+        return [each.make() for each in shared][-1]
+    with store.writing(purpose):
+        return [each.make() for each in shared][-1]
+
+
+def _extends_recipe(call: Call) -> bool:
+    """Whether it changes the whole of a companion that the ranks have not agreed on yet."""
+    if len(call.written) != 1 or not call.targets or not _writes_first(call) or not call.has_recipe:
+        return False
+    handle = call.handles[0]
+    is_small = all(each.numel() < call.targets[0].numel() for each in call.others)
+    return handle.cell.recipe is not None and not handle.path and call.holders == handle.cell.holders and is_small
+
+
+def _writes_first(call: Call) -> bool:
+    return call.operation.writes_first_argument and isinstance(call.args[0], Tensor) if call.args else False
+
+
+def _result(call: Call) -> Any:
+    if call.operation.name == "__setitem__":
+        return None
+    return call.kwargs["out"] if "out" in call.kwargs else call.args[0] if call.args else call.kwargs["tensor"]
+
+
+class _Write:
+    """Building it reads what this rank will need. That must happen before any holder writes."""
+
+    def __init__(self, call: Call) -> None:
+        self._call, self._store = call, call.store
+        self._cells = list(
+            {handle.cell: None for handle in map(call.store.table.handles.get, map(id, call.targets)) if handle}
+        )
+        names = [cell.key or cell.recipe.digest for cell in self._cells if cell.key or cell.recipe]  # type: ignore[union-attr]
+        self.purpose = (call.operation.name, *names) if names else None
+        gives_more = not (call.operation.writes_first_argument or "out" in call.kwargs or "inplace" in call.kwargs)
+        is_held = any(cell.data is not None for cell in self._cells) or Remote not in map(type, call.targets)
+        self._swaps: dict[int, Tensor] | None = None
+        self._wholes: dict[Cell, Tensor] = {}
+        if is_held or gives_more or len(call.targets) < len(call.written):
+            self._fetch()
+
+    def _fetch(self) -> None:
+        call, store, self._swaps = self._call, self._store, {}
+        for tensor in () if call.is_at_hand else call.followed:
+            if (handle := store.table.find(tensor)) is None or call.can_use(tensor):
+                continue
+            if (cell := handle.cell) not in self._cells:
+                self._swaps[id(tensor)] = store.value(tensor)
+                continue
+            if cell not in self._wholes:
+                self._wholes[cell] = store.reader.whole(cell, tensor.numel() * tensor.itemsize).to(tensor.device)
+            self._swaps[id(tensor)] = follow(handle.path, self._wholes[cell])
+
+    def make(self) -> Any:
+        call, store = self._call, self._store
+        if any(store.table.find(each) is None for each in call.followed):  # the meeting has made it an ordinary tensor
+            self._call = call = Call(store, call.operation, call.function, call.args, call.kwargs)
+            self._cells = [cell for cell in self._cells if cell.handles]
+            if self._swaps is None or len(call.targets) < len(call.written) or call.is_divided:
+                self._wholes.clear()
+                self._fetch()
+        if self._swaps is None and (store.is_apart or any(cell.key is None for cell in self._cells)):
+            self._fetch()
+        if self._swaps is None:
+            if call.operation.random:  # the generator moves on as it does on the holder
+                call.make(
+                    {id(each): torch.ones(each.shape, dtype=each.dtype, device=each.device) for each in call.followed}
+                )
+            result = _result(call)
+        else:
+            result = self._apply(self._swaps)
+        self._report()
+        return result
+
+    def _apply(self, swaps: dict[int, Tensor]) -> Any:
+        store = self._store
+        with store.desk.writing:
+            for cell in self._cells:
+                if store.is_apart and cell.key is not None and cell.data is not None and cell.before is None:
+                    cell.before = internals.collectives_begun(), local_of(cell.data).to("cpu", copy=True)
+            result = self._call.make(swaps)
+            for cell, whole in self._wholes.items():
+                if cell.data is not None:
+                    local_of(cell.data).copy_(local_of(like(whole, cell.data)))
+                if store.is_apart or cell.key is None:
+                    cell.private = whole.detach().cpu()
+        originals = {id(swaps[id(each)]): each for each in self._call.targets if id(each) in swaps}
+        return originals.get(id(result), result)
+
+    def _report(self) -> None:
+        call, store = self._call, self._store
+        may_differ = call.operation.random or any(each.numel() > 1 for each in call.others)
+        for cell in self._cells:
+            cell.fetched = None
+            if cell.key is None:
+                continue
+            has_copies = len(cell.holders) > 1 or store.topology.tensor.size > 1
+            if store.is_apart or (may_differ and has_copies):
+                store.changes[VALUES, cell.key] = store.changes.get((VALUES, cell.key), False) or may_differ
+            note_for_replicas(store, (VALUES, cell.key), may_differ)
+
+
+def assign(store: "Store", name: str, tensor: Tensor, value: Any = True, **kwargs: Any) -> Any:
+    """The ranks need not meet for this, since it changes no memory that another may be reading."""
+    handle = store.table.handles[id(tensor)]
+    if name == "data=":
+        if value is not tensor:
+            _assign_data(store, tensor, value)
+    elif name != "grad=":
+        if tensor.requires_grad != (value := kwargs.get("requires_grad", value)):
+            tensor.requires_grad_(value)
+            _note(store, TRAINABLE, handle.slot, False)
+        return tensor if name == "requires_grad_" else None
+    else:
+        if isinstance(tensor, Remote):
+            tensor.grad, store.assigned[handle.slot] = None, value
+        else:
+            tensor.grad = None if value is None else _for_holder(store, value, tensor)
+        _note(store, GRADIENT, handle.slot, value is not None and store.table.find(value) is None)
+    return None
+
+
+def _note(store: "Store", kind: str, slot: Any, may_differ: bool) -> None:
+    if slot is not None:
+        store.changes[kind, slot] = may_differ
+
+
+def _for_holder(store: "Store", value: Tensor, weight: Tensor) -> Tensor:
+    if store.is_at_hand(value) and (local_of(value) is value) == (local_of(weight) is weight):
+        return value
+    whole = value.store.value(value) if isinstance(value, Remote) else store.value(value)
+    return whole if local_of(weight) is weight else like(whole, weight)
+
+
+def _assign_data(store: "Store", tensor: Tensor, value: Tensor) -> None:
+    table = store.table
+    handle, source = table.handles[id(tensor)], table.find(value)
+    old = handle.cell
+    if old.key is not None and old.key[0] == GRADIENT:  # a stand-in for a gradient does not outlive its line
+        with torch.no_grad():
+            store.operate(Tensor.copy_, (tensor, value), {})
+        return
+    if handle.slot is not None:
+        store.bound.setdefault(handle.slot, (old, handle.path))
+    fits = source is not None and (source.cell.holders, source.cell.is_divided) == (old.holders, old.is_divided)
+    if source is not None and fits and isinstance(value, Remote) == isinstance(tensor, Remote):
+        cell, path = source.cell, source.path
+    else:
+        cell, path = table.add_fresh(Cell(old.name, old.holders, old.is_divided, old.leader)), ()
+        if source is not None and handle.slot is not None:
+            store.tied[handle.slot] = source.cell
+        whole = value.store.value(value) if isinstance(value, Remote) else store.value(value)
+        cell.private = whole.cpu() if isinstance(tensor, Remote) or old.is_divided else None
+        value = whole if isinstance(tensor, Remote) else _for_holder(store, whole, tensor)
+        cell.data = None if isinstance(tensor, Remote) else value.detach()
+    if isinstance(tensor, Remote):
+        reshape(tensor, Form.of(value))
+    else:
+        set_data(tensor, value.detach())
+    table.attach(tensor, cell, path)
+    _note(store, DATA, handle.slot, cell.recipe is None and cell.key is None)
+    if store.bound.get(handle.slot) == (cell, path):  # it has been put back
+        del store.changes[DATA, handle.slot]

@@ -1,0 +1,55 @@
+"""Notices when a module's submodules, parameters or buffers are replaced, and finds a place for new ones."""
+
+import operator
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.jit import ScriptModule
+from torchmetrics import Metric
+
+from lightning_pipe.compat import internals
+
+
+class Structure:
+    def __init__(self, module: nn.Module) -> None:
+        parts = [part for part in module.modules() if not isinstance(part, (ScriptModule, Metric))]
+        self._fixed = [
+            table for part in parts for table in (internals.submodule_table(part), internals.tensor_slots(part)[0])
+        ]
+        self._buffers = [internals.tensor_slots(part)[1] for part in parts]
+        self._members = _members(self._fixed)
+        self._values = [(table, key, each) for table in self._buffers for key, each in table.items()]
+        self._attributes: list[tuple[dict, str, Any]] = []
+
+    def include(self, attributes: list[tuple[dict, str, Any]]) -> None:
+        """Plain attributes, which a layer may compute anew at each call."""
+        self._attributes = attributes
+
+    @property
+    def is_rebuilt(self) -> bool:
+        now = _members(self._fixed)
+        is_same = len(now) == len(self._members) and all(map(operator.is_, now, self._members))
+        return not is_same or sum(map(len, self._buffers)) != len(self._values)
+
+    def replacements(self, with_attributes: bool) -> Iterator[tuple[Any, Any]]:
+        """The old and the new tensor of each buffer that has been replaced since the last call."""
+        for values in (self._values, self._attributes)[: 1 + with_attributes]:
+            for index, (table, key, old) in enumerate(values):
+                if (new := table.get(key)) is not old:
+                    values[index] = table, key, new
+                    yield old, new
+
+
+def _members(tables: list[dict[str, Any]]) -> list[Any]:
+    return [each for table in tables for each in table.values()]
+
+
+def nearest(name: str, known: Mapping[str, Tensor | frozenset[int]]) -> str:
+    """The weight that shares the most of its path with this one, and of those the last."""
+    parts = name.split(".")
+    for length in range(len(parts), 0, -1):
+        start = ".".join(parts[:length])
+        if found := [each for each in known if each == start or each.startswith(f"{start}.")]:
+            return found[-1]
+    return next(reversed(list(known)))
