@@ -155,6 +155,7 @@ class PipeStrategy(RanksStrategy):
         self.accelerator.setup(trainer)
         if self.syncs_batchnorm and trainer.state.fn == TrainerFn.FITTING:
             checks.refuse_sync_batchnorm()
+        self.checkpoints.before_split()
         close_stores(store_of(topology), (*module.parameters(), *module.buffers()))
         self.precision_plugin.convert_module(module)
         # Read without drawing, so that loaders shuffle as they would on one device.

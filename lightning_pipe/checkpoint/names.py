@@ -50,7 +50,11 @@ def renamed(state_dict: Mapping[str, Any], rename: Callable[[str], str]) -> dict
 def parameter_names(module: nn.Module, optimizer: Optimizer) -> list[list[str]]:
     """For each of the optimizer's groups."""
     names = {id(parameter): plain_name(name) for name, parameter in module.named_parameters()}
-    return [[names[id(parameter)] for parameter in group["params"]] for group in optimizer.param_groups]
+    # Those of a layer that a hook has replaced stay in the optimizer.
+    return [
+        [names.get(id(each), f"replaced {index}.{place}") for place, each in enumerate(group["params"])]
+        for index, group in enumerate(optimizer.param_groups)
+    ]
 
 
 def with_keys(saved: dict[str, Any], keys: list[list[Any]]) -> dict[str, Any]:

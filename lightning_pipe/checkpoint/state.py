@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from lightning_pipe.checkpoint import names
 from lightning_pipe.checkpoint.lazy import read_box
 from lightning_pipe.checkpoint.shares import Box
+from lightning_pipe.compat.internals import version
 from lightning_pipe.optim.one_bit import ERRORS, OneBitAdam
 from lightning_pipe.optim.parts import Part
 from lightning_pipe.optim.stand_ins import MASTER, StandIns
@@ -46,6 +47,12 @@ def _copy(target: Tensor, source: Tensor) -> Tensor:
     if isinstance(target, DTensor) and type(source) is Tensor:
         source = distribute_tensor(source, target.device_mesh, target.placements, src_data_rank=None)
     return target.copy_(source)
+
+
+def versions(module: nn.Module) -> dict[str, int]:
+    """How often each tensor has been written to."""
+    tensors = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
+    return {name: version(each) for name, each in tensors if not nn.parameter.is_lazy(each)}
 
 
 def load_module_state(module: nn.Module, state_dict: Mapping[str, Any], strict: bool) -> None:

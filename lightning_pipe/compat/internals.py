@@ -180,6 +180,8 @@ PARAMETER_FLAG = "_is_param"
 # Methods that give a module's tensors their initial values, by convention: its own, and those of a given submodule.
 RESET_METHODS = ("reset_parameters", "_reset_parameters")
 SUBMODULE_INITIALIZER = "_init_weights"
+# What `from_pretrained` of transformers sets on the weights that it has loaded.
+LOADED_FLAG = "_is_hf_initialized"
 # Private attributes and methods of a tensor that read none of its data. Setting one is spelled with "=".
 DATALESS_OPERATIONS = frozenset({
     "_version", "_base", "_is_view", "_use_count", "_has_compatible_shallow_copy_type",

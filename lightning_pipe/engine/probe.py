@@ -202,6 +202,7 @@ class Probe:
                 observer.note_kept()
         finally:
             context.values.clear()
+            context.scratch.close()
             snapshot.restore()
         report = _Report(
             observer.to_open, suspects, error and portable_error(error), observer.draws_in_units, observer.read_aside

@@ -16,7 +16,7 @@ from lightning_pipe.patching import replaced
 from lightning_pipe.replay.autograd_functions import autograd_functions_routed
 from lightning_pipe.replay.call import Call
 from lightning_pipe.replay.chains import Chain, Chained, run_chain, running_in_turn
-from lightning_pipe.replay.operations import Operation, describe, refuse_if_unsupported
+from lightning_pipe.replay.operations import FREEZING, Operation, describe, refuse_if_unsupported
 from lightning_pipe.replay.run import Run
 from lightning_pipe.replay.weights import RemoteWeightError, Unit
 
@@ -58,7 +58,8 @@ class Interceptor(TorchFunctionMode):
             return self._operate(run, operation if function is func else describe(function), function, args, kwargs)
 
         assert run.witness is not None
-        operation = describe(func)
+        if (operation := describe(func)).name in FREEZING and id(args[0]) in run.context.weights.names:
+            return make(func, args, kwargs)
         return run.witness.see(operation, func, args, kwargs, make)
 
     @torch.compiler.disable  # compiled glue would trace the tape, whose tables change as tensors are collected
@@ -75,6 +76,9 @@ class Interceptor(TorchFunctionMode):
                 return func(subject, *args[1:], **kwargs)
             if operation.name != "requires_grad":
                 return func(subject if operation.name == "__hash__" else value.tensor, *args[1:], **kwargs)
+        if operation.name in FREEZING and id(args[0]) in context.weights.names:  # every rank does it to its own
+            context.scratch.freezing(args[0])
+            return func(*args, **kwargs)
         call = Call(context, operation.name, func, args, kwargs, operation)
         if call.tracked:
             refuse_if_unsupported(func, operation.name, kwargs)

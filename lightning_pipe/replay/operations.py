@@ -22,6 +22,7 @@ _WRITING_OPERATORS = frozenset({
     "__setitem__", "__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__", "__ipow__", "__imod__",
     "__ifloordiv__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__",
 })  # fmt: skip
+FREEZING = frozenset({"requires_grad_", "requires_grad="})
 _PROJECTIONS = frozenset({"clamp_", "clip_", "clamp_min_", "clamp_max_", "renorm_"})
 
 

@@ -66,6 +66,20 @@ def write(slot: Slot, view: SlotView) -> None:
         refill(item, items)
 
 
+class _Trainable(dict):
+    """A weight's `requires_grad`, as a holder with that one key."""
+
+    def __init__(self, weight: Any) -> None:
+        self.weight, self.has_been = weight, weight.requires_grad
+
+    def get(self, key: Any, default: Any = None) -> bool:
+        self.has_been |= self.weight.requires_grad
+        return self.weight.requires_grad
+
+    def __setitem__(self, key: Any, value: bool) -> None:
+        self.weight.requires_grad_(value)
+
+
 class Scratch:
     """A run sees what it wrote itself, or else the last write of an earlier microbatch, and never that of a later."""
 
@@ -75,6 +89,7 @@ class Scratch:
         self._slots = [(slot, {-1: read(slot)}) for slot in slots if not slot.shared]
         self._entered: list[SlotView] = []
         self._finished: set[int] = set()
+        self._flags: dict[int, _Trainable] = {}
         self._assigned: set[tuple[int, Any]] = set()
 
     def assigning(self, holder: dict[Any, Any], key: Any) -> None:
@@ -82,9 +97,15 @@ class Scratch:
         self._assigned.add((id(holder), key))
         if (id(holder), key) not in self._known:
             self._known.add((id(holder), key))
-            slot = Slot(holder, key, resets=key == "training")
+            slot = Slot(holder, key, resets=key in ("training", "requires_grad"))
             self._slots.append((slot, {-1: read(slot)}))
             self._entered.append(read(slot))
+
+    def freezing(self, weight: Any) -> None:
+        """Call before a run sets a weight's `requires_grad`."""
+        flag = self._flags.setdefault(id(weight), _Trainable(weight))
+        flag.get(None)
+        self.assigning(flag, "requires_grad")
 
     def enter(self, microbatch: int) -> None:
         for slot, views in self._slots:
@@ -103,9 +124,11 @@ class Scratch:
             self._finished.add(microbatch)
         self._entered.clear()
         self._assigned.clear()
+        for flag in self._flags.values():  # backward passes run in between, and would skip a frozen weight
+            flag[None] = flag.has_been
 
     def close(self) -> None:
         """Leave what the last microbatch wrote, and let go of the rest."""
         for slot, views in self._slots:
             write(slot, views[max(views)])
-        self._slots = []
+        self._slots, self._flags = [], {}

@@ -8,7 +8,7 @@ from torch import Tensor
 from lightning_pipe.compat import internals
 from lightning_pipe.errors import PipeError
 from lightning_pipe.replay.call import BatchContext, Call
-from lightning_pipe.replay.operations import is_projection
+from lightning_pipe.replay.operations import FREEZING, is_projection
 from lightning_pipe.replay.placeholder import placeholder, spec_of
 from lightning_pipe.replay.tape import ValueId, Window, Writes
 from lightning_pipe.replay.values import Value
@@ -31,9 +31,9 @@ def refuse_weight_writes(context: BatchContext, call: Call, actual: list[Tensor]
         name = weights.names.get(id(tensor)) if value is None else value.weight
         if name is None or not any(tensor is target for target in targets):
             continue
-        if call.name in ("requires_grad_", "requires_grad="):
-            problem = "only one rank would notice"
-        elif weights.is_parameter(name) and not is_projection(call.name):
+        if call.name in FREEZING:  # of a view, since a weight's own flag is not on the tape
+            continue
+        if weights.is_parameter(name) and not is_projection(call.name):
             problem = "the step runs once per microbatch, so the write would be repeated"
         elif weights.holders[name] != {weights.rank} or not internals.shares_storage(data, weights.tensors[name]):
             problem = "other pipeline stages have copies that would not change"

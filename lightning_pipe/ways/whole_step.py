@@ -22,7 +22,7 @@ from lightning_pipe.engine.pipeline import Course, Pipeline
 from lightning_pipe.engine.settle import settle
 from lightning_pipe.patching import replaced
 from lightning_pipe.replay.intercept import is_innermost
-from lightning_pipe.replay.operations import Operation, declared_writes, describe, refuse_if_unsupported
+from lightning_pipe.replay.operations import FREEZING, Operation, declared_writes, describe, refuse_if_unsupported
 from lightning_pipe.replay.randomness import derive_seed
 from lightning_pipe.replay.route import Route
 from lightning_pipe.replay.run import Run
@@ -97,7 +97,7 @@ class WholeStep(TorchFunctionMode):
         is_once = self._work is not None and bool(self._work.rehearsals)
         if operation.name != "backward" or not is_once:
             refuse_if_unsupported(func, operation.name, kwargs)
-        if operation.asks_shape or operation.name in ("requires_grad", "is_leaf"):
+        if operation.asks_shape or operation.name in ("requires_grad", "is_leaf", *FREEZING):
             return func(*args, **kwargs)
         if not any(id(each) in weights.names for each in Arguments(args, kwargs).tensors):
             return func(*args, **kwargs)

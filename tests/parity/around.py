@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.nn.utils import prune
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn, update_bn
 
-from tests.parity.case import Base, Case
+from tests.parity.case import NOTED, Base, Case
 from tests.parity.plain import CLASSES, VOCAB, WIDTH, residuals, table, tokens
 
 PROMPT = torch.linspace(-1, 1, 4 * WIDTH).view(4, WIDTH)
@@ -39,7 +39,7 @@ class Net(Base):
         return F.cross_entropy(self(batch[0]), batch[1])
 
     def note(self, name, value):
-        self.seen[name] = self.seen.get(name, 0) + float(value)
+        self.seen[NOTED + name] = self.seen.get(NOTED + name, 0) + float(value)
 
     def sample(self):
         return self(PROMPT.to(self.device, self.dtype)).square().sum()
@@ -225,6 +225,39 @@ class Grows(Net):
             self.optimizers().add_param_group({"params": [*head.parameters(), *block.parameters()]})
 
 
+class Adapter(nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.base, self.extra, self.is_on = base.requires_grad_(False), nn.Linear(WIDTH, WIDTH), True
+
+    def forward(self, x):
+        return self.base(x) + self.extra(x) if self.is_on else self.base(x)
+
+
+class DisablesAdapters(Net):
+    """The step freezes weights for a second pass, which then reaches only the last bias."""
+
+    def configure_optimizers(self):
+        torch.manual_seed(3)
+        for index in range(4):
+            self.net[index] = Adapter(self.net[index])
+        return super().configure_optimizers()
+
+    def switch(self, is_on):
+        for block in self.net[:-1]:
+            block.is_on = is_on
+            block.extra.requires_grad_(is_on)
+
+    def loss(self, batch):
+        output = self(batch[0])
+        self.switch(False)
+        self.net[-1].weight.requires_grad = False
+        reference = self(batch[0])
+        self.net[-1].weight.requires_grad = True
+        self.switch(True)
+        return F.cross_entropy(output, batch[1]) + F.mse_loss(output, reference)
+
+
 class ListsOwnWeights(Net):
     """The last block is the dearest, so weights move after the optimizer is built."""
 
@@ -295,7 +328,7 @@ def update_statistics(module):
 CASES = {
     each.__name__: Case(each, table)
     for each in (Samples, Watches, SkipsBadGradients, WritesBack, WritesAlone, MergesForEval, Prunes, Averages)
-} | {each.__name__: Case(each, table) for each in (Teaches, LateHead, Grows, ListsOwnWeights)}
+} | {each.__name__: Case(each, table) for each in (Teaches, LateHead, Grows, DisablesAdapters, ListsOwnWeights)}
 CASES |= {
     "SkipsInWindow": Case(SkipsBadGradients, table, {"accumulate_grad_batches": 2}),
     "TiedThroughData": Case(TiedThroughData, tokens),

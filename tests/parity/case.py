@@ -33,6 +33,7 @@ LAYOUTS = [
     (4, {"schedule": "1f1b", "pipeline_parallel_size": 2}),
 ]
 NOT_OURS = ("does not have many workers", "sync_dist=True")  # Lightning's advice for any distributed job
+NOTED = "noted "  # begins the names of figures that ranks other than the first may lack
 
 
 @dataclass(frozen=True)
@@ -143,8 +144,7 @@ def fit(case, pieces=1, **options):
         case.after(module)
     if case.after is not None and trainer.world_size > 1:
         torch.distributed.barrier()
-    seen = getattr(module, "seen", None)
-    return start, weights, logged(trainer) | ({f"seen {key}": seen[key] for key in seen} if type(seen) is dict else {})
+    return start, weights, logged(trainer)
 
 
 class Conduct(NamedTuple):
@@ -203,7 +203,9 @@ def assert_close(results, start, expected, expected_logs):
         for key, value in weights.items():
             error, moved = (value - expected[key]).abs().max(), (expected[key] - start.get(key, 0)).abs().max()
             assert error <= 2e-6 + 1e-3 * moved, f"rank {rank}: {key} is off by {error:.1e}, and moved {moved:.1e}"
-        wanted = {key: value for key, value in expected_logs.items() if key in logs or not (rank and "seen " in key)}
+        wanted = {
+            key: value for key, value in expected_logs.items() if key in logs or not (rank and key.startswith(NOTED))
+        }
         assert logs.keys() == wanted.keys()
         for key, value in wanted.items():
             assert abs(logs[key] - value) <= 1e-4 * max(abs(value), 0.1), f"rank {rank}: logged {key}"

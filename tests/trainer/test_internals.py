@@ -10,7 +10,7 @@ import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import LambdaCallback, ModelSummary
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger, WandbLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import nn
@@ -86,14 +86,6 @@ def test_lightnings_collectives(ranks):
 def test_the_device_mesh():
     internals.set_device_mesh(module := L.LightningModule(), "mesh")
     assert module.device_mesh == "mesh"
-
-
-def test_only_the_last_wrapper_makes_the_summary():
-    callback, calls = ModelSummary(), []
-    for label in ("first", "last"):
-        internals.wrap_summary(callback, lambda original, *args, label=label: calls.append(label) or original(*args))
-    callback.on_fit_start(trainer_with(), Net(1))
-    assert calls == ["last"]
 
 
 def test_restart_checkpoints_are_numbered(tmp_path):

@@ -201,10 +201,11 @@ def test_prefixes_are_found_from_the_names(own, stored, prefix):
     assert match_names(names(own) | {"fc.weight": (2,)}, stored, prefix, "file") == dict(zip(names(own), stored))
 
 
-def test_two_fitting_submodules_need_a_prefix():
+def test_two_fitting_submodules_are_both_filled_unless_one_is_named():
     own = names("student.") | names("teacher.")
-    with pytest.raises(PipeConfigError, match=r"several ways.*student.*teacher.*pretrained_prefix"):
-        match_names(own, names(""), None, "file")
+    assert match_names(own, names(""), None, "file") == dict(zip(own, [*names("")] * 2))
+    with pytest.raises(PipeConfigError, match=r"several ways.*blocks.0.*blocks.1.*pretrained_prefix"):
+        match_names(names("blocks.0.") | names("blocks.1."), names(""), None, "file")
     assert match_names(own, names(""), "teacher", "file") == dict(zip(names("teacher."), names("")))
 
 

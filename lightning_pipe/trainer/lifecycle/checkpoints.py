@@ -1,5 +1,6 @@
 """The Trainer's side of saving and loading."""
 
+import copy
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -49,6 +50,8 @@ class Checkpoints:
         self._changing: set[str] = set()  # the places that saves and removals in the background may yet change
         self._steps: Steps | None = None
         self._waiting: tuple[Mapping[str, Any], bool] | None = None
+        self._versions: dict[str, int] = {}
+        self._loaded_since: set[str] = set()
         self._resumed: dict[str, Any] | None = None
         self._has_begun = self._is_training = False
         self._path = ""
@@ -99,6 +102,12 @@ class Checkpoints:
             return False
         return place.is_local or not world.broadcast_object(world.rank == 0 and ownership.is_unfinished(place))
 
+    def before_split(self) -> None:
+        """Weights that a callback has loaded since, as one that averages does, keep what it gave them."""
+        if self._waiting is not None:
+            now = state.versions(self._trainer.lightning_module)
+            self._loaded_since = {name for name, count in now.items() if self._versions.get(name, count) != count}
+
     def attach(self, steps: Steps) -> None:
         """The module is split, and this rank has its own weights."""
         self._steps = steps
@@ -106,7 +115,11 @@ class Checkpoints:
             forward_check.require_example(steps.module)
         waiting, self._waiting = self._waiting, None
         if waiting is not None:
-            self.load_weights(*waiting)
+            checkpoint, strict = waiting
+            weights = copy.copy(checkpoint["state_dict"])
+            own = steps.module.state_dict() if self._loaded_since else {}
+            weights.update((names.plain_name(name), own[name]) for name in self._loaded_since & own.keys())
+            self.load_weights({**checkpoint, "state_dict": weights}, strict)
 
     def on_train_start(self) -> None:
         self._is_training = True
@@ -299,6 +312,7 @@ class Checkpoints:
     def load_weights(self, checkpoint: Mapping[str, Any], strict: bool) -> None:
         if self._steps is None:
             self._waiting = checkpoint, strict
+            self._versions = state.versions(self._trainer.lightning_module)
             return
         steps, what = self._steps, f"load the weights of {self._path}"
         self._agree(what, lambda: state.load_module_state(steps.module, checkpoint["state_dict"], strict))

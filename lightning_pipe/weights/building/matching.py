@@ -9,6 +9,7 @@ from lightning_pipe.errors import PipeConfigError
 NamedShapes = Mapping[str, tuple[int, ...]]
 
 _MOST_STRIPPED = 2  # parts of a stored name: a wrapper's attribute, and that of a base model under its head
+_PEFT_WRAPPERS = {"original_module": 1, "modules_to_save": 2}  # and how many parts each adds to a name
 _OLD_SPELLINGS = {"gamma": "weight", "beta": "bias"}
 
 
@@ -22,9 +23,15 @@ def match_names(own: NamedShapes, stored: NamedShapes, prefix: str | None, sourc
     within = f"{prefix.rstrip('.')}.".replace(f"{COMPILED}.", "") if prefix else ""
     if not any(name.startswith(within) for name in plain):
         raise PipeConfigError(f"Got pretrained_prefix={prefix!r}, but the module's weights are {listing(list(own))}.")
-    candidates = _candidates({name: full for name, full in plain.items() if name.startswith(within)}, stored, within)
+    candidates = _candidates(
+        {name: full for name, full in plain.items() if name.startswith(within)}, own, stored, within
+    )
     scores = {
-        prefixes: (len(pairs), sum(own[name] == stored[key] for name, key in pairs.items()), -len(prefixes[1]))
+        prefixes: (
+            len({*pairs.values()}),
+            sum(own[name] == stored[key] for name, key in pairs.items()),
+            -len(prefixes[1]),
+        )
         for prefixes, pairs in candidates.items()
     }
     top = max(scores.values(), default=None)
@@ -36,11 +43,22 @@ def match_names(own: NamedShapes, stored: NamedShapes, prefix: str | None, sourc
             f"The weights in {source} do not match the module. It has {listing(list(stored))}, and the module has "
             f"{listing([name for name in plain if name.startswith(within)])}. Check pretrained_weights and its prefix."
         )
-    if any(candidates[other] != pairs for other in best):
-        places = [f"`{stripped}*` as `{added}*`" for added, stripped in best]
-        raise PipeConfigError(
-            f"The weights in {source} fit in several ways: {listing(places)}. Name the submodule in pretrained_prefix."
-        )
+    # A policy and its reference copy are both meant. The blocks of one list are not.
+    alike = [
+        other
+        for other in candidates
+        if {*candidates[other].values()} == {*pairs.values()} and _fits(candidates[other], own, stored)
+    ]
+    for other in sorted({*best, *alike}, key=lambda other: (other not in best, other)):
+        is_new = pairs.keys().isdisjoint(candidates[other]) and not other[0].rstrip(".").rpartition(".")[2].isdigit()
+        if is_new:
+            pairs = pairs | candidates[other]
+        elif other in best and not candidates[other].items() <= pairs.items():
+            places = [f"`{stripped}*` as `{added}*`" for added, stripped in best]
+            raise PipeConfigError(
+                f"The weights in {source} fit in several ways: {listing(places)}. "
+                "Name the submodule in pretrained_prefix."
+            )
     for name, key in pairs.items():
         if own[name] != stored[key]:
             raise PipeConfigError(
@@ -50,21 +68,41 @@ def match_names(own: NamedShapes, stored: NamedShapes, prefix: str | None, sourc
     return pairs
 
 
-def _candidates(own: Mapping[str, str], stored: NamedShapes, within: str) -> dict[tuple[str, str], dict[str, str]]:
+def _fits(pairs: Mapping[str, str], own: NamedShapes, stored: NamedShapes) -> bool:
+    return all(own[name] == stored[key] for name, key in pairs.items())
+
+
+def _candidates(
+    own: Mapping[str, str], shapes: NamedShapes, stored: NamedShapes, within: str
+) -> dict[tuple[str, str], dict[str, str]]:
     """For each prefix of the module's and prefix of the file's, the names that agree after them."""
-    endings: dict[str, list[tuple[str, str]]] = defaultdict(list)
+    endings: dict[str, list[tuple[str, str, bool]]] = defaultdict(list)
     for name, full in own.items():
-        for added, ending in _splits(name):
-            if added.startswith(within):
-                endings[ending].append((added, full))
+        for spelling in (name, *(each for each in _unwrapped(name) if each not in own)):
+            for added, ending in _splits(spelling):
+                if added.startswith(within):
+                    endings[ending].append((added, full, spelling == name))
     candidates: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
     for key in stored:
         for stripped, ending in list(_splits(key.replace(f"{COMPILED}.", "")))[: _MOST_STRIPPED + 1]:
             path, dot, last = ending.rpartition(".")
-            if dot or not stripped:  # a bare `weight` says nothing
-                for added, full in endings.get(ending) or endings.get(path + dot + _OLD_SPELLINGS.get(last, last), []):
+            found = endings.get(ending) or endings.get(path + dot + _OLD_SPELLINGS.get(last, last), [])
+            for added, full, is_exact in found if dot or not stripped else ():  # a bare `weight` says nothing
+                if is_exact:
                     candidates[added, stripped][full] = key
+                elif dot and shapes[full] == stored[key]:
+                    candidates[added, stripped].setdefault(full, key)
     return candidates
+
+
+def _unwrapped(name: str) -> Iterator[str]:
+    """The name that a weight had before an adapter took the place of its layer, and made that its child."""
+    parts = name.split(".")
+    if len(parts) > 2 and not parts[-2].isdigit():
+        yield ".".join([*parts[:-2], parts[-1]])
+    for wrapper, length in _PEFT_WRAPPERS.items():
+        if wrapper in parts:
+            yield ".".join(parts[: parts.index(wrapper)] + parts[parts.index(wrapper) + length :])
 
 
 def _splits(name: str) -> Iterator[tuple[str, str]]:

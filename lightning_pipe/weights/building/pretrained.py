@@ -16,8 +16,10 @@ from torch import Tensor, nn
 from lightning_pipe.comm import Group
 from lightning_pipe.compat import internals
 from lightning_pipe.errors import PipeConfigError
+from lightning_pipe.weights.building.deferred import Deferred, memory_of, value_of
 from lightning_pipe.weights.building.matching import listing, match_names
-from lightning_pipe.weights.remote import meta_like
+from lightning_pipe.weights.building.record import checksum
+from lightning_pipe.weights.remote import Remote, meta_like
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -100,7 +102,9 @@ class Pretrained:
             name: each for name, each in (*module.named_parameters(), *module.named_buffers()) if id(each) in pending
         }
         self.entries = {name: found[id(tensor)] for name, tensor in tensors.items() if id(tensor) in found}
-        return [name for name in tensors if name not in self.entries]
+        lacking = {name: tensor for name, tensor in tensors.items() if name not in self.entries}
+        _refuse_frozen({name: each for name, each in lacking.items() if name.startswith(prefix or "")}, source)
+        return list(lacking)
 
     def read(self, name: str, like: Tensor, device: torch.device) -> Tensor:
         entry = self.entries[name]
@@ -117,6 +121,32 @@ class Pretrained:
         self._files.clear()
         for part in self._module.modules() if self._identity else ():
             vars(part)[_LOADED_FROM] = frozenset({*vars(part).get(_LOADED_FROM, ()), self._identity})
+
+
+def _refuse_frozen(lacking: Mapping[str, Tensor], source: str) -> None:
+    """A frozen copy of a weight that trains, as an average or peft keeps one, is as random as it should be."""
+    weights = {name: each for name, each in lacking.items() if isinstance(each, nn.Parameter)}
+    frozen = {name: each for name, each in weights.items() if not each.requires_grad and _may_be_random(each)}
+    shapes = {each.shape for each in frozen.values()}
+    trained = {_values(each) for each in weights.values() if each.requires_grad and each.shape in shapes}
+    if names := [name for name, each in frozen.items() if not trained or _values(each) not in trained]:
+        raise PipeConfigError(
+            f"{source} lacks {listing(names)}, which would stay random, being frozen. Check that the model is built as "
+            "the one that was saved. If they have their values from elsewhere, name the submodule that the file is for "
+            "in pretrained_prefix, or freeze them in configure_optimizers."
+        )
+
+
+def _values(tensor: Tensor) -> int | None:
+    return None if tensor.is_meta else checksum(value_of(tensor))
+
+
+def _may_be_random(weight: Tensor) -> bool:
+    if isinstance(weight, Deferred) and (memory := memory_of(weight)).data is None:
+        return memory.last is None or memory.last.is_random
+    if weight.is_meta:
+        return not isinstance(weight, Remote)
+    return not vars(weight).get(internals.LOADED_FLAG) and bool((weight != weight.flatten()[:1]).any())
 
 
 def _identity(source: str | None) -> str | None:

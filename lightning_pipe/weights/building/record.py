@@ -63,6 +63,9 @@ class Write:
     def __post_init__(self) -> None:
         given = internals.leaves(self.arguments)
         self.views = [each for each in given if isinstance(each, View)]
+        self.is_random: bool = self.draws_from is not None or any(
+            each.after and each.after.is_random for each in self.views
+        )
         parts = (
             str(self.operator),
             self.default_dtype,

@@ -72,6 +72,8 @@ class Operations:
             if name in _RANDOM_LIKE or name.startswith("new_") or name == "new":
                 size = subject.shape if name in _RANDOM_LIKE else 0
                 args = (torch.empty(size, dtype=subject.dtype, device=subject.device), *args[1:])
+        if name == "equal" and len(args) == 2 and args[0].shape != args[1].shape:
+            return False
         if name in _AS_ANOTHER and len(args) == 2:
             func, args = _AS_ANOTHER[name], (subject, args[1].shape)
         elif name in ("type_as", "to") and len(args) == 2 and isinstance(args[1], Tensor):

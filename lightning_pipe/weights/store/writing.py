@@ -109,6 +109,8 @@ class _Write:
                     {id(each): torch.ones(each.shape, dtype=each.dtype, device=each.device) for each in call.followed}
                 )
             result = _result(call)
+            for target in call.targets:
+                torch.autograd.graph.increment_version(target)
         else:
             result = self._apply(self._swaps)
         self._report()
