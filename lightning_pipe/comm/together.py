@@ -25,7 +25,7 @@ class Failure:
     @classmethod
     def of(cls, error: Exception) -> "Failure":
         trace = "" if isinstance(error, PipeError) else "".join(traceback.format_exception(error))
-        return cls(dist.get_rank(), pickle.dumps(portable_error(error)), trace)
+        return cls(dist.get_rank() if dist.is_initialized() else 0, pickle.dumps(portable_error(error)), trace)
 
     def exception(self) -> Exception:
         error: Exception = pickle.loads(self.pickled)

@@ -117,7 +117,7 @@ def linear(seed, axis=None):
 
 def checkpoint_of(module, optimizer):
     saved = state.named_optimizer_state(module, optimizer, optimizer.state_dict())
-    return {"state_dict": state.module_state(module), "optimizer_states": [saved]}
+    return {"state_dict": module.state_dict(), "optimizer_states": [saved]}
 
 
 def reshard(folder):

@@ -52,6 +52,12 @@ class Net(L.LightningModule):
         return torch.utils.data.DataLoader(rows, batch_size=8, shuffle=True)
 
 
+class Normed(Net):
+    def configure_model(self):
+        super().configure_model()
+        self.blocks.append(nn.BatchNorm1d(6))
+
+
 class Weighted(Net):
     def microbatch_weight(self, microbatch):
         return (microbatch != self.ignored).sum()
@@ -82,27 +88,27 @@ def check(arguments=""):
 
 def check_with_a_wrong_gradient():
     """The losses stay close, so only the weights can give it away."""
-    put = Gradients.put
+    finish = Gradients._finish
 
-    def spoiled(self, gradients):
-        put(self, gradients)
+    def spoiled(self, reducers):
+        finish(self, reducers)
         bias = self.weights.tensors["blocks.1.linear1.bias"]
         if bias.grad is not None:
             bias.grad *= 1.01
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Gradients, "put", spoiled)
+        patch.setattr(Gradients, "_finish", spoiled)
         return check()
 
 
 @pytest.mark.parametrize(
     ("processes", "name", "strategy", "arguments"),
     [
-        (2, "Net", {}, {}),
+        (2, "Net", {}, {"ignored": 0}),
         pytest.param(4, "Weighted", {"data_parallel_size": 2}, {"ignored": 0}, marks=pytest.mark.slow),
         (2, "Net", {"data_parallel_size": 2, "loss_reduction": "sum"}, {"reduction": "sum"}),
     ],
-    ids=["dropout, ties and configure_model", "replicas with a token mean", "replicas with a sum"],
+    ids=["dropout, ties, configure_model and a token mean", "replicas with a token mean", "replicas with a sum"],
 )
 def test_a_module_that_trains_alike_passes(ranks, project, processes, name, strategy, arguments):
     write_config(name, strategy, **arguments)
@@ -114,7 +120,8 @@ def test_a_module_that_trains_alike_passes(ranks, project, processes, name, stra
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("arguments", "cause"), [({"ignored": 0}, "define `microbatch_weight`"), ({"noise": 1.0}, "draws random numbers")]
+    ("arguments", "cause"),
+    [({"name": "Normed"}, "depends on how a batch is cut"), ({"noise": 1.0}, "draws random numbers")],
 )
 def test_a_module_that_trains_otherwise_fails_with_the_cause(ranks, arguments, cause):
     write_config(**arguments)

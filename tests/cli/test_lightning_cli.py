@@ -29,6 +29,7 @@ TRAINABLE = {
     "activation_memory": 1.5,
     "activation_checkpointing": ["Linear"],
     "loss_reduction": "sum",
+    "rows_meet_in": "microbatch",
     "save_distributed_checkpoint": False,
     "async_checkpoint": True,
     "process_group_backend": "gloo",
