@@ -318,7 +318,7 @@ class PipeStrategy(RanksStrategy):
     @override
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
         # The pass may exchange gradients, which other threads than this one must not.
-        with torch.autograd.set_multithreading_enabled(False):
+        with self._closed(), torch.autograd.set_multithreading_enabled(False):
             return super().backward(closure_loss, optimizer, *args, **kwargs)
 
     @override
@@ -329,5 +329,6 @@ class PipeStrategy(RanksStrategy):
 
     @override
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        closure = self.steps.manual.resuming(closure)
         with self._closed(), self.steps.stepping(optimizer):
             return super().optimizer_step(optimizer, closure, model, **kwargs)

@@ -150,6 +150,11 @@ def hooks_wrapped(trainer: Trainer, wrapper: Callable[[bool, str, Callable[[], A
         yield
 
 
+def does_nothing(closure: Callable[[], Any]) -> bool:
+    """Whether it is the closure that Lightning gives an optimizer for want of the script's."""
+    return getattr(closure, "__qualname__", "") == "do_nothing_closure" and "lightning" in closure.__module__
+
+
 def meters_of(monitor: Any) -> list[Any]:
     """The `Throughput` objects of a `ThroughputMonitor`, one for each kind of loop."""
     return list(monitor._throughputs.values())

@@ -68,6 +68,40 @@ class Pipeline:
         with replaced(self, "is_working", is_working):
             yield
 
+    @contextmanager
+    def opened(self, is_resting: bool = False) -> Iterator[None]:
+        """Around code that sees one model. An error ends the job or has struck all ranks, and leaves the store open."""
+        if self.placement.members.store.is_open or self.topology.world.size == 1:
+            yield
+            return
+        with self.working():
+            self.placement.open(is_resting)
+        try:
+            yield
+        except StopIteration:
+            self._close_store()
+            raise
+        self._close_store()
+
+    @contextmanager
+    def closed(self, is_resting: Callable[[], bool] = bool) -> Iterator[None]:
+        """Around work on each rank's own weights, which such code may ask for."""
+        store = self.placement.members.store
+        if not store.is_open or self.topology.closed:
+            yield
+            return
+        self._close_store()
+        try:
+            yield
+        finally:
+            if not self.topology.closed and not store.is_open:
+                with self.working():
+                    self.placement.open(is_resting())
+
+    def _close_store(self) -> None:
+        with self.working():
+            self.placement.close()
+
     def is_in_last_backward(self) -> bool:
         """Whether the running backward pass is expected to complete the batch's gradients."""
         job = self._running

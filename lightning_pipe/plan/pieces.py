@@ -42,7 +42,7 @@ def find_pieces(
     entries: Sequence[Entry], units: Mapping[str, Unit], weights: Weights, pinned: Collection[str], machine: Machine
 ) -> list[Piece]:
     visits = _visits(entries, units, pinned)
-    pieces = _fold_revisits(visits, units, weights)
+    pieces = _fold_revisits(_fold_previews(visits, units), units, weights)
     crossing = _crossing_bytes(entries, pieces)
     pieces = _join_weight_views(entries, pieces)
     repeats: Counter[str] = Counter()
@@ -100,6 +100,21 @@ def _enclosing(names: list[str], entry: Entry) -> str:
     paths = [name.split(".")[:-1] for name in names]
     shared = next((depth for depth, parts in enumerate(zip(*paths)) if len(set(parts)) > 1), min(map(len, paths)))
     return ".".join(paths[0][:shared]) or names[0]
+
+
+def _fold_previews(visits: list[Piece], units: Mapping[str, Unit]) -> list[Piece]:
+    """Glue that reads many weights before their units do, such as a penalty, goes to the stages of those units."""
+    callers = {name: visit for visit in reversed(visits) if visit.nodes[0][0] in units for name in visit.weights}
+    owners = {}
+    for visit in visits:
+        found = [callers[name] for name in visit.weights if name in callers]
+        if found and all(each.entries[0] > visit.entries[0] for each in found):
+            owners[id(visit)] = found[0]
+    if len(owners) <= _MOST_COPIED_CALLS:
+        return visits
+    for visit in (visit for visit in visits if id(visit) in owners):
+        owners[id(visit)].absorb(visit)
+    return [visit for visit in visits if id(visit) not in owners]
 
 
 def _fold_revisits(visits: list[Piece], units: Mapping[str, Unit], weights: Weights) -> list[Piece]:

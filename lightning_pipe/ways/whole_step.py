@@ -36,6 +36,10 @@ from lightning_pipe.ways.work import Work
 
 RowDims = tuple[int | None, ...]  # for each tensor among a call's arguments, the dimension that has the rows
 _VIEWS = ("T", "mT", "H", "mH", "real", "imag")  # the attributes of a weight through which gradients flow
+_GRAPHLESS = frozenset({
+    "detach", "item", "tolist", "__float__", "__bool__", "__repr__", "__format__", "isfinite", "isnan", "isinf",
+    "zeros_like", "ones_like", "empty_like", "full_like", "rand_like", "randn_like",
+})  # fmt: skip
 
 
 class WholeStep(TorchFunctionMode):
@@ -44,6 +48,7 @@ class WholeStep(TorchFunctionMode):
     def __init__(self, pipeline: Pipeline, course: Course, bytes_per_row: float) -> None:
         super().__init__()
         self._pipeline, self._course, self._bytes_per_row = pipeline, course, bytes_per_row
+        self._store = pipeline.placement.members.store
         self._splitters: dict[Hashable, Splitter] = {}
         self._courses: dict[Hashable, Course] = {}
         self._on_device = torch.empty(0, device=pipeline.topology.device)
@@ -90,7 +95,7 @@ class WholeStep(TorchFunctionMode):
         ]
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        kwargs, weights = kwargs or {}, self._pipeline.placement.weights
+        kwargs = kwargs or {}
         if self._pipeline.is_working:
             return func(*args, **kwargs)
         operation = describe(func)
@@ -99,21 +104,31 @@ class WholeStep(TorchFunctionMode):
             refuse_if_unsupported(func, operation.name, kwargs)
         if operation.asks_shape or operation.name in ("requires_grad", "is_leaf", *FREEZING):
             return func(*args, **kwargs)
-        if not any(id(each) in weights.names for each in Arguments(args, kwargs).tensors):
+        tensors = Arguments(args, kwargs).tensors
+        if not any(map(self._is_placed, tensors)):
+            return func(*args, **kwargs)
+        if self._store.is_open and (operation.asks_device or not _extends_graph(operation, tensors)):
             return func(*args, **kwargs)
         if operation.asks_device:
             return func(self._on_device, *args[1:], **kwargs)
         if is_once and self._is_upkeep(func, operation, args, kwargs):
             return func(*args, **kwargs)
-        with self._stepping_aside():
+        with self._pipeline.closed(), self._stepping_aside():
             return self._in_turn((current_site(), operation.name), func, args, kwargs)
+
+    def _is_placed(self, tensor: Tensor) -> bool:
+        """Whether it is a weight, or a copy or view of one that only some ranks have."""
+        if id(tensor) in self._pipeline.placement.weights.names:
+            return True
+        handle = self._store.table.find(tensor) if self._store.is_open else None
+        return handle is not None and handle.cell.holders != self._store.stages
 
     def _is_upkeep(self, func: Any, operation: Operation, args: tuple, kwargs: dict[str, Any]) -> bool:
         """Whether it changes weights or looks at their gradients, as a hook may, and is no part of any graph."""
         if getattr(func, "__name__", "") == "__get__":
             return operation.name not in _VIEWS
-        written, names = Arguments(declared_writes(operation, args, kwargs), {}), self._pipeline.placement.weights.names
-        return operation.name.startswith("register_") or any(id(each) in names for each in written.tensors)
+        written = Arguments(declared_writes(operation, args, kwargs), {})
+        return operation.name.startswith("register_") or any(map(self._is_placed, written.tensors))
 
     @contextmanager
     def _stepping_aside(self) -> Iterator[None]:
@@ -129,6 +144,9 @@ class WholeStep(TorchFunctionMode):
     def _call(self, name: str, target: Any, function: Callable, is_unit: bool, /, *args: Any, **kwargs: Any) -> Any:
         if self._pipeline.is_working or (isinstance(target, tuple) and target in self._declining):
             return function(*args, **kwargs)
+        if self._store.is_open:
+            with self._pipeline.closed():
+                return self._call(name, target, function, is_unit, *args, **kwargs)
         with self._stepping_aside():
             key = current_site(), name
             if is_unit:
@@ -206,6 +224,13 @@ class WholeStep(TorchFunctionMode):
         for position, tensor in written.items():
             swaps[id(tensor)] = given.tensors[position].copy_(swaps.get(id(tensor), tensor))
         return put_together(structure, [swaps.get(id(each), each) for each in results], given.objects)
+
+
+def _extends_graph(operation: Operation, tensors: list[Tensor]) -> bool:
+    if not torch.is_grad_enabled() or operation.name in _GRAPHLESS:
+        return False
+    with internals.without_subclass_overrides():
+        return any(each.requires_grad for each in tensors)
 
 
 def _layouts(tensors: list[Tensor]) -> list[RowDims]:

@@ -45,6 +45,7 @@ class Work:
     inputs: Sequence[Tensor] = ()  # those tensors of the batch that need their gradients
     # If the function must run exactly once: what the probe may run in its place, the best first.
     rehearsals: Sequence[Callable[[Any], Any]] = ()
+    sees_one_model: bool = False  # between its calls of the model, as a hook does
 
     def microbatches(self, fewest_rows: int = 1) -> list[Microbatch]:
         found = self.cut(self.batch, self.count)

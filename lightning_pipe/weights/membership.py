@@ -16,6 +16,7 @@ from lightning_pipe.weights.remote import Remote, give_up
 from lightning_pipe.weights.stock import agreeing
 from lightning_pipe.weights.store import places
 from lightning_pipe.weights.store.cells import Cell, Recipe, Ref
+from lightning_pipe.weights.store.mending import align_replicas
 from lightning_pipe.weights.store.store import store_of
 from lightning_pipe.weights.structure import Structure
 from lightning_pipe.weights.tensor.styles import is_on_tensor_axis
@@ -173,6 +174,11 @@ class Membership:
     def open(self, is_resting: bool) -> None:
         self._notice_replacements()
         self.store.open(is_resting)
+
+    def align(self, with_gradients: bool) -> None:
+        """Collective over the replicas: give each what has been changed on some only."""
+        if self.topology.replicas.size > 1:
+            self.has_changed = align_replicas(self.store, with_gradients, self.has_changed)
 
     def agree_on_changes(self) -> None:
         """Collective over the replicas."""

@@ -119,6 +119,26 @@ class WritesAlone(Net):
             self.note("sample", self.sample())
 
 
+class WritesMore(Net):
+    """Rank 0 adds changes of its own to those that all ranks make to the same tensors."""
+
+    def on_before_optimizer_step(self, optimizer):
+        for part in (self.net[0].up, self.net[-1]):
+            part.weight.grad = part.weight.grad * 2
+            part.bias.grad.mul_(2)
+            if self.trainer.is_global_zero:
+                part.weight.grad.mul_(0.25)
+                part.bias.grad.mul_(0.25)
+
+    @torch.no_grad()
+    def on_train_batch_end(self, *_):
+        for part in (self.net[0].up, self.net[-1]):
+            if self.trainer.is_global_zero:
+                part.weight.mul_(0.9)
+            part.weight.add_(0.01)
+            part.bias.mul_(0.9 + self.global_rank)
+
+
 class Lora(nn.Linear):
     """It merges its update into the weight for evaluation."""
 
@@ -288,10 +308,10 @@ class TiedThroughData(Tied):
 
 
 class Noisy(Tied):
-    """Each rank draws its own numbers, and rank 0's count."""
+    """Each rank draws its own numbers, and those of the first holder count. That is rank 0 after the first step."""
 
     def on_train_epoch_start(self):
-        torch.manual_seed(5 + self.global_rank)
+        torch.manual_seed(5 + self.global_rank * self.current_epoch)
         self.head.reset_parameters()
 
     @torch.no_grad()
@@ -330,6 +350,7 @@ CASES = {
     for each in (Samples, Watches, SkipsBadGradients, WritesBack, WritesAlone, MergesForEval, Prunes, Averages)
 } | {each.__name__: Case(each, table) for each in (Teaches, LateHead, Grows, DisablesAdapters, ListsOwnWeights)}
 CASES |= {
+    "WritesMore": Case(WritesMore, table),
     "SkipsInWindow": Case(SkipsBadGradients, table, {"accumulate_grad_batches": 2}),
     "TiedThroughData": Case(TiedThroughData, tokens),
     "Noisy": Case(Noisy, tokens),

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from lightning.pytorch.demos.boring_classes import BoringModel
 from torch import nn
 
-from tests.parity.case import Base, Case
+from tests.parity.case import NOTED, Base, Case
 from tests.parity.plain import WIDTH, residuals, table
 from tests.parity.whole import Classifier
 from tests.ways.helpers import assert_matches
@@ -85,6 +85,47 @@ class Closure(Manual):
         optimizer.step(closure)
 
 
+class Decides(Manual):
+    """Every rank must see all gradients and weights: to skip, to scale, to climb and to average."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = {}
+        self.temperature = nn.Parameter(torch.tensor(1.5))
+
+    def on_train_start(self):
+        self.average = [p.detach().clone() for p in self.parameters()]
+
+    def loss(self, batch):
+        logits = self(batch[0]) / self.temperature
+        return F.cross_entropy(logits, batch[1]) + (logits * self.body[3].up.bias.detach()[:1]).mean()
+
+    def training_step(self, batch, batch_idx):
+        optimizer, weights = self.optimizers(), list(self.parameters())
+        self.manual_backward(self.loss(batch) + (self.body[-1].down.bias.sum() * torch.inf if batch_idx == 1 else 0))
+        if not all(p.grad.isfinite().all() for p in weights):
+            return optimizer.zero_grad()
+        norm = torch.stack([p.grad.norm() for p in weights]).norm()
+        with torch.no_grad():
+            climbs = [p.grad * 0.1 / norm for p in weights]
+            for p, climb in zip(weights, climbs):
+                p.add_(climb)
+        optimizer.zero_grad()
+        self.manual_backward(self.loss(batch))
+        for p, climb in zip(weights, climbs):
+            p.data -= climb
+        if self.trainer.is_global_zero:
+            self.seen[NOTED + "largest"] = max(float(p.grad.abs().max()) for p in weights) + self.temperature.item()
+            self.body[-2].up.bias.grad.mul_(3)
+        optimizer.step()
+        optimizer.zero_grad()
+        for kept, p in zip(self.average, weights):
+            kept.lerp_(p.detach(), 0.5)
+        self.log_dict({"norm": norm, "temperature": self.temperature.detach()})
+        self.log("average", sum(each.abs().sum() for each in self.average))
+        return None
+
+
 class ReadsItself(Tied):
     def training_step(self, dataloader_iter):
         first, _, _ = next(dataloader_iter)
@@ -125,6 +166,7 @@ CASES = {
     "gan": Case(Gan, table),
     "two passes": Case(TwoPasses, table),
     "closure": Case(Closure, table),
+    "decides": Case(Decides, table),
     "dataloader_iter": Case(ReadsItself, table),
     "zero_grad": Case(SeldomZeroes, table),
     "backward": Case(OwnBackward, table, trainer={"accumulate_grad_batches": 2}),
@@ -136,7 +178,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_matches_one_device(ranks, name):
     news = assert_matches(ranks, 2, CASES[name]).news
-    assert ("The step runs once" in news) == (name in ("gan", "two passes", "closure", "dataloader_iter"))
+    assert ("The step runs once" in news) == (name in ("gan", "two passes", "closure", "decides", "dataloader_iter"))
 
 
 @pytest.mark.parametrize(
@@ -144,6 +186,7 @@ def test_matches_one_device(ranks, name):
     [
         ("gan", {"pipeline_parallel_size": 2}),
         ("two passes", {"pipeline_parallel_size": 2, "sharding": "optimizer"}),
+        ("decides", {"pipeline_parallel_size": 2}),
         ("backward", {"pipeline_parallel_size": 2}),
     ],
 )

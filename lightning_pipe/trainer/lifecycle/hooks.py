@@ -1,7 +1,7 @@
 """Opens the store of weights for the user's hooks, and for what follows the run."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from operator import or_
 from typing import Any
@@ -11,7 +11,6 @@ from torch import nn
 from lightning_pipe.compat import lightning_internals as internals
 from lightning_pipe.compat.lightning import Callback, LightningModule, Trainer, every, pl
 from lightning_pipe.trainer.steps.running import Steps
-from lightning_pipe.weights.store.mending import align_replicas
 
 _CALLBACKS = pl.callbacks
 # Their hooks leave the weights alone.
@@ -34,11 +33,12 @@ class Hooks:
     """For one run. Building it is collective over the world."""
 
     def __init__(self, trainer: Trainer, steps: Steps) -> None:
-        self._steps, self._placement = steps, steps.pipeline.placement
+        self._steps, self._pipeline, self._placement = steps, steps.pipeline, steps.pipeline.placement
         self._store, self._topology = self._placement.members.store, steps.pipeline.topology
         own = set(_overridden(trainer)) if self._topology.world.size > 1 else set()
         self._watched: set[Hook] = self._topology.world.reduce_object(own, or_, what="the hooks")
         self._is_busy = any(name.startswith("on_") or name in _WITH_GRADIENTS for _, name in self._watched)
+        self._is_busy |= not trainer.lightning_module.automatic_optimization
         self._patches = ExitStack()
         self._patches.enter_context(internals.hooks_wrapped(trainer, self._call))
 
@@ -53,38 +53,23 @@ class Hooks:
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        """Any other error ends the job, or has struck all ranks, and leaves the store open."""
-        if self._store.is_open or self._topology.world.size == 1:
+        with self._pipeline.working(), self._pipeline.opened(self._steps.updates.is_resting):
             yield
-            return
-        with self._steps.pipeline.working():
-            self._placement.open(self._steps.updates.is_resting)
-            try:
-                yield
-            except StopIteration:
-                self._placement.close()
-                raise
-            self._placement.close()
 
     @contextmanager
     def closed(self) -> Iterator[None]:
         """Around the strategy's own work, which a hook may call."""
-        if not self._store.is_open or self._topology.closed:
+        is_called_by_script = self._store.is_open
+        with (
+            self._pipeline.closed(lambda: self._steps.updates.is_resting),
+            self._pipeline.working(False) if is_called_by_script else nullcontext(),
+        ):
             yield
-            return
-        self._placement.close()
-        try:
-            with self._steps.pipeline.working(False):
-                yield
-        finally:
-            if not self._topology.closed and not self._store.is_open:
-                self._placement.open(self._steps.updates.is_resting)
 
     def align(self, with_gradients: bool = False) -> None:
         """Collective over the replicas: give each what the hooks have changed on some only."""
-        members = self._placement.members
-        if self._is_busy and self._topology.replicas.size > 1:
-            members.has_changed = align_replicas(self._store, with_gradients, members.has_changed)
+        if self._is_busy:
+            self._placement.members.align(with_gradients)
 
     def end(self) -> AbstractContextManager[None]:
         """Around the teardown, after which the store stays open."""

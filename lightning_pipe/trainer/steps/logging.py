@@ -23,6 +23,7 @@ from lightning_pipe.compat.lightning_internals import set_step_value
 from lightning_pipe.rows.replicas import Formula, Terms
 from lightning_pipe.rows.witness import Outlet
 from lightning_pipe.trainer.steps.metrics import BatchMetrics, MetricCall, metric_outlets
+from lightning_pipe.weights.store.table import is_followed
 
 
 class _SyncGroup(enum.Enum):
@@ -149,8 +150,8 @@ class CapturedLogs:
         call, path = self._metrics.origin(value) or (None, ())
         if isinstance(value, Metric):
             call = self._metrics.last_call(self._metrics.index(value), microbatch)
-        elif isinstance(value, Tensor) and not options.get("rank_zero_only"):
-            # A call that only rank 0 makes must run no tensor operation, or the stages' steps would differ.
+        elif isinstance(value, Tensor) and (not options.get("rank_zero_only") or is_followed(value)):
+            # In replay, a call that only rank 0 makes must run no tensor operation, or the stages' steps would differ.
             kept = value.detach().clone()
         self._records.append(_Record(microbatch, owner, name, value, kept, options, call, path, formula))
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lightning_pipe.compat.autograd import is_in_backward
 from lightning_pipe.compat.lightning import LightningModule
+from lightning_pipe.compat.lightning_internals import does_nothing
 from lightning_pipe.engine.pipeline import Pipeline
 from lightning_pipe.errors import Exhausted
 from lightning_pipe.patching import replaced
@@ -110,7 +111,7 @@ class Manual:
                 return own_backward(*args, **kwargs | {"inputs": inputs})
             # Autograd cannot see the weights behind a pipelined call, so it would leave the call out.
             only = [inputs] if isinstance(inputs, Tensor) else inputs
-            with pipeline.working(), self._updates.adding(share, only), replaced(pipeline, "is_working", False):
+            with pipeline.closed(), pipeline.working(), self._updates.adding(share, only), pipeline.working(False):
                 return own_backward(*args, **kwargs)
 
         def of_tensor(tensor: Tensor, gradient: Tensor | None = None, *args: Any, **kwargs: Any) -> None:
@@ -127,16 +128,30 @@ class Manual:
     def _on_each_rank(self, step: Callable[..., Any]) -> Callable[..., Any]:
         """An optimizer works on the weights of its own rank, while its closure is a part of the step."""
 
+        pipeline = self._pipeline
+
         @wraps(step)
         def local(closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
-            def in_step() -> Any:
-                with replaced(self._pipeline, "is_working", False):
-                    return closure and closure()
+            resumed = closure and self.resuming(closure)
 
-            with self._pipeline.working():
-                return step(**kwargs) if closure is None else step(closure=in_step, **kwargs)
+            def in_step() -> Any:
+                with pipeline.working(False):
+                    loss = resumed and resumed()
+                pipeline.placement.members.align(with_gradients=True)
+                return loss
+
+            with pipeline.closed(), pipeline.working():
+                if closure is not None:
+                    return step(closure=in_step, **kwargs)
+                in_step()
+                return step(**kwargs)
 
         return local
+
+    def resuming(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        """A closure sees the model as the step does where it hands the closure over."""
+        is_open = self._pipeline.placement.members.store.is_open and not self._module.automatic_optimization
+        return self._pipeline.opened()(closure) if is_open and not does_nothing(closure) else closure
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:

@@ -61,7 +61,7 @@ class Steps:
         self._recomputed = choose_recomputed(module, pipeline.options.recomputed)
         self._surroundings = Surroundings(module)
         self._ways: dict[tuple, Way] = {}
-        self._manual = Manual(module, pipeline, self.updates)
+        self.manual = Manual(module, pipeline, self.updates)
         self._windows = Windows(module, pipeline, self._surroundings.of_steps_and_data)
         self._reading_hooks = {
             hook for hook in _CONTEXTS if is_param_in_hook_signature(getattr(module, hook), "dataloader_iter", True)
@@ -149,15 +149,15 @@ class Steps:
         way = self._way(_TRAINING, work)
         assert work.scales is not None
         [share] = work.scales(work.cut(work.batch, 1))
-        with self._manual.optimizing(share):
-            return self._run(way, way.begin(replace(work, scales=None), _as_they_are))
+        with self.manual.optimizing(share):
+            return self._run(way, way.begin(replace(work, scales=None, sees_one_model=True), _as_they_are))
 
     def _training_work(self, batch: Any, rest: tuple, ahead: int = 0) -> Work:
         work = self._work("training_step", batch, tuple(each + ahead for each in rest), ahead)
         work.job.recomputed, work.job.reentrant = self._recomputed, self.pipeline.options.reentrant
         work.job.window = self.module.trainer.accumulate_grad_batches
         if not self.module.automatic_optimization:
-            work.rehearsals = self._manual.rehearsals(next(iter(work.rehearsals), work.job.step))
+            work.rehearsals = self.manual.rehearsals(next(iter(work.rehearsals), work.job.step))
         self._weigh(work)
         return work
 
@@ -247,7 +247,7 @@ class Steps:
             else Way(pipeline, kind, isolate, self._is_lenient())
         )
         self._ways[kind] = way
-        with self._manual.rehearsing() if is_manual else nullcontext():
+        with self.manual.rehearsing() if is_manual else nullcontext():
             microbatches = way.microbatches = way.prepare(work, trainer.optimizers if replan else None)
         if replan and pipeline.plan is not None:
             tensors, topology = pipeline.placement.weights.tensors, pipeline.topology

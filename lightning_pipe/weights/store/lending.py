@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lightning_pipe.compat import internals
 from lightning_pipe.weights.remote import user_attributes
+from lightning_pipe.weights.store.table import is_followed
 
 
 @cache
@@ -36,10 +37,10 @@ def _whole(module: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         for table in (table for part in module.modules() for table in (*internals.tensor_slots(part), vars(part))):
             for key, tensor in list(table.items()):
-                if not isinstance(tensor, Tensor) or not getattr(store := getattr(tensor, "store", None), "is_open", 0):
+                if not is_followed(tensor):
                     continue
                 if id(tensor) not in lent:
-                    value = store.value(tensor)  # type: ignore[union-attr]
+                    value = tensor.store.value(tensor)
                     lent[id(tensor)] = (
                         nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
                     )

@@ -1,8 +1,9 @@
 """Passes on the changes that only some ranks have made, and makes copies of a weight equal again after random ones."""
 
-from collections.abc import Hashable
+import zlib
+from collections.abc import Hashable, Mapping
 from itertools import product
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,12 +25,44 @@ Change = tuple[str, Any]
 Place = tuple[int, ...]  # a rank along each of the store's axes
 
 
+class History(NamedTuple):
+    """The changes that one rank has made to one thing."""
+
+    length: int = 0
+    digest: int = 0
+    may_differ: bool = False  # from the result of the same changes on another rank
+
+
+def record(histories: dict[Change, History], change: Change, what: Any, may_differ: bool) -> None:
+    length, digest, differed = histories.get(change) or History()
+    histories[change] = History(length + 1, zlib.crc32(repr(what).encode(), digest), differed or may_differ)
+
+
+def _leading(histories: Mapping[Any, History]) -> Any:
+    """Of ranks that have made different changes, the one that has made the most decides, or else the first."""
+    return min(histories, key=lambda place: (-histories[place].length, place))
+
+
+def _are_alike(histories: Mapping[Any, History]) -> bool:
+    return len({each.digest for each in histories.values()}) == 1
+
+
+def note_assigned_values(store: "Store") -> None:
+    """While they still have their recipes, which show whether all ranks have computed them alike."""
+    for kind, slot in list(store.changes):
+        if kind in (DATA, GRADIENT) and (handle := store.table.slots.get(slot)) and (value := handle()) is not None:
+            if kind == GRADIENT:
+                value = store.assigned.get(slot) if isinstance(value, Remote) else value.grad
+            if (found := store.table.find(value)) is not None and found.cell.recipe is not None:
+                record(store.changes, (kind, slot), found.cell.recipe.digest, False)
+
+
 def mend(store: "Store") -> None:
     """Collective over the ranks that close the store together."""
     slots, here = store.table.slots, tuple(axis.rank for axis in store.axes)
     places = list(product(*(range(axis.size) for axis in store.axes)))
     _refuse_ties(store)
-    own = {change: {here: (may_differ, _binding(store, change))} for change, may_differ in store.changes.items()}
+    own = {change: {here: (history, _binding(store, change))} for change, history in store.changes.items()}
     reports = store.combined(own, _joined, "the changes to the weights")
     for change in sorted(reports, key=lambda change: (KINDS.index(change[0]), repr(change))):
         (kind, key), made = change, reports[change]
@@ -38,12 +71,13 @@ def mend(store: "Store") -> None:
         cell = store.cell(key) if kind == VALUES else slots[key].cell
         holders = {place for place in places if place[0] in cell.holders}
         is_everywhere = len(made) == len(places)
-        may_differ = any(flag for flag, _ in made.values())
-        is_done = holders <= made.keys() and not (may_differ and len(holders) > 1)
-        source = min(made.keys() & holders or made)
-        note_for_replicas(store, change, may_differ)
+        histories = {place: history for place, (history, _) in made.items()}
+        may_differ, is_alike = any(each.may_differ for each in histories.values()), _are_alike(histories)
+        is_done = is_alike and holders <= made.keys() and not (may_differ and len(holders) > 1)
+        source = min(made.keys() & holders or made) if is_alike else _leading(histories)
+        note_for_replicas(store, change, histories[source].digest, may_differ)
         if kind == TRAINABLE:
-            if not is_everywhere:
+            if not (is_everywhere and is_alike):
                 slots[key]().requires_grad_(made[source][1])  # type: ignore[union-attr]
         elif kind == DATA:
             bindings = {binding for _, binding in made.values()}
@@ -156,37 +190,37 @@ def with_local_gradient(weight: Remote, gradient: Tensor | None) -> Tensor | Non
 
 @torch.no_grad()
 def align_replicas(store: "Store", with_gradients: bool, has_news: bool) -> bool:
-    """Collective, with the store closed. The first replica that has changed a weight decides. Returns any's news."""
+    """Collective, with the store closed. Returns any replica's news."""
     replicas, slots = store.topology.replicas, store.table.slots
     own, store.unaligned = store.unaligned, {}
-    own = {change: flag for change, flag in own.items() if with_gradients or change[0] != GRADIENT}
-    notes = set(own), set(own), {each for each in own if own[each]}, has_news
-    anywhere, everywhere, differing, has_news = replicas.reduce_object(notes, _pooled, what="the end of the hooks")
-    wanted = anywhere - everywhere | differing
-    makers = replicas.tally(wanted & own.keys(), what="the changes to the weights") if wanted else {}
-    for kind, slot in sorted(makers, key=repr):
-        ranks, weight = makers[kind, slot], slots[slot]() if slot in slots else None
+    notes = {change: {replicas.rank: each} for change, each in own.items() if with_gradients or change[0] != GRADIENT}
+    reports, has_news = replicas.reduce_object((notes, has_news), _pooled, what="the end of the hooks")
+    for kind, slot in sorted(reports, key=repr):
+        made, weight = reports[kind, slot], slots[slot]() if slot in slots else None
+        if len(made) == replicas.size and _are_alike(made) and not any(each.may_differ for each in made.values()):
+            continue
+        source = _leading(made)
         if weight is None:
             continue
         if kind == TRAINABLE:
-            weight.requires_grad_(replicas.broadcast_object(weight.requires_grad, ranks[0]))
+            weight.requires_grad_(replicas.broadcast_object(weight.requires_grad, source))
         elif isinstance(weight, Remote):
             continue
         elif kind == DATA and 0 not in weight.stride():
-            replicas.broadcast(local_of(weight.detach()), ranks[0])
-        elif kind == GRADIENT and replicas.broadcast_object(weight.grad is None, ranks[0]):
+            replicas.broadcast(local_of(weight.detach()), source)
+        elif kind == GRADIENT and replicas.broadcast_object(weight.grad is None, source):
             weight.grad = None
         elif kind == GRADIENT:
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-            replicas.broadcast(local_of(weight.grad), ranks[0])
+            replicas.broadcast(local_of(weight.grad), source)
     return has_news
 
 
 def _pooled(one: tuple, other: tuple) -> tuple:
-    return one[0] | other[0], one[1] & other[1], one[2] | other[2], one[3] or other[3]
+    return _joined(one[0], other[0]), one[1] or other[1]
 
 
-def note_for_replicas(store: "Store", change: Change, may_differ: bool) -> None:
+def note_for_replicas(store: "Store", change: Change, what: Any, may_differ: bool) -> None:
     kind, key = change
     if store.spans_replicas or store.topology.replicas.size == 1:
         return
@@ -197,4 +231,4 @@ def note_for_replicas(store: "Store", change: Change, may_differ: bool) -> None:
     else:
         changes = [(DATA, handle.slot) for handle in list(store.cell(key).handles.values()) if handle.slot is not None]
     for each in changes:
-        store.unaligned[each] = store.unaligned.get(each, False) or may_differ
+        record(store.unaligned, each, what, may_differ)

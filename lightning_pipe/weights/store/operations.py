@@ -5,7 +5,6 @@ the tensor is. A write is made by the holders, once all ranks have come to it.
 """
 
 import copy
-import inspect
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -55,7 +54,6 @@ class Operations:
         store, name = self._store, operation.name
         subject = args[0] if args else None
         if name == "is_meta":
-            store.was_asked_where |= _is_asked_by_user()
             return isinstance(subject, Remote)
         if func is internals.can_set_data:
             return True
@@ -220,11 +218,3 @@ class Operations:
 
 def _only(answers: list[Any], placement: Any) -> Any:
     raise Unsendable  # from a weight that the user has divided
-
-
-def _is_asked_by_user() -> bool:
-    """Libraries look at it to warn, or to spare a model that is not loaded yet."""
-    frame: Any = inspect.currentframe()
-    while frame.f_globals.get("__name__", "").startswith(("lightning_pipe", internals.COMPILER)):
-        frame = frame.f_back
-    return "site-packages" not in frame.f_code.co_filename

@@ -19,7 +19,7 @@ from lightning_pipe.weights.store import mending
 from lightning_pipe.weights.store.cells import Cell, Handle, Recipe, follow
 from lightning_pipe.weights.store.lending import lend_to_exporters
 from lightning_pipe.weights.store.meetings import Arrival, Minutes, meet
-from lightning_pipe.weights.store.mending import GRADIENT, Change
+from lightning_pipe.weights.store.mending import GRADIENT, Change, History
 from lightning_pipe.weights.store.operations import Operations
 from lightning_pipe.weights.store.reading import Desk, Question, Reader
 from lightning_pipe.weights.store.table import Table
@@ -52,9 +52,8 @@ class Store:
         self.entries = 0  # how often tensors have been entered, which all ranks do together
         self.module_number = -1  # of the module that is running
         self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        self.was_asked_where = False  # whether the user's code has looked at `is_meta`
-        self.changes: dict[Change, bool] = {}  # that other ranks may lack, and whether they may differ even if made
-        self.unaligned: dict[Change, bool] = {}  # likewise, for the other replicas
+        self.changes: dict[Change, History] = {}  # that other ranks may lack
+        self.unaligned: dict[Change, History] = {}  # likewise, for the other replicas
         self.assigned: dict[Hashable, Tensor | None] = {}  # gradients that the program has given to stand-ins, by slot
         self.bound: dict[Hashable, tuple[Cell, tuple]] = {}  # what slots showed before their `.data` was assigned
         self.tied: dict[Hashable, Cell] = {}  # what other ranks hold, and was assigned to a slot's `.data`
@@ -121,6 +120,7 @@ class Store:
         try:
             with internals.without_subclass_overrides(), torch.no_grad():
                 kept = [cell for cell in list(self._gradient_cells.values()) if cell.data is None and cell.handles]
+                mending.note_assigned_values(self)
                 fresh = self._fresh()
                 notes = self._notes(fresh)._replace(needs_more=bool(kept or self.changes), has_news=has_news)
                 notes = self.combined(notes, Notes.join, "the end of the hook")

@@ -36,6 +36,11 @@ class Watched(Tensor):
         return self.store.operate(Tensor.__repr__, (self,), {})
 
 
+def is_followed(tensor: Any) -> bool:
+    """Whether an open store has the tensor."""
+    return isinstance(tensor, (Watched, Remote)) and tensor.store is not None and tensor.store.is_open
+
+
 class Table:
     def __init__(self, store: Any) -> None:
         self.handles: dict[int, Handle] = {}

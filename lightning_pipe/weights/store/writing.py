@@ -18,6 +18,7 @@ from lightning_pipe.weights.store.mending import (
     VALUES,
     like,
     note_for_replicas,
+    record,
     set_data,
 )
 
@@ -73,7 +74,9 @@ class _Write:
             {handle.cell: None for handle in map(call.store.table.handles.get, map(id, call.targets)) if handle}
         )
         names = [cell.key or cell.recipe.digest for cell in self._cells if cell.key or cell.recipe]  # type: ignore[union-attr]
-        self.purpose = (call.operation.name, *names) if names else None
+        numbers = [each for each in (*call.args, *call.kwargs.values()) if type(each) in (int, float)]
+        self._what = f"{call.operation.name}{numbers}"
+        self.purpose = (self._what, *names) if names else None
         gives_more = not (call.operation.writes_first_argument or "out" in call.kwargs or "inplace" in call.kwargs)
         is_held = any(cell.data is not None for cell in self._cells) or Remote not in map(type, call.targets)
         self._swaps: dict[int, Tensor] | None = None
@@ -140,8 +143,8 @@ class _Write:
                 continue
             has_copies = len(cell.holders) > 1 or store.topology.tensor.size > 1
             if store.is_apart or (may_differ and has_copies):
-                store.changes[VALUES, cell.key] = store.changes.get((VALUES, cell.key), False) or may_differ
-            note_for_replicas(store, (VALUES, cell.key), may_differ)
+                record(store.changes, (VALUES, cell.key), self._what, may_differ)
+            note_for_replicas(store, (VALUES, cell.key), self._what, may_differ)
 
 
 def assign(store: "Store", name: str, tensor: Tensor, value: Any = True, **kwargs: Any) -> Any:
@@ -153,20 +156,20 @@ def assign(store: "Store", name: str, tensor: Tensor, value: Any = True, **kwarg
     elif name != "grad=":
         if tensor.requires_grad != (value := kwargs.get("requires_grad", value)):
             tensor.requires_grad_(value)
-            _note(store, TRAINABLE, handle.slot, False)
+            _note(store, TRAINABLE, handle.slot, value, False)
         return tensor if name == "requires_grad_" else None
     else:
         if isinstance(tensor, Remote):
             tensor.grad, store.assigned[handle.slot] = None, value
         else:
             tensor.grad = None if value is None else _for_holder(store, value, tensor)
-        _note(store, GRADIENT, handle.slot, value is not None and store.table.find(value) is None)
+        _note(store, GRADIENT, handle.slot, value is None, value is not None and store.table.find(value) is None)
     return None
 
 
-def _note(store: "Store", kind: str, slot: Any, may_differ: bool) -> None:
+def _note(store: "Store", kind: str, slot: Any, what: Any, may_differ: bool) -> None:
     if slot is not None:
-        store.changes[kind, slot] = may_differ
+        record(store.changes, (kind, slot), what, may_differ)
 
 
 def _for_holder(store: "Store", value: Tensor, weight: Tensor) -> Tensor:
@@ -202,6 +205,6 @@ def _assign_data(store: "Store", tensor: Tensor, value: Tensor) -> None:
     else:
         set_data(tensor, value.detach())
     table.attach(tensor, cell, path)
-    _note(store, DATA, handle.slot, cell.recipe is None and cell.key is None)
+    _note(store, DATA, handle.slot, None, cell.recipe is None and cell.key is None)
     if store.bound.get(handle.slot) == (cell, path):  # it has been put back
         del store.changes[DATA, handle.slot]
