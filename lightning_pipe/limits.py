@@ -22,6 +22,7 @@ CHUNKS = Limit(128, "Use fewer, or 'auto': each chunk needs a unit of the model.
 # A schedule lists every action, so its time and memory grow with this product.
 PASSES = Limit(2**20, "Use fewer microbatches with accumulate_grad_batches, fewer chunks or fewer pipeline ranks.")
 ACTIVATION_MEMORY = Limit(10**9, "It is not in bytes, but a multiple of what 1f1b holds, such as 1.5.")
+MEMORY_BYTES = Limit(2**50, "Give the memory of one device, such as '80GiB'.")
 RECOMPUTE_INTERVAL = Limit(10**6, "Give an interval such as 1, or None to recompute nothing.")
 LOSS_SCALE_STEPS = Limit(2**31 - 1, "Use fewer steps: they are counted in 32 bits.")
 LOSS_SCALE = Limit(2**32, "Use a lower one, such as 1: the scale starts at 65,536.")

@@ -2,10 +2,12 @@
 
 import difflib
 import math
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 from lightning_pipe import limits
@@ -40,6 +42,20 @@ def duration(name: str, value: Any) -> timedelta:
         )
     limits.TIMEOUT_SECONDS.check(name, seconds)
     return timedelta(seconds=seconds)
+
+
+def memory(name: str, value: Any) -> int:
+    """Bytes, or a number with a decimal or binary unit."""
+    size = value
+    if isinstance(value, str) and (
+        match := re.fullmatch(r"([\d.]+(?:e\+?\d+)?) *(?:([kmgt])(i?))?b?", value.strip().lower())
+    ):
+        with suppress(ValueError):
+            size = float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
+    if isinstance(size, bool) or not isinstance(size, Real) or not 1 <= float(size) < math.inf:
+        raise PipeConfigError(f"Got {name}={value!r}. Give a number of bytes, or a size such as '40GiB' or '500MB'.")
+    limits.MEMORY_BYTES.check(name, size)
+    return int(float(size))
 
 
 def flag(name: str, value: Any) -> bool:
@@ -118,6 +134,8 @@ class Options:
     chunks_per_rank: int | None = None
     split_points: tuple[str, ...] = ()
     activation_memory: float = 1.0
+    memory_limit: int | None = None
+    offloads: bool | None = None
     loss_reduction: str = "mean"
     rows_meet_in: str = "auto"
     recomputed: int | tuple[str | type, ...] | None = None

@@ -48,6 +48,9 @@ class PipeStrategy(RanksStrategy):
         chunks_per_rank: Stages on each rank.
         split_points: Names of the modules that begin the second and later stages. By default, balanced by cost.
         activation_memory: Allowance for activations, relative to the fullest rank under 1f1b.
+        memory_limit: What a rank may hold on its device: bytes, or text such as "40GiB". By default what its card has
+            free, and no limit on a CPU.
+        offload_activations: Whether activations wait in pinned host memory. By default, as far as the limit asks.
         activation_checkpointing: What to recompute in backward: every nth block, or the modules of these classes.
         reentrant_checkpointing: Whether to recompute with torch's reentrant checkpoint.
         pretrained_weights: A safetensors file, or a folder of them, that each rank reads its own weights from.
@@ -86,6 +89,8 @@ class PipeStrategy(RanksStrategy):
         chunks_per_rank: Count = "auto",
         split_points: Sequence[str | int] | None = None,
         activation_memory: float = 1.0,
+        memory_limit: int | float | str | None = None,
+        offload_activations: bool | None = None,
         activation_checkpointing: bool | int | str | list[str] | list[type[nn.Module]] | None = None,
         reentrant_checkpointing: bool = False,
         pretrained_weights: str | Path | None = None,

@@ -4,44 +4,38 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from tqdm import tqdm
-
 from lightning_pipe import limits
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.options import Options
+from lightning_pipe.plan.memory import RankMemory
+from lightning_pipe.plan.report import table
+from lightning_pipe.plan.usage import in_bytes
 from lightning_pipe.schedule import Schedule, StageCost, Timeline, build_schedule, plan_layout, simulate, stage_costs
 
 
 @dataclass(frozen=True)
 class Forecast:
-    """`weights` has each rank's bytes of weights and gradients, and is None for bare sizes."""
+    """`peaks` is None for bare sizes."""
 
     stages: str
     timeline: Timeline
     basis: str
-    weights: Sequence[int] | None = None
+    peaks: Sequence[RankMemory] | None = None
     way: Sequence[str] = ()  # how the step runs
 
     def summary(self) -> str:
         timeline = self.timeline
-        rows = [["rank", "idle", "peak activations"] + ["weights and gradients"] * (self.weights is not None)]
-        for rank, (actions, peak) in enumerate(zip(timeline.actions, timeline.peak_memory)):
+        if self.peaks is None:
+            memory = [["peak activations"], *([f"{peak:.4g}"] for peak in timeline.peak_memory)]
+            most = f"{max(timeline.peak_memory):.4g}"
+        else:
+            memory = [[*RankMemory._fields, "peak"], *(list(map(in_bytes, (*each, each.total))) for each in self.peaks)]
+            most = in_bytes(max(each.activations for each in self.peaks))
+        rows = [["rank", "idle", *memory[0]]]
+        for rank, (actions, sizes) in enumerate(zip(timeline.actions, memory[1:])):
             busy = sum(end - start for _, start, end in actions)
-            rows.append([str(rank), f"{max(0, 1 - busy / (timeline.makespan or 1)):.1%}", self._memory(peak)])
-            if self.weights is not None:
-                rows[-1].append(self._memory(self.weights[rank]))
-        peak_text = self._memory(max(timeline.peak_memory))
-        return f"{_table(rows)}\nBubble {timeline.bubble:.1%}, peak activations {peak_text}\n{self.basis}"
-
-    def _memory(self, amount: float) -> str:
-        if self.weights is None:
-            return f"{amount:.4g}"
-        return f"{amount:.0f}B" if amount < 1000 else tqdm.format_sizeof(amount, "B")
-
-
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    return "\n".join("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows)
+            rows.append([str(rank), f"{max(0, 1 - busy / (timeline.makespan or 1)):.1%}", *sizes])
+        return f"{table(rows)}\nBubble {timeline.bubble:.1%}, peak activations {most}\n{self.basis}"
 
 
 def simulate_relative(schedule: Schedule, costs: Sequence[StageCost], memory_unit: float = 1.0) -> Timeline:
@@ -77,7 +71,7 @@ def forecast_sizes(options: Options, ranks: int, unit_count: int | None) -> Fore
     for stage, (first, end) in enumerate(pairwise([*layout.cuts, len(units)])):
         rows.append((str(stage), str(layout.placement[stage]), f"{first}-{end - 1}" if end - first > 1 else str(first)))
     return Forecast(
-        f"Pipeline of {ranks} ranks, {count} microbatches, {len(units)} equal units\n{_table(rows)}",
+        f"Pipeline of {ranks} ranks, {count} microbatches, {len(units)} equal units\n{table(rows)}",
         simulate_relative(schedule, costs, len(units) / ranks),
         "Simulated with free transfers. A time or memory of 1 is one rank's share of one microbatch's forward pass.",
     )

@@ -28,6 +28,7 @@ def add_commands(commands: Any) -> None:
     sizes.add_argument("--schedule", metavar="NAME", help=f"auto, {', '.join(SCHEDULES)}")
     sizes.add_argument("--chunks-per-rank", metavar="N", help="stages on each rank")
     sizes.add_argument("--activation-memory", metavar="SHARE", type=float, help="allowance, relative to 1f1b")
+    sizes.add_argument("--memory-limit", metavar="SIZE", help="of each rank, such as 80GiB; needs a config")
     bare = plan.add_argument_group("without a config")
     bare.add_argument(
         "--units", metavar="N", help="equal blocks in the model; by default two per rank, or one per chunk"
@@ -63,8 +64,9 @@ def _forecast(arguments: argparse.Namespace) -> Forecast:
         chosen = replace(config.options(), **given)
         sizes = (ranks, chosen.data_size or 1) if ranks else chosen.sizes(config.processes())
         return forecast_config(config, chosen, *sizes, config.device(arguments.accelerator))
-    if arguments.data or arguments.accelerator:
-        raise PipeConfigError(f"{'--data' if arguments.data else '--accelerator'} needs a config or --model.")
+    for flag in ("data", "accelerator", "memory_limit"):
+        if getattr(arguments, flag):
+            raise PipeConfigError(f"--{flag.replace('_', '-')} needs a config or --model.")
     if ranks is None:
         raise PipeConfigError("Give a LightningCLI config, or bare sizes such as --ranks 4 --microbatches 8.")
     return forecast_sizes(options.Options(**given), ranks, _count("--units", arguments.units, limits.BARE_UNITS))
@@ -82,6 +84,8 @@ def _given_options(arguments: argparse.Namespace) -> dict[str, Any]:
         given["activation_memory"] = options.positive(
             "--activation-memory", arguments.activation_memory, limits.ACTIVATION_MEMORY
         )
+    if arguments.memory_limit is not None:
+        given["memory_limit"] = options.memory("--memory-limit", arguments.memory_limit)
     return given
 
 

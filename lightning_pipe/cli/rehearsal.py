@@ -1,19 +1,19 @@
 """Finds the plan that training would choose, by fitting in one process as far as the probe of the first batch."""
 
 import logging
+import math
 import os
 import socket
 import tempfile
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from types import MethodType
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
@@ -28,17 +28,13 @@ from lightning_pipe.compat.lightning import (
     is_overridden,
     seed_everything,
 )
-from lightning_pipe.engine.job import Job
 from lightning_pipe.engine.pipeline import Pipeline
-from lightning_pipe.engine.planning import plan_step, route_step
-from lightning_pipe.engine.probe import Findings, Probe
+from lightning_pipe.engine.planning import Decision, Planner
+from lightning_pipe.engine.tuning import Tuning
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.options import Options, TensorOptions
-from lightning_pipe.plan.costs import machine_of, size_in_bytes
 from lightning_pipe.plan.report import describe_plan
-from lightning_pipe.plan.stages import Plan
-from lightning_pipe.replay.randomness import private_generators
-from lightning_pipe.replay.weights import Weights
+from lightning_pipe.plan.stages import first_holders
 from lightning_pipe.schedule import build_schedule
 from lightning_pipe.strategy import PipeStrategy
 
@@ -65,63 +61,46 @@ class _PlanningPipeline(Pipeline):
 
     def __init__(self, module: LightningModule, topology: Topology, options: Options, target: _Target) -> None:
         super().__init__(module, topology, options)
-        self._target, self.ranks = target, target.ranks
-        self.microbatches = target.options.microbatch_count(target.ranks)
-        self.forecast: Forecast | None = None
+        placement, chosen, ranks = self.placement, target.options, target.ranks
+        planner = Planner(placement, chosen, ranks, target.replicas, target.device, None)
+        planner.limit, everywhere = planner.limit or math.inf, dict.fromkeys(placement.pinned, frozenset(range(ranks)))
+        movable = {name: each for name, each in placement.weights.tensors.items() if name not in everywhere}
+        if placement.has_tensor_axis and ranks > 1:
+            planner.fixed = placement.plan_by_structure(movable, chosen, ranks, planner.machine)
+        else:  # with no limit, so that the probe can tell all that is needed
+            unlimited = replace(chosen, memory_limit=None)
+            planner.holders = everywhere | first_holders(
+                placement.tree, movable, unlimited, placement.split_points, ranks
+            )
+        self.tuning = Tuning(planner, topology)
+
+    @property
+    @override
+    def _needs_plan(self) -> bool:
+        return True
 
     @override
-    def is_prepared(self, kind: Hashable) -> bool:
-        return False
+    def _adopt(self, decision: Decision, optimizers: Sequence[Optimizer]) -> None:
+        pass
 
-    @override
-    def prepare(
-        self,
-        kind: Hashable,
-        job: Job,
-        isolate: Callable[[Job], AbstractContextManager],
-        optimizers: Sequence[Optimizer] | None,
-        opened: Sequence[nn.Module] = (),
-    ) -> None:
-        if optimizers is not None:
-            opened = self._plan_for_target(job, isolate)
-        super().prepare(kind, job, isolate, None, opened)
-
-    def _plan_for_target(self, job: Job, isolate: Callable[[Job], AbstractContextManager]) -> list[nn.Module]:
-        target, placement = self._target, self.placement
-        options, ranks, machine = target.options, target.ranks, machine_of(target.device)
-        is_fixed = placement.has_tensor_axis and ranks > 1
-        probe = Probe(self.topology, placement, self.topology.world, isolate, machine)
-        with private_generators(self.topology.device):
-            findings = probe.run(job, None if is_fixed else options.expected_stages(ranks))
-        if is_fixed:
-            movable = {name: each for name, each in placement.weights.tensors.items() if name not in placement.pinned}
-            plan: Plan | None = placement.plan_by_structure(movable, options, ranks, machine)
-        else:
-            plan = plan_step(findings, placement, options, ranks, machine, job)
-        assert plan is not None
-        self.forecast = self._forecast(plan, findings, len(job.inputs), is_fixed)
-        return list(findings.tree.opened)
-
-    def _forecast(self, plan: Plan, findings: Findings, microbatches: int, is_fixed: bool) -> Forecast:
-        target, placement = self._target, self.placement
-        options, ranks, tensors = target.options, target.ranks, placement.weights.tensors
-        holders = plan.holders | dict.fromkeys(placement.pinned, frozenset(range(ranks)))
-        held = [0] * ranks
-        for name, tensor in tensors.items():
-            shares = options.tensor.size if name in placement.divided else 1
-            for rank in holders[name]:
-                held[rank] += size_in_bytes(tensor) * (1 + tensor.requires_grad) // shares
-        weights = Weights(0, tensors, holders)
-        route, name, costs, _ = route_step(findings, weights, plan, options, ranks, follows_plan=True)
-        schedule = build_schedule(name, route.ranks, microbatches, costs, options.activation_memory)
+    def forecast(self, way: Sequence[str]) -> Forecast:
+        planner, decision = self.tuning.planner, self.tuning.decision
+        assert decision is not None
+        plan, count, fit, *_ = decision
+        assert fit is not None
+        name, share = ("gpipe", 1.0) if planner.holds_all else (fit.layout.schedule, planner.options.activation_memory)
+        schedule = build_schedule(name, fit.layout.placement, count, fit.costs, share, fit.room)
+        hardware = "CPU" if planner.device.type == "cpu" else "GPU"
         basis = (
-            f"Simulated from estimated {'CPU' if target.device.type == 'cpu' else 'GPU'} costs, without optimizer "
-            "state. A time of 1 is the mean rank's forward pass of one microbatch."
+            f"{self.tuning.describe_memory()}\nSimulated from estimated {hardware} costs. A time of 1 is the mean "
+            "rank's forward pass of one microbatch."
         )
-        if is_fixed:
-            basis += "\nWith a tensor axis, times and activations come from the weights' sizes, not from the batch."
-        stages = describe_plan(plan, tensors, target.replicas, options.tensor.size, microbatches)
-        return Forecast(stages, simulate_relative(schedule, costs), basis, held)
+        if planner.fixed is not None:
+            basis += "\nWith a tensor axis, times come from the weights' sizes, and activations are counted undivided."
+        stages = describe_plan(
+            plan, self.placement.weights.tensors, planner.replicas, planner.options.tensor.size, count
+        )
+        return Forecast(stages, simulate_relative(schedule, fit.costs), basis, fit.peaks, way)
 
 
 class _PlanningStrategy(PipeStrategy):
@@ -147,8 +126,7 @@ class _PlanningStrategy(PipeStrategy):
     def training_step(self, *args: Any) -> Any:
         way, pipeline = self.steps.rehearse(*args), self.steps.pipeline
         assert isinstance(pipeline, _PlanningPipeline)
-        assert pipeline.forecast is not None
-        raise _Planned(replace(pipeline.forecast, way=tuple(way.news)))
+        raise _Planned(pipeline.forecast(way.news))
 
 
 def forecast_config(config: Config, options: Options, ranks: int, replicas: int, device: torch.device) -> Forecast:

@@ -35,6 +35,7 @@ class Job:
     tracer: Tracer = field(default_factory=Tracer)
     window: int = 1  # the batches like this one that are expected to share a schedule
     drains_later: bool = False  # it has no scales, and its backward passes wait for gradients from outside
+    rows: Sequence[int] = ()  # of each microbatch
     current: int = 0  # the microbatch whose step or backward pass is running
 
     def roots_of(self, output: Any) -> list[Tensor]:

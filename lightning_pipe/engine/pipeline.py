@@ -14,14 +14,15 @@ from lightning_pipe.comm import Topology
 from lightning_pipe.compat.python import add_note
 from lightning_pipe.engine.executor import Attend, Executor, intercepting
 from lightning_pipe.engine.job import Job
-from lightning_pipe.engine.planning import plan_step, route_step
+from lightning_pipe.engine.planning import Decision, Planner, route_step
 from lightning_pipe.engine.probe import Findings, Probe
 from lightning_pipe.engine.recompute import recomputing
 from lightning_pipe.engine.settle import settle
+from lightning_pipe.engine.tuning import Recut, Tuning
 from lightning_pipe.errors import PipeError
 from lightning_pipe.options import Options
 from lightning_pipe.patching import replaced
-from lightning_pipe.plan.costs import machine_of
+from lightning_pipe.plan.fitting import Fit
 from lightning_pipe.plan.pieces import FREE
 from lightning_pipe.plan.stages import Plan
 from lightning_pipe.replay.call import BatchContext
@@ -45,6 +46,7 @@ class Course:
     costs: Sequence[StageCost] = ()
     # None for a call inside a step that runs on the whole batch, which has prepared the modules already.
     chains: dict[nn.Module, Chained] | None = None
+    room: Sequence[float] | None = None  # of each rank for activations, where memory is short
     schedules: dict[tuple, Schedule] = field(default_factory=dict)
 
 
@@ -52,15 +54,25 @@ class Pipeline:
     def __init__(self, module: nn.Module, topology: Topology, options: Options) -> None:
         self.topology, self.options = topology, options
         self.placement = Placement(module, topology, options)
-        self.ranks = topology.pipeline.size  # that it plans for
-        self.microbatches = options.microbatch_count(self.ranks)
         self.plan: Plan | None = self.placement.fixed_plan
+        self._fit: Fit | None = None
+        sizes = topology.pipeline.size, topology.replicas.size
+        self.tuning = Tuning(Planner(self.placement, options, *sizes, topology.device, self.plan), topology)
         self._compared: set[Hashable] = set()  # the kinds of step on which the tensor ranks were seen to agree
         self._planned_kind: Hashable = None
         self.is_working = False
         self._running: Job | None = None
         self.courses: dict[Hashable, Course] = {}
         self.interceptor = Interceptor(topology.device)
+
+    @property
+    def ranks(self) -> int:
+        """That it plans for."""
+        return self.tuning.planner.ranks
+
+    @property
+    def microbatches(self) -> int:
+        return self.tuning.planner.microbatches
 
     @contextmanager
     def working(self, is_working: bool = True) -> Iterator[None]:
@@ -111,7 +123,12 @@ class Pipeline:
         self.interceptor.close()
 
     def is_prepared(self, kind: Hashable) -> bool:
-        return self.ranks == 1 or kind in self.courses
+        return kind in self.courses or not self._needs_plan
+
+    @property
+    def _needs_plan(self) -> bool:
+        planner = self.tuning.planner
+        return planner.ranks > 1 or planner.options.memory_limit is not None or bool(planner.options.offloads)
 
     def prepare(
         self,
@@ -120,46 +137,48 @@ class Pipeline:
         isolate: Callable[[Job], AbstractContextManager],
         optimizers: Sequence[Optimizer] | None,
         opened: Sequence[nn.Module] = (),
+        recut: Recut | None = None,
     ) -> None:
-        """Probe a kind of step. With `optimizers`, also plan by it and move the weights, on all replicas together."""
-        topology, placement = self.topology, self.placement
-        size = topology.pipeline.size
-        if placement.fixed_plan is not None or size == 1:
+        """Probe a kind of step. With `optimizers`, also plan by it and move the weights, on all replicas together.
+
+        With `recut`, the plan may change `microbatches`.
+        """
+        topology, placement, planner = self.topology, self.placement, self.tuning.planner
+        size, is_fixed = topology.pipeline.size, planner.fixed is not None
+        if not self._needs_plan or (job.scales is None and (is_fixed or planner.ranks == 1)):
             optimizers = None
         group = topology.pipeline if optimizers is None else topology.world
-        probe = Probe(topology, placement, group, isolate, machine_of(topology.device))
-        with private_generators(topology.device):
-            findings = probe.run(job, None if optimizers is None else self.options.expected_stages(size), opened)
+        probe = Probe(topology, placement, group, isolate, planner.machine)
         follows = placement.fixed_plan is not None or (kind in self.courses and kind == self._planned_kind)
-        if optimizers is not None and (plan := self._plan(findings, job)) is not None:
-            self.plan, self._planned_kind = plan, kind
-            placement.move(self.plan, optimizers)
-            self.courses.clear()
+        with private_generators(topology.device):
+            if optimizers is None:
+                findings, decision = probe.run(job, None, opened), None
+            else:
+                findings, decision = self.tuning.decide(probe, job, recut, optimizers)
+        if decision is not None and optimizers is not None:
+            _refuse_split_statistics(placement, decision.plan)
+            self._adopt(decision, optimizers)
+            self._planned_kind = kind
             # Another replica's microbatch may have taken another path, and the plan is that of the first.
             follows = True
-        route, name, costs, chains = route_step(
-            findings, placement.weights, self.plan, self.options, size, follows_plan=follows
+        fit = self._fit if kind == self._planned_kind else None
+        route, name, costs, chains, room = route_step(
+            findings, placement.weights, self.plan, fit, self.options, size, follows_plan=follows
         )
         findings.sum_up()
         if kind not in self.courses or not opened:
-            self.courses[kind] = Course(findings, route, name, costs, chains)
+            self.courses[kind] = Course(findings, route, name, costs, chains, room)
         else:
-            vars(self.courses[kind]).update(vars(Course(findings, route, name, costs, chains)))
+            vars(self.courses[kind]).update(vars(Course(findings, route, name, costs, chains, room)))
         # Shares of a sequence may differ in length, and all tensor ranks must build the same schedule.
         self.courses[kind].costs = topology.tensor.broadcast_object(costs)
 
-    def _plan(self, findings: Findings, job: Job) -> Plan | None:
-        """None if an evaluation step uses too little of the model to fill the ranks. The weights then stay."""
-        topology, placement = self.topology, self.placement
-        size, machine = topology.pipeline.size, machine_of(topology.device)
-        outcome = topology.world.together(
-            lambda: None,
-            lambda _: plan_step(findings, placement, self.options, size, machine, job),
-            what="the plan",
-        )
-        if outcome is not None:
-            _refuse_split_statistics(placement, outcome)
-        return outcome
+    def _adopt(self, decision: Decision, optimizers: Sequence[Optimizer]) -> None:
+        self._fit = decision.fit
+        if self.placement.fixed_plan is None:
+            self.plan = decision.plan
+            self.placement.move(self.plan, optimizers)
+            self.courses.clear()
 
     def run(self, kind: Hashable, job: Job) -> list[Any]:
         """Run each microbatch by itself, backward too if the job has scales. Returns what the step gave for each."""
@@ -244,7 +263,8 @@ class Pipeline:
                 schedule = forward_only(ranks, count)
             else:
                 costs = [*course.costs, *[FREE] * (len(ranks) - len(course.costs))]
-                schedule = build_schedule(course.schedule_name, ranks, count, costs, self.options.activation_memory)
+                share = self.options.activation_memory
+                schedule = build_schedule(course.schedule_name, ranks, count, costs, share, course.room)
             course.schedules[key] = schedule
         return course.schedules[key]
 

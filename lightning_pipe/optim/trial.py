@@ -49,6 +49,23 @@ def reach_of(optimizer: Optimizer) -> Reach:
     return Reach.ELEMENT if _agree([_corner(each, _CORNER) for each in first], corners) else Reach.WEIGHT
 
 
+def states_per_weight(optimizer: Optimizer) -> float:
+    """How many tensors of a weight's size it keeps. Adam's two, where the trial tells nothing."""
+    if outside_reference(optimizer):
+        return 2
+    try:
+        with private_generators(_HOST), catch_warnings(action="ignore"), torch.device(_HOST):
+            small = _small_copy(optimizer, _SIDE)
+            weights = [weight for group in small.param_groups for weight in group["params"]]
+            for weight in weights:
+                weight.grad = torch.ones_like(weight)
+            small.step()
+    except Exception:
+        return 2
+    largest = max(weights, key=Tensor.numel)
+    return sum(getattr(each, "shape", None) == largest.shape for each in _contents(small.state.get(largest), 2))
+
+
 def outside_reference(optimizer: Optimizer) -> str | None:
     """An attribute through which it reaches weights other than by `param_groups` and `state`."""
     for name, value in vars(optimizer).items():

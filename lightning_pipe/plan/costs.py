@@ -1,17 +1,18 @@
-"""Estimates of what a call costs, from the operations it runs. Nothing is timed, so every run plans alike."""
+"""Estimates of what a call costs, from the operations it runs. Nothing is timed, so every run begins alike."""
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.utils.flop_counter import flop_registry
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from lightning_pipe.compat import internals
 from lightning_pipe.compat.internals import DispatchMode
+from lightning_pipe.plan.usage import Ledger, Usage, storage_of
 from lightning_pipe.replay.autograd_functions import autograd_functions_routed
 from lightning_pipe.replay.weights import Weights
 from lightning_pipe.schedule import StageCost
@@ -33,6 +34,7 @@ class Machine(NamedTuple):
     tf32_slowdown: float = 1.0  # of a product, against one in 16 bits
     fp32_slowdown: float = 1.0
     fp64_slowdown: float = 1.0
+    host_bytes: float = 0.0  # to or from pinned memory. Zero where the device is the host.
 
     def slowdown(self, dtype: torch.dtype, is_convolution: bool) -> float:
         if dtype == torch.float32:
@@ -44,7 +46,7 @@ class Machine(NamedTuple):
 def machine_of(device: torch.device) -> Machine:
     if device.type == "cpu":
         return Machine(8e10, 2.8e10, 1.2e10, 2e5, 1e9, 5e3, fp64_slowdown=2)
-    return Machine(2e14, 1e14, 1.5e12, 2e5, 2e10, 5e3, tf32_slowdown=2, fp32_slowdown=16, fp64_slowdown=16)
+    return Machine(2e14, 1e14, 1.5e12, 2e5, 2e10, 5e3, 2, 16, 16, host_bytes=1.2e10)
 
 
 def size_in_bytes(tensor: Tensor) -> int:
@@ -56,14 +58,16 @@ class Meter(DispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, weights: Weights, already_saved: dict[int, Tensor], machine: Machine) -> None:
+    def __init__(self, weights: Weights, already_saved: MutableMapping[UntypedStorage, None], machine: Machine) -> None:
         super().__init__()
         self._weights, self._already_saved, self._machine = weights, already_saved, machine
         self.moved = self.operations = self.saved = 0
         self.weight_flops = self.other_flops = 0.0  # each counted as often as its precision is slow
         self._first_flops = 0.0  # of the product whose input is the call's own
         self._cast_weights = WeakTensorKeyDictionary()
-        self._in_kernel = False
+        self._in_kernel = self._has_own_generator = False
+        self._ledger, self._kept = Ledger(), list[Tensor]()
+        self._weight_bytes = 0  # that products read
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -71,11 +75,23 @@ class Meter(DispatchMode):
             self._guess(args, kwargs or {})
         elif not func.is_view:
             self._count(func, args, kwargs or {}, result)
+            with internals.without_overrides():
+                self._note(func.overloadpacket.__name__, Arguments(args, kwargs or {}).tensors, result)
         return result
+
+    def _note(self, name: str, tensors: list[Tensor], result: Any) -> None:
+        outputs, weights = Arguments((result,), {}).tensors, list(filter(self._is_weight, tensors))
+        inputs = [each for each in tensors if not self._is_weight(each)]
+        self._ledger.note(name, inputs, outputs, bool(weights) and name.endswith("to_copy"))
+        if outputs and (_PRODUCTS.search(name) or "conv" in name):
+            self._weight_bytes += sum(map(size_in_bytes, weights))
+            if any(each.requires_grad for each in weights):
+                self._ledger.defer(inputs, outputs[0])
 
     def _count(self, func: Any, args: tuple, kwargs: dict[str, Any], result: Any) -> None:
         operation, name = func.overloadpacket, func.overloadpacket.__name__
         self.operations += 1
+        self._has_own_generator |= kwargs.get("generator") is not None
         # Each output is written once and read about once.
         self.moved += 2 * sum(size_in_bytes(tensor) for tensor in Arguments((result,), {}).tensors)
         if "scaled_dot_product" in name and func.namespace == "aten" and args[1].ndim == 4:
@@ -131,22 +147,29 @@ class Meter(DispatchMode):
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
-        checkpointed = internals.checkpoint_region() is not None
-        hooks = nullcontext() if checkpointed else torch.autograd.graph.saved_tensors_hooks(self._save, lambda t: t)
-        with hooks, self:
+        with torch.autograd.graph.saved_tensors_hooks(self._save, self._kept.__getitem__), self:
             yield
 
-    def _save(self, tensor: Tensor) -> Tensor:
-        # A new object, so that the graph does not make the original look kept.
+    def _save(self, tensor: Tensor) -> int:
+        """The graph gets only a number, so that the probe holds no more than one call's activations."""
         with internals.without_overrides():
-            detached = tensor.detach()
+            self._kept.append(tensor.detach())
             is_weight = id(internals.view_base(tensor)) in self._weights.names
-            if not is_weight and tensor.layout is torch.strided and not tensor.is_nested:
-                address = detached.untyped_storage().data_ptr() if type(detached) is Tensor else id(detached)
-                if address not in self._already_saved:
-                    self._already_saved[address] = detached
+            if not is_weight and (storage := storage_of(self._kept[-1])) is not None:
+                self._ledger.save(self._kept[-1])
+                if storage not in self._already_saved:
+                    self._already_saved[storage] = None
                     self.saved += size_in_bytes(tensor)
-        return detached
+        return len(self._kept) - 1
+
+    def usage(self, cost: StageCost, trainable_bytes: int, given: Mapping[Hashable, Tensor], result: Any) -> Usage:
+        """Frees what was saved. `given` are the arguments that are no weights."""
+        passes = sum(map(bool, (cost.forward, cost.input_grad, cost.weight_grad)))
+        fixed = passes * (self.operations / self._machine.operations + self._weight_bytes / self._machine.memory_bytes)
+        fixed += 3 * trainable_bytes / self._machine.memory_bytes
+        usage = self._ledger.usage(cost, given, Arguments((result,), {}).tensors)
+        self._kept.clear()
+        return usage._replace(fixed_time=fixed, is_repeatable=not self._has_own_generator)
 
     def cost(self, trainable_bytes: int, has_gradient: bool, passes_gradient: bool) -> StageCost:
         machine = self._machine

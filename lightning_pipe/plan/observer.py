@@ -7,22 +7,25 @@ between is marked as the unit's own.
 
 import gc
 import traceback
+import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from functools import partial
 from numbers import Number
 from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from lightning_pipe.compat import internals
 from lightning_pipe.patching import replaced
 from lightning_pipe.plan.costs import Machine, Meter, size_in_bytes
+from lightning_pipe.plan.usage import Usage, bytes_of
 from lightning_pipe.replay import scratch
 from lightning_pipe.replay.call import BatchContext, Call
 from lightning_pipe.replay.operations import declared_writes, describe
@@ -36,6 +39,7 @@ from lightning_pipe.replay.weights import Unit
 from lightning_pipe.tree import Arguments, replace_tensors
 
 _USING_A_TEMPLATE = ("type_as", "to", "view_as", "expand_as", "reshape_as")  # they read their first argument only
+_MODULE_ATTRIBUTES, _MOST_ITEMS = frozenset(vars(nn.Module())), 256
 
 
 class _Mark(NamedTuple):
@@ -75,7 +79,9 @@ class Observer:
         self._second_run = False
         self._unit: Unit | None = None
         self._read_weights: dict[str, None] = {}
-        self._saved: dict[int, Tensor] = {}
+        self._saved = weakref.WeakKeyDictionary[UntypedStorage, None]()
+        self._region: tuple[object, int] = None, 0  # the last checkpoint around a call, and what it has saved
+        self._is_repeatable = True
         self._changed: dict[tuple[int, str], str] = {}  # plain attributes, and the unit that changed each
         self._protected: set[str] = set()
         self._watched_classes: set[type] = set()
@@ -98,25 +104,48 @@ class Observer:
         self._saved.clear()
 
     def execute(self, call: Call, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, Any, tuple[str, ...]]:
-        weights = self._context.weights
-        meter = Meter(weights, self._saved, self._machine)
-        self._read_weights = {}
+        meter = Meter(self._context.weights, self._saved, self._machine)
+        self._read_weights, self._is_repeatable = {}, True
         self._compare_inputs(call)
         if call.unit is not None:
-            result = self._execute_unit(call.unit, call, meter, args, kwargs)
-        elif call.operation is None:
-            with meter.measuring(), _Inside(self._see, self._protect):
-                result = meter.run_kernel(call.function, args, kwargs)
+            result, usage = self._execute_unit(call.unit, call, meter, args, kwargs)
         else:
             with meter.measuring():
-                result = call.function(*args, **kwargs)
+                if call.operation is None:
+                    with _Inside(self._see, self._protect):
+                        result = meter.run_kernel(call.function, args, kwargs)
+                else:
+                    result = call.function(*args, **kwargs)
+            usage = self._usage(call, meter, Arguments(args, kwargs).tensors, result)
+        return result, usage, tuple(self._read_weights)
+
+    def _usage(self, call: Call, meter: Meter, arguments: list[Tensor], result: Any) -> Usage:
+        weights = self._context.weights
         used = [weights.tensors[name] for name in {*call.weights, *self._read_weights}]
+        trainable = sum(size_in_bytes(weight) for weight in used if weight.requires_grad)
         cost = meter.cost(
-            sum(size_in_bytes(weight) for weight in used if weight.requires_grad),
+            trainable,
             any(tensor.requires_grad for tensor in Arguments((result,), {}).tensors) and torch.is_grad_enabled(),
             any(value.tensor.requires_grad for value in call.reads),
         )
-        return result, cost, tuple(self._read_weights)
+        given: dict[Hashable, Tensor] = {}
+        sizes: dict[Hashable, int] = {}
+        for tensor, original, value in zip(arguments, call.arguments.tensors, call.values):
+            if value is not None:
+                given[value.id] = tensor
+            elif id(original) not in weights.names and not original.is_nested:
+                # Every rank computes its own, such as a mask. The calls of a stage are likely to share it.
+                given[key := (tuple(original.shape), str(original.dtype))], sizes[key] = tensor, bytes_of([original])
+        usage = meter.usage(cost, trainable, given, result)
+        usage = usage._replace(sizes=sizes, is_repeatable=usage.is_repeatable and self._is_repeatable)
+        if (region := internals.checkpoint_region()) is None:
+            return usage
+        # Only the region's arguments are kept, and all of it runs again at once.
+        inner, saved = (self._region[1], ()) if region is self._region[0] else (0, usage.given)
+        self._region = region, inner + meter.saved
+        return usage._replace(
+            cost=replace(cost, activation=0), inner=inner + usage.inner, saved=saved, is_recomputed=True
+        )
 
     def _compare_inputs(self, call: Call) -> None:
         """Both runs get the same batch and seeds, so any other input comes from state that the first run left."""
@@ -151,7 +180,7 @@ class Observer:
             if callable(log := vars(module).get("log")):
                 self.exits.enter_context(replaced(module, "log", partial(noting, log)))
 
-    def _execute_unit(self, unit: Unit, call: Call, meter: Meter, args: tuple, kwargs: dict[str, Any]) -> Any:
+    def _execute_unit(self, unit: Unit, call: Call, meter: Meter, args: tuple, kwargs: dict) -> tuple[Any, Usage]:
         self._unit, self._calls = unit, self._calls + 1
         given = Arguments(args, kwargs)
         originals = {id(each): each for each in given.tensors if id(each) not in self._context.weights.names}
@@ -167,6 +196,8 @@ class Observer:
             raise
         finally:
             self._unit = None
+        self._is_repeatable &= not any(map(internals.forward_hooks, unit.module.modules()))
+        usage = self._usage(call, meter, before.tensors, result)
         self.draws_in_units |= host_state() != draws
         self._watch_changed_attributes(unit, attributes)
         after = Arguments(args, kwargs)
@@ -182,7 +213,7 @@ class Observer:
             raise
         handed_back = {id(copy): originals[key] for key, copy in copies.items()}
         outputs = [handed_back[id(each)] if id(each) in handed_back else each.clone() for each in tensors]
-        return put_together(structure, outputs, given.objects)
+        return put_together(structure, outputs, given.objects), usage
 
     def _protect(self, target: Tensor) -> None:
         """A unit may write to its own parameters, as a codebook does. The probe must put them back."""
@@ -191,6 +222,7 @@ class Observer:
             weight = weights.tensors[name]
             if name not in self._protected and weights.is_parameter(name) and internals.shares_storage(weight, target):
                 self._protected.add(name)
+                self._is_repeatable = False
                 self.exits.callback(setattr, weight, "data", weight.detach().clone())
 
     def _mark(self, tensor: Tensor, from_input: bool) -> Tensor:
@@ -243,7 +275,6 @@ class Observer:
 
     def note_kept(self) -> None:
         """Call when the step has ended and its graph is gone. What is still there, the module has kept."""
-        self._saved.clear()
         del self.scratch
         if self._keepers():
             gc.collect()
@@ -263,6 +294,28 @@ def _plain_attributes(unit: nn.Module) -> dict[tuple[nn.Module, str], str]:
             if name != "training" and all(isinstance(item, (Number, str)) for item in items or ()):
                 found[module, name] = repr(items)
     return found
+
+
+def state_of(unit: nn.Module) -> object:
+    """Changes when a unit notes something outside its parameters and buffers, as far as that can be seen."""
+
+    def digest(value: Any, depth: int) -> object:
+        if isinstance(value, Tensor):
+            return id(value), value.is_inference() or internals.version(value)
+        if isinstance(value, torch.Generator):
+            return value.get_state().tolist()
+        if isinstance(value, (Number, str, nn.Module)) or callable(value) or not depth:
+            return repr(value) if isinstance(value, (Number, str)) else None
+        if hasattr(value, "getstate") or hasattr(value, "bit_generator") or hasattr(value, "get_state"):
+            return object()  # a generator of Python or NumPy, which may have drawn
+        items = scratch.contents(value) if isinstance(value, (list, dict, set, deque)) else None
+        items = list(getattr(value, "__dict__", {}).values()) if items is None else list(items)
+        return id(value), len(items), [digest(each, depth - 1) for each in items[:_MOST_ITEMS]]
+
+    return [
+        {name: digest(value, 2) for name, value in vars(module).items() if name not in _MODULE_ATTRIBUTES}
+        for module in unit.modules()
+    ]
 
 
 def _reads_reported(kind: type, report: Callable[[Any, str], None]) -> AbstractContextManager:

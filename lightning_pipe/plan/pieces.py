@@ -2,12 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby
+from itertools import accumulate, groupby
 from math import prod
 
 from lightning_pipe.plan.costs import Machine
+from lightning_pipe.plan.usage import Usage
 from lightning_pipe.replay.route import weights_of
 from lightning_pipe.replay.tape import Entry, ValueId, Waypoint
 from lightning_pipe.replay.weights import Unit, Weights
@@ -27,15 +28,66 @@ class Piece:
     cost: StageCost = FREE
     nodes: list[Waypoint] = field(default_factory=list)
     entries: list[int] = field(default_factory=list)
+    calls: list[Usage] = field(default_factory=list)
+    sent: int = 0  # bytes that cross a cut after it
+
+    def repeating(self, recomputed: Collection[str]) -> StageCost:
+        """Its cost if these units run again in the backward pass."""
+        again = any(call.unit in recomputed for call in self.calls)
+        return replace(self.cost, input_grad=self.cost.input_grad + self.cost.forward) if again else self.cost
 
     def absorb(self, other: "Piece") -> None:
         self.weights |= other.weights
         self.cost += other.cost
         self.nodes += other.nodes
+        self.calls += other.calls
 
 
 def cost_of(entry: Entry) -> StageCost:
-    return entry.rare.cost if entry.rare and entry.rare.cost else FREE
+    return entry.rare.cost.cost if entry.rare and entry.rare.cost else FREE
+
+
+def usages_of(entries: Sequence[Entry], units: Mapping[str, Unit]) -> list[Usage]:
+    """One for each entry, in which a tensor and its views have one key."""
+    roots: dict[Hashable, Hashable] = {}
+    written: dict[Hashable, int] = {}  # by the last entry that does so
+    usages = []
+    for index, entry in enumerate(entries):
+        name, reads = entry.signature[:2]
+        usage: Usage = entry.rare.cost if entry.rare and entry.rare.cost else Usage(FREE)
+        made, results = dict[Hashable, int](), dict[Hashable, Hashable]()
+        for position, output in enumerate(entry.outputs):
+            if not isinstance(output, int):
+                identity, (shape, dtype, *_), shared, _ = output
+                if shared is None:
+                    made[identity] = prod(shape) * dtype.itemsize
+                elif reads:
+                    roots[identity] = roots.get(reads[0], reads[0])
+                results[position] = identity
+        if entry.rare and (writes := entry.rare.writes):
+            changed = [*(each for each, _ in writes.updated), *(usage.given if writes.promoted else ())]
+            written |= {roots.get(each, each): index for each in changed}
+        given, saved = (
+            tuple(roots.get(key, key) for key in map(results.get, keys, keys)) for keys in (usage.given, usage.saved)
+        )
+        unit = name if name in units else None
+        usages.append(usage._replace(given=given, saved=saved, sizes=made | {**usage.sizes}, made=(*made,), unit=unit))
+    # A second run needs the arguments as they were.
+    return [
+        usage._replace(is_repeatable=False) if any(written.get(key, -1) >= index for key in usage.given) else usage
+        for index, usage in enumerate(usages)
+    ]
+
+
+def pieces_of_route(
+    entries: Sequence[Entry], units: Mapping[str, Unit], stages: Sequence[int], count: int
+) -> tuple[list[Piece], tuple[int, ...]]:
+    """A piece for each entry, and the cuts between the `count` stages that the entries run in."""
+    rows: list[list[Piece]] = [[] for _ in range(count)]
+    for entry, usage, stage in zip(entries, usages_of(entries, units), stages):
+        rows[stage].append(Piece("", dict.fromkeys(weights_of(entry, units)), usage.cost, calls=[usage]))
+    rows = [row or [Piece("", {})] for row in rows]
+    return [piece for row in rows for piece in row], (0, *accumulate(map(len, rows[:-1])))
 
 
 def find_pieces(
@@ -49,7 +101,7 @@ def find_pieces(
     for piece, following in zip(pieces, [*pieces[1:], None]):
         repeats[piece.name] += 1
         piece.name += f"#{repeats[piece.name]}" * (repeats[piece.name] > 1)
-        sent = crossing[following.entries[0]] if following else 0
+        piece.sent = sent = crossing[following.entries[0]] if following else 0
         # Even a stage that saves nothing leaves its output, or the gradient of that, waiting somewhere.
         activation = max(piece.cost.activation, sent)
         piece.cost = replace(
@@ -71,23 +123,29 @@ def _insert_skipped(pieces: list[Piece], unit: Unit) -> None:
         if siblings:
             earlier = [sibling for sibling in siblings if sibling[0] <= int(number[0])]
             position = max(earlier)[1] + 1 if earlier else min(siblings)[1]
-            twins = [pieces[place].cost for _, place, rest in siblings if rest == unit.name[number.end() :]]
-            pieces.insert(position, Piece(unit.name, dict.fromkeys(unit.weights), [*twins, FREE][0], [(unit.name, 0)]))
+            twins = [pieces[place] for _, place, rest in siblings if rest == unit.name[number.end() :]]
+            twin = twins[0] if twins else Piece("", {})
+            calls = [call._replace(given=(), saved=(), sizes={}, made=(), unit=unit.name) for call in twin.calls[:1]]
+            pieces.insert(
+                position, Piece(unit.name, dict.fromkeys(unit.weights), twin.cost, [(unit.name, 0)], [], calls)
+            )
             return
 
 
 def _visits(entries: Sequence[Entry], units: Mapping[str, Unit], pinned: Collection[str]) -> list[Piece]:
     """One piece for each call that reads weights."""
     visits: list[Piece] = []
-    leading = FREE
+    leading, usages = FREE, usages_of(entries, units)
     for index, entry in enumerate(entries):
         names = dict.fromkeys(name for name in weights_of(entry, units) if name not in pinned)
         if entry.node is not None and names:
             label = entry.node[0] if entry.node[0] in units else _enclosing(list(names), entry)
             visits.append(Piece(label, names, FREE if visits else leading, [entry.node]))
+            visits[0].calls += usages[:index] if len(visits) == 1 else []
         if visits:
             visits[-1].cost += cost_of(entry)
             visits[-1].entries.append(index)
+            visits[-1].calls.append(usages[index])
         else:
             leading += cost_of(entry)
     return visits

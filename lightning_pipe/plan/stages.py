@@ -1,6 +1,8 @@
 """Cuts a row of pieces into stages, and says which ranks hold each weight."""
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import fmean
@@ -9,8 +11,10 @@ from torch import Tensor, nn
 
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.options import Options
-from lightning_pipe.plan.costs import Machine
+from lightning_pipe.plan.costs import Machine, size_in_bytes
 from lightning_pipe.plan.pieces import Piece
+from lightning_pipe.plan.units import UnitTree
+from lightning_pipe.plan.usage import in_bytes
 from lightning_pipe.replay.tape import Waypoint
 from lightning_pipe.replay.weights import Unit
 from lightning_pipe.schedule import Layout, StageCost, plan_layout, stage_costs
@@ -18,6 +22,7 @@ from lightning_pipe.schedule import Layout, StageCost, plan_layout, stage_costs
 ACTION_OVERHEAD = 5e-4  # seconds
 # Estimates miss work that torch does not see. A model worth a pipeline is not dominated by the pipeline's overhead.
 _MOST_OVERHEAD = 0.02
+_WORTH_PROBING = 1 << 28  # bytes. A smaller share is allocated even if it cannot fit, to learn what would.
 _NOMINAL_TOKENS = 2048  # in a microbatch, for a plan that is made before any batch
 
 
@@ -27,6 +32,10 @@ class Plan:
     stages: list[list[Piece]]
     costs: tuple[StageCost, ...]
     holders: dict[str, frozenset[int]]
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return [piece for pieces in self.stages for piece in pieces]
 
     def nodes(self) -> dict[Waypoint, tuple[int, int]]:
         """The stage and the rank of each call that reads weights."""
@@ -46,13 +55,38 @@ def make_plan(
     ranks: int,
     count: int,
     update_time: Callable[[Layout], float] | None = None,
+    overhead: float | None = None,
 ) -> Plan:
-    """`declared` names all weights, in the order of their declaration."""
+    """`declared` names all weights, in the order of their declaration. `overhead` is given if the costs are timed."""
     if not split_points and options.chunks_per_rank is None:
         ranks = min(ranks, max(len(pieces), 1))  # the others stay idle
-    costs = [piece.cost for piece in pieces]
-    discount = min(1.0, _MOST_OVERHEAD * fmean([cost.time for cost in costs] or [0]) / ACTION_OVERHEAD)
-    costs = [replace(cost, transfer=cost.transfer * discount) for cost in costs]
+    if overhead is None:
+        pieces, overhead = discounted(pieces)
+    costs, cuts = [piece.cost for piece in pieces], cuts_at(pieces, split_points)
+    layout = plan_layout(
+        costs, ranks, count, options.schedule, options.chunks_per_rank, cuts, options.activation_memory, overhead,
+        update_time,
+    )  # fmt: skip
+    return plan_of(pieces, layout, declared)
+
+
+def plan_of(pieces: Sequence[Piece], layout: Layout, declared: Collection[str]) -> Plan:
+    stages, costs = split_at(pieces, layout.cuts), stage_costs([piece.cost for piece in pieces], layout.cuts)
+    return Plan(layout, stages, costs, holders_of(stages, layout.placement, declared))
+
+
+def discounted(pieces: Sequence[Piece]) -> tuple[list[Piece], float]:
+    """Estimated pieces with the transfers that suit them, and the overhead of an action."""
+    discount = min(1.0, _MOST_OVERHEAD * fmean([piece.cost.time for piece in pieces] or [0]) / ACTION_OVERHEAD)
+    cheaper = [replace(each, cost=replace(each.cost, transfer=each.cost.transfer * discount)) for each in pieces]
+    return cheaper, ACTION_OVERHEAD * discount
+
+
+def split_at(pieces: Sequence[Piece], cuts: Sequence[int]) -> list[list[Piece]]:
+    return [list(pieces[start:stop]) for start, stop in pairwise([*cuts, len(pieces)])]
+
+
+def cuts_at(pieces: list[Piece], split_points: Sequence[str]) -> list[int] | None:
     cuts = [0, *(_position(pieces, point) for point in split_points)] if split_points else None
     for (earlier, first), (later, second) in pairwise(zip(["the first module", *split_points], cuts or [])):
         if second <= first:
@@ -60,12 +94,7 @@ def make_plan(
                 f"The split point `{later}` does not run after {earlier}, so a stage would be empty. List the modules "
                 f"that begin the second stage and later ones, in the order that they run: {_listing(pieces)}."
             )
-    layout = plan_layout(
-        costs, ranks, count, options.schedule, options.chunks_per_rank, cuts, options.activation_memory,
-        ACTION_OVERHEAD * discount, update_time,
-    )  # fmt: skip
-    stages = [pieces[start:stop] for start, stop in pairwise([*layout.cuts, len(pieces)])]
-    return Plan(layout, stages, stage_costs(costs, layout.cuts), _holders(stages, layout.placement, declared))
+    return cuts
 
 
 def _listing(pieces: list[Piece]) -> str:
@@ -84,7 +113,9 @@ def _position(pieces: list[Piece], point: str) -> int:
     raise PipeConfigError(f"The step never calls the split point `{point}`. It calls {_listing(pieces)}.")
 
 
-def _holders(stages: list[list[Piece]], placement: Sequence[int], declared: Sequence[str]) -> dict[str, frozenset[int]]:
+def holders_of(
+    stages: list[list[Piece]], placement: Sequence[int], declared: Collection[str]
+) -> dict[str, frozenset[int]]:
     holders: dict[str, frozenset[int]] = {}
     for rank, pieces in zip(placement, stages):
         for name in (name for piece in pieces for name in piece.weights):
@@ -105,10 +136,41 @@ def declared_pieces(units: Mapping[str, Unit], tensors: Mapping[str, Tensor]) ->
         Piece(
             label,
             dict.fromkeys(names),
-            StageCost(sum(tensors[name].numel() for name in names if name in tensors), 0, 0, 0),
+            StageCost(sum(size_in_bytes(tensors[name]) for name in names if name in tensors), 0, 0, 0),
         )
         for label, names in pieces.items()
     ]
+
+
+def first_holders(
+    tree: UnitTree, tensors: Mapping[str, Tensor], options: Options, split_points: Sequence[str], ranks: int
+) -> dict[str, frozenset[int]]:
+    """The split before any batch, with as few bytes on the fullest rank as the order of declaration allows."""
+    pieces, holders = declared_pieces(tree.units, tensors), None
+    if not pieces:
+        raise PipeConfigError(f"{type(tree.root).__name__} has no parameters to split. Use one device.")
+    if split_points:
+        # They follow the order of execution, which may not be that of declaration.
+        with suppress(PipeConfigError):
+            given = replace(options, activation_memory=1.0)
+            holders = make_plan(pieces, list(tensors), given, split_points, ranks, 1).holders
+    if holders is None:
+        holders = make_plan(pieces, list(tensors), Options(schedule="gpipe"), (), min(ranks, len(pieces)), 1).holders
+    if max(shares := shares_of(tensors, holders, ranks)) > max(options.memory_limit or math.inf, _WORTH_PROBING):
+        raise PipeConfigError(
+            f"No plan fits memory_limit={in_bytes(options.memory_limit or 0)}: the weights alone need "
+            f"{in_bytes(max(shares), math.ceil)} on one of {ranks} pipeline ranks. Use more ranks, or a precision "
+            "such as bf16-true. `lightning-pipe plan` shows what the whole job needs."
+        )
+    return holders
+
+
+def shares_of(tensors: Mapping[str, Tensor], holders: Mapping[str, Collection[int]], ranks: int) -> list[int]:
+    shares = [0] * ranks
+    for name, tensor in tensors.items():
+        for rank in holders[name]:
+            shares[rank] += size_in_bytes(tensor)
+    return shares
 
 
 def structural_pieces(

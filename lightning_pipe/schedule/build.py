@@ -9,7 +9,7 @@ from lightning_pipe.options import count
 from lightning_pipe.schedule.actions import Action, Kind, Orders, Schedule
 from lightning_pipe.schedule.bound import lower_bound
 from lightning_pipe.schedule.costs import StageCost, costs_for, hop_times
-from lightning_pipe.schedule.memory import check_share, memory_limit
+from lightning_pipe.schedule.memory import ROUNDING, check_share, memory_limit, shares_of_room
 from lightning_pipe.schedule.search import search_orders
 from lightning_pipe.schedule.simulator import peak_memory, price
 from lightning_pipe.schedule.textbook import breadth_first, depth_first, loop_count, rounds
@@ -35,6 +35,7 @@ def build_schedule(
     microbatches: int,
     costs: Sequence[StageCost] | None = None,
     activation_memory: float = 1.0,
+    room: Sequence[float] | None = None,
 ) -> Schedule:
     """The training schedule called ``name``, for any placement of stages on ranks.
 
@@ -45,13 +46,17 @@ def build_schedule(
         costs: One per stage; unit costs by default.
         activation_memory: The allowance, as a multiple of what 1F1B's fullest rank holds. gpipe, 1f1b and interleaved
             keep their usual order unless it is below 1.
+        room: The bytes of activations that each rank may hold, in place of that allowance. One microbatch always fits.
     """
     name, placement = schedule_name(name), _checked(placement, microbatches)
     costs = costs_for(placement, costs)
     check_share(activation_memory)
-    if name in WHOLE_BACKWARD and activation_memory >= 1:
+    if room is not None:
+        costs, limit = shares_of_room(placement, costs, room), ROUNDING
+    elif name in WHOLE_BACKWARD and activation_memory >= 1:
         return Schedule(name, placement, microbatches, _usual_orders(name, placement, microbatches, costs), costs)
-    limit = memory_limit(placement, costs, microbatches, activation_memory)
+    else:
+        limit = memory_limit(placement, costs, microbatches, activation_memory)
     if name == "auto":
         return _fastest(placement, microbatches, costs, limit)
     if name in WHOLE_BACKWARD:

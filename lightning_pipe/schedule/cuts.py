@@ -42,7 +42,7 @@ def level_ranks(costs: Sequence[float], cuts: tuple[int, ...], placement: Sequen
         for source in range(len(cuts)):
             change, target = min(_moves(shares, cuts, placement, source), default=(0.0, source))
             if change < 0:
-                cuts, moved = _shifted(cuts, source, target), True
+                cuts, moved = shifted(cuts, source, target), True
     return cuts
 
 
@@ -54,7 +54,7 @@ def nearby_cuts(costs: Sequence[float], cuts: tuple[int, ...], placement: Sequen
         for source in range(len(cuts))
         for change, target in _moves(shares, cuts, placement, source)
     )
-    return (_shifted(cuts, source, target) for _, source, target in moves)
+    return (shifted(cuts, source, target) for _, source, target in moves)
 
 
 def _shares(costs: Sequence[float]) -> list[float]:
@@ -62,7 +62,7 @@ def _shares(costs: Sequence[float]) -> list[float]:
     return [cost / total for cost in costs]
 
 
-def _shifted(cuts: tuple[int, ...], source: int, target: int) -> tuple[int, ...]:
+def shifted(cuts: tuple[int, ...], source: int, target: int) -> tuple[int, ...]:
     """Pass a unit from stage to stage, so that ``source`` has one less and ``target`` one more."""
     return tuple(cut - (source < stage <= target) + (target < stage <= source) for stage, cut in enumerate(cuts))
 
@@ -70,7 +70,7 @@ def _shifted(cuts: tuple[int, ...], source: int, target: int) -> tuple[int, ...]
 def _moves(
     shares: list[float], cuts: tuple[int, ...], placement: Sequence[int], source: int
 ) -> Iterator[tuple[float, int]]:
-    """For each target of ``_shifted``, the change in the sum of squared loads, and that target."""
+    """For each target of ``shifted``, the change in the sum of squared loads, and that target."""
     ends = [*cuts[1:], len(shares)]
     if ends[source] - cuts[source] < 2:
         return

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from lightning_pipe import limits
 from lightning_pipe.errors import PipeConfigError
@@ -58,6 +59,19 @@ def memory_limit(
         raise too_little_memory(activation_memory, needed)
     allowance = full_allowance(placement, costs, microbatches)
     return max(allowance and allowance * activation_memory, least_memory(placement, costs)) * ROUNDING
+
+
+def shares_of_room(
+    placement: Sequence[int], costs: Sequence[StageCost], room: Sequence[float]
+) -> tuple[StageCost, ...]:
+    """The costs, with each activation as a share of its rank's room."""
+    least = rank_totals(placement, [cost.activation for cost in costs])
+    if len(room) != len(least):
+        raise PipeConfigError(f"Got room for {len(room)} ranks, but the stages are on {len(least)}. Give one each.")
+    return tuple(
+        replace(cost, activation=cost.activation and cost.activation / max(least[rank], room[rank]))
+        for rank, cost in zip(placement, costs)
+    )
 
 
 def too_little_memory(activation_memory: float, needed: float) -> PipeConfigError:

@@ -55,6 +55,8 @@ def check_arguments(given: Mapping[str, Any]) -> Settings:
         chunks_per_rank=checked(options.count_or_auto, "chunks_per_rank", limits.CHUNKS),
         split_points=checked(options.names, "split_points"),
         activation_memory=checked(options.positive, "activation_memory", limits.ACTIVATION_MEMORY),
+        memory_limit=optional(options.memory, "memory_limit"),
+        offloads=optional(options.flag, "offload_activations"),
         loss_reduction=checked(options.one_of, "loss_reduction", ("mean", "sum")),
         rows_meet_in=checked(options.one_of, "rows_meet_in", ("auto", "batch", "microbatch")),
         recomputed=checked(options.interval_or_classes, "activation_checkpointing"),

@@ -17,6 +17,7 @@ from lightning_pipe.compat import internals
 from lightning_pipe.engine.executor import Executor
 from lightning_pipe.engine.pipeline import Course, Pipeline
 from lightning_pipe.engine.probe import BATCH_NORMS
+from lightning_pipe.engine.tuning import AUDITED_ROWS
 from lightning_pipe.replay.call import BatchContext, Call
 from lightning_pipe.replay.divergence import ASIDE
 from lightning_pipe.replay.randomness import private_generators
@@ -33,7 +34,7 @@ from lightning_pipe.ways.work import Work, diverting
 from lightning_pipe.weights.tensor.agreement import end_trial
 
 # An audit takes as many rows as keep the results of all calls within this much host memory, but at least a few.
-_BUDGET, _FEWEST_ROWS = 1 << 25, 4
+_BUDGET = 1 << 25
 
 
 class Forgetful:
@@ -86,9 +87,9 @@ def failure_doubt(error: Exception, work: Work) -> Doubt:
     return Doubt(f"the step fails on fewer rows, with {type(error).__name__}: {text}", place, is_failure=True)
 
 
-def samples(work: Work, rows: int, bytes_per_row: float) -> list[Microbatch] | None:
-    """Some of the batch's rows, and their two halves."""
-    most = max(_FEWEST_ROWS, int(_BUDGET / max(bytes_per_row, 1)))
+def samples(work: Work, rows: int, bytes_per_row: float, room: int) -> list[Microbatch] | None:
+    """Some of the batch's rows, and their two halves. The device has `room` for so many."""
+    most = max(AUDITED_ROWS, min(int(_BUDGET / max(bytes_per_row, 1)), room))
     try:
         together = work.cut(work.batch, max(rows // most, 1))[0]
         parts = work.cut(together.data, 2)

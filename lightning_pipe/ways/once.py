@@ -20,6 +20,10 @@ from lightning_pipe.ways.work import Turn, Work
 
 
 class Once(Way):
+    @property
+    def holds_all(self) -> bool:
+        return True
+
     def prepare(self, work: Work, optimizers: Sequence[Optimizer] | None) -> int:
         pipeline, cause = self._pipeline, "the step runs its own backward passes or reads its own batches"
         if work.counts is not None and pipeline.topology.replicas.size > 1:

@@ -137,7 +137,9 @@ class Splitter:
         return [each for each in findings.glue if id(each) not in outlets] + list(work.surround.holders)
 
     def _audit(self, work: Work, microbatches: Sequence[Microbatch], microbatch: int) -> Doubt | None:
-        while three := samples(work, sum(each.rows for each in microbatches), self._bytes_per_row):
+        rows = sum(each.rows for each in microbatches)
+        room = microbatches[0].rows if self._pipeline.tuning.is_limited else rows
+        while three := samples(work, rows, self._bytes_per_row, room):
             rules, doubt, to_open = audit(
                 self._pipeline, self._course, work, three, work.seed(microbatch), self._holders(work)
             )

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -16,7 +17,7 @@ from lightning_pipe.compat.autograd import run_engine
 from lightning_pipe.engine.job import Job
 from lightning_pipe.engine.pipeline import Course, Pipeline
 from lightning_pipe.engine.probe import BATCH_NORMS, ProbeFailure, with_their_kind
-from lightning_pipe.errors import PipeError
+from lightning_pipe.errors import PipeConfigError, PipeError
 from lightning_pipe.plan.units import can_open
 from lightning_pipe.replay.randomness import private_generators, seed_all
 from lightning_pipe.rows.doubt import Doubt, place_of, site_of_error
@@ -64,6 +65,12 @@ class Way:
         return topology.replicas.size > 1 and topology.pipeline.rank == (self._splitter.host if self._splitter else 0)
 
     @property
+    def holds_all(self) -> bool:
+        """Whether the activations of the whole batch are held at once."""
+        is_whole = self._unsplit is not None or (bool(self._told) and self._apart is None)
+        return is_whole and self._splitter is not None
+
+    @property
     def is_outdated(self) -> bool:
         return self._course is not None and self._pipeline.courses.get(self._kind) is not self._course
 
@@ -95,7 +102,7 @@ class Way:
         try:
             microbatches, doubt = self._probe(work, optimizers)
         except PipeError as error:
-            if not is_alone:
+            if not is_alone or isinstance(error, PipeConfigError):
                 raise
             # One rank can run what replay refuses.
             self._fall_back(Doubt(str(error).partition(". ")[0], place_of(site_of_error(error))), work)
@@ -118,7 +125,7 @@ class Way:
             self._examine(work)
         if work.scales is not None:
             splitter.host = topology.replicas.broadcast_object(course.route.ranks[-1])
-        return len(microbatches)
+        return len(microbatches if splitter.fewest_rows == self._fewest_rows else splitter.cut(work))
 
     def _needs_following(self, work: Work, count: int) -> bool:
         return count > 1 or self._pipeline.topology.replicas.size > 1
@@ -134,7 +141,11 @@ class Way:
             microbatches = work.cut(work.batch, 1)
         while True:
             try:
-                pipeline.prepare(self._kind, work.job_for(microbatches), self._isolate, optimizers)
+                recut = partial(self._recut, work) if len(microbatches) == work.count else None
+                pipeline.prepare(self._kind, work.job_for(microbatches), self._isolate, optimizers, recut=recut)
+                if recut is not None and work.count != pipeline.microbatches:
+                    work.count = pipeline.microbatches
+                    microbatches = work.microbatches(self._fewest_rows)
                 return microbatches, doubt
             except ProbeFailure as failure:
                 error = failure.error
@@ -145,6 +156,12 @@ class Way:
             else:
                 self._fewest_rows, microbatches = 3, work.cut(work.batch, 1)
                 doubt = failure_doubt(error, work)
+
+    def _recut(self, work: Work, count: int) -> Job:
+        try:
+            return work.job_for(replace(work, count=count).microbatches(self._fewest_rows))
+        except Uncuttable:
+            return work.job_for(work.cut(work.batch, 1))
 
     def _reopen(self, work: Work, names: set[str]) -> bool:
         assert self._course is not None

@@ -56,7 +56,8 @@ class Work:
     def job_for(self, microbatches: Sequence[Microbatch]) -> Job:
         seeds = [self.seed(index) for index in range(len(microbatches))]
         scales = self.scales and self.scales(microbatches)
-        return replace(self.job, inputs=[each.data for each in microbatches], seeds=seeds, scales=scales)
+        inputs, rows = [each.data for each in microbatches], [each.rows for each in microbatches]
+        return replace(self.job, inputs=inputs, seeds=seeds, scales=scales, rows=rows)
 
 
 @dataclass

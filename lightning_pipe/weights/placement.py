@@ -2,8 +2,6 @@
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,7 +15,7 @@ from lightning_pipe.compat import internals
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.options import Options
 from lightning_pipe.plan.costs import Machine, machine_of, size_in_bytes
-from lightning_pipe.plan.stages import Plan, declared_pieces, make_plan, structural_pieces
+from lightning_pipe.plan.stages import Plan, first_holders, make_plan, structural_pieces
 from lightning_pipe.plan.units import UnitTree, resolve_split_points
 from lightning_pipe.weights import attributes
 from lightning_pipe.weights.building.deferred import Deferred, allocate, value_of
@@ -188,7 +186,7 @@ class Placement:
         if not self.has_tensor_axis:
             earlier = self._earlier_holders(tensors, present)
             self.was_split = earlier is not None
-            return earlier or self._first_holders(tensors, options)
+            return earlier or first_holders(self.tree, tensors, options, self.split_points, size)
         self.fixed_plan = self.plan_by_structure(tensors, options, size, machine_of(topology.device))
         return {name: self.fixed_plan.holders[name] for name in tensors}
 
@@ -207,18 +205,6 @@ class Placement:
         is_split = len(set(filter(None, shares))) == sum(map(bool, shares)) and len(tensors) not in map(len, shares)
         is_built = not any(self.topology.world.distinct(Deferred in map(type, tensors.values()), what="the split"))
         return holders if fits and is_split and is_built else None
-
-    def _first_holders(self, tensors: Mapping[str, Tensor], options: Options) -> Holders:
-        pieces = declared_pieces(self.tree.units, tensors)
-        size, options = self.topology.pipeline.size, replace(options, activation_memory=1.0)
-        if self.split_points:
-            # They follow the order of execution, which may not be that of declaration.
-            with suppress(PipeConfigError):
-                return make_plan(pieces, list(tensors), options, self.split_points, size, 1).holders
-        ranks = min(size, len(pieces))
-        if not ranks:
-            raise PipeConfigError(f"{type(self.module).__name__} has no parameters to split. Use one device.")
-        return make_plan(pieces, list(tensors), Options(schedule="gpipe"), (), ranks, 1).holders
 
     def _distribute(
         self,

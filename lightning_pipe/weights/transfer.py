@@ -11,10 +11,9 @@ from torch import Tensor
 
 from lightning_pipe.comm import Group
 from lightning_pipe.compat import internals
+from lightning_pipe.plan.memory import PART_BYTES
 from lightning_pipe.weights.building.deferred import Deferred, value_of
 from lightning_pipe.weights.remote import meta_like, take_over
-
-PART_BYTES = 8 << 20
 
 
 class Delivery(NamedTuple):

@@ -37,6 +37,8 @@ TRAINABLE = {
 }
 EVERY = {name: not default for name, default in DEFAULTS.items() if isinstance(default, bool)} | {
     **TRAINABLE,
+    "memory_limit": "40GiB",
+    "offload_activations": False,
     "tensor_parallel_size": 2,
     "tensor_parallel_plan": {"blocks.*": "colwise"},
     "pretrained_weights": "weights.safetensors",

@@ -187,7 +187,7 @@ def test_with_a_tensor_axis_the_plan_is_the_one_fixed_at_setup(ranks, project, p
 def test_a_rank_of_the_tensor_axis_holds_its_share_of_a_divided_weight(project, plan):
     edit(project, "num_microbatches: 4", TENSOR_AXIS)
     parameters = 2048 * 64 + 6 * 65 * 64 // 2 + 65 * 256
-    assert f"{parameters * 4 * 2 / 1e6:.2f}MB" in plan("config.yaml")
+    assert f"weights {parameters * 4 / 2**10:.0f}KiB" in plan("config.yaml")
 
 
 def test_planning_leaves_nothing_behind(project, plan):
@@ -212,7 +212,7 @@ def test_flags_override_the_config_and_memory_is_counted_in_bytes(project, plan)
     output = plan("config.yaml --ranks 1 --microbatches 2 --schedule gpipe")
     assert "gpipe: stages 1, microbatches 2" in output
     parameters = 2048 * 64 + 6 * 65 * 64 + 65 * 256
-    assert f"{parameters * 4 * 2 / 1e6:.2f}MB" in output
+    assert f"weights {parameters * 4 / 2**10:.0f}KiB" in output
 
 
 @pytest.mark.parametrize("axis", ["schedule: auto", TENSOR_AXIS], ids=["probed", "tensor axis"])

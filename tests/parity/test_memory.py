@@ -118,4 +118,4 @@ def hooks_and_live_tensors():
 def test_hooks_fire_once_and_no_tensors_pile_up(ranks):
     results = ranks.run(2, hooks_and_live_tensors)
     assert sum(fired for fired, _ in results) == 50 * 2 * 7  # the first block's input needs no gradient
-    assert all(early == late for _, (early, late) in results)
+    assert all(early == late for _, (early, late) in results), results

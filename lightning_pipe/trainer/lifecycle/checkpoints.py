@@ -253,6 +253,9 @@ class Checkpoints:
             ]
             checkpoint = resume.with_run_state(checkpoint, self._topology, steps.seed)
             checkpoint[resume.KEY]["overflows"] = int(steps.updates.loss_scale.overflows)
+            steps.pipeline.tuning.keep_plan()  # a run that resumes from here could not repeat the timing
+            if (pin := steps.pipeline.tuning.planner.pin) is not None:
+                checkpoint[resume.KEY]["plan"] = pin._asdict()
         return checkpoint
 
     def _merge(self, target: Location, path: str, storage_options: Any, shards: Location) -> None:
@@ -340,6 +343,7 @@ class Checkpoints:
         if "seed" in (entry := checkpoint.get(resume.KEY, {})):
             self._steps.seed, self._resumed = entry["seed"], entry
             updates.loss_scale.overflows.fill_(entry.get("overflows", 0))
+            self._steps.pipeline.tuning.planner.resume(entry.get("plan", {}))
             resume.restore_generators(entry, self._topology)
 
 

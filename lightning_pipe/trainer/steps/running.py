@@ -1,6 +1,7 @@
 """Turns one call of a step hook into a pipelined batch, and its results into what the Trainer expects."""
 
 import inspect
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
@@ -25,6 +26,9 @@ from lightning_pipe.engine.pipeline import Pipeline
 from lightning_pipe.engine.probe import BATCH_NORMS
 from lightning_pipe.engine.recompute import choose_recomputed
 from lightning_pipe.errors import PipeError
+from lightning_pipe.optim.sizes import sizes_of
+from lightning_pipe.options import Options
+from lightning_pipe.plan.memory import Sizes
 from lightning_pipe.plan.report import describe_plan
 from lightning_pipe.replay.randomness import derive_seed
 from lightning_pipe.rows.replicas import Counts
@@ -70,6 +74,12 @@ class Steps:
 
     def adopt_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
         self.updates.adopt(optimizers)
+        self.pipeline.tuning.planner.sizes = self._sizes
+
+    def _sizes(self, options: Options) -> Sizes:
+        planner, trainer = self.pipeline.tuning.planner, self.module.trainer
+        sizes = sizes_of(planner.placement, trainer.optimizers, options, planner.replicas, planner.device)
+        return replace(sizes, accumulates=trainer.accumulate_grad_batches > 1)
 
     def stepping(self, optimizer: Optimizer) -> AbstractContextManager[None]:
         return self.updates.stepping(optimizer)
@@ -91,6 +101,7 @@ class Steps:
             self.updates.gather_weights()
             if self.pipeline.placement.follow_changes():
                 self.pipeline.courses.clear()
+                self.pipeline.tuning.keep_plan()
                 self._ways.clear()
                 self._recomputed = choose_recomputed(self.module, self.pipeline.options.recomputed)
                 follow_replaced_weights(self.module.trainer.optimizers)
@@ -117,6 +128,8 @@ class Steps:
         trainer, windows, way = self.module.trainer, self._windows, self._ways.get(_TRAINING)
         opens_window = trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches == 0
         handover = Handover(self.module, self.updates, opens_window)
+        if opens_window and not handover.is_apart:
+            self._change_plan_if_slow()
         if way is not None and not opens_window:
             windows.go_on(way)
 
@@ -134,8 +147,9 @@ class Steps:
             if opens_window:
                 obstacle = "a hook has a say in the gradients of each batch" if handover.is_apart else None
                 windows.open(way, batch, work_for, obstacle)
-            with windows.stepping():
-                turn = windows.take_turn() or way.begin(work, _as_they_are)
+            turn = windows.take_turn()
+            with windows.stepping(), nullcontext() if turn else self.pipeline.tuning.applied(work.job):
+                turn = turn or way.begin(work, _as_they_are)
                 with self._log.capture(lambda: turn.job.current) as captured:
                     outputs = turn.run()
             if way.exchanges_counts and work.counts is not None:
@@ -144,12 +158,23 @@ class Steps:
             raise PipeError("training_step returned None for some microbatches only. Return `loss * 0` to skip one.")
         return handover.attached(self._published(way, turn, captured, outputs))
 
+    def _change_plan_if_slow(self) -> None:
+        trainer, tuning = self.module.trainer, self.pipeline.tuning
+        if tuning.has_times:
+            steps = math.inf if (total := trainer.estimated_stepping_batches) < 0 else total - trainer.global_step
+            if tuning.finds_better_plan(steps):
+                rank_zero_info("The first steps were timed, and another plan is faster.")
+                self.updates.gradients.take()
+                self._windows.close()
+                self.pipeline.courses.clear()
+                self._has_trained = False
+
     def _train_by_hand(self, batch: Any, rest: tuple) -> Any:
         work = self._training_work(batch, rest)
         way = self._way(_TRAINING, work)
         assert work.scales is not None
         [share] = work.scales(work.cut(work.batch, 1))
-        with self.manual.optimizing(share):
+        with self.manual.optimizing(share), self.pipeline.tuning.applied(work.job):
             return self._run(way, way.begin(replace(work, scales=None, sees_one_model=True), _as_they_are))
 
     def _training_work(self, batch: Any, rest: tuple, ahead: int = 0) -> Work:
@@ -249,6 +274,10 @@ class Steps:
         self._ways[kind] = way
         with self.manual.rehearsing() if is_manual else nullcontext():
             microbatches = way.microbatches = way.prepare(work, trainer.optimizers if replan else None)
+        if replan and trainer.training and pipeline.tuning.must_plan_again(way.holds_all, microbatches):
+            del self._ways[kind]
+            self._has_trained, work.count = False, pipeline.microbatches
+            return self._way(kind, work)
         if replan and pipeline.plan is not None:
             tensors, topology = pipeline.placement.weights.tensors, pipeline.topology
             sizes = topology.replicas.size, topology.tensor.size, microbatches
@@ -258,6 +287,8 @@ class Steps:
                     f"The step calls only {used} part(s) of the model, so {pipeline.ranks - used} of {pipeline.ranks} "
                     f"pipeline ranks stay idle. Set pipeline_parallel_size={used} to make replicas of them."
                 )
+            if trainer.training and (memory := pipeline.tuning.describe_memory()):
+                rank_zero_info(memory)
         if trainer.training:
             self._warn_of_batch_norm(microbatches)
         return way

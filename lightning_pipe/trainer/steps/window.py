@@ -122,7 +122,7 @@ class Windows:
 
     def _attempt(self, way: Way, works: list[Work]) -> None:
         start = Snapshot(self._module)
-        with self.stepping():
+        with self.stepping(), self._pipeline.tuning.applied(works[0].job):
             found = way.join(works)
         doubt = str(found) if isinstance(found, Doubt) else self._progress_read and self._obstacle_in_setup()
         if (doubt := self._on_any_rank(doubt or None)) is None:
@@ -170,7 +170,7 @@ class Windows:
             )
         done, now = self._works[: -len(self._turns)], Snapshot(self._module)
         self._turns.clear()
-        with interval.undone():
+        with interval.undone(), self._pipeline.tuning.applied(done[0].job):
             self._start.restore()
             assert done[0].undo is not None
             done[0].undo()

@@ -1,0 +1,271 @@
+"""Predicts what each rank holds at its fullest moment, by following its actions through a batch."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple
+
+from lightning_pipe.plan.pieces import Piece
+from lightning_pipe.plan.usage import Usage
+from lightning_pipe.schedule import Action, Kind, Layout, Schedule
+
+PART_BYTES = 8 << 20  # in which a weight travels to another rank
+
+
+class WeightSize(NamedTuple):
+    """The bytes that a weight brings to the device of a rank that holds it."""
+
+    weight: int
+    gradient: int = 0
+    state: int = 0  # of the optimizer, with the master copy
+    update: int = 0  # needed during the optimizer's step, for all weights at once
+    own_update: int = 0  # needed during that of this weight alone
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """All that does not depend on the microbatches."""
+
+    weights: Mapping[str, WeightSize]
+    everywhere: int = 0  # the batch, and the tensors that every rank has
+    accumulates: bool = False  # a batch may begin with the gradients of earlier ones
+    has_replicas: bool = False
+    holders: Mapping[str, Collection[int]] | None = None  # where the weights are now, if they may move
+    has_state: bool = False  # the optimizer has some already
+
+
+class Savings(NamedTuple):
+    """The units whose activations do not stay on the device."""
+
+    recomputed: frozenset[str] = frozenset()
+    offloaded: frozenset[str] = frozenset()
+
+
+class RankMemory(NamedTuple):
+    """The bytes of a rank at its fullest moment, by kind."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    copies: float = 0.0  # of weights, in 16 bits
+    activations: float = 0.0
+    buffers: float = 0.0  # the batch, and messages on their way
+    working: float = 0.0  # space for the running pass, or for the optimizer's step
+
+    @property
+    def total(self) -> float:
+        return sum(self)
+
+
+@dataclass
+class StageMemory:
+    """For one microbatch."""
+
+    activation: float = 0.0
+    deferred: float = 0.0  # in place of that, between the halves of a split backward
+    forward: float = 0.0  # needed beyond the activation, during the pass
+    backward: float = 0.0
+    casts: float = 0.0
+    message: float = 0.0  # to the next stage, and its gradient back
+    passed_on: float = 0.0  # the part of that which the activation does not include
+    gradients: float = 0.0  # that this stage is the first of its rank to make
+    offers: list[tuple[Usage, float]] = field(default_factory=list)  # calls, with the bytes that recomputing saves
+
+
+def stage_memories(
+    pieces: Sequence[Piece], layout: Layout, sizes: Sizes, savings: Savings, scale: float
+) -> list[StageMemory]:
+    """For microbatches that are `scale` times as large as the probed one."""
+    groups = [pieces[first:end] for first, end in pairwise([*layout.cuts, len(pieces)])]
+    calls = [[call for piece in group for call in piece.calls] for group in groups]
+    size_of = {key: size * scale for row in calls for call in row for key, size in call.sizes.items()}
+    origin = {key: stage for stage, row in enumerate(calls) for call in row for key in call.made}
+    read = [{key for call in row for key in call.given} for row in calls]
+    crossing: list[set[Hashable]] = [set() for _ in calls]
+    for stage, keys in enumerate(read):
+        for key in keys:
+            if key in origin and layout.placement[origin[key]] != layout.placement[stage]:
+                for passed in crossing[origin[key] : stage]:
+                    passed.add(key)
+    last_read = {key: stage for stage, keys in enumerate(read) for key in keys}
+    # A rank's earlier stage keeps a tensor for longer than its later ones would.
+    held: dict[int, set[Hashable]] = defaultdict(set)
+    stages = []
+    for stage, rank in enumerate(layout.placement):
+        names = [name for piece in groups[stage] for name in piece.weights if name in sizes.weights]
+        one_gradient = max((sizes.weights[name].gradient for name in names), default=0)
+        memory = _through_calls(calls[stage], size_of, held[rank], savings, scale)
+        memory.backward += one_gradient * (1.5 if memory.casts else 1)
+        waiting = {key for key in read[stage] if last_read[key] > stage and key in origin} - held[rank]
+        held[rank] |= waiting
+        memory.activation += sum(size_of.get(key, 0) for key in waiting)
+        memory.message = sum(size_of[key] for key in crossing[stage])
+        memory.passed_on = sum(size_of[key] for key in crossing[stage] - held[rank])
+        stages.append(memory)
+    counted: set[tuple[int, str]] = set()
+    for memory, group, rank in reversed(list(zip(stages, groups, layout.placement))):
+        new = {(rank, name) for piece in group for name in piece.weights if name in sizes.weights} - counted
+        counted |= new
+        memory.gradients = sum(sizes.weights[name].gradient for _, name in new)
+    return stages
+
+
+def _through_calls(
+    calls: Sequence[Usage], size_of: Mapping[Hashable, float], held: set[Hashable], savings: Savings, scale: float
+) -> StageMemory:
+    """Adds the tensors that the calls save to `held`."""
+    memory, live, cached, moving = StageMemory(), 0.0, 0.0, 0.0
+    for call in calls:
+        is_recomputed, inner = call.is_recomputed or call.unit in savings.recomputed, call.inner * scale
+        is_offloaded = call.unit in savings.offloaded and not is_recomputed
+        given = sum(size_of.get(key, 0) for key in set(call.given) - held)
+        cached += call.casts * is_recomputed  # autocast keeps them until the stage ends
+        memory.forward = max(memory.forward, live + given + call.forward * scale + cached + moving)
+        saved = set(call.given if call.unit in savings.recomputed else call.saved) - held
+        held |= saved
+        kept = sum(size_of.get(key, 0) for key in saved)
+        live += kept + call.retained * scale + inner * (not is_recomputed and not is_offloaded)
+        again = inner + call.casts if is_recomputed else inner * is_offloaded
+        memory.backward = max(memory.backward, live + call.backward * scale + again + moving)
+        moving = inner if is_offloaded else moving  # its copy overlaps with the next call, in both directions
+        memory.casts += call.casts * (not is_recomputed)
+        memory.deferred += call.deferred * scale
+        if call.unit is not None and inner and not is_recomputed and not is_offloaded:
+            unsaved = sum(size_of.get(key, 0) for key in set(call.given) - held)
+            memory.offers.append((call, (inner - unsaved) * call.is_repeatable))
+    memory.activation, memory.forward, memory.backward = live, memory.forward - live, max(memory.backward - live, 0)
+    return memory
+
+
+def between_batches(holders: Mapping[str, Collection[int]], sizes: Sizes, ranks: int) -> list[RankMemory]:
+    """Each rank while its gradients are summed with other ranks' or its optimizer steps, whichever needs more."""
+    own: list[list[WeightSize]] = [[WeightSize(0)] for _ in range(ranks)]
+    summed = [0] * ranks
+    for name, size in sizes.weights.items():
+        for rank in holders[name]:
+            own[rank].append(size)
+            summed[rank] += size.gradient * (sizes.has_replicas or len(holders[name]) > 1)
+    found = []
+    for row, exchanged in zip(own, summed):
+        weights, gradients, state, update, _ = map(sum, zip(*row))
+        working = max(update + max(size.own_update for size in row), exchanged)
+        found.append(RankMemory(weights, gradients, state, buffers=sizes.everywhere, working=working))
+    return found
+
+
+def trial_memory(pieces: Sequence[Piece], scale: float, ranks: int) -> float:
+    """For a pass that keeps nothing for backward, such as the probe's, which copies arguments and results."""
+    sizes = {key: size for piece in pieces for call in piece.calls for key, size in call.sizes.items()}
+    most, retained, casts = 0.0, 0, 0
+    for piece in pieces:
+        for call in piece.calls:
+            copies = sum(sizes.get(key, 0) for key in (*call.given, *call.made)) * (call.unit is not None)
+            most, casts = max(most, call.forward + copies + piece.sent), max(casts, call.casts)
+            retained += call.retained
+    return (most + retained / ranks) * scale + casts
+
+
+def before_training(
+    holders: Mapping[str, Collection[int]], sizes: Sizes, ranks: int, probe: float, audit: float
+) -> list[float]:
+    """The most that each rank holds while the step is probed, the weights move, and the step is audited."""
+    old, new, largest, leaving, coming, passing = ([0.0] * ranks for _ in range(6))
+    for name, size in sizes.weights.items():
+        before, after = set((sizes.holders or holders)[name]), set(holders[name])
+        total = size.weight + size.state * sizes.has_state
+        for amounts, members in ((old, before), (new, after), (leaving, before - after), (coming, after - before)):
+            for rank in members:
+                amounts[rank] += total
+        if not after <= before:
+            for rank in after ^ before:
+                largest[rank] = max(largest[rank], total)
+            if min(size.weight, PART_BYTES) > min(passing):  # all other ranks take part, with room for one part
+                part = min(size.weight, PART_BYTES)
+                passing = [each if rank in after | before else max(each, part) for rank, each in enumerate(passing)]
+    # A rank that trades weights may get one before it can give one away.
+    extra = map(max, map(min, largest, leaving, coming), passing)
+    return [sizes.everywhere + max(a + probe, max(a, b) + c, b + audit) for a, b, c in zip(old, new, extra)]
+
+
+def peak_memories(
+    schedule: Schedule, stages: Sequence[StageMemory], resting: Sequence[RankMemory], sizes: Sizes
+) -> list[RankMemory]:
+    """`resting` is what `between_batches` gives."""
+    peaks = []
+    for order, on_the_way, rest in zip(schedule.actions, _messages_held(schedule, stages), resting):
+        peak, live, casts, flying = rest, 0.0, 0.0, Counter[int]()
+        gradients = rest.gradients if sizes.accumulates else 0.0
+        for (kind, index, microbatch), buffers in zip(order, on_the_way):
+            stage = stages[index]
+            moments = [] if kind is Kind.FORWARD else [(gradients, casts, live)]
+            if kind is Kind.FORWARD:
+                live += stage.activation
+                casts += stage.casts * (not flying[index])
+                flying[index] += 1
+            elif kind is Kind.INPUT_GRAD:
+                live += stage.deferred - stage.activation
+            else:
+                live -= stage.activation if kind is Kind.BACKWARD else stage.deferred
+                flying[index] -= 1
+                casts -= stage.casts * (not flying[index])
+                gradients = min(gradients + stage.gradients * (not microbatch), rest.gradients)
+            working = stage.forward if kind is Kind.FORWARD else stage.backward
+            if sizes.has_replicas and microbatch == schedule.microbatches - 1 and kind is not Kind.FORWARD:
+                working += gradients * (kind is not Kind.INPUT_GRAD) * (index == min(flying))
+            for moment in (*moments, (gradients, casts, live)):
+                if rest.weights + rest.optimizer + rest.buffers + sum(moment) + buffers + working > peak.total:
+                    peak = RankMemory(
+                        rest.weights, moment[0], rest.optimizer, *moment[1:], rest.buffers + buffers, working
+                    )
+        peaks.append(peak)
+    return peaks
+
+
+def _messages_held(schedule: Schedule, stages: Sequence[StageMemory]) -> list[list[float]]:
+    """For each action, the bytes of the messages that its rank has sent or read ahead.
+
+    A sender keeps a message until one comes back that says it was read. A channel is read in order.
+    """
+    placement = dict(enumerate(schedule.placement))
+
+    def ends(rank: int, action: Action) -> tuple[int, int, int]:
+        step = 1 if action.kind is Kind.FORWARD else -1 * (action.kind is not Kind.WEIGHT_GRAD)
+        return placement.get(action.stage - step, rank), placement.get(action.stage + step, rank), step
+
+    numbers: dict[tuple[int, int, int], int] = {}  # by the direction, the stage that receives, and the microbatch
+    channels: dict[tuple[int, int], list[tuple[float, float]]] = defaultdict(list)  # sizes for receiver and sender
+    for rank, order in enumerate(schedule.actions):
+        for action in order:
+            _, target, step = ends(rank, action)
+            if target != rank:
+                cut = stages[action.stage - (step < 0)]
+                channels[rank, target].append((cut.message, cut.passed_on if step > 0 else cut.message))
+                numbers[step, action.stage + step, action.microbatch] = len(channels[rank, target])
+    answers: dict[tuple[int, int], list[int]] = defaultdict(list)  # how many its sender had read, for each message
+    for rank, order in enumerate(schedule.actions):
+        read = Counter[int]()
+        for action in order:
+            source, target, step = ends(rank, action)
+            if source != rank:
+                read[source] = max(read[source], numbers[step, action.stage, action.microbatch])
+            answers[rank, target].append(read[target])
+    rows = []
+    for rank, order in enumerate(schedule.actions):
+        read, sent, retired, held, row = Counter[int](), Counter[int](), Counter[int](), 0.0, []
+        for action in order:
+            source, target, step = ends(rank, action)
+            if source != rank:
+                arriving, number = channels[source, rank], numbers[step, action.stage, action.microbatch]
+                held += sum(size for size, _ in arriving[read[source] : number]) - arriving[number - 1][0]
+                read[source] = max(read[source], number)
+                answered = answers[source, rank][read[source] - 1]
+                held -= sum(size for _, size in channels[rank, source][retired[source] : answered])
+                retired[source] = answered
+            # A gradient is there while the pass runs, and a forward message may be read just before it is due.
+            row.append(held + (arriving[number - 1][0] if source != rank else 0))
+            if target != rank:
+                held += channels[rank, target][sent[target]][1]
+                sent[target] += 1
+        rows.append(row)
+    return rows
