@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import permutations
+from itertools import cycle, permutations
 from typing import Any
 
 import torch
@@ -51,7 +51,7 @@ def copies_within(root: nn.Module) -> dict[str, str]:
 def copies_beside(root: nn.Module, keepers: Iterable[Any]) -> Iterator[tuple[Tensor, Tensor]]:
     """Each tensor of the copies of the module, or of a part of it, that objects such as callbacks keep; and its own."""
     own = list(root.modules())
-    originals: dict[tuple, nn.Module] = {}
+    originals: dict[tuple, Iterator[nn.Module]] = {}
     seen = set(map(id, own))
     pending = [(item, 0) for item in (*keepers, *map(vars, own))]
     for item, depth in pending:
@@ -59,17 +59,25 @@ def copies_beside(root: nn.Module, keepers: Iterable[Any]) -> Iterator[tuple[Ten
             continue
         seen.add(id(item))
         if isinstance(item, nn.Module):
-            originals = originals or {_build(each): each for each in reversed(own) if size_of(each)}
-            if (original := originals.get(_build(item))) is None:
+            originals = originals or _by_build(own)
+            if (alike := originals.get(_build(item))) is None:
                 pending += [(child, depth) for child in item.children()]
                 continue
-            tensors = named_tensors(original)
+            tensors = named_tensors(next(alike))
             yield from ((each, tensors[name]) for name, each in named_tensors(item).items() if name in tensors)
         elif isinstance(item, (dict, list, tuple)):
             members = item.values() if isinstance(item, dict) else item
             pending += [(each, depth + 1) for each in members] if len(item) < _LONG else []
         elif depth == 0 or not type(item).__module__.startswith(("lightning", "pytorch_lightning", "torch", "logging")):
             pending += [(each, depth + 1) for each in getattr(item, "__dict__", {}).values()]
+
+
+def _by_build(modules: Iterable[nn.Module]) -> dict[tuple, Iterator[nn.Module]]:
+    """Copies of parts that are built alike are taken to come in the order of those."""
+    found = defaultdict(list)
+    for module in filter(size_of, modules):
+        found[_build(module)].append(module)
+    return {build: cycle(alike) for build, alike in found.items()}
 
 
 def ties_through_data(tensors: Mapping[str, Tensor]) -> Ties:

@@ -16,7 +16,7 @@ from lightning_pipe.weights.remote import Remote, give_up
 from lightning_pipe.weights.stock import agreeing
 from lightning_pipe.weights.store import places
 from lightning_pipe.weights.store.cells import Cell, Recipe, Ref
-from lightning_pipe.weights.store.mending import align_replicas
+from lightning_pipe.weights.store.mending import align_replicas, settle
 from lightning_pipe.weights.store.store import store_of
 from lightning_pipe.weights.structure import Structure
 from lightning_pipe.weights.tensor.styles import is_on_tensor_axis
@@ -130,7 +130,7 @@ class Membership:
                 self.store.table.attach(tensor, handle.cell, handle.path)
                 if not handle.path and handle.cell.holders != holders[name]:
                     handle.cell.holders = holders[name]
-                    places.settle(self.store, handle.cell, None if isinstance(tensor, Remote) else tensor.detach())
+                    settle(self.store, handle.cell, None if isinstance(tensor, Remote) else tensor.detach())
 
     def _enter_attributes(self, holders: Holders) -> None:
         store, found = self.store, []

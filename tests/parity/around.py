@@ -172,6 +172,17 @@ class Prunes(Net):
         prune.global_unstructured(layers, prune.L1Unstructured, amount=0.2)
 
 
+class Rewinds(Net):
+    """Weights take the memory of copies that other ranks hold, and training then changes both."""
+
+    def on_train_start(self):
+        self.kept = copy.deepcopy(self.net[0].up.weight), copy.deepcopy(self.net[3].up.weight)
+
+    def on_train_epoch_end(self):
+        self.note("kept", total(self.kept))
+        self.net[3].up.weight.data, self.net[0].up.weight.data = (each.data for each in self.kept)
+
+
 class Averages(Net):
     """A copy that the module has, which is validated, and two that it only refers to."""
 
@@ -351,6 +362,7 @@ CASES = {
 } | {each.__name__: Case(each, table) for each in (Teaches, LateHead, Grows, DisablesAdapters, ListsOwnWeights)}
 CASES |= {
     "WritesMore": Case(WritesMore, table),
+    "Rewinds": Case(Rewinds, table),
     "SkipsInWindow": Case(SkipsBadGradients, table, {"accumulate_grad_batches": 2}),
     "TiedThroughData": Case(TiedThroughData, tokens),
     "Noisy": Case(Noisy, tokens),

@@ -157,7 +157,12 @@ def test_no_callback_is_left_out():
     assert set(CALLBACKS) == {name for name in callbacks.__all__ if inspect.isclass(getattr(callbacks, name))}
 
 
-@pytest.mark.parametrize("name", CALLBACKS)
+def test_the_batch_size_finder_is_refused_as_under_any_distributed_strategy(ranks, tmp_path):
+    for error in ranks.errors(2, train, "BatchSizeFinder", tmp_path, {}):
+        assert "not supported with distributed strategies" in error
+
+
+@pytest.mark.parametrize("name", [name for name in CALLBACKS if name != "BatchSizeFinder"])
 def test_a_callback_does_what_it_does_on_one_device(ranks, name, tmp_path):
     check(ranks, 2, name, tmp_path, {})
 

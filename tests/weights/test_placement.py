@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
+from types import SimpleNamespace
 
 import lightning as L
 import pytest
@@ -135,7 +136,7 @@ def reverse_stages():
                 optimizer.state[parameter]["step"].fill_(-index)
         outcome.update(before=bytes_held(module, optimizer), module=module, optimizer=optimizer)
         holders = {name: frozenset(3 - rank for rank in ranks) for name, ranks in placement.weights.holders.items()}
-        placement.move(holders, [optimizer])
+        placement.move(SimpleNamespace(stages=[], holders=holders), [optimizer])
 
     with layout(4) as topology:
         peak = peak_bytes(act)

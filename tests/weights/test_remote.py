@@ -56,11 +56,15 @@ def test_a_whole_state_dict_loads_the_own_part(module):
     assert isinstance(module[1].weight, Remote)
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module))])
-def test_copies_keep_shapes_ties_and_flags(module, duplicate):
+def test_a_weight_out_of_reach_is_never_saved_without_its_data(module):
+    with pytest.raises(RemoteWeightError, match=r"`1\.weight` is held by rank 1"):
+        pickle.dumps(module)
+
+
+def test_copies_keep_shapes_ties_and_flags(module):
     module[1].bias.requires_grad_(False)
     module[2].bias = module[1].bias
-    clone = duplicate(module)
+    clone = copy.deepcopy(module)
     assert torch.equal(clone[0].weight, module[0].weight)
     assert clone[2].bias is clone[1].bias is not module[1].bias
     for copied, original in zip(clone.parameters(), module.parameters(), strict=True):

@@ -12,9 +12,9 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from lightning_pipe.comm.waits import user_code
 from lightning_pipe.compat import internals
 from lightning_pipe.errors import PipeError
-from lightning_pipe.weights.remote import Form, Remote, reshape
+from lightning_pipe.weights.remote import Form, Remote, give_up, reshape, take_over
 from lightning_pipe.weights.shards import local_of
-from lightning_pipe.weights.store.cells import Cell
+from lightning_pipe.weights.store.cells import Cell, follow
 
 if TYPE_CHECKING:
     from lightning_pipe.weights.store.store import Store
@@ -91,7 +91,7 @@ def mend(store: "Store") -> None:
 
 
 def _refuse_ties(store: "Store") -> None:
-    for slot, cell in store.tied.items():
+    for slot, (cell, _) in store.tied.items():
         own = store.table.slots[slot].cell
         if own.key is None and any(handle.slot is not None for handle in list(cell.handles.values())):
             raise PipeError(
@@ -155,6 +155,27 @@ def _bind_anew(store: "Store", slot: Hashable, source: Place, is_done: bool) -> 
     store.table.attach(weight, cell)
     if old.key is None and old.handles:
         store.localize(old)
+    # A copy on another rank whose data was assigned comes along, since the two now share their memory.
+    lender, path = store.tied.get(slot, (old, True))
+    key = _spread(store, source, lambda: None if path or lender.is_divided or old.is_divided else lender.key)
+    if key in store.table.cells:
+        for view, shown in store.table.cells[key].tensors():
+            store.table.attach(shown, cell, view.path)
+        settle(store, cell, None if isinstance(weight, Remote) else weight.detach())
+
+
+def settle(store: "Store", cell: Cell, data: Tensor | None) -> None:
+    """Make the cell's tensors show this data, or stand in for it. Those of the module have been seen to."""
+    shown = cell.tensors()
+    for handle, tensor in shown:
+        if handle.slot is not None:
+            continue
+        if data is None:
+            give_up(tensor, cell.name, store.owner(cell.holders))
+            store.table.attach(tensor, cell, handle.path)
+        elif isinstance(tensor, Remote) and not cell.is_divided:
+            take_over(tensor, follow(handle.path, data))
+    cell.data = None if any(handle.slot is not None for handle, _ in shown) else data
 
 
 def like(whole: Tensor, model: Tensor) -> Tensor:

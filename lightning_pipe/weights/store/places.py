@@ -6,8 +6,9 @@ from operator import or_
 import torch
 from torch import Tensor
 
-from lightning_pipe.weights.remote import Form, Remote, give_up, take_over
-from lightning_pipe.weights.store.cells import Cell, Recipe, follow
+from lightning_pipe.weights.remote import Form, Remote
+from lightning_pipe.weights.store.cells import Cell, Recipe
+from lightning_pipe.weights.store.mending import settle
 from lightning_pipe.weights.store.store import Store
 from lightning_pipe.weights.transfer import broadcast
 
@@ -48,20 +49,6 @@ def succeed(store: Store, old: Tensor, new: Tensor) -> None:
         store.table.give_slot(store.table.attach(new, handle.cell), handle.slot)
         handle.cell.data = None if isinstance(new, Remote) else new.detach()
         store.table.detach(handle)
-
-
-def settle(store: Store, cell: Cell, data: Tensor | None) -> None:
-    """Make the cell's tensors show this data, or stand in for it. Those of the module have been seen to."""
-    shown = cell.tensors()
-    for handle, tensor in shown:
-        if handle.slot is not None:
-            continue
-        if data is None:
-            give_up(tensor, cell.name, store.owner(cell.holders))
-            store.table.attach(tensor, cell, handle.path)
-        elif isinstance(tensor, Remote) and not cell.is_divided:
-            take_over(tensor, follow(handle.path, data))
-    cell.data = None if any(handle.slot is not None for handle, _ in shown) else data
 
 
 def move_companions(store: Store, wanted: Mapping[Cell, frozenset[int]]) -> None:

@@ -56,7 +56,7 @@ class Store:
         self.unaligned: dict[Change, History] = {}  # likewise, for the other replicas
         self.assigned: dict[Hashable, Tensor | None] = {}  # gradients that the program has given to stand-ins, by slot
         self.bound: dict[Hashable, tuple[Cell, tuple]] = {}  # what slots showed before their `.data` was assigned
-        self.tied: dict[Hashable, Cell] = {}  # what other ranks hold, and was assigned to a slot's `.data`
+        self.tied: dict[Hashable, tuple[Cell, tuple]] = {}  # what other ranks hold, and was assigned to a `.data`
         self._gradients: dict[Hashable, Tensor] = {}  # of this rank's weights when the store opened, by slot
         self._gradient_cells: dict[Hashable, Cell] = {}
         self._gradient_forms: dict[frozenset[int], dict[Hashable, Form]] = {}

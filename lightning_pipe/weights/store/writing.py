@@ -189,13 +189,14 @@ def _assign_data(store: "Store", tensor: Tensor, value: Tensor) -> None:
         return
     if handle.slot is not None:
         store.bound.setdefault(handle.slot, (old, handle.path))
+        store.tied.pop(handle.slot, None)
     fits = source is not None and (source.cell.holders, source.cell.is_divided) == (old.holders, old.is_divided)
     if source is not None and fits and isinstance(value, Remote) == isinstance(tensor, Remote):
         cell, path = source.cell, source.path
     else:
         cell, path = table.add_fresh(Cell(old.name, old.holders, old.is_divided, old.leader)), ()
         if source is not None and handle.slot is not None:
-            store.tied[handle.slot] = source.cell
+            store.tied[handle.slot] = source.cell, source.path
         whole = value.store.value(value) if isinstance(value, Remote) else store.value(value)
         cell.private = whole.cpu() if isinstance(tensor, Remote) or old.is_divided else None
         value = whole if isinstance(tensor, Remote) else _for_holder(store, whole, tensor)
