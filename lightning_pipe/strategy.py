@@ -128,6 +128,10 @@ class PipeStrategy(RanksStrategy):
         with self._closed():
             return self.steps.gradient_norm(norm_type)
 
+    def _opened(self) -> AbstractContextManager[None]:
+        """Around the script's code, where no hook leads to it."""
+        return nullcontext() if self._hooks is None else self._hooks.opened()
+
     def _closed(self) -> AbstractContextManager[None]:
         """Around work on each rank's own weights, which a hook or the script may ask for."""
         return nullcontext() if self._hooks is None else self._hooks.closed()
@@ -213,7 +217,8 @@ class PipeStrategy(RanksStrategy):
 
     def _build_loaders(self, build: Callable[[], Any]) -> Any:
         adds_samplers = bool(self._shard_iterables)
-        return build_for_replicas(build, self.topology, self.cluster_environment, adds_samplers=adds_samplers)
+        with self._opened():
+            return build_for_replicas(build, self.topology, self.cluster_environment, adds_samplers=adds_samplers)
 
     def _adapt_metrics(self) -> None:
         assert self.lightning_module is not None
@@ -254,7 +259,7 @@ class PipeStrategy(RanksStrategy):
 
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        return self.checkpoints.module_state(nullcontext if self._hooks is None else self._hooks.opened)
+        return self.checkpoints.module_state(self._opened)
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:

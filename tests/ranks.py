@@ -94,6 +94,12 @@ class _HostPickler(pickle.Pickler):
         return NotImplemented
 
 
+def fetched(value: Any) -> Any:
+    """With the data of any weights that other ranks hold, which must still be within reach."""
+    _HostPickler(file := io.BytesIO()).dump(value)
+    return pickle.loads(file.getvalue())
+
+
 def _call(request: bytes) -> bytes:
     try:
         function, args, kwargs = pickle.loads(request)

@@ -6,7 +6,7 @@ Between those calls each rank has the real tensors and does what one device woul
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import partial, update_wrapper
 from itertools import accumulate
 from typing import Any
 
@@ -72,7 +72,7 @@ class WholeStep(TorchFunctionMode):
             stack.enter_context(internals.calls_replaced(calls))
             for module, name in self._methods():
                 method = partial(self._call, f"{names[module]}.{name}", (module, name), getattr(module, name), False)
-                stack.enter_context(replaced(module, name, method))
+                stack.enter_context(replaced(module, name, update_wrapper(method, getattr(module, name))))
             # A backward pass may resume coroutines, which belong to this thread.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(replaced(self, "_work", work))

@@ -102,7 +102,7 @@ EARLY, MESSAGE = "the epoch's early end", r"the \w+ message of microbatch \d"
 CASES = [
     (STAGES, "before the model", exhaust, (0, 1), [LEFT, MESSAGE]),
     (STAGES, "start", skip, (0,), [EARLY, MESSAGE]),
-    (STAGES, "end", save, (0,), [r"Rank 0 is in save \(.*py:\d+\), at epoch 0, step 2", "the end of the batch"]),
+    (STAGES, "end", save, (0,), [r"Rank 0 is in save \(.*py:\d+\), at epoch 0, step 2", "the end of the hook"]),
     (TENSOR, "start", skip, (0,), [EARLY, "the start of the step"]),
     (REPLICAS, "end", compute, (0,), ["a metric's `compute`", "the end of the batch"]),
     pytest.param(STAGES, "after the model", exhaust, (0, 1), [LEFT, MESSAGE], marks=slow),

@@ -91,9 +91,8 @@ def test_what_cannot_work_is_refused(ranks, optimizer, pipe, saying):
     assert_refused(ranks, 2, pipe, train, optimizer, saying=saying)
 
 
-def test_weight_averaging_is_refused_with_sharded_weights(ranks):
-    pipe, saying = ONE_STAGE | {"sharding": "parameters"}, ["WeightAveraging", "average checkpoints"]
-    assert_refused(ranks, 2, pipe, average, saying=saying)
+def test_an_average_of_sharded_weights_matches_one_device(ranks):
+    assert_parity(ranks, 2, ONE_STAGE | {"sharding": "parameters"}, average)
 
 
 def average(new_trainer):

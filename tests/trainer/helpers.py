@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_pipe import PipeStrategy
-from tests.ranks import hardware
+from tests.ranks import fetched, hardware
 
 WIDTH, CLASSES, VOCAB = 8, 3, 12
 TIGHT = {"rtol": 1e-5, "atol": 1e-6}
@@ -167,7 +167,7 @@ def play(scenario, pipe, *args, **kwargs):
             strategies.append(strategy)
         return L.Trainer(strategy=strategy, **{**QUIET, **hardware().trainer_options(dist.get_world_size()), **options})
 
-    result = scenario(new_trainer, *args, **kwargs)
+    result = fetched(scenario(new_trainer, *args, **kwargs))
     dist.barrier()
     for strategy in strategies:  # the process goes on to serve other tests
         strategy.topology.close()
