@@ -6,6 +6,7 @@ those imports, and each pool serves test after test. A Trainer on a rank sees an
 
 import contextlib
 import faulthandler
+import gc
 import io
 import multiprocessing
 import os
@@ -117,6 +118,7 @@ def _serve(rank: int, size: int, own: Hardware, port: int, stacks: str, parent: 
     faulthandler.register(signal.SIGWINCH, os.open(stacks, os.O_WRONLY | os.O_CREAT))
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)}
     store, joined = dist.TCPStore(LOOPBACK, port), None
+    gc.freeze()  # so that collections pass over the imports
     while True:
         try:
             generation, folder, environment, request = parent.recv()
@@ -138,6 +140,7 @@ def _serve(rank: int, size: int, own: Hardware, port: int, stacks: str, parent: 
         for number, handler in handlers.items():
             signal.signal(number, handler)
         parent.send((reply, dist.is_initialized()))
+        gc.collect()  # each closed group that is left has a thread that polls
 
 
 class _Pool:

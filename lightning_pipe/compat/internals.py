@@ -69,9 +69,10 @@ def compiled_original(module: torch.nn.Module) -> torch.nn.Module | None:
     return module._modules.get(COMPILED)
 
 
-def treat_as_plain_in_foreach(kind: type[Tensor]) -> None:
-    """torch picks its foreach kernels by exact class, and all ranks must pick the same."""
+def treat_as_plain_in_foreach(kind: type[Tensor]) -> Callable[[], None]:
+    """torch picks its foreach kernels by exact class, and all ranks must pick the same. Returns the way back."""
     _foreach_utils._foreach_supported_types.append(kind)
+    return lambda: _foreach_utils._foreach_supported_types.remove(kind)
 
 
 def top_saved_tensor_hooks() -> SavedTensorHooks | None:

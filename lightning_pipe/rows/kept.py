@@ -1,5 +1,7 @@
 """The Python state that a step may write to. Each microbatch starts from the batch's, and its changes are set aside."""
 
+import site
+import sysconfig
 import types
 from collections import defaultdict, deque
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
@@ -15,6 +17,7 @@ from lightning_pipe.replay.snapshot import has_own_state
 _DEPTH = 3  # of containers and plain objects below a root
 _SEARCHED = 64  # a longer container is data: it is watched, but its items are not
 _INERT = frozenset({type(None), bool, int, float, str})
+_INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 _MODULE_TABLES = frozenset(vars(nn.Module())) - {"training"}
 
 
@@ -40,7 +43,7 @@ def survey(roots: Sequence[object]) -> dict[Hashable, Any]:
             if not isinstance(item, tuple):
                 found[path] = item
             members = _keyed(item) if len(item) <= _SEARCHED else {}
-        elif has_own_state(item):
+        elif has_own_state(item) and not _is_installed(item):
             members = found[path] = vars(item)
             if isinstance(item, nn.Module):
                 of_buffers = (*path, "<buffers>")
@@ -59,6 +62,11 @@ def survey(roots: Sequence[object]) -> dict[Hashable, Any]:
         else:
             visit(root, (position,), _DEPTH)
     return found
+
+
+def _is_installed(item: object) -> bool:
+    """A library's module, which has thousands of names. A step may well write to one of the user's own."""
+    return isinstance(item, types.ModuleType) and str(vars(item).get("__file__", _INSTALLED[0])).startswith(_INSTALLED)
 
 
 class Globals(NamedTuple):

@@ -80,7 +80,7 @@ class Network:
     def get_rank(self):
         return getcurrent().number
 
-    def new_group(self, ranks, timeout, backend):
+    def new_group(self, ranks, timeout, backend, pg_options):
         rank = getcurrent()
         rank.groups += 1
         return Member(self, rank.groups, ranks, backend == "gloo") if rank.number in ranks else None
@@ -145,7 +145,7 @@ def measure(*sizes):
         mock.patch.object(topology, "Faults", lambda store, rank, _, limit: faults.Faults(store, rank, 1, limit)),
         mock.patch.object(local, "sys", SimpleNamespace(platform="each rank on its own machine")),
         mock.patch.object(launch, "_settings", lambda *_: {"max_epochs": "2"}),
-        mock.patch.object(data, "_random_state", lambda device: None),  # of one size at any scale
+        mock.patch.object(data, "randomness", mock.Mock(torch_state=lambda _: None, host_state=lambda: None)),
         mock.patch.object(lane, "MIN_CAPACITY", 1 << 10),
     ):
         gc.disable()  # each collection would walk the state of all ranks

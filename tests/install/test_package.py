@@ -34,7 +34,8 @@ def imports_of(path):
 def test_every_package_that_the_code_imports_is_declared():
     declared = PROJECT["dependencies"] + PROJECT["optional-dependencies"]["hub"]
     names = {canonicalize_name(Requirement(line).name) for line in declared}
-    imported = {name for path in SOURCES for name in imports_of(path)} - {*sys.stdlib_module_names, "lightning_pipe"}
+    imported = {name for path in SOURCES for name in imports_of(path)}
+    imported -= {*sys.stdlib_module_names, "lightning_pipe", "lightning_pipe_hook"}
     imported -= {"pytorch_lightning", "lightning_fabric"}  # they stand in for `lightning`, which also installs them
     providers = packages_distributions()
     assert "torch" in imported

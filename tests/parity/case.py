@@ -32,7 +32,8 @@ LAYOUTS = [
     (4, {"schedule": "zero_bubble"}),
     (4, {"schedule": "1f1b", "pipeline_parallel_size": 2}),
 ]
-NOT_OURS = ("does not have many workers", "sync_dist=True")  # Lightning's advice for any distributed job
+# Lightning's advice for any distributed job, and ours for a drawn layout with fewer microbatches than ranks.
+EXPECTED = ("does not have many workers", "sync_dist=True", "The pipeline is idle most of the time")
 NOTED = "noted "  # begins the names of figures that ranks other than the first may lack
 
 
@@ -225,7 +226,7 @@ def assert_parity(ranks, size, name, **settings):
 
 def assert_pipelined(case, conducts, heard_on_one_device):
     for rank, conduct in enumerate(conducts):
-        allowed = "|".join(filter(None, (case.warns, case.is_serial and "one after the other", *NOT_OURS)))
+        allowed = "|".join(filter(None, (case.warns, case.is_serial and "one after the other", *EXPECTED)))
         news = {text: place for text, place in conduct.warnings.items() if text not in heard_on_one_device}
         news = [(place, text) for text, place in news.items() if not re.search(allowed, text)]
         assert not news, f"rank {rank} warns: {news}"

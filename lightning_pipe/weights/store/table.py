@@ -128,7 +128,8 @@ class Table:
         elif kind is not Tensor and not internals.is_plain_parameter_class(kind):
             return None
         watched = type(kind.__name__, (Watched,) if kind is Tensor else (Watched, kind), members)
-        internals.treat_as_plain_in_foreach(watched)
+        # torch's list would keep the store, and so the threads of all its groups, for ever.
+        self._store.topology.faults.adopt_connection(internals.treat_as_plain_in_foreach(watched))
         return watched
 
 
