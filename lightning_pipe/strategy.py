@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -194,6 +195,12 @@ class PipeStrategy(RanksStrategy):
             complete_optimizers(self.optimizers, self.steps.module, self.topology.pipeline)
             checks.check_optimizers(self.optimizers, self.steps.module)
             self.steps.adopt_optimizers(self.optimizers)
+            checks.warn_of_partial_state(self.optimizers, self.topology)
+
+    @override
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        with self._closed():
+            return super().optimizer_state(optimizer)
 
     @override
     def barrier(self, name: str | None = None) -> None:
@@ -328,8 +335,9 @@ class PipeStrategy(RanksStrategy):
     @override
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
         # The pass may exchange gradients, which other threads than this one must not.
-        with self._closed(), torch.autograd.set_multithreading_enabled(False):
-            return super().backward(closure_loss, optimizer, *args, **kwargs)
+        assert self._hooks is not None
+        with torch.autograd.set_multithreading_enabled(False):
+            return self._hooks.backward(partial(super().backward, closure_loss, optimizer, *args, **kwargs))
 
     @override
     @contextmanager

@@ -66,7 +66,7 @@ class Service:
         self._faults.check()
         try:
             frame = _frame(question)
-        except (pickle.PicklingError, TypeError, AttributeError) as error:
+        except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
             raise Unsendable from error
         try:
             error_there, answer = self._exchange(rank, frame)

@@ -165,7 +165,7 @@ class Pipeline:
         route, name, costs, chains, room = route_step(
             findings, placement.weights, self.plan, fit, self.options, size, follows_plan=follows
         )
-        findings.sum_up()
+        findings.sum_up(placement.members.renormed)
         if kind not in self.courses or not opened:
             self.courses[kind] = Course(findings, route, name, costs, chains, room)
         else:

@@ -55,6 +55,8 @@ class Findings:
     callers: Collection[CodeType] = ()
     result_bytes: int = 0  # of all calls together
     hides_weights: bool = False  # in an autograd function or a script of the glue
+    reads_gradients: bool = False
+    rereads: str | None = None  # a weight that one call rewrites for its rows, and that another reads
     loops: bool = False  # through the model, many times
     generates: bool = False  # it does so without gradients
 
@@ -77,13 +79,17 @@ class Findings:
             name for name, each in functions.items() if getattr(inspect.unwrap(each), "__code__", 0) in self.callers
         ]
 
-    def sum_up(self) -> None:
+    def sum_up(self, renormed: Collection[str] = ()) -> None:
         """Let go of the entries, and keep what is needed of them."""
         entries, units, self.entries = self.entries, self.tree.units, []
         made = [each for entry in entries for each in entry.outputs if not isinstance(each, int) and each[2] is None]
         self.result_bytes = sum(prod(spec[0]) * spec[1].itemsize for _, spec, *_ in made)
         reading = [entry for entry in entries if weights_of(entry, units)]
         names = {entry.signature[0] for entry in reading}
+        self.reads_gradients = any(each.signature[0] == "grad" for each in reading)
+        for name in renormed:
+            if len({each.signature[0] for each in reading if name in weights_of(each, units)}) > 1:
+                self.rereads = name
         self.hides_weights = any(name not in units and name.endswith((".apply", ".script")) for name in names)
         plain = [each for each in reading if not any(not isinstance(out, int) and out[1][3] for out in each.outputs)]
         self.loops = len(reading) > _MOST_PASSES * max(len(names), len(units))

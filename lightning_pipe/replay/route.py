@@ -34,6 +34,12 @@ class Route:
 
         `planned` gives the chunk and the rank of nodes. The others stay where they are if that rank has their weights.
         """
+        if planned:  # a weight that may have no copies is not wherever the plan uses it
+            calls = [
+                (each.node, names) for each in entries if each.node in planned if (names := weights_of(each, units))
+            ]
+            away = {node for node, names in calls if node and planned[node][1] not in weights.whereabouts(names)[0]}
+            planned = {node: place for node, place in planned.items() if node not in away}
         if planned and self._adopt(planned, entries):
             planned = None
         stages, stage, chunk = [], 0, 0

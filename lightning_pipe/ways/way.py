@@ -109,6 +109,14 @@ class Way:
             return work.count
         self._course = course = pipeline.courses[self._kind]
         findings = course.findings
+        if findings.rereads and not self._is_lenient:
+            doubt = doubt or Doubt(f"max_norm rewrites `{findings.rereads}` for each row, and all rows then read it")
+        if findings.reads_gradients and work.scales is not None:
+            warnings.warn(
+                "training_step looks at the `.grad` of a weight, and will not find there what one device has: the "
+                "gradients of earlier batches. Read them in on_before_optimizer_step or on_train_batch_end.",
+                stacklevel=1,
+            )
         bytes_per_row = findings.result_bytes / max(microbatches[0].rows, 1)
         self._splitter = splitter = Splitter(pipeline, course, bytes_per_row, self._reopen)
         splitter.may_wait = not self._is_lenient

@@ -181,7 +181,9 @@ class WholeStep(TorchFunctionMode):
     def _split(self, key: Hashable, function: Callable, args: tuple, kwargs: dict) -> Callable[[], Any] | None:
         given = Arguments(args, kwargs)
         # Each microbatch would write to the same object.
-        if any(hasattr(each, "__dict__") and not callable(each) for each in given.objects):
+        if self._course.findings.rereads or any(
+            hasattr(each, "__dict__") and not callable(each) for each in given.objects
+        ):
             return None
         if any(isinstance(each, (list, dict)) and not each for each in (*args, *kwargs.values())):
             return None

@@ -25,6 +25,12 @@ def named_tensors(module: nn.Module) -> dict[str, Tensor]:
     return {**dict(module.named_parameters()), **dict(module.named_buffers())}
 
 
+def renormed_tables(module: nn.Module) -> set[int]:
+    """The ids of the weights whose rows a lookup rewrites."""
+    tables = (part for part in module.modules() if isinstance(part, (nn.Embedding, nn.EmbeddingBag)))
+    return {id(weight) for table in tables if table.max_norm is not None for weight in table.parameters()}
+
+
 def _build(module: nn.Module) -> tuple:
     return type(module), *((name, each.shape) for name, each in module.named_parameters())
 

@@ -9,6 +9,7 @@ from torchmetrics import Metric
 
 from lightning_pipe.comm import Topology
 from lightning_pipe.comm.objects import first_by_key
+from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.replay.weights import Weights
 from lightning_pipe.weights import kin
 from lightning_pipe.weights.building.deferred import allocate
@@ -67,6 +68,7 @@ class Membership:
         self.has_changed = False  # on any rank of this pipeline, since the tensors were placed
         self.ties: kin.Ties = {}
         self.leaders: dict[str, str] = {}  # for the tensors that are copies of others
+        self.renormed: set[str] = set()  # weights that the step rewrites, and that can therefore have no copies
         self._attributes: dict[str, str] = {}
 
     def is_member(self, tensor: Tensor) -> bool:
@@ -80,6 +82,14 @@ class Membership:
         own = kin.ties_through_data(tensors), dict(derived)
         ties, self._attributes = self.topology.world.reduce_object(own, _firsts, what="the tied weights")
         self.ties = {name: tie for name, tie in (self.ties | ties).items() if name in tensors and tie[0] in tensors}
+        tables = kin.renormed_tables(self.module)
+        self.renormed = {name for name, tensor in tensors.items() if id(tensor) in tables}
+        if self.renormed and self.topology.replicas.size > 1:
+            raise PipeConfigError(
+                f"`{min(self.renormed)}` has a max_norm, so each replica would rewrite only the rows that it looks up, "
+                "and they would drift apart. Leave out max_norm and call `weight.data.renorm_(2, 0, max_norm)` in "
+                "on_train_batch_start, or train without replicas."
+            )
         self.leaders = kin.copies_within(self.module)
         for name, tensor in tensors.items():
             handle = self.store.table.find(tensor)
@@ -90,6 +100,7 @@ class Membership:
     def with_ties(self, holders: Holders) -> Holders:
         """Whoever holds one of the parameters that share memory holds them all, and updates that by each."""
         holders = dict(holders)
+        holders |= {name: frozenset({min(holders[name])}) for name in self.renormed & holders.keys()}
         for name, (first, _) in self.ties.items():
             holders[first] |= holders[name]
         return holders | {name: holders[first] for name, (first, _) in self.ties.items()}

@@ -125,6 +125,8 @@ class Remote(Tensor):
         return self.__torch_function__(Tensor.__reduce_ex__, (), (self, protocol))
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        if self.store is not None and self.store.is_open and not self.store.topology.closed:
+            return self.store.operate(Tensor.__repr__, (self,), {})
         return f"<{self.weight_name}, shape {tuple(self.shape)}, held by {self.owner}>"
 
 

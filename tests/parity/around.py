@@ -70,6 +70,47 @@ class Watches(Net):
             self.note("row", sum(self.net[-1].weight[1].tolist()))
 
 
+class KeepsArrays(Net):
+    """What the script still has of an earlier read must not stand in for a later one."""
+
+    def on_train_epoch_end(self):
+        self.arrays = [p.detach().cpu().numpy() for p in self.parameters()]
+        self.note("sum", sum(abs(each).sum() for each in self.arrays))
+        self.note("text", "held" not in repr(self.state_dict()))
+
+
+class Reinitializes(Net):
+    """Torch's initializers skip a tensor that says `is_meta`, and would leave the generators out of step."""
+
+    def on_train_epoch_start(self):
+        torch.manual_seed(self.current_epoch)
+        for part in (part for part in self.modules() if isinstance(part, nn.Linear)):
+            nn.init.orthogonal_(part.weight, 0.3)
+            nn.init.trunc_normal_(part.bias, std=0.1)
+
+
+class ReadsInBackward(Net):
+    def backward(self, loss):
+        loss.backward()
+        largest = max(p.grad.norm() for p in self.parameters())
+        for p in self.parameters():
+            p.grad.div_(largest)
+
+
+class Consolidates(Net):
+    """It takes gradients in a hook, and the next epoch's penalty is made of them."""
+
+    def on_train_epoch_end(self):
+        self.zero_grad()
+        self.sample().backward()
+        self.anchors = [(p.grad.square() / 100, p.detach().clone()) for p in self.parameters()]
+        self.zero_grad()
+
+    def loss(self, batch):
+        pairs = zip(self.parameters(), getattr(self, "anchors", ()))
+        return super().loss(batch) + sum((weight * (p - old) ** 2).sum() for p, (weight, old) in pairs)
+
+
 class SkipsBadGradients(Net):
     def loss(self, batch):
         is_spoiled = self.training and self.trainer.fit_loop.epoch_loop.total_batch_idx in (1, 3)
@@ -318,6 +359,14 @@ class TiedThroughData(Tied):
         self.head.weight.data = self.embed.weight.data
 
 
+class Renormed(Tied):
+    """The lookup rewrites rows, which the head then reads."""
+
+    def tie(self):
+        self.embed.max_norm = 2.0
+        super().tie()
+
+
 class Noisy(Tied):
     """Each rank draws its own numbers, and those of the first holder count. That is rank 0 after the first step."""
 
@@ -356,13 +405,13 @@ def update_statistics(module):
     module.note("buffers", total(reloaded(list(module.buffers()))))
 
 
-CASES = {
-    each.__name__: Case(each, table)
-    for each in (Samples, Watches, SkipsBadGradients, WritesBack, WritesAlone, MergesForEval, Prunes, Averages)
-} | {each.__name__: Case(each, table) for each in (Teaches, LateHead, Grows, DisablesAdapters, ListsOwnWeights)}
-CASES |= {
-    "WritesMore": Case(WritesMore, table),
-    "Rewinds": Case(Rewinds, table),
+ON_TABLES = (
+    Samples, Watches, KeepsArrays, Reinitializes, ReadsInBackward, Consolidates, SkipsBadGradients, WritesBack,
+    WritesAlone, WritesMore, MergesForEval, Prunes, Rewinds, Averages, Teaches, LateHead, Grows, DisablesAdapters,
+    ListsOwnWeights,
+)  # fmt: skip
+CASES = {each.__name__: Case(each, table) for each in ON_TABLES} | {
+    "Renormed": Case(Renormed, tokens, one_replica=True),
     "SkipsInWindow": Case(SkipsBadGradients, table, {"accumulate_grad_batches": 2}),
     "TiedThroughData": Case(TiedThroughData, tokens),
     "Noisy": Case(Noisy, tokens),

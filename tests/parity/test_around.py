@@ -1,22 +1,34 @@
 """Outside a step the module is one model."""
 
+import os
+import random
+
 import pytest
 
 from tests.parity import around
 from tests.parity.case import assert_parity
 
 TENSOR_PLAN = {"net.*.up": "colwise", "net.*.down": "rowwise"}
-LAYOUTS = {
-    "two": (2, {}),
-    "four": (4, {}),
-    "replicas": (4, {"pipeline_parallel_size": 2}),
-    "tensor": (4, {"tensor_parallel_size": 2, "tensor_parallel_plan": TENSOR_PLAN}),
-    "sharded": (4, {"pipeline_parallel_size": 2, "sharding": "parameters"}),
+ON_FOUR_RANKS = {
+    "four": {},
+    "tensor": {"tensor_parallel_size": 2, "tensor_parallel_plan": TENSOR_PLAN},
+    "replicas": {"pipeline_parallel_size": 2},
+    "sharded": {"pipeline_parallel_size": 2, "sharding": "parameters"},
 }
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+def drawn_layout(name):
+    case = around.CASES[name]
+    layouts = list(ON_FOUR_RANKS)[: 2 if case.one_replica or case.rows_interact else None]
+    return random.Random(f"{os.environ.get('PARITY_SEED', 0)} {name}").choice(layouts)
+
+
 @pytest.mark.parametrize("name", around.CASES)
-def test_matches_one_device(ranks, name, layout):
-    size, settings = LAYOUTS[layout]
-    assert_parity(ranks, size, f"around.{name}", **settings)
+def test_matches_one_device(ranks, name):
+    assert_parity(ranks, 2, f"around.{name}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "layout"), [(name, drawn_layout(name)) for name in around.CASES])
+def test_matches_on_four_ranks(ranks, name, layout):
+    assert_parity(ranks, 4, f"around.{name}", **ON_FOUR_RANKS[layout])

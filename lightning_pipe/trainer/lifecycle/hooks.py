@@ -1,8 +1,7 @@
 """Opens the store of weights for the user's hooks, and for what follows the run."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
 from operator import or_
 from typing import Any
 
@@ -22,9 +21,9 @@ _ALOOF = (
 _NOT_ON_ALL_RANKS = ("on_exception", "on_fit_end")
 _OTHER_HOOKS = (
     "configure_optimizers", "configure_gradient_clipping", "optimizer_step", "optimizer_zero_grad", "lr_scheduler_step",
-    "transfer_batch_to_device",
+    "transfer_batch_to_device", "backward",
 )  # fmt: skip
-_WITH_GRADIENTS = ("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping")
+_WITH_GRADIENTS = ("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping", "backward")
 
 Hook = tuple[bool, str]  # whether it is the module's, and its name
 
@@ -61,10 +60,17 @@ class Hooks:
         """Around the strategy's own work, which a hook may call."""
         is_called_by_script = self._store.is_open
         with (
-            self._pipeline.closed(lambda: self._steps.updates.is_resting),
+            self._steps.updates.closed(),
             self._pipeline.working(False) if is_called_by_script else nullcontext(),
         ):
             yield
+
+    def backward(self, run: Callable[[], Any]) -> Any:
+        """Lightning calls the module's `backward` directly. Within a manual step, that is a part of the step."""
+        if (True, "backward") in self._watched and not self._steps.module.automatic_optimization:
+            return run()
+        with self.closed():
+            return self._call(True, "backward", run)
 
     def align(self, with_gradients: bool = False) -> None:
         """Collective over the replicas: give each what the hooks have changed on some only."""
@@ -92,19 +98,10 @@ class Hooks:
 
 def _overridden(trainer: Trainer) -> Iterator[Hook]:
     module: Any = trainer.lightning_module
-    aloof = {each for kind in every(*_ALOOF) for each in vars(kind).values() if callable(each)}
-    is_of_base = partial(
-        _is_among,
-        {
-            each
-            for kind in every(LightningModule)
-            for base in kind.__mro__
-            for each in vars(base).values()
-            if callable(each)
-        },
-    )
+    aloof, idle = _functions_of(every(*_ALOOF)), _functions_of(every(Callback))
+    of_base = _functions_of(base for kind in every(LightningModule) for base in kind.__mro__)
     for name in (*(name for name in dir(LightningModule) if name.startswith("on_")), *_OTHER_HOOKS):
-        if name not in _NOT_ON_ALL_RANKS and name != "on_gpu" and not is_of_base(getattr(module, name)):
+        if name not in _NOT_ON_ALL_RANKS and name != "on_gpu" and not _is_among(of_base, getattr(module, name)):
             yield True, name
     # Lightning calls `eval` and `train` from these, and a layer may merge weights then.
     if any(type(part).train is not nn.Module.train and not _is_torchs(type(part).train) for part in module.modules()):
@@ -112,11 +109,17 @@ def _overridden(trainer: Trainer) -> Iterator[Hook]:
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if isinstance(callback, every(_CALLBACKS.ModelSummary)) and module.example_input_array is None:
             continue
+        # Lightning's hooks call the methods of a subclass, which may save the model in its own way.
+        may_save = isinstance(callback, every(_CALLBACKS.ModelCheckpoint)) and type(callback) not in every(*_ALOOF)
         for name in (name for name in vars(Callback) if name.startswith("on_") or name.endswith("state_dict")):
             function = getattr(callback, name)
             is_ours = getattr(function, "__module__", "").startswith("lightning_pipe.")
-            if name not in _NOT_ON_ALL_RANKS and not is_ours and not _is_among(aloof, function):
+            if name not in _NOT_ON_ALL_RANKS and not is_ours and not _is_among(idle if may_save else aloof, function):
                 yield False, name
+
+
+def _functions_of(kinds: Iterable[type]) -> set[Any]:
+    return {each for kind in kinds for each in vars(kind).values() if callable(each)}
 
 
 def _is_among(functions: set[Any], method: Any) -> bool:

@@ -56,7 +56,11 @@ class Handover:
         expected = loss_scale(self._trainer.precision_plugin, loss.device) / self._trainer.accumulate_grad_batches
 
         def hand_over(gradient: Tensor) -> None:
-            self._add(gradient.reshape(()).float() / expected) if self.is_apart else self._put(gradient, expected)
+            with self._updates.closed():
+                if self.is_apart:
+                    self._add(gradient.reshape(()).float() / expected)
+                else:
+                    self._put(gradient, expected)
 
         loss = loss.detach().requires_grad_()
         loss.register_hook(hand_over)

@@ -1,7 +1,7 @@
 """The Trainer's side of turning gradients into new weights."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from operator import or_
 
 import torch
@@ -113,6 +113,10 @@ class Updates:
     @property
     def is_resting(self) -> bool:
         return self._resting is not None and self._resting.is_asleep
+
+    def closed(self) -> AbstractContextManager[None]:
+        """Around work on each rank's own weights. They may be resting when the store opens again."""
+        return self._pipeline.closed(lambda: self.is_resting)
 
     def gather_weights(self) -> None:
         """Collective over the replicas, if the weights are sharded. They stay whole until the next optimizer step."""

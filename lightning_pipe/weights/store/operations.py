@@ -5,6 +5,7 @@ the tensor is. A write is made by the holders, once all ranks have come to it.
 """
 
 import copy
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -54,7 +55,7 @@ class Operations:
         store, name = self._store, operation.name
         subject = args[0] if args else None
         if name == "is_meta":
-            return isinstance(subject, Remote)
+            return isinstance(subject, Remote) and not _is_asked_by_layers()
         if func is internals.can_set_data:
             return True
         if operation.asks_device or func is torch.autograd.grad or func is torch.autograd.backward:
@@ -218,3 +219,11 @@ class Operations:
 
 def _only(answers: list[Any], placement: Any) -> Any:
     raise Unsendable  # from a weight that the user has divided
+
+
+def _is_asked_by_layers() -> bool:
+    """`torch.nn` would skip such a weight's initialization, so that the ranks' generators part, and warn on loading."""
+    frame: Any = inspect.currentframe()
+    while frame.f_globals.get("__name__", "").startswith(("lightning_pipe.", internals.COMPILER)):
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "").startswith("torch.nn.")

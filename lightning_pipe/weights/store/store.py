@@ -147,7 +147,7 @@ class Store:
                 table.detach(handle)
         with internals.without_subclass_overrides():
             for handle in list(table.handles.values()):
-                handle.pinned = handle.cell.before = None
+                handle.pinned = handle.cell.before = handle.cell.fetched = None
                 if (tensor := handle()) is not None:
                     table.unwatch(handle, tensor)
                     if type(tensor) is Remote and tensor.is_leaf:
