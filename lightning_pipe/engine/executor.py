@@ -21,6 +21,8 @@ from lightning_pipe.replay.call import BatchContext, Halt
 from lightning_pipe.replay.chains import Chained
 from lightning_pipe.replay.divergence import diverged
 from lightning_pipe.replay.intercept import Interceptor
+from lightning_pipe.replay.program import REST, Program, Unrepeatable
+from lightning_pipe.replay.repeat import Repeat
 from lightning_pipe.replay.run import Run
 from lightning_pipe.replay.tape import Entry
 from lightning_pipe.schedule import Action, Kind, Schedule
@@ -28,10 +30,14 @@ from lightning_pipe.schedule import Action, Kind, Schedule
 # One lap fetches what a call lacks and another brings it to the call, so a third without progress is in vain.
 _MOST_IDLE_LAPS = 3
 Attend = Callable[[Run], Any]
+AnyRun = Run | Repeat
 
 
 class Executor:
-    """`attend` may stand in for the plain call of the step, to give the run a witness."""
+    """`attend` may stand in for the plain call of the step, to give the run a witness.
+
+    The microbatches that `program` has inputs for repeat its leader.
+    """
 
     def __init__(
         self,
@@ -40,6 +46,7 @@ class Executor:
         context: BatchContext,
         job: Job,
         attend: Attend | None = None,
+        program: Program | None = None,
     ) -> None:
         self._topology, self._interceptor, self._context, self._job = topology, interceptor, context, job
         self._attend = attend or (lambda run: job.step(job.inputs[run.microbatch]))
@@ -47,26 +54,30 @@ class Executor:
         self._link = PointToPoint(topology.channels, context.route.ranks)
         self.placement = self._link.placement
         self._runs: dict[int, Run] = {}
+        self._program = program
+        self._leader: Run | None = None
+        self._repeats: dict[int, Repeat] = {}
         self._weight_passes: dict[tuple[int, int], Callable[[], None]] = {}
         # Once a microbatch is stuck at a stage, later ones wait too, so that the step's side effects keep their order.
         self._held_from = len(self._link.placement)
         self.outputs: list[Any] = [None] * len(job.inputs)
         self.detours: list[list[Entry]] = []  # the tapes of the microbatches that left the route
+        self.stages = 0  # the most that a microbatch has needed
         self.halt: Halt | None = None  # the same on all ranks, once `run` has returned
         self.unfinished: list[int] = []  # the microbatches that the halt has kept from their backward pass
-        self.finished: dict[int, Run] = {}  # those whose backward is still to come, if the job has no scales
+        self.finished: dict[int, AnyRun] = {}  # those whose backward is still to come, if the job has no scales
 
     def run(self, schedule: Schedule) -> None:
         self._link.follow(schedule)
         for action in schedule.actions[self._rank] if self._rank < len(schedule.actions) else ():
             with self._job.tracer.action(action):
                 self._perform(action)
-        if self._runs:
+        if self._runs or self._repeats:
             self._share_halt()
         for run in sorted(self._runs.values(), key=lambda run: run.microbatch):
             if self.halt is None:
                 self._finish_off_route(run)
-        self.unfinished = sorted(self._runs)
+        self.unfinished = sorted([*self._runs, *self._repeats])
         self._link.flush()
 
     def _share_halt(self) -> None:
@@ -99,7 +110,7 @@ class Executor:
         if not keep:
             self.finished.clear()
 
-    def _pass_back(self, link: PointToPoint, place: int, run: Run, seeds: Mapping[int, Tensor], keep: bool) -> None:
+    def _pass_back(self, link: PointToPoint, place: int, run: AnyRun, seeds: Mapping[int, Tensor], keep: bool) -> None:
         waiting, stage = run.boundary.gradients, len(link.placement) - 1 - place
         if (message := link.recv_forward(place, run.microbatch)) is not None:
             waiting.update(zip(*from_wire(message, self._topology)))
@@ -116,16 +127,23 @@ class Executor:
                 run.abandon()
         self._interceptor.run = None
         self._runs.clear()
+        self._repeats.clear()
+        if self._leader is not None:
+            self._leader.witness = self._leader.boundary.program = None
+        self._leader = self._program = None
 
     def _perform(self, action: Action) -> None:
         kind, stage, microbatch = action
         self._job.current = microbatch
+        program = self._program
         try:
-            if kind is Kind.FORWARD:
-                self._forward(self._run_of(microbatch), stage)
-            elif kind is Kind.WEIGHT_GRAD:
+            if kind is Kind.WEIGHT_GRAD:
                 if (weight_pass := self._weight_passes.pop((stage, microbatch), None)) is not None:
                     weight_pass()
+            elif program is not None and microbatch != program.leader and microbatch in program.inputs:
+                self._repeat(program, microbatch, stage, kind)
+            elif kind is Kind.FORWARD:
+                self._forward(self._run_of(microbatch), stage)
             else:
                 self._backward(self._runs[microbatch], stage, kind)
         except Exception as error:
@@ -136,6 +154,9 @@ class Executor:
         if microbatch not in self._runs:
             step = partial(_intercepted, self._interceptor, self._job, self._attend)
             self._runs[microbatch] = Run(self._context, microbatch, self._job.seeds[microbatch], step)
+            if self._program is not None and microbatch == self._program.leader:
+                self._leader = self._runs[microbatch]
+                self._leader.boundary.program = self._program
         return self._runs[microbatch]
 
     def _resume(self, run: Run, how: Callable[[], None]) -> None:
@@ -155,9 +176,15 @@ class Executor:
         self._resume(run, partial(run.advance, stage))
 
     def _forward(self, run: Run, stage: int) -> None:
+        received: Sequence[Tensor] = ()
         if (message := self._link.recv_forward(stage, run.microbatch)) is not None:
-            unpack_forward(run, from_wire(message, self._topology))
+            unpack_forward(run, message := from_wire(message, self._topology))
+            received = message.tensors if run.tape.end is None else ()
         self._job.tracer.received()
+        program, was_done = run.boundary.program, run.done
+        if program is not None:
+            program.begin(stage, received)
+        del message, received
         run.skipped = run.stalled = run.tape.end is None and (run.stalled or stage >= self._held_from)
         if run.skipped:
             run.tape.write([], None)
@@ -165,8 +192,15 @@ class Executor:
             self._advance(run, stage)
         if run.stalled:
             self._held_from = min(self._held_from, stage)
-        if stage + 1 < len(run.ranks):
-            self._link.send_forward(_message(pack_forward(run, stage)), stage, run.microbatch)
+        baton = pack_forward(run, stage) if stage + 1 < len(run.ranks) else None
+        if baton is not None:
+            self._link.send_forward(_message(baton), stage, run.microbatch)
+        if program is not None:
+            if run.stalled or run.has_drawn_on_host or (baton is None and not run.done):
+                program.refuse("the step leaves the route, or draws from Python's or NumPy's generator")
+            if run.done and not was_done:
+                program.finish(run.output)
+            program.end(baton[1] if baton is not None and not run.done else ())
 
     def _backward(self, run: Run, stage: int, kind: Kind, link: PointToPoint | None = None) -> None:
         link = link or self._link
@@ -174,18 +208,84 @@ class Executor:
             unpack_backward(run, from_wire(message, self._topology))
         self._job.tracer.received()
         if run.tape.end is not None:
-            self._resume(run, run.finish)
+            if not run.done:
+                self._finish(run)
             if self._job.scales is not None:
                 self._differentiate(run, stage, kind, {0: self._job.scales[run.microbatch]})
         if stage:
             link.send_backward(_message(pack_backward(run, stage)), stage, run.microbatch)
         if run.done and stage == run.ranks.index(self._rank):
             del self._runs[run.microbatch]
+            self.stages = max(self.stages, run.tape.stages)
             if self._job.drains_later:
                 self.finished[run.microbatch], run.output = run, None
 
-    def _differentiate(self, run: Run, stage: int, kind: Kind, seeds: Mapping[int, Any], keep: bool = False) -> None:
-        run.seed_gradients(stage, seeds)
+    def _finish(self, run: Run) -> None:
+        if (program := run.boundary.program) is not None:
+            program.begin(REST)
+        self._resume(run, run.finish)
+        if program is not None:
+            program.finish(run.output)
+            program.end()
+
+    def _repeat(self, program: Program, microbatch: int, stage: int, kind: Kind) -> None:
+        """A message without a header says that the repeat has failed on some stage."""
+        assert self._leader is not None
+        if (repeat := self._repeats.get(microbatch)) is None:
+            repeat = self._repeats[microbatch] = program.new_repeat(
+                microbatch, self._job.seeds[microbatch], self._leader.boundary
+            )
+        is_forward = kind is Kind.FORWARD
+        message = (self._link.recv_forward if is_forward else self._link.recv_backward)(stage, microbatch)
+        self._job.tracer.received()
+        if message is not None:
+            repeat.has_failed |= message.header is None
+        if is_forward:
+            if message is not None and not repeat.has_failed:
+                repeat.draws.state, repeat.carried = message
+            del message
+            self._link.send_forward(self._repeat_forward(program, repeat, stage), stage, microbatch)
+            return
+        gradients = repeat.boundary.gradients
+        if not repeat.has_failed:
+            if message is not None:
+                gradients.update(zip(*message))
+            if not repeat.has_ended:
+                self._perform_part(program, repeat, REST)
+            if self._job.scales is not None:
+                self._differentiate(repeat, stage, kind, {0: self._job.scales[microbatch]})
+        header = None if repeat.has_failed else list(gradients)
+        self._link.send_backward(Message(header, list(gradients.values())), stage, microbatch)
+        gradients.clear()
+        if not repeat.has_failed and stage == repeat.ranks.index(self._rank):
+            del self._repeats[microbatch]
+            if self._job.drains_later:
+                self.finished[microbatch] = repeat
+
+    def _repeat_forward(self, program: Program, repeat: Repeat, stage: int) -> Message:
+        if not repeat.has_failed and stage < self._held_from:
+            repeat.draws.enter()
+            if self._perform_part(program, repeat, stage):
+                repeat.draws.leave()
+                sent, repeat.carried = repeat.carried, ()
+                return Message(repeat.draws.state, sent)
+        repeat.has_failed, self._held_from = True, min(self._held_from, stage)
+        self.halt = self.halt or Unrepeatable()
+        return Message(None, [])
+
+    def _perform_part(self, program: Program, repeat: Repeat, stage: int) -> bool:
+        """The leader is inside a call or has ended, so nothing is intercepted. Its witness halts a unit that logs."""
+        leader = self._interceptor.run = self._leader
+        assert leader is not None
+        was_live, leader.is_live = leader.is_live, True
+        try:
+            with self._job.precision():
+                return program.perform(repeat, stage)
+        finally:
+            self._interceptor.run, leader.is_live = None, was_live
+
+    def _differentiate(self, run: AnyRun, stage: int, kind: Kind, seeds: Mapping[int, Any], keep: bool = False) -> None:
+        run.boundary.seed(stage, seeds, self._context.device)
         roots, gradients, arrivals = run.boundary.backward_inputs(stage, keep)
         if kind is Kind.BACKWARD:
             whole_backward(roots, gradients, keep)

@@ -28,6 +28,7 @@ from lightning_pipe.plan.stages import Plan
 from lightning_pipe.replay.call import BatchContext
 from lightning_pipe.replay.chains import Chained
 from lightning_pipe.replay.intercept import Interceptor
+from lightning_pipe.replay.program import Program
 from lightning_pipe.replay.randomness import private_generators, seed_all
 from lightning_pipe.replay.route import Route
 from lightning_pipe.replay.scratch import Scratch
@@ -235,10 +236,16 @@ class Pipeline:
         return intercepting(self.interceptor, course.findings.tree, job, course.chains)
 
     def execute(
-        self, course: Course, job: Job, context: BatchContext, attend: Attend | None = None, in_sequence: bool = False
+        self,
+        course: Course,
+        job: Job,
+        context: BatchContext,
+        attend: Attend | None = None,
+        in_sequence: bool = False,
+        program: Program | None = None,
     ) -> Executor:
         """Run a job by its schedule, within `intercepting`. What it leaves is not settled yet."""
-        executor = Executor(self.topology, self.interceptor, context, job, attend)
+        executor = Executor(self.topology, self.interceptor, context, job, attend, program)
         try:
             with private_generators(self.topology.device), replaced(self, "_running", job):
                 executor.run(self._schedule(course, job, in_sequence))
@@ -250,6 +257,8 @@ class Pipeline:
             context.scratch.close()
         for entries in executor.detours:
             course.route.learn(entries, course.findings.tree.units, context.weights)
+        if executor.halt is None:
+            course.route.note_use(executor.stages)
         return executor
 
     def _schedule(self, course: Course, job: Job, in_sequence: bool) -> Schedule:
@@ -262,7 +271,7 @@ class Pipeline:
             elif job.scales is None:
                 schedule = forward_only(ranks, count)
             else:
-                costs = [*course.costs, *[FREE] * (len(ranks) - len(course.costs))]
+                costs = [*course.costs, *[FREE] * len(ranks)][: len(ranks)]
                 share = self.options.activation_memory
                 schedule = build_schedule(course.schedule_name, ranks, count, costs, share, course.room)
             course.schedules[key] = schedule

@@ -26,7 +26,7 @@ def pack_forward(run: Run, stage: int) -> Baton:
     else:
         parcels = _needed_later(run, stage, tape.pause) + _loans(run, stage, tape.pause)
     run.boundary.inbox.clear()
-    generators = None if tape.end is not None else (run.handed_torch_state, run.handed_host_state)
+    generators = None if tape.end is not None else (run.draws.state, run.handed_host_state)
     header = tape.segments[unseen:], [parcel[:3] for parcel in parcels], generators, run.stalled, run.aborted
     return header, [parcel.tensor for parcel in parcels]
 
@@ -69,7 +69,7 @@ def unpack_forward(run: Run, baton: Baton) -> None:
     (segments, labels, generators, run.stalled, run.aborted), tensors = baton
     _receive(run, segments, labels, tensors)
     if generators is not None:
-        run.handed_torch_state, run.handed_host_state = generators
+        run.draws.state, run.handed_host_state = generators
 
 
 def _receive(run: Run, segments: list[bytes], labels: list[tuple], tensors: Sequence[Tensor]) -> None:

@@ -4,8 +4,8 @@ Each stage has a graph of its own. A tensor leaves its origin through an *export
 *arrival*, whose gradient is carried back along the stages until it meets the export.
 """
 
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,9 +13,12 @@ from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from lightning_pipe.compat import internals
 from lightning_pipe.replay.autograd_functions import native_apply
-from lightning_pipe.replay.placeholder import placeholder, spec_of
+from lightning_pipe.replay.placeholder import Spec, placeholder, spec_of
 from lightning_pipe.replay.tape import ValueId
 from lightning_pipe.replay.values import Value, Values
+
+if TYPE_CHECKING:
+    from lightning_pipe.replay.program import Program
 
 
 class Parcel(NamedTuple):
@@ -55,6 +58,8 @@ class Boundary:
     def __init__(self, microbatch: int, values: Values, anchor: Tensor) -> None:
         self.inbox: dict[ValueId, Parcel] = {}
         self.gradients: dict[ValueId, Tensor] = {}
+        self.roots: list[tuple[int, ValueId, int, Spec]] = []  # of the backward pass, those that this rank made
+        self.program: Program | None = None
         self._microbatch = microbatch
         self._values = values
         self._anchor = anchor
@@ -70,6 +75,8 @@ class Boundary:
                 return self.arrive(parcel, stage)
         tensor = _apply_arrival(self._anchor, parcel, self.gradients)
         self._arrivals.setdefault(stage, []).append(tensor.grad_fn)
+        if self.program is not None:
+            self.program.arrived(parcel, stage, tensor)
         return tensor
 
     def deliver(self, stage: int) -> list[Value]:
@@ -106,13 +113,18 @@ class Boundary:
         if differentiable and not value.exported:
             value.exported = True
             self.export(value.id, tensor, value.origin)
-        return Parcel(value.id, value.origin, differentiable, tensor.detach())
+        parcel = Parcel(value.id, value.origin, differentiable, tensor.detach())
+        if self.program is not None:
+            self.program.derived(Tensor.detach, tensor, parcel.tensor)
+        return parcel
 
     def export(self, identity: ValueId, tensor: Tensor, stage: int) -> None:
         if not torch.is_grad_enabled():
             with torch.enable_grad():
                 return self.export(identity, tensor, stage)
         self._exports.setdefault(stage, {})[identity] = get_gradient_edge(tensor)
+        if self.program is not None:
+            self.program.exported(identity, tensor, stage)
 
     def release(self, sent: Iterable[Value], device: torch.device, is_spent: Callable[[Value], bool]) -> None:
         """Free the storage of sent tensors, which the suspended step would otherwise hold until its end."""
@@ -123,6 +135,21 @@ class Boundary:
             if type(handle) is Tensor and handle.grad_fn and not internals.held_by_torch(handle) and is_spent(value):
                 internals.become(handle, placeholder(spec_of(handle), device))
                 value.real = False
+                if self.program is not None:
+                    self.program.released(handle)
+
+    def seed(self, stage: int, gradients: Mapping[int, float | Tensor], device: torch.device) -> None:
+        """Start this stage's backward at the roots that it made. `gradients` goes by their positions."""
+        waiting = self.gradients
+        for position, identity, origin, (shape, dtype, on_cpu, _) in self.roots:
+            given = gradients.get(position, 0.0)
+            if origin != stage or not (isinstance(given, Tensor) or given):
+                continue
+            if isinstance(given, Tensor):
+                gradient = torch.empty(shape, dtype=dtype, device="cpu" if on_cpu else device).copy_(given)
+            else:
+                gradient = torch.full(shape, given, dtype=dtype, device="cpu" if on_cpu else device)
+            waiting[identity] = waiting[identity] + gradient if identity in waiting else gradient
 
     def backward_inputs(self, stage: int, keep: bool = False) -> tuple[list[GradientEdge], list[Tensor], list[Node]]:
         """The roots of this stage's backward, their gradients, and its arrivals, whose nodes may have been freed."""

@@ -53,11 +53,11 @@ _SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
 )
 
 
-def _read_settings() -> list[Any]:
+def read_settings() -> list[Any]:
     return [read() for read, _ in _SETTINGS]
 
 
-def _change_settings(old: list[Any], new: list[Any]) -> None:
+def change_settings(old: list[Any], new: list[Any]) -> None:
     if old != new:
         for (_, write), before, after in zip(_SETTINGS, old, new):
             if before != after:
@@ -69,7 +69,7 @@ class Ambience:
     """The settings of the code that resumes coroutines. They are put back whenever one suspends."""
 
     def __init__(self) -> None:
-        self.settings = _read_settings()
+        self.settings = read_settings()
         self.function_modes = internals.function_mode_count()
         self.saved_tensor_hooks = internals.top_saved_tensor_hooks()
         self.scalar = torch.zeros((), device="cpu")
@@ -114,7 +114,7 @@ class Coroutine:
             self._surroundings.scalar.apply_(callback)
         except BaseException:
             # A function mode that has raised may also refuse the call by which a `with` block puts its setting back.
-            _change_settings(_read_settings(), self._surroundings.settings)
+            change_settings(read_settings(), self._surroundings.settings)
             raise
 
     def suspend(self) -> None:
@@ -125,12 +125,12 @@ class Coroutine:
         while (top := internals.top_saved_tensor_hooks()) not in (None, outer.saved_tensor_hooks):
             hooks.append(top)
             internals.pop_saved_tensor_hooks()
-        own = _read_settings()
+        own = read_settings()
         try:
-            _change_settings(own, outer.settings)
+            change_settings(own, outer.settings)
             self._greenlet.parent.switch()
         finally:
-            _change_settings(outer.settings, own)
+            change_settings(outer.settings, own)
             for pair in reversed(hooks):
                 internals.push_saved_tensor_hooks(*pair)
             for mode in reversed(modes):

@@ -50,6 +50,8 @@ def run_aside(recorder: Recorder, call: Call, tape: Tape) -> Any:
     Its results get ids of this rank alone, so that they cannot reach a unit or the loss unnoticed.
     """
     context = recorder.context
+    if recorder.boundary.program is not None:
+        recorder.boundary.program.refuse(f"only some ranks call `{call.name}`")
     recorder.fresh += recorder.boundary.deliver(recorder.stage) if tape.end is not None else []
     writes = call.operation and declared_writes(call.operation, call.args, call.kwargs)
     if call.unit is not None or writes:

@@ -83,7 +83,10 @@ class Interceptor(TorchFunctionMode):
         if call.tracked:
             refuse_if_unsupported(func, operation.name, kwargs)
             return run.call(call)
-        result = func(*args, **kwargs)
+        if (program := run.boundary.program) is None:
+            result = func(*args, **kwargs)
+        else:
+            result = program.make(call, args, kwargs, partial(func, *args, **kwargs))
         if operation.name in ("data", "detach"):
             context.values.note_detached(result, args[0])
         return result

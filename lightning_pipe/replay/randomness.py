@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
-# The states of torch's CPU and device generators.
-TorchState = tuple[bytes, bytes | None]
+# The states of torch's CPU and device generators. None leaves one as it is.
+TorchState = tuple[bytes | None, bytes | None]
+UNDRAWN: TorchState = None, None
 # The states of Python's and NumPy's generators.
 HostState = tuple[Any, Any]
 _SPREAD = 0x9E3779B97F4A7C15F39CC0605CEDC835  # odd, so that it maps seeds one to one onto 128 bits
@@ -33,6 +34,24 @@ def seed_torch(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
+
+
+class TorchStream:
+    """One microbatch's use of torch's generators. The CPU's state has 5 kB, so it travels only once drawn from."""
+
+    def __init__(self, seed: int, device: torch.device) -> None:
+        self.state = UNDRAWN  # as the last executing stage left it
+        self._seed, self._device = seed, device
+        self._seeded: TorchState | None = None
+
+    def enter(self) -> None:
+        seed_torch(self._seed, self._device)
+        self._seeded = self._seeded or torch_state(self._device)
+        set_torch_state(self.state, self._device)
+
+    def leave(self) -> None:
+        (on_cpu, on_device), seeded = torch_state(self._device), self._seeded or UNDRAWN
+        self.state = None if on_cpu == seeded[0] else on_cpu, None if on_device == seeded[1] else on_device
 
 
 class HostStream:
@@ -76,7 +95,8 @@ def _bytes_of(state: torch.Tensor) -> bytes:
 
 def set_torch_state(state: TorchState, device: torch.device) -> None:
     on_cpu, on_device = state
-    torch.default_generator.set_state(torch.frombuffer(bytearray(on_cpu), dtype=torch.uint8))
+    if on_cpu is not None:
+        torch.default_generator.set_state(torch.frombuffer(bytearray(on_cpu), dtype=torch.uint8))
     if on_device is not None:
         torch.get_device_module(device).set_rng_state(torch.frombuffer(bytearray(on_device), dtype=torch.uint8), device)
 

@@ -113,6 +113,14 @@ class Recorder:
         if not all(map(operator.is_, tensors, actual)):
             swaps = dict(zip(map(id, tensors), actual))
             args, kwargs = replace_tensors((args, kwargs), lambda tensor: swaps.get(id(tensor), tensor))
+        if (program := self.boundary.program) is not None:
+            if self.loans:
+                program.refuse("a call borrows weights")
+            # Only the probe's observer gives more than a result.
+            return program.make(call, args, kwargs, lambda: self._perform(call, args, kwargs)[0]), None, ()
+        return self._perform(call, args, kwargs)
+
+    def _perform(self, call: Call, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, Any, tuple[str, ...]]:
         observer, region = self.context.observer, internals.checkpoint_region()
         if observer is None and region is None and not self.loans:
             return call.function(*args, **kwargs), None, ()
@@ -161,7 +169,9 @@ class Recorder:
                 handles.append(call.arguments.tensors[position])
                 continue
             if id(tensor) in self.context.values.by_address or id(tensor) in self.context.weights.names:
-                tensor = tensor.view_as(tensor)
+                source, tensor = tensor, _alias(tensor)
+                if self.boundary.program is not None:
+                    self.boundary.program.derived(_alias, source, tensor)
             shares = [internals.shares_storage(given, tensor) for given in actual]
             shared = shares.index(True) if True in shares else None
             window = None if shared is None else window_of(tensor, call.values[shared])
@@ -235,6 +245,10 @@ class Recorder:
             if value.stale_gradient or (value.microbatch != self.microbatch and value.tensor.requires_grad):
                 return True
         return False
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    return tensor.view_as(tensor)
 
 
 def _fits(tensor: Tensor, spec: Spec) -> bool:

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from lightning_pipe.replay.tape import Entry, Key, Waypoint
 from lightning_pipe.replay.weights import Unit, Weights
 
+_PATIENCE, _MOST_PATIENCE = 3, 1024  # batches that leave the last stages unused, before those are set aside
+
 
 def weights_of(entry: Entry, units: Mapping[str, Unit]) -> tuple[str, ...]:
     name, _, given, _ = entry.signature
@@ -22,6 +24,19 @@ class Route:
         self.travels: dict[Key, int] = {}  # the last stage that a tensor must be carried to
         self.readers: dict[Key, set[int]] = {}
         self.copied: set[Key] = set()  # tensors whose data rides on the tape, for a logger that only rank 0 has
+        self._planned = 0  # stages
+        self._longest: tuple[list[int], dict[Waypoint, int]] | None = None  # while only its beginning is in use
+        self._uses: list[int] = []
+        self._patience = _PATIENCE
+
+    def note_use(self, stages: int) -> None:
+        """A batch has needed so many stages. Each further one costs every microbatch two messages."""
+        stages = max(stages, self._planned, *(self.ranks.index(rank) + 1 for rank in range(self.size)))
+        self._uses = [*self._uses, stages] if stages < len(self.ranks) else []
+        if len(self._uses) >= self._patience:
+            self._longest, length, self._uses = self._longest or (self.ranks, self.starts), max(self._uses), []
+            self.ranks = self.ranks[:length]
+            self.starts = {node: stage for node, stage in self.starts.items() if stage < length}
 
     def learn(
         self,
@@ -40,8 +55,11 @@ class Route:
             ]
             away = {node for node, names in calls if node and planned[node][1] not in weights.whereabouts(names)[0]}
             planned = {node: place for node, place in planned.items() if node not in away}
+        if self._longest is not None:
+            (self.ranks, self.starts), self._longest = self._longest, None
+            self._patience = min(self._patience * 4, _MOST_PATIENCE)
         if planned and self._adopt(planned, entries):
-            planned = None
+            planned, self._planned = None, len(self.ranks)
         stages, stage, chunk = [], 0, 0
         present: dict[Key, set[int]] = {}
         for entry in entries:

@@ -1,10 +1,8 @@
 """One rank's run of the user's step on one microbatch."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
-
-import torch
 
 from lightning_pipe.compat import internals
 from lightning_pipe.errors import PipeError
@@ -12,18 +10,10 @@ from lightning_pipe.replay.boundary import Boundary, Parcel, loan_id
 from lightning_pipe.replay.call import BatchContext, Call, GlueWitness
 from lightning_pipe.replay.coroutine import Coroutine
 from lightning_pipe.replay.divergence import ASIDE, check_readable, diverged, run_aside
-from lightning_pipe.replay.placeholder import Spec, spec_of
-from lightning_pipe.replay.randomness import (
-    HostState,
-    HostStream,
-    TorchState,
-    seed_torch,
-    set_host_state,
-    set_torch_state,
-    torch_state,
-)
+from lightning_pipe.replay.placeholder import spec_of
+from lightning_pipe.replay.randomness import HostState, HostStream, TorchStream, set_host_state
 from lightning_pipe.replay.recorder import Recorder
-from lightning_pipe.replay.tape import End, Pause, Tape, ValueId
+from lightning_pipe.replay.tape import End, Pause, Tape
 from lightning_pipe.replay.weights import RemoteWeightError
 
 
@@ -44,16 +34,13 @@ class Run:
         self.output: Any = None
         self.witness: GlueWitness | None = None
         self.results: list[Parcel] = []  # scalars of the last stage, for all ranks
-        # The generators as the last executing stage left them.
-        self.handed_torch_state: TorchState | None = None
-        self.handed_host_state: HostState | None = None
-        self._seed = seed
+        self.draws = TorchStream(seed, context.device)
+        self.handed_host_state: HostState | None = None  # as the last executing stage left it
         self._step = step
         self._coroutine = Coroutine(self._main, context.surroundings)
         self._host = HostStream(seed)
         self._occurrences: dict[str, int] = defaultdict(int)
         self.is_live = False  # executing, not replaying
-        self._roots: list[tuple[int, ValueId, int, Spec]] = []  # those that this rank made
         self._ending: Pause | End | None = None
 
     def advance(self, stage: int) -> None:
@@ -75,11 +62,9 @@ class Run:
         self._coroutine.unwind()
 
     def _resume(self) -> None:
-        device, scratch = self.context.device, self.context.scratch
+        scratch = self.context.scratch
         self._host.enter()
-        if self.handed_torch_state is None:
-            seed_torch(self._seed, device)
-        elif not self.tape.unplayed:
+        if not self.tape.unplayed:
             self._adopt_torch_state()
         scratch.enter(self.microbatch)
         try:
@@ -89,9 +74,13 @@ class Run:
         if self.done:
             del self._coroutine, self._step
 
+    @property
+    def has_drawn_on_host(self) -> bool:
+        return self._host.state is not None
+
     def _adopt_torch_state(self) -> None:
-        if self.handed_torch_state is not None and self.tape.end is None:
-            set_torch_state(self.handed_torch_state, self.context.device)
+        if self.tape.end is None:
+            self.draws.enter()
 
     def call(self, call: Call) -> Any:
         """Answer a call of the glue that depends on weights or on randomness."""
@@ -180,7 +169,7 @@ class Run:
         self.is_live = False
         self._host.leave()
         self.handed_host_state = self._host.state
-        self.handed_torch_state = torch_state(self.context.device)
+        self.draws.leave()
         recorder.loans.clear()
         recorder.recent_scalars.clear()
         self._coroutine.suspend()
@@ -212,7 +201,7 @@ class Run:
         for position, (tensor, value) in enumerate(roots):
             if value is not None and self.ranks[value.origin] == self.context.weights.rank:
                 self.boundary.pack(value)
-                self._roots.append((position, value.id, value.origin, spec_of(value.tensor)))
+                self.boundary.roots.append((position, value.id, value.origin, spec_of(value.tensor)))
                 if tensor.grad_fn is not None and value.real:
                     internals.become(
                         tensor, tensor.detach()
@@ -220,17 +209,8 @@ class Run:
         self.boundary.inbox.clear()
         self.recorder.recent_scalars.clear()
         self.recorder.loans.clear()
-        self.witness, self.done = None, True
-
-    def seed_gradients(self, stage: int, gradients: Mapping[int, float | torch.Tensor]) -> None:
-        """Start this stage's backward at the roots that it made. `gradients` goes by their positions."""
-        waiting = self.boundary.gradients
-        for position, identity, origin, (shape, dtype, on_cpu, _) in self._roots:
-            given, device = gradients.get(position, 0.0), "cpu" if on_cpu else self.context.device
-            if origin != stage or not (isinstance(given, torch.Tensor) or given):
-                continue
-            if isinstance(given, torch.Tensor):
-                gradient = torch.empty(shape, dtype=dtype, device=device).copy_(given)
-            else:
-                gradient = torch.full(shape, given, dtype=dtype, device=device)
-            waiting[identity] = waiting[identity] + gradient if identity in waiting else gradient
+        self.done = True
+        if self.boundary.program is None:
+            self.witness = None
+        else:  # the witness stays to see what its repeats' units do
+            self._host.leave()

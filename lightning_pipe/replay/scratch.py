@@ -107,6 +107,17 @@ class Scratch:
         flag.get(None)
         self.assigning(flag, "requires_grad")
 
+    def is_as_found(self) -> bool:
+        """Whether everything is now as it was at the start of the batch."""
+        return all(same(read(slot), views[-1]) for slot, views in self._slots)
+
+    def put_back(self) -> bool:
+        """Between runs: undo what has changed since the start of the batch. Returns whether there was anything."""
+        changed = [(slot, views[-1]) for slot, views in self._slots if not same(read(slot), views[-1])]
+        for slot, view in changed:
+            write(slot, view)
+        return bool(changed)
+
     def enter(self, microbatch: int) -> None:
         for slot, views in self._slots:
             earlier = -1 if slot.resets else max(each for each in views if each <= microbatch)

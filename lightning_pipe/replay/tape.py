@@ -74,6 +74,7 @@ class Tape:
         self.entries: list[Entry] = []
         self.pause: Pause | None = None
         self.end: End | None = None
+        self.stages = 0  # up to the one on which the step has returned
         self.unplayed = 0
         self._waiting: dict[Signature, list[tuple[int, Entry]]] = {}
 
@@ -99,7 +100,7 @@ class Tape:
 
     def _close(self, ending: Pause | End | None) -> None:
         if isinstance(ending, End):
-            self.pause, self.end = None, ending
+            self.pause, self.end, self.stages = None, ending, len(self.segments)
         elif ending is not None:
             self.pause = ending
 

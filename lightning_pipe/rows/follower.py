@@ -240,7 +240,10 @@ class Follower(Witness):
             result = sight.perform()
         else:
             whole = self._whole_value(self.occurrence(key), node)
-            result = sight.args[0].copy_(whole) if sight.written else replace_tensors(whole, Tensor.clone)
+            if sight.written:
+                result = sight.make(Tensor.copy_, (sight.args[0], whole), {})
+            else:
+                result = replace_tensors(whole, Tensor.clone)
         if has_rows:
             merge = algebra.merge_of(sight.name, sight.kwargs, len(rule.results), True) or "rows"
             code, instruction = sight.site

@@ -175,6 +175,13 @@ class Kept(Scratch):
             self._swapped[path] = None
             self._set[self._running].add((path, key))
 
+    def is_as_found(self) -> bool:
+        now = map(contents, self.containers.values())
+        return all(map(identical, now, self._before.values())) and super().is_as_found()
+
+    def put_back(self) -> bool:
+        return bool(self._undo(self._swapped)) | super().put_back()
+
     def enter(self, microbatch: int) -> None:
         self._running = microbatch
         for path, items in self._views.pop(microbatch, {}).items():

@@ -1,6 +1,7 @@
 """Makes the effects of all microbatches into those of the batch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,15 @@ from lightning_pipe.rows.witness import Effects
 
 
 class Merger:
-    """Keeps the formulas of the first microbatch, and of the others only their parts, so that nothing else travels."""
+    """Keeps the formulas of the first microbatch, and of the others only their parts, so that nothing else travels.
 
-    def __init__(self, effects: Sequence[Effects], rows: Sequence[int], place: str) -> None:
+    None stands for the effects of a microbatch that has repeated the first one's calls.
+    """
+
+    def __init__(self, given: Sequence[Effects | None], rows: Sequence[int], place: str) -> None:
+        effects = [each for each in given if each is not None]
         self._first, self._rows = effects[0], rows
+        self._repeats = [microbatch for microbatch, each in enumerate(given) if each is None]
         walks = [list(walk(each.nodes())) for each in effects]
         self._givens = [each for each in walks[0] if isinstance(each, Given) and isinstance(each.value, Tensor)]
         self._parts = [[each for each in nodes if isinstance(each, Share)] for nodes in walks]
@@ -30,6 +36,16 @@ class Merger:
         self.branches_differ = any(each != answers[0] for each in answers)
         if self.branches_differ or not all(_are_alike(walks[0], nodes) for nodes in walks[1:]):
             self.doubt = Doubt("the microbatches log, return or keep different things", place)
+
+    def add_repeats(self, counterpart: Callable[[int, Any], Any]) -> None:
+        """`counterpart` gives a repeat's value for one of the first microbatch."""
+        firsts, roots = self._parts[0], self._roots[0]
+        for microbatch in self._repeats:
+            own = partial(counterpart, microbatch)
+            parts = [Share(own(each.value), each.merge, own(each.factor), each.dim) for each in firsts]
+            self._parts.insert(microbatch, parts)
+            pairs = zip(firsts, parts)
+            self._roots.insert(microbatch, {id(b.value): roots[id(a.value)] for a, b in pairs if id(a.value) in roots})
 
     def differentiable(self) -> list[tuple[int, int, Given | Share]]:
         """The leaves that are roots of a backward pass, each with its microbatch and its position there."""

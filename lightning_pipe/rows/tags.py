@@ -67,7 +67,7 @@ class Tags:
         return FIXED if entry is None else entry.tag
 
     def clear(self) -> None:
-        for entry in self._entries.values():
+        for entry in list(self._entries.values()):
             entry.tag, entry.family = FIXED, None
         self._entries.clear()
 

@@ -1,7 +1,7 @@
 """Runs a function on microbatches if that can be shown to give the whole batch's result, or says why not."""
 
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,11 +11,12 @@ from torch import Tensor
 from lightning_pipe.batch.microbatch import Microbatch
 from lightning_pipe.comm.objects import first_by_key
 from lightning_pipe.engine.executor import Attend, Executor
-from lightning_pipe.engine.job import Job
+from lightning_pipe.engine.job import Job, Tracer
 from lightning_pipe.engine.pipeline import Course, Pipeline
 from lightning_pipe.engine.settle import settle
 from lightning_pipe.errors import PipeError
 from lightning_pipe.replay.call import BatchContext
+from lightning_pipe.replay.program import Program
 from lightning_pipe.replay.randomness import private_generators
 from lightning_pipe.replay.route import Route
 from lightning_pipe.replay.run import Run
@@ -29,8 +30,9 @@ from lightning_pipe.rows.replicas import Counts
 from lightning_pipe.rows.rules import Rules
 from lightning_pipe.rows.steady import Steady
 from lightning_pipe.rows.witness import Effects
-from lightning_pipe.ways.auditing import Forgetful, audit, samples, trial
+from lightning_pipe.ways.auditing import Forgetful, audit, reduced, samples, trial
 from lightning_pipe.ways.draining import with_graph
+from lightning_pipe.ways.repeating import Comparing, Repeater, UnitStates, counterparts, inputs_of, shared_tensors
 from lightning_pipe.ways.work import Work, diverting
 
 _LONGEST_REST = 1024  # batches
@@ -61,6 +63,7 @@ class Splitter:
         self.host = 0  # the rank that exchanges counts with other replicas
         self._doubt: Doubt | None = None
         self._failures = self._rest = 0
+        self.repeater = Repeater()
 
     @property
     def is_sound(self) -> bool:
@@ -185,31 +188,40 @@ class Splitter:
             job.scales, job.drains_later = None, True
         return job
 
-    def _rehearse(self, work: Work, microbatches: Sequence[Microbatch]) -> Doubt | None:
-        """Follow the first microbatch, to know the way before any batch runs, and the route with all its calls."""
-        pipeline, course = self._pipeline, self._course
-        job = self._job(work, microbatches)
-        alone = replace(work, counts=work.counts and Counts(None, ()))
-        steady = Steady(pipeline.placement.current_weights().tensors, keeps_chance=True)
+    @contextmanager
+    def _trying(
+        self, work: Work, microbatches: Sequence[Microbatch], job: Job, steady: Steady
+    ) -> Iterator[tuple[BatchContext, Attend]]:
+        """Around a run whose effects are undone, and which other replicas have no part in."""
+        pipeline = self._pipeline
         with (
             private_generators(pipeline.topology.device),
             torch.compiler.set_stance("force_eager"),
-            pipeline.intercepting(course, job),
+            pipeline.intercepting(self._course, job),
             diverting(pipeline.interceptor, work.surround),
         ):
             snapshot = Snapshot(pipeline.placement.module)
+            alone = replace(work, counts=work.counts and Counts(None, ()))
             context, following, attend = self.following(alone, microbatches, job)
-            context.route, context.observer, context.hosts = Route(course.route.size), Forgetful(steady), {}
-            context.route.copied = course.route.copied
             try:
-                with closing(Executor(pipeline.topology, pipeline.interceptor, context, job, attend)) as executor:
-                    entries, doubt = trial(pipeline, executor, 0, work)
+                yield context, attend
             finally:
                 context.values.clear()
                 following.kept.close()
                 following.kept.undo_strays()
                 snapshot.restore()
                 steady.undo()
+
+    def _rehearse(self, work: Work, microbatches: Sequence[Microbatch]) -> Doubt | None:
+        """Follow the first microbatch, to know the way before any batch runs, and the route with all its calls."""
+        pipeline, course = self._pipeline, self._course
+        job = self._job(work, microbatches)
+        steady = Steady(pipeline.placement.current_weights().tensors, keeps_chance=True)
+        with self._trying(work, microbatches, job, steady) as (context, attend):
+            context.route, context.observer, context.hosts = Route(course.route.size), Forgetful(steady), {}
+            context.route.copied = course.route.copied
+            with closing(Executor(pipeline.topology, pipeline.interceptor, context, job, attend)) as executor:
+                entries, doubt = trial(pipeline, executor, 0, work)
         if doubt is not None and doubt.only_needs_all_rows and self.may_wait:
             self.waits_for = doubt
             return self._rehearse(work, self.cut(work))
@@ -218,7 +230,55 @@ class Splitter:
             course.route.learn(entries, course.findings.tree.units, context.weights)
         return doubt
 
+    def _repeats(self, work: Work, microbatches: Sequence[Microbatch]) -> dict[int, list[Tensor]]:
+        """The inputs of the first microbatch and of those that are to repeat it."""
+        repeater = self.repeater
+        # Tensor ranks could not give up a repeat together.
+        if self._pipeline.topology.tensor.size > 1 or self._course.findings.draws_in_units:
+            return {}
+        if (inputs := repeater.choose(microbatches)) and not repeater.is_confirmed:
+            repeater.note(self._try_repeat(work, len(microbatches)))
+        return inputs if repeater.is_confirmed else {}
+
+    def _program(self, context: BatchContext, inputs: dict[int, list[Tensor]], confirmed: set | None) -> Program:
+        return Program(context, 0, inputs, shared_tensors, UnitStates(context.units, self.repeater.places), confirmed)
+
+    def _try_repeat(self, work: Work, count: int) -> bool:
+        """Send the second microbatch forward both as a repeat and by itself, and compare each call."""
+        pipeline, microbatches = self._pipeline, work.cut(work.batch, count)
+        job = self._job(work, microbatches)
+        job.inputs = [*job.inputs[:2], work.cut(work.batch, count)[1].data]
+        job.seeds, job.tracer = [*job.seeds[:2], job.seeds[1]], Tracer()
+        steady = Steady(pipeline.placement.current_weights().tensors, keeps_chance=True)
+        forward = replace(job, scales=None, drains_later=False)
+        if len(inputs := inputs_of(microbatches[:2])) < 2:  # the script's own `split_batch` may cut otherwise each time
+            return False
+        self.repeater.places = {}
+        with self._trying(work, microbatches, job, steady) as (context, attend):
+            context.observer = comparing = Comparing(steady, forward)
+            with closing(self._program(context, inputs, None)) as program:
+                halt = pipeline.execute(self._course, forward, context, attend, program=program).halt
+        own = program.flaw or (None if halt or comparing.agree(1, 2) else "a repeat gives other values")
+        self.repeater.flaw = reduced(pipeline, own) or (None if halt is None else "the step was halted")
+        if self.repeater.flaw is None:
+            self.repeater.confirmed |= program.outlines
+        return self.repeater.flaw is None
+
     def _attempt(self, work: Work, microbatches: Sequence[Microbatch], done: set[int]) -> Outcome:
+        if inputs := self._repeats(work, microbatches):
+            outcome = self._execute(work, microbatches, done, inputs)
+            self.repeater.note(outcome is not None)
+            if outcome is not None:
+                return outcome
+            microbatches = work.cut(work.batch, len(microbatches))
+        outcome = self._execute(work, microbatches, done, {})
+        assert outcome is not None
+        return outcome
+
+    def _execute(
+        self, work: Work, microbatches: Sequence[Microbatch], done: set[int], inputs: dict[int, list[Tensor]]
+    ) -> Outcome | None:
+        """None if the microbatches that have `inputs` could not repeat the first."""
         pipeline = self._pipeline
         job = self._job(work, microbatches)
         if job.scales is not None:
@@ -226,33 +286,49 @@ class Splitter:
         statistics = [(each, each.clone()) for each in self._statistics()]
         with pipeline.intercepting(self._course, job), diverting(pipeline.interceptor, work.surround):
             context, following, attend = self.following(work, microbatches, job)
-            executor = pipeline.execute(self._course, job, context, attend)
+            program = self._program(context, inputs, self.repeater.confirmed) if inputs else None
+            executor = pipeline.execute(self._course, job, context, attend, program=program)
             strays = following.kept.undo_strays()
         if job.scales is not None:
             done.update(set(range(len(microbatches))) - set(executor.unfinished))
-        if isinstance(executor.halt, Doubted):
+        if executor.halt is not None:
             context.values.clear()
-            outcome = Outcome(doubt=executor.halt.doubt)
+            outcome = Outcome(doubt=executor.halt.doubt) if isinstance(executor.halt, Doubted) else None
         else:
             self.rules.changing.update(strays)
             if strays:
                 following.late.append(
                     Doubt("the step changes state that it has not changed before", place_of(work.site))
                 )
-            outcome = self._merge(work, job, executor, context, following)
-        for buffer, before in statistics if outcome.doubt is not None else ():
+            outcome = self._merge(work, job, executor, context, following, program)
+        if program is not None:
+            program.close()
+        for buffer, before in statistics if outcome is None or outcome.doubt is not None else ():
             buffer.detach().copy_(before)
         return outcome
 
-    def _merge(self, work: Work, job: Job, executor: Executor, context: BatchContext, following: Following) -> Outcome:
+    def _merge(
+        self,
+        work: Work,
+        job: Job,
+        executor: Executor,
+        context: BatchContext,
+        following: Following,
+        program: Program | None,
+    ) -> Outcome | None:
         pipeline, topology = self._pipeline, self._pipeline.topology
         is_bent = executor.outputs[0].is_bent
         merger = Merger(executor.outputs, following.rows, place_of(work.site))
+        own = {"unlike": merger.doubt, "late": next(iter(following.late), None), "flaw": program and program.flaw}
+        counterpart = counterparts(program, context, executor.outputs[0]) if program and not program.flaw else None
         executor.outputs.clear()
-        own = {"unlike": merger.doubt, "late": next(iter(following.late), None)}
         notes = settle(context.values, topology.pipeline, topology.device, {k: v for k, v in own.items() if v})
         notes = topology.tensor.reduce_object(notes, first_by_key, what="the end of the step")
-        unlike, late = map(notes.get, own)
+        unlike, late, flaw = map(notes.get, own)
+        if flaw is not None:
+            return None
+        if counterpart is not None:
+            merger.add_repeats(counterpart)
         is_trained = job.scales is not None
         if unlike is not None:
             return Outcome(doubt=late or unlike, has_gradients=is_trained and work.undo is None)
