@@ -46,8 +46,6 @@ class Interceptor(TorchFunctionMode):
             return func(*args, **kwargs)
         run.busy = True
         try:
-            if run.witness is None:
-                return self._operate(run, describe(func), func, args, kwargs)
             return self._witnessed(run, func, args, kwargs)
         finally:
             run.busy = False
@@ -57,8 +55,8 @@ class Interceptor(TorchFunctionMode):
         def make(function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
             return self._operate(run, operation if function is func else describe(function), function, args, kwargs)
 
-        assert run.witness is not None
-        if (operation := describe(func)).name in FREEZING and id(args[0]) in run.context.weights.names:
+        operation = describe(func)
+        if run.witness is None or (operation.name in FREEZING and id(args[0]) in run.context.weights.names):
             return make(func, args, kwargs)
         return run.witness.see(operation, func, args, kwargs, make)
 

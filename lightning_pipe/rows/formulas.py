@@ -108,6 +108,8 @@ def evaluate(roots: Sequence[Node], rows: int, known: dict[Node, Any]) -> list[A
 def _apply(node: Op, known: Mapping[Node, Any]) -> Any:
     args, kwargs = replace_tensors((node.args, node.kwargs), known.__getitem__, Node)
     with torch.set_grad_enabled(torch.is_grad_enabled() and node.with_grad):
+        if node.function in (Tensor.view, Tensor.view_as):  # one row is contiguous where several are not
+            args = args[0].contiguous(), *args[1:]
         if not node.writes:
             return node.function(*args, **kwargs)
         target = args[0].clone()

@@ -162,8 +162,12 @@ class Kept(Scratch):
         for slot in slots:
             reached = (self._paths.get(id(each)) for each in (slot.holder, slot.holder.get(slot.key)))
             self._swapped.update(dict.fromkeys(filter(None, reached)))
-        outside = [slot for slot in slots if id(slot.holder) not in self._paths]
+        outside = [slot for slot in slots if not self._reaches(slot)]
         super().__init__([slot._replace(shared=False) for slot in outside])
+
+    def _reaches(self, slot: Slot) -> bool:
+        item = slot.holder.get(slot.key)
+        return self.is_watched(slot.holder) and (self.is_watched(item) or not isinstance(item, CONTAINERS))
 
     def is_watched(self, item: object) -> bool:
         return id(item) in self._paths

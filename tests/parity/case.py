@@ -34,6 +34,7 @@ LAYOUTS = [
 ]
 # Lightning's advice for any distributed job, and ours for a drawn layout with fewer microbatches than ranks.
 EXPECTED = ("does not have many workers", "sync_dist=True", "The pipeline is idle most of the time")
+APART = "Each microbatch stands alone|Batch norm"
 NOTED = "noted "  # begins the names of figures that ranks other than the first may lack
 
 
@@ -42,7 +43,7 @@ class Case:
     module: Callable[[], L.LightningModule]
     batch: Callable[[int, int], Any]  # (rows, batch index) -> one collated batch
     trainer: dict[str, Any] = field(default_factory=dict)
-    # The result depends on which rows meet in a microbatch, so the reference accumulates over the same two.
+    # The result depends on which rows meet. Where the pipeline warns of that, the reference accumulates over halves.
     rows_interact: bool = False
     unseeded_loader: bool = False  # it reorders each batch's rows differently in every process
     arrange: Callable[[Any], Any] | None = None  # makes the batch of a replica's rows, if those do not come first
@@ -126,7 +127,8 @@ def held(module):
 
 def logged(trainer):
     """With the numbers that the module has left in `seen`."""
-    values = trainer.callback_metrics | getattr(trainer.lightning_module, "seen", {})
+    seen = getattr(trainer.lightning_module, "seen", None)
+    values = trainer.callback_metrics | (seen if isinstance(seen, dict) else {})
     return {name: float(value) for name, value in values.items()}
 
 
@@ -191,10 +193,9 @@ def fit_pipeline(name, settings):
 
 
 @cache
-def reference(name):
-    case = find(name)
+def reference(name, pieces=1):
     with hearing() as heard:
-        return *fit(case, 2 if case.rows_interact else 1, **hardware().trainer_options(1)), heard
+        return *fit(find(name), pieces, **hardware().trainer_options(1)), heard
 
 
 def assert_close(results, start, expected, expected_logs):
@@ -214,8 +215,10 @@ def assert_close(results, start, expected, expected_logs):
 
 def assert_parity(ranks, size, name, **settings):
     is_on_cpus = ranks.hardware(size).accelerator == "cpu"
-    start, expected, expected_logs, heard = reference(name) if is_on_cpus else ranks.run(1, reference, name)[0]
     results = ranks.run(size, fit_pipeline, name, settings)
+    is_apart = find(name).rows_interact and any(re.search(APART, text) for text in results[0][-1].warnings)
+    asked = name, 2 if is_apart else 1
+    start, expected, expected_logs, heard = reference(*asked) if is_on_cpus else ranks.run(1, reference, *asked)[0]
     assert_close(results, start, expected, expected_logs)
     assert any(not torch.equal(start[key], expected[key]) for key in expected if key in start)
     if settings.get("pipeline_parallel_size") != 1:
@@ -226,7 +229,8 @@ def assert_parity(ranks, size, name, **settings):
 
 def assert_pipelined(case, conducts, heard_on_one_device):
     for rank, conduct in enumerate(conducts):
-        allowed = "|".join(filter(None, (case.warns, case.is_serial and "one after the other", *EXPECTED)))
+        excuses = case.warns, case.is_serial and "one after the other", case.rows_interact and "stands alone"
+        allowed = "|".join(filter(None, (*excuses, *EXPECTED)))
         news = {text: place for text, place in conduct.warnings.items() if text not in heard_on_one_device}
         news = [(place, text) for text, place in news.items() if not re.search(allowed, text)]
         assert not news, f"rank {rank} warns: {news}"
@@ -241,7 +245,7 @@ def draw_layout(name):
     if case.rows_interact or case.one_replica:
         settings = {key: value for key, value in settings.items() if key != "pipeline_parallel_size"}
     if case.rows_interact:
-        return size, settings | {"rows_meet_in": "microbatch"}
+        return size, settings
     counted = {"num_microbatches": chance.choice([2, 3, 4, 5]), "rows_meet_in": chance.choice(["batch", "microbatch"])}
     return size, settings | chance.choice([{}, counted])
 

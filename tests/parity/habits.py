@@ -70,7 +70,7 @@ class LateAuxiliaryLoss(Classifier):
         return loss
 
 
-@case()
+@case(leaves_route=True)
 class GrowingLoop(Classifier):
     """Goes through the blocks once, twice or three times, and once backwards."""
 
@@ -91,6 +91,18 @@ class BranchOnData(Classifier):
             if x[0, 0] > 0.3:
                 x = self.blocks[0](x) / float(x.detach().abs().max())
         return x
+
+
+TERMS = []
+
+
+@case()
+class GlobalTerms(Classifier):
+    def loss(self, batch):
+        TERMS.clear()
+        x = self.blocks[0](batch[0])
+        TERMS.append(x.mean())
+        return self.head(self.features(x)).square().mean() + TERMS[0]
 
 
 @case()
@@ -433,7 +445,7 @@ class HiddenTie(Classifier):
         self.head = Borrowing(self.blocks[0])
 
 
-@case(rows_interact=True)
+@case(rows_interact=True, warns="Batch norm")
 class PseudoLabels(Classifier):
     """Switches to eval mode, inference mode and autocast midway, which other microbatches must not notice."""
 
@@ -449,7 +461,7 @@ class PseudoLabels(Classifier):
         return F.cross_entropy(self.head(self.features(batch[0])), target.clone())
 
 
-@case(rows_interact=True)
+@case(rows_interact=True, is_serial=True)
 class RunningCenter(Classifier):
     """A buffer and a queue that the end of each step reads and updates."""
 
@@ -624,7 +636,7 @@ class CompiledBlocks(Classifier):
             self.blocks[index] = torch.compile(self.blocks[index], backend="aot_eager", dynamic=True)
 
 
-@case()
+@case(warns="so it runs uncompiled")
 class CompiledWhole(Base):
     def __init__(self):
         super().__init__()

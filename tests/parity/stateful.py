@@ -56,7 +56,7 @@ class LateMixup(Classifier):
         return F.cross_entropy(self.head(self.features(0.7 * x + 0.3 * x.roll(1, 0))), self.target)
 
 
-@case()
+@case(is_serial=True)
 class RunningScaler(Base):
     def __init__(self):
         super().__init__()
@@ -79,7 +79,7 @@ class RunningScalerAssigned(RunningScaler):
         return F.mse_loss(self.body(x - self.mean) + self.mean, x.flip(1))
 
 
-@case()
+@case(is_serial=True)
 class ClassCounts(Classifier):
     """Counts the classes at the start of the step, and adjusts the logits by them at its end."""
 
@@ -106,7 +106,7 @@ class CounterAtEnd(Classifier):
         return loss
 
 
-@case()
+@case(is_serial=True, warns="Batch norm")
 class SimSiam(Base):
     def __init__(self):
         super().__init__()
@@ -317,12 +317,12 @@ class Running(Residual):
         return super().forward(x) / (1 + self.scale.to(x.device))
 
 
-@case()
+@case(is_serial=True)
 class PlainTensorStat(Classifier):
     block = Running
 
 
-@case()
+@case(warns="Batch norm")
 class PeriodicEval(Classifier):
     """From the second epoch on, pseudo-labels in eval mode."""
 

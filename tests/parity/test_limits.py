@@ -11,8 +11,6 @@ from tests.parity.case import Case, fit
 from tests.parity.habits import Classifier
 from tests.parity.plain import Residual, table
 
-TERMS = []
-
 
 class GradientPenalty(Classifier):
     def training_step(self, batch, batch_idx):
@@ -50,14 +48,6 @@ class RawCollective(Classifier):
         loss = super().loss(batch)
         dist.all_reduce(loss.detach())
         return loss
-
-
-class GlobalTerms(Classifier):
-    def loss(self, batch):
-        TERMS.clear()
-        x = self.blocks[0](batch[0])
-        TERMS.append(x.mean())
-        return self.head(self.features(x)).square().mean() + TERMS[0]
 
 
 class SeparatedViews(Classifier):
@@ -108,7 +98,6 @@ def train(module):
         (ClockDependent, "ran the step differently"),
         (RankZeroReadsLogitsLater, "only this rank calls `tolist`"),
         (RawCollective, "self.all_gather"),
-        (GlobalTerms, "num_microbatches=1"),
         (SeparatedViews, "through another view"),
         (LateSideLoss, "left behind"),
         (Broken, "shapes cannot be multiplied"),

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.parity import habits, hub, hub_more, plain, stateful
-from tests.parity.case import check, names
+from tests.parity.case import assert_parity, check, draw_layout, find, names
 
 PLAIN = names(plain, habits, stateful)
 QUICK = {*PLAIN, "hub.gpt2", "hub.llama"}
@@ -15,3 +15,13 @@ QUICK = {*PLAIN, "hub.gpt2", "hub.llama"}
 )
 def test_matches_one_device(ranks, name):
     check(ranks, name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", [name for name in PLAIN if find(name).rows_interact and find(name).warns != "Batch norm"]
+)
+def test_rows_that_meet_give_the_whole_batchs_result_by_default(ranks, name):
+    size, settings = draw_layout(name)
+    conducts, _ = assert_parity(ranks, size, name, **settings, num_microbatches="auto")
+    assert not any("stands alone" in text for text in conducts[0].warnings)

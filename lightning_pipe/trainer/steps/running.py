@@ -66,7 +66,7 @@ class Steps:
         self._surroundings = Surroundings(module)
         self._ways: dict[tuple, Way] = {}
         self.manual = Manual(module, pipeline, self.updates)
-        self._windows = Windows(module, pipeline, self._surroundings.of_steps_and_data)
+        self.windows = Windows(module, pipeline, self._surroundings.of_steps_and_data)
         self._reading_hooks = {
             hook for hook in _CONTEXTS if is_param_in_hook_signature(getattr(module, hook), "dataloader_iter", True)
         }
@@ -91,7 +91,7 @@ class Steps:
         return self.updates.gradient_norm(norm_type)
 
     def close(self) -> None:
-        self._windows.close()
+        self.windows.close()
         self.pipeline.close()
         self.updates.close()
 
@@ -121,11 +121,11 @@ class Steps:
         output = self._train(batch, rest) if self.module.automatic_optimization else self._train_by_hand(batch, rest)
         if not self.updates.accumulating:
             self._copy_first_replicas_buffers()
-        self._windows.after_step(self.updates.accumulating)
+        self.windows.after_step(self.updates.accumulating)
         return output
 
     def _train(self, batch: Any, rest: tuple) -> Any:
-        trainer, windows, way = self.module.trainer, self._windows, self._ways.get(_TRAINING)
+        trainer, windows, way = self.module.trainer, self.windows, self._ways.get(_TRAINING)
         opens_window = trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches == 0
         handover = Handover(self.module, self.updates, opens_window)
         if opens_window and not handover.is_apart:
@@ -165,7 +165,7 @@ class Steps:
             if tuning.finds_better_plan(steps):
                 rank_zero_info("The first steps were timed, and another plan is faster.")
                 self.updates.gradients.take()
-                self._windows.close()
+                self.windows.close()
                 self.pipeline.courses.clear()
                 self._has_trained = False
 

@@ -69,6 +69,13 @@ class Windows:
         self._interval, self._start, self._works = None, None, []
         self._turns.clear()
 
+    def state(self) -> list[int]:
+        """For a checkpoint: a window that runs as one schedule rounds differently, so a resumed run must join alike."""
+        return [self._rest, self._failures, self._is_watching, self._is_barred]
+
+    def resume(self, state: Sequence[int]) -> None:
+        self._rest, self._failures, self._is_watching, self._is_barred = state[0], state[1], *map(bool, state[2:])
+
     def stepping(self) -> AbstractContextManager[None]:
         """Around a step, or the steps of a window."""
         return noting_reads(self._module, self._read, self._progress_read) if self._is_watching else nullcontext()

@@ -36,7 +36,8 @@ class Handover:
 
     @property
     def undo(self) -> Callable[[], object] | None:
-        return self._updates.gradients.take if self._is_held else None
+        # Looked up late, since the first step's plan moves the weights.
+        return (lambda: self._updates.gradients.take()) if self._is_held else None
 
     @contextmanager
     def computing(self, is_last_microbatch: Callable[[], bool]) -> Iterator[None]:
