@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor, Shard
 from lightning_pipe.comm import Topology
 from lightning_pipe.compat import internals
 from lightning_pipe.compat.internals import GRADIENT_HOOK_TABLES, local_tensor
-from lightning_pipe.replay.operations import describe
+from lightning_pipe.replay.operations import FREEZING, describe
 from lightning_pipe.tree import replace_tensors
 from lightning_pipe.weights.shards import (
     DATA_AXIS,
@@ -28,6 +28,7 @@ from lightning_pipe.weights.shards import (
     fill_in_pieces,
     local_of,
 )
+from lightning_pipe.weights.store.table import is_followed
 
 _OF_A_DTENSOR = ("to_local", "full_tensor", "redistribute", "placements", "device_mesh")
 # These concern the next backward pass, which runs on the parameter itself.
@@ -43,12 +44,14 @@ def is_resting(weight: Tensor) -> bool:
 
 def _pass_on(cls: type, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
     name = describe(func).name
+    if name in FREEZING and is_followed(shard := vars(args[0]).get(RESTING_SHARD)):
+        func(shard, *args[1:], **(kwargs or {}))  # so that the other ranks hear of it
     if name in _KEPT:
         with internals.without_subclass_overrides():
             return func(*args, **(kwargs or {}))
     subject = args[0] if args else None
     args, kwargs = replace_tensors((args, kwargs or {}), lambda each: vars(each).get(RESTING_SHARD, each))
-    if name == "data=":  # which would not reach the local tensor of a DTensor
+    if name == "data=" and not is_followed(args[0]):  # which would not reach the local tensor of a DTensor
         args[0].detach().copy_(args[1])
         return None
     result = func(*args, **kwargs)

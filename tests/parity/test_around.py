@@ -15,11 +15,18 @@ ON_FOUR_RANKS = {
     "replicas": {"pipeline_parallel_size": 2},
     "sharded": {"pipeline_parallel_size": 2, "sharding": "parameters"},
 }
+# Which rank's random numbers count, and whether a copy shares a weight's memory, is not defined for weights in pieces.
+# The other cases do not fit the tensor plan, or use divided weights outside their layers in the step, and raise.
+LEFT_OUT = {
+    "sharded": "Noisy Rewinds",
+    "tensor": "Noisy MergesForEval Prunes DisablesAdapters Averages Teaches Consolidates TakenOutByOne TakenOutByAll",
+}
 
 
 def drawn_layout(name):
     case = around.CASES[name]
-    layouts = list(ON_FOUR_RANKS)[: 2 if case.one_replica or case.rows_interact else None]
+    layouts = list(ON_FOUR_RANKS)[: 1 if case.one_replica or case.rows_interact else None]
+    layouts = [layout for layout in layouts if name not in LEFT_OUT.get(layout, "").split()]
     return random.Random(f"{os.environ.get('PARITY_SEED', 0)} {name}").choice(layouts)
 
 

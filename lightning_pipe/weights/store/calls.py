@@ -14,7 +14,7 @@ from lightning_pipe.compat import internals
 from lightning_pipe.replay.operations import Operation, declared_writes
 from lightning_pipe.tree import Arguments, replace_tensors
 from lightning_pipe.weights.remote import CONVERTING, Form, convert
-from lightning_pipe.weights.store.cells import Recipe, portable, without_indices
+from lightning_pipe.weights.store.cells import Cell, Recipe, portable, without_indices
 from lightning_pipe.weights.store.mending import like
 from lightning_pipe.weights.store.outcomes import is_by_element, swapped
 from lightning_pipe.weights.store.reading import Join
@@ -154,7 +154,7 @@ def differentiable(call: Call, make: Callable[[], Any]) -> Any:
         else:
             values.append(store.value(each).detach)
     positions = {id(each): _Position(index) for index, each in enumerate(call.tensors)}
-    again = _Again(call.function, swapped((call.args, call.kwargs), positions), values, call.tensors)
+    again = _Again(call, swapped((call.args, call.kwargs), positions), values)
     return swapped(result, dict(zip(map(id, outputs), _Elsewhere.apply(again, outputs, *call.tensors))))
 
 
@@ -163,8 +163,9 @@ class _Position(int):
 
 
 class _Again:
-    def __init__(self, function: Any, arguments: Any, values: list[Callable[[], Tensor]], given: list[Tensor]) -> None:
-        self._function, self._arguments, self._values = function, arguments, values
+    def __init__(self, call: Call, arguments: Any, values: list[Callable[[], Tensor]]) -> None:
+        self._store, self._function, self._arguments, self._values = call.store, call.function, arguments, values
+        given = call.tensors
         self._devices = [each.device for each in given]
         self._divided = [each.detach() if isinstance(each, DTensor) else None for each in given]
 
@@ -181,9 +182,16 @@ class _Again:
             if pairs:
                 torch.autograd.backward(*zip(*pairs))
         return [
-            each.grad if model is None or each.grad is None else like(each.grad, model)
+            each.grad if model is None or each.grad is None else self._piece(each.grad, model)
             for each, model in zip(given, self._divided)
         ]
+
+    def _piece(self, whole: Tensor, model: Tensor) -> Tensor:
+        """It reads as the whole, since the other ranks may not have taken this gradient."""
+        piece = like(whole, model)
+        cell = Cell("a gradient", frozenset({self._store.stage}), True, data=piece.detach(), private=whole.cpu())
+        self._store.table.attach(piece, cell)
+        return piece
 
 
 class _Elsewhere(torch.autograd.Function):

@@ -1,8 +1,10 @@
 """Passes on the changes that only some ranks have made, and makes copies of a weight equal again after random ones."""
 
 import zlib
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import partial
 from itertools import product
+from operator import and_
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -64,9 +66,10 @@ def mend(store: "Store") -> None:
     _refuse_ties(store)
     own = {change: {here: (history, _binding(store, change))} for change, history in store.changes.items()}
     reports = store.combined(own, _joined, "the changes to the weights")
+    weights = _still_there(store, reports, partial(store.combined, join=and_, what="the changed weights"))
     for change in sorted(reports, key=lambda change: (KINDS.index(change[0]), repr(change))):
         (kind, key), made = change, reports[change]
-        if kind != VALUES and key not in slots:
+        if kind != VALUES and key not in weights:
             continue
         cell = store.cell(key) if kind == VALUES else slots[key].cell
         holders = {place for place in places if place[0] in cell.holders}
@@ -78,7 +81,7 @@ def mend(store: "Store") -> None:
         note_for_replicas(store, change, histories[source].digest, may_differ)
         if kind == TRAINABLE:
             if not (is_everywhere and is_alike):
-                slots[key]().requires_grad_(made[source][1])  # type: ignore[union-attr]
+                weights[key].requires_grad_(made[source][1])
         elif kind == DATA:
             bindings = {binding for _, binding in made.values()}
             if not is_everywhere or len(bindings) > 1 or None in bindings:
@@ -90,9 +93,16 @@ def mend(store: "Store") -> None:
             store.cell(key).private = None
 
 
+def _still_there(store: "Store", changes: Iterable[Change], in_common: Callable[[set], set]) -> dict[Hashable, Tensor]:
+    """The changed weights that all ranks have. Each collects those that the script has dropped in its own time."""
+    handles = {key: store.table.slots.get(key) for kind, key in changes if kind != VALUES}
+    weights = {key: each for key, handle in handles.items() if handle and (each := handle()) is not None}
+    return {key: weights[key] for key in in_common(set(weights))} if handles else {}
+
+
 def _refuse_ties(store: "Store") -> None:
     for slot, (cell, _) in store.tied.items():
-        own = store.table.slots[slot].cell
+        own = store.table.slots[slot].cell if slot in store.table.slots else cell
         if own.key is None and any(handle.slot is not None for handle in list(cell.handles.values())):
             raise PipeError(
                 f"A hook has assigned the data of `{cell.name}` to that of `{own.name}`, but two ranks hold them. "
@@ -212,16 +222,18 @@ def with_local_gradient(weight: Remote, gradient: Tensor | None) -> Tensor | Non
 @torch.no_grad()
 def align_replicas(store: "Store", with_gradients: bool, has_news: bool) -> bool:
     """Collective, with the store closed. Returns any replica's news."""
-    replicas, slots = store.topology.replicas, store.table.slots
+    replicas = store.topology.replicas
     own, store.unaligned = store.unaligned, {}
     notes = {change: {replicas.rank: each} for change, each in own.items() if with_gradients or change[0] != GRADIENT}
     reports, has_news = replicas.reduce_object((notes, has_news), _pooled, what="the end of the hooks")
-    for kind, slot in sorted(reports, key=repr):
-        made, weight = reports[kind, slot], slots[slot]() if slot in slots else None
-        if len(made) == replicas.size and _are_alike(made) and not any(each.may_differ for each in made.values()):
-            continue
-        source = _leading(made)
-        if weight is None:
+    sources = {
+        change: _leading(made)
+        for change, made in reports.items()
+        if len(made) < replicas.size or not _are_alike(made) or any(each.may_differ for each in made.values())
+    }
+    weights = _still_there(store, sources, partial(replicas.reduce_object, combine=and_, what="the changed weights"))
+    for (kind, slot), source in sorted(sources.items(), key=repr):
+        if (weight := weights.get(slot)) is None:
             continue
         if kind == TRAINABLE:
             weight.requires_grad_(replicas.broadcast_object(weight.requires_grad, source))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from lightning_pipe.comm import Group, Topology
 from lightning_pipe.comm.service import Service
@@ -106,13 +107,23 @@ class Store:
     def _show_shards(self) -> None:
         """A resting weight passes all operations on to its shard, which takes its slot meanwhile."""
         for slot, handle in list(self.table.slots.items()):
-            if isinstance(weight := handle(), nn.Parameter):
-                self._undo.callback(setattr, handle.cell, "is_divided", handle.cell.is_divided)
-                handle.cell.is_divided = True
-            if (shard := vars(weight).get(RESTING_SHARD) if weight is not None else None) is not None:
-                self._undo.callback(self.table.give_slot, handle, slot)
-                self._undo.callback(self.table.detach, shown := self.table.attach(shard, handle.cell))
-                self.table.give_slot(shown, slot)
+            if not isinstance(weight := handle(), nn.Parameter):
+                continue
+            self._undo.callback(self._hide_shard, slot, weight, handle.cell, handle.cell.is_divided)
+            handle.cell.is_divided = True
+            if (shard := vars(weight).get(RESTING_SHARD)) is not None:
+                self.table.give_slot(self.table.attach(shard.requires_grad_(weight.requires_grad), handle.cell), slot)
+
+    def _hide_shard(self, slot: Hashable, weight: Tensor, cell: Cell, was_divided: bool) -> None:
+        cell.is_divided = was_divided
+        if (shown := self.table.slots.get(slot)) is None:
+            return
+        shown.cell.is_divided = was_divided
+        if (shard := shown()) is not weight and shard is not None:
+            self.table.give_slot(self.table.attach(weight, shown.cell, shown.path), slot)
+            self.table.detach(shown)
+            with internals.without_subclass_overrides():
+                weight.requires_grad_(shard.requires_grad)
 
     def close(self, has_news: bool = False) -> bool:
         """Wait until no rank reads any more, and pass on what only some have changed. Returns any rank's news."""
@@ -122,7 +133,8 @@ class Store:
                 kept = [cell for cell in list(self._gradient_cells.values()) if cell.data is None and cell.handles]
                 mending.note_assigned_values(self)
                 fresh = self._fresh()
-                notes = self._notes(fresh)._replace(needs_more=bool(kept or self.changes), has_news=has_news)
+                notes = self._notes(fresh)
+                notes = notes._replace(needs_more=bool(notes.needs_more or kept or self.changes), has_news=has_news)
                 notes = self.combined(notes, Notes.join, "the end of the hook")
                 self._resolve(fresh, notes.fresh)
                 values = [self.reader.whole(cell) for cell in kept]
@@ -152,6 +164,8 @@ class Store:
                     table.unwatch(handle, tensor)
                     if type(tensor) is Remote and tensor.is_leaf:
                         tensor.grad = None
+                    elif handle.slot is not None and tensor.is_leaf and table.find(tensor.grad) is not None:
+                        tensor.grad = tensor.grad.detach()  # type: ignore[union-attr]  # it is a copy no longer
         self._undo.close()
         for each in (self.changes, self.bound, self.tied):
             each.clear()
@@ -204,7 +218,7 @@ class Store:
 
     def _notes(self, fresh: dict[str, list[Cell]]) -> Notes:
         counts = {digest: len(cells) for digest, cells in fresh.items() if digest}
-        return Notes(counts, frozenset(self.table.unused), False)
+        return Notes(counts, frozenset(self.table.unused), "" in fresh)
 
     def _resolve(self, fresh: dict[str, list[Cell]], common: dict[str, int]) -> None:
         """Recipes hold only until the next write. What all ranks have made gets a key, and the rest a value."""
@@ -223,7 +237,7 @@ class Store:
             self.table.cells.pop(key, None)
 
     def localize(self, cell: Cell) -> None:
-        """Make it this rank's own affair. It becomes ordinary tensors, unless those would fill the device."""
+        """Make it this rank's own. It becomes ordinary tensors, unless those would fill the device or are in pieces."""
         tensors = cell.tensors()
         remote = [tensor for _, tensor in tensors if isinstance(tensor, Remote)]
         if remote or cell.is_divided:
@@ -231,7 +245,7 @@ class Store:
         cell.key = cell.recipe = None
         if any(handle.slot is not None for handle, _ in tensors):
             return
-        if cell.private is None or all(tensor.is_cpu for _, tensor in tensors):
+        if cell.private is None or all(each.is_cpu and not isinstance(each, DTensor) for _, each in tensors):
             for handle, tensor in tensors:
                 self.table.detach(handle)
                 if cell.private is not None:

@@ -84,9 +84,14 @@ class _Write:
         if is_held or gives_more or len(call.targets) < len(call.written):
             self._fetch()
 
+    @property
+    def _needs_wholes(self) -> bool:
+        """The ranks that have the other pieces may not make this write."""
+        return self._store.is_apart and any(cell.is_divided for cell in self._cells)
+
     def _fetch(self) -> None:
         call, store, self._swaps = self._call, self._store, {}
-        for tensor in () if call.is_at_hand else call.followed:
+        for tensor in () if call.is_at_hand and not self._needs_wholes else call.followed:
             if (handle := store.table.find(tensor)) is None or call.can_use(tensor):
                 continue
             if (cell := handle.cell) not in self._cells:
@@ -104,7 +109,8 @@ class _Write:
             if self._swaps is None or len(call.targets) < len(call.written) or call.is_divided:
                 self._wholes.clear()
                 self._fetch()
-        if self._swaps is None and (store.is_apart or any(cell.key is None for cell in self._cells)):
+        is_own = store.is_apart or any(cell.key is None for cell in self._cells)
+        if (self._swaps is None and is_own) or (self._needs_wholes and not self._swaps):
             self._fetch()
         if self._swaps is None:
             if call.operation.random:  # the generator moves on as it does on the holder
