@@ -22,7 +22,6 @@ from lightning_pipe.engine.tuning import Recut, Tuning
 from lightning_pipe.errors import PipeError
 from lightning_pipe.options import Options
 from lightning_pipe.patching import replaced
-from lightning_pipe.plan.fitting import Fit
 from lightning_pipe.plan.pieces import FREE
 from lightning_pipe.plan.stages import Plan
 from lightning_pipe.replay.call import BatchContext
@@ -56,7 +55,6 @@ class Pipeline:
         self.topology, self.options = topology, options
         self.placement = Placement(module, topology, options)
         self.plan: Plan | None = self.placement.fixed_plan
-        self._fit: Fit | None = None
         sizes = topology.pipeline.size, topology.replicas.size
         self.tuning = Tuning(Planner(self.placement, options, *sizes, topology.device, self.plan), topology)
         self._compared: set[Hashable] = set()  # the kinds of step on which the tensor ranks were seen to agree
@@ -162,7 +160,7 @@ class Pipeline:
             self._planned_kind = kind
             # Another replica's microbatch may have taken another path, and the plan is that of the first.
             follows = True
-        fit = self._fit if kind == self._planned_kind else None
+        fit = self.tuning.decision.fit if kind == self._planned_kind and self.tuning.decision else None
         route, name, costs, chains, room = route_step(
             findings, placement.weights, self.plan, fit, self.options, size, follows_plan=follows
         )
@@ -175,7 +173,6 @@ class Pipeline:
         self.courses[kind].costs = topology.tensor.broadcast_object(costs)
 
     def _adopt(self, decision: Decision, optimizers: Sequence[Optimizer]) -> None:
-        self._fit = decision.fit
         if self.placement.fixed_plan is None:
             self.plan = decision.plan
             self.placement.move(self.plan, optimizers)

@@ -1,6 +1,5 @@
 """From the probe's findings to a plan and a route. Nothing here communicates, so it serves a job of any size."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
@@ -11,7 +10,7 @@ from torch import nn
 
 from lightning_pipe.engine.probe import Findings
 from lightning_pipe.errors import PipeConfigError
-from lightning_pipe.options import Options
+from lightning_pipe.options import MICROBATCHES_PER_RANK, Options
 from lightning_pipe.plan.costs import machine_of
 from lightning_pipe.plan.fitting import Cutting, Fit, Problem, scheduled
 from lightning_pipe.plan.memory import Sizes
@@ -45,7 +44,6 @@ class Decision(NamedTuple):
     plan: Plan
     microbatches: int  # in the batch that it was made for
     fit: Fit | None = None  # if memory was counted
-    fits_all: bool = True  # also if every microbatch goes forward before any goes backward
     is_tight: bool = False  # the fastest plan did not fit
 
 
@@ -82,7 +80,8 @@ class Planner:
 
     def __post_init__(self) -> None:
         self.machine, self.limit = machine_of(self.device), self.options.memory_limit
-        self._batch = 0
+        self._batch = self._count = 0
+        self._solved: Problem | None = None
         self.microbatches = self.options.microbatch_count(self.ranks)
         if not self.machine.host_bytes:  # they are in host memory anyway
             self.options = replace(self.options, offloads=None)
@@ -117,7 +116,7 @@ class Planner:
         if not is_training:
             count = cuttings[0].microbatches
             return Decision(self._fastest(pieces, count, None, None), count) if len(pieces) >= self.ranks else None
-        self._batch, timing = batch, self.timing_for(pieces)
+        self._batch, self._count, timing = batch, cuttings[0].microbatches, self.timing_for(pieces)
         layout = None
         if pin is not None and pin.pieces == [piece.name for piece in pieces]:
             layout = Layout(pin.schedule, tuple(pin.cuts), tuple(pin.placement))
@@ -186,7 +185,8 @@ class Planner:
         assert self.sizes is not None
         sizes = self.sizes(options)
         holders = None if self.fixed is not None else self.holders or self.placement.weights.holders
-        return replace(sizes, everywhere=sizes.everywhere + self._batch, holders=holders)
+        is_joined = not self.holds_all and self.ranks > 1 and self._count < MICROBATCHES_PER_RANK * self.ranks
+        return replace(sizes, batch=self._batch, batches=self.window if is_joined else 1, holders=holders)
 
     def _fit(self, problem: Problem, plan: Plan, layout: Layout, costs: Sequence[StageCost]) -> Decision:
         fit = problem.as_it_is(layout, costs)
@@ -196,8 +196,14 @@ class Planner:
             fit = problem.smallest()
             remedies = [text for text, other in self._others(problem) if _would_fit(other)]
             raise PipeConfigError(describe_shortage(fit, problem.limit, self.options.memory_limit is None, remedies))
-        fits_all = problem.limit == math.inf or problem.holding_all(fit).needed <= problem.limit
-        return Decision(plan, fit.cutting.microbatches, fit, fits_all, is_tight)
+        self._solved = problem
+        return Decision(plan, fit.cutting.microbatches, fit, is_tight)
+
+    def as_it_runs(self, fit: Fit, microbatches: int) -> Fit | None:
+        """The last decision's `fit`, once the step's way is known. None if it is over the limit then."""
+        assert self._solved is not None
+        fit = self._solved.as_it_runs(fit, self.holds_all, microbatches)
+        return fit if fit.needed <= self._solved.limit else None
 
     def _others(self, problem: Problem) -> Iterator[tuple[str, Problem]]:
         """The problem under other settings, each with what the user would do."""
@@ -218,7 +224,7 @@ class Planner:
         last, count = problem.cuttings[-1], problem.cuttings[-1].microbatches
         for factor in (2, 4, 8):
             text = f"make the batch {factor} times smaller, with accumulate_grad_batches"
-            sizes = replace(problem.sizes, everywhere=problem.sizes.everywhere - self._batch + self._batch // factor)
+            sizes = replace(problem.sizes, batch=self._batch // factor)
             smaller = last._replace(microbatches=max(count // factor, 1))
             if options.microbatches is not None:
                 text, sizes = f"set num_microbatches={count * factor}, if the batch has the rows", problem.sizes

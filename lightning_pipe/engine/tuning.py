@@ -1,5 +1,6 @@
 """The ranks' part in planning: they probe, agree on a plan that fits, time it, and may change it once."""
 
+import gc
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -32,7 +33,7 @@ from lightning_pipe.tree import Arguments
 Recut = Callable[[int], Job]  # the same batch, in at most so many microbatches
 _FINER = (2, 4, 8, 16)  # times as many microbatches as by default
 AUDITED_ROWS = 4  # at least, so that each half has two
-_BATCH_COPIES = 3  # the batch, its microbatches, and the next batch
+_BATCH_COPIES = 3  # during a probe
 _TIMED_BATCHES = 3  # after the first, which warms up
 
 
@@ -70,12 +71,12 @@ class Tuning:
             rows = world.broadcast_object(rows, what="the plan")
             if len(rows) > 1 and planner.pin is None:
                 rows = self._probeable(probe, cut(max(rows)), rows)
-        batches = (_BATCH_COPIES + job.window - 1) * _bytes(job.inputs)  # those of a window are read ahead
         while True:
             planner.microbatches = count = min(rows)
             findings = probe.run(cut(count), stages)
+            self.tidy()
             cuttings = [_cutting(each, rows[count]) for each in rows.values()]
-            choose = partial(planner.decide, findings, cuttings, batches, is_training)
+            choose = partial(planner.decide, findings, cuttings, _bytes(job.inputs), is_training)
             decision = world.together(lambda: None, lambda _, choose=choose: choose(), what="the plan")  # type: ignore[misc]
             if len(rows) == 1 or decision is None or decision.microbatches == len(rows[count]):
                 break
@@ -120,25 +121,26 @@ class Tuning:
 
     def must_plan_again(self, holds_all: bool, microbatches: int) -> bool:
         """Collective. The step may turn out to hold the whole batch's activations, or to need larger microbatches."""
-        planner, decision = self.planner, self.decision
-        own = holds_all and not planner.holds_all, microbatches
-        holds_all, microbatches = self._topology.world.broadcast_object(own, what="the plan")
-        if decision is None or decision.fit is None or planner.limit is None:
-            planner.holds_all |= holds_all
+        planner, decision, world = self.planner, self.decision, self._topology.world
+        self.tidy()
+        holds_all, microbatches = world.broadcast_object((holds_all, microbatches), what="the plan")
+        is_news, planner.holds_all = holds_all and not planner.holds_all, holds_all or planner.holds_all
+        if decision is None or (fit := decision.fit) is None:
             return False
-        if microbatches < decision.microbatches and microbatches < self._most_microbatches:
-            self._most_microbatches = microbatches
-            if decision.fit.needed * math.ceil(decision.microbatches / microbatches) > planner.limit:
-                planner.microbatches, planner.pin = (
-                    min(planner.options.microbatch_count(planner.ranks), microbatches),
-                    None,
-                )
-                planner.holds_all |= holds_all
-                return True
-        planner.holds_all |= holds_all
-        if is_over := holds_all and (not decision.fits_all or planner.limit == math.inf):
-            planner.pin = None if self.is_limited else planner.pin
-        return is_over
+        if microbatches < min(decision.microbatches, self._most_microbatches):
+            is_news, self._most_microbatches = True, microbatches
+        if not is_news:
+            return False
+        if found := world.together(lambda: None, lambda _: planner.as_it_runs(fit, microbatches), what="the plan"):
+            self.decision = decision._replace(fit=found, microbatches=found.cutting.microbatches)
+            return False
+        planner.microbatches, planner.pin = min(planner.options.microbatch_count(planner.ranks), microbatches), None
+        return True
+
+    def tidy(self) -> None:
+        """Trials leave tensors in cycles, and graphs that keep weights which are about to move."""
+        if self.is_limited or self._batches:
+            gc.collect()
 
     def describe_memory(self) -> str | None:
         decision, limit = self.decision, self.planner.limit

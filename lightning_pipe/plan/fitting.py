@@ -109,9 +109,14 @@ class Problem:
         offloaded = [call.unit for piece in self.pieces for call in piece.calls if call.unit and self.options.offloads]
         return self._follow(layout, self.cuttings[0], tuple(costs), Savings(offloaded=frozenset(offloaded)), None)
 
-    def holding_all(self, fit: Fit) -> Fit:
-        """The same choices, if every microbatch had to go forward before any goes backward."""
-        return replace(self, holds_all=True)._follow(fit.layout, fit.cutting, fit.costs, fit.savings, None)
+    def as_it_runs(self, fit: Fit, holds_all: bool, microbatches: int) -> Fit:
+        """The same choices, for a step that has turned out to need this."""
+        cutting = fit.cutting
+        if microbatches < cutting.microbatches:
+            scale = cutting.scale * math.ceil(cutting.microbatches / microbatches)
+            cutting = Cutting(microbatches, scale, max(scale, cutting.audit_scale))
+        changed = replace(self, holds_all=holds_all, cuttings=[cutting])
+        return changed._follow(fit.layout, cutting, fit.costs, fit.savings, fit.room)
 
     def solve(self) -> Fit:
         """The fastest that fits, or else the smallest."""
@@ -212,7 +217,7 @@ class Problem:
             own = [index for index, each in enumerate(placement) if each == rank]
             free = self.limit * HEADROOM - (margins[rank] if margins else 0)
             near = [stages[index].message for stage in own for index in (stage - 1, stage) if index >= 0]
-            working = max(max(stages[index].forward, stages[index].backward) for index in own) + 2 * max(near)
+            working = max(stages[index].working(is_split) for index in own) + 2 * max(near)
             room = free - rest.total + rest.working - working - sum(stages[index].casts for index in own)
             held = [(stages[index], flying[index], count if holds_all else 1) for index in own]
             choice = self._save(held, room, loads[rank], period, cutting.scale, is_split)

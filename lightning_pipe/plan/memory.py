@@ -28,11 +28,18 @@ class Sizes:
     """All that does not depend on the microbatches."""
 
     weights: Mapping[str, WeightSize]
-    everywhere: int = 0  # the batch, and the tensors that every rank has
+    unplaced: int = 0  # the tensors that every rank has
+    batch: int = 0
+    batches: int = 1  # that are on the device at once
     accumulates: bool = False  # a batch may begin with the gradients of earlier ones
     has_replicas: bool = False
     holders: Mapping[str, Collection[int]] | None = None  # where the weights are now, if they may move
     has_state: bool = False  # the optimizer has some already
+
+    @property
+    def everywhere(self) -> int:
+        """Microbatches are copies."""
+        return self.unplaced + 2 * self.batch * self.batches
 
 
 class Savings(NamedTuple):
@@ -66,11 +73,17 @@ class StageMemory:
     deferred: float = 0.0  # in place of that, between the halves of a split backward
     forward: float = 0.0  # needed beyond the activation, during the pass
     backward: float = 0.0
+    first_half: float = 0.0  # of a split backward
+    second_half: float = 0.0
+    leaving: float = 0.0  # for the host when the forward pass ends, and held through later forward passes
     casts: float = 0.0
     message: float = 0.0  # to the next stage, and its gradient back
     passed_on: float = 0.0  # the part of that which the activation does not include
     gradients: float = 0.0  # that this stage is the first of its rank to make
     offers: list[tuple[Usage, float]] = field(default_factory=list)  # calls, with the bytes that recomputing saves
+
+    def working(self, is_split: bool) -> float:
+        return max(self.forward, self.backward, self.first_half * is_split)
 
 
 def stage_memories(
@@ -96,7 +109,8 @@ def stage_memories(
         names = [name for piece in groups[stage] for name in piece.weights if name in sizes.weights]
         one_gradient = max((sizes.weights[name].gradient for name in names), default=0)
         memory = _through_calls(calls[stage], size_of, held[rank], savings, scale)
-        memory.backward += one_gradient * (1.5 if memory.casts else 1)
+        memory.second_half = one_gradient * (1.5 if memory.casts else 1)
+        memory.backward += memory.second_half
         waiting = {key for key in read[stage] if last_read[key] > stage and key in origin} - held[rank]
         held[rank] |= waiting
         memory.activation += sum(size_of.get(key, 0) for key in waiting)
@@ -127,13 +141,17 @@ def _through_calls(
         kept = sum(size_of.get(key, 0) for key in saved)
         live += kept + call.retained * scale + inner * (not is_recomputed and not is_offloaded)
         again = inner + call.casts if is_recomputed else inner * is_offloaded
-        memory.backward = max(memory.backward, live + call.backward * scale + again + moving)
+        needed = live + call.backward * scale + again + moving
+        memory.backward = max(memory.backward, needed)
+        # By the time that the pass reaches the earlier calls, this one has left what it defers.
+        memory.first_half = max(memory.first_half + call.deferred * scale, needed)
         moving = inner if is_offloaded else moving  # its copy overlaps with the next call, in both directions
         memory.casts += call.casts * (not is_recomputed)
         memory.deferred += call.deferred * scale
         if call.unit is not None and inner and not is_recomputed and not is_offloaded:
             unsaved = sum(size_of.get(key, 0) for key in set(call.given) - held)
             memory.offers.append((call, (inner - unsaved) * call.is_repeatable))
+    memory.first_half, memory.leaving = max(memory.first_half - live, 0), moving
     memory.activation, memory.forward, memory.backward = live, memory.forward - live, max(memory.backward - live, 0)
     return memory
 
@@ -185,7 +203,9 @@ def before_training(
                 passing = [each if rank in after | before else max(each, part) for rank, each in enumerate(passing)]
     # A rank that trades weights may get one before it can give one away.
     extra = map(max, map(min, largest, leaving, coming), passing)
-    return [sizes.everywhere + max(a + probe, max(a, b) + c, b + audit) for a, b, c in zip(old, new, extra)]
+    # The trials cut the batch in ways of their own.
+    everywhere, probe, audit = sizes.unplaced + 2 * sizes.batch, probe + sizes.batch, audit + 2 * sizes.batch
+    return [everywhere + max(a + probe, max(a, b) + c, b + audit) for a, b, c in zip(old, new, extra)]
 
 
 def peak_memories(
@@ -194,7 +214,7 @@ def peak_memories(
     """`resting` is what `between_batches` gives."""
     peaks = []
     for order, on_the_way, rest in zip(schedule.actions, _messages_held(schedule, stages), resting):
-        peak, live, casts, flying = rest, 0.0, 0.0, Counter[int]()
+        peak, live, casts, leaving, flying = rest, 0.0, 0.0, 0.0, Counter[int]()
         gradients = rest.gradients if sizes.accumulates else 0.0
         for (kind, index, microbatch), buffers in zip(order, on_the_way):
             stage = stages[index]
@@ -210,10 +230,15 @@ def peak_memories(
                 flying[index] -= 1
                 casts -= stage.casts * (not flying[index])
                 gradients = min(gradients + stage.gradients * (not microbatch), rest.gradients)
-            working = stage.forward if kind is Kind.FORWARD else stage.backward
+            working = {
+                Kind.FORWARD: stage.forward + leaving,
+                Kind.INPUT_GRAD: stage.first_half,
+                Kind.WEIGHT_GRAD: stage.second_half,
+            }.get(kind, stage.backward)
+            leaving = (stage.leaving or leaving) * (kind is Kind.FORWARD)
             if sizes.has_replicas and microbatch == schedule.microbatches - 1 and kind is not Kind.FORWARD:
                 working += gradients * (kind is not Kind.INPUT_GRAD) * (index == min(flying))
-            for moment in (*moments, (gradients, casts, live)):
+            for moment in moments if kind is Kind.INPUT_GRAD else (*moments, (gradients, casts, live)):
                 if rest.weights + rest.optimizer + rest.buffers + sum(moment) + buffers + working > peak.total:
                     peak = RankMemory(
                         rest.weights, moment[0], rest.optimizer, *moment[1:], rest.buffers + buffers, working
