@@ -24,6 +24,7 @@ FORBIDDEN = {
 PUBLIC_IN_NAMED_TUPLES = {"_asdict", "_replace", "_fields", "_make"}
 # Marks that the package itself leaves on objects, and endings of names.
 OWN_STRINGS = {"_has_parallel_style", "_pretrained_sources", "_like", "_units"}
+OWN_STRINGS |= {"_max", "_norm", "_model_eval", "_model_train"}
 
 
 def files_of(part):
@@ -135,11 +136,13 @@ OPTIONAL = {
     "_AcceleratorConnector", "_NoopSaveInputs", "_check_config_and_set_final_flags", "_clear_sharding_prop_cache",
     "_encodings", "_gen_transform_infos", "_grouped_mm", "_init_weights", "_is_view", "_log_model", "_op_dispatcher",
     "_redistribute", "_reset_parameters", "_is_all_true", "_is_any_true", "_pack_padded_sequence",
+    "_train_time_interval",
 }  # fmt: skip
 # Others exist only on objects that a run makes. Reading them there fails with their name.
-READ_LATE = {"_current_frames", "_forward_cls", "_last_val_time", "_mode", "_timeout", "_throughputs"}
+READ_LATE = {"_current_frames", "_getframe", "_forward_cls", "_last_val_time", "_mode", "_timeout", "_throughputs"}
 # The rest are conventions, which only the tests of their behaviour can pin.
 CONVENTIONS = {"_device", "_extra_state", "_hooks", "_is_param", "_metadata", "_orig_mod", "_raw_saved_"}
+CONVENTIONS |= {"_foreach_", "_is_hf_initialized"}
 
 
 def test_every_private_name_that_is_needed_is_checked_at_run_time():

@@ -43,13 +43,13 @@ class StoreRanks:
     def gather_object(self, obj: Any, *, what: str) -> list[Any] | None:
         self._round += 1
         if self.rank:
-            self._store.set(self._key(self.rank), pickle.dumps(obj))
+            self._store.set(self._key(self.rank), pickle.dumps(obj))  # type: ignore[arg-type]
             return None
         deadline = time.monotonic() + self._timeout
         try:
             values = [obj, *(self._receive(rank, deadline) for rank in range(1, self._size))]
         except PipeError as error:
-            self._store.set(self._key(0), pickle.dumps([None, str(error)]))
+            self._store.set(self._key(0), pickle.dumps([None, str(error)]))  # type: ignore[arg-type]
             raise
         # All ranks have entered this round, so none still reads the answer to the one before.
         for key in (f"{self._round - 1}/0", *map(self._key, range(1, self._size))):
@@ -59,7 +59,7 @@ class StoreRanks:
     def broadcast_object(self, obj: Any, *, what: str) -> Any:
         """Rank 0's answer to the gather before it."""
         if self.rank == 0:
-            self._store.set(self._key(0), pickle.dumps([obj, None]))
+            self._store.set(self._key(0), pickle.dumps([obj, None]))  # type: ignore[arg-type]
             return obj
         obj, failure = self._receive(0, time.monotonic() + self._timeout)
         if failure is not None:

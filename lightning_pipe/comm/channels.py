@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_pipe.comm.codec import Buffer, Encoded, decode, is_bare
 from lightning_pipe.comm.lane import MAX_CAPACITY, AnyLane, Request, capacity_for
 from lightning_pipe.comm.payloads import Incoming, packed
-from lightning_pipe.comm.transport import Transport, Watched
+from lightning_pipe.comm.transport import Transport, WatchedSend
 from lightning_pipe.errors import PipeError
 from lightning_pipe.schedule import Schedule
 from lightning_pipe.schedule.transfers import Transfer, early_receives
@@ -59,7 +59,7 @@ class _Link:
         self._sent = self._read = self._unanswered = 0
         self.line = transport.lines[peer]
         self._spare: deque[Buffer] = deque(maxlen=SPARE_BUFFERS)
-        self._watched: tuple[int, Watched] | None = None
+        self._watched: tuple[int, WatchedSend] | None = None
         self.in_flight: deque[_Sent] = deque()
         lane.listen()
 

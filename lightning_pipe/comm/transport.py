@@ -32,7 +32,7 @@ def neighbours(rank: int, size: int) -> list[int]:
     return [peer for own, peer in ring_edges(size) if own == rank]
 
 
-class Watched:
+class WatchedSend:
     """A gloo send that can tell whether it has ended, which gloo reveals only to a thread that waits for it."""
 
     def __init__(self, work: Any, timeout: timedelta) -> None:
@@ -98,8 +98,8 @@ class Transport:
             if self._stream is not None:
                 torch.cuda.synchronize(self.device)
 
-    def watch(self, work: Request) -> Watched:
-        return Watched(work, self.faults.timeout)
+    def watch(self, work: Request) -> WatchedSend:
+        return WatchedSend(work, self.faults.timeout)
 
     def send_payload(self, data: Tensor, peer: int) -> Request:
         return self._groups[self.rank, peer].send([data], int(peer > self.rank), 0)

@@ -288,7 +288,7 @@ def script_makers() -> list[tuple[Any, str]]:
 
 def collectives_begun() -> int:
     """On the default process group, or -1 if there is none."""
-    group = torch.distributed.group.WORLD
+    group: Any = torch.distributed.group.WORLD
     return -1 if group is None else group._get_sequence_number_for_group()
 
 

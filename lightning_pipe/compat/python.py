@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
-current_frames = sys._current_frames
+current_frames, frame_at = sys._current_frames, sys._getframe
 
 if sys.version_info >= (3, 11):
     add_note = BaseException.add_note

@@ -269,7 +269,7 @@ class Planner:
     def _time(self, decision: Decision, timings: Sequence[Timing]) -> list[float]:
         """That the decision's order of actions would have taken in each batch."""
         plan, fit, times = decision.plan, decision.fit, []
-        layout, costs, room = plan.layout, fit.costs if fit else plan.costs, fit and fit.room
+        layout, costs, room = plan.layout, fit.costs if fit else plan.costs, fit.room if fit else None
         name, share = ("gpipe", 1.0) if self.holds_all else (layout.schedule, self.options.activation_memory)
         actions = build_schedule(
             name, layout.placement, self._scheduled(decision.microbatches), costs, share, room

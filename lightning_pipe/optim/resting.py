@@ -7,7 +7,7 @@ no data, and passes whatever is done to it on to the DTensor.
 from collections import Counter
 from collections.abc import Mapping
 from functools import cache
-from operator import or_
+from operator import attrgetter, or_
 from typing import Any
 
 import torch
@@ -60,9 +60,7 @@ def _pass_on(cls: type, func: Any, types: Any, args: tuple = (), kwargs: dict | 
 
 @cache
 def _resting_class(kind: type) -> type:
-    passed_on = {
-        name: property(lambda self, name=name: getattr(vars(self)[RESTING_SHARD], name)) for name in _OF_A_DTENSOR
-    }  # type: ignore[misc]
+    passed_on = {name: property(attrgetter(f"{RESTING_SHARD}.{name}")) for name in _OF_A_DTENSOR}
     members = {"__slots__": (), "__torch_function__": classmethod(_pass_on), RESTING_SHARD: None}
     members["__deepcopy__"] = lambda self, memo: vars(self)[RESTING_SHARD].__deepcopy__(memo)
     members["__repr__"] = lambda self: repr(vars(self)[RESTING_SHARD])

@@ -196,8 +196,8 @@ class Problem:
         for piece in self.pieces:
             cost, fixed = piece.repeating(savings.recomputed), sum(call.fixed_time for call in piece.calls)
             share = cutting.scale + (1 - cutting.scale) * min(fixed / (cost.time or 1), 1)
-            times = cost.forward, cost.input_grad, cost.weight_grad
-            costs.append(StageCost(*(time * share for time in times), 0, cost.transfer))
+            times = cost.forward * share, cost.input_grad * share, cost.weight_grad * share
+            costs.append(StageCost(*times, 0, cost.transfer))
         return stage_costs(costs, layout.cuts)
 
     def _estimate(
@@ -248,7 +248,8 @@ class Problem:
 
         def now() -> _Choice:
             left, each = room - working, list(map(max, sizes, floors))
-            wanted, least = (sum(size * counts[at] for size, counts in zip(each, held)) for at in (1, 2))
+            wanted = sum(size * count for size, (_, count, _) in zip(each, held))
+            least = sum(size * count for size, (_, _, count) in zip(each, held))
             waiting = period * wanted / max(left, least) if wanted > left and least else 0.0
             savings = Savings(frozenset(recomputed), frozenset(offloaded))
             return _Choice(max(least - left, 0), max(load, copying, waiting, period), savings, left)

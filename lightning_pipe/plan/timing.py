@@ -34,15 +34,16 @@ def timed(pieces: Sequence[Piece], timing: Timing, machine: Machine) -> list[Pie
     called = [[name for name, _ in piece.nodes if name in timing.times] for piece in pieces]
     groups: dict[tuple[str, ...], list[int]] = defaultdict(list)
     last = next((tuple(dict.fromkeys(units)) for units in called if units), ())
-    for index, (piece, units) in enumerate(zip(pieces, called)):
-        last = tuple(dict.fromkeys(units)) or last
+    for index, (piece, names) in enumerate(zip(pieces, called)):
+        last = tuple(dict.fromkeys(names)) or last
         if piece.entries:  # or else the probe skipped it, and it costs as much as its sibling did
             groups[last].append(index)
     shares = [share for _, _, share in timing.times.values() if share is not None]
     found, ratios = list(pieces), []
     for units, members in groups.items():
         estimated = sum(pieces[index].cost.time for index in members)
-        forward, backward = (sum(timing.times[unit][at] for unit in units) for at in (0, 1))
+        forward = sum(timing.times[unit][0] for unit in units)
+        backward = sum(timing.times[unit][1] for unit in units)
         for index in members if units and estimated else ():
             cost, part = pieces[index].cost, pieces[index].cost.time / estimated
             share, both = timing.times[units[0]][2], cost.input_grad + cost.weight_grad

@@ -178,7 +178,7 @@ class Program:
                 function, operands = partial(with_variables, function), (changed, *args)
             leaves = Arguments(operands, kwargs)
         given = self._before(call, operands, kwargs)
-        versions = leaves and list(map(internals.version, leaves.tensors))
+        versions = [] if leaves is None else list(map(internals.version, leaves.tensors))
         try:
             result = perform()
         except Exception:
@@ -186,7 +186,7 @@ class Program:
             raise
         self._hooks = RemovableHandle.next_id
         unwritten: list[Register | Tensor] = []
-        if leaves is not None and versions is not None:
+        if leaves is not None:
             self._after_unit(call, leaves, Arguments(operands, kwargs))
             pairs = zip(leaves.tensors, versions)
             unwritten = [self._template(tensor) for tensor, before in pairs if internals.version(tensor) == before]

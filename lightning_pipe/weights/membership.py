@@ -163,7 +163,7 @@ class Membership:
     def take_in_copies(self, keepers: Iterable[Any]) -> None:
         """Collective. Of the copies that were made before the split, each rank keeps only its share too."""
         store, world = self.store, self.topology.world
-        pairs = {}
+        pairs: dict[Any, Any] = {}
         for tensor, original in kin.copies_beside(self.module, keepers):
             handle = store.table.find(original)
             if handle and handle.cell.holders != store.stages and not store.table.find(tensor) and not tensor.is_meta:
@@ -206,5 +206,5 @@ class Membership:
         self.has_changed |= self.store.close(is_new)
 
 
-def _firsts(one: tuple[dict, ...], other: tuple[dict, ...]) -> tuple[dict, ...]:
-    return tuple(map(first_by_key, one, other))
+def _firsts(one: tuple[dict, dict], other: tuple[dict, dict]) -> tuple[dict, dict]:
+    return first_by_key(one[0], other[0]), first_by_key(one[1], other[1])

@@ -41,6 +41,10 @@ class Placement:
     With a tensor axis the weights cannot move later, so `fixed_plan` is final, and `closed` modules must run whole.
     """
 
+    tree: UnitTree
+    weights: Holdings
+    pinned: frozenset[str]
+
     def __init__(self, module: nn.Module, topology: Topology, options: Options) -> None:
         self.module, self.topology, self._options = module, topology, options
         self.split_points = resolve_split_points(module, options.split_points)

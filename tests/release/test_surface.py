@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from lightning_pipe.batch.microbatch import split_batch
+from lightning_pipe.batch.microbatch import split_batch, weighed
 from tests.release.surface import parameters, surface
 
 
@@ -24,7 +24,7 @@ def takes_the_same_calls(old, new):
     )
 
 
-@pytest.mark.parametrize("path", Path(__file__).parent.glob("*.json"), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(Path(__file__).parent.glob("*.json")), ids=lambda path: path.stem)
 def test_every_name_argument_default_and_flag_is_still_there(path):
     released, now = json.loads(path.read_text()), surface()
     assert sorted(released.keys() - now.keys()) == []
@@ -49,4 +49,4 @@ def test_each_way_to_break_a_call_is_found(function, is_kept):
 
 def test_the_hooks_are_called_by_their_names_and_by_position():
     module = SimpleNamespace(split_batch=lambda rows, n, /: rows.chunk(n), microbatch_weight=lambda rows, /: rows.sum())
-    assert [each.weight for each in split_batch(module, torch.arange(4), 2)] == [1, 5]
+    assert [each.weight for each in weighed(module, split_batch(module, torch.arange(4), 2))] == [1, 5]

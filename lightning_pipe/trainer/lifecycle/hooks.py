@@ -1,7 +1,7 @@
 """Opens the store of weights for the user's hooks, and for what follows the run."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from operator import or_
 from typing import Any
 
@@ -77,7 +77,7 @@ class Hooks:
         if self._is_busy:
             self._placement.members.align(with_gradients)
 
-    def end(self) -> AbstractContextManager[None]:
+    def end(self) -> ExitStack:
         """Around the teardown, after which the store stays open."""
         self._patches.close()
         stack = ExitStack()

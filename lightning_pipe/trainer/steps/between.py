@@ -1,6 +1,5 @@
 """Finds out whether what happens between two training steps keeps the second from running early."""
 
-import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import wraps
@@ -12,6 +11,7 @@ from torchmetrics import Metric
 
 from lightning_pipe.compat import internals
 from lightning_pipe.compat.lightning import LightningModule
+from lightning_pipe.compat.python import frame_at
 from lightning_pipe.patching import replaced
 from lightning_pipe.replay.operations import declared_writes, describe
 from lightning_pipe.replay.scratch import ABSENT, contents, identical
@@ -133,7 +133,7 @@ def noting_reads(module: LightningModule, of_module: set[str], of_progress: set[
 
         def get(self: object, name: str) -> Any:
             if name not in names and (only is None or name in only):
-                caller = sys._getframe(1).f_globals.get("__name__", "")
+                caller = frame_at(1).f_globals.get("__name__", "")
                 if not is_library(caller) or (
                     only is None and name != "__dict__" and not caller.startswith("lightning")
                 ):

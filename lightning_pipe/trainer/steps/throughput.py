@@ -105,7 +105,8 @@ class PipelineMonitor(Callback):
                 self._work[name] = self._work.get(name, 0) + amount
         if trainer.global_step < self._due:
             return
-        topology, every_n = pipe_strategy(trainer, self).topology, self.every_n_steps or trainer.log_every_n_steps or 50
+        topology = pipe_strategy(trainer, self).topology
+        every_n = self.every_n_steps or trainer.log_every_n_steps or 50  # type: ignore[attr-defined]
         if self._since is not None and self._timer is not None:
             metrics = self._report(topology, _now(topology.device) - self._since, self._timer)
             pl_module.log_dict(metrics, logger=False, on_step=True, on_epoch=False, batch_size=1)

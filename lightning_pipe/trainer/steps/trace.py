@@ -28,7 +28,7 @@ BUBBLE_METRIC = "pipeline_bubble"
 _LETTERS = {Kind.FORWARD: "F", Kind.BACKWARD: "B", Kind.INPUT_GRAD: "I", Kind.WEIGHT_GRAD: "W", Kind.RETURN: "R"}
 _BARRIERS = 8
 
-Interval = tuple[float, float]
+TimeSpan = tuple[float, float]
 
 
 class Span(NamedTuple):
@@ -45,7 +45,7 @@ class Measured(NamedTuple):
 
     stage_rank: int
     replica: int
-    batch: Interval
+    batch: TimeSpan
     spans: list[Span]
 
     def shifted(self, by: float) -> "Measured":
@@ -85,7 +85,7 @@ class ActionTimer(Tracer):
         self._received = self._mark()
         self.inner.received()
 
-    def finish(self) -> tuple[Interval, list[Span]]:
+    def finish(self) -> tuple[TimeSpan, list[Span]]:
         """The batch and its actions, by the host's clock."""
         last, on_gpu = self._mark(), self._device.type == "cuda"
         if on_gpu:
@@ -114,7 +114,7 @@ def stop_timer(steps: Steps, timer: ActionTimer) -> None:
         outer = outer.inner
 
 
-def _time_barriers(world: Group) -> list[Interval]:
+def _time_barriers(world: Group) -> list[TimeSpan]:
     times = []
     for _ in range(_BARRIERS):
         entered = time.perf_counter()
@@ -123,7 +123,7 @@ def _time_barriers(world: Group) -> list[Interval]:
     return times
 
 
-def clock_offset(own: Sequence[Interval], reference: Sequence[Interval]) -> float:
+def clock_offset(own: Sequence[TimeSpan], reference: Sequence[TimeSpan]) -> float:
     """How far a clock is ahead of the reference, from when each rank entered and left the same barriers.
 
     No rank leaves a barrier before the other has entered it, which bounds the offset from both sides.

@@ -26,7 +26,7 @@ _DEEPEST_RECIPE = 32
 _PLUMBING = ("torch", "lightning_pipe", "copy")
 
 
-class Call:
+class StoreCall:
     """`followed` are the tensors that the store follows, `others` the rest, and `targets` the followed that change."""
 
     def __init__(self, store: "Store", operation: Operation, function: Any, args: tuple, kwargs: dict) -> None:
@@ -106,7 +106,7 @@ def written_by(operation: Operation, args: tuple, kwargs: dict[str, Any]) -> lis
     return Arguments(declared_writes(operation, args, kwargs), {}).tensors
 
 
-def joining(call: Call) -> Join | None:
+def joining(call: StoreCall) -> Join | None:
     """How the results for the pieces of a divided tensor make that for the whole, if they do."""
     name, first = call.operation.name.removeprefix(internals.FOREACH).removeprefix("linalg_vector_"), call.followed[0]
     named = {key: value for key, value in call.kwargs.items() if value is not None and value is not False}
@@ -138,7 +138,7 @@ def _site() -> tuple[int, str]:
     return frame.f_lineno, frame.f_code.co_name
 
 
-def differentiable(call: Call, make: Callable[[], Any]) -> Any:
+def differentiable(call: StoreCall, make: Callable[[], Any]) -> Any:
     """What `make` gives in place of the call. A backward pass fetches the weights, and makes the call again here."""
     inputs = [each for each in call.tensors if each.requires_grad] if torch.is_grad_enabled() else []
     with torch.no_grad():
@@ -146,7 +146,7 @@ def differentiable(call: Call, make: Callable[[], Any]) -> Any:
     outputs = [each for each in Arguments((result,), {}).tensors if each.is_floating_point() or each.is_complex()]
     if not inputs or not outputs or call.operation.name.endswith("_like"):
         return result
-    store, values = call.store, []
+    store, values = call.store, list[Callable[[], Tensor]]()
     for each in call.tensors:
         handle = store.table.find(each)
         if handle is not None and handle.cell.is_known and not call.can_use(each):
@@ -163,7 +163,7 @@ class _Position(int):
 
 
 class _Again:
-    def __init__(self, call: Call, arguments: Any, values: list[Callable[[], Tensor]]) -> None:
+    def __init__(self, call: StoreCall, arguments: Any, values: list[Callable[[], Tensor]]) -> None:
         self._store, self._function, self._arguments, self._values = call.store, call.function, arguments, values
         given = call.tensors
         self._devices = [each.device for each in given]
@@ -180,7 +180,7 @@ class _Again:
             outputs = [each for each in results if each.is_floating_point() or each.is_complex()]
             pairs = [(each, seed.to(each.dtype)) for each, seed in zip(outputs, of_outputs) if each.requires_grad]
             if pairs:
-                torch.autograd.backward(*zip(*pairs))
+                torch.autograd.backward([each for each, _ in pairs], [seed for _, seed in pairs])
         return [
             each.grad if model is None or each.grad is None else self._piece(each.grad, model)
             for each, model in zip(given, self._divided)

@@ -28,8 +28,8 @@ class Cell:
     name: str
     holders: frozenset[int]  # pipeline ranks
     is_divided: bool = False  # among the tensor ranks
-    leader: Hashable = None  # the slot of the weight that it moves with
-    key: Hashable = None
+    leader: Any = None  # the slot of the weight that it moves with
+    key: Any = None
     recipe: "Recipe | None" = None
     data: Tensor | None = None  # on the holders
     # While the ranks are apart: this rank's version, on the host, and the version that the others still go by.
@@ -122,7 +122,7 @@ def without_indices(arguments: Any) -> Any:
     def general(item: Any) -> Any:
         return torch.device(torch.device(item).type) if str(item).startswith("cuda:") else item
 
-    return replace_tensors(arguments, general, (torch.device, str))  # type: ignore[arg-type]
+    return replace_tensors(arguments, general, (torch.device, str))
 
 
 def follow(path: tuple[Recipe, ...], tensor: Tensor) -> Tensor:

@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 
 # A change is one of these, with a cell's key for the first and a slot for the others. They are mended in this order.
 VALUES, DATA, GRADIENT, TRAINABLE = KINDS = "values", "data", "grad", "requires_grad"
-Change = tuple[str, Any]
-Place = tuple[int, ...]  # a rank along each of the store's axes
+WeightChange = tuple[str, Any]
+Coordinates = tuple[int, ...]  # a rank along each of the store's axes
 
 
 class History(NamedTuple):
@@ -35,7 +35,7 @@ class History(NamedTuple):
     may_differ: bool = False  # from the result of the same changes on another rank
 
 
-def record(histories: dict[Change, History], change: Change, what: Any, may_differ: bool) -> None:
+def record(histories: dict[WeightChange, History], change: WeightChange, what: Any, may_differ: bool) -> None:
     length, digest, differed = histories.get(change) or History()
     histories[change] = History(length + 1, zlib.crc32(repr(what).encode(), digest), differed or may_differ)
 
@@ -93,7 +93,9 @@ def mend(store: "Store") -> None:
             store.cell(key).private = None
 
 
-def _still_there(store: "Store", changes: Iterable[Change], in_common: Callable[[set], set]) -> dict[Hashable, Tensor]:
+def _still_there(
+    store: "Store", changes: Iterable[WeightChange], in_common: Callable[[set], set]
+) -> dict[Hashable, Tensor]:
     """The changed weights that all ranks have. Each collects those that the script has dropped in its own time."""
     handles = {key: store.table.slots.get(key) for kind, key in changes if kind != VALUES}
     weights = {key: each for key, handle in handles.items() if handle and (each := handle()) is not None}
@@ -110,18 +112,18 @@ def _refuse_ties(store: "Store") -> None:
             )
 
 
-def _joined(one: dict[Change, dict], other: dict[Change, dict]) -> dict[Change, dict]:
+def _joined(one: dict[WeightChange, dict], other: dict[WeightChange, dict]) -> dict[WeightChange, dict]:
     return {change: one.get(change, {}) | other.get(change, {}) for change in one | other}
 
 
-def _binding(store: "Store", change: Change) -> Hashable:
+def _binding(store: "Store", change: WeightChange) -> Hashable:
     kind, key = change
     if kind in (VALUES, GRADIENT) or (handle := store.table.slots.get(key)) is None:
         return None
     return handle().requires_grad if kind == TRAINABLE else handle.cell.key and repr(handle.ref())  # type: ignore[union-attr]
 
 
-def _spread(store: "Store", source: Place, make: Any) -> Any:
+def _spread(store: "Store", source: Coordinates, make: Any) -> Any:
     here = tuple(axis.rank for axis in store.axes)
     value = make() if source == here else None
     for index, axis in enumerate(store.axes):
@@ -134,7 +136,7 @@ def _current(store: "Store", tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else store.value(tensor).cpu()
 
 
-def _send(store: "Store", kind: str, key: Any, source: Place) -> None:
+def _send(store: "Store", kind: str, key: Any, source: Coordinates) -> None:
     if kind == VALUES:
         cell = store.cell(key)
         is_plain = cell.private is None and not cell.is_divided
@@ -150,7 +152,7 @@ def _send(store: "Store", kind: str, key: Any, source: Place) -> None:
         weight.grad = None if value is None else like(value, weight)
 
 
-def _bind_anew(store: "Store", slot: Hashable, source: Place, is_done: bool) -> None:
+def _bind_anew(store: "Store", slot: Hashable, source: Coordinates, is_done: bool) -> None:
     """The ranks have assigned different things to `.data`, or something that the store did not know."""
     handle = store.table.slots[slot]
     weight: Any = handle()
@@ -214,7 +216,7 @@ def with_local_gradient(weight: Remote, gradient: Tensor | None) -> Tensor | Non
     if gradient is not None:
         raise PipeError(
             f"The code {user_code()} reads a gradient of `{weight.weight_name}` that adds a backward pass in a hook "
-            "to an earlier one. Call `zero_grad()` before that pass, or use `torch.autograd.grad`."
+            "to an earlier one. StoreCall `zero_grad()` before that pass, or use `torch.autograd.grad`."
         )
     return local
 
@@ -253,7 +255,7 @@ def _pooled(one: tuple, other: tuple) -> tuple:
     return _joined(one[0], other[0]), one[1] or other[1]
 
 
-def note_for_replicas(store: "Store", change: Change, what: Any, may_differ: bool) -> None:
+def note_for_replicas(store: "Store", change: WeightChange, what: Any, may_differ: bool) -> None:
     kind, key = change
     if store.spans_replicas or store.topology.replicas.size == 1:
         return

@@ -23,9 +23,9 @@ from lightning_pipe.replay.operations import Operation, describe
 from lightning_pipe.tree import Arguments, replace_tensors
 from lightning_pipe.weights.remote import HARMLESS, Form, Remote, local_class, unreadable, user_attributes
 from lightning_pipe.weights.store import writing
-from lightning_pipe.weights.store.calls import Call, differentiable, joining, written_by
+from lightning_pipe.weights.store.calls import StoreCall, differentiable, joining, written_by
 from lightning_pipe.weights.store.cells import Cell, Recipe, Ref, portable, without_indices
-from lightning_pipe.weights.store.outcomes import ALIASING, Outcome, foresee, is_copy, outcome_of, results_of, swapped
+from lightning_pipe.weights.store.outcomes import ALIASING, Foreseen, foresee, is_copy, outcome_of, results_of, swapped
 from lightning_pipe.weights.store.reading import Join
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ class Operations:
             return func(*call.args, **call.kwargs)
         return writing.write(store, [call]) if call.targets else self._read(call)
 
-    def _call(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Call:
+    def _call(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> StoreCall:
         """The tensors of other stores are read first."""
         operation, strangers = describe(func), {}
         written = written_by(operation, args, kwargs)
@@ -93,7 +93,7 @@ class Operations:
                 if tensor.store is None or not tensor.store.is_open or any(tensor is each for each in written):
                     raise unreadable([tensor], operation.name)
                 strangers[id(tensor)] = tensor.store.value(tensor)
-        return Call(
+        return StoreCall(
             self._store, operation, func, *(swapped((args, kwargs), strangers) if strangers else (args, kwargs))
         )
 
@@ -110,7 +110,7 @@ class Operations:
         if not operation.name.endswith(("_norm", "_max")):
             return tuple((self._read(call) if call.followed else call.make())[0] for call in calls)
         # One question for each holder.
-        groups, results = defaultdict(list), {}
+        groups, results = defaultdict(list), dict[int, Any]()
         for index, call in enumerate(calls):
             groups[index if call.is_divided or not call.is_known else call.holders, bool(call.followed)].append(index)
         for indices in groups.values():
@@ -129,7 +129,7 @@ class Operations:
         data = tensor.detach() if is_whole else store.on_host(tensor)
         if name in _ADDRESSING:
             return func(data, *args, **kwargs)
-        plain = internals.make_subclass(Tensor if kind is DTensor else kind, data, tensor.requires_grad)
+        plain: Tensor = internals.make_subclass(Tensor if kind is DTensor else kind, data, tensor.requires_grad)
         vars(plain).update(user_attributes(tensor))
         return getattr(plain, name)(*args)
 
@@ -144,7 +144,7 @@ class Operations:
             vars(twin).update(copy.deepcopy(user_attributes(tensor), memo))
         return twin.requires_grad_(tensor.requires_grad)
 
-    def _read(self, call: Call, is_wanted: bool = False) -> Any:
+    def _read(self, call: StoreCall, is_wanted: bool = False) -> Any:
         """With `is_wanted`, even a single number is a copy that stays with the holder."""
         name = call.operation.name
         if name in ALIASING and isinstance(subject := call.args[0], Remote):
@@ -152,7 +152,7 @@ class Operations:
         if call.is_at_hand or name in ALIASING:
             result = call.make()
             for index, each in enumerate(results_of(result)):
-                outcome = Outcome(Form.of(each), 0) if name in ALIASING else outcome_of(each, call.tensors)
+                outcome = Foreseen(Form.of(each), 0) if name in ALIASING else outcome_of(each, call.tensors)
                 if not outcome.is_base and (origin := self._origin(call, outcome, result, index, is_wanted)):
                     self._table.attach(each, *origin)
                     if outcome.base is None:
@@ -166,7 +166,7 @@ class Operations:
         return self._compute(call)
 
     def _origin(
-        self, call: Call, outcome: Outcome, result: Any, index: int | None, is_wanted: bool
+        self, call: StoreCall, outcome: Foreseen, result: Any, index: int | None, is_wanted: bool
     ) -> tuple[Cell, tuple[Recipe, ...]] | None:
         """The cell that a result shows and the path to it, unless it is an ordinary tensor."""
         index = None if result is None or isinstance(result, Tensor) else index
@@ -184,7 +184,9 @@ class Operations:
         cell = Cell(first.name, call.holders, call.is_divided, first.leader, recipe=call.recipe(index))
         return self._table.add_fresh(cell), ()
 
-    def _stand_ins(self, call: Call, kind: type | None, outcomes: Sequence[Outcome], origins: Sequence[Any]) -> Any:
+    def _stand_ins(
+        self, call: StoreCall, kind: type | None, outcomes: Sequence[Foreseen], origins: Sequence[Any]
+    ) -> Any:
         if outcomes[0].is_base and kind is None:
             return call.tensors[outcomes[0].base]  # type: ignore[index]
 
@@ -194,7 +196,7 @@ class Operations:
 
         return differentiable(call, make)
 
-    def _compute(self, call: Call) -> Any:
+    def _compute(self, call: StoreCall) -> Any:
         sent, fetched = (sum(each.numel() * each.itemsize for each in part) for part in (call.others, call.followed))
         is_plain = all(type(each) in (Tensor, nn.Parameter) for each in call.others)
         if call.is_known and is_plain and sent <= max(fetched, _SMALL_BYTES):
@@ -203,7 +205,7 @@ class Operations:
                     return differentiable(call, partial(self._send, call, join))
         return call.make({id(each): self._fetch(each) for each in call.followed if not call.can_use(each)})
 
-    def _send(self, call: Call, join: Join) -> Any:
+    def _send(self, call: StoreCall, join: Join) -> Any:
         device = self._store.topology.device.type
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         refs = {id(each): handle.ref() for each, handle in zip(call.followed, call.handles)}
@@ -212,7 +214,7 @@ class Operations:
         return self._store.reader.gather(call.holders, Ref(recipe), join, autocast=autocast)
 
     def _fetch(self, tensor: Tensor) -> Tensor:
-        identity = Call(self._store, describe(Tensor.clone), Tensor.clone, (tensor,), {})
+        identity = StoreCall(self._store, describe(Tensor.clone), Tensor.clone, (tensor,), {})
         make: Callable[[], Tensor] = partial(self._store.value, tensor)
         return differentiable(identity, make)
 

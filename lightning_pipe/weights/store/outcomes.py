@@ -19,7 +19,7 @@ _BY_ELEMENT = ALIASING | CONVERTING | {
 }  # fmt: skip
 
 
-class Outcome(NamedTuple):
+class Foreseen(NamedTuple):
     form: Form
     base: int | None  # the given tensor whose memory it shows
     is_base: bool = False
@@ -31,12 +31,12 @@ def results_of(result: Any) -> Sequence[Tensor]:
     return results if all(isinstance(each, Tensor) for each in results) else ()
 
 
-def outcome_of(result: Tensor, given: Sequence[Tensor], device: torch.device | None = None) -> Outcome:
+def outcome_of(result: Tensor, given: Sequence[Tensor], device: torch.device | None = None) -> Foreseen:
     form = Form.of(result, device)
     for position, tensor in enumerate(given):
         if result is tensor or (form.strides is not None and internals.shares_storage(result, tensor)):
-            return Outcome(form, position, result is tensor)
-    return Outcome(form, None)
+            return Foreseen(form, position, result is tensor)
+    return Foreseen(form, None)
 
 
 def is_copy(form: Form, followed: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
@@ -54,12 +54,12 @@ def is_by_element(name: str) -> bool:
     return stem in _BY_ELEMENT or any(torch.Tag.pointwise in each for each in tags)
 
 
-def foresee(function: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> tuple[type | None, list[Outcome]]:
+def foresee(function: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> tuple[type | None, list[Foreseen]]:
     """The class of the result if it is a sequence, and no outcomes if they depend on data."""
     if name in CONVERTING:
         before = Form.of(args[0])
         form = convert(before, name, args[1:], kwargs)
-        return None, [Outcome(form, 0, True) if form == before and not kwargs.get("copy") else Outcome(form, None)]
+        return None, [Foreseen(form, 0, True) if form == before and not kwargs.get("copy") else Foreseen(form, None)]
     try:
         return _foresee(function, _frozen(args), _frozen(tuple(kwargs.items())))
     except TypeError:  # an argument that cannot be hashed
@@ -101,7 +101,7 @@ def _thawed(item: Any, given: list[tuple[Form, Tensor]]) -> Any:
 
 
 @lru_cache(maxsize=4096)
-def _foresee(function: Any, args: tuple, kwargs: tuple) -> tuple[type | None, list[Outcome]]:
+def _foresee(function: Any, args: tuple, kwargs: tuple) -> tuple[type | None, list[Foreseen]]:
     given: list[tuple[Form, Tensor]] = []
     args, named = _thawed(args, given), dict(_thawed(kwargs, given))
     device = max((form for form, _ in given), key=lambda form: len(form.shape)).device

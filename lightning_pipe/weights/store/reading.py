@@ -84,7 +84,7 @@ class Desk:
             return Answer(replace_tensors(result, lambda each: each.detach().to(device, copy=True)), cuts)
 
 
-class Reader:
+class WeightReader:
     def __init__(self, topology: Topology, service: Service, desk: Desk, find: Callable[[Hashable], Cell]) -> None:
         self._topology, self._service, self._desk, self._find = topology, service, desk, find
         self.bytes = 0  # of the tensors that have come from other ranks
@@ -155,7 +155,7 @@ def _check_room(name: str, nbytes: int) -> None:
     if nbytes >= _CHECKED_BYTES and (free := free_host_bytes()) < 2 * nbytes + _SPARE_BYTES:
         raise PipeError(
             f"The code {user_code()} needs `{name}` on this rank, and only {free >> 20} MiB of host memory are left. "
-            "Call `trainer.save_checkpoint` on all ranks, and make one file of that with `lightning-pipe export`, "
+            "StoreCall `trainer.save_checkpoint` on all ranks, and make one file of that with `lightning-pipe export`, "
             "which needs no room for the model."
         )
 

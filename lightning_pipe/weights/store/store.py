@@ -20,9 +20,9 @@ from lightning_pipe.weights.store import mending
 from lightning_pipe.weights.store.cells import Cell, Handle, Recipe, follow
 from lightning_pipe.weights.store.lending import lend_to_exporters
 from lightning_pipe.weights.store.meetings import Arrival, Minutes, meet
-from lightning_pipe.weights.store.mending import GRADIENT, Change, History
+from lightning_pipe.weights.store.mending import GRADIENT, History, WeightChange
 from lightning_pipe.weights.store.operations import Operations
-from lightning_pipe.weights.store.reading import Desk, Question, Reader
+from lightning_pipe.weights.store.reading import Desk, Question, WeightReader
 from lightning_pipe.weights.store.table import Table
 
 
@@ -53,8 +53,8 @@ class Store:
         self.entries = 0  # how often tensors have been entered, which all ranks do together
         self.module_number = -1  # of the module that is running
         self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        self.changes: dict[Change, History] = {}  # that other ranks may lack
-        self.unaligned: dict[Change, History] = {}  # likewise, for the other replicas
+        self.changes: dict[WeightChange, History] = {}  # that other ranks may lack
+        self.unaligned: dict[WeightChange, History] = {}  # likewise, for the other replicas
         self.assigned: dict[Hashable, Tensor | None] = {}  # gradients that the program has given to stand-ins, by slot
         self.bound: dict[Hashable, tuple[Cell, tuple]] = {}  # what slots showed before their `.data` was assigned
         self.tied: dict[Hashable, tuple[Cell, tuple]] = {}  # what other ranks hold, and was assigned to a `.data`
@@ -70,7 +70,7 @@ class Store:
         self._minutes = Minutes()
         self.desk = Desk(self.cell, self._describe_gradients, topology.device)
         self.service = Service(topology, self._answer, self._ranks)
-        self.reader = Reader(topology, self.service, self.desk, self.cell)
+        self.reader = WeightReader(topology, self.service, self.desk, self.cell)
         lend_to_exporters()
         self.operate = Operations(self).operate
 
@@ -165,12 +165,12 @@ class Store:
                     if type(tensor) is Remote and tensor.is_leaf:
                         tensor.grad = None
                     elif handle.slot is not None and tensor.is_leaf and table.find(tensor.grad) is not None:
-                        tensor.grad = tensor.grad.detach()  # type: ignore[union-attr]  # it is a copy no longer
+                        tensor.grad = tensor.grad.detach()  # it is a copy no longer
         self._undo.close()
         for each in (self.changes, self.bound, self.tied):
             each.clear()
-        for each in (self.assigned, self._gradients, self._gradient_cells, self._gradient_forms):
-            each.clear()
+        for kept in (self.assigned, self._gradients, self._gradient_cells, self._gradient_forms):
+            kept.clear()
 
     @property
     def axes(self) -> list[Group]:

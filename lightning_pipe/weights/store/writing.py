@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_pipe.compat import internals
 from lightning_pipe.weights.remote import Form, Remote, reshape
 from lightning_pipe.weights.shards import local_of
-from lightning_pipe.weights.store.calls import Call
+from lightning_pipe.weights.store.calls import StoreCall
 from lightning_pipe.weights.store.cells import Cell, follow
 from lightning_pipe.weights.store.mending import (
     DATA,
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 ASSIGNMENTS = frozenset({"data=", "grad=", "requires_grad=", "requires_grad_"})
 
 
-def write(store: "Store", calls: Sequence[Call]) -> Any:
+def write(store: "Store", calls: Sequence[StoreCall]) -> Any:
     """Returns the result of the last."""
     shared = []
     for call in calls:
@@ -46,7 +46,7 @@ def write(store: "Store", calls: Sequence[Call]) -> Any:
         return [each.make() for each in shared][-1]
 
 
-def _extends_recipe(call: Call) -> bool:
+def _extends_recipe(call: StoreCall) -> bool:
     """Whether it changes the whole of a companion that the ranks have not agreed on yet."""
     if len(call.written) != 1 or not call.targets or not _writes_first(call) or not call.has_recipe:
         return False
@@ -55,11 +55,11 @@ def _extends_recipe(call: Call) -> bool:
     return handle.cell.recipe is not None and not handle.path and call.holders == handle.cell.holders and is_small
 
 
-def _writes_first(call: Call) -> bool:
+def _writes_first(call: StoreCall) -> bool:
     return call.operation.writes_first_argument and isinstance(call.args[0], Tensor) if call.args else False
 
 
-def _result(call: Call) -> Any:
+def _result(call: StoreCall) -> Any:
     if call.operation.name == "__setitem__":
         return None
     return call.kwargs["out"] if "out" in call.kwargs else call.args[0] if call.args else call.kwargs["tensor"]
@@ -68,7 +68,7 @@ def _result(call: Call) -> Any:
 class _Write:
     """Building it reads what this rank will need. That must happen before any holder writes."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: StoreCall) -> None:
         self._call, self._store = call, call.store
         self._cells = list(
             {handle.cell: None for handle in map(call.store.table.handles.get, map(id, call.targets)) if handle}
@@ -104,7 +104,7 @@ class _Write:
     def make(self) -> Any:
         call, store = self._call, self._store
         if any(store.table.find(each) is None for each in call.followed):  # the meeting has made it an ordinary tensor
-            self._call = call = Call(store, call.operation, call.function, call.args, call.kwargs)
+            self._call = call = StoreCall(store, call.operation, call.function, call.args, call.kwargs)
             self._cells = [cell for cell in self._cells if cell.handles]
             if self._swaps is None or len(call.targets) < len(call.written) or call.is_divided:
                 self._wholes.clear()
