@@ -216,7 +216,7 @@ def with_local_gradient(weight: Remote, gradient: Tensor | None) -> Tensor | Non
     if gradient is not None:
         raise PipeError(
             f"The code {user_code()} reads a gradient of `{weight.weight_name}` that adds a backward pass in a hook "
-            "to an earlier one. StoreCall `zero_grad()` before that pass, or use `torch.autograd.grad`."
+            "to an earlier one. Call `zero_grad()` before that pass, or use `torch.autograd.grad`."
         )
     return local
 

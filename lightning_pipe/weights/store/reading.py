@@ -155,7 +155,7 @@ def _check_room(name: str, nbytes: int) -> None:
     if nbytes >= _CHECKED_BYTES and (free := free_host_bytes()) < 2 * nbytes + _SPARE_BYTES:
         raise PipeError(
             f"The code {user_code()} needs `{name}` on this rank, and only {free >> 20} MiB of host memory are left. "
-            "StoreCall `trainer.save_checkpoint` on all ranks, and make one file of that with `lightning-pipe export`, "
+            "Call `trainer.save_checkpoint` on all ranks, and make one file of that with `lightning-pipe export`, "
             "which needs no room for the model."
         )
 
