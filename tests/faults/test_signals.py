@@ -124,7 +124,8 @@ CASES = {  # the signal, its rank, its place and its batch; options; the step at
 
 @pytest.mark.parametrize(("sent", "options", "step"), CASES.values(), ids=CASES)
 def test_one_checkpoint_one_requeue_and_an_exact_resume(ranks, tmp_path, sent, options, step):
-    _, _, whole, expected = zip(*ranks.run(2, train, tmp_path, **options))
+    never = (*sent[:2], None, None)  # the same hooks, on which the order of a window's sums depends
+    _, _, whole, expected = zip(*ranks.run(2, train, tmp_path, never, **options))
     has_left, steps, before, _ = zip(*ranks.run(2, train, tmp_path, sent, {}, **options))
     assert (has_left, steps) == ((True, True), (step, step))
     assert checkpoints(tmp_path) == ["hpc_ckpt_1.ckpt"]
