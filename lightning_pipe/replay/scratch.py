@@ -139,7 +139,7 @@ class Scratch:
             flag[None] = flag.has_been
 
     def close(self) -> None:
-        """Leave what the last microbatch wrote, and let go of the rest."""
+        """Leave what the last finished microbatch wrote. One that was halted has not put things back."""
         for slot, views in self._slots:
-            write(slot, views[max(views)])
+            write(slot, views[max(self._finished.intersection(views), default=-1)])
         self._slots, self._flags = [], {}
