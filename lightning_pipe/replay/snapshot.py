@@ -87,7 +87,7 @@ def has_own_state(item: Any) -> bool:
 def _copy_data(item: Any) -> Any:
     if isinstance(item, Tensor):
         plain = type(item) is Tensor and not item.is_meta and item.layout is torch.strided
-        return item.detach().clone() if plain else None
+        return item.detach().clone().requires_grad_(item.requires_grad) if plain else None
     if isinstance(item, np.ndarray):
         return item.copy() if item.flags.writeable and not isinstance(item, np.memmap) else None
     if isinstance(item, np.random.Generator):
@@ -99,6 +99,9 @@ def _copy_data(item: Any) -> Any:
 
 def _restore_data(item: Any, data: Any) -> None:
     if isinstance(item, Tensor):
+        if item.grad_fn is not None and not data.requires_grad:  # as after `self.total += loss`
+            internals.become(item, item.detach())
+        data = data.detach()
         if item.shape != data.shape or item.dtype != data.dtype:
             item.data = data
         # On a device, copying is cheaper than waiting for a comparison.

@@ -37,6 +37,7 @@ class Following:
     may_undo: bool = True  # the gradients can be taken back, should the whole batch branch otherwise
     may_write_batch: bool = True
     statistics: frozenset[int] = frozenset()  # the ids of batch norm's buffers, which each microbatch updates
+    is_weighed: bool = False  # the script weighs the microbatches' losses, so each must count only its own rows
     first: int = 0  # the number of its first microbatch in the schedule
     totals: dict[Hashable, Any] = field(default_factory=dict)
     late: list[Doubt] = field(default_factory=list)
@@ -130,7 +131,8 @@ class Follower(Witness):
         if picks and is_sized:
             return self._give_up(sight, f"`{sight.name}` picks rows by their position", sight.site)
         has_data_shape = algebra.shape_depends_on_data(sight.name, sight.args)
-        if not has_rows and not has_data_shape and all(map(self._is_of_batch_alone, sight.tensors, tags)):
+        is_count = not (has_rows or has_data_shape or self.batch.is_weighed)
+        if is_count and all(map(self._is_of_batch_alone, sight.tensors, tags)):
             return self._total(sight, tags, rule, key)
         if not has_rows and kinds - {Role.TOTAL} == {Role.ROWS} and not is_sized and not sight.written:
             adds = rule.results[0].behaviour is Behaviour.ADDS
@@ -154,7 +156,8 @@ class Follower(Witness):
 
     def _is_of_batch_alone(self, tensor: Tensor, tag: Tag) -> bool:
         if tag.kind is not Role.FIXED:
-            return tag.only_sized or (tag.kind is not Role.DERIVED and tag.node is not None)
+            is_known = tag.only_sized or (tag.kind is not Role.DERIVED and tag.node is not None)
+            return is_known and not self.batch.is_weighed
         context = self.run.context
         return not (context.values.find(tensor) or id(tensor) in context.weights.names or tensor.requires_grad)
 

@@ -95,9 +95,12 @@ class WholeStep(TorchFunctionMode):
         ]
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        kwargs = kwargs or {}
         if self._pipeline.is_working:
-            return func(*args, **kwargs)
+            return func(*args, **(kwargs or {}))
+        return self._operate(func, args, kwargs or {})
+
+    @torch.compiler.disable
+    def _operate(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         operation = describe(func)
         is_once = self._work is not None and bool(self._work.rehearsals)
         if operation.name != "backward" or not is_once:
@@ -141,6 +144,7 @@ class WholeStep(TorchFunctionMode):
             stack.enter_context(self._pipeline.working())
             yield
 
+    @torch.compiler.disable
     def _call(self, name: str, target: Any, function: Callable, is_unit: bool, /, *args: Any, **kwargs: Any) -> Any:
         if self._pipeline.is_working or (isinstance(target, tuple) and target in self._declining):
             return function(*args, **kwargs)

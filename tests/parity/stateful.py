@@ -250,7 +250,7 @@ class LegacyVariable(Classifier):
         return super().features(h) + 0.1 * d
 
 
-@case()
+@case(is_serial=True)
 class BestSoFar(Classifier):
     def __init__(self):
         super().__init__()
@@ -322,7 +322,7 @@ class PlainTensorStat(Classifier):
     block = Running
 
 
-@case(warns="Batch norm")
+@case(warns="Batch norm", leaves_route=True)
 class PeriodicEval(Classifier):
     """From the second epoch on, pseudo-labels in eval mode."""
 

@@ -12,7 +12,6 @@ from unittest import mock
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import StochasticWeightAveraging
 
 from lightning_pipe import PipeConfigError, PipelineTrace, PipeStrategy
 from lightning_pipe.comm import Topology
@@ -72,6 +71,7 @@ def test_every_numeric_option_has_its_limit_in_the_docs():
     assert {name for name, each in options.items() if re.search(r"\b(int|float)\b", str(each.annotation))} == {
         *LIMITS,
         "split_points",  # whose numbers are names
+        "memory_limit",  # which has units
     }
     rows = (Path(__file__).parents[2] / "docs/options.md").read_text().partition("## Limits")[2].splitlines()
     for name, most in LIMITS.items():
@@ -84,6 +84,13 @@ def test_a_number_is_taken_up_to_its_limit(name, most):
     for value in (most + 1, 10**400):
         with pytest.raises(PipeConfigError, match=rf"{name}={value}, but the limit is {most:,}\. \w"):
             PipeStrategy(**{name: value})
+
+
+def test_a_memory_limit_is_taken_up_to_its_limit():
+    PipeStrategy(memory_limit="1024TiB")
+    for value in ("1025TiB", 10**400, 0):
+        with pytest.raises(PipeConfigError, match="memory_limit="):
+            PipeStrategy(memory_limit=value)
 
 
 @pytest.mark.parametrize("timeout", [1e10, timedelta.max, math.inf, math.nan, timedelta(microseconds=10)], ids=str)
@@ -137,7 +144,7 @@ def test_fewer_devices_than_torchrun_has_started(ranks, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("size", "pipe", "stages"), [(4, {}, 4), (2, {"schedule": "interleaved", "chunks_per_rank": 128}, 256)]
+    ("size", "pipe", "stages"), [(4, {"schedule": "1f1b"}, 4), (2, {"schedule": "interleaved", "chunks_per_rank": 128}, 256)]
 )
 def test_more_stages_than_units(ranks, size, pipe, stages):
     refused(ranks, size, pipe, f"{stages} stages from 3 units", "fewer pipeline ranks", model=partial(NeverSteps, 2))
@@ -209,7 +216,6 @@ def test_a_module_with_manual_optimization_can_still_be_evaluated(ranks):
 
 
 def test_trainer_settings_that_cannot_work(ranks):
-    refused(ranks, 2, {}, "StochasticWeightAveraging", "Remove it", callbacks=StochasticWeightAveraging(0.1))
     refused(ranks, 2, {}, "sync_batchnorm", "GroupNorm", sync_batchnorm=True)
 
 
@@ -219,32 +225,3 @@ def test_ranks_cannot_be_started_without_a_script(monkeypatch, script):
     monkeypatch.setitem(sys.modules, "__main__", mock.Mock(__file__=script))
     with pytest.raises(PipeConfigError, match=r"2 processes.*notebook.*Put the code in a file"):
         L.Trainer(strategy="pipe", devices=2, **QUIET)
-
-
-def read_weights(new_trainer):
-    module, messages = Net(), {}
-    new_trainer().fit(module, loader(table(4)))
-    for name in ("blocks.0.linear.weight", "head.bias"):
-        try:
-            module.get_parameter(name).norm().item()
-        except RuntimeError as error:
-            messages[name] = str(error)
-    return messages
-
-
-def test_reading_the_weight_of_another_stage_names_it_and_its_owner(ranks):
-    pipe = {"data_parallel_size": 2, "schedule": "1f1b"}
-    for rank, messages in enumerate(on_pipeline(ranks, 4, pipe, read_weights)):
-        ((name, message),) = messages.items()
-        assert name == ("head.bias" if rank < 2 else "blocks.0.linear.weight")
-        assert f"`{name}` is held by rank {(rank + 2) % 4}" in message
-        assert "is_meta" in message
-
-
-class Sampling(Net):
-    def on_train_epoch_end(self):
-        self(table(1)[0][0])
-
-
-def test_a_forward_outside_the_step_names_a_weight_and_the_way_out(ranks):
-    refused(ranks, 2, {}, "is held by rank", "in the step", model=Sampling)

@@ -121,7 +121,8 @@ def fit_kind(new_trainer, kind):
     pack, unpack = KINDS[kind]
     module, trainer = Unpacking(unpack), new_trainer()
     trainer.fit(module, loader([pack(*batch) for batch in table(9, 7)]))
-    assert module.rows == ([9, 7] if trainer.world_size == 1 else [3, 3, 3, 3, 2, 2])
+    is_apart = trainer.world_size > 1 and kind in ("rows", "dataclass")  # their rows go through Python
+    assert module.rows == ([3, 3, 3, 3, 2, 2] if is_apart else [9, 7])
     return outcome(trainer, module)
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from tests.parity.case import Case
 from tests.parity.whole import CASES, Contrastive, views
@@ -83,3 +84,47 @@ class WritesToArguments(Contrastive):
 
 def test_a_call_may_write_to_its_arguments(ranks):
     assert_matches(ranks, 2, Case(WritesToArguments, views))
+
+
+class Masked(Contrastive):
+    """Two means over the rows that have a label, and one over all rows."""
+
+    def training_step(self, batch, batch_idx):
+        scores, is_labelled = self(batch[0]), batch[1][:, 0] > -0.5
+        labels = torch.where(is_labelled, 1, -100)
+        by_hand = (scores.square().mean(1) * is_labelled).sum() / is_labelled.sum()
+        return F.cross_entropy(scores, labels) + by_hand + scores[is_labelled].abs().mean()
+
+    def validation_step(self, batch, batch_idx):
+        pass
+
+
+class ByLabels(Masked):
+    def microbatch_weight(self, microbatch):
+        return (microbatch[1][:, 0] > -0.5).sum()
+
+
+class Alike(Masked):
+    def microbatch_weight(self, microbatch):
+        return 1
+
+
+class Halved(Masked):
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) / min(self.trainer.world_size, 2)
+
+
+def unevenly_labelled(rows, index):
+    first, second = views(rows, index)
+    second[:, 0] = torch.tensor([-1, 1, -1, -1, 1, 1, -1, 1])
+    return first, second
+
+
+@pytest.mark.parametrize(
+    ("module", "pieces", "settings"),
+    [(ByLabels, 1, {}), (Alike, 2, {}), (Halved, 2, {"loss_reduction": "sum"}), (Alike, 1, {"rows_meet_in": "batch"})],
+    ids=["by labels", "alike", "summed", "overruled"],
+)
+def test_a_loss_that_the_script_weighs_counts_only_its_own_rows(ranks, module, pieces, settings):
+    case = replace(EVEN, module=module, batch=unevenly_labelled)
+    assert SPLIT in assert_matches(ranks, 2, case, pieces, num_microbatches=2, **settings).news

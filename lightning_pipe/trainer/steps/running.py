@@ -225,7 +225,9 @@ class Steps:
     def _weigh(self, work: Work) -> None:
         """Give a training batch its scales, by its share of all replicas' batches."""
         trainer, options, replicas = self.module.trainer, self.pipeline.options, self.pipeline.topology.replicas
-        has_weights = callable(getattr(self.module, "microbatch_weight", None))
+        believes = options.rows_meet_in != "batch"
+        has_weights = believes and callable(getattr(self.module, "microbatch_weight", None))
+        is_summed = believes and options.loss_reduction == "sum"
         if has_weights:
             work.cut = lambda batch, count: weighed(self.module, split_batch(self.module, batch, count))
         sizes = [(0, 0.0)]
@@ -241,13 +243,13 @@ class Steps:
             scale *= loss_scale(trainer.precision_plugin, self.pipeline.topology.device)
 
         def scales(microbatches: Sequence[Microbatch]) -> list[float | Tensor]:
-            if options.loss_reduction == "sum":
+            if is_summed:
                 return [scale if each.weight > 0 else 0.0 for each in microbatches]
             total = sum(weight for _, weight in sizes) or sum(each.weight for each in microbatches) or 1
             return [each.weight and each.weight / total * scale for each in microbatches]
 
         counts = Counts(replicas, [rows for rows, _ in sizes])
-        work.scales, work.counts = scales, None if has_weights or options.loss_reduction == "sum" else counts
+        work.scales, work.counts = scales, None if has_weights or is_summed else counts
 
     def _way(self, kind: tuple, work: Work) -> Way:
         pipeline, trainer = self.pipeline, self.module.trainer
