@@ -170,6 +170,7 @@ def attribute_holder(module: torch.nn.Module, name: str) -> dict[str, Any]:
 # For building and placing weights
 
 DispatchMode = _python_dispatch.TorchDispatchMode
+dispatch_mode_count = torch._C._len_torch_dispatch_stack
 OpOverload = torch._ops.OpOverload
 without_subclass_dispatch = torch._C._DisableTorchDispatch
 can_set_data = torch._has_compatible_shallow_copy_type

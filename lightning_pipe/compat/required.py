@@ -21,7 +21,7 @@ TORCH = {
     "torch._C": """
         DisableTorchFunction DisableTorchFunctionSubclass DispatchKey.FuncTorchDynamicLayerFrontMode
         _DisableTorchDispatch _are_functorch_transforms_active _current_graph_task_id _disabled_torch_function_impl
-        _dispatch_key_for_device
+        _dispatch_key_for_device _len_torch_dispatch_stack
         _dispatch_tls_set_dispatch_key_included _get_function_stack_at _is_alias_of _len_torch_function_stack
         _pop_torch_function_stack _push_on_torch_function_stack _swap_tensor_impl
     """,

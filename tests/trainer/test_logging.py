@@ -182,16 +182,11 @@ def summarize(new_trainer, model):
     return summary.text, module.example_input_array, outcome(trainer, module)
 
 
-def test_the_model_summary_has_the_sizes_of_the_whole_model(ranks):
-    text, *_ = assert_parity(ranks, 2, {}, summarize, WithExample)[0]
+@pytest.mark.parametrize("model", [WithExample, Branching])
+def test_the_model_summary_has_the_sizes_and_operations_of_the_whole_model(ranks, model):
+    text, *_ = assert_parity(ranks, 2, {}, summarize, model)[0]
     assert f"[2, {CLASSES}]" in text
-
-
-def test_the_model_summary_does_without_sizes_if_they_need_values(ranks):
-    _, *expected = on_one_device(ranks, summarize, Branching)
-    for text, *_ in (found := on_pipeline(ranks, 2, {}, summarize, Branching)):
-        assert "531       Total params" in text
-    assert_same([rest for _, *rest in found], expected)
+    assert "1.9 K     Total Flops" in text
 
 
 def summarize_by_default(new_trainer):

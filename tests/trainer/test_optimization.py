@@ -17,7 +17,6 @@ from tests.trainer.helpers import (
     TiedNet,
     TokenMean,
     assert_parity,
-    assert_refused,
     fit,
     gradients,
     loader,
@@ -268,8 +267,8 @@ class ScalesInBackward(Net):
         (2 * loss).backward()
 
 
-def test_a_backward_hook_that_scales_the_loss_is_refused(ranks):
-    assert_refused(ranks, 2, {}, fit, ScalesInBackward, saying=["`backward`", "Scale the loss in training_step"])
+def test_a_backward_hook_may_scale_the_loss(ranks):
+    assert_parity(ranks, 2, {}, fit, ScalesInBackward)
 
 
 class Masked(nn.Module):

@@ -206,6 +206,10 @@ class Operations:
         return call.make({id(each): self._fetch(each) for each in call.followed if not call.can_use(each)})
 
     def _send(self, call: StoreCall, join: Join) -> Any:
+        if internals.dispatch_mode_count():  # such as a counter of operations, which would miss this one
+            with suppress(Exception):
+                args, kwargs = replace_tensors((call.args, call.kwargs), lambda each: Form.of(each).meta())
+                call.function(*args, **kwargs)
         device = self._store.topology.device.type
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         refs = {id(each): handle.ref() for each, handle in zip(call.followed, call.handles)}
