@@ -228,7 +228,7 @@ def fine_tune():
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=0)
 
-    classes = {name: getattr(transformers, name) for name in ("AutoConfig", "AutoModelForCausalLM")}
+    classes = {"AutoModelForCausalLM": transformers.AutoModelForCausalLM}
     with mock.patch.object(L, "LightningModule", Training):
         names = run("docs/large-models.md", "FineTuner", loader=loader([torch.arange(32).view(4, 8)]), **classes)
     return dict(weights(names["trainer"].lightning_module.model))

@@ -144,7 +144,8 @@ def test_fewer_devices_than_torchrun_has_started(ranks, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("size", "pipe", "stages"), [(4, {"schedule": "1f1b"}, 4), (2, {"schedule": "interleaved", "chunks_per_rank": 128}, 256)]
+    ("size", "pipe", "stages"),
+    [(4, {"schedule": "1f1b"}, 4), (2, {"schedule": "interleaved", "chunks_per_rank": 128}, 256)],
 )
 def test_more_stages_than_units(ranks, size, pipe, stages):
     refused(ranks, size, pipe, f"{stages} stages from 3 units", "fewer pipeline ranks", model=partial(NeverSteps, 2))

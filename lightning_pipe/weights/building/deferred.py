@@ -5,7 +5,7 @@ meta device. Whatever cannot be recorded runs at once on replayed values, so the
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -94,6 +94,15 @@ def blank_like(tensor: Tensor) -> Tensor:
     meta = torch.empty(tensor.shape, dtype=tensor.dtype, device=_META)
     setattr(meta.untyped_storage(), _MEMORY, Memory(Extent(meta.untyped_storage().nbytes())))
     return internals.with_device_query(Deferred, meta)
+
+
+def made_by(function: Callable[..., Tensor], args: tuple, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """A deferred tensor that will get its data from `function`, whose text and `args` must say what that is."""
+    with internals.without_modes():
+        meta = torch.empty(shape, dtype=dtype, device=_META)
+        setattr(meta.untyped_storage(), _MEMORY, Memory(Extent(meta.untyped_storage().nbytes()), is_filled=True))
+        _memory(meta).last = Write(function, (args, {}), {0: _view(meta)}, None)
+        return internals.with_device_query(Deferred, meta)
 
 
 def memory_of(tensor: Tensor) -> Memory:
