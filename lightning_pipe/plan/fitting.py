@@ -37,7 +37,7 @@ from lightning_pipe.schedule.simulator import price
 HEADROOM = 0.95  # the share of the limit that a prediction may fill
 _BLENDS = (0.0, 0.5, 0.9, 0.99)  # how much memory counts beside time, in the cuts that the search starts from
 _EFFORT = 600_000  # calls and weights that the search for cuts looks at. It is never timed, so every run plans alike.
-_CLIMBED, _BUILT, _TIGHTENINGS = 6, 3, 5
+_CLIMBED, _BUILT, _TIGHTENINGS, _OWN_TIGHTENINGS = 6, 3, 6, 2
 
 
 class Cutting(NamedTuple):
@@ -275,12 +275,14 @@ class Problem:
     def _build(self, layout: Layout, cutting: Cutting) -> Fit:
         """Where the estimate was too hopeful, a rank keeps more free and chooses again."""
         margins, fits = [0.0] * self.ranks, []
-        for _ in range(_TIGHTENINGS):
+        for attempt in range(_TIGHTENINGS):
             _, savings, room = self._estimate(layout, cutting, margins)
             fits.append(fit := self._follow(layout, cutting, self._costs(layout, cutting, savings), savings, room))
             if fit.needed <= self.limit or not self.limit:
                 break
             excesses = [max(peak.total - self.limit * HEADROOM, 0) for peak in fit.peaks]
+            if attempt >= _OWN_TIGHTENINGS:  # messages that waited at one rank now wait at the next
+                excesses = [max(excesses)] * self.ranks
             margins = [1.5 * margin + excess if excess else margin for margin, excess in zip(margins, excesses)]
         return min(fits, key=lambda fit: fit.needed)
 
