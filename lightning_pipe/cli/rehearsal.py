@@ -7,7 +7,7 @@ import socket
 import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from types import MethodType
 from typing import Any
@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_pipe.cli import hollow
 from lightning_pipe.cli.config import Config, blamed_on, importing_from_here
 from lightning_pipe.cli.forecast import Forecast, simulate_relative
 from lightning_pipe.comm import Topology
@@ -47,6 +48,7 @@ class _Target:
     ranks: int
     replicas: int
     device: torch.device
+    exits: ExitStack  # closed once the fit has ended
 
 
 class _Planned(BaseException):
@@ -120,17 +122,22 @@ class _PlanningStrategy(PipeStrategy):
     def _split(self, module: LightningModule) -> Pipeline:
         # The target's styles are checked and applied too, with every share on this rank.
         options = replace(self._options, tensor=self._target.options.tensor)
-        return _PlanningPipeline(module, self.topology, options, self._target)
+        if is_hollow := hollow.is_too_large(module):
+            self._target.exits.enter_context(hollow.Hollow(module))
+            options = replace(options, pretrained_weights=None, pretrained_prefix=None)
+        pipeline = _PlanningPipeline(module, self.topology, options, self._target)
+        pipeline.has_values = not is_hollow
+        return pipeline
 
     @override
     def training_step(self, *args: Any) -> Any:
         way, pipeline = self.steps.rehearse(*args), self.steps.pipeline
         assert isinstance(pipeline, _PlanningPipeline)
-        raise _Planned(pipeline.forecast(way.news))
+        raise _Planned(pipeline.forecast(way.news if pipeline.has_values else [*way.news, hollow.NOTICE]))
 
 
 def forecast_config(config: Config, options: Options, ranks: int, replicas: int, device: torch.device) -> Forecast:
-    with _alone(), _quiet(), importing_from_here(), tempfile.TemporaryDirectory() as scratch:
+    with _alone(), _quiet(), importing_from_here(), tempfile.TemporaryDirectory() as scratch, ExitStack() as exits:
         if config.seed is not None:
             with blamed_on("seed_everything"):
                 seed_everything(config.seed, workers=True, verbose=False)
@@ -138,7 +145,7 @@ def forecast_config(config: Config, options: Options, ranks: int, replicas: int,
         if not is_overridden("configure_optimizers", model):  # LightningCLI would add it, from `optimizer:`
             vars(model)["configure_optimizers"] = MethodType(_any_optimizer, model)
         with blamed_on("trainer"):
-            trainer = _trainer(config, _Target(options, ranks, replicas, device), scratch)
+            trainer = _trainer(config, _Target(options, ranks, replicas, device, exits), scratch)
         try:
             with blamed_on(f"{type(model).__name__} failed before its plan was known"):
                 trainer.fit(model, datamodule=data)

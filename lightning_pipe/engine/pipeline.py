@@ -60,6 +60,7 @@ class Pipeline:
         self._compared: set[Hashable] = set()  # the kinds of step on which the tensor ranks were seen to agree
         self._planned_kind: Hashable = None
         self.is_working = False
+        self.has_values = True  # or else only sizes, which serve for a plan
         self._running: Job | None = None
         self.courses: dict[Hashable, Course] = {}
         self.interceptor = Interceptor(topology.device)

@@ -129,7 +129,7 @@ class Way:
         elif doubt is not None:
             self._unsplit = doubt
             self._tell(doubt, work)
-        elif self._needs_following(work, len(microbatches)):
+        elif self._needs_following(work, len(microbatches)) and pipeline.has_values:
             self._examine(work)
         if work.scales is not None:
             splitter.host = topology.replicas.broadcast_object(course.route.ranks[-1])
