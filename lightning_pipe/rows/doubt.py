@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from types import CodeType, FrameType
 
+from lightning_pipe.compat.python import instruction_of
 from lightning_pipe.replay.call import Halt
 
 Site = tuple[CodeType, int]  # code, and an instruction in it
@@ -46,7 +47,7 @@ def users_frame() -> FrameType:
 
 def current_site() -> Site:
     frame = users_frame()
-    return frame.f_code, frame.f_lasti
+    return frame.f_code, instruction_of(frame)
 
 
 def site_of_error(error: BaseException) -> Site | None:
