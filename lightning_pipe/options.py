@@ -52,7 +52,7 @@ def memory(name: str, value: Any) -> int:
     ):
         with suppress(ValueError):
             size = float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
-    if isinstance(size, bool) or not isinstance(size, Real) or not 1 <= float(size) < math.inf:
+    if isinstance(size, bool) or not isinstance(size, Real) or size < 1 or not size < math.inf:
         raise PipeConfigError(f"Got {name}={value!r}. Give a number of bytes, or a size such as '40GiB' or '500MB'.")
     limits.MEMORY_BYTES.check(name, size)
     return int(float(size))
