@@ -143,12 +143,9 @@ def test_fewer_devices_than_torchrun_has_started(ranks, monkeypatch):
     refused(ranks, 3, {}, "devices=2", "started 3 task", devices=2)
 
 
-@pytest.mark.parametrize(
-    ("size", "pipe", "stages"),
-    [(4, {"schedule": "1f1b"}, 4), (2, {"schedule": "interleaved", "chunks_per_rank": 128}, 256)],
-)
-def test_more_stages_than_units(ranks, size, pipe, stages):
-    refused(ranks, size, pipe, f"{stages} stages from 3 units", "fewer pipeline ranks", model=partial(NeverSteps, 2))
+def test_more_chunks_than_units(ranks):
+    pipe = {"schedule": "interleaved", "chunks_per_rank": 128}
+    refused(ranks, 2, pipe, "256 stages from 3 units", "smaller chunks_per_rank", model=partial(NeverSteps, 2))
 
 
 @pytest.mark.parametrize(

@@ -237,7 +237,9 @@ def test_a_parameter_group_added_during_training(ranks):
 
 class Summed(Net):
     def loss(self, batch):
-        return F.cross_entropy(self(batch[0]), batch[1], reduction="sum") / 8
+        logits = self(batch[0])
+        self.log_dict({"summed": logits.abs().sum(), "mean": logits.abs().mean()})
+        return F.cross_entropy(logits, batch[1], reduction="sum") / 8
 
 
 @pytest.mark.parametrize(("size", "pipe"), [(2, {"schedule": "gpipe"}), (4, {"pipeline_parallel_size": 2})])

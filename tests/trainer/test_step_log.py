@@ -83,7 +83,7 @@ class Logger(L.LightningModule):
 
     def sums(self, x, y):
         loss = self.weight + x.sum()
-        self.log_dict({"objective": loss, "side_loss": x.abs().sum(), "mean": x.mean()}, on_epoch=True)
+        self.log_dict({"objective": loss, "mean": x.mean()}, on_epoch=True)
         return loss
 
     def metrics(self, x, y):
