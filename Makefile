@@ -3,6 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.package-installed
 
+# The tests start hundreds of processes, and each would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: setup demo test test-slow test-gpu test-lowest test-highest test-namespace lint
 
 setup: $(READY)
@@ -32,7 +35,7 @@ test-namespace: $(READY)
 $(VENV)-%/.installed: constraints/%.txt pyproject.toml
 	test -e $(@D)/bin/python || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install uv
-	$(@D)/bin/uv pip install --python $(@D)/bin/python -c $< -e ".[dev]"
+	$(@D)/bin/uv pip install --compile-bytecode --python $(@D)/bin/python -c $< -e ".[dev]"
 	touch $@
 
 lint: $(READY)

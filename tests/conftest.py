@@ -19,3 +19,11 @@ def _own_environment():
     """`seed_everything` leaves variables behind, which would reseed the Trainers of later tests."""
     with mock.patch.dict(os.environ):
         yield
+
+
+@pytest.fixture(autouse=True)
+def _fresh_ranks(request):
+    pools = request.getfixturevalue("ranks") if "ranks" in request.fixturenames else None
+    yield
+    if pools is not None:
+        pools.retire_worn_pools()

@@ -13,6 +13,7 @@ import os
 import pickle
 import signal
 import socket
+import sys
 import tempfile
 import time
 import traceback
@@ -28,7 +29,8 @@ import torch.distributed as dist
 LOOPBACK = "127.0.0.1"
 TIME_LIMIT = 90.0
 GRACE = 2.0  # after one rank has failed, how long the others get to report their side of it
-PRELOADED = ["torch", "torch._dynamo", "lightning", "pytest"]
+PRELOADED = ["torch", "torch._dynamo", "lightning", "pytest", "lightning_pipe.strategy", "transformers.modeling_utils"]
+MOST_THREADS = 48  # of an idle rank. Each group that a test has left open has one that polls.
 ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
@@ -118,8 +120,10 @@ def _serve(rank: int, size: int, own: Hardware, port: int, stacks: str, parent: 
     faulthandler.register(signal.SIGWINCH, os.open(stacks, os.O_WRONLY | os.O_CREAT))
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)}
     store, joined = dist.TCPStore(LOOPBACK, port), None
-    gc.freeze()  # so that collections pass over the imports
+    imported = 0
     while True:
+        if imported != (imported := len(sys.modules)):
+            gc.freeze()  # so that collections pass over the imports
         try:
             generation, folder, environment, request = parent.recv()
         except EOFError:
@@ -261,6 +265,11 @@ class Ranks:
         except BaseException:
             self._pools.pop(size).close()
             raise
+
+    def retire_worn_pools(self) -> None:
+        for size, pool in list(self._pools.items()):
+            if len(list(Path(f"/proc/{pool.processes[0].pid}/task").glob("*"))) > MOST_THREADS:
+                self._pools.pop(size).close()
 
     def close(self) -> None:
         while self._pools:

@@ -53,7 +53,7 @@ def _simulating_server() -> forkserver.ForkServer:
     """The simulator must be imported before torch, so its ranks cannot come from the server of the others."""
     build.library()  # here, where the compiler's errors are seen
     server = forkserver.ForkServer()
-    server.set_forkserver_preload([SIMULATOR, *PRELOADED, "lightning_pipe"])
+    server.set_forkserver_preload([SIMULATOR, *PRELOADED])
     with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join([str(ROOT), *sys.path])):
         server.ensure_running()
     return server
