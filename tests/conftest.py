@@ -25,5 +25,5 @@ def _own_environment():
 def _fresh_ranks(request):
     pools = request.getfixturevalue("ranks") if "ranks" in request.fixturenames else None
     yield
-    if pools is not None:
+    if isinstance(pools, Ranks):  # a parameter may have that name
         pools.retire_worn_pools()

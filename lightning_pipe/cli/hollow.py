@@ -27,7 +27,7 @@ NOTICE = (
 )
 
 
-class _Blank(NamedTuple):
+class _Unfilled(NamedTuple):
     dtype: torch.dtype
     geometry: tuple[int, tuple[int, ...], tuple[int, ...]]
     nbytes: int
@@ -86,12 +86,12 @@ class Hollow(internals.DispatchMode):
         self._storages.add(storage)
         return storage
 
-    def _tensor(self, blank: _Blank) -> Tensor:
+    def _tensor(self, blank: _Unfilled) -> Tensor:
         return torch.empty(0, dtype=blank.dtype).set_(self._storage(blank.nbytes), *blank.geometry)
 
 
-def _blank(tensor: Tensor) -> _Blank:
-    return _Blank(tensor.dtype, geometry_of(tensor), tensor.untyped_storage().nbytes())
+def _blank(tensor: Tensor) -> _Unfilled:
+    return _Unfilled(tensor.dtype, geometry_of(tensor), tensor.untyped_storage().nbytes())
 
 
 def _outline(func: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[type | None, list[Any]] | None:

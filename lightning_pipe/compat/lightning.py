@@ -78,9 +78,10 @@ seed_everything = pl.seed_everything
 sized_len = fabric.utilities.data.sized_len
 
 
-def is_overridden(method: str, module: LightningModule) -> bool:
-    parent = counterpart(LightningModule, namespace_of(module))
-    return pl.utilities.model_helpers.is_overridden(method, module, parent)
+def is_overridden(method: str, owner: object) -> bool:
+    """Of a module, a data module or a callback."""
+    parent = next(each for each in every(LightningModule, LightningDataModule, Callback) if isinstance(owner, each))
+    return pl.utilities.model_helpers.is_overridden(method, owner, parent)
 
 
 def namespace_of(item: object) -> str:

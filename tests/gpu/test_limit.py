@@ -1,6 +1,7 @@
 """The planner's memory against the device's own count."""
 
 import gc
+import re
 
 import lightning as L
 import pytest
@@ -8,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.trainer.helpers import Held, shares
+from lightning_pipe.options import memory
+from tests.trainer.helpers import Held, assert_same, on_one_device, on_pipeline, play, shares
 
 SLOW = pytest.mark.slow
 
@@ -106,3 +108,47 @@ def measure(new_trainer, model, optimizer=torch.optim.AdamW, **options):
     fit = trainer.strategy.steps.pipeline.tuning.decision.fit
     rank = trainer.strategy.topology.pipeline.rank
     return max(fit.peaks[rank].total, fit.starting[rank]), peak, fit, weights
+
+
+def assert_fits(found, limit):
+    predicted, measured = ([each[index] for each in found] for index in (0, 1))
+    print(f"predicted / measured: {[round(a / b, 3) for a, b in zip(predicted, measured)]}")
+    assert max(measured) <= limit
+    assert max(predicted) == pytest.approx(max(measured), rel=0.1)
+    assert all(a > 0.9 * b for a, b in zip(predicted, measured))
+
+
+@pytest.mark.parametrize("size", [2, pytest.param(4, marks=SLOW)])
+@pytest.mark.parametrize("model", [pytest.param(Llama, marks=SLOW), UNet, pytest.param(Tables, marks=SLOW)])
+def test_the_limit_that_a_refusal_names_is_enough_and_is_nearly_all_used(simulated, model, size):
+    errors = simulated.errors(size, play, measure, {"memory_limit": "100KiB"}, model)
+    (needed,) = {re.search(r"No plan fits memory_limit=100KiB.* set memory_limit='(.+?)'", each)[1] for each in errors}
+    assert_fits(on_pipeline(simulated, size, {"memory_limit": needed}, measure, model), memory("limit", needed))
+
+
+@SLOW
+@pytest.mark.parametrize("model", [Llama, UNet, Tables])
+def test_the_prediction_for_the_fastest_plan(simulated, model):
+    found = on_pipeline(simulated, 2, {}, measure, model)
+    assert not any(found[0][2].savings)
+    assert_fits(found, found[0][2].needed)
+
+
+@SLOW
+@pytest.mark.parametrize(("offloads", "means"), [(None, "offloaded"), (False, "recomputed")])
+def test_a_tight_limit_keeps_the_settings_and_the_result(simulated, offloads, means):
+    pipe = {"num_microbatches": 4, "schedule": "gpipe", "offload_activations": offloads}
+    limit = int(0.7 * max(each[1] for each in on_pipeline(simulated, 2, pipe, measure, Llama, torch.optim.SGD)))
+    found = on_pipeline(simulated, 2, pipe | {"memory_limit": limit}, measure, Llama, torch.optim.SGD)
+    assert_fits(found, limit)
+    fit = found[0][2]
+    assert (fit.layout.schedule, fit.cutting.microbatches) == ("gpipe", 4)
+    assert getattr(fit.savings, means)
+    assert offloads is None or not fit.savings.offloaded
+    assert_same([each[3] for each in found], on_one_device(simulated, measure, Llama, torch.optim.SGD))
+
+
+@SLOW
+def test_a_step_that_holds_the_whole_batch_is_counted_so(simulated):
+    found = on_pipeline(simulated, 2, {}, measure, Contrastive)
+    assert all(measured < predicted / 0.95 for predicted, measured, *_ in found)

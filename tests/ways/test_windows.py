@@ -101,8 +101,8 @@ def train(kind, rows, is_stream=False, **settings):
         data = torch.utils.data.Subset(data, range(dist.get_rank() % replicas, count, replicas))
     trainer = L.Trainer(
         accelerator="cpu", devices=size, strategy=PipeStrategy(**settings) if settings else "auto", max_epochs=1,
-        accumulate_grad_batches=WINDOW, use_distributed_sampler=False, logger=False, enable_checkpointing=False,
-        enable_progress_bar=False, enable_model_summary=False,
+        accumulate_grad_batches=WINDOW, use_distributed_sampler=False, logger=False,
+        callbacks=[L.pytorch.callbacks.ModelCheckpoint(save_top_k=0)],
     )  # fmt: skip
     with (
         mock.patch.object(Executor, "run", autospec=True, side_effect=Executor.run) as run,

@@ -33,7 +33,7 @@ class _Read:
         return _get_tensor(self.file, key)
 
 
-class _Slice:
+class _LazySlice:
     def __init__(self, stored: Any, whole: Tensor) -> None:
         self.get_shape, self.get_dtype, self._whole = stored.get_shape, stored.get_dtype, whole
 
@@ -67,7 +67,7 @@ def reading_later() -> Iterator[None]:
 
     def get_slice(opened: Any, name: str) -> Any:
         stored = _get_slice(opened, name)
-        return stored if (whole := deferred(opened, name)) is None else _Slice(stored, whole)
+        return stored if (whole := deferred(opened, name)) is None else _LazySlice(stored, whole)
 
     def get_tensors(opened: Any) -> dict[str, Tensor]:
         return {key: get_tensor(opened, key) for key in opened.offset_keys()}
