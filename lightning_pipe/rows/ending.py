@@ -31,7 +31,7 @@ class FollowedStep(Follower):
 
     def _leaf(self, value: Any, path: tuple, site: Site | None, old: Any) -> Node:
         if isinstance(value, Tensor):
-            if (tag := self.tags[value]).kind is Role.LOST and tag.bent:
+            if (tag := self.tags[value]).bent and (tag.kind is Role.LOST or self.batch.stands_alone):
                 self.doubt(*tag.bent)
             # A weight that is logged must be read, but one that is returned or kept stays the weight.
             return self.formula(value, lambda weight: weight if self._has_ended else weight.detach().clone())

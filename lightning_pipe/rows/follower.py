@@ -38,6 +38,7 @@ class Following:
     may_write_batch: bool = True
     statistics: frozenset[int] = frozenset()  # the ids of batch norm's buffers, which each microbatch updates
     is_weighed: bool = False  # the script weighs the microbatches' losses, so each must count only its own rows
+    stands_alone: bool = False  # what the step leaves may only be linear in the rows
     first: int = 0  # the number of its first microbatch in the schedule
     totals: dict[Hashable, Any] = field(default_factory=dict)
     late: list[Doubt] = field(default_factory=list)

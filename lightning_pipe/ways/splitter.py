@@ -164,6 +164,7 @@ class Splitter:
             self.rules, kept, work.batch, [each.rows for each in microbatches], has_replicas,
             may_undo=job.scales is None or work.undo is not None, may_write_batch=not self._is_call,
             statistics=frozenset(map(id, self._statistics())), is_weighed=job.scales is not None and counts is None,
+            stands_alone=work.stands_alone,
         )  # fmt: skip
 
         def attend(run: Run) -> Effects:

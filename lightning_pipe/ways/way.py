@@ -71,6 +71,11 @@ class Way:
         return is_whole and self._splitter is not None
 
     @property
+    def stands_alone(self) -> bool:
+        """Whether rows meet within each microbatch."""
+        return self._apart is not None
+
+    @property
     def is_outdated(self) -> bool:
         return self._course is not None and self._pipeline.courses.get(self._kind) is not self._course
 

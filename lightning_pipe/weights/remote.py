@@ -31,6 +31,7 @@ _ON_SHAPES = frozenset({
     "randn_like",
 })  # fmt: skip
 _OWN_ATTRIBUTES = ("weight_name", "owner", "store", PARAMETER_FLAG)
+_GRADIENT: Any = Tensor.grad
 
 
 class Form(NamedTuple):
@@ -62,6 +63,15 @@ class Remote(Tensor):
     weight_name: str
     owner: str
     store: Any = None
+
+    def _gradient(self) -> Tensor | None:
+        """Optimizers ask every weight of the model for it, several times in a step."""
+        if "loan" in self.__dict__ or (self.store is not None and self.store.is_open):
+            return _GRADIENT.__get__(self)
+        with internals.without_subclass_overrides():
+            return _GRADIENT.__get__(self)
+
+    grad = property(_gradient, _GRADIENT.__set__, _GRADIENT.__delete__)  # type: ignore[assignment]
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:

@@ -105,7 +105,7 @@ def _from_reader(value: Any, topology: Topology) -> Any:
 
 def _start_workers(loader: Any) -> Iterator[Any]:
     """Forked workers must not collect this process's garbage: a closed gloo group would crash them as it ends."""
-    if gc.get_freeze_count() or not getattr(loader, "num_workers", 0):
+    if not getattr(loader, "num_workers", 0) or gc.get_freeze_count():
         return iter(loader)
     gc.freeze()
     try:

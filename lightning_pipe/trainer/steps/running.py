@@ -253,6 +253,8 @@ class Steps:
 
     def _way(self, kind: tuple, work: Work) -> Way:
         pipeline, trainer = self.pipeline, self.module.trainer
+        # So that the loss in validation is the one that is trained on.
+        work.stands_alone = kind != _TRAINING and _TRAINING in self._ways and self._ways[_TRAINING].stands_alone
         if (way := self._ways.get(kind)) is not None and not way.is_outdated:
             return way
         if trainer.state.fn == TrainerFn.FITTING:
