@@ -179,13 +179,16 @@ class Follower(Witness):
         def stand_in(item: Any) -> Any:
             if isinstance(item, Tensor):
                 inputs.append(node_of(item))
+            elif isinstance(item, torch.Size):  # which can hold only numbers
+                sizes = list(map(stand_in, item))
+                inputs.append(Op(torch.Size, (sizes,), inputs=[each for each in sizes if isinstance(each, Node)]))
             elif item == item and (power := next(powers, 0)):
                 inputs.append(Sized(item, power, self.rows))
             else:
                 return item
             return inputs[-1]
 
-        args, kwargs = replace_tensors((sight.args, sight.kwargs), stand_in, (Tensor, int, float))
+        args, kwargs = replace_tensors((sight.args, sight.kwargs), stand_in, (Tensor, torch.Size, int, float))
         return Op(sight.function, args, kwargs, inputs, bool(sight.written), torch.is_grad_enabled())
 
     def _lineage(self, tensor: Tensor) -> Node:

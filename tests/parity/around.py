@@ -170,6 +170,10 @@ class WritesMore(Net):
             if self.trainer.is_global_zero:
                 part.weight.grad.mul_(0.25)
                 part.bias.grad.mul_(0.25)
+        bias = self.net[-1].bias
+        bias.grad = given = torch.ones(bias.shape, device=self.device)
+        if self.trainer.is_global_zero:
+            bias.grad.mul_(given.sum() / 10)
 
     @torch.no_grad()
     def on_train_batch_end(self, *_):

@@ -477,8 +477,8 @@ class RunningCenter(Classifier):
         with torch.no_grad():
             self.center = 0.9 * self.center + 0.1 * logits.mean(0)
             start = int(self.pointer)
-            self.queue.data[start : start + 4] = logits
-            self.pointer.fill_((start + 4) % 8)
+            self.queue.data[start : start + len(logits)] = logits
+            self.pointer.fill_((start + len(logits)) % 8)
         return loss
 
 

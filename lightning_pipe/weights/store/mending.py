@@ -33,10 +33,11 @@ class History(NamedTuple):
     length: int = 0
     digest: int = 0
     may_differ: bool = False  # from the result of the same changes on another rank
+    checksum: str | None = None  # of an assigned value that the store does not follow
 
 
 def record(histories: dict[WeightChange, History], change: WeightChange, what: Any, may_differ: bool) -> None:
-    length, digest, differed = histories.get(change) or History()
+    length, digest, differed, _ = histories.get(change) or History()
     histories[change] = History(length + 1, zlib.crc32(repr(what).encode(), digest), differed or may_differ)
 
 
@@ -46,7 +47,8 @@ def _leading(histories: Mapping[Any, History]) -> Any:
 
 
 def _are_alike(histories: Mapping[Any, History]) -> bool:
-    return len({each.digest for each in histories.values()}) == 1
+    checksums = {each.checksum for each in histories.values()} - {None}
+    return len({each.digest for each in histories.values()}) == 1 and len(checksums) <= 1
 
 
 def note_assigned_values(store: "Store") -> None:
@@ -57,6 +59,11 @@ def note_assigned_values(store: "Store") -> None:
                 value = store.assigned.get(slot) if isinstance(value, Remote) else value.grad
             if (found := store.table.find(value)) is not None and found.cell.recipe is not None:
                 record(store.changes, (kind, slot), found.cell.recipe.digest, False)
+            elif kind == GRADIENT and value is not None and (found is None or found.cell.key is None):
+                # It is each rank's own, so a rank may have written to it unseen.
+                if not isinstance(whole := store.value(value), DTensor):
+                    checksum = repr(whole.sum(dtype=torch.promote_types(whole.dtype, torch.float32)).item())
+                    store.changes[kind, slot] = store.changes[kind, slot]._replace(checksum=checksum)
 
 
 def mend(store: "Store") -> None:
