@@ -84,6 +84,8 @@ class Follower(Witness):
             self.given_to_units.update(map(id, sight.objects))
         elif sight.name in algebra.HOST_READS:
             return self._read(sight, tags)
+        elif sight.kwargs.get("generator") is not None:  # if the step seeds it, all microbatches would draw the same
+            return self._give_up(sight, f"`{sight.name}` draws from a generator of the script's own", sight.site)
         key = sight.key(tuple([tag.dims for tag in tags]), tuple([each.ndim for each in sight.tensors]))
         if (rule := self.batch.rules.find(key, sight.numbers)) is None:
             return self._give_up(sight, _NEWS, sight.site, is_news=True)

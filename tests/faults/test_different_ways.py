@@ -108,11 +108,11 @@ CASES = [
     pytest.param(STAGES, "after the model", exhaust, (0, 1), [LEFT, MESSAGE], marks=slow),
     pytest.param(STAGES, "validation", exhaust, (0, 1), [LEFT, MESSAGE, "stage: validate"], marks=slow),
     pytest.param(STAGES, "start", skip, (1,), [EARLY, MESSAGE], marks=slow),
-    pytest.param(STAGES, "start", save, (1,), ["Rank 1 is in save ", MESSAGE], marks=slow),
+    pytest.param(STAGES, "start", save, (1,), ["Rank 1 is in save ", "the end of the hook"], marks=slow),
     pytest.param(STAGES, "end", exhaust, (1,), [EARLY, "the end of the batch"], marks=slow),
     pytest.param(STAGES, "end", barrier, (0,), ["`strategy.barrier`", "the end of the hook"], marks=slow),
     pytest.param(STAGES, "end", broadcast, (0,), ["`strategy.broadcast`", "the end of the hook"], marks=slow),
-    pytest.param(REPLICAS, "start", gather, (1,), ["`all_gather`", "the start of the step"], marks=slow),
+    pytest.param(REPLICAS, "start", gather, (1,), ["`all_gather`", "the end of the hooks"], marks=slow),
     pytest.param(REPLICAS, "before the model", exhaust, (1,), [EARLY], marks=slow),
     pytest.param(TENSOR, "before the model", exhaust, (1,), [LEFT], marks=slow),
 ]

@@ -133,7 +133,7 @@ def observe(new_trainer):
         trainer = new_trainer(accumulate_grad_batches=2, num_sanity_val_steps=1, val_check_interval=1)
         data = shares(trainer, text(5, 4, 5))
         trainer.fit(module, data, data)
-    assert all(type(weight) is nn.Parameter for weight in module.parameters() if not weight.is_meta)
+    assert all(isinstance(weight, nn.Parameter) and not hasattr(weight, "placements") for weight in module.parameters())
     return module.norms, whole(module)
 
 

@@ -168,7 +168,12 @@ def assign(store: "Store", name: str, tensor: Tensor, value: Any = True, **kwarg
         if isinstance(tensor, Remote):
             tensor.grad, store.assigned[handle.slot] = None, value
         else:
-            tensor.grad = None if value is None else _for_holder(store, value, tensor)
+            tensor.grad = own = None if value is None else _for_holder(store, value, tensor)
+            if own is not None and own is not value and local_of(own) is not own:
+                # One rank alone may write to it next, and the others' pieces must follow.
+                cell = store.table.add_fresh(Cell(f"{handle.cell.name}.grad", handle.cell.holders, True))
+                cell.private, cell.data = _whole(store, value).cpu(), own.detach()
+                store.table.attach(own, cell)
         _note(store, GRADIENT, handle.slot, value is None, value is not None and store.table.find(value) is None)
     return None
 
@@ -181,8 +186,12 @@ def _note(store: "Store", kind: str, slot: Any, what: Any, may_differ: bool) -> 
 def _for_holder(store: "Store", value: Tensor, weight: Tensor) -> Tensor:
     if store.is_at_hand(value) and (local_of(value) is value) == (local_of(weight) is weight):
         return value
-    whole = value.store.value(value) if isinstance(value, Remote) else store.value(value)
+    whole = _whole(store, value)
     return whole if local_of(weight) is weight else like(whole, weight)
+
+
+def _whole(store: "Store", value: Tensor) -> Tensor:
+    return (value.store if isinstance(value, Remote) else store).value(value)
 
 
 def _assign_data(store: "Store", tensor: Tensor, value: Tensor) -> None:
@@ -203,7 +212,7 @@ def _assign_data(store: "Store", tensor: Tensor, value: Tensor) -> None:
         cell, path = table.add_fresh(Cell(old.name, old.holders, old.is_divided, old.leader)), ()
         if source is not None and handle.slot is not None:
             store.tied[handle.slot] = source.cell, source.path
-        whole = value.store.value(value) if isinstance(value, Remote) else store.value(value)
+        whole = _whole(store, value)
         cell.private = whole.cpu() if isinstance(tensor, Remote) or old.is_divided else None
         value = whole if isinstance(tensor, Remote) else _for_holder(store, whole, tensor)
         cell.data = None if isinstance(tensor, Remote) else value.detach()
