@@ -30,6 +30,7 @@ from lightning_pipe.trainer.ranks import RanksStrategy
 from lightning_pipe.trainer.steps.metrics import sync_metrics_over_replicas
 from lightning_pipe.trainer.steps.running import Steps
 from lightning_pipe.trainer.steps.throughput import adapt_throughput_monitors
+from lightning_pipe.weights.shards import converting_divided
 from lightning_pipe.weights.store.places import close_stores
 from lightning_pipe.weights.store.store import store_of
 
@@ -167,7 +168,8 @@ class PipeStrategy(RanksStrategy):
             checks.refuse_sync_batchnorm()
         self.checkpoints.before_split()
         close_stores(store_of(topology), (*module.parameters(), *module.buffers()))
-        self.precision_plugin.convert_module(module)
+        with converting_divided(module):
+            self.precision_plugin.convert_module(module)
         # Read without drawing, so that loaders shuffle as they would on one device.
         seed = topology.world.broadcast_object(derive_seed(torch.get_rng_state().numpy().tobytes()))
         self._steps = Steps(module, self._split(module), seed)

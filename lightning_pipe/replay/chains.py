@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import groupby
 from types import MethodType
 from typing import Any, NamedTuple
@@ -96,6 +97,14 @@ def run_chain(name: str, calls: Sequence[Callable[[Any], Any]], /, input: Any) -
             f"`{name}`, or a module before it in its Sequential, reads a weight of another pipeline stage, which it "
             f"did not do in the first batch ({error}). Read it from the start, or keep the modules in a ModuleList."
         ) from error
+
+
+def around_members(wrapper: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
+    """Have `wrapper` make the call, or that of each member if it is a chain."""
+    if isinstance(function, partial) and function.func is run_chain:
+        name, calls = function.args
+        return partial(run_chain, name, [partial(wrapper, call) for call in calls])
+    return partial(wrapper, function)
 
 
 @contextmanager

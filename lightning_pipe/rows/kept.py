@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from lightning_pipe.compat.internals import tensor_slots
-from lightning_pipe.replay.scratch import ABSENT, CONTAINERS, Scratch, Slot, contents, identical, refill
+from lightning_pipe.replay import scratch
+from lightning_pipe.replay.scratch import ABSENT, CONTAINERS, Scratch, Slot, identical, refill
 from lightning_pipe.replay.snapshot import has_own_state
 
 _DEPTH = 3  # of containers and plain objects below a root
@@ -100,9 +101,20 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
             yield from _names_in(constant)
 
 
+def _scripts_own(container: Any) -> Any:
+    """Python and the compiler keep things of theirs among a file's globals, and those must stay."""
+    if type(container) is dict and "__builtins__" in container:
+        return {name: item for name, item in container.items() if name[:2] != "__"}
+    return container
+
+
+def contents(container: Any) -> Any:
+    return scratch.contents(_scripts_own(container))
+
+
 def _keyed(container: Any) -> dict[Any, Any]:
     if isinstance(container, dict):
-        return container
+        return _scripts_own(container)
     return dict.fromkeys(container) if isinstance(container, set) else dict(enumerate(container))
 
 
@@ -112,7 +124,7 @@ def put(container: Any, items: list[Any]) -> None:
         refill(container, items)
         return
     wanted = as_table(container, items)
-    for key in container.keys() - wanted.keys():
+    for key in _scripts_own(container).keys() - wanted.keys():
         del container[key]
     for key, value in wanted.items():
         if container.get(key, ABSENT) is not value:

@@ -19,6 +19,7 @@ from lightning_pipe.engine.pipeline import Course, Pipeline
 from lightning_pipe.engine.probe import BATCH_NORMS
 from lightning_pipe.engine.tuning import AUDITED_ROWS
 from lightning_pipe.replay.call import BatchContext, Call
+from lightning_pipe.replay.chains import around_members
 from lightning_pipe.replay.divergence import ASIDE
 from lightning_pipe.replay.randomness import private_generators
 from lightning_pipe.replay.route import Route
@@ -51,17 +52,22 @@ class Forgetful:
         pass
 
     def execute(self, call: Call, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, Any, tuple[str, ...]]:
-        saved: list[Tensor] = []
+        with self._steady:
+            return around_members(_forgetting, call.function)(*args, **kwargs), None, ()
 
-        def save(tensor: Tensor) -> int:
-            saved.append(tensor)
-            return len(saved) - 1
 
-        try:
-            with torch.autograd.graph.saved_tensors_hooks(save, saved.__getitem__), self._steady:
-                return call.function(*args, **kwargs), None, ()
-        finally:
-            saved.clear()
+def _forgetting(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    saved: list[Tensor] = []
+
+    def save(tensor: Tensor) -> int:
+        saved.append(tensor)
+        return len(saved) - 1
+
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(save, saved.__getitem__):
+            return function(*args, **kwargs)
+    finally:
+        saved.clear()
 
 
 def reduced(pipeline: Pipeline, own: Any, combine: Callable[[Any, Any], Any] = first_given) -> Any:

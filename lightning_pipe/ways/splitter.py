@@ -239,6 +239,7 @@ class Splitter:
             return {}
         if (inputs := repeater.choose(microbatches)) and not repeater.is_confirmed:
             repeater.note(self._try_repeat(work, len(microbatches)))
+            self._pipeline.tuning.tidy()
         return inputs if repeater.is_confirmed else {}
 
     def _program(self, context: BatchContext, inputs: dict[int, list[Tensor]], confirmed: set | None) -> Program:
@@ -246,10 +247,13 @@ class Splitter:
 
     def _try_repeat(self, work: Work, count: int) -> bool:
         """Send the second microbatch forward both as a repeat and by itself, and compare each call."""
-        pipeline, microbatches = self._pipeline, work.cut(work.batch, count)
+        pipeline, second = self._pipeline, work.cut(work.batch, count)[1].data
+        microbatches = work.cut(work.batch, count)
         job = self._job(work, microbatches)
-        job.inputs = [*job.inputs[:2], work.cut(work.batch, count)[1].data]
+        microbatches[2:] = [Microbatch(None, each.rows, each.weight) for each in microbatches[2:]]  # they take room
+        job.inputs = [*job.inputs[:2], second]
         job.seeds, job.tracer = [*job.seeds[:2], job.seeds[1]], Tracer()
+        job.recomputed = []  # a checkpoint and a cache that it fills hold each other until a backward pass
         steady = Steady(pipeline.placement.current_weights().tensors, keeps_chance=True)
         forward = replace(job, scales=None, drains_later=False)
         if len(inputs := inputs_of(microbatches[:2])) < 2:  # the script's own `split_batch` may cut otherwise each time

@@ -1,14 +1,16 @@
 """The part of a tensor that one rank has: of a DTensor, and of a tensor that is cut among the replicas."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from lightning_pipe.comm import Group
 from lightning_pipe.comm.topology import DIMENSIONS
+from lightning_pipe.compat.internals import tensor_slots
 
 T = TypeVar("T")
 BUCKET_BYTES = 25 << 20
@@ -30,6 +32,23 @@ def laid_out_like(local: Tensor, model: Tensor) -> Tensor:
     if not isinstance(model, DTensor):
         return local
     return DTensor.from_local(local, model.device_mesh, model.placements, shape=model.shape, stride=model.stride())
+
+
+@contextmanager
+def converting_divided(module: nn.Module) -> Iterator[None]:
+    """Around a conversion of dtypes. Torch would swap each DTensor, which it refuses once the store refers to one."""
+    tables = [tensor_slots(part)[0] for part in module.modules()]
+    places = [(table, key, each) for table in tables for key, each in table.items() if isinstance(each, DTensor)]
+    for table, key, weight in places:
+        table[key] = nn.Parameter(torch.empty(0, dtype=weight.dtype), False)
+    try:
+        yield
+    finally:
+        converted: dict[int, Tensor] = {}
+        for table, key, weight in places:
+            if table[key].dtype != weight.dtype and id(weight) not in converted:
+                converted[id(weight)] = nn.Parameter(weight.detach().to(table[key].dtype), weight.requires_grad)
+            table[key] = converted.get(id(weight), weight)
 
 
 def sharded_axes(tensor: Tensor) -> set[str]:
