@@ -2,11 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.package-installed
+# Ranks often wait for each other, so a second file at a time fills the gaps.
+PARALLEL ?= -n 2 --dist loadfile
+TESTS ?= -n 2 -m portable tests/parity/test_parity.py
 
 # The tests start hundreds of processes, and each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-slow test-gpu test-lowest test-highest test-namespace lint
+.PHONY: setup demo test test-slow test-all test-gpu test-lowest test-highest test-namespace lint
 
 setup: $(READY)
 
@@ -14,23 +17,26 @@ demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: $(READY)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest $(PARALLEL)
 
 test-slow: $(READY)
-	$(BIN)/python -m pytest -m slow
+	$(BIN)/python -m pytest $(PARALLEL) -m "slow and not spare"
+
+test-all: $(READY)
+	$(BIN)/python -m pytest $(PARALLEL) -m ""
 
 # In the Python that is there, with its own torch, or else in that of `make setup`. It installs nothing.
 test-gpu:
 	@python=$(PYTHON); $$python -c 'import torch' 2> /dev/null || [ ! -e $(READY) ] || python=$(BIN)/python; \
 	$$python -m tests.gpu
 
-# The quick tests, or those named in TESTS, at one end of every declared range and in an environment of their own.
+# The parity cases, or those named in TESTS, at one end of every declared range and in an environment of their own.
 test-lowest test-highest: test-%: $(VENV)-%/.installed
 	$(VENV)-$*/bin/python -m pytest $(TESTS)
 
-# Likewise, with Lightning imported as pytorch_lightning.
-test-namespace: $(READY)
-	$(BIN)/python -m tests.other_namespace $(TESTS)
+# As test-highest, with Lightning imported as pytorch_lightning.
+test-namespace: $(VENV)-highest/.installed
+	$(VENV)-highest/bin/python -m tests.other_namespace $(TESTS)
 
 $(VENV)-%/.installed: constraints/%.txt pyproject.toml
 	test -e $(@D)/bin/python || $(PYTHON) -m venv $(@D)

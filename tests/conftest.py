@@ -1,10 +1,25 @@
 import os
+import random
+from collections import defaultdict
 from collections.abc import Iterator
 from unittest import mock
 
 import pytest
 
 from tests.ranks import Ranks
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of the slow cases of a test that is marked `sample(n)`, all but n are spare. PARITY_SEED chooses them."""
+    cases = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("slow") and (marker := item.get_closest_marker("sample")):
+            cases[item.nodeid.partition("[")[0], marker.args[0]].append(item)
+    for (name, count), found in cases.items():
+        random.Random(f"{os.environ.get('PARITY_SEED', 0)} {name}").shuffle(found)
+        for item in found[count:]:
+            item.add_marker("spare")
 
 
 @pytest.fixture(scope="session")

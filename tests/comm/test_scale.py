@@ -166,6 +166,7 @@ def measure(*sizes):
         pytest.param((256, 1, 1), (1024, 1, 1), marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.sample(1)
 def test_four_times_the_ranks_cost_each_no_more(small, large):
     few, many = measure(*small), measure(*large)
     assert many.mean_bytes < 1.15 * few.mean_bytes

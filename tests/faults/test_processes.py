@@ -41,6 +41,7 @@ def started(folder, *arguments, **variables):
 
 
 @pytest.mark.parametrize(("nodes", "devices"), [(1, 2), (2, 1)])
+@pytest.mark.sample(1)
 def test_torchrun(ranks, tmp_path, nodes, devices):
     write_config(tmp_path, nodes, devices)
     command = ["-m", "torch.distributed.run", f"--nnodes={nodes}", f"--nproc-per-node={devices}"]
@@ -63,6 +64,7 @@ def paused(folder, *arguments):
 
 
 @pytest.mark.parametrize("send", [os.killpg, os.kill], ids=["to all ranks", "to the waiting rank"])
+@pytest.mark.sample(1)
 def test_ctrl_c_leaves_no_process(tmp_path, send):
     with paused(tmp_path) as job:
         send(job.pid, signal.SIGINT)

@@ -25,6 +25,7 @@ def distance(first, second):
         pytest.param("bf16-true", "interleaved", marks=SLOW),
     ],
 )
+@pytest.mark.sample(1)
 def test_precision(ranks, precision, schedule):
     """The order of sums differs, so the yardstick is what the precision costs on one device."""
     exact, _ = on_one_device(ranks, train)
@@ -43,6 +44,7 @@ def test_precision(ranks, precision, schedule):
         pytest.param({"offload_optimizer": True}, id="offloaded", marks=SLOW),
     ],
 )
+@pytest.mark.sample(1)
 def test_a_resumed_run_draws_the_same_dropout(ranks, tmp_path, saving):
     pipe, path = {"num_microbatches": 2} | saving, tmp_path / "half.ckpt"
     model = partial(Gpt, dropout=0.1, optimizer="adamw")

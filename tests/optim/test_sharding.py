@@ -25,6 +25,7 @@ slow = pytest.mark.slow
         *(pytest.param("optimizer", each, marks=slow) for each in ("1f1b", "zbv")),
     ],
 )
+@pytest.mark.sample(3)
 def test_every_schedule_with_clipping_and_accumulation(ranks, sharding, schedule):
     pipe = TWO_BY_TWO | {"sharding": sharding, "schedule": schedule}
     assert_parity(ranks, 4, pipe, train, max_epochs=2, gradient_clip_val=0.3, accumulate_grad_batches=2)

@@ -6,13 +6,17 @@ from tests.parity import habits, hub, hub_more, plain, stateful
 from tests.parity.case import assert_parity, check, draw_layout, find, names
 
 PLAIN = names(plain, habits, stateful)
-QUICK = {*PLAIN, "hub.gpt2", "hub.llama"}
+QUICK = {*names(plain), "hub.gpt2", "hub.llama"}
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in PLAIN + names(hub, hub_more)],
-)
+def marks(name):
+    """CI has no time for the many plain cases on a third version of torch, between the oldest and the newest."""
+    if name in QUICK:
+        return [pytest.mark.portable]
+    return [pytest.mark.slow, *[pytest.mark.portable, pytest.mark.spare] * (name in PLAIN)]
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=marks(name)) for name in PLAIN + names(hub, hub_more)])
 def test_matches_one_device(ranks, name):
     check(ranks, name)
 
@@ -21,6 +25,7 @@ def test_matches_one_device(ranks, name):
 @pytest.mark.parametrize(
     "name", [name for name in PLAIN if find(name).rows_interact and find(name).warns != "Batch norm"]
 )
+@pytest.mark.sample(8)
 def test_rows_that_meet_give_the_whole_batchs_result_by_default(ranks, name):
     size, settings = draw_layout(name)
     conducts, _ = assert_parity(ranks, size, name, **settings, num_microbatches="auto")

@@ -25,6 +25,7 @@ from tests.parity.plain import Residual, table
         pytest.param("hub.gpt2", 1, True, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.sample(1)
 def test_recomputed_blocks_match_one_device(ranks, name, choice, reentrant):
     assert_parity(ranks, 2, name, schedule="zbv", activation_checkpointing=choice, reentrant_checkpointing=reentrant)
 
@@ -32,6 +33,7 @@ def test_recomputed_blocks_match_one_device(ranks, name, choice, reentrant):
 @pytest.mark.slow
 @pytest.mark.parametrize("recompute", [None, 1])
 @pytest.mark.parametrize("schedule", [name for name in SCHEDULES if name != "auto"])
+@pytest.mark.sample(4)
 def test_compiled_blocks_match_one_device(ranks, schedule, recompute):
     assert_parity(ranks, 2, "habits.CompiledBlocks", schedule=schedule, activation_checkpointing=recompute)
 

@@ -171,5 +171,6 @@ class InCompiledGlue(Net):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", [InCompiledBlocks, InCompiledGlue])
+@pytest.mark.sample(1)
 def test_functions_in_compiled_code(ranks, model):
     assert_parity(ranks, 2, {"num_microbatches": 2}, fit, model)

@@ -186,5 +186,6 @@ def test_an_average_covers_batch_norm(ranks, name, tmp_path):
     ],
     ids=["tensor", "sharded"],
 )
+@pytest.mark.sample(1)
 def test_an_average_covers_weights_in_pieces(ranks, settings, tmp_path):
     check(ranks, 4, "WeightAveraging", tmp_path, settings, resumes=True)

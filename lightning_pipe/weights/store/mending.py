@@ -61,9 +61,13 @@ def note_assigned_values(store: "Store") -> None:
                 record(store.changes, (kind, slot), found.cell.recipe.digest, False)
             elif kind == GRADIENT and value is not None and (found is None or found.cell.key is None):
                 # It is each rank's own, so a rank may have written to it unseen.
-                if not isinstance(whole := store.value(value), DTensor):
-                    checksum = repr(whole.sum(dtype=torch.promote_types(whole.dtype, torch.float32)).item())
-                    store.changes[kind, slot] = store.changes[kind, slot]._replace(checksum=checksum)
+                store.changes[kind, slot] = store.changes[kind, slot]._replace(checksum=_checksum(store.value(value)))
+
+
+def _checksum(value: Tensor) -> str | None:
+    if isinstance(value, DTensor):
+        return None
+    return repr(value.sum(dtype=torch.promote_types(value.dtype, torch.float32)).item())
 
 
 def mend(store: "Store") -> None:

@@ -122,6 +122,7 @@ def test_unseeded_ranks_start_from_the_first_ones_weights(ranks):
 @pytest.mark.parametrize(
     "schedule", ["zbv", *(pytest.param(each, marks=slow) for each in ("gpipe", "1f1b", "interleaved", "zero_bubble"))]
 )
+@pytest.mark.sample(2)
 def test_sequence_parallel(ranks, schedule):
     assert_parity(ranks, 4, gpt(depth=4, tied=True), schedule=schedule, **SEQUENCE)
 
@@ -129,6 +130,7 @@ def test_sequence_parallel(ranks, schedule):
 @slow
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("recomputed", [1, ["Mlp", "LayerNorm"]])
+@pytest.mark.sample(2)
 def test_recomputation(ranks, recomputed, reentrant):
     assert_parity(ranks, 4, gpt(), activation_checkpointing=recomputed, reentrant_checkpointing=reentrant, **SEQUENCE)
 
@@ -257,6 +259,7 @@ def test_eight_processes_as_4_interleaved_stages_with_sequence_parallelism(ranks
 
 @slow
 @pytest.mark.parametrize(("sharding", "stages"), [("optimizer", 1), ("parameters", 1), ("parameters", 2)])
+@pytest.mark.sample(2)
 def test_sharding_over_replicas(ranks, sharding, stages):
     case = gpt({"gradient_clip_val": 0.5}, tied=True)
     assert_parity(ranks, 4 * stages, case, pipeline_parallel_size=stages, sharding=sharding, **SEQUENCE)
@@ -270,5 +273,6 @@ class Compiled(Gpt):
 
 
 @slow
+@pytest.mark.spare
 def test_compiled_blocks(ranks):
     assert_parity(ranks, 4, gpt({"limit_train_batches": 1, "limit_val_batches": 0}, Compiled), **SEQUENCE)
