@@ -71,7 +71,7 @@ class Remote(Tensor):
         with internals.without_subclass_overrides():
             return _GRADIENT.__get__(self)
 
-    grad = property(_gradient, _GRADIENT.__set__, _GRADIENT.__delete__)  # type: ignore[assignment]
+    grad = property(_gradient, _GRADIENT.__set__, _GRADIENT.__delete__)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
