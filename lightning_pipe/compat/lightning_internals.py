@@ -203,6 +203,11 @@ def signal_setup_replaced(trainer: Trainer, setup: Callable[[], None]) -> Abstra
     return replaced(trainer._signal_connector, "register_signal_handlers", setup)
 
 
+def skips_backward(trainer: Trainer) -> bool:
+    """As in the epoch in which weight averaging gathers batch norm's statistics."""
+    return trainer.fit_loop._skip_backward
+
+
 def validation_seconds(trainer: Trainer) -> float | None:
     """`val_check_interval`, if that is a duration."""
     return trainer._val_check_time_interval  # type: ignore[attr-defined]

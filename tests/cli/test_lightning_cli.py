@@ -82,6 +82,7 @@ class Net(L.LightningModule):
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["train.py"])
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", "train.py", raising=False)  # a worker of xdist has none
 
 
 def build(*arguments, run=False):

@@ -9,6 +9,7 @@ from torch import Tensor
 from lightning_pipe.batch.outputs import loss_of
 from lightning_pipe.compat.autograd import keeps_graph
 from lightning_pipe.compat.lightning import LightningModule, is_overridden
+from lightning_pipe.compat.lightning_internals import skips_backward
 from lightning_pipe.errors import PipeError
 from lightning_pipe.trainer.updates.loss_scale import loss_scale
 from lightning_pipe.trainer.updates.stepping import Updates
@@ -28,7 +29,13 @@ class Handover:
         self._trainer, self._updates = module.trainer, updates
         self._may_rescale = _overrides(module, _RESCALING)
         others = _ZEROING + _WITHIN_WINDOW * (self._trainer.accumulate_grad_batches > 1)
-        self.is_apart = (self._may_rescale or _overrides(module, others)) and not updates.shards_parameters
+        has_a_say = self._may_rescale or _overrides(module, others) or skips_backward(self._trainer)
+        self.is_apart = has_a_say and not updates.shards_parameters
+        if updates.shards_parameters and skips_backward(self._trainer):
+            raise PipeError(
+                "A callback runs this epoch without backward passes, as StochasticWeightAveraging does for batch norm. "
+                "Under sharding='parameters' the step computes gradients all the same. Use sharding='optimizer'."
+            )
         if updates.shards_parameters and _overrides(module, _ZEROING[:1]):
             updates.warn_of_zeroing()
         self._is_held = opens_window or self.is_apart
