@@ -41,7 +41,7 @@ test-namespace: $(VENV)-highest/.installed
 $(VENV)-%/.installed: constraints/%.txt pyproject.toml
 	test -e $(@D)/bin/python || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install uv
-	$(@D)/bin/uv pip install --compile-bytecode --python $(@D)/bin/python -c $< -e ".[dev]"
+	$(@D)/bin/uv pip install --python $(@D)/bin/python -c $< -e ".[dev]"
 	touch $@
 
 lint: $(READY)
@@ -54,8 +54,8 @@ $(BIN)/python:
 
 # torch goes first, so that nothing that depends on it picks another build.
 $(VENV)/.requirements-installed: requirements.txt | $(BIN)/python
-	$(BIN)/python -m pip install "$$(grep '^torch==' requirements.txt)"
-	$(BIN)/python -m pip install -r requirements.txt
+	$(BIN)/python -m pip install --no-compile "$$(grep '^torch==' requirements.txt)"
+	$(BIN)/python -m pip install --no-compile -r requirements.txt
 	touch $@
 
 $(READY): pyproject.toml $(VENV)/.requirements-installed

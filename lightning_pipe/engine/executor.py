@@ -375,9 +375,9 @@ def intercepting(
     opened = [module for module in job.recomputed if module in tree.opened]
     closed = [module for module in job.recomputed if module not in tree.opened]
     with (
-        recomputing(closed, job.reentrant),
+        recomputing(closed, job.reentrant, job.checkpoints),
         interceptor.installed(tree.units.values(), tree.opened, chains),
-        recomputing(opened, False),
+        recomputing(opened, False, job.checkpoints),
     ):
         yield
 

@@ -184,7 +184,7 @@ class Pipeline:
         if self.topology.pipeline.size == 1:
             with (
                 private_generators(self.topology.device),
-                recomputing(job.recomputed, job.reentrant),
+                recomputing(job.recomputed, job.reentrant, job.checkpoints),
                 replaced(self, "_running", job),
             ):
                 outputs = [self._run_whole(job, microbatch) for microbatch in range(len(job.inputs))]

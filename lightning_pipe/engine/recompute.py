@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -51,29 +52,42 @@ def _outermost(module: nn.Module, kinds: tuple[str | type, ...]) -> Iterator[nn.
         yield from [child] if any(_is_a(child, kind) for kind in kinds) else _outermost(child, kinds)
 
 
-def recomputing(modules: Iterable[nn.Module], reentrant: bool) -> AbstractContextManager:
-    return internals.calls_replaced(
-        {module: partial(_checkpointed, module, internals.current_call(module), reentrant) for module in modules}
-    )
+class Checkpoints:
+    """Those of one job."""
+
+    def __init__(self) -> None:
+        self.waiting = WeakSet["_Repeatable"]()
+
+    def abandon(self) -> None:
+        """No backward pass will come. A checkpoint and a cache that its call has filled would keep each other alive."""
+        for each in list(self.waiting):
+            vars(each).clear()
 
 
-def _checkpointed(module: nn.Module, function: Callable, reentrant: bool, /, *args: Any, **kwargs: Any) -> Any:
+def recomputing(modules: Iterable[nn.Module], reentrant: bool, checkpoints: Checkpoints) -> AbstractContextManager:
+    call = partial(_checkpointed, reentrant, checkpoints)
+    return internals.calls_replaced({each: partial(call, each, internals.current_call(each)) for each in modules})
+
+
+def _checkpointed(
+    reentrant: bool, checkpoints: Checkpoints, module: nn.Module, function: Callable, /, *args: Any, **kwargs: Any
+) -> Any:
     if not torch.is_grad_enabled():
         return function(*args, **kwargs)
     given = Arguments(args, kwargs)
-    repeat = _Repeatable([module, *given.objects])
     # Only the checkpoint may hold the tensors, so the arguments are kept with numbered blanks in their place.
     blanks = {id(tensor): _Blank(index) for index, tensor in enumerate(given.tensors)}
-    template = replace_tensors((args, kwargs), lambda tensor: blanks[id(tensor)])
-    objects, structures = given.objects, []
+    repeat = _Repeatable(module, given.objects, replace_tensors((args, kwargs), lambda tensor: blanks[id(tensor)]))
+    checkpoints.waiting.add(repeat)
+    structures = []
 
     def run(_: Tensor | None, *tensors: Tensor) -> Any:
-        filled, named = replace_tensors(template, lambda blank: tensors[blank.index], _Blank)
+        filled, named = replace_tensors(repeat.template, lambda blank: tensors[blank.index], _Blank)
         with repeat.running():
             result = function(*filled, **named)
         if not reentrant:
             return result
-        structure, outputs = take_apart(result, objects)
+        structure, outputs = take_apart(result, repeat.objects)
         structures.append(structure)
         return tuple(outputs)
 
@@ -82,7 +96,7 @@ def _checkpointed(module: nn.Module, function: Callable, reentrant: bool, /, *ar
     # Without an input that requires a gradient, the reentrant kind would leave the weights without theirs.
     trainable = any(parameter.requires_grad for parameter in module.parameters())
     outputs = checkpoint(run, torch.zeros((), requires_grad=trainable), *given.tensors, use_reentrant=True)
-    return put_together(structures[0], outputs, objects)
+    return put_together(structures[0], outputs, repeat.objects)
 
 
 class _Blank:
@@ -93,8 +107,8 @@ class _Blank:
 class _Repeatable:
     """A second run starts from the state that the first found, and leaves none: statistics and caches change once."""
 
-    def __init__(self, state: list[Any]) -> None:
-        self._state = state
+    def __init__(self, module: nn.Module, objects: list[Any], template: Any) -> None:
+        self._state, self.objects, self.template = [module, *objects], objects, template
         self._first: tuple[Snapshot, Any] | None = None
 
     @contextmanager

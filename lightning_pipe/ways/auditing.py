@@ -17,6 +17,7 @@ from lightning_pipe.compat import internals
 from lightning_pipe.engine.executor import Executor
 from lightning_pipe.engine.pipeline import Course, Pipeline
 from lightning_pipe.engine.probe import BATCH_NORMS
+from lightning_pipe.engine.recompute import Checkpoints
 from lightning_pipe.engine.tuning import AUDITED_ROWS
 from lightning_pipe.replay.call import BatchContext, Call
 from lightning_pipe.replay.chains import around_members
@@ -108,7 +109,9 @@ def audit(
     pipeline: Pipeline, course: Course, work: Work, three: Sequence[Microbatch], seed: int, holders: Sequence[object]
 ) -> Conclusion:
     """`three` are the samples. `holders` have the state that the step may change."""
-    job = replace(work.job, inputs=[each.data for each in three], seeds=[seed] * 3, scales=None)
+    job = replace(
+        work.job, inputs=[each.data for each in three], seeds=[seed] * 3, scales=None, checkpoints=Checkpoints()
+    )
     module, traces, late = pipeline.placement.module, list[Trace](), list[Doubt]()
     steady = Steady(pipeline.placement.current_weights().tensors)
 
@@ -140,6 +143,7 @@ def audit(
                         snapshot.restore()
                         steady.undo()
         finally:
+            job.checkpoints.abandon()
             kept.close()
             snapshot.restore()
             steady.undo()

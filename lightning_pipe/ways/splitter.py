@@ -208,6 +208,7 @@ class Splitter:
                 yield context, attend
             finally:
                 context.values.clear()
+                job.checkpoints.abandon()
                 following.kept.close()
                 following.kept.undo_strays()
                 snapshot.restore()
@@ -253,7 +254,6 @@ class Splitter:
         microbatches[2:] = [Microbatch(None, each.rows, each.weight) for each in microbatches[2:]]  # they take room
         job.inputs = [*job.inputs[:2], second]
         job.seeds, job.tracer = [*job.seeds[:2], job.seeds[1]], Tracer()
-        job.recomputed = []  # a checkpoint and a cache that it fills hold each other until a backward pass
         steady = Steady(pipeline.placement.current_weights().tensors, keeps_chance=True)
         forward = replace(job, scales=None, drains_later=False)
         if len(inputs := inputs_of(microbatches[:2])) < 2:  # the script's own `split_batch` may cut otherwise each time
@@ -298,6 +298,7 @@ class Splitter:
             done.update(set(range(len(microbatches))) - set(executor.unfinished))
         if executor.halt is not None:
             context.values.clear()
+            job.checkpoints.abandon()
             outcome = Outcome(doubt=executor.halt.doubt) if isinstance(executor.halt, Doubted) else None
         else:
             self.rules.changing.update(strays)

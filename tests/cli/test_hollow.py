@@ -77,6 +77,7 @@ def test_the_plan_is_that_of_the_real_model(configure, monkeypatch, capsys, mode
 
 
 @pytest.mark.slow
+@pytest.mark.spare
 def test_a_70b_llama_is_planned_for_32_cards(configure):
     configure(f"kind: llama, sizes: {{{LARGE}}}, rows: 128, length: 4096", "devices: 32, precision: bf16-mixed")
     script = (

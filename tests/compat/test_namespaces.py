@@ -76,6 +76,7 @@ def test_its_command_line_trains_as_one_device_with_no_import_of_ours(tmp_path, 
 
 
 @slow
+@pytest.mark.spare
 def test_our_commands_take_its_modules(tmp_path):
     (tmp_path / "commands.py").write_text(
         "import sys\nfrom lightning_pipe.cli import main\n"

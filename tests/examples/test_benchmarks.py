@@ -32,6 +32,7 @@ def cells(row):
 @pytest.mark.slow
 @pytest.mark.timeout(660)
 @pytest.mark.skipif(sys.platform != "linux", reason="the scripts read /proc")
+@pytest.mark.spare
 def test_the_scripts_run_and_report(tmp_path):
     lines = run("peers.py --peer single pipe:zbv torch:1F1B --workload tiny --steps 2 --warmup 1", tmp_path)
     assert [json.loads(line)["max_loss_error"] < 1e-5 for line in lines[1:]] == [True, True]

@@ -29,6 +29,7 @@ def run(script, argument, folder):
     return output, [float(loss) for loss in re.findall(r"^step +\d+ +loss (\S+)", output, re.MULTILINE)]
 
 
+@pytest.mark.spare
 def test_the_demo_learns_and_prints_a_sample(tmp_path):
     output, losses = run("demo.py", "--steps=30", tmp_path)
     assert len(losses) == 10
@@ -36,6 +37,7 @@ def test_the_demo_learns_and_prints_a_sample(tmp_path):
     assert len(output.partition("Sample: The value of the ")[2]) > 100
 
 
+@pytest.mark.spare
 def test_fine_tuning_lowers_the_loss(tmp_path):
     pytest.importorskip("transformers")
     output, _ = run("finetune_gpt2.py", "--steps=5", tmp_path)
@@ -44,6 +46,7 @@ def test_fine_tuning_lowers_the_loss(tmp_path):
     assert after < before - 0.1
 
 
+@pytest.mark.spare
 def test_the_chat_adapter_answers_in_a_plain_process(tmp_path):
     from peft import AutoPeftModelForCausalLM
     from transformers import AutoTokenizer

@@ -1,5 +1,7 @@
 """In this folder `ranks` are on CUDA devices, so the helpers of the other tests build their Trainers for those."""
 
+from pathlib import Path
+
 import pytest
 
 from tests.gpu.devices import GpuRanks, card_count, is_simulated, why_unavailable
@@ -41,3 +43,10 @@ def simulated(ranks):
     if ranks.cards < 4:
         pytest.skip("it needs four simulated cards")
     return ranks
+
+
+def pytest_collection_modifyitems(items):
+    """Compiling the simulated device takes a minute, which `make test` does not have."""
+    for item in items:
+        if Path(__file__).parent in item.path.parents:
+            item.add_marker("slow")

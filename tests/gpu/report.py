@@ -26,8 +26,8 @@ class Cases:
         self.reports = {}
 
     def pytest_collection_modifyitems(self, items):
-        """If time runs out, it is the long list of parity cases that is cut short."""
-        items.sort(key=lambda item: (item.get_closest_marker("slow") is not None, item.path.stem == "test_parity"))
+        """If time runs out, it is the long lists of cases that are cut short."""
+        items.sort(key=lambda item: (item.get_closest_marker("spare") is not None, item.path.stem == "test_limit"))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self):

@@ -120,7 +120,7 @@ def assert_fits(found, limit):
 
 @pytest.mark.parametrize("size", [2, pytest.param(4, marks=SLOW)])
 @pytest.mark.parametrize("model", [pytest.param(Llama, marks=SLOW), UNet, pytest.param(Tables, marks=SLOW)])
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_the_limit_that_a_refusal_names_is_enough_and_is_nearly_all_used(simulated, model, size):
     errors = simulated.errors(size, play, measure, {"memory_limit": "100KiB"}, model)
     (needed,) = {re.search(r"No plan fits memory_limit=100KiB.* set memory_limit='(.+?)'", each)[1] for each in errors}

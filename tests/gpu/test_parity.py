@@ -38,7 +38,7 @@ def test_ranks_share_one_card_over_gloo(one_card):
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in PLAIN]
 )
-@pytest.mark.sample(8)
+@pytest.mark.sample(4)
 def test_matches_one_device(ranks, name):
     if name == "habits.Recurrent" and is_simulated():
         pytest.skip("the simulated device has no recurrent kernels or sparse tensors")

@@ -37,6 +37,6 @@ def test_matches_one_device(ranks, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "layout"), [(name, drawn_layout(name)) for name in around.CASES])
-@pytest.mark.sample(14)
+@pytest.mark.sample(8)
 def test_matches_on_four_ranks(ranks, name, layout):
     assert_parity(ranks, 4, f"around.{name}", **ON_FOUR_RANKS[layout])

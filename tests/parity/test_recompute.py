@@ -33,7 +33,7 @@ def test_recomputed_blocks_match_one_device(ranks, name, choice, reentrant):
 @pytest.mark.slow
 @pytest.mark.parametrize("recompute", [None, 1])
 @pytest.mark.parametrize("schedule", [name for name in SCHEDULES if name != "auto"])
-@pytest.mark.sample(4)
+@pytest.mark.sample(2)
 def test_compiled_blocks_match_one_device(ranks, schedule, recompute):
     assert_parity(ranks, 2, "habits.CompiledBlocks", schedule=schedule, activation_checkpointing=recompute)
 

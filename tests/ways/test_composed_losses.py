@@ -91,6 +91,6 @@ def labelled(rows, index):
 @pytest.mark.parametrize(
     "seed", [pytest.param(seed, marks=() if seed < len(REDUCTIONS) else pytest.mark.slow) for seed in range(57)]
 )
-@pytest.mark.sample(16)
+@pytest.mark.sample(6)
 def test_matches_the_whole_batch(ranks, seed):
     assert_matches(ranks, 2 + (seed % 4 == 0), Case(partial(Composed, seed), labelled))

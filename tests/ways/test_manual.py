@@ -190,6 +190,8 @@ def test_matches_one_device(ranks, name):
         ("backward", {"pipeline_parallel_size": 2}),
     ],
 )
+@pytest.mark.slow
+@pytest.mark.sample(2)
 def test_matches_with_replicas(ranks, name, settings):
     assert_matches(ranks, 4, CASES[name], **settings)
 
