@@ -175,7 +175,7 @@ def _state_of_units(context: BatchContext, steady: Steady) -> dict[str, Any]:
 
 def _digest(value: Any) -> tuple[Any, ...] | None:
     if type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided and not value.is_meta:
-        numbers = value.detach().flatten()[:: value.numel() // 65536 + 1].cpu().abs().double()
+        numbers = value.detach().flatten()[:: value.numel() // 65536 + 1].to("cpu", torch.complex128).abs()
         return *value.shape, numbers.nan_to_num(0, 0, 0).sum().item()
     if isinstance(value, (list, dict, set)):
         return (len(value),)

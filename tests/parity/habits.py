@@ -125,7 +125,7 @@ class Experts(nn.Module):
         return out
 
 
-@case()
+@case(warns="Each replica takes the loss over its own rows")
 class SparseExperts(Base):
     """Experts on different stages, of which a microbatch uses some, fill one preallocated tensor."""
 
