@@ -280,11 +280,8 @@ def is_plain_parameter_class(kind: Any) -> bool:
 
 def script_makers() -> list[tuple[Any, str]]:
     """The functions through which `torch.jit` turns a module into a script, under whatever name it was imported."""
-    return [
-        (torch.jit._recursive, "create_script_module"),
-        (torch.jit._trace, "trace_module"),
-        (torch.jit, "trace_module"),
-    ]
+    public = [(torch.jit, "trace_module")] if hasattr(torch.jit, "trace_module") else []  # gone in torch 2.16
+    return [(torch.jit._recursive, "create_script_module"), (torch.jit._trace, "trace_module"), *public]
 
 
 def collectives_begun() -> int:
