@@ -125,7 +125,7 @@ class Experts(nn.Module):
         return out
 
 
-@case(warns="Each replica takes the loss over its own rows")
+@case(warns="Each replica takes the loss over its own rows", leaves_route=True)  # rows find new experts as it learns
 class SparseExperts(Base):
     """Experts on different stages, of which a microbatch uses some, fill one preallocated tensor."""
 

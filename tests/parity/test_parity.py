@@ -1,6 +1,7 @@
 """The central test: ordinary modules end with the weights and logged values that one device gives them."""
 
 import pytest
+import torch
 
 from tests.parity import habits, hub, hub_more, plain, stateful
 from tests.parity.case import assert_parity, check, draw_layout, find, names
@@ -20,6 +21,8 @@ def marks(name):
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=marks(name)) for name in PLAIN + names(hub, hub_more)])
 def test_matches_one_device(ranks, name):
+    if name == "habits.Scripted" and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     check(ranks, name)
 
 
