@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_pipe.batch.outputs import loss_of
-from lightning_pipe.engine.recompute import Checkpoints
+from lightning_pipe.engine.recompute import Recomputations
 from lightning_pipe.schedule import Action
 
 
@@ -33,7 +33,7 @@ class Job:
     scales: list[float | Tensor] | None = None
     recomputed: Sequence[nn.Module] = ()
     reentrant: bool = False
-    checkpoints: Checkpoints = field(default_factory=Checkpoints)
+    checkpoints: Recomputations = field(default_factory=Recomputations)
     tracer: Tracer = field(default_factory=Tracer)
     window: int = 1  # the batches like this one that are expected to share a schedule
     drains_later: bool = False  # it has no scales, and its backward passes wait for gradients from outside

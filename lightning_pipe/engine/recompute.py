@@ -52,7 +52,7 @@ def _outermost(module: nn.Module, kinds: tuple[str | type, ...]) -> Iterator[nn.
         yield from [child] if any(_is_a(child, kind) for kind in kinds) else _outermost(child, kinds)
 
 
-class Checkpoints:
+class Recomputations:
     """Those of one job."""
 
     def __init__(self) -> None:
@@ -64,13 +64,13 @@ class Checkpoints:
             vars(each).clear()
 
 
-def recomputing(modules: Iterable[nn.Module], reentrant: bool, checkpoints: Checkpoints) -> AbstractContextManager:
+def recomputing(modules: Iterable[nn.Module], reentrant: bool, checkpoints: Recomputations) -> AbstractContextManager:
     call = partial(_checkpointed, reentrant, checkpoints)
     return internals.calls_replaced({each: partial(call, each, internals.current_call(each)) for each in modules})
 
 
 def _checkpointed(
-    reentrant: bool, checkpoints: Checkpoints, module: nn.Module, function: Callable, /, *args: Any, **kwargs: Any
+    reentrant: bool, checkpoints: Recomputations, module: nn.Module, function: Callable, /, *args: Any, **kwargs: Any
 ) -> Any:
     if not torch.is_grad_enabled():
         return function(*args, **kwargs)

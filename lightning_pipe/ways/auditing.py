@@ -17,7 +17,7 @@ from lightning_pipe.compat import internals
 from lightning_pipe.engine.executor import Executor
 from lightning_pipe.engine.pipeline import Course, Pipeline
 from lightning_pipe.engine.probe import BATCH_NORMS
-from lightning_pipe.engine.recompute import Checkpoints
+from lightning_pipe.engine.recompute import Recomputations
 from lightning_pipe.engine.tuning import AUDITED_ROWS
 from lightning_pipe.replay.call import BatchContext, Call
 from lightning_pipe.replay.chains import around_members
@@ -110,7 +110,7 @@ def audit(
 ) -> Conclusion:
     """`three` are the samples. `holders` have the state that the step may change."""
     job = replace(
-        work.job, inputs=[each.data for each in three], seeds=[seed] * 3, scales=None, checkpoints=Checkpoints()
+        work.job, inputs=[each.data for each in three], seeds=[seed] * 3, scales=None, checkpoints=Recomputations()
     )
     module, traces, late = pipeline.placement.module, list[Trace](), list[Doubt]()
     steady = Steady(pipeline.placement.current_weights().tensors)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_pipe.batch.microbatch import Microbatch
 from lightning_pipe.engine.job import Job
-from lightning_pipe.engine.recompute import Checkpoints
+from lightning_pipe.engine.recompute import Recomputations
 from lightning_pipe.replay.intercept import Interceptor
 from lightning_pipe.rows.doubt import Site
 from lightning_pipe.rows.replicas import Counts
@@ -59,7 +59,7 @@ class Work:
         seeds = [self.seed(index) for index in range(len(microbatches))]
         scales = self.scales and self.scales(microbatches)
         inputs, rows = [each.data for each in microbatches], [each.rows for each in microbatches]
-        return replace(self.job, inputs=inputs, seeds=seeds, scales=scales, rows=rows, checkpoints=Checkpoints())
+        return replace(self.job, inputs=inputs, seeds=seeds, scales=scales, rows=rows, checkpoints=Recomputations())
 
 
 @dataclass
