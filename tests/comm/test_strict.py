@@ -66,6 +66,7 @@ def run_every_size(name, shape):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_every_schedule_runs_on_1_to_8_ranks_with_1_to_20_microbatches(name):
     run_every_size(name, USUAL.get(name, "line"))
 

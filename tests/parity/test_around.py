@@ -31,6 +31,7 @@ def drawn_layout(name):
 
 
 @pytest.mark.parametrize("name", around.CASES)
+@pytest.mark.slow
 def test_matches_one_device(ranks, name):
     assert_parity(ranks, 2, f"around.{name}")
 

@@ -163,11 +163,13 @@ def test_the_batch_size_finder_is_refused_as_under_any_distributed_strategy(rank
 
 
 @pytest.mark.parametrize("name", [name for name in CALLBACKS if name != "BatchSizeFinder"])
+@pytest.mark.slow
 def test_a_callback_does_what_it_does_on_one_device(ranks, name, tmp_path):
     check(ranks, 2, name, tmp_path, {})
 
 
 @pytest.mark.parametrize("name", [*AVERAGING, "BackboneFinetuning", "BaseFinetuning"])
+@pytest.mark.slow
 def test_a_callback_resumes(ranks, name, tmp_path):
     check(ranks, 2, name, tmp_path, {}, resumes=True)
 

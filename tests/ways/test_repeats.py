@@ -220,6 +220,7 @@ def test_what_a_repeat_would_miss_makes_each_microbatch_run_the_step(ranks, case
         (Case(Branches, with_outlier), True),
     ],
 )
+@pytest.mark.slow
 def test_draws_and_branches_are_those_of_running_the_step(ranks, case, fails):
     repeated, plain = (ranks.run(2, _fit, case, {"schedule": "zbv"}, repeats) for repeats in (True, False))
     for (weights, logs, runs, failures), (expected, expected_logs, plain_runs, _) in zip(repeated, plain):

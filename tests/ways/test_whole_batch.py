@@ -23,6 +23,7 @@ WAYS = {
 
 
 @pytest.mark.parametrize(("name", "size"), [(name, 2 + index % 3) for index, name in enumerate(CASES)])
+@pytest.mark.slow
 def test_matches_one_device_by_the_expected_way(ranks, name, size):
     news = assert_matches(ranks, size, CASES[name]).news
     assert WAYS[name] in news, news
