@@ -151,8 +151,13 @@ def audit(
         if not (has_failed := doubt is not None):
             doubt = next(iter(late), None) or _compare_states(*states) or _find_leak(context, work)
         context.values.clear()
-    if has_failed:
-        return Conclusion(Rules(), doubt)
+    return Conclusion(Rules(), doubt) if has_failed else _agreed(pipeline, work, three, traces, doubt)
+
+
+def _agreed(
+    pipeline: Pipeline, work: Work, three: Sequence[Microbatch], traces: list[Trace], doubt: Doubt | None
+) -> Conclusion:
+    """What all ranks conclude from their traces, and from each one's own doubt."""
     path = [record.name for record in traces[0].records], len(traces[0].leaves)
     reports = reduced(pipeline, [(observe(*traces), path, doubt)], add)
     conclusion = conclude(traces, [each.rows for each in three], [report[0] for report in reports])

@@ -1,6 +1,6 @@
 """Runs several training batches as one schedule, and puts off the effects of each until its turn."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
@@ -12,10 +12,12 @@ from lightning_pipe.batch.microbatch import Microbatch, Uncuttable
 from lightning_pipe.engine.job import Job
 from lightning_pipe.engine.pipeline import Course, Pipeline
 from lightning_pipe.engine.settle import settle
+from lightning_pipe.replay.call import BatchContext
 from lightning_pipe.replay.run import Run
 from lightning_pipe.rows.bystander import Bystander
 from lightning_pipe.rows.doubt import Doubt, Doubted, place_of
 from lightning_pipe.rows.ending import FollowedStep
+from lightning_pipe.rows.follower import Following
 from lightning_pipe.rows.merging import Merger
 from lightning_pipe.rows.witness import Effects
 from lightning_pipe.ways.splitter import Splitter
@@ -65,14 +67,27 @@ def run_joined(pipeline: Pipeline, course: Course, splitter: Splitter, works: Se
     if isinstance(executor.halt, Doubted):
         context.values.clear()
         return executor.halt.doubt
-    doubts = list[Doubt | None](shared.late)
-    if strays or any(each.changes for each in executor.outputs):
-        doubts.append(Doubt("the step changes state that the next batch may read", place_of(first.site)))
-    mergers = [
-        Merger(executor.outputs[start:stop], following.rows, place_of(first.site))
-        for following, start, stop in zip(followings, starts, starts[1:])
+    if isinstance(mergers := _merged(pipeline, job, executor.outputs, context, followings, strays, first), Doubt):
+        return mergers
+    return [
+        Turn(
+            partial(_finish, merger, each, follows and shared.has_replicas), [Microbatch(work.batch, rows, rows)], each
+        )
+        for merger, each, work, following in zip(mergers, jobs, works, followings)
+        for rows in [sum(following.rows)]
     ]
-    executor.outputs.clear()
+
+
+def _merged(
+    pipeline: Pipeline, job: Job, outputs: list[Effects], context: BatchContext, followings: Sequence[Following],
+    strays: Sequence[Hashable], work: Work,
+) -> list[Merger] | Doubt:  # fmt: skip
+    """Settle the schedule's `outputs`, and merge those of each batch."""
+    doubts, place = list[Doubt | None](followings[0].late), place_of(work.site)
+    if strays or any(each.changes for each in outputs):
+        doubts.append(Doubt("the step changes state that the next batch may read", place))
+    mergers = [Merger(outputs[each.first : each.first + len(each.rows)], each.rows, place) for each in followings]
+    outputs.clear()
     settle(context.values, pipeline.topology.pipeline, pipeline.topology.device)
     if (doubt := next(filter(None, [*doubts, *(each.doubt for each in mergers)]), None)) is not None:
         return doubt
@@ -81,13 +96,7 @@ def run_joined(pipeline: Pipeline, course: Course, splitter: Splitter, works: Se
             merger.merge()
             if (doubt := merger.broken_claim()) is not None:
                 return doubt
-    return [
-        Turn(
-            partial(_finish, merger, each, follows and shared.has_replicas), [Microbatch(work.batch, rows, rows)], each
-        )
-        for merger, each, work, following in zip(mergers, jobs, works, followings)
-        for rows in [sum(following.rows)]
-    ]
+    return mergers
 
 
 def _finish(merger: Merger, job: Job, with_formulas: bool) -> list[Any]:
