@@ -23,11 +23,11 @@ class Deeper(Net):
     pass
 
 
-class Freeze(BaseFinetuning):
-    pass
+class ConfigFreeze(BaseFinetuning):
+    """A short name is looked up among all imported callbacks, so no other test may define one of this name."""
 
 
-class Thaw(Freeze):
+class ConfigThaw(ConfigFreeze):
     pass
 
 
@@ -43,7 +43,7 @@ model:
   init_args: {{depth: 2, sizes: [1], table: {{a: 1}}}}
 trainer:
   accelerator: cpu
-  callbacks: [{__name__}.Freeze]
+  callbacks: [{__name__}.ConfigFreeze]
   strategy:
     class_path: lightning_pipe.PipeStrategy
     init_args: {{num_microbatches: 3}}
@@ -61,7 +61,7 @@ def folder(tmp_path, monkeypatch):
 
 def as_the_script(*arguments):
     script = Script(args=list(arguments), seed_everything_default=False, save_config_callback=None)
-    freezers = [each for each in script.trainer.callbacks if isinstance(each, Freeze)]
+    freezers = [each for each in script.trainer.callbacks if isinstance(each, ConfigFreeze)]
     return (
         type(script.model),
         script.model.given,
@@ -87,8 +87,8 @@ def as_the_commands(*paths):
         "trainer: {strategy: {class_path: PipeStrategy, init_args: {schedule: zbv}}}",
         "trainer: {strategy: strategy.yaml}",
         "trainer: {strategy: PIPE}",
-        f"trainer: {{callbacks+: [{__name__}.Thaw]}}",
-        "trainer: {callbacks: [Freeze, Thaw, ModelSummary]}",
+        f"trainer: {{callbacks+: [{__name__}.ConfigThaw]}}",
+        "trainer: {callbacks: [ConfigFreeze, ConfigThaw, ModelSummary]}",
         "trainer: {max_steps: 4}\ntrainer.strategy.init_args.schedule: zbv",
     ],
 )
