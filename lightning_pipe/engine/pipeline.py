@@ -257,6 +257,9 @@ class Pipeline:
             course.route.learn(entries, course.findings.tree.units, context.weights)
         if executor.halt is None:
             course.route.note_use(executor.stages)
+        else:
+            context.values.clear()
+            job.checkpoints.abandon()
         return executor
 
     def _schedule(self, course: Course, job: Job, in_sequence: bool) -> Schedule:

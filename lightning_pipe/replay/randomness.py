@@ -36,6 +36,17 @@ def seed_torch(seed: int, device: torch.device) -> None:
         torch.get_device_module(device).manual_seed(seed)
 
 
+def draw_later_seed() -> int:
+    """One to go on from within the same stream. It keeps the upper half of the stream's seed, for `is_seeded_anew`."""
+    return torch.initial_seed() >> 32 << 32 | int(torch.randint(1 << 32, (), device="cpu"))
+
+
+def is_seeded_anew(seed: int, device: torch.device) -> bool:
+    """Whether the script has put a seed of its own in place of this one."""
+    generators = [torch] if device.type == "cpu" else [torch, torch.get_device_module(device)]
+    return any(each.initial_seed() >> 32 != seed >> 32 for each in generators)
+
+
 class TorchStream:
     """One microbatch's use of torch's generators. The CPU's state has 5 kB, so it travels only once drawn from."""
 

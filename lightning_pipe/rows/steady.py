@@ -1,6 +1,6 @@
 """Makes a step's result depend on its rows alone, so that runs on different rows can be compared."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -9,14 +9,18 @@ from torch import Tensor
 from lightning_pipe.compat import internals
 
 _RATES = ("dropout_p", "dropout")  # of fused kernels
+_SWITCHES = (*_RATES, "training", "train")  # a kernel that has one of them off draws nothing
 
 
 class Steady(internals.DispatchMode):
-    """Draws give constants, and batch norm treats each element by itself. Writes to `weights` can be undone."""
+    """Writes to `weights` can be undone.
 
-    def __init__(self, weights: Mapping[str, Tensor], keeps_chance: bool = False) -> None:
+    With `on_draw`, which is told of each, draws give constants, and batch norm treats each element by itself.
+    """
+
+    def __init__(self, weights: Mapping[str, Tensor], on_draw: Callable[[], None] | None = None) -> None:
         super().__init__()
-        self._keeps_chance = keeps_chance
+        self._on_draw = on_draw
         plain = {name: each for name, each in weights.items() if type(each) in (Tensor, torch.nn.Parameter)}
         self._weights = {_address(each): name for name, each in plain.items() if each.numel()}
         self._tensors = weights
@@ -33,8 +37,10 @@ class Steady(internals.DispatchMode):
             return func(*args, **kwargs)
         name = func.overloadpacket.__name__
         is_random = torch.Tag.nondeterministic_seeded in func.tags
-        if not self._keeps_chance and (is_random or "batch_norm" in name):
+        if self._on_draw is not None and (is_random or "batch_norm" in name):
             given = internals.named_arguments(func, args, kwargs)
+            if is_random and all(given.get(switch, True) for switch in _SWITCHES):
+                self._on_draw()
             return _without_chance(func, name, given) if is_random else func(**_elementwise(given))
         if internals.writes_arguments(func):
             for target in internals.written_arguments(func, args, kwargs):

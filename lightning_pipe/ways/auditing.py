@@ -22,13 +22,13 @@ from lightning_pipe.engine.tuning import AUDITED_ROWS
 from lightning_pipe.replay.call import BatchContext, Call
 from lightning_pipe.replay.chains import around_members
 from lightning_pipe.replay.divergence import ASIDE
-from lightning_pipe.replay.randomness import private_generators
+from lightning_pipe.replay.randomness import is_seeded_anew, private_generators
 from lightning_pipe.replay.route import Route
 from lightning_pipe.replay.run import Run
 from lightning_pipe.replay.snapshot import Snapshot
 from lightning_pipe.replay.tape import Entry, Key
 from lightning_pipe.rows.audit import Conclusion, Trace, conclude, observe
-from lightning_pipe.rows.doubt import Doubt, Doubted, place_of, site_of_error
+from lightning_pipe.rows.doubt import Doubt, Doubted, current_site, place_of, site_of_error
 from lightning_pipe.rows.kept import Kept
 from lightning_pipe.rows.rules import Rules
 from lightning_pipe.rows.steady import Steady
@@ -113,7 +113,13 @@ def audit(
         work.job, inputs=[each.data for each in three], seeds=[seed] * 3, scales=None, checkpoints=Recomputations()
     )
     module, traces, late = pipeline.placement.module, list[Trace](), list[Doubt]()
-    steady = Steady(pipeline.placement.current_weights().tensors)
+
+    def on_draw() -> None:
+        if is_seeded_anew(seed, pipeline.topology.device):
+            reason = "the step seeds the generator that it draws from, so all microbatches would draw the same"
+            late.append(Doubt(reason, place_of(current_site())))
+
+    steady = Steady(pipeline.placement.current_weights().tensors, on_draw)
 
     def attend(run: Run) -> None:
         data = job.inputs[run.microbatch]

@@ -65,7 +65,6 @@ def run_joined(pipeline: Pipeline, course: Course, splitter: Splitter, works: Se
         executor = pipeline.execute(course, job, context, attend)
         strays = shared.kept.undo_strays()
     if isinstance(executor.halt, Doubted):
-        context.values.clear()
         return executor.halt.doubt
     if isinstance(mergers := _merged(pipeline, job, executor.outputs, context, followings, strays, first), Doubt):
         return mergers

@@ -47,7 +47,7 @@ class Once(Way):
         return len(microbatches)
 
     def _probe_rehearsals(self, work: Work, optimizers: Sequence[Optimizer] | None) -> list[Microbatch]:
-        steady, isolate = Steady(self._pipeline.placement.current_weights().tensors, keeps_chance=True), self._isolate
+        steady, isolate = Steady(self._pipeline.placement.current_weights().tensors), self._isolate
 
         def rehearse(step: Callable[[Any], Any], data: Any) -> None:
             with steady:

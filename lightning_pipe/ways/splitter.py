@@ -218,7 +218,7 @@ class Splitter:
         """Follow the first microbatch, to know the way before any batch runs, and the route with all its calls."""
         pipeline, course = self._pipeline, self._course
         job = self._job(work, microbatches)
-        steady = Steady(pipeline.placement.current_weights().tensors, keeps_chance=True)
+        steady = Steady(pipeline.placement.current_weights().tensors)
         with self._trying(work, microbatches, job, steady) as (context, attend):
             context.route, context.observer, context.hosts = Route(course.route.size), Forgetful(steady), {}
             context.route.copied = course.route.copied
@@ -254,7 +254,7 @@ class Splitter:
         microbatches[2:] = [Microbatch(None, each.rows, each.weight) for each in microbatches[2:]]  # they take room
         job.inputs = [*job.inputs[:2], second]
         job.seeds, job.tracer = [*job.seeds[:2], job.seeds[1]], Tracer()
-        steady = Steady(pipeline.placement.current_weights().tensors, keeps_chance=True)
+        steady = Steady(pipeline.placement.current_weights().tensors)
         forward = replace(job, scales=None, drains_later=False)
         if len(inputs := inputs_of(microbatches[:2])) < 2:  # the script's own `split_batch` may cut otherwise each time
             return False
@@ -297,8 +297,6 @@ class Splitter:
         if job.scales is not None:
             done.update(set(range(len(microbatches))) - set(executor.unfinished))
         if executor.halt is not None:
-            context.values.clear()
-            job.checkpoints.abandon()
             outcome = Outcome(doubt=executor.halt.doubt) if isinstance(executor.halt, Doubted) else None
         else:
             self.rules.changing.update(strays)

@@ -129,3 +129,32 @@ def unevenly_labelled(rows, index):
 def test_a_loss_that_the_script_weighs_counts_only_its_own_rows(ranks, module, pieces, settings):
     case = replace(EVEN, module=module, batch=unevenly_labelled)
     assert SPLIT in assert_matches(ranks, 2, case, pieces, num_microbatches=2, **settings).news
+
+
+class SeedsItsNoise(Contrastive):
+    def loss(self, batch):
+        with torch.random.fork_rng([]):
+            torch.manual_seed(7)
+            noise = torch.randn_like(batch[0])
+        return self(batch[0] + noise).square().mean()
+
+
+class SeededNoise(torch.nn.Linear):
+    def forward(self, x):
+        with torch.random.fork_rng([]):
+            torch.manual_seed(7)
+            return super().forward(x) * torch.rand(len(x), 1)
+
+
+class SeedsInsideAUnit(Contrastive):
+    def __init__(self):
+        super().__init__()
+        self.head = SeededNoise(self.head.in_features, self.head.out_features)
+
+    def loss(self, batch):
+        return self(batch[0]).square().mean()
+
+
+@pytest.mark.parametrize("module", [SeedsItsNoise, SeedsInsideAUnit])
+def test_rows_get_draws_of_their_own_after_the_step_has_seeded(ranks, module):
+    assert "the step seeds the generator" in assert_matches(ranks, 2, Case(module, views)).news

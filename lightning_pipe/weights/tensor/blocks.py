@@ -11,6 +11,7 @@ from lightning_pipe.compat import internals
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.replay.randomness import host_state, set_host_state, set_torch_state, torch_state
 from lightning_pipe.replay.snapshot import Snapshot
+from lightning_pipe.replay.randomness import draw_later_seed, seed_torch
 from lightning_pipe.tree import Arguments, replace_tensors
 from lightning_pipe.weights.tensor.agreement import end_trial
 from lightning_pipe.weights.tensor.axis import Axis
@@ -178,14 +179,6 @@ class SequenceBlock(_Checked):
         return result if self.gives_share else _swapped(result, share, axis.join(share, SEQUENCE, sum_gradient=False))
 
 
-@torch.compiler.disable
-def _draw_seed() -> int:
-    return int(torch.randint(1 << 62, (), device="cpu"))
-
-
-@torch.compiler.disable
-def _seed(seed: int, device: torch.device) -> None:
-    """Dropout on shares of different lengths leaves the ranks' generators apart, and what follows must agree."""
-    torch.default_generator.manual_seed(seed)
-    if device.type != "cpu":
-        torch.get_device_module(device).manual_seed(seed)
+# Dropout on shares of different lengths leaves the ranks' generators apart, and what follows must agree.
+_draw_seed = torch.compiler.disable(draw_later_seed)
+_seed = torch.compiler.disable(seed_torch)
