@@ -36,7 +36,7 @@ AnyRun = Run | Repeat
 class Executor:
     """`attend` may stand in for the plain call of the step, to give the run a witness.
 
-    The microbatches that `program` has inputs for repeat its leader.
+    The microbatches that one of `programs` has inputs for repeat its leader.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class Executor:
         context: BatchContext,
         job: Job,
         attend: Attend | None = None,
-        program: Program | None = None,
+        programs: Sequence[Program] = (),
     ) -> None:
         self._topology, self._interceptor, self._context, self._job = topology, interceptor, context, job
         self._attend = attend or (lambda run: job.step(job.inputs[run.microbatch]))
@@ -54,8 +54,8 @@ class Executor:
         self._link = PointToPoint(topology.channels, context.route.ranks)
         self.placement = self._link.placement
         self._runs: dict[int, Run] = {}
-        self._program = program
-        self._leader: Run | None = None
+        self._programs = {microbatch: program for program in programs for microbatch in program.inputs}
+        self._leaders: dict[int, Run] = {}
         self._repeats: dict[int, Repeat] = {}
         self._weight_passes: dict[tuple[int, int], Callable[[], None]] = {}
         # Once a microbatch is stuck at a stage, later ones wait too, so that the step's side effects keep their order.
@@ -128,19 +128,19 @@ class Executor:
         self._interceptor.run = None
         self._runs.clear()
         self._repeats.clear()
-        if self._leader is not None:
-            self._leader.witness = self._leader.boundary.program = None
-        self._leader = self._program = None
+        for leader in self._leaders.values():
+            leader.witness = leader.boundary.program = None
+        self._leaders, self._programs = {}, {}
 
     def _perform(self, action: Action) -> None:
         kind, stage, microbatch = action
         self._job.current = microbatch
-        program = self._program
+        program = self._programs.get(microbatch)
         try:
             if kind is Kind.WEIGHT_GRAD:
                 if (weight_pass := self._weight_passes.pop((stage, microbatch), None)) is not None:
                     weight_pass()
-            elif program is not None and microbatch != program.leader and microbatch in program.inputs:
+            elif program is not None and microbatch != program.leader:
                 self._repeat(program, microbatch, stage, kind)
             elif kind is Kind.FORWARD:
                 self._forward(self._run_of(microbatch), stage)
@@ -154,9 +154,9 @@ class Executor:
         if microbatch not in self._runs:
             step = partial(_intercepted, self._interceptor, self._job, self._attend)
             self._runs[microbatch] = Run(self._context, microbatch, self._job.seeds[microbatch], step)
-            if self._program is not None and microbatch == self._program.leader:
-                self._leader = self._runs[microbatch]
-                self._leader.boundary.program = self._program
+            if microbatch in self._programs:
+                leader = self._leaders[microbatch] = self._runs[microbatch]
+                leader.boundary.program = self._programs[microbatch]
         return self._runs[microbatch]
 
     def _resume(self, run: Run, how: Callable[[], None]) -> None:
@@ -230,10 +230,9 @@ class Executor:
 
     def _repeat(self, program: Program, microbatch: int, stage: int, kind: Kind) -> None:
         """A message without a header says that the repeat has failed on some stage."""
-        assert self._leader is not None
         if (repeat := self._repeats.get(microbatch)) is None:
             repeat = self._repeats[microbatch] = program.new_repeat(
-                microbatch, self._job.seeds[microbatch], self._leader.boundary
+                microbatch, self._job.seeds[microbatch], self._leaders[program.leader].boundary
             )
         is_forward = kind is Kind.FORWARD
         message = (self._link.recv_forward if is_forward else self._link.recv_backward)(stage, microbatch)
@@ -275,8 +274,7 @@ class Executor:
 
     def _perform_part(self, program: Program, repeat: Repeat, stage: int) -> bool:
         """The leader is inside a call or has ended, so nothing is intercepted. Its witness halts a unit that logs."""
-        leader = self._interceptor.run = self._leader
-        assert leader is not None
+        leader = self._interceptor.run = self._leaders[program.leader]
         was_live, leader.is_live = leader.is_live, True
         try:
             with self._job.precision():

@@ -240,10 +240,10 @@ class Pipeline:
         context: BatchContext,
         attend: Attend | None = None,
         in_sequence: bool = False,
-        program: Program | None = None,
+        programs: Sequence[Program] = (),
     ) -> Executor:
         """Run a job by its schedule, within `intercepting`. What it leaves is not settled yet."""
-        executor = Executor(self.topology, self.interceptor, context, job, attend, program)
+        executor = Executor(self.topology, self.interceptor, context, job, attend, programs)
         try:
             with private_generators(self.topology.device), replaced(self, "_running", job):
                 executor.run(self._schedule(course, job, in_sequence))

@@ -49,14 +49,14 @@ class Lookout(Protocol):
 
 
 class Program:
-    """`inputs` has the tensors of the leader and of its repeats. `leaving` gives those that a step's output has."""
+    """`inputs` has the tensors of the leader and of its repeats. `leaving` gives what a step's output has."""
 
     def __init__(
         self,
         context: BatchContext,
         leader: int,
         inputs: Mapping[int, Sequence[Tensor]],
-        leaving: Callable[[Any], Iterable[Tensor]],
+        leaving: Callable[[Any], Iterable[Any]],
         lookout: Lookout,
         confirmed: set[Hashable] | None,
     ) -> None:
@@ -155,13 +155,20 @@ class Program:
         if self._objects:
             self.refuse("a submodule is given an object that outlasts the step")
         values, kept = self._context.values, []
-        for tensor in self._leaving(output):
-            value = values.find(tensor)
-            if value is not None and value() is not tensor:
+        for item in self._leaving(output):
+            if not isinstance(item, Tensor):
+                if not _is_inert(item) and any(map(self._is_leaders, [item, *_held_by(item)])):
+                    self.refuse(f"the step leaves a {type(item).__name__} that holds its tensors")
+            elif (value := values.find(item)) is not None and value() is not item:
                 self.refuse("the step leaves a view of a tensor that a stage has written to")
             elif value is None or value.real:
-                kept.append(self.register_of(tensor if value is None else value.tensor))
+                kept.append(self.register_of(item if value is None else value.tensor))
         self._add(Repeat.keep, [register for register in kept if register is not None])
+
+    def _is_leaders(self, item: object) -> bool:
+        if isinstance(item, Tensor):
+            return id(item) in self._registers or self._context.values.find(item) is not None
+        return isinstance(item, FunctionType) and not _is_inert(item)
 
     def _check_hooks(self) -> None:
         if self._hooks != RemovableHandle.next_id:

@@ -3,9 +3,11 @@
 Microbatches overlap, so without this a step that writes `self.penalty` early and reads it late would read another's.
 """
 
+import gc
 import operator
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 ABSENT = object()
@@ -45,6 +47,24 @@ def identical(first: list[Any] | None, second: list[Any] | None) -> bool:
     if first is None or second is None:
         return first is second
     return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
+class Glance:
+    """Tells whether any of many containers has other items now, with no Python for each."""
+
+    def __init__(self, containers: Iterable[Any]) -> None:
+        self._containers = list(containers)
+        self._lengths, self._items = self._look()
+
+    def _look(self) -> tuple[list[int], list[Any]]:
+        containers = self._containers
+        # The collector's view has a dict's values, but may lack its keys.
+        return list(map(len, containers)), [*chain.from_iterable(containers), *gc.get_referents(*containers)]
+
+    @property
+    def has_changed(self) -> bool:
+        lengths, items = self._look()
+        return lengths != self._lengths or not identical(items, self._items)
 
 
 def read(slot: Slot) -> SlotView:

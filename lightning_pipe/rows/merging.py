@@ -1,5 +1,6 @@
 """Makes the effects of all microbatches into those of the batch."""
 
+import copy
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -37,15 +38,21 @@ class Merger:
         if self.branches_differ or not all(_are_alike(walks[0], nodes) for nodes in walks[1:]):
             self.doubt = Doubt("the microbatches log, return or keep different things", place)
 
-    def add_repeats(self, counterpart: Callable[[int, Any], Any]) -> None:
-        """`counterpart` gives a repeat's value for one of the first microbatch."""
+    def add_repeats(self, counterpart: Callable[[int, Any], Any], first: int = 0) -> None:
+        """`counterpart` gives a repeat's value for one of the leader, which has the place `first` in its schedule."""
         firsts, roots = self._parts[0], self._roots[0]
         for microbatch in self._repeats:
-            own = partial(counterpart, microbatch)
+            own = partial(counterpart, first + microbatch)
             parts = [Share(own(each.value), each.merge, own(each.factor), each.dim) for each in firsts]
             self._parts.insert(microbatch, parts)
             pairs = zip(firsts, parts)
             self._roots.insert(microbatch, {id(b.value): roots[id(a.value)] for a, b in pairs if id(a.value) in roots})
+
+    def for_other_batch(self, counterpart: Callable[[Any], Any]) -> "Merger":
+        """For a batch that has repeated the calls of this one, where neither was cut."""
+        other = copy.copy(self)
+        other._known = {each: counterpart(each.value) for each in self._givens}
+        return other
 
     def differentiable(self) -> list[tuple[int, int, Given | Share]]:
         """The leaves that are roots of a backward pass, each with its microbatch and its position there."""

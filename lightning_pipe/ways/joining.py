@@ -1,101 +1,154 @@
 """Runs several training batches as one schedule, and puts off the effects of each until its turn."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lightning_pipe.batch.microbatch import Microbatch, Uncuttable
 from lightning_pipe.engine.job import Job
 from lightning_pipe.engine.pipeline import Course, Pipeline
 from lightning_pipe.engine.settle import settle
 from lightning_pipe.replay.call import BatchContext
+from lightning_pipe.replay.program import Program
 from lightning_pipe.replay.run import Run
 from lightning_pipe.rows.bystander import Bystander
 from lightning_pipe.rows.doubt import Doubt, Doubted, place_of
 from lightning_pipe.rows.ending import FollowedStep
-from lightning_pipe.rows.follower import Following
 from lightning_pipe.rows.merging import Merger
 from lightning_pipe.rows.witness import Effects
+from lightning_pipe.ways.repeating import counterparts, worth_repeating
 from lightning_pipe.ways.splitter import Splitter
 from lightning_pipe.ways.work import Turn, Work, diverting
 
+Inputs = dict[int, list[Tensor]]  # of a leader and its repeats, by their places in the schedule
 
-def run_joined(pipeline: Pipeline, course: Course, splitter: Splitter, works: Sequence[Work]) -> list[Turn] | Doubt:
+
+def run_joined(
+    pipeline: Pipeline, course: Course, splitter: Splitter, works: Sequence[Work], start_over: Callable[[], None]
+) -> list[Turn] | Doubt:
     """With a doubt, which some ranks may have alone, the gradients and the state of the units must be put back."""
-    try:
-        cuts = list(map(splitter.cut, works))
-    except Uncuttable:
-        cuts = [work.cut(work.batch, 1) for work in works]
-    is_whole = all(len(each) == 1 for each in cuts)
-    follows = splitter.is_sound and not (is_whole and pipeline.topology.replicas.size == 1)
-    if not follows and not is_whole:
+    joined = _Joined(pipeline, course, splitter, works)
+    if not joined.follows and not joined.are_whole:
         return Doubt("the rows of a batch meet in the step")
-    if not follows and course.findings.in_sequence:
+    if not joined.follows and course.findings.in_sequence:
         return Doubt("the step reads state that an earlier batch has left")
-    first, jobs = works[0], [work.job_for(microbatches) for work, microbatches in zip(works, cuts)]
-    job = replace(
-        jobs[0],
-        inputs=[data for each in jobs for data in each.inputs],
-        seeds=[seed for each in jobs for seed in each.seeds],
-        scales=[scale for each in jobs for scale in each.scales or ()],
-    )
-    starts = [0, *accumulate(map(len, cuts))]
-    batch_of = [index for index, microbatches in enumerate(cuts) for _ in microbatches]
+    if groups := joined.repeats():
+        found = joined.run(groups)
+        splitter.repeater.note(found is not None)
+        if found is not None:
+            return found
+        start_over()
+        joined = _Joined(pipeline, course, splitter, works)
+    found = joined.run([])
+    assert found is not None
+    return found
 
-    def attend(run: Run) -> Effects:
-        data, index = job.inputs[run.microbatch], batch_of[run.microbatch]
-        if not follows:
-            run.witness = bystander = Bystander(run, shared.kept, shared.late, data)
-            return bystander.end(jobs[index].step(data), first.site)
-        run.busy = True
-        run.witness = follower = FollowedStep(run, followings[index], data)
-        run.busy = False
-        return follower.end(jobs[index].step(data), first.site, works[index].counts, False)
 
-    with pipeline.intercepting(course, job), diverting(pipeline.interceptor, first.surround):
-        context, shared, _ = splitter.following(first, cuts[0], job)
-        followings = [
-            replace(shared, whole=work.batch, rows=[each.rows for each in microbatches], first=start, totals={})
-            for work, microbatches, start in zip(works, cuts, starts)
-        ]
-        executor = pipeline.execute(course, job, context, attend)
-        strays = shared.kept.undo_strays()
-    if isinstance(executor.halt, Doubted):
-        return executor.halt.doubt
-    if isinstance(mergers := _merged(pipeline, job, executor.outputs, context, followings, strays, first), Doubt):
-        return mergers
-    return [
-        Turn(
-            partial(_finish, merger, each, follows and shared.has_replicas), [Microbatch(work.batch, rows, rows)], each
+class _Joined:
+    """One attempt, on microbatches of its own."""
+
+    def __init__(self, pipeline: Pipeline, course: Course, splitter: Splitter, works: Sequence[Work]) -> None:
+        self._pipeline, self._course, self._splitter, self._works = pipeline, course, splitter, works
+        try:
+            self._cuts = list(map(splitter.cut, works))
+        except Uncuttable:
+            self._cuts = [work.cut(work.batch, 1) for work in works]
+        self.are_whole = all(len(each) == 1 for each in self._cuts)
+        self.follows = splitter.is_sound and not (self.are_whole and pipeline.topology.replicas.size == 1)
+        self._starts = [0, *accumulate(map(len, self._cuts))]
+        self._rows = [[each.rows for each in microbatches] for microbatches in self._cuts]
+
+    def repeats(self) -> list[Inputs]:
+        """A followed step takes counts from its whole batch, so only microbatches of one batch can repeat it."""
+        splitter, first, cuts = self._splitter, self._works[0], self._cuts
+        if not self.follows:
+            inputs = first.is_alike and splitter.repeats(first, [each for [each] in cuts], self._works)
+            return [inputs] if inputs else []
+        if not (inputs := splitter.repeats(first, cuts[0])):
+            return []
+        groups = zip(self._starts, [inputs, *map(worth_repeating, cuts[1:])])
+        return [{start + index: tensors for index, tensors in group.items()} for start, group in groups]
+
+    def run(self, groups: Sequence[Inputs]) -> list[Turn] | Doubt | None:
+        """None if a repeat has failed."""
+        pipeline, works, first = self._pipeline, self._works, self._works[0]
+        jobs = [work.job_for(microbatches) for work, microbatches in zip(works, self._cuts)]
+        job = replace(
+            jobs[0],
+            inputs=[data for each in jobs for data in each.inputs],
+            seeds=[seed for each in jobs for seed in each.seeds],
+            scales=[scale for each in jobs for scale in each.scales or ()],
         )
-        for merger, each, work, following in zip(mergers, jobs, works, followings)
-        for rows in [sum(following.rows)]
-    ]
+        batch_of = [index for index, rows in enumerate(self._rows) for _ in rows]
 
+        def attend(run: Run) -> Effects:
+            data, index = job.inputs[run.microbatch], batch_of[run.microbatch]
+            if not self.follows:
+                run.witness = bystander = Bystander(run, shared.kept, shared.late, data)
+                return bystander.end(jobs[index].step(data), first.site)
+            run.busy = True
+            run.witness = follower = FollowedStep(run, followings[index], data)
+            run.busy = False
+            return follower.end(jobs[index].step(data), first.site, works[index].counts, False)
 
-def _merged(
-    pipeline: Pipeline, job: Job, outputs: list[Effects], context: BatchContext, followings: Sequence[Following],
-    strays: Sequence[Hashable], work: Work,
-) -> list[Merger] | Doubt:  # fmt: skip
-    """Settle the schedule's `outputs`, and merge those of each batch."""
-    doubts, place = list[Doubt | None](followings[0].late), place_of(work.site)
-    if strays or any(each.changes for each in outputs):
-        doubts.append(Doubt("the step changes state that the next batch may read", place))
-    mergers = [Merger(outputs[each.first : each.first + len(each.rows)], each.rows, place) for each in followings]
-    outputs.clear()
-    settle(context.values, pipeline.topology.pipeline, pipeline.topology.device)
-    if (doubt := next(filter(None, [*doubts, *(each.doubt for each in mergers)]), None)) is not None:
-        return doubt
-    for merger in mergers:
-        with job.precision():
-            merger.merge()
-            if (doubt := merger.broken_claim()) is not None:
-                return doubt
-    return mergers
+        with pipeline.intercepting(self._course, job), diverting(pipeline.interceptor, first.surround):
+            context, shared, _ = self._splitter.following(first, self._cuts[0], job)
+            followings = [
+                replace(shared, whole=work.batch, rows=rows, first=start, totals={})
+                for work, rows, start in zip(works, self._rows, self._starts)
+            ]
+            programs = self._splitter.programs(context, groups)
+            executor = pipeline.execute(self._course, job, context, attend, programs=programs)
+            strays = shared.kept.undo_strays()
+        found: list[Merger] | Doubt | None = executor.halt.doubt if isinstance(executor.halt, Doubted) else None
+        if executor.halt is None:
+            if strays or any(each and each.changes for each in executor.outputs):
+                shared.late.append(Doubt("the step changes state that the next batch may read", place_of(first.site)))
+            found = self._merged(job, executor.outputs, context, programs, shared.late)
+        for program in programs:
+            program.close()
+        if not isinstance(found, list):
+            return found
+        with_formulas = self.follows and shared.has_replicas
+        return [
+            Turn(partial(_finish, merger, each, with_formulas), [Microbatch(work.batch, rows, rows)], each)
+            for merger, each, work, rows in zip(found, jobs, works, map(sum, self._rows))
+        ]
+
+    def _merged(
+        self, job: Job, outputs: list[Any], context: BatchContext, programs: Sequence[Program], late: Sequence[Doubt]
+    ) -> list[Merger] | Doubt | None:
+        """Settle the schedule's `outputs`, and merge those of each batch."""
+        topology, place = self._pipeline.topology, place_of(self._works[0].site)
+        mergers = {
+            start: Merger(outputs[start : start + len(rows)], rows, place)
+            for start, rows in zip(self._starts, self._rows)
+            if outputs[start] is not None
+        }
+        flaws = {"flaw": each.flaw for each in programs if each.flaw}
+        found = {each.leader: counterparts(each, context, outputs[each.leader]) for each in programs if not flaws}
+        outputs.clear()
+        if settle(context.values, topology.pipeline, topology.device, flaws):
+            return None
+        if (doubt := next(filter(None, [*late, *(each.doubt for each in mergers.values())]), None)) is not None:
+            return doubt
+        for leader, counterpart in found.items():
+            if self.follows:
+                mergers[leader].add_repeats(counterpart, leader)
+            else:
+                for start in set(self._starts[:-1]) - mergers.keys():
+                    mergers[start] = mergers[leader].for_other_batch(partial(counterpart, start))
+        for merger in mergers.values():
+            with job.precision():
+                merger.merge()
+                if (doubt := merger.broken_claim()) is not None:
+                    return doubt
+        return [mergers[start] for start in self._starts[:-1]]
 
 
 def _finish(merger: Merger, job: Job, with_formulas: bool) -> list[Any]:

@@ -1,23 +1,25 @@
 """Decides which microbatches repeat the first one's calls, and gives them their shares of what the step leaves."""
 
+import dis
 import gc
+import inspect
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_pipe.batch.microbatch import Microbatch
 from lightning_pipe.engine.job import Job
 from lightning_pipe.replay.call import BatchContext, Call
 from lightning_pipe.replay.placeholder import placeholder, spec_of
 from lightning_pipe.replay.program import Program
-from lightning_pipe.replay.scratch import identical
+from lightning_pipe.replay.scratch import CONTAINERS, identical
 from lightning_pipe.replay.snapshot import Snapshot
 from lightning_pipe.replay.structure import take_apart
 from lightning_pipe.replay.weights import Unit
 from lightning_pipe.rows.doubt import is_library
-from lightning_pipe.rows.formulas import Share, walk
+from lightning_pipe.rows.formulas import Given, Share, walk
 from lightning_pipe.rows.kept import surroundings_of, survey
 from lightning_pipe.rows.steady import Steady
 from lightning_pipe.rows.witness import Effects
@@ -26,6 +28,7 @@ from lightning_pipe.ways.auditing import Forgetful
 
 _FEWEST_REPEATS = 2
 _LONGEST_REST = 1024  # batches
+_SEEING_LOCALS = frozenset({"locals", "vars", "eval", "exec"})
 
 
 class Repeater:
@@ -43,8 +46,7 @@ class Repeater:
         if self._rest or len(microbatches) <= _FEWEST_REPEATS:
             self._rest = max(self._rest - 1, 0)
             return {}
-        inputs = inputs_of(microbatches)
-        return inputs if len(inputs) > _FEWEST_REPEATS else {}
+        return worth_repeating(microbatches)
 
     def note(self, has_succeeded: bool) -> None:
         """A step that keeps failing is tried ever more seldom."""
@@ -53,6 +55,10 @@ class Repeater:
             self._patience = max(self._patience * 0.9, 1.0)
         else:
             self._rest, self._patience = int(self._patience), min(self._patience * 8, _LONGEST_REST)
+
+
+def worth_repeating(microbatches: Sequence[Microbatch]) -> dict[int, list[Tensor]]:
+    return inputs if len(inputs := inputs_of(microbatches)) > _FEWEST_REPEATS else {}
 
 
 def inputs_of(microbatches: Sequence[Microbatch]) -> dict[int, list[Tensor]]:
@@ -101,10 +107,23 @@ class UnitStates:
         self._seen[unit.name] = gc.get_referents(*self._places[unit.name])
 
 
-def shared_tensors(effects: Effects) -> Iterator[Tensor]:
+def left_by(effects: Effects) -> Iterator[Any]:
+    """The tensors of which each repeat has its own, and the objects that might hide one."""
     for node in walk(effects.nodes()):
         if isinstance(node, Share):
             yield from (each for each in (node.value, node.factor) if isinstance(each, Tensor))
+        elif isinstance(node, Given) and not isinstance(node.value, (*CONTAINERS, tuple, nn.Module)):
+            yield from [node.value] if effects.is_whole or not isinstance(node.value, Tensor) else []
+
+
+def ignores_its_last_arguments(method: Callable[..., Any]) -> bool:
+    """Whether a method's code cannot tell what it is given after its first argument."""
+    if (code := getattr(method, "__code__", None)) is None or code.co_flags & inspect.CO_VARARGS:
+        return False
+    names = set(code.co_varnames[1 + inspect.ismethod(method) : code.co_argcount])
+    operands = (each.argval for each in dis.get_instructions(code) if "FAST" in each.opname)
+    used = {name for each in operands for name in (each if isinstance(each, tuple) else (each,))}
+    return names.isdisjoint([*used, *code.co_cellvars]) and _SEEING_LOCALS.isdisjoint(code.co_names)
 
 
 class Comparing(Forgetful):
@@ -135,7 +154,7 @@ def counterparts(program: Program, context: BatchContext, effects: Effects) -> C
     repeats = [program.repeats[microbatch] for microbatch in sorted(program.repeats)]
     places = {repeat.microbatch: place for place, repeat in enumerate(repeats)}
     columns: dict[int, Any] = {}
-    for address, tensor in {id(each): each for each in shared_tensors(effects)}.items():
+    for address, tensor in {id(each): each for each in left_by(effects) if isinstance(each, Tensor)}.items():
         value = context.values.find(tensor)
         register = program.register_of(tensor if value is None else value.tensor if value.real else None)
         column = None if register is None else [repeat.registers[register] for repeat in repeats]

@@ -21,6 +21,7 @@ from lightning_pipe.replay.randomness import private_generators
 from lightning_pipe.replay.route import Route
 from lightning_pipe.replay.run import Run
 from lightning_pipe.replay.snapshot import Snapshot
+from lightning_pipe.rows.bystander import Bystander
 from lightning_pipe.rows.doubt import Doubt, Doubted, place_of
 from lightning_pipe.rows.ending import COUNTED_LOSS, FollowedStep
 from lightning_pipe.rows.follower import Following
@@ -32,7 +33,7 @@ from lightning_pipe.rows.steady import Steady
 from lightning_pipe.rows.witness import Effects
 from lightning_pipe.ways.auditing import Forgetful, audit, reduced, samples, trial
 from lightning_pipe.ways.draining import with_graph
-from lightning_pipe.ways.repeating import Comparing, Repeater, UnitStates, counterparts, inputs_of, shared_tensors
+from lightning_pipe.ways.repeating import Comparing, Repeater, UnitStates, counterparts, inputs_of, left_by
 from lightning_pipe.ways.work import Work, diverting
 
 _LONGEST_REST = 1024  # batches
@@ -155,8 +156,9 @@ class Splitter:
         return Doubt("the batch has too few rows to show how they meet", place_of(work.site))
 
     def following(
-        self, work: Work, microbatches: Sequence[Microbatch], job: Job
+        self, work: Work, microbatches: Sequence[Microbatch], job: Job, are_whole: bool = False
     ) -> tuple[BatchContext, Following, Attend]:
+        """Microbatches that `are_whole` are batches, in which no rows need to be followed."""
         pipeline, counts = self._pipeline, work.counts if job.scales is not None else None
         kept = Kept(self._holders(work), self.rules.changing, self._course.findings.scratch)
         has_replicas = pipeline.topology.replicas.size > 1 and not self._is_call
@@ -169,6 +171,9 @@ class Splitter:
 
         def attend(run: Run) -> Effects:
             data = job.inputs[run.microbatch]
+            if are_whole:
+                run.witness = bystander = Bystander(run, kept, following.late, data)
+                return bystander.end(job.step(data), work.site)
             run.busy = True
             run.witness = follower = FollowedStep(run, following, data)
             run.busy = False
@@ -191,7 +196,7 @@ class Splitter:
 
     @contextmanager
     def _trying(
-        self, work: Work, microbatches: Sequence[Microbatch], job: Job, steady: Steady
+        self, work: Work, microbatches: Sequence[Microbatch], job: Job, steady: Steady, are_whole: bool = False
     ) -> Iterator[tuple[BatchContext, Attend]]:
         """Around a run whose effects are undone, and which other replicas have no part in."""
         pipeline = self._pipeline
@@ -203,7 +208,7 @@ class Splitter:
         ):
             snapshot = Snapshot(pipeline.placement.module)
             alone = replace(work, counts=work.counts and Counts(None, ()))
-            context, following, attend = self.following(alone, microbatches, job)
+            context, following, attend = self.following(alone, microbatches, job, are_whole)
             try:
                 yield context, attend
             finally:
@@ -232,24 +237,34 @@ class Splitter:
             course.route.learn(entries, course.findings.tree.units, context.weights)
         return doubt
 
-    def _repeats(self, work: Work, microbatches: Sequence[Microbatch]) -> dict[int, list[Tensor]]:
-        """The inputs of the first microbatch and of those that are to repeat it."""
+    def repeats(
+        self, work: Work, microbatches: Sequence[Microbatch], batches: Sequence[Work] = ()
+    ) -> dict[int, list[Tensor]]:
+        """The inputs of the first microbatch and of those that are to repeat it. They are whole `batches`, if given."""
         repeater = self.repeater
         # Tensor ranks could not give up a repeat together.
         if self._pipeline.topology.tensor.size > 1 or self._course.findings.draws_in_units:
             return {}
+
+        def cut() -> list[Microbatch]:
+            return [each.cut(each.batch, 1)[0] for each in batches[:2]] or work.cut(work.batch, len(microbatches))
+
         if (inputs := repeater.choose(microbatches)) and not repeater.is_confirmed:
-            repeater.note(self._try_repeat(work, len(microbatches)))
+            repeater.note(self._try_repeat(work, cut, bool(batches)))
             self._pipeline.tuning.tidy()
         return inputs if repeater.is_confirmed else {}
 
-    def _program(self, context: BatchContext, inputs: dict[int, list[Tensor]], confirmed: set | None) -> Program:
-        return Program(context, 0, inputs, shared_tensors, UnitStates(context.units, self.repeater.places), confirmed)
+    def programs(self, context: BatchContext, groups: Sequence[dict[int, list[Tensor]]]) -> list[Program]:
+        """One for each group of inputs that is not empty."""
+        groups = [each for each in groups if each]
+        lookout = UnitStates(context.units, self.repeater.places if groups else {})
+        confirmed = self.repeater.confirmed if self.repeater.is_confirmed else None
+        return [Program(context, min(inputs), inputs, left_by, lookout, confirmed) for inputs in groups]
 
-    def _try_repeat(self, work: Work, count: int) -> bool:
+    def _try_repeat(self, work: Work, cut: Callable[[], list[Microbatch]], are_whole: bool) -> bool:
         """Send the second microbatch forward both as a repeat and by itself, and compare each call."""
-        pipeline, second = self._pipeline, work.cut(work.batch, count)[1].data
-        microbatches = work.cut(work.batch, count)
+        pipeline, second = self._pipeline, cut()[1].data
+        microbatches = cut()
         job = self._job(work, microbatches)
         microbatches[2:] = [Microbatch(None, each.rows, each.weight) for each in microbatches[2:]]  # they take room
         job.inputs = [*job.inputs[:2], second]
@@ -259,10 +274,10 @@ class Splitter:
         if len(inputs := inputs_of(microbatches[:2])) < 2:  # the script's own `split_batch` may cut otherwise each time
             return False
         self.repeater.places = {}
-        with self._trying(work, microbatches, job, steady) as (context, attend):
+        with self._trying(work, microbatches, job, steady, are_whole) as (context, attend):
             context.observer = comparing = Comparing(steady, forward)
-            with closing(self._program(context, inputs, None)) as program:
-                halt = pipeline.execute(self._course, forward, context, attend, program=program).halt
+            with closing(self.programs(context, [inputs])[0]) as program:
+                halt = pipeline.execute(self._course, forward, context, attend, programs=[program]).halt
         own = program.flaw or (None if halt or comparing.agree(1, 2) else "a repeat gives other values")
         self.repeater.flaw = reduced(pipeline, own) or (None if halt is None else "the step was halted")
         if self.repeater.flaw is None:
@@ -270,7 +285,7 @@ class Splitter:
         return self.repeater.flaw is None
 
     def _attempt(self, work: Work, microbatches: Sequence[Microbatch], done: set[int]) -> Outcome:
-        if inputs := self._repeats(work, microbatches):
+        if inputs := self.repeats(work, microbatches):
             outcome = self._execute(work, microbatches, done, inputs)
             self.repeater.note(outcome is not None)
             if outcome is not None:
@@ -291,8 +306,8 @@ class Splitter:
         statistics = [(each, each.clone()) for each in self._statistics()]
         with pipeline.intercepting(self._course, job), diverting(pipeline.interceptor, work.surround):
             context, following, attend = self.following(work, microbatches, job)
-            program = self._program(context, inputs, self.repeater.confirmed) if inputs else None
-            executor = pipeline.execute(self._course, job, context, attend, program=program)
+            programs = self.programs(context, [inputs])
+            executor = pipeline.execute(self._course, job, context, attend, programs=programs)
             strays = following.kept.undo_strays()
         if job.scales is not None:
             done.update(set(range(len(microbatches))) - set(executor.unfinished))
@@ -304,8 +319,8 @@ class Splitter:
                 following.late.append(
                     Doubt("the step changes state that it has not changed before", place_of(work.site))
                 )
-            outcome = self._merge(work, job, executor, context, following, program)
-        if program is not None:
+            outcome = self._merge(work, job, executor, context, following, next(iter(programs), None))
+        for program in programs:
             program.close()
         for buffer, before in statistics if outcome is None or outcome.doubt is not None else ():
             buffer.detach().copy_(before)

@@ -86,14 +86,14 @@ class Way:
             return "the step does not split into microbatches exactly"
         return "the rows of a batch meet in the step" if self.microbatches > 1 and not splitter.is_sound else None
 
-    def join(self, works: Sequence[Work]) -> list[Turn] | Doubt:
-        """Run the batches as one schedule, backward too."""
+    def join(self, works: Sequence[Work], start_over: Callable[[], None]) -> list[Turn] | Doubt:
+        """Run the batches as one schedule, backward too. `start_over` takes back what they have done."""
         assert self._splitter is not None
         assert self._course is not None
         counts = [work.counts for work in works if work.counts is not None]
         for earlier, later in pairwise(counts):
             later.earlier = earlier
-        found = run_joined(self._pipeline, self._course, self._splitter, works)
+        found = run_joined(self._pipeline, self._course, self._splitter, works, start_over)
         for each in counts if self.exchanges_counts else ():
             each.exchange()
         return found

@@ -1,6 +1,5 @@
 """Notices when a module's submodules, parameters or buffers are replaced, and finds a place for new ones."""
 
-import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,16 +8,16 @@ from torch.jit import ScriptModule
 from torchmetrics import Metric
 
 from lightning_pipe.compat import internals
+from lightning_pipe.replay.scratch import Glance
 
 
 class Structure:
     def __init__(self, module: nn.Module) -> None:
         parts = [part for part in module.modules() if not isinstance(part, (ScriptModule, Metric))]
-        self._fixed = [
+        self._fixed = Glance(
             table for part in parts for table in (internals.submodule_table(part), internals.tensor_slots(part)[0])
-        ]
+        )
         self._buffers = [internals.tensor_slots(part)[1] for part in parts]
-        self._members = _members(self._fixed)
         self._values = [(table, key, each) for table in self._buffers for key, each in table.items()]
         self._attributes: list[tuple[dict, str, Any]] = []
 
@@ -28,9 +27,7 @@ class Structure:
 
     @property
     def is_rebuilt(self) -> bool:
-        now = _members(self._fixed)
-        is_same = len(now) == len(self._members) and all(map(operator.is_, now, self._members))
-        return not is_same or sum(map(len, self._buffers)) != len(self._values)
+        return self._fixed.has_changed or sum(map(len, self._buffers)) != len(self._values)
 
     def replacements(self, with_attributes: bool) -> Iterator[tuple[Any, Any]]:
         """The old and the new tensor of each buffer that has been replaced since the last call."""
@@ -39,10 +36,6 @@ class Structure:
                 if (new := table.get(key)) is not old:
                     values[index] = table, key, new
                     yield old, new
-
-
-def _members(tables: list[dict[str, Any]]) -> list[Any]:
-    return [each for table in tables for each in table.values()]
 
 
 def nearest(name: str, known: Mapping[str, Tensor | frozenset[int]]) -> str:

@@ -242,3 +242,34 @@ def test_draws_and_branches_are_those_of_running_the_step(ranks, case, fails):
 def test_only_the_values_of_tensors_may_differ(first, other):
     parts = [Microbatch((torch.randn(2), each), 2, 2.0) for each in (first, first, other, first)]
     assert list(inputs_of(parts)) == [0, 1]
+
+
+class Wrapped:
+    def __init__(self, logits):
+        self.logits = logits
+
+
+class ReturnsAnObject(Stack):
+    """No formula reaches the rows inside it."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = {}
+
+    def training_step(self, batch, batch_idx):
+        logits = self.head(self.features(batch[0]))
+        extra = Wrapped(logits.detach()) if self.is_late else None
+        return {"loss": F.cross_entropy(logits, batch[1]), "extra": extra}
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if self.is_late:
+            self.seen[f"sum {batch_idx}"] = outputs["extra"].logits.sum().item()
+
+
+class AlwaysReturnsAnObject(ReturnsAnObject):
+    is_late = True
+
+
+@pytest.mark.parametrize("module", [ReturnsAnObject, AlwaysReturnsAnObject])
+def test_an_object_that_the_step_makes_has_all_rows(ranks, module):
+    against_one_device(ranks, Case(module, table), schedule="1f1b")

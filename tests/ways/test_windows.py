@@ -110,7 +110,7 @@ def train(kind, rows, is_stream=False, **settings):
         warnings.catch_warnings(record=True),
     ):
         trainer.fit(module, DataLoader(Stream(list(data)) if is_stream else data, batch_size=rows // replicas))
-    sizes = [call.args[1].microbatches for call in run.call_args_list]
+    sizes = [call.args[1].microbatches for call in run.call_args_list if call.args[1].name != "forward_only"]
     said = [str(call.args[0]) for call in info.call_args_list if "accumulation" in str(call.args[0])]
     return held(module), logged(trainer), start, sizes, said
 
@@ -148,3 +148,67 @@ def test_a_window_is_one_schedule_once_one_has_been_watched(ranks, kind, rows, s
 def test_what_the_next_step_depends_on_drains_the_pipeline_and_is_said_once(ranks, kind, cause):
     [said] = compare(ranks, kind, 2)[1]
     assert cause in said
+
+
+class Blind(Noting):
+    """Its step does not look at the batch's index."""
+
+    def training_step(self, batch, batch_idx):
+        logits, weight = self(batch[0]), 1 + (batch[0] > 0).float()
+        loss = F.cross_entropy(logits, batch[1]) * self.strength + (logits[:, :1] * weight).sum() / weight.sum()
+        self.log("loss", loss, on_epoch=True)
+        return {"loss": loss, "sum": batch[0].sum()}
+
+
+class BlindChangedLate(Blind, ChangedLate):
+    pass
+
+
+class Picky(Blind):
+    """Takes another way for the last batch of the third window, by its data."""
+
+    def on_train_start(self):
+        self.odd = self.trainer.train_dataloader.dataset[8][0]
+
+    def training_step(self, batch, batch_idx):
+        loss = F.cross_entropy(self(batch[0]), batch[1])
+        self.log("loss", loss := loss * 5 if torch.equal(batch[0][0], self.odd) else loss)
+        return {"loss": loss, "sum": batch[0].sum()}
+
+
+class IndexInClosure(Noting):
+    def training_step(self, batch, batch_idx):
+        self.log("loss", loss := (lambda: F.cross_entropy(self(batch[0]), batch[1]) * (1 + batch_idx / 10))())
+        return {"loss": loss, "sum": batch[0].sum()}
+
+
+def count_repeats(kind, rows, size):
+    """With those of each schedule that ran to its end, apart from trials."""
+    counts, run = [], Executor.run
+
+    def counting(executor, schedule):
+        run(executor, schedule)
+        if executor.halt is None and schedule.name != "forward_only":
+            counts.append(schedule.microbatches - sum(each is not None for each in executor.outputs))
+
+    with mock.patch.object(Executor, "run", counting):
+        return *train(kind, rows, pipeline_parallel_size=size)[:2], counts
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "size", "repeats"),
+    [
+        (Blind, 1, 2, [2, 2, 0]),
+        (Picky, 1, 2, [2, 0, 0]),
+        (IndexInClosure, 1, 2, [0, 0, 0]),
+        (Blind, 3, 2, [6, 6, 4]),
+        (BlindChangedLate, 1, 2, None),
+        pytest.param(Blind, 6, 4, [6, 6, 4], marks=pytest.mark.slow),
+    ],
+)
+def test_microbatches_repeat_each_other_within_a_window(ranks, kind, rows, size, repeats):
+    expected, logs, start, *_ = train(kind, rows)
+    results = ranks.run(size, count_repeats, kind, rows, 2)
+    assert_close(results, start, expected, logs)
+    counts = results[0][2][WINDOW:]
+    assert counts == repeats if repeats else counts[:2] == [2, 2]

@@ -14,7 +14,7 @@ from lightning_pipe.compat.lightning import LightningModule
 from lightning_pipe.compat.python import frame_at
 from lightning_pipe.patching import replaced
 from lightning_pipe.replay.operations import declared_writes, describe
-from lightning_pipe.replay.scratch import ABSENT, contents, identical
+from lightning_pipe.replay.scratch import ABSENT, Glance, contents, identical
 from lightning_pipe.rows.doubt import current_site, is_library, place_of
 from lightning_pipe.rows.kept import as_table, put, survey
 from lightning_pipe.tree import Arguments, leaves
@@ -34,7 +34,7 @@ class Obstacle(NamedTuple):
 
 
 class Interval(TorchFunctionMode):
-    """From the end of one step to the start of the next. As a function mode, it sees what the script's hooks do."""
+    """From the end of one step to the start of the next that runs. As a function mode, it sees the script's hooks."""
 
     def __init__(self, module: LightningModule, holders: Sequence[object], read: set[str]) -> None:
         super().__init__()
@@ -47,6 +47,7 @@ class Interval(TorchFunctionMode):
         roots = [*holders, *(each for each in reversed(list(module.modules())) if id(each) not in inside_metrics)]
         self._root, self._containers = len(roots) - 1, survey(roots)
         self._before = {path: contents(each) or [] for path, each in self._containers.items()}
+        self._glance = Glance(self._containers.values())
         self._buffers = set(map(id, module.buffers()))
         self._state = {id(each) for items in self._before.values() for each in items if isinstance(each, Tensor)}
         self._state.update(map(id, module.parameters()))
@@ -79,12 +80,14 @@ class Interval(TorchFunctionMode):
             self._obstacle = Obstacle(cause, is_past_repair=True)
         return result
 
-    def end(self) -> Obstacle | None:
-        """What this rank has seen."""
-        now = self._containers
+    def close(self) -> None:
+        self._patches.close()
+
+    def obstacle(self) -> Obstacle | None:
+        """What this rank has seen so far."""
+        now = self._containers if self._glance.has_changed else {}
         self._changed = [path for path in now if not identical(contents(now[path]), self._before[path])]
         names = [name for path in self._changed for name in self._names(path)]
-        self._patches.close()
         return self._obstacle or (Obstacle(f"`{names[0]}` changes between two batches") if names else None)
 
     def _names(self, path: Any) -> list[Any]:

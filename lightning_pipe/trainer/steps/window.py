@@ -65,7 +65,7 @@ class Windows:
 
     def close(self) -> None:
         if self._interval is not None:
-            self._interval.end()
+            self._interval.close()
         self._interval, self._start, self._works = None, None, []
         self._turns.clear()
 
@@ -82,7 +82,7 @@ class Windows:
 
     def after_step(self, is_accumulating: bool) -> None:
         if is_accumulating and self._is_watching and (self._rest or scripts_hooks(self._module)):
-            self._interval = Interval(self._module, self._holders(), self._read)
+            self._interval = self._interval or Interval(self._module, self._holders(), self._read)
 
     def open(self, way: Way, batch: Any, work_for: Callable[[Any, int], Work], obstacle: str | None) -> None:
         """At a window's first step. `work_for` takes a batch, and how far ahead it is."""
@@ -130,15 +130,13 @@ class Windows:
     def _attempt(self, way: Way, works: list[Work]) -> None:
         start = Snapshot(self._module)
         with self.stepping(), self._pipeline.tuning.applied(works[0].job):
-            found = way.join(works)
+            found = way.join(works, partial(_start_over, start, works[0]))
         doubt = str(found) if isinstance(found, Doubt) else self._progress_read and self._obstacle_in_setup()
         if (doubt := self._on_any_rank(doubt or None)) is None:
             assert not isinstance(found, Doubt)
             self._turns, self._works, self._start, self._failures = deque(found), works, start, 0
             return
-        start.restore()
-        assert works[0].undo is not None
-        works[0].undo()
+        _start_over(start, works[0])
         self._is_barred = self._on_any_rank(bool(self._progress_read) or None) is not None
         self._rest, self._failures = min(2**self._failures, _LONGEST_REST), self._failures + 1
         if self._is_barred or self._failures > 1:  # a path that is new is learned in the window that follows
@@ -153,8 +151,13 @@ class Windows:
 
     def go_on(self, way: Way) -> None:
         """At a window's later steps."""
-        interval, self._interval = self._interval, None
-        if interval is not None and (obstacle := self._on_any_rank(self._seen_in(interval))) is not None:
+        if (interval := self._interval) is None:
+            return
+        obstacle = self._on_any_rank(self._seen_in(interval))
+        if obstacle is not None or len(self._turns) <= 1:  # or else it lasts, since a turn changes nothing
+            interval.close()
+            self._interval = None
+        if obstacle is not None:
             if self._turns:
                 self._take_back(way, interval, obstacle)
             self._rest = max(self._rest, 2)
@@ -163,7 +166,7 @@ class Windows:
             self._tell(way, obstacle.cause)
 
     def _seen_in(self, interval: Interval) -> Obstacle | None:
-        return interval.end() or (Obstacle(str(self._obstacle_in_setup())) if self._progress_read else None)
+        return interval.obstacle() or (Obstacle(str(self._obstacle_in_setup())) if self._progress_read else None)
 
     def _take_back(self, way: Way, interval: Interval, obstacle: Obstacle) -> None:
         """Leave the gradients and the statistics of the batches that have had their turn."""
@@ -178,10 +181,9 @@ class Windows:
         done, now = self._works[: -len(self._turns)], Snapshot(self._module)
         self._turns.clear()
         with interval.undone(), self._pipeline.tuning.applied(done[0].job):
-            self._start.restore()
-            assert done[0].undo is not None
-            done[0].undo()
-            if isinstance(doubt := way.join(done), Doubt):
+            start_over = partial(_start_over, self._start, done[0])
+            start_over()
+            if isinstance(doubt := way.join(done, start_over), Doubt):
                 raise PipeError(f"The batches of this window cannot be run again after {obstacle.cause}: {doubt}.")
             tensors = self._pipeline.placement.current_weights().tensors.values()
             buffers = [(each, each.clone()) for each in tensors if not (isinstance(each, nn.Parameter) or each.is_meta)]
@@ -202,3 +204,9 @@ class Windows:
                 f"once. Use batches of {_FULL * ranks} rows or more, and leave num_microbatches at that or at 'auto'."
             )
         self._has_told = True
+
+
+def _start_over(start: Snapshot, first: Work) -> None:
+    assert first.undo is not None
+    start.restore()
+    first.undo()

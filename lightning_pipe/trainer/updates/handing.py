@@ -19,24 +19,31 @@ _ZEROING = ("optimizer_zero_grad", "on_before_zero_grad")
 _WITHIN_WINDOW = ("on_after_backward", "optimizer_step")
 
 
+def overridden_hooks(module: LightningModule) -> set[str]:
+    """Of those that bear on a batch's gradients."""
+    owners = module, *module.trainer.callbacks  # type: ignore[attr-defined]
+    hooks = _RESCALING + _ZEROING + _WITHIN_WINDOW
+    return {hook for hook in hooks for owner in owners if hasattr(owner, hook) and is_overridden(hook, owner)}
+
+
 class Handover:
     """Of one batch's gradients, in the backward pass of its loss.
 
     If `is_apart`, the script has a say in what becomes of them, so they stay apart from the earlier ones until then.
     """
 
-    def __init__(self, module: LightningModule, updates: Updates, opens_window: bool) -> None:
+    def __init__(self, module: LightningModule, updates: Updates, overridden: set[str], opens_window: bool) -> None:
         self._trainer, self._updates = module.trainer, updates
-        self._may_rescale = _overrides(module, _RESCALING)
+        self._may_rescale = not overridden.isdisjoint(_RESCALING)
         others = _ZEROING + _WITHIN_WINDOW * (self._trainer.accumulate_grad_batches > 1)
-        has_a_say = self._may_rescale or _overrides(module, others) or skips_backward(self._trainer)
+        has_a_say = self._may_rescale or not overridden.isdisjoint(others) or skips_backward(self._trainer)
         self.is_apart = has_a_say and not updates.shards_parameters
         if updates.shards_parameters and skips_backward(self._trainer):
             raise PipeError(
                 "A callback runs this epoch without backward passes, as StochasticWeightAveraging does for batch norm. "
                 "Under sharding='parameters' the step computes gradients all the same. Use sharding='optimizer'."
             )
-        if updates.shards_parameters and _overrides(module, _ZEROING[:1]):
+        if updates.shards_parameters and _ZEROING[0] in overridden:
             updates.warn_of_zeroing()
         self._is_held = opens_window or self.is_apart
         self._held: list[Tensor | None] = []
@@ -90,8 +97,3 @@ class Handover:
             )
         held, self._held = self._held, []
         self._updates.gradients.put(held)
-
-
-def _overrides(module: LightningModule, hooks: tuple[str, ...]) -> bool:
-    owners = module, *module.trainer.callbacks  # type: ignore[attr-defined]
-    return any(hasattr(owner, hook) and is_overridden(hook, owner) for owner in owners for hook in hooks)

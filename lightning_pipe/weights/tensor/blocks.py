@@ -9,9 +9,15 @@ from torch import Tensor, nn
 
 from lightning_pipe.compat import internals
 from lightning_pipe.errors import PipeConfigError
-from lightning_pipe.replay.randomness import host_state, set_host_state, set_torch_state, torch_state
+from lightning_pipe.replay.randomness import (
+    draw_later_seed,
+    host_state,
+    seed_torch,
+    set_host_state,
+    set_torch_state,
+    torch_state,
+)
 from lightning_pipe.replay.snapshot import Snapshot
-from lightning_pipe.replay.randomness import draw_later_seed, seed_torch
 from lightning_pipe.tree import Arguments, replace_tensors
 from lightning_pipe.weights.tensor.agreement import end_trial
 from lightning_pipe.weights.tensor.axis import Axis
