@@ -41,4 +41,4 @@ def _fresh_ranks(request):
     pools = request.getfixturevalue("ranks") if "ranks" in request.fixturenames else None
     yield
     if isinstance(pools, Ranks):  # a parameter may have that name
-        pools.retire_worn_pools()
+        pools.rest()

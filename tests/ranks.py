@@ -5,6 +5,7 @@ those imports, and each pool serves test after test. A Trainer on a rank sees an
 """
 
 import contextlib
+import ctypes
 import faulthandler
 import gc
 import io
@@ -31,6 +32,7 @@ TIME_LIMIT = 90.0
 GRACE = 2.0  # after one rank has failed, how long the others get to report their side of it
 PRELOADED = ["torch", "torch._dynamo", "lightning", "pytest", "lightning_pipe.strategy", "transformers.modeling_utils"]
 MOST_THREADS = 48  # of an idle rank. Each group that a test has left open has one that polls.
+_SET_PARENT_DEATH_SIGNAL = 1
 ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
@@ -115,6 +117,8 @@ def _call(request: bytes) -> bytes:
 def _serve(rank: int, size: int, own: Hardware, port: int, stacks: str, parent: Connection) -> None:
     if hasattr(os, "SCHED_BATCH"):  # keeps gloo's socket threads from preempting the ranks on few cores
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    if sys.platform == "linux":  # a rank that is paused would not see its pipe close
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     torch.set_num_threads(1)
     faulthandler.enable(2)  # a crash shows where it was
     faulthandler.register(signal.SIGWINCH, os.open(stacks, os.O_WRONLY | os.O_CREAT))
@@ -200,6 +204,12 @@ class _Pool:
             return self.stacks[rank].read_text()
         return ""
 
+    def pause(self, is_paused: bool = True) -> None:
+        """Gloo's threads poll, so the idle ranks of all pools would take a core between them."""
+        for process in filter(multiprocessing.process.BaseProcess.is_alive, self.processes):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process.pid, signal.SIGSTOP if is_paused else signal.SIGCONT)
+
     def alive(self) -> bool:
         return all(process.is_alive() for process in self.processes)
 
@@ -252,6 +262,8 @@ class Ranks:
         if size not in self._pools:
             self._pools[size] = self._start(size)
         pool = self._pools[size]
+        for each in self._pools.values():
+            each.pause(each is not pool)
         try:
             replies = pool.call(request, time_limit, time_limit if tolerant else GRACE)
             if all(reply is not None and (tolerant or not reply.error) for reply in replies):
@@ -266,8 +278,10 @@ class Ranks:
             self._pools.pop(size).close()
             raise
 
-    def retire_worn_pools(self) -> None:
+    def rest(self) -> None:
+        """After a test. Pauses the pools, and retires those that are worn."""
         for size, pool in list(self._pools.items()):
+            pool.pause()
             if len(list(Path(f"/proc/{pool.processes[0].pid}/task").glob("*"))) > MOST_THREADS:
                 self._pools.pop(size).close()
 

@@ -21,6 +21,7 @@ def _pools():
 def _recorded(pools, request):
     pools.usage.clear()
     yield pools
+    pools.rest()
     request.node.user_properties.append(("gpu_usage", pools.usage[:]))
 
 
