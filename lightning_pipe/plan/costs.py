@@ -20,6 +20,7 @@ from lightning_pipe.tree import Arguments
 
 # Those of torch's own operations that multiply matrices, but that its counter may have no formula for.
 _PRODUCTS = re.compile("attention|encoder_layer|linear|mm|mv")
+_SPLITTING = 1.5  # the Python that divides a backward pass, as a multiple of the launches of its forward pass
 
 
 class Machine(NamedTuple):
@@ -65,7 +66,7 @@ class Meter(DispatchMode):
         self.weight_flops = self.other_flops = 0.0  # each counted as often as its precision is slow
         self._first_flops = 0.0  # of the product whose input is the call's own
         self._cast_weights = WeakTensorKeyDictionary()
-        self._in_kernel = self._has_own_generator = False
+        self._in_kernel = self._has_own_generator = self._is_opaque = False
         self._ledger, self._kept = Ledger(), list[Tensor]()
         self._weight_bytes = 0  # that products read
 
@@ -120,6 +121,7 @@ class Meter(DispatchMode):
 
     def _guess(self, args: tuple, kwargs: dict[str, Any]) -> None:
         """Price a kernel without a formula by its operands: it applies its matrices, or else may be attention."""
+        self._is_opaque = True
         with internals.without_overrides():
             tensors = [each for each in internals.leaves((args, kwargs)) if isinstance(each, Tensor)]
             tensors = [each for each in tensors if not each.is_nested and each.numel()]
@@ -133,7 +135,7 @@ class Meter(DispatchMode):
 
     def run_kernel(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         """Call what may do its work where torch does not see it, as an autograd function with its own kernel does."""
-        before, self._in_kernel = (self.weight_flops, self.other_flops), True
+        before, self._in_kernel, self._is_opaque = (self.weight_flops, self.other_flops), True, True
         try:
             result = function(*args, **kwargs)
         finally:
@@ -169,7 +171,7 @@ class Meter(DispatchMode):
         fixed += 3 * trainable_bytes / self._machine.memory_bytes
         usage = self._ledger.usage(cost, given, Arguments((result,), {}).tensors)
         self._kept.clear()
-        return usage._replace(fixed_time=fixed, is_repeatable=not self._has_own_generator)
+        return usage._replace(fixed_time=fixed, is_repeatable=not self._has_own_generator, is_opaque=self._is_opaque)
 
     def cost(self, trainable_bytes: int, has_gradient: bool, passes_gradient: bool) -> StageCost:
         machine = self._machine
@@ -183,7 +185,7 @@ class Meter(DispatchMode):
         weight_grad = launches + with_weights + 3 * trainable_bytes / machine.memory_bytes if trainable_bytes else 0
         if not passes_gradient:
             input_grad, weight_grad = 0, weight_grad + input_grad - launches - self._first_flops / machine.flops
-        return StageCost(forward, input_grad, max(weight_grad, 0), self.saved)
+        return StageCost(forward, input_grad, max(weight_grad, 0), self.saved, splitting=_SPLITTING * launches)
 
 
 def _product_flops(rows: Tensor, matrix: Tensor, is_indexed: bool) -> int:

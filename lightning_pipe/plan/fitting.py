@@ -197,7 +197,7 @@ class Problem:
             cost, fixed = piece.repeating(savings.recomputed), sum(call.fixed_time for call in piece.calls)
             share = cutting.scale + (1 - cutting.scale) * min(fixed / (cost.time or 1), 1)
             times = cost.forward * share, cost.input_grad * share, cost.weight_grad * share
-            costs.append(StageCost(*times, 0, cost.transfer))
+            costs.append(StageCost(*times, 0, cost.transfer, cost.splitting))
         return stage_costs(costs, layout.cuts)
 
     def _estimate(

@@ -20,7 +20,7 @@ from lightning_pipe.replay.weights import Unit
 from lightning_pipe.schedule import Layout, StageCost, plan_layout, stage_costs
 
 ACTION_OVERHEAD = 5e-4  # seconds
-# Estimates miss work that torch does not see. A model worth a pipeline is not dominated by the pipeline's overhead.
+# Of a piece's time, where that is a guess. A model worth a pipeline is not dominated by the pipeline's overhead.
 _MOST_OVERHEAD = 0.02
 _WORTH_PROBING = 1 << 28  # bytes. A smaller share is allocated even if it cannot fit, to learn what would.
 _NOMINAL_TOKENS = 2048  # in a microbatch, for a plan that is made before any batch
@@ -76,10 +76,16 @@ def plan_of(pieces: Sequence[Piece], layout: Layout, declared: Collection[str]) 
 
 
 def discounted(pieces: Sequence[Piece]) -> tuple[list[Piece], float]:
-    """Estimated pieces with the transfers that suit them, and the overhead of an action."""
+    """Estimated pieces, and the overhead of an action. Fixed times count less beside work that the probe cannot see."""
+    calls = [call for piece in pieces for call in piece.calls]
+    if calls and not any(call.is_opaque for call in calls):
+        return list(pieces), ACTION_OVERHEAD
     discount = min(1.0, _MOST_OVERHEAD * fmean([piece.cost.time for piece in pieces] or [0]) / ACTION_OVERHEAD)
-    cheaper = [replace(each, cost=replace(each.cost, transfer=each.cost.transfer * discount)) for each in pieces]
-    return cheaper, ACTION_OVERHEAD * discount
+
+    def cheaper(cost: StageCost) -> StageCost:
+        return replace(cost, transfer=cost.transfer * discount, splitting=cost.splitting * discount)
+
+    return [replace(each, cost=cheaper(each.cost)) for each in pieces], ACTION_OVERHEAD * discount
 
 
 def split_at(pieces: Sequence[Piece], cuts: Sequence[int]) -> list[list[Piece]]:

@@ -29,6 +29,7 @@ class Usage(NamedTuple):
     deferred: int = 0  # what a split backward keeps for its second half
     is_recomputed: bool = False  # by a `checkpoint` around the call
     is_repeatable: bool = True  # nothing was seen that a second run would do twice, or differently
+    is_opaque: bool = False  # it runs a kernel whose work had to be guessed
     given: tuple[Hashable, ...] = ()
     saved: tuple[Hashable, ...] = ()  # a number is a position among the results
     sizes: Mapping[Hashable, int] = {}  # of the keys that this call brings in

@@ -27,6 +27,7 @@ class StageCost:
         weight_grad: Time to compute the gradients of the weights.
         activation: Bytes that live from the forward until the weight gradients are done.
         transfer: Time to hand the output to another rank, or to get its gradient back.
+        splitting: A fixed time that is added to ``input_grad`` when the weight gradients are put off.
     """
 
     forward: float = 1.0
@@ -34,6 +35,7 @@ class StageCost:
     weight_grad: float = 1.0
     activation: float = 1.0
     transfer: float = 0.0
+    splitting: float = 0.0
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -46,6 +48,7 @@ class StageCost:
             self.weight_grad + other.weight_grad,
             self.activation + other.activation,
             other.transfer,
+            self.splitting + other.splitting,
         )
         vars(total)["_units"] = self.units + other.units
         return total

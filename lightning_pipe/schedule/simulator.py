@@ -93,7 +93,7 @@ def action_times(costs: Sequence[StageCost], overhead: float = 0.0, surcharge: f
     times = {
         Kind.FORWARD: [cost.forward + overhead for cost in costs],
         Kind.BACKWARD: [cost.input_grad + cost.weight_grad + overhead for cost in costs],
-        Kind.INPUT_GRAD: [cost.input_grad * (1 + surcharge) + overhead for cost in costs],
+        Kind.INPUT_GRAD: [cost.input_grad * (1 + surcharge) + cost.splitting + overhead for cost in costs],
         Kind.WEIGHT_GRAD: [cost.weight_grad * (1 + surcharge) + overhead for cost in costs],
         Kind.RETURN: [0.0] * len(costs),
     }

@@ -130,7 +130,7 @@ class _Joined:
             for start, rows in zip(self._starts, self._rows)
             if outputs[start] is not None
         }
-        flaws = {"flaw": each.flaw for each in programs if each.flaw}
+        flaws = {each.leader: each.flaw for each in programs if each.flaw}
         found = {each.leader: counterparts(each, context, outputs[each.leader]) for each in programs if not flaws}
         outputs.clear()
         if settle(context.values, topology.pipeline, topology.device, flaws):

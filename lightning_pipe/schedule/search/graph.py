@@ -54,7 +54,7 @@ class Graph:
         first = next((stage for stage, cost in enumerate(costs) if cost.input_grad + cost.weight_grad), 0)
         for stage, cost in reversed(list(enumerate(costs))):
             if split and cost.weight_grad and stage > first:
-                last = self._add(Kind.INPUT_GRAD, stage, cost.input_grad, 0.0, last, hops[stage])
+                last = self._add(Kind.INPUT_GRAD, stage, cost.input_grad + cost.splitting, 0.0, last, hops[stage])
                 self.release[stage] = self._add(Kind.WEIGHT_GRAD, stage, cost.weight_grad, -cost.activation, last, 0.0)
             else:
                 time = cost.input_grad + cost.weight_grad
