@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Protocol
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from lightning_pipe.replay.coroutine import Ambience
 from lightning_pipe.replay.operations import Operation
+from lightning_pipe.replay.randomness import HostShadow
 from lightning_pipe.replay.route import Route
 from lightning_pipe.replay.scratch import Scratch
 from lightning_pipe.replay.tape import Key, Signature
@@ -59,6 +61,10 @@ class BatchContext:
     values: Values = field(default_factory=Values)
     surroundings: Ambience = field(default_factory=Ambience)
     anchor: Tensor = field(default_factory=lambda: torch.zeros((), device="cpu", requires_grad=True))
+
+    @cached_property
+    def shadow(self) -> HostShadow:
+        return HostShadow()
 
 
 class Call:

@@ -96,15 +96,14 @@ class Program:
     def perform(self, repeat: Repeat, stage: int) -> bool:
         """Whether the repeat has got through this part. Its errors are left for the step itself to raise."""
         if not self.flaw:
-            if host := stage in self._with_units and repeat.host:
-                host.enter()
+            if has_units := stage in self._with_units:
+                self._context.shadow.catch_up()
             try:
                 repeat.perform(self.parts[stage])
             except (Exception, Halt) as error:
                 self.refuse(f"a repeat has met {error!r}")
-            if host:
-                host.leave()
-                if host.state is not None:
+            if has_units:
+                if self._context.shadow.has_drawn():
                     self.refuse("a submodule draws from Python's or NumPy's generator")
                 if self._context.scratch.put_back():
                     self.refuse("a submodule changes state that the step may read")

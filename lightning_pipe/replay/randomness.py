@@ -95,6 +95,25 @@ class HostStream:
         self.state = (version, (*words[:-1], words[-1] - 1), spare), numpy  # the position, before that look
 
 
+class HostShadow:
+    """Notices draws from Python's and NumPy's generators, by keeping twins of them in step. It spoils their streams."""
+
+    def __init__(self) -> None:
+        self._python = random.Random(0)
+        self._numpy = np.random.PCG64(0)
+
+    def catch_up(self) -> None:
+        if self.has_drawn():
+            HostStream(0).enter()
+            self._python.seed(0)
+            self._numpy.state = get_bit_generator().state
+
+    def has_drawn(self) -> bool:
+        """Since the last call."""
+        ours = self._python.getrandbits(64), self._numpy.random_raw()
+        return ours != (random.getrandbits(64), get_bit_generator().random_raw())
+
+
 def torch_state(device: torch.device) -> TorchState:
     on_device = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
     return _bytes_of(torch.default_generator.get_state()), None if on_device is None else _bytes_of(on_device)

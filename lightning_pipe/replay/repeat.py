@@ -12,7 +12,7 @@ from lightning_pipe.replay.boundary import Boundary, Parcel
 from lightning_pipe.replay.call import BatchContext, Call
 from lightning_pipe.replay.coroutine import change_settings, read_settings
 from lightning_pipe.replay.placeholder import spec_of
-from lightning_pipe.replay.randomness import HostStream, TorchStream
+from lightning_pipe.replay.randomness import TorchStream
 from lightning_pipe.replay.structure import put_together, take_apart
 from lightning_pipe.tree import PLAIN, Arguments
 
@@ -60,7 +60,7 @@ class Repeat:
         self.registers: dict[int, Any] = dict(enumerate(inputs))
         self.carried: Sequence[Tensor] = ()  # what has come from the stage before, or goes to the next
         self.has_ended = self.has_failed = False
-        self.draws, self.host = TorchStream(seed, context.device), HostStream(seed)
+        self.draws = TorchStream(seed, context.device)
         self._context = context
 
     def perform(self, instructions: Sequence[Instruction]) -> None:
