@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from lightning_pipe.plan.fitting import Cutting, Fit, Problem, scheduled
 from lightning_pipe.plan.memory import Sizes
 from lightning_pipe.plan.pieces import FREE, Piece, cost_of, find_pieces, pieces_of_route
 from lightning_pipe.plan.report import describe_shortage
-from lightning_pipe.plan.stages import Plan, cuts_at, discounted, make_plan, plan_of
+from lightning_pipe.plan.stages import Plan, cuts_at, discounted, draining_layout, make_plan, plan_of
 from lightning_pipe.plan.timing import Timing, fastest, timed
 from lightning_pipe.plan.update_time import UpdateTime
 from lightning_pipe.replay.chains import Chained, find_chains
@@ -82,6 +83,7 @@ class Planner:
         self.machine, self.limit = machine_of(self.device), self.options.memory_limit
         self._batch = self._count = 0
         self._solved: Problem | None = None
+        self._draining: Callable[[], Layout] | None = None  # for the last decision's pieces, if the settings allow
         self.microbatches = self.options.microbatch_count(self.ranks)
         if not self.machine.host_bytes:  # they are in host memory anyway
             self.options = replace(self.options, offloads=None)
@@ -157,7 +159,12 @@ class Planner:
             discounted(pieces) if timing is None else (timed(pieces, timing, self.machine), timing.overhead)
         )
         count, names = cuttings[0].microbatches, self.placement.weights.tensors
-        if layout is None:
+        is_open = self.options.schedule == "auto" and not self.options.split_points and len(pieces) >= self.ranks
+        arguments = pieces, self.ranks, count, self.options.chunks_per_rank, overhead
+        self._draining = partial(draining_layout, *arguments) if is_open else None
+        if layout is None and self.holds_all and self._draining is not None:
+            plan = plan_of(pieces, self._draining(), names)
+        elif layout is None:
             plan = self._fastest(pieces, count * self.window, overhead, self._update_time(pieces))
         else:
             plan = plan_of(pieces, layout, names)
@@ -198,6 +205,11 @@ class Planner:
             raise PipeConfigError(describe_shortage(fit, problem.limit, self.options.memory_limit is None, remedies))
         self._solved = problem
         return Decision(plan, fit.cutting.microbatches, fit, is_tight)
+
+    def drains_faster_than(self, plan: Plan) -> bool:
+        """Whether the last decision's step would be given other stages, had it been known to hold all microbatches."""
+        layout = self._draining() if self._draining else plan.layout
+        return (layout.cuts, layout.placement) != (plan.layout.cuts, plan.layout.placement)
 
     def as_it_runs(self, fit: Fit, microbatches: int) -> Fit | None:
         """The last decision's `fit`, once the step's way is known. None if it is over the limit then."""

@@ -125,16 +125,21 @@ class Tuning:
         self.tidy()
         holds_all, microbatches = world.broadcast_object((holds_all, microbatches), what="the plan")
         is_news, planner.holds_all = holds_all and not planner.holds_all, holds_all or planner.holds_all
-        if decision is None or (fit := decision.fit) is None:
+        if decision is None:
             return False
-        if microbatches < min(decision.microbatches, self._most_microbatches):
+        has_chunks = is_news and len(decision.plan.stages) > planner.ranks
+        is_slow = has_chunks and world.broadcast_object(planner.drains_faster_than(decision.plan), what="the plan")
+        if (fit := decision.fit) is not None and microbatches < min(decision.microbatches, self._most_microbatches):
             is_news, self._most_microbatches = True, microbatches
-        if not is_news:
-            return False
-        if found := world.together(lambda: None, lambda _: planner.as_it_runs(fit, microbatches), what="the plan"):
-            self.decision = decision._replace(fit=found, microbatches=found.cutting.microbatches)
-            return False
-        planner.microbatches, planner.pin = min(planner.options.microbatch_count(planner.ranks), microbatches), None
+        if not is_slow:
+            if fit is None or not is_news:
+                return False
+            if found := world.together(lambda: None, lambda _: planner.as_it_runs(fit, microbatches), what="the plan"):
+                self.decision = decision._replace(fit=found, microbatches=found.cutting.microbatches)
+                return False
+        if fit is not None:
+            planner.microbatches = min(planner.options.microbatch_count(planner.ranks), microbatches)
+        planner.pin = None
         return True
 
     def tidy(self) -> None:

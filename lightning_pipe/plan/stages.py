@@ -17,7 +17,10 @@ from lightning_pipe.plan.units import UnitTree
 from lightning_pipe.plan.usage import in_bytes
 from lightning_pipe.replay.tape import Waypoint
 from lightning_pipe.replay.weights import Unit
-from lightning_pipe.schedule import Layout, StageCost, plan_layout, stage_costs
+from lightning_pipe.schedule import Layout, StageCost, build_schedule, plan_layout, stage_costs
+from lightning_pipe.schedule.build import WHOLE_BACKWARD
+from lightning_pipe.schedule.layouts import first_layouts
+from lightning_pipe.schedule.simulator import price
 
 ACTION_OVERHEAD = 5e-4  # seconds
 # Of a piece's time, where that is a guess. A model worth a pipeline is not dominated by the pipeline's overhead.
@@ -68,6 +71,18 @@ def make_plan(
         update_time,
     )  # fmt: skip
     return plan_of(pieces, layout, declared)
+
+
+def draining_layout(pieces: Sequence[Piece], ranks: int, count: int, chunks: int | None, overhead: float) -> Layout:
+    """The fastest for a step whose microbatches all go forward before any goes backward."""
+    units = [piece.cost for piece in pieces]
+
+    def time(layout: Layout) -> float:
+        costs = stage_costs(units, layout.cuts)
+        return price(build_schedule("gpipe", layout.placement, count, costs).actions, layout.placement, costs, overhead)
+
+    layouts = first_layouts([unit.time for unit in units], ranks, count, "auto", chunks, None)
+    return min((each for each in layouts if each.schedule in WHOLE_BACKWARD), key=time)
 
 
 def plan_of(pieces: Sequence[Piece], layout: Layout, declared: Collection[str]) -> Plan:

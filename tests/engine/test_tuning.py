@@ -4,6 +4,7 @@ import time
 
 import lightning as L
 import pytest
+import torch
 from torch import nn
 
 from tests.trainer.helpers import Block, Net, assert_same, on_one_device, on_pipeline, outcome, shares, table
@@ -58,3 +59,41 @@ def test_the_plan_changes_once_and_a_resumed_run_keeps_it(ranks, tmp_path):
 def test_a_pinned_plan_stays(ranks):
     found = on_pipeline(ranks, 2, PIPE | {"split_points": ["blocks.4"]}, train)
     assert [each[1] for each in found] == [[[0, 1, 2, 3]], [[4, 5, 6, 7]]]
+
+
+class Kernel(torch.autograd.Function):
+    """Its work cannot be counted, so the first plan takes it to outweigh the pipeline's overhead."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+class Opaque(Block):
+    def forward(self, x):
+        return Kernel.apply(super().forward(x))
+
+
+class RowsMeet(Net):
+    def loss(self, batch):
+        return self(batch[0]).softmax(0).square().sum()
+
+
+def first_plan(new_trainer, kind, block):
+    module, trainer = kind(DEPTH, block), new_trainer()
+    trainer.fit(module, shares(trainer, table(8, 8)))
+    return outcome(trainer, module), trainer.world_size > 1 and trainer.strategy.steps.pipeline.plan.layout.schedule
+
+
+@pytest.mark.parametrize(
+    ("kind", "block", "schedules"),
+    [(Net, Block, {"1f1b"}), (Net, Opaque, {"zbv", "zero_bubble"}), (RowsMeet, Opaque, {"interleaved"})],
+)
+def test_the_first_plan_suits_the_work_and_the_way(ranks, kind, block, schedules):
+    found = on_pipeline(ranks, 2, {}, first_plan, kind, block)
+    assert_same([each[0] for each in found], on_one_device(ranks, first_plan, kind, block)[0])
+    assert found[0][1] in schedules
