@@ -125,6 +125,8 @@ class Table:
             return self._classes.setdefault(Tensor, self._classes.get(Tensor) or self._class_for(Tensor))
         if kind is DTensor:
             members |= {name: _unwatched(getattr(kind, name)) for name in _OF_A_DTENSOR}
+            # `module.to` would swap a tensor that has it, which torch refuses while the store refers to that.
+            members["__tensor_flatten__"] = property()
         elif kind is not Tensor and not internals.is_plain_parameter_class(kind):
             return None
         watched = type(kind.__name__, (Watched,) if kind is Tensor else (Watched, kind), members)

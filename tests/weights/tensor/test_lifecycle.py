@@ -21,6 +21,7 @@ def everything_in_turn(case, settings):
     data.test_dataloader = data.predict_dataloader = data.train_dataloader
     trainer.validate(module, data, verbose=False)
     trainer.fit(module, data)
+    module.cpu().float()
     trainer.test(module, data, verbose=False)
     logs, predictions = logged(trainer), trainer.predict(module, data)
     trainer.fit_loop.max_epochs += 1
