@@ -100,7 +100,7 @@ class HostShadow:
 
     def __init__(self) -> None:
         self._python = random.Random(0)
-        self._numpy = np.random.PCG64(0)
+        self._numpy: np.random.BitGenerator = np.random.PCG64(0)
 
     def catch_up(self) -> None:
         if self.has_drawn():
