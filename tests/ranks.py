@@ -20,6 +20,7 @@ import time
 import traceback
 from collections.abc import Callable
 from datetime import timedelta
+from multiprocessing import forkserver
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -119,6 +120,8 @@ def _serve(rank: int, size: int, own: Hardware, port: int, stacks: str, parent: 
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if sys.platform == "linux":  # a rank that is paused would not see its pipe close
         ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+        if (lifeline := vars(forkserver._forkserver).pop("_forkserver_alive_fd", None)) is not None:
+            os.close(lifeline)  # or the rank would keep that parent alive
     torch.set_num_threads(1)
     faulthandler.enable(2)  # a crash shows where it was
     faulthandler.register(signal.SIGWINCH, os.open(stacks, os.O_WRONLY | os.O_CREAT))

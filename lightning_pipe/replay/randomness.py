@@ -52,11 +52,11 @@ class TorchStream:
 
     def __init__(self, seed: int, device: torch.device) -> None:
         self.state = UNDRAWN  # as the last executing stage left it
-        self._seed, self._device = seed, device
+        self.seed, self._device = seed, device
         self._seeded: TorchState | None = None
 
     def enter(self) -> None:
-        seed_torch(self._seed, self._device)
+        seed_torch(self.seed, self._device)
         self._seeded = self._seeded or torch_state(self._device)
         set_torch_state(self.state, self._device)
 

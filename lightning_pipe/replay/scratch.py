@@ -3,7 +3,6 @@
 Microbatches overlap, so without this a step that writes `self.penalty` early and reads it late would read another's.
 """
 
-import gc
 import operator
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -54,12 +53,12 @@ class Glance:
 
     def __init__(self, containers: Iterable[Any]) -> None:
         self._containers = list(containers)
+        self._values = [dict.values(each) for each in self._containers if isinstance(each, dict)]
         self._lengths, self._items = self._look()
 
     def _look(self) -> tuple[list[int], list[Any]]:
         containers = self._containers
-        # The collector's view has a dict's values, but may lack its keys.
-        return list(map(len, containers)), [*chain.from_iterable(containers), *gc.get_referents(*containers)]
+        return list(map(len, containers)), list(chain(*containers, *self._values))
 
     @property
     def has_changed(self) -> bool:

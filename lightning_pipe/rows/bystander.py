@@ -48,4 +48,4 @@ class Bystander(Witness):
             changes, result = self.effects(output, site)
         self._tags.clear()
         roots = [loss] if isinstance(loss := loss_of(output), Tensor) else []
-        return Effects(self.calls, changes, result, [], roots, False, is_whole=True)
+        return Effects(self.calls, changes, result, [], roots, False)

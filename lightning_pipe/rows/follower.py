@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_pipe.replay.operations import is_projection
+from lightning_pipe.replay.randomness import is_seeded_anew
 from lightning_pipe.replay.run import Run
 from lightning_pipe.rows import algebra
 from lightning_pipe.rows.doubt import Doubt, Site
@@ -22,6 +23,7 @@ from lightning_pipe.tree import Arguments, replace_tensors
 _LARGEST_WEIGHT = 1 << 16  # in a formula, where it travels to every rank with each batch
 _INDEXING = ("__getitem__", "__setitem__", "gather", "index_select")
 _UNKNOWN_COUNT = "a mean is taken over a number of elements that depends on the weights or on chance"
+SEEDED_ANEW = "the step seeds the generator that it draws from, so all microbatches would draw the same"
 _NEWS = "the step takes a path that it has not taken before"
 
 
@@ -80,6 +82,9 @@ class Follower(Witness):
         tags = [self.tags[each] for each in sight.tensors]
         if lost := next((tag.bent for tag in tags if tag.kind is Role.LOST), None):
             return self._give_up(sight, *lost)
+        may_draw = self.run.is_live and (sight.operation is None or sight.operation.random)
+        if may_draw and is_seeded_anew(self.run.draws.seed, self.run.context.device):
+            return self._give_up(sight, SEEDED_ANEW, sight.site)
         if sight.operation is None:
             self.given_to_units.update(map(id, sight.objects))
         elif sight.name in algebra.HOST_READS:

@@ -1,6 +1,5 @@
 """Makes the effects of all microbatches into those of the batch."""
 
-import copy
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -47,12 +46,6 @@ class Merger:
             self._parts.insert(microbatch, parts)
             pairs = zip(firsts, parts)
             self._roots.insert(microbatch, {id(b.value): roots[id(a.value)] for a, b in pairs if id(a.value) in roots})
-
-    def for_other_batch(self, counterpart: Callable[[Any], Any]) -> "Merger":
-        """For a batch that has repeated the calls of this one, where neither was cut."""
-        other = copy.copy(self)
-        other._known = {each: counterpart(each.value) for each in self._givens}
-        return other
 
     def differentiable(self) -> list[tuple[int, int, Given | Share]]:
         """The leaves that are roots of a backward pass, each with its microbatch and its position there."""

@@ -54,7 +54,6 @@ class Effects:
     claims: list[tuple[Node, bool, Site]]  # branches that the whole batch must take the same way
     roots: list[Tensor]
     is_bent: bool  # the loss needs all rows before its backward pass
-    is_whole: bool = False  # the step had all rows of its batch, so even what is given is its own
 
     def nodes(self) -> list[Node]:
         return [*(claim[0] for claim in self.claims), *(call.node for call in self.calls), *self.changes, self.output]

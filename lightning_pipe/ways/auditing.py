@@ -29,6 +29,7 @@ from lightning_pipe.replay.snapshot import Snapshot
 from lightning_pipe.replay.tape import Entry, Key
 from lightning_pipe.rows.audit import Conclusion, Trace, conclude, observe
 from lightning_pipe.rows.doubt import Doubt, Doubted, current_site, place_of, site_of_error
+from lightning_pipe.rows.follower import SEEDED_ANEW
 from lightning_pipe.rows.kept import Kept
 from lightning_pipe.rows.rules import Rules
 from lightning_pipe.rows.steady import Steady
@@ -115,9 +116,9 @@ def audit(
     module, traces, late = pipeline.placement.module, list[Trace](), list[Doubt]()
 
     def on_draw() -> None:
+        """The follower cannot see a unit that seeds, draws and puts the generator back."""
         if is_seeded_anew(seed, pipeline.topology.device):
-            reason = "the step seeds the generator that it draws from, so all microbatches would draw the same"
-            late.append(Doubt(reason, place_of(current_site())))
+            late.append(Doubt(SEEDED_ANEW, place_of(current_site())))
 
     steady = Steady(pipeline.placement.current_weights().tensors, on_draw)
 

@@ -64,12 +64,9 @@ class _Joined:
         self._rows = [[each.rows for each in microbatches] for microbatches in self._cuts]
 
     def repeats(self) -> list[Inputs]:
-        """A followed step takes counts from its whole batch, so only microbatches of one batch can repeat it."""
-        splitter, first, cuts = self._splitter, self._works[0], self._cuts
-        if not self.follows:
-            inputs = first.is_alike and splitter.repeats(first, [each for [each] in cuts], self._works)
-            return [inputs] if inputs else []
-        if not (inputs := splitter.repeats(first, cuts[0])):
+        """Each batch runs the step at least once, for its own counts and for the effects that nothing can see."""
+        cuts = self._cuts
+        if not (inputs := self.follows and self._splitter.repeats(self._works[0], cuts[0])):
             return []
         groups = zip(self._starts, [inputs, *map(worth_repeating, cuts[1:])])
         return [{start + index: tensors for index, tensors in group.items()} for start, group in groups]
@@ -128,7 +125,6 @@ class _Joined:
         mergers = {
             start: Merger(outputs[start : start + len(rows)], rows, place)
             for start, rows in zip(self._starts, self._rows)
-            if outputs[start] is not None
         }
         flaws = {each.leader: each.flaw for each in programs if each.flaw}
         found = {each.leader: counterparts(each, context, outputs[each.leader]) for each in programs if not flaws}
@@ -138,17 +134,13 @@ class _Joined:
         if (doubt := next(filter(None, [*late, *(each.doubt for each in mergers.values())]), None)) is not None:
             return doubt
         for leader, counterpart in found.items():
-            if self.follows:
-                mergers[leader].add_repeats(counterpart, leader)
-            else:
-                for start in set(self._starts[:-1]) - mergers.keys():
-                    mergers[start] = mergers[leader].for_other_batch(partial(counterpart, start))
+            mergers[leader].add_repeats(counterpart, leader)
         for merger in mergers.values():
             with job.precision():
                 merger.merge()
                 if (doubt := merger.broken_claim()) is not None:
                     return doubt
-        return [mergers[start] for start in self._starts[:-1]]
+        return list(mergers.values())
 
 
 def _finish(merger: Merger, job: Job, with_formulas: bool) -> list[Any]:

@@ -1,8 +1,6 @@
 """Decides which microbatches repeat the first one's calls, and gives them their shares of what the step leaves."""
 
-import dis
 import gc
-import inspect
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +12,7 @@ from lightning_pipe.engine.job import Job
 from lightning_pipe.replay.call import BatchContext, Call
 from lightning_pipe.replay.placeholder import placeholder, spec_of
 from lightning_pipe.replay.program import Program
-from lightning_pipe.replay.scratch import CONTAINERS, identical
+from lightning_pipe.replay.scratch import CONTAINERS, Glance, identical
 from lightning_pipe.replay.snapshot import Snapshot
 from lightning_pipe.replay.structure import take_apart
 from lightning_pipe.replay.weights import Unit
@@ -28,7 +26,6 @@ from lightning_pipe.ways.auditing import Forgetful
 
 _FEWEST_REPEATS = 2
 _LONGEST_REST = 1024  # batches
-_SEEING_LOCALS = frozenset({"locals", "vars", "eval", "exec"})
 
 
 class Repeater:
@@ -89,11 +86,10 @@ class UnitStates:
 
     def __init__(self, units: Mapping[str, Unit], places: dict[str, list[Any]]) -> None:
         self._units, self._places = units, places
-        self._seen = {name: gc.get_referents(*each) for name, each in places.items()}
+        self._seen = {name: Glance(each) for name, each in places.items()}
 
     def is_disturbed(self, unit: Unit) -> bool:
-        name = unit.name
-        return name in self._seen and not identical(self._seen[name], gc.get_referents(*self._places[name]))
+        return unit.name in self._seen and self._seen[unit.name].has_changed
 
     def note(self, unit: Unit) -> None:
         if unit.name not in self._places:
@@ -104,7 +100,7 @@ class UnitStates:
             places = [each for each, _ in Snapshot(modules, with_data=False).containers]
             tables = gc.get_referents(*map(vars, own))  # the dicts behind the classes' proxies
             self._places[unit.name] = [*places, *tables, *survey(surroundings_of(own)).values()]
-        self._seen[unit.name] = gc.get_referents(*self._places[unit.name])
+        self._seen[unit.name] = Glance(self._places[unit.name])
 
 
 def left_by(effects: Effects) -> Iterator[Any]:
@@ -112,18 +108,8 @@ def left_by(effects: Effects) -> Iterator[Any]:
     for node in walk(effects.nodes()):
         if isinstance(node, Share):
             yield from (each for each in (node.value, node.factor) if isinstance(each, Tensor))
-        elif isinstance(node, Given) and not isinstance(node.value, (*CONTAINERS, tuple, nn.Module)):
-            yield from [node.value] if effects.is_whole or not isinstance(node.value, Tensor) else []
-
-
-def ignores_its_last_arguments(method: Callable[..., Any]) -> bool:
-    """Whether a method's code cannot tell what it is given after its first argument."""
-    if (code := getattr(method, "__code__", None)) is None or code.co_flags & inspect.CO_VARARGS:
-        return False
-    names = set(code.co_varnames[1 + inspect.ismethod(method) : code.co_argcount])
-    operands = (each.argval for each in dis.get_instructions(code) if "FAST" in each.opname)
-    used = {name for each in operands for name in (each if isinstance(each, tuple) else (each,))}
-    return names.isdisjoint([*used, *code.co_cellvars]) and _SEEING_LOCALS.isdisjoint(code.co_names)
+        elif isinstance(node, Given) and not isinstance(node.value, (*CONTAINERS, tuple, Tensor, nn.Module)):
+            yield node.value
 
 
 class Comparing(Forgetful):

@@ -21,7 +21,6 @@ from lightning_pipe.replay.randomness import private_generators
 from lightning_pipe.replay.route import Route
 from lightning_pipe.replay.run import Run
 from lightning_pipe.replay.snapshot import Snapshot
-from lightning_pipe.rows.bystander import Bystander
 from lightning_pipe.rows.doubt import Doubt, Doubted, place_of
 from lightning_pipe.rows.ending import COUNTED_LOSS, FollowedStep
 from lightning_pipe.rows.follower import Following
@@ -156,9 +155,8 @@ class Splitter:
         return Doubt("the batch has too few rows to show how they meet", place_of(work.site))
 
     def following(
-        self, work: Work, microbatches: Sequence[Microbatch], job: Job, are_whole: bool = False
+        self, work: Work, microbatches: Sequence[Microbatch], job: Job
     ) -> tuple[BatchContext, Following, Attend]:
-        """Microbatches that `are_whole` are batches, in which no rows need to be followed."""
         pipeline, counts = self._pipeline, work.counts if job.scales is not None else None
         kept = Kept(self._holders(work), self.rules.changing, self._course.findings.scratch)
         has_replicas = pipeline.topology.replicas.size > 1 and not self._is_call
@@ -171,9 +169,6 @@ class Splitter:
 
         def attend(run: Run) -> Effects:
             data = job.inputs[run.microbatch]
-            if are_whole:
-                run.witness = bystander = Bystander(run, kept, following.late, data)
-                return bystander.end(job.step(data), work.site)
             run.busy = True
             run.witness = follower = FollowedStep(run, following, data)
             run.busy = False
@@ -196,7 +191,7 @@ class Splitter:
 
     @contextmanager
     def _trying(
-        self, work: Work, microbatches: Sequence[Microbatch], job: Job, steady: Steady, are_whole: bool = False
+        self, work: Work, microbatches: Sequence[Microbatch], job: Job, steady: Steady
     ) -> Iterator[tuple[BatchContext, Attend]]:
         """Around a run whose effects are undone, and which other replicas have no part in."""
         pipeline = self._pipeline
@@ -208,7 +203,7 @@ class Splitter:
         ):
             snapshot = Snapshot(pipeline.placement.module)
             alone = replace(work, counts=work.counts and Counts(None, ()))
-            context, following, attend = self.following(alone, microbatches, job, are_whole)
+            context, following, attend = self.following(alone, microbatches, job)
             try:
                 yield context, attend
             finally:
@@ -237,20 +232,14 @@ class Splitter:
             course.route.learn(entries, course.findings.tree.units, context.weights)
         return doubt
 
-    def repeats(
-        self, work: Work, microbatches: Sequence[Microbatch], batches: Sequence[Work] = ()
-    ) -> dict[int, list[Tensor]]:
-        """The inputs of the first microbatch and of those that are to repeat it. They are whole `batches`, if given."""
+    def repeats(self, work: Work, microbatches: Sequence[Microbatch]) -> dict[int, list[Tensor]]:
+        """The inputs of the first microbatch and of those that are to repeat it."""
         repeater = self.repeater
         # Tensor ranks could not give up a repeat together.
         if self._pipeline.topology.tensor.size > 1 or self._course.findings.draws_in_units:
             return {}
-
-        def cut() -> list[Microbatch]:
-            return [each.cut(each.batch, 1)[0] for each in batches[:2]] or work.cut(work.batch, len(microbatches))
-
         if (inputs := repeater.choose(microbatches)) and not repeater.is_confirmed:
-            repeater.note(self._try_repeat(work, cut, bool(batches)))
+            repeater.note(self._try_repeat(work, len(microbatches)))
             self._pipeline.tuning.tidy()
         return inputs if repeater.is_confirmed else {}
 
@@ -261,10 +250,10 @@ class Splitter:
         confirmed = self.repeater.confirmed if self.repeater.is_confirmed else None
         return [Program(context, min(inputs), inputs, left_by, lookout, confirmed) for inputs in groups]
 
-    def _try_repeat(self, work: Work, cut: Callable[[], list[Microbatch]], are_whole: bool) -> bool:
+    def _try_repeat(self, work: Work, count: int) -> bool:
         """Send the second microbatch forward both as a repeat and by itself, and compare each call."""
-        pipeline, second = self._pipeline, cut()[1].data
-        microbatches = cut()
+        pipeline, second = self._pipeline, work.cut(work.batch, count)[1].data
+        microbatches = work.cut(work.batch, count)
         job = self._job(work, microbatches)
         microbatches[2:] = [Microbatch(None, each.rows, each.weight) for each in microbatches[2:]]  # they take room
         job.inputs = [*job.inputs[:2], second]
@@ -274,7 +263,7 @@ class Splitter:
         if len(inputs := inputs_of(microbatches[:2])) < 2:  # the script's own `split_batch` may cut otherwise each time
             return False
         self.repeater.places = {}
-        with self._trying(work, microbatches, job, steady, are_whole) as (context, attend):
+        with self._trying(work, microbatches, job, steady) as (context, attend):
             context.observer = comparing = Comparing(steady, forward)
             with closing(self.programs(context, [inputs])[0]) as program:
                 halt = pipeline.execute(self._course, forward, context, attend, programs=[program]).halt

@@ -47,7 +47,6 @@ class Work:
     # If the function must run exactly once: what the probe may run in its place, the best first.
     rehearsals: Sequence[Callable[[Any], Any]] = ()
     sees_one_model: bool = False  # between its calls of the model, as a hook does
-    is_alike: bool = False  # the function cannot tell this batch from others of its window, but by their data
     stands_alone: bool = False  # what is not linear in the rows is computed for each microbatch, as in training
 
     def microbatches(self, fewest_rows: int = 1) -> list[Microbatch]:

@@ -139,6 +139,15 @@ class SeedsItsNoise(Contrastive):
         return self(batch[0] + noise).square().mean()
 
 
+class SeedsLater(Contrastive):
+    """Makes the same calls from the start."""
+
+    def loss(self, batch):
+        if self.current_epoch:
+            torch.manual_seed(7)
+        return self(batch[0] + torch.randn_like(batch[0]) * float(self.current_epoch)).square().mean()
+
+
 class SeededNoise(torch.nn.Linear):
     def forward(self, x):
         with torch.random.fork_rng([]):
@@ -155,6 +164,6 @@ class SeedsInsideAUnit(Contrastive):
         return self(batch[0]).square().mean()
 
 
-@pytest.mark.parametrize("module", [SeedsItsNoise, SeedsInsideAUnit])
+@pytest.mark.parametrize("module", [SeedsItsNoise, SeedsLater, SeedsInsideAUnit])
 def test_rows_get_draws_of_their_own_after_the_step_has_seeded(ranks, module):
     assert "the step seeds the generator" in assert_matches(ranks, 2, Case(module, views)).news

@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from contextlib import nullcontext
 from unittest import mock
 
 import lightning as L
@@ -150,36 +151,26 @@ def test_what_the_next_step_depends_on_drains_the_pipeline_and_is_said_once(rank
     assert cause in said
 
 
-class Blind(Noting):
-    """Its step does not look at the batch's index."""
+class Weighted(Noting):
+    """Divides by a count of its own batch."""
 
     def training_step(self, batch, batch_idx):
         logits, weight = self(batch[0]), 1 + (batch[0] > 0).float()
         loss = F.cross_entropy(logits, batch[1]) * self.strength + (logits[:, :1] * weight).sum() / weight.sum()
-        self.log("loss", loss, on_epoch=True)
+        self.log("loss", loss := loss * (1 + batch_idx / 10), on_epoch=True)
         return {"loss": loss, "sum": batch[0].sum()}
 
 
-class BlindChangedLate(Blind, ChangedLate):
+class WeightedChangedLate(Weighted, ChangedLate):
     pass
 
 
-class Picky(Blind):
-    """Takes another way for the last batch of the third window, by its data."""
-
-    def on_train_start(self):
-        self.odd = self.trainer.train_dataloader.dataset[8][0]
+class HooksLate(Weighted):
+    """In the third window, the step does what no repeat can."""
 
     def training_step(self, batch, batch_idx):
-        loss = F.cross_entropy(self(batch[0]), batch[1])
-        self.log("loss", loss := loss * 5 if torch.equal(batch[0][0], self.odd) else loss)
-        return {"loss": loss, "sum": batch[0].sum()}
-
-
-class IndexInClosure(Noting):
-    def training_step(self, batch, batch_idx):
-        self.log("loss", loss := (lambda: F.cross_entropy(self(batch[0]), batch[1]) * (1 + batch_idx / 10))())
-        return {"loss": loss, "sum": batch[0].sum()}
+        with self.head.register_forward_hook(lambda *_: None) if batch_idx == 7 else nullcontext():
+            return super().training_step(batch, batch_idx)
 
 
 def count_repeats(kind, rows, size):
@@ -198,17 +189,14 @@ def count_repeats(kind, rows, size):
 @pytest.mark.parametrize(
     ("kind", "rows", "size", "repeats"),
     [
-        (Blind, 1, 2, [2, 2, 0]),
-        (Picky, 1, 2, [2, 0, 0]),
-        (IndexInClosure, 1, 2, [0, 0, 0]),
-        (Blind, 3, 2, [6, 6, 4]),
-        (BlindChangedLate, 1, 2, None),
-        pytest.param(Blind, 6, 4, [6, 6, 4], marks=pytest.mark.slow),
+        (Weighted, 3, 2, [6, 6, 4]),
+        (HooksLate, 3, 2, [6, 0, 0]),
+        (WeightedChangedLate, 3, 2, [6, 6, 4]),
+        pytest.param(Weighted, 6, 4, [6, 6, 4], marks=pytest.mark.slow),
     ],
 )
 def test_microbatches_repeat_each_other_within_a_window(ranks, kind, rows, size, repeats):
     expected, logs, start, *_ = train(kind, rows)
     results = ranks.run(size, count_repeats, kind, rows, 2)
     assert_close(results, start, expected, logs)
-    counts = results[0][2][WINDOW:]
-    assert counts == repeats if repeats else counts[:2] == [2, 2]
+    assert results[0][2][WINDOW:][:3] == repeats

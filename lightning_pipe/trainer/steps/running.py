@@ -37,11 +37,10 @@ from lightning_pipe.trainer.steps.logging import CapturedLogs, StepLog
 from lightning_pipe.trainer.steps.manual import Manual, reading_steps
 from lightning_pipe.trainer.steps.surroundings import Surroundings
 from lightning_pipe.trainer.steps.window import Windows
-from lightning_pipe.trainer.updates.handing import Handover, overridden_hooks
+from lightning_pipe.trainer.updates.handing import Handover, OverriddenHooks
 from lightning_pipe.trainer.updates.loss_scale import loss_scale
 from lightning_pipe.trainer.updates.stepping import Updates
 from lightning_pipe.ways.once import Once
-from lightning_pipe.ways.repeating import ignores_its_last_arguments
 from lightning_pipe.ways.way import Way
 from lightning_pipe.ways.work import Surround, Turn, Work, screened
 from lightning_pipe.weights.shards import copy_from, local_of
@@ -71,8 +70,7 @@ class Steps:
         self._reading_hooks = {
             hook for hook in _CONTEXTS if is_param_in_hook_signature(getattr(module, hook), "dataloader_iter", True)
         }
-        self._overridden = overridden_hooks(module)
-        self._ignores_index = ignores_its_last_arguments(module.training_step)
+        self._overridden = OverriddenHooks(module)
         self._has_trained = False
 
     def adopt_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
@@ -130,7 +128,7 @@ class Steps:
     def _train(self, batch: Any, rest: tuple) -> Any:
         trainer, windows, way = self.module.trainer, self.windows, self._ways.get(_TRAINING)
         opens_window = trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches == 0
-        handover = Handover(self.module, self.updates, self._overridden, opens_window)
+        handover = Handover(self.module, self.updates, self._overridden.now(), opens_window)
         if opens_window and not handover.is_apart:
             self._change_plan_if_slow()
         if way is not None and not opens_window:
@@ -183,7 +181,6 @@ class Steps:
     def _training_work(self, batch: Any, rest: tuple, ahead: int = 0) -> Work:
         work = self._work("training_step", batch, tuple(each + ahead for each in rest), ahead)
         work.job.recomputed, work.job.reentrant = self._recomputed, self.pipeline.options.reentrant
-        work.is_alike = self._ignores_index
         work.job.window = self.module.trainer.accumulate_grad_batches
         if not self.module.automatic_optimization:
             work.rehearsals = self.manual.rehearsals(next(iter(work.rehearsals), work.job.step))

@@ -19,11 +19,19 @@ _ZEROING = ("optimizer_zero_grad", "on_before_zero_grad")
 _WITHIN_WINDOW = ("on_after_backward", "optimizer_step")
 
 
-def overridden_hooks(module: LightningModule) -> set[str]:
-    """Of those that bear on a batch's gradients."""
-    owners = module, *module.trainer.callbacks  # type: ignore[attr-defined]
-    hooks = _RESCALING + _ZEROING + _WITHIN_WINDOW
-    return {hook for hook in hooks for owner in owners if hasattr(owner, hook) and is_overridden(hook, owner)}
+class OverriddenHooks:
+    """Of those that bear on a batch's gradients. Lightning's test is slow, so it is made only for new methods."""
+
+    def __init__(self, module: LightningModule) -> None:
+        self._module, self._methods, self._names = module, list[Any](), set[str]()
+
+    def now(self) -> set[str]:
+        owners = self._module, *self._module.trainer.callbacks  # type: ignore[attr-defined]
+        pairs = [(hook, owner) for hook in _RESCALING + _ZEROING + _WITHIN_WINDOW for owner in owners]
+        if (methods := [getattr(owner, hook, None) for hook, owner in pairs]) != self._methods:
+            self._methods = methods
+            self._names = {hook for hook, owner in pairs if hasattr(owner, hook) and is_overridden(hook, owner)}
+        return self._names
 
 
 class Handover:
