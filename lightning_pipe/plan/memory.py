@@ -72,13 +72,13 @@ class StageMemory:
     activation: float = 0.0
     deferred: float = 0.0  # in place of that, between the halves of a split backward
     forward: float = 0.0  # needed beyond the activation, during the pass
+    early: float = 0.0  # likewise, until it offloads a call, which lets go of what an earlier pass was offloading
     backward: float = 0.0
     first_half: float = 0.0  # of a split backward
     second_half: float = 0.0
     leaving: float = 0.0  # for the host when the forward pass ends, and held through later forward passes
     casts: float = 0.0
     message: float = 0.0  # to the next stage, and its gradient back
-    passed_on: float = 0.0  # the part of that which the activation does not include
     gradients: float = 0.0  # that this stage is the first of its rank to make
     offers: list[tuple[Usage, float]] = field(default_factory=list)  # calls, with the bytes that recomputing saves
 
@@ -115,7 +115,6 @@ def stage_memories(
         held[rank] |= waiting
         memory.activation += sum(size_of.get(key, 0) for key in waiting)
         memory.message = sum(size_of[key] for key in crossing[stage])
-        memory.passed_on = sum(size_of[key] for key in crossing[stage] - held[rank])
         stages.append(memory)
     counted: set[tuple[int, str]] = set()
     for memory, group, rank in reversed(list(zip(stages, groups, layout.placement))):
@@ -136,6 +135,7 @@ def _through_calls(
         given = sum(size_of.get(key, 0) for key in set(call.given) - held)
         cached += call.casts * is_recomputed  # autocast keeps them until the stage ends
         memory.forward = max(memory.forward, live + given + call.forward * scale + cached + moving)
+        memory.early = memory.early if moving else memory.forward
         saved = set(call.given if call.unit in savings.recomputed else call.saved) - held
         held |= saved
         kept = sum(size_of.get(key, 0) for key in saved)
@@ -151,7 +151,7 @@ def _through_calls(
         if call.unit is not None and inner and not is_recomputed and not is_offloaded:
             unsaved = sum(size_of.get(key, 0) for key in set(call.given) - held)
             memory.offers.append((call, (inner - unsaved) * call.is_repeatable))
-    memory.first_half, memory.leaving = max(memory.first_half - live, 0), moving
+    memory.first_half, memory.leaving, memory.early = max(memory.first_half - live, 0), moving, memory.early - live
     memory.activation, memory.forward, memory.backward = live, memory.forward - live, max(memory.backward - live, 0)
     return memory
 
@@ -231,7 +231,7 @@ def peak_memories(
                 casts -= stage.casts * (not flying[index])
                 gradients = min(gradients + stage.gradients * (not microbatch), rest.gradients)
             working = {
-                Kind.FORWARD: stage.forward + leaving,
+                Kind.FORWARD: max(stage.forward, stage.early + leaving),
                 Kind.INPUT_GRAD: stage.first_half,
                 Kind.WEIGHT_GRAD: stage.second_half,
             }.get(kind, stage.backward)
@@ -250,7 +250,7 @@ def peak_memories(
 def _messages_held(schedule: Schedule, stages: Sequence[StageMemory]) -> list[list[float]]:
     """For each action, the bytes of the messages that its rank has sent or read ahead.
 
-    A sender keeps a message until one comes back that says it was read. A channel is read in order.
+    A sender keeps a copy of a message until one comes back that says it was read. A channel is read in order.
     """
     placement = dict(enumerate(schedule.placement))
 
@@ -259,13 +259,12 @@ def _messages_held(schedule: Schedule, stages: Sequence[StageMemory]) -> list[li
         return placement.get(action.stage - step, rank), placement.get(action.stage + step, rank), step
 
     numbers: dict[tuple[int, int, int], int] = {}  # by the direction, the stage that receives, and the microbatch
-    channels: dict[tuple[int, int], list[tuple[float, float]]] = defaultdict(list)  # sizes for receiver and sender
+    channels: dict[tuple[int, int], list[float]] = defaultdict(list)  # the sizes of their messages
     for rank, order in enumerate(schedule.actions):
         for action in order:
             _, target, step = ends(rank, action)
             if target != rank:
-                cut = stages[action.stage - (step < 0)]
-                channels[rank, target].append((cut.message, cut.passed_on if step > 0 else cut.message))
+                channels[rank, target].append(stages[action.stage - (step < 0)].message)
                 numbers[step, action.stage + step, action.microbatch] = len(channels[rank, target])
     answers: dict[tuple[int, int], list[int]] = defaultdict(list)  # how many its sender had read, for each message
     for rank, order in enumerate(schedule.actions):
@@ -282,15 +281,15 @@ def _messages_held(schedule: Schedule, stages: Sequence[StageMemory]) -> list[li
             source, target, step = ends(rank, action)
             if source != rank:
                 arriving, number = channels[source, rank], numbers[step, action.stage, action.microbatch]
-                held += sum(size for size, _ in arriving[read[source] : number]) - arriving[number - 1][0]
+                held += sum(arriving[read[source] : number]) - arriving[number - 1]
                 read[source] = max(read[source], number)
                 answered = answers[source, rank][read[source] - 1]
-                held -= sum(size for _, size in channels[rank, source][retired[source] : answered])
+                held -= sum(channels[rank, source][retired[source] : answered])
                 retired[source] = answered
             # A gradient is there while the pass runs, and a forward message may be read just before it is due.
-            row.append(held + (arriving[number - 1][0] if source != rank else 0))
+            row.append(held + (arriving[number - 1] if source != rank else 0))
             if target != rank:
-                held += channels[rank, target][sent[target]][1]
+                held += channels[rank, target][sent[target]]
                 sent[target] += 1
         rows.append(row)
     return rows

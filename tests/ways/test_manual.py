@@ -178,7 +178,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.slow
 def test_matches_one_device(ranks, name):
-    news = assert_matches(ranks, 2, CASES[name]).news
+    news = assert_matches(ranks, 2, CASES[name], schedule="1f1b").news  # which puts the tied weight on two ranks
     assert ("The step runs once" in news) == (name in ("gan", "two passes", "closure", "decides", "dataloader_iter"))
 
 

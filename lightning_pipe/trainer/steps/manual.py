@@ -66,7 +66,7 @@ class _FirstBackward(BaseException):
 class Manual:
     def __init__(self, module: LightningModule, pipeline: Pipeline, updates: Updates) -> None:
         self._module, self._pipeline, self._updates = module, pipeline, updates
-        self._stops_early = False
+        self._stops_early = self._is_adding = False
 
     def rehearsals(self, step: Step) -> list[Step]:
         """For `rehearsing`: all of the step, or else its part before the first backward pass."""
@@ -107,11 +107,18 @@ class Manual:
         pipeline, own_backward = self._pipeline, torch.autograd.backward
 
         def backward(*args: Any, inputs: Any = None, **kwargs: Any) -> None:
-            if pipeline.is_working or is_in_backward():
+            # Under a function mode, torch's `backward` calls itself again by its name.
+            if pipeline.is_working or self._is_adding or is_in_backward():
                 return own_backward(*args, **kwargs | {"inputs": inputs})
             # Autograd cannot see the weights behind a pipelined call, so it would leave the call out.
             only = [inputs] if isinstance(inputs, Tensor) else inputs
-            with pipeline.closed(), pipeline.working(), self._updates.adding(share, only), pipeline.working(False):
+            with (
+                pipeline.closed(),
+                pipeline.working(),
+                self._updates.adding(share, only),
+                pipeline.working(False),
+                replaced(self, "_is_adding", True),
+            ):
                 return own_backward(*args, **kwargs)
 
         def of_tensor(tensor: Tensor, gradient: Tensor | None = None, *args: Any, **kwargs: Any) -> None:

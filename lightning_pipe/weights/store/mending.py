@@ -194,6 +194,7 @@ def settle(store: "Store", cell: Cell, data: Tensor | None) -> None:
         if handle.slot is not None:
             continue
         if data is None:
+            store.table.unwatch(handle, tensor)  # or closing the store would take the stand-in's class away
             give_up(tensor, cell.name, store.owner(cell.holders))
             store.table.attach(tensor, cell, handle.path)
         elif isinstance(tensor, Remote) and not cell.is_divided:
