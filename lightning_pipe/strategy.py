@@ -30,6 +30,7 @@ from lightning_pipe.trainer.ranks import RanksStrategy
 from lightning_pipe.trainer.steps.metrics import sync_metrics_over_replicas
 from lightning_pipe.trainer.steps.running import Steps
 from lightning_pipe.trainer.steps.throughput import adapt_throughput_monitors
+from lightning_pipe.trainer.updates.own_state import warn_of_partial_state
 from lightning_pipe.weights.shards import converting_divided
 from lightning_pipe.weights.store.places import close_stores
 from lightning_pipe.weights.store.store import store_of
@@ -197,7 +198,7 @@ class PipeStrategy(RanksStrategy):
             complete_optimizers(self.optimizers, self.steps.module, self.topology.pipeline)
             checks.check_optimizers(self.optimizers, self.steps.module)
             self.steps.adopt_optimizers(self.optimizers)
-            checks.warn_of_partial_state(self.optimizers, self.topology)
+            warn_of_partial_state(self.optimizers, self.topology)
 
     @override
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:

@@ -326,6 +326,11 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
 GRADIENT_HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
+def gradient_hooks(tensor: Tensor) -> list[dict[int, Callable[..., Any]] | None]:
+    """The hooks that get a gradient, and those that follow its accumulation."""
+    return [getattr(tensor, name) for name in GRADIENT_HOOK_TABLES]
+
+
 def hook_table_names(optimizer: Optimizer) -> list[str]:
     return [name for name in vars(optimizer) if name.endswith("_hooks")]
 

@@ -38,6 +38,7 @@ class Job:
     window: int = 1  # the batches like this one that are expected to share a schedule
     drains_later: bool = False  # it has no scales, and its backward passes wait for gradients from outside
     rows: Sequence[int] = ()  # of each microbatch
+    holders: Sequence[object] = ()  # of state that the step may change, besides the module
     current: int = 0  # the microbatch whose step or backward pass is running
 
     def roots_of(self, output: Any) -> list[Tensor]:

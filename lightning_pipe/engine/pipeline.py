@@ -59,6 +59,7 @@ class Pipeline:
         self.tuning = Tuning(Planner(self.placement, options, *sizes, topology.device, self.plan), topology)
         self._compared: set[Hashable] = set()  # the kinds of step on which the tensor ranks were seen to agree
         self._planned_kind: Hashable = None
+        self._collecting: list[nn.Module] = []
         self.is_working = False
         self.has_values = True  # or else only sizes, which serve for a plan
         self._running: Job | None = None
@@ -148,7 +149,7 @@ class Pipeline:
         if not self._needs_plan or (job.scales is None and (is_fixed or planner.ranks == 1)):
             optimizers = None
         group = topology.pipeline if optimizers is None else topology.world
-        probe = Probe(topology, placement, group, isolate, planner.machine)
+        probe = Probe(topology, placement, group, isolate, planner.machine, self._collecting)
         follows = placement.fixed_plan is not None or (kind in self.courses and kind == self._planned_kind)
         with private_generators(topology.device):
             if optimizers is None:

@@ -4,9 +4,9 @@ import copy
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from math import prod
 from types import CodeType
 from typing import Any, NamedTuple
@@ -26,9 +26,10 @@ from lightning_pipe.plan.units import UnitTree, can_open
 from lightning_pipe.replay.call import BatchContext
 from lightning_pipe.replay.intercept import Interceptor
 from lightning_pipe.replay.route import Route, weights_of
-from lightning_pipe.replay.scratch import Scratch, Slot
+from lightning_pipe.replay.scratch import Glance, Scratch, Slot
 from lightning_pipe.replay.snapshot import ScratchFinder, Snapshot
 from lightning_pipe.replay.tape import Entry, Key
+from lightning_pipe.rows.kept import survey
 from lightning_pipe.weights.placement import Placement
 from lightning_pipe.weights.tensor.agreement import end_trial
 
@@ -104,12 +105,14 @@ class _Report(NamedTuple):
     error: Exception | None
     draws_in_units: bool
     read_aside: set[Key]
+    collecting: set[str]
 
 
 class Probe:
     """`group` is the ranks that probe together, each with its tensor ranks.
 
-    `isolate` keeps a trial's logs from the Trainer. Costs are estimated for `machine`.
+    `isolate` keeps a trial's logs from the Trainer. Costs are estimated for `machine`. `collecting` outlasts the probe,
+    and gains the modules whose hooks note something, which they need not do in every step.
     """
 
     def __init__(
@@ -119,14 +122,15 @@ class Probe:
         group: Group,
         isolate: Callable[[Job], AbstractContextManager],
         machine: Machine,
+        collecting: list[nn.Module],
     ) -> None:
         self._topology, self._placement, self._group, self._isolate = topology, placement, group, isolate
-        self._machine = machine
+        self._machine, self._collecting = machine, collecting
 
     def run(self, job: Job, stages: int | None, opened: Sequence[nn.Module] = ()) -> Findings:
         """With `stages`, units that are too dear for that many stages are opened too, as are those in `opened`."""
         weights = self._placement.current_weights()
-        tree = self._placement.tree.opening(opened)
+        tree = self._placement.tree.opening([*opened, *self._collecting])
         while spanning := [
             unit.module
             for unit in tree.units.values()
@@ -138,6 +142,11 @@ class Probe:
         while True:
             findings, report, error = self._try(job, tree, copied)
             reports = self._gather(report)
+            collecting = with_their_kind(tree, set().union(*(each.collecting for each in reports)))
+            if collecting := list(filter(self._can_open, collecting)):
+                self._collecting += collecting
+                tree, copied = tree.opening(collecting), set()
+                continue
             to_open = set().union(*(each.to_open for each in reports))
             # A side door makes ranks differ too, and is closed by opening its unit.
             if not to_open and (wanted := set().union(*(each.read_aside for each in reports)) - copied):
@@ -185,14 +194,16 @@ class Probe:
         route, weights = Route(topology.pipeline.size), self._placement.current_weights()
         route.copied = copied
         context = BatchContext(weights, tree.units, route, topology.device, Scratch(), job.roots_of, watch_draws=True)
-        observer = context.observer = Observer(module, context, self._machine)
+        observer = context.observer = Observer(module, context, self._machine, partial(_outer_state, module, job))
         # The step may change its batch, and a second run must see what the first saw.
         trial = replace(job, inputs=[copy.deepcopy(job.inputs[0]) for _ in range(2)], seeds=job.seeds[:1] * 2)
-        snapshot = Snapshot(module)
-        try:
+        with ExitStack() as undoing:
+            undoing.enter_context(self._isolate(trial))
+            undoing.callback(Snapshot(module).restore)
+            undoing.callback(context.scratch.close)
+            undoing.callback(context.values.clear)
             with (
                 torch.compiler.set_stance("force_eager"),
-                self._isolate(trial),
                 closing(Interceptor(topology.device)) as interceptor,
                 intercepting(interceptor, tree, trial, {}),
                 observer.exits,
@@ -206,13 +217,10 @@ class Probe:
                 executor.outputs.clear()
                 _drop_graphs(context)
                 observer.note_kept()
-        finally:
-            context.values.clear()
-            context.scratch.close()
-            snapshot.restore()
         report = _Report(
-            observer.to_open, suspects, error and portable_error(error), observer.draws_in_units, observer.read_aside
-        )
+            observer.to_open, suspects, error and portable_error(error), observer.draws_in_units, observer.read_aside,
+            observer.collecting,
+        )  # fmt: skip
         return findings, report, error
 
     def _observe(self, executor: Executor, observer: Observer, tree: UnitTree) -> tuple[Findings, Exception | None]:
@@ -230,6 +238,10 @@ class Probe:
         slots = observer.scratch.slots()
         remembers, early, accumulates = map(any, zip(*self._gather(observer.memory(slots))))
         return Findings(tree, entries, slots, in_sequence=early or (remembers and accumulates)), error
+
+
+def _outer_state(module: nn.Module, job: Job) -> Glance:
+    return Glance(survey([module, *job.holders]).values())
 
 
 def _drop_graphs(context: BatchContext) -> None:

@@ -63,7 +63,11 @@ class _Inside(TorchFunctionMode):
 
 
 class Observer:
-    def __init__(self, root: nn.Module, context: BatchContext, machine: Machine) -> None:
+    """`outer_state` takes a look at the state that every rank must have."""
+
+    def __init__(
+        self, root: nn.Module, context: BatchContext, machine: Machine, outer_state: Callable[[], scratch.Glance]
+    ) -> None:
         self.to_open: set[str] = set()  # units whose side door was used
         self.draws_in_units = False
         self.read_aside: set[Key] = set()  # tensors that code of one rank alone reads
@@ -71,7 +75,8 @@ class Observer:
         self.scratch: ScratchFinder  # made once the probe has put its own hooks on the module
         self.exits = ExitStack()
         self._root, self._context = root, context
-        self._machine = machine
+        self._machine, self._outer_state = machine, outer_state
+        self.collecting: set[str] = set()  # units whose forward hooks write to that state
         self._marks = WeakTensorKeyDictionary()
         self._calls = self._nodes = 0
         self._first_inputs: deque[tuple] = deque()
@@ -188,6 +193,7 @@ class Observer:
         args, kwargs = replace_tensors((args, kwargs), lambda tensor: copies.get(id(tensor), tensor))
         before, versions = Arguments(args, kwargs), {key: internals.version(copy) for key, copy in copies.items()}
         attributes, draws = _plain_attributes(unit.module), host_state()
+        outer = self._outer_state() if any(map(internals.forward_hooks, unit.module.modules())) else None
         try:
             with meter.measuring(), meter.watching_kernels(), _Inside(self._see, self._protect):
                 result = call.function(*args, **kwargs)
@@ -196,7 +202,9 @@ class Observer:
             raise
         finally:
             self._unit = None
-        self._is_repeatable &= not any(map(internals.forward_hooks, unit.module.modules()))
+        self._is_repeatable &= outer is None
+        if outer is not None and outer.has_changed:
+            self.collecting.add(unit.name)
         usage = self._usage(call, meter, before.tensors, result)
         self.draws_in_units |= host_state() != draws
         self._watch_changed_attributes(unit, attributes)

@@ -14,6 +14,7 @@ from lightning_pipe.compat.internals import tensor_slots
 from lightning_pipe.replay import scratch
 from lightning_pipe.replay.scratch import ABSENT, CONTAINERS, Scratch, Slot, identical, refill
 from lightning_pipe.replay.snapshot import has_own_state
+from lightning_pipe.rows.doubt import is_library
 
 _DEPTH = 3  # of containers and plain objects below a root
 _SEARCHED = 64  # a longer container is data: it is watched, but its items are not
@@ -31,8 +32,11 @@ class Change(NamedTuple):
     before: dict[Any, Any]
 
 
-def survey(roots: Sequence[object]) -> dict[Hashable, Any]:
-    """The containers that the roots lead to, their tables of attributes included. Submodules are not entered."""
+def survey(roots: Sequence[object], iterators: list[tuple[Any, Any]] | None = None) -> dict[Hashable, Any]:
+    """The containers that the roots lead to, their tables of attributes included. Submodules are not entered.
+
+    `iterators` gains the container and the key of each iterator whose state cannot be seen.
+    """
     found: dict[Hashable, Any] = {}
     seen: set[int] = set()
 
@@ -53,16 +57,26 @@ def survey(roots: Sequence[object]) -> dict[Hashable, Any]:
             return
         for key, member in members.items() if depth else ():
             if type(member) not in _INERT and not (len(path) == 1 and key in _MODULE_TABLES):
-                visit(member, (*path, key if type(key) in _INERT else id(key)), depth - 1)
+                enter(found.get(path), key, member, path, depth - 1)
+
+    def enter(container: Any, key: Any, member: Any, path: tuple, depth: int) -> None:
+        if not is_opaque_iterator(member):
+            visit(member, (*path, key if type(key) in _INERT else id(key)), depth)
+        elif iterators is not None and container is not None:
+            iterators.append((container, key))
 
     for position, root in enumerate(roots):
         if isinstance(root, Globals):
             found[position,] = root.table
             for name in root.names:
-                visit(root.table.get(name), (position, name), _DEPTH - 1)
+                enter(root.table, name, root.table.get(name), (position,), _DEPTH - 1)
         else:
             visit(root, (position,), _DEPTH)
     return found
+
+
+def is_opaque_iterator(item: object) -> bool:
+    return hasattr(type(item), "__next__") and not has_own_state(item)
 
 
 def _is_installed(item: object) -> bool:
@@ -79,19 +93,38 @@ class Globals(NamedTuple):
 
 def surroundings_of(kinds: Iterable[type]) -> list[object]:
     """What the methods of these classes can write to besides their object: globals, closures and class attributes."""
+    return reach_of(member for kind in kinds for member in vars(kind).values())
+
+
+def reach_of(members: Iterable[object]) -> list[object]:
+    """The containers among these, and what the functions among them can write to, through the script's helpers too."""
     names: dict[int, tuple[dict[str, Any], dict[str, None]]] = {}
     found: list[object] = []
-    for member in (member for kind in kinds for member in vars(kind).values()):
+    waiting, seen = deque(members), set[int]()
+    while waiting:
+        if id(member := waiting.popleft()) in seen:
+            continue
+        seen.add(id(member))
         if isinstance(member, CONTAINERS):
             found.append(member)
-        while isinstance(member, types.FunctionType):
-            named = names.setdefault(id(member.__globals__), (member.__globals__, {}))[1]
-            named.update(dict.fromkeys(_names_in(member.__code__)))
+        elif isinstance(member, (staticmethod, classmethod, types.MethodType)):
+            waiting.append(member.__func__)
+        elif isinstance(member, types.FunctionType):
+            table, used = member.__globals__, list(_names_in(member.__code__))
+            names.setdefault(id(table), (table, {}))[1].update(dict.fromkeys(used))
+            waiting.extend(filter(is_scripts_function, map(table.get, used)))
+            waiting.append(getattr(member, "__wrapped__", None))
             for cell in member.__closure__ or ():
                 with suppress(ValueError):  # not assigned yet
-                    found += [cell.cell_contents] * isinstance(cell.cell_contents, CONTAINERS)
-            member = getattr(member, "__wrapped__", None)
+                    is_wanted = isinstance(cell.cell_contents, CONTAINERS) or is_scripts_function(cell.cell_contents)
+                    waiting.extend([cell.cell_contents] * is_wanted)
     return found + [Globals(table, tuple(name for name in named if name in table)) for table, named in names.values()]
+
+
+def is_scripts_function(item: object) -> bool:
+    if not isinstance(item, types.FunctionType):
+        return False
+    return not (item.__code__.co_filename.startswith((*_INSTALLED, "<frozen")) or is_library(item.__module__ or ""))
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:

@@ -1,12 +1,9 @@
 """What the pipeline cannot do is refused before training, on every rank."""
 
 import sys
-import warnings
-from contextlib import suppress
 
 from torch.optim import LBFGS, Optimizer
 
-from lightning_pipe.comm import Topology
 from lightning_pipe.compat.lightning import (
     Accelerator,
     CPUAccelerator,
@@ -15,7 +12,6 @@ from lightning_pipe.compat.lightning import (
     every,
 )
 from lightning_pipe.errors import PipeConfigError
-from lightning_pipe.weights.store.store import store_of
 
 
 def check_accelerator(accelerator: Accelerator | None) -> None:
@@ -50,23 +46,6 @@ def check_optimizers(optimizers: list[Optimizer], module: LightningModule) -> No
                         f"The optimizer has a tensor of shape {tuple(parameter.shape)} that is no parameter of "
                         f"{type(module).__name__}, so no stage would own it. Register it as an nn.Parameter."
                     )
-
-
-def warn_of_partial_state(optimizers: list[Optimizer], topology: Topology) -> None:
-    """Whenever the script asks for their `state_dict`."""
-    store = store_of(topology)
-
-    def warn(optimizer: Optimizer) -> None:
-        if store.is_open and not topology.closed and optimizer.state:
-            warnings.warn(
-                f"This `state_dict` of {type(optimizer).__name__} has only the state of rank {topology.world.rank}'s "
-                "weights. To save all of it, call `trainer.save_checkpoint` on all ranks.",
-                stacklevel=1,
-            )
-
-    for optimizer in optimizers if topology.pipeline.size > 1 else ():
-        with suppress(AttributeError):  # one that wraps another may take no hooks
-            optimizer.register_state_dict_pre_hook(warn)
 
 
 def refuse_sync_batchnorm() -> None:

@@ -73,7 +73,7 @@ class Once(Way):
         microbatches = work.cut(work.batch, 1)
         job = work.job_for(microbatches)
         if self._whole is None:
-            return Turn(lambda: self._pipeline.run(self._kind, job), microbatches, job)
+            return self._turn(work, lambda: self._pipeline.run(self._kind, job), microbatches, job)
         if work.sees_one_model:
             job.step = self._pipeline.opened()(job.step)
-        return Turn(lambda: [self._run_whole(work, job)], microbatches, job)
+        return self._turn(work, lambda: [self._run_whole(work, job)], microbatches, job)

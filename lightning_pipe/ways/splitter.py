@@ -1,15 +1,17 @@
 """Runs a function on microbatches if that can be shown to give the whole batch's result, or says why not."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_pipe.batch.microbatch import Microbatch
 from lightning_pipe.comm.objects import first_by_key
+from lightning_pipe.compat.internals import forward_hooks
 from lightning_pipe.engine.executor import Attend, Executor
 from lightning_pipe.engine.job import Job, Tracer
 from lightning_pipe.engine.pipeline import Course, Pipeline
@@ -24,7 +26,7 @@ from lightning_pipe.replay.snapshot import Snapshot
 from lightning_pipe.rows.doubt import Doubt, Doubted, place_of
 from lightning_pipe.rows.ending import COUNTED_LOSS, FollowedStep
 from lightning_pipe.rows.follower import Following
-from lightning_pipe.rows.kept import Kept
+from lightning_pipe.rows.kept import Kept, is_scripts_function
 from lightning_pipe.rows.merging import Merger
 from lightning_pipe.rows.replicas import Counts
 from lightning_pipe.rows.rules import Rules
@@ -305,6 +307,7 @@ class Splitter:
         else:
             self.rules.changing.update(strays)
             if strays:
+                _warn_of_late_hooks(context)
                 following.late.append(
                     Doubt("the step changes state that it has not changed before", place_of(work.site))
                 )
@@ -360,3 +363,19 @@ class Splitter:
                 return merger.apply(following.has_replicas)
 
         return Outcome(finish, has_gradients=is_trained)
+
+
+def _warn_of_late_hooks(context: BatchContext) -> None:
+    """The probe opens a unit whose hooks collect something. One that has begun to do so since stays whole."""
+    for unit in context.units.values():
+        if any(is_scripts_function(getattr(hook, "__func__", hook)) for hook in _hooks_within(unit.module)):
+            warnings.warn(
+                f"A forward hook in `{unit.name}` runs only on the rank that holds that module, so other ranks lack "
+                "what it collects. Register it, and let it collect, from the first batch on.",
+                stacklevel=1,
+            )
+            return
+
+
+def _hooks_within(module: nn.Module) -> Iterator[Any]:
+    return (getattr(hook, "func", hook) for part in module.modules() for hook in forward_hooks(part))

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
+from operator import or_
 from typing import Any
 
 import torch
@@ -19,10 +20,11 @@ from lightning_pipe.engine.pipeline import Course, Pipeline
 from lightning_pipe.engine.probe import BATCH_NORMS, ProbeFailure, with_their_kind
 from lightning_pipe.errors import PipeConfigError, PipeError
 from lightning_pipe.plan.units import can_open
-from lightning_pipe.replay.randomness import private_generators, seed_all
+from lightning_pipe.replay.randomness import derive_seed, private_generators, seed_all
 from lightning_pipe.rows.doubt import Doubt, place_of, site_of_error
+from lightning_pipe.rows.iterators import noting
 from lightning_pipe.rows.replicas import warn_of_own_rows
-from lightning_pipe.ways.auditing import failure_doubt
+from lightning_pipe.ways.auditing import failure_doubt, reduced
 from lightning_pipe.ways.joining import run_joined
 from lightning_pipe.ways.splitter import Outcome, Splitter
 from lightning_pipe.ways.whole_step import WholeStep
@@ -255,8 +257,28 @@ class Way:
             microbatches = work.cut(work.batch, 1)
         job = work.job_for(microbatches)
         if self._whole is not None and outcome.doubt is not None and self._apart is None and work.count > 1:
-            return Turn(lambda: [self._try_whole(work, job)], microbatches, job)
-        return Turn(lambda: self._pipeline.run(self._kind, job), microbatches, job)
+            return self._turn(work, lambda: [self._try_whole(work, job)], microbatches, job)
+        return self._turn(work, lambda: self._pipeline.run(self._kind, job), microbatches, job)
+
+    def _turn(self, work: Work, run: Callable[[], list[Any]], microbatches: list[Microbatch], job: Job) -> Turn:
+        """Of a step that is not followed. Each rank takes items from its own iterators, and those must be the same."""
+        pipeline = self._pipeline
+
+        def is_everywhere() -> bool:
+            return pipeline.interceptor.run is None or not pipeline.interceptor.run.busy
+
+        def compared() -> list[Any]:
+            with noting(work.surround.iterators, is_everywhere, job.seeds[0], pipeline.topology.device) as digests:
+                outputs = run()
+            if len(reduced(pipeline, {derive_seed(digests)} if digests else set(), or_)) > 1:
+                raise PipeError(
+                    f"`{self.name}` takes items from an iterator, and the ranks that share its batch got different "
+                    "ones. Give that loader a seeded `generator=` of its own, or return it from the dataloader hook "
+                    "together with the other one."
+                )
+            return outputs
+
+        return Turn(compared, microbatches, job)
 
     def _finish(self, outcome: Outcome, work: Work, whole: list[Microbatch]) -> Any:
         assert outcome.finish is not None

@@ -13,6 +13,7 @@ from lightning_pipe.engine.job import Job
 from lightning_pipe.engine.recompute import Recomputations
 from lightning_pipe.replay.intercept import Interceptor
 from lightning_pipe.rows.doubt import Site
+from lightning_pipe.rows.iterators import DRAWS, Place, announcing
 from lightning_pipe.rows.replicas import Counts
 from lightning_pipe.rows.witness import Outlet, Witness
 
@@ -28,6 +29,7 @@ class Surround:
     holders: Sequence[object] = ()  # of state, besides the module
     # Within it, whatever would be written to a logger goes by the given function first.
     screening: Callable[[Withhold], AbstractContextManager] = lambda _: nullcontext()
+    iterators: Sequence[Place] = ()
 
 
 @dataclass
@@ -90,7 +92,7 @@ def screened(surround: Surround, withhold: Withhold) -> Iterator[None]:
 
 @contextmanager
 def diverting(interceptor: Interceptor, surround: Surround) -> Iterator[None]:
-    """Bring the calls of outlets, and all output, before the witness of the run that makes them."""
+    """Bring the calls of outlets, output and draws from iterators before the witness of the run that makes them."""
 
     def witness() -> Witness | None:
         found = interceptor.run and interceptor.run.witness
@@ -101,6 +103,10 @@ def diverting(interceptor: Interceptor, surround: Surround) -> Iterator[None]:
             return False
         present.doubt_later(reason)
         return True
+
+    def before_draw() -> None:
+        if (present := witness()) is not None:
+            present.doubt(DRAWS)
 
     def diverted(outlet: Outlet, original: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -119,4 +125,5 @@ def diverting(interceptor: Interceptor, surround: Surround) -> Iterator[None]:
                 stack.callback(table.pop, name)
             table[name] = diverted(outlet, getattr(outlet.target, name))
         stack.enter_context(screened(surround, withhold))
+        stack.enter_context(announcing(surround.iterators, before_draw))
         yield

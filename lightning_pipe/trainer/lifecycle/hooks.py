@@ -10,6 +10,7 @@ from torch import nn
 from lightning_pipe.compat import lightning_internals as internals
 from lightning_pipe.compat.lightning import Callback, LightningModule, Trainer, every, pl
 from lightning_pipe.trainer.steps.running import Steps
+from lightning_pipe.trainer.updates.own_state import warning_of_state_reads
 
 _CALLBACKS = pl.callbacks
 # Their hooks leave the weights alone.
@@ -44,7 +45,7 @@ class Hooks:
     def _call(self, is_modules: bool, name: str, call: Callable[[], Any]) -> Any:
         if (is_modules, name) not in self._watched or self._store.is_open or self._topology.closed:
             return call()
-        with self.opened():
+        with self.opened(), warning_of_state_reads(self._steps.module.trainer.optimizers, self._topology):
             result = call()
         if name in _WITH_GRADIENTS or name.endswith("epoch_start"):
             self.align(with_gradients=name in _WITH_GRADIENTS)

@@ -31,6 +31,8 @@ from lightning_pipe.options import Options
 from lightning_pipe.plan.memory import Sizes
 from lightning_pipe.plan.report import describe_plan
 from lightning_pipe.replay.randomness import derive_seed
+from lightning_pipe.rows.iterators import peeking
+from lightning_pipe.rows.kept import Kept
 from lightning_pipe.rows.replicas import Counts
 from lightning_pipe.trainer.mesh import follow_replaced_weights
 from lightning_pipe.trainer.steps.logging import CapturedLogs, StepLog
@@ -128,7 +130,7 @@ class Steps:
     def _train(self, batch: Any, rest: tuple) -> Any:
         trainer, windows, way = self.module.trainer, self.windows, self._ways.get(_TRAINING)
         opens_window = trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches == 0
-        handover = Handover(self.module, self.updates, self._overridden.now(), opens_window)
+        handover = Handover(self.module, self.updates, self._overridden.now(self.updates, opens_window), opens_window)
         if opens_window and not handover.is_apart:
             self._change_plan_if_slow()
         if way is not None and not opens_window:
@@ -267,6 +269,9 @@ class Steps:
                 pipeline.placement.was_split and not pipeline.options.split_points
             )
             replan = not is_settled and not (trainer.predicting and pipeline.topology.replicas.size > 1)
+        self._surroundings.look_at_submodules()
+        work.surround = self._surroundings.now(work.surround.outlets)
+        work.job.holders = work.surround.holders
         isolate, is_manual = (
             partial(self._isolated, work.surround),
             kind == _TRAINING and not self.module.automatic_optimization,
@@ -308,8 +313,16 @@ class Steps:
 
     @contextmanager
     def _isolated(self, surround: Surround, job: Job) -> Iterator[None]:
-        with self._log.capture(lambda: job.current), screened(surround, lambda _: True):
-            yield
+        with (
+            self._log.capture(lambda: job.current),
+            screened(surround, lambda _: True),
+            peeking(surround.iterators, lambda: job.current, job.seeds[0], self.pipeline.topology.device),
+        ):
+            kept = Kept(surround.holders, None, ())
+            try:
+                yield
+            finally:
+                kept.undo_strays()
 
     def _run(self, way: Way, turn: Turn) -> Any:
         with self._log.capture(lambda: turn.job.current) as captured:

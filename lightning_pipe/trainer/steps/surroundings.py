@@ -2,13 +2,18 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from typing import Any
 
+from torch import nn
+
+from lightning_pipe.compat.internals import forward_hooks
 from lightning_pipe.compat.lightning import LightningModule
 from lightning_pipe.compat.lightning_internals import running_loaders
 from lightning_pipe.patching import replaced
 from lightning_pipe.rows.doubt import is_library
-from lightning_pipe.rows.kept import surroundings_of
+from lightning_pipe.rows.iterators import Place
+from lightning_pipe.rows.kept import is_opaque_iterator, is_scripts_function, reach_of, surroundings_of, survey
 from lightning_pipe.rows.witness import Outlet
 from lightning_pipe.ways.work import Surround, Withhold
 
@@ -29,10 +34,22 @@ class Surroundings:
     def __init__(self, module: LightningModule) -> None:
         self._module = module
         self._in_code = surroundings_of(kind for kind in type(module).__mro__[:-1] if not is_library(kind.__module__))
+        self._of_hooks: dict[object, list[object]] = {}  # it only grows, since holders are known by their position
+        self._with_iterators: list[nn.Module] = []
+
+    def look_at_submodules(self) -> None:
+        """Too dear for every batch."""
+        parts = list(self._module.modules())
+        for hook in filter(is_scripts_function, (hook for part in parts for hook in forward_hooks(part))):
+            # The hooks that one function has made share their globals, and as a rule their closures.
+            self._of_hooks.setdefault(hook.__code__, reach_of([hook]))
+        self._with_iterators = [part for part in parts[1:] if any(map(is_opaque_iterator, vars(part).values()))]
 
     def now(self, outlets: Sequence[Outlet]) -> Surround:
         trainer: Any = self._module.trainer
-        return Surround(outlets, [*self._in_code, trainer.datamodule, *trainer.callbacks], self._screening)
+        holders = [*self._in_code, trainer.datamodule, *trainer.callbacks, *chain(*self._of_hooks.values())]
+        survey([self._module, *self._with_iterators, *holders], iterators := list[Place]())
+        return Surround(outlets, holders, self._screening, iterators)
 
     def of_steps_and_data(self) -> list[object]:
         """What a step, or the reading of a batch, may depend on without asking the Trainer for its callbacks."""

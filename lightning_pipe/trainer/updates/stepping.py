@@ -1,5 +1,6 @@
 """The Trainer's side of turning gradients into new weights."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from operator import or_
@@ -11,6 +12,7 @@ from torch.optim import Optimizer
 from lightning_pipe.compat.lightning import LightningModule, MixedPrecision, every, rank_zero_warn
 from lightning_pipe.engine.pipeline import Pipeline
 from lightning_pipe.errors import PipeConfigError, PipeError
+from lightning_pipe.optim import weight_hooks
 from lightning_pipe.optim.casts import SharedCasts
 from lightning_pipe.optim.gradients import Gradients
 from lightning_pipe.optim.one_bit import OneBitAdam
@@ -128,31 +130,58 @@ class Updates:
         """Around the microbatches of a training batch. With `sums_later`, its gradients will go through `adding`."""
         self._is_summed, self._is_in_step = sums_later or not self.accumulating, True
         is_mixed = isinstance(self._module.trainer.precision_plugin, every(MixedPrecision))
+        hooked = self._hooked(sums_later or self._module.trainer.accumulate_grad_batches == 1)
         try:
             with (
+                weight_hooks.silenced(hooked),
                 nullcontext() if self.accumulating or sums_later else self.gradients.reducing(is_last_microbatch),
                 self._casts.of(self.gradients.held) if is_mixed and self._topology.pipeline.size > 1 else nullcontext(),
             ):
                 yield
         finally:
             self._is_in_step = False
-        if self._resting is not None and not self.accumulating:
-            self._resting.shard()
+        with weight_hooks.firing([] if sums_later else hooked):
+            if self._resting is not None and not self.accumulating:
+                self._resting.shard()
+
+    def has_weight_hooks(self) -> bool:
+        """Collective over the world."""
+        own = bool(weight_hooks.hooked(_parameters(self._pipeline.placement.weights)))
+        return self._topology.world.reduce_object(own, or_, what="the window of accumulation")
+
+    def _hooked(self, is_batchs_own: bool = True) -> list[Tensor]:
+        """The weights whose hooks are to wait for the batch's gradient."""
+        hooked = weight_hooks.hooked(self.gradients.held)
+        if hooked and (self.shards_parameters or not is_batchs_own):
+            cause, remedy = (
+                ("Under sharding='parameters'", "Use sharding='optimizer'")
+                if self.shards_parameters
+                else ("Added within a window of accumulation", "Register it before the window's first batch")
+            )
+            warnings.warn(
+                f"{cause}, a hook on a weight's gradient gets each microbatch's part of it, which is right only if "
+                f"the hook is linear. {remedy}, or change `.grad` in on_before_optimizer_step.",
+                stacklevel=1,
+            )
+            return []
+        return hooked
 
     @contextmanager
     def adding(self, factor: float | Tensor, only: Iterable[Tensor] | None = None) -> Iterator[None]:
         """Around a backward pass, whose gradients are scaled, summed over replicas and ties, and added."""
         gradients, is_scaled = self.gradients, isinstance(factor, Tensor) or factor != 1
         wanted = None if only is None else set(map(id, only))
-        earlier = gradients.take() if is_scaled or gradients.has_sums or wanted is not None else []
-        with gradients.reducing(lambda: False):
+        hooked = self._hooked()
+        earlier = gradients.take() if is_scaled or gradients.has_sums or wanted is not None or hooked else []
+        with weight_hooks.silenced(hooked), gradients.reducing(lambda: False):
             yield
             for weight in gradients.held if earlier else ():
                 if wanted is not None and id(weight) not in wanted:
                     weight.grad = None
                 elif is_scaled and weight.grad is not None:
                     local_of(weight.grad).mul_(factor)
-        gradients.add(earlier)
+        with weight_hooks.firing(hooked):
+            gradients.add(earlier)
 
     @property
     def shards_parameters(self) -> bool:

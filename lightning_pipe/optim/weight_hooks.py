@@ -1,0 +1,53 @@
+"""Hooks on weights' gradients. They need not be linear, so they run once, on the batch's gradient."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_pipe.compat import internals
+
+
+def _scripts(table: dict[int, Callable[..., Any]] | None) -> dict[int, Callable[..., Any]]:
+    hooks = (table or {}).items()
+    return {key: hook for key, hook in hooks if not getattr(hook, "__module__", "").startswith("lightning_pipe.")}
+
+
+def hooked(weights: Sequence[Tensor]) -> list[Tensor]:
+    found = filter(internals.has_gradient_hooks, weights)
+    return [each for each in found if any(map(_scripts, internals.gradient_hooks(each)))]
+
+
+@contextmanager
+def silenced(weights: Sequence[Tensor]) -> Iterator[None]:
+    """A hook keeps its place in the table, so that it can be removed meanwhile."""
+    tables = [(table, _scripts(table)) for each in weights for table in internals.gradient_hooks(each) if table]
+    for table, hooks in tables:
+        table.update(dict.fromkeys(hooks, _nothing))
+    try:
+        yield
+    finally:
+        for table, hooks in tables:
+            table.update({key: hook for key, hook in hooks.items() if key in table})
+
+
+@contextmanager
+def firing(weights: Sequence[Tensor]) -> Iterator[None]:
+    """Around adding the earlier gradients to those of one backward pass, which the weights have now."""
+    reached = [each for each in weights if each.grad is not None]
+    with torch.no_grad():
+        for weight in reached:
+            for hook in _scripts(internals.gradient_hooks(weight)[0]).values():
+                if (changed := hook(weight.grad)) is not None:
+                    weight.grad = changed.clone()  # the hook may keep it
+    yield
+    with torch.no_grad():
+        for weight in reached:
+            for hook in _scripts(internals.gradient_hooks(weight)[1]).values():
+                hook(weight)
+
+
+def _nothing(tensor: Tensor) -> None:
+    pass

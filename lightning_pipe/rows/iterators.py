@@ -1,0 +1,125 @@
+"""Iterators that outlast a step, such as a second loader's. Only the step's one real run may use up their items."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from lightning_pipe.compat import internals
+from lightning_pipe.replay.randomness import derive_seed, private_generators, seed_all
+from lightning_pipe.tree import Arguments, replace_tensors
+from lightning_pipe.weights.building.record import checksum
+
+Place = tuple[Any, Any]  # a container, and the key of an iterator in it
+DRAWS = "the step takes an item from an iterator that outlasts it"
+
+
+class Tap:
+    """Stands in the place of an iterator. It stays there while it has items that were only looked at."""
+
+    def __init__(self, source: Iterator[Any]) -> None:
+        self._source, self._ahead = source, deque[Any]()
+        self._draw: Callable[[Tap], Any] = _take
+
+    def __iter__(self) -> "Tap":
+        return self
+
+    def __next__(self) -> Any:
+        return self._draw(self)
+
+    def __bool__(self) -> bool:
+        return bool(self._source)
+
+    def __len__(self) -> int:
+        return len(self._source)  # type: ignore[arg-type]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_source"), name)
+
+
+def _take(tap: Tap) -> Any:
+    return tap._ahead.popleft() if tap._ahead else next(tap._source)
+
+
+@contextmanager
+def _tapped(places: Iterable[Place], draw: Callable[[Tap], Any]) -> Iterator[None]:
+    taps: dict[int, Tap] = {}
+    placed = []
+    for container, key in places:
+        if isinstance(found := _at(container, key), Iterator):
+            tap = container[key] = taps.setdefault(id(found), found if isinstance(found, Tap) else Tap(found))
+            placed.append((container, key, tap))
+    outer = [(tap, tap._draw) for tap in taps.values()]
+    for tap in taps.values():
+        tap._draw = draw
+    try:
+        yield
+    finally:
+        for tap, earlier in outer:
+            tap._draw = earlier
+        for container, key, tap in placed:
+            if not tap._ahead and tap._draw is _take and _at(container, key) is tap:
+                container[key] = tap._source
+
+
+def _at(container: Any, key: Any) -> Any:
+    if isinstance(container, dict):
+        return container.get(key)
+    return container[key] if key < len(container) else None
+
+
+@contextmanager
+def _unseen(seed: int, device: torch.device) -> Iterator[None]:
+    """An iterator's own work is no part of the step, and its random draws must be the same on every rank."""
+    with internals.without_modes(), private_generators(device):
+        seed_all(seed, device)
+        yield
+
+
+@contextmanager
+def peeking(places: Iterable[Place], run: Callable[[], int], seed: int, device: torch.device) -> Iterator[None]:
+    """Each run sees copies of the items that come next."""
+    seen: dict[tuple[int, int], int] = {}
+
+    def draw(tap: Tap) -> Any:
+        position = seen[key] = seen.get(key := (run(), id(tap)), -1) + 1
+        with _unseen(derive_seed(seed, len(seen), position), device):
+            if position == len(tap._ahead):
+                tap._ahead.append(next(tap._source))
+            return replace_tensors(tap._ahead[position], torch.clone)
+
+    with _tapped(places, draw):
+        yield
+
+
+@contextmanager
+def announcing(places: Iterable[Place], before: Callable[[], None]) -> Iterator[None]:
+    """`before` may raise, and then nothing is taken."""
+
+    def draw(tap: Tap) -> Any:
+        before()
+        return _take(tap)
+
+    with _tapped(places, draw):
+        yield
+
+
+@contextmanager
+def noting(
+    places: Iterable[Place], is_everywhere: Callable[[], bool], seed: int, device: torch.device
+) -> Iterator[list[Any]]:
+    """Gives a digest of each item that is taken by code which every rank runs."""
+    digests: list[Any] = []
+
+    def draw(tap: Tap) -> Any:
+        if not is_everywhere():
+            return _take(tap)
+        with _unseen(derive_seed(seed, len(digests)), device):
+            parts = Arguments((item := _take(tap),), {})
+            digests.append((parts.plain, [checksum(each) for each in parts.tensors]))
+            return item
+
+    with _tapped(places, draw):
+        yield digests

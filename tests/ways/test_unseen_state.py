@@ -1,0 +1,195 @@
+"""State and hooks that lie outside the step's own lines are used once per batch, as on one device."""
+
+import itertools
+from collections import Counter, defaultdict
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+from lightning_pipe import PipeStrategy
+from tests.parity.case import Case, fit, hearing
+from tests.parity.plain import CLASSES, WIDTH, table
+from tests.parity.whole import Classifier
+from tests.ways.helpers import assert_matches
+
+DRAWS = "takes an item from an iterator"
+TALLY = Counter()
+
+
+def second_loader(rows, seed=5, **options):
+    chance = torch.Generator().manual_seed(seed)
+    data = torch.randn(rows, WIDTH, generator=chance), torch.randint(CLASSES, (rows,), generator=chance)
+    return DataLoader(TensorDataset(*data), **{"batch_size": 4} | options)
+
+
+class Cycles(Classifier):
+    def on_fit_start(self):
+        self.scales = itertools.cycle([1.0, 0.2, 0.5, 0.7])
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch) * next(self.scales)
+
+
+class StartsOver(Classifier):
+    def on_fit_start(self):
+        self.others = iter(second_loader(16))
+
+    def training_step(self, batch, batch_idx):
+        try:
+            other = next(self.others)
+        except StopIteration:
+            self.others = iter(second_loader(16))
+            other = next(self.others)
+        return self.loss(batch) + self.loss(other)
+
+
+class Shuffles(StartsOver):
+    """Each item has all the rows, so their order matters only if the ranks differ in it."""
+
+    def on_fit_start(self):
+        self.others = itertools.chain.from_iterable(itertools.repeat(second_loader(4, shuffle=True)))
+
+
+class DrawsLate(StartsOver):
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) if self.global_step > 3 else self.loss(batch)
+
+
+class DrawsByHand(Classifier):
+    def on_fit_start(self):
+        self.others = iter(second_loader(48))
+
+    @property
+    def automatic_optimization(self):
+        return False
+
+    def training_step(self, batch, batch_idx):
+        for each in (batch, *itertools.islice(self.others, 2)):
+            self.optimizers().zero_grad()
+            self.manual_backward(self.loss(each))
+            self.optimizers().step()
+
+
+@pytest.mark.parametrize(
+    "module",
+    [StartsOver, *(pytest.param(each, marks=pytest.mark.slow) for each in (Cycles, Shuffles, DrawsLate, DrawsByHand))],
+)
+def test_an_iterator_gives_its_items_to_the_same_steps(ranks, module):
+    news = assert_matches(ranks, 2, Case(module, table)).news
+    assert DRAWS in news or module is DrawsByHand
+
+
+class DrawsByRank(StartsOver):
+    def on_fit_start(self):
+        self.others = iter(second_loader(16, seed=self.global_rank))
+
+
+def train(module, settings):
+    with hearing() as heard:
+        fit(Case(module, table), strategy=PipeStrategy(**settings), devices=torch.distributed.get_world_size())
+    return "\n".join(heard)
+
+
+@pytest.mark.slow
+def test_ranks_that_draw_different_items_stop(ranks):
+    for error in ranks.errors(2, train, DrawsByRank, {}):
+        assert "got different ones" in error
+
+
+def count_call():
+    TALLY["calls"] += 1
+    return TALLY["calls"]
+
+
+class CountsInHelper(Classifier):
+    def on_fit_start(self):
+        count_call.__globals__["TALLY"].clear()  # without naming it here
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch) / count_call()
+
+
+def test_a_helper_changes_its_global_once_per_batch(ranks):
+    assert_matches(ranks, 2, Case(CountsInHelper, table))
+
+
+class Clips(Classifier):
+    """Its first weight is tied to one of the last stage."""
+
+    def __init__(self):
+        super().__init__()
+        self.body[-1].up.weight = self.body[0].up.weight
+
+    def on_train_start(self):
+        for weight in self.parameters():
+            weight.register_hook(lambda gradient: gradient.clamp(-0.02, 0.02))
+            weight.register_post_accumulate_grad_hook(self.normalize)
+
+    def normalize(self, weight):
+        weight.grad /= weight.grad.norm() + 0.1
+
+
+class ClipsByHand(Clips, DrawsByHand):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("module", "window", "size"),
+    [
+        (Clips, 1, 2),
+        *(pytest.param(*each, marks=pytest.mark.slow) for each in [(Clips, 1, 4), (Clips, 2, 4), (ClipsByHand, 1, 2)]),
+    ],
+)
+def test_hooks_on_weights_get_the_gradient_of_the_batch(ranks, module, window, size):
+    assert_matches(ranks, size, Case(module, table, {"accumulate_grad_batches": window}), pipeline_parallel_size=2)
+
+
+@pytest.mark.slow
+def test_hooks_on_sharded_weights_warn(ranks):
+    settings = {"pipeline_parallel_size": 1, "sharding": "parameters"}
+    assert all("each microbatch's part" in heard for heard in ranks.run(2, train, Doubles, settings))
+
+
+class Doubles(Classifier):
+    def on_fit_start(self):
+        self.head.weight.register_hook(lambda gradient: 2 * gradient)
+
+
+class Collects(Classifier):
+    """Not every step sees a new peak."""
+
+    since = 0
+
+    def on_train_batch_start(self, batch, batch_idx):
+        if self.global_step == self.since:
+            self.seen = seen = defaultdict(float)
+            for name in ("body.1", "body.6.up"):
+
+                def note(module, inputs, output, name=name):
+                    seen[name] = max(seen[name], output.abs().max().item())
+
+                self.get_submodule(name).register_forward_hook(note)
+
+
+def test_every_rank_has_what_forward_hooks_collect(ranks):
+    assert_matches(ranks, 2, Case(Collects, table))
+
+
+class CollectsLate(Collects):
+    since = 5
+
+
+@pytest.mark.slow
+def test_forward_hooks_that_begin_to_collect_later_warn(ranks):
+    assert all("runs only on the rank that holds" in heard for heard in ranks.run(2, train, CollectsLate, {}))
+
+
+class DampsMomentum(Classifier):
+    def on_train_epoch_end(self):
+        for state in self.trainer.optimizers[0].state.values():
+            state["momentum_buffer"].mul_(0.1)
+
+
+def test_reading_the_optimizers_state_in_a_hook_warns(ranks):
+    assert "covers a part of the model" in assert_matches(ranks, 2, Case(DampsMomentum, table)).warnings
