@@ -14,6 +14,7 @@ from torch.nn import Parameter
 from torch.optim import Optimizer
 from torch.utils import _foreach_utils, _python_dispatch, _pytree
 
+from lightning_pipe.errors import PipeError
 from lightning_pipe.patching import replaced
 
 # For replay
@@ -111,7 +112,15 @@ def held_by_torch(tensor: Tensor) -> bool:
 
 def become(tensor: Tensor, other: Tensor) -> None:
     """Give `tensor` the contents and class of `other`, for all who refer to it. `other` is used up."""
-    torch._C._swap_tensor_impl(tensor, other)
+    try:
+        torch._C._swap_tensor_impl(tensor, other)
+    except RuntimeError as error:
+        if not tensor.retains_grad:
+            raise
+        raise PipeError(
+            "The step keeps a tensor after calling `retain_grad` on it, but its gradient does not outlast the step. "
+            "Call `register_hook` on the tensor instead, and keep the gradient there."
+        ) from error
     tensor.__class__, other.__class__ = other.__class__, tensor.__class__
 
 
@@ -314,6 +323,10 @@ def set_local_tensor(tensor: Any, local: Tensor) -> None:
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
 
 
 def has_gradient_hooks(tensor: Tensor) -> bool:

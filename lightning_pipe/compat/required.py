@@ -51,8 +51,8 @@ TENSOR = """
     _use_count _version
 """
 MODULE = """
-    _buffers _call_impl _compiled_call_impl _forward_hooks _forward_pre_hooks _modules _non_persistent_buffers_set
-    _parameters
+    _backward_hooks _backward_pre_hooks _buffers _call_impl _compiled_call_impl _forward_hooks _forward_pre_hooks
+    _modules _non_persistent_buffers_set _parameters
 """
 METRIC = "_computed _defaults _forward_cache _to_sync"
 LIGHTNING = {

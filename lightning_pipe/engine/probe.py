@@ -20,16 +20,17 @@ from lightning_pipe.engine.executor import Executor, intercepting
 from lightning_pipe.engine.job import Job
 from lightning_pipe.errors import PipeError, portable_error
 from lightning_pipe.plan.costs import Machine
-from lightning_pipe.plan.observer import Observer
+from lightning_pipe.plan.observer import Note, Observer
 from lightning_pipe.plan.pieces import cost_of
 from lightning_pipe.plan.units import UnitTree, can_open
 from lightning_pipe.replay.call import BatchContext
 from lightning_pipe.replay.intercept import Interceptor
 from lightning_pipe.replay.route import Route, weights_of
 from lightning_pipe.replay.scratch import Glance, Scratch, Slot
-from lightning_pipe.replay.snapshot import ScratchFinder, Snapshot
+from lightning_pipe.replay.snapshot import ScratchFinder
 from lightning_pipe.replay.tape import Entry, Key
-from lightning_pipe.rows.kept import survey
+from lightning_pipe.rows.kept import snapshot_of
+from lightning_pipe.rows.reach import survey
 from lightning_pipe.weights.placement import Placement
 from lightning_pipe.weights.tensor.agreement import end_trial
 
@@ -60,6 +61,7 @@ class Findings:
     rereads: str | None = None  # a weight that one call rewrites for its rows, and that another reads
     loops: bool = False  # through the model, many times
     generates: bool = False  # it does so without gradients
+    notes: Collection[Note] = ()
 
     @cached_property
     def glue(self) -> list[nn.Module]:
@@ -106,6 +108,7 @@ class _Report(NamedTuple):
     draws_in_units: bool
     read_aside: set[Key]
     collecting: set[str]
+    notes: set[Note]
 
 
 class Probe:
@@ -162,7 +165,8 @@ class Probe:
             if not modules and stages is not None:
                 modules = self._too_dear(findings, stages)
             if not modules:
-                return replace(findings, draws_in_units=any(each.draws_in_units for each in reports))
+                notes = set().union(*(each.notes for each in reports))
+                return replace(findings, draws_in_units=any(each.draws_in_units for each in reports), notes=notes)
             tree, copied = tree.opening(modules), set()
 
     def _gather(self, own: Any) -> list[Any]:
@@ -199,7 +203,7 @@ class Probe:
         trial = replace(job, inputs=[copy.deepcopy(job.inputs[0]) for _ in range(2)], seeds=job.seeds[:1] * 2)
         with ExitStack() as undoing:
             undoing.enter_context(self._isolate(trial))
-            undoing.callback(Snapshot(module).restore)
+            undoing.callback(snapshot_of(module, job.holders).restore)
             undoing.callback(context.scratch.close)
             undoing.callback(context.values.clear)
             with (
@@ -219,7 +223,7 @@ class Probe:
                 observer.note_kept()
         report = _Report(
             observer.to_open, suspects, error and portable_error(error), observer.draws_in_units, observer.read_aside,
-            observer.collecting,
+            observer.collecting, observer.notes,
         )  # fmt: skip
         return findings, report, error
 

@@ -42,6 +42,9 @@ _USING_A_TEMPLATE = ("type_as", "to", "view_as", "expand_as", "reshape_as")  # t
 _MODULE_ATTRIBUTES, _MOST_ITEMS = frozenset(vars(nn.Module())), 256
 
 
+Note = tuple[str, str, str]  # a weight of a unit, the path of a module in it, and an attribute of that
+
+
 class _Mark(NamedTuple):
     unit: str
     call: int
@@ -76,6 +79,7 @@ class Observer:
         self.exits = ExitStack()
         self._root, self._context = root, context
         self._machine, self._outer_state = machine, outer_state
+        self.notes: set[Note] = set()  # the plain attributes that units change
         self.collecting: set[str] = set()  # units whose forward hooks write to that state
         self._marks = WeakTensorKeyDictionary()
         self._calls = self._nodes = 0
@@ -193,6 +197,7 @@ class Observer:
         args, kwargs = replace_tensors((args, kwargs), lambda tensor: copies.get(id(tensor), tensor))
         before, versions = Arguments(args, kwargs), {key: internals.version(copy) for key, copy in copies.items()}
         attributes, draws = _plain_attributes(unit.module), host_state()
+        others = _other_attributes(unit.module)
         outer = self._outer_state() if any(map(internals.forward_hooks, unit.module.modules())) else None
         try:
             with meter.measuring(), meter.watching_kernels(), _Inside(self._see, self._protect):
@@ -207,7 +212,7 @@ class Observer:
             self.collecting.add(unit.name)
         usage = self._usage(call, meter, before.tensors, result)
         self.draws_in_units |= host_state() != draws
-        self._watch_changed_attributes(unit, attributes)
+        self._watch_changed_attributes(unit, attributes, others)
         after = Arguments(args, kwargs)
         if not scratch.identical(before.tensors, after.tensors) or before.plain != after.plain:
             self.to_open.add(unit.name)
@@ -260,9 +265,16 @@ class Observer:
             if id(tensor) not in self._context.weights.names:
                 self._mark(tensor, from_input)
 
-    def _watch_changed_attributes(self, unit: Unit, before: dict[tuple[nn.Module, str], str]) -> None:
+    def _watch_changed_attributes(
+        self, unit: Unit, before: dict[tuple[nn.Module, str], str], others: dict[nn.Module, list[Any]]
+    ) -> None:
         """A number that a unit leaves in an attribute is right on its rank only, so glue must not read it."""
         changed = [key for key, now in _plain_attributes(unit.module).items() if before.get(key) != now]
+        if changed and unit.weights:
+            paths, now = {part: path for path, part in self._root.named_modules()}, _other_attributes(unit.module)
+            # A number that changes along with a tensor may describe a cache, which other ranks do not have.
+            alone = [(part, name) for part, name in changed if scratch.identical(others.get(part), now[part])]
+            self.notes.update((unit.weights[0], paths[part], name) for part, name in alone if part in paths)
         if slots := self.scratch.look():
             outside = {id(vars(module)): module for module in set(self._root.modules()) - set(unit.module.modules())}
             changed += [(outside[id(slot.holder)], slot.key) for slot in slots if id(slot.holder) in outside]
@@ -302,6 +314,11 @@ def _plain_attributes(unit: nn.Module) -> dict[tuple[nn.Module, str], str]:
             if name != "training" and all(isinstance(item, (Number, str)) for item in items or ()):
                 found[module, name] = repr(items)
     return found
+
+
+def _other_attributes(unit: nn.Module) -> dict[nn.Module, list[Any]]:
+    """The tensors that a unit and its children have in attributes and buffers."""
+    return {part: Arguments([list(vars(part).values())], {}).tensors for part in unit.modules()}
 
 
 def state_of(unit: nn.Module) -> object:

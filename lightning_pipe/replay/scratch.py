@@ -9,6 +9,8 @@ from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
+from lightning_pipe.replay.views import LiveDict
+
 ABSENT = object()
 CONTAINERS = (list, dict, set, deque)
 # An attribute's value, and its contents if it is a container.
@@ -53,7 +55,11 @@ class Glance:
 
     def __init__(self, containers: Iterable[Any]) -> None:
         self._containers = list(containers)
-        self._values = [dict.values(each) for each in self._containers if isinstance(each, dict)]
+        self._values = [
+            each.values() if isinstance(each, LiveDict) else dict.values(each)
+            for each in self._containers
+            if isinstance(each, dict)
+        ]
         self._lengths, self._items = self._look()
 
     def _look(self) -> tuple[list[int], list[Any]]:

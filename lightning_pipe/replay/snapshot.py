@@ -23,6 +23,7 @@ _LONG = 10_000  # a longer container is data, and its items are not searched
 _SCALARS = frozenset({type(None), bool, int, float, str})
 _DICTS = frozenset({dict, OrderedDict})
 _NOT_STATE = (type, types.ModuleType, types.FunctionType, types.MethodType)
+_ENTERED = (nn.Module, torch.optim.lr_scheduler.LRScheduler)
 _FOREIGN_PACKAGES = ("lightning", "pytorch_lightning", "lightning_pipe", "torch", "logging", "threading", "functools")
 
 
@@ -80,7 +81,7 @@ class Snapshot:
 
 
 def has_own_state(item: Any) -> bool:
-    is_foreign = type(item).__module__.partition(".")[0] in _FOREIGN_PACKAGES and not isinstance(item, nn.Module)
+    is_foreign = type(item).__module__.partition(".")[0] in _FOREIGN_PACKAGES and not isinstance(item, _ENTERED)
     return not is_foreign and isinstance(getattr(item, "__dict__", None), dict)
 
 

@@ -9,10 +9,10 @@ import torch
 
 from lightning_pipe.compat import internals
 from lightning_pipe.replay.randomness import derive_seed, private_generators, seed_all
+from lightning_pipe.rows.reach import Spot, item_at
 from lightning_pipe.tree import Arguments, replace_tensors
 from lightning_pipe.weights.building.record import checksum
 
-Place = tuple[Any, Any]  # a container, and the key of an iterator in it
 DRAWS = "the step takes an item from an iterator that outlasts it"
 
 
@@ -44,11 +44,11 @@ def _take(tap: Tap) -> Any:
 
 
 @contextmanager
-def _tapped(places: Iterable[Place], draw: Callable[[Tap], Any]) -> Iterator[None]:
+def _tapped(spots: Iterable[Spot], draw: Callable[[Tap], Any]) -> Iterator[None]:
     taps: dict[int, Tap] = {}
     placed = []
-    for container, key in places:
-        if isinstance(found := _at(container, key), Iterator):
+    for container, key in spots:
+        if isinstance(found := item_at(container, key), Iterator):
             tap = container[key] = taps.setdefault(id(found), found if isinstance(found, Tap) else Tap(found))
             placed.append((container, key, tap))
     outer = [(tap, tap._draw) for tap in taps.values()]
@@ -60,14 +60,8 @@ def _tapped(places: Iterable[Place], draw: Callable[[Tap], Any]) -> Iterator[Non
         for tap, earlier in outer:
             tap._draw = earlier
         for container, key, tap in placed:
-            if not tap._ahead and tap._draw is _take and _at(container, key) is tap:
+            if not tap._ahead and tap._draw is _take and item_at(container, key) is tap:
                 container[key] = tap._source
-
-
-def _at(container: Any, key: Any) -> Any:
-    if isinstance(container, dict):
-        return container.get(key)
-    return container[key] if key < len(container) else None
 
 
 @contextmanager
@@ -79,36 +73,37 @@ def _unseen(seed: int, device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def peeking(places: Iterable[Place], run: Callable[[], int], seed: int, device: torch.device) -> Iterator[None]:
+def peeking(spots: Iterable[Spot], run: Callable[[], int], seed: int, device: torch.device) -> Iterator[None]:
     """Each run sees copies of the items that come next."""
     seen: dict[tuple[int, int], int] = {}
 
     def draw(tap: Tap) -> Any:
-        position = seen[key] = seen.get(key := (run(), id(tap)), -1) + 1
+        key = run(), id(tap)
+        position = seen[key] = seen.get(key, -1) + 1
         with _unseen(derive_seed(seed, len(seen), position), device):
             if position == len(tap._ahead):
                 tap._ahead.append(next(tap._source))
             return replace_tensors(tap._ahead[position], torch.clone)
 
-    with _tapped(places, draw):
+    with _tapped(spots, draw):
         yield
 
 
 @contextmanager
-def announcing(places: Iterable[Place], before: Callable[[], None]) -> Iterator[None]:
+def announcing(spots: Iterable[Spot], before: Callable[[], None]) -> Iterator[None]:
     """`before` may raise, and then nothing is taken."""
 
     def draw(tap: Tap) -> Any:
         before()
         return _take(tap)
 
-    with _tapped(places, draw):
+    with _tapped(spots, draw):
         yield
 
 
 @contextmanager
 def noting(
-    places: Iterable[Place], is_everywhere: Callable[[], bool], seed: int, device: torch.device
+    spots: Iterable[Spot], is_everywhere: Callable[[], bool], seed: int, device: torch.device
 ) -> Iterator[list[Any]]:
     """Gives a digest of each item that is taken by code which every rank runs."""
     digests: list[Any] = []
@@ -121,5 +116,5 @@ def noting(
             digests.append((parts.plain, [checksum(each) for each in parts.tensors]))
             return item
 
-    with _tapped(places, draw):
+    with _tapped(spots, draw):
         yield digests

@@ -1,26 +1,16 @@
 """The Python state that a step may write to. Each microbatch starts from the batch's, and its changes are set aside."""
 
-import site
-import sysconfig
-import types
 from collections import defaultdict, deque
-from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from lightning_pipe.compat.internals import tensor_slots
 from lightning_pipe.replay import scratch
 from lightning_pipe.replay.scratch import ABSENT, CONTAINERS, Scratch, Slot, identical, refill
-from lightning_pipe.replay.snapshot import has_own_state
-from lightning_pipe.rows.doubt import is_library
-
-_DEPTH = 3  # of containers and plain objects below a root
-_SEARCHED = 64  # a longer container is data: it is watched, but its items are not
-_INERT = frozenset({type(None), bool, int, float, str})
-_INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
-_MODULE_TABLES = frozenset(vars(nn.Module())) - {"training"}
+from lightning_pipe.replay.snapshot import Snapshot
+from lightning_pipe.replay.views import ElementsOf
+from lightning_pipe.rows.reach import Survey, keyed, scripts_own, survey
 
 
 class Change(NamedTuple):
@@ -32,123 +22,8 @@ class Change(NamedTuple):
     before: dict[Any, Any]
 
 
-def survey(roots: Sequence[object], iterators: list[tuple[Any, Any]] | None = None) -> dict[Hashable, Any]:
-    """The containers that the roots lead to, their tables of attributes included. Submodules are not entered.
-
-    `iterators` gains the container and the key of each iterator whose state cannot be seen.
-    """
-    found: dict[Hashable, Any] = {}
-    seen: set[int] = set()
-
-    def visit(item: Any, path: tuple, depth: int) -> None:
-        if id(item) in seen or (isinstance(item, nn.Module) and len(path) > 1):
-            return
-        seen.add(id(item))
-        if isinstance(item, (*CONTAINERS, tuple)):
-            if not isinstance(item, tuple):
-                found[path] = item
-            members = _keyed(item) if len(item) <= _SEARCHED else {}
-        elif has_own_state(item) and not _is_installed(item):
-            members = found[path] = vars(item)
-            if isinstance(item, nn.Module):
-                of_buffers = (*path, "<buffers>")
-                found[of_buffers] = tensor_slots(item)[1]
-        else:
-            return
-        for key, member in members.items() if depth else ():
-            if type(member) not in _INERT and not (len(path) == 1 and key in _MODULE_TABLES):
-                enter(found.get(path), key, member, path, depth - 1)
-
-    def enter(container: Any, key: Any, member: Any, path: tuple, depth: int) -> None:
-        if not is_opaque_iterator(member):
-            visit(member, (*path, key if type(key) in _INERT else id(key)), depth)
-        elif iterators is not None and container is not None:
-            iterators.append((container, key))
-
-    for position, root in enumerate(roots):
-        if isinstance(root, Globals):
-            found[position,] = root.table
-            for name in root.names:
-                enter(root.table, name, root.table.get(name), (position,), _DEPTH - 1)
-        else:
-            visit(root, (position,), _DEPTH)
-    return found
-
-
-def is_opaque_iterator(item: object) -> bool:
-    return hasattr(type(item), "__next__") and not has_own_state(item)
-
-
-def _is_installed(item: object) -> bool:
-    """A library's module, which has thousands of names. A step may well write to one of the user's own."""
-    return isinstance(item, types.ModuleType) and str(vars(item).get("__file__", _INSTALLED[0])).startswith(_INSTALLED)
-
-
-class Globals(NamedTuple):
-    """A file's global variables, of which only these are searched."""
-
-    table: dict[str, Any]
-    names: tuple[str, ...]
-
-
-def surroundings_of(kinds: Iterable[type]) -> list[object]:
-    """What the methods of these classes can write to besides their object: globals, closures and class attributes."""
-    return reach_of(member for kind in kinds for member in vars(kind).values())
-
-
-def reach_of(members: Iterable[object]) -> list[object]:
-    """The containers among these, and what the functions among them can write to, through the script's helpers too."""
-    names: dict[int, tuple[dict[str, Any], dict[str, None]]] = {}
-    found: list[object] = []
-    waiting, seen = deque(members), set[int]()
-    while waiting:
-        if id(member := waiting.popleft()) in seen:
-            continue
-        seen.add(id(member))
-        if isinstance(member, CONTAINERS):
-            found.append(member)
-        elif isinstance(member, (staticmethod, classmethod, types.MethodType)):
-            waiting.append(member.__func__)
-        elif isinstance(member, types.FunctionType):
-            table, used = member.__globals__, list(_names_in(member.__code__))
-            names.setdefault(id(table), (table, {}))[1].update(dict.fromkeys(used))
-            waiting.extend(filter(is_scripts_function, map(table.get, used)))
-            waiting.append(getattr(member, "__wrapped__", None))
-            for cell in member.__closure__ or ():
-                with suppress(ValueError):  # not assigned yet
-                    is_wanted = isinstance(cell.cell_contents, CONTAINERS) or is_scripts_function(cell.cell_contents)
-                    waiting.extend([cell.cell_contents] * is_wanted)
-    return found + [Globals(table, tuple(name for name in named if name in table)) for table, named in names.values()]
-
-
-def is_scripts_function(item: object) -> bool:
-    if not isinstance(item, types.FunctionType):
-        return False
-    return not (item.__code__.co_filename.startswith((*_INSTALLED, "<frozen")) or is_library(item.__module__ or ""))
-
-
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
-
-
-def _scripts_own(container: Any) -> Any:
-    """Python and the compiler keep things of theirs among a file's globals, and those must stay."""
-    if type(container) is dict and "__builtins__" in container:
-        return {name: item for name, item in container.items() if name[:2] != "__"}
-    return container
-
-
 def contents(container: Any) -> Any:
-    return scratch.contents(_scripts_own(container))
-
-
-def _keyed(container: Any) -> dict[Any, Any]:
-    if isinstance(container, dict):
-        return _scripts_own(container)
-    return dict.fromkeys(container) if isinstance(container, set) else dict(enumerate(container))
+    return scratch.contents(scripts_own(container))
 
 
 def put(container: Any, items: list[Any]) -> None:
@@ -157,7 +32,7 @@ def put(container: Any, items: list[Any]) -> None:
         refill(container, items)
         return
     wanted = as_table(container, items)
-    for key in _scripts_own(container).keys() - wanted.keys():
+    for key in scripts_own(container).keys() - wanted.keys():
         del container[key]
     for key, value in wanted.items():
         if container.get(key, ABSENT) is not value:
@@ -189,6 +64,11 @@ def apply_change(container: Any, written: dict[Any, Any], removed: Sequence[Any]
             container[key] = item
 
 
+def snapshot_of(module: nn.Module, holders: Sequence[object]) -> Snapshot:
+    """With the small tensors that the holders have, which a step may add to."""
+    return Snapshot([module, *Survey(holders, is_thorough=True).tensors])
+
+
 class Kept(Scratch):
     """Only the containers that are `changing` are swapped as microbatches take turns, or all if that is None.
 
@@ -197,6 +77,14 @@ class Kept(Scratch):
 
     def __init__(self, roots: Sequence[object], changing: Collection[Hashable] | None, slots: Sequence[Slot]) -> None:
         self.containers = survey(roots)
+        # What changes one of these cannot be merged. Only a trial can afford to look so far.
+        self.rigid = {path for path, each in self.containers.items() if isinstance(each, ElementsOf)}
+        if changing is None:
+            further = Survey(roots, is_thorough=True).containers
+            further = {path: each for path, each in further.items() if path not in self.containers}
+            near = set(map(id, self.containers.values()))
+            self.containers |= (further := {path: each for path, each in further.items() if id(each) not in near})
+            self.rigid |= further.keys()
         self._paths = {id(container): path for path, container in self.containers.items()}
         self._before: dict[Hashable, Any] = {path: contents(each) for path, each in self.containers.items()}
         self._swapped = {path: None for path in self.containers if changing is None or path in changing}
@@ -261,7 +149,7 @@ class Kept(Scratch):
             container = self.containers[path]
             if path not in touched and identical(contents(container), self._before[path]):
                 continue
-            before, now = as_table(container, self._before[path]), _keyed(container)
+            before, now = as_table(container, self._before[path]), keyed(container)
             written = {
                 key: item for key, item in now.items() if before.get(key, ABSENT) is not item or (path, key) in assigned
             }

@@ -177,6 +177,8 @@ class Witness(ABC):
         """What the step has changed, and what it returns. Call it muted."""
         changes: list[Node] = []
         for path, written, removed, before in self.kept.changes():
+            if path in self.kept.rigid:
+                self.doubt("the step changes an array in place, or state that lies deep within other objects", site)
             container = self.kept.containers[path]
             self._keyed(path, tuple(written), site)
             items = [

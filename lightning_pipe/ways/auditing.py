@@ -25,12 +25,11 @@ from lightning_pipe.replay.divergence import ASIDE
 from lightning_pipe.replay.randomness import is_seeded_anew, private_generators
 from lightning_pipe.replay.route import Route
 from lightning_pipe.replay.run import Run
-from lightning_pipe.replay.snapshot import Snapshot
 from lightning_pipe.replay.tape import Entry, Key
 from lightning_pipe.rows.audit import Conclusion, Trace, conclude, observe
 from lightning_pipe.rows.doubt import Doubt, Doubted, current_site, place_of, site_of_error
 from lightning_pipe.rows.follower import SEEDED_ANEW
-from lightning_pipe.rows.kept import Kept
+from lightning_pipe.rows.kept import Kept, snapshot_of
 from lightning_pipe.rows.rules import Rules
 from lightning_pipe.rows.steady import Steady
 from lightning_pipe.ways.work import Work, diverting
@@ -136,7 +135,7 @@ def audit(
         pipeline.intercepting(course, job),
         diverting(pipeline.interceptor, work.surround),
     ):
-        snapshot, kept = Snapshot(module), Kept(holders, None, course.findings.scratch)
+        snapshot, kept = snapshot_of(module, work.surround.holders), Kept(holders, None, course.findings.scratch)
         context = pipeline.context(replace(course, route=Route(course.route.size)), job, kept)
         context.route.copied, context.observer = course.route.copied, Forgetful(steady)
         states, doubt = [], None

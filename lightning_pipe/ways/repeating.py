@@ -15,10 +15,11 @@ from lightning_pipe.replay.program import Program
 from lightning_pipe.replay.scratch import CONTAINERS, Glance, identical
 from lightning_pipe.replay.snapshot import Snapshot
 from lightning_pipe.replay.structure import take_apart
+from lightning_pipe.replay.views import LiveDict
 from lightning_pipe.replay.weights import Unit
 from lightning_pipe.rows.doubt import is_library
 from lightning_pipe.rows.formulas import Given, Share, walk
-from lightning_pipe.rows.kept import surroundings_of, survey
+from lightning_pipe.rows.reach import surroundings_of, survey
 from lightning_pipe.rows.steady import Steady
 from lightning_pipe.rows.witness import Effects
 from lightning_pipe.tree import Arguments
@@ -99,8 +100,13 @@ class UnitStates:
             own = [kind for kind in kinds if not is_library(kind.__module__)]
             places = [each for each, _ in Snapshot(modules, with_data=False).containers]
             tables = gc.get_referents(*map(vars, own))  # the dicts behind the classes' proxies
-            self._places[unit.name] = [*places, *tables, *survey(surroundings_of(own)).values()]
+            self._places[unit.name] = [*places, *tables, *filter(_is_container, survey(surroundings_of(own)).values())]
         self._seen[unit.name] = Glance(self._places[unit.name])
+
+
+def _is_container(place: Any) -> bool:
+    """The others would cost Python at every call."""
+    return not isinstance(place, LiveDict)
 
 
 def left_by(effects: Effects) -> Iterator[Any]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_pipe.batch.microbatch import Microbatch
 from lightning_pipe.comm.objects import first_by_key
@@ -22,12 +22,12 @@ from lightning_pipe.replay.program import Program
 from lightning_pipe.replay.randomness import private_generators
 from lightning_pipe.replay.route import Route
 from lightning_pipe.replay.run import Run
-from lightning_pipe.replay.snapshot import Snapshot
 from lightning_pipe.rows.doubt import Doubt, Doubted, place_of
 from lightning_pipe.rows.ending import COUNTED_LOSS, FollowedStep
 from lightning_pipe.rows.follower import Following
-from lightning_pipe.rows.kept import Kept, is_scripts_function
+from lightning_pipe.rows.kept import Kept, snapshot_of
 from lightning_pipe.rows.merging import Merger
+from lightning_pipe.rows.reach import is_scripts_function, unbound
 from lightning_pipe.rows.replicas import Counts
 from lightning_pipe.rows.rules import Rules
 from lightning_pipe.rows.steady import Steady
@@ -203,7 +203,7 @@ class Splitter:
             pipeline.intercepting(self._course, job),
             diverting(pipeline.interceptor, work.surround),
         ):
-            snapshot = Snapshot(pipeline.placement.module)
+            snapshot = snapshot_of(pipeline.placement.module, work.surround.holders)
             alone = replace(work, counts=work.counts and Counts(None, ()))
             context, following, attend = self.following(alone, microbatches, job)
             try:
@@ -368,14 +368,10 @@ class Splitter:
 def _warn_of_late_hooks(context: BatchContext) -> None:
     """The probe opens a unit whose hooks collect something. One that has begun to do so since stays whole."""
     for unit in context.units.values():
-        if any(is_scripts_function(getattr(hook, "__func__", hook)) for hook in _hooks_within(unit.module)):
+        if any(is_scripts_function(unbound(hook)) for part in unit.module.modules() for hook in forward_hooks(part)):
             warnings.warn(
                 f"A forward hook in `{unit.name}` runs only on the rank that holds that module, so other ranks lack "
                 "what it collects. Register it, and let it collect, from the first batch on.",
                 stacklevel=1,
             )
             return
-
-
-def _hooks_within(module: nn.Module) -> Iterator[Any]:
-    return (getattr(hook, "func", hook) for part in module.modules() for hook in forward_hooks(part))

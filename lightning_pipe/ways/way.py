@@ -1,7 +1,7 @@
 """Chooses, for each batch of one kind of step, the fastest way that gives the whole batch's result."""
 
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
@@ -19,6 +19,7 @@ from lightning_pipe.engine.job import Job
 from lightning_pipe.engine.pipeline import Course, Pipeline
 from lightning_pipe.engine.probe import BATCH_NORMS, ProbeFailure, with_their_kind
 from lightning_pipe.errors import PipeConfigError, PipeError
+from lightning_pipe.plan.observer import Note
 from lightning_pipe.plan.units import can_open
 from lightning_pipe.replay.randomness import derive_seed, private_generators, seed_all
 from lightning_pipe.rows.doubt import Doubt, place_of, site_of_error
@@ -26,6 +27,7 @@ from lightning_pipe.rows.iterators import noting
 from lightning_pipe.rows.replicas import warn_of_own_rows
 from lightning_pipe.ways.auditing import failure_doubt, reduced
 from lightning_pipe.ways.joining import run_joined
+from lightning_pipe.ways.screens import WRITES
 from lightning_pipe.ways.splitter import Outcome, Splitter
 from lightning_pipe.ways.whole_step import WholeStep
 from lightning_pipe.ways.work import Turn, Work
@@ -55,6 +57,10 @@ class Way:
     @property
     def constants(self) -> set[Any]:
         return self._splitter.constants if self._splitter else set()
+
+    @property
+    def notes(self) -> Collection[Note]:
+        return self._course.findings.notes if self._course else ()
 
     @property
     def name(self) -> str:
@@ -207,6 +213,12 @@ class Way:
         if (doubt := replace(doubt, microbatch=0)) in self._told:
             return
         self._told.add(doubt)
+        if doubt.reason == WRITES and self._pipeline.topology.pipeline.rank:
+            warnings.warn(
+                f"Every rank of a pipeline runs the step on the same rows, so if more than one writes to a file there "
+                f"({doubt.place}), each row is written again. Write under `if self.trainer.is_global_zero`.",
+                stacklevel=1,
+            )
         if doubt is not self._apart and doubt != (self._apart and replace(self._apart, microbatch=0)):
             how = (
                 "All microbatches go forward before any goes backward"

@@ -1,10 +1,9 @@
 """A function with the batch to run it on, and all that the function may touch besides."""
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, redirect_stdout
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any, TextIO
+from typing import Any
 
 from torch import Tensor
 
@@ -13,12 +12,11 @@ from lightning_pipe.engine.job import Job
 from lightning_pipe.engine.recompute import Recomputations
 from lightning_pipe.replay.intercept import Interceptor
 from lightning_pipe.rows.doubt import Site
-from lightning_pipe.rows.iterators import DRAWS, Place, announcing
+from lightning_pipe.rows.iterators import DRAWS, announcing
+from lightning_pipe.rows.reach import Spot
 from lightning_pipe.rows.replicas import Counts
 from lightning_pipe.rows.witness import Outlet, Witness
-
-# Is told of output that the step is about to write, and says whether to leave it unwritten.
-Withhold = Callable[[str], bool]
+from lightning_pipe.ways.screens import Withhold, withholding
 
 
 @dataclass
@@ -29,7 +27,8 @@ class Surround:
     holders: Sequence[object] = ()  # of state, besides the module
     # Within it, whatever would be written to a logger goes by the given function first.
     screening: Callable[[Withhold], AbstractContextManager] = lambda _: nullcontext()
-    iterators: Sequence[Place] = ()
+    iterators: Sequence[Spot] = ()
+    writers: Sequence[Spot] = ()
 
 
 @dataclass
@@ -73,20 +72,9 @@ class Turn:
     job: Job  # knows which microbatch is running
 
 
-class _Screen:
-    def __init__(self, stream: TextIO, withhold: Withhold) -> None:
-        self._stream, self._withhold = stream, withhold
-
-    def write(self, text: str) -> int:
-        return len(text) if self._withhold("the step prints") else self._stream.write(text)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
-
-
 @contextmanager
 def screened(surround: Surround, withhold: Withhold) -> Iterator[None]:
-    with surround.screening(withhold), redirect_stdout(_Screen(sys.stdout, withhold)):
+    with surround.screening(withhold), withholding(surround.writers, withhold):
         yield
 
 

@@ -3,7 +3,7 @@ import types
 
 import torch
 
-from lightning_pipe.rows.kept import surroundings_of, survey
+from lightning_pipe.rows.reach import surroundings_of, survey
 
 counts = types.ModuleType("counts")
 counts.__file__, counts.seen = __file__, []

@@ -1,15 +1,23 @@
 """State and hooks that lie outside the step's own lines are used once per batch, as on one device."""
 
+import csv
+import io
 import itertools
+import os
+import signal
+import tempfile
 from collections import Counter, defaultdict
+from dataclasses import dataclass
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_pipe import PipeStrategy
 from tests.parity.case import Case, fit, hearing
-from tests.parity.plain import CLASSES, WIDTH, table
+from tests.parity.plain import CLASSES, WIDTH, Residual, table
 from tests.parity.whole import Classifier
 from tests.ways.helpers import assert_matches
 
@@ -114,6 +122,149 @@ def test_a_helper_changes_its_global_once_per_batch(ranks):
     assert_matches(ranks, 2, Case(CountsInHelper, table))
 
 
+@dataclass(slots=True)
+class Slotted:
+    calls: int = 0
+
+
+class CountsEverywhere(Classifier):
+    calls = 0
+
+    def on_fit_start(self):
+        type(self).calls = calls = 0
+
+        def count():
+            nonlocal calls
+            return (calls := calls + 1)
+
+        self.count, self.slotted = count, Slotted()
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        self.decay = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+        return optimizer
+
+    def training_step(self, batch, batch_idx):
+        type(self).calls += 1
+        self.slotted.calls += 1
+        self.decay.step()
+        return self.loss(batch) * 3 / (self.count() + self.slotted.calls + type(self).calls)
+
+
+@pytest.mark.parametrize("window", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_classes_closures_slots_and_schedulers_change_once_per_batch(ranks, window):
+    said = assert_matches(ranks, 2, Case(CountsEverywhere, table, {"accumulate_grad_batches": window}))
+    assert "training_step: The step runs on microbatches" in said.news
+
+
+class AddsToArrays(Classifier):
+    def on_fit_start(self):
+        data = self.trainer.datamodule
+        self.visits, data.rows = np.zeros(3), torch.zeros(())
+
+    def training_step(self, batch, batch_idx):
+        self.visits[batch_idx] += len(batch[0])
+        self.trainer.datamodule.rows += len(batch[0])
+        return self.loss(batch)
+
+    def on_train_end(self):
+        self.seen = {"visits": self.visits.sum(), "rows": self.trainer.datamodule.rows}
+
+
+class AddsDeepDown(Classifier):
+    def on_fit_start(self):
+        self.history = {index: {"a": {"b": {"c": []}}} for index in range(100)}
+
+    def training_step(self, batch, batch_idx):
+        self.history[batch_idx]["a"]["b"]["c"].append(len(batch[0]))
+        return self.loss(batch)
+
+    def on_train_end(self):
+        self.seen = {str(index): len(self.history[index]["a"]["b"]["c"]) for index in range(3)}
+
+
+class Stops(Classifier):
+    """A microbatch has a lower loss long before a batch has."""
+
+    def training_step(self, batch, batch_idx):
+        if (loss := self.loss(batch)).item() < 0.9:
+            self.trainer.should_stop = True
+        return loss
+
+
+class Writes(Classifier):
+    def on_fit_start(self):
+        self.file, self.folder = io.StringIO(), tempfile.TemporaryDirectory()
+        self.writer, self.path = csv.writer(self.file), Path(self.folder.name, "guesses")
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        self.writer.writerow([batch_idx, loss.item()])
+        self.file.write("\n")
+        return loss
+
+    def validation_step(self, batch, batch_idx):
+        with open(self.path, "a") as file:
+            file.writelines(f"{guess}\n" for guess in self(batch[0]).argmax(-1).tolist())
+
+    def on_train_end(self):
+        self.seen = {"trained": self.file.getvalue().count("\n"), "guessed": self.path.read_text().count("\n")}
+        self.folder.cleanup()
+
+
+class Noting(Residual):
+    rows = 0
+
+    def forward(self, x):
+        self.rows += len(x)
+        return super().forward(x)
+
+
+class ReadsNotes(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.body = torch.nn.Sequential(*(Noting() for _ in range(6)))
+
+    def on_train_end(self):
+        self.seen = {"rows": sum(block.rows for block in self.body)}
+
+
+@pytest.mark.parametrize("module", [AddsToArrays, AddsDeepDown, Stops, Writes, ReadsNotes])
+@pytest.mark.slow
+def test_effects_outside_the_modules_containers_are_those_of_one_device(ranks, module):
+    assert_matches(ranks, 2, Case(module, table))
+
+
+class IsSignalled(Classifier):
+    def on_fit_start(self):
+        self.seen = {"signals": 0}
+        self.earlier = signal.signal(signal.SIGUSR2, self.note)
+        self.once, writer = os.pipe()  # so that a step which runs again sends no second signal
+        os.write(writer, b"1")
+        os.close(writer)
+
+    def note(self, *_):
+        self.seen["signals"] = 1
+
+    def training_step(self, batch, batch_idx):
+        if self.global_step == 4 and os.read(self.once, 1):
+            os.kill(os.getpid(), signal.SIGUSR2)
+        return self.loss(batch)
+
+    def on_train_end(self):
+        signal.signal(signal.SIGUSR2, self.earlier)
+        os.close(self.once)
+
+
+def signalled():
+    return fit(Case(IsSignalled, table), strategy=PipeStrategy(), devices=2)[2]["signals"]
+
+
+@pytest.mark.slow
+def test_what_a_signal_handler_changes_during_a_step_stays(ranks):
+    assert ranks.run(2, signalled) == [1, 1]
+
+
 class Clips(Classifier):
     """Its first weight is tied to one of the last stage."""
 
@@ -193,3 +344,25 @@ class DampsMomentum(Classifier):
 
 def test_reading_the_optimizers_state_in_a_hook_warns(ranks):
     assert "covers a part of the model" in assert_matches(ranks, 2, Case(DampsMomentum, table)).warnings
+
+
+class WatchesBackward(Classifier):
+    def on_fit_start(self):
+        self.head.register_full_backward_hook(lambda *_: None)
+
+
+@pytest.mark.slow
+def test_a_modules_backward_hook_warns(ranks):
+    assert all("The backward hook of `head`" in heard for heard in ranks.run(2, train, WatchesBackward, {}))
+
+
+class Retains(Classifier):
+    def training_step(self, batch, batch_idx):
+        self.hidden = self.body(batch[0])
+        self.hidden.retain_grad()
+        return self.head(self.hidden).square().mean()
+
+
+@pytest.mark.slow
+def test_a_kept_tensor_cannot_retain_its_gradient(ranks):
+    assert all("Call `register_hook`" in error for error in ranks.errors(2, train, Retains, {}))

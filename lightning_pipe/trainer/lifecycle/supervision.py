@@ -97,7 +97,8 @@ class _Run:
             if group.size > 1:
                 group.barrier(what="the start of the step")
         try:
-            return run(*args)
+            with self._signals.holding_handlers():
+                return run(*args)
         except StopIteration as stop:
             if topology.replicas.size == topology.world.size or isinstance(stop, Exhausted):
                 raise

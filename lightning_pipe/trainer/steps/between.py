@@ -16,7 +16,8 @@ from lightning_pipe.patching import replaced
 from lightning_pipe.replay.operations import declared_writes, describe
 from lightning_pipe.replay.scratch import ABSENT, Glance, contents, identical
 from lightning_pipe.rows.doubt import current_site, is_library, place_of
-from lightning_pipe.rows.kept import as_table, put, survey
+from lightning_pipe.rows.kept import as_table, put
+from lightning_pipe.rows.reach import survey
 from lightning_pipe.tree import Arguments, leaves
 
 _HOOKS = ("on_train_batch_start", "on_train_batch_end")

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
@@ -13,7 +14,7 @@ from torch.optim import Optimizer
 
 from lightning_pipe.batch.microbatch import Microbatch, Uncuttable, split_batch, weighed
 from lightning_pipe.batch.outputs import merge_outputs
-from lightning_pipe.compat.internals import unsaved_buffers
+from lightning_pipe.compat.internals import has_backward_hooks, unsaved_buffers
 from lightning_pipe.compat.lightning import (
     LightningModule,
     TrainerFn,
@@ -22,6 +23,7 @@ from lightning_pipe.compat.lightning import (
     rank_zero_warn,
 )
 from lightning_pipe.engine.job import Job, Tracer
+from lightning_pipe.engine.notes import share_notes
 from lightning_pipe.engine.pipeline import Pipeline
 from lightning_pipe.engine.probe import BATCH_NORMS
 from lightning_pipe.engine.recompute import choose_recomputed
@@ -204,6 +206,7 @@ class Steps:
             self._surroundings.now(self._log.outlets()),
             code and (code, -1),
         )
+        work.job.holders = work.surround.holders
         if hook in self._reading_hooks:
             work.batch, work.job.step, rehearsal = reading_steps(work.job.step, batch)
             work.rehearsals = [rehearsal]
@@ -301,6 +304,7 @@ class Steps:
                 rank_zero_info(memory)
         if trainer.training:
             self._warn_of_batch_norm(microbatches)
+            self._warn_of_backward_hooks(microbatches)
         return way
 
     def _is_lenient(self) -> bool:
@@ -318,7 +322,7 @@ class Steps:
             screened(surround, lambda _: True),
             peeking(surround.iterators, lambda: job.current, job.seeds[0], self.pipeline.topology.device),
         ):
-            kept = Kept(surround.holders, None, ())
+            kept = Kept([self.module, *surround.holders], None, ())
             try:
                 yield
             finally:
@@ -332,6 +336,7 @@ class Steps:
     def _published(self, way: Way, turn: Turn, captured: CapturedLogs, outputs: list[Any]) -> Any:
         while way.news:
             rank_zero_info(f"{way.name}: {way.news.pop(0)}")
+        share_notes(way.notes, self.pipeline.placement)
         reduction = self.pipeline.options.loss_reduction
         captured.publish(turn.microbatches, outputs, reduction)
         return merge_outputs(outputs, turn.microbatches, reduction, way.constants)
@@ -354,6 +359,15 @@ class Steps:
             rank_zero_warn(
                 f"Batch norm (`{norms[0]}`) sees one of {microbatches} microbatches at a time, as under gradient "
                 "accumulation. Fewer microbatches give it more rows."
+            )
+
+    def _warn_of_backward_hooks(self, microbatches: int) -> None:
+        name = next((name for name, part in self.module.named_modules() if has_backward_hooks(part)), None)
+        if name is not None and (microbatches > 1 or self.pipeline.ranks > 1):
+            warnings.warn(
+                f"The backward hook of `{name}` sees one of {microbatches} microbatches at a time, and only on the "
+                "rank that runs the module. For the batch's gradient, call `register_hook` on the tensor in the step.",
+                stacklevel=1,
             )
 
 

@@ -11,11 +11,12 @@ from lightning_pipe.compat.internals import forward_hooks
 from lightning_pipe.compat.lightning import LightningModule
 from lightning_pipe.compat.lightning_internals import running_loaders
 from lightning_pipe.patching import replaced
+from lightning_pipe.replay.views import AttributesOf
 from lightning_pipe.rows.doubt import is_library
-from lightning_pipe.rows.iterators import Place
-from lightning_pipe.rows.kept import is_opaque_iterator, is_scripts_function, reach_of, surroundings_of, survey
+from lightning_pipe.rows.reach import Survey, is_opaque_iterator, is_scripts_function, reach_of, surroundings_of
 from lightning_pipe.rows.witness import Outlet
-from lightning_pipe.ways.work import Surround, Withhold
+from lightning_pipe.ways.screens import Withhold
+from lightning_pipe.ways.work import Surround
 
 
 class _Nowhere:
@@ -47,9 +48,14 @@ class Surroundings:
 
     def now(self, outlets: Sequence[Outlet]) -> Surround:
         trainer: Any = self._module.trainer
-        holders = [*self._in_code, trainer.datamodule, *trainer.callbacks, *chain(*self._of_hooks.values())]
-        survey([self._module, *self._with_iterators, *holders], iterators := list[Place]())
-        return Surround(outlets, holders, self._screening, iterators)
+        of_trainer = (
+            AttributesOf(trainer, ["should_stop"]),
+            *(each.scheduler for each in trainer.lr_scheduler_configs),
+            *(group for optimizer in trainer.optimizers for group in optimizer.param_groups),
+        )
+        holders = [*self._in_code, trainer.datamodule, *trainer.callbacks, of_trainer, *chain(*self._of_hooks.values())]
+        found = Survey([self._module, *self._with_iterators, *holders])
+        return Surround(outlets, holders, self._screening, found.iterators, found.writers)
 
     def of_steps_and_data(self) -> list[object]:
         """What a step, or the reading of a batch, may depend on without asking the Trainer for its callbacks."""
