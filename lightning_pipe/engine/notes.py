@@ -15,7 +15,7 @@ def share_notes(notes: Collection[Note], placement: Placement) -> None:
     own = {
         (path, name): vars(part(path))[name]
         for weight, path, name in notes
-        if min(weights.holders[weight]) == weights.rank and name in vars(part(path))
+        if weights.holders[weight] == {weights.rank} and name in vars(part(path))
     }
     shared = placement.topology.pipeline.reduce_object(own, first_by_key, what="the attributes of submodules")
     for path, name in shared.keys() - own.keys():

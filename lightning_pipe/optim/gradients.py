@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from operator import or_
 
 import torch
 from torch import Tensor
@@ -48,6 +49,8 @@ class Gradients:
         self._replicas, self._unsummed, self._own = self._reducers(self.held[::-1]), unsummed, set[int]()
         self._ties = [Reducer(tensors, Sum(group)) for group, tensors in groups if group is not None]
         self._copies = [tensor for group, tensors in groups if group is not None and group.rank for tensor in tensors]
+        self._sharing = [(topology.replicas, self.held)] if topology.replicas.size > 1 and unsummed is None else []
+        self._sharing += [(group, tensors) for group, tensors in groups if group is not None]
         self._distributed = [weight for weight in self.held if isinstance(weight, DTensor)]
         # The axes besides the pipeline along which ranks may have different parts of the summed gradients.
         self._axes = {TENSOR_AXIS: topology.tensor} if topology.tensor.size > 1 else {}
@@ -116,6 +119,17 @@ class Gradients:
         # Ties come last, so that the copies get the very same bits.
         for reducer in (*replicas, *self._ties):
             reducer.finish()
+
+    def level(self, changed: Sequence[Tensor]) -> None:
+        """Collective. Hooks may have changed these gradients differently on each rank, so all get the mean."""
+        uneven = set(map(id, changed))
+        for group, weights in self._sharing:
+            own = {position for position, weight in enumerate(weights) if id(weight) in uneven}
+            if chosen := [weights[each] for each in sorted(group.reduce_object(own, or_, what="the gradients"))]:
+                uneven.update(map(id, chosen))
+                Reducer(chosen, Sum(group)).finish()
+                for gradient in (each.grad for each in chosen if each.grad is not None):
+                    local_of(gradient).div_(group.size)
 
     def counted_here(self, gradients: Iterable[Tensor]) -> list[Tensor]:
         """The local elements of the gradients, less those that another rank counts."""

@@ -26,7 +26,8 @@ class Pausing(Model):
         if self.global_step != self.pause_at:
             return
         if self.global_rank == self.trainer.world_size - 1:
-            self.blocks[-1].linear.weight.register_hook(self.pause)
+            self.accumulator = torch.autograd.graph.get_gradient_edge(self.blocks[-1].linear.weight).node
+            self.accumulator.register_prehook(self.pause)  # in the middle of the schedule
             if self.fails:
                 self.pause()
         elif self.fails:

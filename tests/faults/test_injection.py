@@ -12,6 +12,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 
@@ -61,7 +62,9 @@ class Faulty(Model):
                     self.strike()
 
         block.linear.register_forward_hook(after_forward)
-        block.linear.weight.register_hook(lambda gradient: self.passing("backward"))
+        # Unlike a hook on the weight, one on its accumulator runs for each microbatch.
+        self.accumulator = torch.autograd.graph.get_gradient_edge(block.linear.weight).node
+        self.accumulator.register_prehook(lambda _: self.passing("backward"))
         stack.enter_context(mock.patch.object(Location, "writing", faulty_writing))
 
     def passing(self, phase):

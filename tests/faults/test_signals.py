@@ -30,10 +30,12 @@ class Signaller(Callback):
 
     def on_train_batch_start(self, trainer, module, *_):
         self.started += 1
+        self.accumulators = getattr(self, "accumulators", [])  # their hooks run within each backward pass
         for block in module.blocks if self.started == 2 else ():
             if not block.linear.weight.is_meta:
                 block.linear.register_forward_hook(lambda *_: self.passing("forward"))
-                block.linear.weight.register_hook(lambda _: self.passing("backward"))
+                self.accumulators.append(torch.autograd.graph.get_gradient_edge(block.linear.weight).node)
+                self.accumulators[-1].register_prehook(lambda _: self.passing("backward"))
 
     def setup(self, *_, **__):
         self.passing("setup")

@@ -296,6 +296,23 @@ def test_hooks_on_weights_get_the_gradient_of_the_batch(ranks, module, window, s
     assert_matches(ranks, size, Case(module, table, {"accumulate_grad_batches": window}), pipeline_parallel_size=2)
 
 
+class AddsNoise(Clips):
+    def normalize(self, weight):
+        weight.grad += 0.01 * self.global_rank
+
+
+def tied_weight():
+    return fit(Case(AddsNoise, table), strategy=PipeStrategy(pipeline_parallel_size=2), devices=4)[1][
+        "body.0.up.weight"
+    ]
+
+
+@pytest.mark.slow
+def test_hooks_that_differ_between_ranks_leave_ties_and_replicas_equal(ranks):
+    first, *others = ranks.run(4, tied_weight)
+    assert all(torch.equal(first, each) for each in others)
+
+
 @pytest.mark.slow
 def test_hooks_on_sharded_weights_warn(ranks):
     settings = {"pipeline_parallel_size": 1, "sharding": "parameters"}

@@ -130,7 +130,8 @@ class Updates:
         """Around the microbatches of a training batch. With `sums_later`, its gradients will go through `adding`."""
         self._is_summed, self._is_in_step = sums_later or not self.accumulating, True
         is_mixed = isinstance(self._module.trainer.precision_plugin, every(MixedPrecision))
-        hooked = self._hooked(sums_later or self._module.trainer.accumulate_grad_batches == 1)
+        is_whole_window = self._module.trainer.accumulate_grad_batches == 1
+        hooked = self._hooked(sums_later or is_whole_window)
         try:
             with (
                 weight_hooks.silenced(hooked),
@@ -140,9 +141,16 @@ class Updates:
                 yield
         finally:
             self._is_in_step = False
-        with weight_hooks.firing([] if sums_later else hooked):
-            if self._resting is not None and not self.accumulating:
-                self._resting.shard()
+        if is_whole_window and not sums_later:
+            self._run_hooks(hooked, [])
+        if self._resting is not None and not self.accumulating:
+            self._resting.shard()
+
+    def _run_hooks(self, hooked: list[Tensor], earlier: Sequence[Tensor | None]) -> None:
+        """On the gradients of one backward pass, to which the earlier ones are then added."""
+        with weight_hooks.firing(hooked):
+            self.gradients.add(earlier)
+        self.gradients.level(hooked)
 
     def has_weight_hooks(self) -> bool:
         """Collective over the world."""
@@ -180,8 +188,7 @@ class Updates:
                     weight.grad = None
                 elif is_scaled and weight.grad is not None:
                     local_of(weight.grad).mul_(factor)
-        with weight_hooks.firing(hooked):
-            gradients.add(earlier)
+        self._run_hooks(hooked, earlier)
 
     @property
     def shards_parameters(self) -> bool:
