@@ -50,7 +50,7 @@ class Model(L.LightningModule):
 
 class Norms(L.Callback):
     def on_before_optimizer_step(self, trainer, module, optimizer):
-        module.log_dict({name: weight.grad.norm() for name, weight in module.named_parameters()})
+        module.log("largest_norm", max(weight.grad.norm() for weight in module.parameters()))
 
 
 class Memory(L.Callback):

@@ -23,6 +23,7 @@ from lightning_pipe.compat.internals import collectives_begun
 from lightning_pipe.errors import PipeError, portable_error
 
 PULSE = 0.1  # seconds between a waiting rank's looks at the others
+_SWITCH_SECONDS = 1e-4
 _LOOPBACK = "127.0.0.1"
 _ADDRESS = "lightning_pipe/service"
 
@@ -52,6 +53,7 @@ class Service:
         self._directory = world.process_group.get_group_store()
         self._directory.set(f"{_ADDRESS}/{world.rank}", " ".join([str(self._listener.getsockname()[1]), *hosts]))
         self._connections: dict[int, socket.socket] = {}
+        self._served: dict[threading.Thread, socket.socket] = {}
         self._lock = threading.Lock()
         self._has_ended = False
         self.stays = False  # whether the others may still have questions when this program ends
@@ -123,9 +125,11 @@ class Service:
         with contextlib.suppress(OSError), self._listener:
             while True:
                 connection = self._listener.accept()[0]
-                threading.Thread(
+                thread = threading.Thread(
                     target=self._serve, args=(connection,), name="lightning_pipe_answers", daemon=True
-                ).start()
+                )
+                thread.start()
+                self._served[thread] = connection
 
     def _stop_listening(self) -> None:
         with contextlib.suppress(OSError):
@@ -171,6 +175,27 @@ class Service:
                         working[rank] = progress
             waiting = [] if any(map(self._waits_for_me, working.values())) else list(working)
             time.sleep(PULSE if waiting else 0)
+        if not main.is_alive():
+            self._stop_answering()
+
+    def _stop_answering(self) -> None:
+        """A thread that is inside torch when the interpreter shuts down aborts the process."""
+        self._stop_listening()
+        for thread, connection in list(self._served.items()):
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RD)
+            thread.join(10 * PULSE)
+
+
+@contextlib.contextmanager
+def answering_promptly() -> Iterator[None]:
+    """While the program runs Python, an answer waits for the interpreter's lock, by default for 5 ms at each turn."""
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(min(interval, _SWITCH_SECONDS))
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(interval)
 
 
 def _address_towards_master() -> Iterator[str]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from lightning_pipe.comm.service import answering_promptly
 from lightning_pipe.compat import lightning_internals as internals
 from lightning_pipe.compat.lightning import Callback, LightningModule, Trainer, every, pl
 from lightning_pipe.trainer.steps.running import Steps
@@ -53,7 +54,7 @@ class Hooks:
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        with self._pipeline.working(), self._pipeline.opened(self._steps.updates.is_resting):
+        with self._pipeline.working(), self._pipeline.opened(self._steps.updates.is_resting), answering_promptly():
             yield
 
     @contextmanager

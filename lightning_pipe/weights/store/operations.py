@@ -215,7 +215,8 @@ class Operations:
         refs = {id(each): handle.ref() for each, handle in zip(call.followed, call.handles)}
         arguments = replace_tensors((call.args, call.kwargs), lambda each: refs.get(id(each)) or each.detach())
         recipe = Recipe(portable(call.function), *without_indices(arguments))
-        return self._store.reader.gather(call.holders, Ref(recipe), join, autocast=autocast)
+        name = None if call.others or call.operation.random else (recipe.function, recipe.digest)
+        return self._store.reader.gather(call.holders, Ref(recipe), join, name=name, autocast=autocast)
 
     def _fetch(self, tensor: Tensor) -> Tensor:
         identity = StoreCall(self._store, describe(Tensor.clone), Tensor.clone, (tensor,), {})

@@ -19,6 +19,7 @@ from lightning_pipe.errors import PipeError
 from lightning_pipe.tree import replace_tensors
 from lightning_pipe.weights.shards import DATA_AXIS, TENSOR_AXIS
 from lightning_pipe.weights.store.cells import Cell, Evaluator, Ref
+from lightning_pipe.weights.store.read_ahead import ReadAhead
 
 _CHECKED_BYTES = 1 << 20
 _SPARE_BYTES = 256 << 20
@@ -39,6 +40,10 @@ class Answer(NamedTuple):
     cuts: dict[str, Any]  # if it comes from a piece: the placement along each axis
 
 
+class Questions(list[Question]):
+    """Asked before the program has come to them, so one that fails or comes too early gets None."""
+
+
 class Desk:
     """Answers for the cells that this rank holds, once its program has come as far as the asker's."""
 
@@ -55,9 +60,18 @@ class Desk:
             self.clock = clock
             self.writing.notify_all()
 
+    def answer_all(self, questions: Questions) -> list[Answer | None]:
+        answers: list[Answer | None] = [None] * len(questions)
+        with self.writing:
+            while self.clock < questions[0].clock and self.writing.wait(PULSE):
+                pass
+        for position, question in enumerate(questions if self.clock >= questions[0].clock else ()):
+            with suppress(Exception):
+                answers[position] = answer if _is_small(answer := self.answer(question)) else None
+        return answers
+
     def answer(self, question: Question) -> Answer | None:
         """None if it is too early."""
-
         cuts: dict[str, Any] = {}
 
         def data_of(key: Hashable) -> Tensor:
@@ -88,14 +102,36 @@ class WeightReader:
     def __init__(self, topology: Topology, service: Service, desk: Desk, find: Callable[[Hashable], Cell]) -> None:
         self._topology, self._service, self._desk, self._find = topology, service, desk, find
         self.bytes = 0  # of the tensors that have come from other ranks
+        self._ahead = ReadAhead(self._ask_all)
 
-    def ask(self, holders: frozenset[int], subject: Ref | None, at: Mapping[str, int] = {}, **options: Any) -> Answer:
-        """`at` names the replica and the tensor rank to ask, if not this rank's."""
+    def _ask_all(self, rank: int, earlier: list[Question]) -> list[Answer | None]:
+        clock, collectives = self._desk.clock, internals.collectives_begun()
+        return self._service.ask(
+            rank, Questions(each._replace(clock=clock, collectives=collectives) for each in earlier)
+        )
+
+    def ask(
+        self, holders: frozenset[int], subject: Ref | None, at: Mapping[str, int] = {}, name: Hashable = None,
+        **options: Any,
+    ) -> Answer:  # fmt: skip
+        """`at` names the replica and the tensor rank to ask, if not this rank's.
+
+        A subject that has no effects may have a `name`, by which it is known in later hooks.
+        """
         pipeline, replicas, tensor = self._topology.pipeline, self._topology.replicas, self._topology.tensor
         rank = pipeline.ranks[pipeline.rank if pipeline.rank in holders else min(holders)]
         rank += (at.get(DATA_AXIS, replicas.rank) - replicas.rank) * tensor.size
         rank += at.get(TENSOR_AXIS, tensor.rank) - tensor.rank
         question = Question(self._desk.clock, internals.collectives_begun(), subject, **options)
+        key = rank, name, question.autocast
+        answer = (name and self._ahead.answer(question[:2], key)) or self._wait_for(rank, question)
+        if name and _is_small(answer):
+            self._ahead.note(key, rank, question)
+        if rank != self._topology.world.rank:
+            self.bytes += sum(each.nbytes for each in internals.leaves(answer.value) if _is_dense(each))
+        return answer
+
+    def _wait_for(self, rank: int, question: Question) -> Answer:
         deadline = time.monotonic() + self._topology.timeout.total_seconds()
         while (answer := self._service.ask(rank, question)) is None:
             if self._service.has_gone_on(rank) or time.monotonic() > deadline:
@@ -105,8 +141,6 @@ class WeightReader:
                     f"The code {user_code()} reads a weight of rank {rank}, which has not come to this hook. All "
                     "ranks must go through the same hooks and collective calls."
                 )
-        if rank != self._topology.world.rank:
-            self.bytes += sum(each.nbytes for each in internals.leaves(answer.value) if _is_dense(each))
         return answer
 
     def gather(self, holders: frozenset[int], subject: Ref, join: Join, **options: Any) -> Any:
@@ -145,6 +179,11 @@ def _concatenate(pieces: list[Tensor], placement: Any) -> Tensor:
     if placement.is_partial("sum"):
         return torch.stack(pieces).sum(0)
     raise PipeError(f"The code {user_code()} reads a weight with the placement {placement}. Use `full_tensor()`.")
+
+
+def _is_small(answer: Answer | None) -> bool:
+    value = answer and answer.value
+    return isinstance(value, (int, float)) or (_is_dense(value) and value.numel() == 1)  # type: ignore[union-attr]
 
 
 def _is_dense(item: Any) -> bool:

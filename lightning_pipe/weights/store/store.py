@@ -22,7 +22,7 @@ from lightning_pipe.weights.store.lending import lend_to_exporters
 from lightning_pipe.weights.store.meetings import Arrival, Minutes, meet
 from lightning_pipe.weights.store.mending import GRADIENT, History, WeightChange
 from lightning_pipe.weights.store.operations import Operations
-from lightning_pipe.weights.store.reading import Desk, Question, WeightReader
+from lightning_pipe.weights.store.reading import Desk, Question, Questions, WeightReader
 from lightning_pipe.weights.store.table import Table
 
 
@@ -75,6 +75,8 @@ class Store:
         self.operate = Operations(self).operate
 
     def _answer(self, question: Question | Arrival) -> Any:
+        if isinstance(question, Questions):
+            return self.desk.answer_all(question)
         return self._minutes.attend(question) if isinstance(question, Arrival) else self.desk.answer(question)
 
     def number_of(self, module: Any) -> int:
