@@ -12,7 +12,7 @@ from lightning_pipe.compat import internals
 
 def _scripts(table: dict[int, Callable[..., Any]] | None) -> dict[int, Callable[..., Any]]:
     hooks = (table or {}).items()
-    return {key: hook for key, hook in hooks if not getattr(hook, "__module__", "").startswith("lightning_pipe.")}
+    return {key: hook for key, hook in hooks if not str(getattr(hook, "__module__", "")).startswith("lightning_pipe.")}
 
 
 def hooked(weights: Sequence[Tensor]) -> list[Tensor]:
@@ -34,18 +34,29 @@ def silenced(weights: Sequence[Tensor]) -> Iterator[None]:
 
 
 @contextmanager
-def firing(weights: Sequence[Tensor]) -> Iterator[None]:
-    """Around adding the earlier gradients to those of one backward pass, which the weights have now."""
-    reached = [each for each in weights if each.grad is not None]
+def firing(weights: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Around adding the earlier gradients to those of one backward pass, which the weights have now.
+
+    Gives the weights whose gradients a hook may have changed.
+    """
+    reached = [(each, internals.gradient_hooks(each)) for each in weights if each.grad is not None]
+    tables = [(weight, _scripts(before), _scripts(after)) for weight, (before, after) in reached]
+    changed = []
     with torch.no_grad():
-        for weight in reached:
-            for hook in _scripts(internals.gradient_hooks(weight)[0]).values():
-                if (changed := hook(weight.grad)) is not None:
-                    weight.grad = changed.clone()  # the hook may keep it
-    yield
+        for weight, before, after in tables:
+            given = gradient = weight.grad
+            assert given is not None
+            version = internals.version(given)
+            for hook in before.values():
+                gradient = gradient if (returned := hook(gradient)) is None else returned
+            if after or gradient is not given or internals.version(given) != version:
+                changed.append(weight)
+            if before and gradient is not None:
+                weight.grad = gradient.clone()  # a hook may keep it
+    yield changed
     with torch.no_grad():
-        for weight in reached:
-            for hook in _scripts(internals.gradient_hooks(weight)[1]).values():
+        for weight, _, after in tables:
+            for hook in after.values():
                 hook(weight)
 
 

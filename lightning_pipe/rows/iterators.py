@@ -1,6 +1,6 @@
 """Iterators that outlast a step, such as a second loader's. Only the step's one real run may use up their items."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -19,8 +19,8 @@ DRAWS = "the step takes an item from an iterator that outlasts it"
 class Tap:
     """Stands in the place of an iterator. It stays there while it has items that were only looked at."""
 
-    def __init__(self, source: Iterator[Any]) -> None:
-        self._source, self._ahead = source, deque[Any]()
+    def __init__(self, source: Iterator[Any], key: Any) -> None:
+        self._source, self._key, self._ahead = source, repr(key), deque[Any]()
         self._draw: Callable[[Tap], Any] = _take
 
     def __iter__(self) -> "Tap":
@@ -49,7 +49,7 @@ def _tapped(spots: Iterable[Spot], draw: Callable[[Tap], Any]) -> Iterator[None]
     placed = []
     for container, key in spots:
         if isinstance(found := item_at(container, key), Iterator):
-            tap = container[key] = taps.setdefault(id(found), found if isinstance(found, Tap) else Tap(found))
+            tap = container[key] = taps.setdefault(id(found), found if isinstance(found, Tap) else Tap(found, key))
             placed.append((container, key, tap))
     outer = [(tap, tap._draw) for tap in taps.values()]
     for tap in taps.values():
@@ -80,7 +80,7 @@ def peeking(spots: Iterable[Spot], run: Callable[[], int], seed: int, device: to
     def draw(tap: Tap) -> Any:
         key = run(), id(tap)
         position = seen[key] = seen.get(key, -1) + 1
-        with _unseen(derive_seed(seed, len(seen), position), device):
+        with _unseen(derive_seed(seed, tap._key, position), device):
             if position == len(tap._ahead):
                 tap._ahead.append(next(tap._source))
             return replace_tensors(tap._ahead[position], torch.clone)
@@ -104,16 +104,18 @@ def announcing(spots: Iterable[Spot], before: Callable[[], None]) -> Iterator[No
 @contextmanager
 def noting(
     spots: Iterable[Spot], is_everywhere: Callable[[], bool], seed: int, device: torch.device
-) -> Iterator[list[Any]]:
-    """Gives a digest of each item that is taken by code which every rank runs."""
-    digests: list[Any] = []
+) -> Iterator[set[tuple[str, int, int]]]:
+    """For each item that code outside units takes, gives its iterator's key, its position and a digest."""
+    digests: set[tuple[str, int, int]] = set()
+    taken: Counter[str] = Counter()
 
     def draw(tap: Tap) -> Any:
         if not is_everywhere():
             return _take(tap)
-        with _unseen(derive_seed(seed, len(digests)), device):
+        taken[tap._key] += 1
+        with _unseen(derive_seed(seed, tap._key, taken[tap._key]), device):
             parts = Arguments((item := _take(tap),), {})
-            digests.append((parts.plain, [checksum(each) for each in parts.tensors]))
+            digests.add((tap._key, taken[tap._key], derive_seed(parts.plain, *map(checksum, parts.tensors))))
             return item
 
     with _tapped(spots, draw):

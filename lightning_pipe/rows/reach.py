@@ -10,7 +10,7 @@ import types
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +26,8 @@ Spot = tuple[Any, Any]  # a container, and a key in it
 _INERT = frozenset({type(None), bool, int, float, str})
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), "<frozen")
 _MODULE_TABLES = frozenset(vars(nn.Module())) - {"training"}
-_WRITERS = (io.IOBase, type(csv.writer(io.StringIO())))
+_CSV_WRITER = type(csv.writer(io.StringIO()))
+_FILES = (io.IOBase, _CSV_WRITER)
 _CELL = ("cell_contents",)
 
 
@@ -105,9 +106,9 @@ class Survey:
         for key, member in members.items() if depth else ():
             if type(member) in _INERT or (len(path) == 1 and key in _MODULE_TABLES):
                 continue
-            if (is_writer := isinstance(member, _WRITERS)) or is_opaque_iterator(member):
+            if isinstance(member, _FILES) or is_opaque_iterator(member):
                 if isinstance(container := self.containers.get(path), (dict, list)):
-                    (self.writers if is_writer else self.iterators).append((container, key))
+                    (self.writers if _is_writer(member) else self.iterators).append((container, key))
             else:
                 self._visit(member, (*path, key if type(key) in _INERT else id(key)), depth - 1)
 
@@ -124,6 +125,10 @@ def item_at(container: Any, key: Any) -> Any:
 
 def is_opaque_iterator(item: object) -> bool:
     return hasattr(type(item), "__next__") and not has_own_state(item)
+
+
+def _is_writer(item: object) -> bool:
+    return isinstance(item, _CSV_WRITER) or (isinstance(item, io.IOBase) and (item.closed or item.writable()))
 
 
 def is_scripts_file(name: str) -> bool:
@@ -202,6 +207,25 @@ def reach_of(members: Iterable[object]) -> list[object]:
             waiting.extend(filter(is_scripts_function, map(table.get, used)))
             waiting.extend([getattr(member, "__wrapped__", None), *_cells_of(member)])
     return found + [Globals(table, tuple(name for name in named if name in table)) for table, named in names.values()]
+
+
+def reach_of_hooks(hooks: Iterable[Any]) -> list[object]:
+    """Of those that are the script's: functions, methods, partial ones and callable objects."""
+    functions, objects = [], []
+    for hook in hooks:
+        owner: Any
+        function: Any = unbound(hook)
+        if not isinstance(function, types.FunctionType):
+            function, owner = type(function).__call__, function
+        else:
+            owner = getattr(getattr(hook, "func", hook), "__self__", None)
+        if is_scripts_function(function):
+            functions.append(function)
+            objects += [owner, *([*hook.args, *hook.keywords.values()] if isinstance(hook, partial) else ())]
+    return [
+        *reach_of(functions),
+        *(each for each in objects if type(each) not in _INERT and not isinstance(each, nn.Module)),
+    ]
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:

@@ -1,10 +1,11 @@
 """Keeps what a step prints or writes to files from being written by any run but its one real one."""
 
 import builtins
-import os
+import io
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
+from threading import Event
 from typing import Any
 
 from lightning_pipe.compat.python import frame_at
@@ -18,8 +19,8 @@ _WRITING = ("write", "writelines", "writerow", "writerows")
 
 
 class _Screen:
-    def __init__(self, stream: Any, withhold: Withhold, reason: str) -> None:
-        self._stream, self._withhold, self._reason = stream, withhold, reason
+    def __init__(self, stream: Any, withhold: Withhold, reason: str, closes: bool = False) -> None:
+        self._stream, self._withhold, self._reason, self._closes = stream, withhold, reason, closes
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(self._stream, name)
@@ -37,17 +38,25 @@ class _Screen:
         return self
 
     def __exit__(self, *error: Any) -> None:
-        pass
+        if self._closes:
+            self._stream.close()
 
 
 @contextmanager
 def withholding(writers: Iterable[Spot], withhold: Withhold) -> Iterator[None]:
     """A file that is opened to be overwritten needs no screen: the real run comes last."""
-    own_open = builtins.open
+    own_open, ended = builtins.open, Event()
+
+    def until_ended(reason: str) -> bool:
+        """The script may keep the file."""
+        return not ended.is_set() and withhold(reason)
 
     def open_screened(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        is_withheld = "a" in mode and is_scripts_file(frame_at(1).f_code.co_filename) and withhold(WRITES)
-        return own_open(os.devnull if is_withheld else file, mode, *args, **kwargs)
+        opened = own_open(file, mode, *args, **kwargs)
+        if "a" not in mode:
+            return opened
+        caller = frame_at(2 if frame_at(1).f_globals.get("__name__", "").startswith("pathlib") else 1)
+        return _Screen(opened, until_ended, WRITES, True) if is_scripts_file(caller.f_code.co_filename) else opened
 
     def put_back(container: Any, key: Any, screen: _Screen) -> None:
         if item_at(container, key) is screen:
@@ -55,7 +64,9 @@ def withholding(writers: Iterable[Spot], withhold: Withhold) -> Iterator[None]:
 
     with ExitStack() as stack:
         stack.enter_context(redirect_stdout(_Screen(sys.stdout, withhold, "the step prints")))
-        stack.enter_context(replaced(builtins, "open", open_screened))
+        stack.callback(ended.set)
+        for owner in (builtins, io):
+            stack.enter_context(replaced(owner, "open", open_screened))
         for container, key in writers:
             if (writer := item_at(container, key)) is not None:
                 screen = container[key] = _Screen(writer, withhold, WRITES)

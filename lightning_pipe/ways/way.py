@@ -21,7 +21,7 @@ from lightning_pipe.engine.probe import BATCH_NORMS, ProbeFailure, with_their_ki
 from lightning_pipe.errors import PipeConfigError, PipeError
 from lightning_pipe.plan.observer import Note
 from lightning_pipe.plan.units import can_open
-from lightning_pipe.replay.randomness import derive_seed, private_generators, seed_all
+from lightning_pipe.replay.randomness import private_generators, seed_all
 from lightning_pipe.rows.doubt import Doubt, place_of, site_of_error
 from lightning_pipe.rows.iterators import noting
 from lightning_pipe.rows.replicas import warn_of_own_rows
@@ -282,7 +282,7 @@ class Way:
         def compared() -> list[Any]:
             with noting(work.surround.iterators, is_everywhere, job.seeds[0], pipeline.topology.device) as digests:
                 outputs = run()
-            if len(reduced(pipeline, {derive_seed(digests)} if digests else set(), or_)) > 1:
+            if len(found := reduced(pipeline, digests, or_)) > len({each[:2] for each in found}):
                 raise PipeError(
                     f"`{self.name}` takes items from an iterator, and the ranks that share its batch got different "
                     "ones. Give that loader a seeded `generator=` of its own, or return it from the dataloader hook "

@@ -1,6 +1,7 @@
 """State and hooks that lie outside the step's own lines are used once per batch, as on one device."""
 
 import csv
+import functools
 import io
 import itertools
 import os
@@ -105,6 +106,19 @@ def test_ranks_that_draw_different_items_stop(ranks):
         assert "got different ones" in error
 
 
+class DrawsTwice(Classifier):
+    def on_fit_start(self):
+        self.early, self.late = itertools.count(1), itertools.count(100)
+
+    def training_step(self, batch, batch_idx):
+        return self.loss((batch[0] / next(self.early), batch[1])) / next(self.late)
+
+
+@pytest.mark.slow
+def test_microbatches_that_stand_alone_may_draw_in_several_stages(ranks):
+    assert all(DRAWS in heard for heard in ranks.run(2, train, DrawsTwice, {"num_microbatches": 4}))
+
+
 def count_call():
     TALLY["calls"] += 1
     return TALLY["calls"]
@@ -204,7 +218,7 @@ class Writes(Classifier):
         return loss
 
     def validation_step(self, batch, batch_idx):
-        with open(self.path, "a") as file:
+        with self.path.open("a") if batch_idx else open(self.path, "a") as file:
             file.writelines(f"{guess}\n" for guess in self(batch[0]).argmax(-1).tolist())
 
     def on_train_end(self):
@@ -229,7 +243,40 @@ class ReadsNotes(Classifier):
         self.seen = {"rows": sum(block.rows for block in self.body)}
 
 
-@pytest.mark.parametrize("module", [AddsToArrays, AddsDeepDown, Stops, Writes, ReadsNotes])
+class KeepsFilesOpen(Classifier):
+    def on_fit_start(self):
+        self.folder = tempfile.TemporaryDirectory()
+        Path(self.folder.name, "scales").write_text("".join(f"{1 / count}\n" for count in range(1, 40)))
+        self.scales = Path(self.folder.name, "scales").open()  # noqa: SIM115
+        self.log_file = functools.cache(lambda: open(Path(self.folder.name, "log"), "a"))  # noqa: SIM115
+
+    def training_step(self, batch, batch_idx):
+        scale = float(next(self.scales))
+        self.log_file().write("\n")
+        return self.loss(batch) * scale
+
+    def on_train_end(self):
+        self.log_file().close()
+        self.scales.close()
+        self.seen = {"lines": len(Path(self.folder.name, "log").read_text())}
+        self.folder.cleanup()
+
+
+class KeepsGradients(Classifier):
+    def on_train_start(self):
+        self.kept = []
+        self.body[0].up.weight.register_hook(self.kept.append)
+
+    def on_before_optimizer_step(self, optimizer):
+        torch.nn.utils.clip_grad_norm_(self.parameters(), 0.01)
+
+    def on_train_end(self):
+        self.seen = {"noted norms": sum(each.norm() for each in self.kept)} if self.kept else {}
+
+
+@pytest.mark.parametrize(
+    "module", [KeepsFilesOpen, KeepsGradients, AddsToArrays, AddsDeepDown, Stops, Writes, ReadsNotes]
+)
 @pytest.mark.slow
 def test_effects_outside_the_modules_containers_are_those_of_one_device(ranks, module):
     assert_matches(ranks, 2, Case(module, table))
@@ -340,8 +387,23 @@ class Collects(Classifier):
                 self.get_submodule(name).register_forward_hook(note)
 
 
-def test_every_rank_has_what_forward_hooks_collect(ranks):
-    assert_matches(ranks, 2, Case(Collects, table))
+class CollectsInPartials(Classifier):
+    def on_fit_start(self):
+        def note(sums, module, inputs, output):
+            sums.append(output.sum().item())
+
+        lists = [], []
+        for block, sums in zip(self.body[::7], lists):
+            block.register_forward_hook(functools.partial(note, sums))
+        self.totals = functools.partial(map, sum, lists)
+
+    def on_train_end(self):
+        self.seen = dict(zip("ab", self.totals()))
+
+
+@pytest.mark.parametrize("module", [Collects, pytest.param(CollectsInPartials, marks=pytest.mark.slow)])
+def test_every_rank_has_what_forward_hooks_collect(ranks, module):
+    assert_matches(ranks, 2, Case(module, table))
 
 
 class CollectsLate(Collects):

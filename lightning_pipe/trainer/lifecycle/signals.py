@@ -66,7 +66,8 @@ class Signals:
                 call()
 
     def _pass_on(self, handler: Any, number: int, frame: FrameType | None) -> None:
-        if self._held is None:
+        # A second signal may be meant for a step that hangs.
+        if self._held is None or self._held:
             handler(number, frame)
         else:
             self._held.append(partial(handler, number, frame))

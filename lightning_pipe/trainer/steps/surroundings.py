@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import chain
 from typing import Any
 
 from torch import nn
@@ -13,7 +12,7 @@ from lightning_pipe.compat.lightning_internals import running_loaders
 from lightning_pipe.patching import replaced
 from lightning_pipe.replay.views import AttributesOf
 from lightning_pipe.rows.doubt import is_library
-from lightning_pipe.rows.reach import Survey, is_opaque_iterator, is_scripts_function, reach_of, surroundings_of
+from lightning_pipe.rows.reach import Survey, is_opaque_iterator, reach_of_hooks, surroundings_of
 from lightning_pipe.rows.witness import Outlet
 from lightning_pipe.ways.screens import Withhold
 from lightning_pipe.ways.work import Surround
@@ -35,15 +34,16 @@ class Surroundings:
     def __init__(self, module: LightningModule) -> None:
         self._module = module
         self._in_code = surroundings_of(kind for kind in type(module).__mro__[:-1] if not is_library(kind.__module__))
-        self._of_hooks: dict[object, list[object]] = {}  # it only grows, since holders are known by their position
+        self._hooks: dict[int, object] = {}
+        self._of_hooks: list[object] = []  # it only grows, since holders are known by their position
         self._with_iterators: list[nn.Module] = []
 
     def look_at_submodules(self) -> None:
         """Too dear for every batch."""
         parts = list(self._module.modules())
-        for hook in filter(is_scripts_function, (hook for part in parts for hook in forward_hooks(part))):
-            # The hooks that one function has made share their globals, and as a rule their closures.
-            self._of_hooks.setdefault(hook.__code__, reach_of([hook]))
+        new = {id(hook): hook for part in parts for hook in forward_hooks(part) if id(hook) not in self._hooks}
+        self._hooks |= new
+        self._of_hooks += reach_of_hooks(new.values())
         self._with_iterators = [part for part in parts[1:] if any(map(is_opaque_iterator, vars(part).values()))]
 
     def now(self, outlets: Sequence[Outlet]) -> Surround:
@@ -53,7 +53,7 @@ class Surroundings:
             *(each.scheduler for each in trainer.lr_scheduler_configs),
             *(group for optimizer in trainer.optimizers for group in optimizer.param_groups),
         )
-        holders = [*self._in_code, trainer.datamodule, *trainer.callbacks, of_trainer, *chain(*self._of_hooks.values())]
+        holders = [*self._in_code, trainer.datamodule, *trainer.callbacks, of_trainer, *self._of_hooks]
         found = Survey([self._module, *self._with_iterators, *holders])
         return Surround(outlets, holders, self._screening, found.iterators, found.writers)
 

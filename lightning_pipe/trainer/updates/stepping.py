@@ -148,9 +148,9 @@ class Updates:
 
     def _run_hooks(self, hooked: list[Tensor], earlier: Sequence[Tensor | None]) -> None:
         """On the gradients of one backward pass, to which the earlier ones are then added."""
-        with weight_hooks.firing(hooked):
+        with weight_hooks.firing(hooked) as changed:
             self.gradients.add(earlier)
-        self.gradients.level(hooked)
+        self.gradients.level(changed)
 
     def has_weight_hooks(self) -> bool:
         """Collective over the world."""
