@@ -197,7 +197,7 @@ class Observer:
         args, kwargs = replace_tensors((args, kwargs), lambda tensor: copies.get(id(tensor), tensor))
         before, versions = Arguments(args, kwargs), {key: internals.version(copy) for key, copy in copies.items()}
         attributes, draws = _plain_attributes(unit.module), host_state()
-        others = _other_attributes(unit.module)
+        others = _tensor_attributes(unit.module)
         outer = self._outer_state() if any(map(internals.forward_hooks, unit.module.modules())) else None
         try:
             with meter.measuring(), meter.watching_kernels(), _Inside(self._see, self._protect):
@@ -271,7 +271,7 @@ class Observer:
         """A number that a unit leaves in an attribute is right on its rank only, so glue must not read it."""
         changed = [key for key, now in _plain_attributes(unit.module).items() if before.get(key) != now]
         if changed and unit.weights:
-            paths, now = {part: path for path, part in self._root.named_modules()}, _other_attributes(unit.module)
+            paths, now = {part: path for path, part in self._root.named_modules()}, _tensor_attributes(unit.module)
             # A number that changes along with a tensor may describe a cache, which other ranks do not have.
             alone = [(part, name) for part, name in changed if scratch.identical(others.get(part), now[part])]
             self.notes.update((unit.weights[0], paths[part], name) for part, name in alone if part in paths)
@@ -316,7 +316,7 @@ def _plain_attributes(unit: nn.Module) -> dict[tuple[nn.Module, str], str]:
     return found
 
 
-def _other_attributes(unit: nn.Module) -> dict[nn.Module, list[Any]]:
+def _tensor_attributes(unit: nn.Module) -> dict[nn.Module, list[Any]]:
     """The tensors that a unit and its children have in attributes and buffers."""
     return {part: Arguments([list(vars(part).values())], {}).tensors for part in unit.modules()}
 

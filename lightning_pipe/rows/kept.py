@@ -80,11 +80,11 @@ class Kept(Scratch):
         # What changes one of these cannot be merged. Only a trial can afford to look so far.
         self.rigid = {path for path, each in self.containers.items() if isinstance(each, ElementsOf)}
         if changing is None:
-            further = Survey(roots, is_thorough=True).containers
-            further = {path: each for path, each in further.items() if path not in self.containers}
             near = set(map(id, self.containers.values()))
-            self.containers |= (further := {path: each for path, each in further.items() if id(each) not in near})
-            self.rigid |= further.keys()
+            for path, container in Survey(roots, is_thorough=True).containers.items():
+                if path not in self.containers and id(container) not in near:
+                    self.containers[path] = container
+                    self.rigid.add(path)
         self._paths = {id(container): path for path, container in self.containers.items()}
         self._before: dict[Hashable, Any] = {path: contents(each) for path, each in self.containers.items()}
         self._swapped = {path: None for path in self.containers if changing is None or path in changing}

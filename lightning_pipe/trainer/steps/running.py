@@ -132,7 +132,9 @@ class Steps:
     def _train(self, batch: Any, rest: tuple) -> Any:
         trainer, windows, way = self.module.trainer, self.windows, self._ways.get(_TRAINING)
         opens_window = trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches == 0
-        handover = Handover(self.module, self.updates, self._overridden.now(self.updates, opens_window), opens_window)
+        if opens_window:
+            self.updates.open_window()
+        handover = Handover(self.module, self.updates, self._overridden.now(), opens_window)
         if opens_window and not handover.is_apart:
             self._change_plan_if_slow()
         if way is not None and not opens_window:

@@ -17,7 +17,6 @@ from lightning_pipe.trainer.updates.stepping import Updates
 _RESCALING = ("backward", "on_before_backward")
 _ZEROING = ("optimizer_zero_grad", "on_before_zero_grad")
 _WITHIN_WINDOW = ("on_after_backward", "optimizer_step")
-_ON_WEIGHTS = "register_hook"
 
 
 class OverriddenHooks:
@@ -25,18 +24,14 @@ class OverriddenHooks:
 
     def __init__(self, module: LightningModule) -> None:
         self._module, self._methods, self._names = module, list[Any](), set[str]()
-        self._on_weights: set[str] = set()
 
-    def now(self, updates: Updates, opens_window: bool) -> set[str]:
-        if opens_window:
-            is_wanted = self._module.trainer.accumulate_grad_batches > 1 and updates.has_weight_hooks()
-            self._on_weights = {_ON_WEIGHTS} if is_wanted else set()
+    def now(self) -> set[str]:
         owners = self._module, *self._module.trainer.callbacks  # type: ignore[attr-defined]
         pairs = [(hook, owner) for hook in _RESCALING + _ZEROING + _WITHIN_WINDOW for owner in owners]
         if (methods := [getattr(owner, hook, None) for hook, owner in pairs]) != self._methods:
             self._methods = methods
             self._names = {hook for hook, owner in pairs if hasattr(owner, hook) and is_overridden(hook, owner)}
-        return self._names | self._on_weights
+        return self._names
 
 
 class Handover:
@@ -48,8 +43,9 @@ class Handover:
     def __init__(self, module: LightningModule, updates: Updates, overridden: set[str], opens_window: bool) -> None:
         self._trainer, self._updates = module.trainer, updates
         self._may_rescale = not overridden.isdisjoint(_RESCALING)
-        others = _ZEROING + (*_WITHIN_WINDOW, _ON_WEIGHTS) * (self._trainer.accumulate_grad_batches > 1)
+        others = _ZEROING + _WITHIN_WINDOW * (self._trainer.accumulate_grad_batches > 1)
         has_a_say = self._may_rescale or not overridden.isdisjoint(others) or skips_backward(self._trainer)
+        has_a_say = has_a_say or updates.window_has_weight_hooks
         self.is_apart = has_a_say and not updates.shards_parameters
         if updates.shards_parameters and skips_backward(self._trainer):
             raise PipeError(

@@ -35,6 +35,7 @@ class Updates:
         self._options = update_checks.checked(pipeline.options.update, self._topology.replicas.size)
         self.loss_scale = LossScale(self._options, self._topology.device)
         self.accumulating = False  # no optimizer step follows this batch
+        self.window_has_weight_hooks = False  # on any rank, when this window of accumulation opened
         self._is_summed, self._is_in_step = True, False
         self._gradients: Gradients | None = None
         self._resting: Resting | None = None
@@ -152,10 +153,12 @@ class Updates:
             self.gradients.add(earlier)
         self.gradients.level(changed)
 
-    def has_weight_hooks(self) -> bool:
-        """Collective over the world."""
-        own = bool(weight_hooks.hooked(_parameters(self._pipeline.placement.weights)))
-        return self._topology.world.reduce_object(own, or_, what="the window of accumulation")
+    def open_window(self) -> None:
+        """Collective over the world, if batches are accumulated."""
+        self.window_has_weight_hooks = False
+        if self._module.trainer.accumulate_grad_batches > 1:
+            own, world = bool(weight_hooks.hooked(_parameters(self._pipeline.placement.weights))), self._topology.world
+            self.window_has_weight_hooks = world.reduce_object(own, or_, what="the window of accumulation")
 
     def _hooked(self, is_batchs_own: bool = True) -> list[Tensor]:
         """The weights whose hooks are to wait for the batch's gradient."""

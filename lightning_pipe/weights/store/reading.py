@@ -60,12 +60,14 @@ class Desk:
             self.clock = clock
             self.writing.notify_all()
 
+    def _reaches(self, clock: tuple[int, int]) -> bool:
+        """Whether this rank's program comes so far within a short wait."""
+        with self.writing:
+            return self.writing.wait_for(lambda: self.clock >= clock, PULSE)
+
     def answer_all(self, questions: Questions) -> list[Answer | None]:
         answers: list[Answer | None] = [None] * len(questions)
-        with self.writing:
-            while self.clock < questions[0].clock and self.writing.wait(PULSE):
-                pass
-        for position, question in enumerate(questions if self.clock >= questions[0].clock else ()):
+        for position, question in enumerate(questions if self._reaches(questions[0].clock) else ()):
             with suppress(Exception):
                 answers[position] = answer if _is_small(answer := self.answer(question)) else None
         return answers
@@ -85,7 +87,7 @@ class Desk:
             return cell.before[1].to(data.device) if cell.before and is_outdated else data
 
         with self.writing, internals.without_subclass_overrides(), torch.no_grad():
-            if not self.writing.wait_for(lambda: self.clock >= question.clock, PULSE):
+            if not self._reaches(question.clock):
                 return None
             if question.subject is None:
                 return Answer(self._gradients(), {})
