@@ -12,6 +12,7 @@ import io
 import multiprocessing
 import os
 import pickle
+import random
 import signal
 import socket
 import sys
@@ -29,6 +30,7 @@ import torch
 import torch.distributed as dist
 
 LOOPBACK = "127.0.0.1"
+UNASSIGNED_PORTS = range(20000, 29000)  # below those that Linux, macOS and torchrun choose by themselves
 TIME_LIMIT = 90.0
 GRACE = 2.0  # after one rank has failed, how long the others get to report their side of it
 PRELOADED = ["torch", "torch._dynamo", "lightning", "pytest", "lightning_pipe.strategy", "transformers.modeling_utils"]
@@ -80,8 +82,13 @@ class RankFailure(AssertionError):
 
 
 def free_port() -> int:
-    with socket.create_server((LOOPBACK, 0)) as listener:
-        return listener.getsockname()[1]
+    """For a process that binds it seconds later. By then, any connection may have been given a port of the system's."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    own = UNASSIGNED_PORTS[worker :: int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))]
+    for port in random.SystemRandom().sample(own, len(own)):  # tests seed the ordinary generator
+        with contextlib.suppress(OSError), socket.create_server((LOOPBACK, port)):
+            return port
+    raise OSError(f"no port of {own} is free")
 
 
 def host_store() -> dist.TCPStore:

@@ -1,13 +1,14 @@
 """The rank processes that the other tests run on."""
 
 import os
+import socket
 import time
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from tests.ranks import RankFailure
+from tests.ranks import LOOPBACK, RankFailure, free_port
 
 
 def add_ranks(offset):
@@ -45,3 +46,15 @@ def test_a_failure_shows_where_and_replaces_the_pool(ranks, how):
     with pytest.raises(RankFailure, match=r"(?s)rank 1.*in misbehave"):
         ranks.run(2, misbehave, how, time_limit=1)
     assert not set(before) & set(ranks.run(2, os.getpid))
+
+
+def test_nothing_else_is_given_a_port_that_a_job_will_bind(monkeypatch):
+    monkeypatch.setenv("PYTEST_XDIST_WORKER_COUNT", "2")
+    ports = []
+    for worker in ("gw0", "gw1"):
+        monkeypatch.setenv("PYTEST_XDIST_WORKER", worker)
+        ports.append({free_port() for _ in range(300)})
+    assert not ports[0] & ports[1]
+    for _ in range(300):
+        with socket.create_server((LOOPBACK, 0)) as listener:
+            assert listener.getsockname()[1] > max(ports[0] | ports[1])
