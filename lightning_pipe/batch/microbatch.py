@@ -21,6 +21,7 @@ from lightning_pipe.batch.readings import (
     explain_misfit,
     read_batch,
 )
+from lightning_pipe.compat.internals import version
 from lightning_pipe.compat.lightning_internals import running_loaders, takes_loaders_in_turn
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.tree import ARRAYS, SCALARS, fields_of, is_sequence, leaves, rebuild
@@ -70,6 +71,11 @@ def weighed(module: Any, microbatches: list[Microbatch]) -> list[Microbatch]:
 
 def _whole(batch: Any) -> tuple[list[Any], list[int]]:
     return [copy_of(batch)], [guess_rows(batch)]
+
+
+def outline(batch: Any) -> list[Any]:
+    """It changes with whatever is done to the batch in place."""
+    return [(id(each), version(each) if isinstance(each, Tensor) else None) for each in leaves(batch)]
 
 
 def guess_rows(batch: Any) -> int:

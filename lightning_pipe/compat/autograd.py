@@ -14,6 +14,7 @@ FunctionBase: Any = function._SingleLevelFunction
 # Functions of `torch.autograd.function` that an `apply` in C++ calls: to bind arguments, and under a transform.
 BIND_ARGUMENTS, CALL_TRANSFORMED = "_bind_default_args", "_call_custom_function_call"
 transforms_active = torch._C._are_functorch_transforms_active
+nodes_made = torch._C._autograd._get_sequence_nr  # by this thread, so far
 # What a non-reentrant checkpoint saves in place of a tensor.
 CheckpointHolder = checkpoint._Holder
 

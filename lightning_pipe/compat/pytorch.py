@@ -14,6 +14,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.distributed.tensor import DTensor, _redistribute, debug
 from torch.utils import checkpoint
 
+from lightning_pipe.compat.autograd import nodes_made
 from lightning_pipe.compat.internals import top_saved_tensor_hooks, without_modes, without_overrides
 
 # From 2.14, `autograd.Function.apply` is written in C++.
@@ -98,7 +99,7 @@ class _PackingWatch:
             self._open.add(id(hooks))
 
         def leaving(hooks: Any, *error: Any) -> None:
-            self._first_untouched = max(self._first_untouched, torch._C._autograd._get_sequence_nr())
+            self._first_untouched = max(self._first_untouched, nodes_made())
             self._open.discard(id(hooks))
             leave(hooks, *error)
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from lightning_pipe.engine.probe import Findings
-from lightning_pipe.errors import PipeConfigError
+from lightning_pipe.errors import PipeConfigError, PipeError
 from lightning_pipe.options import MICROBATCHES_PER_RANK, Options
 from lightning_pipe.plan.costs import machine_of
 from lightning_pipe.plan.fitting import Cutting, Fit, Problem, scheduled
@@ -29,6 +29,10 @@ from lightning_pipe.weights.placement import Placement
 
 _LEAST_GAIN = 0.03  # of a step, beyond the noise, for which the weights move again
 _PRICE_OF_A_CHANGE = 20  # for the new probe and audit, as a multiple of the pipeline's own work on one step
+
+
+class NothingToPlan(PipeError):
+    """The probed rows are such that the step skips the model."""
 
 
 class Routing(NamedTuple):
@@ -118,6 +122,8 @@ class Planner:
         if not is_training:
             count = cuttings[0].microbatches
             return Decision(self._fastest(pieces, count, None, None), count) if len(pieces) >= self.ranks else None
+        if not pieces:
+            raise NothingToPlan("The step uses no weight.")
         self._batch, self._count, timing = batch, cuttings[0].microbatches, self.timing_for(pieces)
         layout = None
         if pin is not None and pin.pieces == [piece.name for piece in pieces]:

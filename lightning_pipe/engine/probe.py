@@ -31,10 +31,10 @@ from lightning_pipe.replay.snapshot import ScratchFinder
 from lightning_pipe.replay.tape import Entry, Key
 from lightning_pipe.rows.kept import snapshot_of
 from lightning_pipe.rows.reach import survey
+from lightning_pipe.rows.steady import BATCH_NORMS
 from lightning_pipe.weights.placement import Placement
 from lightning_pipe.weights.tensor.agreement import end_trial
 
-BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _MOST_PASSES = 8  # through the model in one step. More are a loop.
 _FEWEST_GENERATED = 4  # passes without gradients. Fewer may be those of teachers or of augmented views.
 

@@ -26,6 +26,12 @@ def is_innermost(mode: TorchFunctionMode) -> bool:
     return count > 0 and internals.function_mode_at(count - 1) is mode
 
 
+def is_in_glue() -> bool:
+    """Whether this thread is running a step's own code, outside any unit or operation."""
+    modes = map(internals.function_mode_at, range(internals.function_mode_count()))
+    return any(isinstance(mode, Interceptor) and mode.run is not None and not mode.run.busy for mode in modes)
+
+
 class Interceptor(TorchFunctionMode):
     """Entered by each run, as a function mode. `run` is the one that is executing now. Close it at the end."""
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lightning_pipe.compat import internals
+from lightning_pipe.compat.autograd import nodes_made
 from lightning_pipe.errors import PipeError, portable_error
 from lightning_pipe.replay.boundary import Boundary
 from lightning_pipe.replay.call import BatchContext, Call
@@ -36,6 +37,7 @@ class Recorder:
         self.entries: list[Entry] = []
         self.fresh: list[Value] = []  # made, changed or received in this stage
         self.loans: dict[str, Tensor] = {}
+        self.last_size = 0  # the nodes that the last call has added to the graph
         # Kept until the step ends and then sent to all ranks, for code that prints or logs on rank 0 only.
         self.recent_scalars: deque[Tensor] = deque(maxlen=RECENT_SCALARS)
         self._split_regions = WeakSet[object]()  # a region holds the arguments of its `checkpoint`
@@ -55,6 +57,7 @@ class Recorder:
             refuse_weight_writes(self.context, call, actual, declared)
         versions = list(map(internals.version, actual))
         draws = host_state() if self.context.watch_draws and call.operation is None else None
+        nodes = nodes_made()
         try:
             result, cost, read_weights = self._invoke(call, actual)
         except RemoteWeightError:
@@ -63,6 +66,7 @@ class Recorder:
             # The step may catch it, and then every rank must.
             self.entries.append(Entry(call.signature, node, None, [], Rare(error=portable_error(error))))
             raise
+        self.last_size = nodes_made() - nodes
         if node is not None:
             self.next_key = (*node, 0)
         writes = None

@@ -5,8 +5,8 @@ Microbatches overlap, so without this a step that writes `self.penalty` early an
 
 import operator
 from collections import deque
-from collections.abc import Iterable, Sequence
-from itertools import chain
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from lightning_pipe.replay.views import LiveDict
@@ -70,6 +70,16 @@ class Glance:
     def has_changed(self) -> bool:
         lengths, items = self._look()
         return lengths != self._lengths or not identical(items, self._items)
+
+    def changed(self) -> Iterator[tuple[Any, list[Any]]]:
+        """Each container that has changed, with its earlier `contents`."""
+        if not self.has_changed:
+            return
+        keys, values = iter(self._items), islice(self._items, sum(self._lengths), None)
+        for container, length in zip(self._containers, self._lengths):
+            before = [*islice(keys, length), *islice(values, length * isinstance(container, dict))]
+            if not identical(contents(container), before):
+                yield container, before
 
 
 def read(slot: Slot) -> SlotView:

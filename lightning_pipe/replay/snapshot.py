@@ -65,6 +65,9 @@ class Snapshot:
                 for member in item.values() if isinstance(item, dict) else item:
                     self._visit(member, depth - 1)
         elif has_own_state(item):
+            if isinstance(item, torch.jit.ScriptModule):  # whose buffers lie in C++
+                for buffer in item.buffers():
+                    self._visit(buffer, 0)
             self.attribute_holders.add(id(vars(item)))
             self._visit(vars(item), depth)
 

@@ -26,10 +26,11 @@ _ADDING = frozenset({
 })  # fmt: skip
 _MULTIPLYING = frozenset({"mul", "rmul", "imul", "multiply", "dot", "matmul"})
 _DIVIDING = frozenset({"div", "truediv", "itruediv", "idiv", "divide", "true_divide", "getitem"})
-# These pick or reorder along a dimension: its position among the arguments, and its default.
+# These pick, reorder or compare along a dimension: its position among the arguments, and its default.
 _ORDERING = {
     "sort": (1, -1), "argsort": (1, -1), "msort": (9, 0), "topk": (2, -1), "cummax": (1, 0), "cummin": (1, 0),
     "narrow": (1, 0), "split": (2, 0), "chunk": (2, 0), "tensor_split": (2, 0), "cumsum": (1, 0), "cumprod": (1, 0),
+    "normalize": (2, 1),
 }  # fmt: skip
 # The shapes of their results depend on the data.
 _DATA_SHAPED = frozenset({"unique", "unique_consecutive", "nonzero", "argwhere", internals.PACK_SEQUENCES})
@@ -77,7 +78,8 @@ def picks_rows(name: str, args: tuple, kwargs: dict[str, Any], dim: int) -> bool
         return False
     position, default = _ORDERING[name]
     along = args[position] if position < len(args) else kwargs.get("dim", kwargs.get("axis", default))
-    return not isinstance(along, int) or along % args[0].ndim == dim
+    dims = along if isinstance(along, (tuple, list)) else [along]
+    return any(not isinstance(each, int) or each % args[0].ndim == dim for each in dims)
 
 
 def _index_at(index: Any, dim: int, ndim: int) -> Any:

@@ -19,15 +19,23 @@ from lightning_pipe.replay.run import Run
 from lightning_pipe.replay.structure import put_together, take_apart
 from lightning_pipe.rows.doubt import Doubt, Site, place_of
 from lightning_pipe.rows.formulas import Given, Node, Op
+from lightning_pipe.rows.gradients import Pull, Puller, adds_up
 from lightning_pipe.rows.kept import Kept
-from lightning_pipe.rows.rules import Behaviour, Dims, Result, Rule, Rules, small_numbers
+from lightning_pipe.rows.rules import Behaviour, Dims, Result, Rule, Rules, dims_of, small_numbers
+from lightning_pipe.rows.steady import Steady
 from lightning_pipe.rows.witness import Sight, Witness, fields_with_paths
 from lightning_pipe.tree import Arguments, replace_tensors
 
 Place = tuple[int, int]  # a call, and one of its results
 Shapes = list[tuple[int, ...]]
-Observed = dict[Place, tuple[Behaviour, bool]]  # with whether the result is a view
 _OTHER_PATH = "the step takes another path for fewer rows"
+
+
+class Observed(NamedTuple):
+    """What one rank has seen of the calls that it made."""
+
+    results: dict[Place, tuple[Behaviour, bool]]  # with whether the result is a view
+    uneven: set[int]  # the calls whose gradients for the parts do not make up those for the whole
 
 
 class _Seen(NamedTuple):
@@ -35,6 +43,7 @@ class _Seen(NamedTuple):
     name: str
     labels: tuple[str, ...]
     is_unit: bool
+    is_whole: bool  # a unit, an autograd function or a script, rather than an operation
     inputs: Shapes
     numbers: list[Any]
     outputs: Shapes
@@ -48,10 +57,13 @@ class Trace(Witness):
         super().__init__(run, kept, late)
         self.records: list[_Seen] = []
         self.leaves: dict[Hashable, tuple[Any, Any, Site | None]] = {}
+        self.labels: dict[Hashable, Any] = {}  # the leaves that are plain but no numbers
         self.answers: dict[Hashable, Any] = {}
         self.values: dict[Place, Tensor] = {}  # all for the whole, and those without rows for a part
         self.agrees: dict[Place, bool] = {}
         self.views: set[Place] = set()
+        self.pulls: dict[int, list[Pull]] = {}  # by call, which is several for a chain
+        self.tipped: set[int] = set()  # the calls in which rounding seems to have changed a choice
         self.data: Any = data if whole is None else whole.data
         self._whole, self._is_last = whole, last
         fields = list(fields_with_paths(data, self.data))
@@ -71,10 +83,10 @@ class Trace(Witness):
             plain = Arguments((result,), {}).plain
         elif isinstance(result, bool) and self._is_everywhere(sight.tensors):
             plain = result = model[0].plain if model else result
-        record = _Seen(
-            sight.site, sight.name, sight.labels, bool(sight.unit), inputs, sight.numbers, _shapes(outputs), plain
+        kind = sight.unit is not None, sight.operation is None
+        self.records.append(
+            _Seen(sight.site, sight.name, sight.labels, *kind, inputs, sight.numbers, _shapes(outputs), plain)
         )
-        self.records.append(record)
         with internals.without_overrides(), torch.no_grad():
             swaps = {
                 id(tensor): swap
@@ -82,6 +94,16 @@ class Trace(Witness):
                 if (swap := self._compare((index, position), tensor, sight)) is not None
             }
         return replace_tensors(result, lambda tensor: swaps.get(id(tensor), tensor)) if swaps else result
+
+    def pull(self, steady: Steady, function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        """Make the call that is being seen, or a member of it, and its backward pass."""
+        index, whole = len(self.records), None
+        own = self.pulls.setdefault(index, [])
+        if self._whole is not None:
+            whole = next(iter(self._whole.pulls.get(index, [])[len(own) :]), Pull([], None, 0.0))
+        result, pull = Puller(self.run.context.weights.names, steady, self._is_last).call(whole, function, args, kwargs)
+        own.append(pull)
+        return result
 
     def _is_everywhere(self, tensors: Iterable[Tensor]) -> bool:
         context = self.run.context
@@ -119,7 +141,10 @@ class Trace(Witness):
             expected = expected.narrow(dim, (expected.size(dim) - own.size(dim)) * self._is_last, own.size(dim))
         if not dims:
             self.values[place] = own
-        self.agrees[place] = _are_close(own, expected, data, sight.unit is not None)
+        strays, allowed = _strays(own, expected, data)
+        self.agrees[place] = strays <= allowed * (sight.unit is not None)
+        if strays:
+            self.tipped.add(place[0])
         if own.dtype != expected.dtype or data.layout is not torch.strided or torch.equal(own, expected):
             return None
         # Positions in the whole would lie outside a part, and a GPU does not survive such an index.
@@ -137,6 +162,8 @@ class Trace(Witness):
     def _leaf(self, value: Any, path: tuple, site: Site | None, old: Any) -> Node:
         is_number = isinstance(value, (int, float, np.number)) and not isinstance(value, bool)
         self.leaves[path] = value if is_number else None, old if isinstance(old, (int, float)) else None, site
+        if isinstance(value, (str, bytes, bool, torch.Size)):
+            self.labels[path] = value
         return Given(None)
 
     def _keyed(self, path: Hashable, keys: tuple, site: Site | None) -> None:
@@ -167,16 +194,10 @@ def _shapes(tensors: Iterable[Tensor]) -> Shapes:
         return [() if each.is_nested else tuple(each.shape) for each in tensors]
 
 
-def dims_of(shapes: Sequence[Sequence[int]]) -> Dims | None:
-    """The dimensions in which the shapes differ. None if they have different numbers of them."""
-    if len(set(map(len, shapes))) > 1:
-        return None
-    return tuple(dim for dim, sizes in enumerate(zip(*shapes)) if len(set(sizes)) > 1)
-
-
-def _are_close(found: Tensor, expected: Tensor, data: Tensor, is_unit: bool) -> bool:
+def _strays(found: Tensor, expected: Tensor, data: Tensor) -> tuple[float, float]:
+    """The share of the elements that differ, and the share that rounding inside a unit can explain."""
     if found.dtype != expected.dtype or not (found.is_floating_point() or found.is_complex()) or not found.numel():
-        return torch.equal(found, expected)
+        return float(not torch.equal(found, expected)), 0.0
     # Kernels differ with the count of rows. Inside a unit that adds up, and may tip a choice such as a router's.
     kind = data.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else found.dtype
@@ -186,12 +207,14 @@ def _are_close(found: Tensor, expected: Tensor, data: Tensor, is_unit: bool) -> 
     sizes = expected.abs()
     scale = sizes.masked_fill(~(sizes < 1e4), 0).square().mean().sqrt().item()  # without the fill values of masks
     strays = ~torch.isclose(found, expected, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
-    return bool(strays.float().mean() <= (0.02 if is_unit and tolerance > 1e-3 else 0))
+    return float(strays.float().mean()), 0.02 if tolerance > 1e-3 else 0.0
 
 
 def observe(whole: Trace, first: Trace, last: Trace) -> Observed:
-    """The behaviour of the results that this rank computed."""
-    found: Observed = {}
+    found = Observed({}, set())
+    for index in whole.pulls.keys() - first.tipped - last.tipped:
+        if not all(map(adds_up, *(trace.pulls.get(index, ()) for trace in (whole, first, last)))):
+            found.uneven.add(index)
     for place, value in whole.values.items():
         agrees = first.agrees.get(place) and last.agrees.get(place)
         parts = [trace.values.get(place) for trace in (first, last)]
@@ -200,9 +223,9 @@ def observe(whole: Trace, first: Trace, last: Trace) -> Observed:
         elif agrees:
             behaviour = Behaviour.SAME
         else:
-            adds = parts[0].any() and parts[1].any() and _are_close(parts[0] + parts[1], value, value, False)
+            adds = parts[0].any() and parts[1].any() and not _strays(parts[0] + parts[1], value, value)[0]
             behaviour = Behaviour.ADDS if adds else Behaviour.MIXES
-        found[place] = behaviour, any(place in trace.views for trace in (whole, first, last))
+        found.results[place] = behaviour, any(place in trace.views for trace in (whole, first, last))
     return found
 
 
@@ -215,8 +238,9 @@ class Conclusion(NamedTuple):
 def conclude(traces: Sequence[Trace], rows: Sequence[int], reports: Sequence[Observed]) -> Conclusion:
     """`traces` and `rows` are of the whole and its two parts. `reports` has what each rank observed."""
     whole, rules, to_open = traces[0], Rules(), set()
-    observed: Observed = {}
-    for place, seen in (item for report in reports for item in report.items()):
+    observed: dict[Place, tuple[Behaviour, bool]] = {}
+    uneven = set().union(*(report.uneven for report in reports))
+    for place, seen in (item for report in reports for item in report.results.items()):
         if observed.setdefault(place, seen)[0] is not seen[0]:
             observed[place] = Behaviour.MIXES, seen[1]
     for index, records in enumerate(zip(*(trace.records for trace in traces))):
@@ -228,6 +252,12 @@ def conclude(traces: Sequence[Trace], rows: Sequence[int], reports: Sequence[Obs
             _result([each.outputs[position] for each in records], dims, observed.get((index, position)))
             for position, dims in enumerate(outputs)
         )
+        if index in uneven and all(each.behaviour in (Behaviour.ROWS, Behaviour.SAME) for each in results):
+            if first.is_whole:
+                reason = f"rows meet in the backward pass of `{first.name}`"
+                return Conclusion(rules, Doubt(reason, place_of(first.site)))
+            # An operation's backward follows from its result, which the rows at hand, such as zeros, may disguise.
+            results = tuple(each._replace(behaviour=Behaviour.MIXES) if each.dims else each for each in results)
         hides_reduction = any(not each.dims and each.behaviour is not Behaviour.SAME for each in results)
         if first.is_unit and (hides_reduction or any(repr(each.plain) != repr(first.plain) for each in records)):
             to_open.add(first.name)
@@ -283,6 +313,8 @@ def _explain_numbers(traces: Sequence[Trace], rules: Rules) -> Doubt | None:
         if None in leaves:
             doubt = doubt or Doubt("what the step logs, returns or keeps has an item for each row", place_of(site))
             continue
+        if len({trace.labels.get(path) for trace in traces}) > 1:
+            doubt = doubt or Doubt("the step leaves a text, a flag or a shape that depends on the rows", place_of(site))
         whole, first, last = (leaf[0] for leaf in leaves if leaf)
         if None in (whole, first, last):
             continue

@@ -9,7 +9,10 @@ from lightning_pipe.compat.python import instruction_of
 from lightning_pipe.replay.call import Halt
 
 Site = tuple[CodeType, int]  # code, and an instruction in it
-_LIBRARIES = ("torch", "lightning_pipe", "lightning", "pytorch_lightning", "lightning_utilities", "contextlib", "copy")
+_LIBRARIES = (
+    "torch", "lightning_pipe", "lightning", "pytorch_lightning", "lightning_utilities", "contextlib", "copy", "logging",
+    "pathlib",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)

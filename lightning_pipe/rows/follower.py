@@ -12,10 +12,13 @@ from lightning_pipe.replay.operations import is_projection
 from lightning_pipe.replay.randomness import is_seeded_anew
 from lightning_pipe.replay.run import Run
 from lightning_pipe.rows import algebra
-from lightning_pipe.rows.doubt import Doubt, Site
+from lightning_pipe.rows.doubt import Doubt, Doubted, Site, users_frame
 from lightning_pipe.rows.formulas import Given, Node, Op, Share, Sized, Total, evaluate, op
+from lightning_pipe.rows.habits import NEW_OPERATIONS, NEW_STATE, Habits
 from lightning_pipe.rows.kept import Kept
+from lightning_pipe.rows.reach import is_scripts_file
 from lightning_pipe.rows.rules import Behaviour, Result, Rule, Rules
+from lightning_pipe.rows.source import size_tests_in
 from lightning_pipe.rows.tags import FIXED, Role, Selection, Tag, Tags
 from lightning_pipe.rows.witness import Sight, Witness, calls_outlet, fields_with_paths
 from lightning_pipe.tree import Arguments, replace_tensors
@@ -42,6 +45,8 @@ class Following:
     is_weighed: bool = False  # the script weighs the microbatches' losses, so each must count only its own rows
     stands_alone: bool = False  # what the step leaves may only be linear in the rows
     first: int = 0  # the number of its first microbatch in the schedule
+    habits: Habits | None = None  # unless the run is a trial
+    has_news: bool = False  # for which this rank wants an audit before any of its units runs
     totals: dict[Hashable, Any] = field(default_factory=dict)
     late: list[Doubt] = field(default_factory=list)
 
@@ -54,6 +59,8 @@ class Follower(Witness):
         self.local_count: Site | None = None  # where a count of this replica alone went beyond what formulas follow
         self.given_to_units: set[int] = set()
         self.cut_lists: dict[int, Any] = {}
+        if batch.has_news and run.tape.end is None:
+            raise Doubted(Doubt(NEW_STATE, is_news=True, microbatch=run.microbatch))
         for path, part, whole in fields_with_paths(data, batch.whole):
             if not isinstance(part, Tensor):
                 self.cut_lists |= {id(part): whole} if isinstance(part, (list, tuple)) else {}
@@ -70,6 +77,12 @@ class Follower(Witness):
             dim = args[1] if len(args) > 1 else kwargs.get("dim")
             if tag.has_data_shape or not isinstance(dim, int) or dim % args[0].ndim in tag.dims:
                 self.doubt("the step reads the size of a selection, which differs between microbatches")
+        elif tag.dims and name in algebra.SIZE_READS and is_scripts_file((frame := users_frame()).f_code.co_filename):
+            for test in size_tests_in(frame.f_code).get(frame.f_lineno, ()):
+                if test.dim in tag.dims and args[1:2] in ((), (test.dim,)):
+                    own = args[0].shape[test.dim]
+                    if test.differs(frame, own, own * sum(self.batch.rows) // self.rows):
+                        self.doubt("the step compares the count of its rows with a number", is_news=True)
 
     def _escapes(self, tensor: Tensor, site: Site) -> None:
         tag = self.tags[tensor]
@@ -100,7 +113,12 @@ class Follower(Witness):
             if self._outlasts_step(target, sight):
                 return self._give_up(sight, "the step writes in place to a tensor that outlasts it", sight.site)
         self._spare_nodes(sight)
-        return self._follow(sight, tags, rule, key)
+        result = self._follow(sight, tags, rule, key)
+        if sight.unit is not None and (habits := self.batch.habits) is not None and self.run.is_live:
+            size, microbatch = self.run.recorder.last_size, self.run.microbatch
+            if not habits.is_usual(sight.name, size, microbatch):
+                self.doubt(NEW_OPERATIONS, sight.site, is_news=True)
+        return result
 
     def _spare_nodes(self, sight: Sight) -> None:
         """Nodes stand for tensors as they were, so those that refer to what the call writes get copies."""

@@ -29,6 +29,9 @@ class Tap:
     def __next__(self) -> Any:
         return self._draw(self)
 
+    def readline(self, *size: int) -> Any:
+        return self._source.readline(*size) if size else next(self, self._source.read(0))  # type: ignore[attr-defined]
+
     def __bool__(self) -> bool:
         return bool(self._source)
 

@@ -9,7 +9,7 @@ from torch import nn
 from lightning_pipe.replay import scratch
 from lightning_pipe.replay.scratch import ABSENT, CONTAINERS, Scratch, Slot, identical, refill
 from lightning_pipe.replay.snapshot import Snapshot
-from lightning_pipe.replay.views import ElementsOf
+from lightning_pipe.replay.views import StateOf
 from lightning_pipe.rows.reach import Survey, keyed, scripts_own, survey
 
 
@@ -78,7 +78,7 @@ class Kept(Scratch):
     def __init__(self, roots: Sequence[object], changing: Collection[Hashable] | None, slots: Sequence[Slot]) -> None:
         self.containers = survey(roots)
         # What changes one of these cannot be merged. Only a trial can afford to look so far.
-        self.rigid = {path for path, each in self.containers.items() if isinstance(each, ElementsOf)}
+        self.rigid = {path for path, each in self.containers.items() if isinstance(each, StateOf)}
         if changing is None:
             near = set(map(id, self.containers.values()))
             for path, container in Survey(roots, is_thorough=True).containers.items():

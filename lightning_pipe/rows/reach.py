@@ -1,6 +1,8 @@
 """Finds the Python state that a step can reach: from objects, and through the code of classes and functions."""
 
+import array
 import csv
+import gc
 import io
 import math
 import site
@@ -9,7 +11,7 @@ import sysconfig
 import types
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -18,8 +20,8 @@ from torch import Tensor, nn
 
 from lightning_pipe.compat.internals import tensor_slots
 from lightning_pipe.replay.scratch import CONTAINERS
-from lightning_pipe.replay.snapshot import has_own_state
-from lightning_pipe.replay.views import AttributesOf, ElementsOf
+from lightning_pipe.replay.snapshot import Snapshot, has_own_state
+from lightning_pipe.replay.views import GENERATORS, AttributesOf, ItemsOf, LiveDict, has_position, state_of
 from lightning_pipe.rows.doubt import is_library
 
 Spot = tuple[Any, Any]  # a container, and a key in it
@@ -27,7 +29,8 @@ _INERT = frozenset({type(None), bool, int, float, str})
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), "<frozen")
 _MODULE_TABLES = frozenset(vars(nn.Module())) - {"training"}
 _CSV_WRITER = type(csv.writer(io.StringIO()))
-_FILES = (io.IOBase, _CSV_WRITER)
+_DATA = (*CONTAINERS, tuple, Tensor, nn.Module, np.ndarray, types.FunctionType)
+_UNDOABLE = (*GENERATORS, bytearray, array.array, io.IOBase)
 _CELL = ("cell_contents",)
 
 
@@ -59,7 +62,9 @@ class Survey:
         self.containers: dict[Hashable, Any] = {}  # tables of attributes included
         self.iterators: list[Spot] = []  # those whose state cannot be seen
         self.writers: list[Spot] = []  # open files
+        self.objects: list[Spot] = []  # all others that the script itself keeps, apart from containers and tensors
         self.tensors: list[Tensor] = []
+        self._is_in_library = False
         self._is_thorough, self._extent = is_thorough, _THOROUGH if is_thorough else _QUICK
         self._seen: set[int] = set()
         self._room = self._extent.nbytes
@@ -76,6 +81,7 @@ class Survey:
             return
         self._seen.add(id(item))
         members: Any = {}
+        was_in_library = self._is_in_library
         if isinstance(item, (*CONTAINERS, tuple)):
             if not isinstance(item, tuple):
                 self.containers[path] = item
@@ -86,31 +92,39 @@ class Survey:
         elif type(item) is np.ndarray:
             if item.flags.writeable and not item.dtype.hasobject and item.nbytes <= self._room:
                 self._room -= item.nbytes
-                self.containers[path] = ElementsOf(item)
+                self.containers[path] = state_of(item)
+        elif isinstance(item, _UNDOABLE):
+            if not self._is_in_library and (view := state_of(item)) is not None:
+                self.containers[path] = view
         elif is_scripts_function(item):
-            members = dict(enumerate(_cells_of(item)))
+            self.containers[path] = vars(item)
+            members = dict(enumerate([*_cells_of(item), *_defaults_of(item)])) | vars(item)
         elif slots := _slots_of(type(item)):  # type: ignore[arg-type]
             members = self.containers[path] = AttributesOf(item, slots)
         elif has_own_state(item) and not _is_installed(item) and self._may_enter(item, path):
             members = self.containers[path] = vars(item)
+            self._is_in_library |= len(path) > 1 and not _is_scripts_own(item)
             if isinstance(item, nn.Module):
                 of_buffers = (*path, "<buffers>")
                 self.containers[of_buffers] = tensor_slots(item)[1]
         self._enter(path, members, depth)
+        self._is_in_library = was_in_library
 
     def _may_enter(self, item: object, path: tuple) -> bool:
-        is_plain = isinstance(item, (types.ModuleType, types.SimpleNamespace))
-        return not self._is_thorough or len(path) == 1 or is_plain or _is_scripts_class(type(item))
+        return not self._is_thorough or len(path) == 1 or _is_scripts_own(item)
 
     def _enter(self, path: tuple, members: Any, depth: int) -> None:
         for key, member in members.items() if depth else ():
             if type(member) in _INERT or (len(path) == 1 and key in _MODULE_TABLES):
                 continue
-            if isinstance(member, _FILES) or is_opaque_iterator(member):
-                if isinstance(container := self.containers.get(path), (dict, list)):
-                    (self.writers if _is_writer(member) else self.iterators).append((container, key))
-            else:
-                self._visit(member, (*path, key if type(key) in _INERT else id(key)), depth - 1)
+            if not isinstance(member, _DATA) and isinstance(container := self.containers.get(path), (dict, list)):
+                if _is_writer(member):
+                    self.writers.append((container, key))
+                elif is_opaque_iterator(member):
+                    self.iterators.append((container, key))
+                elif not self._is_in_library:
+                    self.objects.append((container, key))
+            self._visit(member, (*path, key if type(key) in _INERT else id(key)), depth - 1)
 
 
 def survey(roots: Sequence[object]) -> dict[Hashable, Any]:
@@ -123,7 +137,20 @@ def item_at(container: Any, key: Any) -> Any:
     return container[key] if key < len(container) else None
 
 
+@contextmanager
+def swapped(container: Any, key: Any, substitute: object) -> Iterator[None]:
+    """What the script puts in that place meanwhile stays."""
+    original, container[key] = container[key], substitute
+    try:
+        yield
+    finally:
+        if item_at(container, key) is substitute:
+            container[key] = original
+
+
 def is_opaque_iterator(item: object) -> bool:
+    if isinstance(item, io.IOBase):
+        return not has_position(item)
     return hasattr(type(item), "__next__") and not has_own_state(item)
 
 
@@ -147,6 +174,11 @@ def unbound(function: Any) -> Any:
     return getattr(function, "__func__", function)
 
 
+def _is_scripts_own(item: object) -> bool:
+    return isinstance(item, (types.ModuleType, types.SimpleNamespace)) or _is_scripts_class(type(item))  # type: ignore[arg-type]
+
+
+@cache
 def _is_scripts_class(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     return kind.__module__ == "__main__" or bool(file and is_scripts_file(file) and not is_library(kind.__module__))
@@ -178,6 +210,11 @@ def _cells_of(function: Any) -> Iterator[object]:
                 yield value
 
 
+def _defaults_of(function: Any) -> list[object]:
+    defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+    return [each for each in defaults if isinstance(each, CONTAINERS)]
+
+
 def surroundings_of(kinds: Iterable[type]) -> list[object]:
     """What the methods of these classes can write to besides their object: globals, closures and class attributes."""
     tables = [(kind, vars(kind)) for kind in kinds]
@@ -186,6 +223,20 @@ def surroundings_of(kinds: Iterable[type]) -> list[object]:
         names = [name for name, value in table.items() if type(value) in (int, float, bool) and name[:2] != "__"]
         found += [AttributesOf(kind, names)] * bool(names)
     return found
+
+
+def places_of(modules: Sequence[nn.Module], only_named: bool) -> list[Any]:
+    """The containers that these modules' code can read: attributes, classes and globals.
+
+    Of a file's globals, it has `only_named` those that the code names, which takes longer to look at.
+    """
+    kinds = {kind for module in modules for part in module.modules() for kind in type(part).__mro__[:-1]}
+    own = [kind for kind in kinds if not is_library(kind.__module__)]
+    places = [each for each, _ in Snapshot(modules, with_data=False).containers]
+    places += gc.get_referents(*map(vars, own))  # the dicts behind the classes' proxies
+    roots = surroundings_of(own)
+    named = {id(each.table): ItemsOf(*each) for each in roots if only_named and isinstance(each, Globals)}
+    return places + [named.get(id(each), each) for each in survey(roots).values() if not isinstance(each, LiveDict)]
 
 
 def reach_of(members: Iterable[object]) -> list[object]:
@@ -205,7 +256,7 @@ def reach_of(members: Iterable[object]) -> list[object]:
             table, used = member.__globals__, list(_names_in(member.__code__))
             names.setdefault(id(table), (table, {}))[1].update(dict.fromkeys(used))
             waiting.extend(filter(is_scripts_function, map(table.get, used)))
-            waiting.extend([getattr(member, "__wrapped__", None), *_cells_of(member)])
+            waiting.extend([getattr(member, "__wrapped__", None), *_cells_of(member), *_defaults_of(member)])
     return found + [Globals(table, tuple(name for name in named if name in table)) for table, named in names.values()]
 
 

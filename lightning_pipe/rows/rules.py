@@ -48,6 +48,13 @@ class Rule(NamedTuple):
         return self._replace(results=results)
 
 
+def dims_of(shapes: Sequence[Sequence[int]]) -> Dims | None:
+    """The dimensions in which the shapes differ. None if they have different numbers of them."""
+    if len(set(map(len, shapes))) > 1:
+        return None
+    return tuple(dim for dim, sizes in enumerate(zip(*shapes)) if len(set(sizes)) > 1)
+
+
 def small_numbers(numbers: Sequence[Any], powers: Sequence[int]) -> tuple[Any, ...] | None:
     if len(numbers) != len(powers):
         return None

@@ -1,13 +1,17 @@
 """Makes a step's result depend on its rows alone, so that runs on different rows can be compared."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from traceback import walk_stack
+from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_pipe.compat import internals
+from lightning_pipe.compat.python import frame_at
 
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _RATES = ("dropout_p", "dropout")  # of fused kernels
 _SWITCHES = (*_RATES, "training", "train")  # a kernel that has one of them off draws nothing
 
@@ -25,6 +29,7 @@ class Steady(internals.DispatchMode):
         self._weights = {_address(each): name for name, each in plain.items() if each.numel()}
         self._tensors = weights
         self.originals: dict[str, Tensor] = {}
+        self.switched = 0  # counts the kernels that ran in another mode than their backward would expect
 
     def undo(self) -> None:
         for name, original in self.originals.items():
@@ -37,10 +42,11 @@ class Steady(internals.DispatchMode):
             return func(*args, **kwargs)
         name = func.overloadpacket.__name__
         is_random = torch.Tag.nondeterministic_seeded in func.tags
-        if self._on_draw is not None and (is_random or "batch_norm" in name):
+        if self._on_draw is not None and (is_random or ("batch_norm" in name and _is_in_batch_norm())):
             given = internals.named_arguments(func, args, kwargs)
             if is_random and all(given.get(switch, True) for switch in _SWITCHES):
                 self._on_draw()
+            self.switched += not is_random or (name != "native_dropout" and any(map(given.get, _SWITCHES)))
             return _without_chance(func, name, given) if is_random else func(**_elementwise(given))
         if internals.writes_arguments(func):
             for target in internals.written_arguments(func, args, kwargs):
@@ -53,6 +59,15 @@ class Steady(internals.DispatchMode):
 def _address(tensor: Tensor) -> int:
     is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided and not tensor.is_meta
     return tensor.untyped_storage().data_ptr() if is_plain else 0
+
+
+def _is_in_batch_norm() -> bool:
+    """Only those modules are warned of. Other users of the kernel, such as instance norm, must be exact."""
+    return any(isinstance(frame.f_locals.get("self"), BATCH_NORMS) for frame in _forward_frames())
+
+
+def _forward_frames() -> Iterator[FrameType]:
+    return (frame for frame, _ in walk_stack(frame_at(0)) if frame.f_code.co_name == "forward")
 
 
 def _elementwise(given: dict[str, Any]) -> dict[str, Any]:

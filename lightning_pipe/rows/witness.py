@@ -25,6 +25,7 @@ from lightning_pipe.rows.reading import ReadNumber, bare, reading_of
 from lightning_pipe.rows.rules import Dims
 from lightning_pipe.tree import Arguments, fields_of, rebuild, replace_tensors
 
+_RIGID = "the step changes an array, a generator or a file of the script's, or state deep within other objects"
 _FLAG_SETTERS = ("requires_grad_", "requires_grad=")
 
 
@@ -178,7 +179,7 @@ class Witness(ABC):
         changes: list[Node] = []
         for path, written, removed, before in self.kept.changes():
             if path in self.kept.rigid:
-                self.doubt("the step changes an array in place, or state that lies deep within other objects", site)
+                self.doubt(_RIGID, site)
             container = self.kept.containers[path]
             self._keyed(path, tuple(written), site)
             items = [

@@ -4,21 +4,23 @@ import gc
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from math import isclose
 from operator import add
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lightning_pipe.batch.microbatch import Microbatch, Uncuttable
+from lightning_pipe.batch.microbatch import Microbatch, Uncuttable, outline
 from lightning_pipe.comm.objects import first_given
 from lightning_pipe.compat import internals
 from lightning_pipe.engine.executor import Executor
 from lightning_pipe.engine.pipeline import Course, Pipeline
-from lightning_pipe.engine.probe import BATCH_NORMS
 from lightning_pipe.engine.recompute import Recomputations
 from lightning_pipe.engine.tuning import AUDITED_ROWS
+from lightning_pipe.patching import replaced
 from lightning_pipe.replay.call import BatchContext, Call
 from lightning_pipe.replay.chains import around_members
 from lightning_pipe.replay.divergence import ASIDE
@@ -30,8 +32,9 @@ from lightning_pipe.rows.audit import Conclusion, Trace, conclude, observe
 from lightning_pipe.rows.doubt import Doubt, Doubted, current_site, place_of, site_of_error
 from lightning_pipe.rows.follower import SEEDED_ANEW
 from lightning_pipe.rows.kept import Kept, snapshot_of
+from lightning_pipe.rows.reach import is_scripts_function, unbound
 from lightning_pipe.rows.rules import Rules
-from lightning_pipe.rows.steady import Steady
+from lightning_pipe.rows.steady import BATCH_NORMS, Steady
 from lightning_pipe.ways.work import Work, diverting
 from lightning_pipe.weights.tensor.agreement import end_trial
 
@@ -55,6 +58,31 @@ class Forgetful:
     def execute(self, call: Call, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, Any, tuple[str, ...]]:
         with self._steady:
             return around_members(_forgetting, call.function)(*args, **kwargs), None, ()
+
+
+class _Pulling(Forgetful):
+    """Also has the run's trace test the backward pass of each call."""
+
+    def __init__(self, steady: Steady, traces: Sequence[Trace]) -> None:
+        super().__init__(steady)
+        self._traces = traces
+
+    def execute(self, call: Call, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, Any, tuple[str, ...]]:
+        trace, writes = self._traces[-1], call.operation is not None and call.operation.writes_first_argument
+        if trace.is_muted or writes or not torch.is_grad_enabled():
+            return super().execute(call, args, kwargs)
+        pulling = around_members(partial(_forgetting, trace.pull, self._steady), call.function)
+        if call.operation is not None:
+            return pulling(*args, **kwargs), None, ()
+
+        def register(tensor: Tensor, hook: Callable[[Tensor], Any]) -> Any:
+            if is_scripts_function(unbound(hook)) or not isinstance(unbound(hook), FunctionType):
+                trace.doubt_later(f"`{call.name}` registers a hook, which must get the gradient of all rows")
+            return own(tensor, hook)
+
+        own = Tensor.register_hook
+        with replaced(Tensor, "register_hook", register):
+            return pulling(*args, **kwargs), None, ()
 
 
 def _forgetting(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -109,9 +137,9 @@ def audit(
     pipeline: Pipeline, course: Course, work: Work, three: Sequence[Microbatch], seed: int, holders: Sequence[object]
 ) -> Conclusion:
     """`three` are the samples. `holders` have the state that the step may change."""
-    job = replace(
-        work.job, inputs=[each.data for each in three], seeds=[seed] * 3, scales=None, checkpoints=Recomputations()
-    )
+    job = replace(work.job, inputs=[each.data for each in three], seeds=[seed] * 3, scales=None, reentrant=False)
+    job.checkpoints = Recomputations()
+    job.recomputed = [each for each in job.recomputed if each in course.findings.tree.opened]  # those are glue
     module, traces, late = pipeline.placement.module, list[Trace](), list[Doubt]()
 
     def on_draw() -> None:
@@ -125,8 +153,11 @@ def audit(
         data = job.inputs[run.microbatch]
         run.witness = trace = Trace(run, kept, late, data, traces[0] if traces else None, run.microbatch == 2)
         traces.append(trace)
+        before = work.is_batch_read_later and outline(data)
         output = job.step(data)
         with trace.muted():
+            if work.is_batch_read_later and outline(data) != before:
+                late.append(Doubt("the step changes its batch, which a hook reads afterwards", place_of(work.site)))
             trace.effects(output, work.site)
 
     with (
@@ -137,7 +168,7 @@ def audit(
     ):
         snapshot, kept = snapshot_of(module, work.surround.holders), Kept(holders, None, course.findings.scratch)
         context = pipeline.context(replace(course, route=Route(course.route.size)), job, kept)
-        context.route.copied, context.observer = course.route.copied, Forgetful(steady)
+        context.route.copied, context.observer = course.route.copied, _Pulling(steady, traces)
         states, doubt = [], None
         try:
             with closing(Executor(pipeline.topology, pipeline.interceptor, context, job, attend)) as executor:

@@ -102,6 +102,7 @@ class _Joined:
             programs = self._splitter.programs(context, groups)
             executor = pipeline.execute(self._course, job, context, attend, programs=programs)
             strays = shared.kept.undo_strays()
+        self._splitter.habits.end_batch()
         found: list[Merger] | Doubt | None = executor.halt.doubt if isinstance(executor.halt, Doubted) else None
         if executor.halt is None:
             if strays or any(each and each.changes for each in executor.outputs):

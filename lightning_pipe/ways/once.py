@@ -70,7 +70,7 @@ class Once(Way):
             return self._probe(last, optimizers)[0]
 
     def begin(self, work: Work, weigh: Callable[[list[Microbatch]], list[Microbatch]]) -> Turn:
-        microbatches = work.cut(work.batch, 1)
+        microbatches = work.uncut()
         job = work.job_for(microbatches)
         if self._whole is None:
             return self._turn(work, lambda: self._pipeline.run(self._kind, job), microbatches, job)

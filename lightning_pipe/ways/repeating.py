@@ -1,6 +1,5 @@
 """Decides which microbatches repeat the first one's calls, and gives them their shares of what the step leaves."""
 
-import gc
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,13 +12,10 @@ from lightning_pipe.replay.call import BatchContext, Call
 from lightning_pipe.replay.placeholder import placeholder, spec_of
 from lightning_pipe.replay.program import Program
 from lightning_pipe.replay.scratch import CONTAINERS, Glance, identical
-from lightning_pipe.replay.snapshot import Snapshot
 from lightning_pipe.replay.structure import take_apart
-from lightning_pipe.replay.views import LiveDict
 from lightning_pipe.replay.weights import Unit
-from lightning_pipe.rows.doubt import is_library
 from lightning_pipe.rows.formulas import Given, Share, walk
-from lightning_pipe.rows.reach import surroundings_of, survey
+from lightning_pipe.rows.reach import places_of
 from lightning_pipe.rows.steady import Steady
 from lightning_pipe.rows.witness import Effects
 from lightning_pipe.tree import Arguments
@@ -96,17 +92,8 @@ class UnitStates:
         if unit.name not in self._places:
             weights = set(unit.weights)  # a chain has those of all its members
             modules = [unit.module, *(each.module for each in self._units.values() if weights & {*each.weights})]
-            kinds = {kind for module in modules for part in module.modules() for kind in type(part).__mro__[:-1]}
-            own = [kind for kind in kinds if not is_library(kind.__module__)]
-            places = [each for each, _ in Snapshot(modules, with_data=False).containers]
-            tables = gc.get_referents(*map(vars, own))  # the dicts behind the classes' proxies
-            self._places[unit.name] = [*places, *tables, *filter(_is_container, survey(surroundings_of(own)).values())]
+            self._places[unit.name] = places_of(modules, only_named=False)
         self._seen[unit.name] = Glance(self._places[unit.name])
-
-
-def _is_container(place: Any) -> bool:
-    """The others would cost Python at every call."""
-    return not isinstance(place, LiveDict)
 
 
 def left_by(effects: Effects) -> Iterator[Any]:

@@ -1,74 +1,105 @@
-"""Keeps what a step prints or writes to files from being written by any run but its one real one."""
+"""Keeps what a step prints, logs or writes to files from being written by any run but its one real one."""
 
 import builtins
 import io
+import logging
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from functools import cache, partial
 from threading import Event
 from typing import Any
 
 from lightning_pipe.compat.python import frame_at
 from lightning_pipe.patching import replaced
-from lightning_pipe.rows.reach import Spot, is_scripts_file, item_at
+from lightning_pipe.replay.intercept import is_in_glue
+from lightning_pipe.rows.doubt import is_library
+from lightning_pipe.rows.reach import Spot, is_scripts_file, item_at, swapped
 
 # Is told of output that the step is about to write, and says whether to leave it unwritten.
 Withhold = Callable[[str], bool]
-WRITES = "the step writes to a file"
+APPENDS, _WRITES = "the step adds to a file", "the step writes a file"
+_PRINTS = "the step prints"
 _WRITING = ("write", "writelines", "writerow", "writerows")
 
 
 class _Screen:
-    def __init__(self, stream: Any, withhold: Withhold, reason: str, closes: bool = False) -> None:
-        self._stream, self._withhold, self._reason, self._closes = stream, withhold, reason, closes
+    def __init__(self, stream: Callable[[], Any], withhold: Callable[[], bool], closes: bool = False) -> None:
+        self._stream, self._withhold, self._closes = stream, withhold, closes
 
     def __getattr__(self, name: str) -> Any:
-        member = getattr(self._stream, name)
+        member = getattr(self._stream(), name)
         if name not in _WRITING:
             return member
-        return lambda data: (len(data) if name == "write" else None) if self._withhold(self._reason) else member(data)
+        return lambda data: (len(data) if name == "write" else None) if self._withhold() else member(data)
 
     def __iter__(self) -> Any:
-        return iter(self._stream)
+        return iter(self._stream())
 
     def __next__(self) -> Any:
-        return next(self._stream)
+        return next(self._stream())
 
     def __enter__(self) -> "_Screen":
         return self
 
     def __exit__(self, *error: Any) -> None:
         if self._closes:
-            self._stream.close()
+            self._stream().close()
+
+
+def _in_front_of(stream: Any, withhold: Callable[[], bool]) -> Any:
+    return _Screen(lambda: stream, withhold)
 
 
 @contextmanager
 def withholding(writers: Iterable[Spot], withhold: Withhold) -> Iterator[None]:
-    """A file that is opened to be overwritten needs no screen: the real run comes last."""
-    own_open, ended = builtins.open, Event()
+    ended, handle = Event(), logging.Logger.handle
 
-    def until_ended(reason: str) -> bool:
-        """The script may keep the file."""
-        return not ended.is_set() and withhold(reason)
+    def is_scripts_error_output() -> bool:
+        """Warnings and libraries' messages go there too."""
+        return is_in_glue() and _is_scripts(frame_at(2)) and withhold(_PRINTS)
 
-    def open_screened(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        opened = own_open(file, mode, *args, **kwargs)
-        if "a" not in mode:
-            return opened
-        caller = frame_at(2 if frame_at(1).f_globals.get("__name__", "").startswith("pathlib") else 1)
-        return _Screen(opened, until_ended, WRITES, True) if is_scripts_file(caller.f_code.co_filename) else opened
-
-    def put_back(container: Any, key: Any, screen: _Screen) -> None:
-        if item_at(container, key) is screen:
-            container[key] = screen._stream
+    def handle_screened(logger: logging.Logger, record: logging.LogRecord) -> None:
+        if not (is_in_glue() and _is_scripts(_caller(frame_at(1), "logging")) and withhold("the step logs a message")):
+            handle(logger, record)
 
     with ExitStack() as stack:
-        stack.enter_context(redirect_stdout(_Screen(sys.stdout, withhold, "the step prints")))
+        stack.enter_context(redirect_stdout(_in_front_of(sys.stdout, partial(withhold, _PRINTS))))
+        stack.enter_context(redirect_stderr(_in_front_of(sys.stderr, is_scripts_error_output)))
+        stack.enter_context(replaced(logging.Logger, "handle", handle_screened))
         stack.callback(ended.set)
         for owner in (builtins, io):
-            stack.enter_context(replaced(owner, "open", open_screened))
+            stack.enter_context(replaced(owner, "open", partial(_open, owner.open, withhold, ended)))
         for container, key in writers:
             if (writer := item_at(container, key)) is not None:
-                screen = container[key] = _Screen(writer, withhold, WRITES)
-                stack.callback(put_back, container, key, screen)
+                stack.enter_context(swapped(container, key, _in_front_of(writer, partial(withhold, APPENDS))))
         yield
+
+
+def _caller(frame: Any, package: str) -> Any:
+    """The innermost frame outside that package."""
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").partition(".")[0] == package:
+        frame = frame.f_back
+    return frame
+
+
+def _is_scripts(frame: Any) -> bool:
+    return is_scripts_file(frame.f_code.co_filename) and not is_library(frame.f_globals.get("__name__", ""))
+
+
+def _open(
+    own: Callable, withhold: Withhold, ended: Event, /, file: Any, mode: str = "r", *args: Any, **kwargs: Any
+) -> Any:
+    real = cache(partial(own, file, mode, *args, **kwargs))
+    if ended.is_set() or isinstance(file, int) or set(mode).isdisjoint("wax+"):
+        return real()
+    caller = _caller(frame_at(1), "pathlib")
+    if not (_is_scripts(caller) or (is_in_glue() and not is_library(caller.f_globals.get("__name__", "")))):
+        return real()
+    # A file that is overwritten needs no screen, since the real run comes last.
+    if not withhold(APPENDS if "a" in mode else _WRITES) or "a" not in mode:
+        return real()
+    # The script may keep the file, and may write a header if there is none yet.
+    meanwhile = real() if os.path.exists(file) else own(os.devnull, mode, *args, **kwargs)
+    return _Screen(lambda: real() if ended.is_set() else meanwhile, lambda: not ended.is_set(), closes=True)

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from operator import or_
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from lightning_pipe.replay.run import Run
 from lightning_pipe.rows.doubt import Doubt, Doubted, place_of
 from lightning_pipe.rows.ending import COUNTED_LOSS, FollowedStep
 from lightning_pipe.rows.follower import Following
+from lightning_pipe.rows.habits import NEW_OPERATIONS, NEW_STATE, Habits
 from lightning_pipe.rows.kept import Kept, snapshot_of
 from lightning_pipe.rows.merging import Merger
 from lightning_pipe.rows.reach import is_scripts_function, unbound
@@ -65,7 +67,7 @@ class Splitter:
         self.host = 0  # the rank that exchanges counts with other replicas
         self._doubt: Doubt | None = None
         self._failures = self._rest = 0
-        self.repeater = Repeater()
+        self.repeater, self.habits = Repeater(), Habits()
 
     @property
     def is_sound(self) -> bool:
@@ -105,10 +107,13 @@ class Splitter:
             return Outcome(doubt=self._doubt)
         done: set[int] = set()  # the microbatches that have given their gradients
         heard: set[Doubt] = set()
+        may_be_late = False
         while (outcome := self._attempt(work, microbatches, done)).doubt is not None and not outcome.has_gradients:
             doubt = outcome.doubt
             if doubt.is_news and doubt not in heard:
                 heard.add(doubt)
+                self.habits.surprises += doubt.reason == NEW_OPERATIONS
+                may_be_late |= doubt.reason == NEW_STATE and self.habits.may_be_late
                 if (doubt := self._audit(work, microbatches, doubt.microbatch) or doubt) is outcome.doubt:
                     microbatches = work.cut(work.batch, len(microbatches))
                     continue
@@ -119,9 +124,12 @@ class Splitter:
                 outcome.doubt = doubt
                 break
             microbatches = self.cut(work)
+        self.habits.end_batch()
         if outcome.doubt is None:
             self._failures = 0
         else:
+            if may_be_late and not self._failures:
+                _warn_of_late_finding(outcome.doubt)
             self._note_failure(outcome.doubt)
         return outcome
 
@@ -153,11 +161,13 @@ class Splitter:
                 continue
             if doubt is None:
                 self.rules.learn(rules)
+                weights, units = self._pipeline.placement.weights, self._course.findings.tree.units.values()
+                self.habits.accept((each.module for each in units if not weights.elsewhere(each.weights)), microbatch)
             return doubt
         return Doubt("the batch has too few rows to show how they meet", place_of(work.site))
 
     def following(
-        self, work: Work, microbatches: Sequence[Microbatch], job: Job
+        self, work: Work, microbatches: Sequence[Microbatch], job: Job, is_trial: bool = False
     ) -> tuple[BatchContext, Following, Attend]:
         pipeline, counts = self._pipeline, work.counts if job.scales is not None else None
         kept = Kept(self._holders(work), self.rules.changing, self._course.findings.scratch)
@@ -168,6 +178,10 @@ class Splitter:
             statistics=frozenset(map(id, self._statistics())), is_weighed=job.scales is not None and counts is None,
             stands_alone=work.stands_alone,
         )  # fmt: skip
+        if not is_trial:
+            # Tensor ranks must halt at the same call.
+            following.habits = self.habits if pipeline.topology.tensor.size == 1 else None
+            following.has_news = pipeline.topology.tensor.reduce_object(self.habits.has_news(), or_, what="the step")
 
         def attend(run: Run) -> Effects:
             data = job.inputs[run.microbatch]
@@ -205,7 +219,7 @@ class Splitter:
         ):
             snapshot = snapshot_of(pipeline.placement.module, work.surround.holders)
             alone = replace(work, counts=work.counts and Counts(None, ()))
-            context, following, attend = self.following(alone, microbatches, job)
+            context, following, attend = self.following(alone, microbatches, job, is_trial=True)
             try:
                 yield context, attend
             finally:
@@ -363,6 +377,14 @@ class Splitter:
                 return merger.apply(following.has_replicas)
 
         return Outcome(finish, has_gradients=is_trained)
+
+
+def _warn_of_late_finding(doubt: Doubt) -> None:
+    warnings.warn(
+        f"After a change of a submodule's state, {doubt}. That state changes often and is tested ever more seldom, so "
+        "the batches since the last test may have been split though their rows met. From here on they are exact.",
+        stacklevel=1,
+    )
 
 
 def _warn_of_late_hooks(context: BatchContext) -> None:

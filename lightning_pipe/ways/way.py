@@ -17,7 +17,8 @@ from lightning_pipe.batch.microbatch import Microbatch, Uncuttable
 from lightning_pipe.compat.autograd import run_engine
 from lightning_pipe.engine.job import Job
 from lightning_pipe.engine.pipeline import Course, Pipeline
-from lightning_pipe.engine.probe import BATCH_NORMS, ProbeFailure, with_their_kind
+from lightning_pipe.engine.planning import NothingToPlan
+from lightning_pipe.engine.probe import ProbeFailure, with_their_kind
 from lightning_pipe.errors import PipeConfigError, PipeError
 from lightning_pipe.plan.observer import Note
 from lightning_pipe.plan.units import can_open
@@ -25,9 +26,9 @@ from lightning_pipe.replay.randomness import private_generators, seed_all
 from lightning_pipe.rows.doubt import Doubt, place_of, site_of_error
 from lightning_pipe.rows.iterators import noting
 from lightning_pipe.rows.replicas import warn_of_own_rows
+from lightning_pipe.rows.steady import BATCH_NORMS
 from lightning_pipe.ways.auditing import failure_doubt, reduced
 from lightning_pipe.ways.joining import run_joined
-from lightning_pipe.ways.screens import WRITES
 from lightning_pipe.ways.splitter import Outcome, Splitter
 from lightning_pipe.ways.whole_step import WholeStep
 from lightning_pipe.ways.work import Turn, Work
@@ -51,6 +52,7 @@ class Way:
         self._told: set[Doubt] = set()
         self._course: Course | None = None
         self._generates = False
+        self.lacks_plan = False
         self.microbatches = 1  # of the first batch
         self.news: list[str] = []  # for the user to read
 
@@ -85,7 +87,8 @@ class Way:
 
     @property
     def is_outdated(self) -> bool:
-        return self._course is not None and self._pipeline.courses.get(self._kind) is not self._course
+        has_moved = self._course is not None and self._pipeline.courses.get(self._kind) is not self._course
+        return has_moved or self.lacks_plan
 
     @property
     def obstacle_to_joining(self) -> str | None:
@@ -168,6 +171,9 @@ class Way:
                     work.count = pipeline.microbatches
                     microbatches = work.microbatches(self._fewest_rows)
                 return microbatches, doubt
+            except NothingToPlan:
+                self._plan_by_all_rows(work, optimizers)
+                return microbatches, doubt
             except ProbeFailure as failure:
                 error = failure.error
             if isinstance(error, (PipeError, torch.OutOfMemoryError)) or self._is_lenient or self._fewest_rows > 2:
@@ -177,6 +183,18 @@ class Way:
             else:
                 self._fewest_rows, microbatches = 3, work.cut(work.batch, 1)
                 doubt = failure_doubt(error, work)
+
+    def _plan_by_all_rows(self, work: Work, optimizers: Sequence[Optimizer] | None) -> None:
+        """If the step skips the whole batch too, the plan waits for a later one."""
+        job = work.job_for(work.cut(work.batch, 1))
+        try:
+            try:
+                self._pipeline.prepare(self._kind, job, self._isolate, optimizers)
+            except NothingToPlan:
+                self.lacks_plan = True
+                self._pipeline.prepare(self._kind, job, self._isolate, None)
+        except ProbeFailure as failure:
+            raise failure.error from None
 
     def _recut(self, work: Work, count: int) -> Job:
         try:
@@ -213,12 +231,6 @@ class Way:
         if (doubt := replace(doubt, microbatch=0)) in self._told:
             return
         self._told.add(doubt)
-        if doubt.reason == WRITES and self._pipeline.topology.pipeline.rank:
-            warnings.warn(
-                f"Every rank of a pipeline runs the step on the same rows, so if more than one writes to a file there "
-                f"({doubt.place}), each row is written again. Write under `if self.trainer.is_global_zero`.",
-                stacklevel=1,
-            )
         if doubt is not self._apart and doubt != (self._apart and replace(self._apart, microbatch=0)):
             how = (
                 "All microbatches go forward before any goes backward"
@@ -266,7 +278,7 @@ class Way:
         if self._apart is not None and self._unsplit is None and len(microbatches) > 1:
             microbatches = weigh(work.cut(work.batch, work.count))
         else:
-            microbatches = work.cut(work.batch, 1)
+            microbatches = work.uncut()
         job = work.job_for(microbatches)
         if self._whole is not None and outcome.doubt is not None and self._apart is None and work.count > 1:
             return self._turn(work, lambda: [self._try_whole(work, job)], microbatches, job)

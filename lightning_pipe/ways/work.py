@@ -1,5 +1,6 @@
 """A function with the batch to run it on, and all that the function may touch besides."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -11,12 +12,12 @@ from lightning_pipe.batch.microbatch import Microbatch
 from lightning_pipe.engine.job import Job
 from lightning_pipe.engine.recompute import Recomputations
 from lightning_pipe.replay.intercept import Interceptor
-from lightning_pipe.rows.doubt import Site
+from lightning_pipe.rows.doubt import Site, current_site, place_of
 from lightning_pipe.rows.iterators import DRAWS, announcing
 from lightning_pipe.rows.reach import Spot
 from lightning_pipe.rows.replicas import Counts
 from lightning_pipe.rows.witness import Outlet, Witness
-from lightning_pipe.ways.screens import Withhold, withholding
+from lightning_pipe.ways.screens import APPENDS, Withhold, withholding
 
 
 @dataclass
@@ -29,6 +30,8 @@ class Surround:
     screening: Callable[[Withhold], AbstractContextManager] = lambda _: nullcontext()
     iterators: Sequence[Spot] = ()
     writers: Sequence[Spot] = ()
+    # Within it, a call of a library for its effect goes by the given function first.
+    skipping: Callable[[Withhold], AbstractContextManager] = lambda _: nullcontext()
 
 
 @dataclass
@@ -48,6 +51,7 @@ class Work:
     # If the function must run exactly once: what the probe may run in its place, the best first.
     rehearsals: Sequence[Callable[[Any], Any]] = ()
     sees_one_model: bool = False  # between its calls of the model, as a hook does
+    is_batch_read_later: bool = False  # so what the function does to it must show
     stands_alone: bool = False  # what is not linear in the rows is computed for each microbatch, as in training
 
     def microbatches(self, fewest_rows: int = 1) -> list[Microbatch]:
@@ -55,6 +59,11 @@ class Work:
         if len(found) > 1 and min(each.rows for each in found) < fewest_rows:
             return self.cut(self.batch, max(sum(each.rows for each in found) // fewest_rows, 1))
         return found
+
+    def uncut(self) -> list[Microbatch]:
+        """For the batch's last run."""
+        [whole] = self.cut(self.batch, 1)
+        return [replace(whole, data=self.batch) if self.is_batch_read_later else whole]
 
     def job_for(self, microbatches: Sequence[Microbatch]) -> Job:
         seeds = [self.seed(index) for index in range(len(microbatches))]
@@ -73,8 +82,8 @@ class Turn:
 
 
 @contextmanager
-def screened(surround: Surround, withhold: Withhold) -> Iterator[None]:
-    with surround.screening(withhold), withholding(surround.writers, withhold):
+def screened(surround: Surround, withhold: Withhold, skip: Withhold) -> Iterator[None]:
+    with surround.screening(withhold), withholding(surround.writers, withhold), surround.skipping(skip):
         yield
 
 
@@ -90,7 +99,20 @@ def diverting(interceptor: Interceptor, surround: Surround) -> Iterator[None]:
         if (present := witness()) is None or present.run.busy:
             return False
         present.doubt_later(reason)
+        if reason == APPENDS and present.run.context.weights.rank:
+            warnings.warn(
+                "Every rank of a pipeline runs the step on the same rows, so if more than one adds to a file there "
+                f"({place_of(current_site())}), each row is written again. "
+                "Write under `if self.trainer.is_global_zero`.",
+                stacklevel=1,
+            )
         return True
+
+    def skip(reason: str) -> bool:
+        """It halts the run, since the rest of the step might depend on the call."""
+        if (present := witness()) is not None:
+            present.doubt(reason)
+        return present is not None
 
     def before_draw() -> None:
         if (present := witness()) is not None:
@@ -112,6 +134,6 @@ def diverting(interceptor: Interceptor, surround: Surround) -> Iterator[None]:
             else:
                 stack.callback(table.pop, name)
             table[name] = diverted(outlet, getattr(outlet.target, name))
-        stack.enter_context(screened(surround, withhold))
+        stack.enter_context(screened(surround, withhold, skip))
         stack.enter_context(announcing(surround.iterators, before_draw))
         yield

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torchmetrics import Metric
 
+from lightning_pipe.batch.microbatch import outline
 from lightning_pipe.compat import internals
 from lightning_pipe.compat.lightning import LightningModule
 from lightning_pipe.compat.python import frame_at
@@ -18,7 +19,7 @@ from lightning_pipe.replay.scratch import ABSENT, Glance, contents, identical
 from lightning_pipe.rows.doubt import current_site, is_library, place_of
 from lightning_pipe.rows.kept import as_table, put
 from lightning_pipe.rows.reach import survey
-from lightning_pipe.tree import Arguments, leaves
+from lightning_pipe.tree import Arguments
 
 _HOOKS = ("on_train_batch_start", "on_train_batch_end")
 # What the Trainer changes with every batch, and the ways to state that is not watched.
@@ -59,10 +60,10 @@ class Interval(TorchFunctionMode):
         @wraps(hook)
         def call(*args: Any, **kwargs: Any) -> Any:
             batch = args[-2:-1]
-            before = _outline(batch)
+            before = outline(batch)
             with self:
                 result = hook(*args, **kwargs)
-            if _outline(batch) != before:
+            if outline(batch) != before:
                 self._obstacle = self._obstacle or Obstacle("a hook changes the batch")
             return result
 
@@ -115,10 +116,6 @@ class Interval(TorchFunctionMode):
 
 def _is_equal(first: Any, second: Any) -> bool:
     return first is second or (type(first) is type(second) and type(first) in (int, float, str) and first == second)
-
-
-def _outline(batch: Any) -> list[Any]:
-    return [(id(each), internals.version(each) if isinstance(each, Tensor) else None) for each in leaves(batch)]
 
 
 def scripts_hooks(module: LightningModule) -> list[tuple[object, str]]:

@@ -25,7 +25,6 @@ from lightning_pipe.compat.lightning import (
 from lightning_pipe.engine.job import Job, Tracer
 from lightning_pipe.engine.notes import share_notes
 from lightning_pipe.engine.pipeline import Pipeline
-from lightning_pipe.engine.probe import BATCH_NORMS
 from lightning_pipe.engine.recompute import choose_recomputed
 from lightning_pipe.errors import PipeError
 from lightning_pipe.optim.sizes import sizes_of
@@ -36,9 +35,11 @@ from lightning_pipe.replay.randomness import derive_seed
 from lightning_pipe.rows.iterators import peeking
 from lightning_pipe.rows.kept import Kept
 from lightning_pipe.rows.replicas import Counts
+from lightning_pipe.rows.steady import BATCH_NORMS
 from lightning_pipe.trainer.mesh import follow_replaced_weights
 from lightning_pipe.trainer.steps.logging import CapturedLogs, StepLog
 from lightning_pipe.trainer.steps.manual import Manual, reading_steps
+from lightning_pipe.trainer.steps.skipping import SKIPPED
 from lightning_pipe.trainer.steps.surroundings import Surroundings
 from lightning_pipe.trainer.steps.window import Windows
 from lightning_pipe.trainer.updates.handing import Handover, OverriddenHooks
@@ -127,7 +128,8 @@ class Steps:
         if not self.updates.accumulating:
             self._copy_first_replicas_buffers()
         self.windows.after_step(self.updates.accumulating)
-        return output
+        may_skip = self.module.automatic_optimization and self.pipeline.topology.replicas.size == 1
+        return SKIPPED if output is None and may_skip else output
 
     def _train(self, batch: Any, rest: tuple) -> Any:
         trainer, windows, way = self.module.trainer, self.windows, self._ways.get(_TRAINING)
@@ -212,6 +214,8 @@ class Steps:
         if hook in self._reading_hooks:
             work.batch, work.job.step, rehearsal = reading_steps(work.job.step, batch)
             work.rehearsals = [rehearsal]
+        else:
+            work.is_batch_read_later = self._surroundings.reads_batch_after(hook)
         return work
 
     def _batch_index(self) -> int:
@@ -289,6 +293,9 @@ class Steps:
         self._ways[kind] = way
         with self.manual.rehearsing() if is_manual else nullcontext():
             microbatches = way.microbatches = way.prepare(work, trainer.optimizers if replan else None)
+        if way.lacks_plan:
+            self._has_trained = False
+            return way
         if replan and trainer.training and pipeline.tuning.must_plan_again(way.holds_all, microbatches):
             del self._ways[kind]
             self._has_trained, work.count = False, pipeline.microbatches
@@ -321,7 +328,7 @@ class Steps:
     def _isolated(self, surround: Surround, job: Job) -> Iterator[None]:
         with (
             self._log.capture(lambda: job.current),
-            screened(surround, lambda _: True),
+            screened(surround, lambda _: True, lambda _: True),
             peeking(surround.iterators, lambda: job.current, job.seeds[0], self.pipeline.topology.device),
         ):
             kept = Kept([self.module, *surround.holders], None, ())

@@ -1,7 +1,10 @@
 """What a step can reach through the Trainer: state that it may change, and loggers that it may write to."""
 
+import dis
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from types import CodeType, ModuleType
 from typing import Any
 
 from torch import nn
@@ -12,10 +15,22 @@ from lightning_pipe.compat.lightning_internals import running_loaders
 from lightning_pipe.patching import replaced
 from lightning_pipe.replay.views import AttributesOf
 from lightning_pipe.rows.doubt import is_library
-from lightning_pipe.rows.reach import Survey, is_opaque_iterator, reach_of_hooks, surroundings_of
+from lightning_pipe.rows.reach import (
+    Globals,
+    Survey,
+    is_opaque_iterator,
+    is_scripts_function,
+    item_at,
+    reach_of_hooks,
+    surroundings_of,
+    unbound,
+)
 from lightning_pipe.rows.witness import Outlet
+from lightning_pipe.ways.errands import Errands
 from lightning_pipe.ways.screens import Withhold
 from lightning_pipe.ways.work import Surround
+
+_PLAIN = (int, float, list, dict)
 
 
 class _Nowhere:
@@ -37,6 +52,8 @@ class Surroundings:
         self._hooks: dict[int, object] = {}
         self._of_hooks: list[object] = []  # it only grows, since holders are known by their position
         self._with_iterators: list[nn.Module] = []
+        self._on_trainer = ["should_stop"]  # and what the script has put there
+        self._errands = Errands()
 
     def look_at_submodules(self) -> None:
         """Too dear for every batch."""
@@ -45,17 +62,38 @@ class Surroundings:
         self._hooks |= new
         self._of_hooks += reach_of_hooks(new.values())
         self._with_iterators = [part for part in parts[1:] if any(map(is_opaque_iterator, vars(part).values()))]
+        public = [(name, value) for name, value in vars(self._module.trainer).items() if name[0] != "_"]
+        self._on_trainer = [name for name, value in public if isinstance(value, _PLAIN) and name != "callbacks"]
+        holders = self._holders()
+        kept = [item_at(*each) for each in Survey([self._module, *holders]).objects]
+        kinds = {kind for each in (*parts, *holders, *kept) for kind in type(each).__mro__}
+        self._errands.look_at([
+            *(kind.__module__ for kind in kinds),
+            *(each.__name__ for each in kept if isinstance(each, ModuleType)),
+            *(each.table.get("__name__", "") for each in holders if isinstance(each, Globals)),
+        ])  # fmt: skip
 
     def now(self, outlets: Sequence[Outlet]) -> Surround:
+        holders = self._holders()
+        found = Survey([self._module, *self._with_iterators, *holders])
+        skipping = partial(self._errands.screened, found.objects)
+        return Surround(outlets, holders, self._screening, found.iterators, found.writers, skipping)
+
+    def _holders(self) -> list[object]:
         trainer: Any = self._module.trainer
         of_trainer = (
-            AttributesOf(trainer, ["should_stop"]),
+            AttributesOf(trainer, self._on_trainer),
             *(each.scheduler for each in trainer.lr_scheduler_configs),
             *(group for optimizer in trainer.optimizers for group in optimizer.param_groups),
         )
-        holders = [*self._in_code, trainer.datamodule, *trainer.callbacks, of_trainer, *self._of_hooks]
-        found = Survey([self._module, *self._with_iterators, *holders])
-        return Surround(outlets, holders, self._screening, found.iterators, found.writers)
+        return [*self._in_code, trainer.datamodule, *trainer.callbacks, of_trainer, *self._of_hooks]
+
+    def reads_batch_after(self, step: str) -> bool:
+        """Whether a hook of the script's uses the batch that it is given when that step has ended."""
+        name = f"on_{step.removesuffix('_step').replace('training', 'train')}_batch_end"
+        owners = [(self._module, 2), *((each, 4) for each in self._module.trainer.callbacks)]  # type: ignore[attr-defined]
+        hooks = [(unbound(getattr(owner, name)), position) for owner, position in owners]
+        return any(_uses(hook.__code__, position) for hook, position in hooks if is_scripts_function(hook))
 
     def of_steps_and_data(self) -> list[object]:
         """What a step, or the reading of a batch, may depend on without asking the Trainer for its callbacks."""
@@ -80,3 +118,12 @@ class Surroundings:
                     elif callable(member):
                         stack.enter_context(replaced(kind, name, screened(member)))
             yield
+
+
+@cache
+def _uses(code: CodeType, position: int) -> bool:
+    """Whether the code uses that argument, or the `*args` that has it."""
+    place = position if position < code.co_argcount else code.co_argcount + code.co_kwonlyargcount
+    loaded = (each.argval for each in dis.get_instructions(code) if each.opcode in (*dis.haslocal, *dis.hasfree))
+    names = {name for each in loaded for name in (each if isinstance(each, tuple) else [each])}
+    return not names.isdisjoint(code.co_varnames[place : place + 1])

@@ -43,6 +43,11 @@ class Cell:
         """Whether its holder can answer for it."""
         return self.private is None and (self.key is not None or self.recipe is not None)
 
+    @property
+    def has_lost_its_weight(self) -> bool:
+        """A `state_dict` may outlast its module."""
+        return self.data is None and all(handle.slot is None for handle in self.handles.values())
+
     def tensors(self) -> list[tuple["Handle", Tensor]]:
         return [(handle, tensor) for handle in list(self.handles.values()) if (tensor := handle()) is not None]
 

@@ -98,7 +98,7 @@ class Store:
                 if (tensor := handle()) is None or type(tensor) is Remote:
                     continue
                 # The step, or a conversion, may have given the tensor other memory.
-                if handle.slot is not None and not handle.path:
+                if not handle.path and (handle.slot is not None or handle.cell.has_lost_its_weight):
                     handle.cell.data = tensor.detach()
                 if handle.slot is not None and tensor.is_leaf and (gradient := tensor.grad) is not None:
                     self._gradients[handle.slot] = gradient

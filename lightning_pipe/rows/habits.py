@@ -1,0 +1,92 @@
+"""An audit shows what a unit does today. This notices when it may have begun to do something else."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_pipe.compat import internals
+from lightning_pipe.replay.scratch import Glance
+from lightning_pipe.rows.reach import places_of
+from lightning_pipe.rows.steady import BATCH_NORMS
+
+_Change = tuple[Hashable, Any, Any]  # a slot, with its old and its new value
+_PLAIN = (type(None), bool, int, float, str)
+_MOST_SURPRISES = 4  # harmless ones. After them, the count of operations is taken to depend on the data.
+NEW_STATE = "the state of a submodule has changed"
+NEW_OPERATIONS = "a submodule makes other operations than before"
+
+
+class Habits:
+    """Of the units that this rank runs: the state that they can read, and how many operations they make."""
+
+    def __init__(self) -> None:
+        self.may_be_late = False  # some change was let pass without an audit
+        self._places: list[Any] = []
+        self._buffers: list[Tensor] = []
+        self._changes: Counter[Hashable] = Counter()
+        self._audited: dict[Hashable, set[Any]] = defaultdict(set)  # the plain values
+        self._pending: dict[Hashable, Any] = {}
+        self._sizes: dict[str, set[int]] = defaultdict(set)
+        self._trusted: set[int] = set()  # the microbatches of this batch that an audit has stood for
+        self.surprises = 0
+        self._look()
+
+    def _look(self) -> None:
+        self._glance = Glance(self._places)
+        self._versions = list(map(internals.version, self._buffers))
+
+    def accept(self, modules: Iterable[nn.Module], microbatch: int) -> None:
+        """After an audit that has found nothing wrong."""
+        modules = list(modules)
+        parts = [part for module in modules for part in module.modules() if not isinstance(part, BATCH_NORMS)]
+        self._places = [each for each in places_of(modules, only_named=True) if isinstance(each, dict)]
+        self._buffers = [each for part in parts for each in part.buffers(recurse=False)]
+        for slot, value in self._pending.items():
+            if type(value) in _PLAIN:
+                self._audited[slot].add(value)
+        self._pending, self.may_be_late = {}, False
+        self._trusted.add(microbatch)
+        self._look()
+
+    def has_news(self) -> bool:
+        """Before a batch. What keeps changing, such as a ramp, calls for an audit at its 1st, 2nd, 4th... change."""
+        versions = zip(self._buffers, self._versions)
+        changed: list[_Change] = [(id(each), each, each) for each, old in versions if internals.version(each) != old]
+        for container, before in self._glance.changed():
+            changed += _differences(container, before)
+        for slot, old, new in changed:
+            if not self._changes[slot] and type(old) in _PLAIN:
+                self._audited[slot].add(old)
+            if type(new) not in _PLAIN or new not in self._audited[slot]:
+                self._changes[slot] = count = self._changes[slot] + 1
+                if count.bit_count() == 1:
+                    self._pending[slot] = new
+                else:
+                    self.may_be_late = True
+        if changed:
+            self._look()
+        return bool(self._pending)
+
+    def end_batch(self) -> None:
+        """The audit has covered what the units change by themselves."""
+        self._trusted.clear()
+        self._look()
+
+    def is_usual(self, unit: str, size: int, microbatch: int) -> bool:
+        """`size` is the count of autograd's nodes that a call has made."""
+        if microbatch in self._trusted or self.surprises > _MOST_SURPRISES:
+            self._sizes[unit].add(size)
+        return size in self._sizes[unit]
+
+
+def _differences(container: dict[Any, Any], before: list[Any]) -> list[_Change]:
+    old = dict(zip(before, before[len(before) // 2 :]))
+    return [
+        ((id(container), key if key in old else None), old.get(key, container), value)
+        for key, value in container.items()
+        # Each batch wraps the calls anew, and Python keeps things of its own in classes.
+        if old.get(key, container) is not value and not isinstance(value, partial) and str(key)[:2] != "__"
+    ]

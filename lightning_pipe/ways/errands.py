@@ -1,0 +1,179 @@
+"""An errand is a call of a library whose result the step drops, such as `wandb.log(...)` or `self.db.execute(...)`.
+
+What it does cannot be seen or undone, so only the step's one real run may make it.
+"""
+
+import inspect
+import operator
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, partial, reduce, wraps
+from types import FunctionType, ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_pipe.compat.python import frame_at
+from lightning_pipe.patching import replaced
+from lightning_pipe.replay.intercept import is_in_glue
+from lightning_pipe.rows.doubt import is_library
+from lightning_pipe.rows.reach import Spot, is_scripts_file, item_at, swapped
+from lightning_pipe.rows.source import Dotted, statements_in
+
+# Is told of an errand that the step is about to make, and says whether to leave it out.
+Skip = Callable[[str], bool]
+# The rest of the standard library changes only its arguments, or writes to what has a screen of its own.
+_REACHING_OUT = frozenset({
+    "sqlite3", "queue", "socket", "ssl", "subprocess", "multiprocessing", "concurrent", "urllib", "http", "smtplib",
+    "shelve", "dbm", "zipfile", "tarfile",
+})  # fmt: skip
+_FOLLOWED = ("numpy", "torchmetrics")
+_IS_MUTABLE, _IS_IMMUTABLE = 1 << 9, 1 << 8  # flags of a type
+
+
+@cache
+def _is_foreign(module: str) -> bool:
+    top = module.partition(".")[0]
+    if top in sys.stdlib_module_names:
+        return top.lstrip("_") in _REACHING_OUT
+    if is_library(module) or top in _FOLLOWED:
+        return module.startswith("torch.utils.tensorboard")
+    return not _is_scripts(sys.modules.get(top))
+
+
+def _is_scripts(module: ModuleType | None) -> bool:
+    if module is None:
+        return True
+    places = [getattr(module, "__file__", None), *getattr(module, "__path__", ())]
+    return is_scripts_file(next(filter(None, places), ""))
+
+
+class Errands:
+    """Those that the script's files have."""
+
+    def __init__(self) -> None:
+        self._files: set[str] = set()
+        self._names: set[str] = set()
+        self._functions: dict[tuple[int, str], tuple[Any, str]] = {}  # each with the module or object that has it
+        self._methods: dict[type, list[tuple[type, str]]] = {}  # each with the class that defines it
+
+    def look_at(self, modules: Iterable[str]) -> None:
+        for name in set(modules):
+            file = getattr(module := sys.modules.get(name), "__file__", None)
+            if module is None or file is None or not is_scripts_file(file) or is_library(name):
+                continue
+            statements = statements_in(file)
+            self._files.add(file)
+            self._names.update(statements.lines)
+            for callee in statements.callees:
+                with suppress(AttributeError, KeyError):
+                    owner, key = _holder_of(callee, module, statements.imports)
+                    if _is_foreign_function(owner, key):
+                        self._functions[id(owner), key] = owner, key
+        self._methods.clear()
+
+    def _methods_of(self, kind: type) -> list[tuple[type, str]]:
+        if kind not in self._methods:
+            owners = {name: base for base in reversed(kind.__mro__) for name in self._names.intersection(vars(base))}
+            found = [(base, name) for name, base in owners.items() if _is_foreign(base.__module__)]
+            self._methods[kind] = [] if issubclass(kind, (Tensor, nn.Module)) else found
+        return self._methods[kind]
+
+    @contextmanager
+    def screened(self, objects: Sequence[Spot], skip: Skip) -> Iterator[None]:
+        """`objects` are those that the script keeps."""
+        with ExitStack() as stack:
+            screen, methods = _Skipping(skip, self._files, stack), set[tuple[type, str]]()
+            for container, key in objects:
+                found = self._methods_of(type(item := item_at(container, key)))
+                if all(base.__flags__ & (_IS_MUTABLE | _IS_IMMUTABLE) == _IS_MUTABLE for base, _ in found):
+                    methods.update(each for each in found if isinstance(vars(each[0])[each[1]], FunctionType))
+                else:
+                    stack.enter_context(swapped(container, key, _Front(item, {name for _, name in found}, screen)))
+            for owner, name in [*methods, *self._functions.values()]:
+                wrapper = screen.around(getattr(owner, name), name, owner if isinstance(owner, type) else None)
+                stack.enter_context(replaced(owner, name, wrapper))
+            yield
+
+
+def _holder_of(callee: Dotted, module: ModuleType, imports: dict[str, Dotted]) -> tuple[Any, str]:
+    if callee[0] not in imports:
+        return reduce(inspect.getattr_static, callee[:-1], module), callee[-1]
+    top, *path = *imports[callee[0]], *callee[1:]
+    return reduce(inspect.getattr_static, path[:-1], sys.modules[top]), (path or [""])[-1]
+
+
+def _is_foreign_function(owner: Any, name: str) -> bool:
+    if isinstance(owner, type) or not hasattr(owner, "__dict__") or isinstance(owner, (Tensor, nn.Module)):
+        return False
+    function = getattr(owner, name)
+    return inspect.isroutine(function) and _is_foreign(getattr(function, "__module__", None) or "builtins")
+
+
+class _Skipping:
+    def __init__(self, skip: Skip, files: set[str], stack: ExitStack) -> None:
+        self._skip, self._files, self._stack = skip, files, stack
+        self._skipped: dict[int, list[Callable[[], Any]]] = {}  # by the id of the object
+        self._watched: set[type] = set()
+
+    def around(self, function: Callable, name: str, kind: type | None) -> Callable:
+        @wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not (self._is_dropped(name) and is_in_glue() and self._skip(f"the step calls `{name}` for its effect")):
+                return function(*args, **kwargs)
+            if kind is not None:
+                self._skipped.setdefault(id(args[0]), []).append(partial(function, *args, **kwargs))
+                self._watch(kind)
+            return None
+
+        return call
+
+    def _is_dropped(self, name: str) -> bool:
+        frame = frame_at(2)
+        file = frame.f_code.co_filename
+        return file in self._files and frame.f_lineno in statements_in(file).lines.get(name, ())
+
+    def _watch(self, kind: type) -> None:
+        """A step that goes on to use the object, such as a sampler whose steps it has set, needs the call after all."""
+        read: Any = kind.__getattribute__
+
+        def get(item: object, name: str) -> Any:
+            is_used = id(item) in self._skipped and name[:2] != "__" and not self._is_dropped(name)
+            for call in self._skipped.pop(id(item)) if is_used and is_in_glue() else ():
+                warnings.warn(
+                    f"The step calls `{kind.__name__}.{call.func.__name__}` and then uses that object, so the call was "  # type: ignore[attr-defined]
+                    "also made in a trial run on a few rows. If it sends or stores something, make it in a hook.",
+                    stacklevel=1,
+                )
+                call()
+            return read(item, name)
+
+        if kind not in self._watched:
+            self._watched.add(kind)
+            self._stack.enter_context(replaced(kind, "__getattribute__", get))
+
+
+class _Front:
+    """Stands in the place of an object whose class is written in C, and cannot be changed."""
+
+    def __init__(self, item: object, names: set[str], screen: _Skipping) -> None:
+        vars(self).update({name: screen.around(getattr(item, name), name, None) for name in names}, fronted=item)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["fronted"], name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(vars(self)["fronted"], name, value)
+
+    def __bool__(self) -> bool:
+        return operator.truth(vars(self)["fronted"])
+
+
+def _passed_on(name: str) -> Callable:
+    return lambda self, *args, **kwargs: self.__getattr__(name)(*args, **kwargs)
+
+
+for _name in ("len", "iter", "contains", "getitem", "setitem", "call", "enter", "exit"):
+    setattr(_Front, f"__{_name}__", _passed_on(f"__{_name}__"))
