@@ -27,15 +27,18 @@ class Reach(Enum):
     """What the new value of one element depends on."""
 
     ELEMENT = "element"
-    WEIGHT = "weight"  # also assumed where the trial tells nothing
+    WEIGHT = "weight"
     MODEL = "model"
+    UNKNOWN = "unknown"  # the trial has failed
 
 
 def reach_of(optimizer: Optimizer) -> Reach:
     if type(optimizer) in _KNOWN_ELEMENTWISE:
         return Reach.ELEMENT
     if outside_reference(optimizer):
-        return Reach.WEIGHT
+        inner = [each for each in vars(optimizer).values() if isinstance(each, Optimizer)]
+        found = [reach_of(each) for each in inner if not outside_reference(each)]
+        return Reach.MODEL if Reach.MODEL in found else Reach.WEIGHT
     try:
         with private_generators(_HOST), catch_warnings(action="ignore"), torch.device(_HOST):
             first, again = _run(optimizer), _run(optimizer)
@@ -44,8 +47,8 @@ def reach_of(optimizer: Optimizer) -> Reach:
             if not _agree(first[::2], _run(optimizer, disturbed=True)[::2]):
                 return Reach.MODEL
             corners = _run(optimizer, side=_CORNER)
-    except Exception:  # it needs a GPU, sparse gradients or a closure, say
-        return Reach.WEIGHT
+    except Exception:  # it needs a GPU or sparse gradients, say
+        return Reach.WEIGHT if type(optimizer).__module__.startswith("torch.optim") else Reach.UNKNOWN
     return Reach.ELEMENT if _agree([_corner(each, _CORNER) for each in first], corners) else Reach.WEIGHT
 
 
@@ -59,7 +62,7 @@ def states_per_weight(optimizer: Optimizer) -> float:
             weights = [weight for group in small.param_groups for weight in group["params"]]
             for weight in weights:
                 weight.grad = torch.ones_like(weight)
-            small.step()
+            small.step(closure=_loss)
     except Exception:
         return 2
     largest = max(weights, key=Tensor.numel)
@@ -108,7 +111,7 @@ def _run(optimizer: Optimizer, side: int = _SIDE, disturbed: bool = False) -> li
         for weight, trend, factor in zip(weights, trends, factors):
             weight.grad = (trend + draw(weight.dim()) / 2) * factor
         seed_all(step, _HOST)
-        small.step()
+        small.step(closure=_loss)
     return [weight.detach() for weight in weights]
 
 
@@ -137,3 +140,8 @@ def _small_copy(optimizer: Optimizer, side: int) -> Optimizer:
     small = object.__new__(type(optimizer))
     vars(small).update(copy.deepcopy(attributes | {"param_groups": groups, "state": state}, memo))
     return small
+
+
+def _loss() -> Tensor:
+    """Lightning always passes a closure, so an optimizer may rely on one."""
+    return torch.ones((), dtype=torch.float64, device=_HOST)

@@ -198,7 +198,7 @@ class Observer:
         before, versions = Arguments(args, kwargs), {key: internals.version(copy) for key, copy in copies.items()}
         attributes, draws = _plain_attributes(unit.module), host_state()
         others = _tensor_attributes(unit.module)
-        outer = self._outer_state() if any(map(internals.forward_hooks, unit.module.modules())) else None
+        outer = self._outer_state()
         try:
             with meter.measuring(), meter.watching_kernels(), _Inside(self._see, self._protect):
                 result = call.function(*args, **kwargs)
@@ -207,8 +207,8 @@ class Observer:
             raise
         finally:
             self._unit = None
-        self._is_repeatable &= outer is None
-        if outer is not None and outer.has_changed:
+        self._is_repeatable &= not any(map(internals.forward_hooks, unit.module.modules()))
+        if outer.has_changed:
             self.collecting.add(unit.name)
         usage = self._usage(call, meter, before.tensors, result)
         self.draws_in_units |= host_state() != draws

@@ -116,7 +116,7 @@ class Follower(Witness):
         result = self._follow(sight, tags, rule, key)
         if sight.unit is not None and (habits := self.batch.habits) is not None and self.run.is_live:
             size, microbatch = self.run.recorder.last_size, self.run.microbatch
-            if not habits.is_usual(sight.name, size, microbatch):
+            if not habits.is_usual(sight.name, size, sight.settings, microbatch):
                 self.doubt(NEW_OPERATIONS, sight.site, is_news=True)
         return result
 

@@ -1,5 +1,6 @@
 """An audit shows what a unit does today. This notices when it may have begun to do something else."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 from functools import partial
@@ -14,13 +15,13 @@ from lightning_pipe.rows.steady import BATCH_NORMS
 
 _Change = tuple[Hashable, Any, Any]  # a slot, with its old and its new value
 _PLAIN = (type(None), bool, int, float, str)
-_MOST_SURPRISES = 4  # harmless ones. After them, the count of operations is taken to depend on the data.
+_MOST_SURPRISES = 6  # harmless ones. After them, the calls are taken to vary with the data.
 NEW_STATE = "the state of a submodule has changed"
-NEW_OPERATIONS = "a submodule makes other operations than before"
+NEW_OPERATIONS = "a submodule gets other settings or makes other operations than before"
 
 
 class Habits:
-    """Of the units that this rank runs: the state that they can read, and how many operations they make."""
+    """Of the units that this rank runs: the state that they can read, their settings, and how many operations they make."""
 
     def __init__(self) -> None:
         self.may_be_late = False  # some change was let pass without an audit
@@ -29,7 +30,7 @@ class Habits:
         self._changes: Counter[Hashable] = Counter()
         self._audited: dict[Hashable, set[Any]] = defaultdict(set)  # the plain values
         self._pending: dict[Hashable, Any] = {}
-        self._sizes: dict[str, set[int]] = defaultdict(set)
+        self._calls: set[Hashable] = set()
         self._trusted: set[int] = set()  # the microbatches of this batch that an audit has stood for
         self.surprises = 0
         self._look()
@@ -75,11 +76,16 @@ class Habits:
         self._trusted.clear()
         self._look()
 
-    def is_usual(self, unit: str, size: int, microbatch: int) -> bool:
-        """`size` is the count of autograd's nodes that a call has made."""
-        if microbatch in self._trusted or self.surprises > _MOST_SURPRISES:
-            self._sizes[unit].add(size)
-        return size in self._sizes[unit]
+    def is_usual(self, unit: str, size: int, settings: Iterable[Any], microbatch: int) -> bool:
+        """Of a call that was given these plain values, and has added `size` nodes to the graph."""
+        call = unit, size, *(_magnitude(each) if type(each) is float else each for each in settings)
+        if microbatch in self._trusted:
+            self._calls.add(call)
+        return call in self._calls or self.surprises >= _MOST_SURPRISES
+
+
+def _magnitude(number: float) -> int | None:
+    return math.frexp(number)[1] // 6 if number else None
 
 
 def _differences(container: dict[Any, Any], before: list[Any]) -> list[_Change]:

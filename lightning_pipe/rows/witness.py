@@ -64,8 +64,8 @@ class Sight:
     """One call of the glue."""
 
     __slots__ = (
-        "args", "function", "kwargs", "labels", "make", "name", "numbers", "objects", "operation", "site", "tensors",
-        "unit", "written",
+        "args", "function", "kwargs", "labels", "make", "name", "numbers", "objects", "operation", "settings", "site",
+        "tensors", "unit", "written",
     )  # fmt: skip
 
     def __init__(self, kind: Operation | Unit | str, function: Callable, args: tuple, kwargs: dict, make: Make) -> None:
@@ -78,6 +78,7 @@ class Sight:
         self.tensors, self.objects = given.tensors, given.objects
         self.numbers = [each for each in given.plain if isinstance(each, (int, float))]
         self.labels = tuple(each for each in given.plain if isinstance(each, str)) if self.operation else ()
+        self.settings = [each for each in given.plain if type(each) in (str, float)] if self.unit else ()
         writes = self.operation and self.name not in _FLAG_SETTERS and declared_writes(self.operation, args, kwargs)
         self.written = Arguments(writes, {}).tensors if writes else []
 

@@ -78,7 +78,13 @@ def is_elementwise(optimizer: Optimizer, module: LightningModule, options: Updat
             f"{name} updates each weight by a statistic of all the others, but each rank has only some of them. Turn "
             "that feature off, or use an optimizer that treats each weight alone, such as AdamW or Muon."
         )
-    if options.sharding == "parameters" and reach is Reach.WEIGHT:
+    if reach is Reach.UNKNOWN:
+        rank_zero_warn(
+            f"{name} could not be tried on a few small weights on the CPU. Each rank steps only its own weights, which "
+            "is wrong if it uses a statistic of all of them, such as their joint norm. If it treats each weight alone, "
+            "set `optimizer.elementwise = False`, or True if it treats each element alone."
+        )
+    if options.sharding == "parameters" and reach is not Reach.ELEMENT:
         raise PipeConfigError(
             f"{name} cannot be sharded with sharding='parameters': it needs whole weights, and a replica keeps only a "
             "piece of each. Use sharding='optimizer', which gives each replica whole weights to update."
