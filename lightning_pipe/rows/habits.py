@@ -30,6 +30,7 @@ class Habits:
         self._changes: Counter[Hashable] = Counter()
         self._audited: dict[Hashable, set[Any]] = defaultdict(set)  # the plain values
         self._pending: dict[Hashable, Any] = {}
+        self._own: set[Hashable] = set()  # what the units change by themselves, which an audit has covered
         self._calls: set[Hashable] = set()
         self._trusted: set[int] = set()  # the microbatches of this batch that an audit has stood for
         self.surprises = 0
@@ -52,29 +53,34 @@ class Habits:
         self._trusted.add(microbatch)
         self._look()
 
-    def has_news(self) -> bool:
-        """Before a batch. What keeps changing, such as a ramp, calls for an audit at its 1st, 2nd, 4th... change."""
+    def _changes_since(self) -> list[_Change]:
         versions = zip(self._buffers, self._versions)
         changed: list[_Change] = [(id(each), each, each) for each, old in versions if internals.version(each) != old]
-        for container, before in self._glance.changed():
-            changed += _differences(container, before)
-        for slot, old, new in changed:
+        containers = list(self._glance.changed())
+        if changed or containers:
+            self._look()
+        return changed + [change for each in containers for change in _differences(*each)]
+
+    def begin_batch(self) -> None:
+        """What keeps changing, such as a ramp, calls for an audit at its 1st, 2nd, 4th... change."""
+        for slot, old, new in self._changes_since():
             if not self._changes[slot] and type(old) in _PLAIN:
                 self._audited[slot].add(old)
-            if type(new) not in _PLAIN or new not in self._audited[slot]:
+            if slot not in self._own and (type(new) not in _PLAIN or new not in self._audited[slot]):
                 self._changes[slot] = count = self._changes[slot] + 1
                 if count.bit_count() == 1:
                     self._pending[slot] = new
                 else:
                     self.may_be_late = True
-        if changed:
-            self._look()
+
+    @property
+    def has_news(self) -> bool:
         return bool(self._pending)
 
     def end_batch(self) -> None:
-        """The audit has covered what the units change by themselves."""
-        self._trusted.clear()
-        self._look()
+        if self._trusted:
+            self._own.update(slot for slot, _, _ in self._changes_since())
+            self._trusted.clear()
 
     def is_usual(self, unit: str, size: int, settings: Iterable[Any], microbatch: int) -> bool:
         """Of a call that was given these plain values, and has added `size` nodes to the graph."""

@@ -37,6 +37,7 @@ def run_joined(
         return Doubt("the rows of a batch meet in the step")
     if not joined.follows and course.findings.in_sequence:
         return Doubt("the step reads state that an earlier batch has left")
+    splitter.habits.begin_batch()
     if groups := joined.repeats():
         found = joined.run(groups)
         splitter.repeater.note(found is not None)
@@ -102,7 +103,6 @@ class _Joined:
             programs = self._splitter.programs(context, groups)
             executor = pipeline.execute(self._course, job, context, attend, programs=programs)
             strays = shared.kept.undo_strays()
-        self._splitter.habits.end_batch()
         found: list[Merger] | Doubt | None = executor.halt.doubt if isinstance(executor.halt, Doubted) else None
         if executor.halt is None:
             if strays or any(each and each.changes for each in executor.outputs):

@@ -108,6 +108,7 @@ class Splitter:
         done: set[int] = set()  # the microbatches that have given their gradients
         heard: set[Doubt] = set()
         may_be_late = False
+        self.habits.begin_batch()
         while (outcome := self._attempt(work, microbatches, done)).doubt is not None and not outcome.has_gradients:
             doubt = outcome.doubt
             if doubt.is_news and doubt not in heard:
@@ -181,7 +182,7 @@ class Splitter:
         if not is_trial:
             # Tensor ranks must halt at the same call.
             following.habits = self.habits if pipeline.topology.tensor.size == 1 else None
-            following.has_news = pipeline.topology.tensor.reduce_object(self.habits.has_news(), or_, what="the step")
+            following.has_news = pipeline.topology.tensor.reduce_object(self.habits.has_news, or_, what="the step")
 
         def attend(run: Run) -> Effects:
             data = job.inputs[run.microbatch]
