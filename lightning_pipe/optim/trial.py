@@ -142,6 +142,6 @@ def _small_copy(optimizer: Optimizer, side: int) -> Optimizer:
     return small
 
 
-def _loss() -> Tensor:
+def _loss() -> Any:
     """Lightning always passes a closure, so an optimizer may rely on one."""
     return torch.ones((), dtype=torch.float64, device=_HOST)

@@ -16,7 +16,7 @@ from lightning_pipe.rows.doubt import Doubt, Doubted, Site, users_frame
 from lightning_pipe.rows.formulas import Given, Node, Op, Share, Sized, Total, evaluate, op
 from lightning_pipe.rows.habits import NEW_OPERATIONS, NEW_STATE, Habits
 from lightning_pipe.rows.kept import Kept
-from lightning_pipe.rows.reach import is_scripts_file
+from lightning_pipe.rows.reach import is_scripts_frame
 from lightning_pipe.rows.rules import Behaviour, Result, Rule, Rules
 from lightning_pipe.rows.source import size_tests_in
 from lightning_pipe.rows.tags import FIXED, Role, Selection, Tag, Tags
@@ -77,7 +77,7 @@ class Follower(Witness):
             dim = args[1] if len(args) > 1 else kwargs.get("dim")
             if tag.has_data_shape or not isinstance(dim, int) or dim % args[0].ndim in tag.dims:
                 self.doubt("the step reads the size of a selection, which differs between microbatches")
-        elif tag.dims and name in algebra.SIZE_READS and is_scripts_file((frame := users_frame()).f_code.co_filename):
+        elif tag.dims and name in algebra.SIZE_READS and is_scripts_frame(frame := users_frame()):
             for test in size_tests_in(frame.f_code).get(frame.f_lineno, ()):
                 if test.dim in tag.dims and args[1:2] in ((), (test.dim,)):
                     own = args[0].shape[test.dim]

@@ -21,7 +21,7 @@ NEW_OPERATIONS = "a submodule gets other settings or makes other operations than
 
 
 class Habits:
-    """Of the units that this rank runs: the state that they can read, their settings, and how many operations they make."""
+    """Of this rank's units: the state that they can read, their settings, and how many operations they make."""
 
     def __init__(self) -> None:
         self.may_be_late = False  # some change was let pass without an audit

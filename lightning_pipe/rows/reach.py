@@ -162,6 +162,10 @@ def is_scripts_file(name: str) -> bool:
     return not name.startswith(_INSTALLED)
 
 
+def is_scripts_frame(frame: types.FrameType) -> bool:
+    return is_scripts_file(frame.f_code.co_filename) and not is_library(frame.f_globals.get("__name__", ""))
+
+
 def is_scripts_function(item: object) -> bool:
     if not isinstance(item, types.FunctionType):
         return False

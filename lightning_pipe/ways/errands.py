@@ -5,11 +5,16 @@ What it does cannot be seen or undone, so only the step's one real run may make 
 
 import inspect
 import operator
+import socket
+import ssl
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial, reduce, wraps
+from itertools import takewhile
+from subprocess import Popen
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -19,7 +24,7 @@ from lightning_pipe.compat.python import frame_at
 from lightning_pipe.patching import replaced
 from lightning_pipe.replay.intercept import is_in_glue
 from lightning_pipe.rows.doubt import is_library
-from lightning_pipe.rows.reach import Spot, is_scripts_file, item_at, swapped
+from lightning_pipe.rows.reach import Spot, is_scripts_file, is_scripts_frame, item_at, swapped
 from lightning_pipe.rows.source import Dotted, statements_in
 
 # Is told of an errand that the step is about to make, and says whether to leave it out.
@@ -29,6 +34,7 @@ _REACHING_OUT = frozenset({
     "sqlite3", "queue", "socket", "ssl", "subprocess", "multiprocessing", "concurrent", "urllib", "http", "smtplib",
     "shelve", "dbm", "zipfile", "tarfile",
 })  # fmt: skip
+_EXITS = ((socket.socket, "connect"), (socket.socket, "sendall"), (ssl.SSLSocket, "sendall"), (Popen, "__init__"))
 _FOLLOWED = ("numpy", "torchmetrics")
 _IS_MUTABLE, _IS_IMMUTABLE = 1 << 9, 1 << 8  # flags of a type
 
@@ -95,7 +101,31 @@ class Errands:
             for owner, name in [*methods, *self._functions.values()]:
                 wrapper = screen.around(getattr(owner, name), name, owner if isinstance(owner, type) else None)
                 stack.enter_context(replaced(owner, name, wrapper))
+            for owner, name in _EXITS:
+                stack.enter_context(replaced(owner, name, _announced(getattr(owner, name), skip)))
             yield
+
+
+def _announced(function: Callable, skip: Skip) -> Callable:
+    """For a way out of the process. The step wants the answer, so the probe cannot leave it out."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if is_in_glue() and not _is_frameworks_own() and skip("the step sends a request or starts a process"):
+            warnings.warn(
+                "The step sends a request or starts a process, and uses the result. That was also done in a trial run "
+                "on a few rows. If it changes anything, do it in a hook.",
+                stacklevel=1,
+            )
+        return function(*args, **kwargs)
+
+    return call
+
+
+def _is_frameworks_own() -> bool:
+    """Such as a process of the compiler's, or a message to another rank."""
+    frames = (frame for frame, _ in traceback.walk_stack(frame_at(2)))
+    inner = takewhile(lambda frame: not is_scripts_frame(frame), frames)
+    return any(is_library(frame.f_globals.get("__name__", "")) for frame in inner)
 
 
 def _holder_of(callee: Dotted, module: ModuleType, imports: dict[str, Dotted]) -> tuple[Any, str]:

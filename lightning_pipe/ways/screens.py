@@ -15,7 +15,7 @@ from lightning_pipe.compat.python import frame_at
 from lightning_pipe.patching import replaced
 from lightning_pipe.replay.intercept import is_in_glue
 from lightning_pipe.rows.doubt import is_library
-from lightning_pipe.rows.reach import Spot, is_scripts_file, item_at, swapped
+from lightning_pipe.rows.reach import Spot, is_scripts_frame, item_at, swapped
 
 # Is told of output that the step is about to write, and says whether to leave it unwritten.
 Withhold = Callable[[str], bool]
@@ -58,10 +58,12 @@ def withholding(writers: Iterable[Spot], withhold: Withhold) -> Iterator[None]:
 
     def is_scripts_error_output() -> bool:
         """Warnings and libraries' messages go there too."""
-        return is_in_glue() and _is_scripts(frame_at(2)) and withhold(_PRINTS)
+        return is_in_glue() and is_scripts_frame(frame_at(2)) and withhold(_PRINTS)
 
     def handle_screened(logger: logging.Logger, record: logging.LogRecord) -> None:
-        if not (is_in_glue() and _is_scripts(_caller(frame_at(1), "logging")) and withhold("the step logs a message")):
+        if not (
+            is_in_glue() and is_scripts_frame(_caller(frame_at(1), "logging")) and withhold("the step logs a message")
+        ):
             handle(logger, record)
 
     with ExitStack() as stack:
@@ -84,10 +86,6 @@ def _caller(frame: Any, package: str) -> Any:
     return frame
 
 
-def _is_scripts(frame: Any) -> bool:
-    return is_scripts_file(frame.f_code.co_filename) and not is_library(frame.f_globals.get("__name__", ""))
-
-
 def _open(
     own: Callable, withhold: Withhold, ended: Event, /, file: Any, mode: str = "r", *args: Any, **kwargs: Any
 ) -> Any:
@@ -95,7 +93,7 @@ def _open(
     if ended.is_set() or isinstance(file, int) or set(mode).isdisjoint("wax+"):
         return real()
     caller = _caller(frame_at(1), "pathlib")
-    if not (_is_scripts(caller) or (is_in_glue() and not is_library(caller.f_globals.get("__name__", "")))):
+    if not (is_scripts_frame(caller) or (is_in_glue() and not is_library(caller.f_globals.get("__name__", "")))):
         return real()
     # A file that is overwritten needs no screen, since the real run comes last.
     if not withhold(APPENDS if "a" in mode else _WRITES) or "a" not in mode:

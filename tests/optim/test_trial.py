@@ -1,6 +1,7 @@
 """How far the update of published optimizers reaches."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import pytorch_optimizer as published
@@ -8,16 +9,49 @@ import torch
 from torch import nn
 
 from lightning_pipe.optim.trial import Reach, reach_of
+from lightning_pipe.options import UpdateOptions
+from lightning_pipe.trainer.updates.checks import is_elementwise
 
 
 class Renamed(torch.optim.Adagrad):
     """Makes its state at once, and is not known by its class."""
 
 
+class Normalized(torch.optim.SGD):
+    """It relies on the closure that Lightning passes."""
+
+    def step(self, closure):
+        closure()
+        gradients = [each.grad for each in self.param_groups[0]["params"]]
+        norm = nn.utils.get_total_norm(gradients)
+        for gradient in gradients:
+            gradient /= norm
+        super().step()
+
+
+class NeedsCard(torch.optim.SGD):
+    def step(self, closure=None):
+        raise RuntimeError("only on CUDA")
+
+
+def test_a_wrapper_reaches_as_far_as_what_it_wraps():
+    weights = [nn.Parameter(torch.ones(5, 7)) for _ in range(3)]
+    assert reach_of(published.Lookahead(published.Prodigy(weights))) is Reach.MODEL
+    assert reach_of(published.Lookahead(torch.optim.SGD(weights))) is Reach.WEIGHT
+
+
+def test_an_optimizer_that_cannot_be_tried_is_warned_of():
+    optimizer = NeedsCard([nn.Parameter(torch.ones(5, 7))])
+    topology = SimpleNamespace(pipeline=SimpleNamespace(size=2), tensor=SimpleNamespace(size=1))
+    with pytest.warns(UserWarning, match="could not be tried"):
+        assert not is_elementwise(optimizer, nn.Identity(), UpdateOptions(), topology)
+
+
 @pytest.mark.parametrize(
     ("build", "reach"),
     [
         (Renamed, Reach.ELEMENT),
+        (Normalized, Reach.MODEL),
         (published.Lion, Reach.ELEMENT),
         (published.MADGRAD, Reach.ELEMENT),
         (published.SM3, Reach.WEIGHT),

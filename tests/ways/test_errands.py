@@ -18,7 +18,7 @@ import pytest
 
 from lightning_pipe.rows.source import statements_in
 from tests.parity.case import Case
-from tests.parity.plain import table
+from tests.parity.plain import Residual, table
 from tests.parity.whole import Classifier
 from tests.ways.helpers import assert_matches
 
@@ -186,6 +186,34 @@ def test_a_call_that_the_step_depends_on_is_made_in_the_probe_and_says_so(ranks)
     assert "`Sampler.set_steps`" in assert_matches(ranks, 2, Case(SetsUpSampler, table)).warnings
 
 
+class Asks(Sends):
+    """Another process gives the factor, and counts the questions."""
+
+    def training_step(self, batch, batch_idx):
+        factor = subprocess.check_output(f"echo 1 >> {self.path}; echo 0.5", shell=True) if self.asks() else 1
+        return self.loss(batch) * float(factor)
+
+    def asks(self):
+        return self.global_step == 4
+
+    def arrived(self):
+        return self.path.read_text().split()
+
+
+class AsksAtOnce(Asks):
+    def asks(self):
+        return True
+
+    def arrived(self):
+        return [0]
+
+
+@slow
+@pytest.mark.parametrize("module", [Asks, AsksAtOnce])
+def test_only_the_probe_repeats_a_request_and_says_so(ranks, module):
+    assert ("starts a process" in assert_matches(ranks, 2, Case(module, table)).warnings) == (module is AsksAtOnce)
+
+
 class LogsQuietly(Classifier):
     def loss(self, batch):
         logging.getLogger(__name__).debug("a batch")
@@ -259,3 +287,26 @@ def test_only_calls_whose_result_is_dropped_are_errands(tmp_path):
     (file := tmp_path / "script.py").write_text(script + " f()\n a.fill_(x)\n a.add(x, out=x)\n")
     found = statements_in(str(file))
     assert found == ({"send": {6, 7}, "f": {8}}, {("b", "c", "send"), ("f",)}, {"b": ("b",), "f": ("d", "e")})
+
+
+SIZES = []
+
+
+class NotesInBlocks(Classifier):
+    class Noting(Residual):
+        def forward(self, x):
+            SIZES.append(len(x))
+            return super().forward(x)
+
+    def __init__(self):
+        super().__init__()
+        self.body[0], self.body[-1] = self.Noting(), self.Noting()
+        SIZES.clear()
+
+    def on_train_end(self):
+        self.seen = {"calls": len(SIZES), "rows": sum(SIZES)}
+
+
+@slow
+def test_every_rank_has_what_submodules_add_to_a_global(ranks):
+    assert_matches(ranks, 2, Case(NotesInBlocks, table))

@@ -179,7 +179,22 @@ class BeginsToTrack(WithBlock):
         self.body[-2].is_on.fill_(self.current_epoch)
 
 
-@pytest.mark.parametrize("module", [Ramps, *(pytest.param(m, marks=slow) for m in (SwitchesInStep, BeginsToTrack))])
+class GetsShare(Classifier):
+    class Centers(Residual):
+        def forward(self, x, share):
+            return super().forward(x - share * x.mean(0))
+
+    def __init__(self):
+        super().__init__()
+        self.centers = self.Centers()
+
+    def loss(self, batch):
+        return super().loss((self.centers(batch[0], self.current_epoch / 2), batch[1]))
+
+
+@pytest.mark.parametrize(
+    "module", [Ramps, *(pytest.param(each, marks=slow) for each in (SwitchesInStep, BeginsToTrack, GetsShare))]
+)
 def test_a_submodule_that_begins_to_mix_rows_is_tested_again(ranks, module):
     news = assert_matches(ranks, 2, Case(module, table)).news
     assert news.index("training_step: The step runs on microbatches") < news.index(
