@@ -98,6 +98,10 @@ class StateOf(LiveDict):
         self._last = value
 
 
+class Position(StateOf):
+    """Of a generator or a file. A step that depends on it also changes it."""
+
+
 def state_of(item: Any) -> StateOf | None:
     """Of an array, a generator of random numbers, or the position in a file that is being read."""
     if isinstance(item, np.ndarray):
@@ -105,13 +109,13 @@ def state_of(item: Any) -> StateOf | None:
     if isinstance(item, (bytearray, array)):
         return StateOf(lambda: item[:], partial(item.__setitem__, slice(None))) if len(item) <= _MOST_ITEMS else None
     if isinstance(item, np.random.RandomState):
-        return StateOf(lambda: pickle.dumps(item.get_state(False)), lambda data: item.set_state(pickle.loads(data)))
+        return Position(lambda: pickle.dumps(item.get_state(False)), lambda data: item.set_state(pickle.loads(data)))
     if isinstance(item, np.random.Generator):
         bits = item.bit_generator
-        return StateOf(lambda: pickle.dumps(bits.state), lambda data: setattr(bits, "state", pickle.loads(data)))
+        return Position(lambda: pickle.dumps(bits.state), lambda data: setattr(bits, "state", pickle.loads(data)))
     if isinstance(item, random.Random):
-        return None if isinstance(item, random.SystemRandom) else StateOf(item.getstate, item.setstate)
-    return StateOf(lambda: None if item.closed else item.tell(), item.seek) if has_position(item) else None
+        return None if isinstance(item, random.SystemRandom) else Position(item.getstate, item.setstate)
+    return Position(lambda: None if item.closed else item.tell(), item.seek) if has_position(item) else None
 
 
 def has_position(file: Any) -> bool:

@@ -120,10 +120,9 @@ class Survey:
             if not isinstance(member, _DATA) and isinstance(container := self.containers.get(path), (dict, list)):
                 if _is_writer(member):
                     self.writers.append((container, key))
-                elif is_opaque_iterator(member):
-                    self.iterators.append((container, key))
-                elif not self._is_in_library:
-                    self.objects.append((container, key))
+                else:
+                    self.iterators += [(container, key)] * is_opaque_iterator(member)
+                    self.objects += [(container, key)] * (not self._is_in_library)
             self._visit(member, (*path, key if type(key) in _INERT else id(key)), depth - 1)
 
 

@@ -26,14 +26,25 @@ class SizeTest(NamedTuple):
 
     dim: int
     code: CodeType
+    conditions: tuple[CodeType, ...]  # of the branches that lead to it
+    equated: tuple[str, ...]  # the variables that it tests for equality
 
-    def differs(self, frame: FrameType, one: int, other: int) -> bool:
+    def differs(self, frame: FrameType, own: int, whole: int) -> bool:
         """False also if it needs a variable that the frame has yet to assign."""
-        try:
-            first, second = (eval(self.code, frame.f_globals, {**frame.f_locals, _SIZE: n}) for n in (one, other))
-        except Exception:
+        if any(_value(each, frame) is False for each in self.conditions):
             return False
-        return isinstance(first, bool) and first is not second
+        if any(type(value := frame.f_locals.get(name)) is int and value == own for name in self.equated):
+            return False  # that is a size too, which a caller has read
+        first, second = (_value(self.code, frame, size) for size in (own, whole))
+        return first is not None and first is not second
+
+
+def _value(code: CodeType, frame: FrameType, size: int | None = None) -> bool | None:
+    try:
+        value = eval(code, frame.f_globals, {**frame.f_locals, _SIZE: size})
+    except Exception:
+        return None
+    return bool(value) if value is None or type(value) in (bool, int, float, str) else None
 
 
 @cache
@@ -70,13 +81,23 @@ def size_tests_in(code: CodeType) -> dict[int, list[SizeTest]]:
     found = defaultdict(list)
     for function in (each for each in _functions_in(code.co_filename) if each.name == code.co_name):
         names = dict(_named_sizes(function))
-        for comparison in _comparisons(function):
-            blanking = _Blanking(names)
-            test = ast.Expression(blanking.visit(copy.deepcopy(comparison)))
-            if len(blanking.reads) == 1 and not any(isinstance(each, ast.Call) for each in ast.walk(test)):
-                [(line, dim)] = blanking.reads
-                found[line].append(SizeTest(dim, compile(ast.fix_missing_locations(test), code.co_filename, "eval")))
+        for comparison, branches in _comparisons(function, ()):
+            reads, test = _compiled(comparison, names)
+            if len(reads) == 1 and test is not None:
+                [(line, dim)] = reads
+                conditions = (each for sizes, each in (_compiled(x, names) for x in branches) if each and not sizes)
+                sides = [comparison.left, *comparison.comparators] * isinstance(comparison.ops[0], (ast.Eq, ast.NotEq))
+                equated = (each.id for each in sides if isinstance(each, ast.Name) and each.id not in names)
+                found[line].append(SizeTest(dim, test, tuple(conditions), tuple(equated)))
     return dict(found)
+
+
+def _compiled(node: ast.expr, names: dict[str, tuple[int, int]]) -> tuple[list[tuple[int, int]], CodeType | None]:
+    """The sizes that it reads, and its code with a blank for those. It has none if running it might have effects."""
+    blanking = _Blanking(names)
+    test = ast.fix_missing_locations(ast.Expression(blanking.visit(copy.deepcopy(node))))
+    is_pure = not any(isinstance(each, (ast.Call, ast.Yield, ast.Await)) for each in ast.walk(test))
+    return blanking.reads, compile(test, "<test of a size>", "eval") if is_pure else None
 
 
 def _dim_read_by(node: ast.AST) -> int | None:
@@ -112,13 +133,28 @@ def _named_sizes(function: ast.FunctionDef) -> Iterator[tuple[str, tuple[int, in
                 yield name.id, (value.lineno, dim)
 
 
-def _comparisons(function: ast.FunctionDef) -> Iterator[ast.expr]:
-    for node in ast.walk(function):
-        match node:
-            case ast.Compare():
-                yield node
-            case ast.Call(ast.Name("min" | "max"), [first, second]):
-                yield ast.Compare(first, [ast.Lt()], [second])
+def _comparisons(node: ast.AST, branches: tuple[ast.expr, ...]) -> Iterator[tuple[ast.Compare, tuple[ast.expr, ...]]]:
+    """Each with the conditions under which it is made. Those that only guard an error are left out."""
+    match node:
+        case ast.Assert() | ast.If(_, [ast.Raise()], []):
+            return
+        case ast.If(test, body, others):
+            yield from _comparisons(test, branches)
+            for statements, condition in ((body, test), (others, ast.UnaryOp(ast.Not(), test))):
+                parts = condition.values if _is_and(condition) else [condition]  # type: ignore[attr-defined]
+                for statement in statements:
+                    yield from _comparisons(statement, (*branches, *parts))
+            return
+        case ast.Compare():
+            yield node, branches
+        case ast.Call(ast.Name("min" | "max"), [first, second]):
+            yield ast.Compare(first, [ast.Lt()], [second]), branches
+    for child in ast.iter_child_nodes(node):
+        yield from _comparisons(child, branches)
+
+
+def _is_and(node: ast.AST) -> bool:
+    return isinstance(node, ast.BoolOp) and isinstance(node.op, ast.And)
 
 
 class _Blanking(ast.NodeTransformer):

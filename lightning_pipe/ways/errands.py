@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial, reduce, wraps
 from itertools import takewhile
 from subprocess import Popen
-from types import FunctionType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -62,7 +62,8 @@ class Errands:
     def __init__(self) -> None:
         self._files: set[str] = set()
         self._names: set[str] = set()
-        self._functions: dict[tuple[int, str], tuple[Any, str]] = {}  # each with the module or object that has it
+        self._functions: set[tuple[ModuleType, str]] = set()
+        self._kinds: set[type] = set()  # of libraries' objects that the script names, such as `wandb.run`
         self._methods: dict[type, list[tuple[type, str]]] = {}  # each with the class that defines it
 
     def look_at(self, modules: Iterable[str]) -> None:
@@ -76,8 +77,10 @@ class Errands:
             for callee in statements.callees:
                 with suppress(AttributeError, KeyError):
                     owner, key = _holder_of(callee, module, statements.imports)
-                    if _is_foreign_function(owner, key):
-                        self._functions[id(owner), key] = owner, key
+                    if not isinstance(owner, ModuleType):
+                        self._kinds.add(type(owner))
+                    elif inspect.isroutine(found := vars(owner)[key]) and _is_foreign(found.__module__ or "builtins"):
+                        self._functions.add((owner, key))
         self._methods.clear()
 
     def _methods_of(self, kind: type) -> list[tuple[type, str]]:
@@ -91,19 +94,23 @@ class Errands:
     def screened(self, objects: Sequence[Spot], skip: Skip) -> Iterator[None]:
         """`objects` are those that the script keeps."""
         with ExitStack() as stack:
-            screen, methods = _Skipping(skip, self._files, stack), set[tuple[type, str]]()
+            screen, kinds = _Skipping(skip, self._files, stack), set(self._kinds)
             for container, key in objects:
-                found = self._methods_of(type(item := item_at(container, key)))
-                if all(base.__flags__ & (_IS_MUTABLE | _IS_IMMUTABLE) == _IS_MUTABLE for base, _ in found):
-                    methods.update(each for each in found if isinstance(vars(each[0])[each[1]], FunctionType))
-                else:
-                    stack.enter_context(swapped(container, key, _Front(item, {name for _, name in found}, screen)))
-            for owner, name in [*methods, *self._functions.values()]:
-                wrapper = screen.around(getattr(owner, name), name, owner if isinstance(owner, type) else None)
-                stack.enter_context(replaced(owner, name, wrapper))
+                kinds.add(kind := type(item := item_at(container, key)))
+                if names := {name for base, name in self._methods_of(kind) if not _can_change(base)}:
+                    stack.enter_context(swapped(container, key, _Front(item, names, screen)))
+            for base, name in {each for kind in kinds for each in self._methods_of(kind)}:
+                if isinstance(method := vars(base)[name], FunctionType):
+                    stack.enter_context(replaced(base, name, screen.around_method(method, name, base)))
+            for module, name in self._functions:
+                stack.enter_context(swapped(vars(module), name, screen.around(vars(module)[name], name)))
             for owner, name in _EXITS:
                 stack.enter_context(replaced(owner, name, _announced(getattr(owner, name), skip)))
             yield
+
+
+def _can_change(kind: type) -> bool:
+    return kind.__flags__ & (_IS_MUTABLE | _IS_IMMUTABLE) == _IS_MUTABLE
 
 
 def _announced(function: Callable, skip: Skip) -> Callable:
@@ -111,11 +118,7 @@ def _announced(function: Callable, skip: Skip) -> Callable:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if is_in_glue() and not _is_frameworks_own() and skip("the step sends a request or starts a process"):
-            warnings.warn(
-                "The step sends a request or starts a process, and uses the result. That was also done in a trial run "
-                "on a few rows. If it changes anything, do it in a hook.",
-                stacklevel=1,
-            )
+            warn_of_trial("the step uses the answer of a server or a process")
         return function(*args, **kwargs)
 
     return call
@@ -135,49 +138,55 @@ def _holder_of(callee: Dotted, module: ModuleType, imports: dict[str, Dotted]) -
     return reduce(inspect.getattr_static, path[:-1], sys.modules[top]), (path or [""])[-1]
 
 
-def _is_foreign_function(owner: Any, name: str) -> bool:
-    if isinstance(owner, type) or not hasattr(owner, "__dict__") or isinstance(owner, (Tensor, nn.Module)):
-        return False
-    function = getattr(owner, name)
-    return inspect.isroutine(function) and _is_foreign(getattr(function, "__module__", None) or "builtins")
-
-
 class _Skipping:
     def __init__(self, skip: Skip, files: set[str], stack: ExitStack) -> None:
         self._skip, self._files, self._stack = skip, files, stack
-        self._skipped: dict[int, list[Callable[[], Any]]] = {}  # by the id of the object
+        self._skipped: dict[int, list[tuple[str, Callable[[], Any]]]] = {}  # by the id of the object
         self._watched: set[type] = set()
 
-    def around(self, function: Callable, name: str, kind: type | None) -> Callable:
+    def around(self, function: Callable, name: str, item: object = None) -> Callable:
+        """For a function, or a bound method of `item`."""
+
         @wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            if not (self._is_dropped(name) and is_in_glue() and self._skip(f"the step calls `{name}` for its effect")):
+            if not self._skips(name, item, partial(function, *args, **kwargs)):
+                self.catch_up(item)
                 return function(*args, **kwargs)
-            if kind is not None:
-                self._skipped.setdefault(id(args[0]), []).append(partial(function, *args, **kwargs))
-                self._watch(kind)
-            return None
 
         return call
 
-    def _is_dropped(self, name: str) -> bool:
-        frame = frame_at(2)
+    def around_method(self, function: Callable, name: str, kind: type) -> Callable:
+        @wraps(function)
+        def call(item: object, /, *args: Any, **kwargs: Any) -> Any:
+            if not self._skips(name, item, partial(function, item, *args, **kwargs)):
+                return function(item, *args, **kwargs)
+            return self._watch(kind)
+
+        return call
+
+    def _skips(self, name: str, item: object, call: Callable[[], Any]) -> bool:
+        if not (self._is_dropped(name, frame_at(2)) and is_in_glue()):
+            return False
+        if (is_skipped := self._skip(f"the step calls `{name}` for its effect")) and item is not None:
+            self._skipped.setdefault(id(item), []).append((name, call))
+        return is_skipped
+
+    def _is_dropped(self, name: str, frame: FrameType) -> bool:
         file = frame.f_code.co_filename
         return file in self._files and frame.f_lineno in statements_in(file).lines.get(name, ())
 
-    def _watch(self, kind: type) -> None:
+    def catch_up(self, item: object) -> None:
         """A step that goes on to use the object, such as a sampler whose steps it has set, needs the call after all."""
+        for name, call in self._skipped.pop(id(item)) if id(item) in self._skipped and is_in_glue() else ():
+            warn_of_trial(f"the step calls `{type(item).__name__}.{name}` and then uses that object")
+            call()
+
+    def _watch(self, kind: type) -> None:
         read: Any = kind.__getattribute__
 
         def get(item: object, name: str) -> Any:
-            is_used = id(item) in self._skipped and name[:2] != "__" and not self._is_dropped(name)
-            for call in self._skipped.pop(id(item)) if is_used and is_in_glue() else ():
-                warnings.warn(
-                    f"The step calls `{kind.__name__}.{call.func.__name__}` and then uses that object, so the call was "  # type: ignore[attr-defined]
-                    "also made in a trial run on a few rows. If it sends or stores something, make it in a hook.",
-                    stacklevel=1,
-                )
-                call()
+            if name[:2] != "__" and not self._is_dropped(name, frame_at(1)):
+                self.catch_up(item)
             return read(item, name)
 
         if kind not in self._watched:
@@ -185,14 +194,24 @@ class _Skipping:
             self._stack.enter_context(replaced(kind, "__getattribute__", get))
 
 
+def warn_of_trial(reason: str) -> None:
+    warnings.warn(
+        f"Since {reason}, that call was also made in a trial run on a few rows. If it sends or stores something, make "
+        "it in a hook.",
+        stacklevel=1,
+    )
+
+
 class _Front:
     """Stands in the place of an object whose class is written in C, and cannot be changed."""
 
     def __init__(self, item: object, names: set[str], screen: _Skipping) -> None:
-        vars(self).update({name: screen.around(getattr(item, name), name, None) for name in names}, fronted=item)
+        methods = {name: screen.around(each, name, item) for name in names if callable(each := getattr(item, name))}
+        vars(self).update(methods, fronted=item, screen=screen)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self)["fronted"], name)
+        vars(self)["screen"].catch_up(item := vars(self)["fronted"])
+        return getattr(item, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(vars(self)["fronted"], name, value)
@@ -202,8 +221,8 @@ class _Front:
 
 
 def _passed_on(name: str) -> Callable:
-    return lambda self, *args, **kwargs: self.__getattr__(name)(*args, **kwargs)
+    return lambda self, *args, **kwargs: getattr(vars(self)["fronted"], name)(*args, **kwargs)
 
 
-for _name in ("len", "iter", "contains", "getitem", "setitem", "call", "enter", "exit"):
+for _name in ("len", "iter", "next", "contains", "getitem", "setitem", "call", "enter", "exit"):
     setattr(_Front, f"__{_name}__", _passed_on(f"__{_name}__"))

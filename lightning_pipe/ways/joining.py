@@ -107,6 +107,8 @@ class _Joined:
         if executor.halt is None:
             if strays or any(each and each.changes for each in executor.outputs):
                 shared.late.append(Doubt("the step changes state that the next batch may read", place_of(first.site)))
+            if not executor.outputs[0].roots:  # its backward call would hand over the window's gradients
+                shared.late.append(Doubt("the step skips the first of them", place_of(first.site)))
             found = self._merged(job, executor.outputs, context, programs, shared.late)
         for program in programs:
             program.close()

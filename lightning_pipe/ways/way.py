@@ -176,6 +176,9 @@ class Way:
                 return microbatches, doubt
             except ProbeFailure as failure:
                 error = failure.error
+            if work.surround.skips_in_probe and not isinstance(error, (PipeError, torch.OutOfMemoryError)):
+                work.surround.skips_in_probe = False
+                continue
             if isinstance(error, (PipeError, torch.OutOfMemoryError)) or self._is_lenient or self._fewest_rows > 2:
                 raise error
             if self._fewest_rows == 1:

@@ -32,6 +32,9 @@ class Surround:
     writers: Sequence[Spot] = ()
     # Within it, a call of a library for its effect goes by the given function first.
     skipping: Callable[[Withhold], AbstractContextManager] = lambda _: nullcontext()
+    skips_in_probe: bool = True  # until the probe has failed, perhaps for want of such a call
+    may_halt_alone: bool = True  # tensor ranks may not, and only one of them may come to such a call
+    is_lenient: bool = False  # the user has asked for microbatches, so each may have its effects
 
 
 @dataclass
@@ -98,6 +101,8 @@ def diverting(interceptor: Interceptor, surround: Surround) -> Iterator[None]:
     def withhold(reason: str) -> bool:
         if (present := witness()) is None or present.run.busy:
             return False
+        if surround.is_lenient:
+            return _is_trial_or_warn(present, reason)
         present.doubt_later(reason)
         if reason == APPENDS and present.run.context.weights.rank:
             warnings.warn(
@@ -110,9 +115,12 @@ def diverting(interceptor: Interceptor, surround: Surround) -> Iterator[None]:
 
     def skip(reason: str) -> bool:
         """It halts the run, since the rest of the step might depend on the call."""
-        if (present := witness()) is not None:
-            present.doubt(reason)
-        return present is not None
+        if (present := witness()) is None:
+            return False
+        if surround.is_lenient:
+            return _is_trial_or_warn(present, reason)
+        (present.doubt if surround.may_halt_alone else present.doubt_later)(reason)
+        return True
 
     def before_draw() -> None:
         if (present := witness()) is not None:
@@ -137,3 +145,14 @@ def diverting(interceptor: Interceptor, surround: Surround) -> Iterator[None]:
         stack.enter_context(screened(surround, withhold, skip))
         stack.enter_context(announcing(surround.iterators, before_draw))
         yield
+
+
+def _is_trial_or_warn(present: Witness, reason: str) -> bool:
+    """To give up the split for such an effect would change the gradients, since each microbatch would stand alone."""
+    if not (is_trial := present.run.context.observer is not None):
+        warnings.warn(
+            f"With the microbatches that you have asked for, {reason} ({place_of(current_site())}) for some of them "
+            "rather than once for the batch. Set rows_meet_in='batch' for that.",
+            stacklevel=1,
+        )
+    return is_trial

@@ -29,9 +29,18 @@ def test_a_test_of_the_batchs_size_goes_as_for_the_whole(ranks):
 
 
 class ComparesOtherSizes(Classifier):
+    shows = False
+
     def loss(self, batch):
-        assert len(batch[0]) == len(batch[1]) and 4 < batch[0].size(1) <= WIDTH and 0 < len(batch[0]) < 100
-        return super().loss(batch)
+        rows = len(batch[0])
+        if self.shows:
+            self.shown = batch[0][: min(rows, 3)]
+        fits = rows == len(batch[1]) and 4 < batch[0].size(1) <= WIDTH and 0 < rows < 100 and has(batch[1], rows)
+        return super().loss(batch) * fits
+
+
+def has(labels, count):
+    return len(labels) == count
 
 
 @slow
@@ -66,6 +75,7 @@ class ScalesBatch(Classifier):
 
 
 class ReadsScaledBatch(ScalesBatch):
+    @torch.no_grad()
     def on_train_batch_end(self, outputs, batch, batch_idx):
         self.log("spread", batch[0].std())
 
@@ -103,6 +113,16 @@ class SkipsSmall(Classifier):
 )
 def test_a_step_may_skip_its_batch(ranks, module, window):
     assert_matches(ranks, 2, Case(module, table, {"accumulate_grad_batches": window}))
+
+
+class SkipsFirstOfWindow(Classifier):
+    def training_step(self, batch, batch_idx):
+        return None if self.current_epoch and not batch_idx else self.loss(batch)
+
+
+@slow
+def test_a_window_whose_first_batch_is_skipped_keeps_the_other_gradients(ranks):
+    assert_matches(ranks, 2, Case(SkipsFirstOfWindow, table, {"accumulate_grad_batches": 3}), num_microbatches=1)
 
 
 class HasScriptedNorm(Classifier):

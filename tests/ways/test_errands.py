@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch.nn.functional as F
 
 from lightning_pipe.rows.source import statements_in
 from tests.parity.case import Case
@@ -31,6 +32,10 @@ class Writer:
     def add(self, value): log(value)
 class Sampler:
     def set_steps(self, count): self.steps = range(1, count + 1)
+class Settings:
+    def __setattr__(self, name, value): raise AttributeError("frozen")
+    def check(self): pass
+settings = Settings()
 def append_row(path, row, header):
     with open(path, "a") as file: file.write(f"{header}\\n" * bool(header) + f"{row}\\n")
 """
@@ -48,6 +53,7 @@ class Sends(Classifier):
         self.open()
 
     def open(self):
+        tracker.settings.check()
         tracker.history.clear()
 
     def training_step(self, batch, batch_idx):
@@ -99,6 +105,15 @@ class Inserts(Sends):
     def arrived(self):
         with contextlib.closing(self.database):
             return [loss for (loss,) in self.database.execute("select * from losses")]
+
+
+class InsertsByCursor(Inserts):
+    def open(self):
+        super().open()
+        self.cursor = self.database.cursor()
+
+    def send(self, loss):
+        self.cursor.execute("insert into losses values(?)", [float(loss)])
 
 
 class Queues(Sends):
@@ -164,7 +179,8 @@ class AppendsWithHeader(Sends):
         return self.path.read_text().split()
 
 
-SENDERS = TracksLate, HasWriters, Inserts, Queues, RunsCommand, Logs, PrintsErrors, WritesAFileEach, AppendsWithHeader
+SENDERS = TracksLate, HasWriters, Inserts, InsertsByCursor, Queues, RunsCommand, Logs, PrintsErrors
+SENDERS += WritesAFileEach, AppendsWithHeader
 
 
 @pytest.mark.parametrize("module", [Tracks, *(pytest.param(each, marks=slow) for each in SENDERS)])
@@ -181,9 +197,47 @@ class SetsUpSampler(Classifier):
         return super().loss(batch) / sum(self.sampler.steps)
 
 
+class ReadsBack(Queues):
+    def send(self, loss):
+        self.queue.put(1)
+        assert self.queue.get(timeout=5) == 1
+
+    def arrived(self):
+        return [self.queue.qsize()]
+
+
+class NeedsCommand(Sends):
+    def training_step(self, batch, batch_idx):
+        subprocess.check_call(f"echo 0.5 > {self.path}", shell=True)
+        return self.loss(batch) * float(self.path.read_text())
+
+    def arrived(self):
+        return [0]
+
+
 @slow
-def test_a_call_that_the_step_depends_on_is_made_in_the_probe_and_says_so(ranks):
-    assert "`Sampler.set_steps`" in assert_matches(ranks, 2, Case(SetsUpSampler, table)).warnings
+@pytest.mark.parametrize("module", [SetsUpSampler, ReadsBack, NeedsCommand])
+def test_a_call_that_the_step_depends_on_is_made_in_the_probe_and_says_so(ranks, module):
+    assert "also made in a trial run" in assert_matches(ranks, 2, Case(module, table)).warnings
+
+
+class TracksOnFirstRank(Classifier):
+    def loss(self, batch):
+        if self.trainer.is_global_zero:
+            tracker.log(1)
+        return F.cross_entropy(self.head(self.body(batch[0])), batch[1], ignore_index=1)
+
+
+@slow
+def test_one_tensor_rank_may_send_alone(ranks):
+    plan = {"body.*.up": "colwise", "body.*.down": "rowwise"}
+    assert_matches(ranks, 4, Case(TracksOnFirstRank, table), tensor_parallel_size=2, tensor_parallel_plan=plan)
+
+
+@slow
+def test_sending_leaves_the_gradients_of_asked_for_microbatches_exact(ranks):
+    said = assert_matches(ranks, 2, Case(TracksOnFirstRank, table), num_microbatches=4)
+    assert "rather than once for the batch" in said.warnings and "stands alone" not in said.warnings
 
 
 class Asks(Sends):
@@ -211,7 +265,7 @@ class AsksAtOnce(Asks):
 @slow
 @pytest.mark.parametrize("module", [Asks, AsksAtOnce])
 def test_only_the_probe_repeats_a_request_and_says_so(ranks, module):
-    assert ("starts a process" in assert_matches(ranks, 2, Case(module, table)).warnings) == (module is AsksAtOnce)
+    assert ("a server or a process" in assert_matches(ranks, 2, Case(module, table)).warnings) == (module is AsksAtOnce)
 
 
 class LogsQuietly(Classifier):

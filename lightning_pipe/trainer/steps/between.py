@@ -16,6 +16,7 @@ from lightning_pipe.compat.python import frame_at
 from lightning_pipe.patching import replaced
 from lightning_pipe.replay.operations import declared_writes, describe
 from lightning_pipe.replay.scratch import ABSENT, Glance, contents, identical
+from lightning_pipe.replay.views import Position
 from lightning_pipe.rows.doubt import current_site, is_library, place_of
 from lightning_pipe.rows.kept import as_table, put
 from lightning_pipe.rows.reach import survey
@@ -47,7 +48,8 @@ class Interval(TorchFunctionMode):
         inside_metrics = {id(part) for each in module.modules() if isinstance(each, Metric) for part in each.modules()}
         # The module comes last, so that what can be reached in another way too is not taken for its attribute alone.
         roots = [*holders, *(each for each in reversed(list(module.modules())) if id(each) not in inside_metrics)]
-        self._root, self._containers = len(roots) - 1, survey(roots)
+        self._root = len(roots) - 1
+        self._containers = {path: each for path, each in survey(roots).items() if not isinstance(each, Position)}
         self._before = {path: contents(each) or [] for path, each in self._containers.items()}
         self._glance = Glance(self._containers.values())
         self._buffers = set(map(id, module.buffers()))

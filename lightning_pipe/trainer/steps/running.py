@@ -36,6 +36,7 @@ from lightning_pipe.rows.iterators import peeking
 from lightning_pipe.rows.kept import Kept
 from lightning_pipe.rows.replicas import Counts
 from lightning_pipe.rows.steady import BATCH_NORMS
+from lightning_pipe.rows.witness import Outlet
 from lightning_pipe.trainer.mesh import follow_replaced_weights
 from lightning_pipe.trainer.steps.logging import CapturedLogs, StepLog
 from lightning_pipe.trainer.steps.manual import Manual, reading_steps
@@ -45,6 +46,7 @@ from lightning_pipe.trainer.steps.window import Windows
 from lightning_pipe.trainer.updates.handing import Handover, OverriddenHooks
 from lightning_pipe.trainer.updates.loss_scale import loss_scale
 from lightning_pipe.trainer.updates.stepping import Updates
+from lightning_pipe.ways.errands import warn_of_trial
 from lightning_pipe.ways.once import Once
 from lightning_pipe.ways.way import Way
 from lightning_pipe.ways.work import Surround, Turn, Work, screened
@@ -207,7 +209,7 @@ class Steps:
             partial(split_batch, self.module),
             self.pipeline.microbatches,
             partial(derive_seed, self.seed, *moment, topology.replicas.rank),
-            self._surroundings.now(self._log.outlets()),
+            self._surround(self._log.outlets()),
             code and (code, -1),
         )
         work.job.holders = work.surround.holders
@@ -217,6 +219,11 @@ class Steps:
         else:
             work.is_batch_read_later = self._surroundings.reads_batch_after(hook)
         return work
+
+    def _surround(self, outlets: Sequence[Outlet]) -> Surround:
+        surround = self._surroundings.now(outlets)
+        surround.may_halt_alone, surround.is_lenient = self.pipeline.topology.tensor.size == 1, self._is_lenient()
+        return surround
 
     def _batch_index(self) -> int:
         trainer = self.module.trainer
@@ -279,7 +286,7 @@ class Steps:
             )
             replan = not is_settled and not (trainer.predicting and pipeline.topology.replicas.size > 1)
         self._surroundings.look_at_submodules()
-        work.surround = self._surroundings.now(work.surround.outlets)
+        work.surround = self._surround(work.surround.outlets)
         work.job.holders = work.surround.holders
         isolate, is_manual = (
             partial(self._isolated, work.surround),
@@ -326,9 +333,14 @@ class Steps:
 
     @contextmanager
     def _isolated(self, surround: Surround, job: Job) -> Iterator[None]:
+        def skip(reason: str) -> bool:
+            if not surround.skips_in_probe:
+                warn_of_trial(reason)
+            return surround.skips_in_probe
+
         with (
             self._log.capture(lambda: job.current),
-            screened(surround, lambda _: True, lambda _: True),
+            screened(surround, lambda _: True, skip),
             peeking(surround.iterators, lambda: job.current, job.seeds[0], self.pipeline.topology.device),
         ):
             kept = Kept([self.module, *surround.holders], None, ())

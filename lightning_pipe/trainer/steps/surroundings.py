@@ -1,6 +1,7 @@
 """What a step can reach through the Trainer: state that it may change, and loggers that it may write to."""
 
 import dis
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -92,7 +93,7 @@ class Surroundings:
         """Whether a hook of the script's uses the batch that it is given when that step has ended."""
         name = f"on_{step.removesuffix('_step').replace('training', 'train')}_batch_end"
         owners = [(self._module, 2), *((each, 4) for each in self._module.trainer.callbacks)]  # type: ignore[attr-defined]
-        hooks = [(unbound(getattr(owner, name)), position) for owner, position in owners]
+        hooks = [(unbound(inspect.unwrap(getattr(owner, name))), position) for owner, position in owners]
         return any(_uses(hook.__code__, position) for hook, position in hooks if is_scripts_function(hook))
 
     def of_steps_and_data(self) -> list[object]:
