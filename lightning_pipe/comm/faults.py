@@ -29,6 +29,7 @@ from lightning_pipe.errors import PipeError
 POLL_SECONDS = 0.2
 GRACE_SECONDS = 0.5  # a rank whose wait times out loses its connections before it can say why
 PATIENCE_SECONDS = 2.0  # for the store, and for peers to read it
+_EXIT_SECONDS = 20.0  # for the store's last answer to a rank that has finished
 ROLL_CALL_SECONDS = 1.5  # after a timeout, for the ranks that were waiting too to wake and say so
 VERDICT_SECONDS = 6.0  # for rank 0 to learn where the others are, once one has met the wrong collective
 UNUSED_TAG = 0
@@ -103,7 +104,7 @@ class Faults:
         self._monitor = threading.Thread(target=self._watch, name="lightning_pipe_faults", daemon=True)
         if size > 1:
             self._monitor.start()
-            atexit.register(self._stop_watching)  # a thread inside torch at shutdown would crash the interpreter
+            atexit.register(self._before_exit)
 
     def adopt(self, group: Any, ranks: Sequence[int], backend: str) -> None:
         if isinstance(group, dist.ProcessGroup):
@@ -306,7 +307,13 @@ class Faults:
         self._stopped.set()
         if self._monitor.is_alive():
             self._monitor.join(GRACE_SECONDS)
-        atexit.unregister(self._stop_watching)
+        if not self._monitor.is_alive():
+            atexit.unregister(self._before_exit)
+
+    def _before_exit(self) -> None:
+        """A thread that returns from torch during shutdown aborts the process, and an exiting host answers late."""
+        self._stopped.set()
+        self._monitor.join(GRACE_SECONDS if self.reason is not None else _EXIT_SECONDS)
 
 
 def _poll(condition: Callable[[], bool], seconds: float, interval: float = 0) -> None:

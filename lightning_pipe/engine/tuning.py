@@ -92,6 +92,11 @@ class Tuning:
     def is_limited(self) -> bool:
         return self.planner.limit is not None and self.planner.limit < math.inf
 
+    def room_left(self) -> float:
+        """On the device, under the limit."""
+        device, limit = self._topology.device, self.planner.limit
+        return math.inf if limit is None or device.type != "cuda" else limit - torch.cuda.memory_allocated(device)
+
     def _free_memory(self, optimizers: Sequence[Optimizer]) -> float:
         """With what the plan will count already. Rounded down, so that most runs on a card plan alike."""
         device = self._topology.device

@@ -19,10 +19,9 @@ from lightning_pipe.replay.run import Run
 from lightning_pipe.replay.structure import put_together, take_apart
 from lightning_pipe.rows.doubt import Doubt, Site, place_of
 from lightning_pipe.rows.formulas import Given, Node, Op
-from lightning_pipe.rows.gradients import Pull, Puller, adds_up
+from lightning_pipe.rows.gradients import NO_PULL, Pull, Puller, adds_up
 from lightning_pipe.rows.kept import Kept
 from lightning_pipe.rows.rules import Behaviour, Dims, Result, Rule, Rules, dims_of, small_numbers
-from lightning_pipe.rows.steady import Steady
 from lightning_pipe.rows.witness import Sight, Witness, fields_with_paths
 from lightning_pipe.tree import Arguments, replace_tensors
 
@@ -95,13 +94,13 @@ class Trace(Witness):
             }
         return replace_tensors(result, lambda tensor: swaps.get(id(tensor), tensor)) if swaps else result
 
-    def pull(self, steady: Steady, function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    def pull(self, puller: Puller, function: Callable, /, *args: Any, **kwargs: Any) -> Any:
         """Make the call that is being seen, or a member of it, and its backward pass."""
         index, whole = len(self.records), None
         own = self.pulls.setdefault(index, [])
         if self._whole is not None:
-            whole = next(iter(self._whole.pulls.get(index, [])[len(own) :]), Pull([], None, 0.0))
-        result, pull = Puller(self.run.context.weights.names, steady, self._is_last).call(whole, function, args, kwargs)
+            whole = next(iter(self._whole.pulls.get(index, [])[len(own) :]), NO_PULL)
+        result, pull = puller.call(whole, self._is_last, function, args, kwargs)
         own.append(pull)
         return result
 

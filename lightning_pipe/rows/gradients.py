@@ -31,48 +31,56 @@ class Pull(NamedTuple):
     epsilon: float
 
 
+NO_PULL = Pull([], None, 0.0)
+
+
 class Puller:
-    """Makes a call of one of an audit's runs, and then its backward pass, from gradients that go with the rows."""
+    """Makes a call of one of an audit's runs, and then its backward pass, from gradients that go with the rows.
 
-    def __init__(self, weights: Mapping[int, str], steady: Steady, is_last: bool) -> None:
-        self._weights, self._steady, self._is_last = weights, steady, is_last
+    `free` gives the bytes that the device has left.
+    """
 
-    def call(self, whole: Pull | None, function: Callable, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, Pull]:
+    def __init__(self, weights: Mapping[int, str], steady: Steady, free: Callable[[], float]) -> None:
+        self._weights, self._steady, self._free = weights, steady, free
+
+    def call(
+        self, whole: Pull | None, is_last: bool, function: Callable, args: tuple, kwargs: dict[str, Any]
+    ) -> tuple[Any, Pull]:
+        """For a part, `whole` is this call in the run on all rows."""
         inputs = {
             position: get_gradient_edge(each)
             for position, each in enumerate(Arguments(args, kwargs).tensors)
             if type(each) is Tensor and each.requires_grad and id(each) not in self._weights and _is_dense(each)
         }
-        switched, handles = self._steady.switched, RemovableHandle.next_id
+        switched, handles, free = self._steady.switched, RemovableHandle.next_id, self._free()
         with self._steady:
             result = function(*args, **kwargs)
         if switched != self._steady.switched or handles != RemovableHandle.next_id:  # a hook must not run in vain
-            return result, Pull([], None, 0.0)
+            return result, NO_PULL
         with internals.without_overrides():
             outputs = [each for each in Arguments((result,), {}).tensors if each.requires_grad]
-            if not outputs or not all(type(each) is Tensor and _is_dense(each) for each in outputs):
-                return result, Pull([], None, 0.0)
-            kind = outputs[0].device.type
+            leaves = _leaves(outputs, {edge.node for edge in inputs.values()})
+            weights = {self._weights[id(each)]: each for each in leaves if id(each) in self._weights}
+            tensors = [*outputs, *weights.values()]
+            if not outputs or not all(type(each) in (Tensor, nn.Parameter) and _is_dense(each) for each in tensors):
+                return result, NO_PULL
+            # The pass takes about as much again as the call has kept, and the gradients that come and go.
+            if (left := self._free()) < free - left + 2 * sum(each.nbytes for each in tensors):
+                return result, NO_PULL
+            kind, shapes = outputs[0].device.type, [each.shape for each in outputs]
             narrowest = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else outputs[0].dtype
-            shapes, epsilon = [each.shape for each in outputs], torch.finfo(narrowest).eps
             try:
                 with torch.autocast(kind, enabled=False), torch.autograd.set_multithreading_enabled(False):
-                    gradients = self._gradients(outputs, shapes if whole is None else whole.shapes, inputs, whole)
-            except torch.OutOfMemoryError:
-                raise
+                    pairs = enumerate(zip(outputs, shapes if whole is None else whole.shapes, strict=True))
+                    seeds = [_seed(at, *pair, None if whole is None else is_last) for at, pair in pairs]
+                    gradients = self._gradients(outputs, seeds, inputs, weights)
             except Exception:  # such as a backward that needs an earlier call's graph, which is gone
-                gradients = None
-        return result, Pull(shapes, gradients, epsilon)
+                return result, NO_PULL
+        return result, Pull(shapes, gradients, torch.finfo(narrowest).eps)
 
     def _gradients(
-        self, outputs: list[Tensor], shapes: list[torch.Size], inputs: dict[int, Any], whole: Pull | None
-    ) -> dict[Hashable, Tensor] | None:
-        leaves = _leaves(outputs, {edge.node for edge in inputs.values()})
-        weights = {self._weights[id(each)]: each for each in leaves if id(each) in self._weights}
-        if not all(type(each) in (Tensor, nn.Parameter) for each in weights.values()):
-            return None
-        pairs = enumerate(zip(outputs, shapes, strict=True))
-        seeds = [self._seed(position, output, shape, whole is not None) for position, (output, shape) in pairs]
+        self, outputs: list[Tensor], seeds: list[Tensor], inputs: dict[int, Any], weights: dict[str, Tensor]
+    ) -> dict[Hashable, Tensor]:
         with ExitStack() as stack:
             for weight in weights.values():
                 stack.callback(setattr, weight, "grad", weight.grad)  # a reversible block writes it by itself
@@ -90,16 +98,17 @@ class Puller:
             if gradient is not None and _is_dense(gradient)
         }
 
-    def _seed(self, position: int, output: Tensor, shape: torch.Size, is_part: bool) -> Tensor:
-        """This run's rows of a random gradient for the whole's result. Only its two factors are drawn."""
-        factors = [_noise((*shape[:-1], 1)[: len(shape)], 2 * position), _noise(shape[-1:], 2 * position + 1)]
-        factors = [each.to(output.device, output.dtype).expand(shape) for each in factors]
-        dims = dims_of([output.shape, shape]) or ()
-        for dim in dims:
-            size = output.size(dim)
-            factors = [each.narrow(dim, (shape[dim] - size) * self._is_last, size) for each in factors]
-        seed = factors[0] * factors[1]
-        return seed * _SHARES[self._is_last] if is_part and not dims else seed
+
+def _seed(position: int, output: Tensor, shape: torch.Size, is_last: bool | None) -> Tensor:
+    """This run's rows of a random gradient for the whole's result. Only its two factors are drawn."""
+    factors = [_noise((*shape[:-1], 1)[: len(shape)], 2 * position), _noise(shape[-1:], 2 * position + 1)]
+    factors = [each.to(output.device, output.dtype).expand(shape) for each in factors]
+    dims = dims_of([output.shape, shape]) or ()
+    for dim in dims:
+        size = output.size(dim)
+        factors = [each.narrow(dim, shape[dim] - size if is_last else 0, size) for each in factors]
+    seed = factors[0] * factors[1]
+    return seed if dims or is_last is None else seed * _SHARES[is_last]
 
 
 def _is_dense(tensor: Tensor) -> bool:

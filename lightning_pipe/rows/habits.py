@@ -1,7 +1,7 @@
 """An audit shows what a unit does today. This notices when it may have begun to do something else."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Hashable, Iterable
 from functools import partial
 from typing import Any
@@ -44,7 +44,9 @@ class Habits:
         """After an audit that has found nothing wrong."""
         modules = list(modules)
         parts = [part for module in modules for part in module.modules() if not isinstance(part, BATCH_NORMS)]
-        self._places = [each for each in places_of(modules, only_named=True) if isinstance(each, dict)]
+        # Most are tables of hooks, and what a new hook does shows in the count of operations.
+        places = places_of(modules, only_named=True)
+        self._places = [each for each in places if isinstance(each, dict) and type(each) is not OrderedDict]
         self._buffers = [each for part in parts for each in part.buffers(recurse=False)]
         for slot, value in self._pending.items():
             if type(value) in _PLAIN:

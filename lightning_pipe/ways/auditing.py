@@ -31,6 +31,7 @@ from lightning_pipe.replay.tape import Entry, Key
 from lightning_pipe.rows.audit import Conclusion, Trace, conclude, observe
 from lightning_pipe.rows.doubt import Doubt, Doubted, current_site, place_of, site_of_error
 from lightning_pipe.rows.follower import SEEDED_ANEW
+from lightning_pipe.rows.gradients import Puller
 from lightning_pipe.rows.kept import Kept, snapshot_of
 from lightning_pipe.rows.reach import is_scripts_function, unbound
 from lightning_pipe.rows.rules import Rules
@@ -63,15 +64,15 @@ class Forgetful:
 class _Pulling(Forgetful):
     """Also has the run's trace test the backward pass of each call."""
 
-    def __init__(self, steady: Steady, traces: Sequence[Trace]) -> None:
+    def __init__(self, steady: Steady, puller: Puller, traces: Sequence[Trace]) -> None:
         super().__init__(steady)
-        self._traces = traces
+        self._puller, self._traces = puller, traces
 
     def execute(self, call: Call, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, Any, tuple[str, ...]]:
         trace, writes = self._traces[-1], call.operation is not None and call.operation.writes_first_argument
         if trace.is_muted or writes or not torch.is_grad_enabled():
             return super().execute(call, args, kwargs)
-        pulling = around_members(partial(_forgetting, trace.pull, self._steady), call.function)
+        pulling = around_members(partial(_forgetting, trace.pull, self._puller), call.function)
         if call.operation is not None:
             return pulling(*args, **kwargs), None, ()
 
@@ -168,7 +169,8 @@ def audit(
     ):
         snapshot, kept = snapshot_of(module, work.surround.holders), Kept(holders, None, course.findings.scratch)
         context = pipeline.context(replace(course, route=Route(course.route.size)), job, kept)
-        context.route.copied, context.observer = course.route.copied, _Pulling(steady, traces)
+        puller = Puller(context.weights.names, steady, pipeline.tuning.room_left)
+        context.route.copied, context.observer = course.route.copied, _Pulling(steady, puller, traces)
         states, doubt = [], None
         try:
             with closing(Executor(pipeline.topology, pipeline.interceptor, context, job, attend)) as executor:

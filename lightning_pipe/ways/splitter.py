@@ -1,7 +1,7 @@
 """Runs a function on microbatches if that can be shown to give the whole batch's result, or says why not."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from operator import or_
@@ -23,6 +23,7 @@ from lightning_pipe.replay.program import Program
 from lightning_pipe.replay.randomness import private_generators
 from lightning_pipe.replay.route import Route
 from lightning_pipe.replay.run import Run
+from lightning_pipe.replay.weights import Unit
 from lightning_pipe.rows.doubt import Doubt, Doubted, place_of
 from lightning_pipe.rows.ending import COUNTED_LOSS, FollowedStep
 from lightning_pipe.rows.follower import Following
@@ -157,6 +158,8 @@ class Splitter:
             rules, doubt, to_open = audit(
                 self._pipeline, self._course, work, three, work.seed(microbatch), self._holders(work)
             )
+            if self.rules.calls and rules.changing - self.rules.changing:
+                _warn_of_late_hooks(self._course.findings.tree.units.values())
             self.constants |= {path for path, ways in rules.numbers.items() if ways == {"same"}}
             if doubt is None and to_open and self._reopen is not None and self._reopen(work, set(to_open)):
                 continue
@@ -322,7 +325,7 @@ class Splitter:
         else:
             self.rules.changing.update(strays)
             if strays:
-                _warn_of_late_hooks(context)
+                _warn_of_late_hooks(context.units.values())
                 following.late.append(
                     Doubt("the step changes state that it has not changed before", place_of(work.site))
                 )
@@ -388,9 +391,9 @@ def _warn_of_late_finding(doubt: Doubt) -> None:
     )
 
 
-def _warn_of_late_hooks(context: BatchContext) -> None:
+def _warn_of_late_hooks(units: Iterable[Unit]) -> None:
     """The probe opens a unit whose hooks collect something. One that has begun to do so since stays whole."""
-    for unit in context.units.values():
+    for unit in units:
         if any(is_scripts_function(unbound(hook)) for part in unit.module.modules() for hook in forward_hooks(part)):
             warnings.warn(
                 f"A forward hook in `{unit.name}` runs only on the rank that holds that module, so other ranks lack "

@@ -76,3 +76,32 @@ def test_a_stalled_rank_does_not_outlive_the_job(tmp_path):
         assert job.wait(60) == 1
     log = (tmp_path / "log").read_text()
     assert "ValueError: out of cheese" in log and "on rank 0 of 2" in log
+
+
+# The store answers late, as when its host is busy exiting, and so in the middle of this interpreter's shutdown.
+LATE_STORE = """
+import os, signal, subprocess, sys, time
+from datetime import timedelta
+import torch.distributed as dist
+from lightning_pipe.comm.faults import Faults
+
+port = int(sys.argv[1])
+if not (host := os.fork()):
+    store = dist.TCPStore("127.0.0.1", port, is_master=True)
+    time.sleep(60)
+faults = Faults(dist.TCPStore("127.0.0.1", port), 1, 2, timedelta(seconds=30))
+os.kill(host, signal.SIGSTOP)
+time.sleep(0.5)
+subprocess.Popen(f"sleep 1.5; kill -9 {host}", shell=True)
+
+class Slow:
+    def __del__(self, sleep=time.sleep):
+        sleep(2)
+
+sys.modules["slow to shut down"] = Slow()
+"""
+
+
+def test_a_late_answer_of_the_store_does_not_abort_a_finished_rank(tmp_path):
+    with started(tmp_path, "-c", LATE_STORE, str(free_port())) as job:
+        assert job.wait(START) == 0

@@ -3,6 +3,7 @@
 import random
 from itertools import combinations, pairwise
 
+import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
@@ -114,13 +115,18 @@ class SevenBlocks(Classifier):
         for index, block in enumerate(self.blocks):
             block.index = index
 
-    def on_train_batch_start(self, batch, batch_idx):
+
+class Clears(L.Callback):
+    """The module must not name the list, or every rank would be given all its items."""
+
+    def on_train_batch_start(self, *_):
         RUNS.clear()
 
 
 def runs_in_last_batch(settings):
     strategy = PipeStrategy(num_microbatches=1, **settings)
-    fit(Case(SevenBlocks, table), strategy=strategy, devices=dist.get_world_size(), limit_val_batches=0)
+    case = Case(SevenBlocks, table, {"callbacks": [Clears()]})
+    fit(case, strategy=strategy, devices=dist.get_world_size(), limit_val_batches=0)
     return RUNS
 
 
