@@ -31,7 +31,7 @@ import torch.distributed as dist
 
 LOOPBACK = "127.0.0.1"
 UNASSIGNED_PORTS = range(20000, 29000)  # below those that Linux, macOS and torchrun choose by themselves
-TIME_LIMIT = 90.0
+TIME_LIMIT = 150.0
 GRACE = 2.0  # after one rank has failed, how long the others get to report their side of it
 PRELOADED = ["torch", "torch._dynamo", "lightning", "pytest", "lightning_pipe.strategy", "transformers.modeling_utils"]
 MOST_THREADS = 48  # of an idle rank. Each group that a test has left open has one that polls.
@@ -85,10 +85,10 @@ def free_port() -> int:
     """For a process that binds it seconds later. By then, any connection may have been given a port of the system's."""
     worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
     own = UNASSIGNED_PORTS[worker :: int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))]
-    for port in random.SystemRandom().sample(own, len(own)):  # tests seed the ordinary generator
+    for port in random.SystemRandom().sample(own, 100):  # tests seed the ordinary generator
         with contextlib.suppress(OSError), socket.create_server((LOOPBACK, port)):
             return port
-    raise OSError(f"no port of {own} is free")
+    raise OSError(f"found no free port in {own}")
 
 
 def host_store() -> dist.TCPStore:

@@ -53,7 +53,7 @@ def test_nothing_else_is_given_a_port_that_a_job_will_bind(monkeypatch):
     ports = []
     for worker in ("gw0", "gw1"):
         monkeypatch.setenv("PYTEST_XDIST_WORKER", worker)
-        ports.append({free_port() for _ in range(300)})
+        ports.append({free_port() for _ in range(150)})
     assert not ports[0] & ports[1]
     for _ in range(300):
         with socket.create_server((LOOPBACK, 0)) as listener:

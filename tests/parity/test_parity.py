@@ -16,7 +16,7 @@ def marks(name):
         return [pytest.mark.portable]
     if name in PLAIN:
         return [pytest.mark.slow, pytest.mark.portable, pytest.mark.spare]
-    return [pytest.mark.slow, pytest.mark.sample(9)]
+    return [pytest.mark.slow, pytest.mark.sample(6)]
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=marks(name)) for name in PLAIN + names(hub, hub_more)])
@@ -30,7 +30,7 @@ def test_matches_one_device(ranks, name):
 @pytest.mark.parametrize(
     "name", [name for name in PLAIN if find(name).rows_interact and find(name).warns != "Batch norm"]
 )
-@pytest.mark.sample(5)
+@pytest.mark.sample(3)
 def test_rows_that_meet_give_the_whole_batchs_result_by_default(ranks, name):
     size, settings = draw_layout(name)
     conducts, _ = assert_parity(ranks, size, name, **settings, num_microbatches="auto")

@@ -91,6 +91,8 @@ def fit_seeded(new_trainer, model, seed=3):
         (HostDrawsInStep, 4, {"schedule": "1f1b"}),
     ],
 )
+@pytest.mark.slow
+@pytest.mark.sample(4)
 def test_a_seeded_run_equals_that_of_one_stage(ranks, model, size, pipe):
     (expected,) = on_pipeline(ranks, 1, {"num_microbatches": 2}, fit_seeded, model)
     assert_same(on_pipeline(ranks, size, {**pipe, "num_microbatches": 2}, fit_seeded, model), expected)

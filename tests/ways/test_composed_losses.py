@@ -88,9 +88,7 @@ def labelled(rows, index):
     return torch.randn(rows, LENGTH, WIDTH), labels
 
 
-@pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=() if seed < len(REDUCTIONS) else pytest.mark.slow) for seed in range(57)]
-)
-@pytest.mark.sample(6)
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=() if seed < 5 else pytest.mark.slow) for seed in range(57)])
+@pytest.mark.sample(10)
 def test_matches_the_whole_batch(ranks, seed):
     assert_matches(ranks, 2 + (seed % 4 == 0), Case(partial(Composed, seed), labelled))

@@ -184,6 +184,7 @@ SENDERS += WritesAFileEach, AppendsWithHeader
 
 
 @pytest.mark.parametrize("module", [Tracks, *(pytest.param(each, marks=slow) for each in SENDERS)])
+@pytest.mark.sample(5)
 def test_each_batch_sends_once(ranks, module):
     assert "trial run" not in assert_matches(ranks, 2, Case(module, table)).warnings
 

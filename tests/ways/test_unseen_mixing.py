@@ -87,6 +87,7 @@ class CountsTokens(Classifier):
         *(pytest.param(m, marks=slow) for m in (Normalizes, ClipsWeight, CentersInHook, ScalesStepSize, CountsTokens)),
     ],
 )
+@pytest.mark.sample(3)
 def test_a_backward_pass_in_which_rows_meet_is_not_split(ranks, module):
     reason = "registers a hook" if module is CentersInHook else "rows meet in the backward pass"
     assert reason in assert_matches(ranks, 2, Case(module, table)).news

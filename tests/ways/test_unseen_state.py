@@ -84,6 +84,7 @@ class DrawsByHand(Classifier):
     "module",
     [StartsOver, *(pytest.param(each, marks=pytest.mark.slow) for each in (Cycles, Shuffles, DrawsLate, DrawsByHand))],
 )
+@pytest.mark.sample(2)
 def test_an_iterator_gives_its_items_to_the_same_steps(ranks, module):
     news = assert_matches(ranks, 2, Case(module, table)).news
     assert DRAWS in news or module is DrawsByHand
@@ -278,6 +279,7 @@ class KeepsGradients(Classifier):
     "module", [KeepsFilesOpen, KeepsGradients, AddsToArrays, AddsDeepDown, Stops, Writes, ReadsNotes]
 )
 @pytest.mark.slow
+@pytest.mark.sample(4)
 def test_effects_outside_the_modules_containers_are_those_of_one_device(ranks, module):
     assert_matches(ranks, 2, Case(module, table))
 

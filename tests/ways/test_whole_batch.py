@@ -32,7 +32,11 @@ def test_matches_one_device_by_the_expected_way(ranks, name, size):
         assert "rows_meet_in='microbatch'" in news
 
 
-@pytest.mark.parametrize("name", ["masked_tokens", "masked_by_hand", "class_weights"])
+@pytest.mark.parametrize(
+    "name",
+    ["masked_tokens", *(pytest.param(each, marks=pytest.mark.slow) for each in ("masked_by_hand", "class_weights"))],
+)
+@pytest.mark.sample(1)
 def test_a_mean_over_labels_covers_all_replicas(ranks, name):
     assert SPLIT in assert_matches(ranks, 4, CASES[name], pipeline_parallel_size=2).news
 

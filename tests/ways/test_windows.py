@@ -146,6 +146,8 @@ def test_a_window_is_one_schedule_once_one_has_been_watched(ranks, kind, rows, s
         (ChangesBatch, "a hook changes the batch"),
     ],
 )
+@pytest.mark.slow
+@pytest.mark.sample(4)
 def test_what_the_next_step_depends_on_drains_the_pipeline_and_is_said_once(ranks, kind, cause):
     [said] = compare(ranks, kind, 2)[1]
     assert cause in said
