@@ -25,6 +25,7 @@ from lightning_pipe.trainer.data.feeding import share_loader
 from lightning_pipe.trainer.data.ranks import build_for_replicas
 from lightning_pipe.trainer.lifecycle.checkpoints import Checkpoints
 from lightning_pipe.trainer.lifecycle.hooks import Hooks
+from lightning_pipe.trainer.lifecycle.world import warning_of_sizes
 from lightning_pipe.trainer.mesh import expose_mesh, follow_replaced_weights, leave_dtensors_in_place
 from lightning_pipe.trainer.ranks import RanksStrategy
 from lightning_pipe.trainer.steps.metrics import sync_metrics_over_replicas
@@ -190,7 +191,8 @@ class PipeStrategy(RanksStrategy):
     @override
     def setup_optimizers(self, trainer: Trainer) -> None:
         """Callbacks call this too, to begin with a new optimizer."""
-        super().setup_optimizers(trainer)
+        with warning_of_sizes(trainer, self.topology):
+            super().setup_optimizers(trainer)
         with self._closed():
             self.steps.pipeline.placement.members.agree_on_changes()
             self.steps.follow_changes()

@@ -102,6 +102,12 @@ class Position(StateOf):
     """Of a generator or a file. A step that depends on it also changes it."""
 
 
+class Draws(Position):
+    def __init__(self, kind: type, read: Callable[[], Any], write: Callable[[Any], object]) -> None:
+        super().__init__(read, write)
+        self.kind = kind.__name__
+
+
 def state_of(item: Any) -> StateOf | None:
     """Of an array, a generator of random numbers, or the position in a file that is being read."""
     if isinstance(item, np.ndarray):
@@ -109,12 +115,16 @@ def state_of(item: Any) -> StateOf | None:
     if isinstance(item, (bytearray, array)):
         return StateOf(lambda: item[:], partial(item.__setitem__, slice(None))) if len(item) <= _MOST_ITEMS else None
     if isinstance(item, np.random.RandomState):
-        return Position(lambda: pickle.dumps(item.get_state(False)), lambda data: item.set_state(pickle.loads(data)))
+        return Draws(
+            type(item), lambda: pickle.dumps(item.get_state(False)), lambda data: item.set_state(pickle.loads(data))
+        )
     if isinstance(item, np.random.Generator):
         bits = item.bit_generator
-        return Position(lambda: pickle.dumps(bits.state), lambda data: setattr(bits, "state", pickle.loads(data)))
+        return Draws(
+            type(bits), lambda: pickle.dumps(bits.state), lambda data: setattr(bits, "state", pickle.loads(data))
+        )
     if isinstance(item, random.Random):
-        return None if isinstance(item, random.SystemRandom) else Position(item.getstate, item.setstate)
+        return None if isinstance(item, random.SystemRandom) else Draws(type(item), item.getstate, item.setstate)
     return Position(lambda: None if item.closed else item.tell(), item.seek) if has_position(item) else None
 
 

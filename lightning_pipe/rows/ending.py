@@ -67,6 +67,7 @@ class FollowedStep(Follower):
 
     def end(self, output: Any, site: Site | None, counts: Counts | None, drains_later: bool) -> Effects:
         """With `counts`, the backward pass follows at once. Without, the loss is taken as it is, or there is none."""
+        self.check_no_error_was_caught()
         with self.muted():
             self._has_ended = True
             changes, result = self.effects(output, site)

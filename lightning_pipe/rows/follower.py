@@ -57,6 +57,7 @@ class Follower(Witness):
         self.batch, self.rows, self.tags = batch, batch.rows[run.microbatch - batch.first], Tags()
         self.claims: list[tuple[Node, bool, Site]] = []
         self.local_count: Site | None = None  # where a count of this replica alone went beyond what formulas follow
+        self._failed_at: Site | None = None
         self.given_to_units: set[int] = set()
         self.cut_lists: dict[int, Any] = {}
         if batch.has_news and run.tape.end is None:
@@ -91,7 +92,14 @@ class Follower(Witness):
         elif tag.adds:
             self.local_count = site
 
+    def check_no_error_was_caught(self) -> None:
+        """The call has a rule, so it did not fail for the audit's rows, and might not for the whole batch's."""
+        if (site := self._failed_at) is not None:
+            self._failed_at = None
+            self.doubt("the step catches an error that some of its rows raise", site)
+
     def _see(self, sight: Sight) -> Any:
+        self.check_no_error_was_caught()
         tags = [self.tags[each] for each in sight.tensors]
         if lost := next((tag.bent for tag in tags if tag.kind is Role.LOST), None):
             return self._give_up(sight, *lost)
@@ -113,7 +121,11 @@ class Follower(Witness):
             if self._outlasts_step(target, sight):
                 return self._give_up(sight, "the step writes in place to a tensor that outlasts it", sight.site)
         self._spare_nodes(sight)
-        result = self._follow(sight, tags, rule, key)
+        try:
+            result = self._follow(sight, tags, rule, key)
+        except Exception:
+            self._failed_at = sight.site
+            raise
         if sight.unit is not None and (habits := self.batch.habits) is not None and self.run.is_live:
             size, microbatch = self.run.recorder.last_size, self.run.microbatch
             if not habits.is_usual(sight.name, size, sight.settings, microbatch):

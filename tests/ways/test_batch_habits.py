@@ -1,6 +1,7 @@
 """Steps that ask how large their batch is, change it, or skip it."""
 
 import ast
+import contextlib
 import gc
 
 import pytest
@@ -57,6 +58,18 @@ def test_sizes_are_followed_to_their_comparisons():
     first = sized.__code__.co_firstlineno
     found = {line - first: sorted(each.dim for each in tests) for line, tests in size_tests_in(sized.__code__).items()}
     assert found == {1: [0], 2: [0, 2]}
+
+
+class CatchesMisfit(Classifier):
+    def loss(self, batch):
+        with contextlib.suppress(RuntimeError):
+            batch = batch[0].view(4, -1, WIDTH).mul(0.5).view(-1, WIDTH), batch[1]
+        return super().loss(batch)
+
+
+@slow
+def test_an_error_that_only_a_microbatch_raises_does_not_change_the_path(ranks):
+    assert "catches an error" in assert_matches(ranks, 2, Case(CatchesMisfit, table)).news
 
 
 class Describes(Classifier):

@@ -96,7 +96,7 @@ class SharedStatefulLoader(SharedLoader):
         self._feed.agree(load, list, across_replicas=False)
 
 
-def _from_reader(value: Any, topology: Topology) -> Any:
+def from_reader(value: Any, topology: Topology) -> Any:
     """The value of the rank that reads for this replica."""
     if topology.pipeline.rank == 0 and topology.tensor.size > 1:
         value = topology.tensor.broadcast_object(value, what="the loader's data")
@@ -154,9 +154,9 @@ class _Feed:
         device = self.topology.device
         if self.reads:
             effects = _Effects(self._watch.changes, randomness.torch_state(device), randomness.host_state())
-            _from_reader((effects, value), self.topology)
+            from_reader((effects, value), self.topology)
             return value
-        effects, value = _from_reader(None, self.topology)
+        effects, value = from_reader(None, self.topology)
         data_state.apply(effects.changes, self.loader)
         randomness.set_torch_state(effects.torch_state, device)
         randomness.set_host_state(effects.host_state)

@@ -10,6 +10,7 @@ from torch import nn
 from lightning_pipe.comm.service import answering_promptly
 from lightning_pipe.compat import lightning_internals as internals
 from lightning_pipe.compat.lightning import Callback, LightningModule, Trainer, every, pl
+from lightning_pipe.trainer.lifecycle.world import warning_of_collectives
 from lightning_pipe.trainer.steps.running import Steps
 from lightning_pipe.trainer.updates.own_state import warning_of_state_reads
 
@@ -42,6 +43,7 @@ class Hooks:
         self._is_busy |= not trainer.lightning_module.automatic_optimization
         self._patches = ExitStack()
         self._patches.enter_context(internals.hooks_wrapped(trainer, self._call))
+        self._patches.enter_context(warning_of_collectives(self._topology))
 
     def _call(self, is_modules: bool, name: str, call: Callable[[], Any]) -> Any:
         if (is_modules, name) not in self._watched or self._store.is_open or self._topology.closed:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from lightning_pipe.comm.group import Group
 from lightning_pipe.compat import lightning_internals as internals
-from lightning_pipe.compat.lightning import Trainer
+from lightning_pipe.compat.lightning import Trainer, rank_zero_warn
 from lightning_pipe.patching import replaced
 from lightning_pipe.trainer.lifecycle.signals import Signals
 
@@ -54,7 +54,15 @@ class Lockstep:
         trainer, signals = self._trainer, self._signals
         is_due = internals.is_time_to_validate(trainer)
         own = (bool(trainer.should_stop), is_due, signals.got_requeue, signals.got_sigterm)
-        self.agreed = Wishes(*_on_any_rank(own, self._world, what))
+        rates = (group.get("lr") for optimizer in trainer.optimizers for group in optimizer.param_groups)
+        digest = hash(tuple(each for each in rates if isinstance(each, float) and each == each))
+        *wishes, digests = _on_any_rank((*own, {digest}), self._world, what)
+        self.agreed = Wishes(*wishes)
+        if len(digests) > 1:
+            rank_zero_warn(
+                "The ranks have different learning rates, and each applies its own to the weights that it holds. Set "
+                "the rate on every rank, not under `is_global_zero`."
+            )
         trainer.should_stop = self.agreed.stop
 
     def _agree_before(self, original: Callable[[], Any]) -> Any:
@@ -95,5 +103,5 @@ class Lockstep:
             self._leave(self._trainer.fit_loop.done)
 
 
-def _on_any_rank(flags: tuple[bool, ...], world: Group, what: str) -> tuple[bool, ...]:
+def _on_any_rank(flags: tuple[Any, ...], world: Group, what: str) -> tuple[Any, ...]:
     return world.reduce_object(flags, lambda one, other: tuple(map(operator.or_, one, other)), what=what)

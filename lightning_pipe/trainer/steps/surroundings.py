@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from types import CodeType, ModuleType
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 
 from lightning_pipe.compat.internals import forward_hooks
-from lightning_pipe.compat.lightning import LightningModule
+from lightning_pipe.compat.lightning import LightningModule, is_overridden
 from lightning_pipe.compat.lightning_internals import running_loaders
 from lightning_pipe.patching import replaced
 from lightning_pipe.replay.views import AttributesOf
@@ -31,6 +31,7 @@ from lightning_pipe.ways.errands import Errands
 from lightning_pipe.ways.screens import Withhold
 from lightning_pipe.ways.work import Surround
 
+TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _PLAIN = (int, float, list, dict)
 
 
@@ -89,12 +90,18 @@ class Surroundings:
         )
         return [*self._in_code, trainer.datamodule, *trainer.callbacks, of_trainer, *self._of_hooks]
 
-    def reads_batch_after(self, step: str) -> bool:
-        """Whether a hook of the script's uses the batch that it is given when that step has ended."""
-        name = f"on_{step.removesuffix('_step').replace('training', 'train')}_batch_end"
-        owners = [(self._module, 2), *((each, 4) for each in self._module.trainer.callbacks)]  # type: ignore[attr-defined]
-        hooks = [(unbound(inspect.unwrap(getattr(owner, name))), position) for owner, position in owners]
+    def hook_uses_batch(self, step: str, moment: Literal["start", "end"]) -> bool:
+        """Whether a hook of the script's uses the batch that it is given before or after that step."""
+        name, outputs = f"on_{step.removesuffix('_step').replace('training', 'train')}_batch_{moment}", moment == "end"
+        owners = [(self._module, 1), *((each, 3) for each in self._module.trainer.callbacks)]  # type: ignore[attr-defined]
+        hooks = [(unbound(inspect.unwrap(getattr(owner, name))), position + outputs) for owner, position in owners]
         return any(_uses(hook.__code__, position) for hook, position in hooks if is_scripts_function(hook))
+
+    def may_change_batch(self, step: str) -> bool:
+        """Whether a hook may, between the loader and that step."""
+        owners: list[Any] = [self._module, self._module.trainer.datamodule]  # type: ignore[attr-defined]
+        is_transferred = any(is_overridden(hook, owner) for owner in filter(None, owners) for hook in TRANSFER_HOOKS)
+        return is_transferred or self.hook_uses_batch(step, "start")
 
     def of_steps_and_data(self) -> list[object]:
         """What a step, or the reading of a batch, may depend on without asking the Trainer for its callbacks."""

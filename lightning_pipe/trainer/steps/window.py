@@ -22,13 +22,13 @@ from lightning_pipe.errors import PipeError
 from lightning_pipe.replay.snapshot import Snapshot
 from lightning_pipe.rows.doubt import Doubt
 from lightning_pipe.trainer.steps.between import Interval, Obstacle, noting_reads, scripts_hooks
+from lightning_pipe.trainer.steps.surroundings import TRANSFER_HOOKS
 from lightning_pipe.ways.way import Way
 from lightning_pipe.ways.work import Turn, Work
 
 _FULL = 4  # microbatches per rank, with which one batch fills the pipeline by itself
 _MOST_MICROBATCHES = 1024  # in one schedule
 _LONGEST_REST = 256  # windows
-_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
 class _Ahead:
@@ -102,7 +102,7 @@ class Windows:
     def _obstacle_in_setup(self) -> str | None:
         trainer: Any = self._module.trainer
         for owner in filter(None, (self._module, trainer.datamodule)):
-            if hook := next((hook for hook in _TRANSFER_HOOKS if is_overridden(hook, owner)), None):
+            if hook := next((hook for hook in TRANSFER_HOOKS if is_overridden(hook, owner)), None):
                 return f"`{hook}` must see each batch in its turn"
         if internals.validation_seconds(trainer) is not None or internals.saves_loaders_by_clock(trainer):
             return "validation or a checkpoint goes by the clock"
