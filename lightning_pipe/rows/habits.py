@@ -66,6 +66,8 @@ class Habits:
     def begin_batch(self) -> None:
         """What keeps changing, such as a ramp, calls for an audit at its 1st, 2nd, 4th... change."""
         for slot, old, new in self._changes_since():
+            if slot in self._pending:  # the next audit will see this value, not the one that called for it
+                self._pending[slot] = new
             if not self._changes[slot] and type(old) in _PLAIN:
                 self._audited[slot].add(old)
             if slot not in self._own and (type(new) not in _PLAIN or new not in self._audited[slot]):

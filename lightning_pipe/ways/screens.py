@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from functools import cache, partial
-from threading import Event
+from threading import Event, get_ident
 from typing import Any
 
 from lightning_pipe.compat.python import frame_at
@@ -53,8 +53,11 @@ def _in_front_of(stream: Any, withhold: Callable[[], bool]) -> Any:
 
 
 @contextmanager
-def withholding(writers: Iterable[Spot], withhold: Withhold) -> Iterator[None]:
-    ended, handle = Event(), logging.Logger.handle
+def withholding(writers: Iterable[Spot], in_step: Withhold) -> Iterator[None]:
+    ended, handle, thread = Event(), logging.Logger.handle, get_ident()
+
+    def withhold(reason: str) -> bool:
+        return get_ident() == thread and in_step(reason)
 
     def is_scripts_error_output() -> bool:
         """Warnings and libraries' messages go there too."""

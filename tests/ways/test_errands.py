@@ -4,12 +4,14 @@ import contextlib
 import functools
 import io
 import logging
+import os
 import queue
 import random
 import sqlite3
 import subprocess
 import sys
 import tempfile
+import threading
 import types
 from pathlib import Path
 
@@ -171,6 +173,29 @@ class WritesAFileEach(Sends):
         return [each.read_text() for each in sorted(self.path.parent.iterdir())]
 
 
+class ThreadAppends(Sends):
+    """Another thread's line, which happens to come during the probe, is no effect of the step."""
+
+    def open(self):
+        self.once = os.pipe()
+        os.write(self.once[1], b"1")
+        os.close(self.once[1])
+
+    def append(self):
+        if os.read(self.once[0], 1):
+            with open(self.path, "a") as file:
+                file.write("1")
+
+    def send(self, loss):
+        thread = threading.Thread(target=self.append)
+        thread.start()
+        thread.join()
+
+    def arrived(self):
+        os.close(self.once[0])
+        return [self.path.read_text()]
+
+
 class AppendsWithHeader(Sends):
     def send(self, loss):
         _ = tracker.append_row(self.path, float(loss), 0 if self.path.exists() else 99)
@@ -180,7 +205,7 @@ class AppendsWithHeader(Sends):
 
 
 SENDERS = TracksLate, HasWriters, Inserts, InsertsByCursor, Queues, RunsCommand, Logs, PrintsErrors
-SENDERS += WritesAFileEach, AppendsWithHeader
+SENDERS += WritesAFileEach, AppendsWithHeader, ThreadAppends
 
 
 @pytest.mark.parametrize("module", [Tracks, *(pytest.param(each, marks=slow) for each in SENDERS)])
