@@ -18,8 +18,8 @@ from lightning_pipe.rows.habits import NEW_OPERATIONS, NEW_STATE, Habits
 from lightning_pipe.rows.kept import Kept
 from lightning_pipe.rows.reach import is_scripts_frame
 from lightning_pipe.rows.rules import Behaviour, Result, Rule, Rules
-from lightning_pipe.rows.source import size_tests_in
 from lightning_pipe.rows.tags import FIXED, Role, Selection, Tag, Tags
+from lightning_pipe.rows.thresholds import size_tests_in
 from lightning_pipe.rows.witness import Sight, Witness, calls_outlet, fields_with_paths
 from lightning_pipe.tree import Arguments, replace_tensors
 

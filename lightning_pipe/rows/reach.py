@@ -121,8 +121,10 @@ class Survey:
                 if _is_writer(member):
                     self.writers.append((container, key))
                 else:
-                    self.iterators += [(container, key)] * is_opaque_iterator(member)
-                    self.objects += [(container, key)] * (not self._is_in_library)
+                    if is_opaque_iterator(member):
+                        self.iterators.append((container, key))
+                    if not self._is_in_library:
+                        self.objects.append((container, key))
             self._visit(member, (*path, key if type(key) in _INERT else id(key)), depth - 1)
 
 

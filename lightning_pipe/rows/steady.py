@@ -1,8 +1,7 @@
 """Makes a step's result depend on its rows alone, so that runs on different rows can be compared."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from traceback import walk_stack
-from types import FrameType
 from typing import Any
 
 import torch
@@ -63,11 +62,8 @@ def _address(tensor: Tensor) -> int:
 
 def _is_in_batch_norm() -> bool:
     """Only those modules are warned of. Other users of the kernel, such as instance norm, must be exact."""
-    return any(isinstance(frame.f_locals.get("self"), BATCH_NORMS) for frame in _forward_frames())
-
-
-def _forward_frames() -> Iterator[FrameType]:
-    return (frame for frame, _ in walk_stack(frame_at(0)) if frame.f_code.co_name == "forward")
+    frames = (frame for frame, _ in walk_stack(frame_at(0)) if frame.f_code.co_name == "forward")
+    return any(isinstance(frame.f_locals.get("self"), BATCH_NORMS) for frame in frames)
 
 
 def _elementwise(given: dict[str, Any]) -> dict[str, Any]:

@@ -100,10 +100,12 @@ def _forgetting(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
         saved.clear()
 
 
-def reduced(pipeline: Pipeline, own: Any, combine: Callable[[Any, Any], Any] = first_given) -> Any:
+def reduced(
+    pipeline: Pipeline, own: Any, combine: Callable[[Any, Any], Any] = first_given, what: str = "the test of the step"
+) -> Any:
     """Over the ranks that work on the same batch."""
     for group in (pipeline.topology.pipeline, pipeline.topology.tensor):
-        own = group.reduce_object(own, combine, what="the test of the step")
+        own = group.reduce_object(own, combine, what=what)
     return own
 
 

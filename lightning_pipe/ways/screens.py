@@ -92,7 +92,7 @@ def _caller(frame: Any, package: str) -> Any:
 def _open(
     own: Callable, withhold: Withhold, ended: Event, /, file: Any, mode: str = "r", *args: Any, **kwargs: Any
 ) -> Any:
-    real = cache(partial(own, file, mode, *args, **kwargs))
+    real: Callable[[], Any] = partial(own, file, mode, *args, **kwargs)
     if ended.is_set() or isinstance(file, int) or set(mode).isdisjoint("wax+"):
         return real()
     caller = _caller(frame_at(1), "pathlib")
@@ -102,5 +102,6 @@ def _open(
     if not withhold(APPENDS if "a" in mode else _WRITES) or "a" not in mode:
         return real()
     # The script may keep the file, and may write a header if there is none yet.
+    real = cache(real)
     meanwhile = real() if os.path.exists(file) else own(os.devnull, mode, *args, **kwargs)
     return _Screen(lambda: real() if ended.is_set() else meanwhile, lambda: not ended.is_set(), closes=True)

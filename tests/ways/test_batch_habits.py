@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from lightning_pipe import PipeStrategy
-from lightning_pipe.rows.source import size_tests_in
+from lightning_pipe.rows.thresholds import size_tests_in
 from tests.parity.case import Case, fit
 from tests.parity.plain import WIDTH, table
 from tests.parity.whole import Classifier

@@ -3,32 +3,31 @@
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from operator import or_
 from typing import Any
 
 from torch import Tensor
 
 from lightning_pipe.comm import Topology
+from lightning_pipe.engine.pipeline import Pipeline
 from lightning_pipe.replay.views import Draws
 from lightning_pipe.rows.reach import survey
 from lightning_pipe.trainer.data.feeding import from_reader
 from lightning_pipe.tree import leaves
+from lightning_pipe.ways.auditing import reduced
 from lightning_pipe.weights.building.record import checksum
 
 
 class SharedBatches:
     """Every rank runs the hooks on its own copy, perhaps with a generator that has no seed, or only if it is rank 0."""
 
-    def __init__(self, topology: Topology) -> None:
-        self._topology = topology
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._topology = pipeline.topology
+        self._united = partial(reduced, pipeline, combine=or_, what="the batch that the hooks have left")
         self._counts: Counter[str] = Counter()
         self._is_touched: dict[str, bool] = {}
         self._differing: set[str] = set()
-
-    def _united(self, own: Any) -> Any:
-        for group in (self._topology.pipeline, self._topology.tensor):
-            own = group.reduce_object(own, or_, what="the batch that the hooks have left")
-        return own
 
     def agreed(self, step: str, batch: Any, may_be_touched: Callable[[], bool]) -> Any:
         """Comparing waits for the device, so it is done at the 1st, 2nd, 4th... batch."""

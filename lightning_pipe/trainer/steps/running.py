@@ -72,7 +72,7 @@ class Steps:
         self._log = StepLog(module, pipeline.topology.replicas)
         self._recomputed = choose_recomputed(module, pipeline.options.recomputed)
         self._surroundings = Surroundings(module)
-        self._batches = SharedBatches(pipeline.topology)
+        self._batches = SharedBatches(pipeline)
         self._ways: dict[tuple, Way] = {}
         self.manual = Manual(module, pipeline, self.updates)
         self.windows = Windows(module, pipeline, self._surroundings.of_steps_and_data)

@@ -31,7 +31,7 @@ from lightning_pipe.ways.errands import Errands
 from lightning_pipe.ways.screens import Withhold
 from lightning_pipe.ways.work import Surround
 
-TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _PLAIN = (int, float, list, dict)
 
 
@@ -99,9 +99,7 @@ class Surroundings:
 
     def may_change_batch(self, step: str) -> bool:
         """Whether a hook may, between the loader and that step."""
-        owners: list[Any] = [self._module, self._module.trainer.datamodule]  # type: ignore[attr-defined]
-        is_transferred = any(is_overridden(hook, owner) for owner in filter(None, owners) for hook in TRANSFER_HOOKS)
-        return is_transferred or self.hook_uses_batch(step, "start")
+        return overridden_transfer_hook(self._module) is not None or self.hook_uses_batch(step, "start")
 
     def of_steps_and_data(self) -> list[object]:
         """What a step, or the reading of a batch, may depend on without asking the Trainer for its callbacks."""
@@ -126,6 +124,11 @@ class Surroundings:
                     elif callable(member):
                         stack.enter_context(replaced(kind, name, screened(member)))
             yield
+
+
+def overridden_transfer_hook(module: LightningModule) -> str | None:
+    owners = filter(None, (module, module.trainer.datamodule))  # type: ignore[attr-defined]
+    return next((hook for owner in owners for hook in _TRANSFER_HOOKS if is_overridden(hook, owner)), None)
 
 
 @cache

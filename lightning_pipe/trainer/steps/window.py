@@ -16,13 +16,13 @@ from torch import nn
 
 from lightning_pipe.comm.objects import first_given
 from lightning_pipe.compat import lightning_internals as internals
-from lightning_pipe.compat.lightning import LightningModule, is_overridden, rank_zero_info, rank_zero_warn
+from lightning_pipe.compat.lightning import LightningModule, rank_zero_info, rank_zero_warn
 from lightning_pipe.engine.pipeline import Pipeline
 from lightning_pipe.errors import PipeError
 from lightning_pipe.replay.snapshot import Snapshot
 from lightning_pipe.rows.doubt import Doubt
 from lightning_pipe.trainer.steps.between import Interval, Obstacle, noting_reads, scripts_hooks
-from lightning_pipe.trainer.steps.surroundings import TRANSFER_HOOKS
+from lightning_pipe.trainer.steps.surroundings import overridden_transfer_hook
 from lightning_pipe.ways.way import Way
 from lightning_pipe.ways.work import Turn, Work
 
@@ -101,9 +101,8 @@ class Windows:
 
     def _obstacle_in_setup(self) -> str | None:
         trainer: Any = self._module.trainer
-        for owner in filter(None, (self._module, trainer.datamodule)):
-            if hook := next((hook for hook in TRANSFER_HOOKS if is_overridden(hook, owner)), None):
-                return f"`{hook}` must see each batch in its turn"
+        if hook := overridden_transfer_hook(self._module):
+            return f"`{hook}` must see each batch in its turn"
         if internals.validation_seconds(trainer) is not None or internals.saves_loaders_by_clock(trainer):
             return "validation or a checkpoint goes by the clock"
         if self._pipeline.options.schedule == "gpipe":
