@@ -8,9 +8,8 @@ from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
 
-from torch.distributed import Store
-
 from lightning_pipe.comm.faults import Faults
+from lightning_pipe.comm.secret import SignedStore
 from lightning_pipe.comm.together import Ranks, judge_together
 from lightning_pipe.errors import PipeError
 
@@ -35,7 +34,7 @@ def agree(ranks: Ranks, what: str, action: Callable[[], T], conclude: Callable[[
 class StoreRanks:
     """Passes objects through a key-value store, so it works beside training and after the groups have failed."""
 
-    def __init__(self, store: Store, rank: int, size: int, timeout: timedelta, job: Faults) -> None:
+    def __init__(self, store: SignedStore, rank: int, size: int, timeout: timedelta, job: Faults) -> None:
         self._store, self.rank, self._size = store, rank, size
         self._timeout, self._job = timeout.total_seconds(), job
         self._round = 0
@@ -43,23 +42,23 @@ class StoreRanks:
     def gather_object(self, obj: Any, *, what: str) -> list[Any] | None:
         self._round += 1
         if self.rank:
-            self._store.set(self._key(self.rank), pickle.dumps(obj))  # type: ignore[arg-type]
+            self._store.set(self._key(self.rank), pickle.dumps(obj))
             return None
         deadline = time.monotonic() + self._timeout
         try:
             values = [obj, *(self._receive(rank, deadline) for rank in range(1, self._size))]
         except PipeError as error:
-            self._store.set(self._key(0), pickle.dumps([None, str(error)]))  # type: ignore[arg-type]
+            self._store.set(self._key(0), pickle.dumps([None, str(error)]))
             raise
         # All ranks have entered this round, so none still reads the answer to the one before.
         for key in (f"{self._round - 1}/0", *map(self._key, range(1, self._size))):
-            self._store.delete_key(key)
+            self._store.delete(key)
         return values
 
     def broadcast_object(self, obj: Any, *, what: str) -> Any:
         """Rank 0's answer to the gather before it."""
         if self.rank == 0:
-            self._store.set(self._key(0), pickle.dumps([obj, None]))  # type: ignore[arg-type]
+            self._store.set(self._key(0), pickle.dumps([obj, None]))
             return obj
         obj, failure = self._receive(0, time.monotonic() + self._timeout)
         if failure is not None:
@@ -76,8 +75,7 @@ class StoreRanks:
 
     def _receive(self, rank: int, deadline: float) -> Any:
         pause, life, heard = 0.001, 0, time.monotonic()
-        # Waiting inside the store would hold its connection, which other threads share.
-        while not self._store.check([self._key(rank)]):
+        while (found := self._store.get(self._key(rank))) is None:
             before, life = life, self._store.add(f"life/{rank}", 0) if self._job.closed else 0
             if life != before or not self._job.closed:
                 heard = time.monotonic()
@@ -85,4 +83,4 @@ class StoreRanks:
                 raise PipeError(f"Rank {rank} did not do its part of the checkpoint in time.")
             time.sleep(pause)
             pause = min(2 * pause, max(0.05, self._size / 2000))  # bounds the load on the store
-        return pickle.loads(self._store.get(self._key(rank)))
+        return pickle.loads(found)

@@ -23,6 +23,7 @@ import torch.distributed as dist
 
 from lightning_pipe.comm.device_watch import DeviceWatch
 from lightning_pipe.comm.links import linked_peers
+from lightning_pipe.comm.secret import Secret, SignedStore
 from lightning_pipe.comm.waits import Deadlocks, Waits, name_ranks
 from lightning_pipe.errors import PipeError
 
@@ -33,8 +34,8 @@ _EXIT_SECONDS = 20.0  # for the store's last answer to a rank that has finished
 ROLL_CALL_SECONDS = 1.5  # after a timeout, for the ranks that were waiting too to wake and say so
 VERDICT_SECONDS = 6.0  # for rank 0 to learn where the others are, once one has met the wrong collective
 UNUSED_TAG = 0
-_REASON, _READERS = "lightning_pipe/reason", "lightning_pipe/readers"
-_WAITING, _VERDICT = "lightning_pipe/waiting", "lightning_pipe/verdict"
+_REASON, _READERS = "reason", "readers"
+_WAITING, _VERDICT = "waiting", "verdict"
 _STALL_ADVICE = "Look for a stall, or raise `timeout` if the work does take that long."
 _DEVICE = "a transfer or collective on its device"
 _TIMED_OUT = re.compile("timed out|timeout caused", re.IGNORECASE)
@@ -93,7 +94,9 @@ class Faults:
         self.reason: str | None = None
         self.closed = False
         self.waits = Waits(rank)
-        self._store, self._rank, self._size = store, rank, size
+        self.secret = Secret()
+        self.store = SignedStore(store, self.secret)
+        self._rank, self._size = rank, size
         self._store_lost = False
         self._device: DeviceWatch | None = None
         self._gloo: list[tuple[Any, Sequence[int]]] = []
@@ -236,34 +239,34 @@ class Faults:
         return verdict
 
     def _call_roll(self, was_waiting: bool) -> bytes:
-        store, keys = self._store, [f"{_WAITING}/{rank}" for rank in range(self._size)]
+        store, keys = self.store, [f"{_WAITING}/{rank}" for rank in range(self._size)]
         if not was_waiting:
-            return store.get(_VERDICT) if store.check([_VERDICT]) else b""
-        store.set(keys[self._rank], "1")
-        _poll(lambda: store.check([_VERDICT]) or store.check(keys), ROLL_CALL_SECONDS, self._size / 1000)
-        if store.check([_VERDICT]):
-            return store.get(_VERDICT)
-        absent = [rank for rank, key in enumerate(keys) if not store.check([key])]
+            return store.get(_VERDICT) or b""
+        store.set(keys[self._rank], b"1")
+        _poll(lambda: bool(store.get(_VERDICT)) or store.has_keys(keys), ROLL_CALL_SECONDS, self._size / 1000)
+        if settled := store.get(_VERDICT):
+            return settled
+        absent = [rank for rank, key in enumerate(keys) if not store.has_keys([key])]
         verdict = "All ranks were waiting for each other: they must make the same collective calls."
         if absent:
             verdict = f"The stall is on {name_ranks(absent)}, which waited for no other rank."
-        return store.compare_set(_VERDICT, "", verdict)
+        return store.setdefault(_VERDICT, verdict.encode())
 
     def _publish(self, text: str) -> None:
         """Settle `reason`: the first that any rank published."""
         if self.reason is None and self._size > 1:
-            text = text.encode(errors="backslashreplace").decode()  # the store takes only valid UTF-8
-            self._use_store(lambda: self._accept(self._store.compare_set(_REASON, "", text)))
+            data = text.encode(errors="backslashreplace")
+            self._use_store(lambda: self._accept(self.store.setdefault(_REASON, data)))
         if self.reason is None:
             self.reason = f"{text} {_STORE_LOST}" if self._store_lost else text
 
     def _accept(self, published: bytes) -> None:
         self.reason = published.decode()
-        self._store.set(f"{_READERS}/{self._rank}", "1")
+        self.store.set(f"{_READERS}/{self._rank}", b"1")
 
     def _read_reason(self) -> bool:
-        if self.reason is None and self._store.check([_REASON]):
-            self._accept(self._store.get(_REASON))
+        if self.reason is None and (published := self.store.get(_REASON)) is not None:
+            self._accept(published)
         return self.reason is not None
 
     def _await_reason(self) -> None:
@@ -272,7 +275,7 @@ class Faults:
     def _await_readers(self) -> None:
         """Rank 0 usually hosts the store, and would take the reason with it if it exited at once."""
         keys = [f"{_READERS}/{rank}" for rank in range(1, self._size)]
-        _poll(lambda: self._store.check(keys), PATIENCE_SECONDS * 0.75)
+        _poll(lambda: self.store.has_keys(keys), PATIENCE_SECONDS * 0.75)
 
     def _use_store(self, task: Callable[[], object], seconds: float = PATIENCE_SECONDS) -> None:
         """The store's host may be dead, or frozen so that a call would block for minutes."""
@@ -286,8 +289,9 @@ class Faults:
         deadlocks = Deadlocks(self._size) if self._rank == 0 else None
         try:
             while not self._read_reason():
-                self.waits.report(self._store)
-                if deadlocks is not None and (verdict := deadlocks.verdict(self._store)):
+                if self.secret.key:  # a report that rank 0 could not verify would hold up all later ones
+                    self.waits.report(self.store)
+                if deadlocks is not None and (verdict := deadlocks.verdict(self.store)):
                     self._publish(verdict)
                 elif (device := self._device) is not None and device.gives_up():
                     self._publish(self._vanished(device.gone, _DEVICE) if device.gone else self._timed_out(_DEVICE))

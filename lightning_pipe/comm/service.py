@@ -6,7 +6,6 @@ A process whose program ends stays to answer until the others have ended too, ha
 import contextlib
 import os
 import pickle
-import secrets
 import socket
 import sys
 import threading
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from lightning_pipe.comm import handshake
 from lightning_pipe.comm.codec import PREFIX, Buffer, Encoded, decode
 from lightning_pipe.comm.faults import Disconnected
 from lightning_pipe.comm.topology import Topology
@@ -23,9 +23,9 @@ from lightning_pipe.compat.internals import collectives_begun
 from lightning_pipe.errors import PipeError, portable_error
 
 PULSE = 0.1  # seconds between a waiting rank's looks at the others
+_CALL_SECONDS = 60.0  # the other rank's thread needs the interpreter's lock to answer a call
 _SWITCH_SECONDS = 1e-4
 _LOOPBACK = "127.0.0.1"
-_ADDRESS = "lightning_pipe/service"
 
 
 class Unsendable(Exception):
@@ -46,18 +46,19 @@ class Service:
         world = topology.world
         # Rank 0 may host the store, so it is the last to leave.
         self._peers = [rank for rank in (peers if world.rank else world.ranks) if rank != world.rank]
-        self._secret, host = world.broadcast_object((secrets.token_bytes(16), socket.gethostname()), what="the service")
-        is_one_machine = all(world.distinct(host == socket.gethostname(), what="the service"))
-        self._listener = socket.create_server((_LOOPBACK if is_one_machine else "", 0))
+        is_one_machine = len(world.distinct(socket.gethostname(), what="the service")) == 1
+        listener = socket.create_server((_LOOPBACK if is_one_machine else "", 0), backlog=socket.SOMAXCONN)
         hosts = [_LOOPBACK] if is_one_machine else [*_address_towards_master(), socket.gethostname()]
-        self._directory = world.process_group.get_group_store()
-        self._directory.set(f"{_ADDRESS}/{world.rank}", " ".join([str(self._listener.getsockname()[1]), *hosts]))
+        self._directory = self._faults.store.under("service")
+        self._directory.set(str(world.rank), " ".join([str(listener.getsockname()[1]), *hosts]).encode())
+        # Questions and answers are pickles, so no other process may be at either end.
+        self._admission = handshake.Admission(listener, self._faults.secret, world.rank)
         self._connections: dict[int, socket.socket] = {}
         self._served: dict[threading.Thread, socket.socket] = {}
         self._lock = threading.Lock()
         self._has_ended = False
         self.stays = False  # whether the others may still have questions when this program ends
-        self._faults.adopt_connection(self._stop_listening)
+        self._faults.adopt_connection(self._admission.close)
         threading.Thread(target=self._accept, name="lightning_pipe_service", daemon=True).start()
         threading.Thread(target=self._stay, name="lightning_pipe_staying", daemon=False).start()
 
@@ -97,7 +98,7 @@ class Service:
                 raise TimeoutError
 
         with self._lock:
-            connection = self._connections.pop(rank, None) or self._connect(rank)
+            connection = self._connections.pop(rank, None) or self._connect(rank, look_around)
             try:
                 _send(connection, frame, look_around)
                 reply = _receive(connection, look_around)
@@ -107,42 +108,39 @@ class Service:
             self._connections[rank] = connection
         return decode(reply, self._topology.device)
 
-    def _connect(self, rank: int) -> socket.socket:
-        try:
-            port, *hosts = self._directory.get(f"{_ADDRESS}/{rank}").decode().split()
-        except RuntimeError as error:
-            raise Disconnected(str(error)) from error
+    def _connect(self, rank: int, look_around: Callable[[], None]) -> socket.socket:
+        port, *hosts = self._address(rank, look_around)
         for host in hosts:
             with contextlib.suppress(OSError):
-                connection = socket.create_connection((host, int(port)), timeout=100 * PULSE)
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                connection.sendall(self._secret)
-                connection.settimeout(PULSE)
-                return connection
-        raise Disconnected(f"nothing answers on port {port} of {' or '.join(hosts)}")
+                while True:
+                    with contextlib.suppress(handshake.Dropped):
+                        connection = handshake.call((host, int(port)), self._faults.secret, rank, _CALL_SECONDS)
+                        connection.settimeout(PULSE)
+                        return connection
+                    look_around()
+                    time.sleep(PULSE)
+        raise Disconnected(f"no rank answers on port {port} of {' or '.join(hosts)}")
+
+    def _address(self, rank: int, look_around: Callable[[], None]) -> list[str]:
+        while True:
+            try:
+                if (address := self._directory.get(str(rank))) is not None:
+                    return address.decode().split()
+            except RuntimeError as error:
+                raise Disconnected(str(error)) from error
+            look_around()
+            time.sleep(PULSE / 10)
 
     def _accept(self) -> None:
-        with contextlib.suppress(OSError), self._listener:
-            while True:
-                connection = self._listener.accept()[0]
-                thread = threading.Thread(
-                    target=self._serve, args=(connection,), name="lightning_pipe_answers", daemon=True
-                )
-                thread.start()
-                self._served[thread] = connection
-
-    def _stop_listening(self) -> None:
-        with contextlib.suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)
+        for connection in self._admission:
+            thread = threading.Thread(
+                target=self._serve, args=(connection,), name="lightning_pipe_answers", daemon=True
+            )
+            thread.start()
+            self._served[thread] = connection
 
     def _serve(self, connection: socket.socket) -> None:
         with contextlib.suppress(OSError, Disconnected), connection:
-            connection.settimeout(100 * PULSE)
-            # Questions are pickles, so no other process may be let in.
-            if not secrets.compare_digest(connection.recv(len(self._secret), socket.MSG_WAITALL), self._secret):
-                return
-            connection.settimeout(None)
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if self._topology.device.type != "cpu":
                 module = torch.get_device_module(self._topology.device)
                 module.set_device(self._topology.device)
@@ -180,7 +178,7 @@ class Service:
 
     def _stop_answering(self) -> None:
         """A thread that is inside torch when the interpreter shuts down aborts the process."""
-        self._stop_listening()
+        self._admission.close()
         for thread, connection in list(self._served.items()):
             with contextlib.suppress(OSError):
                 connection.shutdown(socket.SHUT_RD)

@@ -1,5 +1,6 @@
 """The ranks of a job as a grid of pipeline x data x tensor, with a group along each axis."""
 
+import secrets
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from functools import partial
@@ -85,6 +86,7 @@ class Topology:
         self._last_tag = OBJECT_TAG
         try:
             self.world = self._wrap(everyone, world)
+            self.faults.secret.key = self.world.broadcast_object(secrets.token_bytes(32), what="the job's secret")
             _check_same_sizes(self.world.tally([sizes], what="a check of the parallel sizes"))
             self._groups: dict[tuple[int, ...], Group | None] = {everyone: self.world}
             grid = torch.tensor(everyone, device="cpu").view(sizes)

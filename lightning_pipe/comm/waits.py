@@ -17,14 +17,13 @@ from graphlib import CycleError, TopologicalSorter
 from threading import get_ident
 from typing import Any, NamedTuple, TypeVar
 
-from torch.distributed import Store
-
+from lightning_pipe.comm.secret import SignedStore
 from lightning_pipe.compat.python import current_frames
 
 REPORT_SECONDS = 2.0  # a shorter wait is never reported
 STRAGGLER_SECONDS = 3.0  # once a deadlock is proven, for the other ranks to report too
 _MOST_PLACES = 8
-_LOG = "lightning_pipe/waits"
+_LOG = "waits"
 _DEAD_END = "dead end"
 _LIBRARIES = {
     "lightning_pipe", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "torch",
@@ -82,7 +81,7 @@ class Waits:
         """A wait that nothing can end, which is a cycle by itself. `what` says what has happened."""
         self.during(call, f"{_DEAD_END} {self.rank}", 1, what, ())
 
-    def report(self, store: Store) -> None:
+    def report(self, store: SignedStore) -> None:
         """For the monitor: tell rank 0 of a wait that lasts, once."""
         wait, now = self.current, time.monotonic()
         if wait is not self._seen:
@@ -96,7 +95,7 @@ class Waits:
             what = what if isinstance(what, str) else what[0](what[1])
             report = Report(self.rank, count, number, dict(self.counts), place, what, name_ranks(peers))
             if self.current is wait:
-                store.set(f"{_LOG}/{store.add(_LOG, 1)}", json.dumps(report))
+                store.set(f"{_LOG}/{store.add(_LOG, 1)}", json.dumps(report).encode())
 
 
 class Line:
@@ -137,11 +136,11 @@ class Deadlocks:
         self._stuck: list[int] = []
         self._deadline = float("inf")
 
-    def verdict(self, store: Store) -> str | None:
+    def verdict(self, store: SignedStore) -> str | None:
         before = self._read
-        while store.check([key := f"{_LOG}/{self._read + 1}"]):
-            report = Report(*json.loads(store.get(key)))
-            store.delete_key(key)
+        while (found := store.get(key := f"{_LOG}/{self._read + 1}")) is not None:
+            report = Report(*json.loads(found))
+            store.delete(key)
             self._reports[report.rank], self._read = report, self._read + 1
         if self._read > before:
             self._stuck = stuck_ranks(self._reports)

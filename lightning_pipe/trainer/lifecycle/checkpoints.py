@@ -10,8 +10,6 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from torch.distributed import PrefixStore
-
 from lightning_pipe.checkpoint import export, lazy, names, ownership, state, writer
 from lightning_pipe.checkpoint.agreement import StoreRanks, agree
 from lightning_pipe.checkpoint.background import Background
@@ -75,9 +73,9 @@ class Checkpoints:
                 self._adapt(callback)
         self._patches.enter_context(internals.resume_path_mapped(trainer, self._resume_path))
         runs = topology.world.broadcast_object(os.urandom(8).hex())
-        store, world = topology.world.process_group.get_group_store(), topology.world
+        store, world = topology.faults.store, topology.world
         self._in_background, self._roll_call = (
-            StoreRanks(PrefixStore(f"{name}/{runs}", store), world.rank, world.size, limit, topology.faults)
+            StoreRanks(store.under(f"{name}/{runs}"), world.rank, world.size, limit, topology.faults)
             for name, limit in (("checkpoint", topology.timeout), ("roll-call", min(_ROLL_CALL, topology.timeout)))
         )
 
