@@ -73,7 +73,7 @@ class PipeStrategy(RanksStrategy):
         loss_scale_window: Under 16-mixed, the steps without an overflow after which the loss scale grows.
         loss_scale_hysteresis: The overflows after which it shrinks.
         min_loss_scale: Its lower limit.
-        save_distributed_checkpoint: Whether a checkpoint is a folder with a shard for each rank, or a single file.
+        save_distributed_checkpoint: Whether a checkpoint is a folder of shards, as at a URL, instead of one file.
         async_checkpoint: Whether training goes on while a checkpoint is written, from a copy in host memory.
         verify_checkpoint_forward: Whether to save the output for `example_input_array`, and compare it on loading.
         process_group_backend: nccl, gloo or ucc. By default nccl on GPUs and gloo on CPUs.
@@ -112,7 +112,7 @@ class PipeStrategy(RanksStrategy):
         loss_scale_window: int | None = None,
         loss_scale_hysteresis: int = 1,
         min_loss_scale: float | None = None,
-        save_distributed_checkpoint: bool = True,
+        save_distributed_checkpoint: bool = False,
         async_checkpoint: bool = False,
         verify_checkpoint_forward: bool = False,
         process_group_backend: str | None = None,

@@ -140,6 +140,7 @@ OPTIONAL = {
 }  # fmt: skip
 # Others exist only on objects that a run makes. Reading them there fails with their name.
 READ_LATE = {"_current_frames", "_getframe", "_forward_cls", "_last_val_time", "_mode", "_timeout", "_throughputs"}
+READ_LATE |= {"_untyped_storage"}
 # The rest are conventions, which only the tests of their behaviour can pin.
 CONVENTIONS = {"_device", "_extra_state", "_hooks", "_is_param", "_metadata", "_orig_mod", "_raw_saved_"}
 CONVENTIONS |= {"_foreach_", "_is_hf_initialized"}

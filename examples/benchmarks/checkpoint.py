@@ -3,8 +3,9 @@
     python examples/benchmarks/checkpoint.py [--rounds 3] [--folder DIR]
 
 Memory is each rank's peak resident set in a phase, less what it had before the model was built. Its limit is 1.25
-times the rank's own state plus one block. Saves alternate with a bare `torch.distributed.checkpoint.save` of the same
-tensors, and ratios are medians over the rounds. It needs Linux, and about 4 GB of disk, which it gives back.
+times the rank's own state plus one block. Saves of a file and of a folder alternate with a bare
+`torch.distributed.checkpoint.save` of the same tensors, and ratios are medians over the rounds.
+It needs Linux, and about 4 GB of disk, which it gives back.
 """
 
 import argparse
@@ -18,6 +19,7 @@ import time
 import warnings
 from pathlib import Path
 from statistics import median
+from unittest import mock
 
 import lightning as L
 import torch
@@ -99,16 +101,19 @@ class Measure(L.Callback):
             if not self.times:  # later, the copy for asynchronous saves is there too
                 self.note("save", trainer)
             self.delete("hpc_ckpt_1.ckpt", trainer)
+            with mock.patch.object(trainer.strategy.checkpoints, "sharded", True):
+                sharded = timed(lambda: trainer.save_checkpoint(self.folder / "hpc_ckpt_1.ckpt"))
+            self.delete("hpc_ckpt_1.ckpt", trainer)
             blocked = timed(lambda: trainer.save_checkpoint(self.folder / "a.ckpt"))
             trainer.strategy.checkpoints.wait()
             self.note("asynchronous save", trainer)
-            self.times.append((bare, waiting, blocked))
+            self.times.append((bare, waiting, sharded, blocked))
             if len(self.times) < self.rounds:
                 self.delete("a.ckpt", trainer)
 
     def delete(self, name, trainer):
         if trainer.is_global_zero:
-            shutil.rmtree(self.folder / name)
+            (shutil.rmtree if (path := self.folder / name).is_dir() else Path.unlink)(path)
 
 
 def run(measure, width, resume=None, **options):
@@ -149,10 +154,11 @@ def report(memory, times):
         grown, share = max((each[phase] for each in ranks), key=lambda pair: pair[0] / (1.25 * pair[1] + block))
         limit = 1.25 * share + block
         print(f"{phase:<26} grew {grown / MB:5.0f} MB, own state {share / MB:4.0f} MB, limit {limit / MB:4.0f} MB")
-    for bare, waiting, blocked in times:
-        print(f"bare save {bare:.2f} s, save {waiting:.2f} s, asynchronous save blocks {blocked:.2f} s")
-    print(f"save / bare save: {median(waiting / bare for bare, waiting, _ in times):.2f}")
-    print(f"asynchronous blocking / bare save: {median(blocked / bare for bare, _, blocked in times):.2f}")
+    for bare, file, folder, blocked in times:
+        print(f"bare save {bare:.2f} s, file {file:.2f} s, folder {folder:.2f} s, asynchronous blocks {blocked:.2f} s")
+    print(f"file / folder: {median(file / folder for _, file, folder, _ in times):.2f}")
+    print(f"file / bare save: {median(file / bare for bare, file, _, _ in times):.2f}")
+    print(f"asynchronous blocking / bare save: {median(blocked / bare for bare, _, _, blocked in times):.2f}")
 
 
 def main():

@@ -1,4 +1,4 @@
-"""Merges a sharded checkpoint into one file, without a cluster, the model's code or room for it in memory."""
+"""Writes a checkpoint as one file or as safetensors, without a cluster, the model's code or room for it in memory."""
 
 import mmap
 import os
@@ -12,13 +12,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 from tqdm import tqdm
 
-from lightning_pipe.checkpoint import names, ownership
+from lightning_pipe.checkpoint import ownership
 from lightning_pipe.checkpoint.location import Location
 from lightning_pipe.checkpoint.manifest import MANIFEST, Record
 from lightning_pipe.checkpoint.reader import BLOCK, Reader
+from lightning_pipe.checkpoint.shares import assembled
 from lightning_pipe.compat.internals import is_extra_state
 from lightning_pipe.errors import PipeConfigError, PipeError
-from lightning_pipe.tree import with_values
 
 
 def export_checkpoint(
@@ -29,10 +29,10 @@ def export_checkpoint(
     weights_only: bool = True,
     progress: bool = True,
 ) -> None:
-    """Write a sharded checkpoint as one file. Both may be local paths or fsspec URLs.
+    """Write a checkpoint as one file, or its weights as safetensors. Both may be local paths or fsspec URLs.
 
     Args:
-        sharded: The checkpoint's folder.
+        sharded: The checkpoint's file or folder.
         file: If it ends in `.safetensors`, it gets the weights. Otherwise it is an ordinary Lightning checkpoint.
         strip_prefix: For safetensors: export only the weights of this submodule, such as "model", by its own names.
         weights_only: As in `torch.load`. False allows arbitrary objects, so it needs a checkpoint that you trust.
@@ -46,28 +46,20 @@ def export_checkpoint(
         raise PipeConfigError(f"{target} is a folder. Give the name of the file to write.")
     if target.name in (MANIFEST, *reader.manifest.files) and ownership.is_sharded(target.parent):
         raise PipeConfigError(f"{target} is a part of a checkpoint. Give another name for the file to write.")
+    if target.identity == reader.source.identity:
+        raise PipeConfigError(f"{target} is the checkpoint itself. Give another name for the file to write.")
     ownership.check_target(target, for_folder=False)
     reader.check_sizes()
     if is_safetensors:
         _write_safetensors(reader, target, strip_prefix, progress)
     else:
-        write_file(merged(reader, target, weights_only, progress), target, progress)
+        checkpoint, records = reader.objects(weights_only), reader.manifest.tensors
+        tensors = _read_to_scratch(reader, records, target, progress)
+        write_file(assembled(checkpoint, zip(records, tensors)), target, progress)
 
 
 def progress_bar(what: str, total: int | None, enabled: bool = True) -> tqdm:
     return tqdm(desc=what, total=total, unit="B", unit_scale=True, delay=1, disable=not enabled)
-
-
-def merged(reader: Reader, beside: Location, weights_only: bool, progress: bool = False) -> dict[str, Any]:
-    """The checkpoint as one device would have it."""
-    checkpoint, records = reader.objects(weights_only), reader.manifest.tensors
-    tensors = _read_to_scratch(reader, records, beside, progress)
-    checkpoint = with_values(
-        checkpoint, {path: each for record, each in zip(records, tensors) for path in record.paths}
-    )
-    if states := checkpoint.get("optimizer_states"):
-        checkpoint["optimizer_states"] = [names.by_position(s) if names.is_torch_layout(s) else s for s in states]
-    return checkpoint
 
 
 def _read_to_scratch(reader: Reader, records: list[Record], beside: Location, progress: bool) -> list[Tensor]:
@@ -146,7 +138,7 @@ def _write_safetensors(reader: Reader, target: Location, prefix: str, progress: 
     chosen = {name.removeprefix(prefix): record for name, record in weights.items() if name.startswith(prefix)}
     if not chosen:
         tops = sorted({name.partition(".")[0] for name in weights})
-        raise PipeConfigError(f"No weight in {reader.folder} begins with {prefix!r}. Their names begin with {tops}.")
+        raise PipeConfigError(f"No weight in {reader.source} begins with {prefix!r}. Their names begin with {tops}.")
     # The format has no ties, so each name gets a copy.
     tensors = dict(zip(chosen, _read_to_scratch(reader, list(chosen.values()), target, progress)))
     with _naming(target), ownership.replacing(target) as draft:

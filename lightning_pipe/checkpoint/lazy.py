@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_pipe.checkpoint import embedded
 from lightning_pipe.checkpoint.location import Location
 from lightning_pipe.checkpoint.manifest import Record
 from lightning_pipe.checkpoint.ownership import is_sharded
-from lightning_pipe.checkpoint.reader import Reader, unpickle
+from lightning_pipe.checkpoint.reader import NoManifest, Reader, unpickle
 from lightning_pipe.compat.internals import is_extra_state, make_dataless, map_only
 from lightning_pipe.tree import Path, with_values
 from lightning_pipe.weights.shards import box_of
@@ -23,7 +24,7 @@ _WITHOUT_DATA = frozenset({
 
 
 class Stored(Tensor):
-    """A tensor in a shard. Copying it reads straight into the target; any other use loads it and keeps it."""
+    """A tensor on the disk. Copying it reads straight into the target; any other use loads it and keeps it."""
 
     _reader: Reader
     _record: Record
@@ -66,7 +67,19 @@ def read_box(source: Tensor, offsets: Sequence[int], target: Tensor) -> Tensor:
     return target.copy_(box_of(source, offsets, target.shape))
 
 
-def open_sharded(reader: Reader, weights_only: bool) -> dict[str, Any]:
+def open_checkpoint(source: Location, weights_only: bool, checks_sizes: bool = True) -> dict[str, Any]:
+    """A file or a folder of this package, or a file of any other strategy."""
+    try:
+        reader = Reader(source)
+    except NoManifest:
+        return _open_plain_file(source, weights_only)
+    if checks_sizes:
+        reader.check_sizes()
+    return _open_lazily(reader, weights_only, fills_objects=False)
+
+
+def _open_lazily(reader: Reader, weights_only: bool, fills_objects: bool) -> dict[str, Any]:
+    """A weight of the module inside a pickled object is read on first use, unless `fills_objects`."""
     tensors: dict[Path, Tensor] = {}
     for record in reader.manifest.tensors:
         # Callbacks and `set_extra_state` keep what they are given, and the files may be deleted later.
@@ -74,8 +87,13 @@ def open_sharded(reader: Reader, weights_only: bool) -> dict[str, Any]:
         is_copied = section == "optimizer_states" or (
             section == "state_dict" and len(inner) == 1 and not is_extra_state(inner[0])
         )
-        tensors |= dict.fromkeys(record.paths, Stored(reader, record) if is_copied else reader.read(record))
-    return with_values(reader.objects(weights_only), tensors)
+        in_objects = [path for path in record.paths if path[0] == embedded.WEIGHTS]
+        if not is_copied or (in_objects and fills_objects):
+            tensors |= dict.fromkeys(record.paths, reader.read(record))
+        else:
+            tensors |= dict.fromkeys(record.paths, Stored(reader, record))
+            tensors |= {path: Stored(reader, record) for path in in_objects}
+    return embedded.restored(with_values(reader.objects(weights_only), tensors))
 
 
 def open_whole(path: str | os.PathLike, map_location: Any = None, weights_only: bool | None = None) -> dict | None:
@@ -84,13 +102,13 @@ def open_whole(path: str | os.PathLike, map_location: Any = None, weights_only: 
         return None
     reader = Reader(folder)
     reader.check_sizes()
-    checkpoint = open_sharded(reader, weights_only is not False)
+    checkpoint = _open_lazily(reader, weights_only is not False, fills_objects=True)
     if isinstance(map_location, (str, int, torch.device)) and torch.device(map_location).type != "cpu":
         checkpoint["state_dict"] = map_only(Tensor, lambda each: each.to(map_location), checkpoint["state_dict"])
     return checkpoint
 
 
-def open_file(file: Location, weights_only: bool) -> dict[str, Any]:
+def _open_plain_file(file: Location, weights_only: bool) -> dict[str, Any]:
     """A local file is mapped, so only the tensors that are used take memory."""
     if file.is_local:
         return unpickle(file.path, file, weights_only, mmap=zipfile.is_zipfile(file.path))

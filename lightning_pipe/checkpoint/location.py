@@ -176,3 +176,15 @@ class Location:
                 self.fs.rm_file(path)
             if self.is_folder():
                 self.fs.rmdir(self.path)
+
+
+def known_location(path: str) -> Location | None:
+    """None for a URL that fsspec cannot open. A `CheckpointIO` plugin may have a scheme of its own."""
+    try:
+        return Location.of(path)
+    except (ValueError, ImportError):
+        return None
+
+
+def identity_of(path: str) -> str:
+    return path if (place := known_location(path)) is None else place.identity

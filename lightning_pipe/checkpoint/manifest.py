@@ -1,4 +1,4 @@
-"""The table of contents of a sharded checkpoint. docs/checkpoints.md specifies it."""
+"""The table of contents of a checkpoint. docs/checkpoints.md specifies it."""
 
 import json
 import math
@@ -14,6 +14,8 @@ from lightning_pipe.tree import Path, show
 FORMAT = "lightning-pipe"
 VERSION = 1
 MANIFEST = "manifest.json"
+# In a single file: the names of the package's own entries, and what its manifest calls the file.
+MANIFEST_ENTRY, OBJECTS_ENTRY, OWN_FILE = f"lightning_pipe/{MANIFEST}", "lightning_pipe/objects.pt", "."
 DATA_FILE = re.compile(r"shard-\d+-[0-9a-f]+\.bin|objects-[0-9a-f]+\.pt")
 
 
@@ -85,7 +87,7 @@ class Manifest:
             objects, tensors = found["objects"], [_load_record(record) for record in found["tensors"]]
             files = {name: int(size) for name, size in found["files"].items()}
             for name in {objects["file"], *files, *(chunk.file for record in tensors for chunk in record.chunks)}:
-                if name not in files or not DATA_FILE.fullmatch(name):
+                if name not in files or not (name == OWN_FILE or DATA_FILE.fullmatch(name)):
                     raise ValueError(f"{name!r} is not a file of the checkpoint")
             return cls(dict(found["summary"]), files, objects["file"], objects["crc32"], tensors, found["version"])
         except (ValueError, KeyError, TypeError, AttributeError, IndexError) as error:

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from lightning_pipe.checkpoint.location import Location
+from lightning_pipe.checkpoint.location import Location, known_location
 from lightning_pipe.checkpoint.manifest import DATA_FILE, FORMAT, MANIFEST
 from lightning_pipe.errors import PipeError
 
@@ -46,6 +46,11 @@ def is_sharded(folder: Location) -> bool:
     return bool(_listed(folder))
 
 
+def has_folder_at(path: str) -> bool:
+    """Whether a sharded checkpoint is at a path that is meant for a plugin."""
+    return (place := known_location(path)) is not None and is_sharded(place)
+
+
 def sort_out(folder: Location) -> tuple[set[str], set[str]]:
     """The entries of a folder that saves have written, finished or not, and the others."""
     names, listed = folder.names(), _listed(folder) | {(folder / MANIFEST).hidden("draft").name}
@@ -80,6 +85,12 @@ def check_target(target: Location, *, for_folder: bool) -> None:
             problem = f"is a folder that {holds}, and a single file would take its place"
     if problem is not None:
         raise PipeError(f"{target} {problem}. Nothing was changed. Give another path, such as {target / 'a.ckpt'}.")
+
+
+def clear_leftovers(target: Location) -> None:
+    """Of a save or a removal that was killed."""
+    for purpose in ("partial", "removed"):
+        target.hidden(purpose).delete()
 
 
 def _some(names: set[str]) -> str:

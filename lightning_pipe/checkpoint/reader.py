@@ -1,7 +1,8 @@
-"""Reads a sharded checkpoint, any box of any tensor, and checks all that it reads. It needs no other rank."""
+"""Reads a checkpoint's file or folder, any box of any tensor, and checks all that it reads. It needs no other rank."""
 
 import io
 import pickle
+import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,8 +19,17 @@ from torch.distributed.checkpoint import (
 )
 from torch.distributed.checkpoint.metadata import TensorProperties
 
+from lightning_pipe.checkpoint.archive import ROOT
 from lightning_pipe.checkpoint.location import Location
-from lightning_pipe.checkpoint.manifest import MANIFEST, Chunk, Manifest, Record
+from lightning_pipe.checkpoint.manifest import (
+    MANIFEST,
+    MANIFEST_ENTRY,
+    OBJECTS_ENTRY,
+    OWN_FILE,
+    Chunk,
+    Manifest,
+    Record,
+)
 from lightning_pipe.errors import PipeError
 from lightning_pipe.tree import show
 from lightning_pipe.weights.shards import box_of
@@ -47,31 +57,73 @@ def unpickle(source: Any, where: Location, weights_only: bool, mmap: bool = Fals
         raise PipeError(f"Cannot load {where}: {type(error).__name__}: {error}") from error
 
 
+class NoManifest(PipeError):
+    """A file that this package did not write, or that has been written anew since. `torch.load` may still open it."""
+
+
+@contextmanager
+def _archive(file: Location) -> Iterator[zipfile.ZipFile]:
+    with file.naming_read_errors(), file.fs.open(file.path, "rb", cache_type="none") as stream:
+        try:
+            archive = zipfile.ZipFile(stream)
+        except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
+            raise NoManifest(f"{file} is cut short or damaged, or is no checkpoint of lightning-pipe.") from error
+        try:
+            yield archive
+        except (zipfile.BadZipFile, KeyError, EOFError, RuntimeError, ValueError) as error:
+            if isinstance(error, PipeError):
+                raise
+            raise PipeError(f"{file} is damaged: {error}. {_REMEDY}") from error
+
+
+def _manifest_in(file: Location) -> Manifest:
+    with _archive(file) as archive:
+        if (name := ROOT + MANIFEST_ENTRY) in archive.namelist():
+            manifest = Manifest.loads(archive.read(name), str(file))
+            if manifest.files == {OWN_FILE: archive.getinfo(name).header_offset}:  # or a zip tool has moved the data
+                return manifest
+    raise NoManifest(f"{file} was not saved by lightning-pipe, or has been changed since. Open it with torch.load.")
+
+
 class Reader:
-    def __init__(self, folder: Location) -> None:
-        self.folder = folder
+    def __init__(self, source: Location) -> None:
+        self.source = source
         self._remote_files: dict[str, Any] = {}  # the one that was used last comes last
-        if not folder.exists():
-            raise PipeError(f"There is no checkpoint at {folder}.")
-        if not folder.is_folder():
-            raise PipeError(f"{folder} is a single file, but a sharded checkpoint is a folder.")
-        if not (folder / MANIFEST).exists():
+        if not source.exists():
+            raise PipeError(f"There is no checkpoint at {source}.")
+        self._is_file = not source.is_folder()
+        if self._is_file:
+            self.manifest = _manifest_in(source)
+        elif (source / MANIFEST).exists():
+            self.manifest = Manifest.loads((source / MANIFEST).read(), str(source / MANIFEST))
+        else:
             raise PipeError(
-                f"{folder / MANIFEST} is missing: the save did not finish, or this is no checkpoint of lightning-pipe."
+                f"{source / MANIFEST} is missing: the save did not finish, or this is no checkpoint of lightning-pipe."
             )
-        self.manifest = Manifest.loads((folder / MANIFEST).read(), str(folder / MANIFEST))
+
+    def _file(self, name: str) -> Location:
+        return self.source if self._is_file else self.source / name
 
     def check_sizes(self) -> None:
-        found = self.folder.sizes()
+        if self._is_file:  # its manifest is at the end
+            return
+        found = self.source.sizes()
         for name, size in self.manifest.files.items():
             if found.get(name) != size:
                 problem = f"has {found[name]} bytes instead of {size}" if name in found else "is missing"
-                raise PipeError(f"{self.folder / name} {problem}. {_REMEDY}")
+                raise PipeError(f"{self._file(name)} {problem}. {_REMEDY}")
 
     def verify(self, advance: Callable[[int], object]) -> None:
         """Read everything, and unpickle nothing."""
         self.check_sizes()
         self._object_bytes()
+        if self._is_file:
+            with _archive(self.source) as archive:
+                for entry in archive.infolist():
+                    is_tensor = entry.header_offset > archive.getinfo(ROOT + OBJECTS_ENTRY).header_offset
+                    with archive.open(entry) as data:  # checks the header, and at the end of the data the checksum
+                        while not is_tensor and data.read(BLOCK):
+                            pass
         for record in self.manifest.tensors:
             for chunk in record.chunks:
                 self._read_chunk(record, chunk, torch.empty(chunk.sizes, dtype=record.dtype, device="cpu"))
@@ -79,11 +131,15 @@ class Reader:
 
     def objects(self, weights_only: bool) -> dict[str, Any]:
         """The checkpoint, with None for each tensor that is in a shard."""
-        return unpickle(io.BytesIO(self._object_bytes()), self.folder / self.manifest.objects, weights_only)
+        return unpickle(io.BytesIO(self._object_bytes()), self._file(self.manifest.objects), weights_only)
 
     def _object_bytes(self) -> bytes:
-        file = self.folder / self.manifest.objects
-        data = file.read()
+        file = self._file(self.manifest.objects)
+        if self._is_file:
+            with _archive(file) as archive:
+                data = archive.read(ROOT + OBJECTS_ENTRY)
+        else:
+            data = file.read()
         if zlib.crc32(data) != self.manifest.objects_crc32:
             raise PipeError(f"{file} does not match its checksum. {_REMEDY}")
         return data
@@ -129,7 +185,7 @@ class Reader:
     @contextmanager
     def _shard(self, name: str) -> Iterator[Any]:
         """Opening a remote file costs a request, and what it would read ahead is often another rank's."""
-        shard, files = self.folder / name, self._remote_files
+        shard, files = self._file(name), self._remote_files
         if shard.is_local:  # on NFS, an open file would keep rotation from removing the folder
             with shard.reading() as file:
                 yield file
@@ -142,12 +198,12 @@ class Reader:
 
     def _read_chunk(self, record: Record, chunk: Chunk, target: Tensor) -> None:
         data, checksum, done = bytes_of(target), 0, 0
-        block = BLOCK if self.folder.is_local else _REQUEST
+        block = BLOCK if self.source.is_local else _REQUEST
         with self._shard(chunk.file) as file:
             file.seek(chunk.start)
             while done < len(data) and (count := file.readinto(data[done : done + block])):
                 checksum = zlib.crc32(data[done : done + count], checksum)
                 done += count
         if done < len(data) or checksum != chunk.crc32:
-            where = self.folder / chunk.file
+            where = self._file(chunk.file)
             raise PipeError(f"{where} is damaged: `{show(record.paths[0])}` does not match its checksum. {_REMEDY}")

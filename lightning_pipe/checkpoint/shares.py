@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from torch.distributed.checkpoint import DefaultSavePlanner
 from torch.distributed.tensor import DTensor
 
-from lightning_pipe.checkpoint.names import is_torch_layout
+from lightning_pipe.checkpoint import embedded
+from lightning_pipe.checkpoint.manifest import Chunk, Record
+from lightning_pipe.checkpoint.names import by_position, is_torch_layout
 from lightning_pipe.compat.internals import is_extra_state
 from lightning_pipe.errors import PipeError
 from lightning_pipe.tree import Path, addressed, show, with_values
@@ -64,7 +66,7 @@ def _is_dense(value: Any) -> bool:
 def make_offer(checkpoint: dict[str, Any], rank: int) -> tuple[Offer, dict[Portion, Tensor]]:
     """Also returns the data of each piece."""
     offer, tensors, boxes = Offer(), {}, {}
-    foreign: dict[Path, Any] = {}
+    foreign: dict[Path, Any] = {(embedded.PLACEHOLDERS,): None}
     for path, value, is_own in _parts(checkpoint):
         if is_own:
             offer.objects[path] = with_values(
@@ -80,7 +82,7 @@ def make_offer(checkpoint: dict[str, Any], rank: int) -> tuple[Offer, dict[Porti
             boxes[Portion(path, value.data.dtype, value.shape, value.offsets, tuple(value.data.shape))] = value.data
         elif value.is_meta:
             offer.absent.append(path)
-        elif rank == 0 and path[0] not in _SHARDED and not isinstance(value, DTensor):
+        elif rank == 0 and _is_pickled(path, value):
             offer.kept.add(path)
         elif _is_weight(path) and (first := first_paths.setdefault(_memory(value) or path, path)) != path:
             offer.aliases[path] = first
@@ -91,8 +93,15 @@ def make_offer(checkpoint: dict[str, Any], rank: int) -> tuple[Offer, dict[Porti
     return offer, data
 
 
+def _is_pickled(path: Path, tensor: Tensor) -> bool:
+    """Whether rank 0 saves it as an object. A piece is no more than its values."""
+    if path[0] in (*_SHARDED, embedded.WEIGHTS) or isinstance(tensor, DTensor):
+        return False
+    return tensor.nbytes < _WORTH_SPREADING or type(tensor) is not Tensor or tensor.requires_grad
+
+
 def _is_weight(path: Path) -> bool:
-    return len(path) == 2 and path[0] == "state_dict" and not is_extra_state(path[1])
+    return len(path) == 2 and path[0] in ("state_dict", embedded.WEIGHTS) and not is_extra_state(path[1])
 
 
 def _memory(tensor: Tensor) -> tuple | None:
@@ -178,6 +187,27 @@ class Shares:
             for rank, offer in enumerate(offers)
         ]
 
+    def records(self) -> dict[Path, Record]:
+        """Of the tensors that the ranks write, by their first paths, and without chunks."""
+        records: dict[Path, Record] = {}
+        for piece in (piece for own in self.pieces for piece in own):
+            record = records.setdefault(piece.path, Record([piece.path], piece.dtype, piece.shape, []))
+            record.chunks.append(Chunk(piece.offsets, piece.sizes, "", 0, 0))
+        for alias, first in self.aliases.items():
+            records[first].paths.append(alias)
+        for record in records.values():
+            record.check()
+            record.chunks.clear()
+        return records
+
     def remainder(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """Rank 0's checkpoint with the objects of all ranks, and None for each tensor that is in a shard."""
         return with_values(with_values(checkpoint, self._objects), dict.fromkeys(self._paths))
+
+
+def assembled(remainder: dict[str, Any], tensors: Iterable[tuple[Record, Tensor]]) -> dict[str, Any]:
+    """The checkpoint as one device would have it."""
+    checkpoint = embedded.restored(with_values(remainder, {path: each for one, each in tensors for path in one.paths}))
+    if states := checkpoint.get("optimizer_states"):
+        checkpoint["optimizer_states"] = [by_position(each) if is_torch_layout(each) else each for each in states]
+    return checkpoint

@@ -9,17 +9,17 @@ from tqdm import tqdm
 
 from lightning_pipe.checkpoint.export import export_checkpoint, progress_bar
 from lightning_pipe.checkpoint.location import Location
-from lightning_pipe.checkpoint.manifest import Manifest
+from lightning_pipe.checkpoint.manifest import OWN_FILE, Manifest
 from lightning_pipe.checkpoint.reader import Reader
 from lightning_pipe.tree import show
 
 _SECTIONS = {"state_dict": "Weights", "optimizer_states": "Optimizer state"}
-_SHARDED_HELP = "the checkpoint's folder: a path or an fsspec URL"
+_CHECKPOINT_HELP = "the checkpoint's file or folder: a path or an fsspec URL"
 
 
 def add_commands(commands: Any) -> None:
-    export = commands.add_parser("export", help="merge a sharded checkpoint into one file")
-    export.add_argument("sharded", metavar="SHARDED", help=_SHARDED_HELP)
+    export = commands.add_parser("export", help="write a checkpoint as one file, or its weights as safetensors")
+    export.add_argument("sharded", metavar="CHECKPOINT", help=_CHECKPOINT_HELP)
     export.add_argument("file", metavar="FILE", help="NAME.safetensors for the weights, or else a Lightning checkpoint")
     export.add_argument(
         "--strip-prefix", default="", metavar="NAME", help="export this submodule alone, by its own names (safetensors)"
@@ -27,8 +27,8 @@ def add_commands(commands: Any) -> None:
     export.add_argument("--trust", action="store_true", help="load arbitrary pickled objects, which can run code")
     export.set_defaults(run=_export)
 
-    inspect = commands.add_parser("inspect", help="show a sharded checkpoint's step, layout and sizes, and verify it")
-    inspect.add_argument("sharded", metavar="SHARDED", help=_SHARDED_HELP)
+    inspect = commands.add_parser("inspect", help="show a checkpoint's step, layout and sizes, and verify it")
+    inspect.add_argument("sharded", metavar="CHECKPOINT", help=_CHECKPOINT_HELP)
     inspect.add_argument("--tensors", action="store_true", help="list every tensor")
     inspect.add_argument("--quick", action="store_true", help="check the files' sizes, but not their checksums")
     inspect.set_defaults(run=_inspect)
@@ -73,7 +73,7 @@ def _overview(manifest: Manifest) -> list[tuple[str, str]]:
         sizes[section] += record.nbytes
         values[section] += math.prod(record.shape)
     rows += [(section, f"{_size(size)}, {values[section]:,} values") for section, size in sizes.items()]
-    return rows + [(name, _size(size)) for name, size in manifest.files.items()]
+    return rows + [("File" if name == OWN_FILE else name, _size(size)) for name, size in manifest.files.items()]
 
 
 def _size(count: int) -> str:

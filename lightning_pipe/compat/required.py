@@ -17,6 +17,7 @@ from lightning_pipe.errors import PipeError
 TORCH = {
     "torch": """
         _has_compatible_shallow_copy_type _ops.OpOverload library._scoped_library ops.aten._to_copy.default._schema
+        TypedStorage._pickle_storage_type
     """,
     "torch._C": """
         DisableTorchFunction DisableTorchFunctionSubclass DispatchKey.FuncTorchDynamicLayerFrontMode

@@ -3,6 +3,7 @@
 import warnings
 
 import lightning as L
+import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
@@ -11,6 +12,8 @@ from lightning_pipe import PipeStrategy
 
 VOCABULARY, WIDTH, ROWS = 16, 8, 8
 QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+FILE, FOLDER = {"save_distributed_checkpoint": False}, {"save_distributed_checkpoint": True}
+in_both_forms = pytest.mark.parametrize("form", [FILE, FOLDER], ids=["file", "folder"])
 
 
 class Block(nn.Module):

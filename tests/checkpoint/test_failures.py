@@ -1,7 +1,6 @@
 """Crashes, full disks and damaged checkpoints: an error on every rank, and the older checkpoints intact."""
 
 import errno
-import json
 import os
 import shutil
 import signal
@@ -19,9 +18,11 @@ from fsspec.implementations.local import LocalFileOpener
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_pipe.checkpoint import agreement
+from lightning_pipe.checkpoint.archive import Archive
 from lightning_pipe.checkpoint.location import Location
+from lightning_pipe.checkpoint.reader import Reader
 from tests.checkpoint import models
-from tests.checkpoint.models import assert_same, fit, joined, own_state
+from tests.checkpoint.models import FILE, FOLDER, assert_same, fit, in_both_forms, joined, own_state
 
 
 def saver(folder, **options):
@@ -30,13 +31,12 @@ def saver(folder, **options):
 
 def steps_in(folder):
     """Of everything that looks like a checkpoint."""
-    manifests = {path.name: json.loads((path / "manifest.json").read_text()) for path in folder.glob("*.ckpt")}
-    return {name: manifest["summary"]["global_step"] for name, manifest in manifests.items()}
+    return {path.name: Reader(Location.of(path)).manifest.summary["global_step"] for path in folder.glob("*.ckpt")}
 
 
 @pytest.fixture(scope="module")
 def original(ranks, tmp_path_factory):
-    ranks.run(2, fit, 2, path := tmp_path_factory.mktemp("original") / "a.ckpt")
+    ranks.run(2, fit, 2, path := tmp_path_factory.mktemp("original") / "a.ckpt", strategy=FOLDER)
     return path
 
 
@@ -99,13 +99,25 @@ class SavesObject(L.Callback):
         checkpoint["object"] = MakesFolder(self.path)
 
 
-def test_loading_runs_no_code_unless_allowed(ranks, tmp_path):
-    ranks.run(2, fit, 1, path := tmp_path / "a.ckpt", callbacks=[SavesObject(mark := tmp_path / "mark")])
+@in_both_forms
+def test_loading_runs_no_code_unless_allowed(ranks, tmp_path, form):
+    ranks.run(2, fit, 1, path := tmp_path / "a.ckpt", None, form, callbacks=[SavesObject(mark := tmp_path / "mark")])
+    assert not mark.exists()
     for error in ranks.errors(2, fit, 1, None, path):
         assert "pass weights_only=False" in error
     assert not mark.exists()
     ranks.run(2, fit, 1, None, path, weights_only=False)
     assert mark.exists()
+
+
+def before_each(owner, name, action):
+    original = getattr(owner, name)
+
+    def patched(*args, **kwargs):
+        action()
+        return original(*args, **kwargs)
+
+    return mock.patch.object(owner, name, patched)
 
 
 class Writes(L.Callback):
@@ -117,30 +129,27 @@ class Writes(L.Callback):
     def on_train_batch_end(self, trainer, *rest):
         if (trainer.global_rank, trainer.global_step) == self.when:
             trainer.strategy.checkpoints.wait()
-            write = LocalFileOpener.write
-
-            def patched(file, data):
-                self.before()
-                return write(file, data)
-
-            self.stack.enter_context(mock.patch.object(LocalFileOpener, "write", patched))
+            for owner, name in ((LocalFileOpener, "write"), (os, "pwrite")):
+                self.stack.enter_context(before_each(owner, name, self.before))
 
 
 def no_space():
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
-def fill_disk(folder, asynchronous, step):
+def fill_disk(folder, form, asynchronous, step):
     with ExitStack() as stack:
         callbacks = [Writes(stack, 1, step, no_space), saver(folder, save_last=True)]
-        fit(3, strategy={"async_checkpoint": asynchronous}, callbacks=callbacks)
+        fit(3, strategy=form | {"async_checkpoint": asynchronous}, callbacks=callbacks)
 
 
-@pytest.mark.parametrize(("asynchronous", "step"), [(False, 2), (True, 2), (True, 3)])
-def test_a_full_disk_stops_every_rank_and_rotates_nothing_away(ranks, tmp_path, asynchronous, step):
-    for error in ranks.errors(2, fill_disk, tmp_path, asynchronous, step):
+@pytest.mark.parametrize(
+    ("form", "asynchronous", "step"), [(FILE, False, 2), (FILE, True, 2), (FOLDER, False, 2), (FOLDER, True, 3)]
+)
+def test_a_full_disk_stops_every_rank_and_rotates_nothing_away(ranks, tmp_path, form, asynchronous, step):
+    for error in ranks.errors(2, fill_disk, tmp_path, form, asynchronous, step):
         assert "No space left on device" in error
-        assert "shard-00001" in error
+        assert ("shard-00001" if form == FOLDER else str(tmp_path / f"step={step}.ckpt")) in error
     assert steps_in(tmp_path) == {f"step={step - 1}.ckpt": step - 1, "last.ckpt": step - 1}
     assert len(os.listdir(tmp_path)) == 2
 
@@ -231,7 +240,16 @@ KILLS = {
     "with the shards whole": (0, 2, (Location, "sizes"), 1, 1),
     "before the manifest is renamed": (0, 2, (os, "replace"), 1, 1),
     "before the old shards are deleted": (0, 2, (Location, "delete"), 6, 2),
+    "file: in the first save": (1, 1, (os, "pwrite"), 3, 0),
+    "file: in a share": (1, 2, (os, "pwrite"), 3, 1),
+    "file: with the shares whole": (0, 2, (Archive, "writes"), 1, 1),
+    "file: before it is renamed": (0, 2, (os, "replace"), 1, 1),
+    "file: after it is renamed": (0, 2, (Location, "sync"), 1, 2),
 }
+
+
+def form_of(kill):
+    return FILE if kill.startswith("file") else FOLDER
 
 
 def until_killed(folder, kill, asynchronous):
@@ -251,7 +269,7 @@ def until_killed(folder, kill, asynchronous):
                 setattr(owner, name, dying)
 
     with mock.patch.object(agreement, "GRACE", 0.5):
-        from_last(folder, [Arm()], {"async_checkpoint": asynchronous})
+        from_last(folder, [Arm()], form_of(kill) | {"async_checkpoint": asynchronous})
 
 
 def from_last(folder, callbacks=(), strategy=None):
@@ -267,14 +285,16 @@ def from_last(folder, callbacks=(), strategy=None):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kill", "asynchronous"), [*((kill, False) for kill in KILLS), ("in a shard", True)])
+@pytest.mark.parametrize(
+    ("kill", "asynchronous"), [*((kill, False) for kill in KILLS), ("in a shard", True), ("file: in a share", True)]
+)
 def test_a_rank_killed_during_a_save_leaves_the_last_whole_checkpoint(ranks, tmp_path, kill, asynchronous):
     _, whole = zip(*ranks.run(2, from_last, tmp_path / "reference"))
     errors = ranks.errors(2, until_killed, folder := tmp_path / "run", kill, asynchronous)
     assert errors[KILLS[kill][0]] == "the process exited with code -9"
     assert all(errors)
-    steps, after = zip(*ranks.run(2, from_last, folder))
+    steps, after = zip(*ranks.run(2, from_last, folder, (), form_of(kill)))
     assert steps == (KILLS[kill][-1],) * 2
     assert_same(joined(after), joined(whole))
     assert os.listdir(folder) == ["last.ckpt"]
-    assert len(os.listdir(folder / "last.ckpt")) == 4
+    assert (folder / "last.ckpt").is_file() if form_of(kill) == FILE else len(os.listdir(folder / "last.ckpt")) == 4

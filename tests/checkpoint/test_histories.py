@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 import warnings
+import zipfile
 from contextlib import ExitStack
 from datetime import timedelta
 from unittest import mock
@@ -20,26 +21,18 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 
 from lightning_pipe import PipeError
 from lightning_pipe.checkpoint import agreement
+from lightning_pipe.checkpoint.file import FileWriter
 from lightning_pipe.checkpoint.location import Location
 from lightning_pipe.checkpoint.writer import Save
 from lightning_pipe.trainer.lifecycle.checkpoints import Checkpoints
 from tests.checkpoint import models
-from tests.checkpoint.test_failures import saver, steps_in
+from tests.checkpoint.models import FILE, FOLDER, in_both_forms
+from tests.checkpoint.test_failures import before_each, saver, steps_in
 from tests.checkpoint.test_storage import load
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 ASYNC = {"async_checkpoint": True}
 STEPS = 6
-
-
-def before_each(owner, name, action):
-    original = getattr(owner, name)
-
-    def patched(*args):
-        action()
-        return original(*args)
-
-    return mock.patch.object(owner, name, patched)
 
 
 def die():
@@ -64,6 +57,9 @@ def kept(folder):
     """The step and the weights of each checkpoint. Reading them verifies their checksums."""
     found = {}
     for path in filter(os.path.exists, folder.glob("*.ckpt")):
+        if path.is_file():
+            with zipfile.ZipFile(path) as archive:
+                assert archive.testzip() is None
         checkpoint = load(path) if path.is_dir() else torch.load(path)
         weights = {name: value.clone() for name, value in checkpoint["state_dict"].items()}
         found[path.name] = checkpoint["global_step"], weights
@@ -118,7 +114,7 @@ def fail_during_a_slow_save(folder):
         if (trainer.global_step, trainer.global_rank) == (1, 0):
             raise ValueError("the first cause")
 
-    slow = before_each(Save, "_write_files", lambda: time.sleep(2.5 * dist.get_rank()))
+    slow = before_each(Save, "_write_share", lambda: time.sleep(2.5 * dist.get_rank()))
     with slow, mock.patch.object(agreement, "GRACE", 1.5):
         models.fit(3, strategy=ASYNC, callbacks=[LambdaCallback(on_train_batch_start=stop), saver(folder)])
 
@@ -140,7 +136,7 @@ def killed_beside_a_stuck_write(folder, victim, steps, every):
         released.wait(30)
 
     callbacks = [ModelCheckpoint(folder, "{step}", every_n_train_steps=every)]
-    with before_each(Save, "_write_files", stall), pytest.raises(PipeError, match=f"rank {victim} vanished"):
+    with before_each(Save, "_write_share", stall), pytest.raises(PipeError, match=f"rank {victim} vanished"):
         models.fit(steps, strategy=ASYNC | {"timeout": timedelta(seconds=60)}, callbacks=callbacks)
     released.set()
     raise TimeoutError(time.time() - mark.stat().st_mtime)
@@ -203,7 +199,7 @@ def history_of_one_device(seed, folder, links):
     return history
 
 
-def on_the_ranks(seed, folder, asynchronous, kill=None):
+def on_the_ranks(seed, folder, form, asynchronous, kill=None):
     """`kill` is a rank, the number of a save, and that of the change to the disk, from then on, that it dies before."""
     rank, saves, changes = dist.get_rank(), [], []
     delays = random.Random(f"{seed} {rank}")
@@ -226,11 +222,17 @@ def on_the_ranks(seed, folder, asynchronous, kill=None):
                 (folder / "killed in").write_text(str(len(saves)))
                 die()
 
-    strategy = {"async_checkpoint": asynchronous, "save_distributed_checkpoint": seed % 4 != 3}
+    strategy = form | {"async_checkpoint": asynchronous}
     with ExitStack() as stack:
         stack.enter_context(before_each(Save, "write", begin_save))
         stack.enter_context(mock.patch.object(Checkpoints, "wait", await_saves))
-        for owner, name in ((Location, "writing"), (os, "fsync"), (os, "replace"), (Location, "delete")):
+        for owner, name in (
+            (Location, "writing"),
+            (FileWriter, "_writing"),
+            (os, "fsync"),
+            (os, "replace"),
+            (Location, "delete"),
+        ):
             stack.enter_context(before_each(owner, name, change))
         script(seed, folder, lambda **options: models.trainer(strategy, **options), links=kill is None)
 
@@ -241,22 +243,32 @@ def with_notes(folder):
     return folder
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed > 1)) for seed in range(8)])
-def test_random_saves_and_removals_keep_the_files_of_one_device(ranks, tmp_path, seed):
+@pytest.mark.parametrize(
+    ("seed", "form"),
+    [
+        pytest.param(seed, form, id=f"{name}-{seed}", marks=[pytest.mark.slow] * (seed != quick))
+        for quick, (name, form) in enumerate({"file": FILE, "folder": FOLDER}.items())
+        for seed in range(8)
+    ],
+)
+@pytest.mark.sample(8)
+def test_random_saves_and_removals_keep_the_files_of_one_device(ranks, tmp_path, seed, form):
     history_of_one_device(seed, one := with_notes(tmp_path / "one"), links=True)
     for asynchronous in (False, True):
-        ranks.run(2, on_the_ranks, seed, folder := with_notes(tmp_path / str(asynchronous)), asynchronous)
+        ranks.run(2, on_the_ranks, seed, folder := with_notes(tmp_path / str(asynchronous)), form, asynchronous)
         assert sorted(os.listdir(folder)) == sorted(os.listdir(one))
         assert_among(kept(folder), [kept(one)])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
-def test_a_random_kill_leaves_the_files_of_one_device_at_that_save(ranks, tmp_path, seed):
+@in_both_forms
+@pytest.mark.sample(10)
+def test_a_random_kill_leaves_the_files_of_one_device_at_that_save(ranks, tmp_path, seed, form):
     history, draw = history_of_one_device(seed, tmp_path / "one", links=False), random.Random(-seed - 1)
     rank = draw.choice([0, 0, 1])
     kill = rank, draw.randint(1, len(history) - 2), draw.randint(1, 2 if rank else 16)
-    errors = ranks.errors(2, on_the_ranks, seed, folder := with_notes(tmp_path / "run"), seed % 3 > 0, kill)
+    errors = ranks.errors(2, on_the_ranks, seed, folder := with_notes(tmp_path / "run"), form, seed % 3 > 0, kill)
     assert errors[rank] == "the process exited with code -9"
     assert "vanished" in errors[1 - rank]
     save = int((folder / "killed in").read_text())

@@ -6,7 +6,7 @@ import torch
 
 from lightning_pipe import export_checkpoint
 from tests.checkpoint import models
-from tests.checkpoint.models import assert_same, fit, joined, own_state
+from tests.checkpoint.models import FILE, FOLDER, assert_same, fit, joined, own_state
 
 SAVED_AT, EPOCHS = 42, 22  # of two steps each
 LAYOUTS = {
@@ -32,9 +32,9 @@ class Look(L.Callback):
         self.step, self.state = trainer.global_step, own_state(module, trainer.optimizers)
 
 
-def uninterrupted(path, optimizer):
+def uninterrupted(path, optimizer, form):
     save = Save(path)
-    end = fit(-1, max_epochs=EPOCHS, callbacks=[save], model={"optimizer": optimizer})
+    end = fit(-1, strategy=form, max_epochs=EPOCHS, callbacks=[save], model={"optimizer": optimizer})
     return save.state, end
 
 
@@ -48,12 +48,16 @@ def resumed(path, strategy, optimizer):
     return look.step, look.state, own_state(module, trainer.optimizers)
 
 
-@pytest.fixture(scope="module", params=["sgd", pytest.param("Adam", marks=pytest.mark.slow)])
+@pytest.fixture(
+    scope="module",
+    params=[("sgd", FILE), pytest.param(("Adam", FOLDER), marks=pytest.mark.slow)],
+    ids=["file", "folder"],
+)
 def run(request, ranks, tmp_path_factory):
     path = tmp_path_factory.mktemp("run") / "four.ckpt"
-    saved, end = zip(*ranks.run(4, uninterrupted, path, request.param))
+    saved, end = zip(*ranks.run(4, uninterrupted, path, *request.param))
     assert all(len(each) < len(joined(saved)) for each in saved)
-    return path, request.param, joined(saved), joined(end)
+    return path, request.param[0], joined(saved), joined(end)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -66,9 +70,10 @@ def test_four_stages_resume_on(ranks, run, layout):
     torch.testing.assert_close(joined(after), end)
 
 
-def test_an_export_resumes_on_one_device(run, tmp_path):
-    path, optimizer, saved, end = run
-    export_checkpoint(path, file := tmp_path / "one.ckpt")
+def test_the_file_or_an_export_resumes_on_one_device(run, tmp_path):
+    file, optimizer, saved, end = run
+    if file.is_dir():
+        export_checkpoint(file, file := tmp_path / "one.ckpt")
     look, module = Look(), models.build(seed=1, optimizer=optimizer)
     trainer = models.one_device(max_epochs=EPOCHS, callbacks=[look])
     trainer.fit(module, models.loader(), ckpt_path=file)

@@ -9,12 +9,12 @@ import torch
 from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.local import LocalFileSystem
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO, TorchCheckpointIO
 from torch import nn
 
 from lightning_pipe import export_checkpoint
 from tests.checkpoint import models
-from tests.checkpoint.models import assert_same, fit, joined, own_state
+from tests.checkpoint.models import FOLDER, assert_same, fit, in_both_forms, joined, own_state
 
 
 class Scored(models.Model):
@@ -45,7 +45,7 @@ def best_and_last(folder, strategy, save_last):
         ({}, True),
         ({"async_checkpoint": True}, True),
         ({"async_checkpoint": True}, "link"),
-        ({"save_distributed_checkpoint": False}, True),
+        (FOLDER, True),
     ],
 )
 def test_top_k_best_and_last(ranks, tmp_path, strategy, save_last):
@@ -53,16 +53,15 @@ def test_top_k_best_and_last(ranks, tmp_path, strategy, save_last):
     assert names[0] == ["epoch=1.ckpt", "epoch=2.ckpt", "last.ckpt"]
     assert_same(joined(best), joined(at_best))
     assert_same(joined(last), joined(at_last))
-    if strategy.get("save_distributed_checkpoint", True):
+    if strategy.get("save_distributed_checkpoint"):
         assert len(os.listdir(tmp_path / "last.ckpt")) == 4, "overwriting leaves no old shards"
-    else:
-        assert_same(own_state(models.Model.load_from_checkpoint(tmp_path / "last.ckpt")), joined(at_last))
+    assert_same(own_state(models.Model.load_from_checkpoint(tmp_path / "last.ckpt")), joined(at_last))
 
 
 def weights_alone(folder):
     saver = ModelCheckpoint(folder, "weights", save_weights_only=True)
     module, fresh = models.build(), models.build(seed=1)
-    models.trainer(None, [saver], max_epochs=1).fit(module, models.loader())
+    models.trainer(FOLDER, [saver], max_epochs=1).fit(module, models.loader())
     models.trainer().validate(fresh, models.loader(1), ckpt_path=saver.best_model_path, verbose=False)
     return own_state(module), own_state(fresh)
 
@@ -124,8 +123,8 @@ def parameters(module):
     return {name: each.detach().clone() for name, each in module.named_parameters() if not each.is_meta}
 
 
-def with_hooks(path):
-    module, fresh, trainer = models.build(Hooked), models.build(Hooked, seed=1), models.trainer(max_steps=1)
+def with_hooks(path, form):
+    module, fresh, trainer = models.build(Hooked), models.build(Hooked, seed=1), models.trainer(form, max_steps=1)
     trainer.fit(module, models.loader())
     trainer.save_checkpoint(path)
     models.trainer().validate(fresh, models.loader(1), ckpt_path=path, verbose=False)
@@ -134,8 +133,9 @@ def with_hooks(path):
     return parameters(module), parameters(fresh), fresh.copies
 
 
-def test_hooks_and_extra_state(ranks, tmp_path):
-    saved, loaded, copies = zip(*ranks.run(2, with_hooks, tmp_path / "a.ckpt"))
+@in_both_forms
+def test_hooks_and_extra_state(ranks, tmp_path, form):
+    saved, loaded, copies = zip(*ranks.run(2, with_hooks, tmp_path / "a.ckpt", form))
     saved = joined(saved)
     assert_same(copies[1], saved)
     expected = saved | {"blocks.2.linear.bias": saved["blocks.2.linear.bias"] + 1}
@@ -175,7 +175,7 @@ def compiled(path, resume):
 @pytest.mark.slow
 def test_compiled_and_recomputed_blocks_load_strictly_into_the_plain_module(ranks, tmp_path):
     saved = joined(ranks.run(2, compiled, path := tmp_path / "a.ckpt", False))
-    assert "_orig_mod" not in (path / "manifest.json").read_text()
+    assert b"_orig_mod" not in path.read_bytes()
     assert_same(joined(ranks.run(2, compiled, path, True)), saved)
     export_checkpoint(path, file := tmp_path / "one.ckpt")
     loaded = own_state(models.Model.load_from_checkpoint(file, strict=True))
@@ -220,13 +220,64 @@ class Marking(TorchCheckpointIO):
         super().save_checkpoint(checkpoint | {"mark": True}, path)
 
 
-def test_a_checkpoint_plugin_gets_the_whole_checkpoint_or_is_refused(ranks, tmp_path):
-    path, single = tmp_path / "a.ckpt", {"save_distributed_checkpoint": False}
-    saved = joined(ranks.run(2, fit, 1, path, strategy=single, plugins=[Marking()]))
-    assert torch.load(path)["mark"]
-    assert_same(joined(ranks.run(2, fit, 1, None, path, strategy=single, plugins=[Marking()])), saved)
-    for error in ranks.errors(2, fit, 1, plugins=[Marking()]):
-        assert "save_distributed_checkpoint=False" in error
+@pytest.mark.parametrize("strategy", [{}, {"data_parallel_size": 2, "sharding": "optimizer"}], ids=["stages", "shards"])
+def test_a_checkpoint_plugin_gets_the_whole_checkpoint(ranks, tmp_path, strategy):
+    ranks.run(2, fit, 1, own := tmp_path / "own.ckpt", strategy=strategy)
+    ranks.run(2, fit, 1, path := tmp_path / "a.ckpt", strategy=strategy, plugins=[Marking()])
+    found, expected = torch.load(path), torch.load(own)
+    assert found.keys() == {"mark", *expected}
+    assert_same(found["state_dict"], expected["state_dict"])
+    assert_same(found["optimizer_states"][0]["state"], expected["optimizer_states"][0]["state"])
+    assert_same(joined(ranks.run(2, fit, 1, None, path, plugins=[Marking()])), joined(ranks.run(2, fit, 1, None, own)))
+
+
+class InMemory(CheckpointIO):
+    """Its paths mean nothing to a file system."""
+
+    def __init__(self):
+        self.saved = {}
+
+    def save_checkpoint(self, checkpoint, path, storage_options=None):
+        self.saved[path] = checkpoint, storage_options
+
+    def load_checkpoint(self, path, map_location=None, weights_only=None):
+        return self.saved[path][0]
+
+    def remove_checkpoint(self, path):
+        del self.saved[path]
+
+
+def in_memory():
+    module, trainer = models.build(), models.trainer(max_steps=1, plugins=[plugin := InMemory()])
+    trainer.fit(module, models.loader())
+    for name in "ab":
+        trainer.save_checkpoint(f"vault://{name}", storage_options="cold")
+    trainer.strategy.remove_checkpoint("vault://a")
+    return own_state(module), {path: (each["state_dict"], options) for path, (each, options) in plugin.saved.items()}
+
+
+def test_a_plugin_needs_no_file_system_and_is_called_on_the_first_rank(ranks):
+    states, (first, second) = zip(*ranks.run(2, in_memory))
+    [(path, (weights, options))] = first.items()
+    assert (path, options, second) == ("vault://b", "cold", {})
+    assert_same(dict(weights), joined(states))
+
+
+def in_passing(folder, is_lightnings):
+    saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
+    plugin = AsyncCheckpointIO() if is_lightnings else Marking()
+    fit(2, strategy={"async_checkpoint": not is_lightnings}, callbacks=[saver], plugins=[plugin])
+
+
+@pytest.mark.parametrize("is_lightnings", [False, True])
+def test_a_plugin_may_write_in_the_background(ranks, tmp_path, is_lightnings):
+    ranks.run(2, in_passing, tmp_path, is_lightnings)
+    assert_same(joined(ranks.run(2, fit, 1, None, tmp_path / "step=1.ckpt")), joined(ranks.run(2, fit, 1)))
+
+
+def test_a_plugin_and_a_folder_exclude_each_other(ranks):
+    for error in ranks.errors(2, fit, 1, strategy=FOLDER, plugins=[Marking()]):
+        assert "Leave out one of the two" in error
 
 
 class Scaled(models.Model):

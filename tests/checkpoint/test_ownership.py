@@ -11,6 +11,7 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 
 from lightning_pipe import PipeError, export_checkpoint
 from lightning_pipe.checkpoint import export, ownership
+from lightning_pipe.checkpoint.file import FileWriter
 from lightning_pipe.checkpoint.location import Location
 from lightning_pipe.checkpoint.writer import Save
 from tests.checkpoint import models
@@ -18,7 +19,6 @@ from tests.checkpoint.models import fit
 from tests.checkpoint.stores import register_store
 from tests.checkpoint.test_storage import load, save
 
-SINGLE = {"save_distributed_checkpoint": False}
 LOOKALIKES = ("shard-00001-00004.bin", "objects-20240101.pt", "notes.txt")
 
 
@@ -30,10 +30,10 @@ def test_a_single_file_is_not_saved_over_a_folder_of_other_things(ranks, tmp_pat
     save({"step": 1}, tmp_path / "run/older.ckpt")
     (tmp_path / "run/notes.txt").write_text("mine")
     before = contents(tmp_path)
-    for error in ranks.errors(2, fit, 1, tmp_path / "run", strategy=SINGLE):
+    for error in ranks.errors(2, fit, 1, tmp_path / "run"):
         assert f"{tmp_path / 'run'} is a folder that holds notes.txt, older.ckpt" in error
     assert contents(tmp_path) == before
-    ranks.run(2, fit, 1, tmp_path / "run/older.ckpt", strategy=SINGLE)
+    ranks.run(2, fit, 1, tmp_path / "run/older.ckpt")
     assert torch.load(tmp_path / "run/older.ckpt")["global_step"] == 1
 
 
@@ -43,6 +43,8 @@ def test_a_file_takes_the_place_of_nothing_else(tmp_path, make):
     before = path.lstat()
     with pytest.raises(PipeError, match="Nothing was changed"):
         export.write_file({}, Location.of(path))
+    with pytest.raises(PipeError, match="Nothing was changed"):
+        save({}, path, FileWriter)
     assert (path.lstat().st_ino, os.listdir(tmp_path)) == (before.st_ino, ["a"])
 
 
@@ -88,16 +90,29 @@ def test_the_users_files_in_a_checkpoint_outlive_it(tmp_path, is_remote):
 
 
 def test_a_folder_that_appears_during_the_write_is_joined(tmp_path):
-    path, write = tmp_path / "a", Save._write_files
+    path, write = tmp_path / "a", Save._write_share
 
     def meanwhile(*args):
         path.mkdir()
         (path / "notes.txt").write_text("mine")
         return write(*args)
 
-    with mock.patch.object(Save, "_write_files", meanwhile):
+    with mock.patch.object(Save, "_write_share", meanwhile):
         save({"step": 1}, path)
     assert (load(path), (path / "notes.txt").read_text(), os.listdir(tmp_path)) == ({"step": 1}, "mine", ["a"])
+
+
+def test_a_folder_that_appears_during_the_write_of_a_file_stays(tmp_path):
+    path, write = tmp_path / "a", Save._write_share
+
+    def meanwhile(*args):
+        path.mkdir()
+        (path / "notes.txt").write_text("mine")
+        return write(*args)
+
+    with mock.patch.object(Save, "_write_share", meanwhile), pytest.raises(PipeError, match=r"holds notes\.txt"):
+        save({"step": 1}, path, FileWriter)
+    assert (contents(tmp_path), os.listdir(tmp_path)) == ({"a/notes.txt": b"mine"}, ["a"])
 
 
 def test_a_name_on_an_object_store_is_no_pattern(tmp_path):
@@ -118,6 +133,9 @@ def test_an_export_does_not_overwrite_its_source(tmp_path):
         with pytest.raises(PipeError, match="is a part of a checkpoint"):
             export_checkpoint(tmp_path, tmp_path / name)
     assert load(tmp_path) == {"step": 1}
+    save({"step": 1}, file := tmp_path / "a.ckpt", FileWriter)
+    with pytest.raises(PipeError, match="is the checkpoint itself"):
+        export_checkpoint(file, file)
 
 
 def link_last(folder):
@@ -140,7 +158,7 @@ class Plugin(TorchCheckpointIO):
 
 
 def through_plugin(path):
-    trainer = models.trainer(SINGLE, max_steps=1, plugins=[Plugin()])
+    trainer = models.trainer(max_steps=1, plugins=[Plugin()])
     trainer.fit(models.build(), models.loader())
     with pytest.raises(PipeError, match="a plugin cannot replace"):
         trainer.save_checkpoint(path)

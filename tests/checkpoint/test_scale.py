@@ -12,7 +12,7 @@ from lightning_pipe.checkpoint.location import Location
 from lightning_pipe.checkpoint.shares import Box
 from lightning_pipe.checkpoint.writer import Save
 from tests.checkpoint.models import assert_same
-from tests.checkpoint.test_storage import load
+from tests.checkpoint.test_storage import load, with_both_writers
 
 
 class Counting:
@@ -36,14 +36,14 @@ class Counting:
         return list(map(pickle.loads, messages))
 
 
-def bytes_of_a_save(size, path):
+def bytes_of_a_save(size, path, writer):
     """Replicas that share out one tensor, and all have another."""
     slots, barrier = [None] * size, threading.Barrier(size, timeout=60)
 
     def save(rank):
         part = Box(torch.tensor([rank]), (size,), (rank,))
         ranks = Counting(rank, slots, barrier)
-        Save({"state_dict": {"same": torch.ones(3)}, "shared": part}, Location.of(path), {}, ranks).write(ranks)
+        Save({"state_dict": {"same": torch.ones(3)}, "shared": part}, writer(Location.of(path), {}), ranks).write(ranks)
         return ranks.received
 
     with ThreadPoolExecutor(size) as threads, mock.patch("os.fsync"):
@@ -52,8 +52,9 @@ def bytes_of_a_save(size, path):
     return received
 
 
-def test_the_bytes_between_ranks_grow_no_faster_than_the_ranks(tmp_path):
-    few, many = (bytes_of_a_save(size, tmp_path / "a") for size in (4, 64))
+@with_both_writers
+def test_the_bytes_between_ranks_grow_no_faster_than_the_ranks(tmp_path, writer):
+    few, many = (bytes_of_a_save(size, tmp_path / "a", writer) for size in (4, 64))
     assert many / 64 < 1.1 * few / 4
 
 

@@ -1,7 +1,6 @@
 """State to and from disk, without a Trainer."""
 
 import copy
-import json
 
 import pytest
 import torch
@@ -12,11 +11,15 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from lightning_pipe import PipeError, export_checkpoint
 from lightning_pipe.checkpoint import names, state
-from lightning_pipe.checkpoint.lazy import open_sharded
+from lightning_pipe.checkpoint.file import FileWriter
+from lightning_pipe.checkpoint.folder import FolderWriter
+from lightning_pipe.checkpoint.lazy import open_checkpoint
 from lightning_pipe.checkpoint.location import Location
 from lightning_pipe.checkpoint.reader import Reader
 from lightning_pipe.checkpoint.writer import Save
 from tests.checkpoint.models import assert_same
+
+with_both_writers = pytest.mark.parametrize("writer", [FileWriter, FolderWriter], ids=["file", "folder"])
 
 
 class DefaultGroup:
@@ -39,15 +42,16 @@ class DefaultGroup:
         return values
 
 
-def save(checkpoint, path):
-    Save(checkpoint, Location.of(path), {}, ranks := DefaultGroup()).write(ranks)
+def save(checkpoint, path, writer=FolderWriter):
+    Save(checkpoint, writer(Location.of(path), {}), ranks := DefaultGroup()).write(ranks)
 
 
 def load(path):
-    return open_sharded(Reader(Location.of(path)), weights_only=True)
+    return open_checkpoint(Location.of(path), weights_only=True)
 
 
-def test_tensors_of_every_kind_come_back(tmp_path):
+@with_both_writers
+def test_tensors_of_every_kind_come_back(tmp_path, writer):
     grid = torch.arange(12.0).view(3, 4)
     dtypes = (torch.bfloat16, torch.bool, torch.int64, torch.complex128, torch.float8_e4m3fn)
     weights = {str(dtype): grid.to(dtype) for dtype in dtypes} | {
@@ -60,7 +64,9 @@ def test_tensors_of_every_kind_come_back(tmp_path):
         "expanded": grid[0].expand(2, 4),
         "sparse": grid.to_sparse(),
     }
-    save({"state_dict": weights}, tmp_path / "a")
+    save({"state_dict": weights}, tmp_path / "a", writer)
+    for mmap in (False, True) if writer is FileWriter else ():
+        assert_same(torch.load(tmp_path / "a", mmap=mmap)["state_dict"], weights)
     export_checkpoint(tmp_path / "a", tmp_path / "a.ckpt")
     assert_same(torch.load(tmp_path / "a.ckpt")["state_dict"], weights)
     assert_same({name: value.clone() for name, value in load(tmp_path / "a")["state_dict"].items()}, weights)
@@ -120,10 +126,10 @@ def checkpoint_of(module, optimizer):
     return {"state_dict": module.state_dict(), "optimizer_states": [saved]}
 
 
-def reshard(folder):
+def reshard(folder, writer):
     module, optimizer = linear(0, axis=0)
     optimizer.state[module.weight]["momentum_buffer"] = 2 * module.weight.detach()
-    save(checkpoint_of(module, optimizer), folder / "a")
+    save(checkpoint_of(module, optimizer), folder / "a", writer)
     export_checkpoint(folder / "a", file := folder / f"{dist.get_rank()}.ckpt")
     found = []
     for checkpoint in (load(folder / "a"), torch.load(file)):
@@ -134,11 +140,12 @@ def reshard(folder):
     return found
 
 
-def test_dtensors_load_with_another_sharding(ranks, tmp_path):
+@with_both_writers
+def test_dtensors_load_with_another_sharding(ranks, tmp_path, writer):
     weight = linear(0)[0].weight
-    assert_same(ranks.run(2, reshard, tmp_path), [[(weight, 2 * weight)] * 2] * 2)
-    records = json.loads((tmp_path / "a/manifest.json").read_text())["tensors"]
-    assert [chunk["sizes"] for chunk in records[0]["chunks"]] == [[4, 5], [3, 5]]
+    assert_same(ranks.run(2, reshard, tmp_path, writer), [[(weight, 2 * weight)] * 2] * 2)
+    chunks = Reader(Location.of(tmp_path / "a")).manifest.tensors[0].chunks
+    assert [chunk.sizes for chunk in chunks] == [(4, 5), (3, 5)]
 
 
 def hand_over_state(path):

@@ -187,4 +187,4 @@ def test_the_example_trains_by_the_bare_name_without_importing_the_package(tmp_p
     config = EXAMPLES / "configs/one_machine.yaml"
     run_program([sys.executable, EXAMPLES / "cli.py", "fit", "--config", config, "--trainer.max_steps=2"], tmp_path)
     [checkpoint] = tmp_path.glob("lightning_logs/version_0/checkpoints/*step=2.ckpt")
-    assert len(list(checkpoint.glob("shard-*"))) == 2
+    assert torch.load(checkpoint)["lightning_pipe"]["layout"]["pipeline_parallel_size"] == 2

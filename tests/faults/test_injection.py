@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_pipe.checkpoint.location import Location
+from lightning_pipe.checkpoint.file import FileWriter
 from tests.faults.job import MICROBATCHES, Model, assert_same_weights, new_trainer, wait_until
 
 STAGES, EPOCHS, BATCHES = 3, 3, 2
@@ -49,23 +49,22 @@ class Faulty(Model):
         self.fault, self.folder, self.calls = fault, folder, itertools.count()
 
     def arm(self, stack):
-        block, writing = self.blocks[self.fault.rank], Location.writing
+        block, write = self.blocks[self.fault.rank], FileWriter.write
 
         def after_forward(module, inputs, output):
             self.passing("forward" if self.training else "evaluation")
 
-        @contextlib.contextmanager
-        def faulty_writing(location):
-            with writing(location) as file:
-                yield file
-                if "shard-" in location.path and self.current_epoch == self.fault.epoch and self.fault.phase == "save":
-                    self.strike()
+        def faulty_write(*args):
+            checksums = write(*args)
+            if self.current_epoch == self.fault.epoch and self.fault.phase == "save":
+                self.strike()
+            return checksums
 
         block.linear.register_forward_hook(after_forward)
         # Unlike a hook on the weight, one on its accumulator runs for each microbatch.
         self.accumulator = torch.autograd.graph.get_gradient_edge(block.linear.weight).node
         self.accumulator.register_prehook(lambda _: self.passing("backward"))
-        stack.enter_context(mock.patch.object(Location, "writing", faulty_writing))
+        stack.enter_context(mock.patch.object(FileWriter, "write", faulty_write))
 
     def passing(self, phase):
         fault = self.fault

@@ -39,8 +39,8 @@ def test_precision(ranks, precision, schedule):
 @pytest.mark.parametrize(
     "saving",
     [
-        pytest.param({}, id="sharded"),
-        pytest.param({"save_distributed_checkpoint": False}, id="one_file", marks=SLOW),
+        pytest.param({}, id="one_file"),
+        pytest.param({"save_distributed_checkpoint": True}, id="folder", marks=SLOW),
         pytest.param({"offload_optimizer": True}, id="offloaded", marks=SLOW),
     ],
 )

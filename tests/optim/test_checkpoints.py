@@ -45,7 +45,7 @@ def test_a_run_goes_on_under_another_mode(ranks, tmp_path, optimizer, first, sec
 
 def test_a_single_file_saved_after_fit_resumes_on_one_device_and_back(ranks, tmp_path):
     size, pipe = LAYOUTS["parameters"]
-    on_pipeline(ranks, size, pipe | {"save_distributed_checkpoint": False}, train, "madgrad", save=tmp_path / "a")
+    on_pipeline(ranks, size, pipe, train, "madgrad", save=tmp_path / "a")
     expected = on_one_device(ranks, finish, "madgrad")
     assert_same([on_one_device(ranks, finish, "madgrad", tmp_path / "a")], expected)
     assert_same(on_pipeline(ranks, size, pipe, finish, "madgrad", tmp_path / "a"), expected)

@@ -90,7 +90,7 @@ def test_one_replica_gives_one_devices_result(ranks):
 
 
 @pytest.mark.parametrize(
-    ("size", "pipe"), [(2, REPLICAS), slow(2, REPLICAS | {"save_distributed_checkpoint": False}), slow(4, TWO_BY_TWO)]
+    ("size", "pipe"), [(2, REPLICAS), slow(2, REPLICAS | {"save_distributed_checkpoint": True}), slow(4, TWO_BY_TWO)]
 )
 def test_a_resumed_run_is_exact(ranks, tmp_path, size, pipe):
     on_pipeline(ranks, size, pipe, train, folder=tmp_path)

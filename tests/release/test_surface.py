@@ -10,11 +10,15 @@ import torch
 from lightning_pipe.batch.microbatch import split_batch, weighed
 from tests.release.surface import parameters, surface
 
+# The defaults that have changed on purpose. Each has its upgrade step in CHANGELOG.md.
+NEW_DEFAULTS = {"save_distributed_checkpoint": "False"}
+
 
 def takes_the_same_calls(old, new):
     """New parameters are optional, and move none of the old ones."""
     if not isinstance(old, list):
         return old is None or old == new
+    old = [[name, kind, NEW_DEFAULTS.get(name, default)] for name, kind, default in old]
     by_position = [each for each in old if each[1] != "keyword"]
     return (
         isinstance(new, list)

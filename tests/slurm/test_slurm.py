@@ -80,7 +80,7 @@ def test_a_cancelled_job_saves_and_is_not_requeued(cluster, folder):
     wait_for(cluster, job, lambda: False)
     state = cluster.state(job)
     assert (state["JobState"], state["Restarts"]) == ("CANCELLED", "0")
-    assert (folder / "runs" / job / "hpc_ckpt_1.ckpt/manifest.json").exists()
+    assert (folder / "runs" / job / "hpc_ckpt_1.ckpt").is_file()
     assert not any(map(processes.is_running, processes.rank_pids(folder)))
 
 

@@ -10,13 +10,16 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from lightning_pipe.checkpoint import export, lazy, names, ownership, state, writer
+from lightning_pipe.checkpoint import lazy, names, ownership, state, writer
 from lightning_pipe.checkpoint.agreement import StoreRanks, agree
 from lightning_pipe.checkpoint.background import Background
-from lightning_pipe.checkpoint.location import Location
-from lightning_pipe.checkpoint.reader import Reader
+from lightning_pipe.checkpoint.file import FileWriter
+from lightning_pipe.checkpoint.folder import FolderWriter
+from lightning_pipe.checkpoint.gathering import Gathering
+from lightning_pipe.checkpoint.location import Location, identity_of
 from lightning_pipe.checkpoint.snapshots import Snapshots
 from lightning_pipe.comm import Topology
+from lightning_pipe.comm.together import Ranks
 from lightning_pipe.compat import lightning_internals as internals
 from lightning_pipe.compat.lightning import (
     CheckpointIO,
@@ -36,13 +39,14 @@ from lightning_pipe.trainer.steps.running import Steps
 
 _ROLL_CALL = timedelta(seconds=5)  # how long a rank that saves because of an exception waits for the others
 _PULSE = 0.25  # seconds between a waiting rank's looks at the others
+_SaveStep = Callable[[Ranks], None]  # the part of a save that may run in the background
 
 
 class Checkpoints:
     """Lightning reads a checkpoint before the module is split, so its weights wait here until `attach`."""
 
     def __init__(self, *, sharded: bool, asynchronous: bool, verify_forward: bool) -> None:
-        self._sharded, self._asynchronous, self._verify_forward = sharded, asynchronous, verify_forward
+        self.sharded, self._asynchronous, self._verify_forward = sharded, asynchronous, verify_forward
         self._background = Background()
         self._background_step, self._snapshots = -1, Snapshots()
         self._changing: set[str] = set()  # the places that saves and removals in the background may yet change
@@ -61,11 +65,10 @@ class Checkpoints:
         self._steps = self._waiting = self._resumed = None
         self._has_begun = True
         self._has_plugin = type(io) not in every(TorchCheckpointIO)
-        if self._has_plugin and self._sharded:
+        if self._has_plugin and self.sharded:
             raise PipeConfigError(
-                f"{type(io).__name__} writes single files, but checkpoints are sharded. Remove the plugin (paths may "
-                "be fsspec URLs, and async_checkpoint=True writes in the background), or set "
-                "save_distributed_checkpoint=False."
+                f"{type(io).__name__} is given whole checkpoints, but save_distributed_checkpoint=True asks for a "
+                "folder of shards. Leave out one of the two."
             )
         self._patches.close()
         for callback in trainer.checkpoint_callbacks:
@@ -215,18 +218,41 @@ class Checkpoints:
         if not in_background or self._background_step != self._trainer.global_step:
             self.wait()
         checkpoint = self._completed(checkpoint, self._steps)
-        target = Location.of(path, None if self._has_plugin else storage_options)
-        merge = None if self._sharded else partial(self._merge, target, path, storage_options)
-        summary = {"global_step": self._trainer.global_step, "epoch": self._trainer.current_epoch}
-        summary |= resume.layout(self._topology)
-        snapshots = self._snapshots if in_background else None
-        save = writer.Save(checkpoint, target, summary, world, snapshots=snapshots, merge=merge)
+        prepare = self._prepare_for_plugin if self._has_plugin else self._prepare
+        write = prepare(checkpoint, path, storage_options, in_background)
         if in_background:
             self._background_step = self._trainer.global_step
-            self._changing.add(target.identity)
-            self._background.submit(partial(save.write, self._in_background, self._topology.faults))
+            self._changing.add(identity_of(path))
+            self._background.submit(partial(write, self._in_background))
         else:
-            save.write(world, self._topology.faults)
+            write(world)
+
+    def _prepare(self, checkpoint: dict[str, Any], path: str, storage_options: Any, copies: bool) -> _SaveStep:
+        target = Location.of(path, storage_options)
+        summary = {"global_step": self._trainer.global_step, "epoch": self._trainer.current_epoch}
+        # An object store cannot be written to at an offset.
+        form = FolderWriter if self.sharded or not target.is_local else FileWriter
+        save = writer.Save(
+            checkpoint,
+            form(target, summary | resume.layout(self._topology)),
+            self._topology.world,
+            module=self._trainer.lightning_module,
+            snapshots=self._snapshots if copies else None,
+        )
+        return partial(save.write, job=self._topology.faults)
+
+    def _prepare_for_plugin(
+        self, checkpoint: dict[str, Any], path: str, storage_options: Any, copies: bool
+    ) -> _SaveStep:
+        what, world = f"save {os.path.basename(path)}", self._topology.world
+        whole = Gathering(checkpoint, world, what, self._trainer.lightning_module, copies).result
+
+        def write() -> None:
+            if ownership.has_folder_at(path):
+                raise PipeError(f"{path} is a sharded checkpoint, which a plugin cannot replace. Give another path.")
+            self._io.save_checkpoint(whole, path, storage_options=storage_options)
+
+        return lambda ranks: agree(ranks, what, write if world.rank == 0 else lambda: None)
 
     def _may_finish_later(self, path: str) -> bool:
         """Not if somebody relies on the files as soon as the call returns."""
@@ -257,40 +283,27 @@ class Checkpoints:
                 checkpoint[resume.KEY]["plan"] = pin._asdict()
         return checkpoint
 
-    def _merge(self, target: Location, path: str, storage_options: Any, shards: Location) -> None:
-        if not self._has_plugin:
-            ownership.check_target(target, for_folder=False)
-        elif ownership.is_sharded(target):
-            raise PipeError(f"{target} is a sharded checkpoint, which a plugin cannot replace. Give another path.")
-        checkpoint = export.merged(Reader(shards), target, weights_only=False)  # this process has just pickled it
-        if self._has_plugin:
-            self._io.save_checkpoint(checkpoint, path, storage_options=storage_options)
-        else:
-            export.write_file(checkpoint, target)
-
     def remove(self, path: str | os.PathLike) -> None:
-        target = Location.of(path)
-        self._after_saves(target, partial(self._remove, os.fspath(path), target))
+        self._after_saves(os.fspath(path), partial(self._remove, os.fspath(path)))
 
-    def _remove(self, path: str, target: Location) -> None:
-        if self._has_plugin and not ownership.is_sharded(target):
+    def _remove(self, path: str) -> None:
+        if self._has_plugin and not ownership.has_folder_at(path):
             self._io.remove_checkpoint(path)
         else:
-            ownership.remove(target)
+            ownership.remove(Location.of(path))
 
     def _link(self, trainer: Trainer, source: str, path: str) -> None:
-        target = Location.of(path)
-        self._after_saves(target, partial(ownership.link, Location.of(source), target))
+        self._after_saves(path, partial(ownership.link, Location.of(source), Location.of(path)))
         trainer.strategy.barrier()
 
-    def _after_saves(self, target: Location, change: Callable[[], None]) -> None:
+    def _after_saves(self, path: str, change: Callable[[], None]) -> None:
         """Rank 0 makes the change, once the saves before it are whole."""
         if self._topology.world.rank != 0 or self.is_abandoned:
             return
         if self._background.is_idle:
             change()
         else:
-            self._changing.add(target.identity)
+            self._changing.add(identity_of(path))
             self._background.submit(change)
 
     def load(self, path: str | os.PathLike, weights_only: bool | None) -> dict[str, Any]:
@@ -301,15 +314,9 @@ class Checkpoints:
         return resume.with_replicas_loaders(found[0], self._topology)
 
     def _open(self, weights_only: bool) -> dict[str, Any]:
-        if self._has_plugin:
+        if self._has_plugin and not ownership.has_folder_at(self._path):
             return self._io.load_checkpoint(self._path, weights_only=weights_only)
-        source = Location.of(self._path)
-        if source.fs.isfile(source.path):
-            return lazy.open_file(source, weights_only)
-        reader = Reader(source)
-        if self._topology.world.rank == 0:
-            reader.check_sizes()
-        return lazy.open_sharded(reader, weights_only)
+        return lazy.open_checkpoint(Location.of(self._path), weights_only, checks_sizes=self._topology.world.rank == 0)
 
     def load_weights(self, checkpoint: Mapping[str, Any], strict: bool) -> None:
         if self._steps is None:

@@ -1,0 +1,42 @@
+"""The CRC-32 of bytes that several ranks write, from the CRC-32 of each rank's part. A zip entry needs it.
+
+The checksum is linear, so the parts add up. The arithmetic is that of zlib's `crc32_combine`, which Python lacks.
+"""
+
+from collections.abc import Iterable
+from functools import lru_cache
+
+_POLYNOMIAL, _ONES = 0xEDB88320, 0xFFFFFFFF
+_ONE = 1 << 31  # the bits of a polynomial are in reverse order
+
+
+def _times(first: int, second: int) -> int:
+    product = 0
+    while first:
+        if first & _ONE:
+            product ^= second
+        first = first << 1 & _ONES
+        second = second >> 1 ^ _POLYNOMIAL if second & 1 else second >> 1
+    return product
+
+
+@lru_cache(maxsize=4096)
+def _shift(count: int) -> int:
+    """The factor by which that many zero bytes multiply the register."""
+    if count < 2:
+        return _ONE >> 8 * count
+    half = _shift(count // 2)
+    return _times(_times(half, half), _shift(count % 2))
+
+
+def after_zeros(checksum: int, count: int) -> int:
+    """`zlib.crc32(bytes(count), checksum)`, in a time that does not grow with the count."""
+    return _times(_shift(count), checksum ^ _ONES) ^ _ONES
+
+
+def combined(size: int, parts: Iterable[tuple[int, int, int]]) -> int:
+    """Each part is a start, an end, and the checksum of the bytes between, with zeros for those of other parts."""
+    checksum = after_zeros(0, size)
+    for start, end, own in parts:
+        checksum ^= _times(_shift(size - end), own ^ after_zeros(0, end - start))
+    return checksum
