@@ -8,6 +8,7 @@ from torch import nn
 from tests.gpu.models import TENSOR_AXIS, Gpt, assert_parity, train
 from tests.parity.case import assert_close, held
 from tests.trainer.helpers import merged, on_one_device, on_pipeline
+from tests.weights.tensor.test_experts import EXPERTS, Moe
 
 SLOW = pytest.mark.slow
 
@@ -95,6 +96,29 @@ class Mlps(Gpt):
 @SLOW
 def test_a_shared_sequence(ranks):
     assert_parity(ranks, 4, {"sequence_parallel": True} | TENSOR_AXIS, Mlps)
+
+
+class Mixtures(Gpt):
+    def __init__(self, count=4):
+        super().__init__()
+        for block in self.blocks:
+            block.mlp = Moe(count, reachable=count)
+
+
+DIVIDED = {"num_microbatches": 2, "tensor_parallel_size": 2, "tensor_parallel_plan": EXPERTS}
+
+
+@SLOW
+def test_experts(ranks):
+    assert_parity(ranks, 4, DIVIDED, Mixtures)
+
+
+@SLOW
+def test_experts_in_16_bits(ranks):
+    model = partial(Mixtures, 2)
+    (exact, _), (expected, _) = (on_one_device(ranks, train, model, precision=each) for each in (32, "bf16-mixed"))
+    found = merged(weights for weights, _ in on_pipeline(ranks, 4, DIVIDED, train, model, precision="bf16-mixed"))
+    assert distance(found, expected) < min(2 * distance(expected, exact), distance(exact, held(model())) / 20)
 
 
 @SLOW

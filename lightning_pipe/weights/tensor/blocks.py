@@ -1,5 +1,6 @@
 """Modules whose code runs on shares of the features or of the sequence. Each checks once that it is fit for that."""
 
+import math
 import re
 from contextlib import ExitStack
 from typing import Any
@@ -25,6 +26,7 @@ from lightning_pipe.weights.tensor.layers import SEQUENCE, Forward, substituted
 
 _HEAD_COUNT = re.compile(r"((n|num)_?)?((attention|attn|kv|key_value|query|q|local)_)?heads?")
 _WIDTH_OF_ALL_HEADS = ("all_head_size", "inner_dim")
+_QUERIES_PER_KEY = "num_key_value_groups"
 
 
 def head_counts(module: nn.Module) -> dict[str, int]:
@@ -32,15 +34,16 @@ def head_counts(module: nn.Module) -> dict[str, int]:
     return {key: value for key, value in vars(module).items() if type(value) is int and _HEAD_COUNT.fullmatch(key)}
 
 
-def _activation(*items: Any) -> Tensor | None:
+def activation(*items: Any) -> Tensor | None:
+    """The first tensor among the items that has features."""
     return next((each for each in Arguments(items, {}).tensors if each.is_floating_point() and each.ndim > 1), None)
 
 
-def _swapped(item: Any, old: Tensor, new: Tensor) -> Any:
+def swapped(item: Any, old: Tensor, new: Tensor) -> Any:
     return replace_tensors(item, lambda tensor: new if tensor is old else tensor)
 
 
-class _Checked(Forward):
+class Checked(Forward):
     """The first call also runs on whole weights, since code that misreads a share often raises no error."""
 
     remedy = ""
@@ -50,18 +53,21 @@ class _Checked(Forward):
         self.name, self.takes_share, self.gives_share = name, takes_share, gives_share
         self.is_checked = False
 
+    def whole(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+        return self.inner(*args, **kwargs)
+
     def divided(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         if self.axis.is_undivided:
-            return self.inner(*args, **kwargs)
+            return self.whole(args, kwargs)
         if not self.is_checked:
             self._check(args, kwargs)
         return self.divided(args, kwargs)
 
     def sequence_in(self, *items: Any) -> Tensor:
-        tensor = _activation(*items)
+        tensor = activation(*items)
         if tensor is None or tensor.ndim < 3:
             raise self.unfit("does not take and return a tensor of shape (rows, positions, features) first")
         return tensor
@@ -72,11 +78,11 @@ class _Checked(Forward):
     @torch.compiler.disable
     def _check(self, args: tuple, kwargs: dict[str, Any]) -> None:
         with internals.without_modes(), torch.no_grad():
-            given = whole = _activation(args, kwargs)
+            given = whole = activation(args, kwargs)
             if self.takes_share:
                 given = self.sequence_in(args, kwargs)
                 whole = self.axis.join(given, SEQUENCE, False)
-            expected = self._expected(*_swapped((args, kwargs), given, whole))  # type: ignore[arg-type]
+            expected = self._expected(*swapped((args, kwargs), given, whole))  # type: ignore[arg-type]
             try:
                 found = None if expected is None else self._trial(False, args, kwargs)
             except PipeConfigError:
@@ -112,7 +118,7 @@ class _Checked(Forward):
             self.axis.is_undivided = is_undivided
             for part in self.module.modules():
                 vars(part)["training"] = False
-            return _activation(self.inner(*args, **kwargs) if is_undivided else self.divided(args, kwargs))
+            return activation(self.whole(args, kwargs) if is_undivided else self.divided(args, kwargs))
         finally:
             self.axis.is_undivided = False
             snapshot.restore()
@@ -135,7 +141,7 @@ def _differs(found: Tensor, expected: Tensor, given: Tensor | None) -> bool:
     return bool((found.float() - expected.float()).norm() > tolerance * scale + rounding)
 
 
-class Region(_Checked):
+class Region(Checked):
     """An attention or an MLP: between its colwise and rowwise layers, each rank has some of the features."""
 
     remedy = (
@@ -144,25 +150,38 @@ class Region(_Checked):
         "sequence_parallel, the module must also end with its rowwise layer, and leave the residual to its caller."
     )
 
-    def __init__(self, module: nn.Module, axis: Axis, name: str, divides_heads: bool, divides_sequence: bool) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        axis: Axis,
+        name: str,
+        parts: list[nn.Module],
+        divides_sequence: bool,
+        ranks_per_key: int,
+    ) -> None:
+        """`parts` are its modules that see a share of the heads. `ranks_per_key` ranks use each key-value head."""
         super().__init__(module, axis, name, divides_sequence, divides_sequence)
         self.local_counts: list[tuple[nn.Module, dict[str, int]]] = []
-        for part in module.modules() if divides_heads else ():
+        for part in parts:
             if counts := head_counts(part):
                 counts |= {key: vars(part)[key] for key in _WIDTH_OF_ALL_HEADS if key in vars(part)}
-                self.local_counts.append((part, {key: count // axis.group.size for key, count in counts.items()}))
+            counts = {key: math.ceil(count / axis.group.size) for key, count in counts.items()}
+            if ranks_per_key > 1 and _QUERIES_PER_KEY in vars(part):
+                counts[_QUERIES_PER_KEY] = vars(part)[_QUERIES_PER_KEY] // ranks_per_key
+            if counts:
+                self.local_counts.append((part, counts))
 
     def divided(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         if self.takes_share:
             share = self.sequence_in(args, kwargs)
-            args, kwargs = _swapped((args, kwargs), share, self.axis.join(share, SEQUENCE, sum_gradient=True))
+            args, kwargs = swapped((args, kwargs), share, self.axis.join(share, SEQUENCE, sum_gradient=True))
         with ExitStack() as stack:
             for part, counts in self.local_counts:
                 stack.enter_context(substituted(vars(part), counts))
             return self.inner(*args, **kwargs)
 
 
-class SequenceBlock(_Checked):
+class SequenceBlock(Checked):
     """One of a row of blocks that hand each other shares of the sequence. The first splits it and the last joins it."""
 
     remedy = (
@@ -182,7 +201,7 @@ class SequenceBlock(_Checked):
         share = self.sequence_in(result)
         if any(each.requires_grad and each is not share for each in Arguments((result,), {}).tensors):
             raise self.unfit("returns several tensors that need a gradient")
-        return result if self.gives_share else _swapped(result, share, axis.join(share, SEQUENCE, sum_gradient=False))
+        return result if self.gives_share else swapped(result, share, axis.join(share, SEQUENCE, sum_gradient=False))
 
 
 # Dropout on shares of different lengths leaves the ranks' generators apart, and what follows must agree.

@@ -1,11 +1,12 @@
 """How single layers compute with their share of the weights. Each of these stands in for a module's `forward`."""
 
-from collections.abc import Iterator, Mapping, MutableMapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
 from lightning_pipe.compat import internals
@@ -88,6 +89,34 @@ class Colwise(_Linear):
         return axis.join(output, -1, self.divides_sequence, is_even=True) if self.is_outside_whole else output
 
 
+class SharedHeads(Colwise):
+    """A projection with fewer heads than there are ranks. Each rank computes some features, and returns one head."""
+
+    def __init__(self, module: nn.Module, axis: Axis, heads: int, divides_sequence: bool) -> None:
+        super().__init__(module, axis, False, divides_sequence)
+        self.heads = heads
+
+    def run(self, input: Tensor) -> Tensor:
+        axis, output = self.axis, super().run(input)
+        if axis.is_undivided:
+            return output
+        heads = axis.join(output, -1, sum_gradient=True, is_even=True).chunk(self.heads, -1)
+        return heads[axis.group.rank * self.heads // axis.group.size].contiguous()
+
+
+class LatentProjection(Forward):
+    """The whole down-projection of latent attention. Its last features are a key that all heads use directly."""
+
+    def __init__(self, module: nn.Module, axis: Axis, key_width: int) -> None:
+        super().__init__(module, axis)
+        self.key_width = key_width
+
+    def run(self, input: Tensor) -> Tensor:
+        output = self.inner(input)
+        latent, key = output.split([output.shape[-1] - self.key_width, self.key_width], -1)
+        return torch.cat([latent, self.axis.fan_out(key)], -1)
+
+
 class Rowwise(_Linear):
     """Each rank has some of the input features, and the outputs add up."""
 
@@ -130,11 +159,23 @@ class EmbeddingRowwise(Forward):
         return output if self.axis.is_undivided else self.axis.sum(output.masked_fill(is_elsewhere[..., None], 0))
 
 
-class SummedGradients(Forward):
-    """Every rank has the module's own weights whole, but applies them to its share of the heads or the sequence."""
+@contextmanager
+def local_weights(modules: Iterable[nn.Module], axis: Axis) -> Iterator[None]:
+    """Ordinary tensors take the place of the modules' own DTensors. The gradients of whole ones are summed."""
+    with ExitStack() as stack:
+        for slots in (internals.tensor_slots(module)[0] for module in modules):
+            local = {
+                key: axis.weight(each, sum_gradient=each.placements[-1].is_replicate())
+                for key, each in slots.items()
+                if isinstance(each, DTensor)
+            }
+            stack.enter_context(substituted(slots, local))
+        yield
+
+
+class LocalWeights(Forward):
+    """The module's code applies its own weights, whole or divided, to a share of the heads or the sequence."""
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        slots = internals.tensor_slots(self.module)[0]
-        local = {key: self.axis.weight(each, sum_gradient=True) for key, each in slots.items() if each is not None}
-        with substituted(slots, local):
+        with local_weights([self.module], self.axis):
             return self.inner(*args, **kwargs)

@@ -5,20 +5,26 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from torch import nn
+from torch.distributed.tensor.parallel import ParallelStyle
 
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.weights.tensor import layers
 from lightning_pipe.weights.tensor.axis import Axis
 from lightning_pipe.weights.tensor.blocks import Region, SequenceBlock, head_counts
+from lightning_pipe.weights.tensor.experts import Experts, Mixture
 from lightning_pipe.weights.tensor.styles import (
     BY_FEATURE,
+    BY_HEAD,
     BY_TOKEN,
     COLWISE,
+    EXPERTS,
     GATHERING,
+    LATENT,
     REPLICATED,
     ROWWISE,
     SPLITTING,
     SUMMED,
+    OwnWeights,
     Styles,
     check_width,
     dimensions,
@@ -26,6 +32,11 @@ from lightning_pipe.weights.tensor.styles import (
 )
 
 _HEAD_WIDTHS = ("head_dim", "head_size", "attention_head_size", "d_head", "dim_head")
+_SHARED_KEY_WIDTH = "qk_rope_head_dim"
+
+
+def _has_linear(module: nn.Module) -> bool:
+    return any(isinstance(part, nn.Linear) for part in module.modules())
 
 
 @dataclass
@@ -40,16 +51,21 @@ class TensorLayout:
     opened: Collection[nn.Module]
     regions: list[nn.Module] = field(init=False)
     rows: list[list[nn.Module]] = field(init=False)  # of blocks that divide the sequence
-    in_rows: set[nn.Module] = field(init=False)
+    mixtures: list[nn.Module] = field(init=False)  # in those blocks, the modules that join it again for their experts
+    in_rows: set[nn.Module] = field(init=False)  # the modules that run on a share of the sequence
 
     def __post_init__(self) -> None:
         self.names = {module: name for name, module in self.root.named_modules()}
         self._parents = {child: parent for parent in reversed(self.names) for child in parent.children()}
         self.styles = follow_ties(self.root, self.styles)
+        self._shared_heads = self._find_shared_heads()
         self.regions = self._find_regions()
         self.rows = self._find_rows() if self.sequence_parallel else []
         self.in_rows = {part for row in self.rows for block in row for part in block.modules()}
+        self.mixtures = self._find_mixtures()
+        self.in_rows -= {part for mixture in self.mixtures for part in mixture.modules()}
         self._sum_gradients_of_shares()
+        self._key_widths = {module: self._key_width(module) for module in self._within(self.root, LATENT)}
         for module, style in self.styles.items():
             for key, dim in dimensions(module, style).items():
                 check_width(f"{self.names[module]}.{key}", module.get_parameter(key), dim, self.size)
@@ -64,28 +80,45 @@ class TensorLayout:
         return {
             id(module.get_parameter(key)): dim
             for module, style in self.styles.items()
-            if isinstance(style, str)
+            if not isinstance(style, ParallelStyle)
             for key, dim in dimensions(module, style, module in self.in_rows).items()
         }
 
     def install(self, axis: Axis) -> None:
         for module, style in self.styles.items():
-            if style in (COLWISE, GATHERING):
+            if module in self._shared_heads:
+                layers.SharedHeads(module, axis, self._shared_heads[module], module in self.in_rows)
+            elif style in (COLWISE, GATHERING):
                 layers.Colwise(module, axis, style == GATHERING, module in self.in_rows)
             elif style in (ROWWISE, SPLITTING):
                 layers.Rowwise(module, axis, style == SPLITTING, module in self.in_rows)
             elif style in (BY_TOKEN, BY_FEATURE):
                 (layers.EmbeddingRowwise if style == BY_TOKEN else layers.EmbeddingColwise)(module, axis)
-            elif style == SUMMED:
-                layers.SummedGradients(module, axis)
+            elif style == SUMMED or isinstance(style, OwnWeights):
+                layers.LocalWeights(module, axis)
+            elif style == LATENT:
+                layers.LatentProjection(module, axis, self._key_widths[module])
+            elif style == EXPERTS:
+                Experts(module, axis, self.names[module])
         for region in self.regions:
-            Region(region, axis, self.names[region], bool(self._within(region, COLWISE)), region in self.in_rows)
+            keys = min(self._shared_heads.get(part, self.size) for part in region.modules())
+            Region(region, axis, self.names[region], self._on_shares(region), region in self.in_rows, self.size // keys)
+        for mixture in self.mixtures:
+            Mixture(mixture, axis, self.names[mixture])
         for row in self.rows:
             for block in row:
                 SequenceBlock(block, axis, self.names[block], block is not row[0], block is not row[-1])
 
     def _within(self, module: nn.Module, *styles: str) -> list[nn.Module]:
         return [part for part in module.modules() if self.styles.get(part) in styles]
+
+    def _on_shares(self, region: nn.Module) -> list[nn.Module]:
+        """The modules that see a share of the heads. One whose linear layers are all whole has heads of its own."""
+        if not self._within(region, COLWISE):
+            return []
+        apart = [part for part in region.modules() if _has_linear(part) and not self._within(part, COLWISE, ROWWISE)]
+        whole = {inner for part in apart for inner in part.modules()}
+        return [part for part in region.modules() if part not in whole]
 
     def _callers(self, module: nn.Module) -> list[nn.Module]:
         """The modules around it that have code, the nearest first."""
@@ -95,6 +128,30 @@ class TensorLayout:
             if module is self.root or type(module).forward is not nn.Module.forward:
                 found.append(module)
         return found
+
+    def _heads_of(self, layer: nn.Module) -> int | None:
+        """How many heads a colwise layer computes, if the module that calls it says how wide one is."""
+        features = layer.get_parameter("weight").shape[dimensions(layer, COLWISE)["weight"] or 0]
+        widths = map(vars(self._callers(layer)[0]).get, _HEAD_WIDTHS)
+        return next((features // each for each in widths if type(each) is int and each and features % each == 0), None)
+
+    def _find_shared_heads(self) -> dict[nn.Module, int]:
+        """The layers of which several ranks use each head, with their counts of heads. They are colwise otherwise."""
+        counts = {layer: self._heads_of(layer) for layer in self._within(self.root, BY_HEAD)}
+        self.styles |= dict.fromkeys(counts, COLWISE)
+        return {
+            layer: count for layer, count in counts.items() if count and count < self.size and not self.size % count
+        }
+
+    def _key_width(self, layer: nn.Module) -> int:
+        attention = self._callers(layer)[0]
+        width = getattr(attention, _SHARED_KEY_WIDTH, getattr(getattr(attention, "config", 0), _SHARED_KEY_WIDTH, None))
+        if not isinstance(width, int):
+            raise PipeConfigError(
+                f"`{self.names[layer]}` is {LATENT}, so the module around it needs the attribute {_SHARED_KEY_WIDTH}: "
+                "how many of the layer's last features all heads use as a key."
+            )
+        return width
 
     def _find_regions(self) -> list[nn.Module]:
         regions: dict[nn.Module, None] = {}
@@ -131,15 +188,16 @@ class TensorLayout:
         for layer in self._within(region, COLWISE):
             parent = self._callers(layer)[0]
             counts = head_counts(parent)
-            features = layer.get_parameter("weight").shape[dimensions(layer, COLWISE)["weight"] or 0]
-            for width in (vars(parent).get(key) for key in _HEAD_WIDTHS):
-                if type(width) is int and width > 0 and features % width == 0:
-                    counts[f"in `{self.names[layer].rpartition('.')[2]}`"] = features // width
+            shared = {self._shared_heads.get(each) for each in parent.modules()}
+            counts = {where: count for where, count in counts.items() if count not in shared}
+            if layer not in self._shared_heads:
+                counts[f"in `{self.names[layer].rpartition('.')[2]}`"] = self._heads_of(layer) or 0
             for where, count in counts.items():
                 if count % self.size:
                     raise PipeConfigError(
                         f"`{self.names[parent]}` has {count} heads ({where}), which tensor_parallel_size={self.size} "
-                        "does not divide. Choose a size that does, or leave its layers out of tensor_parallel_plan."
+                        "does not divide. Choose a size that does, or leave its layers out of tensor_parallel_plan. "
+                        f"Keys and values with fewer heads than ranks can be {BY_HEAD}."
                     )
 
     def _find_rows(self) -> list[list[nn.Module]]:
@@ -161,16 +219,29 @@ class TensorLayout:
                 raise PipeConfigError(f"`{self.names[block]}` is listed several times. Turn sequence_parallel off.")
         return rows
 
+    def _find_mixtures(self) -> list[nn.Module]:
+        mixtures = {self._callers(each)[0]: None for each in self._within(self.root, EXPERTS) if each in self.in_rows}
+        for block in (block for row in self.rows for block in row if block in mixtures):
+            raise PipeConfigError(
+                f"`{self.names[block]}` calls its experts itself, so its router would see a share of the sequence. "
+                "Turn sequence_parallel off, or move the router and the experts into a submodule."
+            )
+        return [each for each in mixtures if mixtures.keys().isdisjoint(self._callers(each))]
+
     def _sum_gradients_of_shares(self) -> None:
-        summed = {part for module in self._within(self.root, SUMMED) for part in module.modules()}
+        summed = {part for module in self._within(self.root, SUMMED, EXPERTS) for part in module.modules()}
         for module in self.names:
             style = self.styles.get(module, REPLICATED)
-            if module in self.in_rows and (not isinstance(style, str) or style in (BY_TOKEN, BY_FEATURE)):
+            if module in self.in_rows and (isinstance(style, ParallelStyle) or style in (BY_TOKEN, BY_FEATURE)):
                 raise PipeConfigError(
                     f"`{self.names[module]}` has the style {style!r}, which cannot be part of a block under "
                     "sequence_parallel. Use the named styles for linear layers, or turn sequence_parallel off."
                 )
             has_weights = next(module.parameters(recurse=False), None) is not None
-            if style == REPLICATED and has_weights and (module in self.in_rows or module in summed):
+            is_partial = module in self.in_rows or module in summed
+            if style in (REPLICATED, LATENT) and has_weights and is_partial:
                 self.styles[module] = SUMMED
+            elif isinstance(style, OwnWeights) and is_partial:
+                whole = dict.fromkeys(key for key, _ in module.named_parameters(recurse=False))
+                self.styles[module] = OwnWeights(whole | dict(style.dimensions))
         follow_ties(self.root, self.styles)

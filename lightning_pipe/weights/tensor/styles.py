@@ -1,8 +1,10 @@
 """Which style each submodule gets, and along which dimension that divides its weights."""
 
 import difflib
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -18,19 +20,32 @@ COLWISE, GATHERING = "colwise", "colwise_gather_output"
 ROWWISE, SPLITTING = "rowwise", "rowwise_split_input"
 BY_TOKEN, BY_FEATURE = "embedding_rowwise", "embedding_colwise"
 SUMMED, REPLICATED = "replicated_with_grad_allreduce", "replicate"
-STYLES = (COLWISE, ROWWISE, GATHERING, SPLITTING, BY_TOKEN, BY_FEATURE, SUMMED, REPLICATED)
+BY_HEAD, LATENT, EXPERTS = "unit_colwise", "mla_kv_a_proj", "ep_dispatch_experts"
+STYLES = (COLWISE, ROWWISE, GATHERING, SPLITTING, BY_HEAD, LATENT, EXPERTS, BY_TOKEN, BY_FEATURE, SUMMED, REPLICATED)
+# Further names from transformers. Here a module finds its divided weights without being told, routers stay whole, and
+# experts are always divided by expert.
+_SYNONYMS = {
+    "colwise_rep": GATHERING, "rowwise_rep": SPLITTING, "unit_rowwise": ROWWISE, "moe_tp_experts": EXPERTS,
+    "local_params": REPLICATED, "ep_router": REPLICATED,
+}  # fmt: skip
 _FOR_EMBEDDINGS = {COLWISE: BY_FEATURE, ROWWISE: BY_TOKEN}
 
-Style = str | ParallelStyle
+
+@dataclass(frozen=True)
+class OwnWeights:
+    """The style of a module whose code reads divided parameters directly, such as one value for each head."""
+
+    dimensions: Mapping[str, int | None]  # None for a whole one whose gradient is summed
+
+
+Style = str | OwnWeights | ParallelStyle
 Styles = dict[nn.Module, Style]
 
 
 def given_styles(root: nn.Module, plan: Mapping[str, Any]) -> Styles:
     """A pattern matches the end of a name. Of several, the last counts."""
-    styles: Styles = {}
-    for pattern, style in plan.items():
-        found = list(_matching(root, pattern, anchored=False))
-        if not found:
+    for pattern in plan:
+        if not _matching(root, pattern, anchored=False):
             depth = pattern.count(".") + 1
             ends = {".".join("*" if each.isdigit() else each for each in path[-depth:]) for path, _ in _paths(root)}
             nearest = difflib.get_close_matches(pattern, sorted(ends), n=1, cutoff=0)
@@ -38,28 +53,43 @@ def given_styles(root: nn.Module, plan: Mapping[str, Any]) -> Styles:
             raise PipeConfigError(
                 f"tensor_parallel_plan has `{pattern}`, which matches no submodule of {type(root).__name__}.{hint}"
             )
-        styles |= {module: _checked(name, module, style) for name, module in found}
-    return styles
+    return _resolved(root, plan, is_shipped=False)
 
 
 def shipped_styles(root: nn.Module, size: int, prefix: str = "") -> Styles:
-    """From the `tp_plan` of the outermost modules that have one, as Hugging Face models do."""
-    plan = getattr(root, "tp_plan", None)
-    styles: Styles = {}
-    if not plan or not isinstance(plan, Mapping):
+    """From the `tp_plan` and `ep_plan` of the outermost modules that have one, as Hugging Face models do."""
+    plans = (getattr(root, name, None) for name in ("tp_plan", "ep_plan"))
+    plan = {pattern: style for each in plans if isinstance(each, Mapping) for pattern, style in each.items()}
+    # A wrapper, such as peft's, may hand on the plan of the model inside it, whose names are not its own.
+    if not (styles := _resolved(root, plan, True, prefix)):
         for name, child in root.named_children():
             styles |= shipped_styles(child, size, f"{prefix}{name}.")
         return styles
-    for pattern, style in plan.items():
-        styles |= {module: _checked(prefix + name, module, style) for name, module in _matching(root, pattern, True)}
     # Nobody chose the vocabulary to suit the tensor size, so an odd one stays whole.
     tables = [module for module, style in styles.items() if style == BY_TOKEN]
     odd = {len(table.weight) for table in tables if len(table.weight) % size}  # type: ignore[arg-type]
-    return {
-        module: style
-        for module, style in styles.items()
-        if style not in (BY_TOKEN, GATHERING) or len(module.weight) not in odd  # type: ignore[arg-type]
-    }
+    whole = [module for module, style in styles.items() if style in (BY_TOKEN, GATHERING) and _rows(module) in odd]
+    unfit = [module for module, style in styles.items() if _is_unfit(module, style, size)]
+    if unfit:
+        name = next(name for name, module in root.named_modules(prefix=prefix.rstrip(".")) if module is unfit[0])
+        warnings.warn(
+            f"{len(unfit)} modules, such as `{name}`, stay whole on every tensor rank: tensor_parallel_size={size} "
+            "does not divide their experts, or they are linear layers with code of their own.",
+            stacklevel=2,
+        )
+    kept = {id(weight) for module in (*whole, *unfit) for weight in module.parameters()}
+    return {module: style for module, style in styles.items() if kept.isdisjoint(map(id, module.parameters(False)))}
+
+
+def _rows(module: nn.Module) -> int:
+    return len(getattr(module, "weight", ()))
+
+
+def _is_unfit(module: nn.Module, style: Style, size: int) -> bool:
+    """Whether it cannot be divided, and need not be, since its neighbours see only whole tensors of it."""
+    if style == EXPERTS:
+        return expert_count(module) % size != 0
+    return style == GATHERING and not _can_take(module, GATHERING)
 
 
 def _paths(root: nn.Module) -> Iterator[tuple[list[str], nn.Module]]:
@@ -68,17 +98,53 @@ def _paths(root: nn.Module) -> Iterator[tuple[list[str], nn.Module]]:
             yield [part for part in name.split(".") if part != COMPILED], module
 
 
-def _matching(root: nn.Module, pattern: str, anchored: bool) -> Iterator[tuple[str, nn.Module]]:
-    parts = pattern.split(".")
-    for path, module in _paths(root):
+def _matching(root: nn.Module, pattern: str, anchored: bool) -> list[tuple[str, nn.Module, str | None]]:
+    """The name of each submodule that matches and the submodule, or if none does, the same and a key for parameters."""
+    parts, paths = pattern.split("."), list(_paths(root))
+
+    def matches(path: list[str]) -> bool:
         fits = len(path) == len(parts) if anchored else len(path) >= len(parts)
-        if fits and all(map(fnmatchcase, path[-len(parts) :], parts)):
-            yield ".".join(path), module
+        return fits and all(map(fnmatchcase, path[-len(parts) :], parts))
+
+    return [(".".join(path), module, None) for path, module in paths if matches(path)] or [
+        (".".join([*path, key]), module, key)
+        for path, module in paths
+        for key, _ in module.named_parameters(recurse=False)
+        if matches([*path, key])
+    ]
+
+
+def _resolved(root: nn.Module, plan: Mapping[str, Any], is_shipped: bool, prefix: str = "") -> Styles:
+    """The style of each module. Entries for single parameters become a part of their module's."""
+    styles: Styles = {}
+    entries: dict[tuple[nn.Module, str], tuple[str, Any]] = {}
+    for pattern, style in plan.items():
+        for name, module, key in _matching(root, pattern, anchored=is_shipped):
+            if key is None:
+                is_optional = is_shipped and style == GATHERING and not isinstance(module, nn.Embedding)
+                styles[module] = style if is_optional else _checked(prefix + name, module, style)
+            else:
+                entries[module, key] = prefix + name, style
+    in_experts = {part for module, style in styles.items() if style == EXPERTS for part in module.modules()}
+    for (module, key), (name, style) in entries.items():
+        if style == REPLICATED or styles.get(module) == EXPERTS:
+            continue
+        earlier = styles.get(module, REPLICATED)
+        is_free = earlier in (REPLICATED, SUMMED) or isinstance(earlier, OwnWeights)
+        if not is_free or (module not in in_experts and style not in (COLWISE, ROWWISE)):
+            raise PipeConfigError(
+                f"The tensor-parallel plan gives the parameter `{name}` the style {style!r}. A parameter can be "
+                f"colwise or rowwise in a module without a style, or grouped_gemm in one that is {EXPERTS}."
+            )
+        dim = 0 if module in in_experts else max(module.get_parameter(key).ndim - 1 - (style == COLWISE), 0)
+        styles[module] = OwnWeights({**getattr(earlier, "dimensions", {}), key: dim})
+    return styles
 
 
 def _checked(name: str, module: nn.Module, style: Any) -> Style:
     if isinstance(style, ParallelStyle):
         return style
+    style = _SYNONYMS.get(str(style), style)
     if style not in STYLES:
         nearest = difflib.get_close_matches(str(style), STYLES, n=1)
         hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
@@ -88,7 +154,14 @@ def _checked(name: str, module: nn.Module, style: Any) -> Style:
         )
     if isinstance(module, nn.Embedding):
         style = _FOR_EMBEDDINGS.get(style, style)
-    if style not in (SUMMED, REPLICATED) and not _can_take(module, style):
+    if style == EXPERTS:
+        if not expert_count(module):
+            raise PipeConfigError(
+                f"The tensor-parallel plan makes `{name}` {style}, which takes a module whose own parameters are "
+                f"stacks of matrices, one for each expert, but it is a {type(module).__name__}. Make the layers of "
+                "separate experts colwise and rowwise in tensor_parallel_plan."
+            )
+    elif style not in (SUMMED, REPLICATED, LATENT) and not _can_take(module, style):
         needed = "an nn.Linear with its usual forward"
         if style in (BY_TOKEN, BY_FEATURE):
             needed = "an nn.Embedding without sparse, max_norm or scale_grad_by_freq"
@@ -107,13 +180,22 @@ def _can_take(module: nn.Module, style: str) -> bool:
     return own - {"bias"} == {"weight"} and (type(module).forward is nn.Linear.forward or is_transposed(module))
 
 
+def expert_count(module: nn.Module) -> int:
+    """The length of the stacks of matrices that the module has, or 0."""
+    return next((len(each) for each in module.parameters(recurse=False) if each.ndim > 2), 0)
+
+
 def dimensions(module: nn.Module, style: Style, divides_sequence: bool = False) -> dict[str, int | None]:
     """For each weight that becomes a DTensor, the dimension that is divided, or None."""
     if isinstance(style, ColwiseParallel | RowwiseParallel) and isinstance(module, nn.Linear | nn.Embedding):
         return {"weight": int(isinstance(style, RowwiseParallel) != isinstance(module, nn.Embedding))}
     own = [name for name, _ in module.named_parameters(recurse=False)]
     found: dict[str, int | None] = {}
-    if style in (COLWISE, GATHERING):
+    if isinstance(style, OwnWeights):
+        found = dict(style.dimensions)
+    elif style == EXPERTS:
+        found = {key: 0 if module.get_parameter(key).shape[:1] == (expert_count(module),) else None for key in own}
+    elif style in (COLWISE, GATHERING, BY_HEAD):
         found = {"weight": int(is_transposed(module)), "bias": 0}
     elif style in (ROWWISE, SPLITTING):
         found = {"weight": 1 - is_transposed(module)} | ({"bias": None} if divides_sequence else {})

@@ -134,6 +134,17 @@ def assert_parity(ranks, size, case, seed_by_rank=False, **settings):
     return results
 
 
+def assert_parity_in_16_bits(results, start, expected, exact):
+    """No further from one device than rounding takes that device from 32 bits, over all weights together."""
+
+    def distance(one, other):
+        return torch.cat([(one[name] - other[name]).flatten() for name in exact]).norm()
+
+    found = {name: value for weights, *_ in results for name, value in weights.items()}
+    error, rounding, moved = distance(found, expected), distance(expected, exact), distance(expected, start)
+    assert error <= min(2 * rounding, moved / 20), f"off by {error:.1e}; rounding {rounding:.1e}, moved {moved:.1e}"
+
+
 @cache
 def hub_case(family, **changes):
     import transformers as hf
@@ -141,8 +152,9 @@ def hub_case(family, **changes):
     from tests.parity import hub
 
     sizes = hub.SIZES | {"num_hidden_layers": 2, "vocab_size": hub.VOCAB, "num_key_value_heads": 2, "pad_token_id": 0}
-    config = getattr(hf, f"{family}Config")(**sizes | {"eos_token_id": 2} | changes)
-    return Case(partial(_wrapped, getattr(hf, f"{family}ForCausalLM"), config), hub.text)
+    architecture = getattr(hf, f"{family}ForCausalLM")
+    config = architecture.config_class(**sizes | {"eos_token_id": 2} | changes)
+    return Case(partial(_wrapped, architecture, config), hub.text)
 
 
 def _wrapped(architecture, config):
