@@ -16,7 +16,7 @@ from jsonargparse import ArgumentParser
 from lightning.pytorch.callbacks import ModelCheckpoint
 from safetensors.torch import load_file
 from torch import nn
-from torch.distributed.tensor import parallel
+from torch.distributed.tensor import DTensor, parallel
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_pipe import PipeStrategy
@@ -243,6 +243,34 @@ def test_pretrained_weights_are_loaded(ranks):
     saved.save_pretrained("distilbert/distilgpt2")
     found = {name: weight for own in ranks.run(4, fine_tune) for name, weight in own.items()}
     torch.testing.assert_close(found, dict(weights(saved)), rtol=0, atol=0)
+
+
+def run_recipe(page, name):
+    """The share of the model's elements that this rank holds, and the number of steps."""
+    import peft
+    import transformers
+
+    names = {key: getattr(transformers, key) for key in ("AutoModelForCausalLM", "BitsAndBytesConfig")}
+    names |= {"LoraConfig": peft.LoraConfig, "get_peft_model": peft.get_peft_model, "torch": torch}
+    trainer = run(page, f"class {name}", loader=loader([torch.arange(32).view(4, 8)] * 2), **names)["trainer"]
+    everything = list(trainer.lightning_module.parameters())
+    own = [each.to_local() if isinstance(each, DTensor) else each for each in everything if not each.is_meta]
+    return sum(map(torch.numel, own)) / sum(map(torch.numel, everything)), trainer.global_step
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("page", "name", "family", "folder"),
+    [("3d", "Mixture", "Qwen3Moe", "Qwen/Qwen3-30B-A3B"), ("large-models", "Qlora", "Qwen3", "Qwen/Qwen3-32B")],
+)
+def test_a_recipe_trains_a_quarter_of_the_model_on_each_rank(ranks, page, name, family, folder):
+    """A local folder has the hub model's name."""
+    experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    sizes = {"hidden_size": 64, "head_dim": 16, "num_hidden_layers": 8}
+    tensor_models.hub_case(family, **sizes | experts).module().model.save_pretrained(folder)
+    for share, steps in ranks.run(4, run_recipe, f"docs/{page}.md", name):
+        assert 0.1 < share < 0.35
+        assert steps == 2
 
 
 def fit_with_power_sgd(new_trainer):

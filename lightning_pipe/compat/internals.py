@@ -211,12 +211,19 @@ def without_modes() -> Iterator[None]:
 
 
 @contextmanager
-def subclass_data_through(convert: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """Convert the data that any other subclass of Tensor or Parameter is made from. No mode sees those calls."""
+def subclass_data_through(
+    convert: Callable[[Tensor], Tensor], make_instead: Callable[[Any, Tensor], Tensor | None]
+) -> Iterator[None]:
+    """Convert the data that any other subclass of Tensor or Parameter is made from. No mode sees those calls.
+
+    `make_instead` gets the class and the data first, and may return the instance.
+    """
     make, new, was_set = Tensor._make_subclass, vars(Parameter)["__new__"], vars(Tensor).get("_make_subclass")
 
     def make_subclass(cls: Any, data: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return make(cls, convert(data), *args, **kwargs)
+        if (made := make_instead(cls, data)) is None:
+            return make(cls, convert(data), *args, **kwargs)
+        return made.requires_grad_(args[0] if args else kwargs.get("require_grad", False))
 
     def new_parameter(cls: Any, data: Any = None, *args: Any, **kwargs: Any) -> Tensor:
         return new(cls, data if cls is Parameter else convert(data), *args, **kwargs)
@@ -234,7 +241,7 @@ def subclass_data_through(convert: Callable[[Tensor], Tensor]) -> Iterator[None]
 
 def with_device_query(kind: type[Tensor], meta: Tensor) -> Tensor:
     """A subclass instance whose `device` is whatever its `__torch_dispatch__` answers."""
-    return Tensor._make_subclass(kind, meta, False, dispatch_device=True)
+    return make_subclass(kind, meta, False, dispatch_device=True)
 
 
 def named_arguments(operator: Any, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from torch.utils.flop_counter import flop_registry
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from lightning_pipe.compat import internals
+from lightning_pipe.compat.bitsandbytes import quantization_of
 from lightning_pipe.compat.internals import DispatchMode
 from lightning_pipe.plan.usage import Ledger, Usage, storage_of
 from lightning_pipe.replay.autograd_functions import autograd_functions_routed
@@ -191,6 +192,8 @@ class Meter(DispatchMode):
 def _product_flops(rows: Tensor, matrix: Tensor, is_indexed: bool) -> int:
     """Indices beside a stack of matrices send each row to one of them, as to an expert."""
     shape = matrix.shape[-2:] if is_indexed and matrix.ndim == 3 else matrix.shape
+    if (packed := quantization_of(internals.view_base(matrix))) is not None:
+        shape = torch.Size(packed.shape)
     width = next((size for size in reversed(rows.shape) if size > 1 and size in shape), rows.shape[-1:].numel())
     return 2 * rows.numel() // width * shape.numel()
 

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torchmetrics import Metric
 
+from lightning_pipe.compat.bitsandbytes import named_scales
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.replay.weights import Unit
 
@@ -77,7 +78,7 @@ class UnitTree:
                 self.opened[child] = None
                 self._collect(f"{prefix}{name}.", child)
             else:
-                tensors = [*child.parameters(), *child.buffers()]
+                tensors = [*child.parameters(), *child.buffers(), *named_scales(child).values()]
                 weights = tuple(self._weight_names[id(each)] for each in tensors if id(each) in self._weight_names)
                 self.units[prefix + name] = Unit(prefix + name, child, weights)
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from lightning_pipe.compat import internals
+from lightning_pipe.compat.bitsandbytes import named_scales
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.plan.units import size_of
 from lightning_pipe.weights.attributes import memory_identity
@@ -22,7 +23,8 @@ Ties = dict[str, tuple[str, tuple[int, ...]]]  # the weight whose memory each sh
 
 
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:
-    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
+    """The module's parameters and buffers, and the scales of its quantized weights."""
+    return {**dict(module.named_parameters()), **dict(module.named_buffers()), **named_scales(module)}
 
 
 def renormed_tables(module: nn.Module) -> set[int]:

@@ -12,18 +12,20 @@ from torchmetrics import Metric
 
 from lightning_pipe.comm import Topology
 from lightning_pipe.compat import internals
+from lightning_pipe.compat.bitsandbytes import named_scales, scales_of
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.options import Options
 from lightning_pipe.plan.costs import Machine, machine_of, size_in_bytes
 from lightning_pipe.plan.stages import Plan, first_holders, make_plan, structural_pieces
 from lightning_pipe.plan.units import UnitTree, resolve_split_points
 from lightning_pipe.weights import attributes
-from lightning_pipe.weights.building.deferred import Deferred, allocate, value_of
+from lightning_pipe.weights.building.deferred import Deferred, allocate, compute_together, value_of
 from lightning_pipe.weights.building.matching import listing
 from lightning_pipe.weights.building.pretrained import Pretrained
 from lightning_pipe.weights.building.resetting import reset_meta_tensors
 from lightning_pipe.weights.kin import named_tensors
 from lightning_pipe.weights.membership import Holders, Holdings, Membership
+from lightning_pipe.weights.quantized import prepare_4bit_layers
 from lightning_pipe.weights.remote import Remote, give_up, take_over
 from lightning_pipe.weights.stock import agreeing, take_stock
 from lightning_pipe.weights.store.places import companions, move_companions
@@ -54,10 +56,14 @@ class Placement:
         everything = named_tensors(module)
         present = take_stock(everything, topology.world)
         pretrained = Pretrained(module, options.pretrained_weights, options.pretrained_prefix, topology.world)
+        prepare_4bit_layers(module, pretrained)
+        if named_scales(module):  # packing makes new tensors
+            present = take_stock(everything := named_tensors(module), topology.world)
         self._place(everything, present, pretrained, None)
 
     def follow_changes(self) -> bool:
         """Collective over the world. Places what hooks have added or replaced. Returns whether steps must be probed."""
+        prepare_4bit_layers(self.module)
         everything, members, world = named_tensors(self.module), self.members, self.topology.world
         before, parts = self.weights, (list(self.tree.units.values()), list(self.tree.opened))
         present = take_stock(everything, world)
@@ -250,6 +256,8 @@ class Placement:
         device = self.topology.device
         if name in pretrained.entries and not isinstance(tensors[name], DTensor):
             take_over(tensors[name], pretrained.read(name, tensors[name], device))
+        if scales := scales_of(tensors[name]):
+            compute_together([tensors[name], *scales.values()])
         self._division.divide(name)
         if isinstance(tensor := tensors[name], DTensor):
             return
@@ -332,10 +340,10 @@ class Placement:
 
 def _buffer_slots(module: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, tuple[dict[str, Tensor], str]]:
     """Where modules keep the buffers that they may replace."""
-    slots = {}
-    for name, tensor in tensors.items():
+    slots, buffers = {}, dict(module.named_buffers())
+    for name in tensors:
         path, _, key = name.rpartition(".")
-        if not isinstance(tensor, nn.Parameter) and not isinstance(part := module.get_submodule(path), ScriptModule):
+        if name in buffers and not isinstance(part := module.get_submodule(path), ScriptModule):
             slots[name] = internals.tensor_slots(part)[1], key
     return slots
 

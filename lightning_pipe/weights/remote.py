@@ -10,7 +10,7 @@ from lightning_pipe.compat.internals import PARAMETER_FLAG
 from lightning_pipe.replay.operations import describe
 from lightning_pipe.replay.weights import RemoteWeightError
 from lightning_pipe.tree import Arguments, replace_tensors
-from lightning_pipe.weights.building.deferred import Deferred, ordinary_class
+from lightning_pipe.weights.building.deferred import Deferred, as_class, ordinary_class
 
 CONVERTING = frozenset({"to", "cpu", "cuda"})
 # Their results are stand-ins too, so that `state_dict()`, `module.to()` and `weight.data.zero_()` work.
@@ -221,7 +221,7 @@ def take_over(tensor: Tensor, data: Tensor) -> None:
     if isinstance(data, Deferred):
         if issubclass(kind, nn.Parameter):
             tensor.__dict__[PARAMETER_FLAG] = True
-        internals.become(tensor, data.detach().requires_grad_(tensor.requires_grad))
+        internals.become(tensor, as_class(kind, data).requires_grad_(tensor.requires_grad))
     else:
         with internals.without_subclass_overrides():
             internals.become(tensor, internals.make_subclass(kind, data, tensor.requires_grad))

@@ -5,21 +5,31 @@ meta device. Whatever cannot be recorded runs at once on replayed values, so the
 """
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lightning_pipe.compat import internals
+from lightning_pipe.compat import bitsandbytes, internals
 from lightning_pipe.compat.internals import become, make_subclass, rearm_gradient_hooks, without_subclass_overrides
 from lightning_pipe.errors import PipeError
 from lightning_pipe.replay.operations import describe
 from lightning_pipe.weights.building.draws import skip_fill
-from lightning_pipe.weights.building.record import Extent, Memory, View, Write, checksum, geometry_of, replay
+from lightning_pipe.weights.building.record import (
+    Extent,
+    Memory,
+    View,
+    Write,
+    checksum,
+    geometry_of,
+    replay,
+    replay_together,
+)
 
 SMALL = 1024  # a tensor with fewer elements is cheaper to keep than to record
 _MOST_REPLAYS = 64  # then it is allocated, or a loop that reads it row by row would take quadratic time
@@ -65,6 +75,43 @@ class Deferred(Tensor):
             return func(*args, **kwargs)
 
 
+class _Deferred4bit(Deferred):
+    """Mixed into the class of a 4-bit weight, so that packing it is recorded too."""
+
+    ordinary: Any
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        with deferring():  # it makes a new instance, also after the build
+            return self.ordinary.to(self, *args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        clone = as_class(self.ordinary, self.detach().clone())
+        memo[id(self)] = clone
+        for key, value in vars(self).items():  # its layer is among them, and may not be a part of the copy
+            vars(clone)[key] = (
+                memo.get(id(value), value) if isinstance(value, nn.Module) else copy.deepcopy(value, memo)
+            )
+        return clone
+
+
+@cache
+def _deferred_class(kind: type) -> type[Tensor]:
+    """Under the same name, by which peft and transformers know a packed weight."""
+    return type(kind.__name__, (_Deferred4bit, kind), {"ordinary": kind})
+
+
+def as_class(kind: type, data: Tensor) -> Tensor:
+    """A deferred tensor that shares memory with `data`, and is of this class too if that is a 4-bit weight's."""
+    if not bitsandbytes.is_4bit(kind):
+        return data.detach()
+    with internals.without_modes():
+        return internals.with_device_query(_deferred_class(kind), _view(data).on(data.untyped_storage()))
+
+
+def _deferred_instance(kind: type, data: Tensor) -> Tensor | None:
+    return as_class(kind, data) if isinstance(data, Deferred) and bitsandbytes.is_4bit(kind) else None
+
+
 class _Recording(internals.DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         return _dispatch(func, args, kwargs or {}, is_building=True)
@@ -85,7 +132,7 @@ class _SideDoors(TorchFunctionMode):
 @contextmanager
 def deferring() -> Iterator[None]:
     """Large CPU tensors that are made in this context are deferred."""
-    with internals.subclass_data_through(allocate), _SideDoors(), _Recording():
+    with internals.subclass_data_through(allocate, _deferred_instance), _SideDoors(), _Recording():
         yield
 
 
@@ -114,6 +161,8 @@ def ordinary_class(tensor: Tensor) -> type[Tensor]:
     """The class that the tensor would have after an ordinary build."""
     if not isinstance(tensor, Deferred):
         return type(tensor)
+    if isinstance(tensor, _Deferred4bit):
+        return tensor.ordinary
     return nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor
 
 
@@ -141,6 +190,14 @@ def allocate(tensor: Tensor) -> Tensor:
             _pin(memory_of(tensor), _view(tensor))
             _become_real(tensor, value_of(tensor))
     return tensor
+
+
+def compute_together(tensors: Iterable[Tensor]) -> None:
+    """Give deferred tensors their memory in one replay, so that what they have in common is computed once."""
+    with internals.without_modes():
+        waiting = [each for each in tensors if isinstance(each, Deferred) and _memory(each).data is None]
+        for tensor, data in zip(waiting, replay_together([_view(each) for each in waiting])):
+            _memory(tensor).data = data
 
 
 def _become_real(tensor: Tensor, data: Tensor) -> None:
@@ -262,12 +319,14 @@ class _Call:
 
     def can_wait(self, outputs: Any, small: int) -> bool:
         new = _new_memory(outputs).values()
+        # Computing a quantizer's small statistics now would make every rank quantize every weight.
+        is_costly = any(view.after and view.after.is_custom for view in self.views.values())
         return (
             all(isinstance(each, Deferred) and each.shape == self.metas[id(each)].shape for each in self.written)
             and all(memory.data is None for memory in self.memories.values())
             and all(each.numel() < small for each in self.real)
             and not any(each.is_complex() for each in new)
-            and (bool(self.written) or any(each.numel() >= SMALL for each in new))
+            and (bool(self.written) or is_costly or any(each.numel() >= SMALL for each in new))
             and not self.arguments[1].get("pin_memory")
         )
 

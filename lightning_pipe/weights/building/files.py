@@ -15,7 +15,7 @@ from torch import Tensor
 from lightning_pipe.patching import replaced
 from lightning_pipe.weights.building.deferred import SMALL, made_by
 
-_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "U8": torch.uint8}
 _open: Any = safe_open.__new__  # which leaves out `__init__`
 _get_tensor, _get_slice = safe_open.get_tensor, safe_open.get_slice
 

@@ -4,7 +4,8 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from lightning_pipe.comm import Group
 from lightning_pipe.compat import internals
 from lightning_pipe.errors import PipeConfigError
-from lightning_pipe.weights.building.deferred import Deferred, memory_of, value_of
+from lightning_pipe.weights.building.deferred import Deferred, made_by, memory_of, value_of
 from lightning_pipe.weights.building.matching import listing, match_names
 from lightning_pipe.weights.building.record import checksum
 from lightning_pipe.weights.remote import Remote, meta_like
@@ -39,6 +40,17 @@ class _Stored(NamedTuple):
     file: Path | _OnHub
     key: str
     shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class _Later:
+    """Reads a stored tensor when a record is replayed. Its text goes into the fingerprint."""
+
+    entry: _Stored
+    load: Callable[[_Stored], Tensor] = field(repr=False)
+
+    def __call__(self, dtype: torch.dtype) -> Tensor:
+        return self.load(self.entry).to(dtype)
 
 
 class Pretrained:
@@ -106,12 +118,19 @@ class Pretrained:
         _refuse_frozen({name: each for name, each in lacking.items() if name.startswith(prefix or "")}, source)
         return list(lacking)
 
-    def read(self, name: str, like: Tensor, device: torch.device) -> Tensor:
-        entry = self.entries[name]
+    def _load(self, entry: _Stored) -> Tensor:
         if entry.file not in self._files:
             # Pages of a mapped file would count as this process's memory.
             self._files[entry.file] = safe_open(_fetched(entry.file), "pt", backend="pread")
-        data = self._files[entry.file].get_tensor(entry.key)
+        return self._files[entry.file].get_tensor(entry.key)
+
+    def read_later(self, name: str, dtype: torch.dtype) -> Tensor:
+        """A deferred tensor with the stored value, which then counts as loaded."""
+        entry = self.entries.pop(name)
+        return made_by(_Later(entry, self._load), (dtype,), entry.shape, dtype)
+
+    def read(self, name: str, like: Tensor, device: torch.device) -> Tensor:
+        data = self._load(self.entries[name])
         if like.is_contiguous():
             return data.to(device, like.dtype)
         return torch.empty_like(meta_like(like), device=device).copy_(data)

@@ -3,7 +3,7 @@
 import hashlib
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -66,6 +66,10 @@ class Write:
         self.is_random: bool = self.draws_from is not None or any(
             each.after and each.after.is_random for each in self.views
         )
+        # Whether a library's own operator, such as a quantizer, has a part in it.
+        self.is_custom: bool = getattr(self.operator, "namespace", "aten") != "aten" or any(
+            each.after and each.after.is_custom for each in self.views
+        )
         parts = (
             str(self.operator),
             self.default_dtype,
@@ -127,9 +131,13 @@ def _zeros(extent: Extent) -> UntypedStorage:
 
 
 def replay(view: View) -> UntypedStorage:
-    """Run only the writes that the view depends on, and free each temporary after its last use."""
+    return replay_together([view])[0]
+
+
+def replay_together(views: Sequence[View]) -> list[UntypedStorage]:
+    """Run only the writes that the views depend on, each once, and free each temporary after its last use."""
     needed: set[Write] = set()
-    pending = [view.after]
+    pending, wanted = [view.after for view in views], {view.extent for view in views}
     while pending:
         if (write := pending.pop()) is not None and write not in needed:
             needed.add(write)
@@ -140,6 +148,6 @@ def replay(view: View) -> UntypedStorage:
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         for write in writes:
             write.run(live)
-            for extent in [each for each in live if last_use[each] is write and each is not view.extent]:
+            for extent in [each for each in live if last_use[each] is write and each not in wanted]:
                 del live[extent]
-    return live[view.extent] if view.extent in live else _zeros(view.extent)
+    return [live[view.extent] if view.extent in live else _zeros(view.extent) for view in views]
