@@ -19,7 +19,7 @@ from lightning_pipe.comm import handshake
 from lightning_pipe.comm.codec import PREFIX, Buffer, Encoded, decode
 from lightning_pipe.comm.faults import Disconnected
 from lightning_pipe.comm.topology import Topology
-from lightning_pipe.compat.internals import collectives_begun
+from lightning_pipe.compat.internals import collectives_begun, collectives_by_group
 from lightning_pipe.errors import PipeError, portable_error
 
 PULSE = 0.1  # seconds between a waiting rank's looks at the others
@@ -36,6 +36,7 @@ class _Progress(NamedTuple):
     has_ended: bool
     collectives: int  # begun on the default group
     wait: tuple[str, int] | None  # in one of the strategy's groups
+    by_group: dict[str, int]  # the collectives begun on each group, the script's own too
 
 
 class Service:
@@ -88,6 +89,11 @@ class Service:
     def _waits_for_me(self, progress: _Progress) -> bool:
         count, number = progress.wait or ("", 0)
         return progress.collectives > collectives_begun() >= 0 or self._faults.waits.counts.get(count, number) < number
+
+    def _needs_my_program(self, progress: _Progress) -> bool:
+        """Once it has ended, by `sys.exit(1)` too, only the end of the process frees that rank."""
+        is_ahead = any(progress.by_group.get(name, 0) > count for name, count in collectives_by_group().items())
+        return is_ahead or self._waits_for_me(progress)
 
     def _exchange(self, rank: int, frame: Buffer) -> Any:
         deadline = time.monotonic() + self._faults.timeout.total_seconds()
@@ -153,7 +159,9 @@ class Service:
             if (question := decode(frame, self._topology.device)) is not None:
                 return _frame((None, self._answer(question)))
             wait = self._faults.waits.current
-            return _frame((None, _Progress(self._has_ended, collectives_begun(), wait and wait[:2])))
+            return _frame(
+                (None, _Progress(self._has_ended, collectives_begun(), wait and wait[:2], collectives_by_group()))
+            )
         except Exception as error:
             return _frame((portable_error(error), None))
 
@@ -171,7 +179,7 @@ class Service:
                 with contextlib.suppress(OSError, Disconnected, PipeError):
                     if not (progress := self._exchange(rank, _frame(None))[1]).has_ended:
                         working[rank] = progress
-            waiting = [] if any(map(self._waits_for_me, working.values())) else list(working)
+            waiting = [] if any(map(self._needs_my_program, working.values())) else list(working)
             time.sleep(PULSE if waiting else 0)
         if not main.is_alive():
             self._stop_answering()

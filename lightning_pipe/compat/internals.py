@@ -1,7 +1,7 @@
 """The private names of torch that the package relies on. The `test_internals.py` files pin what they do."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -304,6 +304,16 @@ def collectives_begun() -> int:
     """On the default process group, or -1 if there is none."""
     group: Any = torch.distributed.group.WORLD
     return -1 if group is None else group._get_sequence_number_for_group()
+
+
+def collectives_by_group() -> dict[str, int]:
+    """The collectives begun on each process group of this rank, by the name that the group has on all its ranks."""
+    counts: dict[str, int] = {}
+    groups: dict[Any, str] = dict(torch.distributed.distributed_c10d._world.pg_names)
+    for group, name in groups.items():
+        with suppress(RuntimeError):  # not every backend counts
+            counts[name] = group._get_sequence_number_for_group()
+    return counts
 
 
 # For batches

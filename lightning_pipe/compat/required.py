@@ -35,7 +35,7 @@ TORCH = {
     """,
     "torch.amp": "GradScaler._unscale_grads_",
     "torch.autograd": "function._SingleLevelFunction graph._engine_run_backward",
-    "torch.distributed": "ProcessGroup._get_sequence_number_for_group",
+    "torch.distributed": "ProcessGroup._get_sequence_number_for_group distributed_c10d._world.pg_names",
     "torch.distributed._functional_collectives": "AsyncCollectiveTensor",
     "torch.distributed.tensor": "DTensor._local_tensor",
     "torch.distributed.tensor._random": "OffsetBasedRNGTracker _rng_tracker",

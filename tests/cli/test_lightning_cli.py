@@ -14,7 +14,7 @@ import yaml
 from lightning.pytorch.cli import LightningCLI
 from torch import nn
 
-from lightning_pipe import PipeStrategy
+from lightning_pipe import PipeStrategy, export_checkpoint
 from tests.install.programs import EXAMPLES, run_program
 
 DEFAULTS = {name: option.default for name, option in inspect.signature(PipeStrategy).parameters.items()}
@@ -30,7 +30,7 @@ TRAINABLE = {
     "activation_checkpointing": ["Linear"],
     "loss_reduction": "sum",
     "rows_meet_in": "microbatch",
-    "save_distributed_checkpoint": False,
+    "save_distributed_checkpoint": True,
     "async_checkpoint": True,
     "process_group_backend": "gloo",
     "timeout": "1 day, 0:01:30",
@@ -137,8 +137,10 @@ def test_a_printed_config_trains_as_it_says(ranks):
     L.seed_everything(1)
     trainer = L.Trainer(**TRAINER, devices=1, enable_checkpointing=False)
     trainer.fit(expected := Net())
-    [file] = Path("checkpoints").iterdir()
-    torch.testing.assert_close(torch.load(file)["state_dict"], expected.state_dict())
+    [folder] = Path("checkpoints").iterdir()
+    assert folder.is_dir()
+    export_checkpoint(folder, "one.ckpt")
+    torch.testing.assert_close(torch.load("one.ckpt")["state_dict"], expected.state_dict())
 
 
 @pytest.mark.parametrize(

@@ -78,6 +78,38 @@ def test_a_stalled_rank_does_not_outlive_the_job(tmp_path):
     assert "ValueError: out of cheese" in log and "on rank 0 of 2" in log
 
 
+# One rank fails once the run is over, and the other goes on to a barrier that the strategy does not see.
+LATE_FAILURE = """
+import sys
+import lightning as L
+import torch.distributed as dist
+from lightning_pipe import PipeStrategy
+from tests.checkpoint import models
+
+def fail(trainer, module):
+    if sys.argv[1] == "raises" and trainer.is_global_zero:
+        raise ValueError("out of cheese")
+
+callbacks = L.pytorch.callbacks.LambdaCallback(on_fit_end=fail)
+strategy = PipeStrategy(num_microbatches=2, schedule="1f1b")
+trainer = L.Trainer(strategy=strategy, devices=2, max_steps=1, callbacks=callbacks, **models.QUIET)
+trainer.fit(models.build(blocks=2), models.loader())
+group = dist.new_group(list(strategy.topology.world.ranks)) if sys.argv[1] == "exits" else None
+if trainer.is_global_zero:
+    sys.exit("out of cheese")
+dist.barrier(group)
+"""
+
+
+@pytest.mark.parametrize("how", ["raises", "exits"])
+@pytest.mark.sample(1)
+def test_a_rank_that_fails_after_the_run_does_not_stay(tmp_path, how):
+    (tmp_path / "job.py").write_text(LATE_FAILURE)
+    with started(tmp_path, "job.py", how) as job:
+        assert job.wait(START) != 0
+    assert "out of cheese" in (tmp_path / "log").read_text()
+
+
 # The store answers late, as when its host is busy exiting, and so in the middle of this interpreter's shutdown.
 LATE_STORE = """
 import os, signal, subprocess, sys, time

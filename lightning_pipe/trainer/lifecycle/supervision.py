@@ -37,6 +37,7 @@ class Supervisor:
 
     def __init__(self) -> None:
         self._run: _Run | None = None
+        self._latest: _Run | None = None  # kept after its end, since Lightning calls `on_fit_end` and `teardown` later
 
     def check_job(self, environment: ClusterEnvironment, devices_per_node: int, num_nodes: int) -> None:
         launch.check_task_count(environment, devices_per_node, num_nodes)
@@ -44,7 +45,7 @@ class Supervisor:
     def begin(self, trainer: Trainer, topology: Topology, options: Options, **other_settings: Any) -> None:
         """Collective. `other_settings` are further values that must be the same on all ranks."""
         self.end()
-        self._run = _Run(trainer, topology)
+        self._run = self._latest = _Run(trainer, topology)
         launch.check_same_settings(trainer, options, other_settings, topology.world)
 
     def on_loop_start(self) -> None:
@@ -62,8 +63,8 @@ class Supervisor:
         return run(*args) if self._run is None else self._run.step(run, *args)
 
     def on_exception(self, exception: BaseException) -> None:
-        if self._run is not None and exception is not self._run.agreed_exit:
-            self._run.fail(exception)
+        if self._latest is not None and exception is not self._latest.agreed_exit:
+            self._latest.fail(exception)
 
     def end(self) -> None:
         run, self._run = self._run, None
