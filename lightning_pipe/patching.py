@@ -1,7 +1,10 @@
-"""Replacing an attribute for the length of a `with` block."""
+"""Replacing an attribute, or the body of a function, for the length of a `with` block."""
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from types import FunctionType
 from typing import Any
 
 
@@ -16,3 +19,22 @@ def replaced(owner: Any, name: str, replacement: Any) -> Iterator[None]:
             setattr(owner, name, own)
         else:
             delattr(owner, name)
+
+
+def _forward(*args: Any, _target: Callable[..., Any], **kwargs: Any) -> Any:
+    return _target(*args, **kwargs)
+
+
+@contextmanager
+def redirected(function: Callable[..., Any], replacement: Callable[..., Any]) -> Iterator[None]:
+    """Calls of a Python function, under whatever name it was imported, become `replacement(original, ...)`."""
+    inner = inspect.unwrap(function)
+    code, keywords = inner.__code__, inner.__kwdefaults__
+    original = FunctionType(code, inner.__globals__, argdefs=inner.__defaults__)
+    original.__kwdefaults__ = keywords
+    with replaced(inner, "__signature__", inspect.signature(inner)):
+        inner.__code__, inner.__kwdefaults__ = _forward.__code__, {"_target": partial(replacement, original)}
+        try:
+            yield
+        finally:
+            inner.__code__, inner.__kwdefaults__ = code, keywords

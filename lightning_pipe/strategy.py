@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_pipe.comm.script_ranks import as_process, as_replica, as_step
 from lightning_pipe.compat import lightning_internals as internals
 from lightning_pipe.compat.lightning import LightningModule, Trainer, TrainerFn
 from lightning_pipe.engine.allocator import keep_freed_memory
@@ -21,17 +22,17 @@ from lightning_pipe.replay.randomness import derive_seed
 from lightning_pipe.trainer import checks
 from lightning_pipe.trainer.arguments import check_arguments
 from lightning_pipe.trainer.building import building_context
+from lightning_pipe.trainer.data.batches import agreed_batch
 from lightning_pipe.trainer.data.feeding import share_loader
 from lightning_pipe.trainer.data.ranks import build_for_replicas
 from lightning_pipe.trainer.lifecycle.checkpoints import Checkpoints
 from lightning_pipe.trainer.lifecycle.hooks import Hooks
-from lightning_pipe.trainer.lifecycle.world import warning_of_sizes
 from lightning_pipe.trainer.mesh import expose_mesh, follow_replaced_weights, leave_dtensors_in_place
 from lightning_pipe.trainer.ranks import RanksStrategy
 from lightning_pipe.trainer.steps.metrics import sync_metrics_over_replicas
 from lightning_pipe.trainer.steps.running import Steps
 from lightning_pipe.trainer.steps.throughput import adapt_throughput_monitors
-from lightning_pipe.trainer.updates.own_state import warn_of_partial_state
+from lightning_pipe.weights.remote import updating
 from lightning_pipe.weights.shards import converting_divided
 from lightning_pipe.weights.store.places import close_stores
 from lightning_pipe.weights.store.store import store_of
@@ -140,10 +141,12 @@ class PipeStrategy(RanksStrategy):
         """Around work on each rank's own weights, which a hook or the script may ask for."""
         return nullcontext() if self._hooks is None else self._hooks.closed()
 
-    def _step(self, run: Callable[..., Any], *args: Any) -> Any:
-        with self._closed():
+    def _step(self, hook: str, run: Callable[..., Any], batch: Any, *rest: Any) -> Any:
+        assert self._hooks is not None
+        with self._closed(), as_step(self.topology):
+            batch = agreed_batch(batch, hook, self._hooks.overridden, self.topology)
             self.steps.follow_changes()
-            return self.supervisor.step(run, *args)
+            return self.supervisor.step(run, batch, *rest)
 
     @property
     @override
@@ -168,6 +171,8 @@ class PipeStrategy(RanksStrategy):
         self.accelerator.setup(trainer)
         if self.syncs_batchnorm and trainer.state.fn == TrainerFn.FITTING:
             checks.refuse_sync_batchnorm()
+        if trainer.world_size == 1 < topology.world.size:  # Lightning would have all processes write one file
+            trainer.profiler.setup(stage=trainer.state.fn, local_rank=self.local_rank)  # type: ignore[attr-defined]
         self.checkpoints.before_split()
         close_stores(store_of(topology), (*module.parameters(), *module.buffers()))
         with converting_divided(module):
@@ -191,8 +196,7 @@ class PipeStrategy(RanksStrategy):
     @override
     def setup_optimizers(self, trainer: Trainer) -> None:
         """Callbacks call this too, to begin with a new optimizer."""
-        with warning_of_sizes(trainer, self.topology):
-            super().setup_optimizers(trainer)
+        super().setup_optimizers(trainer)
         with self._closed():
             self.steps.pipeline.placement.members.agree_on_changes()
             self.steps.follow_changes()
@@ -200,7 +204,6 @@ class PipeStrategy(RanksStrategy):
             complete_optimizers(self.optimizers, self.steps.module, self.topology.pipeline)
             checks.check_optimizers(self.optimizers, self.steps.module)
             self.steps.adopt_optimizers(self.optimizers)
-            warn_of_partial_state(self.optimizers, self.topology)
 
     @override
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
@@ -210,7 +213,7 @@ class PipeStrategy(RanksStrategy):
     @override
     def barrier(self, name: str | None = None) -> None:
         super().barrier(name)
-        if not self._is_alone:
+        if not self._is_alone and not self._is_delegate:
             with self._closed():
                 pass  # what a rank has changed alone reaches the others
 
@@ -230,7 +233,7 @@ class PipeStrategy(RanksStrategy):
     def _build_loaders(self, build: Callable[[], Any]) -> Any:
         adds_samplers = bool(self._shard_iterables)
         with self._opened():
-            return build_for_replicas(build, self.topology, self.cluster_environment, adds_samplers=adds_samplers)
+            return build_for_replicas(build, self.topology, adds_samplers=adds_samplers)
 
     def _adapt_metrics(self) -> None:
         assert self.lightning_module is not None
@@ -313,7 +316,6 @@ class PipeStrategy(RanksStrategy):
         return share_loader(
             dataloader,
             self.topology,
-            self.cluster_environment,
             shard_iterables=bool(self._shard_iterables),
             predicting=predicting,
         )
@@ -323,19 +325,19 @@ class PipeStrategy(RanksStrategy):
         assert self._hooks is not None
         with self._closed():
             self._hooks.align()
-            return self._step(self.steps.train, *args)
+            return self._step("training_step", self.steps.train, *args)
 
     @override
     def validation_step(self, *args: Any) -> Any:
-        return self._step(self.steps.evaluate, "validation_step", *args)
+        return self._step("validation_step", partial(self.steps.evaluate, "validation_step"), *args)
 
     @override
     def test_step(self, *args: Any) -> Any:
-        return self._step(self.steps.evaluate, "test_step", *args)
+        return self._step("test_step", partial(self.steps.evaluate, "test_step"), *args)
 
     @override
     def predict_step(self, *args: Any) -> Any:
-        return self._step(self.steps.evaluate, "predict_step", *args)
+        return self._step("predict_step", partial(self.steps.evaluate, "predict_step"), *args)
 
     @override
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
@@ -352,6 +354,12 @@ class PipeStrategy(RanksStrategy):
 
     @override
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        closure = self.steps.manual.resuming(closure)
-        with self._closed(), self.steps.stepping(optimizer):
-            return super().optimizer_step(optimizer, closure, model, **kwargs)
+        resumed = self.steps.manual.resuming(closure)
+
+        def run_closure() -> Any:
+            with as_process(self.topology), updating(False):
+                return resumed()
+
+        # Each rank updates its own weights, so an optimizer's collectives are between the replicas.
+        with self._closed(), self.steps.stepping(optimizer), as_replica(self.topology), updating():
+            return super().optimizer_step(optimizer, run_closure, model, **kwargs)

@@ -30,6 +30,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_pipe import PipeStrategy
+from lightning_pipe.optim.whole_state import own_state
 
 RANKS, BLOCKS, WIDTH = 4, 32, 2944
 MB = 1e6
@@ -61,7 +62,7 @@ def own_tensors(trainer):
     tensors = {}
     for name, parameter in trainer.lightning_module.named_parameters():
         if not parameter.is_meta:
-            state = trainer.optimizers[0].state.get(parameter, {})
+            state = own_state(trainer.optimizers[0]).get(parameter, {})
             tensors |= {name: parameter.detach()} | {f"{name}.{key}": value for key, value in state.items()}
     return tensors
 

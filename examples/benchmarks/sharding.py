@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader
 from workloads import WORKLOADS
 
 from lightning_pipe import PipeStrategy
+from lightning_pipe.optim.whole_state import own_state
 
 MODES = ("none", "optimizer", "parameters")
 REPLICAS, WARM_UP = 2, 2
@@ -51,7 +52,7 @@ class Model(L.LightningModule):
         self.trainer.strategy.barrier()
         self.times.append(time.perf_counter() - self.start)
         self.loss = float(outputs["loss"])
-        states = self.trainer.optimizers[0].state.values()
+        states = own_state(self.trainer.optimizers[0]).values()
         own = (
             held_bytes(tensor for state in states for tensor in state.values()),
             held_bytes(self.parameters()),

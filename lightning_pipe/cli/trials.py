@@ -69,7 +69,7 @@ def train_pipelined(settings: CheckSettings) -> Recording | None:
     hardware = {"devices": config.trainer["devices"], "num_nodes": config.nodes()}
     recorder = config.fitting(_Recorder)(strategy)
     trainer = _trainer(settings, recorder, strategy=strategy, accelerator=config.device(None).type, **hardware)
-    if trainer.world_size == 1:
+    if trainer.num_devices * trainer.num_nodes == 1:
         raise PipeConfigError("The job has one device, so there is no pipeline to check. Give --devices 2 or more.")
     _fit(settings, trainer)
     result = Trained(recorder.losses, recorder.whole_weights(trainer))

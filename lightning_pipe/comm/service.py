@@ -46,7 +46,7 @@ class Service:
         self._topology, self._faults, self._answer = topology, topology.faults, answer
         world = topology.world
         # Rank 0 may host the store, so it is the last to leave.
-        self._peers = [rank for rank in (peers if world.rank else world.ranks) if rank != world.rank]
+        self.peers = [rank for rank in (peers if world.rank else world.ranks) if rank != world.rank]
         is_one_machine = len(world.distinct(socket.gethostname(), what="the service")) == 1
         listener = socket.create_server((_LOOPBACK if is_one_machine else "", 0), backlog=socket.SOMAXCONN)
         hosts = [_LOOPBACK] if is_one_machine else [*_address_towards_master(), socket.gethostname()]
@@ -172,7 +172,7 @@ class Service:
         self._has_ended = True
         if self.stays and (error := getattr(sys, "last_value", None)) is not None:
             self._topology.abort(f"{type(error).__name__}: {error}")
-        waiting = self._peers if self.stays else []
+        waiting = self.peers if self.stays else []
         while waiting and not self._faults.closed:
             working = {}
             for rank in waiting:

@@ -184,6 +184,7 @@ OpOverload = torch._ops.OpOverload
 without_subclass_dispatch = torch._C._DisableTorchDispatch
 can_set_data = torch._has_compatible_shallow_copy_type
 leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
+flatten: Callable[[Any], tuple[list[Any], Any]] = _pytree.tree_flatten
 map_only: Callable[..., Any] = _pytree.tree_map_only
 
 # What `nn.Parameter` sets on a tensor subclass, whose class it leaves alone.

@@ -150,6 +150,21 @@ def hooks_wrapped(trainer: Trainer, wrapper: Callable[[bool, str, Callable[[], A
         yield
 
 
+@contextmanager
+def setup_hooks_wrapped(trainer: Trainer, wrapper: Callable[[Callable[[], Any]], Any]) -> Iterator[None]:
+    """The `setup` hooks of the data module, the callbacks and the module each run as `wrapper(call)`."""
+    calls = sys.modules[f"{namespace_of(trainer)}.trainer.call"]
+
+    def call(original: Callable[..., Any], caller: Trainer, name: str, *args: Any, **kwargs: Any) -> Any:
+        make = partial(original, caller, name, *args, **kwargs)
+        return wrapper(make) if caller is trainer and name == "setup" else make()
+
+    with ExitStack() as stack:
+        for function in ("_call_lightning_datamodule_hook", "_call_callback_hooks", "_call_lightning_module_hook"):
+            stack.enter_context(replaced(calls, function, partial(call, getattr(calls, function))))
+        yield
+
+
 def does_nothing(closure: Callable[[], Any]) -> bool:
     """Whether it is the closure that Lightning gives an optimizer for want of the script's."""
     return getattr(closure, "__qualname__", "") == "do_nothing_closure" and "lightning" in closure.__module__

@@ -42,7 +42,7 @@ TORCH = {
     "torch.jit": "_recursive.create_script_module _trace.trace_module",
     "torch.utils._foreach_utils": "_foreach_supported_types",
     "torch.utils._python_dispatch": "TorchDispatchMode _disable_current_modes",
-    "torch.utils._pytree": "tree_leaves tree_map_only",
+    "torch.utils._pytree": "tree_flatten tree_leaves tree_map_only",
     "torch.utils.checkpoint": "_Holder",
 }
 # Where `autograd.Function.apply` is written in C++.
@@ -62,7 +62,8 @@ LIGHTNING = {
     """,
     "trainer.call": """
         _call_callback_hooks _call_callbacks_load_state_dict _call_callbacks_on_load_checkpoint
-        _call_callbacks_on_save_checkpoint _call_callbacks_state_dict _call_lightning_module_hook
+        _call_callbacks_on_save_checkpoint _call_callbacks_state_dict _call_lightning_datamodule_hook
+        _call_lightning_module_hook
     """,
     "strategies": "Strategy._configure_launcher launchers._SubprocessScriptLauncher",
 }

@@ -218,6 +218,7 @@ class Tuning:
         changed = {name for name, unit in tree.units.items() if state_of(unit.module) != self._states.get(name)}
         changed, self._states = world.reduce_object(changed, or_, what="the timed plan"), {}
         staying = [name for unit in changed for name in tree.units[unit].weights]
+        staying += planner.placement.anchored()
         plan = world.together(
             lambda: None, lambda _: planner.improve(decision, timings, staying, steps), what="the timed plan"
         )

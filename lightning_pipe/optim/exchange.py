@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_pipe.comm import Group
+from lightning_pipe.comm import Group, Topology
+from lightning_pipe.comm.script_ranks import as_replica
 from lightning_pipe.weights.shards import Cut, flatten, room_for, slots, unflatten
 
 Totals = Callable[[], list[Tensor]]  # waits for the sums
@@ -95,15 +96,17 @@ class Hooked(Sum):
     # Hooks such as PowerSGD keep state for each bucket, and must be told which is the last.
     may_start_early = False
 
-    def __init__(self, group: Group, hook: Callable[..., Any], state: Any) -> None:
-        super().__init__(group)
+    def __init__(self, topology: Topology, hook: Callable[..., Any], state: Any) -> None:
+        super().__init__(group := topology.replicas)
+        self._topology = topology
         # To torch's hooks None means all ranks, which would mix the stages.
         if getattr(state, "process_group", False) is None:
             state.process_group = group.process_group
         self._hook, self._state = hook, group.process_group if state is None else state
 
     def start(self, bucket: Bucket) -> Totals:
-        future = self._hook(self._state, GradBucket(bucket, flatten(bucket.gradients).mul_(self.group.size)))
+        with as_replica(self._topology):
+            future = self._hook(self._state, GradBucket(bucket, flatten(bucket.gradients).mul_(self.group.size)))
         return lambda: unflatten(future.wait(), bucket.gradients)
 
 

@@ -45,7 +45,7 @@ class Gradients:
             if len(weights.holders[name]) > 1:
                 tied[tuple(sorted(weights.holders[name]))].append(weights.tensors[name])
         groups = [(topology.pipeline_subgroup(ranks), tied[ranks]) for ranks in sorted(tied)]
-        self._reducers = partial(_replica_reducers, replicas=topology.replicas, options=options, scattered=scattered)
+        self._reducers = partial(_replica_reducers, topology=topology, options=options, scattered=scattered)
         self._replicas, self._unsummed, self._own = self._reducers(self.held[::-1]), unsummed, set[int]()
         self._ties = [Reducer(tensors, Sum(group)) for group, tensors in groups if group is not None]
         self._copies = [tensor for group, tensors in groups if group is not None and group.rank for tensor in tensors]
@@ -143,12 +143,12 @@ class Gradients:
 
 
 def _replica_reducers(
-    held: list[Tensor], replicas: Group, options: UpdateOptions, scattered: Mapping[int, Cut]
+    held: list[Tensor], topology: Topology, options: UpdateOptions, scattered: Mapping[int, Cut]
 ) -> list[Reducer]:
     """Only the first may overlap with backward, so that all replicas start their messages in the same order."""
     if callable(options.comm_hook):
-        return [Reducer(held, Hooked(replicas, options.comm_hook, options.comm_state))]
-    wire = WIRE_DTYPES.get(options.comm_hook or "")
+        return [Reducer(held, Hooked(topology, options.comm_hook, options.comm_state))]
+    replicas, wire = topology.replicas, WIRE_DTYPES.get(options.comm_hook or "")
     whole = Reducer([weight for weight in held if id(weight) not in scattered], Sum(replicas, wire))
     if not scattered:
         return [whole]

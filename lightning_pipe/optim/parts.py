@@ -20,6 +20,7 @@ class Part:
     """Either a box of the weight on every rank, or all of it on one rank of an axis."""
 
     weight: Tensor
+    whole: tuple[int, ...]  # its shape, which a resting weight tells only through its class
     offsets: tuple[int, ...]
     shape: tuple[int, ...]
     dtype: torch.dtype  # in which the optimizer works
@@ -66,7 +67,7 @@ def choose_parts(
             offsets[each.dim], shape[each.dim] = each.bounds(rank)
         has_master = options.master_weights and weight.is_floating_point() and weight.itemsize < 4
         parts[id(weight)] = Part(
-            weight, tuple(offsets), tuple(shape), torch.float32 if has_master else weight.dtype,
+            weight, tuple(weight.shape), tuple(offsets), tuple(shape), torch.float32 if has_master else weight.dtype,
             torch.device("cpu") if options.offload_optimizer else topology.device, has_master,
             cut, topology.replicas.rank, replica, gatherer,
             replica in (None, topology.replicas.rank) and gatherer in (None, topology.tensor.rank),

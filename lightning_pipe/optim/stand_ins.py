@@ -4,7 +4,7 @@ Outside its step the optimizer has the module's own parameters, with the state o
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -32,22 +32,11 @@ class StandIns:
         self._checked: set[int] = set()
         self._mastered: set[int] = set()  # not the unused weights: an optimizer cannot load a state of a master alone
         for part in self._own_parts():
-            self._narrow_state(part)
+            narrow_state(optimizer.state, part)  # some optimizers make it as they are built
 
     def _own_parts(self) -> list[Part]:
         parts, groups = self.parts(), self.optimizer.param_groups
         return [parts[id(weight)] for group in groups for weight in group["params"] if id(weight) in parts]
-
-    def _narrow_state(self, part: Part) -> None:
-        """Some optimizers make their state as they are built, for the whole weight."""
-        state = self.optimizer.state.get(part.weight) or {}
-        for key, value in state.items():
-            if key != "step" and isinstance(value, Tensor) and value.shape == part.weight.shape:
-                dtype = part.dtype if value.dtype == part.weight.dtype else value.dtype
-                own = part.of(value) if isinstance(value, DTensor) else box_of(value, part.offsets, part.shape)
-                state[key] = part.empty(dtype).copy_(own)
-        if not part.is_here:
-            self.optimizer.state.pop(part.weight, None)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -155,6 +144,18 @@ class StandIns:
         fill_in_pieces(pieces, replicas)
         for owner in sorted({part.replica for part in parts if part.replica is not None}):
             copy_from(owner, [local_of(part.weight) for part in parts if part.replica == owner], replicas)
+
+
+def narrow_state(states: MutableMapping, part: Part) -> None:
+    """Of a state for the whole weight, keep what is for this part."""
+    state = states.get(part.weight) or {}
+    for key, value in state.items():
+        if key != "step" and isinstance(value, Tensor) and value.shape == part.whole:
+            dtype = part.dtype if value.dtype == part.weight.dtype else value.dtype
+            own = part.of(value) if isinstance(value, DTensor) else box_of(value, part.offsets, part.shape)
+            state[key] = part.empty(dtype).copy_(own)
+    if not part.is_here:
+        states.pop(part.weight, None)
 
 
 def _copy_back(target: Tensor, value: Tensor) -> Tensor:

@@ -3,18 +3,19 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from lightning_pipe.comm import Group
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.tree import Arguments, replace_tensors
+from lightning_pipe.weights.optimizers import weights_of
 
 
 def drop_remote_state(optimizer: Optimizer) -> set[int]:
     """Forget that of the weights which other stages hold. Returns the ids of all weights that had any."""
     had = set()
-    for weight in _weights(optimizer):
+    for weight in weights_of(optimizer):
         state = optimizer.state.pop(weight, None) if weight.is_meta else optimizer.state.get(weight)
         if not all(each.is_meta for each in Arguments([state], {}).tensors):
             had.add(id(weight))
@@ -47,7 +48,9 @@ def refuse_lost_state(
 ) -> None:
     """Collective. `elsewhere` has the ids of the weights that this rank holds, but that another one updates."""
     names = {id(weight): name for name, weight in module.named_parameters()}
-    lacking = {id(each) for each in _weights(optimizer) if not (each.is_meta or optimizer.state.get(each))} - elsewhere
+    lacking = {
+        id(each) for each in weights_of(optimizer) if not (each.is_meta or optimizer.state.get(each))
+    } - elsewhere
     flags = torch.tensor([[key in keys for key in names] for keys in (had, lacking)], device="cpu")
     world.all_reduce(flags)
     for name, is_lost in zip(names.values(), flags.all(0).tolist()):
@@ -69,7 +72,3 @@ def move_state(optimizer: Optimizer, device: torch.device) -> None:
                 state.update(replace_tensors(moved, lambda tensor: tensor.to(device)))
             elif state is not None:
                 optimizer.state[weight] = replace_tensors(state, lambda tensor: tensor.to(device))
-
-
-def _weights(optimizer: Optimizer) -> list[Tensor]:
-    return [weight for group in optimizer.param_groups for weight in group["params"]]

@@ -1,7 +1,10 @@
 """The part of the strategy that concerns processes: launching them, their groups, and collectives."""
 
 import operator
+from collections.abc import Callable
+from contextlib import ExitStack
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -9,16 +12,19 @@ import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_pipe.comm import Topology
+from lightning_pipe.comm import Group, Topology
 from lightning_pipe.comm.links import connecting_on_demand
 from lightning_pipe.comm.reuse import shared_topology
+from lightning_pipe.comm.script_ranks import script_rank, script_ranks, world_rank
 from lightning_pipe.compat import lightning_internals as internals
 from lightning_pipe.compat.lightning import LightningEnvironment, every, rank_zero_only
 from lightning_pipe.errors import PipeConfigError, PipeError
 from lightning_pipe.options import Options
+from lightning_pipe.patching import replaced
 from lightning_pipe.trainer import checks
 from lightning_pipe.trainer.collectives import gather_over, reduce_over
 from lightning_pipe.trainer.lifecycle.supervision import Supervisor
+from lightning_pipe.trainer.lifecycle.world import as_ddp, let_samplers_take
 from lightning_pipe.trainer.steps.logging import ALREADY_REDUCED
 from lightning_pipe.trainer.steps.running import Steps
 
@@ -35,6 +41,7 @@ class RanksStrategy(internals.BaseStrategy):
         self._options, self._backend, self._timeout = options, backend, timeout
         self._topology: Topology | None = None
         self._steps: Steps | None = None
+        self._until_return: ExitStack | None = None  # of the Trainer's method that is running
 
     @property
     def _is_alone(self) -> bool:
@@ -61,19 +68,54 @@ class RanksStrategy(internals.BaseStrategy):
         return self.parallel_devices[self.local_rank]
 
     @property
+    def _processes(self) -> int:
+        return len(self.parallel_devices or ()) * self.num_nodes or 1
+
+    @property
+    @override
+    def world_size(self) -> int:
+        """The number of replicas."""
+        if self._topology is None:
+            return self._options.sizes(self._processes)[1]
+        ranks = script_ranks(self._topology)
+        ranks.size_requests += 1
+        return ranks.size
+
+    @property
+    @override
+    def global_rank(self) -> int:
+        """The replica's number on its first rank. The other processes follow, from `world_size` on."""
+        if self._topology is None:
+            return script_rank(super().global_rank, self.world_size, self._options.tensor.size)
+        return script_ranks(self._topology).rank
+
+    @property
+    @override
+    def is_global_zero(self) -> bool:
+        if self._topology is None:
+            return super().global_rank == 0
+        return self._participants.rank == 0
+
+    @property
+    def _participants(self) -> Group:
+        """The ranks that run the script's current code."""
+        return self.topology.replicas if self._is_delegate else self.topology.world
+
+    @property
+    def _is_delegate(self) -> bool:
+        return self._topology is not None and script_ranks(self._topology).is_delegate
+
+    @property
     @override
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        if self._topology is not None:  # while data is read, `world_size` counts the replicas
-            return {"num_replicas": self._topology.replicas.size, "rank": self._topology.replicas.rank}
-        _, replicas = self._options.sizes(self.world_size)
-        return {"num_replicas": replicas, "rank": self.global_rank // self._options.tensor.size % replicas}
+        return {"num_replicas": self.world_size, "rank": self.global_rank % self.world_size}
 
     def set_world_ranks(self) -> None:
         if self.cluster_environment is not None:
             per_node = len(self.parallel_devices or ())
             self.cluster_environment.set_global_rank(self.node_rank * per_node + self.local_rank)
             self.cluster_environment.set_world_size(self.num_nodes * per_node)
-        rank_zero_only.rank = self.global_rank  # type: ignore[attr-defined]
+        rank_zero_only.rank = super().global_rank  # type: ignore[attr-defined]
 
     @override
     def choose_launcher(self) -> internals.ScriptLauncher | None:
@@ -81,13 +123,21 @@ class RanksStrategy(internals.BaseStrategy):
         checks.check_accelerator(self.accelerator)
         per_node = len(self.parallel_devices or ())
         self.supervisor.check_job(self.cluster_environment, per_node, self.num_nodes)
-        self._options.sizes(per_node * self.num_nodes)
+        if self.global_rank >= self.world_size:
+            let_samplers_take(self.global_rank, self.world_size)
         if isinstance(self.cluster_environment, every(LightningEnvironment)) and per_node * self.num_nodes == 1:
             return None
         if not self.cluster_environment.creates_processes_externally:
             checks.check_can_start_ranks(per_node)
         # Under torchrun and srun it starts nothing, but checks that the job fits `devices` and `num_nodes`.
-        return self.script_launcher(self.cluster_environment, per_node, self.num_nodes)
+        launcher = self.script_launcher(self.cluster_environment, per_node, self.num_nodes)
+        launcher.launch = partial(self._launch, launcher.launch)  # type: ignore[method-assign]
+        return launcher
+
+    def _launch(self, launch: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        """Only the launcher surrounds a whole run: `teardown` comes before the last hooks."""
+        with ExitStack() as stack, replaced(self, "_until_return", stack):
+            return launch(*args, **kwargs)
 
     @override
     def setup_environment(self) -> None:
@@ -95,13 +145,16 @@ class RanksStrategy(internals.BaseStrategy):
         assert self.lightning_module is not None
         super().setup_environment()
         self.set_world_ranks()
-        sizes, device = (*self._options.sizes(self.world_size), self._options.tensor.size), self.root_device
+        sizes, device = (*self._options.sizes(self._processes), self._options.tensor.size), self.root_device
         backend = self._backend or ("nccl" if device.type == "cuda" else "gloo")
         if backend == "nccl" and device.type != "cuda":
             raise PipeConfigError(f"process_group_backend='nccl' needs GPUs, but the device is {device}. Use gloo.")
-        with connecting_on_demand(self.world_size, backend):
+        with connecting_on_demand(self._processes, backend):
             internals.join_process_group(self.cluster_environment, backend, timeout=self._timeout)
         self._topology = shared_topology(sizes, device, backend, self._timeout)
+        if self._until_return is not None:
+            trainer = self.lightning_module.trainer
+            self._until_return.enter_context(as_ddp(trainer, self._topology, self.cluster_environment))
 
     @override
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
@@ -124,18 +177,20 @@ class RanksStrategy(internals.BaseStrategy):
         if self._is_alone:
             return decision
         combine = operator.and_ if all else operator.or_
-        return self.topology.world.reduce_object(bool(decision), combine, what="`strategy.reduce_boolean_decision`")
+        return self._participants.reduce_object(bool(decision), combine, what="`strategy.reduce_boolean_decision`")
 
     @override
     def barrier(self, name: str | None = None) -> None:
         if self._topology is not None and not self._is_alone:
-            self.topology.world.barrier(what="`strategy.barrier`")
+            self._participants.barrier(what="`strategy.barrier`")
 
     @override
     def broadcast(self, obj: T, src: int = 0) -> T:
         if self._topology is None:
             return obj
-        return self.topology.world.broadcast_object(obj, src, what="`strategy.broadcast`")
+        if not self._is_delegate:
+            src = world_rank(src, self._topology.replicas.size, self._topology.tensor.size)
+        return self._participants.broadcast_object(obj, src, what="`strategy.broadcast`")
 
     @override
     def on_validation_end(self) -> None:

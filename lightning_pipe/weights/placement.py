@@ -1,7 +1,8 @@
 """Puts each weight on the ranks that hold it, and moves it when the plan changes."""
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import or_
 from typing import Any
 
 from torch import Tensor, nn
@@ -25,6 +26,7 @@ from lightning_pipe.weights.building.pretrained import Pretrained
 from lightning_pipe.weights.building.resetting import reset_meta_tensors
 from lightning_pipe.weights.kin import named_tensors
 from lightning_pipe.weights.membership import Holders, Holdings, Membership
+from lightning_pipe.weights.optimizers import with_inner
 from lightning_pipe.weights.quantized import prepare_4bit_layers
 from lightning_pipe.weights.remote import Remote, give_up, take_over
 from lightning_pipe.weights.stock import agreeing, take_stock
@@ -53,6 +55,7 @@ class Placement:
         self.members = Membership(module, topology)
         self.fixed_plan: Plan | None = None
         self.was_split = False
+        self.find_anchored: Callable[[], set[str]] = set  # those that this rank knows of
         everything = named_tensors(module)
         present = take_stock(everything, topology.world)
         pretrained = Pretrained(module, options.pretrained_weights, options.pretrained_prefix, topology.world)
@@ -286,10 +289,15 @@ class Placement:
             self.weights.rebind(tensors | {name: buffer for name, buffer in now.items() if buffer is not None})
         return self.weights
 
+    def anchored(self) -> set[str]:
+        """Collective over the world: the weights that must stay, since state that cannot move may be kept for them."""
+        return self.topology.world.reduce_object(self.find_anchored(), or_, what="the weights that must stay")
+
     def move(self, plan: Plan, optimizers: Sequence[Optimizer]) -> None:
         """Collective over the pipeline. A weight takes its optimizer state along, and the copies that no step uses."""
         pipeline, weights = self.topology.pipeline, self.current_weights()
         device, before = self.topology.device, weights.holders
+        optimizers = list({id(each.state): each for each in with_inner(optimizers)}.values())
         used = {name for pieces in plan.stages for piece in pieces for name in piece.weights}
         leaders = {name: other for name, other in self.members.leaders.items() if name not in used and other in used}
         after = plan.holders | {name: plan.holders[other] for name, other in leaders.items() if name in plan.holders}

@@ -1,5 +1,8 @@
 """Stand-ins for the weights that other ranks hold."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -7,7 +10,7 @@ from torch import Tensor, nn
 
 from lightning_pipe.compat import internals
 from lightning_pipe.compat.internals import PARAMETER_FLAG
-from lightning_pipe.replay.operations import describe
+from lightning_pipe.replay.operations import Operation, declared_writes, describe
 from lightning_pipe.replay.weights import RemoteWeightError
 from lightning_pipe.tree import Arguments, replace_tensors
 from lightning_pipe.weights.building.deferred import Deferred, as_class, ordinary_class
@@ -32,6 +35,17 @@ _ON_SHAPES = frozenset({
 })  # fmt: skip
 _OWN_ATTRIBUTES = ("weight_name", "owner", "store", PARAMETER_FLAG)
 _GRADIENT: Any = Tensor.grad
+_IS_UPDATING = ContextVar("is_updating", default=False)
+
+
+@contextmanager
+def updating(is_updating: bool = True) -> Iterator[None]:
+    """Around an optimizer's update, which every rank runs. What it computes from a stand-in is a stand-in too."""
+    token = _IS_UPDATING.set(is_updating)
+    try:
+        yield
+    finally:
+        _IS_UPDATING.reset(token)
 
 
 class Form(NamedTuple):
@@ -90,7 +104,7 @@ class Remote(Tensor):
             if operation.asks_shape or operation.asks_device or name in HARMLESS or name in _ON_THE_OBJECT:
                 return func(*args, **kwargs)
             if isinstance(subject, Remote):
-                if name in _ON_SHAPES:
+                if name in _ON_SHAPES and not (_IS_UPDATING.get() and name.endswith("_like")):
                     return func(Form.of(subject).meta(), *args[1:], **kwargs)
                 if name in _DERIVING:
                     return subject._derive(name, func, args, kwargs)
@@ -102,6 +116,8 @@ class Remote(Tensor):
             own = [index for index, each in enumerate(subject) if not isinstance(each, Remote)]
             func(*([each[i] for i in own] if isinstance(each, (list, tuple)) else each for each in args), **kwargs)
             return subject
+        if _IS_UPDATING.get():
+            return _computed_elsewhere(operation, func, args, kwargs, remote)
         raise unreadable(remote, name)
 
     @classmethod
@@ -149,6 +165,29 @@ def unreadable(remote: list[Remote], operation: str) -> RemoteWeightError:
         "model is at hand in steps, in the hooks of the module and of callbacks, and after a run that has not failed.",
         tuple(tensor.weight_name for tensor in remote),
     )
+
+
+def _computed_elsewhere(operation: Operation, func: Any, args: tuple, kwargs: dict, remote: list[Remote]) -> Any:
+    """Stand-ins for the results. No number comes of it, and no tensor of this rank changes."""
+    if operation.name.startswith(internals.FOREACH) and len(args[0]) > 1:
+        members = (
+            [[each[i]] if isinstance(each, (list, tuple)) else each for each in args] for i in range(len(args[0]))
+        )
+        return tuple(func(*member, **kwargs)[0] for member in members)
+    first, written = remote[0], Arguments(declared_writes(operation, args, kwargs), {}).tensors
+    if written and _all_remote(written):
+        return written[0]
+    if written:
+        raise unreadable(remote, operation.name)
+    with internals.without_subclass_overrides():
+        args, kwargs = replace_tensors((args, kwargs), lambda each: Form.of(each).meta())
+        try:
+            result = func(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
+        except (RuntimeError, TypeError) as error:
+            raise unreadable(remote, operation.name) from error
+        return replace_tensors(
+            result, lambda each: stand_in(Form.of(each, first.device), first.weight_name, first.owner)
+        )
 
 
 def convert(form: Form, name: str, args: tuple, kwargs: dict[str, Any]) -> Form:

@@ -86,7 +86,7 @@ class RowsMeet(Net):
 def first_plan(new_trainer, kind, block):
     module, trainer = kind(DEPTH, block), new_trainer()
     trainer.fit(module, shares(trainer, table(8, 8)))
-    return outcome(trainer, module), trainer.world_size > 1 and trainer.strategy.steps.pipeline.plan.layout.schedule
+    return outcome(trainer, module), trainer.num_devices > 1 and trainer.strategy.steps.pipeline.plan.layout.schedule
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ class Pausing(Model):
     def on_train_batch_start(self, batch, batch_idx):
         if self.global_step != self.pause_at:
             return
-        if self.global_rank == self.trainer.world_size - 1:
+        if self.global_rank == self.trainer.strategy.topology.world.size - 1:
             self.accumulator = torch.autograd.graph.get_gradient_edge(self.blocks[-1].linear.weight).node
             self.accumulator.register_prehook(self.pause)  # in the middle of the schedule
             if self.fails:

@@ -9,6 +9,7 @@ from lightning.pytorch.utilities import grad_norm
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from lightning_pipe.optim.whole_state import own_state
 from tests.optim.scenarios import TWO_BY_TWO, Awkward, train, whole
 from tests.trainer.helpers import assert_parity, assert_refused, on_pipeline, shares, text
 
@@ -150,7 +151,7 @@ def local_size(tensor):
 
 class Measured(Awkward):
     def on_train_batch_end(self, *args):
-        states = self.trainer.optimizers[0].state.values()
+        states = own_state(self.trainer.optimizers[0]).values()
         self.sizes = {
             "state": sum(local_size(each) for state in states for key, each in state.items() if key != "step"),
             "weights": sum(map(local_size, self.parameters())),

@@ -145,7 +145,7 @@ def fit(case, pieces=1, **options):
     weights = held(module)
     if case.after is not None and (trainer.is_global_zero or case.is_after_on_all):
         case.after(module)
-    if case.after is not None and trainer.world_size > 1:
+    if case.after is not None and trainer.num_devices * trainer.num_nodes > 1:
         torch.distributed.barrier()
     return start, weights, logged(trainer)
 

@@ -4,7 +4,6 @@ import time
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from lightning_pipe import PipeStrategy
 from tests.parity.case import Case, fit
@@ -41,13 +40,6 @@ class RankZeroReadsLogitsLater(Classifier):
         if self.global_rank == 0 and self.global_step > 0:
             self.sample = logits.tolist()
         return logits.square().mean()
-
-
-class RawCollective(Classifier):
-    def loss(self, batch):
-        loss = super().loss(batch)
-        dist.all_reduce(loss.detach())
-        return loss
 
 
 class SeparatedViews(Classifier):
@@ -97,7 +89,6 @@ def train(module):
         (RankDependentLoss, "ran the step differently"),
         (ClockDependent, "ran the step differently"),
         (RankZeroReadsLogitsLater, "only this rank calls `tolist`"),
-        (RawCollective, "self.all_gather"),
         (SeparatedViews, "through another view"),
         (LateSideLoss, "left behind"),
         (Broken, "shapes cannot be multiplied"),

@@ -121,7 +121,7 @@ def fit_kind(new_trainer, kind):
     pack, unpack = KINDS[kind]
     module, trainer = Unpacking(unpack), new_trainer()
     trainer.fit(module, loader([pack(*batch) for batch in table(9, 7)]))
-    is_apart = trainer.world_size > 1 and kind in ("rows", "dataclass")  # their rows go through Python
+    is_apart = trainer.num_devices > 1 and kind in ("rows", "dataclass")  # their rows go through Python
     assert module.rows == ([3, 3, 3, 3, 2, 2] if is_apart else [9, 7])
     return outcome(trainer, module)
 
@@ -151,7 +151,7 @@ def fit_two_loaders(new_trainer):
     module, trainer = TwoSources(), new_trainer()
     sizes = {"large": 8, "small": 4}
     trainer.fit(module, {name: DataLoader(TensorDataset(*table(2 * n, seed=n)[0]), n) for name, n in sizes.items()})
-    assert module.rows == ([[8, 4]] * 2 if trainer.world_size == 1 else [[2, 1]] * 8)
+    assert module.rows == ([[8, 4]] * 2 if trainer.num_devices == 1 else [[2, 1]] * 8)
     return outcome(trainer, module)
 
 

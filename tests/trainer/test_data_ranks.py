@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from itertools import product
 
 import lightning as L
 import pytest
@@ -40,12 +41,10 @@ class Agrees(IterableDataset):
 def read_a_stream(new_trainer, source, rows=4, workers=0):
     module, trainer = Ordered(), new_trainer(max_epochs=2, use_distributed_sampler=True)
     stream = Agrees() if source == "collective" else Asks(source, trainer)
-    outside = set()
     options = {"num_workers": workers, "multiprocessing_context": "fork"} if workers else {}
     before = get_rank(), get_world_size()
-    module.on_train_epoch_end = lambda: outside.update(ask(trainer) for ask in SOURCES.values())
     trainer.fit(module, DataLoader(stream, rows, **options), DataLoader(stream, rows))
-    assert outside == {before}
+    assert SOURCES["torch"](trainer) == before
     return module.seen, outcome(trainer, module)
 
 
@@ -106,45 +105,47 @@ SHARDS = {
 
 
 class Cuts(L.LightningDataModule):
-    def __init__(self, name, early):
+    """Before the run, torch.distributed counts processes."""
+
+    def __init__(self, name, when):
         super().__init__()
-        self.name, self.early, self.calls = name, early, 0
+        self.name, self.when = name, when
+        self.loader = self.cut() if when == "before" else None
 
     def cut(self):
         torch.rand(())  # a second call must leave no trace in the generators
-        data = SHARDS[self.name](self.trainer.global_rank, self.trainer.world_size)
+        data = SHARDS[self.name](get_rank(), get_world_size())
         return DataLoader(numbered(), 4, sampler=data) if isinstance(data, DistributedSampler) else DataLoader(data, 4)
 
     def setup(self, stage):
-        self.loader = self.cut() if self.early else None
+        self.loader = self.cut() if self.when == "setup" else self.loader
 
     def train_dataloader(self):
-        self.calls += 1
-        return self.loader if self.early else self.cut()
+        return self.cut() if self.when == "hook" else self.loader
 
 
-def cut_a_share(new_trainer, name, early):
+def cut_a_share(new_trainer, name, when):
     L.seed_everything(3, verbose=False)
     module, trainer = Ordered(), new_trainer(max_epochs=2)
-    trainer.fit(module, Cuts(name, early))
+    trainer.fit(module, Cuts(name, when))
     return module.seen, torch.rand(()), outcome(trainer, module)
 
 
-@pytest.mark.parametrize(("name", "early"), [*((name, False) for name in SHARDS), ("sampler", True)])
-def test_a_share_that_is_cut_in_the_hook_and_a_sampler_from_anywhere(ranks, name, early):
-    order, *_ = assert_parity(ranks, 2, {"num_microbatches": 2, "schedule": "gpipe"}, cut_a_share, name, early)[0]
+@pytest.mark.parametrize(("name", "when"), [*product(SHARDS, ("hook", "setup")), ("sampler", "before")])
+def test_a_share_that_is_cut_in_the_run_and_a_sampler_from_anywhere(ranks, name, when):
+    order, *_ = assert_parity(ranks, 2, {"num_microbatches": 2, "schedule": "gpipe"}, cut_a_share, name, when)[0]
     assert sorted(order) == sorted([*range(SAMPLES)] * 2)
 
 
 def test_a_share_is_cut_again_for_each_replica(ranks):
-    found = on_pipeline(ranks, 4, {"data_parallel_size": 2}, cut_a_share, "files", False)
+    found = on_pipeline(ranks, 4, {"data_parallel_size": 2}, cut_a_share, "files", "hook")
     assert [order for order, *_ in found] == [[*range(rank % 2, SAMPLES, 2)] * 2 for rank in range(4)]
 
 
 @pytest.mark.parametrize("name", [name for name in SHARDS if name != "sampler"])
 def test_a_share_that_was_cut_earlier_stops_the_run(ranks, name):
     assert_refused(
-        ranks, 2, {}, cut_a_share, name, True, saying=["`loader.", "never be seen", "distributed_sampler_kwargs"]
+        ranks, 2, {}, cut_a_share, name, "before", saying=["`loader.", "never be seen", "distributed_sampler_kwargs"]
     )
 
 

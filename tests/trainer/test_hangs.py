@@ -131,7 +131,11 @@ class Failing(Net):
         self.head.weight.register_hook(lambda gradient: self.fail("backward"))
 
     def fail(self, place):
-        if place == self.place and self.global_step == 1 and self.global_rank == self.trainer.world_size - 1:
+        if (
+            place == self.place
+            and self.global_step == 1
+            and self.global_rank == self.trainer.strategy.topology.world.size - 1
+        ):
             raise ValueError(f"Broken in {place}")
 
     def loss(self, batch):

@@ -239,4 +239,5 @@ def test_the_prediction_writer_gets_each_row_with_its_index(ranks, replicas):
     """With two replicas, one has two batches and the other has one."""
     expected, _ = on_one_device(ranks, write_predictions)
     for rank, written in enumerate(on_pipeline(ranks, 4, {"data_parallel_size": replicas}, write_predictions)):
-        assert_same(list(written), {row: expected[row] for row in range(rank % replicas, 9, replicas)})
+        rows = range(rank, 9, replicas) if rank < replicas else ()
+        assert_same(list(written), {row: expected[row] for row in rows})

@@ -77,7 +77,7 @@ class Overflowing(Net):
         self.blocks[:frozen].requires_grad_(False)
 
     def on_train_batch_start(self, batch, batch_idx):
-        is_last = self.global_rank == self.trainer.world_size - 1
+        is_last = self.global_rank == len(self.trainer.device_ids) - 1
         self.hook = self.head.weight.register_hook(lambda grad: grad * math.inf if batch_idx == 3 and is_last else grad)
 
     def on_train_batch_end(self, *args):

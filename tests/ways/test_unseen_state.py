@@ -4,8 +4,6 @@ import csv
 import functools
 import io
 import itertools
-import os
-import signal
 import tempfile
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -284,36 +282,6 @@ def test_effects_outside_the_modules_containers_are_those_of_one_device(ranks, m
     assert_matches(ranks, 2, Case(module, table))
 
 
-class IsSignalled(Classifier):
-    def on_fit_start(self):
-        self.seen = {"signals": 0}
-        self.earlier = signal.signal(signal.SIGUSR2, self.note)
-        self.once, writer = os.pipe()  # so that a step which runs again sends no second signal
-        os.write(writer, b"1")
-        os.close(writer)
-
-    def note(self, *_):
-        self.seen["signals"] = 1
-
-    def training_step(self, batch, batch_idx):
-        if self.global_step == 4 and os.read(self.once, 1):
-            os.kill(os.getpid(), signal.SIGUSR2)
-        return self.loss(batch)
-
-    def on_train_end(self):
-        signal.signal(signal.SIGUSR2, self.earlier)
-        os.close(self.once)
-
-
-def signalled():
-    return fit(Case(IsSignalled, table), strategy=PipeStrategy(), devices=2)[2]["signals"]
-
-
-@pytest.mark.slow
-def test_what_a_signal_handler_changes_during_a_step_stays(ranks):
-    assert ranks.run(2, signalled) == [1, 1]
-
-
 class Clips(Classifier):
     """Its first weight is tied to one of the last stage."""
 
@@ -415,16 +383,6 @@ class CollectsLate(Collects):
 @pytest.mark.slow
 def test_forward_hooks_that_begin_to_collect_later_warn(ranks):
     assert all("runs only on the rank that holds" in heard for heard in ranks.run(2, train, CollectsLate, {}))
-
-
-class DampsMomentum(Classifier):
-    def on_train_epoch_end(self):
-        for state in self.trainer.optimizers[0].state.values():
-            state["momentum_buffer"].mul_(0.1)
-
-
-def test_reading_the_optimizers_state_in_a_hook_warns(ranks):
-    assert "covers a part of the model" in assert_matches(ranks, 2, Case(DampsMomentum, table)).warnings
 
 
 class WatchesBackward(Classifier):

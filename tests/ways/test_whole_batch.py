@@ -116,7 +116,7 @@ class Alike(Masked):
 
 class Halved(Masked):
     def training_step(self, batch, batch_idx):
-        return super().training_step(batch, batch_idx) / min(self.trainer.world_size, 2)
+        return super().training_step(batch, batch_idx) / min(len(self.trainer.device_ids), 2)
 
 
 def unevenly_labelled(rows, index):

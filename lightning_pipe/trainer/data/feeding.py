@@ -9,26 +9,19 @@ from typing import Any, NamedTuple, TypeVar
 
 from lightning_pipe.comm import Topology
 from lightning_pipe.comm.codec import Pinned
+from lightning_pipe.comm.script_ranks import as_replica, from_first_rank
 from lightning_pipe.comm.together import together
-from lightning_pipe.compat.lightning import ClusterEnvironment, pl_worker_init_function, rank_zero_warn, sized_len
+from lightning_pipe.compat.lightning import pl_worker_init_function, rank_zero_warn, sized_len
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.replay import randomness
 from lightning_pipe.trainer.data import shares as data_shares
 from lightning_pipe.trainer.data import state as data_state
-from lightning_pipe.trainer.data.ranks import as_replica
 
 T = TypeVar("T")
 REPLICA_STATES = "lightning_pipe_replica_states"
 
 
-def share_loader(
-    loader: Any,
-    topology: Topology,
-    environment: ClusterEnvironment | None = None,
-    *,
-    shard_iterables: bool,
-    predicting: bool,
-) -> object:
+def share_loader(loader: Any, topology: Topology, *, shard_iterables: bool, predicting: bool) -> object:
     """The loader as the Trainer should see it. All ranks must call this, and iterate the result, together."""
     if isinstance(loader, SharedLoader):  # a CombinedLoader keeps what an earlier run put into it
         loader = loader.__wrapped__
@@ -37,7 +30,7 @@ def share_loader(
     if int(os.environ.get("PL_SEED_WORKERS", 0)) and getattr(loader, "worker_init_fn", False) is None:
         loader.worker_init_fn = partial(pl_worker_init_function, rank=topology.replicas.rank)
     is_stateful = all(callable(getattr(loader, name, None)) for name in ("state_dict", "load_state_dict"))
-    feed = _Feed(loader, topology, environment, predicting)
+    feed = _Feed(loader, topology, predicting)
     feed.prepare(shard_iterables)
     return (SharedStatefulLoader if is_stateful else SharedLoader)(loader, feed)
 
@@ -98,9 +91,7 @@ class SharedStatefulLoader(SharedLoader):
 
 def from_reader(value: Any, topology: Topology) -> Any:
     """The value of the rank that reads for this replica."""
-    if topology.pipeline.rank == 0 and topology.tensor.size > 1:
-        value = topology.tensor.broadcast_object(value, what="the loader's data")
-    return topology.pipeline.broadcast_object(value, what="the loader's data")
+    return from_first_rank(value, topology, "the loader's data")
 
 
 def _start_workers(loader: Any) -> Iterator[Any]:
@@ -129,22 +120,20 @@ class _Effects(NamedTuple):
 class _Feed:
     """The collective side of a shared loader."""
 
-    def __init__(
-        self, loader: Any, topology: Topology, environment: ClusterEnvironment | None, predicting: bool
-    ) -> None:
+    def __init__(self, loader: Any, topology: Topology, predicting: bool) -> None:
         self.loader, self.topology, self.predicting = loader, topology, predicting
         self.reads = topology.pipeline.rank == topology.tensor.rank == 0
         self.length: int | None = None
         self.deals = False
         self.opened: Iterator[Any] | None = None  # an epoch that was begun to look at its first batch
-        self._environment, self._watch = environment, data_state.Watch(loader)
+        self._watch = data_state.Watch(loader)
         self._is_alone = topology.replicas.size == topology.world.size
 
     def use(self, action: Callable[[], Any]) -> Any:
         """On the reader, do something with the loader. `hand_on` must follow on all ranks."""
         if self._is_alone:
             return action()
-        with self._watch.watching(), as_replica(self.topology, self._environment):
+        with self._watch.watching(), as_replica(self.topology):
             return action()
 
     def hand_on(self, value: Any) -> Any:

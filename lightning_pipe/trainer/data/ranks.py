@@ -1,55 +1,34 @@
-"""Data that shards itself by rank. One rank of each replica reads, so to the data the replicas must be the ranks."""
+"""Data that was sharded over the processes before the run. One rank of each replica reads, so it needs more."""
 
 import heapq
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
 from itertools import islice, pairwise, permutations
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.utils.data import BatchSampler, DistributedSampler
 
 from lightning_pipe.comm import Topology
-from lightning_pipe.compat.lightning import ClusterEnvironment, CombinedLoader, every, rank_zero_warn
+from lightning_pipe.comm.script_ranks import script_ranks
+from lightning_pipe.compat.lightning import CombinedLoader, every, rank_zero_warn
 from lightning_pipe.errors import PipeConfigError
-from lightning_pipe.patching import replaced
 from lightning_pipe.replay import randomness
 from lightning_pipe.trainer.data import shares as data_shares
 from lightning_pipe.trainer.data import state as data_state
+from lightning_pipe.trainer.lifecycle.world import with_fallback_to_replica
 
 MOST_RECORDS = 8192  # of a sequence, that are compared between ranks
 _SAMPLE = 16
 _REMEDY = (
-    "Shard by `trainer.distributed_sampler_kwargs`, or ask for the rank and the world size in the dataset's "
-    "`__iter__` or in the `*_dataloader` hook."
+    "Before a run, torch.distributed and the launcher's variables count processes. Shard in `setup` or later, by "
+    "`trainer.world_size` or `trainer.distributed_sampler_kwargs`."
 )
 
 
-@contextmanager
-def as_replica(topology: Topology, environment: ClusterEnvironment | None) -> Iterator[None]:
-    """Here torch.distributed, the Trainer and the launcher's variables count replicas, in new workers too."""
-    rank, size = topology.replicas.rank, topology.replicas.size
-    with ExitStack() as stack:
-        for name, value in {"RANK": rank, "SLURM_PROCID": rank, "WORLD_SIZE": size, "SLURM_NTASKS": size}.items():
-            if name in os.environ:
-                stack.callback(os.environ.__setitem__, name, os.environ[name])
-                os.environ[name] = str(value)
-        if environment is not None:
-            stack.enter_context(replaced(environment, "global_rank", partial(int, rank)))
-            stack.enter_context(replaced(environment, "world_size", partial(int, size)))
-        stack.callback(setattr, dist.group, "WORLD", dist.group.WORLD)
-        dist.group.WORLD = topology.replicas.process_group
-        yield
-
-
-def build_for_replicas(
-    build: Callable[[], Any], topology: Topology, environment: ClusterEnvironment | None, *, adds_samplers: bool
-) -> Any:
+def build_for_replicas(build: Callable[[], Any], topology: Topology, *, adds_samplers: bool) -> Any:
     """The loaders that `build` gives, once it is clear that no part of the data is left to a rank that does not read.
 
     The first call is an ordinary one, as it may prepare files on rank 0 and wait at a barrier. Collective.
@@ -57,7 +36,7 @@ def build_for_replicas(
     if topology.replicas.size == topology.world.size:
         return build()
     generators = randomness.torch_state(topology.device), randomness.host_state()
-    loaders = build()
+    loaders, ranks = with_fallback_to_replica(topology, build), script_ranks(topology)
     if _find_shard(loaders, topology, adds_samplers) is None:
         return loaders
     _fit_samplers(loaders, topology)
@@ -66,9 +45,10 @@ def build_for_replicas(
     del loaders
     randomness.set_torch_state(generators[0], topology.device)
     randomness.set_host_state(generators[1])
-    with as_replica(topology, environment):
+    with ranks.showing(ranks.replica, is_delegate=False):
         loaders = build()
-    if (shard := _find_shard(loaders, topology, adds_samplers)) is not None:
+    # A share that was cut during the run is the replica's on the rank that reads.
+    if (shard := _find_shard(loaders, topology, adds_samplers)) is not None and not ranks.has_hook_asked:
         facts = f"`{shard.name}` differs between the ranks of a pipeline, of which only the first reads the loader."
         if shard.is_certain:
             raise PipeConfigError(f"{facts} It is a shard, so the others' records would never be seen. {_REMEDY}")

@@ -7,12 +7,13 @@ from typing import Any
 
 from torch import nn
 
+from lightning_pipe.comm.script_ranks import as_process, script_ranks
 from lightning_pipe.comm.service import answering_promptly
 from lightning_pipe.compat import lightning_internals as internals
-from lightning_pipe.compat.lightning import Callback, LightningModule, Trainer, every, pl
-from lightning_pipe.trainer.lifecycle.world import warning_of_collectives
+from lightning_pipe.compat.lightning import Callback, LightningModule, Trainer, every, is_overridden, pl
+from lightning_pipe.trainer.data.batches import TRANSFER_HOOKS
 from lightning_pipe.trainer.steps.running import Steps
-from lightning_pipe.trainer.updates.own_state import warning_of_state_reads
+from lightning_pipe.weights.remote import updating
 
 _CALLBACKS = pl.callbacks
 # Their hooks leave the weights alone.
@@ -39,16 +40,18 @@ class Hooks:
         self._store, self._topology = self._placement.members.store, steps.pipeline.topology
         own = set(_overridden(trainer)) if self._topology.world.size > 1 else set()
         self._watched: set[Hook] = self._topology.world.reduce_object(own, or_, what="the hooks")
+        self.overridden = {name for _, name in self._watched}  # by the script, on any rank
+        if (data := trainer.datamodule) is not None:  # type: ignore[attr-defined]
+            self.overridden |= {name for name in TRANSFER_HOOKS if is_overridden(name, data)}
         self._is_busy = any(name.startswith("on_") or name in _WITH_GRADIENTS for _, name in self._watched)
         self._is_busy |= not trainer.lightning_module.automatic_optimization
         self._patches = ExitStack()
         self._patches.enter_context(internals.hooks_wrapped(trainer, self._call))
-        self._patches.enter_context(warning_of_collectives(self._topology))
 
     def _call(self, is_modules: bool, name: str, call: Callable[[], Any]) -> Any:
         if (is_modules, name) not in self._watched or self._store.is_open or self._topology.closed:
             return call()
-        with self.opened(), warning_of_state_reads(self._steps.module.trainer.optimizers, self._topology):
+        with self.opened(), script_ranks(self._topology).noting_requests():
             result = call()
         if name in _WITH_GRADIENTS or name.endswith("epoch_start"):
             self.align(with_gradients=name in _WITH_GRADIENTS)
@@ -56,18 +59,31 @@ class Hooks:
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        with self._pipeline.working(), self._pipeline.opened(self._steps.updates.is_resting), answering_promptly():
+        optimizers, was_open = self._steps.updates.optimizers, self._store.is_open
+        optimizers.follow()
+        with (
+            updating(False),
+            as_process(self._topology),
+            self._pipeline.working(),
+            self._pipeline.opened(self._steps.updates.is_resting),
+            answering_promptly(),
+        ):
             yield
+            if not was_open:
+                optimizers.wait_for_readers()
 
     @contextmanager
     def closed(self) -> Iterator[None]:
         """Around the strategy's own work, which a hook may call."""
-        is_called_by_script = self._store.is_open
+        is_called_by_script, optimizers = self._store.is_open, self._steps.updates.optimizers
+        optimizers.wait_for_readers()
         with (
             self._steps.updates.closed(),
             self._pipeline.working(False) if is_called_by_script else nullcontext(),
         ):
             yield
+            if is_called_by_script:
+                optimizers.follow()
 
     def backward(self, run: Callable[[], Any]) -> Any:
         """Lightning calls the module's `backward` directly. Within a manual step, that is a part of the step."""
@@ -96,6 +112,7 @@ class Hooks:
 
     def _stay(self) -> None:
         if not self._topology.closed:
+            self._steps.updates.optimizers.follow()
             self._placement.open(False)
             self._store.service.stays = True
 

@@ -5,16 +5,13 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from multiprocessing.process import BaseProcess
 from types import FrameType
 from typing import Any
 
 from lightning_pipe.patching import replaced
-from lightning_pipe.rows.reach import is_scripts_function, unbound
 
 INTERRUPT_SECONDS = 1.0  # for the main thread to notice Ctrl-C by itself
-_COMMON = [each for each in signal.Signals if each.name in ("SIGHUP", "SIGINT", "SIGUSR1", "SIGUSR2")]
 
 
 def _is_main_thread() -> bool:
@@ -27,7 +24,6 @@ class Signals:
     def __init__(self, requeue_signal: int | None, stop: type[SystemExit], *, defers_sigterm: bool) -> None:
         self.got_requeue = self.got_sigterm = False
         self.stop = stop
-        self._held: list[Callable[[], Any]] | None = None
         self._requeue_signal, self._defers_sigterm = requeue_signal, defers_sigterm
         # Lightning turns Ctrl-C off while it shuts down.
         self._previous: dict[int, Any] = {signal.SIGINT: signal.getsignal(signal.SIGINT)}
@@ -48,30 +44,6 @@ class Signals:
                 if handler is not None:
                     signal.signal(number, handler)
 
-    @contextmanager
-    def holding_handlers(self) -> Iterator[None]:
-        """The script's own handlers run after the step, since what is changed during a step may be undone."""
-        handlers = {number: signal.getsignal(number) for number in _COMMON if _is_main_thread()}
-        handlers = {number: each for number, each in handlers.items() if is_scripts_function(unbound(each))}
-        held = self._held = []
-        for number, handler in handlers.items():
-            signal.signal(number, partial(self._pass_on, handler))
-        try:
-            yield
-        finally:
-            self._held = None
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
-            for call in held:
-                call()
-
-    def _pass_on(self, handler: Any, number: int, frame: FrameType | None) -> None:
-        # A second signal may be meant for a step that hangs.
-        if self._held is None or self._held:
-            handler(number, frame)
-        else:
-            self._held.append(partial(handler, number, frame))
-
     def _install(self, number: int, handler: Callable[[int, FrameType | None], None]) -> None:
         if _is_main_thread():
             self._previous.setdefault(number, signal.getsignal(number))
@@ -85,7 +57,7 @@ class Signals:
         # Schedulers signal the loader's workers too, and torch would raise in mid-step as soon as one has died.
         self._install(signal.SIGCHLD, lambda *_: None)
         if callable(theirs := self._previous[number]):
-            self._pass_on(theirs, number, frame)
+            theirs(number, frame)
         if not self._defers_sigterm:
             raise self.stop
 

@@ -100,8 +100,7 @@ class _Run:
             if group.size > 1:
                 group.barrier(what="the start of the step")
         try:
-            with self._signals.holding_handlers():
-                return run(*args)
+            return run(*args)
         except StopIteration as stop:
             if topology.replicas.size == topology.world.size or isinstance(stop, Exhausted):
                 raise

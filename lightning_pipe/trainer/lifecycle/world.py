@@ -1,62 +1,89 @@
-"""A script for DDP takes each process for a replica with data of its own. Where that would mislead it, it is told."""
+"""Lightning's side of showing the job as DDP over the replicas. `comm/script_ranks.py` has torch's side."""
 
-import warnings
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import wraps
-from typing import Any
+from functools import cache, partial, wraps
+from typing import Any, TypeVar
 
-import torch.distributed as dist
+from torch.utils.data import DistributedSampler
 
 from lightning_pipe.comm import Topology
-from lightning_pipe.compat.lightning import Trainer
-from lightning_pipe.compat.python import frame_at
+from lightning_pipe.comm.script_ranks import as_process, as_replica, script_ranks
+from lightning_pipe.compat import lightning_internals as internals
+from lightning_pipe.compat.internals import collectives_begun
+from lightning_pipe.compat.lightning import ClusterEnvironment, Trainer, every, pl
 from lightning_pipe.patching import replaced
-from lightning_pipe.rows.reach import is_scripts_frame
 
-_COMBINING = (
-    "all_reduce",
-    "reduce",
-    "all_gather",
-    "all_gather_object",
-    "all_gather_into_tensor",
-    "gather",
-    "gather_object",
-)
-
-
-def _warning(function: Callable, topology: Topology, what: str, remedy: str) -> Callable:
-    @wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        has_group = any(isinstance(each, dist.ProcessGroup) for each in (*args, *kwargs.values()))
-        if not has_group and is_scripts_frame(frame_at(1)):
-            warnings.warn(
-                f"{what} covers all {topology.world.size} processes, but they hold {topology.replicas.size} "
-                f"replica(s), and the processes of one replica have the same data. {remedy}",
-                stacklevel=2,
-            )
-        return function(*args, **kwargs)
-
-    return call
+T = TypeVar("T")
 
 
 @contextmanager
-def warning_of_collectives(topology: Topology) -> Iterator[None]:
-    """Around a run."""
-    remedy = "Use `self.all_gather` or `trainer.strategy.reduce`, which cover the replicas, or name a `group`."
+def as_ddp(trainer: Trainer, topology: Topology, environment: ClusterEnvironment) -> Iterator[None]:
+    """Around a run, from before the `setup` hooks until after the `teardown` hooks."""
+    ranks = script_ranks(topology)
+    if ranks.size == topology.world.size:
+        yield
+        return
+    nodes, ranks.has_hook_asked = math.gcd(trainer.num_nodes, ranks.size), False
     with ExitStack() as stack:
-        for name in _COMBINING if topology.replicas.size < topology.world.size else ():
-            warning = _warning(getattr(dist, name), topology, f"`torch.distributed.{name}`", remedy)
-            stack.enter_context(replaced(dist, name, warning))
+        stack.enter_context(as_process(topology))
+        stack.enter_context(replaced(environment, "global_rank", lambda: ranks.rank))
+        stack.enter_context(replaced(environment, "world_size", lambda: ranks.size))
+        # Scripts multiply these two to count the replicas.
+        for name, count in {"num_nodes": nodes, "num_devices": ranks.size // nodes}.items():
+            read = partial(_count_of, trainer, count, getattr(type(trainer), name))
+            stack.enter_context(replaced(type(trainer), name, property(read)))
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, every(pl.callbacks.BasePredictionWriter)):
+                for name in ("write_on_batch_end", "write_on_epoch_end"):
+                    write = partial(_on_first_rank, topology, getattr(callback, name))
+                    stack.enter_context(replaced(callback, name, write))
+        stack.enter_context(internals.setup_hooks_wrapped(trainer, partial(_set_up, topology)))
         yield
 
 
-@contextmanager
-def warning_of_sizes(trainer: Trainer, topology: Topology) -> Iterator[None]:
-    """Around `configure_optimizers`, which may scale a rate or count steps by them."""
-    remedy = "To scale by the batch's size, use `trainer.distributed_sampler_kwargs['num_replicas']`."
-    with ExitStack() as stack:
-        for name in ("world_size", "num_devices") if topology.replicas.size < topology.world.size else ():
-            warning = _warning(getattr(type(trainer), name).__get__, topology, f"`trainer.{name}`", remedy)
-            stack.enter_context(replaced(type(trainer), name, property(warning)))
-        yield
+def _count_of(trainer: Trainer, count: int, original: property, asked: Trainer) -> int:
+    return count if asked is trainer else original.__get__(asked)
+
+
+def _on_first_rank(topology: Topology, call: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    if script_ranks(topology).is_first:
+        with as_replica(topology):
+            call(*args, **kwargs)
+
+
+def _set_up(topology: Topology, hook: Callable[[], T]) -> T:
+    with script_ranks(topology).noting_requests():
+        return with_fallback_to_replica(topology, hook)
+
+
+def with_fallback_to_replica(topology: Topology, hook: Callable[[], T]) -> T:
+    """Call a hook that prepares data. Code that shards may refuse a rank beyond the world size.
+
+    The hook is then called again with the replica's number, unless that would repeat a collective call.
+    """
+    ranks, counts = script_ranks(topology), topology.faults.waits.counts
+    before = dict(counts), collectives_begun()
+    try:
+        return hook()
+    except Exception:
+        if ranks.is_first or topology.closed or before != (counts, collectives_begun()):
+            raise
+    with ranks.showing(ranks.replica, is_delegate=False):
+        return hook()
+
+
+@cache
+def let_samplers_take(rank: int, replicas: int) -> None:
+    """For good: a `DistributedSampler` that is given this process's rank, which it would refuse, gets the replica's."""
+    original, refused = DistributedSampler.__init__, (replicas, rank)
+
+    @wraps(original)
+    def initialize(
+        self: Any, dataset: Any, num_replicas: Any = None, rank: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        rank = rank % replicas if (num_replicas, rank) == refused else rank
+        original(self, dataset, num_replicas, rank, *args, **kwargs)
+
+    DistributedSampler.__init__ = initialize  # type: ignore[method-assign]

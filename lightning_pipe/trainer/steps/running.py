@@ -38,7 +38,7 @@ from lightning_pipe.rows.replicas import Counts
 from lightning_pipe.rows.steady import BATCH_NORMS
 from lightning_pipe.rows.witness import Outlet
 from lightning_pipe.trainer.mesh import follow_replaced_weights
-from lightning_pipe.trainer.steps.alike import SharedBatches, share_generators
+from lightning_pipe.trainer.steps.alike import share_generators
 from lightning_pipe.trainer.steps.logging import CapturedLogs, StepLog
 from lightning_pipe.trainer.steps.manual import Manual, reading_steps
 from lightning_pipe.trainer.steps.skipping import SKIPPED
@@ -72,7 +72,6 @@ class Steps:
         self._log = StepLog(module, pipeline.topology.replicas)
         self._recomputed = choose_recomputed(module, pipeline.options.recomputed)
         self._surroundings = Surroundings(module)
-        self._batches = SharedBatches(pipeline)
         self._ways: dict[tuple, Way] = {}
         self.manual = Manual(module, pipeline, self.updates)
         self.windows = Windows(module, pipeline, self._surroundings.of_steps_and_data)
@@ -116,13 +115,8 @@ class Steps:
                 self._recomputed = choose_recomputed(self.module, self.pipeline.options.recomputed)
                 follow_replaced_weights(self.module.trainer.optimizers)
 
-    def _agreed(self, hook: str, batch: Any) -> Any:
-        if hook in self._reading_hooks:
-            return batch
-        return self._batches.agreed(hook, batch, partial(self._surroundings.may_change_batch, hook))
-
     def evaluate(self, hook: str, batch: Any, *rest: Any) -> Any:
-        kind, work = (hook, *rest[1:]), self._work(hook, self._agreed(hook, batch), rest)
+        kind, work = (hook, *rest[1:]), self._work(hook, batch, rest)
         self.updates.gather_weights()
         way, is_predicting = self._way(kind, work), self.module.trainer.predicting
         return self._run(way, way.begin(work, _as_they_are if is_predicting else partial(weighed, self.module)))
@@ -133,7 +127,6 @@ class Steps:
 
     def train(self, batch: Any, *rest: Any) -> Any:
         self.updates.gather_weights()
-        batch = self._agreed("training_step", batch)
         output = self._train(batch, rest) if self.module.automatic_optimization else self._train_by_hand(batch, rest)
         if not self.updates.accumulating:
             self._copy_first_replicas_buffers()

@@ -97,10 +97,6 @@ class Surroundings:
         hooks = [(unbound(inspect.unwrap(getattr(owner, name))), position + outputs) for owner, position in owners]
         return any(_uses(hook.__code__, position) for hook, position in hooks if is_scripts_function(hook))
 
-    def may_change_batch(self, step: str) -> bool:
-        """Whether a hook may, between the loader and that step."""
-        return overridden_transfer_hook(self._module) is not None or self.hook_uses_batch(step, "start")
-
     def of_steps_and_data(self) -> list[object]:
         """What a step, or the reading of a batch, may depend on without asking the Trainer for its callbacks."""
         trainer: Any = self._module.trainer

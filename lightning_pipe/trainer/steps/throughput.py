@@ -45,6 +45,7 @@ def adapt_throughput_monitors(trainer: Trainer, topology: Topology) -> None:
 
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         for meter in internals.meters_of(callback) if isinstance(callback, every(ThroughputMonitor)) else ():
+            meter.world_size = topology.world.size
             meter.compute = partial(corrected, partial(type(meter).compute, meter))
 
 

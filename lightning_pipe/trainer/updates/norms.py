@@ -1,9 +1,8 @@
 """Gradient norms and clipping, which must see the whole model, each element once, and not one rank's part."""
 
-import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from types import FunctionType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,35 +12,24 @@ from torch import Tensor, nn
 from lightning_pipe.comm import Topology
 from lightning_pipe.compat.pytorch import gradient_dtype
 from lightning_pipe.optim.gradients import Gradients
+from lightning_pipe.patching import redirected
 from lightning_pipe.weights.shards import local_of
 from lightning_pipe.weights.store.store import Store, store_of
 
 
-def _forward(*args: Any, _target: Any, **kwargs: Any) -> Any:
-    return _target(*args, **kwargs)
-
-
-@contextmanager
-def _redirected(function: Any, replacement: Callable[..., Any], store: Store) -> Iterator[None]:
+def _redirected(function: Any, replacement: Callable[..., Any], store: Store) -> AbstractContextManager[None]:
     """Calls go to `replacement(original, ...)`, under whatever name the caller has imported the function.
 
     Calls from inside a pipelined step do not: it runs in a greenlet of its own, and its stages are never in unison.
     Nor do those from hooks, to which the store shows the whole model.
     """
-    function, outside = inspect.unwrap(function), getcurrent()
-    code, keywords = function.__code__, function.__kwdefaults__
-    original = FunctionType(code, function.__globals__, argdefs=function.__defaults__)
-    original.__kwdefaults__ = keywords
+    outside = getcurrent()
 
-    def target(*args: Any, **kwargs: Any) -> Any:
+    def target(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         is_local = getcurrent() is outside and not store.is_open
         return replacement(original, *args, **kwargs) if is_local else original(*args, **kwargs)
 
-    function.__code__, function.__kwdefaults__ = _forward.__code__, {"_target": target}
-    try:
-        yield
-    finally:
-        function.__code__, function.__kwdefaults__ = code, keywords
+    return redirected(function, target)
 
 
 def _memory_of(tensor: Tensor) -> int:

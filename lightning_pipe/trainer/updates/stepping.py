@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_pipe.comm.script_ranks import as_replica
 from lightning_pipe.compat.lightning import LightningModule, MixedPrecision, every, rank_zero_warn
 from lightning_pipe.engine.pipeline import Pipeline
 from lightning_pipe.errors import PipeConfigError, PipeError
@@ -20,10 +21,13 @@ from lightning_pipe.optim.parts import Part, choose_parts
 from lightning_pipe.optim.resting import Resting, leave_shards
 from lightning_pipe.optim.stand_ins import StandIns
 from lightning_pipe.optim.state import drop_remote_state, move_state, refuse_lost_state
+from lightning_pipe.optim.whole_state import Sharding
 from lightning_pipe.replay.weights import Weights
 from lightning_pipe.trainer.updates import checks as update_checks
 from lightning_pipe.trainer.updates.loss_scale import LossScale
 from lightning_pipe.trainer.updates.norms import WholeModel
+from lightning_pipe.trainer.updates.optimizers import Optimizers
+from lightning_pipe.weights.optimizers import with_inner
 from lightning_pipe.weights.shards import local_of
 
 
@@ -43,6 +47,7 @@ class Updates:
         self._stand_ins: list[StandIns] = []
         self._one_bit: list[OneBitAdam] = []
         self._casts = SharedCasts(self._topology.device)
+        self.optimizers = Optimizers(module.trainer, pipeline.placement, self._sharding_of)
 
     def adopt(self, optimizers: Sequence[Optimizer]) -> None:
         module, options, topology = self._module, self._options, self._topology
@@ -65,6 +70,14 @@ class Updates:
                 elsewhere = {key for key, part in self._stand_ins[-1].parts().items() if not part.is_here}
             refuse_lost_state(optimizer, module, had_state, elsewhere, topology.world)
             move_state(optimizer, torch.device("cpu") if options.offload_optimizer else topology.device)
+        self.optimizers.listen()
+        self.optimizers.follow()
+
+    def _sharding_of(self, optimizer: Optimizer) -> Sharding:
+        stand_ins = self.stand_ins_of(optimizer)
+        if stand_ins is None or stand_ins.optimizer.state is not optimizer.state:
+            return Sharding()
+        return Sharding(stand_ins.parts(), self._options.sharding != "none")
 
     def _parts(self, elementwise: bool) -> Callable[[], dict[int, Part]]:
         known: tuple[Weights | None, dict[int, Part]] = None, {}
@@ -78,7 +91,9 @@ class Updates:
         return current
 
     def stand_ins_of(self, optimizer: Optimizer) -> StandIns | None:
-        return next((each for each in self._stand_ins if each.optimizer is optimizer), None)
+        """Those of the optimizer, or of one that a callback has since wrapped in it."""
+        nested = with_inner([optimizer])
+        return next((each for each in self._stand_ins if each.optimizer in nested), None)
 
     @property
     def gradients(self) -> Gradients:
@@ -88,6 +103,7 @@ class Updates:
         if self._gradients is None or self._gradients.weights is not weights:
             for stand_ins in self._stand_ins:
                 stand_ins.parts()  # while the weights are whole
+            self.optimizers.refuse_stranded_state()
             if self._options.sharding == "parameters":
                 # Metrics read their networks outside the step.
                 self._resting = Resting(weights.tensors, placement.pinned, self._topology)
@@ -149,7 +165,7 @@ class Updates:
 
     def _run_hooks(self, hooked: list[Tensor], earlier: Sequence[Tensor | None]) -> None:
         """On the gradients of one backward pass, to which the earlier ones are then added."""
-        with weight_hooks.firing(hooked) as changed:
+        with as_replica(self._topology) if hooked else nullcontext(), weight_hooks.firing(hooked) as changed:
             self.gradients.add(earlier)
         self.gradients.level(changed)
 
@@ -226,6 +242,7 @@ class Updates:
             nullcontext() if is_manual or stand_ins is None else stand_ins.in_use(),
         ):
             yield
+        self.optimizers.has_stepped = True
 
     @contextmanager
     def accumulating_gradients(self) -> Iterator[None]:
@@ -244,6 +261,7 @@ class Updates:
     def close(self) -> None:
         """Leave ordinary parameters behind, unless the job has failed and the other replicas are out of reach."""
         self._casts.close()
+        self.optimizers.close()
         for optimizer in self._one_bit:
             optimizer.replicas = None
         if self._topology.closed:

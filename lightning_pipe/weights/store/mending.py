@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 # A change is one of these, with a cell's key for the first and a slot for the others. They are mended in this order.
 VALUES, DATA, GRADIENT, TRAINABLE = KINDS = "values", "data", "grad", "requires_grad"
+STATE = "state"  # begins the key of a cell of an optimizer's state, as GRADIENT does that of a gradient
 WeightChange = tuple[str, Any]
 Coordinates = tuple[int, ...]  # a rank along each of the store's axes
 
@@ -76,7 +77,7 @@ def mend(store: "Store") -> None:
     places = list(product(*(range(axis.size) for axis in store.axes)))
     _refuse_ties(store)
     own = {change: {here: (history, _binding(store, change))} for change, history in store.changes.items()}
-    reports = store.combined(own, _joined, "the changes to the weights")
+    reports = store.combined(own, joined_reports, "the changes to the weights")
     weights = _still_there(store, reports, partial(store.combined, join=and_, what="the changed weights"))
     for change in sorted(reports, key=lambda change: (KINDS.index(change[0]), repr(change))):
         (kind, key), made = change, reports[change]
@@ -123,7 +124,8 @@ def _refuse_ties(store: "Store") -> None:
             )
 
 
-def _joined(one: dict[WeightChange, dict], other: dict[WeightChange, dict]) -> dict[WeightChange, dict]:
+def joined_reports(one: dict[Any, dict], other: dict[Any, dict]) -> dict[Any, dict]:
+    """Each has, for some subjects, what some ranks say of them."""
     return {change: one.get(change, {}) | other.get(change, {}) for change in one | other}
 
 
@@ -134,7 +136,8 @@ def _binding(store: "Store", change: WeightChange) -> Hashable:
     return handle().requires_grad if kind == TRAINABLE else handle.cell.key and repr(handle.ref())  # type: ignore[union-attr]
 
 
-def _spread(store: "Store", source: Coordinates, make: Any) -> Any:
+def spread(store: "Store", source: Coordinates, make: Any) -> Any:
+    """Collective over the store's axes: what `make` gives on the source."""
     here = tuple(axis.rank for axis in store.axes)
     value = make() if source == here else None
     for index, axis in enumerate(store.axes):
@@ -151,14 +154,14 @@ def _send(store: "Store", kind: str, key: Any, source: Coordinates) -> None:
     if kind == VALUES:
         cell = store.cell(key)
         is_plain = cell.private is None and not cell.is_divided
-        value = _spread(store, source, lambda: cell.data.cpu() if is_plain else store.reader.whole(cell))  # type: ignore[union-attr]
+        value = spread(store, source, lambda: cell.data.cpu() if is_plain else store.reader.whole(cell))  # type: ignore[union-attr]
         if cell.data is not None and 0 not in cell.data.stride():
             cell.before = None
             local_of(cell.data).copy_(local_of(like(value, cell.data)))
         return
     handle = store.table.slots[key]
     weight: Any = handle()
-    value = _spread(store, source, lambda: _current(store, store.gradient(weight, handle)))
+    value = spread(store, source, lambda: _current(store, store.gradient(weight, handle)))
     if not isinstance(weight, Remote):
         weight.grad = None if value is None else like(value, weight)
 
@@ -168,7 +171,7 @@ def _bind_anew(store: "Store", slot: Hashable, source: Coordinates, is_done: boo
     handle = store.table.slots[slot]
     weight: Any = handle()
     old = handle.cell
-    value = _spread(store, source, lambda: Form.of(weight) if is_done else _current(store, weight))
+    value = spread(store, source, lambda: Form.of(weight) if is_done else _current(store, weight))
     if isinstance(weight, Remote):
         reshape(weight, (value if is_done else Form.of(value))._replace(device=weight.device))
     elif not is_done:
@@ -180,7 +183,7 @@ def _bind_anew(store: "Store", slot: Hashable, source: Coordinates, is_done: boo
         store.localize(old)
     # A copy on another rank whose data was assigned comes along, since the two now share their memory.
     lender, path = store.tied.get(slot, (old, True))
-    key = _spread(store, source, lambda: None if path or lender.is_divided or old.is_divided else lender.key)
+    key = spread(store, source, lambda: None if path or lender.is_divided or old.is_divided else lender.key)
     if key in store.table.cells:
         for view, shown in store.table.cells[key].tensors():
             store.table.attach(shown, cell, view.path)
@@ -264,7 +267,7 @@ def align_replicas(store: "Store", with_gradients: bool, has_news: bool) -> bool
 
 
 def _pooled(one: tuple, other: tuple) -> tuple:
-    return _joined(one[0], other[0]), one[1] or other[1]
+    return joined_reports(one[0], other[0]), one[1] or other[1]
 
 
 def note_for_replicas(store: "Store", change: WeightChange, what: Any, may_differ: bool) -> None:

@@ -30,7 +30,7 @@ Join = Callable[[list[Any], Any], Any]
 class Question(NamedTuple):
     clock: tuple[int, int]  # how often the store has been opened, and the writes that all ranks have made since
     collectives: int
-    subject: Ref | None  # None asks for the forms of the gradients
+    subject: Any  # a `Ref`, or what the store describes: None for the gradients, or a query of an optimizer's state
     autocast: torch.dtype | None = None
     to_host: bool = False
 
@@ -47,10 +47,10 @@ class Questions(list[Question]):
 class Desk:
     """Answers for the cells that this rank holds, once its program has come as far as the asker's."""
 
-    def __init__(self, find: Callable[[Hashable], Cell], gradients: Callable[[], Any], device: torch.device) -> None:
+    def __init__(self, find: Callable[[Hashable], Cell], describe: Callable[[Any], Any], device: torch.device) -> None:
         self.clock = 0, 0
         self.writing = threading.Condition()  # held while this rank changes what others may be reading
-        self._find, self._gradients, self._device = find, gradients, device
+        self._find, self._describe, self._device = find, describe, device
         self._written: torch.Event | None = None
 
     def advance(self, clock: tuple[int, int]) -> None:
@@ -89,10 +89,10 @@ class Desk:
         with self.writing, internals.without_subclass_overrides(), torch.no_grad():
             if not self._reaches(question.clock):
                 return None
-            if question.subject is None:
-                return Answer(self._gradients(), {})
             if self._written is not None:
                 torch.accelerator.current_stream(self._device).wait_event(self._written)
+            if not isinstance(question.subject, Ref):
+                return Answer(self._describe(question.subject), {})
             with torch.autocast(self._device.type, question.autocast) if question.autocast else nullcontext():
                 result = Evaluator(data_of)(question.subject)
             # The program may write again before the reply has left.
@@ -113,7 +113,7 @@ class WeightReader:
         )
 
     def ask(
-        self, holders: frozenset[int], subject: Ref | None, at: Mapping[str, int] = {}, name: Hashable = None,
+        self, holders: frozenset[int], subject: Any, at: Mapping[str, int] = {}, name: Hashable = None,
         **options: Any,
     ) -> Answer:  # fmt: skip
         """`at` names the replica and the tensor rank to ask, if not this rank's.
@@ -164,7 +164,7 @@ class WeightReader:
         """On the host."""
         if cell.private is not None:
             return cell.private
-        _check_room(cell.name, nbytes)
+        check_room(cell.name, nbytes)
         try:
             return self.gather(cell.holders, Ref(cell.recipe or cell.key), _concatenate, to_host=True)
         except Unsendable:
@@ -192,7 +192,7 @@ def _is_dense(item: Any) -> bool:
     return isinstance(item, Tensor) and item.layout is torch.strided
 
 
-def _check_room(name: str, nbytes: int) -> None:
+def check_room(name: str, nbytes: int) -> None:
     if nbytes >= _CHECKED_BYTES and (free := free_host_bytes()) < 2 * nbytes + _SPARE_BYTES:
         raise PipeError(
             f"The code {user_code()} needs `{name}` on this rank, and only {free >> 20} MiB of host memory are left. "

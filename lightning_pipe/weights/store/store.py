@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,7 @@ from lightning_pipe.weights.store import mending
 from lightning_pipe.weights.store.cells import Cell, Handle, Recipe, follow
 from lightning_pipe.weights.store.lending import lend_to_exporters
 from lightning_pipe.weights.store.meetings import Arrival, Minutes, meet
-from lightning_pipe.weights.store.mending import GRADIENT, History, WeightChange
+from lightning_pipe.weights.store.mending import GRADIENT, STATE, History, WeightChange
 from lightning_pipe.weights.store.operations import Operations
 from lightning_pipe.weights.store.reading import Desk, Question, Questions, WeightReader
 from lightning_pipe.weights.store.table import Table
@@ -38,6 +38,17 @@ class Notes(NamedTuple):
         fresh = {digest: count for digest, count in self.fresh.items() if other.fresh.get(digest) == count}
         needs_more = self.needs_more or other.needs_more or self.fresh != other.fresh
         return Notes(fresh, self.unused & other.unused, needs_more, self.has_news or other.has_news)
+
+
+class StateKeeper(Protocol):
+    """Shows the optimizers' state while the store is open."""
+
+    def open(self) -> None: ...
+    def cell(self, key: tuple) -> Cell: ...
+    def answer(self, query: Any) -> Any: ...
+    def collect_edits(self) -> bool: ...
+    def apply_edits(self) -> None: ...
+    def close(self) -> None: ...
 
 
 class Store:
@@ -59,16 +70,17 @@ class Store:
         self.bound: dict[Hashable, tuple[Cell, tuple]] = {}  # what slots showed before their `.data` was assigned
         self.tied: dict[Hashable, tuple[Cell, tuple]] = {}  # what other ranks hold, and was assigned to a `.data`
         self._gradients: dict[Hashable, Tensor] = {}  # of this rank's weights when the store opened, by slot
-        self._gradient_cells: dict[Hashable, Cell] = {}
+        self._passing_cells: dict[Hashable, Cell] = {}  # of gradients and optimizer state, until the store closes
         self._gradient_forms: dict[frozenset[int], dict[Hashable, Form]] = {}
         self._meetings, self._undo = 0, ExitStack()
         self.spans_replicas = False
+        self.states: StateKeeper | None = None
         first = topology.tensor.rank
         self._ranks = [
             rank - first + share for rank in topology.pipeline.ranks for share in range(topology.tensor.size)
         ]
         self._minutes = Minutes()
-        self.desk = Desk(self.cell, self._describe_gradients, topology.device)
+        self.desk = Desk(self.cell, self._describe, topology.device)
         self.service = Service(topology, self._answer, self._ranks)
         self.reader = WeightReader(topology, self.service, self.desk, self.cell)
         lend_to_exporters()
@@ -103,6 +115,8 @@ class Store:
                 if handle.slot is not None and tensor.is_leaf and (gradient := tensor.grad) is not None:
                     self._gradients[handle.slot] = gradient
                 table.watch(handle, tensor)
+        if self.states is not None:
+            self.states.open()
         self.is_open, self.is_apart, self._meetings = True, False, 0
         self.desk.advance((opening, 0))
 
@@ -132,16 +146,20 @@ class Store:
         table = self.table
         try:
             with internals.without_subclass_overrides(), torch.no_grad():
-                kept = [cell for cell in list(self._gradient_cells.values()) if cell.data is None and cell.handles]
+                has_edits = self.states is not None and self.states.collect_edits()
+                kept = [cell for cell in list(self._passing_cells.values()) if cell.data is None and cell.handles]
                 mending.note_assigned_values(self)
                 fresh = self._fresh()
                 notes = self._notes(fresh)
-                notes = notes._replace(needs_more=bool(notes.needs_more or kept or self.changes), has_news=has_news)
+                needs_more = bool(notes.needs_more or kept or self.changes or has_edits)
+                notes = notes._replace(needs_more=needs_more, has_news=has_news)
                 notes = self.combined(notes, Notes.join, "the end of the hook")
                 self._resolve(fresh, notes.fresh)
                 values = [self.reader.whole(cell) for cell in kept]
                 if notes.needs_more:
                     mending.mend(self)
+                if notes.needs_more and self.states is not None:
+                    self.states.apply_edits()
                 for cell, value in zip(kept, values):
                     cell.private = value
                     self.localize(cell)
@@ -156,7 +174,7 @@ class Store:
     def abandon(self) -> None:
         """Close without the others."""
         self.is_open, table = False, self.table
-        for cell in (cell for cell in list(self._gradient_cells.values()) if cell.key is not None):
+        for cell in (cell for cell in list(self._passing_cells.values()) if cell.key is not None):
             for handle, _ in cell.tensors():
                 table.detach(handle)
         with internals.without_subclass_overrides():
@@ -169,9 +187,11 @@ class Store:
                     elif handle.slot is not None and tensor.is_leaf and table.find(tensor.grad) is not None:
                         tensor.grad = tensor.grad.detach()  # it is a copy no longer
         self._undo.close()
+        if self.states is not None:
+            self.states.close()
         for each in (self.changes, self.bound, self.tied):
             each.clear()
-        for kept in (self.assigned, self._gradients, self._gradient_cells, self._gradient_forms):
+        for kept in (self.assigned, self._gradients, self._passing_cells, self._gradient_forms):
             kept.clear()
 
     @property
@@ -254,14 +274,16 @@ class Store:
                     take_over(tensor, follow(handle.path, cell.private))
 
     def cell(self, key: Any) -> Cell:
+        if key[0] == STATE and self.states is not None:
+            return self._passing_cells.get(key) or self._passing_cells.setdefault(key, self.states.cell(key))
         if key[0] != GRADIENT:
             return self.table.cells[key]
-        if (cell := self._gradient_cells.get(key)) is None:
+        if (cell := self._passing_cells.get(key)) is None:
             own, handle = self._gradients.get(key[1]), self.table.slots.get(key[1])
             weight = handle.cell if handle else Cell("a weight", frozenset({self.stage}))
             cell = Cell(f"{weight.name}.grad", weight.holders, weight.is_divided, weight.leader, key)
             cell.data = None if own is None else own.detach()
-            cell = self._gradient_cells.setdefault(key, cell)
+            cell = self._passing_cells.setdefault(key, cell)
         return cell
 
     def gradient(self, weight: Tensor, handle: Handle) -> Tensor | None:
@@ -279,7 +301,9 @@ class Store:
             given = form and self.stand_in(form._replace(device=weight.device), self.cell((GRADIENT, slot)))
         return mending.with_local_gradient(weight, given)
 
-    def _describe_gradients(self) -> dict[Hashable, Form]:
+    def _describe(self, query: Any) -> Any:
+        if query is not None and self.states is not None:
+            return self.states.answer(query)
         return {slot: Form.of(gradient) for slot, gradient in self._gradients.items()}
 
     def stand_in(self, form: Form, cell: Cell, path: tuple[Recipe, ...] = ()) -> Tensor:

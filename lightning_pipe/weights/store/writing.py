@@ -14,6 +14,7 @@ from lightning_pipe.weights.store.cells import Cell, follow
 from lightning_pipe.weights.store.mending import (
     DATA,
     GRADIENT,
+    STATE,
     TRAINABLE,
     VALUES,
     like,
@@ -198,7 +199,7 @@ def _assign_data(store: "Store", tensor: Tensor, value: Tensor) -> None:
     table = store.table
     handle, source = table.handles[id(tensor)], table.find(value)
     old = handle.cell
-    if old.key is not None and old.key[0] == GRADIENT:  # a stand-in for a gradient does not outlive its line
+    if old.key is not None and old.key[0] in (GRADIENT, STATE):  # such a tensor does not outlive its line
         with torch.no_grad():
             store.operate(Tensor.copy_, (tensor, value), {})
         return

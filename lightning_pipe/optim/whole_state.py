@@ -1,0 +1,284 @@
+"""`optimizer.state` for the whole model, which a script sees while the store of weights is open.
+
+A rank's optimizer has entries only for the weights that it updates. `WholeState` takes the place of that table. It
+hands out copies of the entries, and leaves the table as it is until the store closes, since other ranks read it.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_pipe.compat import internals
+from lightning_pipe.optim.parts import Part
+from lightning_pipe.optim.stand_ins import narrow_state
+from lightning_pipe.weights.building.record import checksum
+from lightning_pipe.weights.remote import Form
+from lightning_pipe.weights.shards import DATA_AXIS, TENSOR_AXIS, box_of
+from lightning_pipe.weights.store.cells import Cell
+from lightning_pipe.weights.store.mending import STATE
+from lightning_pipe.weights.store.reading import check_room
+from lightning_pipe.weights.store.store import Store
+
+
+class StateQuery(NamedTuple):
+    """Asks for the outlines of a rank's entries, or for the tensors of the entry at one position."""
+
+    number: int  # of the optimizer
+    position: int | None = None  # of the weight among the optimizer's
+
+
+class Sharding(NamedTuple):
+    """Which part of each weight an optimizer updates on this rank."""
+
+    parts: Mapping[int, Part] = {}  # by the weight's id
+    over_replicas: bool = False
+
+
+class _EntryOutline(NamedTuple):
+    """An entry on one rank, with numbers in place of its tensors."""
+
+    entry: Any
+    forms: list[Form]
+    box: tuple[tuple[int, ...], ...] | None  # the weight's shape, and the offsets and shape of the part
+
+
+class _Leaf:
+    """Stands for the tensor with this number in the holder's entry."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+
+def own_state(optimizer: Optimizer) -> MutableMapping:
+    """The entries that this rank keeps, whether or not the store is open."""
+    return optimizer.state.own if isinstance(optimizer.state, WholeState) else optimizer.state
+
+
+class WholeState(MutableMapping):
+    """While the store is closed, it is the rank's `own` table."""
+
+    def __init__(self, own: MutableMapping, number: int, store: Store) -> None:
+        self.own, self.number, self._store = own, number, store
+        self._weights: Sequence[Tensor] = ()
+        self._sharding = Sharding()
+        self._positions: dict[int, int] = {}
+        self._entries: dict[int, Any] = {}  # as the script has them. None is for one that it has deleted.
+        self._originals: dict[int, tuple[list[Any], Any]] = {}  # their leaves and structure when they were handed out
+        self._checksums: dict[int, int] = {}  # of the tensors that were joined from pieces, by id
+        self._outlines: dict[frozenset[int], list[tuple[dict[str, int], dict[int, _EntryOutline]]]] = {}
+
+    def open(self, weights: Sequence[Tensor], sharding: Sharding) -> None:
+        self._weights, self._sharding = weights, sharding
+        self._positions = {id(each): index for index, each in enumerate(weights) if self._store.table.find(each)}
+
+    def close(self) -> None:
+        self._positions = {}
+        for kept in (self._entries, self._originals, self._checksums, self._outlines):
+            kept.clear()
+
+    def replace(self, entries: Mapping) -> None:
+        """Have these entries in place of all."""
+        self._entries = dict.fromkeys(self._positions.values())
+        self.update(entries)
+
+    def __getitem__(self, key: Any) -> Any:
+        if (position := self._positions.get(id(key))) is None:
+            return self.own[key]
+        if key not in self:
+            if (make := getattr(self.own, "default_factory", None)) is None:
+                raise KeyError(key)
+            self._entries[position] = make()
+            if not self._found(position):  # looking at it is no change
+                self._originals[position] = internals.flatten(make())
+        elif position not in self._entries:
+            with internals.without_subclass_overrides():
+                self._entries[position] = entry = self._show(position)
+            self._originals[position] = internals.flatten(entry)
+        return self._entries[position]
+
+    def __setitem__(self, key: Any, entry: Any) -> None:
+        if (position := self._positions.get(id(key))) is None:
+            self.own[key] = entry
+        else:
+            self._entries[position] = entry
+
+    def __delitem__(self, key: Any) -> None:
+        if (position := self._positions.get(id(key))) is None:
+            del self.own[key]
+        elif key in self:
+            self._entries[position] = None
+        else:
+            raise KeyError(key)
+
+    def __contains__(self, key: Any) -> bool:
+        if (position := self._positions.get(id(key))) is None:
+            return key in self.own
+        return self._entries[position] is not None if position in self._entries else bool(self._found(position))
+
+    def __iter__(self) -> Iterator[Any]:
+        weights = (self._weights[position] for position in self._positions.values())
+        return iter([*(each for each in weights if each in self), *self._other_keys()])
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.copy().__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:
+        return repr(self.copy())
+
+    def _other_keys(self) -> list[Any]:
+        return [key for key in self.own if id(key) not in self._positions]
+
+    def copy(self) -> dict:
+        return defaultdict(getattr(self.own, "default_factory", None), self.items())
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def setdefault(self, key: Any, default: Any = None) -> Any:
+        if key not in self:
+            self[key] = default
+        return self[key]
+
+    def pop(self, key: Any, *default: Any) -> Any:
+        if key not in self:
+            return {}.pop(key, *default)
+        entry = self[key]
+        del self[key]
+        return entry
+
+    def clear(self) -> None:
+        self.replace({})
+        for key in self._other_keys():
+            del self.own[key]
+
+    def holders(self, position: int) -> frozenset[int]:
+        return self._weight_cell(position).holders
+
+    def _weight_cell(self, position: int) -> Cell:
+        handle = self._store.table.find(self._weights[position])
+        return handle.cell if handle else Cell("a weight", frozenset({self._store.stage}))
+
+    @property
+    def _is_divided(self) -> bool:
+        return self._sharding.over_replicas or self._store.topology.tensor.size > 1
+
+    def _found(self, position: int) -> list[tuple[dict[str, int], _EntryOutline]]:
+        """The ranks of the weight's stage that have an entry, by their places along the other axes."""
+        holders, topology = self.holders(position), self._store.topology
+        if holders not in self._outlines:
+            replicas = range(topology.replicas.size) if self._sharding.over_replicas else [topology.replicas.rank]
+            places = [
+                {DATA_AXIS: one, TENSOR_AXIS: other} for one, other in product(replicas, range(topology.tensor.size))
+            ]
+            query = StateQuery(self.number)
+            self._outlines[holders] = [(at, self._store.reader.ask(holders, query, at).value) for at in places]
+        return [(at, outlines[position]) for at, outlines in self._outlines[holders] if position in outlines]
+
+    def _show(self, position: int) -> Any:
+        store, outline = self._store, self._found(position)[0][1]
+        if self._is_divided:
+            tensors = self._joined(position)
+        else:
+            cells = [store.cell((STATE, self.number, position, index)) for index in range(len(outline.forms))]
+            tensors = [self._showing(cell, form) for cell, form in zip(cells, outline.forms)]
+        return internals.map_only(_Leaf, lambda leaf: tensors[leaf.index], outline.entry)
+
+    def _showing(self, cell: Cell, form: Form) -> Tensor:
+        if cell.data is None:
+            device = form.device if form.device.type == "cpu" else self._store.topology.device
+            return self._store.stand_in(form._replace(device=device), cell)
+        self._store.table.attach(tensor := cell.data.detach(), cell)
+        return tensor
+
+    def _joined(self, position: int) -> list[Tensor]:
+        """Whole copies of the tensors of an entry that several ranks share. Their data stays on the host."""
+        store, name = self._store, f"state of {self._weight_cell(position).name}"
+        pieces = {outline.box: (at, outline) for at, outline in self._found(position)}
+        forms, wholes = next(iter(pieces.values()))[1].forms, dict[int, Tensor]()
+        check_room(name, len(pieces) * sum(math.prod(form.shape) * form.dtype.itemsize for form in forms))
+        for box, (at, _) in pieces.items():
+            given = store.reader.ask(self.holders(position), StateQuery(self.number, position), at).value
+            for index, piece in enumerate(given):
+                if box is not None and piece.shape == box[2] != box[0]:
+                    if index not in wholes:
+                        wholes[index] = piece.new_zeros(box[0])
+                    box_of(wholes[index], *box[1:]).copy_(piece)
+                else:
+                    wholes.setdefault(index, piece)
+        tensors = []
+        for form, (_, whole) in zip(forms, sorted(wholes.items())):
+            cell = Cell(name, self.holders(position), private=whole)
+            is_plain = form.device.type == "cpu"
+            tensors.append(whole if is_plain else store.stand_in(Form.of(whole, store.topology.device), cell))
+            self._checksums[id(tensors[-1])] = checksum(whole)
+        return tensors
+
+    def _own_tensors(self, position: int) -> list[Tensor]:
+        return [each for each in internals.leaves(self.own.get(self._weights[position])) if isinstance(each, Tensor)]
+
+    def cell(self, key: tuple) -> Cell:
+        """For a tensor of an entry. Other ranks' questions lead here too."""
+        *_, position, index = key
+        weight = self._weight_cell(position)
+        cell = Cell(f"state of {weight.name}", weight.holders, False, weight.leader, key)
+        if self._store.stage in weight.holders:
+            cell.data = self._own_tensors(position)[index].detach()
+        return cell
+
+    def answer(self, query: StateQuery) -> Any:
+        if query.position is not None:
+            return [each.detach().to("cpu", copy=True) for each in self._own_tensors(query.position)]
+        return {index: self._outline(each) for index, each in enumerate(self._weights) if each in self.own}
+
+    def _outline(self, weight: Tensor) -> _EntryOutline:
+        forms: list[Form] = []
+
+        def number(tensor: Tensor) -> _Leaf:
+            forms.append(Form.of(tensor))
+            return _Leaf(len(forms) - 1)
+
+        part = self._sharding.parts.get(id(weight))
+        entry = internals.map_only(Tensor, number, self.own[weight])
+        return _EntryOutline(entry, forms, (part.whole, part.offsets, part.shape) if part else None)
+
+    def edits(self) -> dict[int, Any]:
+        """The entries that the script has changed, by position, with numbers for the tensors that are as before."""
+        found = {}
+        for position, entry in self._entries.items():
+            before, structure = self._originals.get(position, ([], None))
+            tensors = (each for each in before if isinstance(each, Tensor))
+            kept = {id(each): _Leaf(index) for index, each in enumerate(tensors) if not self._is_rewritten(each)}
+            now, own_structure = internals.flatten(entry)
+            is_same = all(
+                one is other and (id(one) in kept or not isinstance(one, Tensor)) for one, other in zip(now, before)
+            )
+            if not is_same or own_structure != structure:
+                found[position] = internals.map_only(Tensor, lambda each, kept=kept: kept.get(id(each), each), entry)
+        for kept_here in (self._entries, self._originals):
+            kept_here.clear()
+        return found
+
+    def _is_rewritten(self, tensor: Tensor) -> bool:
+        """The store passes on the writes to all others."""
+        return id(tensor) in self._checksums and checksum(self._store.value(tensor)) != self._checksums[id(tensor)]
+
+    @torch.no_grad()
+    def apply(self, position: int, entry: Any) -> None:
+        """On a holder, take over one of `edits`."""
+        weight, tensors = self._weights[position], self._own_tensors(position)
+        part = self._sharding.parts.get(id(weight))
+        if entry is None or (part is not None and not part.is_here):
+            self.own.pop(weight, None)
+            return
+        self.own[weight] = internals.map_only(_Leaf, lambda leaf: tensors[leaf.index], entry)
+        if part is not None:
+            narrow_state(self.own, part)

@@ -1,0 +1,78 @@
+"""Gives every rank of a replica the same batch, whatever the hooks between the loader and the step have done."""
+
+import io
+import pickle
+import zlib
+from collections.abc import Collection, Iterator
+from operator import or_
+from typing import Any
+
+from torch import Tensor
+
+from lightning_pipe.comm import Topology
+from lightning_pipe.comm.script_ranks import from_first_rank
+from lightning_pipe.tree import fields_of, leaves, rebuild
+from lightning_pipe.weights.building.record import checksum
+
+TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+_START_HOOKS = {
+    "training_step": "on_train_batch_start",
+    "validation_step": "on_validation_batch_start",
+    "test_step": "on_test_batch_start",
+    "predict_step": "on_predict_batch_start",
+}
+_WHAT = "the batch that the hooks have left"
+
+
+def agreed_batch(batch: Any, step: str, overridden: Collection[str], topology: Topology) -> Any:
+    """The batch of the replica's first rank. Collective over the replica, if an `overridden` hook is given the batch.
+
+    Each rank runs such a hook on its own copy, perhaps with a generator that has no seed, or only if it is rank 0.
+    """
+    is_touched = any(hook in overridden for hook in (*TRANSFER_HOOKS, _START_HOOKS[step]))
+    if not is_touched or topology.replicas.size == topology.world.size or isinstance(batch, Iterator):
+        return batch
+    digests = {tuple(map(_digest, leaves(batch)))}
+    for group in (topology.pipeline, topology.tensor):
+        digests = group.reduce_object(digests, or_, what=_WHAT) if group.size > 1 else digests
+    if len(digests) == 1:
+        return batch
+    first = from_first_rank(batch, topology, _WHAT)
+    return batch if topology.pipeline.rank == topology.tensor.rank == 0 else _updated(batch, first)
+
+
+def _updated(own: Any, first: Any) -> Any:
+    """In place as far as possible, since the hook at the batch's end is given `own`."""
+    if type(own) is type(first) is dict:
+        own.clear()
+        own.update(first)
+    elif type(own) is type(first) is list:
+        own[:] = first
+    elif type(own) is type(first) and (fields := fields_of(first)) and fields.keys() == (fields_of(own) or {}).keys():
+        return rebuild(first, {key: _updated(each, fields[key]) for key, each in (fields_of(own) or {}).items()})
+    elif type(own) is type(first) is Tensor and own.dtype == first.dtype and own.layout is first.layout:
+        if not own.is_nested and not own.requires_grad:
+            own.data = first.to(own.device)
+        return first
+    else:
+        return first
+    return own
+
+
+class _Summarizer(pickle.Pickler):
+    """Pickles the checksum of a tensor in its place."""
+
+    def persistent_id(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return None
+        parts = value.unbind() if value.is_nested else [value]
+        return [(tuple(part.shape), str(part.dtype), checksum(part)) for part in parts]
+
+
+def _digest(leaf: Any) -> int | str:
+    """Equal on two ranks only if the leaves are. What cannot be sent goes by its class."""
+    try:
+        _Summarizer(buffer := io.BytesIO()).dump(leaf)
+    except (pickle.PicklingError, TypeError, AttributeError):
+        return type(leaf).__name__
+    return zlib.crc32(buffer.getbuffer())

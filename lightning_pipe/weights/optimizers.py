@@ -1,0 +1,68 @@
+"""What optimizers keep for their weights: which of them nest, and whether `state` has all of it."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from enum import Enum
+from numbers import Number
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_pipe.tree import fields_of
+
+_SETTINGS = (type(None), Number, str, Enum, torch.dtype, torch.device, Optimizer)
+_DEPTH = 4  # of containers and plain objects
+
+
+def with_inner(optimizers: Iterable[Optimizer]) -> list[Optimizer]:
+    """The optimizers, and those that they wrap."""
+    found = list(optimizers)
+    for optimizer in found:
+        for value in vars(optimizer).values():
+            members = value if isinstance(value, (list, tuple)) else [value]
+            found += [each for each in members if isinstance(each, Optimizer) and each not in found]
+    return found
+
+
+def weights_of(optimizer: Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def _attributes(optimizer: Optimizer) -> dict[Any, Any]:
+    """All that it has besides its weights and their entries in `state`. A scheduler replaces `step`."""
+    own = vars(optimizer)
+    found: dict[Any, Any] = {
+        name: own[name] for name in own if name not in ("state", "param_groups", "defaults", "step")
+    }
+    for index, group in enumerate(optimizer.param_groups):
+        found |= {(index, name): value for name, value in group.items() if name not in ("params", "param_names")}
+    return found | {("state", key): value for key, value in optimizer.state.items() if not isinstance(key, Tensor)}
+
+
+def has_only_state(optimizer: Optimizer) -> bool:
+    """Whether it has nothing but settings outside `state`, so that a weight's entry there is all that must move."""
+    return all(map(_is_setting, _attributes(optimizer).values()))
+
+
+def _is_setting(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_setting, value))
+    if isinstance(value, (list, set, Mapping)):
+        return not value
+    return isinstance(value, _SETTINGS) or (type(value) is Tensor and value.ndim == 0)
+
+
+def tensors_beside_state(optimizer: Optimizer) -> Iterator[tuple[tuple, Tensor]]:
+    """The tensors that it keeps in attributes, each with a path that is the same on all ranks."""
+    positions = {id(weight): ("weight", index) for index, weight in enumerate(weights_of(optimizer))}
+
+    def visit(path: tuple, children: Mapping[Any, Any]) -> Iterator[tuple[tuple, Tensor]]:
+        for key, value in children.items():
+            step = positions.get(id(key)) or (type(key) is int and positions.get(key)) or str(key)
+            if isinstance(value, Tensor):
+                yield (*path, step), value
+            elif len(path) < _DEPTH and not isinstance(value, (Optimizer, nn.Module, type)):
+                yield from visit((*path, step), fields_of(value) or getattr(value, "__dict__", {}))
+
+    return visit((), _attributes(optimizer))
