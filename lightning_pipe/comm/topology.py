@@ -96,7 +96,7 @@ class Topology:
             self.pipeline, self.replicas, self.tensor = axes
             groups = [axis.process_group for axis in axes]
             # DTensor would give results the equal mesh of an earlier topology, whose groups may be closed.
-            forget_shardings()
+            forget_shardings(device)
             self.mesh = DeviceMesh.from_group(groups, device.type, grid, mesh_dim_names=DIMENSIONS)
             self.channels = Channels(self)
         except BaseException as error:

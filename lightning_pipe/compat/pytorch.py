@@ -37,8 +37,17 @@ def gradient_dtype(weight: Tensor) -> torch.dtype:
     return (weight.grad_dtype if HAS_GRAD_DTYPE else None) or weight.dtype
 
 
-def forget_shardings() -> None:
-    """Empty DTensor's cache of how each operation's result is sharded."""
+def forget_shardings(device: torch.device) -> None:
+    """Empty DTensor's cache of how results are sharded. Autograd's thread for the device has one of its own."""
+    _forget_shardings_in_thread()
+    if device.type != "cpu":
+        with torch.inference_mode(False), torch.enable_grad():
+            leaf = torch.empty((), device=device, requires_grad=True)
+            leaf.register_hook(lambda _: _forget_shardings_in_thread())
+            leaf.clone().backward()
+
+
+def _forget_shardings_in_thread() -> None:
     if hasattr(debug, "_clear_sharding_prop_cache"):
         debug._clear_sharding_prop_cache()
     else:
