@@ -15,10 +15,10 @@ from typing_extensions import override
 from lightning_pipe.comm.script_ranks import as_process, as_replica, as_step
 from lightning_pipe.compat import lightning_internals as internals
 from lightning_pipe.compat.lightning import LightningModule, Trainer, TrainerFn
-from lightning_pipe.engine.allocator import keep_freed_memory
-from lightning_pipe.engine.pipeline import Pipeline
 from lightning_pipe.optim.state import complete_optimizers
-from lightning_pipe.replay.randomness import derive_seed
+from lightning_pipe.randomness import derive_seed
+from lightning_pipe.runtime.allocator import keep_freed_memory
+from lightning_pipe.runtime.pipeline import Pipeline
 from lightning_pipe.trainer import checks
 from lightning_pipe.trainer.arguments import check_arguments
 from lightning_pipe.trainer.building import building_context
@@ -189,7 +189,7 @@ class PipeStrategy(RanksStrategy):
         self.setup_precision_plugin()
         adapt_throughput_monitors(trainer, topology)
         self._adapt_metrics()
-        # Tensors made in inference mode keep no count of writes, and replay needs it.
+        # Tensors made in inference mode keep no count of writes, and capture needs it.
         trainer.validate_loop.inference_mode = trainer.test_loop.inference_mode = False
         trainer.predict_loop.inference_mode = False
 
@@ -354,12 +354,12 @@ class PipeStrategy(RanksStrategy):
 
     @override
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        resumed = self.steps.manual.resuming(closure)
+        with self.steps.manual.updating(optimizer, closure) as resumed:
 
-        def run_closure() -> Any:
-            with as_process(self.topology), updating(False):
-                return resumed()
+            def run_closure() -> Any:
+                with as_process(self.topology), updating(False):
+                    return resumed and resumed()
 
-        # Each rank updates its own weights, so an optimizer's collectives are between the replicas.
-        with self._closed(), self.steps.stepping(optimizer), as_replica(self.topology), updating():
-            return super().optimizer_step(optimizer, run_closure, model, **kwargs)
+            # Each rank updates its own weights, so an optimizer's collectives are between the replicas.
+            with self._closed(), self.steps.stepping(optimizer), as_replica(self.topology), updating():
+                return super().optimizer_step(optimizer, run_closure, model, **kwargs)

@@ -17,8 +17,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from lightning_pipe.engine.allocator import keep_freed_memory
-from lightning_pipe.engine.backward.passes import input_backward, whole_backward
+from lightning_pipe.runtime.allocator import keep_freed_memory
+from lightning_pipe.runtime.backward.passes import input_backward, whole_backward
 
 HEADS, VOCABULARY = 4, 8192
 

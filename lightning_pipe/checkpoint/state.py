@@ -16,10 +16,10 @@ from lightning_pipe.checkpoint import names
 from lightning_pipe.checkpoint.lazy import read_box
 from lightning_pipe.checkpoint.shares import Box
 from lightning_pipe.compat.internals import version
+from lightning_pipe.graph.weights import RemoteWeightError
 from lightning_pipe.optim.one_bit import ERRORS, OneBitAdam
 from lightning_pipe.optim.parts import Part
 from lightning_pipe.optim.stand_ins import MASTER, StandIns
-from lightning_pipe.replay.weights import RemoteWeightError
 from lightning_pipe.tree import Path, addressed, replace_tensors, with_values
 
 

@@ -29,13 +29,13 @@ from lightning_pipe.compat.lightning import (
     is_overridden,
     seed_everything,
 )
-from lightning_pipe.engine.pipeline import Pipeline
-from lightning_pipe.engine.planning import Decision, Planner
-from lightning_pipe.engine.tuning import Tuning
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.options import Options, TensorOptions
 from lightning_pipe.plan.report import describe_plan
 from lightning_pipe.plan.stages import first_holders
+from lightning_pipe.runtime.pipeline import Pipeline
+from lightning_pipe.runtime.planning import Decision, Planner
+from lightning_pipe.runtime.tuning import Tuning
 from lightning_pipe.schedule import build_schedule
 from lightning_pipe.strategy import PipeStrategy
 

@@ -95,6 +95,8 @@ class ScriptRanks:
         self.is_in_step = False
         self.size_requests = 0
         self.has_hook_asked = False  # for the world size, in this run
+        # Makes a collective call with its arguments. A step that is being captured has its own way.
+        self.call: Callable[[Callable[..., Any], tuple], Any] = lambda function, args: function(*args)
         self._is_installed = False
         self._groups: list[dist.ProcessGroup] = []  # that the script has made of replicas
 
@@ -149,7 +151,8 @@ class ScriptRanks:
         module = f"{caller.f_globals.get('__name__')}."
         if module.startswith(_MACHINERY) and not module.startswith("torch.distributed.nn."):
             return original(*args, **kwargs)
-        return replacement(original, inspect.signature(original).bind(*args, **kwargs).arguments, module)
+        given = original, dict(inspect.signature(original).bind(*args, **kwargs).arguments), module
+        return self.call(replacement, given) if replacement == self._collective else replacement(*given)
 
     def _get_rank(self, original: Callable[..., int], arguments: dict[str, Any], caller: str) -> int:
         if not _is_world(arguments.get("group")):

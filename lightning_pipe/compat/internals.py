@@ -1,5 +1,6 @@
 """The private names of torch that the package relies on. The `test_internals.py` files pin what they do."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
@@ -63,6 +64,125 @@ def calls_replaced(calls: Mapping[torch.nn.Module, Callable[..., Any]]) -> Itera
             vars(module)[_CALL_OVERRIDE] = previous
             if previous is None:
                 del vars(module)[_CALL_OVERRIDE]
+
+
+def compiled_call(module: nn.Module) -> Callable[..., Any] | None:
+    """What `module.compile()` has made of its call."""
+    return vars(module).get(_CALL_OVERRIDE)
+
+
+def eager_call(module: nn.Module) -> Callable[..., Any]:
+    return module._call_impl
+
+
+def call_with_hooks(module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    """Run the module's hooks around another forward, which sees the module as it was."""
+    attributes = vars(module)
+    own = attributes.get("forward")
+
+    def restore() -> None:
+        attributes.update(forward=own) if own is not None else attributes.pop("forward", None)
+
+    def once(*args: Any, **kwargs: Any) -> Any:
+        restore()
+        return forward(*args, **kwargs)
+
+    attributes["forward"] = once
+    try:
+        return module._call_impl(*args, **kwargs)
+    finally:
+        restore()
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    table = torch.nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or table._global_forward_hooks
+        or table._global_forward_pre_hooks
+    )
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return has_forward_hooks(module) or has_backward_hooks(module)
+
+
+def is_watched_table(name: str, with_hooks: bool) -> bool:
+    """Whether this container among a module's attributes bears on its calls."""
+    if name in ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"):
+        return with_hooks
+    return not (name.startswith(("_forward_", "_state_dict", "_load_state_dict")) or name == "_non_persistent_buffers_set")
+
+
+refuse_data_pointer = torch._C._set_throw_on_mutable_data_ptr
+without_dispatch = torch._C._DisableTorchDispatch
+TO_COPY = torch.ops.aten._to_copy.default
+SEQUENCE_OPERATIONS = (torch.ops.aten._pack_padded_sequence,)
+
+
+def set_geometry(tensor: Tensor, shape: Any, strides: Any) -> None:
+    """Of a tensor without data, in place."""
+    was_included = torch._C._meta_in_tls_dispatch_include()
+    with without_dispatch():
+        torch._C._set_meta_in_tls_dispatch_include(True)
+        try:
+            torch.ops.aten.as_strided_.default(tensor, shape, strides)
+        finally:
+            torch._C._set_meta_in_tls_dispatch_include(was_included)
+
+
+def is_custom_operator(function: Any) -> bool:
+    if isinstance(function, torch._ops.OpOverloadPacket):
+        return function._qualified_op_name.partition("::")[0] not in _OWN_NAMESPACES
+    return isinstance(function, OpOverload) and function.namespace not in _OWN_NAMESPACES
+
+
+_OWN_NAMESPACES = ("aten", "prim", "prims", "profiler", "c10d")
+
+
+def operator_behind(function: Any) -> Any:
+    """The custom operator for which torch has made this `autograd.Function`. Its last argument is of one call alone."""
+    if not function.__name__.startswith("GeneratedBackwardFor_"):
+        return None
+    return inspect.getclosurevars(function.forward).nonlocals["op"]
+
+
+def arguments_by_name(operator: Any, args: tuple, kwargs: dict[str, Any], with_defaults: bool = True) -> dict[str, Any]:
+    declared = operator._schema.arguments
+    defaults = {each.name: each.default_value for each in declared if with_defaults}
+    return defaults | dict(zip((each.name for each in declared), args)) | kwargs
+
+
+def written_slots(operator: Any, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
+    """Batch norm writes its statistics without declaring so."""
+    is_norm = "batch_norm" in operator.__name__
+    if not (is_norm or operator._schema.is_mutable):
+        return []
+    named = arguments_by_name(operator, args, kwargs)
+    if is_norm and not named.get("training", operator._schema.is_mutable):
+        return []
+    return [each for each in written_arguments(operator, args, kwargs) if each is not None]
+
+
+def returns_its_arguments(operator: Any) -> bool:
+    return all(each.alias_info is not None for each in operator._schema.returns)
+
+
+def returned_arguments(operator: Any, written: list[Tensor]) -> Any:
+    count = len(operator._schema.returns)
+    return None if not count else written[0] if count == 1 else tuple(written)
+
+
+def returns_tensors(operator: Any) -> bool:
+    return all("Tensor" in str(each.type) for each in operator._schema.returns)
+
+
+def call_and_wait(collective: Any, *args: Any, **kwargs: Any) -> Any:
+    result = collective(*args, **kwargs)
+    if (work := result[-1] if isinstance(result, tuple) else result) is not None:
+        torch.distributed.Work.unbox(work).wait()
+    return result
 
 
 def compiled_original(module: torch.nn.Module) -> torch.nn.Module | None:

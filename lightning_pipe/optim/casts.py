@@ -16,10 +16,15 @@ from torch import Tensor, UntypedStorage
 from lightning_pipe.compat.autograd import is_in_backward
 from lightning_pipe.compat.devices import cast_kernel_replaced
 from lightning_pipe.compat.internals import version, without_overrides
-from lightning_pipe.replay.coroutine import autocast_depth
 from lightning_pipe.weights.shards import local_of
 
 _HALVES = (torch.float16, torch.bfloat16)
+
+
+def autocast_depth() -> int:
+    """How many `torch.autocast` blocks are open, on or off."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
 
 
 class SharedCasts:
@@ -36,6 +41,9 @@ class SharedCasts:
     @contextmanager
     def of(self, weights: Iterable[Tensor]) -> Iterator[None]:
         """Around the microbatches of a batch."""
+        if self._weights:
+            yield
+            return
         if self._kernel is None:  # it stays between batches, since other threads may be casting
             self._kernel = ExitStack()
             self._kernel.enter_context(cast_kernel_replaced(self._device, self._cast))

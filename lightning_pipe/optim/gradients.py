@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from lightning_pipe.comm import Group, Topology
+from lightning_pipe.graph.weights import Weights
 from lightning_pipe.optim.exchange import Hooked, Own, Scatter, Sum
 from lightning_pipe.optim.reducer import Reducer, resolve_gradient
 from lightning_pipe.options import UpdateOptions
-from lightning_pipe.replay.weights import Weights
+from lightning_pipe.patching import replaced
 from lightning_pipe.weights.shards import DATA_AXIS, TENSOR_AXIS, Cut, local_of, sharded_axes
 
 WIRE_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -101,6 +102,12 @@ class Gradients:
         with self._replicas[0].overlapping(is_last_microbatch):
             yield
         self._finish(self._replicas)
+
+    @contextmanager
+    def unwatched(self) -> Iterator[None]:
+        """Around a pass whose gradients are not to be sent as they come."""
+        with replaced(self._replicas[0], "is_watching", False):
+            yield
 
     @contextmanager
     def summed(self) -> Iterator[None]:

@@ -25,12 +25,13 @@ class Reducer:
         self._started: list[tuple[list[Tensor], Totals]] = []
         self._arrivals: dict[int, int] = {}
         self._sent: dict[int, int] = {}
+        self.is_watching = True
 
     @contextmanager
     def overlapping(self, is_last_microbatch: Callable[[], bool]) -> Iterator[None]:
         def note(parameter: Tensor) -> None:
-            # A microbatch that left the route finishes after the last one.
-            if is_last_microbatch() or id(parameter) in self._arrivals:
+            # A weight that several phases use gets a gradient in each.
+            if self.is_watching and (is_last_microbatch() or id(parameter) in self._arrivals):
                 self._arrivals[id(parameter)] = self._arrivals.get(id(parameter), 0) + 1
                 while (bucket := self._next_bucket()) and all(id(each) in self._arrivals for each in bucket):
                     self._start(bucket)

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from lightning_pipe.compat.internals import hook_table_names
 from lightning_pipe.compat.python import catch_warnings
-from lightning_pipe.replay.randomness import private_generators, seed_all
+from lightning_pipe.randomness import private_generators, seed_all
 
 _KNOWN_ELEMENTWISE = (
     optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.Adadelta, optim.Adamax, optim.ASGD, optim.NAdam,

@@ -1,7 +1,7 @@
 """Estimates of what a call costs, from the operations it runs. Nothing is timed, so every run begins alike."""
 
 import re
-from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
@@ -10,12 +10,11 @@ from torch import Tensor, UntypedStorage
 from torch.utils.flop_counter import flop_registry
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from lightning_pipe.capture.autograd_functions import autograd_functions_routed
 from lightning_pipe.compat import internals
 from lightning_pipe.compat.bitsandbytes import quantization_of
 from lightning_pipe.compat.internals import DispatchMode
 from lightning_pipe.plan.usage import Ledger, Usage, storage_of
-from lightning_pipe.replay.autograd_functions import autograd_functions_routed
-from lightning_pipe.replay.weights import Weights
 from lightning_pipe.schedule import StageCost
 from lightning_pipe.tree import Arguments
 
@@ -60,7 +59,7 @@ class Meter(DispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, weights: Weights, already_saved: MutableMapping[UntypedStorage, None], machine: Machine) -> None:
+    def __init__(self, weights: Container[int], already_saved: MutableMapping[UntypedStorage, None], machine: Machine) -> None:
         super().__init__()
         self._weights, self._already_saved, self._machine = weights, already_saved, machine
         self.moved = self.operations = self.saved = 0
@@ -118,7 +117,7 @@ class Meter(DispatchMode):
 
     def _is_weight(self, tensor: Tensor) -> bool:
         base = internals.view_base(tensor)
-        return id(base) in self._weights.names or base in self._cast_weights
+        return id(base) in self._weights or base in self._cast_weights
 
     def _guess(self, args: tuple, kwargs: dict[str, Any]) -> None:
         """Price a kernel without a formula by its operands: it applies its matrices, or else may be attention."""
@@ -157,7 +156,7 @@ class Meter(DispatchMode):
         """The graph gets only a number, so that the probe holds no more than one call's activations."""
         with internals.without_overrides():
             self._kept.append(tensor.detach())
-            is_weight = id(internals.view_base(tensor)) in self._weights.names
+            is_weight = id(internals.view_base(tensor)) in self._weights
             if not is_weight and (storage := storage_of(self._kept[-1])) is not None:
                 self._ledger.save(self._kept[-1])
                 if storage not in self._already_saved:
@@ -165,12 +164,12 @@ class Meter(DispatchMode):
                     self.saved += size_in_bytes(tensor)
         return len(self._kept) - 1
 
-    def usage(self, cost: StageCost, trainable_bytes: int, given: Mapping[Hashable, Tensor], result: Any) -> Usage:
-        """Frees what was saved. `given` are the arguments that are no weights."""
+    def usage(self, cost: StageCost, trainable_bytes: int, given: Mapping[int, Tensor], results: Mapping[int, Tensor]) -> Usage:
+        """Frees what was saved. `given` are the arguments that are no weights, and they and the results go by numbers."""
         passes = sum(map(bool, (cost.forward, cost.input_grad, cost.weight_grad)))
         fixed = passes * (self.operations / self._machine.operations + self._weight_bytes / self._machine.memory_bytes)
         fixed += 3 * trainable_bytes / self._machine.memory_bytes
-        usage = self._ledger.usage(cost, given, Arguments((result,), {}).tensors)
+        usage = self._ledger.usage(cost, given, results)
         self._kept.clear()
         return usage._replace(fixed_time=fixed, is_repeatable=not self._has_own_generator, is_opaque=self._is_opaque)
 

@@ -1,17 +1,18 @@
-"""Turns a recorded step into the row of pieces that the planner cuts into stages."""
+"""Turns a step's graph into the row of pieces that the planner cuts into stages."""
 
 import re
 from collections import Counter
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, groupby
 from math import prod
+from typing import NamedTuple
 
+from lightning_pipe.graph.ir import Node, Value
+from lightning_pipe.graph.rules import RESHAPES
+from lightning_pipe.graph.weights import Unit, Weights
 from lightning_pipe.plan.costs import Machine
 from lightning_pipe.plan.usage import Usage
-from lightning_pipe.replay.route import weights_of
-from lightning_pipe.replay.tape import Entry, ValueId, Waypoint
-from lightning_pipe.replay.weights import Unit, Weights
 from lightning_pipe.schedule import StageCost
 
 FREE = StageCost(0, 0, 0, 0)
@@ -26,7 +27,7 @@ class Piece:
     name: str
     weights: dict[str, None]
     cost: StageCost = FREE
-    nodes: list[Waypoint] = field(default_factory=list)
+    nodes: list[tuple[str, int]] = field(default_factory=list)  # each call's name, and how often it came before
     entries: list[int] = field(default_factory=list)
     calls: list[Usage] = field(default_factory=list)
     sent: int = 0  # bytes that cross a cut after it
@@ -43,61 +44,51 @@ class Piece:
         self.calls += other.calls
 
 
-def cost_of(entry: Entry) -> StageCost:
-    return entry.rare.cost.cost if entry.rare and entry.rare.cost else FREE
+class Measured(NamedTuple):
+    """A node with its usage, whose keys are the numbers of its inputs and results, and their bytes in a microbatch."""
+
+    node: Node
+    usage: Usage
+    sizes: dict[Value, int]
 
 
-def usages_of(entries: Sequence[Entry], units: Mapping[str, Unit]) -> list[Usage]:
-    """One for each entry, in which a tensor and its views have one key."""
-    roots: dict[Hashable, Hashable] = {}
-    written: dict[Hashable, int] = {}  # by the last entry that does so
-    usages = []
-    for index, entry in enumerate(entries):
-        name, reads = entry.signature[:2]
-        usage: Usage = entry.rare.cost if entry.rare and entry.rare.cost else Usage(FREE)
-        made, results = dict[Hashable, int](), dict[Hashable, Hashable]()
-        for position, output in enumerate(entry.outputs):
-            if not isinstance(output, int):
-                identity, (shape, dtype, *_), shared, _ = output
-                if shared is None:
-                    made[identity] = prod(shape) * dtype.itemsize
-                elif reads:
-                    roots[identity] = roots.get(reads[0], reads[0])
-                results[position] = identity
-        if entry.rare and (writes := entry.rare.writes):
-            changed = [*(each for each, _ in writes.updated), *(usage.given if writes.promoted else ())]
-            written |= {roots.get(each, each): index for each in changed}
-        given, saved = (
-            tuple(roots.get(key, key) for key in map(results.get, keys, keys)) for keys in (usage.given, usage.saved)
-        )
-        unit = name if name in units else None
-        usages.append(usage._replace(given=given, saved=saved, sizes=made | {**usage.sizes}, made=(*made,), unit=unit))
-    # A second run needs the arguments as they were.
-    return [
-        usage._replace(is_repeatable=False) if any(written.get(key, -1) >= index for key in usage.given) else usage
-        for index, usage in enumerate(usages)
-    ]
-
-
-def pieces_of_route(
-    entries: Sequence[Entry], units: Mapping[str, Unit], stages: Sequence[int], count: int
-) -> tuple[list[Piece], tuple[int, ...]]:
-    """A piece for each entry, and the cuts between the `count` stages that the entries run in."""
-    rows: list[list[Piece]] = [[] for _ in range(count)]
-    for entry, usage, stage in zip(entries, usages_of(entries, units), stages):
-        rows[stage].append(Piece("", dict.fromkeys(weights_of(entry, units)), usage.cost, calls=[usage]))
-    rows = [row or [Piece("", {})] for row in rows]
-    return [piece for row in rows for piece in row], (0, *accumulate(map(len, rows[:-1])))
+def _usages(measured: Sequence[Measured]) -> list[Usage]:
+    """Their keys are numbers, of which a tensor and its views have one."""
+    keys: dict[Value, int] = {}
+    usages, region, inner = [], None, 0
+    for node, usage, sizes in measured:
+        is_view = getattr(node.form.op, "is_view", False) or node.form.name in RESHAPES
+        given = [each for each in node.ins if not each.weights]
+        new = [each for each in given if each not in keys] + ([] if is_view and given else node.outs)
+        keys |= {each: len(keys) + index for index, each in enumerate(dict.fromkeys(new))}
+        keys |= {each: keys[given[0]] for each in node.outs if each not in keys}
+        values = [*node.ins, *node.outs]
+        usage = usage._replace(
+            given=tuple(keys[each] for each in given), saved=tuple(keys[values[slot]] for slot in usage.saved),  # type: ignore[call-overload]
+            sizes={keys[each]: sizes[each] for each in new}, made=tuple(keys[each] for each in node.outs if each in new),
+            unit=node.label if node.call and node.call.module else None,
+        )  # fmt: skip
+        if node.region is not None and usage.cost.input_grad + usage.cost.weight_grad:
+            # Only the region's arguments are kept, and all of it runs again at once.
+            earlier, saved = (inner, ()) if node.region == region else (0, usage.given)
+            inner, cost = earlier + int(usage.cost.activation), replace(usage.cost, activation=0)
+            usage = usage._replace(cost=cost, inner=earlier + usage.inner, saved=saved, is_recomputed=True)
+        region = node.region
+        usages.append(usage)
+    return usages
 
 
 def find_pieces(
-    entries: Sequence[Entry], units: Mapping[str, Unit], weights: Weights, pinned: Collection[str], machine: Machine
+    measured: Sequence[Measured],
+    nodes: Sequence[Node],
+    units: Mapping[str, Unit],
+    weights: Weights,
+    pinned: Collection[str],
+    machine: Machine,
 ) -> list[Piece]:
-    visits = _visits(entries, units, pinned)
-    pieces = _fold_revisits(_fold_previews(visits, units), units, weights)
-    crossing = _crossing_bytes(entries, pieces)
-    pieces = _join_weight_views(entries, pieces)
-    repeats: Counter[str] = Counter()
+    """`nodes` are all of the graph, with those that follow from weights alone."""
+    pieces = _fold_revisits(_visits(measured, weights, pinned), weights)
+    crossing, repeats = _crossing_bytes(measured, pieces), Counter[str]()
     for piece, following in zip(pieces, [*pieces[1:], None]):
         repeats[piece.name] += 1
         piece.name += f"#{repeats[piece.name]}" * (repeats[piece.name] > 1)
@@ -107,9 +98,13 @@ def find_pieces(
         piece.cost = replace(
             piece.cost, activation=activation, transfer=1 / machine.messages + sent / machine.link_bytes
         )
-    called = {entry.signature[0] for entry in entries} | {name for piece in pieces for name in piece.weights}
+    placed = {name for piece in pieces for name in piece.weights}
+    siblings = {name.rpartition(".")[0]: piece for piece in pieces for name in piece.weights}
+    for name in dict.fromkeys(each.weight for node in nodes for each in node.ins if each.weight):
+        if name not in placed and name not in pinned and (piece := siblings.get(name.rpartition(".")[0])):
+            piece.weights[name] = None  # such as a count of batches
     for unit in units.values():
-        if called.isdisjoint([unit.name, *unit.weights]):
+        if placed.isdisjoint(unit.weights):
             _insert_skipped(pieces, unit)
     return pieces
 
@@ -132,56 +127,50 @@ def _insert_skipped(pieces: list[Piece], unit: Unit) -> None:
             return
 
 
-def _visits(entries: Sequence[Entry], units: Mapping[str, Unit], pinned: Collection[str]) -> list[Piece]:
-    """One piece for each call that reads weights."""
-    visits: list[Piece] = []
-    leading, usages = FREE, usages_of(entries, units)
-    for index, entry in enumerate(entries):
-        names = dict.fromkeys(name for name in weights_of(entry, units) if name not in pinned)
-        if entry.node is not None and names:
-            label = entry.node[0] if entry.node[0] in units else _enclosing(list(names), entry)
-            visits.append(Piece(label, names, FREE if visits else leading, [entry.node]))
+def _visits(measured: Sequence[Measured], weights: Weights, pinned: Collection[str]) -> list[Piece]:
+    """One piece for each node that applies weights. What only sums weights up, as a penalty does, goes where they are."""
+    applied = [_applied_weights(each.node, weights) for each in measured]
+    used = {name for names in applied for name in names}
+    visits, leading, usages, calls = list[Piece](), FREE, _usages(measured), Counter[str]()
+    for index, ((node, *_), names, usage) in enumerate(zip(measured, applied, usages)):
+        others = sorted({name for each in node.ins for name in each.weights or ()} - used)
+        if names := [name for name in (*names, *others) if name not in pinned and name in weights.tensors]:
+            label = usage.unit or _enclosing(names)
+            visits.append(Piece(label, dict.fromkeys(names), FREE if visits else leading, [(label, calls[label])]))
             visits[0].calls += usages[:index] if len(visits) == 1 else []
+            calls[label] += 1
         if visits:
-            visits[-1].cost += cost_of(entry)
+            visits[-1].cost += usage.cost
             visits[-1].entries.append(index)
-            visits[-1].calls.append(usages[index])
+            visits[-1].calls.append(usage)
         else:
-            leading += cost_of(entry)
+            leading += usage.cost
     return visits
 
 
-def _enclosing(names: list[str], entry: Entry) -> str:
-    """The name for a call of the glue: its first weight, or the module whose weights it reads unseen."""
-    if entry.signature[2]:
-        return names[0]
+def _applied_weights(node: Node, weights: Weights) -> list[str]:
+    """Those of a call, and those of which an input is a view or a cast."""
+    names = list(node.call.weights if node.call else ())
+    for value in node.ins:
+        sources = sorted(value.weights or ())
+        names += [name for name in sources if 2 * prod(value.spec.shape) >= weights.tensors[name].numel()]
+    return names
+
+
+def _enclosing(names: list[str]) -> str:
+    """The name for an operation of the glue: its weight, or the module that has its weights."""
     paths = [name.split(".")[:-1] for name in names]
     shared = next((depth for depth, parts in enumerate(zip(*paths)) if len(set(parts)) > 1), min(map(len, paths)))
-    return ".".join(paths[0][:shared]) or names[0]
+    return len(set(names)) > 1 and ".".join(paths[0][:shared]) or names[0]
 
 
-def _fold_previews(visits: list[Piece], units: Mapping[str, Unit]) -> list[Piece]:
-    """Glue that reads many weights before their units do, such as a penalty, goes to the stages of those units."""
-    callers = {name: visit for visit in reversed(visits) if visit.nodes[0][0] in units for name in visit.weights}
-    owners = {}
-    for visit in visits:
-        found = [callers[name] for name in visit.weights if name in callers]
-        if found and all(each.entries[0] > visit.entries[0] for each in found):
-            owners[id(visit)] = found[0]
-    if len(owners) <= _MOST_COPIED_CALLS:
-        return visits
-    for visit in (visit for visit in visits if id(visit) in owners):
-        owners[id(visit)].absorb(visit)
-    return [visit for visit in visits if id(visit) not in owners]
-
-
-def _fold_revisits(visits: list[Piece], units: Mapping[str, Unit], weights: Weights) -> list[Piece]:
+def _fold_revisits(visits: list[Piece], weights: Weights) -> list[Piece]:
     """A tied head gets a copy of its weight. A second pass through an encoder goes back to the encoder's stages."""
     first_use: dict[str, Piece] = {}
     is_new = []
     for visit in visits:
-        name, occurrence = visit.nodes[0]
-        is_new.append((name in units and not occurrence) or not visit.weights.keys() <= first_use.keys())
+        is_first_call = visit.calls and any(each.unit == visit.name for each in visit.calls) and not visit.nodes[0][1]
+        is_new.append(bool(is_first_call) or not visit.weights.keys() <= first_use.keys())
         for weight in visit.weights:
             first_use.setdefault(weight, visit)
     pieces: list[Piece] = []
@@ -198,36 +187,13 @@ def _fold_revisits(visits: list[Piece], units: Mapping[str, Unit], weights: Weig
     return pieces
 
 
-def _lifetimes(entries: Sequence[Entry]) -> dict[ValueId, tuple[int, int, int]]:
-    """For each tensor that is read: the entry that makes it, the last that reads it, and its bytes."""
-    last_read = {identity: index for index, entry in enumerate(entries) for identity in entry.signature[1]}
-    return {
-        output[0]: (index, last_read[output[0]], prod(output[1][0]) * output[1][1].itemsize)
-        for index, entry in enumerate(entries)
-        for output in entry.outputs
-        if not isinstance(output, int) and output[0] in last_read
-    }
-
-
-def _crossing_bytes(entries: Sequence[Entry], pieces: list[Piece]) -> dict[int, int]:
-    lifetimes = _lifetimes(entries).values()
-    starts = [piece.entries[0] for piece in pieces]
-    return {start: sum(size for made, read, size in lifetimes if made < start <= read) for start in starts}
-
-
-def _join_weight_views(entries: Sequence[Entry], pieces: list[Piece]) -> list[Piece]:
-    """No cut between `weight.T` and the call that uses it, or the weight would travel with every microbatch."""
-    lifetimes = _lifetimes(entries)
-    joined: list[Piece] = []
-    joins_next = False
-    for piece, after_next in zip(pieces, [*pieces[2:], None, None]):
-        if joins_next:
-            joined[-1].absorb(piece)
-        else:
-            joined.append(piece)
-        first = entries[piece.entries[0]]
-        is_view = bool(first.signature[2]) and not first.signature[1]
-        views = [each[0] for each in first.outputs if is_view and not isinstance(each, int) and each[2] is not None]
-        horizon = after_next.entries[0] if after_next else len(entries)
-        joins_next = any(view in lifetimes and piece.entries[-1] < lifetimes[view][1] < horizon for view in views)
-    return joined
+def _crossing_bytes(measured: Sequence[Measured], pieces: list[Piece]) -> dict[int, int]:
+    """By the first entry of each piece."""
+    last_read = {value: index for index, each in enumerate(measured) for value in each.node.ins}
+    changes = [0] * (len(measured) + 1)
+    for index, (node, _, sizes) in enumerate(measured):
+        for value in (each for each in node.outs if each in last_read):
+            changes[index + 1] += sizes[value]
+            changes[last_read[value] + 1] -= sizes[value]
+    crossing = list(accumulate(changes))
+    return {piece.entries[0]: crossing[piece.entries[0]] for piece in pieces}

@@ -4,19 +4,18 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from statistics import fmean
 
 from torch import Tensor, nn
 
 from lightning_pipe.errors import PipeConfigError
+from lightning_pipe.graph.weights import Unit
 from lightning_pipe.options import Options
 from lightning_pipe.plan.costs import Machine, size_in_bytes
 from lightning_pipe.plan.pieces import Piece
 from lightning_pipe.plan.units import UnitTree
 from lightning_pipe.plan.usage import in_bytes
-from lightning_pipe.replay.tape import Waypoint
-from lightning_pipe.replay.weights import Unit
 from lightning_pipe.schedule import Layout, StageCost, build_schedule, plan_layout, stage_costs
 from lightning_pipe.schedule.build import WHOLE_BACKWARD
 from lightning_pipe.schedule.layouts import first_layouts
@@ -39,15 +38,6 @@ class Plan:
     @property
     def pieces(self) -> list[Piece]:
         return [piece for pieces in self.stages for piece in pieces]
-
-    def nodes(self) -> dict[Waypoint, tuple[int, int]]:
-        """The stage and the rank of each call that reads weights."""
-        return {
-            node: (stage, self.layout.placement[stage])
-            for stage, pieces in enumerate(self.stages)
-            for piece in pieces
-            for node in piece.nodes
-        }
 
 
 def make_plan(
@@ -88,6 +78,16 @@ def draining_layout(pieces: Sequence[Piece], ranks: int, count: int, chunks: int
 def plan_of(pieces: Sequence[Piece], layout: Layout, declared: Collection[str]) -> Plan:
     stages, costs = split_at(pieces, layout.cuts), stage_costs([piece.cost for piece in pieces], layout.cuts)
     return Plan(layout, stages, costs, holders_of(stages, layout.placement, declared))
+
+
+def following(pieces: Sequence[Piece], plan: Plan) -> tuple[list[Piece], Layout]:
+    """The pieces of a step, sorted into the stages of a plan that was made without it."""
+    first = {name: stage for stage, row in reversed(list(enumerate(plan.stages))) for each in row for name in each.weights}
+    rows: list[list[Piece]] = [[] for _ in plan.stages]
+    for piece in pieces:
+        rows[max((first.get(name, 0) for name in piece.weights), default=0)].append(piece)
+    rows = [row or [Piece("", {})] for row in rows]
+    return [each for row in rows for each in row], replace(plan.layout, cuts=(0, *accumulate(map(len, rows[:-1]))))
 
 
 def discounted(pieces: Sequence[Piece]) -> tuple[list[Piece], float]:

@@ -9,7 +9,7 @@ from torchmetrics import Metric
 
 from lightning_pipe.compat.bitsandbytes import named_scales
 from lightning_pipe.errors import PipeConfigError
-from lightning_pipe.replay.weights import Unit
+from lightning_pipe.graph.weights import Unit
 
 _LISTS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 

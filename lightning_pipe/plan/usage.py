@@ -31,7 +31,7 @@ class Usage(NamedTuple):
     is_repeatable: bool = True  # nothing was seen that a second run would do twice, or differently
     is_opaque: bool = False  # it runs a kernel whose work had to be guessed
     given: tuple[Hashable, ...] = ()
-    saved: tuple[Hashable, ...] = ()  # a number is a position among the results
+    saved: tuple[Hashable, ...] = ()
     sizes: Mapping[Hashable, int] = {}  # of the keys that this call brings in
     made: tuple[Hashable, ...] = ()
     unit: str | None = None
@@ -91,15 +91,15 @@ class Ledger:
         self._live -= self._made.pop(key)[1]
         self._casts.discard(key)
 
-    def usage(self, cost: StageCost, given: Mapping[Hashable, Tensor], results: Sequence[Tensor]) -> Usage:
+    def usage(self, cost: StageCost, given: Mapping[int, Tensor], results: Mapping[int, Tensor]) -> Usage:
         """Call it as soon as the call has returned."""
-        keyed: dict[Any, Tensor] = {**dict(enumerate(results)), **given}
+        keyed: dict[Any, Tensor] = {**results, **given}
         shared, has_gradient = _storages(keyed.values()), cost.input_grad + cost.weight_grad > 0
         own = {key: size for key, (_, size) in self._made.copy().items() if key not in shared}
         casts = sum(size for key, size in own.items() if key in self._casts)
         inner = sum(size for key, size in own.items() if key in self._saved)
         saved = tuple(key for key, each in keyed.items() if id(storage_of(each)) in self._saved)
-        backward = max(self._most_needed - self._saved_bytes, bytes_of(results)) + self._unseen_bytes
+        backward = max(self._most_needed - self._saved_bytes, bytes_of(results.values())) + self._unseen_bytes
         self._saved.clear()
         return Usage(
             cost, 0.0, inner, sum(own.values()) - inner - casts, casts, self._peak - casts, backward * has_gradient,

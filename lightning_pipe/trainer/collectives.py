@@ -9,8 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.overrides import handle_torch_function, has_torch_function_unary
 
+from lightning_pipe.capture.deferred import Deferred
+from lightning_pipe.capture.tracing import Untraceable
 from lightning_pipe.comm import Group
 from lightning_pipe.errors import PipeConfigError
 
@@ -18,9 +19,6 @@ _NAMES = {dist.ReduceOp.SUM: "sum", dist.ReduceOp.AVG: "mean", dist.ReduceOp.MAX
 
 
 def reduce_over(tensor: Tensor, group: Group, reduce_op: Any) -> Tensor:
-    # As a torch function, a call inside the step is made by the one stage that has the tensor.
-    if has_torch_function_unary(tensor):
-        return handle_torch_function(reduce_over, (tensor,), tensor, group, reduce_op)
     name = reduce_op.lower() if isinstance(reduce_op, str) else _NAMES.get(reduce_op or dist.ReduceOp.SUM)
     if name not in ("sum", "mean", "avg", "max", "min"):
         raise PipeConfigError(f"Got reduce_op={reduce_op!r}. Choose from mean, sum, max and min.")
@@ -38,6 +36,9 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: Group) -> Tensor:
         ctx.group = group
+        if type(tensor) is Deferred:  # only its shape is wanted, and the pass that computes it must not be split
+            raise Untraceable("it gathers from the replicas")
+        group.barrier(what="`all_gather`")
         return torch.stack(group.all_gather(tensor))
 
     @staticmethod
@@ -48,7 +49,6 @@ class _Gather(torch.autograd.Function):
 
 
 def gather_over(tensor: Tensor, group: Group, sync_grads: bool) -> Tensor:
-    if has_torch_function_unary(tensor):
-        return handle_torch_function(gather_over, (tensor,), tensor, group, sync_grads)
-    group.barrier(what="`all_gather`")
+    if group.size == 1:
+        return (tensor if sync_grads else tensor.detach()).unsqueeze(0).clone()
     return _Gather.apply(tensor if sync_grads else tensor.detach(), group)

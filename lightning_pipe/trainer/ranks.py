@@ -25,7 +25,6 @@ from lightning_pipe.trainer import checks
 from lightning_pipe.trainer.collectives import gather_over, reduce_over
 from lightning_pipe.trainer.lifecycle.supervision import Supervisor
 from lightning_pipe.trainer.lifecycle.world import as_ddp, let_samplers_take
-from lightning_pipe.trainer.steps.logging import ALREADY_REDUCED
 from lightning_pipe.trainer.steps.running import Steps
 
 T = TypeVar("T")
@@ -159,17 +158,22 @@ class RanksStrategy(internals.BaseStrategy):
     @override
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         """Combine a value over the replicas. The stages of one pipeline all have the same."""
-        if not isinstance(tensor, Tensor) or group is ALREADY_REDUCED or self._topology is None:
+        if not isinstance(tensor, Tensor) or self._topology is None:
             return tensor
         if group is None or group is dist.group.WORLD:
-            return reduce_over(tensor, self.topology.replicas, reduce_op)
-        return internals.reduce_in_group(tensor, group, reduce_op)
+            is_alone = self.topology.replicas.size == 1
+            return (reduce_over if is_alone else partial(self._collective, reduce_over))(tensor, self.topology.replicas, reduce_op)
+        return self._collective(internals.reduce_in_group, tensor, group, reduce_op)
+
+    def _collective(self, function: Callable[..., T], *args: Any) -> T:
+        return script_ranks(self.topology).call(function, args)
 
     @override
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         """Stack a value of each replica."""
         if self._topology is not None and (group is None or group is dist.group.WORLD):
-            return gather_over(tensor, self.topology.replicas, sync_grads)
+            needs_data = self.topology.replicas.size > 1 and not (sync_grads and tensor.requires_grad)
+            return (partial(self._collective, gather_over) if needs_data else gather_over)(tensor, self.topology.replicas, sync_grads)
         return super().all_gather(tensor, group, sync_grads)
 
     @override
@@ -177,12 +181,13 @@ class RanksStrategy(internals.BaseStrategy):
         if self._is_alone:
             return decision
         combine = operator.and_ if all else operator.or_
-        return self._participants.reduce_object(bool(decision), combine, what="`strategy.reduce_boolean_decision`")
+        reduce = partial(self._participants.reduce_object, what="`strategy.reduce_boolean_decision`")
+        return self._collective(reduce, bool(decision), combine)
 
     @override
     def barrier(self, name: str | None = None) -> None:
         if self._topology is not None and not self._is_alone:
-            self._participants.barrier(what="`strategy.barrier`")
+            self._collective(partial(self._participants.barrier, what="`strategy.barrier`"))
 
     @override
     def broadcast(self, obj: T, src: int = 0) -> T:
@@ -190,7 +195,7 @@ class RanksStrategy(internals.BaseStrategy):
             return obj
         if not self._is_delegate:
             src = world_rank(src, self._topology.replicas.size, self._topology.tensor.size)
-        return self._participants.broadcast_object(obj, src, what="`strategy.broadcast`")
+        return self._collective(partial(self._participants.broadcast_object, what="`strategy.broadcast`"), obj, src)
 
     @override
     def on_validation_end(self) -> None:

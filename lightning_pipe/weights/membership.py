@@ -10,7 +10,7 @@ from torchmetrics import Metric
 from lightning_pipe.comm import Topology
 from lightning_pipe.comm.objects import first_by_key
 from lightning_pipe.errors import PipeConfigError
-from lightning_pipe.replay.weights import Weights
+from lightning_pipe.graph.weights import Weights
 from lightning_pipe.weights import kin
 from lightning_pipe.weights.building.deferred import allocate
 from lightning_pipe.weights.remote import Remote, give_up
@@ -36,7 +36,7 @@ class _Tensors(dict):
 
 
 class Holdings(Weights):
-    """A step may use companions, which replay then treats like the module's own tensors."""
+    """A step may use companions, which the graph then treats like the module's own tensors."""
 
     def __post_init__(self) -> None:
         self.companions: dict[str, list[tuple[Tensor, Cell]]] = {}
@@ -52,7 +52,7 @@ class Holdings(Weights):
             if companions:
                 self.holders = {name: self.holders[name] for name in self.tensors}
                 self.holders |= {name: shown[0][1].holders for name, shown in companions.items()}
-                self._whereabouts.clear()
+                self._hosts.clear()
             self.companions = companions
             self.rebind(self.tensors)
 

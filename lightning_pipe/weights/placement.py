@@ -141,7 +141,8 @@ class Placement:
         kept |= {name for name, ranks in (staying or {}).items() if ranks == holders[name] and name not in self.divided}
         self._distribute(everything, holders, present, pretrained, kept, list(derived.values()))
         self._division.install(members.store)
-        members.enter(everything, holders, self._division.distributed if self.has_tensor_axis else ())
+        self.distributed = set(self._division.distributed if self.has_tensor_axis else ())
+        members.enter(everything, holders, self.distributed)
         placed = {name: everything[name] for name in placed}
         self.tree = UnitTree(module, {id(tensor): name for name, tensor in placed.items()}, list(tree.opened))
         self.weights = Holdings(topology.pipeline.rank, placed, {name: holders[name] for name in placed})

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from lightning_pipe.compat import internals
 from lightning_pipe.compat.internals import PARAMETER_FLAG
-from lightning_pipe.replay.operations import Operation, declared_writes, describe
-from lightning_pipe.replay.weights import RemoteWeightError
+from lightning_pipe.graph.weights import RemoteWeightError
+from lightning_pipe.operations import Operation, declared_writes, describe
 from lightning_pipe.tree import Arguments, replace_tensors
 from lightning_pipe.weights.building.deferred import Deferred, as_class, ordinary_class
 

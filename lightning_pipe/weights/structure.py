@@ -1,6 +1,8 @@
 """Notices when a module's submodules, parameters or buffers are replaced, and finds a place for new ones."""
 
 from collections.abc import Iterator, Mapping
+from itertools import chain
+from operator import is_
 from typing import Any
 
 from torch import Tensor, nn
@@ -8,18 +10,19 @@ from torch.jit import ScriptModule
 from torchmetrics import Metric
 
 from lightning_pipe.compat import internals
-from lightning_pipe.replay.scratch import Glance
 
 
 class Structure:
     def __init__(self, module: nn.Module) -> None:
         parts = [part for part in module.modules() if not isinstance(part, (ScriptModule, Metric))]
-        self._fixed = Glance(
-            table for part in parts for table in (internals.submodule_table(part), internals.tensor_slots(part)[0])
-        )
+        self._tables = [each for part in parts for each in (internals.submodule_table(part), internals.tensor_slots(part)[0])]
+        self._members = self._look()
         self._buffers = [internals.tensor_slots(part)[1] for part in parts]
         self._values = [(table, key, each) for table in self._buffers for key, each in table.items()]
         self._attributes: list[tuple[dict, str, Any]] = []
+
+    def _look(self) -> list[Any]:
+        return [*chain.from_iterable(self._tables), *chain.from_iterable(map(dict.values, self._tables))]
 
     def include(self, attributes: list[tuple[dict, str, Any]]) -> None:
         """Plain attributes, which a layer may compute anew at each call."""
@@ -27,7 +30,9 @@ class Structure:
 
     @property
     def is_rebuilt(self) -> bool:
-        return self._fixed.has_changed or sum(map(len, self._buffers)) != len(self._values)
+        now = self._look()
+        is_same = len(now) == len(self._members) and all(map(is_, now, self._members))
+        return not is_same or sum(map(len, self._buffers)) != len(self._values)
 
     def replacements(self, with_attributes: bool) -> Iterator[tuple[Any, Any]]:
         """The old and the new tensor of each buffer that has been replaced since the last call."""

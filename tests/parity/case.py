@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader
 
 from lightning_pipe import PipeStrategy
-from lightning_pipe.engine.executor import Executor
+from lightning_pipe.runtime.executor import Executor
 from tests.ranks import hardware
 
 ROWS = (8, 6, 2)  # an epoch: a full batch, an uneven one, and one with fewer rows than microbatches

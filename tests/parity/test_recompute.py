@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from lightning_pipe import PipeConfigError, PipeStrategy
-from lightning_pipe.engine.recompute import choose_recomputed
+from lightning_pipe.runtime.recompute import choose_recomputed
 from lightning_pipe.schedule import SCHEDULES
 from tests.parity.case import Case, assert_parity, fit
 from tests.parity.habits import Classifier

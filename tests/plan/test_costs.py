@@ -11,7 +11,7 @@ from torch.nn.attention.flex_attention import flex_attention
 
 from lightning_pipe import PipeStrategy
 from lightning_pipe.plan.costs import Meter, machine_of
-from lightning_pipe.replay.weights import Weights
+from lightning_pipe.graph.weights import Weights
 from tests.trainer.helpers import QUIET
 
 CPU, GPU = machine_of(torch.device("cpu")), machine_of(torch.device("cuda"))

@@ -10,7 +10,7 @@ from torch.autograd import Function
 from torch.autograd.function import _is_setup_context_defined
 
 from lightning_pipe import PipeError
-from lightning_pipe.replay.autograd_functions import autograd_functions_routed
+from lightning_pipe.capture.autograd_functions import autograd_functions_routed
 from tests.trainer.helpers import Block, Net, assert_parity, fit
 
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_pipe.compat import internals
-from lightning_pipe.replay.operations import describe
+from lightning_pipe.operations import describe
 from lightning_pipe.replay.placeholder import CPU, Placeholder, PlaceholderError, placeholder
 
 

@@ -14,7 +14,7 @@ import torchmetrics
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from lightning_pipe import PipeStrategy
-from lightning_pipe.engine.executor import Executor
+from lightning_pipe.runtime.executor import Executor
 from tests.parity.case import assert_close, held, logged
 from tests.parity.plain import CLASSES, WIDTH
 from tests.parity.whole import Classifier

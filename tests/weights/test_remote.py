@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_pipe.replay.weights import RemoteWeightError
+from lightning_pipe.graph.weights import RemoteWeightError
 from lightning_pipe.weights.remote import Remote, give_up, take_over
 
 

@@ -7,13 +7,13 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
 
+from lightning_pipe import randomness
 from lightning_pipe.comm import Topology
 from lightning_pipe.comm.codec import Pinned
 from lightning_pipe.comm.script_ranks import as_replica, from_first_rank
 from lightning_pipe.comm.together import together
 from lightning_pipe.compat.lightning import pl_worker_init_function, rank_zero_warn, sized_len
 from lightning_pipe.errors import PipeConfigError
-from lightning_pipe.replay import randomness
 from lightning_pipe.trainer.data import shares as data_shares
 from lightning_pipe.trainer.data import state as data_state
 

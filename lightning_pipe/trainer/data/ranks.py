@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler, DistributedSampler
 
+from lightning_pipe import randomness
 from lightning_pipe.comm import Topology
 from lightning_pipe.comm.script_ranks import script_ranks
 from lightning_pipe.compat.lightning import CombinedLoader, every, rank_zero_warn
 from lightning_pipe.errors import PipeConfigError
-from lightning_pipe.replay import randomness
 from lightning_pipe.trainer.data import shares as data_shares
 from lightning_pipe.trainer.data import state as data_state
 from lightning_pipe.trainer.lifecycle.world import with_fallback_to_replica

@@ -277,7 +277,6 @@ class Checkpoints:
             ]
             checkpoint = resume.with_run_state(checkpoint, self._topology, steps.seed)
             checkpoint[resume.KEY]["overflows"] = int(steps.updates.loss_scale.overflows)
-            checkpoint[resume.KEY]["windows"] = steps.windows.state()
             steps.pipeline.tuning.keep_plan()  # a run that resumes from here could not repeat the timing
             if (pin := steps.pipeline.tuning.planner.pin) is not None:
                 checkpoint[resume.KEY]["plan"] = pin._asdict()
@@ -350,8 +349,6 @@ class Checkpoints:
             self._steps.seed, self._resumed = entry["seed"], entry
             updates.loss_scale.overflows.fill_(entry.get("overflows", 0))
             self._steps.pipeline.tuning.planner.resume(entry.get("plan", {}))
-            if "windows" in entry:
-                self._steps.windows.resume(entry["windows"])
             resume.restore_generators(entry, self._topology)
 
 

@@ -1,7 +1,7 @@
 """Opens the store of weights for the user's hooks, and for what follows the run."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from operator import or_
 from typing import Any
 
@@ -49,7 +49,8 @@ class Hooks:
         self._patches.enter_context(internals.hooks_wrapped(trainer, self._call))
 
     def _call(self, is_modules: bool, name: str, call: Callable[[], Any]) -> Any:
-        if (is_modules, name) not in self._watched or self._store.is_open or self._topology.closed:
+        is_in_step = self._pipeline.is_capturing
+        if (is_modules, name) not in self._watched or self._store.is_open or self._topology.closed or is_in_step:
             return call()
         with self.opened(), script_ranks(self._topology).noting_requests():
             result = call()
@@ -64,7 +65,6 @@ class Hooks:
         with (
             updating(False),
             as_process(self._topology),
-            self._pipeline.working(),
             self._pipeline.opened(self._steps.updates.is_resting),
             answering_promptly(),
         ):
@@ -75,19 +75,20 @@ class Hooks:
     @contextmanager
     def closed(self) -> Iterator[None]:
         """Around the strategy's own work, which a hook may call."""
+        if self._pipeline.is_capturing:
+            with self._pipeline.closed():
+                yield
+            return
         is_called_by_script, optimizers = self._store.is_open, self._steps.updates.optimizers
         optimizers.wait_for_readers()
-        with (
-            self._steps.updates.closed(),
-            self._pipeline.working(False) if is_called_by_script else nullcontext(),
-        ):
+        with self._steps.updates.closed():
             yield
             if is_called_by_script:
                 optimizers.follow()
 
     def backward(self, run: Callable[[], Any]) -> Any:
         """Lightning calls the module's `backward` directly. Within a manual step, that is a part of the step."""
-        if (True, "backward") in self._watched and not self._steps.module.automatic_optimization:
+        if not self._steps.module.automatic_optimization:
             return run()
         with self.closed():
             return self._call(True, "backward", run)

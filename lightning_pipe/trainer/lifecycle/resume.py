@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from lightning_pipe import randomness
 from lightning_pipe.comm import Topology
 from lightning_pipe.compat import lightning_internals as internals
 from lightning_pipe.compat.lightning import Trainer
-from lightning_pipe.replay import randomness
 from lightning_pipe.trainer.data.feeding import REPLICA_STATES
 from lightning_pipe.tree import addressed, with_values
 

@@ -1,15 +1,13 @@
 """Keeps the module's output for its example input in the checkpoint, and compares it after loading."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_pipe.compat.lightning import LightningModule, move_data_to_device
-from lightning_pipe.engine.job import Job
-from lightning_pipe.engine.probe import ProbeFailure
 from lightning_pipe.errors import PipeConfigError, PipeError
 from lightning_pipe.trainer.steps.running import Steps
 from lightning_pipe.tree import Arguments
@@ -74,14 +72,9 @@ def _outputs(steps: Steps, example: Any) -> list[tuple[list[int], Tensor]]:
 
     example = precision.convert_input(move_data_to_device(example, pipeline.topology.device))
     steps.updates.gather_weights()
-    job = Job(step, [example], [0], precision.forward_context)
-    with torch.no_grad(), _evaluating(module):
-        if not pipeline.is_prepared(_KIND):
-            try:
-                pipeline.prepare(_KIND, job, lambda _: nullcontext(), None)
-            except ProbeFailure as failure:
-                raise failure.error from None
-        [outputs] = pipeline.run(_KIND, job)
+    with torch.no_grad(), _evaluating(module), pipeline.seeded(0), pipeline.stepping(_KIND, example, 1, None) as session:
+        outputs = session.call(lambda: precision.forward_context()(step)(example))
+        session.end(None)
     if not outputs:
         raise PipeConfigError("verify_checkpoint_forward=True has nothing to compare: `forward` returns no tensor.")
     return [(shape, sample.cpu().clone()) for shape, sample in outputs]

@@ -18,8 +18,8 @@ from typing_extensions import override
 from lightning_pipe import limits
 from lightning_pipe.comm import Group, Topology
 from lightning_pipe.compat.lightning import Callback, LightningModule, Trainer, rank_zero_info, rank_zero_warn
-from lightning_pipe.engine.job import Tracer
 from lightning_pipe.errors import PipeConfigError, PipeError
+from lightning_pipe.runtime.tracer import Tracer
 from lightning_pipe.schedule import Action, Kind
 from lightning_pipe.trainer.ranks import RanksStrategy
 from lightning_pipe.trainer.steps.running import Steps
@@ -99,15 +99,15 @@ class ActionTimer(Tracer):
 
 
 def start_timer(steps: Steps) -> ActionTimer:
-    steps.tracer = timer = ActionTimer(steps.pipeline.topology.device, steps.tracer)
+    steps.pipeline.tracer = timer = ActionTimer(steps.pipeline.topology.device, steps.pipeline.tracer)
     return timer
 
 
 def stop_timer(steps: Steps, timer: ActionTimer) -> None:
     """Another callback may have started one since."""
-    outer = steps.tracer
+    outer = steps.pipeline.tracer
     if outer is timer:
-        steps.tracer = timer.inner
+        steps.pipeline.tracer = timer.inner
     while isinstance(outer, ActionTimer):
         if outer.inner is timer:
             outer.inner = timer.inner

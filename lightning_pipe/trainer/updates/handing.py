@@ -57,10 +57,10 @@ class Handover:
         self._is_held = opens_window or self.is_apart
         self._held: list[Tensor | None] = []
 
-    @property
-    def undo(self) -> Callable[[], object] | None:
-        # Looked up late, since the first step's plan moves the weights.
-        return (lambda: self._updates.gradients.take()) if self._is_held else None
+    def drop_spent_gradients(self) -> None:
+        """Those of the last window are about to be zeroed, and need no room."""
+        if self._is_held and not self.is_apart:
+            self._updates.gradients.take()
 
     @contextmanager
     def computing(self, is_last_microbatch: Callable[[], bool]) -> Iterator[None]:

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from greenlet import getcurrent
 from torch import Tensor, nn
 
 from lightning_pipe.comm import Topology
@@ -14,20 +13,13 @@ from lightning_pipe.compat.pytorch import gradient_dtype
 from lightning_pipe.optim.gradients import Gradients
 from lightning_pipe.patching import redirected
 from lightning_pipe.weights.shards import local_of
-from lightning_pipe.weights.store.store import Store, store_of
 
 
-def _redirected(function: Any, replacement: Callable[..., Any], store: Store) -> AbstractContextManager[None]:
-    """Calls go to `replacement(original, ...)`, under whatever name the caller has imported the function.
-
-    Calls from inside a pipelined step do not: it runs in a greenlet of its own, and its stages are never in unison.
-    Nor do those from hooks, to which the store shows the whole model.
-    """
-    outside = getcurrent()
+def _redirected(function: Any, replacement: Callable[..., Any], is_local: Callable[[], bool]) -> AbstractContextManager:
+    """Calls go to `replacement(original, ...)` while `is_local()`, under whatever name the function was imported."""
 
     def target(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        is_local = getcurrent() is outside and not store.is_open
-        return replacement(original, *args, **kwargs) if is_local else original(*args, **kwargs)
+        return replacement(original, *args, **kwargs) if is_local() else original(*args, **kwargs)
 
     return redirected(function, target)
 
@@ -53,19 +45,22 @@ def _on_local_gradients(clip: Callable[..., None], parameters: Any, *args: Any, 
 
 
 class WholeModel:
-    """The norms are collective. `is_summed` says whether the gradients are summed over replicas and ties yet."""
+    """The norms are collective. `is_summed` says whether the gradients are summed over replicas and ties yet.
 
-    def __init__(self, topology: Topology, gradients: Callable[[], Gradients], is_summed: Callable[[], bool]) -> None:
+    `is_local` is false in steps and hooks, to which the store shows the whole model.
+    """
+
+    def __init__(self, topology: Topology, gradients: Callable[[], Gradients], is_summed: Callable[[], bool], is_local: Callable[[], bool]) -> None:
         self._topology, self._gradients, self._is_summed = topology, gradients, is_summed
+        self._is_local = is_local
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """Make the clipping and norm functions of torch cover the whole model, though a rank has only a part."""
-        store = store_of(self._topology)
         with (
-            _redirected(nn.utils.get_total_norm, self._total_norm, store),
-            _redirected(nn.utils.clip_grads_with_norm_, _on_local_gradients, store),
-            _redirected(nn.utils.clip_grad_value_, _on_local_gradients, store),
+            _redirected(nn.utils.get_total_norm, self._total_norm, self._is_local),
+            _redirected(nn.utils.clip_grads_with_norm_, _on_local_gradients, self._is_local),
+            _redirected(nn.utils.clip_grad_value_, _on_local_gradients, self._is_local),
         ):
             yield
 

@@ -9,10 +9,10 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
+from lightning_pipe import gradient_hooks
 from lightning_pipe.compat import internals
 from lightning_pipe.compat.lightning import Trainer, TrainerFn
 from lightning_pipe.errors import PipeError
-from lightning_pipe.optim import weight_hooks
 from lightning_pipe.optim.state_sharing import enter_copies, shared_states
 from lightning_pipe.optim.whole_state import Sharding
 from lightning_pipe.weights.optimizers import has_only_state, weights_of, with_inner
@@ -69,7 +69,7 @@ class Optimizers:
         weights, known = self._placement.weights, with_inner(self._trainer.optimizers)
         opaque = [each for each in known if not has_only_state(each)] + [*set(self._states.stepped).difference(known)]
         tensors = [weight for each in opaque for weight in weights_of(each)]
-        tensors += weight_hooks.hooked(list(weights.tensors.values()))
+        tensors += gradient_hooks.hooked(list(weights.tensors.values()))
         return {weights.names[id(each)] for each in tensors if id(each) in weights.names} & weights.tensors.keys()
 
     def refuse_stranded_state(self) -> None:

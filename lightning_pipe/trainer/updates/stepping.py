@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_pipe import gradient_hooks
 from lightning_pipe.comm.script_ranks import as_replica
 from lightning_pipe.compat.lightning import LightningModule, MixedPrecision, every, rank_zero_warn
-from lightning_pipe.engine.pipeline import Pipeline
 from lightning_pipe.errors import PipeConfigError, PipeError
-from lightning_pipe.optim import weight_hooks
+from lightning_pipe.graph.weights import Weights
 from lightning_pipe.optim.casts import SharedCasts
 from lightning_pipe.optim.gradients import Gradients
 from lightning_pipe.optim.one_bit import OneBitAdam
@@ -22,7 +22,7 @@ from lightning_pipe.optim.resting import Resting, leave_shards
 from lightning_pipe.optim.stand_ins import StandIns
 from lightning_pipe.optim.state import drop_remote_state, move_state, refuse_lost_state
 from lightning_pipe.optim.whole_state import Sharding
-from lightning_pipe.replay.weights import Weights
+from lightning_pipe.runtime.pipeline import Pipeline
 from lightning_pipe.trainer.updates import checks as update_checks
 from lightning_pipe.trainer.updates.loss_scale import LossScale
 from lightning_pipe.trainer.updates.norms import WholeModel
@@ -146,14 +146,13 @@ class Updates:
     def computing(self, is_last_microbatch: Callable[[], bool], sums_later: bool) -> Iterator[None]:
         """Around the microbatches of a training batch. With `sums_later`, its gradients will go through `adding`."""
         self._is_summed, self._is_in_step = sums_later or not self.accumulating, True
-        is_mixed = isinstance(self._module.trainer.precision_plugin, every(MixedPrecision))
         is_whole_window = self._module.trainer.accumulate_grad_batches == 1
         hooked = self._hooked(sums_later or is_whole_window)
         try:
             with (
-                weight_hooks.silenced(hooked),
+                gradient_hooks.silenced(hooked),
                 nullcontext() if self.accumulating or sums_later else self.gradients.reducing(is_last_microbatch),
-                self._casts.of(self.gradients.held) if is_mixed and self._topology.pipeline.size > 1 else nullcontext(),
+                self.sharing_casts(),
             ):
                 yield
         finally:
@@ -163,9 +162,14 @@ class Updates:
         if self._resting is not None and not self.accumulating:
             self._resting.shard()
 
+    def sharing_casts(self) -> AbstractContextManager[None]:
+        """Around the microbatches of a pass."""
+        is_mixed = isinstance(self._module.trainer.precision_plugin, every(MixedPrecision))
+        return self._casts.of(self.gradients.held) if is_mixed and self._topology.pipeline.size > 1 else nullcontext()
+
     def _run_hooks(self, hooked: list[Tensor], earlier: Sequence[Tensor | None]) -> None:
         """On the gradients of one backward pass, to which the earlier ones are then added."""
-        with as_replica(self._topology) if hooked else nullcontext(), weight_hooks.firing(hooked) as changed:
+        with as_replica(self._topology) if hooked else nullcontext(), gradient_hooks.firing(hooked) as changed:
             self.gradients.add(earlier)
         self.gradients.level(changed)
 
@@ -173,12 +177,12 @@ class Updates:
         """Collective over the world, if batches are accumulated."""
         self.window_has_weight_hooks = False
         if self._module.trainer.accumulate_grad_batches > 1:
-            own, world = bool(weight_hooks.hooked(_parameters(self._pipeline.placement.weights))), self._topology.world
+            own, world = bool(gradient_hooks.hooked(_parameters(self._pipeline.placement.weights))), self._topology.world
             self.window_has_weight_hooks = world.reduce_object(own, or_, what="the window of accumulation")
 
     def _hooked(self, is_batchs_own: bool = True) -> list[Tensor]:
         """The weights whose hooks are to wait for the batch's gradient."""
-        hooked = weight_hooks.hooked(self.gradients.held)
+        hooked = gradient_hooks.hooked(self.gradients.held)
         if hooked and (self.shards_parameters or not is_batchs_own):
             cause, remedy = (
                 ("Under sharding='parameters'", "Use sharding='optimizer'")
@@ -200,7 +204,7 @@ class Updates:
         wanted = None if only is None else set(map(id, only))
         hooked = self._hooked()
         earlier = gradients.take() if is_scaled or gradients.has_sums or wanted is not None or hooked else []
-        with weight_hooks.silenced(hooked), gradients.reducing(lambda: False):
+        with gradient_hooks.silenced(hooked), gradients.reducing(lambda: False):
             yield
             for weight in gradients.held if earlier else ():
                 if wanted is not None and id(weight) not in wanted:
@@ -230,7 +234,10 @@ class Updates:
             yield
 
     def _whole_model(self) -> WholeModel:
-        return WholeModel(self._topology, lambda: self.gradients, lambda: self._is_summed)
+        return WholeModel(self._topology, lambda: self.gradients, lambda: self._is_summed, self._is_local)
+
+    def _is_local(self) -> bool:
+        return not (self._pipeline.is_store_open or self._pipeline.is_capturing)
 
     @contextmanager
     def stepping(self, optimizer: Optimizer) -> Iterator[None]:

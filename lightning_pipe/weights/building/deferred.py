@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from lightning_pipe.compat import bitsandbytes, internals
 from lightning_pipe.compat.internals import become, make_subclass, rearm_gradient_hooks, without_subclass_overrides
 from lightning_pipe.errors import PipeError
-from lightning_pipe.replay.operations import describe
+from lightning_pipe.operations import describe
 from lightning_pipe.weights.building.draws import skip_fill
 from lightning_pipe.weights.building.record import (
     Extent,

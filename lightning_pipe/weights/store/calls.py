@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from lightning_pipe.comm.service import Unsendable
 from lightning_pipe.compat import internals
-from lightning_pipe.replay.operations import Operation, declared_writes
+from lightning_pipe.operations import Operation, declared_writes
 from lightning_pipe.tree import Arguments, replace_tensors
 from lightning_pipe.weights.remote import CONVERTING, Form, convert
 from lightning_pipe.weights.store.cells import Cell, Recipe, portable, without_indices

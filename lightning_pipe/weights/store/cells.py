@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_pipe.replay.operations import describe
+from lightning_pipe.operations import describe
 from lightning_pipe.tree import replace_tensors
 from lightning_pipe.weights.building.record import checksum
 

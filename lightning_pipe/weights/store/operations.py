@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor
 from lightning_pipe.comm.service import Unsendable
 from lightning_pipe.compat import internals
 from lightning_pipe.compat.internals import PARAMETER_FLAG
-from lightning_pipe.replay.operations import Operation, describe
+from lightning_pipe.operations import Operation, describe
 from lightning_pipe.tree import Arguments, replace_tensors
 from lightning_pipe.weights.remote import HARMLESS, Form, Remote, local_class, unreadable, user_attributes
 from lightning_pipe.weights.store import writing

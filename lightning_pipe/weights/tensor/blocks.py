@@ -1,5 +1,6 @@
 """Modules whose code runs on shares of the features or of the sequence. Each checks once that it is fit for that."""
 
+import copy
 import math
 import re
 from contextlib import ExitStack
@@ -10,15 +11,14 @@ from torch import Tensor, nn
 
 from lightning_pipe.compat import internals
 from lightning_pipe.errors import PipeConfigError
-from lightning_pipe.replay.randomness import (
-    draw_later_seed,
+from lightning_pipe.randomness import (
+    draw_seed,
     host_state,
     seed_torch,
     set_host_state,
     set_torch_state,
     torch_state,
 )
-from lightning_pipe.replay.snapshot import Snapshot
 from lightning_pipe.tree import Arguments, replace_tensors
 from lightning_pipe.weights.tensor.agreement import end_trial
 from lightning_pipe.weights.tensor.axis import Axis
@@ -108,12 +108,15 @@ class Checked(Forward):
         return None if any(self.axis.group.all_gather_object(failure is not None)) else expected
 
     def _trial(self, is_undivided: bool, args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
-        """Without dropout, and without a trace in caches, buffers or generators."""
+        """Without dropout, and without a trace in caches or generators."""
         given = Arguments(args, kwargs)
         device = next(self.module.parameters()).device
-        snapshot, draws = Snapshot([self.module, *given.objects]), (torch_state(device), host_state())
+        modes, draws = [(part, part.training) for part in self.module.modules()], (torch_state(device), host_state())
+        caches = {id(each): copy.deepcopy(each) for each in given.objects if not callable(each)}
         copies = {id(tensor): tensor.clone() for tensor in given.tensors}
         args, kwargs = replace_tensors((args, kwargs), lambda tensor: copies[id(tensor)])
+        args = tuple(caches.get(id(each), each) for each in args)
+        kwargs = {key: caches.get(id(each), each) for key, each in kwargs.items()}
         try:
             self.axis.is_undivided = is_undivided
             for part in self.module.modules():
@@ -121,7 +124,8 @@ class Checked(Forward):
             return activation(self.whole(args, kwargs) if is_undivided else self.divided(args, kwargs))
         finally:
             self.axis.is_undivided = False
-            snapshot.restore()
+            for part, training in modes:
+                vars(part)["training"] = training
             set_torch_state(draws[0], device)
             set_host_state(draws[1])
 
@@ -205,5 +209,5 @@ class SequenceBlock(Checked):
 
 
 # Dropout on shares of different lengths leaves the ranks' generators apart, and what follows must agree.
-_draw_seed = torch.compiler.disable(draw_later_seed)
+_draw_seed = torch.compiler.disable(draw_seed)
 _seed = torch.compiler.disable(seed_torch)

@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 from lightning_pipe.compat import internals
-from lightning_pipe.engine.distributed_tensors import whole
+from lightning_pipe.runtime.distributed_tensors import whole
 
 
 def inspect_a_styled_layer():

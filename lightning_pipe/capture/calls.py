@@ -1,0 +1,151 @@
+"""A call of a unit or of an autograd function, with all that it needs to run later as it would have at once."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from lightning_pipe.capture.guards import Guard
+from lightning_pipe.capture.loans import Loan
+from lightning_pipe.compat import internals
+from lightning_pipe.graph.arguments import TENSOR, Tree, build, tensors_in
+from lightning_pipe.graph.ir import Form
+
+_ATTENTION = {
+    SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled,
+    SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled,
+    SDPBackend.CUDNN_ATTENTION: torch.backends.cuda.cudnn_sdp_enabled,
+    SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled,
+}
+_ONE_TENSOR = (tuple, (tuple, TENSOR), (dict, ()))
+
+
+class Modes(NamedTuple):
+    """The settings of torch that a `with` block around a call may have changed."""
+
+    device: str
+    grad: bool
+    autocast: torch.dtype | None
+    attention: tuple[bool, ...]
+    default_dtype: torch.dtype
+
+    @classmethod
+    def now(cls, device: str) -> "Modes":
+        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        attention = tuple([is_enabled() for is_enabled in _ATTENTION.values()])
+        return cls(device, torch.is_grad_enabled(), autocast, attention, torch.get_default_dtype())
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        now = Modes.now(self.device)
+        with ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(self.grad))
+            if self.autocast != now.autocast:
+                stack.enter_context(torch.autocast(self.device, self.autocast, self.autocast is not None, False))
+            if self.attention != now.attention:
+                stack.enter_context(sdpa_kernel([each for each, is_on in zip(_ATTENTION, self.attention) if is_on]))
+            if self.default_dtype != now.default_dtype:
+                stack.callback(torch.set_default_dtype, now.default_dtype)
+                torch.set_default_dtype(self.default_dtype)
+            yield
+
+
+@dataclass(eq=False)
+class Variant:
+    """A callee in one state: while the guard holds, its calls are of this `kind`."""
+
+    guard: Guard
+    references: list[Any]  # the objects among its arguments that are not lent
+    tensors: dict[str, Tensor]  # its weights
+    trainable: list[bool]
+    kind: str = ""
+    fills_loans: bool = False
+    is_traceable: bool = True
+
+    def matches(self, references: Sequence[Any]) -> bool:
+        return self.holds() and all(one is other for one, other in zip(references, self.references))
+
+    def holds(self) -> bool:
+        return self.guard.holds() and [each.requires_grad for each in self.tensors.values()] == self.trainable
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        pairs = zip(self.tensors.values(), self.trainable)
+        with internals.without_overrides():
+            toggled = [tensor for tensor, was_trainable in pairs if tensor.requires_grad != was_trainable]
+        _toggle(toggled)
+        try:
+            with self.guard.restored():
+                yield
+        finally:
+            _toggle(toggled)
+
+
+def _toggle(tensors: Sequence[Tensor]) -> None:
+    with internals.without_overrides():
+        for each in tensors:
+            each.requires_grad_(not each.requires_grad)
+
+
+@dataclass(eq=False)
+class Callee:
+    """A unit, or an autograd function or custom operator, which has no `module` and is never opened."""
+
+    label: str
+    function: Callable[..., Any]
+    module: nn.Module | None = None
+    is_sealed: bool = False  # its Python cannot run on deferred tensors
+    variants: dict[Hashable, list[Variant]] = field(default_factory=dict)
+    failures: dict[Hashable, int] = field(default_factory=dict)  # traces in a row that have left it open
+    is_open: bool = False  # for good, since the step uses what it leaves in its arguments
+
+
+class DeferredCall:
+    """What a node keeps of its call. `objects` are its arguments that are neither tensors nor plain values."""
+
+    __slots__ = ("callee", "grads", "label", "modes", "module", "objects", "version", "weights")
+
+    def __init__(self, callee: Callee, variant: Variant, modes: Modes, grads: tuple[bool, ...], objects: list) -> None:
+        self.callee, self.version, self.modes, self.grads, self.objects = callee, variant, modes, grads, objects
+        self.label, self.module, self.weights = callee.label, callee.module, tuple(variant.tensors)
+
+    def arguments(self, tree: Tree, tensors: Sequence[Tensor]) -> tuple[tuple, dict[str, Any]]:
+        objects = (each.copy() if type(each) is Loan else each for each in self.objects)
+        return build(tree, iter(tensors), objects)
+
+    @contextmanager
+    def as_it_was(self) -> Iterator[None]:
+        with self.version.restored(), self.modes.entered():
+            yield
+
+    def bind(self, form: Form) -> Callable[[list[Tensor]], list[Tensor]]:
+        """The caller sets the grad mode. The rest costs time only where it differs from the present."""
+        function, modes, written = self.callee.function, self.modes, form.written
+        now = Modes.now(modes.device)._replace(grad=modes.grad)
+        is_current = self.version.holds()
+        is_bare = is_current and now == modes
+        if is_bare and form.tree == _ONE_TENSOR and form.result is TENSOR and form.trace and not written:
+            return lambda tensors: [function(*tensors)]
+        only_casts = is_current and modes.autocast is not None and now._replace(autocast=modes.autocast) == modes
+
+        def run(tensors: list[Tensor]) -> list[Tensor]:
+            if form.trace is None:  # it may take gradients itself
+                tensors = [t.detach().requires_grad_() if g > t.requires_grad else t for t, g in zip(tensors, self.grads)]
+            if written:
+                tensors = [each.clone() if slot in written else each for slot, each in enumerate(tensors)]
+            args, kwargs = self.arguments(form.tree, tensors)
+            if is_bare:
+                result = function(*args, **kwargs)
+            else:
+                with torch.autocast(modes.device, modes.autocast, True, False) if only_casts else self.as_it_was():
+                    result = function(*args, **kwargs)
+            returned = tensors_in(result)
+            if len(returned) == len(form.echoes):
+                returned = [each for each, echo in zip(returned, form.echoes) if echo is None]
+            return [*returned, *[tensors[slot] for slot in written]]
+
+        return run

@@ -1,0 +1,269 @@
+"""Runs a function so that it builds a graph, and steps aside while a part of that is evaluated."""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import CheckpointFunction
+
+from lightning_pipe.capture.autograd_functions import autograd_functions_routed
+from lightning_pipe.capture.calls import Callee, DeferredCall
+from lightning_pipe.capture.deferred import Deferred
+from lightning_pipe.capture.dispatch import Dispatch
+from lightning_pipe.capture.functions import Functions
+from lightning_pipe.capture.recorder import Recorder, constant, script_line
+from lightning_pipe.capture.tracing import Untraceable
+from lightning_pipe.capture.units import Traces, Units
+from lightning_pipe.compat import internals, modes
+from lightning_pipe.errors import PipeError
+from lightning_pipe.graph.arguments import Tree
+from lightning_pipe.graph.batching import is_routed
+from lightning_pipe.graph.evaluate import evaluate
+from lightning_pipe.graph.ir import Form, Value, ancestors
+from lightning_pipe.graph.weights import Weights
+from lightning_pipe.tree import replace_tensors
+
+_PATIENCE_SECONDS = 600  # of another thread, for the step to end
+
+
+class Host(Protocol):
+    """What a capture needs other ranks for. It is suspended meanwhile."""
+
+    def fetch(self, values: Sequence[Value]) -> None:
+        """Give the values, or those that they follow from, their `data`."""
+
+    def probe(self, call: DeferredCall, tree: Tree, ins: Sequence[Value], reason: Untraceable) -> Form | None: ...
+
+    def synchronize(self) -> None:
+        """Serve the other ranks' reads until they have come as far."""
+
+    def backward(self, roots: Sequence[Value], gradients: Sequence[Tensor], only: Sequence[Tensor] | None) -> None: ...
+
+    def open_store(self) -> None:
+        """Make the gradients of the whole model readable."""
+
+    def value_of(self, tensor: Tensor) -> Tensor:
+        """The data of a tensor that `is_stored`."""
+
+    def is_stored(self, tensor: Tensor) -> bool:
+        """Whether the store of weights answers for it, as for another rank's gradient."""
+
+    def finish(self) -> None:
+        """Evaluate what a step that has returned has left waiting."""
+
+
+class Capture:
+    """One step's graph, and the modes that build it."""
+
+    def __init__(self, weights: Weights, traces: Traces, device: torch.device, host: Host) -> None:
+        self.host, self._device = weakref.proxy(host), device
+        self.recorder = Recorder(weights, traces.shapes, self)
+        self.units = Units(self.recorder, traces, device, self._probe)
+        self.dispatch = Dispatch(self.recorder, self.units, self.read, self.collective)
+        self.functions = Functions(self)
+        self._thread, self._has_ended = threading.get_ident(), threading.Event()
+        self._outside: modes.ThreadState | None = None
+        self._patches: ExitStack | None = None
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Around the script's code. It may be entered again while suspended, as for an optimizer's closure."""
+        outer, self._outside = self._outside, modes.ThreadState.now()
+        try:
+            # The step's own autograd graph is thrown away, so it saves nothing.
+            with self._patched(), modes.saving_nothing(), self.functions, self.dispatch:
+                yield
+        finally:
+            self._outside = outer
+
+    @contextmanager
+    def _patched(self) -> Iterator[None]:
+        self._patch()
+        try:
+            yield
+        finally:
+            self._unpatch()
+
+    def _patch(self) -> None:
+        self._patches = stack = ExitStack()
+        stack.enter_context(modes.module_calls_routed(self.units.call_module, self._is_capturing))
+        stack.enter_context(autograd_functions_routed(self._apply, self._is_capturing))
+        stack.enter_context(modes.compilers_off())
+        stack.enter_context(internals.inference_mode_as_no_grad())
+
+    def _unpatch(self) -> None:
+        patches, self._patches = self._patches, None
+        if patches is not None:
+            patches.close()
+
+    def _is_capturing(self) -> bool:
+        return threading.get_ident() == self._thread
+
+    @property
+    def is_running(self) -> bool:
+        return self._patches is not None
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Around real work, which then sees the thread as it was before the step."""
+        if not self.is_running:
+            yield
+            return
+        assert self._outside is not None
+        self._unpatch()
+        try:
+            with self._outside.restored():
+                yield
+        finally:
+            self._patch()
+
+    def end(self) -> None:
+        self._has_ended.set()
+
+    # Autograd functions and custom operators
+
+    def _apply(self, kind: Any, apply: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        if kind is CheckpointFunction:
+            with self.units.recomputing():
+                return args[0](*args[2:])
+        if self.units.frames and not self.units.frames[-1].may_open:  # only the shapes of its result are wanted
+            return apply(*args, **kwargs)
+        if (operator := internals.operator_behind(kind)) is not None:
+            return self.call_operator(operator, args[:-1], args[-1].keyword_only_args)
+        return self._call(kind, f"{kind.__qualname__}.apply", apply, args, kwargs)
+
+    def call_operator(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        return self._call(op, str(op), op, args, kwargs)
+
+    def _call(self, key: Any, label: str, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        with internals.without_overrides():
+            tensors = (each for each in internals.leaves((args, kwargs)) if isinstance(each, Tensor))
+            is_deferred = bool(self.units.frames) or any(map(self.recorder.is_deferred, tensors))
+        if not is_deferred or (self.units.frames and not self.units.frames[-1].may_open):
+            return function(*args, **kwargs)
+        callees = self.units.traces.callees
+        if (callee := callees.get(key)) is None:
+            callee = callees[key] = Callee(label, function)
+        return self.units.call(callee, args, kwargs)
+
+    # Reads
+
+    def _probe(self, call: DeferredCall, tree: Tree, ins: Sequence[Value], reason: Untraceable) -> Form | None:
+        with self.suspended():
+            return self.host.probe(call, tree, ins, reason)
+
+    def collective(self, function: Callable[..., Any], args: tuple) -> Any:
+        """A call that waits for other ranks. Every rank makes it at once, on data, and it may write to its tensors."""
+        if not (self.is_running and self._is_capturing()):
+            return function(*args)
+        if (frames := self.units.frames) and frames[-1].can_start_over:
+            raise Untraceable("it waits for other ranks")
+        with internals.without_overrides():
+            found = {id(each): each for each in internals.leaves(args) if isinstance(each, Tensor)}
+            waiting = [each for each in found.values() if self.recorder.is_deferred(each)]
+            values = [self.recorder.value(each) for each in waiting]
+        data = self.read(values)
+        with self.suspended():
+            self.host.synchronize()
+            copies = {id(tensor): each.clone() for tensor, each in zip(waiting, data)}
+            for key in found.keys() - copies.keys():
+                self.dispatch.before_write(found[key])
+            result = function(*replace_tensors(args, lambda each: copies.get(id(each), each)))
+            if waiting and isinstance(result, torch.distributed.Work):
+                result.wait()
+            written = [(each, copies[id(each)]) for each, old in zip(waiting, data) if not torch.equal(copies[id(each)], old)]
+        with internals.without_overrides():
+            for tensor, new in written:
+                self.units.write(tensor, constant(new), False)
+        return result
+
+    def read(self, values: Sequence[Value], is_shape: bool = False) -> list[Tensor]:
+        """The data of the values, in mid-step."""
+        if self.units.frames:
+            self._note_read(values, is_shape)
+        with self.suspended():
+            if missing := [each for each in values if not is_at_hand(each)]:
+                self.host.fetch(missing)
+            return compute(values, self._device)
+
+    def _note_read(self, values: Sequence[Value], is_shape: bool) -> None:
+        """A trace cannot hold a decision by data. The unit is opened if that costs no pass, and else left untraced."""
+        frames = self.units.frames
+        frame, is_cheap = frames[-1], all(map(is_at_hand, values))
+        nodes = ancestors(values, lambda each: each in frame.ins)
+        reached = {*values, *(each for node in nodes for each in node.ins)}
+        if is_cheap and frame.may_open and not any(each in reached for each in frame.ins):
+            is_fixed = not any(each.node is None for each in reached)
+            frame.has_effects |= not is_fixed
+        elif is_cheap and frame.may_open:
+            frame.is_specialized |= is_shape
+            frame.reads_batch = True
+        elif frame.can_start_over:
+            has_indices = any(not each.spec.is_float and each.spec.dtype != torch.bool for each in reached)
+            is_routing = is_shape or is_cheap or is_routed(nodes) or (has_indices and not _has_float_test(nodes))
+            raise Untraceable(None if is_routing else f"it decides by a value of its rows at {script_line()}", True)
+        else:
+            frame.has_effects = True
+
+    def read_through(self, method: str, tensor: Tensor, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """One of the methods that bypass the dispatcher."""
+        if not (self.is_running and self._is_capturing()):
+            return self.run_outside(lambda each: getattr(each, method)(*args, **kwargs), (tensor,), {})
+        is_memory = method not in ("tolist", "__repr__", "__format__", "__reduce_ex__")
+        if is_memory and self.units.frames and self.units.frames[-1].can_start_over:
+            raise Untraceable
+        with internals.without_overrides():
+            value, has_gradient = self.recorder.value(tensor), tensor.requires_grad
+        [data] = self.read([value])
+        with self.suspended():
+            data = data.clone() if method == "data_ptr" else data.detach()
+            result = getattr(data.requires_grad_(has_gradient), method)(*args, **kwargs)
+        if method == "data_ptr":  # a kernel may write there
+            with internals.without_overrides():
+                self.units.write(tensor, constant(data.requires_grad_(False)), False)
+        return result
+
+    def run_outside(self, op: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        """An operation on a deferred tensor that the modes have not seen."""
+        if self._is_capturing() and self.is_running:
+            with internals.without_overrides():
+                return self.dispatch.handle(op, args, kwargs)
+        if not self._is_capturing():
+            self._has_ended.wait(_PATIENCE_SECONDS)
+        elif not self._has_ended.is_set():
+            args, kwargs = internals.map_only(Deferred, self._data_of, (args, kwargs))
+        if any(type(each) is Deferred for each in internals.leaves((args, kwargs))):
+            raise PipeError("A tensor has no data, because the step that made it has failed or has not ended.")
+        return op(*args, **kwargs)
+
+    def _data_of(self, tensor: Deferred) -> Tensor:
+        self.host.finish()
+        return self.read([self.recorder.value(tensor)])[0] if type(tensor) is Deferred else tensor
+
+
+def _has_float_test(nodes: Sequence[Any]) -> bool:
+    return any(node.ins and node.ins[0].spec.is_float and not node.outs[0].spec.is_float for node in nodes)
+
+
+def is_at_hand(value: Value) -> bool:
+    """Whether this rank can compute it alone."""
+    if value.data is not None:
+        return True
+    nodes = ancestors([value], lambda each: each.data is not None)
+    leaves = (each for node in nodes for each in node.ins if each.node is None)
+    return value.node is not None and not any(node.call or node.form.is_random for node in nodes) and all(each.data is not None for each in leaves)
+
+
+def compute(values: Sequence[Value], device: torch.device) -> list[Tensor]:
+    """Of values that are at hand."""
+    if nodes := ancestors(values, lambda each: each.data is not None):
+        known: dict[Value, Tensor] = {}
+        with torch.no_grad():
+            evaluate(nodes, known)
+        for each in values:
+            each.data = known.get(each, each.data)
+    return [each.data.detach() for each in values]  # type: ignore[union-attr]

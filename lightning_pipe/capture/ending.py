@@ -1,0 +1,49 @@
+"""When a step ends, what outlasts it gets its data, and its graph is let go."""
+
+import torch
+from torch import Tensor
+
+from lightning_pipe.capture.capture import Capture, compute
+from lightning_pipe.capture.recorder import Recorder
+from lightning_pipe.compat import internals
+
+
+def fill_written(recorder: Recorder, device: torch.device) -> None:
+    """The ordinary tensors that the step has written to get their contents, which must be at hand."""
+    found = list(recorder.written.items())
+    recorder.written.clear()
+    with torch.no_grad():
+        for (storage, written), data in zip(found, compute([each.cell.value for _, each in found], device)):
+            data.new_empty(0).set_(storage).copy_(data.reshape(-1))
+            for tensor in (each() for each in written.tensors):
+                if tensor is not None and tensor.grad_fn is not None:
+                    tensor.detach_()
+
+
+def materialize(capture: Capture, device: torch.device) -> None:
+    """The deferred tensors that are still referred to become ordinary ones. Their values must be at hand."""
+    recorder = capture.recorder
+    tensors = recorder.alive()
+    values = [recorder.current(each.cell) for each in tensors]
+    taken: set[object] = set()
+    for tensor, value, data in zip(tensors, values, compute(values, device)):
+        # Equal operations are one node, but a later write to one result must not reach the other.
+        is_own = value.holders is not None and data.layout is torch.strided and data.untyped_storage() not in taken
+        taken.update([data.untyped_storage()] if is_own else ())
+        reference, gradient = capture.functions.gradients.get(id(tensor), (None, None))
+        vars(tensor).pop("cell"), vars(tensor).pop("owner")
+        internals.become(tensor, (data if is_own else data.clone()).as_subclass(Tensor))
+        if reference is not None and reference() is tensor:
+            tensor.grad = gradient
+
+
+def let_go(capture: Capture) -> None:
+    """The graph has cycles, in which tensors would wait for the garbage collector."""
+    for node in capture.recorder.nodes:
+        for value in (*node.ins, *node.outs):
+            value.data = value.hooks = None
+            value.kept = value.kept if value.weight else None
+    for node in capture.recorder.nodes:
+        node.outs = []
+    capture.recorder.clear()
+    capture.end()

@@ -1,0 +1,263 @@
+"""A guard has what a call's code has read besides its arguments. While it holds, the call's trace is still true.
+
+It follows only the names that occur in the code that ran, starting from the call's modules and that code's globals.
+"""
+
+import io
+import logging
+import random
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from itertools import chain
+from operator import is_
+from types import BuiltinMethodType, CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_pipe.compat import internals
+
+_ABSENT = object()
+_SCALARS = (int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
+_CONTAINERS = (dict, list, set, deque)
+# Their state changes when they are used, where nothing can look at it.
+_UNGUARDABLE = (Iterator, io.IOBase, random.Random, np.random.RandomState, np.random.Generator, torch.Generator, np.ndarray)
+_UNWATCHED = ("torch", "lightning_pipe", "logging", "warnings", "contextlib", "typing", "abc", "weakref", "importlib")
+_LONG = 256  # of a longer container only the length is watched
+_MOST_ENTRIES = 20_000
+
+
+class _Contents(NamedTuple):
+    container: Any
+    items: Any  # a copy
+
+    @property
+    def has_changed(self) -> bool:
+        return not _same(_items(self.container), _items(self.items))
+
+    def now(self) -> "_Contents":
+        return _Contents(self.container, self.container.copy())
+
+    def put(self) -> None:
+        self.container.clear()
+        (self.container.extend if isinstance(self.container, (list, deque)) else self.container.update)(self.items)
+
+
+class _Slot(NamedTuple):
+    read: Callable[[], Any]
+    write: Callable[[Any], Any]
+    value: Any
+
+    @property
+    def has_changed(self) -> bool:
+        return not _same([self.read()], [self.value])
+
+    def now(self) -> "_Slot":
+        return self._replace(value=self.read())
+
+    def put(self) -> None:
+        self.write(self.value)
+
+
+class Guard:
+    """Built while the call runs under `watching`. Each entry has its value from when the code could first read it."""
+
+    def __init__(self, modules: Sequence[nn.Module], roots: Iterable[object]) -> None:
+        self.is_complete = True  # false if the code may have used something that cannot be watched
+        self.tensors: dict[int, Tensor] = {}
+        self._entries: dict[tuple, _Contents | _Slot] = {}
+        self._names, self._code = {"forward", "__call__"}, set[CodeType]()
+        self._namespaces: dict[int, tuple[Any, Callable[[str, Any], None]]] = {}
+        self._seen: dict[int, object] = {id(each): each for each in modules}
+        self._snapshot: tuple[list[Any], list[Callable[[], Any]], list[Any]] | None = None
+        for index, module in enumerate(modules):
+            self._watch_module(module, with_hooks=index > 0)
+        for each in roots:
+            self._follow(each)
+
+    def holds(self) -> bool:
+        if self._snapshot is None:
+            whole = [each for each in self._entries.values() if isinstance(each, _Contents)]
+            slots = [each for each in self._entries.values() if isinstance(each, _Slot)]
+            expected = [*chain(*(_items(each.items) for each in whole)), *(each.value for each in slots)]
+            self._snapshot = [_items(each.container) for each in whole], [each.read for each in slots], expected
+        views, readers, expected = self._snapshot
+        return _same([*chain.from_iterable(views), *[read() for read in readers]], expected)
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """For a call that runs after the step has changed what it read, as a closure would have kept it."""
+        changed = [] if self.holds() else [each for each in self._entries.values() if each.has_changed]
+        later = [each.now() for each in changed]
+        try:
+            for each in changed:
+                each.put()
+            yield
+        finally:
+            for each in later:
+                each.put()
+
+    def undo(self) -> None:
+        """After a trial run of the call."""
+        for each in self._entries.values():
+            if each.has_changed:
+                each.put()
+
+    def include(self, inner: "Guard") -> None:
+        self._entries, self._snapshot = inner._entries | self._entries, None
+        self.tensors |= inner.tensors
+        self.is_complete &= inner.is_complete
+
+    def keep_contents(self, tensor: Tensor) -> None:
+        """Before a write to one of `tensors`. The guard fails from now on, and restores a copy."""
+        copy, self._snapshot = tensor.detach().clone(), None
+        for key, entry in self._entries.items():
+            if isinstance(entry, _Slot):
+                self._entries[key] = entry._replace(value=copy) if entry.value is tensor else entry
+            elif isinstance(entry.items, (dict, list)):
+                places = entry.items.items() if isinstance(entry.items, dict) else enumerate(entry.items)
+                self._entries[key] = entry = _Contents(entry.container, entry.items.copy())
+                for place in [place for place, each in places if each is tensor]:
+                    entry.items[place] = copy
+        del self.tensors[id(tensor)]
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        before = sys.gettrace()
+        sys.settrace(self._entered)
+        try:
+            yield
+        finally:
+            if sys.gettrace() == self._entered:  # or else a debugger has taken over
+                sys.settrace(before)
+            else:
+                self.is_complete = False
+
+    def _entered(self, frame: FrameType, event: str, argument: Any) -> None:
+        if (code := frame.f_code) in self._code:
+            return
+        self._code.add(code)
+        if _is_watched(frame.f_globals.get("__name__") or ""):
+            new = {*code.co_names, *(each for each in code.co_consts if type(each) is str)} - self._names
+            self._names |= new
+            for namespace, write in list(self._namespaces.values()):
+                self._watch_names(namespace, write, new)
+            self._add_namespace(frame.f_globals)
+
+    def _watch_module(self, module: nn.Module, with_hooks: bool) -> None:
+        """torch's own code is not watched, so all attributes are."""
+        attributes = vars(module)
+        self._watch_contents(attributes)
+        for name, value in attributes.items():
+            if type(value) is Tensor:
+                self.tensors[id(value)] = value
+            elif isinstance(value, _CONTAINERS) and internals.is_watched_table(name, with_hooks):
+                self._watch_contents(value)
+        self._add_object(module)
+
+    def _watch_contents(self, container: Any) -> None:
+        if len(container) > _LONG:
+            self._watch((id(container),), container.__len__, lambda _: None)
+        else:
+            self._entries.setdefault((id(container),), _Contents(container, container.copy()))
+            self._snapshot = None
+
+    def _watch(self, key: tuple, read: Callable[[], Any], write: Callable[[Any], Any]) -> None:
+        if key not in self._entries:
+            self._entries[key], self._snapshot = _Slot(read, write, value := read()), None
+            self._follow(value)
+
+    def _add_object(self, item: Any) -> None:
+        if isinstance(attributes := getattr(item, "__dict__", None), dict):
+            self._add_namespace(attributes)
+        for kind in (item if isinstance(item, type) else type(item)).__mro__:
+            if _is_watched(kind.__module__) and kind.__module__ != "builtins":
+                self._add_namespace(vars(kind), partial(setattr, kind), kind)
+                for name in () if isinstance(item, type) else vars(kind).get("__slots__", ()):
+                    self._watch((id(item), name), partial(getattr, item, name, _ABSENT), partial(setattr, item, name))
+
+    def _add_namespace(self, namespace: Any, write: Callable[[str, Any], None] | None = None, of: Any = None) -> None:
+        if (key := id(of or namespace)) not in self._namespaces:
+            self._namespaces[key] = namespace, write or namespace.__setitem__
+            self._watch_names(*self._namespaces[key], self._names)
+
+    def _watch_names(self, namespace: Any, write: Callable[[str, Any], None], names: set[str]) -> None:
+        for name in namespace.keys() & names:
+            if (id(namespace),) in self._entries:
+                self._follow(namespace[name])
+            elif not name.startswith("__") or name == "__call__":
+                self._watch((id(namespace), name), partial(namespace.get, name, _ABSENT), partial(write, name))
+
+    def _follow(self, item: Any) -> None:
+        if isinstance(item, (*_SCALARS, logging.Logger)) or id(item) in self._seen:
+            return
+        self._seen[id(item)] = item
+        if len(self._entries) > _MOST_ENTRIES or isinstance(item, _UNGUARDABLE):
+            self.is_complete = False
+        elif isinstance(item, Tensor):
+            self.tensors[id(item)] = item
+        elif isinstance(item, (*_CONTAINERS, tuple, frozenset)):
+            if isinstance(item, _CONTAINERS):
+                self._watch_contents(item)
+            for each in list(_items(item)) if len(item) <= _LONG else ():
+                self._follow(each)
+        elif isinstance(item, ContextVar):
+            self._watch((id(item),), partial(item.get, None), item.set)
+        elif isinstance(item, ModuleType):
+            if _is_watched(item.__name__):
+                self._add_namespace(vars(item))
+        elif not self._follow_callable(item):
+            self._add_object(item)
+
+    def _follow_callable(self, item: Any) -> bool:
+        if isinstance(item, (MethodType, BuiltinMethodType, staticmethod, classmethod)):
+            parts = [getattr(item, "__self__", None), getattr(item, "__func__", None)]
+        elif isinstance(item, partial):
+            parts = [item.func, *item.args, *item.keywords.values()]
+        elif isinstance(item, FunctionType):
+            parts = [getattr(item, "__wrapped__", None)]
+            if _is_watched(item.__globals__.get("__name__") or ""):
+                parts += item.__defaults__ or ()
+                for cell in item.__closure__ or ():
+                    self._watch((id(cell),), partial(_contents_of, cell), partial(setattr, cell, "cell_contents"))
+        else:
+            return False
+        for each in parts:
+            self._follow(each)
+        return True
+
+
+def _is_watched(module: str) -> bool:
+    return module.partition(".")[0] not in _UNWATCHED
+
+
+def _contents_of(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _ABSENT
+
+
+def _items(container: Any) -> Any:
+    return dict.values(container) if isinstance(container, dict) else container
+
+
+def _same(found: Any, expected: Any) -> bool:
+    if len(found) != len(expected):
+        return False
+    return all(map(is_, found, expected)) or all(one is other or _equal(one, other) for one, other in zip(found, expected))
+
+
+def _equal(one: Any, other: Any) -> bool:
+    """A setting that is put back after a change is often a new object."""
+    if type(one) is not type(other):
+        return False
+    if type(one) in (list, tuple):
+        return _same(one, other)
+    return isinstance(one, _SCALARS) and one == other

@@ -1,0 +1,125 @@
+"""Objects that units fill, such as a cache of keys and values. Each run of a unit gets a copy of the empty object.
+
+The script's own object is filled only if something looks at it, by making the units' calls again, opened.
+"""
+
+import io
+import pickle
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+
+
+class _TensorFinder(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.tensors: list[Tensor] = []
+
+    def persistent_id(self, item: Any) -> int | None:
+        if not isinstance(item, Tensor):
+            return None
+        self.tensors.append(item)
+        return len(self.tensors)
+
+
+def contents_of(item: object) -> tuple[bytes, list[Tensor]]:
+    """Its pickle, and apart from that its tensors."""
+    finder = _TensorFinder(file := io.BytesIO())
+    finder.dump(item)
+    return file.getvalue(), finder.tensors
+
+
+class Loan:
+    """One such object, for one step. `calls` fill it when they are given it."""
+
+    def __init__(self, item: Any, empty: bytes) -> None:
+        self.ref, self.kind, self.empty = weakref.ref(item), type(item), empty
+        self.calls: dict[object, Callable[[], object]] = {}  # by the unit
+        self.is_recalled = self.is_filling = False
+        self._done = 0  # of the calls, those whose writes the object has
+        self._users = 0
+
+    @classmethod
+    def of(cls, item: Any) -> "Loan | None":
+        """None for what cannot be copied, or has tensors already."""
+        if callable(item) or not hasattr(item, "__dict__"):
+            return None
+        try:
+            data, tensors = contents_of(item)
+            return None if tensors else cls(item, data)
+        except (TypeError, AttributeError, RuntimeError, pickle.PicklingError):
+            return None
+
+    def contents(self) -> tuple[bytes, list[Tensor]]:
+        with self.at_hand():
+            return contents_of(self.ref())
+
+    def copy(self) -> Any:
+        return pickle.loads(self.empty)
+
+    def add(self, unit: object, call: Callable[[], object], is_done: bool, first: int) -> None:
+        """Note a call that writes to the object, in place of the calls from number `first` on, which it has made."""
+        is_done = is_done and self._done == len(self.calls)
+        self.calls = dict([*list(self.calls.items())[:first], (unit, call)])
+        self._done = len(self.calls) if is_done else min(self._done, first)
+        self._set_class(is_trapped=not (self._users and is_done))
+
+    def _set_class(self, is_trapped: bool) -> None:
+        if (item := self.ref()) is not None:
+            object.__setattr__(item, "__class__", _trapped(self.kind) if is_trapped else self.kind)
+            _trapped(self.kind).loans[id(item)] = self
+
+    @contextmanager
+    def at_hand(self) -> Iterator[None]:
+        """Around code that may use the object without recalling it."""
+        self._users += 1
+        self._set_class(is_trapped=False)
+        try:
+            yield
+        finally:
+            self._users -= 1
+            self._set_class(bool(self.calls) and not self._users and not self.is_recalled)
+
+    def fill(self) -> None:
+        with self.at_hand():
+            calls, waiting = self.calls, list(self.calls.values())[self._done :]
+            self.calls, self._done, self.is_filling = {}, 0, True
+            try:
+                for call in waiting:
+                    call()
+            finally:
+                self.calls, self._done, self.is_filling = calls, len(calls), False
+
+    def reset(self) -> None:
+        with self.at_hand():
+            vars(self.ref()).clear()
+            vars(self.ref()).update(vars(self.copy()))
+        self._done = 0
+
+    def recall(self) -> None:
+        """The object is the script's again."""
+        if self.ref() is not None and not self.is_recalled:
+            self.is_recalled = True
+            self.fill()
+
+    def abandon(self) -> None:
+        self.calls.clear()
+        self.recall()
+
+
+@cache
+def _trapped(kind: type) -> Any:
+    """A subclass whose objects are recalled by any use."""
+    loans = weakref.WeakValueDictionary[int, Loan]()
+
+    def get(item: Any, name: str) -> Any:
+        if name == "__class__":
+            return kind
+        loans[id(item)].recall()
+        return getattr(item, name)
+
+    return type(kind.__name__, (kind,), {"__getattribute__": get, "__slots__": (), "loans": loans})

@@ -1,0 +1,95 @@
+"""Finds the shapes of an aten operation's results without its data, and remembers them."""
+
+from collections.abc import Hashable, Sequence
+from itertools import repeat
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_pipe.compat import internals
+from lightning_pipe.graph.arguments import Tree, build, flatten
+from lightning_pipe.graph.ir import Form, Spec
+from lightning_pipe.graph.primitives import Scatter
+
+_MOST_FORMS = 1 << 16  # a new length of sequence brings a few hundred
+_HOST = torch.device("cpu")
+
+
+class Shapes:
+    """A cache of forms."""
+
+    def __init__(self) -> None:
+        self._forms: dict[Hashable, Form] = {}
+
+    def form(self, op: Any, tree: Tree, ins: tuple[Spec, ...], numbers: Sequence[float] = ()) -> Form | None:
+        """None if the shapes depend on the data."""
+        if (form := self._forms.get((op, tree, ins))) is None and (form := _infer(op, tree, ins, numbers)) is not None:
+            if len(self._forms) >= _MOST_FORMS:
+                self._forms.clear()
+            self._forms[op, tree, ins] = form
+        return form
+
+    def shown_by(self, op: Any, tree: Tree, tensors: list[Tensor]) -> tuple[Form, Any]:
+        """The form and the result of an operation whose shapes depend on the data of these tensors."""
+        form, result = _run(op, tree, tuple(map(Spec.of, tensors)), tensors, ())
+        return self._forms.setdefault((op, tree, form.ins, form.outs), form), result
+
+    def scatter(self, view: Form, index: int, new: Spec) -> Form:
+        if (form := view.cache.get(("scatter", index, new))) is None:
+            base, tree = view.ins[0], flatten(((torch.empty(0),) * 2, {}), [])
+            spec = Spec.of(torch.empty(base.shape, dtype=base.dtype, device="meta"), base.device)
+            label = f"scatter_view.{view.digest}.{index}"
+            form = view.cache["scatter", index, new] = Form(
+                Scatter(view, index), label, tree, (base, new), (spec,), flatten(torch.empty(0), [])
+            )
+        return form
+
+
+def _infer(op: Any, tree: Tree, ins: tuple[Spec, ...], numbers: Sequence[float]) -> Form | None:
+    tags = getattr(op, "tags", ())
+    if torch.Tag.data_dependent_output in tags or any(spec.strides is None for spec in ins):
+        return None
+    try:
+        return _run(op, tree, ins, [spec.empty("meta") for spec in ins], numbers)[0]
+    except (NotImplementedError, RuntimeError) as error:
+        if torch.Tag.dynamic_output_shape in tags or isinstance(error, NotImplementedError):
+            return None
+        raise
+
+
+def _run(op: Any, tree: Tree, ins: tuple[Spec, ...], tensors: list[Tensor], numbers: Sequence[float]) -> tuple[Form, Any]:
+    is_aten = isinstance(op, internals.OpOverload)
+    args, kwargs = build(tree, iter(range(len(ins))), repeat(0.5))
+    written = tuple(internals.written_slots(op, args, kwargs)) if is_aten else ()
+    tensors = [each.clone() if slot in written and not each.is_meta else each for slot, each in enumerate(tensors)]
+    args, kwargs = build(tree, iter(tensors), iter(numbers))
+    device = _device_of(ins, kwargs)
+    is_meta = all(each.is_meta for each in tensors)
+    with torch.no_grad():
+        result = op(*args, **kwargs | ({"device": "meta"} if is_meta and _takes_device(op) else {}))
+    # What an operation has written to, it returns as it is.
+    fresh = None if written and internals.returns_its_arguments(op) else result
+    shape = flatten(fresh, outs := list[Tensor]())
+    specs = [Spec.of(each, device if each.is_meta else None) for each in outs]
+    specs += [Spec.of(tensors[slot], ins[slot].device) for slot in written]
+    label = str(op) if is_aten else op.__name__
+    is_random = is_aten and _is_random(op, args, kwargs)
+    return Form(op, label, tree, ins, tuple(specs), shape, written, is_random), result
+
+
+def _takes_device(op: Any) -> bool:
+    return isinstance(op, internals.OpOverload) and "device" in internals.arguments_by_name(op, (), {})
+
+
+def _device_of(ins: Sequence[Spec], kwargs: dict[str, Any]) -> torch.device:
+    if (device := kwargs.get("device")) is None:
+        return next((spec.device for spec in ins if spec.device.type != "cpu"), _HOST)
+    if device.type not in ("cpu", "meta") and device.index is None:
+        return torch.device(device.type, torch.get_device_module(device).current_device())
+    return device
+
+
+def _is_random(op: Any, args: tuple, kwargs: dict[str, Any]) -> bool:
+    named = internals.arguments_by_name(op, args, kwargs)
+    return torch.Tag.nondeterministic_seeded in op.tags and named.get("dropout_p", named.get("dropout")) != 0

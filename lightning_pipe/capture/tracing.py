@@ -1,0 +1,167 @@
+"""Traces one call inline, and finds whether its result is all that shows of it, so that it can be one node."""
+
+import gc
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from lightning_pipe.capture.calls import DeferredCall
+from lightning_pipe.capture.deferred import Cell
+from lightning_pipe.capture.guards import Guard
+from lightning_pipe.capture.loans import Loan
+from lightning_pipe.capture.recorder import Recorder
+from lightning_pipe.compat import internals
+from lightning_pipe.graph.arguments import Tree, build, flatten
+from lightning_pipe.graph.ir import Form, Node, Trace, Value, ancestors, digest, in_order
+
+
+class Untraceable(BaseException):
+    """The call needs data to go on. It is no Exception, so that the call does not catch it."""
+
+    def __init__(self, obstacle: str | None = None, is_shaped_by_data: bool = False) -> None:
+        self.obstacle, self.is_shaped_by_data = obstacle, is_shaped_by_data
+
+
+@dataclass
+class Frame:
+    """A trace in progress."""
+
+    guard: Guard
+    may_open: bool
+    start: int  # the order of its first node
+    ins: list[Value] = field(default_factory=list)
+    has_effects: bool = False  # something other than its result shows that it ran
+    is_specialized: bool = False  # its shapes follow from the data of the batch
+    reads_batch: bool = False  # it has decided something by that data
+    obstacle: str | None = None
+
+    @property
+    def can_start_over(self) -> bool:
+        return not self.may_open or (not self.has_effects and self.guard.is_complete and self.guard.holds())
+
+
+class Tracing:
+    """The call gets aliases of its tensors, so that the trace has its own inputs, constants too."""
+
+    def __init__(self, recorder: Recorder, call: DeferredCall, tree: Tree, tensors: Sequence[Tensor]) -> None:
+        self._recorder, self._call, self._tree, self._tensors = recorder, call, tree, tensors
+        self.frame = Frame(call.version.guard, call.module is not None, next(recorder.order))
+        cells: dict[int, Cell] = {}
+        for each in tensors:
+            cells[id(each)] = cells.get(id(each)) or Cell(recorder.fresh(recorder.value(each)))
+        self._cells = [cells[id(each)] for each in tensors]
+        aliases = {id(each): recorder.tensor(cells[id(each)], each.requires_grad) for each in tensors}
+        self._aliases = [aliases[id(each)] for each in tensors]
+        self.frame.ins = [cell.value for cell in self._cells]
+        self._loans = [each for each in call.objects if type(each) is Loan]
+        self._result: Any = None
+
+    def run(self) -> Form | None:
+        """None if the call has to stay open. `inline_result` then has what it returned."""
+        recorder, frame, first = self._recorder, self.frame, len(self._recorder.made)
+        objects = [each.ref() if type(each) is Loan else each for each in self._call.objects]
+        arguments = build(self._tree, iter(self._aliases), iter(objects))
+        before, counts = [loan.contents()[0] for loan in self._loans], [len(loan.calls) for loan in self._loans]
+        with ExitStack() as stack:
+            for loan in self._loans:
+                stack.enter_context(loan.at_hand())
+            with frame.guard.watching():
+                self._result = self._call.callee.function(*arguments[0], **arguments[1])
+        after = [loan.contents() for loan in self._loans]
+        has_skipped = counts != [len(loan.calls) for loan in self._loans]
+        self._call.version.fills_loans |= has_skipped or before != [data for data, _ in after]
+        frame.has_effects |= any(loan.is_recalled for loan in self._loans)
+        shape = flatten(self._result, returned := list[Tensor](), others := list[Any]())
+        echoes = tuple(next((slot for slot, each in enumerate(self._aliases) if each is out), None) for out in returned)
+        cells = [recorder.cell(each) for each, echo in zip(returned, echoes) if echo is None]
+        grads = [each.requires_grad for each, echo in zip(returned, echoes) if echo is None]
+        is_pure = not frame.has_effects and frame.guard.is_complete and frame.guard.holds()
+        is_pure = is_pure and (frame.is_specialized or not frame.reads_batch)
+        if not frame.may_open:
+            frame.obstacle = frame.obstacle or (None if is_pure else "it changes the script's state")
+        elif others or not is_pure or flatten(arguments, [], []) != self._tree or self._shares_memory(cells):
+            return None
+        form = self._form(shape, echoes, cells, grads)
+        self._result = returned = arguments = None  # type: ignore[assignment]
+        if frame.may_open and (form is None or self._has_escapes(first, [each for _, found in after for each in found])):
+            made = iter([recorder.tensor(cell, grad) for cell, grad in zip(cells, grads)])
+            self._result = build(shape, (next(made) if echo is None else self._aliases[echo] for echo in echoes))
+            return None
+        return form
+
+    def inline_result(self) -> Any:
+        """Also passes on what the call has written to its arguments."""
+        recorder = self._recorder
+        for tensor, cell, before in zip(self._tensors, self._cells, self.frame.ins):
+            if cell.value is not before and cell.parent is None:
+                recorder.assign(tensor, cell.value, is_differentiable=True)
+            if cell.parent is None and recorder.is_deferred(tensor):
+                assert before.node is not None
+                recorder.current(parent := recorder.cell(tensor))
+                cell.as_view(parent, before.node.form)
+        originals = {id(alias): tensor for alias, tensor in zip(self._aliases, self._tensors)}
+        if not any(id(each) in originals for each in internals.leaves(self._result)):
+            return self._result
+        return internals.map_only(Tensor, lambda each: originals.get(id(each), each), self._result)
+
+    def _shares_memory(self, cells: list[Cell]) -> bool:
+        """A later write to such a result would have to reach an argument, a weight or another result."""
+        roots = [cell.root for cell in cells]
+        is_old = any(root in self._cells or root.value.node is None for root in roots)
+        return is_old or (not cells and all(cell.value is each for cell, each in zip(self._cells, self.frame.ins)))
+
+    def _has_escapes(self, first: int, lent: list[Tensor]) -> bool:
+        allowed = {id(each) for tensor in lent for each in (tensor, internals.view_base(tensor))}
+        if all(id(each) in allowed for each in self._recorder.alive(first)):
+            return False
+        gc.collect()  # all ranks must come to the same answer
+        return any(id(each) not in allowed for each in self._recorder.alive(first))
+
+    def _form(self, shape: Tree, echoes: tuple[int | None, ...], cells: list[Cell], grads: list[bool]) -> Form | None:
+        frame, ins = self.frame, self.frame.ins
+        written = tuple(slot for slot, cell in enumerate(self._cells) if cell.value is not ins[slot])
+        outs = [*map(self._recorder.current, cells), *[self._cells[slot].value for slot in written]]
+        trace = _copy(ins, outs, frame.start) if frame.may_open else None
+        if trace is None and frame.may_open:
+            return None
+        nodes = trace.nodes if trace else ancestors(outs, lambda each: each in ins)
+        if trace is None:
+            kind = f"{digest(self._call.label):x}"
+        else:
+            steps = sorted({each.form.name for each in nodes}) if frame.is_specialized else _steps_of(trace)
+            sizes = [(tuple(each.shape), each.dtype) for each in self._call.version.tensors.values()]
+            kind = f"{digest((type(self._call.module).__qualname__, *sizes, *steps)):x}"
+        return Form(
+            None, "call", self._tree, tuple(each.spec for each in ins), tuple(each.spec for each in outs), shape,
+            written, any(each.form.is_random for each in nodes), kind, None if frame.is_specialized else trace,
+            (*grads, *[self._aliases[slot].requires_grad for slot in written]), echoes, frame.obstacle,
+            frame.is_specialized or any(each.form.is_shaped_by_data for each in nodes), frame.is_specialized,
+        )  # fmt: skip
+
+
+def _steps_of(trace: Trace) -> list[tuple]:
+    """Without the names of its weights, so that blocks that are built alike have the same."""
+    numbers: dict[Value, object] = {each: index for index, each in enumerate(trace.ins)}
+    steps = []
+    for node in trace.nodes:
+        ins = [numbers.setdefault(each, (len(numbers), each.spec.shape, each.grad)) for each in node.ins]
+        numbers |= {each: len(numbers) + index for index, each in enumerate(node.outs)}
+        steps.append((node.form.digest, node.numbers, node.grad, *ins))
+    return [*steps, tuple(map(numbers.get, trace.outs))]
+
+
+def _copy(ins: list[Value], outs: list[Value], start: int) -> Trace | None:
+    """Apart from the step's graph. None if it reads a deferred tensor that is no argument."""
+    copies = {each: Value(each.spec, None, each.grad) for each in ins}
+    for each in copies.values():
+        each.weights = None
+    nodes: list[Node] = []
+    for node in in_order(outs, set(ancestors(outs, copies.__contains__))):
+        if node.order < start and node.outs[0].weights is None:
+            return None
+        nodes.append(node.like([copies.get(each, each) for each in node.ins], len(nodes)))
+        copies.update(zip(node.outs, nodes[-1].outs))
+    return Trace(nodes, [copies[each] for each in ins], [copies.get(each, each) for each in outs])

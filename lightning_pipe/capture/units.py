@@ -1,0 +1,301 @@
+"""Makes each call of a unit, an autograd function or a custom operator one node, or else opens it."""
+
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from lightning_pipe.capture.calls import Callee, DeferredCall, Modes, Variant
+from lightning_pipe.capture.deferred import Cell, Deferred
+from lightning_pipe.capture.guards import Guard
+from lightning_pipe.capture.loans import Loan
+from lightning_pipe.capture.recorder import Recorder
+from lightning_pipe.capture.shapes import Shapes
+from lightning_pipe.capture.tracing import Frame, Tracing, Untraceable
+from lightning_pipe.compat import internals
+from lightning_pipe.errors import PipeError
+from lightning_pipe.graph.arguments import Tree, build, flatten
+from lightning_pipe.graph.ir import Form, Value
+from lightning_pipe.randomness import draw_seed
+
+# Finds a call's form by running it. None if it has effects, or its shapes depend on its data.
+Probe = Callable[[DeferredCall, Tree, Sequence[Value], Untraceable], Form | None]
+
+_MOST_VARIANTS = 4  # of a callee, such as with and without its adapter
+_MOST_FAILURES = 3  # a unit that fills a table of its own at its first call is closed later
+_MOST_FORMS = 1 << 14
+
+
+class Traces:
+    """What is known of a model's units, from step to step.
+
+    `opened` modules are never units. `sealed` ones are never traced, and `recomputed` ones keep no activations.
+    """
+
+    def __init__(
+        self,
+        root: nn.Module,
+        opened: Collection[nn.Module],
+        sealed: Collection[nn.Module],
+        recomputed: Collection[nn.Module],
+        is_plain: Callable[[Tensor], bool],
+    ) -> None:
+        self.shapes, self.forms = Shapes(), dict[Hashable, Form]()
+        self.opened, self.sealed, self.recomputed, self.is_plain = {root, *opened}, set(sealed), set(recomputed), is_plain
+        self.names = {module: name for name, module in root.named_modules()}
+        self.callees: dict[Any, Callee | None] = {}
+
+    def callee(self, module: nn.Module) -> Callee | None:
+        if module not in self.names or module in self.opened:
+            return None
+        if module not in self.callees:
+            is_sealed = module in self.sealed or isinstance(module, torch.jit.ScriptModule)
+            is_unit = not isinstance(module, Metric) and next(module.parameters(), None) is not None
+            function = internals.current_call(module) if is_sealed else partial(_forward, module)
+            self.callees[module] = Callee(self.names[module], function, module, is_sealed) if is_unit else None
+        return self.callees[module]
+
+    def hooked_callee(self, module: nn.Module) -> Callee:
+        """Backward hooks need the real backward pass, so such a module runs whole, hooks and all."""
+        if (callee := self.callees.get((module,))) is None:
+            name = self.names.get(module, type(module).__name__)
+            callee = self.callees[module,] = Callee(name, internals.current_call(module), module, True)
+        return callee
+
+
+def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """The module's own hooks belong to the step, and have run there."""
+    compiled = internals.compiled_call(module)
+    return (module.forward if compiled is None or internals.has_forward_hooks(module) else compiled)(*args, **kwargs)
+
+
+class Units:
+    """The calls of one step."""
+
+    def __init__(self, recorder: Recorder, traces: Traces, device: torch.device, probe: Probe) -> None:
+        self._recorder, self.traces, self._device, self._probe = recorder, traces, device, probe
+        self.frames: list[Frame] = []
+        self.guards: set[Guard] = set()  # of the calls that have yet to run
+        self._loans: dict[int, Loan] = {}
+        self._specialized: dict[Hashable, Form] = {}
+
+    def call_module(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if module in self.traces.recomputed and self._recorder.region is None:
+            with self.recomputing():
+                return self.call_module(module, *args, **kwargs)
+        if internals.has_backward_hooks(module) and torch.is_grad_enabled() and module not in self.traces.opened:
+            return self.call(self.traces.hooked_callee(module), args, kwargs)
+        if (callee := self.traces.callee(module)) is None:
+            return internals.eager_call(module)(*args, **kwargs)
+        if callee.is_sealed or not internals.has_forward_hooks(module):
+            return self.call(callee, args, kwargs)
+        return internals.call_with_hooks(module, lambda *args, **kwargs: self.call(callee, args, kwargs), args, kwargs)
+
+    @contextmanager
+    def recomputing(self) -> Iterator[None]:
+        before, self._recorder.region = self._recorder.region, self._recorder.new_region(object())
+        try:
+            yield
+        finally:
+            self._recorder.region = before
+
+    def call(self, callee: Callee, args: tuple, kwargs: dict[str, Any]) -> Any:
+        tree = flatten((args, kwargs), tensors := list[Tensor](), objects := list[Any]())
+        modes = Modes.now(self._device.type)
+        situation = modes, len(args), len(tensors), *kwargs, callee.module and callee.module.training
+        with internals.without_overrides():
+            lent = [self._lend(each, callee) for each in objects]
+            variant, is_new = self._variant(callee, situation, lent)
+            grads = tuple([each.requires_grad for each in tensors])
+        if variant is None:
+            return self._open(callee, args, kwargs)
+        call, earlier = DeferredCall(callee, variant, modes, grads, lent), {each: len(each.calls) for each in lent if type(each) is Loan}
+        with internals.without_overrides():
+            ins = [self._recorder.value(each) for each in tensors]
+        signature = situation, tree, grads, *[(each.spec, ins.index(each)) for each in ins]
+        signature += tuple(each.empty for each in lent if type(each) is Loan)
+        key, is_traced = (variant.kind, signature), False
+        form = self.traces.forms.get(key) or self._specialized.get((key, *[each for each in ins if each.is_constant]))
+        if form is None:
+            form, tracing = self._find_form(call, tree, tensors, ins, is_new)
+            callee.failures[situation] = callee.failures.get(situation, 0) + 1 if form is None else 0
+            if form is None:
+                for loan in (each for each in lent if type(each) is Loan):
+                    loan.recall()
+                return self._open(callee, args, kwargs) if tracing is None else tracing.inline_result()
+            form, is_traced = self._remember(call, situation, signature, form, ins), tracing is not None and is_new
+        with internals.without_overrides():
+            for loan, first in earlier.items() if variant.fills_loans else ():
+                loan.add(callee, partial(self._fill, call, form, ins), is_traced, first)
+            return self._add(call, form, tensors, ins)
+
+    def _open(self, callee: Callee, args: tuple, kwargs: dict[str, Any]) -> Any:
+        for frame in self.frames:
+            frame.has_effects = True
+        return callee.function(*args, **kwargs)
+
+    def _lend(self, item: Any, callee: Callee) -> Any:
+        loan = self._loans.get(id(item))
+        if loan is None or loan.ref() is not item or not (loan.calls or loan.is_recalled or self.frames or loan.is_filling):
+            if callee.module is None or (loan := Loan.of(item)) is None:
+                return item
+            self._loans[id(item)] = loan
+        if callee in loan.calls:
+            loan.recall()
+        return item if loan.is_recalled or loan.is_filling else loan
+
+    def _variant(self, callee: Callee, situation: Hashable, objects: list[Any]) -> tuple[Variant | None, bool]:
+        """With whether it is new. None if the call is to be opened."""
+        may_open = callee.module is not None and not callee.is_sealed
+        if may_open and (callee.failures.get(situation, 0) >= _MOST_FAILURES or (callee.is_open and objects)):
+            return None, False
+        references = [each for each in objects if type(each) is not Loan]
+        variant = next((each for each in callee.variants.get(situation, ()) if each.matches(references)), None)
+        is_new = variant is None
+        variant = variant or self._new_variant(callee, references)
+        if variant is None or callee.module is None:
+            return variant, is_new
+        is_spread = bool(variant.tensors) and not self._recorder.weights.hosts(tuple(variant.tensors))
+        if not is_spread and not self._reads_written(variant):
+            return variant, is_new
+        if callee.is_sealed:
+            cause = "its weights are on several ranks" if is_spread else "the step has written to a tensor that it reads"
+            raise PipeError(f"`{callee.label}` must run whole on one rank, but {cause}.")
+        return None, is_new
+
+    def _new_variant(self, callee: Callee, references: list[Any]) -> Variant | None:
+        module, names = callee.module, self._recorder.weights.names
+        inside = [] if module is None else list(module.modules())
+        own = [] if module is None else [*module.parameters(), *module.buffers()]
+        tensors = {names[id(each)]: each for each in own if id(each) in names}
+        if module is not None and not callee.is_sealed:
+            is_special = not all(map(self.traces.is_plain, module.parameters(recurse=False)))
+            stays_open = any(internals.has_hooks(each) or each in self.traces.recomputed for each in inside[1:])
+            if not tensors or (stays_open and not is_special):
+                return None
+        roots = references if module is not None else [*references, getattr(callee.function, "__self__", None)]
+        variant = Variant(Guard(inside, roots), references, tensors, [each.requires_grad for each in tensors.values()])
+        variant.is_traceable = not callee.is_sealed and all(map(self.traces.is_plain, tensors.values()))
+        return variant
+
+    def _reads_written(self, variant: Variant) -> bool:
+        if not ((recorder := self._recorder).written or recorder.written_weights):
+            return False
+        others = (each for each in variant.guard.tensors.values() if id(each) not in recorder.weights.names)
+        return any(id(each) in recorder.written_weights for each in variant.tensors.values()) or any(
+            not each.requires_grad and recorder.is_deferred(each) for each in others
+        )
+
+    def _find_form(
+        self, call: DeferredCall, tree: Tree, tensors: list[Tensor], ins: list[Value], is_new: bool
+    ) -> tuple[Form | None, Tracing | None]:
+        """Without a form, the call is opened: it has been already if there is a tracing."""
+        variant, reason = call.version, Untraceable()
+        loans = [each for each in call.objects if type(each) is Loan]
+        if variant.is_traceable:
+            for loan in loans if is_new else ():
+                loan.fill()
+            has_history = is_new and not self.frames and any(loan.calls for loan in loans)
+            try:
+                form, tracing = self._trace(call, tree, tensors)
+            except Untraceable as untraceable:
+                reason = untraceable.with_traceback(None)
+            else:
+                is_alike = form is None or not has_history or self._is_alike_on_copies(call, form, tensors)
+                for loan in loans if not is_alike or (form is not None and not is_new) else ():
+                    loan.reset()
+                return (form, tracing) if is_alike else (None, None)
+            for loan in loans:
+                loan.reset()
+        variant.fills_loans = True
+        if call.module is not None and internals.has_backward_hooks(call.module):
+            reason = Untraceable("it has a backward hook")
+        return self._probe(call, tree, ins, reason), None
+
+    def _trace(self, call: DeferredCall, tree: Tree, tensors: list[Tensor]) -> tuple[Form | None, Tracing]:
+        with internals.without_overrides():
+            tracing = Tracing(self._recorder, call, tree, tensors)
+        self.frames.append(frame := tracing.frame)
+        try:
+            form = tracing.run()
+        except (RuntimeError, NotImplementedError, TypeError, AssertionError) as error:
+            # It may come of the missing data. If the call itself is wrong, the probe says so.
+            if isinstance(error, PipeError) or not frame.can_start_over:
+                raise
+            raise Untraceable from None
+        finally:
+            self.frames.pop()
+        for outer in self.frames:
+            outer.has_effects |= form is None
+        return form, tracing
+
+    def _is_alike_on_copies(self, call: DeferredCall, form: Form, tensors: list[Tensor]) -> bool:
+        """Whether the unit does not depend on what earlier units have left in its arguments."""
+        copies = [each.copy() if type(each) is Loan else each for each in call.objects]
+        loans = [self._lend(copy, call.callee) for copy in copies]
+        try:
+            other = self._trace(DeferredCall(call.callee, call.version, call.modes, call.grads, loans), form.tree, tensors)[0]
+        except (Untraceable, LookupError, AttributeError):
+            other = None
+        return other is not None and other.kind == form.kind
+
+    def _remember(self, call: DeferredCall, situation: Hashable, signature: tuple, form: Form, ins: list[Value]) -> Form:
+        variant, forms = call.version, self.traces.forms
+        if not variant.kind:
+            variant.kind = form.kind
+            known = call.callee.variants.setdefault(situation, [])
+            known[:] = [variant, *known][:_MOST_VARIANTS]
+        if len(forms) >= _MOST_FORMS:
+            forms.clear()
+        if not form.is_specialized:
+            return forms.setdefault((variant.kind, signature), form)
+        form = forms.setdefault((variant.kind, signature, form.kind, form.outs), form)
+        return self._specialized.setdefault(((variant.kind, signature), *[each for each in ins if each.is_constant]), form)
+
+    def _add(self, call: DeferredCall, form: Form, tensors: list[Tensor], ins: list[Value]) -> Any:
+        recorder, variant = self._recorder, call.version
+        node = recorder.add(form, ins, call.modes.grad, call)
+        if form.is_random:
+            node.seed = draw_seed()
+        self.guards.add(variant.guard)
+        for frame in self.frames[-1:]:
+            frame.guard.include(variant.guard)
+        for frame in self.frames if form.is_specialized else ():
+            frame.is_specialized = True
+        count = len(form.outs) - len(form.written)
+        for slot, value in zip(form.written, node.outs[count:]):
+            self.write(tensors[slot], value)
+        made = iter([recorder.tensor(Cell(each), each.grad) for each in node.outs[:count]])
+        return build(form.result, (next(made) if echo is None else tensors[echo] for echo in form.echoes))
+
+    def write(self, tensor: Tensor, value: Value, is_differentiable: bool = True) -> None:
+        node = tensor.cell.root.value.node if type(tensor) is Deferred else None
+        for frame in self.frames:
+            frame.has_effects |= node is None or node.order < frame.start
+        self._recorder.assign(tensor, value, is_differentiable)
+
+    def _fill(self, call: DeferredCall, form: Form, ins: list[Value]) -> None:
+        """Make a call again, opened, for what it leaves in its arguments."""
+        loans = [each for each in call.objects if type(each) is Loan]
+        call.callee.is_open |= any(each.is_recalled for each in loans)
+        objects = ((each.ref() or each.copy()) if type(each) is Loan else each for each in call.objects)
+        frames, self.frames = self.frames, []
+        try:
+            with call.as_it_was():
+                args, kwargs = build(form.tree, iter(self.tensors_for(ins, call.grads)), objects)
+                call.callee.function(*args, **kwargs)
+        finally:
+            self.frames = frames
+
+    def tensors_for(self, values: Sequence[Value], grads: Sequence[bool]) -> list[Tensor]:
+        made = {each: self._recorder.tensor(Cell(each), grad) for each, grad in zip(values, grads)}
+        return [made[each] for each in values]
+
+    def end(self, has_failed: bool) -> None:
+        """Objects that outlast the step are filled."""
+        for loan in self._loans.values():
+            loan.abandon() if has_failed else loan.recall()

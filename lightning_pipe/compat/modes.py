@@ -1,0 +1,80 @@
+"""The private names of torch with which a capture takes over a thread, and leaves it again. tests/capture pins them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.utils import _python_dispatch
+
+from lightning_pipe.patching import replaced
+
+_CALL = "_compiled_call_impl"  # a module calls this, if it is set, in place of its hooks and its forward
+
+
+class ThreadState(NamedTuple):
+    """The dispatcher's keys, which have autocast and whether autograd is reached, and the depths of torch's stacks."""
+
+    included: Any
+    excluded: Any
+    function_modes: int
+    dispatch_modes: int
+    saved_tensor_hooks: Any
+    grad: bool
+
+    @classmethod
+    def now(cls) -> "ThreadState":
+        keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+        depths = torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()
+        return cls(*keys, *depths, _top_hooks(), torch.is_grad_enabled())
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """It works within a mode's handler too."""
+        with ExitStack() as stack:
+            while torch._C._len_torch_function_stack() > self.function_modes:
+                stack.callback(torch._C._push_on_torch_function_stack, torch._C._pop_torch_function_stack())
+            while torch._C._len_torch_dispatch_stack() > self.dispatch_modes:
+                stack.callback(_python_dispatch._push_mode, _python_dispatch._pop_mode())
+            while (hooks := _top_hooks()) is not None and hooks != self.saved_tensor_hooks:
+                torch._C._autograd._pop_saved_tensors_default_hooks()
+                stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *hooks)
+            stack.enter_context(torch._C._ForceDispatchKeyGuard(self.included, self.excluded))
+            stack.enter_context(torch._C._EnableTorchFunction())
+            stack.enter_context(torch.set_grad_enabled(self.grad))
+            yield
+
+
+def _top_hooks() -> Any:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def _forget(tensor: Any) -> None:
+    pass
+
+
+def saving_nothing() -> AbstractContextManager:
+    return torch.autograd.graph.saved_tensors_hooks(_forget, _forget)  # type: ignore[arg-type]
+
+
+def module_calls_routed(route: Callable[..., Any], is_wanted: Callable[[], bool]) -> AbstractContextManager:
+    """Calling any module, hooks and all, calls `route(module, *args, **kwargs)` while `is_wanted()`."""
+
+    def get(module: nn.Module) -> Any:
+        return partial(route, module) if is_wanted() else vars(module).get(_CALL)
+
+    return replaced(nn.Module, _CALL, property(get, lambda module, call: vars(module).__setitem__(_CALL, call)))
+
+
+@contextmanager
+def compilers_off() -> Iterator[None]:
+    """Dynamo gives up for good on a frame that it meets under a mode. Autocast's cache would keep deferred casts."""
+    was_caching = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        with torch.compiler.set_stance("force_eager"), torch.jit.optimized_execution(False):
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(was_caching)

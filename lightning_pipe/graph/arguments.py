@@ -1,0 +1,91 @@
+"""Separates the arguments of a call into a hashable tree and the tensors in it."""
+
+import re
+from collections.abc import Hashable, Iterator
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Tree = Any
+_PLAIN = frozenset({
+    int, float, bool, complex, str, bytes, type(None), type(...), torch.dtype, torch.device, torch.layout,
+    torch.memory_format,
+})  # fmt: skip
+_LOCAL_DETAILS = re.compile(r" at 0x[0-9a-f]+|, index=\d+")
+
+
+class Hole(Enum):
+    """The place of a leaf that was taken out of a tree."""
+
+    TENSOR = "tensor"
+    OBJECT = "object"
+    NUMBER = "number"
+
+
+TENSOR, OBJECT, NUMBER = Hole.TENSOR, Hole.OBJECT, Hole.NUMBER
+
+
+def flatten(item: Any, tensors: list[Tensor], objects: list[Any] | None = None) -> Tree:
+    """The tree of a nested value. Its tensors are appended to `tensors`, and other objects to `objects`, if given."""
+    kind = type(item)
+    if kind in _PLAIN:
+        return None, item, kind
+    if isinstance(item, Tensor):
+        tensors.append(item)
+        return TENSOR
+    if kind is tuple or kind is list or kind is torch.Size or (isinstance(item, tuple) and hasattr(kind, "_make")):
+        return kind, *[flatten(each, tensors, objects) for each in item]
+    if kind is dict:
+        return dict, tuple(item), *[flatten(each, tensors, objects) for each in item.values()]
+    if kind is slice:
+        return slice, *[flatten(each, tensors, objects) for each in (item.start, item.stop, item.step)]
+    if objects is None or isinstance(item, (Enum, int, float, str)):
+        return None, item, kind
+    objects.append(item)
+    return OBJECT
+
+
+def build(tree: Tree, tensors: Iterator[Any], others: Iterator[Any] | None = None) -> Any:
+    """The inverse of `flatten`. `others` has the objects, or the numbers that `without_numbers` took out."""
+    if tree is TENSOR:
+        return next(tensors)
+    if type(tree) is Hole:
+        assert others is not None
+        return next(others)
+    kind = tree[0]
+    if kind is None:
+        return tree[1]
+    if kind is dict:
+        return dict(zip(tree[1], [build(each, tensors, others) for each in tree[2:]]))
+    items = [build(each, tensors, others) for each in tree[1:]]
+    if kind is tuple or kind is list:
+        return kind(items)
+    return slice(*items) if kind is slice else getattr(kind, "_make", kind)(items)
+
+
+def without_numbers(tree: Tree, numbers: list[float]) -> Tree:
+    """The tree with holes for its floats, so that a factor that changes in every batch does not make a new graph."""
+    if type(tree) is Hole:
+        return tree
+    if tree[0] is None:
+        if tree[2] is not float:
+            return tree
+        numbers.append(tree[1])
+        return NUMBER
+    start = 2 if tree[0] is dict else 1
+    return *tree[:start], *[without_numbers(each, numbers) for each in tree[start:]]
+
+
+def tensors_in(item: Any) -> list[Tensor]:
+    if isinstance(item, Tensor):
+        return [item]
+    found: list[Tensor] = []
+    flatten(item, found)
+    return found
+
+
+def portable(item: Hashable) -> str:
+    """Its text without addresses and the indices of devices, and so the same on every rank."""
+    return _LOCAL_DETAILS.sub("", repr(item))

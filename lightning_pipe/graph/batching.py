@@ -1,0 +1,194 @@
+"""Follows the batch dimension through a graph. One flood fill serves the step's graph and the traces of its units."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from math import prod
+from typing import NamedTuple
+
+from lightning_pipe.graph.ir import Node, Trace, Value
+from lightning_pipe.graph.rules import BatchDim, Partial, Place, Thread, has_rule, thread_through
+
+# Gives the thread of a call on which the input or output with this number has this place, among so many rows.
+Judge = Callable[[Node, int, BatchDim, int], Thread | None]
+_Uses = dict[Value, list[tuple[Node, int]]]
+
+
+class Cut(NamedTuple):
+    """How a node runs on microbatches."""
+
+    thread: Thread
+    rows: int
+
+    def place_of(self, value: Value) -> Place:
+        """Of one of the node's results."""
+        assert value.node is not None
+        return self.thread[len(value.node.ins) + value.node.outs.index(value)]
+
+
+class Batching(NamedTuple):
+    """The nodes that run on microbatches, and how many of those there are."""
+
+    cuts: dict[Node, Cut]
+    count: int
+
+
+class Followed(NamedTuple):
+    """What became of the rows in a trace."""
+
+    threads: dict[Node, Thread]
+    thread: Thread | None  # of the call, if its rows stay apart all the way
+    is_readable: bool = True  # if not, its rows may stay apart though no rule shows it
+
+
+def reads_weights(node: Node) -> bool:
+    """Whether it is a part of the model: it applies weights to something else."""
+    if node.call is not None and node.call.weights:
+        return True
+    is_large = node.call is not None or bool(node.outs[0].spec.shape)  # and not a penalty that is added to the loss
+    return is_large and node.outs[0].weights is None and any(each.weights for each in node.ins)
+
+
+def _uses_in(nodes: Iterable[Node]) -> _Uses:
+    uses: _Uses = defaultdict(list)
+    for node in nodes:
+        for slot, value in enumerate((*node.ins, *node.outs)):
+            uses[value].append((node, slot))
+    return uses
+
+
+def _flood(
+    uses: _Uses, seed: Value, place: BatchDim, rows: int, judge: Judge, allows: Callable[[Node, Thread], bool]
+) -> tuple[dict[Value, BatchDim], dict[Node, Thread]]:
+    """Spreads a place through the graph, forwards and backwards."""
+    places, threads, pending = {seed: place}, dict[Node, Thread](), deque([seed])
+    while pending:
+        value = pending.popleft()
+        for node, slot in uses.get(value, ()):
+            if node in threads:
+                continue
+            if node.call:
+                thread = judge(node, slot, places[value], rows)
+            else:
+                thread = thread_through(node.form, slot, places[value], rows)
+            if thread is not None and allows(node, thread):
+                threads[node] = thread
+                for each, found in zip((*node.ins, *node.outs), thread):
+                    if isinstance(found, BatchDim) and each not in places:
+                        places[each] = found
+                        pending.append(each)
+    return places, threads
+
+
+def follow_trace(trace: Trace, slot: int, place: BatchDim, rows: int, judge: Judge) -> Followed:
+    """The call's Python will run on a microbatch, so nothing inside it can be cut or joined."""
+    edge = [*trace.ins, *trace.outs]
+    places, threads = _flood(_uses_in(trace.nodes), edge[slot], place, rows, judge, lambda *_: True)
+    made: dict[Value, Place] = {each: places.get(each) for each in trace.ins}
+    stuck = []
+    for node in trace.nodes:
+        thread = threads.get(node) or (None,) * (len(node.ins) + len(node.outs))
+        results = thread[len(node.ins) :]
+        made.update(zip(node.outs, results))
+        fits = all(made.get(each) == wanted for each, wanted in zip(node.ins, thread))
+        draws_for_all_rows = node.form.is_random and node not in threads
+        is_missed = node not in threads and any(each in places for each in node.outs)
+        if not fits or draws_for_all_rows or is_missed or any(isinstance(each, Partial) for each in results):
+            stuck.append(node)
+    thread = tuple(made.get(each) for each in edge)
+    if not stuck and thread[slot] == place and any(thread[len(trace.ins) :]):
+        return Followed(threads, thread)
+    is_understood = all(not node.call and has_rule(node.form) for node in stuck)
+    return Followed(threads, None, is_understood and not is_routed(trace.nodes))
+
+
+def is_routed(nodes: Iterable[Node]) -> bool:
+    """Whether they make indices of floats, as a router does. Its sorting mixes rows, and a later step undoes that."""
+    return any(
+        (node.form.trace is not None and is_routed(node.form.trace.nodes))
+        or (node.form.name in ("topk", "argmax", "argmin", "sort", "multinomial", "max") and _makes_indices(node))
+        for node in nodes
+    )
+
+
+def _makes_indices(node: Node) -> bool:
+    return not node.outs[-1].spec.is_float and node.ins[0].weights is None
+
+
+def find_batching(
+    nodes: Sequence[Node], count: int, batch_rows: int, learning: Collection[Value], judge: Callable[[int], Judge]
+) -> Batching:
+    """Cut into at most `count` microbatches. `judge` is given the count, and `learning` values get a gradient."""
+    computed = [node for node in nodes if node.outs and node.outs[0].weights is None]
+    uses, heavy = _uses_in(computed), [node for node in computed if reads_weights(node)]
+    cuts: dict[Node, Cut] = {}
+
+    def allows(node: Node, thread: Thread) -> bool:
+        if node in cuts or any(place and _is_weight_or_its_view(each) for each, place in zip(node.ins, thread)):
+            return False
+        # A gradient would be shared among equal extremes in each microbatch, and not among all.
+        return thread[-1] not in (Partial.MAX, Partial.MIN) or node.outs[0] not in learning
+
+    tried: set[tuple[Node, int, int]] = set()
+    for seed in heavy if count > 1 else ():
+        best: tuple[int, int, dict[Node, Thread]] = (0, 0, {})
+        wanted = sum(node not in cuts for node in heavy)
+        for dim, rows in () if seed in cuts else _candidates(seed.outs[0], batch_rows, count if cuts else 2):
+            if best[0] < wanted and (seed, dim, rows) not in tried:
+                places, threads = _flood(uses, seed.outs[0], BatchDim(dim), rows, judge(min(count, rows)), allows)
+                covered = [node for node in heavy if node in threads]
+                tried.update((node, places[node.outs[0]].dim, rows) for node in covered if node.outs[0] in places)
+                is_worthwhile = rows == batch_rows or 2 * len(covered) > wanted
+                best = (len(covered), rows, threads) if is_worthwhile and len(covered) > best[0] else best
+        if best[0]:
+            cuts |= {node: Cut(thread, best[1]) for node, thread in best[2].items()}
+            count = min(count, best[1])
+    return Batching(cuts, count if cuts else 1)
+
+
+def _candidates(value: Value, batch_rows: int, fewest: int) -> list[tuple[int, int]]:
+    """Dimensions that may have the rows, with their count, the likeliest first."""
+    sizes = list(enumerate(value.spec.shape[: 2 if len(value.spec.shape) > 2 else 1]))
+    found = [(dim, size) for dim, size in sizes if size == batch_rows] + sizes
+    found += [(0, batch_rows) for _, size in sizes[:1] if batch_rows and size % batch_rows == 0]
+    return [(dim, rows) for dim, rows in dict.fromkeys(found) if rows >= fewest]
+
+
+def _is_weight_or_its_view(value: Value) -> bool:
+    """A weight that was expanded to the rows, such as a class token, may be cut."""
+    if not value.weights:
+        return False
+    size = prod(value.spec.shape)
+    while value.node is not None:
+        value = max(value.node.ins, key=lambda each: bool(each.weights))
+    return size <= prod(value.spec.shape)
+
+
+def find_phases(nodes: Sequence[Node], batching: Batching) -> tuple[dict[Node, int], dict[Node, Cut]]:
+    """Numbers the phases between barriers. Odd ones run on microbatches, and even ones on the whole batch.
+
+    Also gives the cuts, with those of the nodes that read only what all microbatches have alike.
+    """
+    phases, cuts = dict[Node, int](), dict(batching.cuts)
+    for node in nodes:
+        if node.outs[0].weights is not None:
+            continue
+        sources = [(slot, each) for slot, each in enumerate(node.ins) if each.node in phases]
+        if node not in cuts and (alike := _made_alike(node, [each for _, each in sources], cuts)):
+            cuts[node] = alike
+        cut, phase = cuts.get(node), 0
+        for slot, value in sources:
+            assert value.node is not None
+            source, fits = cuts.get(value.node), True
+            if source is not None:
+                place = source.place_of(value)
+                fits = cut is not None and (place is None or (place, source.rows) == (cut.thread[slot], cut.rows))
+            phase = max(phase, phases[value.node] + (not fits or bool(value.hooks)))
+        phases[node] = phase + (phase % 2 != (cut is not None))
+    return phases, cuts
+
+
+def _made_alike(node: Node, sources: Sequence[Value], cuts: Mapping[Node, Cut]) -> Cut | None:
+    found = [(cuts[each.node], each) for each in sources if each.node is not None and each.node in cuts]
+    if not found or node.call or node.form.is_random or any(cut.place_of(each) for cut, each in found):
+        return None
+    return Cut((None,) * (len(node.ins) + len(node.outs)), found[0][0].rows)

@@ -1,0 +1,153 @@
+"""Evaluates nodes, on the whole batch or on one microbatch, and cuts and joins tensors along their batch dimension."""
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_pipe.compat.internals import arguments_by_name
+from lightning_pipe.graph.arguments import TENSOR, Hole, Tree, build
+from lightning_pipe.graph.ir import CountedMean, Form, Node, Spec, Value
+from lightning_pipe.graph.rules import FACTORIES, RESHAPES, BatchDim, Partial, Place, Thread
+from lightning_pipe.randomness import seed_torch
+
+Kernel = Callable[[list[Tensor], tuple], Sequence[Any]]  # takes a node's inputs and its numbers
+
+
+class Span(NamedTuple):
+    """The rows of one microbatch."""
+
+    start: int
+    size: int
+    rows: int  # of the whole batch
+
+
+def spans(rows: int, count: int) -> list[Span]:
+    """As even as can be, the larger ones first."""
+    sizes = [rows // count + (index < rows % count) for index in range(count)]
+    return [Span(stop - size, size, rows) for size, stop in zip(sizes, accumulate(sizes))]
+
+
+def piece(tensor: Tensor, place: BatchDim, span: Span) -> Tensor:
+    dim, outer = place
+    if outer == 1:
+        inner = tensor.shape[dim] // span.rows
+        part = tensor.narrow(dim, span.start * inner, span.size * inner)
+        return part.contiguous() if dim and tensor.is_contiguous() else part
+    return tensor.unflatten(dim, (outer, span.rows, -1)).narrow(dim + 1, span.start, span.size).flatten(dim, dim + 2)
+
+
+def join(parts: Sequence[Tensor], place: Place, rows: int) -> Tensor:
+    """The whole batch's tensor from those of its microbatches."""
+    if place is None:
+        return parts[0]
+    if isinstance(place, BatchDim):
+        dim, outer = place
+        if outer == 1:
+            return torch.cat(list(parts), dim)
+        return torch.cat([part.unflatten(dim, (outer, -1)) for part in parts], dim + 1).flatten(dim, dim + 1)
+    stacked, dtype = torch.stack(list(parts)), parts[0].dtype
+    if place is Partial.MAX or place is Partial.MIN:
+        return getattr(stacked, place.value)(0)
+    if stacked.is_floating_point():
+        stacked = stacked.to(torch.promote_types(dtype, torch.float32))
+    if place is Partial.SUM:
+        return stacked.sum(0).to(dtype)
+    larger = rows % len(parts)  # those that have one row more
+    total = stacked.sum(0) * (rows // len(parts))
+    return ((total + stacked[:larger].sum(0) if larger else total) / rows).to(dtype)
+
+
+def gradient_piece(gradient: Tensor, place: Place, span: Span) -> Tensor | None:
+    """The gradient of one microbatch's tensor, given that of what `join` makes of them."""
+    if isinstance(place, BatchDim):
+        return piece(gradient, place, span)
+    if place is None:
+        return None if span.start else gradient
+    return gradient * (span.size / span.rows) if place is Partial.MEAN else gradient
+
+
+def spec_in(spec: Spec, place: Place, size: int, rows: int) -> Spec:
+    """That of a microbatch with `size` rows."""
+    if not isinstance(place, BatchDim):
+        return spec
+    shape = list(spec.shape)
+    shape[place.dim] = shape[place.dim] // rows * size
+    return spec.resized(shape)
+
+
+def kernel_of(form: Form, thread: Thread | None = None, size: int = 1, rows: int = 1) -> Kernel:
+    """An operation as a function, for microbatches with `size` rows if it has a thread."""
+    key = "kernel", thread, size, rows
+    if (kernel := form.cache.get(key)) is None:
+        place = thread[len(form.ins)] if thread else None
+        shape = spec_in(form.outs[0], place, size, rows).shape if form.outs else ()
+        kernel = form.cache[key] = _make_kernel(form, shape, isinstance(place, BatchDim))
+    return kernel
+
+
+def _make_kernel(form: Form, shape: tuple[int, ...], is_cut: bool) -> Kernel:
+    name, op, tree, written = form.name, form.op, form.tree, form.written
+    # Strides may differ from those that the step saw, so a view may have to copy.
+    if name in RESHAPES and form.ins[0].dtype == form.outs[0].dtype:
+        return lambda tensors, _: [tensors[0].reshape(shape)]
+    if name == "expand":
+        return lambda tensors, _: [tensors[0].expand(shape)]
+    if name == "as_strided":
+        return lambda tensors, _: [_as_strided(tensors[0], form)]
+    sizes = {"size": shape} if name in FACTORIES else {"N": shape[0]} if name == "native_group_norm" else {}
+    pick = _picker(form.result)
+
+    def kernel(tensors: list[Tensor], numbers: tuple) -> Sequence[Any]:
+        if written:
+            tensors = [each.clone() if slot in written else each for slot, each in enumerate(tensors)]
+        args, kwargs = build(tree, iter(tensors), iter(numbers))
+        if sizes and is_cut:
+            args, kwargs = (), arguments_by_name(op, args, kwargs, with_defaults=False) | sizes
+        results = pick(op(*args, **kwargs))
+        return [*results, *[tensors[slot] for slot in written]] if written else results
+
+    return kernel
+
+
+def _picker(tree: Tree) -> Callable[[Any], list[Any]]:
+    """Takes a result's tensors by position, since a kernel may leave out those that only a backward pass needs."""
+    if tree is TENSOR:
+        return lambda result: [result]
+    if type(tree) is Hole or tree[0] is None:
+        return lambda result: []
+    pickers = [_picker(each) for each in tree[1:]]
+    return lambda result: [found for pick, each in zip(pickers, result) for found in pick(each)]
+
+
+def _as_strided(tensor: Tensor, form: Form) -> Tensor:
+    """Its arguments refer to the memory that the step saw, which began at its input."""
+    if tensor.stride() != form.ins[0].strides:
+        tensor = form.ins[0].empty().copy_(tensor)
+    (_, shape, strides, *offset), kwargs = build(form.tree, iter([tensor]))
+    return tensor.as_strided(shape, strides, tensor.storage_offset() + ([*offset, kwargs.get("storage_offset")][0] or 0))
+
+
+def counted_labels(labels: Tensor, mean: CountedMean) -> Tensor:
+    return (labels >= 0) & (labels != mean.ignored)
+
+
+def as_sum(call: Callable[[list[Tensor]], list[Tensor]], mean: CountedMean, tensors: list[Tensor]) -> list[Tensor]:
+    """Turns a fused mean into its sum. Where no label counts, it is given some that do, since it would return NaN."""
+    count = counted_labels(tensors[mean.slot], mean).sum()
+    tensors = list(tensors)
+    tensors[mean.slot] = torch.where(count > 0, tensors[mean.slot], mean.filler)
+    first, *others = call(tensors)
+    return [first.float() * count, *others]
+
+
+def evaluate(nodes: Iterable[Node], known: dict[Value, Tensor]) -> None:
+    """Run the nodes in this process, on the whole batch, and add their results to `known`."""
+    for node in nodes:
+        tensors = [known[each] if each in known else each.data for each in node.ins]
+        if node.form.is_random:
+            seed_torch(node.seed, node.form.outs[0].device)
+        with torch.set_grad_enabled(node.grad and torch.is_grad_enabled()):
+            known.update(zip(node.outs, kernel_of(node.form)(tensors, node.numbers)))  # type: ignore[arg-type]

@@ -1,0 +1,53 @@
+"""Which ranks hold which of the model's tensors."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from lightning_pipe.errors import PipeError
+
+
+class RemoteWeightError(PipeError):
+    """Code read a weight that another rank holds."""
+
+    def __init__(self, message: str, names: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.names = names
+
+
+class Unit(NamedTuple):
+    """A submodule that one rank runs whole."""
+
+    name: str
+    module: nn.Module
+    weights: tuple[str, ...]
+
+
+@dataclass
+class Weights:
+    """The parameters, and the buffers inside units. All other buffers are on every rank."""
+
+    rank: int
+    tensors: dict[str, Tensor]
+    holders: dict[str, frozenset[int]]
+    names: dict[int, str] = field(init=False)
+    _hosts: dict[Iterable[str], frozenset[int]] = field(init=False, default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.rebind(self.tensors)
+
+    def rebind(self, tensors: dict[str, Tensor]) -> None:
+        """Modules may replace their buffers at any time."""
+        self.tensors = tensors
+        self.names = {id(tensor): name for name, tensor in tensors.items()}
+
+    def hosts(self, names: Iterable[str]) -> frozenset[int]:
+        """The ranks that hold all of these. `names` must be hashable."""
+        if (found := self._hosts.get(names)) is None:
+            found = self._hosts[names] = frozenset.intersection(*(self.holders[name] for name in names))
+        return found
+
+    def is_parameter(self, name: str) -> bool:
+        return isinstance(self.tensors[name], nn.Parameter)

@@ -1,1 +1,0 @@
-"""Running one step on several ranks: the tape, placeholders and coroutines. Knows no process group."""

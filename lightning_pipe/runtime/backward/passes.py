@@ -1,0 +1,161 @@
+"""A stage's backward pass, whole or split into input gradients now and weight gradients later.
+
+The first half is one call of the autograd engine that leaves out the deferred branches (see `backward_plan`) and
+frees saved tensors as it goes. Hooks on the forks keep what those branches need: for a matrix product or convolution
+the incoming gradient and the other operand, and for any other node the finished gradient. The second half evaluates
+the products and starts the engine at the branches. No node's hooks fire twice, and no graph is retained.
+
+Two kinds of hook can tell the difference. One put on a fork itself (`grad_fn.register_hook`) sees None in place of a
+deferred gradient, and a `register_multi_grad_hook` fires in each call of the engine that reaches one of its tensors.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, Node
+from torch.utils.hooks import RemovableHandle
+
+from lightning_pipe.compat.autograd import run_engine
+from lightning_pipe.compat.internals import version
+from lightning_pipe.compat.pytorch import owners_of, shared_recomputation
+from lightning_pipe.errors import PipeError
+from lightning_pipe.runtime.backward import nodes
+from lightning_pipe.runtime.backward.division import Halves, plan_split
+
+# The second half accumulates gradients once it has this many elements. Small ones then share a call of the engine,
+# and large ones do not all exist at the same time.
+_FLUSH_ELEMENTS = 1 << 16
+
+
+def whole_backward(roots: Sequence[GradientEdge], grads: Sequence[Tensor], keep: bool = False) -> None:
+    """Run a plain backward pass from `roots`, whose gradients are `grads`."""
+    if roots:
+        run_engine(roots, grads, keep=keep)
+
+
+def input_backward(
+    roots: Sequence[GradientEdge], grads: Sequence[Tensor], inputs: Sequence[Node]
+) -> Callable[[], None]:
+    """Run the `inputs` nodes that `roots` lead to, and return a function that finishes the backward pass.
+
+    Weight gradients that are cheap or cannot be separated are accumulated at once. Until the returned function has
+    run, nothing may overwrite `grads`, the gradients that reached `inputs`, or the stage's input tensors.
+    """
+    plan = plan_split(roots, inputs)
+    if plan is None:
+        return partial(_second_half, [[_Seed(root, [grad]) for root, grad in zip(roots, grads)]], nullcontext(), [])
+    if not plan.deferred:
+        whole_backward(roots, grads)
+        return lambda: None
+    seeds = [[_Seed(roots[i], [grads[i]]) for i in branch.roots] for branch in plan.deferred]
+    later = {i for branch in plan.deferred for i in branch.roots}
+    now = [i for i in range(len(roots)) if i not in later]
+    targets = [GradientEdge(node, 0) for node in (*plan.inputs, *plan.eager_leaves)]
+    group = shared_recomputation()
+    hooks = _watch_forks(plan, seeds) + _prevent_aliasing(plan.eager_leaves)
+    try:
+        with group:
+            run_engine([roots[i] for i in now], [grads[i] for i in now], targets)
+    finally:
+        for hook in hooks:
+            hook.remove()  # A fork and its hook refer to each other.
+    return partial(_second_half, seeds, group, owners_of(roots))
+
+
+class _Seed:
+    """The gradient that enters a deferred branch at `edge`: `compute(*tensors)`, or else the only tensor."""
+
+    __slots__ = ("compute", "edge", "tensors", "versions")
+
+    def __init__(self, edge: GradientEdge, tensors: list[Tensor], compute: Callable[..., Tensor] | None = None) -> None:
+        self.edge = edge
+        self.tensors = tensors
+        self.compute = compute
+        self.versions = list(map(version, tensors))
+
+    def gradient(self) -> Tensor:
+        if self.versions != list(map(version, self.tensors)):
+            raise PipeError(
+                f"A tensor that the deferred gradient of {self.edge.node.name()} needs was modified in place. Make "
+                "backward hooks and autograd.Function.backward return new tensors instead of changing their "
+                "arguments, or choose a schedule that does not split the backward pass, such as '1f1b'."
+            )
+        return self.tensors[0] if self.compute is None else self.compute(*self.tensors)
+
+
+def _second_half(seeds: list[list[_Seed]], group: AbstractContextManager[Any], owners: list[GradientEdge]) -> None:
+    """Run the deferred branches, emptying `seeds` so that each tensor is freed as soon as it has been used."""
+    edges: list[GradientEdge] = []
+    grads: list[Tensor] = []
+    elements = 0
+    with group, torch.no_grad():
+        while seeds:
+            branch = seeds.pop()
+            while branch:
+                edges.append(branch[-1].edge)
+                grads.append(branch.pop().gradient())
+                elements += grads[-1].numel()
+            if elements >= _FLUSH_ELEMENTS or not seeds:
+                whole_backward(edges, grads)
+                edges, grads, elements = [], [], 0
+    owners.clear()
+
+
+def _watch_forks(plan: Halves, seeds: list[list[_Seed]]) -> list[RemovableHandle]:
+    """Hook the forks so that, as they run, they add to the seeds of each deferred branch."""
+    hooks = []
+    for branch, kept in zip(plan.deferred, seeds):
+        for fork, slot, edge in branch.forks:
+            if nodes.is_custom(fork):
+                hooks.append(fork.register_hook(partial(_keep_output, slot, edge, kept)))
+            elif not nodes.has_formula(fork, slot):
+                hooks.append(fork.register_prehook(partial(_compute_output, fork, slot, edge, kept)))
+            elif nodes.is_checkpointed(fork):
+                hooks.append(fork.register_prehook(partial(_keep_recomputed, fork, slot, edge, kept)))
+            else:
+                # Reading the operands here is several times faster than between kernels, with cold caches.
+                compute, operands = nodes.formula(fork, slot)
+                hooks.append(fork.register_prehook(partial(_keep_incoming, _Seed(edge, operands, compute), kept)))
+    return hooks
+
+
+def _keep_incoming(seed: _Seed, kept: list[_Seed], grads: Sequence[Tensor]) -> None:
+    if grads[0] is not None:
+        seed.tensors.append(grads[0])
+        seed.versions.append(version(grads[0]))
+        kept.append(seed)
+
+
+def _keep_recomputed(fork: Node, slot: int, edge: GradientEdge, kept: list[_Seed], grads: Sequence[Tensor]) -> None:
+    compute, operands = nodes.formula(fork, slot)
+    _keep_incoming(_Seed(edge, operands, compute), kept, grads)
+
+
+def _compute_output(fork: Node, slot: int, edge: GradientEdge, kept: list[_Seed], grads: Sequence[Tensor]) -> None:
+    output = nodes.compute_output(fork, grads, slot, edge)
+    if output is not None:
+        kept.append(_Seed(edge, [output]))
+
+
+def _keep_output(slot: int, edge: GradientEdge, kept: list[_Seed], outputs: Sequence[Tensor], _: object) -> None:
+    # A Python backward computes all its outputs, wanted or not.
+    if outputs[slot] is not None:
+        kept.append(_Seed(edge, [outputs[slot]]))
+
+
+def _prevent_aliasing(leaves: Sequence[Node]) -> list[RemovableHandle]:
+    """Copy each first gradient that the first half accumulates.
+
+    Torch adopts it as `.grad` even if it is a view of a gradient kept for the second half, as in
+    `linear(x) + table[None]`. The next microbatch would then add to the kept one.
+    """
+    fresh = [leaf for leaf in leaves if hasattr(leaf, "variable") and leaf.variable.grad is None]
+    return [leaf.register_prehook(_copy) for leaf in fresh]
+
+
+def _copy(grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    return tuple(grad if grad is None else grad.clone() for grad in grads)

@@ -1,0 +1,82 @@
+"""A step that reads a value needs a pass before its end. The last batches tell what it will go on to do."""
+
+from collections.abc import Collection, Sequence
+from itertools import islice, takewhile
+from typing import Any
+
+from lightning_pipe.capture.capture import is_at_hand
+from lightning_pipe.capture.recorder import Recorder
+from lightning_pipe.graph.ir import Node, Value
+from lightning_pipe.graph.rules import RESHAPES
+
+_LONGEST_ENDING = 256  # operations
+_MOST_REMEMBERED = 1024
+_SCALINGS = RESHAPES | {"mul", "div", "neg", "clone", "alias", "_to_copy", "add", "sub", "mean", "sum"}
+_MOST_LOST, _PAUSE = 2, 16  # after so many wrong guesses in a row, so many batches go without one
+
+
+class Forecast:
+    """For one kind of step. Values are remembered by their keys, which do not depend on shapes."""
+
+    def __init__(self) -> None:
+        self._ending: dict[int, tuple[Any, ...]] = {}  # the operations after the last call, by their first result
+        self._loss: int | None = None
+        self._read: set[int] = set()
+        self._lost = 0
+
+    def extend(self, recorder: Recorder) -> tuple[Value | None, list[Value]]:
+        """Add what earlier batches went on to do, as far as that needs no new constant. The step reuses these nodes.
+
+        Returns the likely loss, and what is likely to be read.
+        """
+        table = {each.key: each for node in recorder.nodes for each in node.outs}
+        for key, (op, tree, grad, numbers, keys) in self._ending.items():
+            ins = [table[each] for each in keys if each in table]
+            if key not in table and len(ins) == len(keys):
+                try:
+                    form = recorder.shapes.form(op, tree, tuple(each.spec for each in ins), numbers)
+                except (RuntimeError, IndexError, ValueError):  # it was made for other shapes
+                    continue
+                if form is not None and not form.is_random:
+                    table |= {each.key: each for each in recorder.add(form, ins, grad, None, numbers).outs}
+        loss = None if self._lost >= _MOST_LOST or self._loss is None else table.get(self._loss)
+        return loss, [value for key, value in table.items() if key in self._read]
+
+    def learn(self, nodes: Sequence[Node], loss: Value | None, read: Collection[Value], first_read: int | None) -> None:
+        """At the step's end. `first_read` is the order of the first node that was made after a read."""
+        self._loss = self._loss if loss is None else loss.key
+        ending = list(takewhile(lambda node: node.call is None, islice(reversed(nodes), _LONGEST_ENDING)))[::-1]
+        if len(self._ending) > _MOST_REMEMBERED:
+            self._ending, self._read = {}, set()
+        unforeseen: set[Node] = set()
+        for node in ending:
+            if any(each.node is None or each.node in unforeseen for each in node.ins):
+                unforeseen.update([node] if first_read is not None and node.order > first_read else ())
+            elif node.outs:
+                keys = [each.key for each in node.ins]
+                self._ending[node.outs[0].key] = node.form.op, node.form.tree, node.grad, node.numbers, keys
+        if first_read is not None:
+            wanted = [*read, *(each for node in unforeseen for each in node.ins)]
+            self._read |= {each.key for each in wanted if each.node is not None and each.node not in unforeseen}
+
+    def note(self, was_right: bool | None) -> None:
+        """What became of this batch's guess at the loss, if there was one."""
+        if was_right is not None:
+            self._lost = 0 if was_right else self._lost + 1
+        elif self._lost >= _MOST_LOST:
+            self._lost = self._lost + 1 if self._lost < _MOST_LOST + _PAUSE else _MOST_LOST - 1
+
+
+def scalings_of(loss: Value) -> list[Node]:
+    """The last nodes before a loss, the latest first, as far as they only scale one scalar by what is known."""
+    nodes = []
+    while (node := loss.node) is not None and node.form.name in _SCALINGS and not loss.hooks:
+        learning = [each for each in node.ins if each.grad]
+        is_scalar = len(learning) == 1 and all(size == 1 for size in learning[0].spec.shape)
+        if not is_scalar or (node.form.name == "div" and node.ins[0] is not learning[0]):
+            break
+        if not all(each.is_constant or is_at_hand(each) for each in node.ins if not each.grad):
+            break
+        nodes.append(node)
+        loss = learning[0]
+    return nodes

@@ -1,0 +1,200 @@
+"""Decides whether a call may run on microbatches: by its trace where rules can read that, and else by tests."""
+
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
+from math import prod
+from typing import Any
+
+import torch
+
+from lightning_pipe.errors import PipeError
+from lightning_pipe.graph.arguments import Hole, Tree, portable
+from lightning_pipe.graph.batching import follow_trace, is_routed
+from lightning_pipe.graph.evaluate import spans, spec_in
+from lightning_pipe.graph.ir import CountedMean, Form, Node, Trace
+from lightning_pipe.graph.rules import FACTORIES, RESHAPES, BatchDim, Partial, Thread
+from lightning_pipe.runtime import row_tests
+from lightning_pipe.runtime.retracing import Retracing
+from lightning_pipe.runtime.row_tests import Sample
+from lightning_pipe.runtime.samples import Trials
+
+# Which of these a trace has depends on strides, and so on whether a dimension has the size 1.
+_LAYOUT = RESHAPES | {"expand", "clone", "alias", "detach", "t", "transpose"}
+_PRODUCTS = ("mm", "bmm", "addmm")
+_LEAST_FOR_A_REDUCTION = 12  # elements along the batch dimension, so that a third of one half is some
+
+
+class Judge:
+    """All ranks of a replica use it in unison. Verdicts are kept by the kind of call, for all shapes."""
+
+    def __init__(self, trials: Trials, retracing: Retracing) -> None:
+        self._trials, self._retracing = trials, retracing
+        self._verdicts: dict[Hashable, Any] = {}
+        self.unsplit: set[str] = set()  # kinds whose microbatches have not had the shapes that were predicted
+
+    def thread(self, count: int, node: Node, slot: int, place: BatchDim, rows: int) -> Thread | None:
+        """On which the input or output number `slot` has this place, for `count` microbatches."""
+        form, key = node.form, ("thread", slot, place, rows, count)
+        if form.kind in self.unsplit:
+            form.cache["reason"] = "its shapes depend on which rows are together"
+            return None
+        if key not in form.cache:
+            form.cache[key] = None if form.obstacle else self._find_thread(count, node, slot, place, rows)
+        return form.cache[key]
+
+    def _find_thread(self, count: int, node: Node, slot: int, place: BatchDim, rows: int) -> Thread | None:
+        form, sizes = node.form, sorted({each.size for each in spans(rows, count)})
+        if (reduction := form.cache.get("reduction")) is not None:
+            thread = (*[place if each else None for each in reduction[0]], reduction[1], *[None] * (len(form.outs) - 1))
+            return thread if not place.dim and thread[slot] == place else None
+        if form.trace is not None:
+            followed = follow_trace(form.trace, slot, place, rows, partial(self.thread, count))
+            if (thread := followed.thread) is not None:
+                is_alike = all(self._is_alike(node, thread, followed.threads, size, rows) for size in sizes)
+                return thread if is_alike and self._shared_calls_are_linear(form.trace, followed.threads) else None
+            if followed.is_readable:
+                return None
+        is_routing = form.trace is None or is_routed(form.trace.nodes)
+        test = partial(row_tests.why_rows_meet, is_routed=is_routing and form.is_shaped_by_data or form.trace is not None and is_routing or _has_indices(node))
+        for thread in _guesses(node, slot, place, rows):
+            if (reason := self._verdict("rows", node, thread, rows, max(sizes[-1], 2), test)) is None:
+                return thread
+            form.cache.setdefault("reason", reason)
+        return None
+
+    def _shared_calls_are_linear(self, trace: Trace, threads: dict[Node, Thread]) -> bool:
+        """Each microbatch will make the calls that have no rows, such as a quantizer of weights."""
+        for node in (each for each in trace.nodes if each.call is not None and each not in threads):
+            if node.form.trace is not None:
+                is_linear = self._shared_calls_are_linear(node.form.trace, {})
+            else:
+                thread, test = (None,) * (len(node.ins) + len(node.outs)), partial(row_tests.why_rows_meet, is_routed=False)
+                is_linear = node.form.obstacle is None and self._verdict("rows", node, thread, 1, 1, test) is None
+            if not is_linear:
+                return False
+        return True
+
+    def _is_alike(self, node: Node, thread: Thread, threads: dict[Node, Thread], size: int, rows: int) -> bool:
+        """Whether the unit's Python does the same with fewer rows. Its trace cannot show a `len(x)`."""
+        form = node.form
+        if (key := ("alike", thread, size, rows)) not in form.cache:
+            specs = [spec_in(spec, place, size, rows) for spec, place in zip(form.ins + form.outs, thread)]
+            small = self._retracing.resized(node, specs[: len(form.ins)])
+            form.cache[key] = (
+                small is not None
+                and small.trace is not None
+                and form.trace is not None
+                and [each.shape for each in small.outs] == [each.shape for each in specs[len(form.ins) :]]
+                and self._steps_are_alike(form.trace, small.trace, threads, size, rows)
+            )
+        return form.cache[key]
+
+    def _steps_are_alike(self, whole: Trace, small: Trace, threads: dict[Node, Thread], size: int, rows: int) -> bool:
+        first, second = list(_essential(whole)), list(_essential(small))
+        if len(first) != len(second):
+            return False
+        for one, other in zip(first, second):
+            thread = threads.get(one) or (None,) * (len(one.ins) + len(one.outs))
+            if one.call is None and one.form.name not in _PRODUCTS:
+                shapes = [spec_in(spec, place, size, rows).shape for spec, place in zip(one.form.outs, thread[len(one.ins) :])]
+                if list(map(prod, shapes)) != [prod(each.shape) for each in other.form.outs]:
+                    return False
+            if _step(one) != _step(other):
+                return False
+            if one.call is not None and one.form.tree != other.form.tree and not self._ignores(one, other.form, thread, size, rows):
+                return False
+        return True
+
+    def _ignores(self, node: Node, other: Form, thread: Thread, size: int, rows: int) -> bool:
+        """Whether a call's result does not depend on those of its plain arguments that follow the count of rows."""
+        test = partial(row_tests.computes_alike, other=other)
+        return node.form.trace is None and self._verdict("arguments", node, thread, rows, size, test) is True
+
+    def reduction(self, node: Node) -> tuple[list[bool], Partial | CountedMean] | None:
+        """Of a call that returns a scalar first: which inputs have its rows, and how it adds them up."""
+        first = next((each for each in node.ins if each.weights is None and each.spec.shape), None)
+        if first is None or node.form.obstacle or (rows := first.spec.shape[0]) < 2:
+            return None
+        has_rows = [each.spec.shape[:1] == (rows,) and not each.weights for each in node.ins]
+        thread = (*[BatchDim(0) if each else None for each in has_rows], *[None] * len(node.outs))
+        inner = min((prod(each.spec.shape[1:]) for each, cut in zip(node.ins, has_rows) if cut), default=1)
+        size = 2 * -(-_LEAST_FOR_A_REDUCTION // (2 * max(inner, 1)))
+        classes = max((max(each.spec.shape, default=0) for each in node.ins if each.spec.is_float), default=0)
+        ignorable = [each for each in _integers(node.form.tree) if each < 0 or each < min(classes, 2) or each == 255]
+        found = self._verdict("reduction", node, thread, rows, size, partial(row_tests.find_reduction, ignorable=ignorable))
+        return (has_rows, found) if isinstance(found, (Partial, CountedMean)) else None
+
+    def _verdict(self, name: str, node: Node, thread: Thread, rows: int, size: int, test: Callable[[Sample], Any]) -> Any:
+        """What the test returns, or why it could not run."""
+        assert node.call is not None
+        form = node.form
+        kinds = [(len(each.shape), each.dtype) for each in form.ins]
+        key = name, form.kind, portable(_without_floats(form.tree)), thread, form.grads, *kinds
+
+        def run() -> Any:
+            try:
+                return test(Sample(self._trials, node, thread, rows, size))
+            except (PipeError, torch.OutOfMemoryError):
+                raise
+            except Exception as error:
+                return f"it fails on a part of its rows ({type(error).__name__}: {str(error).splitlines()[0][:120] if str(error) else ''})"
+
+        if key not in self._verdicts:
+            found = self._trials.topology.tensor.distinct(self._trials.on_owner(node.call, node.ins, run), what="a test of rows")
+            self._verdicts[key] = found[0] if len(found) == 1 else "its tensor ranks disagree"
+        return self._verdicts[key]
+
+
+def _has_indices(node: Node) -> bool:
+    """Computed ones, such as a router's choices."""
+    return any(each.weights is None and each.spec.dtype in (torch.int32, torch.int64) for each in node.ins)
+
+
+def _guesses(node: Node, slot: int, place: BatchDim, rows: int) -> Iterator[Thread]:
+    """The tensors that have the rows, as far as their shapes tell. A wrong guess fails its test."""
+    values = [*node.ins, *node.outs]
+    size, rank = values[slot].spec.shape[place.dim], len(values[slot].spec.shape)
+    tests: list[Callable[[tuple[int, ...]], bool]] = [
+        lambda shape: shape[place.dim] in (size, rows),
+        lambda shape: shape[place.dim] % rows == 0,
+        lambda shape: shape[place.dim] == size and len(shape) >= min(rank, 2),
+    ]
+    threads = [
+        tuple(
+            place if len(each.spec.shape) > place.dim and each.spec.shape[place.dim] and not each.weight and has_rows(each.spec.shape) else None
+            for each in values
+        )
+        for has_rows in tests
+    ]
+    return (each for each in dict.fromkeys(threads) if each[slot] == place and any(each[len(node.ins) :]))
+
+
+def _essential(trace: Trace) -> Iterator[Node]:
+    return (node for node in trace.nodes if node.call is not None or node.form.name not in _LAYOUT)
+
+
+def _step(node: Node) -> Hashable:
+    form = node.form
+    if node.call is not None:
+        return node.call.label
+    if form.name in _PRODUCTS:
+        return "addmm" if form.name == "addmm" else "mm"
+    if form.name in FACTORIES or form.name == "native_group_norm":
+        return form.label, portable(_without_floats(form.tree, int))
+    return form.label, form.tree, node.numbers
+
+
+def _without_floats(tree: Tree, kind: type = float) -> Tree:
+    if type(tree) is Hole or not isinstance(tree, tuple) or not tree:
+        return tree
+    if tree[0] is None:
+        return None if tree[2] is kind else tree
+    return tuple(_without_floats(each, kind) for each in tree)
+
+
+def _integers(tree: Tree) -> Iterator[int]:
+    if isinstance(tree, tuple) and tree:
+        if tree[0] is None and tree[2] is int:
+            yield tree[1]
+        elif tree[0] is not None:
+            yield from (found for each in tree for found in _integers(each))

@@ -1,0 +1,170 @@
+"""From a job to a graph that can be cut: units in which rows meet are opened, and fused losses become sums."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import torch
+
+from lightning_pipe.capture.recorder import aten
+from lightning_pipe.graph.arguments import flatten
+from lightning_pipe.graph.batching import Batching, find_batching, reads_weights
+from lightning_pipe.graph.evaluate import counted_labels
+from lightning_pipe.graph.ir import CountedMean, Node, Value, ancestors, differentiated
+from lightning_pipe.graph.job import Job
+from lightning_pipe.graph.rules import Partial
+from lightning_pipe.runtime.judge import Judge
+from lightning_pipe.runtime.retracing import Retracing, can_open
+
+Rewrite = Callable[[Node], tuple[Sequence[Node], Sequence[Value]] | None]  # the nodes that replace one, and its results
+_HOOKED = {0: lambda gradient: None}  # marks a value, whose hooks are those of the job that runs
+
+
+@dataclass
+class Graph:
+    """A copy of a job's graph that outlasts its step, so it refers to the job's nodes and values by their numbers."""
+
+    nodes: list[Node]
+    leaves: list[Value]
+    targets: list[Value]
+    roots: list[Value]
+    writes: list[tuple[str, Value]]
+    hooked: list[tuple[int, Value]]
+    origins: dict[Node, tuple[int, bool]]  # the job's node that each comes from, and whether it is that very one
+    wanted: int = 1  # microbatches, at most
+    batching: Batching = field(default_factory=lambda: Batching({}, 1))
+
+    @classmethod
+    def of(cls, job: Job) -> "Graph":
+        copies = {each: _copy_leaf(each) for each in job.leaves}
+        nodes = []
+        for order, node in enumerate(job.nodes):
+            nodes.append(copy := node.like([copies[each] for each in node.ins], order))
+            copies.update(zip(node.outs, copy.outs))
+            for each in copy.outs:
+                each.hooks = _HOOKED if each.hooks and job.roots else None  # type: ignore[assignment]
+        values = list(job.slots)
+        return cls(
+            nodes, [copies[each] for each in job.leaves], [copies[each] for each in job.targets],
+            [copies[each] for each in job.roots], [(name, copies[each]) for name, each in job.writes],
+            [(slot, copies[values[slot]]) for slot in job.hooked], {node: (node.order, True) for node in nodes},
+        )  # fmt: skip
+
+    @property
+    def learning(self) -> set[Value]:
+        return differentiated(self.nodes, self.roots)
+
+    def rewrite(self, rewrite: Rewrite) -> bool:
+        """Returns whether anything was replaced."""
+        copies, nodes, origins, has_changed = dict[Value, Value](), list[Node](), {}, False
+        for old in self.nodes:
+            node = old.like([copies.get(each, each) for each in old.ins], len(nodes))
+            made, outs = (found := rewrite(node) if old.call else None) or ([node], node.outs)
+            for each in made:
+                each.order, origins[each] = len(nodes), (self.origins[old][0], self.origins[old][1] and each is node)
+                if each is not node:
+                    each.region = old.region if old.region is not None or each.region is None else (old.order, each.region)
+                nodes.append(each)
+            for before, after in zip(old.outs, outs):
+                copies[before], after.hooks = after, before.hooks or after.hooks
+            has_changed |= found is not None
+        if has_changed:
+            self.targets, self.roots = ([copies.get(each, each) for each in values] for values in (self.targets, self.roots))
+            self.writes = [(name, copies.get(each, each)) for name, each in self.writes]
+            self.hooked = [(slot, copies.get(each, each)) for slot, each in self.hooked]
+            self.nodes = ancestors([*self.targets, *self.roots, *[each for _, each in self.writes]], lambda _: False)
+            self.origins = origins
+        return has_changed
+
+    def forget_data(self) -> None:
+        for each in self.leaves:
+            each.data = None
+        for each in (value for node in self.nodes for value in node.outs):
+            each.data = None
+
+
+def _copy_leaf(value: Value) -> Value:
+    copy = Value(value.spec, None, value.grad and value.node is None)
+    if value.weight is not None:
+        copy.weight, copy.weights, copy.kept = value.weight, value.weights, value.kept
+    elif value.node is None or value.holders == frozenset():
+        copy.data = value.data
+    else:
+        copy.weights, copy.holders = None, value.holders
+    return copy
+
+
+class Lowering:
+    """All ranks of a replica use it in unison."""
+
+    def __init__(self, retracing: Retracing, judge: Judge, hosts: Callable[[Sequence[str]], Collection[int]]) -> None:
+        self._retracing, self._judge, self._hosts = retracing, judge, hosts
+
+    def lower(self, job: Job, count: int, batch_rows: int) -> Graph:
+        """For at most `count` microbatches. `batch_rows` is a guess at the size of the batch dimension."""
+        graph = Graph.of(job)
+        graph.wanted = count
+        while graph.rewrite(partial(self._opened, self._must_open)):
+            pass
+        while count > 1:
+            graph.rewrite(partial(self._as_sum, _used(graph)))
+            graph.batching = find_batching(
+                graph.nodes, count, batch_rows, graph.learning, lambda found: partial(self._judge.thread, found)
+            )
+            uncut = {node.call for node in graph.nodes if node not in graph.batching.cuts and reads_weights(node)}
+            if batch_rows < 2 or not graph.rewrite(partial(self._opened, lambda node, uncut=uncut: node.call in uncut)):
+                break
+        return graph
+
+    def _must_open(self, node: Node) -> bool:
+        assert node.call is not None
+        is_spread = bool(node.call.weights) and not self._hosts(node.call.weights)
+        has_loss = any(not each.spec.shape and each.spec.is_float for each in node.outs)
+        return is_spread or has_loss or node.call.module in self._retracing.traces.opened
+
+    def _opened(self, is_wanted: Callable[[Node], bool], node: Node) -> tuple[list[Node], list[Value]] | None:
+        return self._retracing.opened(node, node.ins) if can_open(node) and is_wanted(node) else None
+
+    def _as_sum(self, used: set[tuple[object, int]], node: Node) -> tuple[list[Node], list[Value]] | None:
+        """A fused mean over labels becomes a sum for each microbatch, over the count of the whole batch."""
+        form = node.form
+        is_loss = form.trace is None and not form.outs[0].shape and form.outs[0].is_float and not form.written
+        if not is_loss or "reduction" in form.cache or any((node.call, index) in used for index in range(1, len(form.outs))):
+            return None
+        if (found := self._judge.reduction(node)) is None:
+            return None
+        has_rows, mean = found
+        if not isinstance(mean, CountedMean):
+            form.cache["reduction"] = found
+            return None
+        if not node.ins[mean.slot].is_constant:
+            return None
+        total = form.outs[0]._replace(dtype=torch.float32)
+        summed = replace(form, outs=(total, *form.outs[1:]), counted=mean, cache={"reduction": (has_rows, Partial.SUM)})
+        nodes = [Node(summed, node.ins, node.grad, 0, node.call)]
+        for op, ins, rest in (
+            (_count_labels, lambda: [node.ins[mean.slot]], tuple(mean)),
+            (aten.div.Tensor, lambda: [nodes[0].outs[0], nodes[1].outs[0]], ()),
+            (aten.to.dtype, lambda: nodes[2].outs, (form.outs[0].dtype,)),
+        )[: 2 + (form.outs[0] != total)]:
+            nodes.append(self._node(op, ins(), rest, node))
+        nodes[0].line = node.line
+        return nodes, [nodes[-1].outs[0], *nodes[0].outs[1:]]
+
+    def _node(self, op: object, ins: Sequence[Value], rest: tuple, beside: Node) -> Node:
+        tree = flatten(((*[torch.empty(0)] * len(ins), *rest), {}), [])
+        form = self._retracing.traces.shapes.form(op, tree, tuple(each.spec for each in ins))
+        assert form is not None
+        node = Node(form, ins, beside.grad, 0)
+        node.line = beside.line
+        return node
+
+
+def _count_labels(labels: torch.Tensor, *mean: int) -> torch.Tensor:
+    return counted_labels(labels, CountedMean(*mean)).sum(dtype=torch.float32)
+
+
+def _used(graph: Graph) -> set[tuple[object, int]]:
+    """The results of calls that anything reads."""
+    values = (*graph.targets, *graph.roots, *(each for node in graph.nodes for each in node.ins))
+    return {(each.node.call, each.node.outs.index(each)) for each in values if each.node is not None and each.node.call}

@@ -1,0 +1,30 @@
+"""Says in which order a program takes its microbatches, and what has ruled out a faster one."""
+
+from collections.abc import Callable
+
+from lightning_pipe.graph.ir import Node
+from lightning_pipe.runtime.program import Phase, Program
+
+
+def describe_order(program: Program, rows: int, schedule_name: Callable[[Phase], str]) -> str | None:
+    """None for a program that does not pass the model, or has no backward pass and nothing in its way."""
+    phases, barrier = [each for each in program.phases if each.has_model], program.barrier
+    if not phases or rows < 2:
+        return None
+    is_split = any(each.count > 1 for each in phases)
+    if barrier is None:
+        is_plain = program.main is not None and is_split
+        return f"runs on microbatches, under the schedule {schedule_name(program.main)}" if program.main and is_plain else None
+    if not is_split:
+        return f"runs one stage after the other, because {_cause(barrier)}" if program.graph.wanted > 1 else None
+    if not any(each.learns for each in phases):
+        return f"joins its microbatches on the way, because {_cause(barrier)}"
+    return f"keeps the activations of all microbatches until the backward pass, because {_cause(barrier)}"
+
+
+def _cause(node: Node) -> str:
+    if any(each.hooks for each in (*node.ins, *node.outs)):
+        return f"a hook needs the whole gradient at {node}"
+    if node.call is None:
+        return f"{node} needs all rows at once"
+    return f"{node} needs all rows at once: {node.form.obstacle or node.form.cache.get('reason') or 'its rows could not be followed'}"

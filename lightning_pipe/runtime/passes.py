@@ -1,0 +1,107 @@
+"""One pass through the pipeline: a job's program is run, and its results are shared or left where they are."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from operator import or_
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from lightning_pipe.comm import Group
+from lightning_pipe.comm.codec import as_bytes
+from lightning_pipe.graph.ir import Spec, Value
+from lightning_pipe.graph.job import Job
+from lightning_pipe.runtime.distributed_tensors import whole
+from lightning_pipe.runtime.run import Run
+
+EVERYWHERE: frozenset[int] = frozenset()  # the `holders` of a value whose data all ranks have
+
+
+class Training(Protocol):
+    """What becomes of a step's gradients."""
+
+    is_manual: bool
+
+    def scale(self) -> float | Tensor:
+        """The gradient of the loss."""
+
+    def computing(self, only: Sequence[Tensor] | None = None) -> AbstractContextManager[None]:
+        """Around the pass whose gradients count."""
+
+    def aside(self) -> AbstractContextManager[list[Tensor | None]]:
+        """Around a pass whose gradients may not count. The list has them afterwards."""
+
+    def add(self, gradients: Sequence[Tensor | None], factor: Tensor | None) -> None:
+        """Within `computing`, those that were set aside."""
+
+
+class Pass(NamedTuple):
+    """All ranks get the job's first `shared` targets. The others stay on the rank that computes them."""
+
+    job: Job
+    shared: int
+    gradients: Sequence[Tensor] = ()  # of the roots
+    is_guess: bool = False  # at the loss, so the gradients are set aside
+
+
+def store_results(run: Run, shared: int, pipeline: Group) -> None:
+    """Collective over the pipeline."""
+    program, by_rank = run.program, dict[int, list[tuple[Value, Tensor | None]]]()
+    for index, (value, target) in enumerate(zip(run.job.targets, program.graph.targets)):
+        rank = program.ranks[target]
+        tensor = run.whole(target).detach() if rank == pipeline.rank else None
+        if index < shared:
+            by_rank.setdefault(rank, []).append((value, None if tensor is None else whole(tensor)))
+        elif value.node is not None:
+            value.holders, value.kept = frozenset({rank}), tensor
+    for rank, found in sorted(by_rank.items()):
+        tensors = _broadcast([each for _, each in found], [value.spec for value, _ in found], rank, pipeline)
+        for (value, _), tensor in zip(found, tensors):
+            value.data = tensor
+            if value.node is not None:
+                value.holders, value.kept = EVERYWHERE, None
+
+
+def _broadcast(tensors: Sequence[Tensor | None], specs: Sequence[Spec], source: int, group: Group) -> list[Tensor]:
+    """What is on a device goes there in one piece, so that no host waits for it."""
+    found: list = list(tensors)
+    if group.size == 1:
+        return found
+    on_device = [index for index, spec in enumerate(specs) if spec.device.type != "cpu" and spec.strides is not None]
+    if on_host := [index for index in range(len(specs)) if index not in on_device]:
+        received = group.broadcast_object([found[index] for index in on_host], source, what="the step's results")
+        for index, tensor in zip(on_host, received):
+            found[index] = tensor
+    if on_device:
+        sizes = [specs[index].nbytes for index in on_device]
+        if group.rank == source:
+            flat = torch.cat([as_bytes(found[index].resolve_conj().contiguous()) for index in on_device])
+        else:
+            flat = torch.empty(sum(sizes), dtype=torch.uint8, device=specs[on_device[0]].device)
+        group.broadcast(flat, source) if len(flat) else None
+        for index, data in zip(on_device, flat.split(sizes)) if group.rank != source else ():
+            found[index] = specs[index]._replace(strides=None).empty()
+            as_bytes(found[index]).copy_(data)
+    return found
+
+
+def commit_writes(run: Run, tensor_of: Callable[[int], Tensor], rank: int) -> None:
+    """`tensor_of` gives the weight of the job's write with this number."""
+    numbers = {name: number for number, (name, _) in enumerate(run.job.writes)}
+    with torch.no_grad():
+        # One may be a view of another weight that is written too.
+        values = [(name, run.known[value].clone()) for name, holder, value in run.program.writes if holder == rank]
+        for name, tensor in values:
+            tensor_of(numbers[name]).copy_(tensor)
+
+
+def pass_on_outer_gradients(run: Run, pipeline: Group) -> None:
+    """Collective. Every rank has its own copy of a tensor that requires a gradient and is no weight."""
+    found = run.outer_gradients()
+    has_any = pipeline.reduce_object({index for index, (_, each) in enumerate(found) if each is not None}, or_, what="the inputs' gradients") if found else ()
+    for index in sorted(has_any):
+        tensor, gradient = found[index]
+        total = torch.zeros_like(tensor) if gradient is None else gradient
+        pipeline.all_reduce(total)
+        tensor.backward(total, retain_graph=True)

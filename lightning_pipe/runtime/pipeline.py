@@ -1,0 +1,305 @@
+"""A module spread over the ranks of a pipeline: its plan, and the programs that its steps' graphs have given."""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from operator import or_
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_pipe.capture.units import Traces
+from lightning_pipe.comm import Topology
+from lightning_pipe.comm.script_ranks import as_replica, script_ranks
+from lightning_pipe.graph.job import Job
+from lightning_pipe.options import Options
+from lightning_pipe.patching import replaced
+from lightning_pipe.plan.pieces import FREE, find_pieces
+from lightning_pipe.plan.stages import Plan
+from lightning_pipe.randomness import private_generators, private_torch_generators, seed_all
+from lightning_pipe.runtime.executor import Executor
+from lightning_pipe.runtime.forecast import Forecast
+from lightning_pipe.runtime.judge import Judge
+from lightning_pipe.runtime.lowering import Lowering
+from lightning_pipe.runtime.measuring import Measuring
+from lightning_pipe.runtime.orders import describe_order
+from lightning_pipe.runtime.passes import Training
+from lightning_pipe.runtime.planning import Decision, Planner, Survey
+from lightning_pipe.runtime.probe import Probe
+from lightning_pipe.runtime.program import Layout, Phase, Program, compile_graph
+from lightning_pipe.runtime.recompute import choose_recomputed
+from lightning_pipe.runtime.retracing import Retracing, can_open
+from lightning_pipe.runtime.run import Run
+from lightning_pipe.runtime.samples import Trials
+from lightning_pipe.runtime.session import Session
+from lightning_pipe.runtime.tracer import Tracer
+from lightning_pipe.runtime.tuning import Tuning
+from lightning_pipe.schedule import Schedule, StageCost, build_schedule
+from lightning_pipe.weights.placement import Placement
+from lightning_pipe.weights.remote import local_class
+
+_MOST_PROGRAMS = 256  # one for each length of sequence, as a rule
+
+
+class Pipeline:
+    """For one run. `tell` is given what rank 0 is to say."""
+
+    def __init__(self, module: nn.Module, topology: Topology, options: Options) -> None:
+        self.topology, self.options = topology, options
+        self.placement = Placement(module, topology, options)
+        self.plan: Plan | None = self.placement.fixed_plan
+        sizes = topology.pipeline.size, topology.replicas.size
+        self.tuning = Tuning(Planner(self.placement, options, *sizes, topology.device, self.plan), topology)
+        self.tracer = Tracer()
+        self.session: Session | None = None
+        self.optimizers: Callable[[], Sequence[Optimizer]] = tuple
+        self.plans_for_training: bool | None = None  # the kind of step that the next plan is made for, if any
+        self.on_plan: Callable[[Decision, bool], None] = lambda decision, is_training: None
+        self.tell: Callable[[Hashable, str], None] = lambda kind, text: None
+        self._executor: Executor | None = None
+        self._forecasts: dict[Hashable, Forecast] = defaultdict(Forecast)
+        self._is_linear: dict[Hashable, bool] = {}
+        self._programs: OrderedDict[Hashable, list[Any]] = OrderedDict()  # a job's digest, and its program
+        self._schedules: dict[Hashable, Schedule] = {}
+        self.forget_model()
+
+    def forget_model(self) -> None:
+        """At the start, and when a hook has changed the module's structure."""
+        placement, module = self.placement, self.placement.module
+        recomputed = choose_recomputed(module, self.options.recomputed)
+        self.traces = Traces(module, placement.tree.opened, placement.closed, recomputed, self._is_plain)
+        self._trials = Trials(self.topology, placement.current_weights)
+        self.probe = Probe(self._trials)
+        retracing = Retracing(self.traces, self._trials, self.probe)
+        self._judge = Judge(self._trials, retracing)
+        self._lowering = Lowering(retracing, self._judge, lambda names: self.placement.weights.hosts(names))
+        self._programs.clear()
+
+    def _is_plain(self, weight: Tensor) -> bool:
+        """Whether operations on it are aten's, on the rank that holds it."""
+        is_divided = self.placement.weights.names.get(id(weight)) in self.placement.distributed
+        return not is_divided and local_class(weight) in (nn.Parameter, Tensor)
+
+    @property
+    def ranks(self) -> int:
+        """That it plans for."""
+        return self.tuning.planner.ranks
+
+    @property
+    def microbatches(self) -> int:
+        return self.tuning.planner.microbatches
+
+    @property
+    def needs_graph(self) -> bool:
+        """If not, a step runs as it is."""
+        return self._needs_plan or self.microbatches > 1 or bool(self.traces.recomputed)
+
+    @property
+    def _needs_plan(self) -> bool:
+        planner = self.tuning.planner
+        return planner.ranks > 1 or planner.options.memory_limit is not None or bool(planner.options.offloads)
+
+    # Steps
+
+    @contextmanager
+    def stepping(self, kind: Hashable, batch: Any, rows: int, training: Training | None) -> Iterator[Session]:
+        session = Session(self, kind, batch, rows, training)
+        try:
+            with replaced(self, "session", session), replaced(script_ranks(self.topology), "call", session.capture.collective):
+                yield session
+        finally:
+            session.close()
+
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        """Around a step. The ranks of a replica draw alike in it, and the process's own streams stay as they were."""
+        with private_generators(self.topology.device):
+            seed_all(seed, self.topology.device)
+            yield
+
+    @property
+    def is_capturing(self) -> bool:
+        return self.session is not None and self.session.capture.is_running
+
+    def forecast(self, kind: Hashable) -> Forecast:
+        return self._forecasts[kind]
+
+    def is_linear_in_gradients(self, kind: Hashable) -> bool:
+        return self._is_linear.get(kind, False)
+
+    def is_in_last_backward(self) -> bool:
+        """Whether the running backward pass is expected to complete the batch's gradients."""
+        return self._executor is not None and self._executor.is_in_last_backward
+
+    # The store of weights
+
+    @property
+    def is_store_open(self) -> bool:
+        return self.placement.members.store.is_open
+
+    def open_store(self, is_resting: bool = False) -> None:
+        if not self.is_store_open:
+            self.placement.open(is_resting)
+
+    def close_store(self) -> None:
+        if self.is_store_open:
+            self.placement.close()
+
+    @contextmanager
+    def opened(self, is_resting: bool = False) -> Iterator[None]:
+        """Around code that sees one model. An error ends the job or has struck all ranks, and leaves the store open."""
+        if self.is_store_open or self.topology.world.size == 1 or self.is_capturing:
+            yield
+            return
+        self.placement.open(is_resting)
+        try:
+            yield
+        except StopIteration:
+            self.placement.close()
+            raise
+        self.placement.close()
+
+    @contextmanager
+    def closed(self, is_resting: Callable[[], bool] = bool) -> Iterator[None]:
+        """Around work on each rank's own weights, which such code, or a step, may ask for."""
+        if self.session is not None and self.is_capturing:
+            with self.session.capture.suspended():
+                self.session.synchronize()
+                self.close_store()
+                yield
+            return
+        if not self.is_store_open or self.topology.closed:
+            yield
+            return
+        self.placement.close()
+        try:
+            yield
+        finally:
+            if not self.topology.closed:
+                self.open_store(is_resting())
+
+    # Programs
+
+    def _entry(self, session: Session, job: Job) -> list[Any]:
+        key = job.key, session.count, session.rows
+        if (entry := self._programs.get(key)) is None:
+            entry = self._programs[key] = [job.digest(), None]
+            if len(self._programs) > _MOST_PROGRAMS:
+                self._programs.popitem(last=False)
+        self._programs.move_to_end(key)
+        return entry
+
+    def identify(self, session: Session, job: Job) -> tuple[int, bool]:
+        """The job's digest, and whether this rank has its program. Compiling is collective, so all do or none."""
+        number, program = self._entry(session, job)
+        return number, program is not None or not (job.nodes or job.leaves)
+
+    def forget_program(self, session: Session, job: Job) -> None:
+        self._entry(session, job)[1] = None
+
+    def program(self, session: Session, job: Job) -> Program:
+        entry, weights = self._entry(session, job), self.placement.current_weights()
+        if entry[1] is None:
+            graph = self._lowering.lower(job, session.count, session.rows)
+            entry[1] = program = compile_graph(graph, weights, self._layout(), self.topology.pipeline.size)
+            graph.forget_data()
+            if self.topology.pipeline.size > 1 and (text := describe_order(program, session.rows, self._schedule_name)):
+                self.tell(session.kind, text)
+        if job.roots:
+            self._is_linear[session.kind] = entry[1].is_linear_in_gradients
+        return entry[1]
+
+    def _layout(self) -> Layout:
+        if self.plan is None or self.ranks != self.topology.pipeline.size:
+            return Layout(range(self.topology.pipeline.size), {}, self.tuning.savings.recomputed)
+        stages = {name: stage for stage, pieces in reversed(list(enumerate(self.plan.stages))) for piece in pieces for name in piece.weights}
+        return Layout(self.plan.layout.placement, stages, self.tuning.savings.recomputed)
+
+    def execute(self, session: Session, program: Program, job: Job, gradients: Sequence[Tensor]) -> Run:
+        topology = self.topology
+        observed = self.tuning.observing(self.tracer) if job.roots else nullcontext(self.tracer)
+        with observed as tracer, as_replica(topology), private_torch_generators(topology.device, program.is_random):
+            run = Run(program, job, gradients, topology.pipeline.rank, topology.device, tracer, self.options.reentrant)
+            with replaced(self, "_executor", executor := Executor(topology, tracer, self._schedule)):
+                executor.execute([run])
+        return run
+
+    def has_misfits(self, run: Run) -> bool:
+        """Collective. Whether a microbatch's shapes were other than predicted. Those calls are not split any more."""
+        if not run.program.may_misfit:
+            return False
+        kinds = run.binder.misfits
+        for group in (self.topology.pipeline, self.topology.tensor):
+            kinds = group.reduce_object(kinds, or_, what="the microbatches' shapes")
+        if kinds:
+            self._judge.unsplit |= kinds
+            self._programs.clear()
+        return bool(kinds)
+
+    def _schedule_name(self, phase: Phase) -> str:
+        return self._schedule(phase, phase.count).name
+
+    def _schedule(self, phase: Phase, count: int) -> Schedule:
+        placement, plan, decision = phase.placement, self.plan, self.tuning.decision
+        if (key := (placement, count)) not in self._schedules:
+            name, room, fit = self.options.schedule, None, decision and decision.fit
+            if fit is not None and fit.layout.placement == placement:
+                name, costs, room = fit.layout.schedule, fit.costs, fit.room
+            elif plan is not None and plan.layout.placement == placement:
+                name, costs = plan.layout.schedule, plan.costs
+            else:  # a step that calls a module twice in a row, say, visits more stages than the plan has
+                calls = [sum(step.node.call is not None for step in stage.steps) for stage in phase.stages]
+                costs = tuple(StageCost(each, each, each, each) if each else FREE for each in calls)
+            self._schedules[key] = build_schedule(name, placement, count, costs, self.options.activation_memory, room)
+        return self._schedules[key]
+
+    # Plans
+
+    def wants_plan(self, is_training: bool) -> bool:
+        return self._needs_plan and self.plans_for_training is is_training
+
+    def plan_if_wanted(self, session: Session, job: Job, is_training: bool) -> None:
+        """Collective over the world. Plans by this job, and moves the weights."""
+        if not self.wants_plan(is_training):
+            return
+        is_fit = bool(job.roots) if is_training else bool(job.nodes)
+        if not all(self.topology.world.distinct(is_fit, what="the plan")):
+            return
+        self.close_store()
+        optimizers, self.plans_for_training = self.optimizers(), None
+        decision = self.tuning.decide(partial(self._survey, job, session.rows), session.batch_bytes, optimizers, is_training)
+        if decision is not None:
+            self._adopt(decision, optimizers)
+            session.count = self.microbatches
+            session.capture.recorder.weights = self.placement.current_weights()
+            self._programs.clear()
+            self._schedules.clear()
+            self.on_plan(decision, is_training)
+
+    def _adopt(self, decision: Decision, optimizers: Sequence[Optimizer]) -> None:
+        if self.placement.fixed_plan is None:
+            self.plan = decision.plan
+            self.placement.move(self.plan, optimizers)
+
+    def _survey(self, job: Job, rows: int, count: int) -> Survey:
+        """Collective over the pipeline. Units that are too dear for a stage are opened."""
+        planner, placement = self.tuning.planner, self.placement
+        measuring, stages = Measuring(self._trials, planner.machine), planner.options.expected_stages(planner.ranks)
+        while True:
+            graph = self._lowering.lower(job, count, rows)
+            measured, times = measuring.measure(graph), defaultdict[str, float](float)
+            for each in measured:
+                times[each.node.label] += each.usage.cost.time
+            tree = placement.tree.opening([each for each in self.traces.opened if each is not placement.module])
+            closed = {node.call.module for node in graph.nodes if node.call and can_open(node)}
+            dear = [each for each in tree.too_large(times, stages) if each in closed and each not in self.traces.recomputed]
+            if planner.fixed is not None or not dear:
+                break
+            self.traces.opened.update(dear)
+        pieces = find_pieces(measured, graph.nodes, tree.units, placement.weights, placement.pinned, planner.machine)
+        program = compile_graph(graph, placement.current_weights(), self._layout(), self.topology.pipeline.size)
+        graph.forget_data()
+        cuts, count = graph.batching
+        return Survey(pieces, count, max((each.rows for each in cuts.values()), default=1), program.barrier is not None and count > 1)

@@ -1,0 +1,161 @@
+"""Finds the shapes of a call that cannot be traced, by running it on the rank that holds its weights."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_pipe.capture.calls import DeferredCall
+from lightning_pipe.capture.guards import Guard
+from lightning_pipe.capture.tracing import Untraceable
+from lightning_pipe.compat import internals
+from lightning_pipe.errors import PipeError
+from lightning_pipe.graph.arguments import Tree, flatten, portable
+from lightning_pipe.graph.ir import Form, Spec, Value, digest
+from lightning_pipe.runtime.samples import Trials, made_up, with_gradients
+
+_FEW_ROWS = (2, 3)  # from which the shapes for all rows follow
+_MOST_OUTLINES = 1 << 14
+
+
+class Outline(NamedTuple):
+    """What one run shows. Devices are named by their type, since another rank reads it."""
+
+    result: Tree
+    outs: list[tuple[tuple[int, ...], Any, torch.dtype, str]]
+    grads: tuple[bool, ...]
+    echoes: tuple[int | None, ...]
+    written: tuple[int, ...]
+    operations: tuple[str, ...]
+    has_effects: bool
+    has_objects: bool
+
+
+class _Operations(internals.DispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: set[str] = set()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        self.names.add(str(op))
+        return op(*args, **(kwargs or {}))
+
+
+class Probe:
+    """All ranks of a pipeline remember the same outlines, so they agree on when a run is needed."""
+
+    def __init__(self, trials: Trials) -> None:
+        self._trials = trials
+        self._outlines: dict[Hashable, Outline | None] = {}
+
+    def key(self, call: DeferredCall, tree: Tree, ins: Sequence[Value]) -> Hashable:
+        specs = [(each.spec.shape, each.spec.dtype) for each in ins]
+        return call.label, call.version.kind, portable(tree), call.modes, call.grads, *specs
+
+    def knows(self, key: Hashable) -> bool:
+        return key in self._outlines
+
+    def form(self, call: DeferredCall, tree: Tree, ins: Sequence[Value], reason: Untraceable, key: Hashable) -> Form | None:
+        """Collective over the pipeline, unless it `knows` the key. None if the call has to be opened."""
+        if key not in self._outlines:
+            if len(self._outlines) >= _MOST_OUTLINES:
+                self._outlines.clear()
+            self._outlines[key] = self._trials.on_owner(call, ins, partial(self._outline, call, tree, ins, reason))
+        outline = self._outlines[key]
+        may_open = call.module is not None and not call.callee.is_sealed
+        if outline is None or outline.has_objects:
+            if may_open:
+                return None
+            problem = "shapes depend on its data" if outline is None else "result has objects other than tensors"
+            raise PipeError(f"`{call.label}` must run whole on one rank, but its {problem}. Return padded tensors.")
+        if outline.has_effects and may_open:
+            return None
+        obstacle = reason.obstacle or ("it changes the script's state" if outline.has_effects else None)
+        return replace(self._form(call, tree, ins, outline), obstacle=obstacle, is_shaped_by_data=reason.is_shaped_by_data)
+
+    def _form(self, call: DeferredCall, tree: Tree, ins: Sequence[Value], outline: Outline) -> Form:
+        devices = {"cpu": torch.device("cpu"), self._trials.topology.device.type: self._trials.topology.device}
+        outs = tuple(Spec(shape, strides, dtype, devices[device]) for shape, strides, dtype, device in outline.outs)
+        sizes = [tuple(each.shape) for each in call.version.tensors.values()]
+        owner = call.label if call.module is None else type(call.module).__qualname__
+        kind = f"{digest((owner, *sizes, *outline.operations)):x}"
+        return Form(
+            None, "call", tree, tuple(each.spec for each in ins), outs, outline.result, outline.written, True, kind,
+            None, outline.grads, outline.echoes,
+        )  # fmt: skip
+
+    def _outline(self, call: DeferredCall, tree: Tree, ins: Sequence[Value], reason: Untraceable) -> Outline | None:
+        """From a few rows if it can, which takes less memory than a microbatch."""
+        rows = next((each.spec.shape[0] for each in ins if each.spec.shape and not each.weights), 0)
+        if rows > max(_FEW_ROWS) and reason.obstacle is None:
+            try:
+                few, more = (self._run(call, tree, ins, rows, size, seed) for seed, size in enumerate(_FEW_ROWS))
+            except (PipeError, torch.OutOfMemoryError):
+                raise
+            except Exception:  # the guess at its rows was wrong, or the run on all of them fails too
+                pass
+            else:
+                if (outline := _extrapolated(few, more, rows)) is not None:
+                    return outline
+        first = self._run(call, tree, ins, rows, rows, 0)
+        is_steady = not reason.is_shaped_by_data or self._run(call, tree, ins, rows, rows, 1).outs == first.outs
+        return first if is_steady else None
+
+    def _run(self, call: DeferredCall, tree: Tree, ins: Sequence[Value], rows: int, size: int, seed: int) -> Outline:
+        leaves = with_gradients([self._input(each, rows, size, seed) for each in ins], call.grads)
+        with call.as_it_was():
+            given = [each if value.weight else each.clone() for each, value in zip(leaves, ins)]
+            args, kwargs = call.arguments(tree, given)
+            guard = Guard([] if call.module is None else list(call.module.modules()), [])
+            versions = [internals.version(each) for each in call.version.tensors.values()]
+            try:
+                with _Operations() as operations:
+                    if call.version.is_traceable:
+                        with guard.watching():
+                            result = call.callee.function(*args, **kwargs)
+                    else:
+                        result = call.callee.function(*args, **kwargs)
+                is_pure = guard.is_complete and guard.holds()
+            finally:
+                guard.undo()
+        is_pure &= versions == [internals.version(each) for each in call.version.tensors.values()]
+        shape = flatten(result, returned := list[Tensor](), objects := list[Any]())
+        echoes = tuple(next((slot for slot, each in enumerate(given) if each is out), None) for out in returned)
+        written = tuple(slot for slot, (now, before) in enumerate(zip(given, leaves)) if _differs(now, before))
+        outs = [each for each, echo in zip(returned, echoes) if echo is None] + [given[slot] for slot in written]
+        specs = [(*Spec.of(each)[:3], each.device.type) for each in outs]
+        grads, names = tuple(each.requires_grad for each in outs), tuple(sorted(operations.names))
+        return Outline(shape, specs, grads, echoes, written, names, not is_pure, bool(objects))  # type: ignore[arg-type]
+
+    def _input(self, value: Value, rows: int, size: int, seed: int) -> Tensor:
+        spec, is_cut = value.spec, value.spec.shape[:1] == (rows,) and not value.weights and size < rows
+        if (data := self._trials.data_of(value)) is not None:
+            return data[:size] if is_cut else data
+        return made_up(spec.resized((size, *spec.shape[1:])) if is_cut else spec, seed)
+
+
+def _differs(now: Tensor, before: Tensor) -> bool:
+    """A kernel of its own may write without a new version."""
+    if now is before or now.layout is not torch.strided:
+        return False
+    return internals.version(now) > 0 or not torch.equal(now.detach().nan_to_num(), before.detach().nan_to_num())
+
+
+def _extrapolated(few: Outline, more: Outline, rows: int) -> Outline | None:
+    """None unless each dimension is fixed, or in proportion to the rows."""
+    if (few.result, few.echoes, few.written) != (more.result, more.echoes, more.written):
+        return None
+    outs = []
+    for (small, *_), (large, strides, dtype, device) in zip(few.outs, more.outs):
+        pairs = list(zip(small, large))
+        if len(small) != len(large) or any(a != b and a * _FEW_ROWS[1] != b * _FEW_ROWS[0] for a, b in pairs):
+            return None
+        spec = Spec(large, strides, dtype, torch.device("cpu")).resized([a if a == b else (b - a) * rows for a, b in pairs])
+        outs.append((spec.shape, spec.strides, dtype, device))
+    operations = tuple(sorted({*few.operations, *more.operations}))
+    return more._replace(outs=outs, operations=operations, has_effects=few.has_effects or more.has_effects)

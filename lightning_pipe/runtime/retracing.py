@@ -1,0 +1,81 @@
+"""Runs a unit's Python again on deferred tensors: to open its node, or to see what it does with fewer rows."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from lightning_pipe.capture.calls import DeferredCall
+from lightning_pipe.capture.capture import Capture
+from lightning_pipe.capture.tracing import Untraceable
+from lightning_pipe.capture.units import Traces
+from lightning_pipe.graph.arguments import Tree, tensors_in
+from lightning_pipe.graph.ir import Form, Node, Spec, Value, ancestors
+from lightning_pipe.randomness import private_torch_generators
+from lightning_pipe.runtime.probe import Probe
+from lightning_pipe.runtime.samples import Trials
+
+
+class Retracing:
+    """A host for captures without data. All ranks of a pipeline use it in unison."""
+
+    def __init__(self, traces: Traces, trials: Trials, probe: Probe) -> None:
+        self.traces, self._trials, self._probe = traces, trials, probe
+
+    def opened(self, node: Node, ins: Sequence[Value]) -> tuple[list[Node], list[Value]] | None:
+        """The nodes inside a unit's call, and its results. None if it cannot be opened."""
+        call, form = node.call, node.form
+        assert isinstance(call, DeferredCall)
+        if not can_open(node):
+            return None
+        with self._capturing(call) as capture:
+            tensors = capture.units.tensors_for(ins, call.grads)
+            args, kwargs = call.arguments(form.tree, tensors)
+            returned = tensors_in(call.callee.function(*args, **kwargs))
+            results = [each for each, echo in zip(returned, form.echoes) if echo is None]
+            outs = [capture.recorder.value(each) for each in (*results, *[tensors[slot] for slot in form.written])]
+            return ancestors(outs, set(ins).__contains__), outs
+        return None
+
+    def resized(self, node: Node, specs: Sequence[Spec]) -> Form | None:
+        """The form of the same call on other shapes. None if it is no single node then."""
+        call = node.call
+        assert isinstance(call, DeferredCall)
+        values = {each: Value(spec, None, each.grad) for each, spec in zip(node.ins, specs)}
+        for each in values.values():
+            each.weights = None
+        with self._capturing(call) as capture:
+            tensors = capture.units.tensors_for([values[each] for each in node.ins], call.grads)
+            capture.units.call(call.callee, *call.arguments(node.form.tree, tensors))
+            calls = [each for each in capture.recorder.nodes if each.call is not None]
+            return calls[-1].form if calls and calls[-1].call.module is call.module else None  # type: ignore[union-attr]
+        return None
+
+    @contextmanager
+    def _capturing(self, call: DeferredCall) -> Iterator[Capture]:
+        """The block is left if the call wants data."""
+        device = self._trials.topology.device
+        capture = Capture(self._trials.weights(), self.traces, device, self)
+        try:
+            with private_torch_generators(device), call.as_it_was(), capture.running():
+                yield capture
+        except Untraceable:
+            pass
+        finally:
+            capture.units.end(has_failed=True)
+
+    def probe(self, call: DeferredCall, tree: Tree, ins: Sequence[Value], reason: Untraceable) -> Form | None:
+        return self._probe.form(call, tree, ins, reason, self._probe.key(call, tree, ins))
+
+    def is_stored(self, tensor: Tensor) -> bool:
+        return False
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
+        raise Untraceable
+
+    fetch = synchronize = backward = open_store = value_of = finish = _refuse
+
+
+def can_open(node: Node) -> bool:
+    return node.call is not None and node.form.trace is not None

@@ -1,0 +1,158 @@
+"""One job on one rank: the tensors of its phases, and the forward and backward pass of each of its stages."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from lightning_pipe.graph.batching import Cut
+from lightning_pipe.graph.evaluate import Span, evaluate, gradient_piece, join, spans
+from lightning_pipe.graph.ir import Node, Value, ancestors
+from lightning_pipe.graph.job import Job
+from lightning_pipe.runtime.backward.passes import input_backward, whole_backward
+from lightning_pipe.runtime.program import Phase, Program, Stage
+from lightning_pipe.runtime.stage import Binder, Instruction, perform
+from lightning_pipe.runtime.tracer import Tracer
+
+
+class _Saved(NamedTuple):
+    """What a stage's backward pass needs of one forward pass."""
+
+    received: list[Tensor | None]  # those that get a gradient
+    sent: list[GradientEdge | None]
+    kept: list[GradientEdge | None]
+
+
+class Run:
+    """`gradients` are those of the job's roots."""
+
+    def __init__(
+        self, program: Program, job: Job, gradients: Sequence[Tensor], rank: int, device: torch.device, tracer: Tracer,
+        reentrant: bool,
+    ) -> None:  # fmt: skip
+        self.program, self.job, self._rank = program, job, rank
+        self.binder = Binder(program, job, device, tracer, reentrant)
+        self._learning, graph = program.learning, program.graph
+        self._sources = dict(zip(graph.leaves, job.leaves))
+        self._seeds = dict(zip(graph.roots, gradients))
+        self.known: dict[Value, Tensor] = {}  # whole tensors
+        self._stages: dict[Stage, tuple[list[Instruction], dict[Value, Tensor]]] = {}
+        self._parts: dict[Value, list[Tensor]] = {}
+        self._saved: dict[tuple[Stage, int], _Saved] = {}
+        self._weight_passes: dict[tuple[Stage, int], Callable[[], None]] = {}
+        self._slopes: dict[Value, Tensor] | None = None
+
+    def whole(self, value: Value) -> Tensor:
+        """A weight, a constant, or what an earlier phase or pass has left on this rank."""
+        if (tensor := self.known.get(value)) is None:
+            if value.node is not None:
+                nodes = ancestors([value], self.known.__contains__)
+                known = {each: self.whole(each) for node in nodes for each in node.ins if each.node is None or each in self.known}
+                with torch.no_grad():
+                    evaluate(map(self._with_numbers, nodes), known)
+                return self.known.setdefault(value, known[value])
+            source = self._sources.get(value, value)
+            tensor = source.kept if source.weight is not None or source.holders else source.data
+            assert tensor is not None
+            if value.weight is None or value not in self._learning:
+                tensor = tensor.detach().requires_grad_(value in self._learning)
+            self.known[value] = tensor
+        return tensor
+
+    def _with_numbers(self, node: Node) -> Node:
+        number, is_own = self.program.graph.origins.get(node, (-1, False))
+        if is_own:
+            node.numbers = self.job.nodes[number].numbers
+        return node
+
+    def forward(self, phase: Phase, stage: Stage, microbatch: int, received: Sequence[Tensor]) -> list[Tensor]:
+        if stage not in self._stages:
+            given = {each: self.whole(each) for each in stage.given}
+            self._stages[stage] = self.binder.instructions(stage, phase.count), given
+        instructions, given = self._stages.pop(stage) if microbatch == phase.count - 1 else self._stages[stage]
+        learning, known = self._learning, dict(given)
+        leaves = [each.requires_grad_() if value in learning else None for value, each in zip(stage.received, received)]
+        known.update(zip(stage.received, received))
+        del received, given
+        perform(instructions, known, microbatch)
+        torch.set_grad_enabled(True)
+        sent, kept = [known[each] for each in stage.sent], [known[value] for value, _ in stage.kept]
+        if phase.learns:
+            self._saved[stage, microbatch] = _Saved(
+                leaves,
+                [_edge(each) if value in learning else None for value, each in zip(stage.sent, sent)],
+                [_edge(each) if value in learning else None for (value, _), each in zip(stage.kept, kept)],
+            )
+        for (value, cut), tensor in zip(stage.kept, kept):
+            self._keep(phase, value, cut, tensor.detach())
+        return [each.detach() for each in sent]
+
+    def _keep(self, phase: Phase, value: Value, cut: Cut | None, tensor: Tensor) -> None:
+        if cut is not None:
+            place, parts = cut.place_of(value), self._parts.setdefault(value, [])
+            parts.append(parts[0] if parts and place is None else tensor)
+            if len(parts) < phase.count:
+                return
+            tensor = join(self._parts.pop(value), place, cut.rows)
+        self.known[value] = tensor.requires_grad_(value in self._learning and phase is not self.program.main)
+
+    def begin_backward(self, phase: Phase) -> None:
+        """Before that of a phase other than the main one."""
+        for stage in (each for each in phase.stages if each.rank == self._rank):
+            for value in (each for each, _ in stage.kept if each in self._seeds):
+                tensor = self.known[value]
+                tensor.grad = self._seeds[value] if tensor.grad is None else tensor.grad + self._seeds[value]
+
+    def backward(
+        self, phase: Phase, stage: Stage, microbatch: int, gradients: Sequence[Tensor | None], is_split: bool
+    ) -> list[Tensor | None]:
+        """From the gradients of what the stage has sent to those of what it has received."""
+        saved = self._saved.pop((stage, microbatch))
+        pairs = list(zip(saved.sent, gradients))
+        for (value, cut), edge in zip(stage.kept, saved.kept):
+            if edge is not None and (gradient := self._gradient_of(phase, value)) is not None:
+                span = spans(cut.rows, phase.count)[microbatch] if cut else Span(0, 1, 1)
+                pairs.append((edge, gradient_piece(gradient, cut and cut.place_of(value), span)))
+        roots = [edge for edge, gradient in pairs if edge is not None and gradient is not None]
+        grads = [gradient for edge, gradient in pairs if edge is not None and gradient is not None]
+        if not is_split:
+            whole_backward(roots, grads)
+        elif roots:
+            inputs = [get_gradient_edge(each).node for each in saved.received if each is not None]
+            self._weight_passes[stage, microbatch] = input_backward(roots, grads, inputs)
+        found = [None if each is None else each.grad for each in saved.received]
+        for each in saved.received if is_split else ():
+            if each is not None:
+                each.grad = None
+        return found
+
+    def weight_gradients(self, stage: Stage, microbatch: int) -> None:
+        if (weight_pass := self._weight_passes.pop((stage, microbatch), None)) is not None:
+            weight_pass()
+
+    def _gradient_of(self, phase: Phase, value: Value) -> Tensor | None:
+        if phase is not self.program.main:
+            return self.known[value].grad
+        if self._slopes is None:
+            tail = self.program.tail
+            assert tail is not None
+            for node in tail.nodes:
+                self._with_numbers(node)
+            self._slopes = tail.slopes(self._seeds, {each: self.whole(each) for each in tail.constants})
+        return self._slopes.get(value)
+
+    def end_phase(self, phase: Phase) -> None:
+        for each in phase.spent:
+            self.known.pop(each, None)
+
+    def outer_gradients(self) -> list[tuple[Tensor, Tensor | None]]:
+        """For the tensors that require a gradient but are no weights, such as an input: this rank's share of it."""
+        leaves = [(each, source) for each, source in self._sources.items() if each in self._learning and not each.weight]
+        return [(source.data, self.known[each].grad if each in self.known else None) for each, source in leaves]  # type: ignore[misc]
+
+
+def _edge(tensor: Tensor) -> GradientEdge | None:
+    """It does not hold the tensor's memory."""
+    return get_gradient_edge(tensor) if tensor.requires_grad else None

@@ -1,0 +1,82 @@
+"""Trial runs of one call, on made-up activations and on the rank that holds its weights."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from lightning_pipe.capture.capture import compute, is_at_hand
+from lightning_pipe.comm import Topology
+from lightning_pipe.comm.script_ranks import as_replica
+from lightning_pipe.comm.together import together
+from lightning_pipe.gradient_hooks import hooked, silenced
+from lightning_pipe.graph.ir import Call, Spec, Value
+from lightning_pipe.graph.weights import Weights
+from lightning_pipe.randomness import private_generators
+
+T = TypeVar("T")
+
+
+class Trials:
+    """`weights` gives the present placement. Each trial is collective over the pipeline."""
+
+    def __init__(self, topology: Topology, weights: Callable[[], Weights]) -> None:
+        self.topology, self.weights = topology, weights
+
+    def on_owner(self, call: Call, ins: Sequence[Value], trial: Callable[[], T]) -> T:
+        """Its result, or its error, on all ranks."""
+        pipeline, weights = self.topology.pipeline, self.weights()
+        names = call.weights or tuple(each.weight for each in ins if each.weight)[:1]
+        owner = min(weights.hosts(names)) if names else pipeline.size - 1
+        share = partial(pipeline.broadcast_object, src=owner, what=f"a trial of `{call.label}`")
+        return together(partial(self._isolated, call, trial) if pipeline.rank == owner else _nothing, share)
+
+    def _isolated(self, call: Call, trial: Callable[[], T]) -> T:
+        weights = self.weights()
+        own = [weights.tensors[name] for name in call.weights]
+        with (
+            as_replica(self.topology),
+            private_generators(self.topology.device),
+            torch.compiler.set_stance("force_eager"),  # or each of its shapes would be compiled
+            silenced(hooked([each for each in weights.tensors.values() if not each.is_meta])),
+            _restoring([each for each in own if not isinstance(each, torch.nn.Parameter)]),
+        ):
+            return trial()
+
+    def data_of(self, value: Value) -> Tensor | None:
+        """That of a constant, or of a weight that this rank holds."""
+        if value.weight is not None:
+            return None if value.kept is None or value.kept.is_meta else value.kept.detach()
+        return compute([value], self.topology.device)[0] if is_at_hand(value) else None
+
+
+def _nothing() -> Any:
+    return None
+
+
+@contextmanager
+def _restoring(buffers: Sequence[Tensor]) -> Iterator[None]:
+    plain = [each for each in buffers if type(each) is Tensor and each.layout is torch.strided and 0 not in each.stride()]
+    copies = [each.clone() for each in plain]
+    try:
+        yield
+    finally:
+        for buffer, copy in zip(plain, copies):
+            buffer.data.copy_(copy)
+
+
+def made_up(spec: Spec, seed: int, is_positive: bool = False) -> Tensor:
+    """Integers are 0 or 1, which are valid as indices, and masks hide nothing."""
+    generator, tensor = torch.Generator(spec.device).manual_seed(seed), spec._replace(strides=None).empty()
+    if spec.is_float:
+        wide = tensor if spec.dtype.itemsize > 1 else tensor.float()
+        drawn = wide.uniform_(0.1, 0.9, generator=generator) if is_positive else wide.normal_(generator=generator)
+        return drawn.to(spec.dtype)
+    return tensor.fill_(True) if spec.dtype == torch.bool else tensor.random_(0, 2, generator=generator)
+
+
+def with_gradients(tensors: Sequence[Tensor], grads: Sequence[bool]) -> list[Tensor]:
+    return [each.detach().requires_grad_(grad) for each, grad in zip(tensors, grads)]

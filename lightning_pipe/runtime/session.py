@@ -1,0 +1,307 @@
+"""One call of a step on one rank: it is captured, and each read, backward pass and its end take a pass."""
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_pipe.capture.calls import DeferredCall
+from lightning_pipe.capture.capture import Capture, compute, is_at_hand
+from lightning_pipe.capture.ending import fill_written, let_go, materialize
+from lightning_pipe.capture.tracing import Untraceable
+from lightning_pipe.compat import internals
+from lightning_pipe.errors import PipeError
+from lightning_pipe.graph.arguments import Tree
+from lightning_pipe.graph.batching import reads_weights
+from lightning_pipe.graph.ir import Form, Value, digest
+from lightning_pipe.graph.job import Job
+from lightning_pipe.graph.linear import LinearTail
+from lightning_pipe.runtime.agreement import Constants, Purpose, Request, gather
+from lightning_pipe.runtime.forecast import scalings_of
+from lightning_pipe.runtime.negotiation import negotiate
+from lightning_pipe.runtime.passes import Pass, Training, commit_writes, pass_on_outer_gradients, store_results
+from lightning_pipe.runtime.run import Run
+from lightning_pipe.tree import Arguments
+
+if TYPE_CHECKING:
+    from lightning_pipe.runtime.pipeline import Pipeline
+
+_SMALL_BYTES = 1 << 14  # a pass shares all such tensors that are alive, since the step may read them next
+_FORESEEN_SHARE = 8  # what earlier batches have read is shared too, if it is this much smaller than the largest value
+_FRUGAL_PASSES = 2  # after these, a step is taken for a loop, such as generation, and its large tensors are kept too
+
+
+class Guess(NamedTuple):
+    """The gradients of a value that may turn out to be the loss."""
+
+    root: Value
+    gradients: list[Tensor | None]
+    may_rescale: bool
+
+
+class Session:
+    """`rows` is a guess at the size of the batch dimension. Without `training`, there are no backward passes."""
+
+    def __init__(self, pipeline: "Pipeline", kind: Hashable, batch: Any, rows: int, training: Training | None) -> None:
+        self._pipeline, self._topology, self._training = pipeline, pipeline.topology, training
+        self.kind, self.rows, self.count = kind, rows, pipeline.microbatches
+        self.capture = Capture(pipeline.placement.current_weights(), pipeline.traces, self._topology.device, self)
+        self._recorder, self._forecast = self.capture.recorder, pipeline.forecast(kind)
+        tensors = [each for each in Arguments((batch,), {}).tensors if each.layout is torch.strided and not each.is_nested]
+        self._batch = [(each, internals.version(each)) for each in tensors if internals.has_memory(each)]
+        self.batch_bytes = sum(each.nbytes for each in tensors)
+        self._guess: Guess | None = None
+        self._was_right: bool | None = None
+        self._read: list[Value] = []
+        self._first_read: int | None = None
+        self._passes, self._largest = 0, Job(())
+        self._updates: list[tuple[int, Collection[str]]] = []  # when in the step weights have changed, and which
+
+    # What the capture asks for
+
+    def fetch(self, values: Sequence[Value]) -> None:
+        self._read += values
+        self._first_read = self._first_read or next(self._recorder.order)
+        while needed := [each for each in dict.fromkeys(values) if not is_at_hand(each)]:
+            self._meet(Purpose.READ, self._reading(needed), needed)
+
+    def probe(self, call: DeferredCall, tree: Tree, ins: Sequence[Value], reason: Untraceable) -> Form | None:
+        probe = self._pipeline.probe
+        if not probe.knows(key := probe.key(call, tree, ins)):
+            while not self._meet(Purpose.PROBE, None, name=digest(call.label)):
+                pass
+            self._pipeline.close_store()
+        return probe.form(call, tree, ins, reason, key)
+
+    def synchronize(self) -> None:
+        while not self._meet(Purpose.COLLECTIVE, None):
+            pass
+
+    def open_store(self) -> None:
+        while not self._pipeline.is_store_open:
+            self._meet(Purpose.GRADIENTS, None)
+
+    def is_stored(self, tensor: Tensor) -> bool:
+        return self._pipeline.placement.members.store.table.find(tensor) is not None
+
+    def value_of(self, tensor: Tensor) -> Tensor:
+        self.open_store()
+        return self._pipeline.placement.members.store.value(tensor).clone()
+
+    def backward(self, roots: Sequence[Value], gradients: Sequence[Tensor], only: Sequence[Tensor] | None) -> None:
+        if self._training is None or not self._training.is_manual:
+            raise PipeError("The step calls `backward` itself. Set automatic_optimization=False, and use `manual_backward`.")
+        self._conclude(Purpose.BACKWARD, roots, gradients, only)
+        self._forecast.learn(self._recorder.nodes, self._base_of(roots[0]), self._read, self._first_read)
+
+    def finish(self) -> None:
+        pass
+
+    # The step's own course
+
+    def update(self, weights: Collection[str], is_to_come: bool = False) -> None:
+        """Before something changes these weights, such as an optimizer. What the step still has is computed first."""
+        if is_to_come:  # its closure runs first
+            self.synchronize()
+            self._pipeline.close_store()
+            return
+        self._conclude(Purpose.UPDATE)
+        self._pipeline.close_store()
+        self._guess = None
+        self._updates.append((next(self._recorder.order), weights))
+        self._recorder.forget_weights()
+
+    def end(self, loss: Any) -> None:
+        """Differentiate the loss, if it is one, and give the tensors that outlast the step their data."""
+        training, roots = self._training, []
+        with internals.without_overrides():
+            if training is not None and not training.is_manual and isinstance(loss, Tensor) and loss.requires_grad:
+                roots = [self._recorder.value(loss)]
+        self._read += self._alive() if self._first_read else ()
+        self._conclude(Purpose.END, roots, [self._seed(each) for each in roots])
+        self._pipeline.close_store()
+        if roots or self._first_read:
+            loss = self._base_of(roots[0]) if roots else None
+            self._forecast.learn(self._recorder.nodes, loss, self._read, self._first_read)
+        self._forecast.note(self._was_right)
+        materialize(self.capture, self._topology.device)
+
+    def close(self) -> None:
+        let_go(self.capture)
+
+    def _seed(self, root: Value) -> Tensor:
+        assert self._training is not None
+        if root.spec.nbytes != root.spec.dtype.itemsize:
+            raise RuntimeError("grad can be implicitly created only for scalar outputs")
+        return root.spec.empty().fill_(self._training.scale())
+
+    def _alive(self) -> list[Value]:
+        recorder = self._recorder
+        cells = [*(each.cell for each in recorder.alive()), *(each.cell for each in recorder.written.values())]
+        return list(dict.fromkeys(map(recorder.current, cells)))
+
+    def _base_of(self, loss: Value) -> Value:
+        """What to guess in its place, which still holds if a factor changes."""
+        scalings = scalings_of(loss) if self._pipeline.is_linear_in_gradients(self.kind) else []
+        return next(each for each in scalings[-1].ins if each.grad) if scalings else loss
+
+    # Passes
+
+    def _reading(self, needed: list[Value]) -> Pass:
+        job, training = Job(needed), self._training
+        if not any(map(reads_weights, job.nodes)):
+            return Pass(job, len(needed))
+        loss, foreseen = self._forecast.extend(self._recorder)
+        bound = max(max(each.spec.nbytes for each in job.slots) // _FORESEEN_SHARE, _SMALL_BYTES)
+        alive = [each for each in self._alive() if not is_at_hand(each)]
+        shared = [*needed, *(each for each in alive if each.spec.nbytes <= _SMALL_BYTES)]
+        shared = list(dict.fromkeys([*shared, *(each for each in foreseen if each.spec.nbytes <= bound and not is_at_hand(each))]))
+        keeps_all = self._passes >= _FRUGAL_PASSES or (training is not None and training.is_manual)
+        kept = self._to_keep(alive if keeps_all else [], shared)
+        if loss is not None and loss.grad and self._may_guess():
+            guessing = Job([*shared, *kept], [loss])
+            if not guessing.hooked and not any(each.grad for each in guessing.constants):
+                return Pass(guessing, len(shared), [self._seed(loss)], True)
+        return Pass(Job([*shared, *kept]), len(shared))
+
+    def _may_guess(self) -> bool:
+        return self._training is not None and self._guess is None and not self._pipeline.wants_plan(True)
+
+    def _to_keep(self, alive: list[Value], shared: list[Value]) -> list[Value]:
+        written = [cell.value for _, cell in self._recorder.written_weights.values() if cell.value.weights is None]
+        found = dict.fromkeys(each for each in (*alive, *written) if each.holders is None and each.node is not None)
+        return [each for each in found if each not in shared and not is_at_hand(each)]
+
+    def _conclude(
+        self, purpose: Purpose, roots: Sequence[Value] = (), gradients: Sequence[Tensor] = (),
+        only: Sequence[Tensor] | None = None,
+    ) -> None:  # fmt: skip
+        """The pass of a backward call, before an update, or at the end."""
+        recorder, training = self._recorder, self._training
+        while True:
+            alive, won = [each for each in self._alive() if not is_at_hand(each)], self._wins(roots)
+            stored = {recorder.current(each.cell) for each in recorder.written.values()}
+            shared = [each for each in alive if purpose is Purpose.END or each in stored or each.spec.nbytes <= _SMALL_BYTES]
+            written = [] if purpose is Purpose.BACKWARD else list(recorder.written_weights.values())
+            writes = [(recorder.weights.names[id(tensor)], cell.value) for tensor, cell in written]
+            kept = self._to_keep(alive, shared) if purpose is not Purpose.END else []
+            wanted = Pass(Job([*shared, *kept], () if won else roots, writes), len(shared), () if won else gradients)
+            if self._meet(purpose, wanted, shared):
+                break
+        if purpose is not Purpose.UPDATE:
+            job = wanted.job if wanted.job.roots or len(wanted.job.nodes) > len(self._largest.nodes) else self._largest
+            self._pipeline.plan_if_wanted(self, job, training is not None)
+        is_final = training is not None and purpose is (Purpose.BACKWARD if training.is_manual else Purpose.END)
+        if training is not None and is_final:
+            self._pipeline.close_store()
+        with training.computing(only) if training is not None and is_final else nullcontext():
+            if (run := self._perform(wanted)) is not None:
+                commit_writes(run, lambda number: written[number][0], self._topology.pipeline.rank)
+            if roots and self._guess is not None:
+                self._was_right = won
+                if won and training is not None:
+                    training.add(self._guess.gradients, self._factor(roots[0], gradients[0]))
+                self._guess = None
+        if purpose is not Purpose.BACKWARD:
+            recorder.written_weights.clear()
+            fill_written(recorder, self._topology.device)
+
+    def _wins(self, roots: Sequence[Value]) -> bool:
+        if (guess := self._guess) is None or len(roots) != 1 or self.capture.functions.has_hooks:
+            return False
+        return roots[0] is guess.root or (guess.may_rescale and any(guess.root in each.ins for each in scalings_of(roots[0])))
+
+    def _factor(self, root: Value, gradient: Tensor) -> Tensor | None:
+        """By which the loss's gradients differ from those of the guess."""
+        assert self._guess is not None
+        assert self._training is not None
+        base, nodes = self._guess.root, scalings_of(root)
+        if root is base and not self._training.is_manual:
+            return None
+        nodes = [each for each in nodes if base.node is not None and each.order > base.node.order][::-1]
+        known = [each for node in nodes for each in node.ins if not each.grad]
+        slopes = LinearTail([base], nodes).slopes({root: gradient}, dict(zip(known, compute(known, self._topology.device))))
+        return slopes[base].reshape(()).float() / self._seed(base).reshape(()).float()
+
+    def _meet(self, purpose: Purpose, wanted: Pass | None, needed: Sequence[Value] = (), name: int = 0) -> bool:
+        """Whether all ranks want the same. If not, this rank has served the others, and must ask again."""
+        pipeline, request, constants = self._pipeline, Request(purpose, name), None
+        if wanted is not None:
+            self._refuse_changed_weights(wanted.job)
+            constants = Constants(wanted.job, {each.untyped_storage() for each, version in self._batch if internals.version(each) == version})
+            number, is_compiled = pipeline.identify(self, wanted.job)
+            request = Request(purpose, hash((number, wanted.shared)), constants.checksum(), is_compiled)
+        requests = gather(self._topology, tuple(request))
+        if any(each[0] == Purpose.GRADIENTS for each in requests):
+            pipeline.open_store()
+            return False
+        if any(each[:2] != request[:2] for each in requests):
+            return self._serve([Purpose(each[0]) for each in requests], purpose, wanted, needed)
+        if wanted is not None and constants is not None:
+            constants.share(self._topology, any(each[2] != request.constants for each in requests))
+            if not all(each[3] for each in requests):
+                pipeline.forget_program(self, wanted.job)
+            if purpose is Purpose.READ:
+                self._perform(wanted)
+        return True
+
+    def _serve(self, purposes: list[Purpose], purpose: Purpose, wanted: Pass | None, needed: Sequence[Value]) -> bool:
+        if Purpose.READ not in purposes and Purpose.COLLECTIVE in purposes:
+            return purpose is Purpose.COLLECTIVE
+        seed = self._seed if self._may_guess() and not self.capture.functions.has_hooks else None
+        if wanted is not None and wanted.job.roots and not wanted.is_guess and seed is not None:
+            wanted = wanted._replace(job=Job(wanted.job.targets, [self._base_of(each) for each in wanted.job.roots]))
+        with negotiate(self._topology, self._recorder, purposes, purpose, wanted, needed, seed) as common:
+            number, is_compiled = self._pipeline.identify(self, common.job)
+            answers = gather(self._topology, (number, is_compiled, Constants(common.job, ()).checksum()))
+            if any(each[0] != number for each in answers):
+                raise PipeError("The ranks' steps have made the same calls in different orders. Make them alike.")
+            Constants(common.job, ()).share(self._topology, len({each[2] for each in answers}) > 1)
+            if not all(each[1] for each in answers):
+                self._pipeline.forget_program(self, common.job)
+            self._perform(common)
+        return False
+
+    def _perform(self, wanted: Pass) -> Run | None:
+        job, pipeline, training = wanted.job, self._pipeline, self._training
+        if not (job.targets or job.roots or job.writes):
+            return None
+        pipeline.close_store()
+        self._passes += any(map(reads_weights, job.nodes))
+        self._largest = max(self._largest, job, key=lambda each: len(each.nodes))
+        while True:
+            program = pipeline.program(self, job)
+            is_aside = bool(job.roots) and (wanted.is_guess or program.may_misfit)
+            with training.aside() if training is not None and is_aside else nullcontext([]) as gradients:
+                run = pipeline.execute(self, program, job, wanted.gradients)
+            if not pipeline.has_misfits(run):
+                break
+        if wanted.is_guess:
+            self._guess = Guess(job.roots[0], gradients, program.is_linear_in_gradients)
+        elif is_aside and training is not None:
+            training.add(gradients, None)
+        pass_on_outer_gradients(run, self._topology.pipeline)
+        store_results(run, wanted.shared, self._topology.pipeline)
+        return run
+
+    def _refuse_changed_weights(self, job: Job) -> None:
+        for moment, names in self._updates:
+            for node in (each for each in job.nodes if each.order < moment):
+                used = (*(node.call.weights if node.call else ()), *(each.weight for each in node.ins))
+                if (name := next((each for each in used if each in names), None)) is not None:
+                    raise PipeError(
+                        f"The step differentiates {node} after an optimizer has changed `{name}`. Call the module again "
+                        "after that step, or detach its result."
+                    )
+
+    def call(self, step: Callable[[], Any]) -> Any:
+        with self.capture.running():
+            try:
+                output = step()
+            except BaseException:
+                self.capture.units.end(has_failed=True)
+                raise
+            self.capture.units.end(has_failed=False)
+        return output

@@ -1,0 +1,171 @@
+"""The ranks' part in planning: they survey a step, agree on a plan that fits, time it, and may change it once."""
+
+import gc
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from operator import add
+from statistics import fmean, median
+
+import torch
+from torch.optim import Optimizer
+
+from lightning_pipe.comm import Topology
+from lightning_pipe.plan.fitting import Cutting
+from lightning_pipe.plan.memory import Savings
+from lightning_pipe.plan.report import describe_fit
+from lightning_pipe.plan.timing import Timing, fastest
+from lightning_pipe.plan.usage import storage_of
+from lightning_pipe.runtime.offload import Offload
+from lightning_pipe.runtime.planning import Decision, Planner, Survey
+from lightning_pipe.runtime.stopwatch import Stopwatch, margins, timing_of
+from lightning_pipe.runtime.tracer import Tracer
+from lightning_pipe.tree import Arguments
+
+_FINER = (2, 4, 8, 16)  # times as many microbatches as by default
+_TIMED_BATCHES = 3  # after the first, which warms up
+
+
+class Tuning:
+    """For one run. Methods that say so are collective over the world, and rank 0 decides for all."""
+
+    def __init__(self, planner: Planner, topology: Topology) -> None:
+        self.planner, self._topology = planner, topology
+        self.decision: Decision | None = None
+        self._stream: torch.cuda.Stream | None = None
+        self._watches: list[Stopwatch] = []
+        self._batches = 0
+        self._is_timed = False
+
+    def decide(
+        self, survey: Callable[[int], Survey], batch: int, optimizers: Sequence[Optimizer], is_training: bool
+    ) -> Decision | None:
+        """Collective. `survey` takes a count of microbatches, and `batch` is in bytes."""
+        planner, world = self.planner, self._topology.world
+        if is_training and planner.limit is None and self._topology.device.type == "cuda":
+            planner.limit = world.reduce_object(self._free_memory(optimizers), min, what="the free memory")
+        counts = [planner.microbatches]
+        if is_training and planner.options.microbatches is None and self.is_limited:
+            counts += [counts[0] * factor for factor in _FINER]
+        # The smallest microbatches are measured first, since larger ones may not fit.
+        count = counts[-1] if planner.pin is None else counts[0]
+        while True:
+            found = survey(count)
+            choose = partial(self._choose, found, counts, batch, is_training)
+            decision, wanted, planner.holds_all = world.together(lambda: None, choose, what="the plan")
+            if wanted is None:
+                break
+            counts, count = [each for each in counts if each >= wanted], wanted
+        self.tidy()
+        if decision is not None and is_training:
+            planner.microbatches = next((each for each in counts if each >= decision.microbatches), counts[-1])
+            self.decision, pin = decision, planner.pin
+            timing = planner.timing_for(decision.plan.pieces)
+            self._is_timed = bool(pin and pin.is_final and pin.pieces == [each.name for each in decision.plan.pieces])
+            planner.pin = planner.pinning(decision.plan, timing, self._is_timed)
+        return decision
+
+    def _choose(
+        self, survey: Survey, counts: list[int], batch: int, is_training: bool, _: object
+    ) -> tuple[Decision | None, int | None, bool]:
+        """With the count of microbatches to survey next, if the decision's sizes were only scaled to it."""
+        planner, rows, measured = self.planner, survey.rows, math.ceil(survey.rows / survey.microbatches)
+        planner.holds_all, planner.microbatches = survey.holds_all and is_training, counts[0]
+        sizes = {min(count, rows): math.ceil(rows / min(count, rows)) for count in counts}
+        cuttings = [Cutting(count, size / measured, max(size, 2) / measured) for count, size in sizes.items()]
+        decision = planner.decide(survey.pieces, cuttings, batch, is_training)
+        if decision is None or (decision.microbatches == survey.microbatches == cuttings[0].microbatches):
+            return decision, None, planner.holds_all
+        wanted = next(each for each in counts if min(each, rows) == decision.microbatches)
+        return decision, None if wanted == counts[0] and sizes[decision.microbatches] == measured else wanted, planner.holds_all
+
+    @property
+    def is_limited(self) -> bool:
+        return self.planner.limit is not None and self.planner.limit < math.inf
+
+    def _free_memory(self, optimizers: Sequence[Optimizer]) -> float:
+        """With what the plan will count already. Rounded down, so that most runs on a card plan alike."""
+        device = self._topology.device
+        tensors = [*self.planner.placement.module.parameters(), *self.planner.placement.module.buffers()]
+        tensors += Arguments([list(each.state.values()) for each in optimizers], {}).tensors
+        storages = {storage_of(each) for each in tensors if each.device == device and not each.is_meta}
+        foreign = torch.cuda.memory_allocated(device) - sum(each.nbytes() for each in storages if each is not None)
+        usable = torch.cuda.get_device_properties(device).total_memory
+        with suppress(AssertionError, AttributeError, RuntimeError):  # a build of torch that cannot ask the driver
+            usable = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+        return float((usable - max(foreign, 0)) >> 26 << 26)
+
+    def tidy(self) -> None:
+        """Trials leave tensors in cycles, and graphs that keep weights which are about to move."""
+        if self.is_limited or self._batches:
+            gc.collect()
+
+    def describe_memory(self) -> str | None:
+        decision, limit = self.decision, self.planner.limit
+        return describe_fit(decision.fit, limit, decision.is_tight) if decision and decision.fit and limit else None
+
+    @property
+    def savings(self) -> Savings:
+        return self.decision.fit.savings if self.decision and self.decision.fit else Savings()
+
+    @property
+    def _wants_timing(self) -> bool:
+        planner, options = self.planner, self.planner.options
+        is_pinned = bool(options.split_points) and options.schedule != "auto"
+        is_open = planner.fixed is None and planner.ranks > 1 and not is_pinned and self.decision is not None
+        # A script's own hook may keep state for each bucket of gradients, and other cuts make other buckets.
+        is_open &= not planner.holds_all and not callable(options.update.comm_hook)
+        return is_open and not self._is_timed and not torch.are_deterministic_algorithms_enabled()
+
+    def keep_plan(self) -> None:
+        """Time nothing more, if there is a plan."""
+        if (pin := self.planner.pin) is not None and self.decision is not None:
+            self._watches, self._is_timed, self.planner.pin = [], True, pin._replace(is_final=True)
+
+    @property
+    def has_times(self) -> bool:
+        return self._wants_timing and self._batches > _TIMED_BATCHES
+
+    @contextmanager
+    def observing(self, tracer: Tracer) -> Iterator[Tracer]:
+        """Around a training pass: offload what was planned, and time it if it is an early one."""
+        device, weights = self._topology.device, self.planner.placement.weights
+        with ExitStack() as stack:
+            if offloaded := self.savings.offloaded:
+                self._stream = self._stream or torch.cuda.Stream(device)
+                tracer = Offload(tracer, self._stream, offloaded)
+            if self._wants_timing and self._batches and len(self._watches) < _TIMED_BATCHES:
+                self._watches.append(tracer := Stopwatch(tracer, device, weights))
+                stack.callback(self._watches[-1].close)
+            self._batches += self._wants_timing
+            yield tracer
+
+    def finds_better_plan(self, steps: float) -> bool:
+        """Collective, once it `has_times` and no gradients are pending. If true, the next survey leads to that plan.
+
+        So many optimizer `steps` are left to repay the change.
+        """
+        planner, decision, world = self.planner, self.decision, self._topology.world
+        assert decision is not None
+        timings = [self._timing(watch) for watch in self._watches]
+        self._watches, self._is_timed = [], True
+        staying = list(planner.placement.anchored())
+        plan = world.together(
+            lambda: None, lambda _: planner.improve(decision, timings, staying, steps), what="the timed plan"
+        )
+        timing = world.broadcast_object(plan and fastest(timings), what="the timed plan")
+        planner.pin = planner.pinning(plan or decision.plan, timing, True)
+        return plan is not None
+
+    def _timing(self, watch: Stopwatch) -> Timing:
+        pipeline, laps = self._topology.pipeline, watch.laps()
+        heads, tails = zip(*pipeline.reduce_object(margins(laps), add, what="the timed plan") or [(0.0, 0.0)])
+        # The last stage's tail has the loss, which must not pass for the usual.
+        own = timing_of(laps, median(heads), sorted(tails)[(len(tails) - 1) // 2], self.savings.recomputed)
+        timings = pipeline.reduce_object([own], add, what="the timed plan")
+        times: dict[str, tuple[float, float, float | None]] = {}
+        for name, (forward, backward, share) in (item for each in timings for item in each.times.items()):
+            before = times.get(name, (0.0, 0.0, None))  # a unit may be called on several ranks
+            times[name] = before[0] + forward, before[1] + backward, share
+        return Timing(times, fmean(each.overhead for each in timings))

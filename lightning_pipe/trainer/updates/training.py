@@ -1,0 +1,56 @@
+"""What becomes of the gradients that the passes of one training step compute."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from torch import Tensor
+
+from lightning_pipe import gradient_hooks
+from lightning_pipe.compat.lightning import LightningModule
+from lightning_pipe.runtime.pipeline import Pipeline
+from lightning_pipe.trainer.updates.handing import Handover
+from lightning_pipe.trainer.updates.loss_scale import loss_scale
+from lightning_pipe.trainer.updates.stepping import Updates
+from lightning_pipe.weights.shards import local_of
+
+
+class BatchGradients:
+    """`share` is this replica's part in them. Without a `handover`, the step makes its own backward calls."""
+
+    def __init__(
+        self, module: LightningModule, pipeline: Pipeline, updates: Updates, share: float, handover: Handover | None
+    ) -> None:
+        self._trainer, self._pipeline, self._updates = module.trainer, pipeline, updates
+        self._share, self._handover, self.is_manual = share, handover, handover is None
+
+    def scale(self) -> float | Tensor:
+        scale = loss_scale(self._trainer.precision_plugin, self._pipeline.topology.device)
+        return scale if self.is_manual else scale * (self._share / self._trainer.accumulate_grad_batches)
+
+    @contextmanager
+    def computing(self, only: Sequence[Tensor] | None = None) -> Iterator[None]:
+        if self._handover is None:
+            with self._updates.adding(self._share, only), self._updates.sharing_casts():
+                yield
+        else:
+            with self._handover.computing(self._pipeline.is_in_last_backward):
+                yield
+
+    @contextmanager
+    def aside(self) -> Iterator[list[Tensor | None]]:
+        gradients, found = self._updates.gradients, list[Tensor | None]()
+        if self._handover is not None:
+            self._handover.drop_spent_gradients()
+        earlier = gradients.take()
+        try:
+            with gradient_hooks.silenced(gradient_hooks.hooked(gradients.held)), gradients.unwatched(), self._updates.sharing_casts():
+                yield found
+            found += gradients.take()
+        finally:
+            gradients.put(earlier)
+
+    def add(self, gradients: Sequence[Tensor | None], factor: Tensor | None) -> None:
+        for each in gradients if factor is not None else ():
+            if each is not None:
+                local_of(each).mul_(factor)
+        self._updates.gradients.add(gradients)
