@@ -50,6 +50,8 @@ def _infer(op: Any, tree: Tree, ins: tuple[Spec, ...], numbers: Sequence[float])
     tags = getattr(op, "tags", ())
     if torch.Tag.data_dependent_output in tags or any(spec.strides is None for spec in ins):
         return None
+    if getattr(op, "overloadpacket", None) in internals.SEQUENCE_OPERATIONS:
+        return None
     try:
         return _run(op, tree, ins, [spec.empty("meta") for spec in ins], numbers)[0]
     except (NotImplementedError, RuntimeError) as error:

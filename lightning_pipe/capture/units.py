@@ -34,6 +34,7 @@ class Traces:
     """What is known of a model's units, from step to step.
 
     `opened` modules are never units. `sealed` ones are never traced, and `recomputed` ones keep no activations.
+    Units with `special` weights, such as divided or quantized ones, are not traced either.
     """
 
     def __init__(
@@ -42,10 +43,10 @@ class Traces:
         opened: Collection[nn.Module],
         sealed: Collection[nn.Module],
         recomputed: Collection[nn.Module],
-        is_plain: Callable[[Tensor], bool],
+        special: set[str],
     ) -> None:
         self.shapes, self.forms = Shapes(), dict[Hashable, Form]()
-        self.opened, self.sealed, self.recomputed, self.is_plain = {root, *opened}, set(sealed), set(recomputed), is_plain
+        self.opened, self.sealed, self.recomputed, self.special = {root, *opened}, set(sealed), set(recomputed), special
         self.names = {module: name for name, module in root.named_modules()}
         self.callees: dict[Any, Callee | None] = {}
 
@@ -173,13 +174,13 @@ class Units:
         own = [] if module is None else [*module.parameters(), *module.buffers()]
         tensors = {names[id(each)]: each for each in own if id(each) in names}
         if module is not None and not callee.is_sealed:
-            is_special = not all(map(self.traces.is_plain, module.parameters(recurse=False)))
+            is_special = any(names.get(id(each)) in self.traces.special for each in module.parameters(recurse=False))
             stays_open = any(internals.has_hooks(each) or each in self.traces.recomputed for each in inside[1:])
             if not tensors or (stays_open and not is_special):
                 return None
         roots = references if module is not None else [*references, getattr(callee.function, "__self__", None)]
         variant = Variant(Guard(inside, roots), references, tensors, [each.requires_grad for each in tensors.values()])
-        variant.is_traceable = not callee.is_sealed and all(map(self.traces.is_plain, tensors.values()))
+        variant.is_traceable = not callee.is_sealed and self.traces.special.isdisjoint(tensors)
         return variant
 
     def _reads_written(self, variant: Variant) -> bool:
@@ -226,7 +227,7 @@ class Units:
             # It may come of the missing data. If the call itself is wrong, the probe says so.
             if isinstance(error, PipeError) or not frame.can_start_over:
                 raise
-            raise Untraceable from None
+            raise Untraceable(is_shaped_by_data=True) from error
         finally:
             self.frames.pop()
         for outer in self.frames:

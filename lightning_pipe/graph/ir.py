@@ -167,6 +167,8 @@ class Node:
         for each in ins:
             if weights is not None and each.weights is not NO_WEIGHTS:
                 weights = each.weights and (weights | each.weights if weights else each.weights)
+        if weights and not _keeps_to_weights(form, ins):
+            weights = None
         flows = grad and form.name not in _STOPPING_GRADIENTS and any(each.grad for each in ins)
         grads = form.grads or [flows and spec.is_float for spec in form.outs]
         self.outs = [Value(spec, self, grads[index], key + index) for index, spec in enumerate(form.outs)]
@@ -191,6 +193,13 @@ class Node:
 
 
 _STOPPING_GRADIENTS = frozenset({"detach", "zeros_like", "ones_like", "full_like", "empty_like", "rand_like", "randn_like"})
+
+
+def _keeps_to_weights(form: Form, ins: Sequence[Value]) -> bool:
+    """A weight may be scaled or masked. If it is applied to a constant, such as the batch, the result is an activation."""
+    shapes = {each.spec.shape for each in ins if each.weights}
+    is_elementwise = torch.Tag.pointwise in getattr(form.op, "tags", ()) or form.name in ("overwritten", "copy")
+    return (is_elementwise and form.outs[0].shape in shapes) or all(each.weights or not each.spec.shape for each in ins)
 
 
 def digest(item: Hashable) -> int:

@@ -69,18 +69,15 @@ class Pipeline:
         """At the start, and when a hook has changed the module's structure."""
         placement, module = self.placement, self.placement.module
         recomputed = choose_recomputed(module, self.options.recomputed)
-        self.traces = Traces(module, placement.tree.opened, placement.closed, recomputed, self._is_plain)
+        # Operations on these are not aten's, on the ranks that hold them.
+        special = {name for name, each in placement.weights.tensors.items() if local_class(each) not in (nn.Parameter, Tensor)}
+        self.traces = Traces(module, placement.tree.opened, placement.closed, recomputed, special | placement.distributed)
         self._trials = Trials(self.topology, placement.current_weights)
         self.probe = Probe(self._trials)
         retracing = Retracing(self.traces, self._trials, self.probe)
         self._judge = Judge(self._trials, retracing)
         self._lowering = Lowering(retracing, self._judge, lambda names: self.placement.weights.hosts(names))
         self._programs.clear()
-
-    def _is_plain(self, weight: Tensor) -> bool:
-        """Whether operations on it are aten's, on the rank that holds it."""
-        is_divided = self.placement.weights.names.get(id(weight)) in self.placement.distributed
-        return not is_divided and local_class(weight) in (nn.Parameter, Tensor)
 
     @property
     def ranks(self) -> int:

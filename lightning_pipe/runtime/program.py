@@ -146,12 +146,20 @@ def _is_joined(value: Value, reader: Node, numbers: Mapping[Node, int], cuts: Ma
     return source in numbers and numbers[source] < numbers[reader] and (source in cuts or bool(value.hooks))  # type: ignore[index]
 
 
+def _is_cut_later(reader: Node, numbers: Mapping[Node, int], cuts: Mapping[Node, Cut]) -> bool:
+    """Whether the node takes its rows of what the first phase has made."""
+    places = cuts[reader].thread if reader in cuts else ()
+    return any(place and numbers.get(each.node) == 0 for each, place in zip(reader.ins, places))  # type: ignore[arg-type]
+
+
 def _find_main(
     program: Program, phases: dict[int, Phase], nodes: dict[int, list[Node]], numbers: dict[Node, int], cuts: dict[Node, Cut]
 ) -> None:
     graph = program.graph
     learning = [number for number, phase in phases.items() if phase.learns]
     model = [number for number in learning or phases if phases[number].has_model]
+    if model[:1] == [0] and len(model) > 1 and not any(_is_cut_later(node, numbers, cuts) for node in numbers):
+        model = model[1:]  # it has no rows, as a table of positions has none
     last = max((number for number in learning if number % 2), default=None)
     if model and (len(model) > 1 or model[0] % 2 == 0 or last not in (None, model[0])):
         uncut = (node for node, number in numbers.items() if number in model and number % 2 == 0 and reads_weights(node))
