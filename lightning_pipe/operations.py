@@ -63,5 +63,3 @@ def declared_writes(operation: Operation, args: tuple, kwargs: dict[str, Any]) -
     if operation.name == "instance_norm" and kwargs.get("use_input_stats"):
         return [kwargs.get("running_mean"), kwargs.get("running_var")]
     return [kwargs["out"]] if "out" in kwargs else []
-
-

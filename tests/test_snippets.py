@@ -14,6 +14,7 @@ import torch
 import yaml
 from jsonargparse import ArgumentParser
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning_pipe.replay.tape import End, Tape
 from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.tensor import DTensor, parallel
@@ -21,7 +22,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_pipe import PipeStrategy
 from lightning_pipe.cli import main
-from lightning_pipe.replay.tape import End, Tape
 from tests.cli.test_plan import MODELS
 from tests.test_docs import PAGES, ROOT, snippets
 from tests.trainer.helpers import Net, assert_parity, fit, loader, on_pipeline, outcome, table, weights

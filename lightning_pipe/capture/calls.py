@@ -134,7 +134,9 @@ class DeferredCall:
 
         def run(tensors: list[Tensor]) -> list[Tensor]:
             if form.trace is None:  # it may take gradients itself
-                tensors = [t.detach().requires_grad_() if g > t.requires_grad else t for t, g in zip(tensors, self.grads)]
+                tensors = [
+                    t.detach().requires_grad_() if g > t.requires_grad else t for t, g in zip(tensors, self.grads)
+                ]
             if written:
                 tensors = [each.clone() if slot in written else each for slot, each in enumerate(tensors)]
             args, kwargs = self.arguments(form.tree, tensors)

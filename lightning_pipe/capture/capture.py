@@ -175,7 +175,9 @@ class Capture:
             result = function(*replace_tensors(args, lambda each: copies.get(id(each), each)))
             if waiting and isinstance(result, torch.distributed.Work):
                 result.wait()
-            written = [(each, copies[id(each)]) for each, old in zip(waiting, data) if not torch.equal(copies[id(each)], old)]
+            written = [
+                (each, copies[id(each)]) for each, old in zip(waiting, data) if not torch.equal(copies[id(each)], old)
+            ]
         with internals.without_overrides():
             for tensor, new in written:
                 self.units.write(tensor, constant(new), False)
@@ -255,7 +257,11 @@ def is_at_hand(value: Value) -> bool:
         return True
     nodes = ancestors([value], lambda each: each.data is not None)
     leaves = (each for node in nodes for each in node.ins if each.node is None)
-    return value.node is not None and not any(node.call or node.form.is_random for node in nodes) and all(each.data is not None for each in leaves)
+    return (
+        value.node is not None
+        and not any(node.call or node.form.is_random for node in nodes)
+        and all(each.data is not None for each in leaves)
+    )
 
 
 def compute(values: Sequence[Value], device: torch.device) -> list[Tensor]:

@@ -127,13 +127,18 @@ class Dispatch(internals.DispatchMode):
         results = [*internals.leaves(result), *[None] * len(form.outs)]
         results = [each for each in results if each is None or isinstance(each, Tensor)]
         is_final = not skips_floats and not (torch.is_grad_enabled() and any(each.grad for each in ins))
-        known = [each if each is not None and (is_final or not spec.is_float) else None for each, spec in zip(results, form.outs)]
+        known = [
+            each if each is not None and (is_final or not spec.is_float) else None
+            for each, spec in zip(results, form.outs)
+        ]
         if skips_floats and op.overloadpacket not in internals.SEQUENCE_OPERATIONS:
             known = [None] * len(known) if any(each not in data for each in ins) else results[: len(known)]
         if not form.written and all(each is not None for each in known):
             return result
         # What was read is a constant from here on, so the shapes hold however often the node runs.
-        ins = [constant(data[each]) if each in data and not each.grad and not each.is_constant else each for each in ins]
+        ins = [
+            constant(data[each]) if each in data and not each.grad and not each.is_constant else each for each in ins
+        ]
         return self._results(self._recorder.add(form, ins, torch.is_grad_enabled()), tensors, known)
 
     def _counted_loss(self, op: Any, scores: Tensor, labels: Tensor, weight: Any, _: int, ignored: int) -> Any:
@@ -161,18 +166,24 @@ class Dispatch(internals.DispatchMode):
                 return tensor
             if self._units.frames and self._units.frames[-1].can_start_over:
                 raise Untraceable
-            raise PipeError(f"The step calls `{name}` on a tensor that has no data yet ({script_line()}). Make a new one.")
+            raise PipeError(
+                f"The step calls `{name}` on a tensor that has no data yet ({script_line()}). Make a new one."
+            )
         view = self.handle(getattr(getattr(aten, name[:-1]), op.__name__.partition(".")[2]), args, kwargs)
         tensor.cell = view.cell
         internals.set_geometry(tensor, view.shape, view.stride())
         return tensor
 
     def _higher_order(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        if not any(self._recorder.is_deferred(each) for each in internals.leaves((args, kwargs)) if isinstance(each, Tensor)):
+        if not any(
+            self._recorder.is_deferred(each) for each in internals.leaves((args, kwargs)) if isinstance(each, Tensor)
+        ):
             return op(*args, **kwargs)
         if self._units.frames and self._units.frames[-1].can_start_over:
             raise Untraceable
-        raise PipeError(f"The step calls `{op.name()}` outside a unit ({script_line()}). Call it in a submodule's forward.")
+        raise PipeError(
+            f"The step calls `{op.name()}` outside a unit ({script_line()}). Call it in a submodule's forward."
+        )
 
 
 def _is_followed(op: Any, tensors: list[Tensor]) -> bool:

@@ -66,7 +66,9 @@ class Functions(TorchFunctionMode):
             with capture.suspended():
                 copies = {id(each): capture.host.value_of(each) for each in tensors if capture.host.is_stored(each)}
             if id(tensors[0]) not in copies or id(tensors[0]) in names:
-                args, kwargs = internals.map_only(Tensor, lambda each: each if id(each) in names else copies.get(id(each), each), (args, kwargs))
+                args, kwargs = internals.map_only(
+                    Tensor, lambda each: each if id(each) in names else copies.get(id(each), each), (args, kwargs)
+                )
                 with internals.without_subclass_overrides():
                     return func(*args, **kwargs)
         data = dict(zip(map(id, waiting), capture.read(values)))
@@ -173,10 +175,16 @@ class Functions(TorchFunctionMode):
             if gradient is None and root.numel() != 1:
                 raise RuntimeError("grad can be implicitly created only for scalar outputs")
         ones = [torch.ones(each.shape, dtype=each.dtype, device=each.device) for each in roots]
-        gradients = self._capture.read([self._recorder.value(one if each is None else each) for each, one in zip(given, ones)])
+        gradients = self._capture.read(
+            [self._recorder.value(one if each is None else each) for each, one in zip(given, ones)]
+        )
         values, only = [self._recorder.value(each) for each in roots], rest.get("inputs")
         with self._capture.suspended():
-            self._capture.host.backward(values, gradients, None if only is None else tensors_in(list(only) if not isinstance(only, Tensor) else only))
+            self._capture.host.backward(
+                values,
+                gradients,
+                None if only is None else tensors_in(list(only) if not isinstance(only, Tensor) else only),
+            )
         return None
 
     def tensor_backward(self, tensor: Tensor, gradient: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:

@@ -27,7 +27,15 @@ _ABSENT = object()
 _SCALARS = (int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
 _CONTAINERS = (dict, list, set, deque)
 # Their state changes when they are used, where nothing can look at it.
-_UNGUARDABLE = (Iterator, io.IOBase, random.Random, np.random.RandomState, np.random.Generator, torch.Generator, np.ndarray)
+_UNGUARDABLE = (
+    Iterator,
+    io.IOBase,
+    random.Random,
+    np.random.RandomState,
+    np.random.Generator,
+    torch.Generator,
+    np.ndarray,
+)
 _UNWATCHED = ("torch", "lightning_pipe", "logging", "warnings", "contextlib", "typing", "abc", "weakref", "importlib")
 _LONG = 256  # of a longer container only the length is watched
 _MOST_ENTRIES = 20_000
@@ -251,7 +259,9 @@ def _items(container: Any) -> Any:
 def _same(found: Any, expected: Any) -> bool:
     if len(found) != len(expected):
         return False
-    return all(map(is_, found, expected)) or all(one is other or _equal(one, other) for one, other in zip(found, expected))
+    return all(map(is_, found, expected)) or all(
+        one is other or _equal(one, other) for one, other in zip(found, expected)
+    )
 
 
 def _equal(one: Any, other: Any) -> bool:

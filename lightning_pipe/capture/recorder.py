@@ -117,9 +117,7 @@ class Recorder:
 
     # Nodes
 
-    def add(
-        self, form: Form, ins: Sequence[Value], grad: bool, call: Call | None = None, numbers: tuple = ()
-    ) -> Node:
+    def add(self, form: Form, ins: Sequence[Value], grad: bool, call: Call | None = None, numbers: tuple = ()) -> Node:
         """The same operation on the same values is one node, so a rank that has made it early has the others' graph."""
         key = None if call or form.is_random else (form, grad, numbers, *ins)
         if (node := self._unique.get(key)) is None:

@@ -60,7 +60,9 @@ def _infer(op: Any, tree: Tree, ins: tuple[Spec, ...], numbers: Sequence[float])
         raise
 
 
-def _run(op: Any, tree: Tree, ins: tuple[Spec, ...], tensors: list[Tensor], numbers: Sequence[float]) -> tuple[Form, Any]:
+def _run(
+    op: Any, tree: Tree, ins: tuple[Spec, ...], tensors: list[Tensor], numbers: Sequence[float]
+) -> tuple[Form, Any]:
     is_aten = isinstance(op, internals.OpOverload)
     args, kwargs = build(tree, iter(range(len(ins))), repeat(0.5))
     written = tuple(internals.written_slots(op, args, kwargs)) if is_aten else ()

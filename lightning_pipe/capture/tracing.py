@@ -86,7 +86,9 @@ class Tracing:
             return None
         form = self._form(shape, echoes, cells, grads)
         self._result = returned = arguments = None  # type: ignore[assignment]
-        if frame.may_open and (form is None or self._has_escapes(first, [each for _, found in after for each in found])):
+        if frame.may_open and (
+            form is None or self._has_escapes(first, [each for _, found in after for each in found])
+        ):
             made = iter([recorder.tensor(cell, grad) for cell, grad in zip(cells, grads)])
             self._result = build(shape, (next(made) if echo is None else self._aliases[echo] for echo in echoes))
             return None

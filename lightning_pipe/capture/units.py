@@ -17,6 +17,7 @@ from lightning_pipe.capture.recorder import Recorder
 from lightning_pipe.capture.shapes import Shapes
 from lightning_pipe.capture.tracing import Frame, Tracing, Untraceable
 from lightning_pipe.compat import internals
+from lightning_pipe.compat.bitsandbytes import named_scales
 from lightning_pipe.errors import PipeError
 from lightning_pipe.graph.arguments import Tree, build, flatten
 from lightning_pipe.graph.ir import Form, Value
@@ -114,7 +115,10 @@ class Units:
             grads = tuple([each.requires_grad for each in tensors])
         if variant is None:
             return self._open(callee, args, kwargs)
-        call, earlier = DeferredCall(callee, variant, modes, grads, lent), {each: len(each.calls) for each in lent if type(each) is Loan}
+        call, earlier = (
+            DeferredCall(callee, variant, modes, grads, lent),
+            {each: len(each.calls) for each in lent if type(each) is Loan},
+        )
         with internals.without_overrides():
             ins = [self._recorder.value(each) for each in tensors]
         signature = situation, tree, grads, *[(each.spec, ins.index(each)) for each in ins]
@@ -141,7 +145,11 @@ class Units:
 
     def _lend(self, item: Any, callee: Callee) -> Any:
         loan = self._loans.get(id(item))
-        if loan is None or loan.ref() is not item or not (loan.calls or loan.is_recalled or self.frames or loan.is_filling):
+        if (
+            loan is None
+            or loan.ref() is not item
+            or not (loan.calls or loan.is_recalled or self.frames or loan.is_filling)
+        ):
             if callee.module is None or (loan := Loan.of(item)) is None:
                 return item
             self._loans[id(item)] = loan
@@ -164,14 +172,16 @@ class Units:
         if not is_spread and not self._reads_written(variant):
             return variant, is_new
         if callee.is_sealed:
-            cause = "its weights are on several ranks" if is_spread else "the step has written to a tensor that it reads"
+            cause = (
+                "its weights are on several ranks" if is_spread else "the step has written to a tensor that it reads"
+            )
             raise PipeError(f"`{callee.label}` must run whole on one rank, but {cause}.")
         return None, is_new
 
     def _new_variant(self, callee: Callee, references: list[Any]) -> Variant | None:
         module, names = callee.module, self._recorder.weights.names
         inside = [] if module is None else list(module.modules())
-        own = [] if module is None else [*module.parameters(), *module.buffers()]
+        own = [] if module is None else [*module.parameters(), *module.buffers(), *named_scales(module).values()]
         tensors = {names[id(each)]: each for each in own if id(each) in names}
         if module is not None and not callee.is_sealed:
             is_special = any(names.get(id(each)) in self.traces.special for each in module.parameters(recurse=False))
@@ -239,12 +249,16 @@ class Units:
         copies = [each.copy() if type(each) is Loan else each for each in call.objects]
         loans = [self._lend(copy, call.callee) for copy in copies]
         try:
-            other = self._trace(DeferredCall(call.callee, call.version, call.modes, call.grads, loans), form.tree, tensors)[0]
+            other = self._trace(
+                DeferredCall(call.callee, call.version, call.modes, call.grads, loans), form.tree, tensors
+            )[0]
         except (Untraceable, LookupError, AttributeError):
             other = None
         return other is not None and other.kind == form.kind
 
-    def _remember(self, call: DeferredCall, situation: Hashable, signature: tuple, form: Form, ins: list[Value]) -> Form:
+    def _remember(
+        self, call: DeferredCall, situation: Hashable, signature: tuple, form: Form, ins: list[Value]
+    ) -> Form:
         variant, forms = call.version, self.traces.forms
         if not variant.kind:
             variant.kind = form.kind
@@ -255,7 +269,9 @@ class Units:
         if not form.is_specialized:
             return forms.setdefault((variant.kind, signature), form)
         form = forms.setdefault((variant.kind, signature, form.kind, form.outs), form)
-        return self._specialized.setdefault(((variant.kind, signature), *[each for each in ins if each.is_constant]), form)
+        return self._specialized.setdefault(
+            ((variant.kind, signature), *[each for each in ins if each.is_constant]), form
+        )
 
     def _add(self, call: DeferredCall, form: Form, tensors: list[Tensor], ins: list[Value]) -> Any:
         recorder, variant = self._recorder, call.version

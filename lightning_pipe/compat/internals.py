@@ -112,7 +112,9 @@ def is_watched_table(name: str, with_hooks: bool) -> bool:
     """Whether this container among a module's attributes bears on its calls."""
     if name in ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"):
         return with_hooks
-    return not (name.startswith(("_forward_", "_state_dict", "_load_state_dict")) or name == "_non_persistent_buffers_set")
+    return not (
+        name.startswith(("_forward_", "_state_dict", "_load_state_dict")) or name == "_non_persistent_buffers_set"
+    )
 
 
 refuse_data_pointer = torch._C._set_throw_on_mutable_data_ptr

@@ -127,7 +127,9 @@ def _as_strided(tensor: Tensor, form: Form) -> Tensor:
     if tensor.stride() != form.ins[0].strides:
         tensor = form.ins[0].empty().copy_(tensor)
     (_, shape, strides, *offset), kwargs = build(form.tree, iter([tensor]))
-    return tensor.as_strided(shape, strides, tensor.storage_offset() + ([*offset, kwargs.get("storage_offset")][0] or 0))
+    return tensor.as_strided(
+        shape, strides, tensor.storage_offset() + ([*offset, kwargs.get("storage_offset")][0] or 0)
+    )
 
 
 def counted_labels(labels: Tensor, mean: CountedMean) -> Tensor:

@@ -192,7 +192,9 @@ class Node:
         return f"`{self.label}`" + (f" at {self.line}" if self.line else "")
 
 
-_STOPPING_GRADIENTS = frozenset({"detach", "zeros_like", "ones_like", "full_like", "empty_like", "rand_like", "randn_like"})
+_STOPPING_GRADIENTS = frozenset(
+    {"detach", "zeros_like", "ones_like", "full_like", "empty_like", "rand_like", "randn_like"}
+)
 
 
 def _keeps_to_weights(form: Form, ins: Sequence[Value]) -> bool:

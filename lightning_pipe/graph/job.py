@@ -49,7 +49,9 @@ class Job:
     def digest(self) -> int:
         """Equal on ranks that have the same job."""
         forms = [(node.form.digest, node.label) for node in self.nodes]
-        leaves = [(each.weight, each.grad, each.spec.dtype, each.node is None and each.spec.shape) for each in self.leaves]
+        leaves = [
+            (each.weight, each.grad, each.spec.dtype, each.node is None and each.spec.shape) for each in self.leaves
+        ]
         return digest((*forms, self.wiring, *leaves, self.hooked))
 
 

@@ -50,7 +50,9 @@ def linear_tail(
     later = ancestors(roots, lambda value: value.node in phase or value not in learning)
     dependent, terms, nodes = set[Value](), {each: None for each in roots if each.node in phase}, []
     for node in later:
-        slots = [slot for slot, each in enumerate(node.ins) if each in learning and (each.node in phase or each in dependent)]
+        slots = [
+            slot for slot, each in enumerate(node.ins) if each in learning and (each.node in phase or each in dependent)
+        ]
         if not slots:
             continue
         sources = [node.ins[slot] for slot in slots if node.ins[slot].node in phase]

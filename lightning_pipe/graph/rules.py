@@ -107,7 +107,9 @@ def thread_through(form: Form, slot: int, place: BatchDim, rows: int) -> Thread 
         return None
     if any(dim is not None and spec.strides is None for dim, spec in zip(dims, form.ins)):
         return None
-    thread = [None if dim is None or shape[dim] <= 1 else BatchDim(dim, place.outer) for dim, shape in zip(dims, shapes)]
+    thread = [
+        None if dim is None or shape[dim] <= 1 else BatchDim(dim, place.outer) for dim, shape in zip(dims, shapes)
+    ]
     if thread[len(form.ins)] is not None:
         return tuple(thread)
     return None if partial is None else (*thread[: len(form.ins)], *[partial] * len(form.outs))

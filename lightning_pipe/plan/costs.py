@@ -59,7 +59,9 @@ class Meter(DispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, weights: Container[int], already_saved: MutableMapping[UntypedStorage, None], machine: Machine) -> None:
+    def __init__(
+        self, weights: Container[int], already_saved: MutableMapping[UntypedStorage, None], machine: Machine
+    ) -> None:
         super().__init__()
         self._weights, self._already_saved, self._machine = weights, already_saved, machine
         self.moved = self.operations = self.saved = 0
@@ -164,7 +166,9 @@ class Meter(DispatchMode):
                     self.saved += size_in_bytes(tensor)
         return len(self._kept) - 1
 
-    def usage(self, cost: StageCost, trainable_bytes: int, given: Mapping[int, Tensor], results: Mapping[int, Tensor]) -> Usage:
+    def usage(
+        self, cost: StageCost, trainable_bytes: int, given: Mapping[int, Tensor], results: Mapping[int, Tensor]
+    ) -> Usage:
         """Frees what was saved. `given` are the arguments that are no weights, and they and the results go by numbers."""
         passes = sum(map(bool, (cost.forward, cost.input_grad, cost.weight_grad)))
         fixed = passes * (self.operations / self._machine.operations + self._weight_bytes / self._machine.memory_bytes)

@@ -82,7 +82,9 @@ def plan_of(pieces: Sequence[Piece], layout: Layout, declared: Collection[str]) 
 
 def following(pieces: Sequence[Piece], plan: Plan) -> tuple[list[Piece], Layout]:
     """The pieces of a step, sorted into the stages of a plan that was made without it."""
-    first = {name: stage for stage, row in reversed(list(enumerate(plan.stages))) for each in row for name in each.weights}
+    first = {
+        name: stage for stage, row in reversed(list(enumerate(plan.stages))) for each in row for name in each.weights
+    }
     rows: list[list[Piece]] = [[] for _ in plan.stages]
     for piece in pieces:
         rows[max((first.get(name, 0) for name in piece.weights), default=0)].append(piece)

@@ -95,7 +95,11 @@ def _data(value: Value) -> Tensor:
 
 def _compact(tensor: Tensor) -> Tensor:
     """Without the copies that `expand` shows."""
-    return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())] if 0 in tensor.stride() else tensor
+    return (
+        tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
+        if 0 in tensor.stride()
+        else tensor
+    )
 
 
 def _checksum(value: Value) -> int:
@@ -177,7 +181,11 @@ class Names:
 
         for form, references, numbers, seed, line in _Unpickler(io.BytesIO(export.nodes), device).load():
             ins = [find(each) for each in references]
-            known: Form | None = recorder.shapes.form(form.op, form.tree, form.ins, numbers) if isinstance(form.op, internals.OpOverload) else None
+            known: Form | None = (
+                recorder.shapes.form(form.op, form.tree, form.ins, numbers)
+                if isinstance(form.op, internals.OpOverload)
+                else None
+            )
             nodes.append(node := Node(known or form, ins, False, next(recorder.order), None, numbers))
             node.seed, node.line = seed, line
         return [find(each) for each in export.targets]

@@ -24,7 +24,10 @@ def _one_way(placement: tuple[int, ...], count: int) -> Schedule:
     if count > 1 and len(set(placement)) > 1:
         return forward_only(placement, count)
     ranks, stages = range(max(placement) + 1), list(enumerate(placement))
-    actions = [[Action(Kind.FORWARD, stage, each) for each in range(count) for stage, at in stages if at == rank] for rank in ranks]
+    actions = [
+        [Action(Kind.FORWARD, stage, each) for each in range(count) for stage, at in stages if at == rank]
+        for rank in ranks
+    ]
     return Schedule("one_way", placement, count, tuple(map(tuple, actions)))
 
 
@@ -75,7 +78,9 @@ class Executor:
         """Gradients flow as activations would through the stages in reverse."""
         run.begin_backward(phase)
         self._run_hooks(run, phase)
-        self._follow(_one_way(phase.placement[::-1], phase.count), [(run, phase, each) for each in range(phase.count)], True)
+        self._follow(
+            _one_way(phase.placement[::-1], phase.count), [(run, phase, each) for each in range(phase.count)], True
+        )
 
     def _run_hooks(self, run: Run, phase: Phase) -> None:
         """On every rank, with the whole batch's gradient."""
@@ -84,7 +89,9 @@ class Executor:
             if value in kept and value in run.program.learning:
                 owner = run.program.ranks[value]
                 own = run.known[value].grad if owner == self._rank else None
-                gradient = self._topology.pipeline.broadcast_object(own if own is None else whole(own), owner, what="a hook's gradient")
+                gradient = self._topology.pipeline.broadcast_object(
+                    own if own is None else whole(own), owner, what="a hook's gradient"
+                )
                 for hook in list((list(run.job.slots)[slot].hooks or {}).values()) if gradient is not None else ():
                     with torch.no_grad():
                         gradient = gradient if (returned := hook(gradient)) is None else returned
@@ -114,7 +121,9 @@ class Executor:
                 raise
         link.flush()
 
-    def _perform(self, link: PointToPoint, tracer: Tracer, action: Action, slot: Slot, place: int, is_reversed: bool) -> None:
+    def _perform(
+        self, link: PointToPoint, tracer: Tracer, action: Action, slot: Slot, place: int, is_reversed: bool
+    ) -> None:
         (kind, index, number), (run, phase, microbatch) = action, slot
         stage = phase.stages[index]
         if kind is Kind.WEIGHT_GRAD:

@@ -55,7 +55,14 @@ class Judge:
             if followed.is_readable:
                 return None
         is_routing = form.trace is None or is_routed(form.trace.nodes)
-        test = partial(row_tests.why_rows_meet, is_routed=is_routing and form.is_shaped_by_data or form.trace is not None and is_routing or _has_indices(node))
+        test = partial(
+            row_tests.why_rows_meet,
+            is_routed=is_routing
+            and form.is_shaped_by_data
+            or form.trace is not None
+            and is_routing
+            or _has_indices(node),
+        )
         for thread in _guesses(node, slot, place, rows):
             if (reason := self._verdict("rows", node, thread, rows, max(sizes[-1], 2), test)) is None:
                 return thread
@@ -68,7 +75,10 @@ class Judge:
             if node.form.trace is not None:
                 is_linear = self._shared_calls_are_linear(node.form.trace, {})
             else:
-                thread, test = (None,) * (len(node.ins) + len(node.outs)), partial(row_tests.why_rows_meet, is_routed=False)
+                thread, test = (
+                    (None,) * (len(node.ins) + len(node.outs)),
+                    partial(row_tests.why_rows_meet, is_routed=False),
+                )
                 is_linear = node.form.obstacle is None and self._verdict("rows", node, thread, 1, 1, test) is None
             if not is_linear:
                 return False
@@ -96,12 +106,18 @@ class Judge:
         for one, other in zip(first, second):
             thread = threads.get(one) or (None,) * (len(one.ins) + len(one.outs))
             if one.call is None and one.form.name not in _PRODUCTS:
-                shapes = [spec_in(spec, place, size, rows).shape for spec, place in zip(one.form.outs, thread[len(one.ins) :])]
+                shapes = [
+                    spec_in(spec, place, size, rows).shape for spec, place in zip(one.form.outs, thread[len(one.ins) :])
+                ]
                 if list(map(prod, shapes)) != [prod(each.shape) for each in other.form.outs]:
                     return False
             if _step(one) != _step(other):
                 return False
-            if one.call is not None and one.form.tree != other.form.tree and not self._ignores(one, other.form, thread, size, rows):
+            if (
+                one.call is not None
+                and one.form.tree != other.form.tree
+                and not self._ignores(one, other.form, thread, size, rows)
+            ):
                 return False
         return True
 
@@ -121,10 +137,14 @@ class Judge:
         size = 2 * -(-_LEAST_FOR_A_REDUCTION // (2 * max(inner, 1)))
         classes = max((max(each.spec.shape, default=0) for each in node.ins if each.spec.is_float), default=0)
         ignorable = [each for each in _integers(node.form.tree) if each < 0 or each < min(classes, 2) or each == 255]
-        found = self._verdict("reduction", node, thread, rows, size, partial(row_tests.find_reduction, ignorable=ignorable))
+        found = self._verdict(
+            "reduction", node, thread, rows, size, partial(row_tests.find_reduction, ignorable=ignorable)
+        )
         return (has_rows, found) if isinstance(found, (Partial, CountedMean)) else None
 
-    def _verdict(self, name: str, node: Node, thread: Thread, rows: int, size: int, test: Callable[[Sample], Any]) -> Any:
+    def _verdict(
+        self, name: str, node: Node, thread: Thread, rows: int, size: int, test: Callable[[Sample], Any]
+    ) -> Any:
         """What the test returns, or why it could not run."""
         assert node.call is not None
         form = node.form
@@ -140,7 +160,9 @@ class Judge:
                 return f"it fails on a part of its rows ({type(error).__name__}: {str(error).splitlines()[0][:120] if str(error) else ''})"
 
         if key not in self._verdicts:
-            found = self._trials.topology.tensor.distinct(self._trials.on_owner(node.call, node.ins, run), what="a test of rows")
+            found = self._trials.topology.tensor.distinct(
+                self._trials.on_owner(node.call, node.ins, run), what="a test of rows"
+            )
             self._verdicts[key] = found[0] if len(found) == 1 else "its tensor ranks disagree"
         return self._verdicts[key]
 
@@ -161,7 +183,12 @@ def _guesses(node: Node, slot: int, place: BatchDim, rows: int) -> Iterator[Thre
     ]
     threads = [
         tuple(
-            place if len(each.spec.shape) > place.dim and each.spec.shape[place.dim] and not each.weight and has_rows(each.spec.shape) else None
+            place
+            if len(each.spec.shape) > place.dim
+            and each.spec.shape[place.dim]
+            and not each.weight
+            and has_rows(each.spec.shape)
+            else None
             for each in values
         )
         for has_rows in tests

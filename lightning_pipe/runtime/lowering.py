@@ -63,13 +63,17 @@ class Graph:
             for each in made:
                 each.order, origins[each] = len(nodes), (self.origins[old][0], self.origins[old][1] and each is node)
                 if each is not node:
-                    each.region = old.region if old.region is not None or each.region is None else (old.order, each.region)
+                    each.region = (
+                        old.region if old.region is not None or each.region is None else (old.order, each.region)
+                    )
                 nodes.append(each)
             for before, after in zip(old.outs, outs):
                 copies[before], after.hooks = after, before.hooks or after.hooks
             has_changed |= found is not None
         if has_changed:
-            self.targets, self.roots = ([copies.get(each, each) for each in values] for values in (self.targets, self.roots))
+            self.targets, self.roots = (
+                [copies.get(each, each) for each in values] for values in (self.targets, self.roots)
+            )
             self.writes = [(name, copies.get(each, each)) for name, each in self.writes]
             self.hooked = [(slot, copies.get(each, each)) for slot, each in self.hooked]
             self.nodes = ancestors([*self.targets, *self.roots, *[each for _, each in self.writes]], lambda _: False)
@@ -129,7 +133,11 @@ class Lowering:
         """A fused mean over labels becomes a sum for each microbatch, over the count of the whole batch."""
         form = node.form
         is_loss = form.trace is None and not form.outs[0].shape and form.outs[0].is_float and not form.written
-        if not is_loss or "reduction" in form.cache or any((node.call, index) in used for index in range(1, len(form.outs))):
+        if (
+            not is_loss
+            or "reduction" in form.cache
+            or any((node.call, index) in used for index in range(1, len(form.outs)))
+        ):
             return None
         if (found := self._judge.reduction(node)) is None:
             return None

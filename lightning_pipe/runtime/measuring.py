@@ -39,7 +39,9 @@ class Measuring:
                 known[key] = self._trials.on_owner(node.call, node.ins, usage) if node.call else usage()
             places = cut.thread if cut else (None,) * (len(node.ins) + len(node.outs))
             values, share = (*node.ins, *node.outs), 1 if cut else 1 / count
-            sizes = {each: int(spec_in(each.spec, place, size, rows).nbytes * share) for each, place in zip(values, places)}
+            sizes = {
+                each: int(spec_in(each.spec, place, size, rows).nbytes * share) for each, place in zip(values, places)
+            }
             found.append(Measured(node, _scaled(known[key], share), sizes))
         return found
 
@@ -55,9 +57,17 @@ class Measuring:
             function, own = partial(_on_meta, node, cut, size, rows), []
         weights = own + [each for each, value in zip(tensors, node.ins) if value.weights]
         meter = Meter(set(map(id, weights)), weakref.WeakKeyDictionary[UntypedStorage, None](), self._machine)
-        with torch.set_grad_enabled(node.grad and (learns or node.call is not None)), meter.measuring(), meter.watching_kernels():
+        with (
+            torch.set_grad_enabled(node.grad and (learns or node.call is not None)),
+            meter.measuring(),
+            meter.watching_kernels(),
+        ):
             try:
-                outs = function(tensors) if node.call is None or node.call.module else meter.run_kernel(function, (tensors,), {})
+                outs = (
+                    function(tensors)
+                    if node.call is None or node.call.module
+                    else meter.run_kernel(function, (tensors,), {})
+                )
             except NotImplementedError:
                 if node.call:
                     raise

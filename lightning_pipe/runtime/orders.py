@@ -14,7 +14,11 @@ def describe_order(program: Program, rows: int, schedule_name: Callable[[Phase],
     is_split = any(each.count > 1 for each in phases)
     if barrier is None:
         is_plain = program.main is not None and is_split
-        return f"runs on microbatches, under the schedule {schedule_name(program.main)}" if program.main and is_plain else None
+        return (
+            f"runs on microbatches, under the schedule {schedule_name(program.main)}"
+            if program.main and is_plain
+            else None
+        )
     if not is_split:
         return f"runs one stage after the other, because {_cause(barrier)}" if program.graph.wanted > 1 else None
     if not any(each.learns for each in phases):

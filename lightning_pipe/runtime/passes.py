@@ -99,7 +99,13 @@ def commit_writes(run: Run, tensor_of: Callable[[int], Tensor], rank: int) -> No
 def pass_on_outer_gradients(run: Run, pipeline: Group) -> None:
     """Collective. Every rank has its own copy of a tensor that requires a gradient and is no weight."""
     found = run.outer_gradients()
-    has_any = pipeline.reduce_object({index for index, (_, each) in enumerate(found) if each is not None}, or_, what="the inputs' gradients") if found else ()
+    has_any = (
+        pipeline.reduce_object(
+            {index for index, (_, each) in enumerate(found) if each is not None}, or_, what="the inputs' gradients"
+        )
+        if found
+        else ()
+    )
     for index in sorted(has_any):
         tensor, gradient = found[index]
         total = torch.zeros_like(tensor) if gradient is None else gradient

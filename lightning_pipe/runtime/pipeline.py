@@ -70,8 +70,12 @@ class Pipeline:
         placement, module = self.placement, self.placement.module
         recomputed = choose_recomputed(module, self.options.recomputed)
         # Operations on these are not aten's, on the ranks that hold them.
-        special = {name for name, each in placement.weights.tensors.items() if local_class(each) not in (nn.Parameter, Tensor)}
-        self.traces = Traces(module, placement.tree.opened, placement.closed, recomputed, special | placement.distributed)
+        special = {
+            name for name, each in placement.weights.tensors.items() if local_class(each) not in (nn.Parameter, Tensor)
+        }
+        self.traces = Traces(
+            module, placement.tree.opened, placement.closed, recomputed, special | placement.distributed
+        )
         self._trials = Trials(self.topology, placement.current_weights)
         self.probe = Probe(self._trials)
         retracing = Retracing(self.traces, self._trials, self.probe)
@@ -104,7 +108,10 @@ class Pipeline:
     def stepping(self, kind: Hashable, batch: Any, rows: int, training: Training | None) -> Iterator[Session]:
         session = Session(self, kind, batch, rows, training)
         try:
-            with replaced(self, "session", session), replaced(script_ranks(self.topology), "call", session.capture.collective):
+            with (
+                replaced(self, "session", session),
+                replaced(script_ranks(self.topology), "call", session.capture.collective),
+            ):
                 yield session
         finally:
             session.close()
@@ -211,7 +218,12 @@ class Pipeline:
     def _layout(self) -> Layout:
         if self.plan is None or self.ranks != self.topology.pipeline.size:
             return Layout(range(self.topology.pipeline.size), {}, self.tuning.savings.recomputed)
-        stages = {name: stage for stage, pieces in reversed(list(enumerate(self.plan.stages))) for piece in pieces for name in piece.weights}
+        stages = {
+            name: stage
+            for stage, pieces in reversed(list(enumerate(self.plan.stages)))
+            for piece in pieces
+            for name in piece.weights
+        }
         return Layout(self.plan.layout.placement, stages, self.tuning.savings.recomputed)
 
     def execute(self, session: Session, program: Program, job: Job, gradients: Sequence[Tensor]) -> Run:
@@ -266,7 +278,9 @@ class Pipeline:
             return
         self.close_store()
         optimizers, self.plans_for_training = self.optimizers(), None
-        decision = self.tuning.decide(partial(self._survey, job, session.rows), session.batch_bytes, optimizers, is_training)
+        decision = self.tuning.decide(
+            partial(self._survey, job, session.rows), session.batch_bytes, optimizers, is_training
+        )
         if decision is not None:
             self._adopt(decision, optimizers)
             session.count = self.microbatches
@@ -291,7 +305,9 @@ class Pipeline:
                 times[each.node.label] += each.usage.cost.time
             tree = placement.tree.opening([each for each in self.traces.opened if each is not placement.module])
             closed = {node.call.module for node in graph.nodes if node.call and can_open(node)}
-            dear = [each for each in tree.too_large(times, stages) if each in closed and each not in self.traces.recomputed]
+            dear = [
+                each for each in tree.too_large(times, stages) if each in closed and each not in self.traces.recomputed
+            ]
             if planner.fixed is not None or not dear:
                 break
             self.traces.opened.update(dear)
@@ -299,4 +315,9 @@ class Pipeline:
         program = compile_graph(graph, placement.current_weights(), self._layout(), self.topology.pipeline.size)
         graph.forget_data()
         cuts, count = graph.batching
-        return Survey(pieces, count, max((each.rows for each in cuts.values()), default=1), program.barrier is not None and count > 1)
+        return Survey(
+            pieces,
+            count,
+            max((each.rows for each in cuts.values()), default=1),
+            program.barrier is not None and count > 1,
+        )

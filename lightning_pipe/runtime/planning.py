@@ -99,7 +99,9 @@ class Planner:
         pin = self.pin
         return Timing(*pin.timing) if pin and pin.timing and pin.pieces == [each.name for each in pieces] else None
 
-    def decide(self, pieces: list[Piece], cuttings: Sequence[Cutting], batch: int, is_training: bool) -> Decision | None:
+    def decide(
+        self, pieces: list[Piece], cuttings: Sequence[Cutting], batch: int, is_training: bool
+    ) -> Decision | None:
         """The first cutting is the measured one, and `batch` is in bytes.
 
         None if the step uses too little of the model to plan by.

@@ -60,7 +60,9 @@ class Probe:
     def knows(self, key: Hashable) -> bool:
         return key in self._outlines
 
-    def form(self, call: DeferredCall, tree: Tree, ins: Sequence[Value], reason: Untraceable, key: Hashable) -> Form | None:
+    def form(
+        self, call: DeferredCall, tree: Tree, ins: Sequence[Value], reason: Untraceable, key: Hashable
+    ) -> Form | None:
         """Collective over the pipeline, unless it `knows` the key. None if the call has to be opened."""
         if key not in self._outlines:
             if len(self._outlines) >= _MOST_OUTLINES:
@@ -76,7 +78,9 @@ class Probe:
         if outline.has_effects and may_open:
             return None
         obstacle = reason.obstacle or ("it changes the script's state" if outline.has_effects else None)
-        return replace(self._form(call, tree, ins, outline), obstacle=obstacle, is_shaped_by_data=reason.is_shaped_by_data)
+        return replace(
+            self._form(call, tree, ins, outline), obstacle=obstacle, is_shaped_by_data=reason.is_shaped_by_data
+        )
 
     def _form(self, call: DeferredCall, tree: Tree, ins: Sequence[Value], outline: Outline) -> Form:
         devices = {"cpu": torch.device("cpu"), self._trials.topology.device.type: self._trials.topology.device}
@@ -155,7 +159,9 @@ def _extrapolated(few: Outline, more: Outline, rows: int) -> Outline | None:
         pairs = list(zip(small, large))
         if len(small) != len(large) or any(a != b and a * _FEW_ROWS[1] != b * _FEW_ROWS[0] for a, b in pairs):
             return None
-        spec = Spec(large, strides, dtype, torch.device("cpu")).resized([a if a == b else (b - a) * rows for a, b in pairs])
+        spec = Spec(large, strides, dtype, torch.device("cpu")).resized(
+            [a if a == b else (b - a) * rows for a, b in pairs]
+        )
         outs.append((spec.shape, spec.strides, dtype, device))
     operations = tuple(sorted({*few.operations, *more.operations}))
     return more._replace(outs=outs, operations=operations, has_effects=few.has_effects or more.has_effects)

@@ -101,7 +101,9 @@ def _has_only_operations(nodes: Iterable[Node]) -> bool:
 
 
 def compile_graph(graph: Graph, weights: Weights, layout: Layout, ranks: int) -> Program:
-    writes = [(name, rank, _alias(graph, value)) for name, value in graph.writes for rank in sorted(weights.holders[name])]
+    writes = [
+        (name, rank, _alias(graph, value)) for name, value in graph.writes for rank in sorted(weights.holders[name])
+    ]
     _ground_spread_values(graph, weights)
     learning = graph.learning
     numbers, cuts = find_phases(graph.nodes, graph.batching)
@@ -109,8 +111,14 @@ def compile_graph(graph: Graph, weights: Weights, layout: Layout, ranks: int) ->
     wanted = [*graph.targets, *graph.roots, *[each for _, _, each in writes], *[each for _, each in graph.hooked]]
     later = [each for node, number in numbers.items() for each in node.ins if numbers.get(each.node, number) < number]  # type: ignore[arg-type]
     floating = [each for each in wanted if each.weights is not None]
-    by_number = {number: [node for node in numbers if numbers[node] == number] for number in sorted({*numbers.values(), *[0] * bool(floating)})}
-    phases = {number: compiler.phase(nodes, number, {*wanted, *later}, floating * (not number)) for number, nodes in by_number.items()}
+    by_number = {
+        number: [node for node in numbers if numbers[node] == number]
+        for number in sorted({*numbers.values(), *[0] * bool(floating)})
+    }
+    phases = {
+        number: compiler.phase(nodes, number, {*wanted, *later}, floating * (not number))
+        for number, nodes in by_number.items()
+    }
     _note_last_reads(list(phases.values()), {*wanted, *learning})
     program = Program(graph, list(phases.values()), learning, compiler.resident, writes, None, None, None)
     _find_main(program, phases, by_number, numbers, cuts)
@@ -119,8 +127,17 @@ def compile_graph(graph: Graph, weights: Weights, layout: Layout, ranks: int) ->
 
 def _alias(graph: Graph, value: Value) -> Value:
     """A copy for one holder of a weight."""
-    form = Form(torch.ops.aten.alias.default, "aten.alias.default", (tuple, (tuple, TENSOR), (dict, ())), (value.spec,), (value.spec,), TENSOR)
-    graph.nodes.append(node := Node(form, [value], False, len(graph.nodes) + graph.nodes[-1].order if graph.nodes else 0))
+    form = Form(
+        torch.ops.aten.alias.default,
+        "aten.alias.default",
+        (tuple, (tuple, TENSOR), (dict, ())),
+        (value.spec,),
+        (value.spec,),
+        TENSOR,
+    )
+    graph.nodes.append(
+        node := Node(form, [value], False, len(graph.nodes) + graph.nodes[-1].order if graph.nodes else 0)
+    )
     node.outs[0].weights = None
     return node.outs[0]
 
@@ -137,7 +154,9 @@ def _ground_spread_values(graph: Graph, weights: Weights) -> None:
 
 def _note_last_reads(phases: Sequence[Phase], lasting: set[Value]) -> None:
     for phase in reversed(phases):
-        phase.spent = [each for stage in phase.stages for each in stage.given if each.weights is None and each not in lasting]
+        phase.spent = [
+            each for stage in phase.stages for each in stage.given if each.weights is None and each not in lasting
+        ]
         lasting.update(phase.spent)
 
 
@@ -153,7 +172,11 @@ def _is_cut_later(reader: Node, numbers: Mapping[Node, int], cuts: Mapping[Node,
 
 
 def _find_main(
-    program: Program, phases: dict[int, Phase], nodes: dict[int, list[Node]], numbers: dict[Node, int], cuts: dict[Node, Cut]
+    program: Program,
+    phases: dict[int, Phase],
+    nodes: dict[int, list[Node]],
+    numbers: dict[Node, int],
+    cuts: dict[Node, Cut],
 ) -> None:
     graph = program.graph
     learning = [number for number, phase in phases.items() if phase.learns]
@@ -162,11 +185,15 @@ def _find_main(
         model = model[1:]  # it has no rows, as a table of positions has none
     last = max((number for number in learning if number % 2), default=None)
     if model and (len(model) > 1 or model[0] % 2 == 0 or last not in (None, model[0])):
-        uncut = (node for node, number in numbers.items() if number in model and number % 2 == 0 and reads_weights(node))
+        uncut = (
+            node for node, number in numbers.items() if number in model and number % 2 == 0 and reads_weights(node)
+        )
         barriers = (node for node in numbers if any(_is_joined(each, node, numbers, cuts) for each in node.ins))
         program.barrier = next(barriers, None) if any(each % 2 for each in model) else None
-        program.barrier = next((node for node in uncut if node.call), None) or program.barrier or next(
-            (node for node in numbers if reads_weights(node) and node not in cuts), None
+        program.barrier = (
+            next((node for node in uncut if node.call), None)
+            or program.barrier
+            or next((node for node in numbers if reads_weights(node) and node not in cuts), None)
         )
     if last is not None:
         tail = linear_tail(graph.roots, program.learning, set(nodes[last]), cuts)
@@ -201,13 +228,19 @@ class _Compiler:
             self._place(node)
         for value in floating:
             self._ground(value, None)
-        kept = [each for each in self._positions if each in wanted and each not in self.resident and (each.weights is None or each in floating)]
+        kept = [
+            each
+            for each in self._positions
+            if each in wanted and each not in self.resident and (each.weights is None or each in floating)
+        ]
         for value in kept:
             stage = self._stages[self._positions[value]]
             stage.kept.append((value, self._cuts.get(value.node)))  # type: ignore[arg-type]
             self.resident[value] = stage.rank
         learns = any(each in self._learning for each in kept)
-        return Phase(self._row(), self._graph.batching.count if number % 2 else 1, learns, any(map(reads_weights, nodes)))
+        return Phase(
+            self._row(), self._graph.batching.count if number % 2 else 1, learns, any(map(reads_weights, nodes))
+        )
 
     def _place(self, node: Node) -> None:
         cut = self._cuts.get(node)

@@ -62,7 +62,10 @@ class Sample:
         return None
 
     def run(
-        self, inputs: Sequence[Tensor], upstream: Callable[[int, Tensor], Tensor] | None = None, form: Form | None = None
+        self,
+        inputs: Sequence[Tensor],
+        upstream: Callable[[int, Tensor], Tensor] | None = None,
+        form: Form | None = None,
     ) -> _Outcome:
         """With `upstream`, which gives the gradient of each result, backward too."""
         call, leaves = self.call, with_gradients(inputs, self.call.grads)
@@ -74,7 +77,11 @@ class Sample:
         roots = [(each, upstream(slot, each)) for slot, each in enumerate(outs) if upstream and each.requires_grad]
         sources = [*leaves, *call.version.tensors.values()]
         wanted = [each for each in sources if each.requires_grad]
-        found = torch.autograd.grad([t for t, _ in roots], wanted, [g for _, g in roots], allow_unused=True) if roots and wanted else ()
+        found = (
+            torch.autograd.grad([t for t, _ in roots], wanted, [g for _, g in roots], allow_unused=True)
+            if roots and wanted
+            else ()
+        )
         grads = dict(zip(map(id, wanted), found))
         return _Outcome([each.detach() for each in outs], [grads.get(id(each)) for each in sources])
 
@@ -86,7 +93,10 @@ class Sample:
         """The kept rows of the first, and the others of the second."""
         if not isinstance(place, BatchDim):
             return first
-        rows = [piece(first if 0 <= row - kept.start < kept.size else second, place, Span(row, 1, self.size)) for row in range(self.size)]
+        rows = [
+            piece(first if 0 <= row - kept.start < kept.size else second, place, Span(row, 1, self.size))
+            for row in range(self.size)
+        ]
         return join(rows, place, self.size)
 
 
@@ -103,7 +113,9 @@ def _identical(first: Sequence[Tensor | None], second: Sequence[Tensor | None]) 
 
 
 def _near(first: Sequence[Tensor], second: Sequence[Tensor], bound: float) -> bool:
-    pairs = [(one.double().nan_to_num(0, 0, 0), other.double().nan_to_num(0, 0, 0)) for one, other in zip(first, second)]
+    pairs = [
+        (one.double().nan_to_num(0, 0, 0), other.double().nan_to_num(0, 0, 0)) for one, other in zip(first, second)
+    ]
     return all(one.shape == other.shape and (one - other).norm() <= bound * one.norm() for one, other in pairs)
 
 
@@ -116,7 +128,9 @@ def why_rows_meet(sample: Sample, is_routed: bool) -> str | None:
     if (base := sample.finite_inputs()) is None:
         return "it gave NaN for the values that it was tested on"
     half, other, first = sample.size // 2, sample.inputs(1), sample.run(base)
-    expected = [spec_in(spec, place, sample.size, sample.rows).shape for spec, place in zip(sample.node.form.outs, sample.outs)]
+    expected = [
+        spec_in(spec, place, sample.size, sample.rows).shape for spec, place in zip(sample.node.form.outs, sample.outs)
+    ]
     if [each.shape for each in first.outs] != expected:
         return "its shapes do not follow its rows"
     for kept in (Span(0, half, sample.size), Span(half, sample.size - half, sample.size)) if half else ():
@@ -128,7 +142,11 @@ def why_rows_meet(sample: Sample, is_routed: bool) -> str | None:
             return reason
     if sample.learns and (reason := _why_not_linear(sample, base)):
         return reason
-    return None if sample.draws or not half or _is_alike_on_fewer(sample, base, is_routed) else "it reads its count of rows"
+    return (
+        None
+        if sample.draws or not half or _is_alike_on_fewer(sample, base, is_routed)
+        else "it reads its count of rows"
+    )
 
 
 def _seen(sample: Sample, outs: Sequence[Tensor], kept: Span) -> list[Tensor]:
@@ -144,7 +162,10 @@ def _why_gradients_meet(sample: Sample, base: list[Tensor], kept: Span) -> str |
     rest = Span(0, kept.start, kept.rows) if kept.start else Span(kept.size, kept.rows - kept.size, kept.rows)
     if not _is_zero(sample.rows_of(grads, sample.ins, rest)):
         return "a row gets a gradient from the other rows"
-    own, beside = (sample.rows_of(each, sample.ins, kept) for each in (grads, sample.run(base, upstream(lambda slot, out: _FACTOR * _noise(slot, out, 1))).grads))
+    own, beside = (
+        sample.rows_of(each, sample.ins, kept)
+        for each in (grads, sample.run(base, upstream(lambda slot, out: _FACTOR * _noise(slot, out, 1))).grads)
+    )
     if _identical(own, beside):
         return None
     # A kernel that adds in no fixed order differs from itself.
@@ -198,7 +219,9 @@ def find_reduction(sample: Sample, ignorable: Sequence[int]) -> Partial | Counte
     rest = Span(half.size, sample.size - half.size, sample.size)
     inputs = [sample.mixed(one, two, place, half) for one, two, place in zip(base, sample.inputs(1), sample.ins)]
     labelled = [slot for slot, each in enumerate(inputs) if sample.ins[slot] and not each.is_floating_point()]
-    masks = [slot for slot, each in enumerate(sample.node.ins) if sample.ins[slot] and each.spec.is_float and not each.grad]
+    masks = [
+        slot for slot, each in enumerate(sample.node.ins) if sample.ins[slot] and each.spec.is_float and not each.grad
+    ]
     found: set[Partial | CountedMean | None] = set()
     trials: list[CountedMean | None] = [None]
     if len(labelled) == 1 and inputs[labelled[0]].dtype != torch.bool:
@@ -213,23 +236,37 @@ def find_reduction(sample: Sample, ignorable: Sequence[int]) -> Partial | Counte
     if len({each.ignored for each in counted if each.ignored >= 0}) > 1 or None in found:
         return None
     if counted:
-        return max(counted, key=lambda each: each.ignored) if all(each.ignored >= 0 or each in counted for each in trials if each) else None
+        return (
+            max(counted, key=lambda each: each.ignored)
+            if all(each.ignored >= 0 or each in counted for each in trials if each)
+            else None
+        )
     # A mean may be over labels or a mask, of which this batch happens to have none that do not count.
-    is_sure = found == {Partial.SUM} or (trials != [None] or not labelled) and (not masks or len(masks) == 1 and not labelled and _is_target(sample, masks[0]))
+    is_sure = (
+        found == {Partial.SUM}
+        or (trials != [None] or not labelled)
+        and (not masks or len(masks) == 1 and not labelled and _is_target(sample, masks[0]))
+    )
     return found.pop() if len(found) == 1 and is_sure else None
 
 
 def _is_target(sample: Sample, slot: int) -> bool:
     """A mask or a weight for each row could divide the sum, but not what has the shape of the prediction and varies."""
     data = sample.inputs()[slot]
-    return data.unique().numel() > 2 and any(each.grad and each.spec.shape == sample.node.ins[slot].spec.shape for each in sample.node.ins)
+    return data.unique().numel() > 2 and any(
+        each.grad and each.spec.shape == sample.node.ins[slot].spec.shape for each in sample.node.ins
+    )
 
 
-def _with_few_labels(inputs: list[Tensor], mean: CountedMean, place: Place, half: Span, ignorable: Sequence[int]) -> list[Tensor]:
+def _with_few_labels(
+    inputs: list[Tensor], mean: CountedMean, place: Place, half: Span, ignorable: Sequence[int]
+) -> list[Tensor]:
     """All labels count in the first half, and a third of them in the second."""
     assert isinstance(place, BatchDim)
     labels = inputs[mean.slot]
-    labels = labels.masked_fill(torch.isin(labels, torch.tensor(ignorable, device=labels.device)), mean.filler).contiguous()
+    labels = labels.masked_fill(
+        torch.isin(labels, torch.tensor(ignorable, device=labels.device)), mean.filler
+    ).contiguous()
     later = labels.view(-1)[half.size * (labels.numel() // half.rows) :]
     later[torch.arange(len(later), device=later.device) % 3 > 0] = mean.ignored
     return [labels if slot == mean.slot else each for slot, each in enumerate(inputs)]
@@ -241,9 +278,15 @@ def _reduction_shown(
     def run(given: Sequence[Tensor]) -> _Outcome:
         return sample.run(given, lambda slot, out: torch.full_like(out, slot == 0))
 
-    parts = [[piece(each, place, span) if isinstance(place, BatchDim) else each for each, place in zip(inputs, sample.ins)] for span in halves]
+    parts = [
+        [piece(each, place, span) if isinstance(place, BatchDim) else each for each, place in zip(inputs, sample.ins)]
+        for span in halves
+    ]
     whole, results = run(inputs), [run(each) for each in parts]
-    shares: dict[Partial | CountedMean, list[float]] = {Partial.SUM: [1, 1], Partial.MEAN: [each.size / each.rows for each in halves]}
+    shares: dict[Partial | CountedMean, list[float]] = {
+        Partial.SUM: [1, 1],
+        Partial.MEAN: [each.size / each.rows for each in halves],
+    }
     if mean is not None:
         counts = [float(counted_labels(each[mean.slot], mean).sum()) for each in parts]
         shares[mean] = [each / sum(counts) for each in counts]
@@ -261,5 +304,7 @@ def _reduction_shown(
 
     errors = {kind: error(weights) for kind, weights in shares.items()}
     best, second = sorted(errors, key=errors.__getitem__)[:2]
-    is_narrow = sample.call.modes.autocast is not None or any(each.is_floating_point() and each.itemsize < 4 for each in inputs)
+    is_narrow = sample.call.modes.autocast is not None or any(
+        each.is_floating_point() and each.itemsize < 4 for each in inputs
+    )
     return best if errors[best] <= min(errors[second] / 8, 1 / 64 if is_narrow else 1 / 1024) else None

@@ -49,7 +49,12 @@ class Run:
         if (tensor := self.known.get(value)) is None:
             if value.node is not None:
                 nodes = ancestors([value], self.known.__contains__)
-                known = {each: self.whole(each) for node in nodes for each in node.ins if each.node is None or each in self.known}
+                known = {
+                    each: self.whole(each)
+                    for node in nodes
+                    for each in node.ins
+                    if each.node is None or each in self.known
+                }
                 with torch.no_grad():
                     evaluate(map(self._with_numbers, nodes), known)
                 return self.known.setdefault(value, known[value])
@@ -149,7 +154,9 @@ class Run:
 
     def outer_gradients(self) -> list[tuple[Tensor, Tensor | None]]:
         """For the tensors that require a gradient but are no weights, such as an input: this rank's share of it."""
-        leaves = [(each, source) for each, source in self._sources.items() if each in self._learning and not each.weight]
+        leaves = [
+            (each, source) for each, source in self._sources.items() if each in self._learning and not each.weight
+        ]
         return [(source.data, self.known[each].grad if each in self.known else None) for each, source in leaves]  # type: ignore[misc]
 
 

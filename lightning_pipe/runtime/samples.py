@@ -59,7 +59,9 @@ def _nothing() -> Any:
 
 @contextmanager
 def _restoring(buffers: Sequence[Tensor]) -> Iterator[None]:
-    plain = [each for each in buffers if type(each) is Tensor and each.layout is torch.strided and 0 not in each.stride()]
+    plain = [
+        each for each in buffers if type(each) is Tensor and each.layout is torch.strided and 0 not in each.stride()
+    ]
     copies = [each.clone() for each in plain]
     try:
         yield

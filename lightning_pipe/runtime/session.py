@@ -49,7 +49,9 @@ class Session:
         self.kind, self.rows, self.count = kind, rows, pipeline.microbatches
         self.capture = Capture(pipeline.placement.current_weights(), pipeline.traces, self._topology.device, self)
         self._recorder, self._forecast = self.capture.recorder, pipeline.forecast(kind)
-        tensors = [each for each in Arguments((batch,), {}).tensors if each.layout is torch.strided and not each.is_nested]
+        tensors = [
+            each for each in Arguments((batch,), {}).tensors if each.layout is torch.strided and not each.is_nested
+        ]
         self._batch = [(each, internals.version(each)) for each in tensors if internals.has_memory(each)]
         self.batch_bytes = sum(each.nbytes for each in tensors)
         self._guess: Guess | None = None
@@ -92,7 +94,9 @@ class Session:
 
     def backward(self, roots: Sequence[Value], gradients: Sequence[Tensor], only: Sequence[Tensor] | None) -> None:
         if self._training is None or not self._training.is_manual:
-            raise PipeError("The step calls `backward` itself. Set automatic_optimization=False, and use `manual_backward`.")
+            raise PipeError(
+                "The step calls `backward` itself. Set automatic_optimization=False, and use `manual_backward`."
+            )
         self._conclude(Purpose.BACKWARD, roots, gradients, only)
         self._forecast.learn(self._recorder.nodes, self._base_of(roots[0]), self._read, self._first_read)
 
@@ -157,7 +161,9 @@ class Session:
         bound = max(max(each.spec.nbytes for each in job.slots) // _FORESEEN_SHARE, _SMALL_BYTES)
         alive = [each for each in self._alive() if not is_at_hand(each)]
         shared = [*needed, *(each for each in alive if each.spec.nbytes <= _SMALL_BYTES)]
-        shared = list(dict.fromkeys([*shared, *(each for each in foreseen if each.spec.nbytes <= bound and not is_at_hand(each))]))
+        shared = list(
+            dict.fromkeys([*shared, *(each for each in foreseen if each.spec.nbytes <= bound and not is_at_hand(each))])
+        )
         keeps_all = self._passes >= _FRUGAL_PASSES or (training is not None and training.is_manual)
         kept = self._to_keep(alive if keeps_all else [], shared)
         if loss is not None and loss.grad and self._may_guess():
@@ -183,7 +189,9 @@ class Session:
         while True:
             alive, won = [each for each in self._alive() if not is_at_hand(each)], self._wins(roots)
             stored = {recorder.current(each.cell) for each in recorder.written.values()}
-            shared = [each for each in alive if purpose is Purpose.END or each in stored or each.spec.nbytes <= _SMALL_BYTES]
+            shared = [
+                each for each in alive if purpose is Purpose.END or each in stored or each.spec.nbytes <= _SMALL_BYTES
+            ]
             written = [] if purpose is Purpose.BACKWARD else list(recorder.written_weights.values())
             writes = [(recorder.weights.names[id(tensor)], cell.value) for tensor, cell in written]
             kept = self._to_keep(alive, shared) if purpose is not Purpose.END else []
@@ -211,7 +219,9 @@ class Session:
     def _wins(self, roots: Sequence[Value]) -> bool:
         if (guess := self._guess) is None or len(roots) != 1 or self.capture.functions.has_hooks:
             return False
-        return roots[0] is guess.root or (guess.may_rescale and any(guess.root in each.ins for each in scalings_of(roots[0])))
+        return roots[0] is guess.root or (
+            guess.may_rescale and any(guess.root in each.ins for each in scalings_of(roots[0]))
+        )
 
     def _factor(self, root: Value, gradient: Tensor) -> Tensor | None:
         """By which the loss's gradients differ from those of the guess."""
@@ -222,7 +232,9 @@ class Session:
             return None
         nodes = [each for each in nodes if base.node is not None and each.order > base.node.order][::-1]
         known = [each for node in nodes for each in node.ins if not each.grad]
-        slopes = LinearTail([base], nodes).slopes({root: gradient}, dict(zip(known, compute(known, self._topology.device))))
+        slopes = LinearTail([base], nodes).slopes(
+            {root: gradient}, dict(zip(known, compute(known, self._topology.device)))
+        )
         return slopes[base].reshape(()).float() / self._seed(base).reshape(()).float()
 
     def _meet(self, purpose: Purpose, wanted: Pass | None, needed: Sequence[Value] = (), name: int = 0) -> bool:
@@ -230,7 +242,10 @@ class Session:
         pipeline, request, constants = self._pipeline, Request(purpose, name), None
         if wanted is not None:
             self._refuse_changed_weights(wanted.job)
-            constants = Constants(wanted.job, {each.untyped_storage() for each, version in self._batch if internals.version(each) == version})
+            constants = Constants(
+                wanted.job,
+                {each.untyped_storage() for each, version in self._batch if internals.version(each) == version},
+            )
             number, is_compiled = pipeline.identify(self, wanted.job)
             request = Request(purpose, hash((number, wanted.shared)), constants.checksum(), is_compiled)
         requests = gather(self._topology, tuple(request))

@@ -68,12 +68,17 @@ class Binder:
         def run(microbatch: int, _: Tensor | None, *tensors: Tensor) -> tuple[Tensor, ...]:
             with torch.enable_grad():
                 perform(inner, known := dict(zip(ins, tensors)), microbatch)
-            return tuple(known[each].detach() if self._reentrant and each not in self._program.learning else known[each] for each in outs)
+            return tuple(
+                known[each].detach() if self._reentrant and each not in self._program.learning else known[each]
+                for each in outs
+            )
 
         def function(tensors: list[Tensor], microbatch: int) -> Sequence[Tensor]:
             # Without an input that requires a gradient, the reentrant kind would leave the weights without theirs.
             anchor = torch.zeros((), requires_grad=True) if self._reentrant else None
-            return checkpoint(run, microbatch, anchor, *tensors, use_reentrant=self._reentrant, preserve_rng_state=False)
+            return checkpoint(
+                run, microbatch, anchor, *tensors, use_reentrant=self._reentrant, preserve_rng_state=False
+            )
 
         return function
 
@@ -90,7 +95,9 @@ class Binder:
             function = self._call(step, parts)
         else:
             numbers = origin.numbers if is_own else node.numbers
-            kernels = {size: kernel_of(node.form, cut and cut.thread, size, rows) for _, size, rows in (parts[0], parts[-1])}
+            kernels = {
+                size: kernel_of(node.form, cut and cut.thread, size, rows) for _, size, rows in (parts[0], parts[-1])
+            }
 
             def function(tensors: list[Tensor], microbatch: int) -> Sequence[Any]:
                 return kernels[parts[microbatch if cut else 0].size](tensors, numbers)

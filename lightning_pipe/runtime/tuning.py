@@ -78,7 +78,11 @@ class Tuning:
         if decision is None or (decision.microbatches == survey.microbatches == cuttings[0].microbatches):
             return decision, None, planner.holds_all
         wanted = next(each for each in counts if min(each, rows) == decision.microbatches)
-        return decision, None if wanted == counts[0] and sizes[decision.microbatches] == measured else wanted, planner.holds_all
+        return (
+            decision,
+            None if wanted == counts[0] and sizes[decision.microbatches] == measured else wanted,
+            planner.holds_all,
+        )
 
     @property
     def is_limited(self) -> bool:

@@ -162,7 +162,9 @@ class RanksStrategy(internals.BaseStrategy):
             return tensor
         if group is None or group is dist.group.WORLD:
             is_alone = self.topology.replicas.size == 1
-            return (reduce_over if is_alone else partial(self._collective, reduce_over))(tensor, self.topology.replicas, reduce_op)
+            return (reduce_over if is_alone else partial(self._collective, reduce_over))(
+                tensor, self.topology.replicas, reduce_op
+            )
         return self._collective(internals.reduce_in_group, tensor, group, reduce_op)
 
     def _collective(self, function: Callable[..., T], *args: Any) -> T:
@@ -173,7 +175,9 @@ class RanksStrategy(internals.BaseStrategy):
         """Stack a value of each replica."""
         if self._topology is not None and (group is None or group is dist.group.WORLD):
             needs_data = self.topology.replicas.size > 1 and not (sync_grads and tensor.requires_grad)
-            return (partial(self._collective, gather_over) if needs_data else gather_over)(tensor, self.topology.replicas, sync_grads)
+            return (partial(self._collective, gather_over) if needs_data else gather_over)(
+                tensor, self.topology.replicas, sync_grads
+            )
         return super().all_gather(tensor, group, sync_grads)
 
     @override

@@ -15,7 +15,9 @@ from lightning_pipe.compat import internals
 class Structure:
     def __init__(self, module: nn.Module) -> None:
         parts = [part for part in module.modules() if not isinstance(part, (ScriptModule, Metric))]
-        self._tables = [each for part in parts for each in (internals.submodule_table(part), internals.tensor_slots(part)[0])]
+        self._tables = [
+            each for part in parts for each in (internals.submodule_table(part), internals.tensor_slots(part)[0])
+        ]
         self._members = self._look()
         self._buffers = [internals.tensor_slots(part)[1] for part in parts]
         self._values = [(table, key, each) for table in self._buffers for key, each in table.items()]

@@ -4,10 +4,10 @@ from functools import partial
 
 import pytest
 import torch
+from lightning_pipe.replay.coroutine import Ambience, Coroutine
 from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
-from lightning_pipe.replay.coroutine import Ambience, Coroutine
 from tests.gpu.devices import simulator
 from tests.gpu.models import TENSOR_AXIS, WIDTH, Gpt, assert_parity, train
 from tests.parity.case import assert_close, held

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import flex_attention
 
 from lightning_pipe import PipeStrategy
-from lightning_pipe.plan.costs import Meter, machine_of
 from lightning_pipe.graph.weights import Weights
+from lightning_pipe.plan.costs import Meter, machine_of
 from tests.trainer.helpers import QUIET
 
 CPU, GPU = machine_of(torch.device("cpu")), machine_of(torch.device("cuda"))

@@ -2,10 +2,10 @@ from unittest import mock
 
 import pytest
 import torch
+from lightning_pipe.replay.run import Run
 from torch import nn
 
 from lightning_pipe import PipeStrategy
-from lightning_pipe.replay.run import Run
 from tests.parity.case import Case, assert_parity, fit
 from tests.parity.plain import table
 from tests.parity.sequences import Stack

@@ -3,10 +3,10 @@ import warnings
 
 import pytest
 import torch
+from lightning_pipe.replay.coroutine import Ambience, Coroutine, autocast_depth
 from torch.overrides import TorchFunctionMode
 
 from lightning_pipe.compat import internals
-from lightning_pipe.replay.coroutine import Ambience, Coroutine, autocast_depth
 
 VARIABLE = contextvars.ContextVar("variable", default="outer")
 

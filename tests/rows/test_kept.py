@@ -2,7 +2,6 @@ import threading
 import types
 
 import torch
-
 from lightning_pipe.rows.reach import surroundings_of, survey
 
 counts = types.ModuleType("counts")

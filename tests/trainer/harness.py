@@ -8,12 +8,12 @@ import lightning as L
 import torch
 import torch.distributed as dist
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+from lightning_pipe.trainer.steps.logging import ALREADY_REDUCED, StepLog
 
 from lightning_pipe.batch.microbatch import split_batch, weighed
 from lightning_pipe.batch.outputs import merge_outputs
 from lightning_pipe.comm import Topology
 from lightning_pipe.trainer.data.feeding import share_loader
-from lightning_pipe.trainer.steps.logging import ALREADY_REDUCED, StepLog
 from lightning_pipe.trainer.steps.metrics import sync_metrics_over_replicas
 
 

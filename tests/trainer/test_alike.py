@@ -5,12 +5,12 @@ import random
 import numpy as np
 import pytest
 import torch
+from tests.ways.helpers import assert_matches
 
 from lightning_pipe import PipeStrategy
 from tests.parity.case import Case, fit, hearing
 from tests.parity.plain import CLASSES, table
 from tests.parity.whole import Classifier
-from tests.ways.helpers import assert_matches
 
 slow = pytest.mark.slow
 

@@ -4,10 +4,10 @@ import lightning as L
 import pytest
 import torch
 import torchmetrics as tm
+from lightning_pipe.trainer.steps.logging import ALREADY_REDUCED, StepLog
 from torch.utils.data import DataLoader
 
 from lightning_pipe.compat.python import catch_warnings
-from lightning_pipe.trainer.steps.logging import ALREADY_REDUCED, StepLog
 from tests.trainer.harness import WholeStages, quiet_trainer
 
 ROWS = (12, 12, 7, 2)

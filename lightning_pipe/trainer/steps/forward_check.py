@@ -72,7 +72,12 @@ def _outputs(steps: Steps, example: Any) -> list[tuple[list[int], Tensor]]:
 
     example = precision.convert_input(move_data_to_device(example, pipeline.topology.device))
     steps.updates.gather_weights()
-    with torch.no_grad(), _evaluating(module), pipeline.seeded(0), pipeline.stepping(_KIND, example, 1, None) as session:
+    with (
+        torch.no_grad(),
+        _evaluating(module),
+        pipeline.seeded(0),
+        pipeline.stepping(_KIND, example, 1, None) as session,
+    ):
         outputs = session.call(lambda: precision.forward_context()(step)(example))
         session.end(None)
     if not outputs:

@@ -47,11 +47,19 @@ class Steps:
         self.manual = Manual(module, pipeline, self.updates)
         self._overridden = OverriddenHooks(module)
         self._told: set[tuple[Hashable, str]] = set()
-        pipeline.optimizers, pipeline.on_plan, pipeline.tell = lambda: module.trainer.optimizers, self._describe, self._tell
+        pipeline.optimizers, pipeline.on_plan, pipeline.tell = (
+            lambda: module.trainer.optimizers,
+            self._describe,
+            self._tell,
+        )
         trainer = module.trainer
         if trainer.state.fn == TrainerFn.FITTING:
             pipeline.plans_for_training = True
-        elif pipeline.plan is None and pipeline.ranks > 1 and not (pipeline.placement.was_split and not pipeline.options.split_points):
+        elif (
+            pipeline.plan is None
+            and pipeline.ranks > 1
+            and not (pipeline.placement.was_split and not pipeline.options.split_points)
+        ):
             # Replicas may predict different numbers of batches, even none, so they cannot plan together.
             is_apart = trainer.state.fn == TrainerFn.PREDICTING and pipeline.topology.replicas.size > 1
             pipeline.plans_for_training = None if is_apart else False
@@ -162,7 +170,13 @@ class Steps:
         elif trainer.state.fn == TrainerFn.FITTING:
             loop = trainer.fit_loop.epoch_loop.val_loop
         else:
-            loop = trainer.predict_loop if trainer.predicting else trainer.test_loop if trainer.testing else trainer.validate_loop
+            loop = (
+                trainer.predict_loop
+                if trainer.predicting
+                else trainer.test_loop
+                if trainer.testing
+                else trainer.validate_loop
+            )
         return int(loop.batch_progress.current.ready) - 1
 
     def _describe(self, decision: Decision, is_training: bool) -> None:

@@ -50,7 +50,13 @@ class WholeModel:
     `is_local` is false in steps and hooks, to which the store shows the whole model.
     """
 
-    def __init__(self, topology: Topology, gradients: Callable[[], Gradients], is_summed: Callable[[], bool], is_local: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        topology: Topology,
+        gradients: Callable[[], Gradients],
+        is_summed: Callable[[], bool],
+        is_local: Callable[[], bool],
+    ) -> None:
         self._topology, self._gradients, self._is_summed = topology, gradients, is_summed
         self._is_local = is_local
 

@@ -177,7 +177,10 @@ class Updates:
         """Collective over the world, if batches are accumulated."""
         self.window_has_weight_hooks = False
         if self._module.trainer.accumulate_grad_batches > 1:
-            own, world = bool(gradient_hooks.hooked(_parameters(self._pipeline.placement.weights))), self._topology.world
+            own, world = (
+                bool(gradient_hooks.hooked(_parameters(self._pipeline.placement.weights))),
+                self._topology.world,
+            )
             self.window_has_weight_hooks = world.reduce_object(own, or_, what="the window of accumulation")
 
     def _hooked(self, is_batchs_own: bool = True) -> list[Tensor]:

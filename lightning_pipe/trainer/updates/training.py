@@ -43,7 +43,11 @@ class BatchGradients:
             self._handover.drop_spent_gradients()
         earlier = gradients.take()
         try:
-            with gradient_hooks.silenced(gradient_hooks.hooked(gradients.held)), gradients.unwatched(), self._updates.sharing_casts():
+            with (
+                gradient_hooks.silenced(gradient_hooks.hooked(gradients.held)),
+                gradients.unwatched(),
+                self._updates.sharing_casts(),
+            ):
                 yield found
             found += gradients.take()
         finally:

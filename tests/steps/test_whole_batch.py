@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
+from tests.ways.helpers import assert_matches
 
 from tests.parity.case import Case
 from tests.parity.whole import CASES, Contrastive, views
-from tests.ways.helpers import assert_matches
 
 SPLIT = "training_step: The step runs on microbatches"
 WAITS = "training_step: All microbatches go forward before any goes backward"

@@ -10,13 +10,13 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from lightning_pipe.replay.run import Run
+from lightning_pipe.ways.repeating import Repeater, inputs_of
+from lightning_pipe.ways.splitter import Splitter
 from torch import nn
 
 from lightning_pipe import PipeStrategy
 from lightning_pipe.batch.microbatch import Microbatch
-from lightning_pipe.replay.run import Run
-from lightning_pipe.ways.repeating import Repeater, inputs_of
-from lightning_pipe.ways.splitter import Splitter
 from tests.parity import whole
 from tests.parity.case import Base, Case, assert_close, find, fit
 from tests.parity.plain import CLASSES, WIDTH, Residual, table

@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from lightning_pipe.compat.pytorch import SHOWS_PACKING, grouped_mm
-from lightning_pipe.runtime.backward.passes import input_backward, whole_backward
 from lightning_pipe.errors import PipeError
+from lightning_pipe.runtime.backward.passes import input_backward, whole_backward
 
 N = 8
 

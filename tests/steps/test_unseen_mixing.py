@@ -3,14 +3,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from lightning_pipe.ways import splitter
+from tests.ways.helpers import assert_matches
 from torch import nn
 
 from lightning_pipe import PipeStrategy
-from lightning_pipe.ways import splitter
 from tests.parity.case import Case, fit, hearing
 from tests.parity.plain import CLASSES, WIDTH, Residual, table
 from tests.parity.whole import Classifier
-from tests.ways.helpers import assert_matches
 
 slow = pytest.mark.slow
 

@@ -12,13 +12,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from tests.ways.helpers import assert_matches
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_pipe import PipeStrategy
 from tests.parity.case import Case, fit, hearing
 from tests.parity.plain import CLASSES, WIDTH, Residual, table
 from tests.parity.whole import Classifier
-from tests.ways.helpers import assert_matches
 
 DRAWS = "takes an item from an iterator"
 TALLY = Counter()

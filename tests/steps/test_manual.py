@@ -7,12 +7,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.demos.boring_classes import BoringModel
+from tests.ways.helpers import assert_matches
 from torch import nn
 
 from tests.parity.case import NOTED, Base, Case
 from tests.parity.plain import WIDTH, residuals, table
 from tests.parity.whole import Classifier
-from tests.ways.helpers import assert_matches
 
 
 class Tied(Classifier):

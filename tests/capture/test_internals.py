@@ -4,12 +4,12 @@ import sys
 
 import pytest
 import torch
+from lightning_pipe.replay.placeholder import CPU, Placeholder, PlaceholderError, placeholder
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_pipe.compat import internals
 from lightning_pipe.operations import describe
-from lightning_pipe.replay.placeholder import CPU, Placeholder, PlaceholderError, placeholder
 
 
 def test_a_placeholder_has_a_shape_and_refuses_to_be_read():

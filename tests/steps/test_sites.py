@@ -1,7 +1,6 @@
 """A place in the user's code keeps its name when the interpreter has specialised that code."""
 
 import pytest
-
 from lightning_pipe.rows.doubt import current_site
 
 LIBRARY = """

@@ -6,10 +6,10 @@ from unittest import mock
 
 import torch.distributed as dist
 import torch.nn.functional as F
+from lightning_pipe.replay.route import Route
 
 from lightning_pipe import PipeStrategy
 from lightning_pipe.comm import PointToPoint
-from lightning_pipe.replay.route import Route
 from lightning_pipe.graph.weights import Weights
 from tests.parity.case import Case, assert_close, fit
 from tests.parity.plain import table

@@ -6,13 +6,13 @@ import gc
 
 import pytest
 import torch
+from lightning_pipe.rows.thresholds import size_tests_in
+from tests.ways.helpers import assert_matches
 
 from lightning_pipe import PipeStrategy
-from lightning_pipe.rows.thresholds import size_tests_in
 from tests.parity.case import Case, fit
 from tests.parity.plain import WIDTH, table
 from tests.parity.whole import Classifier
-from tests.ways.helpers import assert_matches
 
 slow = pytest.mark.slow
 

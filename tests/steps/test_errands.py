@@ -18,12 +18,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch.nn.functional as F
-
 from lightning_pipe.rows.source import statements_in
+from tests.ways.helpers import assert_matches
+
 from tests.parity.case import Case
 from tests.parity.plain import Residual, table
 from tests.parity.whole import Classifier
-from tests.ways.helpers import assert_matches
 
 slow = pytest.mark.slow
 # A tracker of experiments, which is installed as far as its file's name shows.
