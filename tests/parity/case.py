@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader
 
 from lightning_pipe import PipeStrategy
 from lightning_pipe.runtime.executor import Executor
+from lightning_pipe.schedule import Kind
 from tests.ranks import hardware
 
 ROWS = (8, 6, 2)  # an epoch: a full batch, an uneven one, and one with fewer rows than microbatches
@@ -34,7 +35,7 @@ LAYOUTS = [
 ]
 # Lightning's advice for any distributed job, and ours for a drawn layout with fewer microbatches than ranks.
 EXPECTED = ("does not have many workers", "sync_dist=True", "The pipeline is idle most of the time")
-APART = "Each microbatch stands alone|Batch norm"
+SERIAL, KEPT, SCHEDULED = range(3)  # the orders of passes, slowest first
 NOTED = "noted "  # begins the names of figures that ranks other than the first may lack
 
 
@@ -43,15 +44,13 @@ class Case:
     module: Callable[[], L.LightningModule]
     batch: Callable[[int, int], Any]  # (rows, batch index) -> one collated batch
     trainer: dict[str, Any] = field(default_factory=dict)
-    # The result depends on which rows meet. Where the pipeline warns of that, the reference accumulates over halves.
-    rows_interact: bool = False
+    rows_interact: bool = False  # the result depends on which rows meet, so all forward passes may come first
     unseeded_loader: bool = False  # it reorders each batch's rows differently in every process
     arrange: Callable[[Any], Any] | None = None  # makes the batch of a replica's rows, if those do not come first
     one_replica: bool = False  # it adds up, per replica, what one device sees whole
     # What the pipeline may do for this case only. A right result that is got in these ways is slow.
     warns: str | None = None  # a pattern
-    is_serial: bool = False  # its microbatches may run one at a time, or not be cut at all
-    leaves_route: bool = False  # even in the second epoch
+    is_serial: bool = False  # its batch need not be cut at all
     # What the script does after `fit`, by default on rank 0 alone. It may leave figures in the module's `seen`.
     after: Callable[[L.LightningModule], None] | None = None
     is_after_on_all: bool = False
@@ -151,11 +150,10 @@ def fit(case, pieces=1, **options):
 
 
 class Conduct(NamedTuple):
-    """How a rank came by its result. The counts are of training batches."""
+    """How a rank came by its result."""
 
     warnings: dict[str, str]
-    overlapped: set[int]  # the epochs in which a rank began a microbatch while an earlier one was under way
-    detours: list[int]  # the epoch of each microbatch that left the route
+    orders: dict[int, int]  # the fastest order of passes that each epoch's training batches took
 
 
 @contextmanager
@@ -168,24 +166,29 @@ def hearing():
     heard |= {str(each.message): f"{each.filename}:{each.lineno}" for each in caught}
 
 
+def order_of(schedule):
+    if not any(one.microbatch > after.microbatch for own in schedule.actions for one, after in pairwise(own)):
+        return KEPT if schedule.microbatches > 1 else SERIAL
+    return SCHEDULED if any(each.kind in (Kind.BACKWARD, Kind.INPUT_GRAD) for each in schedule.actions[0]) else KEPT
+
+
 @contextmanager
 def watching(strategy):
-    run = Executor.run
+    follow = Executor._follow
 
-    def watched(executor, schedule):
-        run(executor, schedule)
-        if (trainer := strategy.lightning_module.trainer).training:
-            if any(one.microbatch > after.microbatch for own in schedule.actions for one, after in pairwise(own)):
-                conduct.overlapped.add(trainer.current_epoch)
-            conduct.detours.extend([trainer.current_epoch] * len(executor.detours))
+    def watched(executor, schedule, slots, *arguments):
+        follow(executor, schedule, slots, *arguments)
+        trainer, phase = strategy.lightning_module.trainer, slots[0][1]
+        if trainer.training and phase.has_model and phase.learns:
+            orders, epoch = conduct.orders, trainer.current_epoch
+            orders[epoch] = max(orders.get(epoch, SERIAL), order_of(schedule))
 
-    with hearing() as heard, mock.patch.object(Executor, "run", watched):
-        yield (conduct := Conduct(heard, set(), []))
+    with hearing() as heard, mock.patch.object(Executor, "_follow", watched):
+        yield (conduct := Conduct(heard, {}))
 
 
 def fit_pipeline(name, settings):
     case = find(name)
-    settings = {"num_microbatches": 2} | settings if case.rows_interact else settings
     strategy = PipeStrategy(**hardware().strategy_options() | settings)
     with watching(strategy) as conduct:
         found = fit(case, strategy=strategy, **hardware().trainer_options(torch.distributed.get_world_size()))
@@ -193,9 +196,9 @@ def fit_pipeline(name, settings):
 
 
 @cache
-def reference(name, pieces=1):
+def reference(name):
     with hearing() as heard:
-        return *fit(find(name), pieces, **hardware().trainer_options(1)), heard
+        return *fit(find(name), **hardware().trainer_options(1)), heard
 
 
 def assert_close(results, start, expected, expected_logs):
@@ -216,9 +219,7 @@ def assert_close(results, start, expected, expected_logs):
 def assert_parity(ranks, size, name, **settings):
     is_on_cpus = ranks.hardware(size).accelerator == "cpu"
     results = ranks.run(size, fit_pipeline, name, settings)
-    is_apart = find(name).rows_interact and any(re.search(APART, text) for text in results[0][-1].warnings)
-    asked = name, 2 if is_apart else 1
-    start, expected, expected_logs, heard = reference(*asked) if is_on_cpus else ranks.run(1, reference, *asked)[0]
+    start, expected, expected_logs, heard = reference(name) if is_on_cpus else ranks.run(1, reference, name)[0]
     assert_close(results, start, expected, expected_logs)
     assert any(not torch.equal(start[key], expected[key]) for key in expected if key in start)
     if settings.get("pipeline_parallel_size") != 1:
@@ -229,13 +230,14 @@ def assert_parity(ranks, size, name, **settings):
 
 def assert_pipelined(case, conducts, heard_on_one_device):
     for rank, conduct in enumerate(conducts):
-        excuses = case.warns, case.is_serial and "one after the other", case.rows_interact and "stands alone"
+        excuses = case.warns, case.is_serial and "one stage after the other"
         allowed = "|".join(filter(None, (*excuses, *EXPECTED)))
         news = {text: place for text, place in conduct.warnings.items() if text not in heard_on_one_device}
         news = [(place, text) for text, place in news.items() if not re.search(allowed, text)]
         assert not news, f"rank {rank} warns: {news}"
-        assert case.is_serial or conduct.overlapped == {0, 1}, f"rank {rank}: microbatches ran one at a time"
-        assert case.leaves_route or 1 not in conduct.detours, f"rank {rank}: microbatches keep leaving the route"
+        slowest = SERIAL if case.is_serial else KEPT if case.rows_interact else SCHEDULED
+        assert conduct.orders.keys() == {0, 1}
+        assert min(conduct.orders.values()) >= slowest, f"rank {rank} took the orders {conduct.orders}"
 
 
 def draw_layout(name):
@@ -244,10 +246,7 @@ def draw_layout(name):
     size, settings = chance.choice(LAYOUTS)
     if case.rows_interact or case.one_replica:
         settings = {key: value for key, value in settings.items() if key != "pipeline_parallel_size"}
-    if case.rows_interact:
-        return size, settings
-    counted = {"num_microbatches": chance.choice([2, 3, 4, 5]), "rows_meet_in": chance.choice(["batch", "microbatch"])}
-    return size, settings | chance.choice([{}, counted])
+    return size, settings | chance.choice([{}, {"num_microbatches": chance.choice([2, 3, 4, 5])}])
 
 
 def check(ranks, name):

@@ -70,7 +70,7 @@ class LateAuxiliaryLoss(Classifier):
         return loss
 
 
-@case(leaves_route=True)
+@case()
 class GrowingLoop(Classifier):
     """Goes through the blocks once, twice or three times, and once backwards."""
 
@@ -125,7 +125,7 @@ class Experts(nn.Module):
         return out
 
 
-@case(warns="Each replica takes the loss over its own rows", leaves_route=True)  # rows find new experts as it learns
+@case(warns="Each replica takes the loss over its own rows")  # rows find new experts as it learns
 class SparseExperts(Base):
     """Experts on different stages, of which a microbatch uses some, fill one preallocated tensor."""
 
@@ -445,7 +445,7 @@ class HiddenTie(Classifier):
         self.head = Borrowing(self.blocks[0])
 
 
-@case(rows_interact=True, warns="Batch norm")
+@case(rows_interact=True, is_serial=True)
 class PseudoLabels(Classifier):
     """Switches to eval mode, inference mode and autocast midway, which other microbatches must not notice."""
 

@@ -82,7 +82,7 @@ CASES = {
     "clip": Case(lambda: Contrastive(hf.CLIPModel(CLIP)), captioned, {"gradient_clip_val": 0.5}, rows_interact=True),
     "wav2vec2": Case(wrap(hf.Wav2Vec2ForCTC, WAV2VEC), sound, {"gradient_clip_val": 0.5}),
     "swin": Case(wrap(hf.SwinForImageClassification, SWIN), pictures, {"gradient_clip_val": 0.5}),
-    "resnet": Case(wrap(hf.ResNetForImageClassification, RESNET), pictures, rows_interact=True, warns="Batch norm"),
+    "resnet": Case(wrap(hf.ResNetForImageClassification, RESNET), pictures, rows_interact=True, is_serial=True),
     "mamba": Case(wrap(hf.MambaForCausalLM, MAMBA), text),
     "albert": Case(wrap(hf.AlbertForMaskedLM, ALBERT), text),
     "gemma2": Case(wrap(hf.Gemma2ForCausalLM, GEMMA), text),

@@ -106,7 +106,7 @@ class CounterAtEnd(Classifier):
         return loss
 
 
-@case(is_serial=True, warns="Batch norm")
+@case(is_serial=True)
 class SimSiam(Base):
     def __init__(self):
         super().__init__()
@@ -322,7 +322,7 @@ class PlainTensorStat(Classifier):
     block = Running
 
 
-@case(warns="Batch norm", leaves_route=True)
+@case(is_serial=True)
 class PeriodicEval(Classifier):
     """From the second epoch on, pseudo-labels in eval mode."""
 

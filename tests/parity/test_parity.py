@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.parity import habits, hub, hub_more, plain, stateful
-from tests.parity.case import assert_parity, check, draw_layout, find, names
+from tests.parity.case import check, names
 
 PLAIN = names(plain, habits, stateful)
 QUICK = {*names(plain), "hub.gpt2", "hub.llama"}
@@ -24,14 +24,3 @@ def test_matches_one_device(ranks, name):
     if name == "habits.Scripted" and not hasattr(torch.jit, "script"):
         pytest.skip("this torch has no TorchScript")
     check(ranks, name)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", [name for name in PLAIN if find(name).rows_interact and find(name).warns != "Batch norm"]
-)
-@pytest.mark.sample(3)
-def test_rows_that_meet_give_the_whole_batchs_result_by_default(ranks, name):
-    size, settings = draw_layout(name)
-    conducts, _ = assert_parity(ranks, size, name, **settings, num_microbatches="auto")
-    assert not any("stands alone" in text for text in conducts[0].warnings)

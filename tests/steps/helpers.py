@@ -26,7 +26,7 @@ def _fit_pipeline(case, settings):
         warnings.filterwarnings("always")
         _, weights, logs = fit(case, strategy=PipeStrategy(**settings), devices=torch.distributed.get_world_size())
     lines = (str(call.args[0]) for call in info.call_args_list)
-    news = "\n".join(line for line in lines if "_step: " in line or "accumulation" in line)
+    news = "\n".join(line for line in lines if "_step` " in line or "accumulation" in line)
     return weights, logs, Said(news, "\n".join(str(each.message) for each in caught))
 
 

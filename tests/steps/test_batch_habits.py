@@ -7,7 +7,7 @@ import gc
 import pytest
 import torch
 from lightning_pipe.rows.thresholds import size_tests_in
-from tests.ways.helpers import assert_matches
+from tests.steps.helpers import assert_matches
 
 from lightning_pipe import PipeStrategy
 from tests.parity.case import Case, fit

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from tests.ways.helpers import assert_matches
+from tests.steps.helpers import assert_matches
 from torch import nn
 
 from tests.parity.case import Base, Case

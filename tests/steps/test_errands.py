@@ -19,7 +19,7 @@ import numpy as np
 import pytest
 import torch.nn.functional as F
 from lightning_pipe.rows.source import statements_in
-from tests.ways.helpers import assert_matches
+from tests.steps.helpers import assert_matches
 
 from tests.parity.case import Case
 from tests.parity.plain import Residual, table

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.demos.boring_classes import BoringModel
-from tests.ways.helpers import assert_matches
+from tests.steps.helpers import assert_matches
 from torch import nn
 
 from tests.parity.case import NOTED, Base, Case

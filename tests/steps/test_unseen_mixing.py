@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lightning_pipe.ways import splitter
-from tests.ways.helpers import assert_matches
+from tests.steps.helpers import assert_matches
 from torch import nn
 
 from lightning_pipe import PipeStrategy

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from tests.ways.helpers import assert_matches
+from tests.steps.helpers import assert_matches
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_pipe import PipeStrategy

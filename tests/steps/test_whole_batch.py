@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from tests.ways.helpers import assert_matches
+from tests.steps.helpers import assert_matches
 
 from tests.parity.case import Case
 from tests.parity.whole import CASES, Contrastive, views

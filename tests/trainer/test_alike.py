@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from tests.ways.helpers import assert_matches
+from tests.steps.helpers import assert_matches
 
 from lightning_pipe import PipeStrategy
 from tests.parity.case import Case, fit, hearing
