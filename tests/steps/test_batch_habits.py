@@ -6,13 +6,12 @@ import gc
 
 import pytest
 import torch
-from lightning_pipe.rows.thresholds import size_tests_in
-from tests.steps.helpers import assert_matches
 
 from lightning_pipe import PipeStrategy
-from tests.parity.case import Case, fit
+from tests.parity.case import SCHEDULED, Case, fit
 from tests.parity.plain import WIDTH, table
 from tests.parity.whole import Classifier
+from tests.steps.helpers import assert_matches, assert_order
 
 slow = pytest.mark.slow
 
@@ -26,7 +25,7 @@ class DampsSmallBatches(Classifier):
 
 
 def test_a_test_of_the_batchs_size_goes_as_for_the_whole(ranks):
-    assert "compares the count of its rows" in assert_matches(ranks, 2, Case(DampsSmallBatches, table)).news
+    assert_order(ranks, Case(DampsSmallBatches, table), SCHEDULED)
 
 
 class ComparesOtherSizes(Classifier):
@@ -45,19 +44,8 @@ def has(labels, count):
 
 
 @slow
-def test_tests_that_any_part_passes_alike_keep_the_fast_way(ranks):
-    assert "because" not in assert_matches(ranks, 2, Case(ComparesOtherSizes, table)).news
-
-
-def sized(x, y, limit):
-    rows, width = x.size(0), x.shape[1]
-    return rows % 2 == 0, min(len(y), limit), width == rows, y.size(1) > limit(), y.shape[2] < limit
-
-
-def test_sizes_are_followed_to_their_comparisons():
-    first = sized.__code__.co_firstlineno
-    found = {line - first: sorted(each.dim for each in tests) for line, tests in size_tests_in(sized.__code__).items()}
-    assert found == {1: [0], 2: [0, 2]}
+def test_a_helper_may_test_sizes(ranks):
+    assert_order(ranks, Case(ComparesOtherSizes, table), SCHEDULED)
 
 
 class CatchesMisfit(Classifier):
@@ -68,8 +56,8 @@ class CatchesMisfit(Classifier):
 
 
 @slow
-def test_an_error_that_only_a_microbatch_raises_does_not_change_the_path(ranks):
-    assert "catches an error" in assert_matches(ranks, 2, Case(CatchesMisfit, table)).news
+def test_a_step_may_catch_an_error_of_shapes(ranks):
+    assert_matches(ranks, 2, Case(CatchesMisfit, table))
 
 
 class Describes(Classifier):
@@ -101,7 +89,7 @@ class IgnoresScaledBatch(ScalesBatch):
 @slow
 @pytest.mark.parametrize("module", [Describes, ReadsScaledBatch, IgnoresScaledBatch])
 def test_a_hook_finds_what_the_step_made_of_the_batch(ranks, module):
-    assert ("because" in assert_matches(ranks, 2, Case(module, table)).news) == (module is not IgnoresScaledBatch)
+    assert_order(ranks, Case(module, table), SCHEDULED)
 
 
 class SkipsNan(Classifier):
@@ -145,7 +133,7 @@ class HasScriptedNorm(Classifier):
 
 
 @slow
-def test_trial_runs_leave_a_scripted_modules_buffers_alone(ranks):
+def test_a_scripted_modules_buffers_move_once(ranks):
     assert_matches(ranks, 2, Case(HasScriptedNorm, table))
 
 

@@ -6,11 +6,11 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from tests.steps.helpers import assert_matches
 from torch import nn
 
 from tests.parity.case import Base, Case
 from tests.parity.plain import CLASSES, WIDTH, residuals
+from tests.steps.helpers import assert_matches
 
 LENGTH = 6
 # Each stage lists first the choice that leaves the rows apart.

@@ -7,12 +7,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.demos.boring_classes import BoringModel
-from tests.steps.helpers import assert_matches
 from torch import nn
 
-from tests.parity.case import NOTED, Base, Case
+from tests.parity.case import NOTED, SCHEDULED, Base, Case
 from tests.parity.plain import WIDTH, residuals, table
 from tests.parity.whole import Classifier
+from tests.steps.helpers import assert_matches, assert_order
 
 
 class Tied(Classifier):
@@ -178,8 +178,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.slow
 def test_matches_one_device(ranks, name):
-    news = assert_matches(ranks, 2, CASES[name], schedule="1f1b").news  # which puts the tied weight on two ranks
-    assert ("The step runs once" in news) == (name in ("gan", "two passes", "closure", "decides", "dataloader_iter"))
+    assert_order(ranks, CASES[name], SCHEDULED, schedule="1f1b")  # which puts the tied weight on two ranks
 
 
 @pytest.mark.parametrize(
@@ -217,5 +216,5 @@ class Generates(Classifier):
         self.log("end", x.square().mean())
 
 
-def test_generation_is_not_cut_into_microbatches(ranks):
-    assert "validation_step: The step generates" in assert_matches(ranks, 2, Case(Generates, table)).news
+def test_a_step_may_pass_the_stages_again_and_again(ranks):
+    assert_matches(ranks, 2, Case(Generates, table))

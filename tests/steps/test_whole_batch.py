@@ -1,35 +1,25 @@
-"""With no setting, a step gives the whole batch's result, by the fastest way that does."""
+"""With no setting, a step gives the whole batch's result, in the fastest order that does."""
 
 from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
-from tests.steps.helpers import assert_matches
 
-from tests.parity.case import Case
+from tests.parity.case import KEPT, SCHEDULED, SERIAL, Case
 from tests.parity.whole import CASES, Contrastive, views
+from tests.steps.helpers import assert_matches, assert_order
 
-SPLIT = "training_step: The step runs on microbatches"
-WAITS = "training_step: All microbatches go forward before any goes backward"
-WHOLE = "training_step: The step runs on the whole batch, and the largest calls in it are pipelined"
-WAYS = {
-    **dict.fromkeys(("masked_tokens", "masked_by_hand", "class_weights", "summed", "returns", "counters"), SPLIT),
-    **dict.fromkeys(("contrastive", "decorrelated", "late_contrast", "reward_halves", "prototypes"), WAITS),
-    **dict.fromkeys(("time_major", "mixup", "bags"), WHOLE),
-    "carried_state": "training_step: The step runs on the whole batch",
-    "picked": SPLIT,
+ORDERS = {
+    **dict.fromkeys(("contrastive", "decorrelated", "late_contrast", "reward_halves", "prototypes"), KEPT),
+    "carried_state": SERIAL,
 }
 
 
 @pytest.mark.parametrize(("name", "size"), [(name, 2 + index % 3) for index, name in enumerate(CASES)])
 @pytest.mark.slow
-def test_matches_one_device_by_the_expected_way(ranks, name, size):
-    news = assert_matches(ranks, size, CASES[name]).news
-    assert WAYS[name] in news, news
-    assert "one after the other" not in news or name == "carried_state"
-    if WAYS[name] != SPLIT:
-        assert "rows_meet_in='microbatch'" in news
+def test_matches_one_device_in_the_expected_order(ranks, name, size):
+    assert_order(ranks, CASES[name], ORDERS.get(name, SCHEDULED), size)
 
 
 @pytest.mark.parametrize(
@@ -38,25 +28,23 @@ def test_matches_one_device_by_the_expected_way(ranks, name, size):
 )
 @pytest.mark.sample(1)
 def test_a_mean_over_labels_covers_all_replicas(ranks, name):
-    assert SPLIT in assert_matches(ranks, 4, CASES[name], pipeline_parallel_size=2).news
+    assert_order(ranks, CASES[name], SCHEDULED, 4, pipeline_parallel_size=2)
 
 
 def test_the_line_where_rows_meet_is_named(ranks):
     line = Contrastive.loss.__code__.co_firstlineno + 2
-    assert f"whole.py:{line})" in assert_matches(ranks, 2, CASES["contrastive"]).news
+    assert assert_matches(ranks, 2, CASES["contrastive"]).news.count(f"whole.py:{line} needs all rows at once") == 1
 
 
 EVEN = Case(Contrastive, views, rows_interact=True)
 
 
-@pytest.mark.parametrize(("choice", "warnings"), [("auto", 2), ("microbatch", 0)])
-def test_microbatches_that_were_asked_for_stand_alone(ranks, choice, warnings):
-    said = assert_matches(ranks, 2, EVEN, pieces=2, num_microbatches=2, rows_meet_in=choice)
-    assert said.warnings.count("Each microbatch stands alone") == warnings  # for training, and for validation
+def test_rows_may_meet_in_microbatches_alone(ranks):
+    assert_order(ranks, EVEN, SCHEDULED, pieces=2, num_microbatches=2, rows_meet_in="microbatch")
 
 
-def test_the_whole_batch_can_be_chosen_with_a_count_of_microbatches(ranks):
-    assert WAITS in assert_matches(ranks, 2, EVEN, num_microbatches=2, rows_meet_in="batch").news
+def test_a_count_of_microbatches_changes_no_result(ranks):
+    assert_order(ranks, EVEN, KEPT, num_microbatches=2)
 
 
 def test_rows_meet_within_a_replica(ranks):
@@ -132,7 +120,7 @@ def unevenly_labelled(rows, index):
 )
 def test_a_loss_that_the_script_weighs_counts_only_its_own_rows(ranks, module, pieces, settings):
     case = replace(EVEN, module=module, batch=unevenly_labelled)
-    assert SPLIT in assert_matches(ranks, 2, case, pieces, num_microbatches=2, **settings).news
+    assert_order(ranks, case, SCHEDULED, pieces=pieces, num_microbatches=2, **settings)
 
 
 class SeedsItsNoise(Contrastive):
@@ -170,4 +158,4 @@ class SeedsInsideAUnit(Contrastive):
 
 @pytest.mark.parametrize("module", [SeedsItsNoise, SeedsLater, SeedsInsideAUnit])
 def test_rows_get_draws_of_their_own_after_the_step_has_seeded(ranks, module):
-    assert "the step seeds the generator" in assert_matches(ranks, 2, Case(module, views)).news
+    assert_matches(ranks, 2, Case(module, views))

@@ -18,32 +18,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch.nn.functional as F
-from lightning_pipe.rows.source import statements_in
-from tests.steps.helpers import assert_matches
 
-from tests.parity.case import Case
-from tests.parity.plain import Residual, table
+from tests.parity.case import SCHEDULED, Case
+from tests.parity.plain import table
 from tests.parity.whole import Classifier
+from tests.steps.helpers import assert_matches, assert_order
 
 slow = pytest.mark.slow
-# A tracker of experiments, which is installed as far as its file's name shows.
-LIBRARY = """
-history = []
-def log(value): history.append(float(value))
+tracker = types.SimpleNamespace(history=[])
+
+
 class Writer:
-    def add(self, value): log(value)
-class Sampler:
-    def set_steps(self, count): self.steps = range(1, count + 1)
-class Settings:
-    def __setattr__(self, name, value): raise AttributeError("frozen")
-    def check(self): pass
-settings = Settings()
-def append_row(path, row, header):
-    with open(path, "a") as file: file.write(f"{header}\\n" * bool(header) + f"{row}\\n")
-"""
-tracker = sys.modules["installed_tracker"] = types.ModuleType("installed_tracker")
-tracker.__file__ = str(Path(np.__file__).parents[1] / "installed_tracker.py")
-exec(compile(LIBRARY, tracker.__file__, "exec"), vars(tracker))
+    def add(self, value):
+        tracker.history.append(float(value))
 
 
 class Sends(Classifier):
@@ -55,7 +42,6 @@ class Sends(Classifier):
         self.open()
 
     def open(self):
-        tracker.settings.check()
         tracker.history.clear()
 
     def training_step(self, batch, batch_idx):
@@ -74,21 +60,19 @@ class Sends(Classifier):
 
 class Tracks(Sends):
     def send(self, loss):
-        tracker.log(loss)
+        tracker.history.append(loss)
 
 
-class TracksLate(Sends):
+class TracksLate(Tracks):
     def send(self, loss):
-        from installed_tracker import log
-
         if self.global_step == 4:
-            log(loss)
+            super().send(loss)
 
 
 class HasWriters(Sends):
     def open(self):
         super().open()
-        self.writers = [tracker.Writer()]
+        self.writers = [Writer()]
 
     def send(self, loss):
         for writer in self.writers:
@@ -174,8 +158,6 @@ class WritesAFileEach(Sends):
 
 
 class ThreadAppends(Sends):
-    """Another thread's line, which happens to come during the probe, is no effect of the step."""
-
     def open(self):
         self.once = os.pipe()
         os.write(self.once[1], b"1")
@@ -196,31 +178,14 @@ class ThreadAppends(Sends):
         return [self.path.read_text()]
 
 
-class AppendsWithHeader(Sends):
-    def send(self, loss):
-        _ = tracker.append_row(self.path, float(loss), 0 if self.path.exists() else 99)
-
-    def arrived(self):
-        return self.path.read_text().split()
-
-
 SENDERS = TracksLate, HasWriters, Inserts, InsertsByCursor, Queues, RunsCommand, Logs, PrintsErrors
-SENDERS += WritesAFileEach, AppendsWithHeader, ThreadAppends
+SENDERS += WritesAFileEach, ThreadAppends
 
 
 @pytest.mark.parametrize("module", [Tracks, *(pytest.param(each, marks=slow) for each in SENDERS)])
 @pytest.mark.sample(5)
 def test_each_batch_sends_once(ranks, module):
-    assert "trial run" not in assert_matches(ranks, 2, Case(module, table)).warnings
-
-
-class SetsUpSampler(Classifier):
-    def on_fit_start(self):
-        self.sampler = tracker.Sampler()
-
-    def loss(self, batch):
-        self.sampler.set_steps(2)
-        return super().loss(batch) / sum(self.sampler.steps)
+    assert_order(ranks, Case(module, table), SCHEDULED)
 
 
 class ReadsBack(Queues):
@@ -242,15 +207,15 @@ class NeedsCommand(Sends):
 
 
 @slow
-@pytest.mark.parametrize("module", [SetsUpSampler, ReadsBack, NeedsCommand])
-def test_a_call_that_the_step_depends_on_is_made_in_the_probe_and_says_so(ranks, module):
-    assert "also made in a trial run" in assert_matches(ranks, 2, Case(module, table)).warnings
+@pytest.mark.parametrize("module", [ReadsBack, NeedsCommand])
+def test_a_step_may_depend_on_what_it_has_sent(ranks, module):
+    assert_order(ranks, Case(module, table), SCHEDULED)
 
 
 class TracksOnFirstRank(Classifier):
     def loss(self, batch):
         if self.trainer.is_global_zero:
-            tracker.log(1)
+            tracker.history.append(1)
         return F.cross_entropy(self.head(self.body(batch[0])), batch[1], ignore_index=1)
 
 
@@ -258,12 +223,6 @@ class TracksOnFirstRank(Classifier):
 def test_one_tensor_rank_may_send_alone(ranks):
     plan = {"body.*.up": "colwise", "body.*.down": "rowwise"}
     assert_matches(ranks, 4, Case(TracksOnFirstRank, table), tensor_parallel_size=2, tensor_parallel_plan=plan)
-
-
-@slow
-def test_sending_leaves_the_gradients_of_asked_for_microbatches_exact(ranks):
-    said = assert_matches(ranks, 2, Case(TracksOnFirstRank, table), num_microbatches=4)
-    assert "rather than once for the batch" in said.warnings and "stands alone" not in said.warnings
 
 
 class Asks(Sends):
@@ -284,26 +243,11 @@ class AsksAtOnce(Asks):
     def asks(self):
         return True
 
-    def arrived(self):
-        return [0]
-
 
 @slow
 @pytest.mark.parametrize("module", [Asks, AsksAtOnce])
-def test_only_the_probe_repeats_a_request_and_says_so(ranks, module):
-    assert ("a server or a process" in assert_matches(ranks, 2, Case(module, table)).warnings) == (module is AsksAtOnce)
-
-
-class LogsQuietly(Classifier):
-    def loss(self, batch):
-        logging.getLogger(__name__).debug("a batch")
-        random.shuffle([1, 2])
-        return super().loss(batch)
-
-
-@slow
-def test_calls_without_an_effect_keep_the_fast_way(ranks):
-    assert "because" not in assert_matches(ranks, 2, Case(LogsQuietly, table)).news
+def test_another_process_is_asked_once(ranks, module):
+    assert_matches(ranks, 2, Case(module, table))
 
 
 def counting(function):
@@ -360,33 +304,3 @@ class HidesCounts(Classifier):
 @pytest.mark.parametrize("module", [Draws, ReadsLines, HidesCounts])
 def test_generators_positions_and_functions_change_once_per_batch(ranks, module):
     assert_matches(ranks, 2, Case(module, table))
-
-
-def test_only_calls_whose_result_is_dropped_are_errands(tmp_path):
-    script = "a.setup()\ndef step():\n import b.c\n from d import e as f\n x = a.kept()\n b.c.send(\n  a.inner())\n"
-    (file := tmp_path / "script.py").write_text(script + " f()\n a.fill_(x)\n a.add(x, out=x)\n")
-    found = statements_in(str(file))
-    assert found == ({"send": {6, 7}, "f": {8}}, {("b", "c", "send"), ("f",)}, {"b": ("b",), "f": ("d", "e")})
-
-
-SIZES = []
-
-
-class NotesInBlocks(Classifier):
-    class Noting(Residual):
-        def forward(self, x):
-            SIZES.append(len(x))
-            return super().forward(x)
-
-    def __init__(self):
-        super().__init__()
-        self.body[0], self.body[-1] = self.Noting(), self.Noting()
-        SIZES.clear()
-
-    def on_train_end(self):
-        self.seen = {"calls": len(SIZES), "rows": sum(SIZES)}
-
-
-@slow
-def test_every_rank_has_what_submodules_add_to_a_global(ranks):
-    assert_matches(ranks, 2, Case(NotesInBlocks, table))

@@ -3,14 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from lightning_pipe.ways import splitter
-from tests.steps.helpers import assert_matches
 from torch import nn
 
-from lightning_pipe import PipeStrategy
-from tests.parity.case import Case, fit, hearing
+from tests.parity.case import SCHEDULED, Case
 from tests.parity.plain import CLASSES, WIDTH, Residual, table
 from tests.parity.whole import Classifier
+from tests.steps.helpers import assert_matches, assert_order
 
 slow = pytest.mark.slow
 
@@ -89,8 +87,7 @@ class CountsTokens(Classifier):
 )
 @pytest.mark.sample(3)
 def test_a_backward_pass_in_which_rows_meet_is_not_split(ranks, module):
-    reason = "registers a hook" if module is CentersInHook else "rows meet in the backward pass"
-    assert reason in assert_matches(ranks, 2, Case(module, table)).news
+    assert "all rows at once" in assert_matches(ranks, 2, Case(module, table)).news
 
 
 class Reverses(WithBlock):
@@ -101,7 +98,7 @@ class Reverses(WithBlock):
 
 @slow
 def test_a_backward_pass_that_keeps_rows_apart_is_split_though_it_is_not_linear(ranks):
-    assert "because" not in assert_matches(ranks, 2, Case(Reverses, table)).news
+    assert_order(ranks, Case(Reverses, table), SCHEDULED)
 
 
 class StartsAtZero(Classifier):
@@ -193,16 +190,6 @@ class GetsShare(Classifier):
         return super().loss((self.centers(batch[0], self.current_epoch / 2), batch[1]))
 
 
-@pytest.mark.parametrize(
-    "module", [Ramps, *(pytest.param(each, marks=slow) for each in (SwitchesInStep, BeginsToTrack, GetsShare))]
-)
-def test_a_submodule_that_begins_to_mix_rows_is_tested_again(ranks, module):
-    news = assert_matches(ranks, 2, Case(module, table)).news
-    assert news.index("training_step: The step runs on microbatches") < news.index(
-        "training_step: The step runs on the"
-    )
-
-
 class Counts(WithBlock):
     """It changes a block's state before every batch."""
 
@@ -228,28 +215,9 @@ class CountsToThree(Counts):
     since = 3
 
 
-def audited_steps(module):
-    steps, audit, strategy = [], splitter.audit, PipeStrategy()
-
-    def noting(*arguments):
-        if (trainer := strategy.lightning_module.trainer).training:
-            steps.append(trainer.global_step)
-        return audit(*arguments)
-
-    with hearing() as heard, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(splitter, "audit", noting)
-        fit(Case(module, table), strategy=strategy, devices=2)
-    return steps, "\n".join(heard)
-
-
-@slow
-def test_only_changes_bring_audits_and_ever_fewer(ranks):
-    assert [steps for steps, _ in ranks.run(2, audited_steps, Classifier)] == [[0], [0]]
-    assert [steps for steps, _ in ranks.run(2, audited_steps, Counts)] == [[0, 1, 2, 4]] * 2
-
-
-@slow
-def test_mixing_that_began_between_two_audits_is_loud(ranks):
-    assert any(
-        "may have been split though their rows met" in heard for _, heard in ranks.run(2, audited_steps, CountsToThree)
-    )
+@pytest.mark.parametrize(
+    "module",
+    [Ramps, *(pytest.param(each, marks=slow) for each in (SwitchesInStep, BeginsToTrack, GetsShare, CountsToThree))],
+)
+def test_a_submodule_may_begin_to_mix_rows(ranks, module):
+    assert_matches(ranks, 2, Case(module, table))

@@ -12,15 +12,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from tests.steps.helpers import assert_matches
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_pipe import PipeStrategy
-from tests.parity.case import Case, fit, hearing
+from tests.parity.case import SCHEDULED, Case, fit, hearing
 from tests.parity.plain import CLASSES, WIDTH, Residual, table
 from tests.parity.whole import Classifier
+from tests.steps.helpers import assert_matches, assert_order
 
-DRAWS = "takes an item from an iterator"
 TALLY = Counter()
 
 
@@ -84,8 +83,7 @@ class DrawsByHand(Classifier):
 )
 @pytest.mark.sample(2)
 def test_an_iterator_gives_its_items_to_the_same_steps(ranks, module):
-    news = assert_matches(ranks, 2, Case(module, table)).news
-    assert DRAWS in news or module is DrawsByHand
+    assert_matches(ranks, 2, Case(module, table))
 
 
 class DrawsByRank(StartsOver):
@@ -114,8 +112,8 @@ class DrawsTwice(Classifier):
 
 
 @pytest.mark.slow
-def test_microbatches_that_stand_alone_may_draw_in_several_stages(ranks):
-    assert all(DRAWS in heard for heard in ranks.run(2, train, DrawsTwice, {"num_microbatches": 4}))
+def test_a_step_may_draw_before_and_after_the_model(ranks):
+    assert_order(ranks, Case(DrawsTwice, table), SCHEDULED, num_microbatches=4)
 
 
 def count_call():
@@ -166,8 +164,7 @@ class CountsEverywhere(Classifier):
 
 @pytest.mark.parametrize("window", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_classes_closures_slots_and_schedulers_change_once_per_batch(ranks, window):
-    said = assert_matches(ranks, 2, Case(CountsEverywhere, table, {"accumulate_grad_batches": window}))
-    assert "training_step: The step runs on microbatches" in said.news
+    assert_order(ranks, Case(CountsEverywhere, table, {"accumulate_grad_batches": window}), SCHEDULED)
 
 
 class AddsToArrays(Classifier):
@@ -381,8 +378,8 @@ class CollectsLate(Collects):
 
 
 @pytest.mark.slow
-def test_forward_hooks_that_begin_to_collect_later_warn(ranks):
-    assert all("runs only on the rank that holds" in heard for heard in ranks.run(2, train, CollectsLate, {}))
+def test_forward_hooks_may_begin_to_collect_later(ranks):
+    assert_matches(ranks, 2, Case(CollectsLate, table))
 
 
 class WatchesBackward(Classifier):

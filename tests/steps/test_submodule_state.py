@@ -1,0 +1,161 @@
+"""A submodule runs after the step has gone on, and still sees what it would have seen at its call."""
+
+from contextlib import nullcontext
+from contextvars import ContextVar
+from unittest import mock
+
+import pytest
+import torch.nn.functional as F
+from torch import nn
+
+from tests.parity.case import KEPT, SCHEDULED, SERIAL, Base, Case
+from tests.parity.plain import CLASSES, WIDTH, Residual, table
+from tests.steps.helpers import assert_order
+
+GAIN = ContextVar("gain", default=1.0)
+
+
+class Tuned(Residual):
+    """Reads more than its arguments."""
+
+    strength = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self.options = {"scale": 1.0}
+
+    def forward(self, x):
+        return super().forward(x) * (self.options["scale"] * self.strength * GAIN.get())
+
+
+class Stack(Base):
+    block = Tuned
+
+    def __init__(self):
+        super().__init__()
+        self.blocks, self.head = nn.ModuleList(self.block() for _ in range(4)), nn.Linear(WIDTH, CLASSES)
+
+    @property
+    def is_late(self):
+        """When every submodule has been traced."""
+        return self.current_epoch > 0
+
+    def features(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+    def loss(self, batch):
+        return F.cross_entropy(self.head(self.features(batch[0])), batch[1])
+
+
+class Keeps(Stack):
+    def __init__(self):
+        super().__init__()
+        self.seen = {"rows": 0, "steps": 0, "sum": 0.0}
+
+    def loss(self, batch):
+        logits = self.head(self.features(batch[0]))
+        self.seen["rows"] += len(logits)
+        self.seen["steps"] += 1
+        self.seen["sum"] = self.seen["sum"] + logits.detach().square().sum()
+        self.log("largest", logits.max())
+        return F.cross_entropy(logits, batch[1])
+
+
+class SetsVariable(Stack):
+    def features(self, x):
+        token = GAIN.set(0.5 if self.is_late else 1.0)
+        x = super().features(x)
+        GAIN.reset(token)
+        return x
+
+
+class SetsOption(Stack):
+    def features(self, x):
+        for block in self.blocks:
+            with mock.patch.dict(block.options, scale=0.5) if self.is_late else nullcontext():
+                x = block(x)
+        return x
+
+
+class SetsClassAttribute(Stack):
+    def features(self, x):
+        x = self.blocks[2](self.blocks[1](self.blocks[0](x)))
+        with mock.patch.object(Tuned, "strength", 0.5) if self.is_late else nullcontext():
+            return self.blocks[3](x)
+
+
+class Branches(Stack):
+    """Only one row of the second batch takes the other way."""
+
+    def features(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return x * 0.5 if x.abs().max() > 20 else x
+
+
+def with_outlier(rows, index):
+    x, y = table(rows, index)
+    x[-1, 0] += 30 * (index == 1)
+    return x, y
+
+
+class Clipping(Residual):
+    def forward(self, x, side):
+        if side.max() > 20:
+            side[side > 20] = 1
+        return super().forward(x) + side * 0.01
+
+
+class UnitWrites(Stack):
+    """For one row, the first block changes a tensor that every rank has."""
+
+    block = Clipping
+
+    def features(self, x):
+        side, x = x.clone(), x.tanh()
+        for block in self.blocks:
+            x = block(x, side) + 0.1 * side
+        return x
+
+
+class Wrapped:
+    def __init__(self, logits):
+        self.logits = logits
+
+
+class ReturnsAnObject(Stack):
+    def __init__(self):
+        super().__init__()
+        self.seen = {}
+
+    def training_step(self, batch, batch_idx):
+        logits = self.head(self.features(batch[0]))
+        extra = Wrapped(logits.detach()) if self.is_late else None
+        return {"loss": F.cross_entropy(logits, batch[1]), "extra": extra}
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if self.is_late:
+            self.seen[f"sum {batch_idx}"] = outputs["extra"].logits.sum().item()
+
+
+class AlwaysReturnsAnObject(ReturnsAnObject):
+    is_late = True
+
+
+@pytest.mark.parametrize(
+    ("module", "batch", "order"),
+    [
+        (Keeps, table, SCHEDULED),
+        (SetsVariable, table, SCHEDULED),
+        (SetsOption, table, SCHEDULED),
+        (SetsClassAttribute, table, SCHEDULED),
+        (ReturnsAnObject, table, SCHEDULED),
+        (AlwaysReturnsAnObject, table, SCHEDULED),
+        (Branches, with_outlier, KEPT),
+        (UnitWrites, with_outlier, SERIAL),
+    ],
+)
+def test_matches_one_device(ranks, module, batch, order):
+    assert_order(ranks, Case(module, batch), order, schedule="1f1b")
