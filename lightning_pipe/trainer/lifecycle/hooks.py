@@ -75,6 +75,8 @@ class Hooks:
     @contextmanager
     def closed(self) -> Iterator[None]:
         """Around the strategy's own work, which a hook may call."""
+        if self._store.is_open and self._topology.closed:  # a hook has failed, and nobody answers reads any more
+            self._store.abandon()
         is_called_by_script, optimizers = self._store.is_open, self._steps.updates.optimizers
         optimizers.wait_for_readers()
         with (
