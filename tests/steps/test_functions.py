@@ -17,7 +17,7 @@ slow = pytest.mark.slow
 
 
 class Kernel(torch.autograd.Function):
-    """A head with its loss, outside the dispatcher. It has its gradients after the forward pass, as fused kernels do."""
+    """A head with its loss, outside the dispatcher. Like a fused kernel, it has its gradients at once."""
 
     @staticmethod
     def forward(ctx, hidden, weight, labels):

@@ -1,4 +1,4 @@
-"""A step may read its values, on all ranks or on some. A read after the loss costs it neither its schedule nor a pass."""
+"""A step may read its values, on all ranks or on some. A read after the loss costs neither the schedule nor a pass."""
 
 import random
 from collections import Counter
@@ -55,7 +55,8 @@ def dropped_or_halved(net, x, y, index):
 
 def checked_after_each_block(net, x, y, index):
     for block in net.body:
-        assert not (x := block(x)).isnan().any()
+        x = block(x)
+        assert not x.isnan().any()
     return F.cross_entropy(net.head(x), y)
 
 

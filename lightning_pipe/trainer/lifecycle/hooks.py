@@ -79,6 +79,8 @@ class Hooks:
             with self._pipeline.closed():
                 yield
             return
+        if self._store.is_open and self._topology.closed:  # a hook has failed, and nobody answers reads any more
+            self._store.abandon()
         is_called_by_script, optimizers = self._store.is_open, self._steps.updates.optimizers
         optimizers.wait_for_readers()
         with self._steps.updates.closed():

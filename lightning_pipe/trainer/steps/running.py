@@ -24,7 +24,6 @@ from lightning_pipe.runtime.planning import Decision
 from lightning_pipe.schedule import Action, Kind
 from lightning_pipe.trainer.mesh import follow_replaced_weights
 from lightning_pipe.trainer.steps.manual import Manual
-from lightning_pipe.trainer.steps.skipping import SKIPPED
 from lightning_pipe.trainer.updates.handing import Handover, OverriddenHooks
 from lightning_pipe.trainer.updates.stepping import Updates
 from lightning_pipe.trainer.updates.training import BatchGradients
@@ -116,8 +115,7 @@ class Steps:
                 output = self._call("training_step", batch, rest, gradients)
         if not self.updates.accumulating:
             self._copy_first_replicas_buffers()
-        may_skip = is_automatic and self.pipeline.topology.replicas.size == 1
-        return SKIPPED if output is None and may_skip else output
+        return output
 
     def _call(self, hook: str, batch: Any, rest: tuple, gradients: BatchGradients | None) -> Any:
         trainer, pipeline = self.module.trainer, self.pipeline
