@@ -27,7 +27,6 @@ from lightning_pipe.patching import replaced
 from lightning_pipe.trainer.lifecycle import launch, requeue
 from lightning_pipe.trainer.lifecycle.lockstep import Lockstep
 from lightning_pipe.trainer.lifecycle.signals import Signals, sparing_workers, watching_interrupts
-from lightning_pipe.trainer.steps.skipping import allowing_skips
 
 LINGER_SECONDS = 3.0  # for the ranks that this process started to report an error and exit
 
@@ -89,7 +88,6 @@ class _Run:
         self.patches.enter_context(internals.signal_setup_replaced(trainer, signals.catch_sigterm))
         if is_fit:
             self.patches.enter_context(self.lockstep.installed())
-            self.patches.enter_context(allowing_skips(trainer))
         if topology.world.size > 1:
             self.patches.enter_context(watching_interrupts(self._wake))
 
