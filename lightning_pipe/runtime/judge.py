@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from math import prod
+from textwrap import shorten
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from lightning_pipe.graph.evaluate import spans, spec_in
 from lightning_pipe.graph.ir import CountedMean, Form, Node, Trace
 from lightning_pipe.graph.rules import FACTORIES, RESHAPES, BatchDim, Partial, Thread
 from lightning_pipe.runtime import row_tests
+from lightning_pipe.runtime.reductions import find_reduction
 from lightning_pipe.runtime.retracing import Retracing
 from lightning_pipe.runtime.row_tests import Sample
 from lightning_pipe.runtime.samples import Trials
@@ -21,6 +23,8 @@ from lightning_pipe.runtime.samples import Trials
 # Which of these a trace has depends on strides, and so on whether a dimension has the size 1.
 _LAYOUT = RESHAPES | {"expand", "clone", "alias", "detach", "t", "transpose"}
 _PRODUCTS = ("mm", "bmm", "addmm")
+_LONGEST_ERROR = 160
+_VOID_CLASS = 255  # the usual `ignore_index` in segmentation
 _LEAST_FOR_A_REDUCTION = 12  # elements along the batch dimension, so that a third of one half is some
 
 
@@ -54,15 +58,8 @@ class Judge:
                 return thread if is_alike and self._shared_calls_are_linear(form.trace, followed.threads) else None
             if followed.is_readable:
                 return None
-        is_routing = form.trace is None or is_routed(form.trace.nodes)
-        test = partial(
-            row_tests.why_rows_meet,
-            is_routed=is_routing
-            and form.is_shaped_by_data
-            or form.trace is not None
-            and is_routing
-            or _has_indices(node),
-        )
+        is_routing = form.is_shaped_by_data if form.trace is None else is_routed(form.trace.nodes)
+        test = partial(row_tests.why_rows_meet, is_routed=is_routing or _has_indices(node))
         for thread in _guesses(node, slot, place, rows):
             if (reason := self._verdict("rows", node, thread, rows, max(sizes[-1], 2), test)) is None:
                 return thread
@@ -75,11 +72,8 @@ class Judge:
             if node.form.trace is not None:
                 is_linear = self._shared_calls_are_linear(node.form.trace, {})
             else:
-                thread, test = (
-                    (None,) * (len(node.ins) + len(node.outs)),
-                    partial(row_tests.why_rows_meet, is_routed=False),
-                )
-                is_linear = node.form.obstacle is None and self._verdict("rows", node, thread, 1, 1, test) is None
+                test = partial(row_tests.why_rows_meet, is_routed=False)
+                is_linear = not (node.form.obstacle or self._verdict("rows", node, _without_rows(node), 1, 1, test))
             if not is_linear:
                 return False
         return True
@@ -104,20 +98,17 @@ class Judge:
         if len(first) != len(second):
             return False
         for one, other in zip(first, second):
-            thread = threads.get(one) or (None,) * (len(one.ins) + len(one.outs))
+            thread = threads.get(one) or _without_rows(one)
             if one.call is None and one.form.name not in _PRODUCTS:
-                shapes = [
-                    spec_in(spec, place, size, rows).shape for spec, place in zip(one.form.outs, thread[len(one.ins) :])
-                ]
-                if list(map(prod, shapes)) != [prod(each.shape) for each in other.form.outs]:
+                outs = zip(one.form.outs, thread[len(one.ins) :])
+                if [prod(spec_in(*each, size, rows).shape) for each in outs] != [
+                    prod(each.shape) for each in other.form.outs
+                ]:
                     return False
             if _step(one) != _step(other):
                 return False
-            if (
-                one.call is not None
-                and one.form.tree != other.form.tree
-                and not self._ignores(one, other.form, thread, size, rows)
-            ):
+            has_other_arguments = one.call is not None and one.form.tree != other.form.tree
+            if has_other_arguments and not self._ignores(one, other.form, thread, size, rows):
                 return False
         return True
 
@@ -136,10 +127,8 @@ class Judge:
         inner = min((prod(each.spec.shape[1:]) for each, cut in zip(node.ins, has_rows) if cut), default=1)
         size = 2 * -(-_LEAST_FOR_A_REDUCTION // (2 * max(inner, 1)))
         classes = max((max(each.spec.shape, default=0) for each in node.ins if each.spec.is_float), default=0)
-        ignorable = [each for each in _integers(node.form.tree) if each < 0 or each < min(classes, 2) or each == 255]
-        found = self._verdict(
-            "reduction", node, thread, rows, size, partial(row_tests.find_reduction, ignorable=ignorable)
-        )
+        ignorable = [each for each in _integers(node.form.tree) if each < min(classes, 2) or each == _VOID_CLASS]
+        found = self._verdict("reduction", node, thread, rows, size, partial(find_reduction, ignorable=ignorable))
         return (has_rows, found) if isinstance(found, (Partial, CountedMean)) else None
 
     def _verdict(
@@ -157,14 +146,17 @@ class Judge:
             except (PipeError, torch.OutOfMemoryError):
                 raise
             except Exception as error:
-                return f"it fails on a part of its rows ({type(error).__name__}: {str(error).splitlines()[0][:120] if str(error) else ''})"
+                return f"it fails on a part of its rows ({shorten(repr(error), _LONGEST_ERROR)})"
 
         if key not in self._verdicts:
-            found = self._trials.topology.tensor.distinct(
-                self._trials.on_owner(node.call, node.ins, run), what="a test of rows"
-            )
+            own = self._trials.on_owner(node.call, node.ins, run)
+            found = self._trials.topology.tensor.distinct(own, what="a test of rows")
             self._verdicts[key] = found[0] if len(found) == 1 else "its tensor ranks disagree"
         return self._verdicts[key]
+
+
+def _without_rows(node: Node) -> Thread:
+    return (None,) * (len(node.ins) + len(node.outs))
 
 
 def _has_indices(node: Node) -> bool:
@@ -181,18 +173,8 @@ def _guesses(node: Node, slot: int, place: BatchDim, rows: int) -> Iterator[Thre
         lambda shape: shape[place.dim] % rows == 0,
         lambda shape: shape[place.dim] == size and len(shape) >= min(rank, 2),
     ]
-    threads = [
-        tuple(
-            place
-            if len(each.spec.shape) > place.dim
-            and each.spec.shape[place.dim]
-            and not each.weight
-            and has_rows(each.spec.shape)
-            else None
-            for each in values
-        )
-        for has_rows in tests
-    ]
+    shapes = [None if each.weight or not any(each.spec.shape[place.dim :][:1]) else each.spec.shape for each in values]
+    threads = [tuple(place if shape and has_rows(shape) else None for shape in shapes) for has_rows in tests]
     return (each for each in dict.fromkeys(threads) if each[slot] == place and any(each[len(node.ins) :]))
 
 

@@ -62,18 +62,17 @@ class Graph:
             made, outs = (found := rewrite(node) if old.call else None) or ([node], node.outs)
             for each in made:
                 each.order, origins[each] = len(nodes), (self.origins[old][0], self.origins[old][1] and each is node)
-                if each is not node:
-                    each.region = (
-                        old.region if old.region is not None or each.region is None else (old.order, each.region)
-                    )
+                if old.region is not None:
+                    each.region = old.region
+                elif each.region is not None:
+                    each.region = old.order, each.region
                 nodes.append(each)
             for before, after in zip(old.outs, outs):
                 copies[before], after.hooks = after, before.hooks or after.hooks
             has_changed |= found is not None
         if has_changed:
-            self.targets, self.roots = (
-                [copies.get(each, each) for each in values] for values in (self.targets, self.roots)
-            )
+            self.targets = [copies.get(each, each) for each in self.targets]
+            self.roots = [copies.get(each, each) for each in self.roots]
             self.writes = [(name, copies.get(each, each)) for name, each in self.writes]
             self.hooked = [(slot, copies.get(each, each)) for slot, each in self.hooked]
             self.nodes = ancestors([*self.targets, *self.roots, *[each for _, each in self.writes]], lambda _: False)
@@ -116,7 +115,7 @@ class Lowering:
                 graph.nodes, count, batch_rows, graph.learning, lambda found: partial(self._judge.thread, found)
             )
             uncut = {node.call for node in graph.nodes if node not in graph.batching.cuts and reads_weights(node)}
-            if batch_rows < 2 or not graph.rewrite(partial(self._opened, lambda node, uncut=uncut: node.call in uncut)):
+            if batch_rows < 2 or not graph.rewrite(partial(self._opened, partial(_is_among, uncut))):
                 break
         return graph
 
@@ -133,11 +132,8 @@ class Lowering:
         """A fused mean over labels becomes a sum for each microbatch, over the count of the whole batch."""
         form = node.form
         is_loss = form.trace is None and not form.outs[0].shape and form.outs[0].is_float and not form.written
-        if (
-            not is_loss
-            or "reduction" in form.cache
-            or any((node.call, index) in used for index in range(1, len(form.outs)))
-        ):
+        gives_more = any((node.call, index) in used for index in range(1, len(form.outs)))
+        if not is_loss or gives_more or "reduction" in form.cache:
             return None
         if (found := self._judge.reduction(node)) is None:
             return None
@@ -150,12 +146,10 @@ class Lowering:
         total = form.outs[0]._replace(dtype=torch.float32)
         summed = replace(form, outs=(total, *form.outs[1:]), counted=mean, cache={"reduction": (has_rows, Partial.SUM)})
         nodes = [Node(summed, node.ins, node.grad, 0, node.call)]
-        for op, ins, rest in (
-            (_count_labels, lambda: [node.ins[mean.slot]], tuple(mean)),
-            (aten.div.Tensor, lambda: [nodes[0].outs[0], nodes[1].outs[0]], ()),
-            (aten.to.dtype, lambda: nodes[2].outs, (form.outs[0].dtype,)),
-        )[: 2 + (form.outs[0] != total)]:
-            nodes.append(self._node(op, ins(), rest, node))
+        nodes.append(self._node(_count_labels, [node.ins[mean.slot]], tuple(mean), node))
+        nodes.append(self._node(aten.div.Tensor, [each.outs[0] for each in nodes], (), node))
+        if form.outs[0] != total:
+            nodes.append(self._node(aten.to.dtype, nodes[-1].outs, (form.outs[0].dtype,), node))
         nodes[0].line = node.line
         return nodes, [nodes[-1].outs[0], *nodes[0].outs[1:]]
 
@@ -166,6 +160,10 @@ class Lowering:
         node = Node(form, ins, beside.grad, 0)
         node.line = beside.line
         return node
+
+
+def _is_among(calls: Collection[object], node: Node) -> bool:
+    return node.call in calls
 
 
 def _count_labels(labels: torch.Tensor, *mean: int) -> torch.Tensor:

@@ -13,12 +13,9 @@ def describe_order(program: Program, rows: int, schedule_name: Callable[[Phase],
         return None
     is_split = any(each.count > 1 for each in phases)
     if barrier is None:
-        is_plain = program.main is not None and is_split
-        return (
-            f"runs on microbatches, under the schedule {schedule_name(program.main)}"
-            if program.main and is_plain
-            else None
-        )
+        if program.main is None or not is_split:
+            return None
+        return f"runs on microbatches, under the schedule {schedule_name(program.main)}"
     if not is_split:
         return f"runs one stage after the other, because {_cause(barrier)}" if program.graph.wanted > 1 else None
     if not any(each.learns for each in phases):
@@ -31,4 +28,5 @@ def _cause(node: Node) -> str:
         return f"a hook needs the whole gradient at {node}"
     if node.call is None:
         return f"{node} needs all rows at once"
-    return f"{node} needs all rows at once: {node.form.obstacle or node.form.cache.get('reason') or 'its rows could not be followed'}"
+    reason = node.form.obstacle or node.form.cache.get("reason") or "its rows could not be followed"
+    return f"{node} needs all rows at once: {reason}"
