@@ -53,7 +53,7 @@ class Host(Protocol):
         """Whether the store of weights answers for it, as for another rank's gradient."""
 
     def finish(self) -> None:
-        """Evaluate what a step that has returned has left waiting."""
+        """Evaluate the graph of a step that has returned, so that its tensors become ordinary ones."""
 
 
 class Capture:
@@ -237,14 +237,10 @@ class Capture:
         if not self._is_capturing():
             self._has_ended.wait(_PATIENCE_SECONDS)
         elif not self._has_ended.is_set():
-            args, kwargs = internals.map_only(Deferred, self._data_of, (args, kwargs))
+            self.host.finish()
         if any(type(each) is Deferred for each in internals.leaves((args, kwargs))):
             raise PipeError("A tensor has no data, because the step that made it has failed or has not ended.")
         return op(*args, **kwargs)
-
-    def _data_of(self, tensor: Deferred) -> Tensor:
-        self.host.finish()
-        return self.read([self.recorder.value(tensor)])[0] if type(tensor) is Deferred else tensor
 
 
 def _has_float_test(nodes: Sequence[Any]) -> bool:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
+from lightning_pipe.capture.pending import compact
 from lightning_pipe.capture.recorder import Recorder, constant
 from lightning_pipe.comm import Topology
 from lightning_pipe.comm.codec import as_bytes
@@ -42,6 +43,7 @@ class Request(NamedTuple):
     digest: int = 0
     constants: int = 0  # a checksum
     is_compiled: bool = True
+    may_wait: bool = False  # to share a schedule with later steps
 
 
 def gather(topology: Topology, own: Any) -> list[Any]:
@@ -82,10 +84,10 @@ class Constants:
                 for node, (numbers, seed) in zip(self._nodes, details):
                     node.numbers, node.seed = numbers, seed
             for value in self._on_device:
-                compact = _compact(_data(value))
-                compact = torch.empty_like(compact) if group.rank else compact
-                group.broadcast(compact)
-                value.data = compact.expand(value.spec.shape)
+                data = compact(_data(value))
+                data = torch.empty_like(data) if group.rank else data
+                group.broadcast(data)
+                value.data = data.expand(value.spec.shape)
 
 
 def _data(value: Value) -> Tensor:
@@ -93,21 +95,12 @@ def _data(value: Value) -> Tensor:
     return value.data
 
 
-def _compact(tensor: Tensor) -> Tensor:
-    """Without the copies that `expand` shows."""
-    return (
-        tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
-        if 0 in tensor.stride()
-        else tensor
-    )
-
-
 def _checksum(value: Value) -> int:
     data = value.data
     if data is None or value.spec.strides is None or not value.spec.nbytes or not internals.has_memory(data):
         return 0
     with internals.without_overrides():
-        return zlib.crc32(as_bytes(_compact(data.detach()).resolve_conj().contiguous().cpu()).numpy())  # type: ignore[arg-type]
+        return zlib.crc32(as_bytes(compact(data.detach()).resolve_conj().contiguous().cpu()).numpy())  # type: ignore[arg-type]
 
 
 class Export(NamedTuple):

@@ -38,7 +38,6 @@ class Executor:
         self._topology, self._tracer, self._schedule_of = topology, tracer, schedule_of
         self._rank = topology.pipeline.rank
         self.is_in_last_backward = False  # the running pass is expected to complete some weights' gradients
-        self.after_stage: Callable[[Run], None] | None = None  # of the main phase, going forward
 
     def execute(self, runs: Sequence[Run]) -> None:
         """The main phases of several runs share one schedule, so they must have the same placement."""
@@ -135,8 +134,6 @@ class Executor:
         del message
         if kind is Kind.FORWARD:
             answer = Message(None, run.forward(phase, stage, microbatch, tensors))
-            if self.after_stage is not None:
-                self.after_stage(run)
         else:
             present = iter(tensors)
             gradients = tensors if header is None else [next(present) if each else None for each in header]

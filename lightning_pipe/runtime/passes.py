@@ -45,16 +45,17 @@ class Pass(NamedTuple):
     is_guess: bool = False  # at the loss, so the gradients are set aside
 
 
-def store_results(run: Run, shared: int, pipeline: Group) -> None:
-    """Collective over the pipeline."""
-    program, by_rank = run.program, dict[int, list[tuple[Value, Tensor | None]]]()
-    for index, (value, target) in enumerate(zip(run.job.targets, program.graph.targets)):
-        rank = program.ranks[target]
-        tensor = run.whole(target).detach() if rank == pipeline.rank else None
-        if index < shared:
-            by_rank.setdefault(rank, []).append((value, None if tensor is None else whole(tensor)))
-        elif value.node is not None:
-            value.holders, value.kept = frozenset({rank}), tensor
+def store_results(runs: Sequence[tuple[Run, int]], pipeline: Group) -> None:
+    """Collective over the pipeline. Each run comes with the number of its targets that are shared."""
+    by_rank: dict[int, list[tuple[Value, Tensor | None]]] = {}
+    for run, shared in runs:
+        for index, (value, target) in enumerate(zip(run.job.targets, run.program.graph.targets)):
+            rank = run.program.ranks[target]
+            tensor = run.whole(target).detach() if rank == pipeline.rank else None
+            if index < shared:
+                by_rank.setdefault(rank, []).append((value, None if tensor is None else whole(tensor)))
+            elif value.node is not None:
+                value.holders, value.kept = frozenset({rank}), tensor
     for rank, found in sorted(by_rank.items()):
         tensors = _broadcast([each for _, each in found], [value.spec for value, _ in found], rank, pipeline)
         for (value, _), tensor in zip(found, tensors):

@@ -10,6 +10,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_pipe.capture.ending import fill_written, let_go, materialize
+from lightning_pipe.capture.pending import fill_pending, take_over
 from lightning_pipe.capture.units import Traces
 from lightning_pipe.comm import Topology
 from lightning_pipe.comm.script_ranks import as_replica, script_ranks
@@ -25,7 +27,7 @@ from lightning_pipe.runtime.judge import Judge
 from lightning_pipe.runtime.lowering import Lowering
 from lightning_pipe.runtime.measuring import Measuring
 from lightning_pipe.runtime.orders import describe_order
-from lightning_pipe.runtime.passes import Training
+from lightning_pipe.runtime.passes import Pass, Training, commit_writes, store_results
 from lightning_pipe.runtime.planning import Decision, Planner, Survey
 from lightning_pipe.runtime.probe import Probe
 from lightning_pipe.runtime.program import Layout, Phase, Program, compile_graph
@@ -36,6 +38,7 @@ from lightning_pipe.runtime.samples import Trials
 from lightning_pipe.runtime.session import Session
 from lightning_pipe.runtime.tracer import Tracer
 from lightning_pipe.runtime.tuning import Tuning
+from lightning_pipe.runtime.waiting import Waiting, chain_writes, group_steps
 from lightning_pipe.schedule import Schedule, StageCost, build_schedule
 from lightning_pipe.weights.placement import Placement
 from lightning_pipe.weights.remote import local_class
@@ -54,6 +57,7 @@ class Pipeline:
         self.tuning = Tuning(Planner(self.placement, options, *sizes, topology.device, self.plan), topology)
         self.tracer = Tracer()
         self.session: Session | None = None
+        self.waiting: list[Waiting] = []
         self.optimizers: Callable[[], Sequence[Optimizer]] = tuple
         self.plans_for_training: bool | None = None  # the kind of step that the next plan is made for, if any
         self.on_plan: Callable[[Decision, bool], None] = lambda decision, is_training: None
@@ -107,6 +111,8 @@ class Pipeline:
     @contextmanager
     def stepping(self, kind: Hashable, batch: Any, rows: int, training: Training | None) -> Iterator[Session]:
         session = Session(self, kind, batch, rows, training)
+        if self.waiting:
+            self.waiting[-1].pending = take_over(self.waiting[-1].capture, session.capture)
         try:
             with (
                 replaced(self, "session", session),
@@ -226,14 +232,42 @@ class Pipeline:
         }
         return Layout(self.plan.layout.placement, stages, self.tuning.savings.recomputed)
 
-    def execute(self, session: Session, program: Program, job: Job, gradients: Sequence[Tensor]) -> Run:
-        topology = self.topology
-        observed = self.tuning.observing(self.tracer) if job.roots else nullcontext(self.tracer)
-        with observed as tracer, as_replica(topology), private_torch_generators(topology.device, program.is_random):
-            run = Run(program, job, gradients, topology.pipeline.rank, topology.device, tracer, self.options.reentrant)
+    def execute(self, passes: Sequence[tuple[Program, Pass]]) -> list[Run]:
+        """Several passes must be able to share a schedule."""
+        topology, reentrant = self.topology, self.options.reentrant
+        rank, device = topology.pipeline.rank, topology.device
+        observed = self.tuning.observing(self.tracer) if passes[0][1].job.roots else nullcontext(self.tracer)
+        is_random = any(program.is_random for program, _ in passes)
+        with observed as tracer, as_replica(topology), private_torch_generators(device, is_random):
+            runs = [Run(program, each.job, each.gradients, rank, device, tracer, reentrant) for program, each in passes]
+            chain_writes(runs, rank)
             with replaced(self, "_executor", executor := Executor(topology, tracer, self._schedule)):
-                executor.execute([run])
-        return run
+                executor.execute(runs)
+        return runs
+
+    def run_waiting(self) -> None:
+        """Collective over a replica's ranks. Runs the steps that wait, within the last one's `computing`."""
+        steps, self.waiting = self.waiting, []
+        if not steps:
+            return
+        device, group = self.topology.device, self.topology.pipeline
+        try:
+            self.close_store()
+            with steps[-1].training.computing():
+                results = []
+                for sharing in group_steps(steps):
+                    runs = self.execute([(each.program, each.wanted) for each in sharing])
+                    for step, run in zip(sharing, runs):
+                        commit_writes(run, step.written.__getitem__, group.rank)
+                        results.append((run, step.wanted.shared))
+                store_results(results, group)
+            for step in steps:
+                fill_pending(step.pending, device)
+            fill_written(steps[-1].capture.recorder, device)
+            materialize(steps[-1].capture, device)
+        finally:
+            for step in steps:
+                let_go(step.capture)
 
     def has_misfits(self, run: Run) -> bool:
         """Collective. Whether a microbatch's shapes were other than predicted. Those calls are not split any more."""

@@ -38,6 +38,7 @@ class Run:
         self._sources = dict(zip(graph.leaves, job.leaves))
         self._seeds = dict(zip(graph.roots, gradients))
         self.known: dict[Value, Tensor] = {}  # whole tensors
+        self.earlier_writes: dict[str, tuple[Run, Value]] = {}  # to buffers, by the runs that share its schedule
         self._stages: dict[Stage, tuple[list[Instruction], dict[Value, Tensor]]] = {}
         self._parts: dict[Value, list[Tensor]] = {}
         self._saved: dict[tuple[Stage, int], _Saved] = {}
@@ -60,6 +61,9 @@ class Run:
                 return self.known.setdefault(value, known[value])
             source = self._sources.get(value, value)
             tensor = source.kept if source.weight is not None or source.holders else source.data
+            if value.weight is not None and value.weight in self.earlier_writes:
+                writer, written = self.earlier_writes[value.weight]
+                tensor = writer.known[written]
             assert tensor is not None
             if value.weight is None or value not in self._learning:
                 tensor = tensor.detach().requires_grad_(value in self._learning)

@@ -10,6 +10,7 @@ from torch import Tensor
 from lightning_pipe.capture.calls import DeferredCall
 from lightning_pipe.capture.capture import Capture, compute, is_at_hand
 from lightning_pipe.capture.ending import fill_written, let_go, materialize
+from lightning_pipe.capture.pending import before_pending, copy_constants, is_pending
 from lightning_pipe.capture.tracing import Untraceable
 from lightning_pipe.compat import internals
 from lightning_pipe.errors import PipeError
@@ -23,6 +24,7 @@ from lightning_pipe.runtime.forecast import scalings_of
 from lightning_pipe.runtime.negotiation import negotiate
 from lightning_pipe.runtime.passes import Pass, Training, commit_writes, pass_on_outer_gradients, store_results
 from lightning_pipe.runtime.run import Run
+from lightning_pipe.runtime.waiting import Waiting, can_share_schedule
 from lightning_pipe.tree import Arguments
 
 if TYPE_CHECKING:
@@ -58,6 +60,7 @@ class Session:
         self._was_right: bool | None = None
         self._read: list[Value] = []
         self._first_read: int | None = None
+        self.is_waiting = self._may_wait = False
         self._passes, self._largest = 0, Job(())
         self._updates: list[tuple[int, Collection[str]]] = []  # when in the step weights have changed, and which
 
@@ -67,7 +70,7 @@ class Session:
         self._read += values
         self._first_read = self._first_read or next(self._recorder.order)
         while needed := [each for each in dict.fromkeys(values) if not is_at_hand(each)]:
-            self._meet(Purpose.READ, self._reading(needed), needed)
+            self._meet(Purpose.READ, None if self._pipeline.waiting else self._reading(needed), needed)
 
     def probe(self, call: DeferredCall, tree: Tree, ins: Sequence[Value], reason: Untraceable) -> Form | None:
         probe = self._pipeline.probe
@@ -101,7 +104,7 @@ class Session:
         self._forecast.learn(self._recorder.nodes, self._base_of(roots[0]), self._read, self._first_read)
 
     def finish(self) -> None:
-        pass
+        self._pipeline.run_waiting()
 
     # The step's own course
 
@@ -117,23 +120,29 @@ class Session:
         self._updates.append((next(self._recorder.order), weights))
         self._recorder.forget_weights()
 
-    def end(self, loss: Any) -> None:
-        """Differentiate the loss, if it is one, and give the tensors that outlast the step their data."""
+    def end(self, loss: Any, may_wait: bool = False) -> None:
+        """Differentiate the loss, if it is one, and give the tensors that outlast the step their data.
+
+        With `may_wait`, that may be left to `Pipeline.run_waiting`, or to a later step that cannot wait as well.
+        """
         training, roots = self._training, []
         with internals.without_overrides():
             if training is not None and not training.is_manual and isinstance(loss, Tensor) and loss.requires_grad:
                 roots = [self._recorder.value(loss)]
         self._read += self._alive() if self._first_read else ()
+        self._may_wait = may_wait and bool(roots) and self._guess is None and not self.capture.functions.has_hooks
         self._conclude(Purpose.END, roots, [self._seed(each) for each in roots])
         self._pipeline.close_store()
         if roots or self._first_read:
             loss = self._base_of(roots[0]) if roots else None
             self._forecast.learn(self._recorder.nodes, loss, self._read, self._first_read)
         self._forecast.note(self._was_right)
-        materialize(self.capture, self._topology.device)
+        if not self.is_waiting:
+            materialize(self.capture, self._topology.device)
 
     def close(self) -> None:
-        let_go(self.capture)
+        if not self.is_waiting:
+            let_go(self.capture)
 
     def _seed(self, root: Value) -> Tensor:
         assert self._training is not None
@@ -187,20 +196,18 @@ class Session:
         """The pass of a backward call, before an update, or at the end."""
         recorder, training = self._recorder, self._training
         while True:
-            alive, won = [each for each in self._alive() if not is_at_hand(each)], self._wins(roots)
-            stored = {recorder.current(each.cell) for each in recorder.written.values()}
-            shared = [
-                each for each in alive if purpose is Purpose.END or each in stored or each.spec.nbytes <= _SMALL_BYTES
-            ]
+            won = self._wins(roots)
             written = [] if purpose is Purpose.BACKWARD else list(recorder.written_weights.values())
             writes = [(recorder.weights.names[id(tensor)], cell.value) for tensor, cell in written]
-            kept = self._to_keep(alive, shared) if purpose is not Purpose.END else []
+            shared, kept = self._outlasting(purpose)
             wanted = Pass(Job([*shared, *kept], () if won else roots, writes), len(shared), () if won else gradients)
             if self._meet(purpose, wanted, shared):
                 break
         if purpose is not Purpose.UPDATE:
             job = wanted.job if wanted.job.roots or len(wanted.job.nodes) > len(self._largest.nodes) else self._largest
             self._pipeline.plan_if_wanted(self, job, training is not None)
+        if self._may_wait and self._wait(wanted, [tensor for tensor, _ in written]):
+            return
         is_final = training is not None and purpose is (Purpose.BACKWARD if training.is_manual else Purpose.END)
         if training is not None and is_final:
             self._pipeline.close_store()
@@ -215,6 +222,33 @@ class Session:
         if purpose is not Purpose.BACKWARD:
             recorder.written_weights.clear()
             fill_written(recorder, self._topology.device)
+
+    def _outlasting(self, purpose: Purpose) -> tuple[list[Value], list[Value]]:
+        """The values that a concluding pass is to share, and those that it is to leave where they are computed."""
+        recorder, alive = self._recorder, self._alive()
+        alive = before_pending(recorder.nodes, alive) if self._pipeline.waiting else alive
+        alive = [each for each in alive if not is_at_hand(each)]
+        if purpose is Purpose.END:
+            return alive, []
+        stored = {recorder.current(each.cell) for each in recorder.written.values()}
+        shared = [each for each in alive if each in stored or each.spec.nbytes <= _SMALL_BYTES]
+        return shared, self._to_keep(alive, shared)
+
+    def _wait(self, wanted: Pass, written: list[Tensor]) -> bool:
+        """Leave the last pass for later, if its program allows. If not, the steps that wait go first."""
+        pipeline = self._pipeline
+        assert self._training is not None
+        pipeline.close_store()
+        program = pipeline.program(self, wanted.job)
+        # Only a call without a trace can wait for other replicas, which may run their steps at another time.
+        is_alone = self._topology.replicas.size == 1 or program.is_linear_in_gradients
+        if not (is_alone and can_share_schedule(program)):
+            pipeline.run_waiting()
+            return False
+        copy_constants(self._recorder)
+        pipeline.waiting.append(Waiting(self, self.capture, self._training, wanted, program, written))
+        self.is_waiting = True
+        return True
 
     def _wins(self, roots: Sequence[Value]) -> bool:
         if (guess := self._guess) is None or len(roots) != 1 or self.capture.functions.has_hooks:
@@ -240,21 +274,25 @@ class Session:
     def _meet(self, purpose: Purpose, wanted: Pass | None, needed: Sequence[Value] = (), name: int = 0) -> bool:
         """Whether all ranks want the same. If not, this rank has served the others, and must ask again."""
         pipeline, request, constants = self._pipeline, Request(purpose, name), None
-        if wanted is not None:
+        if wanted is not None and not any(map(is_pending, wanted.job.leaves if pipeline.waiting else ())):
             self._refuse_changed_weights(wanted.job)
-            constants = Constants(
-                wanted.job,
-                {each.untyped_storage() for each, version in self._batch if internals.version(each) == version},
-            )
+            unchanged = {each.untyped_storage() for each, version in self._batch if internals.version(each) == version}
+            constants = Constants(wanted.job, unchanged)
             number, is_compiled = pipeline.identify(self, wanted.job)
-            request = Request(purpose, hash((number, wanted.shared)), constants.checksum(), is_compiled)
+            may_wait = self._may_wait and not any(each.grad for each in wanted.job.constants)
+            request = Request(purpose, hash((number, wanted.shared)), constants.checksum(), is_compiled, may_wait)
         requests = gather(self._topology, tuple(request))
+        all_wait = all(each[4] and each[:2] == request[:2] for each in requests)
+        if pipeline.waiting and (not all_wait or pipeline.wants_plan(True)):
+            pipeline.run_waiting()
+            return False
         if any(each[0] == Purpose.GRADIENTS for each in requests):
             pipeline.open_store()
             return False
         if any(each[:2] != request[:2] for each in requests):
             return self._serve([Purpose(each[0]) for each in requests], purpose, wanted, needed)
         if wanted is not None and constants is not None:
+            self._may_wait = all_wait
             constants.share(self._topology, any(each[2] != request.constants for each in requests))
             if not all(each[3] for each in requests):
                 pipeline.forget_program(self, wanted.job)
@@ -290,7 +328,7 @@ class Session:
             program = pipeline.program(self, job)
             is_aside = bool(job.roots) and (wanted.is_guess or program.may_misfit)
             with training.aside() if training is not None and is_aside else nullcontext([]) as gradients:
-                run = pipeline.execute(self, program, job, wanted.gradients)
+                [run] = pipeline.execute([(program, wanted)])
             if not pipeline.has_misfits(run):
                 break
         if wanted.is_guess:
@@ -298,7 +336,7 @@ class Session:
         elif is_aside and training is not None:
             training.add(gradients, None)
         pass_on_outer_gradients(run, self._topology.pipeline)
-        store_results(run, wanted.shared, self._topology.pipeline)
+        store_results([(run, wanted.shared)], self._topology.pipeline)
         return run
 
     def _refuse_changed_weights(self, job: Job) -> None:

@@ -1,0 +1,70 @@
+"""A step may end before its graph is evaluated. The next step takes over its deferred tensors, as pending constants."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from lightning_pipe.capture.capture import Capture, compute
+from lightning_pipe.capture.deferred import Cell
+from lightning_pipe.capture.recorder import Recorder, Written
+from lightning_pipe.compat import internals
+from lightning_pipe.graph.ir import Node, Value
+
+
+def is_pending(value: Value) -> bool:
+    """Whether it is a constant that an earlier step has yet to compute."""
+    return value.node is None and value.weight is None and value.data is None
+
+
+def take_over(earlier: Capture, later: Capture) -> dict[Value, Value]:
+    """Move what outlasts the earlier step to the later one. Returns the pending constant for each earlier value."""
+    old, new, pending = earlier.recorder, later.recorder, dict[Value, Value]()
+
+    def cell_for(cell: Cell) -> Cell:
+        value = old.current(cell)
+        return Cell(pending.setdefault(value, Value(value.spec)))
+
+    for tensor, cell in [(each, cell_for(each.cell)) for each in old.alive()]:
+        tensor.cell, tensor.owner = cell, later
+    new.made, old.made = [each for each in old.made if each() is not None], []
+    new.written.update({storage: Written(cell_for(each.cell), each.tensors) for storage, each in old.written.items()})
+    old.written.clear()
+    later.units.guards |= earlier.units.guards
+    return pending
+
+
+def fill_pending(pending: dict[Value, Value], device: torch.device) -> None:
+    """Once the earlier values are at hand."""
+    for constant, data in zip(pending.values(), compute(list(pending), device)):
+        constant.data = data
+
+
+def before_pending(nodes: Iterable[Node], values: Sequence[Value]) -> list[Value]:
+    """The values, with the other inputs in place of each operation on a pending constant, such as a running sum."""
+    blocked: set[Node] = set()
+    for node in nodes:
+        is_operation = node.call is None and not node.form.is_random
+        if is_operation and any(each.node in blocked or is_pending(each) for each in node.ins):
+            blocked.add(node)
+    seen, stack = dict[Value, None](), list(reversed(values))
+    while stack:
+        if (value := stack.pop()) not in seen:
+            seen[value] = None
+            stack += value.node.ins if value.node is not None and value.node in blocked else ()
+    return [each for each in seen if each.node not in blocked and not is_pending(each)]
+
+
+def copy_constants(recorder: Recorder) -> None:
+    """The script may write to its tensors before the graph is evaluated, as a loader does that reuses its buffers."""
+    read = {each for node in recorder.nodes for each in node.ins if each.node is None}
+    for value in read:
+        if (data := value.data) is not None and not value.grad:
+            is_dense = value.spec.strides is not None and internals.has_memory(data)
+            value.data = compact(data).clone().expand(data.shape) if is_dense else data.clone()
+
+
+def compact(tensor: torch.Tensor) -> torch.Tensor:
+    """Without the copies that `expand` shows."""
+    if 0 not in tensor.stride():
+        return tensor
+    return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]

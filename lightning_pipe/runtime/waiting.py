@@ -1,0 +1,81 @@
+"""Steps that have ended but not yet run, so that several of them can share one schedule."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from lightning_pipe.capture.capture import Capture
+from lightning_pipe.graph.ir import Value
+from lightning_pipe.runtime.passes import Pass, Training
+from lightning_pipe.runtime.program import Program
+from lightning_pipe.runtime.run import Run
+
+
+@dataclass
+class Waiting:
+    """The last pass of a step."""
+
+    session: object  # which its capture needs
+    capture: Capture
+    training: Training
+    wanted: Pass
+    program: Program
+    written: list[Tensor]  # the weights of the job's writes
+    pending: dict[Value, Value] = field(default_factory=dict)  # the next step's constants, by the values that they are
+
+
+def can_share_schedule(program: Program) -> bool:
+    """Not with a barrier, before which all steps would keep their activations, nor if it may have to run again."""
+    has_one_schedule = program.main is not None and (program.barrier is None or len(program.phases) == 1)
+    return has_one_schedule and not program.may_misfit
+
+
+def group_steps(steps: Sequence[Waiting]) -> list[list[Waiting]]:
+    """Consecutive steps that can run as one schedule."""
+    groups: list[list[Waiting]] = []
+    for step in steps:
+        if groups and all(_can_follow(each, step.program) for each in {each.program for each in groups[-1]}):
+            groups[-1].append(step)
+        else:
+            groups.append([step])
+    return groups
+
+
+def _can_follow(earlier: Program, later: Program) -> bool:
+    """A stage takes its microbatches in order, so it can hand a buffer from one step to the next."""
+    assert earlier.main is not None
+    assert later.main is not None
+    if earlier.main.placement != later.main.placement:
+        return False
+    if not earlier.writes:
+        return True
+    before, after = _stages_of_weights(earlier), _stages_of_weights(later)
+    stages = (before[name] | after[name] for name, _, _ in earlier.writes)
+    return all(len(each) == 1 and None not in each for each in stages)
+
+
+def _stages_of_weights(program: Program) -> dict[str, set[int | None]]:
+    """The main phase's stages that read or write each. None stands for a use that needs the weight itself."""
+    found: dict[str, set[int | None]] = defaultdict(set)
+    written = {value: name for name, _, value in program.writes}
+    for phase in program.phases:
+        for index, stage in enumerate(phase.stages):
+            place = index if phase is program.main else None
+            for value in stage.given:
+                if value.weight is not None:
+                    found[value.weight].add(None if value.grad else place)
+            for name in (written[value] for value, _ in stage.kept if value in written):
+                found[name].add(place)
+            for name in (name for step in stage.steps if step.node.call for name in step.node.call.weights):
+                found[name].add(None)
+    return found
+
+
+def chain_writes(runs: Sequence[Run], rank: int) -> None:
+    """Each run reads the buffers as the earlier ones leave them."""
+    latest: dict[str, tuple[Run, Value]] = {}
+    for run in runs:
+        run.earlier_writes = dict(latest)
+        latest |= {name: (run, value) for name, holder, value in run.program.writes if holder == rank}
