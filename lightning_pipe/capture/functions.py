@@ -194,9 +194,9 @@ class Functions(TorchFunctionMode):
         if (frames := self._capture.units.frames) and frames[-1].can_start_over:
             raise Untraceable
         raise PipeError(
-            f"The step takes a gradient with `torch.autograd.grad` or `create_graph` ({script_line()}), through a graph "
-            "that may span several stages. Take it inside the forward of one submodule, which one rank runs whole, or "
-            "set pipeline_parallel_size=1."
+            f"The step takes a gradient with `torch.autograd.grad` or `create_graph` ({script_line()}), through a "
+            "graph that may span several stages. Take it inside the forward of one submodule, which one rank runs "
+            "whole, or set pipeline_parallel_size=1."
         )
 
 

@@ -21,6 +21,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_pipe.capture.deferred import Deferred
 from lightning_pipe.compat import internals
 
 _ABSENT = object()
@@ -111,6 +112,11 @@ class Guard:
             for each in later:
                 each.put()
 
+    @property
+    def reads_deferred(self) -> bool:
+        """Such as the weight that a hook has just computed. It has no data when the call runs."""
+        return any(type(each) is Deferred for each in self.tensors.values())
+
     def undo(self) -> None:
         """After a trial run of the call."""
         for each in self._entries.values():
@@ -163,7 +169,7 @@ class Guard:
         attributes = vars(module)
         self._watch_contents(attributes)
         for name, value in attributes.items():
-            if type(value) is Tensor:
+            if isinstance(value, Tensor):
                 self.tensors[id(value)] = value
             elif isinstance(value, _CONTAINERS) and internals.is_watched_table(name, with_hooks):
                 self._watch_contents(value)

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
+from math import prod
 from typing import Any
 
 import torch
@@ -100,7 +101,13 @@ class Recorder:
     def _view_of(self, whole: Cell, tensor: Tensor) -> Cell:
         if tuple(tensor.shape) == whole.value.spec.shape and tensor.is_contiguous():
             return whole
-        view = self.emit(primitives.strided, whole.value, tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
+        base, shape, strides, offset = whole.value.spec, tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
+        row = prod(base.shape[1:])
+        last = offset + sum((size - 1) * stride for size, stride in zip(shape[1:], strides[1:]))
+        if shape and shape[:1] == base.shape[:1] and strides[0] == row and last < row:
+            view = self.emit(primitives.strided_rows, whole.value, shape[1:], strides[1:], offset)
+        else:
+            view = self.emit(primitives.strided, whole.value, shape, strides, offset)
         assert view.node is not None
         return Cell(view).as_view(whole, view.node.form)
 

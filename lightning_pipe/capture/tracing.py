@@ -14,7 +14,7 @@ from lightning_pipe.capture.guards import Guard
 from lightning_pipe.capture.loans import Loan
 from lightning_pipe.capture.recorder import Recorder
 from lightning_pipe.compat import internals
-from lightning_pipe.graph.arguments import Tree, build, flatten
+from lightning_pipe.graph.arguments import Tree, build, containers_in, flatten, is_unchanged
 from lightning_pipe.graph.ir import Form, Node, Trace, Value, ancestors, digest, in_order
 
 
@@ -58,12 +58,14 @@ class Tracing:
         self.frame.ins = [cell.value for cell in self._cells]
         self._loans = [each for each in call.objects if type(each) is Loan]
         self._result: Any = None
+        self._containers: list[Any] = []  # the call's copies of those among its arguments
 
     def run(self) -> Form | None:
         """None if the call has to stay open. `inline_result` then has what it returned."""
         recorder, frame, first = self._recorder, self.frame, len(self._recorder.made)
         objects = [each.ref() if type(each) is Loan else each for each in self._call.objects]
         arguments = build(self._tree, iter(self._aliases), iter(objects))
+        self._containers = containers_in(arguments)
         before, counts = [loan.contents()[0] for loan in self._loans], [len(loan.calls) for loan in self._loans]
         with ExitStack() as stack:
             for loan in self._loans:
@@ -79,23 +81,26 @@ class Tracing:
         cells = [recorder.cell(each) for each, echo in zip(returned, echoes) if echo is None]
         grads = [each.requires_grad for each, echo in zip(returned, echoes) if echo is None]
         is_pure = not frame.has_effects and frame.guard.is_complete and frame.guard.holds()
-        is_pure = is_pure and (frame.is_specialized or not frame.reads_batch)
+        is_pure = is_pure and not frame.guard.reads_deferred and (frame.is_specialized or not frame.reads_batch)
+        keeps_arguments = is_unchanged(arguments, self._tree, self._aliases)
         if not frame.may_open:
+            if not keeps_arguments:
+                raise Untraceable
             frame.obstacle = frame.obstacle or (None if is_pure else "it changes the script's state")
-        elif others or not is_pure or flatten(arguments, [], []) != self._tree or self._shares_memory(cells):
+        elif others or not is_pure or not keeps_arguments or self._shares_memory(cells):
             return None
         form = self._form(shape, echoes, cells, grads)
-        self._result = returned = arguments = None  # type: ignore[assignment]
-        if frame.may_open and (
-            form is None or self._has_escapes(first, [each for _, found in after for each in found])
-        ):
+        self._result = None
+        del returned
+        lent = [each for _, found in after for each in found]
+        if frame.may_open and (form is None or self._has_escapes(first, lent)):
             made = iter([recorder.tensor(cell, grad) for cell, grad in zip(cells, grads)])
             self._result = build(shape, (next(made) if echo is None else self._aliases[echo] for echo in echoes))
             return None
         return form
 
-    def inline_result(self) -> Any:
-        """Also passes on what the call has written to its arguments."""
+    def inline_result(self, arguments: tuple) -> Any:
+        """Also passes on what the call has written to its copies of the script's `arguments`."""
         recorder = self._recorder
         for tensor, cell, before in zip(self._tensors, self._cells, self.frame.ins):
             if cell.value is not before and cell.parent is None:
@@ -105,6 +110,16 @@ class Tracing:
                 recorder.current(parent := recorder.cell(tensor))
                 cell.as_view(parent, before.node.form)
         originals = {id(alias): tensor for alias, tensor in zip(self._aliases, self._tensors)}
+        pairs = list(zip(self._containers, containers_in(arguments)))
+        originals |= {id(copy): original for copy, original in pairs}
+        for copy, original in pairs:
+            if type(copy) is list:
+                original[:] = [originals.get(id(each), each) for each in copy]
+            elif type(copy) is dict:
+                original.clear()
+                original.update({key: originals.get(id(each), each) for key, each in copy.items()})
+        if id(self._result) in originals:
+            return originals[id(self._result)]
         if not any(id(each) in originals for each in internals.leaves(self._result)):
             return self._result
         return internals.map_only(Tensor, lambda each: originals.get(id(each), each), self._result)
@@ -127,7 +142,7 @@ class Tracing:
         written = tuple(slot for slot, cell in enumerate(self._cells) if cell.value is not ins[slot])
         outs = [*map(self._recorder.current, cells), *[self._cells[slot].value for slot in written]]
         trace = _copy(ins, outs, frame.start) if frame.may_open else None
-        if trace is None and frame.may_open:
+        if frame.may_open and (trace is None or not _weights_in(trace) <= set(self._call.weights)):
             return None
         nodes = trace.nodes if trace else ancestors(outs, lambda each: each in ins)
         if trace is None:
@@ -142,6 +157,12 @@ class Tracing:
             (*grads, *[self._aliases[slot].requires_grad for slot in written]), echoes, frame.obstacle,
             frame.is_specialized or any(each.form.is_shaped_by_data for each in nodes), frame.is_specialized,
         )  # fmt: skip
+
+
+def _weights_in(trace: Trace) -> set[str]:
+    """A unit may reach one that is not its own, through a plain attribute or a closure."""
+    direct = {each.weight for node in trace.nodes for each in node.ins if each.weight is not None}
+    return direct.union(*(node.call.weights for node in trace.nodes if node.call))
 
 
 def _steps_of(trace: Trace) -> list[tuple]:

@@ -108,17 +108,15 @@ class Units:
     def call(self, callee: Callee, args: tuple, kwargs: dict[str, Any]) -> Any:
         tree = flatten((args, kwargs), tensors := list[Tensor](), objects := list[Any]())
         modes = Modes.now(self._device.type)
-        situation = modes, len(args), len(tensors), *kwargs, callee.module and callee.module.training
+        situation = modes, len(args), len(tensors), *kwargs, callee.module is not None and callee.module.training
         with internals.without_overrides():
             lent = [self._lend(each, callee) for each in objects]
             variant, is_new = self._variant(callee, situation, lent)
             grads = tuple([each.requires_grad for each in tensors])
         if variant is None:
             return self._open(callee, args, kwargs)
-        call, earlier = (
-            DeferredCall(callee, variant, modes, grads, lent),
-            {each: len(each.calls) for each in lent if type(each) is Loan},
-        )
+        call = DeferredCall(callee, variant, modes, grads, lent)
+        earlier = {each: len(each.calls) for each in lent if type(each) is Loan}
         with internals.without_overrides():
             ins = [self._recorder.value(each) for each in tensors]
         signature = situation, tree, grads, *[(each.spec, ins.index(each)) for each in ins]
@@ -129,9 +127,9 @@ class Units:
             form, tracing = self._find_form(call, tree, tensors, ins, is_new)
             callee.failures[situation] = callee.failures.get(situation, 0) + 1 if form is None else 0
             if form is None:
-                for loan in (each for each in lent if type(each) is Loan):
+                for loan in earlier:
                     loan.recall()
-                return self._open(callee, args, kwargs) if tracing is None else tracing.inline_result()
+                return self._open(callee, args, kwargs) if tracing is None else tracing.inline_result((args, kwargs))
             form, is_traced = self._remember(call, situation, signature, form, ins), tracing is not None and is_new
         with internals.without_overrides():
             for loan, first in earlier.items() if variant.fills_loans else ():
@@ -145,11 +143,8 @@ class Units:
 
     def _lend(self, item: Any, callee: Callee) -> Any:
         loan = self._loans.get(id(item))
-        if (
-            loan is None
-            or loan.ref() is not item
-            or not (loan.calls or loan.is_recalled or self.frames or loan.is_filling)
-        ):
+        is_in_use = loan is not None and (loan.calls or loan.is_recalled or loan.is_filling or self.frames)
+        if loan is None or not is_in_use or loan.ref() is not item:
             if callee.module is None or (loan := Loan.of(item)) is None:
                 return item
             self._loans[id(item)] = loan
@@ -194,6 +189,8 @@ class Units:
         return variant
 
     def _reads_written(self, variant: Variant) -> bool:
+        if not variant.kind and variant.guard.reads_deferred:
+            return True
         if not ((recorder := self._recorder).written or recorder.written_weights):
             return False
         others = (each for each in variant.guard.tensors.values() if id(each) not in recorder.weights.names)

@@ -1,8 +1,9 @@
 """Separates the arguments of a call into a hashable tree and the tensors in it."""
 
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from enum import Enum
+from operator import is_
 from typing import Any
 
 import torch
@@ -76,6 +77,18 @@ def without_numbers(tree: Tree, numbers: list[float]) -> Tree:
         return NUMBER
     start = 2 if tree[0] is dict else 1
     return *tree[:start], *[without_numbers(each, numbers) for each in tree[start:]]
+
+
+def containers_in(item: Any) -> list[Any]:
+    """Those that `flatten` takes apart, outer ones first."""
+    if type(item) not in (list, dict) and not isinstance(item, tuple):
+        return []
+    return [item, *(found for each in (item.values() if type(item) is dict else item) for found in containers_in(each))]
+
+
+def is_unchanged(item: Any, tree: Tree, tensors: Sequence[Tensor]) -> bool:
+    """Whether what `build` has made still has this tree, and these very tensors."""
+    return flatten(item, found := list[Tensor](), []) == tree and all(map(is_, found, tensors))
 
 
 def tensors_in(item: Any) -> list[Tensor]:

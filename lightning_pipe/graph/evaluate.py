@@ -35,8 +35,10 @@ def piece(tensor: Tensor, place: BatchDim, span: Span) -> Tensor:
     if outer == 1:
         inner = tensor.shape[dim] // span.rows
         part = tensor.narrow(dim, span.start * inner, span.size * inner)
-        return part.contiguous() if dim and tensor.is_contiguous() else part
-    return tensor.unflatten(dim, (outer, span.rows, -1)).narrow(dim + 1, span.start, span.size).flatten(dim, dim + 2)
+    else:
+        part = tensor.unflatten(dim, (outer, span.rows, -1)).narrow(dim + 1, span.start, span.size)
+        part = part.flatten(dim, dim + 2)
+    return part.contiguous() if tensor.is_contiguous() else part
 
 
 def join(parts: Sequence[Tensor], place: Place, rows: int) -> Tensor:
@@ -97,7 +99,9 @@ def _make_kernel(form: Form, shape: tuple[int, ...], is_cut: bool) -> Kernel:
         return lambda tensors, _: [tensors[0].expand(shape)]
     if name == "as_strided":
         return lambda tensors, _: [_as_strided(tensors[0], form)]
-    sizes = {"size": shape} if name in FACTORIES else {"N": shape[0]} if name == "native_group_norm" else {}
+    sizes: dict[str, Any] = {"size": shape} if name in FACTORIES else {}
+    if name == "native_group_norm":
+        sizes["N"] = shape[0]
     pick = _picker(form.result)
 
     def kernel(tensors: list[Tensor], numbers: tuple) -> Sequence[Any]:
@@ -148,7 +152,7 @@ def as_sum(call: Callable[[list[Tensor]], list[Tensor]], mean: CountedMean, tens
 def evaluate(nodes: Iterable[Node], known: dict[Value, Tensor]) -> None:
     """Run the nodes in this process, on the whole batch, and add their results to `known`."""
     for node in nodes:
-        tensors = [known[each] if each in known else each.data for each in node.ins]
+        tensors = [known.get(each, each.data) for each in node.ins]
         if node.form.is_random:
             seed_torch(node.seed, node.form.outs[0].device)
         with torch.set_grad_enabled(node.grad and torch.is_grad_enabled()):

@@ -198,7 +198,7 @@ _STOPPING_GRADIENTS = frozenset(
 
 
 def _keeps_to_weights(form: Form, ins: Sequence[Value]) -> bool:
-    """A weight may be scaled or masked. If it is applied to a constant, such as the batch, the result is an activation."""
+    """A weight may be scaled or masked. Applied to a constant, such as the batch, it gives an activation."""
     shapes = {each.spec.shape for each in ins if each.weights}
     is_elementwise = torch.Tag.pointwise in getattr(form.op, "tags", ()) or form.name in ("overwritten", "copy")
     return (is_elementwise and form.outs[0].shape in shapes) or all(each.weights or not each.spec.shape for each in ins)

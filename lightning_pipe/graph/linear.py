@@ -12,8 +12,8 @@ from lightning_pipe.graph.ir import Node, Value, ancestors
 from lightning_pipe.graph.rules import RESHAPES, Partial, arguments
 
 _LINEAR = RESHAPES | {
-    "add", "sub", "rsub", "to", "neg", "sum", "mean", "stack", "cat", "select", "slice", "clone", "alias", "_to_copy", "copy",
-    "expand", "unbind", "scatter_view", "strided",
+    "add", "sub", "rsub", "to", "neg", "sum", "mean", "stack", "cat", "select", "slice", "clone", "alias", "_to_copy",
+    "copy", "expand", "unbind", "scatter_view", "strided", "strided_rows",
 }  # fmt: skip
 
 

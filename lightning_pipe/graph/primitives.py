@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import torch
@@ -36,6 +37,11 @@ def strided(tensor: Tensor, shape: Sequence[int], strides: Sequence[int], offset
     """A view of a storage, for which the contiguous `tensor` stands."""
     tensor = tensor.contiguous()
     return tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
+
+
+def strided_rows(tensor: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> Tensor:
+    """Like `strided`, within each of the tensor's rows, however many they are."""
+    return strided(tensor, (len(tensor), *shape), (prod(tensor.shape[1:]), *strides), offset)
 
 
 @dataclass(frozen=True)

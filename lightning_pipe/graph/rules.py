@@ -15,7 +15,7 @@ import torch
 from lightning_pipe.compat.internals import arguments_by_name
 from lightning_pipe.graph.arguments import build
 from lightning_pipe.graph.ir import Form
-from lightning_pipe.graph.primitives import Scatter
+from lightning_pipe.graph.primitives import Scatter, strided_rows
 
 
 class BatchDim(NamedTuple):
@@ -143,6 +143,8 @@ def _find_labels(form: Form) -> tuple[Labels, Partial | None] | None:
     if torch.Tag.pointwise in tags or name in _ELEMENTWISE:
         reduction = arguments(form)["reduction"] if name in LOSSES else 0
         return [range(top - rank, top) for rank in ranks], (None, Partial.MEAN, Partial.SUM)[reduction]
+    if form.op is strided_rows:
+        return [[0], [0]], None
     if not form.label.startswith("aten.") or form.written not in ((), (0,)):
         return None
     named = arguments(form)

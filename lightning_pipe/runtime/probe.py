@@ -13,11 +13,13 @@ from lightning_pipe.capture.guards import Guard
 from lightning_pipe.capture.tracing import Untraceable
 from lightning_pipe.compat import internals
 from lightning_pipe.errors import PipeError
-from lightning_pipe.graph.arguments import Tree, flatten, portable
+from lightning_pipe.graph.arguments import Tree, flatten, is_unchanged, portable
 from lightning_pipe.graph.ir import Form, Spec, Value, digest
+from lightning_pipe.graph.weights import RemoteWeightError
 from lightning_pipe.runtime.samples import Trials, made_up, with_gradients
 
 _FEW_ROWS = (2, 3)  # from which the shapes for all rows follow
+_READS_OTHERS = "it reads a weight that is not its own. Pass that as an argument"
 _MOST_OUTLINES = 1 << 14
 
 
@@ -31,7 +33,7 @@ class Outline(NamedTuple):
     written: tuple[int, ...]
     operations: tuple[str, ...]
     has_effects: bool
-    has_objects: bool
+    problem: str | None  # why it cannot be one node
 
 
 class _Operations(internals.DispatchMode):
@@ -40,9 +42,11 @@ class _Operations(internals.DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.names: set[str] = set()
+        self.operands: set[int] = set()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         self.names.add(str(op))
+        self.operands.update(map(id, args))
         return op(*args, **(kwargs or {}))
 
 
@@ -51,7 +55,7 @@ class Probe:
 
     def __init__(self, trials: Trials) -> None:
         self._trials = trials
-        self._outlines: dict[Hashable, Outline | None] = {}
+        self._outlines: dict[Hashable, Outline | str] = {}
 
     def key(self, call: DeferredCall, tree: Tree, ins: Sequence[Value]) -> Hashable:
         specs = [(each.spec.shape, each.spec.dtype) for each in ins]
@@ -70,11 +74,11 @@ class Probe:
             self._outlines[key] = self._trials.on_owner(call, ins, partial(self._outline, call, tree, ins, reason))
         outline = self._outlines[key]
         may_open = call.module is not None and not call.callee.is_sealed
-        if outline is None or outline.has_objects:
+        if problem := outline if isinstance(outline, str) else outline.problem:
             if may_open:
                 return None
-            problem = "shapes depend on its data" if outline is None else "result has objects other than tensors"
-            raise PipeError(f"`{call.label}` must run whole on one rank, but its {problem}. Return padded tensors.")
+            raise PipeError(f"`{call.label}` must run whole on one rank, but {problem}.")
+        assert isinstance(outline, Outline)
         if outline.has_effects and may_open:
             return None
         obstacle = reason.obstacle or ("it changes the script's state" if outline.has_effects else None)
@@ -93,7 +97,14 @@ class Probe:
             None, outline.grads, outline.echoes,
         )  # fmt: skip
 
-    def _outline(self, call: DeferredCall, tree: Tree, ins: Sequence[Value], reason: Untraceable) -> Outline | None:
+    def _outline(self, call: DeferredCall, tree: Tree, ins: Sequence[Value], reason: Untraceable) -> Outline | str:
+        """Or why it has none."""
+        try:
+            return self._try_sizes(call, tree, ins, reason)
+        except RemoteWeightError:
+            return _READS_OTHERS
+
+    def _try_sizes(self, call: DeferredCall, tree: Tree, ins: Sequence[Value], reason: Untraceable) -> Outline | str:
         """From a few rows if it can, which takes less memory than a microbatch."""
         rows = next((each.spec.shape[0] for each in ins if each.spec.shape and not each.weights), 0)
         if rows > max(_FEW_ROWS) and reason.obstacle is None:
@@ -108,7 +119,7 @@ class Probe:
                     return outline
         first = self._run(call, tree, ins, rows, rows, 0)
         is_steady = not reason.is_shaped_by_data or self._run(call, tree, ins, rows, rows, 1).outs == first.outs
-        return first if is_steady else None
+        return first if is_steady else "its shapes depend on its data. Return padded tensors"
 
     def _run(self, call: DeferredCall, tree: Tree, ins: Sequence[Value], rows: int, size: int, seed: int) -> Outline:
         leaves = with_gradients([self._input(each, rows, size, seed) for each in ins], call.grads)
@@ -132,9 +143,15 @@ class Probe:
         echoes = tuple(next((slot for slot, each in enumerate(given) if each is out), None) for out in returned)
         written = tuple(slot for slot, (now, before) in enumerate(zip(given, leaves)) if _differs(now, before))
         outs = [each for each, echo in zip(returned, echoes) if echo is None] + [given[slot] for slot in written]
-        specs = [(*Spec.of(each)[:3], each.device.type) for each in outs]
+        specs = [(spec.shape, spec.strides, spec.dtype, spec.device.type) for spec in map(Spec.of, outs)]
         grads, names = tuple(each.requires_grad for each in outs), tuple(sorted(operations.names))
-        return Outline(shape, specs, grads, echoes, written, names, not is_pure, bool(objects))  # type: ignore[arg-type]
+        problem = "its result has objects other than tensors. Return tensors" if objects else None
+        if not is_unchanged((args, kwargs), tree, given):
+            problem = "it changes a list or a dict that it is given. Return the new items"
+        weights = self._trials.weights().names
+        if any(weights[each] not in call.weights for each in operations.operands & weights.keys()):
+            problem = _READS_OTHERS
+        return Outline(shape, specs, grads, echoes, written, names, not is_pure, problem)
 
     def _input(self, value: Value, rows: int, size: int, seed: int) -> Tensor:
         spec, is_cut = value.spec, value.spec.shape[:1] == (rows,) and not value.weights and size < rows

@@ -315,12 +315,11 @@ class _Compiler:
         if value in present:
             return
         present.add(value)
-        node = value.node
+        node, is_fixed = value.node, value.is_constant and value not in self._learning
+        is_resident = value.weights is None and value in self.resident
         if not self._is_local(value, frozenset({stage.rank})):
             self._last_use[value] = max(self._last_use.get(value, 0), position)
-        elif node is None or (value.weights is None and value in self.resident):
-            stage.given.append(value)
-        elif value.is_constant and value not in self._learning and node.form.label != PIECE:
+        elif node is None or is_resident or (is_fixed and node.form.label != PIECE):
             stage.given.append(value)
         else:
             self._emit(node, list(node.ins), position, region)

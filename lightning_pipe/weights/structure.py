@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torchmetrics import Metric
 
+from lightning_pipe.capture.deferred import Deferred
 from lightning_pipe.compat import internals
 
 
@@ -40,7 +41,7 @@ class Structure:
         """The old and the new tensor of each buffer that has been replaced since the last call."""
         for values in (self._values, self._attributes)[: 1 + with_attributes]:
             for index, (table, key, old) in enumerate(values):
-                if (new := table.get(key)) is not old:
+                if (new := table.get(key)) is not old and type(new) is not Deferred:  # which has no data yet
                     values[index] = table, key, new
                     yield old, new
 

@@ -97,7 +97,7 @@ PROGRAMS = {
     "pools": lambda d: [pool(each, 2) for pool in (F.max_pool2d, F.avg_pool2d) for each in (d.images, d.x)],
     "resizes": lambda d: (F.interpolate(d.images, 6, mode="bilinear"), F.adaptive_avg_pool2d(d.images, 3)),
     "pixels": lambda d: (F.pixel_shuffle(F.pixel_unshuffle(d.images, 2), 2), F.fold(F.unfold(d.images, 2), 4, 2)),
-    "unbatched pixels": lambda d: (F.pixel_unshuffle(d.x, 2), F.unfold(d.x, 2), F.fold(d(8, 4), 3, 2)),
+    "one image": lambda d: (F.pixel_unshuffle(d.x, 2), F.unfold(d.x, 2), F.conv2d(d.x, d(2, d.a, 1, 1))),
     "samples": lambda d: F.grid_sample(d.images, d(d.a, 2, 2, 2), align_corners=False),
     "spectra": lambda d: torch.view_as_real(torch.fft.rfft(d.x, dim=d.dim)),
 }
@@ -140,7 +140,7 @@ def gradients(results, tensors):
 
 def learning(form, tensors):
     """Statistics, class weights and masks take no gradient."""
-    count = 1 if any(each in form.name for each in ("nll_loss", "batch_norm", "scaled_dot")) else len(tensors)
+    count = 1 if any(each in form.name for each in ("nll_loss", "margin", "batch_norm", "scaled_dot")) else len(tensors)
     return [
         each.detach().requires_grad_(each.is_floating_point() and slot < count) for slot, each in enumerate(tensors)
     ]

@@ -125,7 +125,7 @@ class Experts(nn.Module):
         return out
 
 
-@case(warns="Each replica takes the loss over its own rows")  # rows find new experts as it learns
+@case(rows_interact=True)  # no unit holds all experts, so their shapes need all rows
 class SparseExperts(Base):
     """Experts on different stages, of which a microbatch uses some, fill one preallocated tensor."""
 

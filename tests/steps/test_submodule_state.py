@@ -5,6 +5,7 @@ from contextvars import ContextVar
 from unittest import mock
 
 import pytest
+import torch
 import torch.nn.functional as F
 from torch import nn
 
@@ -159,3 +160,63 @@ class AlwaysReturnsAnObject(ReturnsAnObject):
 )
 def test_matches_one_device(ranks, module, batch, order):
     assert_order(ranks, Case(module, batch), order, schedule="1f1b")
+
+
+class Collecting(Residual):
+    def forward(self, x, terms):
+        terms["all"].append(self.up(x).square().mean())
+        terms["last"] = [x]
+        return super().forward(x)
+
+
+class CollectsTerms(Stack):
+    block = Collecting
+
+    def loss(self, batch):
+        x, terms = batch[0], {"all": (found := []), "last": None}
+        for block in self.blocks:
+            x = block(x, terms)
+        return F.cross_entropy(self.head(x + terms["last"][0]), batch[1]) + sum(found)
+
+
+class Replacing(Residual):
+    def forward(self, state):
+        state[0] = super().forward(state[0])
+        return state[0].sin()
+
+
+class ReplacesItems(Stack):
+    block = Replacing
+
+    def features(self, x):
+        state = [x]
+        return sum(block(state) for block in self.blocks) + state[0]
+
+
+class ReplacingUntraced(Replacing):
+    def forward(self, state):
+        return super().forward(state) * (1 if state[0].isfinite().all() else 0)
+
+
+class ReplacesItemsUntraced(ReplacesItems):
+    block = ReplacingUntraced
+
+
+class Averaging(Residual):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("center", torch.zeros(WIDTH))
+
+    def forward(self, x):
+        y = super().forward(x - self.center)
+        self.center = 0.9 * self.center + 0.1 * x.detach().mean(0)
+        return y
+
+
+class ReplacesBuffers(Stack):
+    block = Averaging
+
+
+@pytest.mark.parametrize("module", [CollectsTerms, ReplacesItems, ReplacesItemsUntraced, ReplacesBuffers])
+def test_a_submodule_may_change_its_arguments_and_replace_its_buffers(ranks, module):
+    assert_order(ranks, Case(module, table), SCHEDULED, schedule="zbv")
