@@ -122,7 +122,7 @@ class Recorder:
         key = None if call or form.is_random else (form, grad, numbers, *ins)
         if (node := self._unique.get(key)) is None:
             node = Node(form, ins, grad, next(self.order), call, numbers)
-            node.line, node.region = script_line(), self._region()
+            node.line, node.region = script_line(), self.current_region()
             if key is not None:
                 self._unique[key] = node
         self.nodes.append(node)
@@ -144,7 +144,7 @@ class Recorder:
         self.nodes[-1] = alias.like([value], next(self.order))
         return self.nodes[-1].outs[0]
 
-    def _region(self) -> Hashable:
+    def current_region(self) -> Hashable:
         if self.region is None and (region := internals.checkpoint_region()) is not None:
             return self.new_region(region)
         return self.region

@@ -1,7 +1,7 @@
 """Traces one call inline, and finds whether its result is all that shows of it, so that it can be one node."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -58,6 +58,7 @@ class Tracing:
         self.frame.ins = [cell.value for cell in self._cells]
         self._loans = [each for each in call.objects if type(each) is Loan]
         self._result: Any = None
+        self._region = recorder.current_region()
 
     def run(self) -> Form | None:
         """None if the call has to stay open. `inline_result` then has what it returned."""
@@ -126,7 +127,7 @@ class Tracing:
         frame, ins = self.frame, self.frame.ins
         written = tuple(slot for slot, cell in enumerate(self._cells) if cell.value is not ins[slot])
         outs = [*map(self._recorder.current, cells), *[self._cells[slot].value for slot in written]]
-        trace = _copy(ins, outs, frame.start) if frame.may_open else None
+        trace = _copy(ins, outs, frame.start, self._region) if frame.may_open else None
         if trace is None and frame.may_open:
             return None
         nodes = trace.nodes if trace else ancestors(outs, lambda each: each in ins)
@@ -155,8 +156,8 @@ def _steps_of(trace: Trace) -> list[tuple]:
     return [*steps, tuple(map(numbers.get, trace.outs))]
 
 
-def _copy(ins: list[Value], outs: list[Value], start: int) -> Trace | None:
-    """Apart from the step's graph. None if it reads a deferred tensor that is no argument."""
+def _copy(ins: list[Value], outs: list[Value], start: int, region: Hashable) -> Trace | None:
+    """Apart from the step's graph and the call's `region`. None if it reads a deferred tensor that is no argument."""
     copies = {each: Value(each.spec, None, each.grad) for each in ins}
     for each in copies.values():
         each.weights = None
@@ -165,5 +166,6 @@ def _copy(ins: list[Value], outs: list[Value], start: int) -> Trace | None:
         if node.order < start and node.outs[0].weights is None:
             return None
         nodes.append(node.like([copies.get(each, each) for each in node.ins], len(nodes)))
+        nodes[-1].region = None if node.region == region else node.region
         copies.update(zip(node.outs, nodes[-1].outs))
     return Trace(nodes, [copies[each] for each in ins], [copies.get(each, each) for each in outs])

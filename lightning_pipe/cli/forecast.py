@@ -21,7 +21,7 @@ class Forecast:
     timeline: Timeline
     basis: str
     peaks: Sequence[RankMemory] | None = None
-    way: Sequence[str] = ()  # how the step runs
+    remarks: Sequence[str] = ()  # such as the order in which the step runs
 
     def summary(self) -> str:
         timeline = self.timeline

@@ -15,7 +15,7 @@ from lightning_pipe.schedule import SCHEDULES, draw_svg, draw_text, schedule_nam
 
 _DESCRIPTION = (
     "Print the stages, bubble and peak memory of a pipeline, and draw its timeline. It needs no cluster. "
-    "A config's classes are imported, and its training step runs on one microbatch on the CPU."
+    "A config's classes are imported, and its training step is traced once, on the first batch."
 )
 
 
@@ -46,7 +46,7 @@ def add_commands(commands: Any) -> None:
 def _plan(arguments: argparse.Namespace) -> None:
     width = _count("--width", arguments.width, limits.WIDTH) or shutil.get_terminal_size((120, 24)).columns
     forecast = _forecast(arguments)
-    print(forecast.stages, *forecast.way, forecast.summary(), draw_text(forecast.timeline, width), sep="\n\n")
+    print(forecast.stages, *forecast.remarks, forecast.summary(), draw_text(forecast.timeline, width), sep="\n\n")
     if arguments.svg is not None:
         try:
             arguments.svg.write_text(draw_svg(forecast.timeline), encoding="utf-8")

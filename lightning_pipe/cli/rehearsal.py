@@ -1,4 +1,4 @@
-"""Finds the plan that training would choose, by fitting in one process as far as the probe of the first batch."""
+"""Finds the plan that training would choose, by fitting in one process until the first step has been captured."""
 
 import logging
 import math
@@ -7,7 +7,7 @@ import socket
 import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from types import MethodType
 from typing import Any
@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_pipe.cli import hollow
+from lightning_pipe.cli import unbuilt
 from lightning_pipe.cli.config import Config, blamed_on, importing_from_here
 from lightning_pipe.cli.forecast import Forecast, simulate_relative
 from lightning_pipe.comm import Topology
@@ -30,14 +30,20 @@ from lightning_pipe.compat.lightning import (
     seed_everything,
 )
 from lightning_pipe.errors import PipeConfigError
+from lightning_pipe.graph.job import Job
 from lightning_pipe.options import Options, TensorOptions
+from lightning_pipe.patching import replaced
 from lightning_pipe.plan.report import describe_plan
 from lightning_pipe.plan.stages import first_holders
+from lightning_pipe.runtime.orders import describe_order
 from lightning_pipe.runtime.pipeline import Pipeline
-from lightning_pipe.runtime.planning import Decision, Planner
+from lightning_pipe.runtime.planning import Decision, Planner, Survey
+from lightning_pipe.runtime.program import compile_graph
+from lightning_pipe.runtime.session import Session
 from lightning_pipe.runtime.tuning import Tuning
 from lightning_pipe.schedule import build_schedule
 from lightning_pipe.strategy import PipeStrategy
+from lightning_pipe.weights.placement import Placement
 
 
 @dataclass(frozen=True)
@@ -48,7 +54,6 @@ class _Target:
     ranks: int
     replicas: int
     device: torch.device
-    exits: ExitStack  # closed once the fit has ended
 
 
 class _Planned(BaseException):
@@ -59,7 +64,10 @@ class _Planned(BaseException):
 
 
 class _PlanningPipeline(Pipeline):
-    """Holds the whole model, probes it, and plans for the target's ranks instead of its own."""
+    """Holds the whole model, and plans for the target's ranks instead of its own."""
+
+    placement_class: type[Placement] = unbuilt.UndividedPlacement
+    notices: Sequence[str] = ()
 
     def __init__(self, module: LightningModule, topology: Topology, options: Options, target: _Target) -> None:
         super().__init__(module, topology, options)
@@ -69,12 +77,17 @@ class _PlanningPipeline(Pipeline):
         movable = {name: each for name, each in placement.weights.tensors.items() if name not in everywhere}
         if placement.has_tensor_axis and ranks > 1:
             planner.fixed = placement.plan_by_structure(movable, chosen, ranks, planner.machine)
-        else:  # with no limit, so that the probe can tell all that is needed
+        else:  # with no limit, so that the plan can tell all that is needed
             unlimited = replace(chosen, memory_limit=None)
             planner.holders = everywhere | first_holders(
                 placement.tree, movable, unlimited, placement.split_points, ranks
             )
         self.tuning = Tuning(planner, topology)
+
+    @override
+    def forget_model(self) -> None:
+        super().forget_model()
+        self.traces.sealed.clear()  # nothing is divided here
 
     @property
     @override
@@ -82,12 +95,24 @@ class _PlanningPipeline(Pipeline):
         return True
 
     @override
-    def _adopt(self, decision: Decision, optimizers: Sequence[Optimizer]) -> None:
-        pass
+    def _survey(self, job: Job, rows: int, count: int) -> Survey:
+        self._surveyed = job, rows
+        return super()._survey(job, rows, count)
 
-    def forecast(self, way: Sequence[str]) -> Forecast:
-        planner, decision = self.tuning.planner, self.tuning.decision
-        assert decision is not None
+    @override
+    def _adopt(self, decision: Decision, optimizers: Sequence[Optimizer]) -> None:
+        raise _Planned(self._forecast(decision))
+
+    def _order(self, schedule: str) -> list[str]:
+        """What training would say of the step."""
+        job, rows = self._surveyed
+        graph = self._lowering.lower(job, self.microbatches, rows)
+        program = compile_graph(graph, self.placement.current_weights(), self._layout(), 1)
+        text = describe_order(program, rows, lambda _: schedule)
+        return [f"The step {text}."] if text else []
+
+    def _forecast(self, decision: Decision) -> Forecast:
+        planner = self.tuning.planner
         plan, count, fit, *_ = decision
         assert fit is not None
         name, share = ("gpipe", 1.0) if planner.holds_all else (fit.layout.schedule, planner.options.activation_memory)
@@ -102,7 +127,18 @@ class _PlanningPipeline(Pipeline):
         stages = describe_plan(
             plan, self.placement.weights.tensors, planner.replicas, planner.options.tensor.size, count
         )
-        return Forecast(stages, simulate_relative(schedule, fit.costs), basis, fit.peaks, way)
+        remarks = [*self._order(name), *self.notices]
+        return Forecast(stages, simulate_relative(schedule, fit.costs), basis, fit.peaks, remarks)
+
+
+class _UnbuiltPipeline(_PlanningPipeline):
+    placement_class, trials_class, notices = unbuilt.UnbuiltPlacement, unbuilt.UnbuiltTrials, (unbuilt.NOTICE,)
+
+    @contextmanager
+    @override
+    def stepping(self, *args: Any, **kwargs: Any) -> Iterator[Session]:
+        with super().stepping(*args, **kwargs) as session, replaced(session, "fetch", unbuilt.read_zeros):
+            yield session
 
 
 class _PlanningStrategy(PipeStrategy):
@@ -120,24 +156,15 @@ class _PlanningStrategy(PipeStrategy):
 
     @override
     def _split(self, module: LightningModule) -> Pipeline:
-        # The target's styles are checked and applied too, with every share on this rank.
         options = replace(self._options, tensor=self._target.options.tensor)
-        if is_hollow := hollow.is_too_large(module):
-            self._target.exits.enter_context(hollow.Hollow(module))
-            options = replace(options, pretrained_weights=None, pretrained_prefix=None)
-        pipeline = _PlanningPipeline(module, self.topology, options, self._target)
-        pipeline.has_values = not is_hollow
-        return pipeline
-
-    @override
-    def training_step(self, *args: Any) -> Any:
-        way, pipeline = self.steps.rehearse(*args), self.steps.pipeline
-        assert isinstance(pipeline, _PlanningPipeline)
-        raise _Planned(pipeline.forecast(way.news if pipeline.has_values else [*way.news, hollow.NOTICE]))
+        if not unbuilt.is_too_large(module):
+            return _PlanningPipeline(module, self.topology, options, self._target)
+        options = replace(options, pretrained_weights=None, pretrained_prefix=None)
+        return _UnbuiltPipeline(module, self.topology, options, self._target)
 
 
 def forecast_config(config: Config, options: Options, ranks: int, replicas: int, device: torch.device) -> Forecast:
-    with _alone(), _quiet(), importing_from_here(), tempfile.TemporaryDirectory() as scratch, ExitStack() as exits:
+    with _alone(), _quiet(), importing_from_here(), tempfile.TemporaryDirectory() as scratch:
         if config.seed is not None:
             with blamed_on("seed_everything"):
                 seed_everything(config.seed, workers=True, verbose=False)
@@ -145,13 +172,15 @@ def forecast_config(config: Config, options: Options, ranks: int, replicas: int,
         if not is_overridden("configure_optimizers", model):  # LightningCLI would add it, from `optimizer:`
             vars(model)["configure_optimizers"] = MethodType(_any_optimizer, model)
         with blamed_on("trainer"):
-            trainer = _trainer(config, _Target(options, ranks, replicas, device, exits), scratch)
+            trainer = _trainer(config, _Target(options, ranks, replicas, device), scratch)
         try:
             with blamed_on(f"{type(model).__name__} failed before its plan was known"):
                 trainer.fit(model, datamodule=data)
         except _Planned as planned:
             return planned.forecast
-    raise PipeConfigError("The training loader gave no batch, and the plan depends on the first one.")
+    raise PipeConfigError(
+        "The training loader gave no batch with a loss, and the plan depends on the first one."
+    )
 
 
 def _any_optimizer(module: LightningModule) -> Optimizer:

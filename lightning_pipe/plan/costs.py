@@ -155,7 +155,7 @@ class Meter(DispatchMode):
             yield
 
     def _save(self, tensor: Tensor) -> int:
-        """The graph gets only a number, so that the probe holds no more than one call's activations."""
+        """The graph gets only a number, so that measuring holds no more than one call's activations."""
         with internals.without_overrides():
             self._kept.append(tensor.detach())
             is_weight = id(internals.view_base(tensor)) in self._weights
@@ -169,7 +169,7 @@ class Meter(DispatchMode):
     def usage(
         self, cost: StageCost, trainable_bytes: int, given: Mapping[int, Tensor], results: Mapping[int, Tensor]
     ) -> Usage:
-        """Frees what was saved. `given` are the arguments that are no weights, and they and the results go by numbers."""
+        """Frees what was saved. `given` are the arguments that are no weights. They and the results go by numbers."""
         passes = sum(map(bool, (cost.forward, cost.input_grad, cost.weight_grad)))
         fixed = passes * (self.operations / self._machine.operations + self._weight_bytes / self._machine.memory_bytes)
         fixed += 3 * trainable_bytes / self._machine.memory_bytes

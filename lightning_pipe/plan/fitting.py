@@ -19,9 +19,9 @@ from lightning_pipe.plan.memory import (
     StageMemory,
     before_training,
     between_batches,
+    first_batch_memory,
     peak_memories,
     stage_memories,
-    trial_memory,
 )
 from lightning_pipe.plan.pieces import Piece
 from lightning_pipe.plan.stages import holders_of, split_at
@@ -44,8 +44,7 @@ class Cutting(NamedTuple):
     """A way to cut the batch."""
 
     microbatches: int
-    scale: float = 1.0  # of a microbatch, against the probed one
-    audit_scale: float = 1.0  # of the rows that the audit runs together
+    scale: float = 1.0  # of a microbatch, against the measured one
 
 
 def scheduled(microbatches: int, window: int, ranks: int, options: Options) -> int:
@@ -108,15 +107,6 @@ class Problem:
         """With no regard for the limit."""
         offloaded = [call.unit for piece in self.pieces for call in piece.calls if call.unit and self.options.offloads]
         return self._follow(layout, self.cuttings[0], tuple(costs), Savings(offloaded=frozenset(offloaded)), None)
-
-    def as_it_runs(self, fit: Fit, holds_all: bool, microbatches: int) -> Fit:
-        """The same choices, for a step that has turned out to need this."""
-        cutting = fit.cutting
-        if microbatches < cutting.microbatches:
-            scale = cutting.scale * math.ceil(cutting.microbatches / microbatches)
-            cutting = Cutting(microbatches, scale, max(scale, cutting.audit_scale))
-        changed = replace(self, holds_all=holds_all, cuttings=[cutting])
-        return changed._follow(fit.layout, cutting, fit.costs, fit.savings, fit.room)
 
     def solve(self) -> Fit:
         """The fastest that fits, or else the smallest."""
@@ -181,15 +171,16 @@ class Problem:
                     estimate, layout, has_moved = found, moved, True
         return estimate, layout, cutting
 
-    def _apart_from_batches(self, layout: Layout, cutting: Cutting) -> tuple[list[RankMemory], list[float]]:
+    def _apart_from_batches(self, layout: Layout) -> tuple[list[RankMemory], list[float]]:
         holders = self.holders or holders_of(split_at(self.pieces, layout.cuts), layout.placement, self.sizes.weights)
         holders = {**holders, **dict.fromkeys(self.pinned, frozenset(range(self.ranks)))}
-        sizes, (probe, audit) = self.sizes, self._trials[cutting]
-        return between_batches(holders, sizes, self.ranks), before_training(holders, sizes, self.ranks, probe, audit)
+        starting = before_training(holders, self.sizes, self.ranks, self._first_batch)
+        return between_batches(holders, self.sizes, self.ranks), starting
 
     @cached_property
-    def _trials(self) -> dict[Cutting, list[float]]:
-        return {each: [trial_memory(self.pieces, scale, self.ranks) for scale in each[1:]] for each in self.cuttings}
+    def _first_batch(self) -> float:
+        """Passes before the plan have the smallest microbatches."""
+        return first_batch_memory(self.pieces, self.cuttings[-1].scale)
 
     def _costs(self, layout: Layout, cutting: Cutting, savings: Savings) -> tuple[StageCost, ...]:
         costs = []
@@ -213,7 +204,7 @@ class Problem:
         holds_all = self.holds_all or layout.schedule == "gpipe"
         flying = [count if holds_all else min(count, max(1.0, life / period)) for life in lives]
         choices = []
-        for rank, (rest, start) in enumerate(zip(*self._apart_from_batches(layout, cutting))):
+        for rank, (rest, start) in enumerate(zip(*self._apart_from_batches(layout))):
             own = [index for index, each in enumerate(placement) if each == rank]
             free = self.limit * HEADROOM - (margins[rank] if margins else 0)
             near = [stages[index].message for stage in own for index in (stage - 1, stage) if index >= 0]
@@ -299,7 +290,7 @@ class Problem:
             most = memory_limit(layout.placement, costs, count, share) if share != 1 else math.inf
             room = None if name == "gpipe" else tuple(min(each, most) for each in room)
         schedule = build_schedule(name, layout.placement, count, costs, share, room)
-        resting, starting = self._apart_from_batches(layout, cutting)
+        resting, starting = self._apart_from_batches(layout)
         peaks = peak_memories(schedule, stages, resting, self.sizes)
         calls = [[call for piece in group for call in piece.calls] for group in split_at(self.pieces, layout.cuts)]
         moved = [sum(call.inner for call in row if call.unit in savings.offloaded) for row in calls]

@@ -29,7 +29,7 @@ class Sizes:
 
     weights: Mapping[str, WeightSize]
     unplaced: int = 0  # the tensors that every rank has
-    batch: int = 0
+    batch: int = 0  # with what the step computes from it alone
     batches: int = 1  # that are on the device at once
     accumulates: bool = False  # a batch may begin with the gradients of earlier ones
     has_replicas: bool = False
@@ -38,8 +38,7 @@ class Sizes:
 
     @property
     def everywhere(self) -> int:
-        """Microbatches are copies."""
-        return self.unplaced + 2 * self.batch * self.batches
+        return self.unplaced + self.batch * self.batches
 
 
 class Savings(NamedTuple):
@@ -89,7 +88,7 @@ class StageMemory:
 def stage_memories(
     pieces: Sequence[Piece], layout: Layout, sizes: Sizes, savings: Savings, scale: float
 ) -> list[StageMemory]:
-    """For microbatches that are `scale` times as large as the probed one."""
+    """For microbatches that are `scale` times as large as the measured one."""
     groups = [pieces[first:end] for first, end in pairwise([*layout.cuts, len(pieces)])]
     calls = [[call for piece in group for call in piece.calls] for group in groups]
     size_of = {key: size * scale for row in calls for call in row for key, size in call.sizes.items()}
@@ -172,22 +171,19 @@ def between_batches(holders: Mapping[str, Collection[int]], sizes: Sizes, ranks:
     return found
 
 
-def trial_memory(pieces: Sequence[Piece], scale: float, ranks: int) -> float:
-    """For a pass that keeps nothing for backward, such as the probe's, which copies arguments and results."""
+def first_batch_memory(pieces: Sequence[Piece], scale: float) -> float:
+    """For what precedes the plan: trials of single calls, and forward passes for validation or for a read."""
     sizes = {key: size for piece in pieces for call in piece.calls for key, size in call.sizes.items()}
-    most, retained, casts = 0.0, 0, 0
+    most = 0.0
     for piece in pieces:
         for call in piece.calls:
-            copies = sum(sizes.get(key, 0) for key in (*call.given, *call.made)) * (call.unit is not None)
-            most, casts = max(most, call.forward + copies + piece.sent), max(casts, call.casts)
-            retained += call.retained
-    return (most + retained / ranks) * scale + casts
+            given = sum(sizes.get(key, 0) for key in set(call.given))
+            most = max(most, call.trial, (call.forward + given + piece.sent) * scale + call.casts)
+    return most
 
 
-def before_training(
-    holders: Mapping[str, Collection[int]], sizes: Sizes, ranks: int, probe: float, audit: float
-) -> list[float]:
-    """The most that each rank holds while the step is probed, the weights move, and the step is audited."""
+def before_training(holders: Mapping[str, Collection[int]], sizes: Sizes, ranks: int, first: float) -> list[float]:
+    """The most that each rank holds until the weights have moved. `first` is what `first_batch_memory` gives."""
     old, new, largest, leaving, coming, passing = ([0.0] * ranks for _ in range(6))
     for name, size in sizes.weights.items():
         before, after = set((sizes.holders or holders)[name]), set(holders[name])
@@ -203,9 +199,7 @@ def before_training(
                 passing = [each if rank in after | before else max(each, part) for rank, each in enumerate(passing)]
     # A rank that trades weights may get one before it can give one away.
     extra = map(max, map(min, largest, leaving, coming), passing)
-    # The trials cut the batch in ways of their own.
-    everywhere, probe, audit = sizes.unplaced + 2 * sizes.batch, probe + sizes.batch, audit + 2 * sizes.batch
-    return [everywhere + max(a + probe, max(a, b) + c, b + audit) for a, b, c in zip(old, new, extra)]
+    return [sizes.unplaced + sizes.batch + max(a + first, max(a, b) + c) for a, b, c in zip(old, new, extra)]
 
 
 def peak_memories(

@@ -62,16 +62,19 @@ def _usages(measured: Sequence[Measured]) -> list[Usage]:
         new = [each for each in given if each not in keys] + ([] if is_view and given else node.outs)
         keys |= {each: len(keys) + index for index, each in enumerate(dict.fromkeys(new))}
         keys |= {each: keys[given[0]] for each in node.outs if each not in keys}
-        values = [*node.ins, *node.outs]
+        by_slot = {slot: keys.get(each) for slot, each in enumerate((*node.ins, *node.outs))}
         usage = usage._replace(
-            given=tuple(keys[each] for each in given), saved=tuple(keys[values[slot]] for slot in usage.saved),  # type: ignore[call-overload]
-            sizes={keys[each]: sizes[each] for each in new}, made=tuple(keys[each] for each in node.outs if each in new),
+            given=tuple(keys[each] for each in given),
+            saved=tuple(key for slot, key in by_slot.items() if slot in usage.saved),
+            sizes={keys[each]: sizes[each] for each in new},
+            made=tuple(keys[each] for each in node.outs if each in new),
             unit=node.label if node.call and node.call.module else None,
-        )  # fmt: skip
+        )
         if node.region is not None and usage.cost.input_grad + usage.cost.weight_grad:
             # Only the region's arguments are kept, and all of it runs again at once.
             earlier, saved = (inner, ()) if node.region == region else (0, usage.given)
-            inner, cost = earlier + int(usage.cost.activation), replace(usage.cost, activation=0)
+            inner, cost = earlier + int(usage.cost.activation), usage.cost
+            cost = replace(cost, activation=0, input_grad=cost.input_grad + cost.forward * bool(cost.input_grad))
             usage = usage._replace(cost=cost, inner=earlier + usage.inner, saved=saved, is_recomputed=True)
         region = node.region
         usages.append(usage)
@@ -128,7 +131,7 @@ def _insert_skipped(pieces: list[Piece], unit: Unit) -> None:
 
 
 def _visits(measured: Sequence[Measured], weights: Weights, pinned: Collection[str]) -> list[Piece]:
-    """One piece for each node that applies weights. What only sums weights up, as a penalty does, goes where they are."""
+    """One piece for each node that applies weights. What only sums them up, as a penalty does, goes where they are."""
     applied = [_applied_weights(each.node, weights) for each in measured]
     used = {name for names in applied for name in names}
     visits, leading, usages, calls = list[Piece](), FREE, _usages(measured), Counter[str]()
@@ -161,7 +164,7 @@ def _enclosing(names: list[str]) -> str:
     """The name for an operation of the glue: its weight, or the module that has its weights."""
     paths = [name.split(".")[:-1] for name in names]
     shared = next((depth for depth, parts in enumerate(zip(*paths)) if len(set(parts)) > 1), min(map(len, paths)))
-    return len(set(names)) > 1 and ".".join(paths[0][:shared]) or names[0]
+    return (len(set(names)) > 1 and ".".join(paths[0][:shared])) or names[0]
 
 
 def _fold_revisits(visits: list[Piece], weights: Weights) -> list[Piece]:

@@ -24,7 +24,7 @@ from lightning_pipe.schedule.simulator import price
 ACTION_OVERHEAD = 5e-4  # seconds
 # Of a piece's time, where that is a guess. A model worth a pipeline is not dominated by the pipeline's overhead.
 _MOST_OVERHEAD = 0.02
-_WORTH_PROBING = 1 << 28  # bytes. A smaller share is allocated even if it cannot fit, to learn what would.
+_WORTH_TRYING = 1 << 28  # bytes. A smaller share is allocated even if it cannot fit, to learn what would.
 _NOMINAL_TOKENS = 2048  # in a microbatch, for a plan that is made before any batch
 
 
@@ -93,7 +93,7 @@ def following(pieces: Sequence[Piece], plan: Plan) -> tuple[list[Piece], Layout]
 
 
 def discounted(pieces: Sequence[Piece]) -> tuple[list[Piece], float]:
-    """Estimated pieces, and the overhead of an action. Fixed times count less beside work that the probe cannot see."""
+    """Estimated pieces, and the overhead of an action. Fixed times count less beside work that the meter cannot see."""
     calls = [call for piece in pieces for call in piece.calls]
     if calls and not any(call.is_opaque for call in calls):
         return list(pieces), ACTION_OVERHEAD
@@ -179,7 +179,7 @@ def first_holders(
             holders = make_plan(pieces, list(tensors), given, split_points, ranks, 1).holders
     if holders is None:
         holders = make_plan(pieces, list(tensors), Options(schedule="gpipe"), (), min(ranks, len(pieces)), 1).holders
-    if max(shares := shares_of(tensors, holders, ranks)) > max(options.memory_limit or math.inf, _WORTH_PROBING):
+    if max(shares := shares_of(tensors, holders, ranks)) > max(options.memory_limit or math.inf, _WORTH_TRYING):
         raise PipeConfigError(
             f"No plan fits memory_limit={in_bytes(options.memory_limit or 0)}: the weights alone need "
             f"{in_bytes(max(shares), math.ceil)} on one of {ranks} pipeline ranks. Use more ranks, or a precision "

@@ -36,7 +36,7 @@ def timed(pieces: Sequence[Piece], timing: Timing, machine: Machine) -> list[Pie
     last = next((tuple(dict.fromkeys(units)) for units in called if units), ())
     for index, (piece, names) in enumerate(zip(pieces, called)):
         last = tuple(dict.fromkeys(names)) or last
-        if piece.entries:  # or else the probe skipped it, and it costs as much as its sibling did
+        if piece.entries:  # or else the step skipped it, and it costs as much as its sibling did
             groups[last].append(index)
     shares = [share for _, _, share in timing.times.values() if share is not None]
     found, ratios = list(pieces), []

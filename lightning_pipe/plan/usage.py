@@ -27,6 +27,7 @@ class Usage(NamedTuple):
     forward: int = 0  # the most that the forward pass has made at any time
     backward: int = 0  # the most that the backward pass needs beyond what is saved
     deferred: int = 0  # what a split backward keeps for its second half
+    trial: int = 0  # what it needed when it was run by itself in the first batch, whatever the microbatches
     is_recomputed: bool = False  # by a `checkpoint` around the call
     is_repeatable: bool = True  # nothing was seen that a second run would do twice, or differently
     is_opaque: bool = False  # it runs a kernel whose work had to be guessed

@@ -25,6 +25,7 @@ _LAYOUT = RESHAPES | {"expand", "clone", "alias", "detach", "t", "transpose"}
 _PRODUCTS = ("mm", "bmm", "addmm")
 _LONGEST_ERROR = 160
 _VOID_CLASS = 255  # the usual `ignore_index` in segmentation
+_PRESUMED = {"rows": None, "arguments": True, "reduction": Partial.MEAN}  # where no test can run
 _LEAST_FOR_A_REDUCTION = 12  # elements along the batch dimension, so that a third of one half is some
 
 
@@ -136,6 +137,8 @@ class Judge:
     ) -> Any:
         """What the test returns, or why it could not run."""
         assert node.call is not None
+        if not self._trials.has_weights:
+            return _PRESUMED[name]
         form = node.form
         kinds = [(len(each.shape), each.dtype) for each in form.ins]
         key = name, form.kind, portable(_without_floats(form.tree)), thread, form.grads, *kinds

@@ -1,92 +1,161 @@
 """What each node of a graph costs for one microbatch, in time and in memory."""
 
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from lightning_pipe.capture.calls import DeferredCall
-from lightning_pipe.graph.batching import Cut
-from lightning_pipe.graph.evaluate import kernel_of, spans, spec_in
-from lightning_pipe.graph.ir import Node
+from lightning_pipe.graph.evaluate import spans, spec_in
+from lightning_pipe.graph.ir import Node, Spec
+from lightning_pipe.graph.rules import Thread
 from lightning_pipe.plan.costs import Machine, Meter, size_in_bytes
 from lightning_pipe.plan.pieces import Measured
+from lightning_pipe.plan.simulation import OnMeta, Simulation, calls_in, operate
 from lightning_pipe.plan.usage import Usage
 from lightning_pipe.runtime.lowering import Graph
+from lightning_pipe.runtime.retracing import Retracing
 from lightning_pipe.runtime.row_tests import Sample
 from lightning_pipe.runtime.samples import Trials, with_gradients
 
+Function = Callable[[list[Tensor]], Sequence[Tensor]]
+_PROBED_ROWS, _TESTED_ROWS = 3, 2  # at least
+_TESTED_COPIES, _TESTED_GRADIENTS = 4, 3  # of a call's arguments and results, and of its weights' gradients
+_NO_META_KERNEL = (RuntimeError, NotImplementedError, TypeError, ValueError, AssertionError, IndexError)
+
+
+class _Microbatch(NamedTuple):
+    """A node on `size` of its `rows`. `grads` says which inputs get a gradient, and `learns` whether a result does."""
+
+    node: Node
+    thread: Thread
+    size: int
+    rows: int
+    grads: tuple[bool, ...]
+    learns: bool
+
+    @property
+    def specs(self) -> list[Spec]:
+        """Of the inputs, and then of the results."""
+        values = (*self.node.ins, *self.node.outs)
+        return [spec_in(each.spec, place, self.size, self.rows) for each, place in zip(values, self.thread)]
+
+    def on_meta(self) -> list[Tensor]:
+        return with_gradients([spec.empty("meta") for spec in self.specs[: len(self.grads)]], self.grads)
+
 
 class Measuring:
-    """Operations run on the meta device, and each kind of call once on the rank that holds its weights."""
+    """Operations and traces are evaluated on the meta device. Any other call runs on the rank that holds its weights.
 
-    def __init__(self, trials: Trials, machine: Machine) -> None:
-        self._trials, self._machine = trials, machine
+    Trials have been made on the rows of one of `finest` microbatches.
+    """
+
+    def __init__(self, trials: Trials, retracing: Retracing, machine: Machine, finest: int) -> None:
+        self._trials, self._retracing, self._machine, self._finest = trials, retracing, machine, finest
 
     def measure(self, graph: Graph) -> list[Measured]:
         """Collective over the pipeline. A node on the whole batch counts as its share for each microbatch."""
         cuts, count = graph.batching
         learning, known, found = graph.learning, dict[Hashable, Usage](), []
         for node in (each for each in graph.nodes if each.outs[0].weights is None):
-            cut = cuts.get(node)
-            size, rows = (spans(cut.rows, count)[0].size, cut.rows) if cut else (1, 1)
-            grads, learns = tuple(each in learning for each in node.ins), any(each in learning for each in node.outs)
-            if (key := (node.form, cut, grads, learns, tuple(bool(each.weights) for each in node.ins))) not in known:
-                usage = partial(self._usage, node, cut, size, rows, grads, learns)
-                known[key] = self._trials.on_owner(node.call, node.ins, usage) if node.call else usage()
-            places = cut.thread if cut else (None,) * (len(node.ins) + len(node.outs))
-            values, share = (*node.ins, *node.outs), 1 if cut else 1 / count
-            sizes = {
-                each: int(spec_in(each.spec, place, size, rows).nbytes * share) for each, place in zip(values, places)
-            }
+            cut, values = cuts.get(node), (*node.ins, *node.outs)
+            thread, rows = cut or ((None,) * len(values), 1)
+            grads, learns = tuple(each in learning for each in node.ins), not learning.isdisjoint(node.outs)
+            part = _Microbatch(node, thread, spans(rows, count)[0].size, rows, grads, learns)
+            if (key := (node.form, *part[1:], *[bool(each.weights) for each in node.ins])) not in known:
+                known[key] = self._of_call(part) if node.call else self._of_operation(part)
+            share = 1 if cut else 1 / count
+            sizes = {each: int(spec.nbytes * share) for each, spec in zip(values, part.specs)}
             found.append(Measured(node, _scaled(known[key], share), sizes))
         return found
 
-    def _usage(self, node: Node, cut: Cut | None, size: int, rows: int, grads: Sequence[bool], learns: bool) -> Usage:
-        """Its keys are the numbers of the node's inputs and results."""
-        thread = cut.thread if cut else (None,) * (len(node.ins) + len(node.outs))
-        if isinstance(node.call, DeferredCall):
-            tensors = with_gradients(Sample(self._trials, node, thread, rows, size).inputs(), grads)
-            function, own = node.call.bind(node.form), list(node.call.version.tensors.values())
-        else:
-            specs = [spec_in(each.spec, place, size, rows) for each, place in zip(node.ins, thread)]
-            tensors = with_gradients([spec.empty("meta") for spec in specs], grads)
-            function, own = partial(_on_meta, node, cut, size, rows), []
-        weights = own + [each for each, value in zip(tensors, node.ins) if value.weights]
-        meter = Meter(set(map(id, weights)), weakref.WeakKeyDictionary[UntypedStorage, None](), self._machine)
-        with (
-            torch.set_grad_enabled(node.grad and (learns or node.call is not None)),
-            meter.measuring(),
-            meter.watching_kernels(),
-        ):
-            try:
-                outs = (
-                    function(tensors)
-                    if node.call is None or node.call.module
-                    else meter.run_kernel(function, (tensors,), {})
-                )
-            except NotImplementedError:
-                if node.call:
-                    raise
-                outs = []
-        passes_gradient = any(grad and not value.weights for grad, value in zip(grads, node.ins))
-        trainable = sum(size_in_bytes(each) for each in weights if each.requires_grad)
+    def _of_operation(self, part: _Microbatch) -> Usage:
+        def function(tensors: list[Tensor]) -> Sequence[Tensor]:
+            with suppress(*_NO_META_KERNEL), OnMeta():  # its shapes depend on its data
+                return operate(part.node, part.thread if any(part.thread) else None, part.size, part.rows, tensors)
+            return []
+
+        return self._usage(part, part.on_meta(), set(), lambda _: function)
+
+    def _of_call(self, part: _Microbatch) -> Usage:
+        node = part.node
+        assert node.call is not None
+        usage = self._simulated(part) or self._trials.on_owner(node.call, node.ins, partial(self._really, part))
+        labels = {node.label, *(each.label for each in calls_in(node.form))}
+        return usage if labels.isdisjoint(self._trials.tried) else usage._replace(trial=self._trial(part, usage))
+
+    def _simulated(self, part: _Microbatch) -> Usage | None:
+        """None unless the call has a trace that can be evaluated without data."""
+        node, form = part.node, part.node.form
+        if form.trace is not None and part.size < part.rows:
+            form = self._retracing.resized(node, part.specs[: len(node.ins)]) or replace(form, trace=None)
+        opaque = [node] if form.trace is None else [each for each in calls_in(form) if each.form.trace is None]
+        # A kernel that bypasses the dispatcher may not expect the meta device, so that is the last resort.
+        if opaque and (self._trials.has_weights or any(each.call and each.call.module for each in opaque)):
+            return None
+        weights = set[int]()
+
+        def function(meter: Meter, tensors: list[Tensor]) -> Sequence[Tensor]:
+            tensors = [each.clone() if slot in form.written else each for slot, each in enumerate(tensors)]
+            with OnMeta():
+                if form.trace is None:
+                    return _run_call(meter, node, tensors)
+                return Simulation(weights, partial(_run_call, meter)).run(form.trace, tensors)
+
+        with suppress(*_NO_META_KERNEL):
+            return self._usage(part, part.on_meta(), weights, lambda meter: partial(function, meter))
+        return None
+
+    def _really(self, part: _Microbatch) -> Usage:
+        node = part.node
+        tensors = with_gradients(Sample(self._trials, node, part.thread, part.rows, part.size).inputs(), part.grads)
+        return self._usage(part, tensors, set(map(id, _weights(node))), lambda meter: partial(_run_call, meter, node))
+
+    def _usage(
+        self, part: _Microbatch, tensors: list[Tensor], weights: set[int], bind: Callable[[Meter], Function]
+    ) -> Usage:
+        """Its keys are the numbers of the node's inputs and results. `weights` has the ids of a call's own."""
+        node = part.node
+        arguments = [each for each, value in zip(tensors, node.ins) if value.weights]
+        weights.update(map(id, arguments))
+        meter = Meter(weights, weakref.WeakKeyDictionary[UntypedStorage, None](), self._machine)
+        has_grad = node.grad and (part.learns or node.call is not None)
+        with torch.set_grad_enabled(has_grad), meter.measuring(), meter.watching_kernels():
+            outs = bind(meter)(tensors)
+        passes_gradient = any(grad and not value.weights for grad, value in zip(part.grads, node.ins))
+        trainable = _trainable_bytes([*_weights(node), *arguments])
         given = {slot: each for slot, (each, value) in enumerate(zip(tensors, node.ins)) if not value.weights}
         results = {len(node.ins) + slot: each for slot, each in enumerate(outs) if each is not None}
-        return meter.usage(meter.cost(trainable, learns, passes_gradient), trainable, given, results)
+        return meter.usage(meter.cost(trainable, part.learns, passes_gradient), trainable, given, results)
+
+    def _trial(self, part: _Microbatch, usage: Usage) -> int:
+        """The bytes that a probe of the call, or the tests of its rows, have needed."""
+        values = (*part.node.ins, *part.node.outs)
+        edge = sum(spec.nbytes for spec, value in zip(part.specs, values) if not value.weights)
+        probed = (usage.forward + 2 * edge) * min(_PROBED_ROWS, part.rows)
+        rows = max(spans(part.rows, self._finest)[0].size, min(_TESTED_ROWS, part.rows))
+        tested = (usage.inner + usage.backward + _TESTED_COPIES * edge) * rows
+        gradients = _TESTED_GRADIENTS * _trainable_bytes(_weights(part.node))
+        return max(probed // part.size, tested // part.size + gradients) + usage.casts
 
 
-def _on_meta(node: Node, cut: Cut | None, size: int, rows: int, tensors: list[Tensor]) -> Sequence[Tensor]:
-    with _Meta():
-        return kernel_of(node.form, cut and cut.thread, size, rows)(tensors, node.numbers)
+def _weights(node: Node) -> list[Tensor]:
+    return list(node.call.version.tensors.values()) if isinstance(node.call, DeferredCall) else []
 
 
-class _Meta(torch.overrides.TorchFunctionMode):
-    def __torch_function__(self, func, types, args=(), kwargs=None):  # type: ignore[no-untyped-def]
-        return func(*args, **(kwargs or {}) | ({"device": "meta"} if (kwargs or {}).get("device") else {}))
+def _trainable_bytes(weights: Sequence[Tensor]) -> int:
+    return sum(size_in_bytes(each) for each in weights if each.requires_grad)
+
+
+def _run_call(meter: Meter, node: Node, tensors: list[Tensor]) -> Sequence[Tensor]:
+    assert node.call is not None
+    function = node.call.bind(node.form)
+    return function(tensors) if node.call.module else meter.run_kernel(function, (tensors,), {})
 
 
 def _scaled(usage: Usage, share: float) -> Usage:

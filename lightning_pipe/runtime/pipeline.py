@@ -49,9 +49,12 @@ _MOST_PROGRAMS = 256  # one for each length of sequence, as a rule
 class Pipeline:
     """For one run. `tell` is given what rank 0 is to say."""
 
+    placement_class = Placement
+    trials_class = Trials
+
     def __init__(self, module: nn.Module, topology: Topology, options: Options) -> None:
         self.topology, self.options = topology, options
-        self.placement = Placement(module, topology, options)
+        self.placement = self.placement_class(module, topology, options)
         self.plan: Plan | None = self.placement.fixed_plan
         sizes = topology.pipeline.size, topology.replicas.size
         self.tuning = Tuning(Planner(self.placement, options, *sizes, topology.device, self.plan), topology)
@@ -80,9 +83,9 @@ class Pipeline:
         self.traces = Traces(
             module, placement.tree.opened, placement.closed, recomputed, special | placement.distributed
         )
-        self._trials = Trials(self.topology, placement.current_weights)
+        self._trials = self.trials_class(self.topology, placement.current_weights)
         self.probe = Probe(self._trials)
-        retracing = Retracing(self.traces, self._trials, self.probe)
+        self._retracing = retracing = Retracing(self.traces, self._trials, self.probe)
         self._judge = Judge(self._trials, retracing)
         self._lowering = Lowering(retracing, self._judge, lambda names: self.placement.weights.hosts(names))
         self._programs.clear()
@@ -95,6 +98,12 @@ class Pipeline:
     @property
     def microbatches(self) -> int:
         return self.tuning.planner.microbatches
+
+    @property
+    def microbatches_before_plan(self) -> int:
+        """For a step that may precede the plan. The finest are the only ones that are sure to keep a limit."""
+        is_unplanned = self.plans_for_training and self.tuning.planner.pin is None
+        return self.tuning.counts[-1] if is_unplanned else self.microbatches
 
     @property
     def needs_graph(self) -> bool:
@@ -313,7 +322,7 @@ class Pipeline:
         self.close_store()
         optimizers, self.plans_for_training = self.optimizers(), None
         decision = self.tuning.decide(
-            partial(self._survey, job, session.rows), session.batch_bytes, optimizers, is_training
+            partial(self._survey, job, session.rows), session.constant_bytes(job), optimizers, is_training
         )
         if decision is not None:
             self._adopt(decision, optimizers)
@@ -331,7 +340,8 @@ class Pipeline:
     def _survey(self, job: Job, rows: int, count: int) -> Survey:
         """Collective over the pipeline. Units that are too dear for a stage are opened."""
         planner, placement = self.tuning.planner, self.placement
-        measuring, stages = Measuring(self._trials, planner.machine), planner.options.expected_stages(planner.ranks)
+        measuring = Measuring(self._trials, self._retracing, planner.machine, self.tuning.counts[-1])
+        stages = planner.options.expected_stages(planner.ranks)
         while True:
             graph = self._lowering.lower(job, count, rows)
             measured, times = measuring.measure(graph), defaultdict[str, float](float)

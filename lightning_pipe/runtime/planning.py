@@ -211,7 +211,7 @@ class Planner:
             smaller = last._replace(microbatches=max(count // factor, 1))
             if options.microbatches is not None:
                 text, sizes = f"set num_microbatches={count * factor}, if the batch has the rows", problem.sizes
-                smaller = Cutting(count * factor, last.scale / factor, last.audit_scale)
+                smaller = Cutting(count * factor, last.scale / factor)
             if _would_fit(other_cut := replace(problem, sizes=replace(sizes, accumulates=True), cuttings=[smaller])):
                 yield text, other_cut
                 break

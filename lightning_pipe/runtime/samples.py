@@ -23,12 +23,16 @@ T = TypeVar("T")
 class Trials:
     """`weights` gives the present placement. Each trial is collective over the pipeline."""
 
+    has_weights = True  # if not, they are avoided wherever a guess will do
+
     def __init__(self, topology: Topology, weights: Callable[[], Weights]) -> None:
         self.topology, self.weights = topology, weights
+        self.tried: set[str] = set()  # the labels of the calls that have run
 
     def on_owner(self, call: Call, ins: Sequence[Value], trial: Callable[[], T]) -> T:
         """Its result, or its error, on all ranks."""
         pipeline, weights = self.topology.pipeline, self.weights()
+        self.tried.add(call.label)
         names = call.weights or tuple(each.weight for each in ins if each.weight)[:1]
         owner = min(weights.hosts(names)) if names else pipeline.size - 1
         share = partial(pipeline.broadcast_object, src=owner, what=f"a trial of `{call.label}`")

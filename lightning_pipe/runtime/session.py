@@ -48,14 +48,13 @@ class Session:
 
     def __init__(self, pipeline: "Pipeline", kind: Hashable, batch: Any, rows: int, training: Training | None) -> None:
         self._pipeline, self._topology, self._training = pipeline, pipeline.topology, training
-        self.kind, self.rows, self.count = kind, rows, pipeline.microbatches
+        self.kind, self.rows, self.count = kind, rows, pipeline.microbatches_before_plan
         self.capture = Capture(pipeline.placement.current_weights(), pipeline.traces, self._topology.device, self)
         self._recorder, self._forecast = self.capture.recorder, pipeline.forecast(kind)
         tensors = [
             each for each in Arguments((batch,), {}).tensors if each.layout is torch.strided and not each.is_nested
         ]
         self._batch = [(each, internals.version(each)) for each in tensors if internals.has_memory(each)]
-        self.batch_bytes = sum(each.nbytes for each in tensors)
         self._guess: Guess | None = None
         self._was_right: bool | None = None
         self._read: list[Value] = []
@@ -143,6 +142,17 @@ class Session:
     def close(self) -> None:
         if not self.is_waiting:
             let_go(self.capture)
+
+    def constant_bytes(self, job: Job) -> int:
+        """What every rank holds throughout a pass: the batch, and what the step has computed from it alone."""
+        tensors = [*(each for each, _ in self._batch), *(each.data for each in job.constants)]
+        dense = [each for each in tensors if each is not None and each.layout is torch.strided and not each.is_nested]
+        # A batch may be a view of a whole data set.
+        sizes: dict[Any, int] = {}
+        for each in filter(internals.has_memory, dense):
+            storage = each.untyped_storage()
+            sizes[storage] = max(sizes.get(storage, 0), min(each.nbytes, storage.nbytes()))
+        return sum(sizes.values())
 
     def _seed(self, root: Value) -> Tensor:
         assert self._training is not None

@@ -45,9 +45,7 @@ class Tuning:
         planner, world = self.planner, self._topology.world
         if is_training and planner.limit is None and self._topology.device.type == "cuda":
             planner.limit = world.reduce_object(self._free_memory(optimizers), min, what="the free memory")
-        counts = [planner.microbatches]
-        if is_training and planner.options.microbatches is None and self.is_limited:
-            counts += [counts[0] * factor for factor in _FINER]
+        counts = self.counts if is_training else [planner.microbatches]
         # The smallest microbatches are measured first, since larger ones may not fit.
         count = counts[-1] if planner.pin is None else counts[0]
         while True:
@@ -73,7 +71,7 @@ class Tuning:
         planner, rows, measured = self.planner, survey.rows, math.ceil(survey.rows / survey.microbatches)
         planner.holds_all, planner.microbatches = survey.holds_all and is_training, counts[0]
         sizes = {min(count, rows): math.ceil(rows / min(count, rows)) for count in counts}
-        cuttings = [Cutting(count, size / measured, max(size, 2) / measured) for count, size in sizes.items()]
+        cuttings = [Cutting(count, size / measured) for count, size in sizes.items()]
         decision = planner.decide(survey.pieces, cuttings, batch, is_training)
         if decision is None or (decision.microbatches == survey.microbatches == cuttings[0].microbatches):
             return decision, None, planner.holds_all
@@ -83,6 +81,13 @@ class Tuning:
             None if wanted == counts[0] and sizes[decision.microbatches] == measured else wanted,
             planner.holds_all,
         )
+
+    @property
+    def counts(self) -> list[int]:
+        """Of microbatches, from which a plan for training may choose."""
+        planner = self.planner
+        is_free = planner.options.microbatches is None and self.is_limited
+        return [planner.microbatches * factor for factor in (1, *_FINER * is_free)]
 
     @property
     def is_limited(self) -> bool:

@@ -48,6 +48,7 @@ class Placement:
     tree: UnitTree
     weights: Holdings
     pinned: frozenset[str]
+    division_class = Division
 
     def __init__(self, module: nn.Module, topology: Topology, options: Options) -> None:
         self.module, self.topology, self._options = module, topology, options
@@ -65,7 +66,7 @@ class Placement:
         self._place(everything, present, pretrained, None)
 
     def follow_changes(self) -> bool:
-        """Collective over the world. Places what hooks have added or replaced. Returns whether steps must be probed."""
+        """Collective over the world. Places what hooks have added or replaced. Returns whether traces are outdated."""
         prepare_4bit_layers(self.module)
         everything, members, world = named_tensors(self.module), self.members, self.topology.world
         before, parts = self.weights, (list(self.tree.units.values()), list(self.tree.opened))
@@ -110,7 +111,7 @@ class Placement:
         points = self.split_points if staying is None else ()
         tree = UnitTree(module, names, () if staying is None else list(self.tree.opened))
         tree = tree.divided(options.expected_stages(size), points)
-        self._division = Division(module, everything, topology, options.tensor, tree.opened)
+        self._division = self.division_class(module, everything, topology, options.tensor, tree.opened)
         self.closed, self.divided = self._division.closed, self._division.divided
         self.has_tensor_axis = self._division.is_active
         tree = UnitTree(module, names, [part for part in tree.opened if part not in self.closed])

@@ -1,7 +1,6 @@
 """Counts of live tensors and of the bytes that cross a cut. Sizes of memory are for the benchmarks."""
 
 import gc
-import weakref
 
 import lightning as L
 import pytest
@@ -14,20 +13,10 @@ from lightning_pipe.comm import Channels
 from lightning_pipe.patching import replaced
 from tests.parity.habits import Classifier
 from tests.parity.plain import WIDTH, Residual, table
+from tests.parity.spies import ALIVE, Clears, spy
 
 WIDE = 997
 EVENTS = []
-
-
-class Storages:
-    """The most storages, of those shown to it, that were alive at once."""
-
-    def __init__(self):
-        self.seen, self.peak = [], 0
-
-    def note(self, tensor):
-        self.seen = [each for each in self.seen if each() is not None] + [weakref.ref(tensor.untyped_storage())]
-        self.peak = max(self.peak, len(self.seen))
 
 
 def train(module, batches, rows, callbacks=(), **settings):
@@ -38,20 +27,19 @@ def train(module, batches, rows, callbacks=(), **settings):
 
 
 class Watched(nn.Linear):
+    """As a head, it saves the tensor that is watched."""
+
     def forward(self, x):
-        output = super().forward(x).tanh() if self.out_features == WIDE else super().forward(x) + x
-        self.watch(output)
-        return output
+        output = spy(super().forward(x), 0)
+        return output.sin() if self.out_features == WIDE else output
 
 
 def peak_outputs(schedule, count, watched):
-    module, storages = Classifier(), Storages()
-    module.blocks[3], module.head = Watched(WIDTH, WIDTH), Watched(WIDTH, WIDE)
-    for name in ("blocks.3", "head"):
-        module.get_submodule(name).watch = storages.note if name == watched else lambda _: None
+    module = Classifier()
+    module.set_submodule(watched, Watched(WIDTH, WIDE if watched == "head" else WIDTH))
     points = ["blocks.2", "blocks.4", "blocks.6"] if schedule == "zbv" else ["blocks.4"]
-    train(module, 2, 2 * count, schedule=schedule, num_microbatches=count, split_points=points)
-    return storages.peak
+    train(module, 2, 2 * count, [Clears()], schedule=schedule, num_microbatches=count, split_points=points)
+    return max(ALIVE, default=0)
 
 
 @pytest.mark.parametrize("schedule", ["1f1b", "zbv"])

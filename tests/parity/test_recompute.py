@@ -10,6 +10,7 @@ from lightning_pipe.schedule import SCHEDULES
 from tests.parity.case import Case, assert_parity, fit
 from tests.parity.habits import Classifier
 from tests.parity.plain import Residual, table
+from tests.parity.spies import RUNS, Clears, spy
 
 
 @pytest.mark.parametrize(
@@ -38,13 +39,9 @@ def test_compiled_blocks_match_one_device(ranks, schedule, recompute):
     assert_parity(ranks, 2, "habits.CompiledBlocks", schedule=schedule, activation_checkpointing=recompute)
 
 
-RUNS = []
-
-
 class Dropping(Residual):
     def forward(self, x):
-        RUNS.append(self.training)
-        return nn.functional.dropout(super().forward(x), 0.3, self.training)
+        return nn.functional.dropout(spy(super().forward(x), 0), 0.3, self.training)
 
 
 class WithDropout(Classifier):
@@ -52,9 +49,9 @@ class WithDropout(Classifier):
 
 
 def train_with_dropout(settings):
-    RUNS.clear()
-    strategy = PipeStrategy(schedule="zero_bubble", split_points=["blocks.4"], **settings)
-    return fit(Case(WithDropout, table), strategy=strategy, devices=2)[1], sum(RUNS)
+    strategy = PipeStrategy(schedule="zero_bubble", split_points=["blocks.4"], num_microbatches=2, **settings)
+    case = Case(WithDropout, table, {"callbacks": [Clears()]})
+    return fit(case, strategy=strategy, devices=2, limit_val_batches=0)[1], len(RUNS)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -63,7 +60,7 @@ def test_dropout_is_replayed_exactly(ranks, reentrant):
     recomputed = ranks.run(2, train_with_dropout, {"activation_checkpointing": 2, "reentrant_checkpointing": reentrant})
     for (expected, plain_runs), (weights, runs) in zip(plain, recomputed):
         torch.testing.assert_close(weights, expected, rtol=0, atol=1e-6)
-        assert runs - plain_runs == 2 * 2 * (8 + 6 + 2)  # half of four blocks, for each microbatch of two epochs
+        assert runs - plain_runs == 2 * 2  # half of four blocks, for each microbatch of the last batch
 
 
 def test_an_unknown_class_is_refused_with_the_nearest():

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import flex_attention
 
 from lightning_pipe import PipeStrategy
-from lightning_pipe.graph.weights import Weights
 from lightning_pipe.plan.costs import Meter, machine_of
 from tests.trainer.helpers import QUIET
 
@@ -44,7 +43,7 @@ class Seen(torch.autograd.Function):
 
 
 def measured(function, *weights, machine=CPU):
-    meter = Meter(Weights(0, {str(index): each for index, each in enumerate(weights)}, {}), {}, machine)
+    meter = Meter(set(map(id, weights)), {}, machine)
     with torch.no_grad(), torch.compiler.set_stance("force_eager"), meter.measuring(), meter.watching_kernels():
         function()
     return meter

@@ -1,9 +1,8 @@
-"""Seeded properties of the cuts, and where the probe puts the weights of real models."""
+"""Seeded properties of the cuts, and where the plan puts the weights of real models."""
 
 import random
 from itertools import combinations, pairwise
 
-import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
@@ -18,8 +17,7 @@ from lightning_pipe.schedule import Layout, StageCost, balanced_cuts
 from tests.parity.case import Case, find, fit
 from tests.parity.habits import Classifier
 from tests.parity.plain import Residual, table
-
-RUNS = []
+from tests.parity.spies import RUNS, Clears, spy
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -102,8 +100,7 @@ def test_an_unread_cache_does_not_open_the_blocks(ranks):
 
 class Counted(Residual):
     def forward(self, x):
-        RUNS.append(self.index)
-        return super().forward(x)
+        return spy(super().forward(x), self.index)
 
 
 class SevenBlocks(Classifier):
@@ -114,13 +111,6 @@ class SevenBlocks(Classifier):
         del self.blocks[7]
         for index, block in enumerate(self.blocks):
             block.index = index
-
-
-class Clears(L.Callback):
-    """The module must not name the list, or every rank would be given all its items."""
-
-    def on_train_batch_start(self, *_):
-        RUNS.clear()
 
 
 def runs_in_last_batch(settings):

@@ -7,9 +7,11 @@ from collections.abc import Collection, Iterator
 from operator import or_
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_pipe.comm import Topology
+from lightning_pipe.comm.codec import as_bytes
 from lightning_pipe.comm.script_ranks import from_first_rank
 from lightning_pipe.tree import fields_of, leaves, rebuild
 from lightning_pipe.weights.building.record import checksum
@@ -32,13 +34,24 @@ def agreed_batch(batch: Any, step: str, overridden: Collection[str], topology: T
     is_touched = any(hook in overridden for hook in (*TRANSFER_HOOKS, _START_HOOKS[step]))
     if not is_touched or topology.replicas.size == topology.world.size or isinstance(batch, Iterator):
         return batch
-    digests = {tuple(map(_digest, leaves(batch)))}
+    on_device: list[Tensor] = []
+    digests = {tuple(_digest(leaf, on_device) for leaf in leaves(batch))}
     for group in (topology.pipeline, topology.tensor):
         digests = group.reduce_object(digests, or_, what=_WHAT) if group.size > 1 else digests
     if len(digests) == 1:
+        _copy_from_first_rank(on_device, topology)
         return batch
     first = from_first_rank(batch, topology, _WHAT)
     return batch if topology.pipeline.rank == topology.tensor.rank == 0 else _updated(batch, first)
+
+
+def _copy_from_first_rank(tensors: list[Tensor], topology: Topology) -> None:
+    """To compare tensors on a device, the host would have to wait for it."""
+    for group in (each for each in (topology.tensor, topology.pipeline) if each.size > 1):
+        for tensor in tensors:
+            group.broadcast(as_bytes(dense := tensor.data.contiguous()))
+            if group.rank and not tensor.is_contiguous():
+                tensor.data.copy_(dense)
 
 
 def _updated(own: Any, first: Any) -> Any:
@@ -60,19 +73,32 @@ def _updated(own: Any, first: Any) -> Any:
 
 
 class _Summarizer(pickle.Pickler):
-    """Pickles the checksum of a tensor in its place."""
+    """Pickles the checksum of a tensor in its place, or only its shape if it is added to `on_device`."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.on_device: list[Tensor] = []
 
     def persistent_id(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return None
+        is_dense = value.layout is torch.strided and not value.is_nested and 0 not in value.stride()
+        if is_dense and value.numel() and value.device.type not in ("cpu", "meta"):
+            self.on_device.append(value)
+            return tuple(value.shape), str(value.dtype)
         parts = value.unbind() if value.is_nested else [value]
         return [(tuple(part.shape), str(part.dtype), checksum(part)) for part in parts]
 
 
-def _digest(leaf: Any) -> int | str:
-    """Equal on two ranks only if the leaves are. What cannot be sent goes by its class."""
+def _digest(leaf: Any, on_device: list[Tensor]) -> int | str:
+    """Equal on two ranks only if the leaves are, apart from the data of the tensors that it adds to `on_device`.
+
+    What cannot be sent goes by its class.
+    """
+    summarizer = _Summarizer(buffer := io.BytesIO())
     try:
-        _Summarizer(buffer := io.BytesIO()).dump(leaf)
+        summarizer.dump(leaf)
     except (pickle.PicklingError, TypeError, AttributeError):
         return type(leaf).__name__
+    on_device += summarizer.on_device
     return zlib.crc32(buffer.getbuffer())

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from lightning_pipe.cli import hollow, main
+from lightning_pipe.cli import main, unbuilt
 
 MODELS = """
 import contextlib
@@ -27,7 +27,9 @@ class Net(L.LightningModule):
             self.model = transformers.AutoModelForCausalLM.from_config(self.config)
 
     def training_step(self, batch):
-        return self.model(input_ids=batch, labels=batch).loss
+        loss = self.model(input_ids=batch, labels=batch).loss
+        self.last = loss.item()
+        return loss
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters())
@@ -46,14 +48,14 @@ LARGE = (
 def configure(tmp_path, monkeypatch):
     def write(model, trainer):
         (tmp_path / "config.yaml").write_text(
-            f"seed_everything: 1\nmodel: {{class_path: hollow_models.Net, init_args: {{{model}}}}}\n"
+            f"seed_everything: 1\nmodel: {{class_path: unbuilt_models.Net, init_args: {{{model}}}}}\n"
             f"trainer: {{accelerator: gpu, strategy: pipe, {trainer}}}"
         )
 
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "hollow_models.py").write_text(MODELS)
+    (tmp_path / "unbuilt_models.py").write_text(MODELS)
     yield write
-    sys.modules.pop("hollow_models", None)
+    sys.modules.pop("unbuilt_models", None)
 
 
 @pytest.mark.filterwarnings("ignore:.*were on the meta device")
@@ -68,12 +70,12 @@ def configure(tmp_path, monkeypatch):
 def test_the_plan_is_that_of_the_real_model(configure, monkeypatch, capsys, model, precision):
     configure(f"{model}, rows: 8, length: 32", f"devices: 2, precision: {precision}")
     outputs = []
-    for most in (hollow.MOST_REAL_BYTES, 0):
-        monkeypatch.setattr(hollow, "MOST_REAL_BYTES", most)
+    for most in (unbuilt.MOST_BUILT_BYTES, 0):
+        monkeypatch.setattr(unbuilt, "MOST_BUILT_BYTES", most)
         assert main(["plan", "config.yaml"]) == 0, capsys.readouterr().err
         outputs.append(capsys.readouterr().out.split("\n\n"))
-    (stages, _, *figures), (hollow_stages, notice, *hollow_figures) = outputs
-    assert (hollow_stages, notice, hollow_figures) == (stages, hollow.NOTICE, figures)
+    outputs[1].remove(unbuilt.NOTICE)
+    assert outputs[0] == outputs[1]
 
 
 @pytest.mark.slow
@@ -81,6 +83,7 @@ def test_the_plan_is_that_of_the_real_model(configure, monkeypatch, capsys, mode
 def test_a_70b_llama_is_planned_for_32_cards(configure):
     configure(f"kind: llama, sizes: {{{LARGE}}}, rows: 128, length: 4096", "devices: 32, precision: bf16-mixed")
     script = (
+        "import resource; resource.setrlimit(resource.RLIMIT_AS, (8 * 10**9,) * 2); "
         "from lightning_pipe.cli import main; main(['plan', 'config.yaml', '--memory-limit', '80GiB']); "
         "print(open('/proc/self/status').read())"
     )

@@ -1,0 +1,93 @@
+"""Lets `plan` capture a model whose weights this machine could not hold. They stay stand-ins, as on another rank."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from typing_extensions import override
+
+from lightning_pipe.compat.bitsandbytes import named_scales
+from lightning_pipe.graph.ir import Call, Value
+from lightning_pipe.plan.costs import size_in_bytes
+from lightning_pipe.runtime.samples import Trials
+from lightning_pipe.weights.building.deferred import Deferred
+from lightning_pipe.weights.building.pretrained import Pretrained
+from lightning_pipe.weights.placement import Placement
+from lightning_pipe.weights.remote import Remote, give_up, meta_like, take_over
+from lightning_pipe.weights.tensor.division import Division
+
+T = TypeVar("T")
+MOST_BUILT_BYTES = 1 << 30  # of weights that have no data yet
+NOTICE = (
+    "The model is too large to build here, so it was planned from its graph alone. Values that the step reads were "
+    "zeros, and rows were taken to stay apart in calls that only a test by value can tell."
+)
+_OWNER = "no rank, since `plan` does not build so large a model"
+
+
+def is_too_large(module: nn.Module) -> bool:
+    unbuilt = (each for each in module.parameters() if each.is_meta or isinstance(each, Deferred))
+    return sum(map(size_in_bytes, unbuilt)) > MOST_BUILT_BYTES
+
+
+class _Undivided(Division):
+    """It checks the styles and knows which weights they divide, but applies none."""
+
+    @override
+    def divide(self, name: str) -> None:
+        pass
+
+    @override
+    def apply_torch_styles(self, held: Collection[str], fetch: Callable[[str], None]) -> None:
+        pass
+
+    @override
+    def install(self, store: Any) -> None:
+        pass
+
+
+class UndividedPlacement(Placement):
+    """For one process that stands for a whole job."""
+
+    division_class = _Undivided
+
+
+class UnbuiltPlacement(UndividedPlacement):
+    """Weights that have no data get none."""
+
+    _scales: set[int] | None = None
+
+    @override
+    def _fill(self, name: str, tensors: Mapping[str, Tensor], pretrained: Pretrained) -> None:
+        if self._scales is None:
+            self._scales = set(map(id, named_scales(self.module).values()))
+        tensor = tensors[name]
+        if isinstance(tensor, Deferred) and (isinstance(tensor, nn.Parameter) or id(tensor) in self._scales):
+            give_up(tensor, name, _OWNER, self.topology.device)
+        else:
+            super()._fill(name, tensors, pretrained)
+
+
+class UnbuiltTrials(Trials):
+    """A call that has no trace must run, so it has zeros for weights meanwhile."""
+
+    has_weights = False
+
+    @override
+    def _isolated(self, call: Call, trial: Callable[[], T]) -> T:
+        tensors = self.weights().tensors
+        lent = [name for name in call.weights if isinstance(tensors[name], Remote)]
+        try:
+            for name in lent:
+                take_over(tensors[name], torch.zeros_like(meta_like(tensors[name]), device=self.topology.device))
+            return super()._isolated(call, trial)
+        finally:
+            for name in lent:
+                give_up(tensors[name], name, _OWNER, self.topology.device)
+
+
+def read_zeros(values: Sequence[Value]) -> None:
+    """In place of a pass through the model."""
+    for each in values:
+        each.data = torch.zeros((), dtype=each.spec.dtype, device=each.spec.device).expand(each.spec.shape)
