@@ -14,6 +14,7 @@ from typing_extensions import override
 
 from lightning_pipe.comm.script_ranks import as_process, as_replica, as_step
 from lightning_pipe.compat import lightning_internals as internals
+from lightning_pipe.compat import modes
 from lightning_pipe.compat.lightning import LightningModule, Trainer, TrainerFn
 from lightning_pipe.optim.state import complete_optimizers
 from lightning_pipe.randomness import derive_seed
@@ -164,6 +165,7 @@ class PipeStrategy(RanksStrategy):
         expose_mesh(module, topology)
 
     @override
+    @modes.profiled(False)
     def setup(self, trainer: Trainer) -> None:
         module, topology = self.lightning_module, self.topology
         assert self.accelerator is not None

@@ -11,7 +11,7 @@ from lightning_pipe.capture.deferred import Cell, Deferred
 from lightning_pipe.capture.recorder import Recorder, aten, constant, script_line
 from lightning_pipe.capture.tracing import Untraceable
 from lightning_pipe.capture.units import Units
-from lightning_pipe.compat import internals
+from lightning_pipe.compat import internals, modes
 from lightning_pipe.errors import PipeError
 from lightning_pipe.graph.arguments import Tree, build, flatten, without_numbers
 from lightning_pipe.graph.ir import Node, Spec, Value
@@ -43,6 +43,9 @@ class Dispatch(internals.DispatchMode):
         recorder, is_tracing = self._recorder, bool(self._units.frames)
         if not isinstance(op, internals.OpOverload):
             return self._higher_order(op, args, kwargs)
+        if op.namespace == "profiler":
+            with modes.profiled(True):
+                return op(*args, **kwargs)
         if op.namespace == "c10d":
             return self._collective(partial(internals.call_and_wait, op, **kwargs), args)
         if op.overloadpacket in _FROM_TEMPLATE:

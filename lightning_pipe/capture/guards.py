@@ -10,7 +10,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, Token
 from functools import partial
 from itertools import chain
 from operator import is_
@@ -27,16 +27,9 @@ from lightning_pipe.compat import internals
 _ABSENT = object()
 _SCALARS = (int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
 _CONTAINERS = (dict, list, set, deque)
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 # Their state changes when they are used, where nothing can look at it.
-_UNGUARDABLE = (
-    Iterator,
-    io.IOBase,
-    random.Random,
-    np.random.RandomState,
-    np.random.Generator,
-    torch.Generator,
-    np.ndarray,
-)
+_UNGUARDABLE = (Iterator, io.IOBase, np.ndarray, *_GENERATORS)
 _UNWATCHED = ("torch", "lightning_pipe", "logging", "warnings", "contextlib", "typing", "abc", "weakref", "importlib")
 _LONG = 256  # of a longer container only the length is watched
 _MOST_ENTRIES = 20_000
@@ -72,6 +65,25 @@ class _Slot(NamedTuple):
 
     def put(self) -> None:
         self.write(self.value)
+
+
+class _Variable:
+    """A context variable, which may be unset."""
+
+    def __init__(self, variable: ContextVar) -> None:
+        self._variable, self._tokens = variable, list[Token]()
+
+    def read(self) -> Any:
+        try:
+            return self._variable.get()
+        except LookupError:
+            return _ABSENT
+
+    def write(self, value: Any) -> None:
+        if self._tokens:
+            self._variable.reset(self._tokens.pop())
+        if value is not _ABSENT and self.read() is not value:
+            self._tokens.append(self._variable.set(value))
 
 
 class Guard:
@@ -192,13 +204,15 @@ class Guard:
             self._add_namespace(attributes)
         for kind in (item if isinstance(item, type) else type(item)).__mro__:
             if _is_watched(kind.__module__) and kind.__module__ != "builtins":
-                self._add_namespace(vars(kind), partial(setattr, kind), kind)
+                self._add_namespace(vars(kind), partial(_set_attribute, kind), kind)
                 for name in () if isinstance(item, type) else vars(kind).get("__slots__", ()):
-                    self._watch((id(item), name), partial(getattr, item, name, _ABSENT), partial(setattr, item, name))
+                    self._watch(
+                        (id(item), name), partial(getattr, item, name, _ABSENT), partial(_set_attribute, item, name)
+                    )
 
     def _add_namespace(self, namespace: Any, write: Callable[[str, Any], None] | None = None, of: Any = None) -> None:
         if (key := id(of or namespace)) not in self._namespaces:
-            self._namespaces[key] = namespace, write or namespace.__setitem__
+            self._namespaces[key] = namespace, write or partial(_set_item, namespace)
             self._watch_names(*self._namespaces[key], self._names)
 
     def _watch_names(self, namespace: Any, write: Callable[[str, Any], None], names: set[str]) -> None:
@@ -222,7 +236,7 @@ class Guard:
             for each in list(_items(item)) if len(item) <= _LONG else ():
                 self._follow(each)
         elif isinstance(item, ContextVar):
-            self._watch((id(item),), partial(item.get, None), item.set)
+            self._watch((id(item),), (variable := _Variable(item)).read, variable.write)
         elif isinstance(item, ModuleType):
             if _is_watched(item.__name__):
                 self._add_namespace(vars(item))
@@ -245,6 +259,14 @@ class Guard:
         for each in parts:
             self._follow(each)
         return True
+
+
+def _set_attribute(item: Any, name: str, value: Any) -> None:
+    delattr(item, name) if value is _ABSENT else setattr(item, name, value)
+
+
+def _set_item(namespace: dict[str, Any], name: str, value: Any) -> None:
+    namespace.pop(name) if value is _ABSENT else namespace.update({name: value})
 
 
 def _is_watched(module: str) -> bool:

@@ -237,13 +237,20 @@ def become(tensor: Tensor, other: Tensor) -> None:
     try:
         torch._C._swap_tensor_impl(tensor, other)
     except RuntimeError as error:
-        if not tensor.retains_grad:
-            raise
         raise PipeError(
-            "The step keeps a tensor after calling `retain_grad` on it, but its gradient does not outlast the step. "
-            "Call `register_hook` on the tensor instead, and keep the gradient there."
+            "A weight cannot move to its rank, since a profiler that records shapes refers to it. Build the model "
+            "before the profiler starts."
         ) from error
     tensor.__class__, other.__class__ = other.__class__, tensor.__class__
+
+
+def can_become(tensor: Tensor) -> bool:
+    """Not while torch has a weak reference to it."""
+    try:
+        torch._C._swap_tensor_impl(tensor, tensor)
+    except RuntimeError:
+        return False
+    return True
 
 
 def rearm_gradient_hooks(tensor: Tensor) -> None:

@@ -47,6 +47,19 @@ class ThreadState(NamedTuple):
             yield
 
 
+@contextmanager
+def profiled(is_on: bool) -> Iterator[None]:
+    """Whether a profiler sees this thread's operations. Afterwards it is the other way round.
+
+    One that records shapes keeps weak references to their tensors, which then cannot `become` others.
+    """
+    torch._C._autograd._enable_record_function(is_on)
+    try:
+        yield
+    finally:
+        torch._C._autograd._enable_record_function(not is_on)
+
+
 def _top_hooks() -> Any:
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 

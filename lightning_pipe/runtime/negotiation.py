@@ -37,7 +37,7 @@ def negotiate(
     obstacle = alone and str(next(node for node in ancestors([alone], names.is_common) if node.call))
     shared = [each for each in own if each not in kept]
     offers = gather(topology, (names.export(shared), sorted(names.of[each] for each in kept), obstacle, bool(shared)))
-    if not any(each[3] or each[1] for each in offers) or any(each[2] for each in offers):
+    if not any(each[3] or each[1] for each in offers):
         raise _stuck(purposes, [each[2] for each in offers], len(losses) > 1, job)
     rebuilt = [names.rebuild(each[0], topology.device) for each in offers]
     targets = list(dict.fromkeys(each for values in rebuilt for each in values))

@@ -15,6 +15,7 @@ from lightning_pipe.capture.pending import fill_pending, take_over
 from lightning_pipe.capture.units import Traces
 from lightning_pipe.comm import Topology
 from lightning_pipe.comm.script_ranks import as_replica, script_ranks
+from lightning_pipe.compat import modes
 from lightning_pipe.graph.job import Job
 from lightning_pipe.options import Options
 from lightning_pipe.patching import replaced
@@ -49,9 +50,12 @@ _MOST_PROGRAMS = 256  # one for each length of sequence, as a rule
 class Pipeline:
     """For one run. `tell` is given what rank 0 is to say."""
 
+    placement_class = Placement
+    trials_class = Trials
+
     def __init__(self, module: nn.Module, topology: Topology, options: Options) -> None:
         self.topology, self.options = topology, options
-        self.placement = Placement(module, topology, options)
+        self.placement = self.placement_class(module, topology, options)
         self.plan: Plan | None = self.placement.fixed_plan
         sizes = topology.pipeline.size, topology.replicas.size
         self.tuning = Tuning(Planner(self.placement, options, *sizes, topology.device, self.plan), topology)
@@ -80,9 +84,9 @@ class Pipeline:
         self.traces = Traces(
             module, placement.tree.opened, placement.closed, recomputed, special | placement.distributed
         )
-        self._trials = Trials(self.topology, placement.current_weights)
+        self._trials = self.trials_class(self.topology, placement.current_weights)
         self.probe = Probe(self._trials)
-        retracing = Retracing(self.traces, self._trials, self.probe)
+        self._retracing = retracing = Retracing(self.traces, self._trials, self.probe)
         self._judge = Judge(self._trials, retracing)
         self._lowering = Lowering(retracing, self._judge, lambda names: self.placement.weights.hosts(names))
         self._programs.clear()
@@ -95,6 +99,12 @@ class Pipeline:
     @property
     def microbatches(self) -> int:
         return self.tuning.planner.microbatches
+
+    @property
+    def microbatches_before_plan(self) -> int:
+        """For a step that may precede the plan. The finest are the only ones that are sure to keep a limit."""
+        is_unplanned = self.plans_for_training and self.tuning.planner.pin is None
+        return self.tuning.counts[-1] if is_unplanned else self.microbatches
 
     @property
     def needs_graph(self) -> bool:
@@ -238,7 +248,9 @@ class Pipeline:
         rank, device = topology.pipeline.rank, topology.device
         observed = self.tuning.observing(self.tracer) if passes[0][1].job.roots else nullcontext(self.tracer)
         is_random = any(program.is_random for program, _ in passes)
-        with observed as tracer, as_replica(topology), private_torch_generators(device, is_random):
+        may_move = self._needs_plan and self.plans_for_training is not None
+        profiled = modes.profiled(False) if may_move else nullcontext()
+        with observed as tracer, as_replica(topology), private_torch_generators(device, is_random), profiled:
             runs = [Run(program, each.job, each.gradients, rank, device, tracer, reentrant) for program, each in passes]
             chain_writes(runs, rank)
             with replaced(self, "_executor", executor := Executor(topology, tracer, self._schedule)):
@@ -313,10 +325,11 @@ class Pipeline:
         self.close_store()
         optimizers, self.plans_for_training = self.optimizers(), None
         decision = self.tuning.decide(
-            partial(self._survey, job, session.rows), session.batch_bytes, optimizers, is_training
+            partial(self._survey, job, session.rows), session.constant_bytes(job), optimizers, is_training
         )
         if decision is not None:
-            self._adopt(decision, optimizers)
+            with modes.profiled(False):
+                self._adopt(decision, optimizers)
             session.count = self.microbatches
             session.capture.recorder.weights = self.placement.current_weights()
             self._programs.clear()
@@ -331,7 +344,8 @@ class Pipeline:
     def _survey(self, job: Job, rows: int, count: int) -> Survey:
         """Collective over the pipeline. Units that are too dear for a stage are opened."""
         planner, placement = self.tuning.planner, self.placement
-        measuring, stages = Measuring(self._trials, planner.machine), planner.options.expected_stages(planner.ranks)
+        measuring = Measuring(self._trials, self._retracing, planner.machine, self.tuning.counts[-1])
+        stages = planner.options.expected_stages(planner.ranks)
         while True:
             graph = self._lowering.lower(job, count, rows)
             measured, times = measuring.measure(graph), defaultdict[str, float](float)

@@ -12,6 +12,7 @@ from lightning_pipe.capture.capture import compute, is_at_hand
 from lightning_pipe.comm import Topology
 from lightning_pipe.comm.script_ranks import as_replica
 from lightning_pipe.comm.together import together
+from lightning_pipe.compat import modes
 from lightning_pipe.gradient_hooks import hooked, silenced
 from lightning_pipe.graph.ir import Call, Spec, Value
 from lightning_pipe.graph.weights import Weights
@@ -23,12 +24,16 @@ T = TypeVar("T")
 class Trials:
     """`weights` gives the present placement. Each trial is collective over the pipeline."""
 
+    has_weights = True  # if not, they are avoided wherever a guess will do
+
     def __init__(self, topology: Topology, weights: Callable[[], Weights]) -> None:
         self.topology, self.weights = topology, weights
+        self.tried: set[str] = set()  # the labels of the calls that have run
 
     def on_owner(self, call: Call, ins: Sequence[Value], trial: Callable[[], T]) -> T:
         """Its result, or its error, on all ranks."""
         pipeline, weights = self.topology.pipeline, self.weights()
+        self.tried.add(call.label)
         names = call.weights or tuple(each.weight for each in ins if each.weight)[:1]
         owner = min(weights.hosts(names)) if names else pipeline.size - 1
         share = partial(pipeline.broadcast_object, src=owner, what=f"a trial of `{call.label}`")
@@ -39,6 +44,7 @@ class Trials:
         own = [weights.tensors[name] for name in call.weights]
         with (
             as_replica(self.topology),
+            modes.profiled(False),
             private_generators(self.topology.device),
             torch.compiler.set_stance("force_eager"),  # or each of its shapes would be compiled
             silenced(hooked([each for each in weights.tensors.values() if not each.is_meta])),
