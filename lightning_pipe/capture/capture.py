@@ -116,7 +116,7 @@ class Capture:
         assert self._outside is not None
         self._unpatch()
         try:
-            with self._outside.restored(), modes.profiled(True):
+            with self._outside.restored():
                 yield
         finally:
             self._patch()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from torch.utils import _python_dispatch
 
 from lightning_pipe.patching import replaced
 
+_IS_PROFILED = ContextVar("is_profiled", default=True)  # torch has no way to read this flag of its own
 _CALL = "_compiled_call_impl"  # a module calls this, if it is set, in place of its hooks and its forward
 
 
@@ -23,12 +25,13 @@ class ThreadState(NamedTuple):
     dispatch_modes: int
     saved_tensor_hooks: Any
     grad: bool
+    is_profiled: bool
 
     @classmethod
     def now(cls) -> "ThreadState":
         keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
         depths = torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()
-        return cls(*keys, *depths, _top_hooks(), torch.is_grad_enabled())
+        return cls(*keys, *depths, _top_hooks(), torch.is_grad_enabled(), _IS_PROFILED.get())
 
     @contextmanager
     def restored(self) -> Iterator[None]:
@@ -44,20 +47,23 @@ class ThreadState(NamedTuple):
             stack.enter_context(torch._C._ForceDispatchKeyGuard(self.included, self.excluded))
             stack.enter_context(torch._C._EnableTorchFunction())
             stack.enter_context(torch.set_grad_enabled(self.grad))
+            stack.enter_context(profiled(self.is_profiled))
             yield
 
 
 @contextmanager
 def profiled(is_on: bool) -> Iterator[None]:
-    """Whether a profiler sees this thread's operations. Afterwards it is the other way round.
+    """Whether a profiler sees this thread's operations.
 
     One that records shapes keeps weak references to their tensors, which then cannot `become` others.
     """
+    token = _IS_PROFILED.set(is_on)
     torch._C._autograd._enable_record_function(is_on)
     try:
         yield
     finally:
-        torch._C._autograd._enable_record_function(not is_on)
+        _IS_PROFILED.reset(token)
+        torch._C._autograd._enable_record_function(_IS_PROFILED.get())
 
 
 def _top_hooks() -> Any:

@@ -155,7 +155,7 @@ def _trainable_bytes(weights: Sequence[Tensor]) -> int:
 def _run_call(meter: Meter, node: Node, tensors: list[Tensor]) -> Sequence[Tensor]:
     assert node.call is not None
     function = node.call.bind(node.form)
-    return function(tensors) if node.call.module else meter.run_kernel(function, (tensors,), {})
+    return function(tensors) if node.call.module is not None else meter.run_kernel(function, (tensors,), {})
 
 
 def _scaled(usage: Usage, share: float) -> Usage:

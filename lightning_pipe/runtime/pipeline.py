@@ -116,6 +116,11 @@ class Pipeline:
         planner = self.tuning.planner
         return planner.ranks > 1 or planner.options.memory_limit is not None or bool(planner.options.offloads)
 
+    @property
+    def _may_move(self) -> bool:
+        """Whether a plan is to come. Weights that a profiler has seen could not follow it."""
+        return self._needs_plan and self.plans_for_training is not None
+
     # Steps
 
     @contextmanager
@@ -126,6 +131,7 @@ class Pipeline:
         try:
             with (
                 replaced(self, "session", session),
+                modes.profiled(not self._may_move),
                 replaced(script_ranks(self.topology), "call", session.capture.collective),
             ):
                 yield session
@@ -248,8 +254,7 @@ class Pipeline:
         rank, device = topology.pipeline.rank, topology.device
         observed = self.tuning.observing(self.tracer) if passes[0][1].job.roots else nullcontext(self.tracer)
         is_random = any(program.is_random for program, _ in passes)
-        may_move = self._needs_plan and self.plans_for_training is not None
-        profiled = modes.profiled(False) if may_move else nullcontext()
+        profiled = modes.profiled(not self._may_move)
         with observed as tracer, as_replica(topology), private_torch_generators(device, is_random), profiled:
             runs = [Run(program, each.job, each.gradients, rank, device, tracer, reentrant) for program, each in passes]
             chain_writes(runs, rank)
@@ -328,8 +333,7 @@ class Pipeline:
             partial(self._survey, job, session.rows), session.constant_bytes(job), optimizers, is_training
         )
         if decision is not None:
-            with modes.profiled(False):
-                self._adopt(decision, optimizers)
+            self._adopt(decision, optimizers)
             session.count = self.microbatches
             session.capture.recorder.weights = self.placement.current_weights()
             self._programs.clear()

@@ -356,7 +356,7 @@ class Strides(Base):
         return F.cross_entropy(self.head(x.sum((1, 2, 3))[:, None] / 768), batch[1])
 
 
-@case(tokens)
+@case(tokens, rows_interact=True)  # packed sequences have no batch dimension
 class Recurrent(Base):
     """LSTM layers, packed sequences, a weight-normed layer and a sparse embedding."""
 

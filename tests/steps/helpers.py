@@ -51,7 +51,7 @@ def assert_matches(ranks, size, case, pieces=1, **settings):
 def assert_order(ranks, case, order, size=2, **settings):
     """It matches, and no epoch takes a slower order than this."""
     said = assert_matches(ranks, size, case, **settings)
-    assert min(said.orders) >= order, said
+    assert min(said.orders) >= order, (said.orders, said.news)
     return said
 
 

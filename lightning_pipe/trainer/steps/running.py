@@ -193,8 +193,8 @@ class Steps:
 
     def _tell(self, kind: Hashable, text: str) -> None:
         """Once, however many shapes and programs it is true of."""
-        if (kind, text) not in self._told:
-            self._told.add((kind, text))
+        if (key := (kind, text.partition(": ")[0])) not in self._told:  # the details may have sizes
+            self._told.add(key)
             rank_zero_info(f"`{kind[0] if isinstance(kind, tuple) else kind}` {text}.")
 
     def _copy_first_replicas_buffers(self) -> None:
