@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -39,6 +39,7 @@ from lightning_pipe.weights.store.store import store_of
 
 # No option is a Literal, since LightningCLI would then refuse other spellings before they get here.
 Count = int | str
+T = TypeVar("T")
 
 
 class PipeStrategy(RanksStrategy):
@@ -186,6 +187,7 @@ class PipeStrategy(RanksStrategy):
         self.checkpoints.attach(self._steps)
         if trainer.state.fn == TrainerFn.FITTING:
             self.setup_optimizers(trainer)
+            self.supervisor.during_run(self._steps.window.installed())
         self.setup_precision_plugin()
         adapt_throughput_monitors(trainer, topology)
         self._adapt_metrics()
@@ -216,6 +218,13 @@ class PipeStrategy(RanksStrategy):
         if not self._is_alone and not self._is_delegate:
             with self._closed():
                 pass  # what a rank has changed alone reaches the others
+
+    @override
+    def broadcast(self, obj: T, src: int = 0) -> T:
+        """Callbacks that go by the clock share their decision after every batch, which need not end a window."""
+        is_decision = isinstance(obj, bool) and self._steps is not None and not self._is_delegate
+        with self.steps.window.polled() if is_decision else nullcontext():
+            return super().broadcast(obj, src)
 
     def _split(self, module: LightningModule) -> Pipeline:
         return Pipeline(module, self.topology, self._options)
@@ -259,6 +268,7 @@ class PipeStrategy(RanksStrategy):
 
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self.steps.window.poll()
         self.checkpoints.check()
 
     @override
@@ -318,6 +328,7 @@ class PipeStrategy(RanksStrategy):
             self.topology,
             shard_iterables=bool(self._shard_iterables),
             predicting=predicting,
+            exchanging=lambda: nullcontext() if self._steps is None else self._steps.window.polled(),
         )
 
     @override
@@ -351,6 +362,7 @@ class PipeStrategy(RanksStrategy):
     def block_backward_sync(self) -> Iterator[None]:
         with self._closed(), self.steps.accumulating_gradients():
             yield
+        self.steps.window.open_if_waiting()
 
     @override
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
@@ -358,8 +370,10 @@ class PipeStrategy(RanksStrategy):
 
             def run_closure() -> Any:
                 with as_process(self.topology), updating(False):
+                    self.steps.window.poll()
                     return resumed and resumed()
 
             # Each rank updates its own weights, so an optimizer's collectives are between the replicas.
             with self._closed(), self.steps.stepping(optimizer), as_replica(self.topology), updating():
+                self.steps.window.intercept()  # an optimizer may use the weights before it calls the closure
                 return super().optimizer_step(optimizer, run_closure, model, **kwargs)

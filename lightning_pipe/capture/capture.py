@@ -15,7 +15,7 @@ from lightning_pipe.capture.calls import Callee, DeferredCall
 from lightning_pipe.capture.deferred import Deferred
 from lightning_pipe.capture.dispatch import Dispatch
 from lightning_pipe.capture.functions import Functions
-from lightning_pipe.capture.recorder import Recorder, constant, script_line
+from lightning_pipe.capture.recorder import Recorder, aten, constant, script_line
 from lightning_pipe.capture.tracing import Untraceable
 from lightning_pipe.capture.units import Traces, Units
 from lightning_pipe.compat import internals, modes
@@ -28,10 +28,13 @@ from lightning_pipe.graph.weights import Weights
 from lightning_pipe.tree import replace_tensors
 
 _PATIENCE_SECONDS = 600  # of another thread, for the step to end
+_POSTPONED = (aten.detach.default, aten.clone.default, aten.div.Tensor)  # what a training loop does with a step's loss
 
 
 class Host(Protocol):
     """What a capture needs other ranks for. It is suspended meanwhile."""
+
+    is_waiting: bool  # the step has returned, and its graph is yet to be evaluated
 
     def fetch(self, values: Sequence[Value]) -> None:
         """Give the values, or those that they follow from, their `data`."""
@@ -237,10 +240,21 @@ class Capture:
         if not self._is_capturing():
             self._has_ended.wait(_PATIENCE_SECONDS)
         elif not self._has_ended.is_set():
+            if self.host.is_waiting and op in _POSTPONED and _has_only_deferred(args):
+                with internals.without_overrides():
+                    return self.dispatch.handle(op, args, kwargs)
             self.host.finish()
+            args, kwargs = internals.map_only(Deferred, self._data_of, (args, kwargs))
         if any(type(each) is Deferred for each in internals.leaves((args, kwargs))):
             raise PipeError("A tensor has no data, because the step that made it has failed or has not ended.")
         return op(*args, **kwargs)
+
+    def _data_of(self, tensor: Deferred) -> Tensor:
+        return self.read([self.recorder.value(tensor)])[0]
+
+
+def _has_only_deferred(args: tuple) -> bool:
+    return all(type(each) is Deferred for each in args if isinstance(each, Tensor))
 
 
 def _has_float_test(nodes: Sequence[Any]) -> bool:

@@ -130,8 +130,12 @@ class Faults:
     def watch_device(self, finish_queued_work: Callable[[], None]) -> None:
         self._device = DeviceWatch(self.waits, self.timeout, finish_queued_work, self._closed_peers)
 
+    def before_use(self) -> None:
+        """Comes before any communication. Whoever has put off an exchange, which must go first, replaces it."""
+
     def check(self) -> None:
         """Raise if the groups are no longer usable."""
+        self.before_use()
         if self.closed:
             self.close()
             if self.reason is None:

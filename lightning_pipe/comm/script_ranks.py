@@ -151,6 +151,8 @@ class ScriptRanks:
         module = f"{caller.f_globals.get('__name__')}."
         if module.startswith(_MACHINERY) and not module.startswith("torch.distributed.nn."):
             return original(*args, **kwargs)
+        if replacement in (self._collective, self._point_to_point, self._new_group):
+            self._topology.faults.before_use()
         given = original, dict(inspect.signature(original).bind(*args, **kwargs).arguments), module
         return self.call(replacement, given) if replacement == self._collective else replacement(*given)
 

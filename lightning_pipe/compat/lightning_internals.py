@@ -249,6 +249,16 @@ def is_accumulating(trainer: Trainer) -> bool:
     return trainer.fit_loop.epoch_loop._should_accumulate()
 
 
+def logger_connector(trainer: Trainer) -> Any:
+    """Its `on_batch_end` brings the Trainer's tables of logged values up to date."""
+    return trainer._logger_connector
+
+
+def forget_logged_values(trainer: Trainer) -> None:
+    trainer.fit_loop.epoch_loop._results.clear()
+    trainer._logger_connector.reset_metrics()
+
+
 def has_trained_last_batch(trainer: Trainer) -> bool:
     """Of the epoch, or of `max_steps`."""
     return trainer.fit_loop.epoch_loop._is_training_done

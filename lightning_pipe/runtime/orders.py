@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from lightning_pipe.graph.ir import Node
+from lightning_pipe.options import MICROBATCHES_PER_RANK
 from lightning_pipe.runtime.program import Phase, Program
 
 
@@ -30,3 +31,22 @@ def _cause(node: Node) -> str:
         return f"{node} needs all rows at once"
     reason = node.form.obstacle or node.form.cache.get("reason") or "its rows could not be followed"
     return f"{node} needs all rows at once: {reason}"
+
+
+def describe_idling(ranks: int, most: int, rows: int, microbatches: int, window: int) -> str | None:
+    """None unless the batch's size, or its count of `microbatches`, has left every schedule too short for the ranks.
+
+    The longest has had `most` microbatches, from a `window` of accumulated batches.
+    """
+    if not 0 < most < ranks or min(rows, microbatches) >= ranks:
+        return None
+    full = MICROBATCHES_PER_RANK * ranks
+    remedies = [f"use batches of {full} rows or more"] * (rows < ranks)
+    remedies += [f"set num_microbatches to {full} or to 'auto'"] * (microbatches < ranks)
+    text = f"The pipeline is idle most of the time: its {ranks} ranks get {most} microbatch(es) at once."
+    if window > 1 and most <= min(rows, microbatches):
+        text += (
+            " Accumulated batches share a schedule only while neither the step nor a hook uses their results, "
+            "gradients or weights."
+        )
+    return f"{text} To fill it, {' and '.join(remedies)}."

@@ -61,6 +61,8 @@ class Pipeline:
         self.tracer = Tracer()
         self.session: Session | None = None
         self.waiting: list[Waiting] = []
+        self.on_demand: Callable[[], None] = self.run_waiting  # when code outside a step needs their results
+        self.most_microbatches = 0  # that a training schedule has had
         self.optimizers: Callable[[], Sequence[Optimizer]] = tuple
         self.plans_for_training: bool | None = None  # the kind of step that the next plan is made for, if any
         self.on_plan: Callable[[Decision, bool], None] = lambda decision, is_training: None
@@ -246,6 +248,8 @@ class Pipeline:
         topology, reentrant = self.topology, self.options.reentrant
         rank, device = topology.pipeline.rank, topology.device
         observed = self.tuning.observing(self.tracer) if passes[0][1].job.roots else nullcontext(self.tracer)
+        count = sum(program.main.count for program, _ in passes if program.main is not None)
+        self.most_microbatches = max(self.most_microbatches, count)
         is_random = any(program.is_random for program, _ in passes)
         with observed as tracer, as_replica(topology), private_torch_generators(device, is_random):
             runs = [Run(program, each.job, each.gradients, rank, device, tracer, reentrant) for program, each in passes]

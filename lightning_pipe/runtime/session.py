@@ -103,7 +103,8 @@ class Session:
         self._forecast.learn(self._recorder.nodes, self._base_of(roots[0]), self._read, self._first_read)
 
     def finish(self) -> None:
-        self._pipeline.run_waiting()
+        if self.is_waiting:
+            self._pipeline.on_demand()
 
     # The step's own course
 

@@ -36,6 +36,10 @@ class Structure:
         is_same = len(now) == len(self._members) and all(map(is_, now, self._members))
         return not is_same or sum(map(len, self._buffers)) != len(self._values)
 
+    @property
+    def has_changed(self) -> bool:
+        return self.is_rebuilt or any(table.get(key) is not old for table, key, old in self._values)
+
     def replacements(self, with_attributes: bool) -> Iterator[tuple[Any, Any]]:
         """The old and the new tensor of each buffer that has been replaced since the last call."""
         for values in (self._values, self._attributes)[: 1 + with_attributes]:

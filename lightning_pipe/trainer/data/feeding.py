@@ -3,6 +3,7 @@
 import gc
 import os
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
@@ -18,11 +19,17 @@ from lightning_pipe.trainer.data import shares as data_shares
 from lightning_pipe.trainer.data import state as data_state
 
 T = TypeVar("T")
+Exchanging = Callable[[], AbstractContextManager[None]]
 REPLICA_STATES = "lightning_pipe_replica_states"
 
 
-def share_loader(loader: Any, topology: Topology, *, shard_iterables: bool, predicting: bool) -> object:
-    """The loader as the Trainer should see it. All ranks must call this, and iterate the result, together."""
+def share_loader(
+    loader: Any, topology: Topology, *, shard_iterables: bool, predicting: bool, exchanging: Exchanging = nullcontext
+) -> object:
+    """The loader as the Trainer should see it. All ranks must call this, and iterate the result, together.
+
+    Every rank is within `exchanging()` while a batch is handed on, and the reader enters it after it has read.
+    """
     if isinstance(loader, SharedLoader):  # a CombinedLoader keeps what an earlier run put into it
         loader = loader.__wrapped__
     if topology.world.size == 1:
@@ -30,7 +37,7 @@ def share_loader(loader: Any, topology: Topology, *, shard_iterables: bool, pred
     if int(os.environ.get("PL_SEED_WORKERS", 0)) and getattr(loader, "worker_init_fn", False) is None:
         loader.worker_init_fn = partial(pl_worker_init_function, rank=topology.replicas.rank)
     is_stateful = all(callable(getattr(loader, name, None)) for name in ("state_dict", "load_state_dict"))
-    feed = _Feed(loader, topology, predicting)
+    feed = _Feed(loader, topology, predicting, exchanging)
     feed.prepare(shard_iterables)
     return (SharedStatefulLoader if is_stateful else SharedLoader)(loader, feed)
 
@@ -120,8 +127,8 @@ class _Effects(NamedTuple):
 class _Feed:
     """The collective side of a shared loader."""
 
-    def __init__(self, loader: Any, topology: Topology, predicting: bool) -> None:
-        self.loader, self.topology, self.predicting = loader, topology, predicting
+    def __init__(self, loader: Any, topology: Topology, predicting: bool, exchanging: Exchanging) -> None:
+        self.loader, self.topology, self.predicting, self.exchanging = loader, topology, predicting, exchanging
         self.reads = topology.pipeline.rank == topology.tensor.rank == 0
         self.length: int | None = None
         self.deals = False
@@ -228,19 +235,25 @@ class _Epoch:
     def __next__(self) -> Any:
         if self._ended:
             raise StopIteration
-        message = self._feed.share(self._read)
+        with ExitStack() as stack:
+            if not self._feed.reads:
+                stack.enter_context(self._feed.exchanging())
+            message = self._feed.share(partial(self._read, stack))
         if message is None:
             self._ended = True
             raise StopIteration
         self._count += 1
         return message.batch.value
 
-    def _read(self) -> _Message | None:
+    def _read(self, stack: ExitStack) -> _Message | None:
         feed = self._feed
         taken: list[Any] = []
 
         def take() -> bool:
-            taken.extend(islice(self._batches, 1))
+            try:
+                taken.extend(islice(self._batches, 1))
+            finally:
+                stack.enter_context(feed.exchanging())
             return bool(taken)
 
         if not feed.among_readers(take, self._all_have_more, not feed.predicting):

@@ -52,7 +52,9 @@ class Hooks:
         is_in_step = self._pipeline.is_capturing
         if (is_modules, name) not in self._watched or self._store.is_open or self._topology.closed or is_in_step:
             return call()
-        with self.opened(), script_ranks(self._topology).noting_requests():
+        window = self._steps.window
+        opened = window.entering_late(self.opened()) if window.is_intercepting else self.opened()
+        with opened, script_ranks(self._topology).noting_requests():
             result = call()
         if name in _WITH_GRADIENTS or name.endswith("epoch_start"):
             self.align(with_gradients=name in _WITH_GRADIENTS)
@@ -60,6 +62,7 @@ class Hooks:
 
     @contextmanager
     def opened(self) -> Iterator[None]:
+        self._steps.window.drain()
         optimizers, was_open = self._steps.updates.optimizers, self._store.is_open
         optimizers.follow()
         with (
@@ -75,6 +78,7 @@ class Hooks:
     @contextmanager
     def closed(self) -> Iterator[None]:
         """Around the strategy's own work, which a hook may call."""
+        self._steps.window.drain()
         if self._pipeline.is_capturing:
             with self._pipeline.closed():
                 yield
@@ -92,6 +96,8 @@ class Hooks:
         """Lightning calls the module's `backward` directly. Within a manual step, that is a part of the step."""
         if not self._steps.module.automatic_optimization:
             return run()
+        if self._pipeline.waiting:  # the step's pass does it, and no hook is overridden that could tell
+            return None
         with self.closed():
             return self._call(True, "backward", run)
 

@@ -6,7 +6,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from lightning_pipe.comm import PeerFailure, Topology
@@ -46,6 +46,10 @@ class Supervisor:
         self.end()
         self._run = self._latest = _Run(trainer, topology)
         launch.check_same_settings(trainer, options, other_settings, topology.world)
+
+    def during_run(self, patches: AbstractContextManager[None]) -> None:
+        assert self._run is not None
+        self._run.patches.enter_context(patches)
 
     def on_loop_start(self) -> None:
         """The `on_train_start` hooks may have set `should_stop`."""

@@ -19,11 +19,13 @@ from lightning_pipe.options import Options
 from lightning_pipe.plan.memory import Sizes
 from lightning_pipe.plan.report import describe_plan
 from lightning_pipe.randomness import derive_seed
+from lightning_pipe.runtime.orders import describe_idling
 from lightning_pipe.runtime.pipeline import Pipeline
 from lightning_pipe.runtime.planning import Decision
 from lightning_pipe.schedule import Action, Kind
 from lightning_pipe.trainer.mesh import follow_replaced_weights
 from lightning_pipe.trainer.steps.manual import Manual
+from lightning_pipe.trainer.steps.window import Window
 from lightning_pipe.trainer.updates.handing import Handover, OverriddenHooks
 from lightning_pipe.trainer.updates.stepping import Updates
 from lightning_pipe.trainer.updates.training import BatchGradients
@@ -44,6 +46,8 @@ class Steps:
         self.module, self.pipeline, self.seed = module, pipeline, seed
         self.updates = Updates(module, pipeline)
         self.manual = Manual(module, pipeline, self.updates)
+        self.window = Window(module.trainer, pipeline)
+        self._most_rows: int | None = 0  # of the training batches before the first update, and None after it
         self._overridden = OverriddenHooks(module)
         self._told: set[tuple[Hashable, str]] = set()
         pipeline.optimizers, pipeline.on_plan, pipeline.tell = (
@@ -99,23 +103,46 @@ class Steps:
 
     def train(self, batch: Any, *rest: Any) -> Any:
         self.updates.gather_weights()
-        trainer, is_automatic = self.module.trainer, self.module.automatic_optimization
-        opens_window = trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches == 0
-        if is_automatic:
-            if opens_window:
-                self.updates.open_window()
-            handover = Handover(self.module, self.updates, self._overridden.now(), opens_window)
-            if opens_window and not handover.is_apart:
-                self._change_plan_if_slow()
-            gradients = BatchGradients(self.module, self.pipeline, self.updates, self._share(batch), handover)
-            output = handover.attached(self._call("training_step", batch, rest, gradients))
+        rows = guess_rows(batch)
+        if self.module.automatic_optimization:
+            output = self._train_automatically(batch, rest, rows)
         else:
             gradients = BatchGradients(self.module, self.pipeline, self.updates, self._share(batch), None)
             with self.manual.optimizing(gradients):
                 output = self._call("training_step", batch, rest, gradients)
         if not self.updates.accumulating:
             self._copy_first_replicas_buffers()
+        self._warn_if_idle(rows)
         return output
+
+    def _train_automatically(self, batch: Any, rest: tuple, rows: int) -> Any:
+        trainer, updates, window = self.module.trainer, self.updates, self.window
+        opens_window = trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches == 0
+        if opens_window:
+            updates.open_window()
+        handover = Handover(self.module, updates, self._overridden.now(), opens_window)
+        can_join = window.is_possible and not handover.has_a_say
+        self.pipeline.tuning.planner.window = trainer.accumulate_grad_batches if can_join else 1
+        if opens_window and not handover.is_apart:
+            self._change_plan_if_slow()
+        gradients = BatchGradients(self.module, self.pipeline, updates, self._share(batch), handover)
+        gradients.may_wait = can_join and window.admits(rows, updates.accumulating)
+        output = self._call("training_step", batch, rest, gradients)
+        window.end_step(updates.accumulating)
+        if not self.pipeline.waiting:
+            return handover.attached(output)
+        handover.postpone()
+        return output
+
+    def _warn_if_idle(self, rows: int) -> None:
+        if self._most_rows is None:
+            return
+        pipeline, self._most_rows = self.pipeline, max(self._most_rows, rows)
+        if not self.updates.accumulating:
+            counts = pipeline.topology.pipeline.size, pipeline.most_microbatches, self._most_rows, pipeline.microbatches
+            if text := describe_idling(*counts, self.module.trainer.accumulate_grad_batches):
+                rank_zero_warn(text)
+            self._most_rows = None
 
     def _call(self, hook: str, batch: Any, rest: tuple, gradients: BatchGradients | None) -> Any:
         trainer, pipeline = self.module.trainer, self.pipeline
@@ -131,7 +158,7 @@ class Steps:
                 return self._call_at_once(step, gradients)
             with pipeline.stepping((hook, *rest[1:]), batch, guess_rows(batch), gradients) as session:
                 output = session.call(step)
-                session.end(loss_of(output))
+                session.end(loss_of(output), gradients is not None and gradients.may_wait)
                 return output
 
     def _call_at_once(self, step: Callable[[], Any], gradients: BatchGradients | None) -> Any:
@@ -154,7 +181,10 @@ class Steps:
 
     def _change_plan_if_slow(self) -> None:
         trainer, tuning = self.module.trainer, self.pipeline.tuning
-        if tuning.has_times:
+        has_times = tuning.has_times
+        if trainer.accumulate_grad_batches > 1:  # one replica may have had fewer and longer schedules
+            has_times = all(self.pipeline.topology.replicas.distinct(has_times, what="the timed steps"))
+        if has_times:
             steps = math.inf if (total := trainer.estimated_stepping_batches) < 0 else total - trainer.global_step
             if tuning.finds_better_plan(steps):
                 rank_zero_info("The first steps were timed, and another plan is faster.")

@@ -11,6 +11,7 @@ from lightning_pipe.compat.autograd import keeps_graph
 from lightning_pipe.compat.lightning import LightningModule, is_overridden
 from lightning_pipe.compat.lightning_internals import skips_backward
 from lightning_pipe.errors import PipeError
+from lightning_pipe.patching import replaced
 from lightning_pipe.trainer.updates.loss_scale import loss_scale
 from lightning_pipe.trainer.updates.stepping import Updates
 
@@ -45,8 +46,8 @@ class Handover:
         self._may_rescale = not overridden.isdisjoint(_RESCALING)
         others = _ZEROING + _WITHIN_WINDOW * (self._trainer.accumulate_grad_batches > 1)
         has_a_say = self._may_rescale or not overridden.isdisjoint(others) or skips_backward(self._trainer)
-        has_a_say = has_a_say or updates.window_has_weight_hooks
-        self.is_apart = has_a_say and not updates.shards_parameters
+        self.has_a_say = has_a_say or updates.window_has_weight_hooks
+        self.is_apart = self.has_a_say and not updates.shards_parameters
         if updates.shards_parameters and skips_backward(self._trainer):
             raise PipeError(
                 "A callback runs this epoch without backward passes, as StochasticWeightAveraging does for batch norm. "
@@ -56,6 +57,12 @@ class Handover:
             updates.warn_of_zeroing()
         self._is_held = opens_window or self.is_apart
         self._held: list[Tensor | None] = []
+        self._is_accumulating = updates.accumulating
+
+    def postpone(self) -> None:
+        """The gradients come after Lightning's backward call, so they go straight to the weights."""
+        self._is_held = False
+        self._updates.gradients  # noqa: B018  # all replicas build it together
 
     def drop_spent_gradients(self) -> None:
         """Those of the last window are about to be zeroed, and need no room."""
@@ -67,7 +74,10 @@ class Handover:
         gradients = self._updates.gradients
         earlier = gradients.take() if self._is_held else []
         earlier *= self.is_apart  # otherwise they are about to be zeroed, and need no room
-        with self._updates.computing(is_last_microbatch, self.is_apart):
+        with (
+            replaced(self._updates, "accumulating", self._is_accumulating),  # a later batch may have begun
+            self._updates.computing(is_last_microbatch, self.is_apart),
+        ):
             yield
         if self._is_held:
             self._held = gradients.take()

@@ -22,6 +22,7 @@ class BatchGradients:
     ) -> None:
         self._trainer, self._pipeline, self._updates = module.trainer, pipeline, updates
         self._share, self._handover, self.is_manual = share, handover, handover is None
+        self.may_wait = False  # for the later batches of its window
 
     def scale(self) -> float | Tensor:
         scale = loss_scale(self._trainer.precision_plugin, self._pipeline.topology.device)

@@ -1,0 +1,225 @@
+"""Lets the small batches of a window of accumulation wait, so that they run as one schedule.
+
+Between such steps, a rank may need their results while the others do not. So the ranks *poll* each other before each
+exchange that the loop makes anyway, and a rank that needs the results, or is about to make another exchange, polls at
+once. Its answer meets the others at their next poll, and all run the steps.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from operator import or_
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from lightning_pipe.capture.ending import let_go
+from lightning_pipe.compat import lightning_internals as internals
+from lightning_pipe.compat.lightning import Trainer
+from lightning_pipe.compat.modes import ThreadState
+from lightning_pipe.options import MICROBATCHES_PER_RANK
+from lightning_pipe.patching import replaced
+from lightning_pipe.runtime.interception import Interception
+from lightning_pipe.runtime.pipeline import Pipeline
+from lightning_pipe.weights.remote import updating
+
+_MOST_STEPS = 64  # each keeps a copy of its batch
+_MOST_RESULT_BYTES = 1 << 26  # that every rank gets at once
+
+
+class Window:
+    """For one run. It `is_open` on all ranks alike, from a step that waits on any replica until the steps have run."""
+
+    def __init__(self, trainer: Trainer, pipeline: Pipeline) -> None:
+        self._trainer, self._pipeline, self._topology = trainer, pipeline, pipeline.topology
+        self._thread = threading.get_ident()
+        self._interception: Interception | None = None
+        self._patches: ExitStack | None = None  # while the script's code is intercepted
+        self._outside = ThreadState.now()
+        self._after_run: Callable[[], object] | None = None
+        self._postponed: Callable[[], None] | None = None
+        self._shown: dict = {}  # on the progress bar
+        self._may_have_waited = False  # the last step, on any replica
+
+    @property
+    def is_open(self) -> bool:
+        return self._interception is not None
+
+    @property
+    def is_intercepting(self) -> bool:
+        return self._patches is not None
+
+    # Steps
+
+    def admits(self, rows: int, is_accumulating: bool) -> bool:
+        """Whether this batch may wait. All ranks ask it of the same batches."""
+        pipeline = self._pipeline
+        self._may_have_waited = is_accumulating
+        is_small = min(pipeline.microbatches, rows) < MICROBATCHES_PER_RANK * pipeline.ranks
+        return bool(pipeline.waiting) or (is_small and is_accumulating)
+
+    @property
+    def is_possible(self) -> bool:
+        """Under gpipe, all batches would keep their activations."""
+        return self._topology.pipeline.size > 1 and self._pipeline.options.schedule != "gpipe"
+
+    def end_step(self, is_accumulating: bool) -> None:
+        """Run the steps that wait, unless more are to join them."""
+        waiting = self._pipeline.waiting
+        results = (value for each in waiting for value in each.wanted.job.targets)
+        is_full = len(waiting) >= _MOST_STEPS or sum(each.spec.nbytes for each in results) > _MOST_RESULT_BYTES
+        if is_full or not is_accumulating:
+            self._pipeline.run_waiting()
+        if not is_accumulating:
+            self._interception = None
+
+    def open_if_waiting(self) -> None:
+        """Collective over the replicas, after an accumulating step and its backward call."""
+        replicas, has_waited = self._topology.replicas, bool(self._pipeline.waiting)
+        may_have_waited, self._may_have_waited = self._may_have_waited, False
+        if may_have_waited and replicas.size > 1:
+            has_waited = replicas.reduce_object(has_waited, or_, what="the window of accumulation")
+        if not has_waited:
+            self._interception = None
+        elif self._interception is None or len(self._pipeline.waiting) == 1:
+            self._interception = Interception(self._pipeline, self.drain)
+        self.intercept()
+
+    # Between steps
+
+    def intercept(self) -> None:
+        """Until the next poll, `drain` comes before whatever depends on the steps."""
+        if self._interception is None or self._patches is not None:
+            return
+        self._outside, self._patches = ThreadState.now(), (stack := ExitStack())
+        stack.enter_context(replaced(self._topology.faults, "before_use", self.drain))
+        stack.enter_context(replaced(self._pipeline, "on_demand", self.drain))
+        stack.enter_context(replaced(Optimizer, "state", _intercepted_attribute("state", self.drain)))
+        stack.enter_context(self._interception)
+
+    def _release(self) -> None:
+        patches, self._patches = self._patches, None
+        if patches is not None:
+            patches.close()
+
+    def poll(self, needs_results: bool = False) -> None:
+        """Collective over the world, at a place that all ranks reach. Ends the interception."""
+        self._release()
+        if self.is_open and self._is_needed(needs_results):
+            self._run()
+
+    def drain(self) -> None:
+        """Run the steps, on the word of this rank alone. Only while it intercepts can any be left."""
+        if self._patches is not None and self._interception is not None and threading.get_ident() == self._thread:
+            self._interception.is_on, self._interception = False, None
+            with self._outside.restored(), torch.inference_mode(False):
+                self._is_needed(True)
+                self._run()
+
+    def _is_needed(self, own: bool) -> bool:
+        return self._topology.world.reduce_object(own, or_, what="the window of accumulation")
+
+    def _run(self) -> None:
+        self._interception, after, self._after_run = None, self._after_run, None
+        with updating(False):
+            self._pipeline.run_waiting()
+        if after is not None:
+            after()
+
+    @contextmanager
+    def polled(self) -> Iterator[None]:
+        """Around an exchange that all ranks make, and that does not depend on the steps."""
+        was_intercepting = self.is_intercepting
+        if was_intercepting:
+            self.poll()
+        yield
+        if was_intercepting:
+            self.intercept()
+
+    @contextmanager
+    def entering_late(self, context: AbstractContextManager[None]) -> Iterator[None]:
+        """Around a hook, which is within the context only from when the steps have run, if they do."""
+        structure = self._pipeline.placement.members.structure
+        with ExitStack() as stack, replaced(self, "_after_run", partial(stack.enter_context, context)):
+            yield
+            self.poll(self.is_open and structure.has_changed)
+        self.intercept()
+
+    def close(self) -> None:
+        """Collective over the world, when the loop goes on to something other than the window's next batch."""
+        self.poll(True)
+        postponed, self._postponed = self._postponed, None
+        if postponed is not None:
+            postponed()
+
+    # The Trainer's loop
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        loop, bar = self._trainer.fit_loop.epoch_loop, self._trainer.progress_bar_callback
+        wrappers: list[tuple[Any, str, Callable[..., Any]]] = [
+            (loop, "run", self._run_epoch),
+            (loop, "on_advance_end", self._end_batch),
+            (loop, internals.SHOULD_VALIDATE, self._should_validate),
+            (internals.logger_connector(self._trainer), "on_batch_end", self._collect_metrics),
+            *([] if bar is None else [(bar, "get_metrics", self._metrics_to_show)]),
+        ]
+        with ExitStack() as stack:
+            for owner, name, wrapper in wrappers if self.is_possible else ():
+                stack.enter_context(replaced(owner, name, partial(wrapper, getattr(owner, name))))
+            yield
+
+    def _end_batch(self, original: Callable[..., None], *args: Any) -> None:
+        if internals.is_accumulating(self._trainer):
+            self.poll()
+        else:  # the loader may have given None for the window's last batch
+            self.close()
+        original(*args)
+        self.intercept()
+
+    def _should_validate(self, original: Callable[..., bool], *args: Any) -> bool:
+        if is_due := original(*args):
+            self.close()
+        return is_due
+
+    def _run_epoch(self, run: Callable[..., None], *args: Any) -> None:
+        try:
+            run(*args)
+            self.close()
+        except BaseException:
+            self._abandon()
+            raise
+
+    def _abandon(self) -> None:
+        """The other ranks are out of reach, so the steps never run."""
+        self._release()
+        steps, self._pipeline.waiting, self._interception = self._pipeline.waiting, [], None
+        for each in steps:
+            let_go(each.capture)
+        if steps:
+            internals.forget_logged_values(self._trainer)
+
+    def _collect_metrics(self, collect: Callable[[], None]) -> None:
+        """Lightning turns those for the progress bar into numbers. Whoever asks for any gets them anew."""
+        self._postponed = collect if self.is_open else None
+        if not self.is_open:
+            collect()
+
+    def _metrics_to_show(self, get_metrics: Callable[..., dict], *args: Any, **kwargs: Any) -> dict:
+        if not self.is_open:
+            self._shown = get_metrics(*args, **kwargs)
+        return dict(self._shown)
+
+
+def _intercepted_attribute(name: str, on_use: Callable[[], None]) -> property:
+    def get(owner: Any) -> Any:
+        on_use()
+        return vars(owner)[name] if name in vars(owner) else owner.__getattr__(name)
+
+    def put(owner: Any, value: Any) -> None:
+        on_use()
+        vars(owner)[name] = value
+
+    return property(get, put)
