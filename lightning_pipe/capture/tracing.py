@@ -145,6 +145,7 @@ class Tracing:
         trace = _copy(ins, outs, frame.start, self._region) if frame.may_open else None
         if frame.may_open and (trace is None or not _weights_in(trace) <= set(self._call.weights)):
             return None
+        trace = trace and trace._replace(label=self._call.label)
         nodes = trace.nodes if trace else ancestors(outs, lambda each: each in ins)
         if trace is None:
             kind = f"{digest(self._call.label):x}"

@@ -82,6 +82,7 @@ class Trace(NamedTuple):
     nodes: list["Node"]
     ins: list["Value"]
     outs: list["Value"]
+    label: str = ""  # of the unit that was traced, which stands for all that are built alike
 
 
 class CountedMean(NamedTuple):

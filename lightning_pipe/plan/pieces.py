@@ -173,7 +173,9 @@ def _fold_revisits(visits: list[Piece], weights: Weights) -> list[Piece]:
     is_new = []
     for visit in visits:
         is_first_call = visit.calls and any(each.unit == visit.name for each in visit.calls) and not visit.nodes[0][1]
-        is_new.append(bool(is_first_call) or not visit.weights.keys() <= first_use.keys())
+        earlier = {f"{first_use[name].name}." for name in visit.weights if name in first_use}
+        is_part = any(f"{visit.name}.".startswith(each) or each.startswith(f"{visit.name}.") for each in earlier)
+        is_new.append((bool(is_first_call) and not is_part) or not visit.weights.keys() <= first_use.keys())
         for weight in visit.weights:
             first_use.setdefault(weight, visit)
     pieces: list[Piece] = []

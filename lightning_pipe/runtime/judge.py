@@ -106,7 +106,7 @@ class Judge:
                     prod(each.shape) for each in other.form.outs
                 ]:
                     return False
-            if _step(one) != _step(other):
+            if _step(one, whole) != _step(other, small):
                 return False
             has_other_arguments = one.call is not None and one.form.tree != other.form.tree
             if has_other_arguments and not self._ignores(one, other.form, thread, size, rows):
@@ -185,10 +185,10 @@ def _essential(trace: Trace) -> Iterator[Node]:
     return (node for node in trace.nodes if node.call is not None or node.form.name not in _LAYOUT)
 
 
-def _step(node: Node) -> Hashable:
+def _step(node: Node, trace: Trace) -> Hashable:
     form = node.form
     if node.call is not None:
-        return node.call.label
+        return node.call.label.removeprefix(trace.label)
     if form.name in _PRODUCTS:
         return "addmm" if form.name == "addmm" else "mm"
     if form.name in FACTORIES or form.name == "native_group_norm":

@@ -77,7 +77,11 @@ class Offload(Tracer):
 
     def wrap(self, call: Call, function: Bound) -> Bound:
         function = self._tracer.wrap(call, function)
-        return partial(self._call, call.module, function) if call.module is not None and call.label in self._units else function
+        return (
+            partial(self._call, call.module, function)
+            if call.module is not None and call.label in self._units
+            else function
+        )
 
     def _call(self, module: nn.Module, function: Bound, tensors: list[Tensor]) -> list[Tensor]:
         # Other hooks, such as a checkpoint's or a trial's, decide for themselves.
