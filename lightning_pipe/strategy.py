@@ -34,7 +34,7 @@ from lightning_pipe.trainer.steps.running import Steps
 from lightning_pipe.trainer.steps.throughput import adapt_throughput_monitors
 from lightning_pipe.weights.remote import updating
 from lightning_pipe.weights.shards import converting_divided
-from lightning_pipe.weights.store.places import close_stores
+from lightning_pipe.weights.store.registration import close_stores
 from lightning_pipe.weights.store.store import store_of
 
 # No option is a Literal, since LightningCLI would then refuse other spellings before they get here.

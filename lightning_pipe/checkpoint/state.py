@@ -17,9 +17,9 @@ from lightning_pipe.checkpoint.lazy import read_box
 from lightning_pipe.checkpoint.shares import Box
 from lightning_pipe.compat.internals import version
 from lightning_pipe.graph.weights import RemoteWeightError
+from lightning_pipe.optim.local_params import MASTER, LocalParams
 from lightning_pipe.optim.one_bit import ERRORS, OneBitAdam
 from lightning_pipe.optim.parts import Part
-from lightning_pipe.optim.stand_ins import MASTER, StandIns
 from lightning_pipe.tree import Path, addressed, replace_tensors, with_values
 
 
@@ -72,13 +72,13 @@ def _parameters(module: nn.Module, optimizer: Optimizer) -> tuple[list[list[str]
 
 
 def named_optimizer_state(
-    module: nn.Module, optimizer: Optimizer, saved: Any, stand_ins: StandIns | None = None
+    module: nn.Module, optimizer: Optimizer, saved: Any, local_params: LocalParams | None = None
 ) -> Any:
     """The optimizer's state dict, by parameter name. State that it made for other ranks' weights is dropped."""
     if not names.is_torch_layout(saved):
         return saved
     groups, parameters = _parameters(module, optimizer)
-    saved, parts = names.with_keys(saved, groups), stand_ins.parts() if stand_ins else {}
+    saved, parts = names.with_keys(saved, groups), local_params.parts() if local_params else {}
     held = {name: state for name, state in saved["state"].items() if is_held(parameters[name])}
     boxed = {name: _boxed(state, parts.get(id(parameters[name]))) for name, state in held.items()}
     if isinstance(optimizer, OneBitAdam) and (replicas := optimizer.replicas) is not None:
@@ -106,14 +106,14 @@ def load_optimizer_state(
     optimizer: Optimizer,
     saved: Any,
     wants: Callable[[Tensor], bool] = is_held,
-    stand_ins: StandIns | None = None,
+    local_params: LocalParams | None = None,
 ) -> None:
     """Reads only the state of the parameters that this rank `wants`, and of their parts that it updates."""
     if not names.is_torch_layout(saved):
         optimizer.load_state_dict(_read_groups(saved))
         return
     groups, parameters = _parameters(module, optimizer)
-    saved, parts = _read_groups(names.by_name(saved, groups)), stand_ins.parts() if stand_ins else {}
+    saved, parts = _read_groups(names.by_name(saved, groups)), local_params.parts() if local_params else {}
     optimizer.state.clear()  # before the new state takes its memory
     own = {}
     for name, state in saved["state"].items():
@@ -125,7 +125,7 @@ def load_optimizer_state(
             own[name] = _own_copy(state, parameters[name], part)
             if errors:
                 own[name] |= errors
-    with stand_ins.for_loading() if stand_ins else nullcontext():
+    with local_params.for_loading() if local_params else nullcontext():
         optimizer.load_state_dict(names.by_position(saved | {"state": own}))
 
 

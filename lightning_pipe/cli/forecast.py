@@ -14,7 +14,7 @@ from lightning_pipe.schedule import Schedule, StageCost, Timeline, build_schedul
 
 
 @dataclass(frozen=True)
-class Forecast:
+class PlanSummary:
     """`peaks` is None for bare sizes."""
 
     stages: str
@@ -55,7 +55,7 @@ def simulate_relative(schedule: Schedule, costs: Sequence[StageCost], memory_uni
     return simulate(schedule, scaled)
 
 
-def forecast_sizes(options: Options, ranks: int, unit_count: int | None) -> Forecast:
+def forecast_sizes(options: Options, ranks: int, unit_count: int | None) -> PlanSummary:
     """For a model of equal units, whose forward and two backward halves take equally long."""
     unit_count = unit_count or ranks * (options.chunks_per_rank or 2)
     limits.BARE_UNITS.check("--ranks x --chunks-per-rank", unit_count)
@@ -70,7 +70,7 @@ def forecast_sizes(options: Options, ranks: int, unit_count: int | None) -> Fore
     rows = [("stage", "rank", "units")]
     for stage, (first, end) in enumerate(pairwise([*layout.cuts, len(units)])):
         rows.append((str(stage), str(layout.placement[stage]), f"{first}-{end - 1}" if end - first > 1 else str(first)))
-    return Forecast(
+    return PlanSummary(
         f"Pipeline of {ranks} ranks, {count} microbatches, {len(units)} equal units\n{table(rows)}",
         simulate_relative(schedule, costs, len(units) / ranks),
         "Simulated with free transfers. A time or memory of 1 is one rank's share of one microbatch's forward pass.",

@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning_pipe import limits, options
 from lightning_pipe.cli.config import read_config
-from lightning_pipe.cli.forecast import Forecast, forecast_sizes
+from lightning_pipe.cli.forecast import PlanSummary, forecast_sizes
 from lightning_pipe.cli.rehearsal import forecast_config
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.schedule import SCHEDULES, draw_svg, draw_text, schedule_name
@@ -55,7 +55,7 @@ def _plan(arguments: argparse.Namespace) -> None:
         print(f"Wrote {arguments.svg}")
 
 
-def _forecast(arguments: argparse.Namespace) -> Forecast:
+def _forecast(arguments: argparse.Namespace) -> PlanSummary:
     ranks, given = _count("--ranks", arguments.ranks, limits.PIPELINE_RANKS), _given_options(arguments)
     if arguments.configs or arguments.model:
         if arguments.units is not None:

@@ -19,7 +19,7 @@ from typing_extensions import override
 
 from lightning_pipe.cli import unbuilt
 from lightning_pipe.cli.config import Config, blamed_on, importing_from_here
-from lightning_pipe.cli.forecast import Forecast, simulate_relative
+from lightning_pipe.cli.forecast import PlanSummary, simulate_relative
 from lightning_pipe.comm import Topology
 from lightning_pipe.compat.lightning import (
     DummyLogger,
@@ -59,7 +59,7 @@ class _Target:
 class _Planned(BaseException):
     """Ends the fit. It is no Exception, so that no handler on the way takes it for a failure."""
 
-    def __init__(self, forecast: Forecast) -> None:
+    def __init__(self, forecast: PlanSummary) -> None:
         self.forecast = forecast
 
 
@@ -111,7 +111,7 @@ class _PlanningPipeline(Pipeline):
         text = describe_order(program, rows, lambda _: schedule)
         return [f"The step {text}."] if text else []
 
-    def _forecast(self, decision: Decision) -> Forecast:
+    def _forecast(self, decision: Decision) -> PlanSummary:
         planner = self.tuning.planner
         plan, count, fit, *_ = decision
         assert fit is not None
@@ -128,7 +128,7 @@ class _PlanningPipeline(Pipeline):
             plan, self.placement.weights.tensors, planner.replicas, planner.options.tensor.size, count
         )
         remarks = [*self._order(name), *self.notices]
-        return Forecast(stages, simulate_relative(schedule, fit.costs), basis, fit.peaks, remarks)
+        return PlanSummary(stages, simulate_relative(schedule, fit.costs), basis, fit.peaks, remarks)
 
 
 class _UnbuiltPipeline(_PlanningPipeline):
@@ -163,7 +163,7 @@ class _PlanningStrategy(PipeStrategy):
         return _UnbuiltPipeline(module, self.topology, options, self._target)
 
 
-def forecast_config(config: Config, options: Options, ranks: int, replicas: int, device: torch.device) -> Forecast:
+def forecast_config(config: Config, options: Options, ranks: int, replicas: int, device: torch.device) -> PlanSummary:
     with _alone(), _quiet(), importing_from_here(), tempfile.TemporaryDirectory() as scratch:
         if config.seed is not None:
             with blamed_on("seed_everything"):
@@ -178,9 +178,7 @@ def forecast_config(config: Config, options: Options, ranks: int, replicas: int,
                 trainer.fit(model, datamodule=data)
         except _Planned as planned:
             return planned.forecast
-    raise PipeConfigError(
-        "The training loader gave no batch with a loss, and the plan depends on the first one."
-    )
+    raise PipeConfigError("The training loader gave no batch with a loss, and the plan depends on the first one.")
 
 
 def _any_optimizer(module: LightningModule) -> Optimizer:

@@ -11,7 +11,7 @@ from lightning_pipe.compat.bitsandbytes import named_scales
 from lightning_pipe.graph.ir import Call, Value
 from lightning_pipe.plan.costs import size_in_bytes
 from lightning_pipe.runtime.samples import Trials
-from lightning_pipe.weights.building.deferred import Deferred
+from lightning_pipe.weights.building.deferred import UnbuiltTensor
 from lightning_pipe.weights.building.pretrained import Pretrained
 from lightning_pipe.weights.placement import Placement
 from lightning_pipe.weights.remote import Remote, give_up, meta_like, take_over
@@ -27,7 +27,7 @@ _OWNER = "no rank, since `plan` does not build so large a model"
 
 
 def is_too_large(module: nn.Module) -> bool:
-    unbuilt = (each for each in module.parameters() if each.is_meta or isinstance(each, Deferred))
+    unbuilt = (each for each in module.parameters() if each.is_meta or isinstance(each, UnbuiltTensor))
     return sum(map(size_in_bytes, unbuilt)) > MOST_BUILT_BYTES
 
 
@@ -63,7 +63,7 @@ class UnbuiltPlacement(UndividedPlacement):
         if self._scales is None:
             self._scales = set(map(id, named_scales(self.module).values()))
         tensor = tensors[name]
-        if isinstance(tensor, Deferred) and (isinstance(tensor, nn.Parameter) or id(tensor) in self._scales):
+        if isinstance(tensor, UnbuiltTensor) and (isinstance(tensor, nn.Parameter) or id(tensor) in self._scales):
             give_up(tensor, name, _OWNER, self.topology.device)
         else:
             super()._fill(name, tensors, pretrained)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 
 from lightning_pipe.comm.codec import Buffer, Encoded, decode, is_bare
-from lightning_pipe.comm.lane import MAX_CAPACITY, AnyLane, Request, capacity_for
+from lightning_pipe.comm.lane import MAX_CAPACITY, AnyLane, PendingTransfer, capacity_for
 from lightning_pipe.comm.payloads import Incoming, packed
 from lightning_pipe.comm.transport import Transport, WatchedSend
 from lightning_pipe.errors import PipeError
@@ -37,7 +37,7 @@ class Network(Protocol):
 
 class _Sent(NamedTuple):
     number: int
-    works: list[Request]
+    works: list[PendingTransfer]
     buffer: Buffer
     payloads: list[Tensor]
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_pipe.comm.codec import as_bytes
 from lightning_pipe.comm.faults import Faults
-from lightning_pipe.comm.lane import Request
+from lightning_pipe.comm.lane import PendingTransfer
 from lightning_pipe.comm.objects import ObjectGroup
 from lightning_pipe.compat.pytorch import reduce_scatter_single
 from lightning_pipe.errors import PipeConfigError
@@ -123,7 +123,9 @@ class Group(ObjectGroup):
             return self.host, staged.contiguous().cpu()
         return self.process_group, staged.contiguous()
 
-    def _start(self, kind: str, launch: Callable[[], Request], then: Callable[[], None] | None = None) -> Pending:
+    def _start(
+        self, kind: str, launch: Callable[[], PendingTransfer], then: Callable[[], None] | None = None
+    ) -> Pending:
         waits, count, what = self._waits, self._begun[kind], f"{kind} with"
         number = waits.counts[count] = waits.counts[count] + 1
 

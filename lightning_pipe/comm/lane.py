@@ -14,14 +14,14 @@ MAX_CAPACITY = 1 << 28  # the buffer of a larger frame is not kept
 SHRINK_AFTER = 64  # frames in a row that leave most of the buffer unused
 
 
-class Request(Protocol):
+class PendingTransfer(Protocol):
     """A transfer under way. Wait for it once only: on gloo, a second wait never ends."""
 
     def wait(self) -> Any: ...
 
 
 class AnyLane(Protocol):
-    def send(self, buffer: Buffer, size: int) -> list[Request]: ...
+    def send(self, buffer: Buffer, size: int) -> list[PendingTransfer]: ...
 
     def receive(self) -> Buffer: ...
 
@@ -58,9 +58,9 @@ class Lane:
         self._host, self._peer, self._tag = host, peer, tag
         self._outgoing, self._incoming = Capacity(), Capacity()
         self._buffer = Buffer(MIN_CAPACITY)
-        self._posted: Request | None = None
+        self._posted: PendingTransfer | None = None
 
-    def send(self, buffer: Buffer, size: int) -> list[Request]:
+    def send(self, buffer: Buffer, size: int) -> list[PendingTransfer]:
         """Start sending a frame. The buffer must stay as it is until the works have ended."""
         sizes = (size,) if size <= self._outgoing.value else (PREFIX.size, size)
         self._outgoing.update(size)
@@ -84,5 +84,5 @@ class Lane:
         except RuntimeError:  # the peer has left, which is a fault only if `receive` is called again
             self._posted = None
 
-    def _post(self, buffer: Buffer) -> Request:
+    def _post(self, buffer: Buffer) -> PendingTransfer:
         return self._host.recv([buffer.tensor], self._peer, self._tag)

@@ -21,7 +21,7 @@ import torch.distributed as dist
 
 from lightning_pipe.comm.codec import PREFIX, Buffer
 from lightning_pipe.comm.faults import Disconnected
-from lightning_pipe.comm.lane import Capacity, Request, capacity_for
+from lightning_pipe.comm.lane import Capacity, PendingTransfer, capacity_for
 
 KERNEL_BUFFER = 1 << 22  # asked for; the system may grant less
 POLL_SECONDS = 1e-3  # waking a sleeping core takes longer than a small stage
@@ -60,7 +60,7 @@ class LocalLane:
         self._backlog: deque[_Remainder] = deque()
         self._lock = threading.Lock()
 
-    def send(self, buffer: Buffer, size: int) -> list[Request]:
+    def send(self, buffer: Buffer, size: int) -> list[PendingTransfer]:
         sent = 0
         if not self._backlog:
             try:

@@ -10,10 +10,10 @@ import torch
 from lightning_pipe.comm import links
 from lightning_pipe.comm.codec import Buffer, Encoded, decode
 from lightning_pipe.comm.faults import UNUSED_TAG, Faults
-from lightning_pipe.comm.lane import AnyLane, Lane, Request
+from lightning_pipe.comm.lane import AnyLane, Lane, PendingTransfer
 from lightning_pipe.comm.local import LocalLane, connect_locally
 from lightning_pipe.comm.together import judge_together
-from lightning_pipe.comm.waits import Line
+from lightning_pipe.comm.waits import LaneCounter
 from lightning_pipe.errors import PipeConfigError
 
 OBJECT_TAG = UNUSED_TAG + 1
@@ -37,7 +37,7 @@ class ObjectGroup:
         self._name = f"{hash(self.ranks):x}"
         self._is_small, self._node = links.is_small(self.size), links.tree_node(rank, self.size)
         self._linked = links.linked_peers(rank, self.size)
-        self._lines = {peer: Line(self._waits, self._name, self.ranks[peer]) for peer in self._linked}
+        self._lines = {peer: LaneCounter(self._waits, self._name, self.ranks[peer]) for peer in self._linked}
         self._lanes: dict[int, AnyLane] = {}
         if self._linked:
             self._lanes |= self.local_lanes(self._linked)
@@ -154,7 +154,7 @@ class ObjectGroup:
         return self._lanes[peer]
 
 
-def _finish(works: Sequence[Request]) -> None:
+def _finish(works: Sequence[PendingTransfer]) -> None:
     for work in works:
         work.wait()
 

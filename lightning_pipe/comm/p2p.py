@@ -7,7 +7,7 @@ from lightning_pipe.comm.channels import Channels, Early, Message, MessageKey
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.schedule import Schedule
 
-Pass = tuple[int, int]  # one of the caller's stages, and a microbatch
+StagePass = tuple[int, int]  # one of the caller's stages, and a microbatch
 
 
 class PointToPoint:
@@ -58,19 +58,19 @@ class PointToPoint:
         peer = self._peer(stage, 1)
         return None if peer is None else self._receive(peer, ("backward", stage, microbatch))
 
-    def send_forward_recv_backward(self, message: Message, send: Pass, recv: Pass) -> Message | None:
+    def send_forward_recv_backward(self, message: Message, send: StagePass, recv: StagePass) -> Message | None:
         self.send_forward(message, *send)
         return self.recv_backward(*recv)
 
-    def send_backward_recv_forward(self, message: Message, send: Pass, recv: Pass) -> Message | None:
+    def send_backward_recv_forward(self, message: Message, send: StagePass, recv: StagePass) -> Message | None:
         self.send_backward(message, *send)
         return self.recv_forward(*recv)
 
-    def send_forward_recv_forward(self, message: Message, send: Pass, recv: Pass) -> Message | None:
+    def send_forward_recv_forward(self, message: Message, send: StagePass, recv: StagePass) -> Message | None:
         self.send_forward(message, *send)
         return self.recv_forward(*recv)
 
-    def send_backward_recv_backward(self, message: Message, send: Pass, recv: Pass) -> Message | None:
+    def send_backward_recv_backward(self, message: Message, send: StagePass, recv: StagePass) -> Message | None:
         self.send_backward(message, *send)
         return self.recv_backward(*recv)
 
@@ -79,10 +79,10 @@ class PointToPoint:
         forward: Message,
         backward: Message,
         *,
-        send_forward: Pass,
-        send_backward: Pass,
-        recv_forward: Pass,
-        recv_backward: Pass,
+        send_forward: StagePass,
+        send_backward: StagePass,
+        recv_forward: StagePass,
+        recv_backward: StagePass,
     ) -> tuple[Message | None, Message | None]:
         """All four at once. Returns the forward message and the backward one."""
         self.send_forward(forward, *send_forward)
@@ -108,6 +108,6 @@ class PointToPoint:
         if not 0 <= stage < len(placement) or placement[stage] != self.channels.rank:
             raise PipeConfigError(
                 f"Stage {stage} is not on pipeline rank {self.channels.rank} in the placement {placement}. "
-                "Pass the caller's own stage, not the peer's."
+                "StagePass the caller's own stage, not the peer's."
             )
         return placement[stage + step] if 0 <= stage + step < len(placement) else None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_pipe.comm.codec import as_bytes
-from lightning_pipe.comm.lane import Request
+from lightning_pipe.comm.lane import PendingTransfer
 from lightning_pipe.comm.transport import Transport
 
 SMALL_BYTES = 1 << 16  # a small tensor costs the receiver a copy, and saves both ranks a transfer
@@ -26,7 +26,7 @@ class Incoming:
     def __init__(self, transport: Transport, peer: int) -> None:
         self._transport, self._peer = transport, peer
         self._received: list[Tensor] = []
-        self._works: list[Request] = []
+        self._works: list[PendingTransfer] = []
         self._small: list[Tensor] = []
 
     def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:

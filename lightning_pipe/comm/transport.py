@@ -11,9 +11,9 @@ from torch import Tensor
 
 from lightning_pipe.comm.codec import as_bytes
 from lightning_pipe.comm.faults import Faults
-from lightning_pipe.comm.lane import AnyLane, Lane, Request
+from lightning_pipe.comm.lane import AnyLane, Lane, PendingTransfer
 from lightning_pipe.comm.links import meeting_round
-from lightning_pipe.comm.waits import Line
+from lightning_pipe.comm.waits import LaneCounter
 
 PAYLOAD_SMS = 4  # NCCL's kernel holds them while it waits for the peer, and the stage computes on the rest
 
@@ -81,7 +81,7 @@ class Transport:
         self.lanes = {
             peer: (local_lanes or {}).get(peer) or Lane(host, peer, tag) for peer in neighbours(rank, len(ranks))
         }
-        self.lines = {peer: Line(faults.waits, f"channel {tag}", ranks[peer]) for peer in self.lanes}
+        self.lines = {peer: LaneCounter(faults.waits, f"channel {tag}", ranks[peer]) for peer in self.lanes}
         self.separate_payloads = bool(payload_groups)
         self._groups = payload_groups
         # NCCL starts a transfer after all that is queued on the current stream, so receives get an empty one.
@@ -93,19 +93,24 @@ class Transport:
             if sender == self.rank:
                 self.send_payload(torch.zeros(1, dtype=torch.uint8, device=self.device), receiver).wait()
             else:
-                works: list[Request] = []
+                works: list[PendingTransfer] = []
                 self.claim([self.receive_payload((1,), (1,), torch.uint8, sender, works)], works)
             if self._stream is not None:
                 torch.cuda.synchronize(self.device)
 
-    def watch(self, work: Request) -> WatchedSend:
+    def watch(self, work: PendingTransfer) -> WatchedSend:
         return WatchedSend(work, self.faults.timeout)
 
-    def send_payload(self, data: Tensor, peer: int) -> Request:
+    def send_payload(self, data: Tensor, peer: int) -> PendingTransfer:
         return self._groups[self.rank, peer].send([data], int(peer > self.rank), 0)
 
     def receive_payload(
-        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, peer: int, works: list[Request]
+        self,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        dtype: torch.dtype,
+        peer: int,
+        works: list[PendingTransfer],
     ) -> Tensor:
         """A new tensor for the peer's next payload. Its transfer is added to `works`; `claim` it before use."""
         with contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
@@ -114,7 +119,7 @@ class Transport:
                 works.append(self._groups[peer, self.rank].recv([as_bytes(tensor)], int(peer > self.rank), 0))
         return tensor
 
-    def claim(self, tensors: Sequence[Tensor], works: Sequence[Request]) -> None:
+    def claim(self, tensors: Sequence[Tensor], works: Sequence[PendingTransfer]) -> None:
         """Order what the caller does next after these receives. On NCCL, the stream waits and the host does not."""
         for work in works:
             work.wait()

@@ -98,7 +98,7 @@ class Waits:
                 store.set(f"{_LOG}/{store.add(_LOG, 1)}", json.dumps(report).encode())
 
 
-class Line:
+class LaneCounter:
     """Counts the messages on a lane. The ranks are those in the world, and both ends give the lane the same name."""
 
     def __init__(self, waits: Waits, name: str, peer: int) -> None:

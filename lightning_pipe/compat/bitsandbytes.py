@@ -17,7 +17,7 @@ def is_4bit(kind: type) -> bool:
 
 
 def quantization_of(weight: Tensor) -> Any:
-    """The `QuantState` of a packed weight or of a stand-in for one, and None for any other tensor."""
+    """The `QuantState` of a packed weight or of a proxy for one, and None for any other tensor."""
     state = vars(weight).get("quant_state")
     return state if type(state).__module__.startswith("bitsandbytes.") else None
 

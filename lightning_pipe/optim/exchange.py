@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_pipe.comm import Group, Topology
 from lightning_pipe.comm.script_ranks import as_replica
-from lightning_pipe.weights.shards import Cut, flatten, room_for, slots, unflatten
+from lightning_pipe.weights.shards import ShardDim, flatten, room_for, slots, unflatten
 
 Totals = Callable[[], list[Tensor]]  # waits for the sums
 
@@ -24,7 +24,7 @@ class Bucket:
     is_last: bool
 
 
-class Sum:
+class AllReduce:
     """Every rank gets the whole sum. With `wire`, the gradients travel in that dtype."""
 
     may_start_early = True
@@ -52,12 +52,12 @@ class Sum:
         return flat.to(self._wire) if is_wider else flat
 
 
-class Scatter(Sum):
+class ReduceScatter(AllReduce):
     """Each rank gets the sum of its own piece only. `cuts` are by the id of the weight."""
 
     keeps_sparse = False
 
-    def __init__(self, group: Group, wire: torch.dtype | None, cuts: Mapping[int, Cut]) -> None:
+    def __init__(self, group: Group, wire: torch.dtype | None, cuts: Mapping[int, ShardDim]) -> None:
         super().__init__(group, wire)
         self._cuts = cuts
 
@@ -81,7 +81,7 @@ class Scatter(Sum):
         return self._cuts[id(weight)].piece(gradient, self.group.rank)
 
 
-class Own(Sum):
+class NoExchange(AllReduce):
     """Nothing travels. Each replica keeps its own gradient, at the size that it would have if it were alone."""
 
     may_start_early = keeps_sparse = False
@@ -90,7 +90,7 @@ class Own(Sum):
         return lambda: [gradient.mul_(self.group.size) for gradient in bucket.gradients]
 
 
-class Hooked(Sum):
+class Hooked(AllReduce):
     """Calls a DDP communication hook. Hooks average, so they get gradients of the size that DDP would give them."""
 
     # Hooks such as PowerSGD keep state for each bucket, and must be told which is the last.

@@ -12,11 +12,11 @@ from torch.distributed.tensor import DTensor
 
 from lightning_pipe.comm import Group, Topology
 from lightning_pipe.graph.weights import Weights
-from lightning_pipe.optim.exchange import Hooked, Own, Scatter, Sum
+from lightning_pipe.optim.exchange import AllReduce, Hooked, NoExchange, ReduceScatter
 from lightning_pipe.optim.reducer import Reducer, resolve_gradient
 from lightning_pipe.options import UpdateOptions
 from lightning_pipe.patching import replaced
-from lightning_pipe.weights.shards import DATA_AXIS, TENSOR_AXIS, Cut, local_of, sharded_axes
+from lightning_pipe.weights.shards import DATA_AXIS, TENSOR_AXIS, ShardDim, local_of, sharded_axes
 
 WIRE_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -35,7 +35,7 @@ class Gradients:
         topology: Topology,
         order: Iterable[str],
         options: UpdateOptions,
-        scattered: Mapping[int, Cut],
+        scattered: Mapping[int, ShardDim],
         unsummed: Callable[[], set[int]] | None = None,
     ) -> None:
         self.weights, self._topology = weights, topology
@@ -48,7 +48,7 @@ class Gradients:
         groups = [(topology.pipeline_subgroup(ranks), tied[ranks]) for ranks in sorted(tied)]
         self._reducers = partial(_replica_reducers, topology=topology, options=options, scattered=scattered)
         self._replicas, self._unsummed, self._own = self._reducers(self.held[::-1]), unsummed, set[int]()
-        self._ties = [Reducer(tensors, Sum(group)) for group, tensors in groups if group is not None]
+        self._ties = [Reducer(tensors, AllReduce(group)) for group, tensors in groups if group is not None]
         self._copies = [tensor for group, tensors in groups if group is not None and group.rank for tensor in tensors]
         self._sharing = [(topology.replicas, self.held)] if topology.replicas.size > 1 and unsummed is None else []
         self._sharing += [(group, tensors) for group, tensors in groups if group is not None]
@@ -97,7 +97,7 @@ class Gradients:
         """Around the last batch before an optimizer step."""
         if self._unsummed is not None and (own := self._unsummed()) != self._own:
             summed = self._reducers([each for each in self.held[::-1] if id(each) not in own])
-            kept = Reducer([each for each in self.held if id(each) in own], Own(self._topology.replicas))
+            kept = Reducer([each for each in self.held if id(each) in own], NoExchange(self._topology.replicas))
             self._own, self._replicas = own, [*summed, kept]
         with self._replicas[0].overlapping(is_last_microbatch):
             yield
@@ -115,7 +115,7 @@ class Gradients:
         terms = self.take()
         try:
             self.put([None if term is None else term.clone() for term in terms])
-            self._finish([Reducer(self.held, Sum(self._topology.replicas))])
+            self._finish([Reducer(self.held, AllReduce(self._topology.replicas))])
             yield
         finally:
             self.put(terms)
@@ -134,7 +134,7 @@ class Gradients:
             own = {position for position, weight in enumerate(weights) if id(weight) in uneven}
             if chosen := [weights[each] for each in sorted(group.reduce_object(own, or_, what="the gradients"))]:
                 uneven.update(map(id, chosen))
-                Reducer(chosen, Sum(group)).finish()
+                Reducer(chosen, AllReduce(group)).finish()
                 for gradient in (each.grad for each in chosen if each.grad is not None):
                     local_of(gradient).div_(group.size)
 
@@ -150,13 +150,16 @@ class Gradients:
 
 
 def _replica_reducers(
-    held: list[Tensor], topology: Topology, options: UpdateOptions, scattered: Mapping[int, Cut]
+    held: list[Tensor], topology: Topology, options: UpdateOptions, scattered: Mapping[int, ShardDim]
 ) -> list[Reducer]:
     """Only the first may overlap with backward, so that all replicas start their messages in the same order."""
     if callable(options.comm_hook):
         return [Reducer(held, Hooked(topology, options.comm_hook, options.comm_state))]
     replicas, wire = topology.replicas, WIRE_DTYPES.get(options.comm_hook or "")
-    whole = Reducer([weight for weight in held if id(weight) not in scattered], Sum(replicas, wire))
+    whole = Reducer([weight for weight in held if id(weight) not in scattered], AllReduce(replicas, wire))
     if not scattered:
         return [whole]
-    return [Reducer([weight for weight in held if id(weight) in scattered], Scatter(replicas, wire, scattered)), whole]
+    return [
+        Reducer([weight for weight in held if id(weight) in scattered], ReduceScatter(replicas, wire, scattered)),
+        whole,
+    ]

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 from lightning_pipe.comm import Topology
 from lightning_pipe.options import UpdateOptions
-from lightning_pipe.weights.shards import DATA_AXIS, Cut, choose_cut, is_a_box, local_of, sharded_axes
+from lightning_pipe.weights.shards import DATA_AXIS, ShardDim, choose_cut, is_a_box, local_of, sharded_axes
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Part:
     dtype: torch.dtype  # in which the optimizer works
     device: torch.device
     has_master: bool
-    cut: Cut | None  # among the replicas
+    cut: ShardDim | None  # among the replicas
     piece: int  # this replica's
     replica: int | None  # the only one that updates the weight
     gatherer: int | None  # the rank of the tensor axis that updates it, whole
@@ -54,13 +54,13 @@ def choose_parts(
     """By id, for those of the model's weights that this rank holds."""
     replicas = topology.replicas.size if options.sharding != "none" else 1
     parts = {}
-    for weight, turn in _take_turns(weights, replicas * topology.tensor.size):
+    for weight, owner in _assign_owners(weights, replicas * topology.tensor.size):
         if weight.is_meta:
             continue
         is_gathered = bool(sharded_axes(weight)) and not (elementwise and is_a_box(weight))
         cut = choose_cut(weight, replicas) if elementwise else None
-        replica = turn % replicas if replicas > 1 and not elementwise else None
-        gatherer = turn // replicas if is_gathered else None
+        replica = owner % replicas if replicas > 1 and not elementwise else None
+        gatherer = owner // replicas if is_gathered else None
         cuts = [] if is_gathered else _tensor_cuts(weight)
         offsets, shape = [0] * weight.dim(), list(weight.shape)
         for each, rank in [*cuts, (cut, topology.replicas.rank)] if cut else cuts:
@@ -75,21 +75,21 @@ def choose_parts(
     return parts
 
 
-def _take_turns(weights: Sequence[Tensor], ranks: int) -> Iterator[tuple[Tensor, int]]:
+def _assign_owners(weights: Sequence[Tensor], ranks: int) -> Iterator[tuple[Tensor, int]]:
     """Each goes to the rank with the least so far, which balances any run of them, and so any stage."""
     loads = [0] * ranks
     for weight in weights:
-        turn = loads.index(min(loads))
-        loads[turn] += weight.numel()
-        yield weight, turn
+        owner = loads.index(min(loads))
+        loads[owner] += weight.numel()
+        yield weight, owner
 
 
-def _tensor_cuts(weight: Tensor) -> list[tuple[Cut, int]]:
+def _tensor_cuts(weight: Tensor) -> list[tuple[ShardDim, int]]:
     if not isinstance(weight, DTensor):
         return []
     mesh = weight.device_mesh
     return [
-        (Cut(each.dim, weight.shape[each.dim], mesh.size(axis)), mesh.get_local_rank(axis))
+        (ShardDim(each.dim, weight.shape[each.dim], mesh.size(axis)), mesh.get_local_rank(axis))
         for axis, each in enumerate(weight.placements)
         if isinstance(each, Shard)
     ]

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from lightning_pipe.compat.pytorch import gradient_dtype
-from lightning_pipe.optim.exchange import Bucket, Sum, Totals
+from lightning_pipe.optim.exchange import AllReduce, Bucket, Totals
 from lightning_pipe.weights.shards import buckets_of, laid_out_like, local_of
 
 # What a rank says of each gradient. The ranks go by the highest.
@@ -18,7 +18,7 @@ _NONE, _SPARSE, _DENSE, _CHANGED_AFTER_START = range(4)
 class Reducer:
     """`parameters` come in the order in which their gradients are expected to be complete, the same on all ranks."""
 
-    def __init__(self, parameters: Sequence[Tensor], exchange: Sum) -> None:
+    def __init__(self, parameters: Sequence[Tensor], exchange: AllReduce) -> None:
         self._parameters, self._exchange, self._group = parameters, exchange, exchange.group
         # The first step shows which gradients are dense and complete at their first sign. Only those start early.
         self._early: list[list[Tensor]] = []

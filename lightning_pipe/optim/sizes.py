@@ -18,7 +18,7 @@ def sizes_of(
     placement: Placement, optimizers: Sequence[Optimizer], options: Options, replicas: int, device: torch.device
 ) -> Sizes:
     update, found = options.update, {}
-    habits = {
+    needs = {
         id(weight): (states, _temporaries(optimizer, group), _steps_all_at_once(group, device))
         for optimizer in optimizers
         for states in [states_per_weight(optimizer)]
@@ -34,11 +34,11 @@ def sizes_of(
             found[name] = WeightSize(elements * weight.itemsize)
             continue
         gradient = max(weight.itemsize, wide.itemsize if isinstance(wide, torch.dtype) else 0)
-        states, temporaries, at_once = habits.get(id(weight), (0, 0, False))
+        states, temporaries, at_once = needs.get(id(weight), (0, 0, False))
         has_master = update.master_weights and weight.itemsize < 4
         width = 4 if has_master else weight.itemsize
         part = elements // (1 if update.sharding == "none" else replicas)
-        if id(weight) not in habits or (update.offload_optimizer and device.type != "cpu"):
+        if id(weight) not in needs or (update.offload_optimizer and device.type != "cpu"):
             part = 0
         found[name] = WeightSize(
             elements * weight.itemsize,

@@ -15,10 +15,10 @@ from lightning_pipe.optim.whole_state import Sharding, StateQuery, WholeState
 from lightning_pipe.weights.membership import Holdings
 from lightning_pipe.weights.optimizers import tensors_beside_state, weights_of
 from lightning_pipe.weights.remote import Remote
-from lightning_pipe.weights.store import places
-from lightning_pipe.weights.store.cells import Cell
-from lightning_pipe.weights.store.mending import joined_reports, spread
+from lightning_pipe.weights.store import registration
+from lightning_pipe.weights.store.cells import StoreCell
 from lightning_pipe.weights.store.store import Store
+from lightning_pipe.weights.store.syncing import broadcast_from, joined_reports
 
 
 class _Followed(NamedTuple):
@@ -78,7 +78,7 @@ class SharedStates:
             raise PipeError("An optimizer is gone on a rank that has a part of its state. Keep it on all ranks.")
         return view
 
-    def cell(self, key: tuple) -> Cell:
+    def cell(self, key: tuple) -> StoreCell:
         return self._view(key[1]).cell(key)
 
     def answer(self, query: StateQuery) -> Any:
@@ -117,7 +117,7 @@ class SharedStates:
             if all(place in makers for place in everyone if place[0] in holders):
                 entry = self._edits[key].resolved if store.stage in holders else None
             else:
-                entry = spread(store, min(makers), lambda key=key: self._resolved(self._edits[key].entry))
+                entry = broadcast_from(store, min(makers), lambda key=key: self._resolved(self._edits[key].entry))
             if store.stage in holders and key[0] in self._targets:
                 entries[key] = entry
         for (number, position), entry in entries.items():
@@ -135,7 +135,7 @@ class SharedStates:
 def enter_copies(optimizers: Sequence[Optimizer], weights: Holdings, store: Store) -> None:
     """Collective over the pipeline. What steps have computed from a weight, and left in attributes, joins the store.
 
-    Such a tensor has data on the ranks that hold the weight, and is a stand-in on the others.
+    Such a tensor has data on the ranks that hold the weight, and is a proxy on the others.
     """
     pipeline = store.topology.pipeline
     tensors = {
@@ -156,4 +156,6 @@ def enter_copies(optimizers: Sequence[Optimizer], weights: Holdings, store: Stor
         if len(found) == pipeline.size and len(shapes) == 1 and names and holders:
             weight = store.table.find(weights.tensors.get(name := min(names)))
             is_divided, leader = (weight.cell.is_divided, weight.cell.leader) if weight else (False, None)
-            places.enter(store, tensors[path], Cell(name, holders, is_divided, leader, ("kept", store.entries, path)))
+            registration.enter(
+                store, tensors[path], StoreCell(name, holders, is_divided, leader, ("kept", store.entries, path))
+            )

@@ -15,13 +15,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_pipe.compat import internals
+from lightning_pipe.optim.local_params import narrow_state
 from lightning_pipe.optim.parts import Part
-from lightning_pipe.optim.stand_ins import narrow_state
 from lightning_pipe.weights.building.record import checksum
-from lightning_pipe.weights.remote import Form
+from lightning_pipe.weights.remote import TensorMeta
 from lightning_pipe.weights.shards import DATA_AXIS, TENSOR_AXIS, box_of
-from lightning_pipe.weights.store.cells import Cell
-from lightning_pipe.weights.store.mending import STATE
+from lightning_pipe.weights.store.cells import StoreCell
+from lightning_pipe.weights.store.changes import STATE
 from lightning_pipe.weights.store.reading import check_room
 from lightning_pipe.weights.store.store import Store
 
@@ -44,7 +44,7 @@ class _EntryOutline(NamedTuple):
     """An entry on one rank, with numbers in place of its tensors."""
 
     entry: Any
-    forms: list[Form]
+    forms: list[TensorMeta]
     box: tuple[tuple[int, ...], ...] | None  # the weight's shape, and the offsets and shape of the part
 
 
@@ -163,9 +163,9 @@ class WholeState(MutableMapping):
     def holders(self, position: int) -> frozenset[int]:
         return self._weight_cell(position).holders
 
-    def _weight_cell(self, position: int) -> Cell:
+    def _weight_cell(self, position: int) -> StoreCell:
         handle = self._store.table.find(self._weights[position])
-        return handle.cell if handle else Cell("a weight", frozenset({self._store.stage}))
+        return handle.cell if handle else StoreCell("a weight", frozenset({self._store.stage}))
 
     @property
     def _is_divided(self) -> bool:
@@ -192,10 +192,10 @@ class WholeState(MutableMapping):
             tensors = [self._showing(cell, form) for cell, form in zip(cells, outline.forms)]
         return internals.map_only(_Leaf, lambda leaf: tensors[leaf.index], outline.entry)
 
-    def _showing(self, cell: Cell, form: Form) -> Tensor:
+    def _showing(self, cell: StoreCell, form: TensorMeta) -> Tensor:
         if cell.data is None:
             device = form.device if form.device.type == "cpu" else self._store.topology.device
-            return self._store.stand_in(form._replace(device=device), cell)
+            return self._store.make_proxy(form._replace(device=device), cell)
         self._store.table.attach(tensor := cell.data.detach(), cell)
         return tensor
 
@@ -216,20 +216,20 @@ class WholeState(MutableMapping):
                     wholes.setdefault(index, piece)
         tensors = []
         for form, (_, whole) in zip(forms, sorted(wholes.items())):
-            cell = Cell(name, self.holders(position), private=whole)
+            cell = StoreCell(name, self.holders(position), private=whole)
             is_plain = form.device.type == "cpu"
-            tensors.append(whole if is_plain else store.stand_in(Form.of(whole, store.topology.device), cell))
+            tensors.append(whole if is_plain else store.make_proxy(TensorMeta.of(whole, store.topology.device), cell))
             self._checksums[id(tensors[-1])] = checksum(whole)
         return tensors
 
     def _own_tensors(self, position: int) -> list[Tensor]:
         return [each for each in internals.leaves(self.own.get(self._weights[position])) if isinstance(each, Tensor)]
 
-    def cell(self, key: tuple) -> Cell:
-        """For a tensor of an entry. Other ranks' questions lead here too."""
+    def cell(self, key: tuple) -> StoreCell:
+        """For a tensor of an entry. Other ranks' requests lead here too."""
         *_, position, index = key
         weight = self._weight_cell(position)
-        cell = Cell(f"state of {weight.name}", weight.holders, False, weight.leader, key)
+        cell = StoreCell(f"state of {weight.name}", weight.holders, False, weight.leader, key)
         if self._store.stage in weight.holders:
             cell.data = self._own_tensors(position)[index].detach()
         return cell
@@ -240,10 +240,10 @@ class WholeState(MutableMapping):
         return {index: self._outline(each) for index, each in enumerate(self._weights) if each in self.own}
 
     def _outline(self, weight: Tensor) -> _EntryOutline:
-        forms: list[Form] = []
+        forms: list[TensorMeta] = []
 
         def number(tensor: Tensor) -> _Leaf:
-            forms.append(Form.of(tensor))
+            forms.append(TensorMeta.of(tensor))
             return _Leaf(len(forms) - 1)
 
         part = self._sharding.parts.get(id(weight))

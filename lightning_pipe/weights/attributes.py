@@ -11,7 +11,7 @@ from torchmetrics import Metric
 
 from lightning_pipe.comm import Group
 from lightning_pipe.compat import internals
-from lightning_pipe.weights.building.deferred import Deferred, allocate, fingerprint, memory_of
+from lightning_pipe.weights.building.deferred import UnbuiltTensor, allocate, fingerprint, memory_of
 from lightning_pipe.weights.transfer import send
 
 _DEPTH = 3  # of containers and plain objects below a module
@@ -21,12 +21,12 @@ _LONG = 10_000  # a longer container is data
 def _attributes(root: nn.Module) -> Iterator[tuple[str, nn.Module, Tensor]]:
     for path, part in root.named_modules():
         for key, value in vars(part).items():
-            if type(value) in (Tensor, Deferred) and not value.is_meta and value.layout is torch.strided:
+            if type(value) in (Tensor, UnbuiltTensor) and not value.is_meta and value.layout is torch.strided:
                 yield f"{path}.{key}".removeprefix("."), part, value
 
 
 def memory_identity(tensor: Tensor) -> int:
-    return id(memory_of(tensor)) if isinstance(tensor, Deferred) else tensor.untyped_storage().data_ptr()
+    return id(memory_of(tensor)) if isinstance(tensor, UnbuiltTensor) else tensor.untyped_storage().data_ptr()
 
 
 def derived_attributes(root: nn.Module, weights: Mapping[str, Tensor]) -> dict[str, tuple[Tensor, str]]:
@@ -57,7 +57,7 @@ def allocate_attributes(root: nn.Module) -> None:
 
 def _allocate_within(item: Any, depth: int, seen: set[int]) -> None:
     if isinstance(item, Tensor):
-        if isinstance(item, Deferred) and item.grad_fn is None:
+        if isinstance(item, UnbuiltTensor) and item.grad_fn is None:
             allocate(item)
         return
     if depth < 0 or id(item) in seen or callable(item):

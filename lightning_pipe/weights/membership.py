@@ -11,14 +11,14 @@ from lightning_pipe.comm import Topology
 from lightning_pipe.comm.objects import first_by_key
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.graph.weights import Weights
-from lightning_pipe.weights import kin
+from lightning_pipe.weights import aliases
 from lightning_pipe.weights.building.deferred import allocate
+from lightning_pipe.weights.inventory import agreeing
 from lightning_pipe.weights.remote import Remote, give_up
-from lightning_pipe.weights.stock import agreeing
-from lightning_pipe.weights.store import places
-from lightning_pipe.weights.store.cells import Cell, Recipe, Ref
-from lightning_pipe.weights.store.mending import align_replicas, settle
+from lightning_pipe.weights.store import registration
+from lightning_pipe.weights.store.cells import Recipe, Ref, StoreCell
 from lightning_pipe.weights.store.store import store_of
+from lightning_pipe.weights.store.syncing import align_replicas, settle
 from lightning_pipe.weights.structure import Structure
 from lightning_pipe.weights.tensor.styles import is_on_tensor_axis
 from lightning_pipe.weights.transfer import send
@@ -27,33 +27,33 @@ Holders = dict[str, frozenset[int]]
 
 
 class _Tensors(dict):
-    """Lists the module's tensors, but has the companions too."""
+    """Lists the module's tensors, but has the dependents too."""
 
-    companions: dict[str, Tensor]
+    dependents: dict[str, Tensor]
 
     def __missing__(self, name: str) -> Tensor:
-        return self.companions[name]
+        return self.dependents[name]
 
 
 class Holdings(Weights):
-    """A step may use companions, which the graph then treats like the module's own tensors."""
+    """A step may use dependents, which the graph then treats like the module's own tensors."""
 
     def __post_init__(self) -> None:
-        self.companions: dict[str, list[tuple[Tensor, Cell]]] = {}
+        self.dependents: dict[str, list[tuple[Tensor, StoreCell]]] = {}
         super().__post_init__()
 
     def rebind(self, tensors: dict[str, Tensor]) -> None:
         super().rebind(listed := _Tensors(tensors))
-        listed.companions = {name: shown[0][0] for name, shown in self.companions.items()}
-        self.names |= {id(tensor): name for name, shown in self.companions.items() for tensor, _ in shown}
+        listed.dependents = {name: shown[0][0] for name, shown in self.dependents.items()}
+        self.names |= {id(tensor): name for name, shown in self.dependents.items() for tensor, _ in shown}
 
-    def know(self, companions: dict[str, list[tuple[Tensor, Cell]]]) -> None:
-        if companions or self.companions:
-            if companions:
+    def track(self, dependents: dict[str, list[tuple[Tensor, StoreCell]]]) -> None:
+        if dependents or self.dependents:
+            if dependents:
                 self.holders = {name: self.holders[name] for name in self.tensors}
-                self.holders |= {name: shown[0][1].holders for name, shown in companions.items()}
+                self.holders |= {name: shown[0][1].holders for name, shown in dependents.items()}
                 self._hosts.clear()
-            self.companions = companions
+            self.dependents = dependents
             self.rebind(self.tensors)
 
 
@@ -62,11 +62,11 @@ class Membership:
 
     def __init__(self, module: nn.Module, topology: Topology) -> None:
         self.module, self.topology, self.store = module, topology, store_of(topology)
-        places.close_stores(self.store, kin.named_tensors(module).values())
+        registration.close_stores(self.store, aliases.named_tensors(module).values())
         self._number = self.store.number_of(module)
         self.structure = Structure(module)
         self.has_changed = False  # on any rank of this pipeline, since the tensors were placed
-        self.ties: kin.Ties = {}
+        self.ties: aliases.Ties = {}
         self.leaders: dict[str, str] = {}  # for the tensors that are copies of others
         self.renormed: set[str] = set()  # weights that the step rewrites, and that can therefore have no copies
         self._attributes: dict[str, str] = {}
@@ -77,12 +77,12 @@ class Membership:
     def holders_of(self, tensor: Tensor) -> frozenset[int]:
         return self.store.table.handles[id(tensor)].cell.holders
 
-    def find_kin(self, tensors: Mapping[str, Tensor], derived: Mapping[str, str]) -> None:
+    def find_aliases(self, tensors: Mapping[str, Tensor], derived: Mapping[str, str]) -> None:
         """Collective. `derived` names the weight from which each of those attributes is computed."""
-        own = kin.ties_through_data(tensors), dict(derived)
+        own = aliases.ties_through_data(tensors), dict(derived)
         ties, self._attributes = self.topology.world.reduce_object(own, _firsts, what="the tied weights")
         self.ties = {name: tie for name, tie in (self.ties | ties).items() if name in tensors and tie[0] in tensors}
-        tables = kin.renormed_tables(self.module)
+        tables = aliases.renormed_tables(self.module)
         self.renormed = {name for name, tensor in tensors.items() if id(tensor) in tables}
         if self.renormed and self.topology.replicas.size > 1:
             raise PipeConfigError(
@@ -90,7 +90,7 @@ class Membership:
                 "and they would drift apart. Leave out max_norm and call `weight.data.renorm_(2, 0, max_norm)` in "
                 "on_train_batch_start, or train without replicas."
             )
-        self.leaders = kin.copies_within(self.module)
+        self.leaders = aliases.copies_within(self.module)
         for name, tensor in tensors.items():
             handle = self.store.table.find(tensor)
             if (leader := handle and handle.cell.leader) and leader[0] == self._number and leader[1] != name:
@@ -114,7 +114,7 @@ class Membership:
             id(each)
             for part in self.module.modules()
             if isinstance(part, Metric)
-            for each in kin.named_tensors(part).values()
+            for each in aliases.named_tensors(part).values()
         }
         cells = {}
         for name, tensor in tensors.items():
@@ -123,12 +123,12 @@ class Membership:
             slot, (first, order) = (self._number, name), self.ties.get(name, (name, None))
             if order is None:
                 leader = self._number, self.leaders.get(name, name)
-                cells[name] = Cell(name, holders[name], name in divided, leader, ("weight", store.entries, name))
-                places.enter(store, tensor, cells[name], slot)
+                cells[name] = StoreCell(name, holders[name], name in divided, leader, ("weight", store.entries, name))
+                registration.enter(store, tensor, cells[name], slot)
                 continue
             if not isinstance(tensor, (Remote, DTensor)):
                 tensor.data = tensors[first].detach().permute(order)
-            places.enter(store, tensor, cells[first], slot, (Recipe(Tensor.permute, (Ref(None), order), {}),))
+            registration.enter(store, tensor, cells[first], slot, (Recipe(Tensor.permute, (Ref(None), order), {}),))
         self._enter_attributes(holders)
         self.has_changed = False
 
@@ -153,8 +153,10 @@ class Membership:
                     and (weight := self._attributes.pop(name, None))
                     and not store.table.find(value)
                 ):
-                    cell = Cell(name, holders[weight], False, (self._number, weight), ("derived", store.entries, name))
-                    places.enter(store, value, cell)
+                    cell = StoreCell(
+                        name, holders[weight], False, (self._number, weight), ("derived", store.entries, name)
+                    )
+                    registration.enter(store, value, cell)
                 if isinstance(value, Tensor) and store.table.find(value):
                     found.append((vars(part), key, value))
         self.structure = Structure(self.module)
@@ -164,7 +166,7 @@ class Membership:
         """Collective. Of the copies that were made before the split, each rank keeps only its share too."""
         store, world = self.store, self.topology.world
         pairs: dict[Any, Any] = {}
-        for tensor, original in kin.copies_beside(self.module, keepers):
+        for tensor, original in aliases.copies_beside(self.module, keepers):
             handle = store.table.find(original)
             if handle and handle.cell.holders != store.stages and not store.table.find(tensor) and not tensor.is_meta:
                 pairs[f"{len(pairs)} {handle.cell.name}"] = tensor, handle
@@ -175,12 +177,12 @@ class Membership:
         tensors = {name: tensor for name, (tensor, _) in pairs.items()}
         alike = agreeing(tensors, {name: list(range(world.size)) for name in pairs}, world)
         for name, (tensor, handle) in pairs.items():
-            cell = Cell(handle.cell.name, handle.cell.holders, False, handle.slot, ("copy", store.entries, name))
+            cell = StoreCell(handle.cell.name, handle.cell.holders, False, handle.slot, ("copy", store.entries, name))
             is_held = store.stage in cell.holders
             if len(alike[name]) < world.size:
                 send(tensor, world, 0, is_held, tensor.device)
             allocate(tensor) if is_held else give_up(tensor, cell.name, store.owner(cell.holders))
-            places.enter(store, tensor, cell)
+            registration.enter(store, tensor, cell)
 
     def open(self, is_resting: bool) -> None:
         self._notice_replacements()
@@ -198,7 +200,7 @@ class Membership:
     def _notice_replacements(self) -> None:
         for old, new in self.structure.replacements(with_attributes=True):
             if isinstance(old, Tensor) and isinstance(new, Tensor):
-                places.succeed(self.store, old, new)
+                registration.replace_tensor(self.store, old, new)
 
     def close(self) -> None:
         """Collective over the pipeline and its tensor ranks."""

@@ -20,17 +20,17 @@ from lightning_pipe.plan.costs import Machine, machine_of, size_in_bytes
 from lightning_pipe.plan.stages import Plan, first_holders, make_plan, structural_pieces
 from lightning_pipe.plan.units import UnitTree, resolve_split_points
 from lightning_pipe.weights import attributes
-from lightning_pipe.weights.building.deferred import Deferred, allocate, compute_together, value_of
+from lightning_pipe.weights.aliases import named_tensors
+from lightning_pipe.weights.building.deferred import UnbuiltTensor, allocate, compute_together, value_of
 from lightning_pipe.weights.building.matching import listing
 from lightning_pipe.weights.building.pretrained import Pretrained
 from lightning_pipe.weights.building.resetting import reset_meta_tensors
-from lightning_pipe.weights.kin import named_tensors
+from lightning_pipe.weights.inventory import agreeing, ranks_with_data
 from lightning_pipe.weights.membership import Holders, Holdings, Membership
 from lightning_pipe.weights.optimizers import with_inner
 from lightning_pipe.weights.quantized import prepare_4bit_layers
 from lightning_pipe.weights.remote import Remote, give_up, take_over
-from lightning_pipe.weights.stock import agreeing, take_stock
-from lightning_pipe.weights.store.places import companions, move_companions
+from lightning_pipe.weights.store.registration import dependents, move_dependents
 from lightning_pipe.weights.structure import nearest
 from lightning_pipe.weights.tensor.division import Division
 from lightning_pipe.weights.transfer import Delivery, lean_order, outline, outlined_bytes, send, send_state
@@ -58,11 +58,11 @@ class Placement:
         self.was_split = False
         self.find_anchored: Callable[[], set[str]] = set  # those that this rank knows of
         everything = named_tensors(module)
-        present = take_stock(everything, topology.world)
+        present = ranks_with_data(everything, topology.world)
         pretrained = Pretrained(module, options.pretrained_weights, options.pretrained_prefix, topology.world)
         prepare_4bit_layers(module, pretrained)
         if named_scales(module):  # packing makes new tensors
-            present = take_stock(everything := named_tensors(module), topology.world)
+            present = ranks_with_data(everything := named_tensors(module), topology.world)
         self._place(everything, present, pretrained, None)
 
     def follow_changes(self) -> bool:
@@ -70,17 +70,16 @@ class Placement:
         prepare_4bit_layers(self.module)
         everything, members, world = named_tensors(self.module), self.members, self.topology.world
         before, parts = self.weights, (list(self.tree.units.values()), list(self.tree.opened))
-        present = take_stock(everything, world)
-        strangers = world.tally(
+        present = ranks_with_data(everything, world)
+        foreign = world.tally(
             (name for name, each in everything.items() if not members.is_member(each)), what="the model"
         )
         # What some ranks have put in place counts, and not what the others still have there.
         present |= {
-            name: [rank for rank in ranks if rank in present[name]] or present[name]
-            for name, ranks in strangers.items()
+            name: [rank for rank in ranks if rank in present[name]] or present[name] for name, ranks in foreign.items()
         }
-        staying = {name: members.holders_of(each) for name, each in everything.items() if name not in strangers}
-        staying |= {name: before.holders[name] for name in strangers if name in self.pinned}
+        staying = {name: members.holders_of(each) for name, each in everything.items() if name not in foreign}
+        staying |= {name: before.holders[name] for name in foreign if name in self.pinned}
         self._place(everything, present, Pretrained.done(self.module, self._options.pretrained_weights, world), staying)
         after = self.weights
         is_same = parts == (list(self.tree.units.values()), list(self.tree.opened)) and all(
@@ -91,7 +90,7 @@ class Placement:
         if not any(world.distinct(not is_same, what="the model")):
             self.weights = before
             before.rebind(after.tensors)
-        self._know_companions()
+        self._track_dependents()
         return self.weights is not before
 
     def _place(
@@ -130,7 +129,7 @@ class Placement:
         self.tree = UnitTree(module, {id(tensor): name for name, tensor in placed.items()}, list(tree.opened))
         derived = attributes.derived_attributes(module, everything)
         derived = {path: found for path, found in derived.items() if not members.is_member(found[0])}
-        members.find_kin(everything, {path: name for path, (_, name) in derived.items()})
+        members.find_aliases(everything, {path: name for path, (_, name) in derived.items()})
         holders = dict.fromkeys(everything, frozenset(range(size)))
         movable = {name: tensor for name, tensor in placed.items() if name not in self.pinned}
         if staying is not None:
@@ -148,8 +147,8 @@ class Placement:
         self.tree = UnitTree(module, {id(tensor): name for name, tensor in placed.items()}, list(tree.opened))
         self.weights = Holdings(topology.pipeline.rank, placed, {name: holders[name] for name in placed})
         if staying is None:
-            move_companions(members.store, {})
-            self._know_companions()
+            move_dependents(members.store, {})
+            self._track_dependents()
 
     def _beside_others(self, tensors: Mapping[str, Tensor], staying: Holders) -> Holders:
         """A new tensor takes the place of the one that it replaces, or else joins its nearest neighbour."""
@@ -160,20 +159,20 @@ class Placement:
 
     def open(self, is_resting: bool) -> None:
         """For code outside a step. With `is_resting`, each replica has only a piece of the weights."""
-        self.current_weights().know({})
+        self.current_weights().track({})
         self.members.open(is_resting)
 
     def close(self) -> None:
         """Collective over the pipeline and its tensor ranks."""
         self.members.close()
-        self._know_companions()
+        self._track_dependents()
 
     def take_in_copies(self, keepers: Iterable[Any]) -> None:
         self.members.take_in_copies(keepers)
-        self._know_companions()
+        self._track_dependents()
 
-    def _know_companions(self) -> None:
-        self.weights.know(companions(self.members.store))
+    def _track_dependents(self) -> None:
+        self.weights.track(dependents(self.members.store))
 
     def _initialize(self, tensors: Mapping[str, Tensor]) -> None:
         for name, tensor in tensors.items():
@@ -218,7 +217,7 @@ class Placement:
         # Ranks with the same share were replicas, or have built the whole module.
         shares = [frozenset(name for name, ranks in holders.items() if rank in ranks) for rank in range(size)]
         is_split = len(set(filter(None, shares))) == sum(map(bool, shares)) and len(tensors) not in map(len, shares)
-        is_built = not any(self.topology.world.distinct(Deferred in map(type, tensors.values()), what="the split"))
+        is_built = not any(self.topology.world.distinct(UnbuiltTensor in map(type, tensors.values()), what="the split"))
         return holders if fits and is_split and is_built else None
 
     def _distribute(
@@ -330,10 +329,10 @@ class Placement:
             self._release(tensor, name, after[name], optimizers)
         self._rebind_scripts()
         self.members.have_moved(weights.tensors, after)
-        wanted = {shown[0][1]: after[name] for name, shown in weights.companions.items() if name in used}
-        move_companions(self.members.store, wanted)
+        wanted = {shown[0][1]: after[name] for name, shown in weights.dependents.items() if name in used}
+        move_dependents(self.members.store, wanted)
         self.weights = Holdings(pipeline.rank, weights.tensors, {name: after[name] for name in weights.tensors})
-        self._know_companions()
+        self._track_dependents()
 
     def _rebind_scripts(self) -> None:
         """A script module refers to what was inside each tensor, and so misses a change in place."""

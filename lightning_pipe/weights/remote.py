@@ -1,4 +1,4 @@
-"""Stand-ins for the weights that other ranks hold."""
+"""Proxies for the weights that other ranks hold."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,10 +13,10 @@ from lightning_pipe.compat.internals import PARAMETER_FLAG
 from lightning_pipe.graph.weights import RemoteWeightError
 from lightning_pipe.operations import Operation, declared_writes, describe
 from lightning_pipe.tree import Arguments, replace_tensors
-from lightning_pipe.weights.building.deferred import Deferred, as_class, ordinary_class
+from lightning_pipe.weights.building.deferred import UnbuiltTensor, as_class, ordinary_class
 
 CONVERTING = frozenset({"to", "cpu", "cuda"})
-# Their results are stand-ins too, so that `state_dict()`, `module.to()` and `weight.data.zero_()` work.
+# Their results are proxies too, so that `state_dict()`, `module.to()` and `weight.data.zero_()` work.
 _DERIVING = CONVERTING | {
     "data", "detach", "clone", "float", "double", "half", "bfloat16", "type", "contiguous", "__getitem__", "view",
     "view_as", "reshape", "T", "t",
@@ -40,7 +40,7 @@ _IS_UPDATING = ContextVar("is_updating", default=False)
 
 @contextmanager
 def updating(is_updating: bool = True) -> Iterator[None]:
-    """Around an optimizer's update, which every rank runs. What it computes from a stand-in is a stand-in too."""
+    """Around an optimizer's update, which every rank runs. What it computes from a proxy is a proxy too."""
     token = _IS_UPDATING.set(is_updating)
     try:
         yield
@@ -48,8 +48,8 @@ def updating(is_updating: bool = True) -> Iterator[None]:
         _IS_UPDATING.reset(token)
 
 
-class Form(NamedTuple):
-    """All that a stand-in knows of its tensor."""
+class TensorMeta(NamedTuple):
+    """All that a proxy knows of its tensor."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None
@@ -57,7 +57,7 @@ class Form(NamedTuple):
     device: torch.device
 
     @classmethod
-    def of(cls, tensor: Tensor, device: torch.device | None = None) -> "Form":
+    def of(cls, tensor: Tensor, device: torch.device | None = None) -> "TensorMeta":
         strides = tensor.stride() if tensor.layout is torch.strided else None
         return cls(tuple(tensor.shape), strides, tensor.dtype, device or tensor.device)
 
@@ -105,11 +105,11 @@ class Remote(Tensor):
                 return func(*args, **kwargs)
             if isinstance(subject, Remote):
                 if name in _ON_SHAPES and not (_IS_UPDATING.get() and name.endswith("_like")):
-                    return func(Form.of(subject).meta(), *args[1:], **kwargs)
+                    return func(TensorMeta.of(subject).meta(), *args[1:], **kwargs)
                 if name in _DERIVING:
                     return subject._derive(name, func, args, kwargs)
-                if name == "data=" and isinstance(args[1], Remote) and Form.of(args[1]) != Form.of(subject):
-                    reshape(subject, Form.of(args[1]))
+                if name == "data=" and isinstance(args[1], Remote) and TensorMeta.of(args[1]) != TensorMeta.of(subject):
+                    reshape(subject, TensorMeta.of(args[1]))
             if operation.writes_first_argument and _all_remote(subject):
                 return None if name.endswith(("=", "__setitem__")) else subject
         if operation.writes_first_argument and isinstance(subject, (list, tuple)) and any(map(_all_remote, subject)):
@@ -130,20 +130,20 @@ class Remote(Tensor):
         return func(*args, **kwargs)
 
     def _derive(self, name: str, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        form = Form.of(self)
+        form = TensorMeta.of(self)
         if name in CONVERTING:
             if (converted := convert(form, name, args[1:], kwargs)) == form:
                 return self
         elif isinstance(result := func(form.meta(), *args[1:], **kwargs), Tensor):
-            converted = Form.of(result, form.device)
+            converted = TensorMeta.of(result, form.device)
         else:
             return result
-        return stand_in(converted, self.weight_name, self.owner)
+        return make_proxy(converted, self.weight_name, self.owner)
 
     def __deepcopy__(self, memo: dict) -> Any:
         if self.store is not None and self.store.is_open:
             return self.store.operate(Tensor.__deepcopy__, (self, memo), {})
-        twin = stand_in(Form.of(self), self.weight_name, self.owner).requires_grad_(self.requires_grad)
+        twin = make_proxy(TensorMeta.of(self), self.weight_name, self.owner).requires_grad_(self.requires_grad)
         vars(twin)[PARAMETER_FLAG] = isinstance(self, nn.Parameter)
         return twin
 
@@ -168,7 +168,7 @@ def unreadable(remote: list[Remote], operation: str) -> RemoteWeightError:
 
 
 def _computed_elsewhere(operation: Operation, func: Any, args: tuple, kwargs: dict, remote: list[Remote]) -> Any:
-    """Stand-ins for the results. No number comes of it, and no tensor of this rank changes."""
+    """Proxies for the results. No number comes of it, and no tensor of this rank changes."""
     if operation.name.startswith(internals.FOREACH) and len(args[0]) > 1:
         members = (
             [[each[i]] if isinstance(each, (list, tuple)) else each for each in args] for i in range(len(args[0]))
@@ -180,17 +180,17 @@ def _computed_elsewhere(operation: Operation, func: Any, args: tuple, kwargs: di
     if written:
         raise unreadable(remote, operation.name)
     with internals.without_subclass_overrides():
-        args, kwargs = replace_tensors((args, kwargs), lambda each: Form.of(each).meta())
+        args, kwargs = replace_tensors((args, kwargs), lambda each: TensorMeta.of(each).meta())
         try:
             result = func(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
         except (RuntimeError, TypeError) as error:
             raise unreadable(remote, operation.name) from error
         return replace_tensors(
-            result, lambda each: stand_in(Form.of(each, first.device), first.weight_name, first.owner)
+            result, lambda each: make_proxy(TensorMeta.of(each, first.device), first.weight_name, first.owner)
         )
 
 
-def convert(form: Form, name: str, args: tuple, kwargs: dict[str, Any]) -> Form:
+def convert(form: TensorMeta, name: str, args: tuple, kwargs: dict[str, Any]) -> TensorMeta:
     """What `to`, `cpu` or `cuda` makes of a tensor, which one on the meta device cannot show."""
     given = [*args, *kwargs.values()]
     dtypes = (each.dtype if isinstance(each, Tensor) else each for each in given)
@@ -201,7 +201,7 @@ def convert(form: Form, name: str, args: tuple, kwargs: dict[str, Any]) -> Form:
     if device.type not in ("cpu", "meta") and device.index is None:
         device = torch.device(device.type, torch.get_device_module(device).current_device())
     meta = form.meta().to(dtype, memory_format=kwargs.get("memory_format", torch.preserve_format))
-    return Form.of(meta, device)
+    return TensorMeta.of(meta, device)
 
 
 def _all_remote(target: Any) -> bool:
@@ -211,10 +211,10 @@ def _all_remote(target: Any) -> bool:
 
 def meta_like(tensor: Tensor) -> Tensor:
     """With the same order of dimensions in memory, but no gaps or overlaps. It reads no data."""
-    return torch.empty_like(Form.of(tensor).meta())
+    return torch.empty_like(TensorMeta.of(tensor).meta())
 
 
-def stand_in(form: Form, name: str, owner: str) -> Remote:
+def make_proxy(form: TensorMeta, name: str, owner: str) -> Remote:
     layout = torch.sparse_coo if form.strides is None else torch.strided
     tensor = internals.make_dataless(
         Remote, form.shape, form.strides, dtype=form.dtype, device=form.device, layout=layout
@@ -223,20 +223,20 @@ def stand_in(form: Form, name: str, owner: str) -> Remote:
     return tensor
 
 
-def reshape(tensor: Tensor, form: Form) -> None:
-    """Make the tensor a stand-in of this form, in place."""
+def reshape(tensor: Tensor, form: TensorMeta) -> None:
+    """Make the tensor a proxy of this form, in place."""
     with internals.without_subclass_overrides():
-        internals.become(tensor, stand_in(form, "", "").requires_grad_(tensor.requires_grad))
+        internals.become(tensor, make_proxy(form, "", "").requires_grad_(tensor.requires_grad))
 
 
 def give_up(tensor: Tensor, name: str, owner: str, device: torch.device | None = None) -> None:
-    """Turn the tensor into a stand-in, in place, so that optimizers and other references stay valid."""
+    """Turn the tensor into a proxy, in place, so that optimizers and other references stay valid."""
     if not isinstance(tensor, Remote):
         tensor.__dict__.update(
             {"local_class": ordinary_class(tensor), PARAMETER_FLAG: isinstance(tensor, nn.Parameter)}
         )
     if not isinstance(tensor, Remote) or device not in (None, tensor.device):
-        reshape(tensor, Form.of(meta_like(tensor), device or tensor.device))
+        reshape(tensor, TensorMeta.of(meta_like(tensor), device or tensor.device))
     tensor.__dict__.update(weight_name=name, owner=owner)
 
 
@@ -253,11 +253,11 @@ def user_attributes(tensor: Tensor) -> dict[str, Any]:
 
 
 def take_over(tensor: Tensor, data: Tensor) -> None:
-    """Give a stand-in, or any other tensor, this data in place."""
+    """Give a proxy, or any other tensor, this data in place."""
     kind, attributes = local_class(tensor), user_attributes(tensor)
     tensor.__dict__.clear()
     tensor.__dict__.update(attributes)
-    if isinstance(data, Deferred):
+    if isinstance(data, UnbuiltTensor):
         if issubclass(kind, nn.Parameter):
             tensor.__dict__[PARAMETER_FLAG] = True
         internals.become(tensor, as_class(kind, data).requires_grad_(tensor.requires_grad))

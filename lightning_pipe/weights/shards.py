@@ -69,7 +69,7 @@ def box_of(tensor: Tensor, offsets: Sequence[int], sizes: Sequence[int]) -> Tens
     return tensor[tuple(slice(start, start + size) for start, size in zip(offsets, sizes))]
 
 
-class Cut(NamedTuple):
+class ShardDim(NamedTuple):
     """A dimension of this length, in pieces as DTensor's `Shard` makes them."""
 
     dim: int
@@ -86,13 +86,13 @@ class Cut(NamedTuple):
         return tensor.narrow(self.dim, *self.bounds(rank))
 
 
-def choose_cut(weight: Tensor, replicas: int) -> Cut | None:
+def choose_cut(weight: Tensor, replicas: int) -> ShardDim | None:
     """Along the first dimension that the tensor axis leaves whole and that gives every replica something."""
     if replicas == 1 or weight.layout is not torch.strided or not is_a_box(weight):
         return None
     placements = weight.placements if isinstance(weight, DTensor) else ()
     taken = {each.dim for each in placements if isinstance(each, Shard)}
-    cuts = [Cut(dim, length, replicas) for dim, length in enumerate(weight.shape) if dim not in taken]
+    cuts = [ShardDim(dim, length, replicas) for dim, length in enumerate(weight.shape) if dim not in taken]
     return next((cut for cut in cuts if cut.bounds(replicas - 1)[1]), None)
 
 
@@ -123,12 +123,12 @@ def unflatten(flat: Tensor, bucket: Sequence[Tensor]) -> list[Tensor]:
     return [part.view(tensor.shape) for tensor, part in zip(bucket, flat.split([each.numel() for each in bucket]))]
 
 
-def room_for(pieces: Sequence[tuple[Tensor, Cut]]) -> list[int]:
+def room_for(pieces: Sequence[tuple[Tensor, ShardDim]]) -> list[int]:
     """The elements of each tensor's longest piece, to which all ranks pad theirs."""
     return [cut.piece(tensor, 0).numel() for tensor, cut in pieces]
 
 
-def slots(flat: Tensor, pieces: Sequence[tuple[Tensor, Cut]], rank: int) -> Iterator[tuple[Tensor, Tensor]]:
+def slots(flat: Tensor, pieces: Sequence[tuple[Tensor, ShardDim]], rank: int) -> Iterator[tuple[Tensor, Tensor]]:
     """A rank's piece of each tensor, with its place in a padded message."""
     for (tensor, cut), slot in zip(pieces, flat.split(room_for(pieces))):
         piece = cut.piece(tensor, rank)
@@ -136,7 +136,7 @@ def slots(flat: Tensor, pieces: Sequence[tuple[Tensor, Cut]], rank: int) -> Iter
 
 
 @torch.no_grad()
-def fill_in_pieces(tensors: Iterable[tuple[Tensor, Cut]], group: Group) -> None:
+def fill_in_pieces(tensors: Iterable[tuple[Tensor, ShardDim]], group: Group) -> None:
     """Each rank has its own piece of each tensor, and gets those of the others."""
     for bucket in buckets_of(tensors, lambda pair: (pair[0].dtype, pair[0].numel())):
         own = bucket[0][0].new_empty(sum(room_for(bucket)))

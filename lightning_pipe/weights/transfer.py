@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_pipe.comm import Group
 from lightning_pipe.compat import internals
 from lightning_pipe.plan.memory import PART_BYTES
-from lightning_pipe.weights.building.deferred import Deferred, value_of
+from lightning_pipe.weights.building.deferred import UnbuiltTensor, value_of
 from lightning_pipe.weights.remote import meta_like, take_over
 
 
@@ -56,7 +56,12 @@ def send(tensor: Tensor, group: Group, source: int, is_receiver: bool, device: t
         return
     # Expanded buffers, such as position ids, cannot be written in place.
     is_writable = tensor.layout is not torch.strided or 0 not in tensor.stride()
-    if is_receiver and is_writable and tensor.device == device and not (isinstance(tensor, Deferred) or tensor.is_meta):
+    if (
+        is_receiver
+        and is_writable
+        and tensor.device == device
+        and not (isinstance(tensor, UnbuiltTensor) or tensor.is_meta)
+    ):
         broadcast(tensor.detach(), group, source, device)
         return
     data = torch.empty_like(meta_like(tensor), device=device if is_receiver else "meta")

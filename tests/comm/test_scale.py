@@ -16,7 +16,7 @@ from lightning_pipe.comm import faults, lane, local, topology
 from lightning_pipe.trainer.data import feeding as data
 from lightning_pipe.trainer.lifecycle import launch, lockstep
 from lightning_pipe.weights.attributes import share_constants
-from lightning_pipe.weights.stock import agreeing, take_stock
+from lightning_pipe.weights.inventory import agreeing, ranks_with_data
 from tests.comm.helpers import CPU
 
 
@@ -128,7 +128,7 @@ def set_up_and_step(sizes):
     world = job.world
     launch.check_same_settings(None, None, {}, world)
     tensors = {"alike": torch.ones(2), "unlike": torch.full((2,), world.rank)}
-    copies = take_stock(tensors, world)
+    copies = ranks_with_data(tensors, world)
     assert copies == {name: list(range(world.size)) for name in tensors}
     assert agreeing(tensors, copies, world) == {"alike": set(range(world.size)), "unlike": {0}}
     (module := nn.Module()).constant = torch.ones(2)

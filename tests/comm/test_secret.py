@@ -14,8 +14,8 @@ import torch.distributed as dist
 
 from lightning_pipe.checkpoint.agreement import StoreRanks, agree
 from lightning_pipe.comm import PeerFailure, handshake
+from lightning_pipe.comm.rpc import Rpc
 from lightning_pipe.comm.secret import Secret, SignedStore
-from lightning_pipe.comm.service import Service
 from tests.comm.helpers import opened
 from tests.ranks import LOOPBACK
 
@@ -75,7 +75,7 @@ def ask_behind_idle_connections(count):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     with opened() as topology, ExitStack() as stack:
         world = topology.world
-        service = Service(topology, lambda question: question + 1, world.ranks)
+        service = Rpc(topology, lambda question: question + 1, world.ranks)
         stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
         resource.setrlimit(resource.RLIMIT_NOFILE, (limits[1] if world.rank else 1024, limits[1]))
         before = descriptors(), threading.active_count()
@@ -85,7 +85,7 @@ def ask_behind_idle_connections(count):
             for number in range(count):
                 stranger = stack.enter_context(socket.create_connection((LOOPBACK, port)))
                 stranger.sendall([b"", b"short", bytes(500)][number % 3])
-            assert service.ask(0, 1) == 2
+            assert service.call(0, 1) == 2
         world.barrier()
         grown = descriptors() - before[0], threading.active_count() - before[1]
         world.barrier()

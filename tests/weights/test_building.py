@@ -20,7 +20,7 @@ from lightning_pipe import PipeStrategy
 from lightning_pipe.compat import internals
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.weights import transfer
-from lightning_pipe.weights.building.deferred import Deferred, allocate, deferring, value_of
+from lightning_pipe.weights.building.deferred import UnbuiltTensor, allocate, deferring, value_of
 from lightning_pipe.weights.building.resetting import reset_meta_tensors
 from tests.trainer.harness import quiet_trainer
 
@@ -150,7 +150,7 @@ def test_values_and_random_state_equal_an_ordinary_build(name):
     torch.manual_seed(0)
     with deferring():
         module = BUILDERS[name]()
-    assert sum(isinstance(each, Deferred) for each in module.parameters()) >= 10
+    assert sum(isinstance(each, UnbuiltTensor) for each in module.parameters()) >= 10
     for tensor in reversed(tensors_of(module).values()):
         allocate(tensor)
     assert_same(tensors_of(module), tensors_of(expected))
@@ -190,7 +190,7 @@ def test_a_deferred_module_can_be_used_after_the_context():
     assert_same(layer.weight.grad, expected.weight.grad)
     layer.load_state_dict(donor.state_dict())
     assert_same(value_of(layer.weight), donor.weight.data)
-    assert isinstance(clone.weight, Deferred)
+    assert isinstance(clone.weight, UnbuiltTensor)
     assert_same(value_of(clone.weight), expected.weight.data.double())
 
 

@@ -11,7 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from lightning_pipe.weights.building.deferred import Deferred, deferring, fingerprint, value_of
+from lightning_pipe.weights.building.deferred import UnbuiltTensor, deferring, fingerprint, value_of
 from lightning_pipe.weights.building.files import reading_later
 from tests.weights.test_building import assert_same, peak_bytes, place, trainer_for
 from tests.weights.test_placement import bytes_held
@@ -83,8 +83,8 @@ def test_tensors_and_slices_outlive_their_file(file):
         layer = nn.Linear(32, 64, bias=False)
         layer.load_state_dict({"weight": loaded["b"]})
     shutil.rmtree(path.parent)
-    assert {name for name, each in loaded.items() if isinstance(each, Deferred)} == {"a", "b"}
-    assert isinstance(part, Deferred) and isinstance(layer.weight, Deferred)
+    assert {name for name, each in loaded.items() if isinstance(each, UnbuiltTensor)} == {"a", "b"}
+    assert isinstance(part, UnbuiltTensor) and isinstance(layer.weight, UnbuiltTensor)
     assert fingerprint(loaded["a"]) != fingerprint(loaded["b"])
     assert_same({name: value_of(each) for name, each in loaded.items()}, tensors)
     assert_same([value_of(part), value_of(layer.weight)], [tensors["a"][8:56, 2:], tensors["b"]])

@@ -18,7 +18,7 @@ from lightning_pipe.compat.bitsandbytes import named_scales, scales_of
 from lightning_pipe.plan import costs
 from lightning_pipe.trainer.building import building_context
 from lightning_pipe.weights.building import record
-from lightning_pipe.weights.building.deferred import Deferred, value_of
+from lightning_pipe.weights.building.deferred import UnbuiltTensor, value_of
 from tests.parity.case import Base, Case, Data, assert_close, held, logged
 from tests.weights.tensor.models import QUIET, assert_parity_in_16_bits
 
@@ -259,7 +259,7 @@ def test_a_deferred_layer_is_copied_and_cast_without_being_computed(monkeypatch)
             built = build()
         twin = copy.deepcopy(built).to("cpu").double()
     assert isinstance(twin.base.weight, bnb.nn.Params4bit)
-    assert isinstance(twin.base.weight, Deferred)
+    assert isinstance(twin.base.weight, UnbuiltTensor)
     assert twin.base.quant_state is twin.base.weight.quant_state is not built.base.quant_state
     found, expected = ({"packed": each.base.weight, **named_scales(each)} for each in (twin, build()))
     assert all(torch.equal(value_of(found[name]), expected[name]) for name in expected)

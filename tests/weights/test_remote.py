@@ -1,4 +1,4 @@
-"""The stand-ins for weights that other ranks hold."""
+"""The proxies for weights that other ranks hold."""
 
 import copy
 import pickle

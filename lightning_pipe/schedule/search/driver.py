@@ -8,7 +8,7 @@ from lightning_pipe.schedule.bound import lower_bound
 from lightning_pipe.schedule.costs import StageCost
 from lightning_pipe.schedule.memory import least_memory
 from lightning_pipe.schedule.search.fuse import fused_orders
-from lightning_pipe.schedule.search.graph import Graph, Tasks
+from lightning_pipe.schedule.search.graph import TaskGraph, Tasks
 from lightning_pipe.schedule.search.greedy import run_greedily
 from lightning_pipe.schedule.search.justify import justify, pack
 from lightning_pipe.schedule.search.seeds import Seed, in_rounds, slotted, steady
@@ -24,7 +24,7 @@ def search_orders(
     placement: Sequence[int], costs: Sequence[StageCost], microbatches: int, limit: float, split: bool
 ) -> Orders:
     """A fast order in which no rank holds more than ``limit`` bytes, which must be enough for one microbatch."""
-    graph = Graph(placement, costs, microbatches, limit, split)
+    graph = TaskGraph(placement, costs, microbatches, limit, split)
     bound = lower_bound(placement, costs, microbatches, split) / graph.tick
     # Only the slotted pattern keeps its rate below about half of 1F1B's memory.
     tight = limit < least_memory(placement, costs) * (graph.ranks + 1) / 2
@@ -47,7 +47,7 @@ def _start_count(actions: int) -> int:
     return 1 if actions > _ONE_START_ABOVE else min(_MOST_STARTS, max(2, _BUDGET // actions))
 
 
-def _starts(graph: Graph, tight: bool) -> Iterator[Tasks]:
+def _starts(graph: TaskGraph, tight: bool) -> Iterator[Tasks]:
     """Orders to improve on, the most promising first."""
     recipes: list[tuple[Seed, bool]] = [(steady, True), (slotted, False), (slotted, True), (steady, False)]
     if loop_count(graph.placement) > 1:

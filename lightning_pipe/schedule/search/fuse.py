@@ -3,13 +3,13 @@
 import math
 
 from lightning_pipe.schedule.actions import Action, Kind, Orders
-from lightning_pipe.schedule.search.graph import Graph, Tasks
+from lightning_pipe.schedule.search.graph import TaskGraph, Tasks
 
 _Row = list[tuple[int, float]]
 """The tasks that a rank has yet to run, last first, each with the time by which another rank needs it done."""
 
 
-def fused_orders(graph: Graph, tasks: Tasks, makespan: float) -> Orders:
+def fused_orders(graph: TaskGraph, tasks: Tasks, makespan: float) -> Orders:
     """Move each weight gradient up to its input gradient, unless that would end the batch after ``makespan``."""
     rows = _deadlines(graph, tasks, makespan)
     orders: list[list[Action]] = [[] for _ in range(graph.ranks)]
@@ -37,7 +37,7 @@ def fused_orders(graph: Graph, tasks: Tasks, makespan: float) -> Orders:
     return tuple(map(tuple, orders))
 
 
-def _deadlines(graph: Graph, tasks: Tasks, makespan: float) -> list[_Row]:
+def _deadlines(graph: TaskGraph, tasks: Tasks, makespan: float) -> list[_Row]:
     rows: list[_Row] = [[] for _ in range(graph.ranks)]
     clocks = [makespan] * graph.ranks
     starts: list[list[float]] = [[] for _ in range(len(graph))]  # the latest possible, last microbatch first
@@ -54,7 +54,7 @@ def _deadlines(graph: Graph, tasks: Tasks, makespan: float) -> list[_Row]:
     return rows
 
 
-def _pull_up(graph: Graph, row: _Row, weights: int, now: float) -> bool:
+def _pull_up(graph: TaskGraph, row: _Row, weights: int, now: float) -> bool:
     """Take the next ``weights`` out of ``row``, if the tasks before it can start at ``now`` and still be in time."""
     index = len(row) - 1
     while row[index][0] != weights:

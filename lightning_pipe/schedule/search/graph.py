@@ -11,7 +11,7 @@ Tasks = list[int]
 _TICKS = 720720 * 64  # in the longest stage or transfer; its many divisors keep simple ratios of costs exact
 
 
-class Graph:
+class TaskGraph:
     """Lists that are indexed by task. The forwards come first, and each task comes after its parent.
 
     Times are whole ticks, and every task takes at least one. Sorting by time thus never breaks a dependency.

@@ -4,10 +4,10 @@ import math
 from heapq import heappop, heappush
 
 from lightning_pipe.schedule.actions import Kind
-from lightning_pipe.schedule.search.graph import Graph, Tasks
+from lightning_pipe.schedule.search.graph import TaskGraph, Tasks
 
 
-def run_greedily(graph: Graph, seed: Tasks) -> Tasks:
+def run_greedily(graph: TaskGraph, seed: Tasks) -> Tasks:
     """Each free rank runs the ready action that comes first in ``seed``, and weight gradients only when it must.
 
     A forward may overtake others only if they will all still fit in memory. The rest of the seed therefore stays
@@ -17,7 +17,7 @@ def run_greedily(graph: Graph, seed: Tasks) -> Tasks:
 
 
 class _Greedy:
-    def __init__(self, graph: Graph, seed: Tasks) -> None:
+    def __init__(self, graph: TaskGraph, seed: Tasks) -> None:
         self.graph = graph
         self.stages = len(graph.placement)
         self.done = [0] * len(graph)

@@ -1,9 +1,9 @@
 """Shortens an order by packing it towards its end and then towards its start."""
 
-from lightning_pipe.schedule.search.graph import Graph, Tasks
+from lightning_pipe.schedule.search.graph import TaskGraph, Tasks
 
 
-def justify(graph: Graph, tasks: Tasks) -> tuple[float, Tasks]:
+def justify(graph: TaskGraph, tasks: Tasks) -> tuple[float, Tasks]:
     """The makespan in ticks and the order after both passes. Neither can lengthen it or break the memory limit.
 
     The first pass pushes weight gradients out of the way, into the idle time at the end. The second pulls forwards
@@ -13,7 +13,7 @@ def justify(graph: Graph, tasks: Tasks) -> tuple[float, Tasks]:
     return pack(graph, mirrored[::-1], mirrored=False)
 
 
-def pack(graph: Graph, tasks: Tasks, mirrored: bool) -> tuple[float, Tasks]:
+def pack(graph: TaskGraph, tasks: Tasks, mirrored: bool) -> tuple[float, Tasks]:
     """Put each task in turn into the earliest gap of its rank that has the time and the memory for it.
 
     In the mirror, time runs backwards: a task needs its children, and memory is taken where it was freed.

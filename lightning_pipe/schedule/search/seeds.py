@@ -4,15 +4,15 @@ from collections import Counter
 from collections.abc import Callable
 
 from lightning_pipe.schedule.actions import Kind
-from lightning_pipe.schedule.search.graph import Graph, Tasks
+from lightning_pipe.schedule.search.graph import TaskGraph, Tasks
 from lightning_pipe.schedule.textbook import even_ranges
 
-Seed = Callable[[Graph], Tasks | None]
+Seed = Callable[[TaskGraph], Tasks | None]
 
 _FINE = 16  # a period need not be a whole number of steps
 
 
-def steady(graph: Graph) -> Tasks:
+def steady(graph: TaskGraph) -> Tasks:
     """A microbatch takes one step at a time, and the next follows as closely as memory allows.
 
     With 1F1B's memory this gives 1F1B on one chunk, and the zero-bubble order on a V.
@@ -21,7 +21,7 @@ def steady(graph: Graph) -> Tasks:
     return _repeat(graph, offsets, 1.5 * _chunks(graph))
 
 
-def slotted(graph: Graph) -> Tasks:
+def slotted(graph: TaskGraph) -> Tasks:
     """Each task takes the first slot of the period that is still free on its rank.
 
     Repeats of this never collide, so at equal costs it runs at full rate on the least memory.
@@ -46,7 +46,7 @@ def slotted(graph: Graph) -> Tasks:
     return _repeat(graph, offsets, period)
 
 
-def in_rounds(graph: Graph) -> Tasks | None:
+def in_rounds(graph: TaskGraph) -> Tasks | None:
     """For a looped placement: interleaved 1F1B with the shortest warm-up, in the largest rounds that fit."""
     microbatches = graph.microbatches
     held = [0.0] * graph.ranks
@@ -62,7 +62,7 @@ def in_rounds(graph: Graph) -> Tasks | None:
     return None
 
 
-def _interleave(graph: Graph, groups: list[range]) -> Tasks:
+def _interleave(graph: TaskGraph, groups: list[range]) -> Tasks:
     ranks, chunks, count = graph.ranks, _chunks(graph), len(graph)
     turn = 2 * ranks  # the time from one forward of a rank to its next
     hop = min(ranks, len(groups[0]))  # a lap of the ranks must be over before the smallest round is
@@ -80,17 +80,17 @@ def _interleave(graph: Graph, groups: list[range]) -> Tasks:
     return [key % count for key in sorted(keys)]
 
 
-def _chunks(graph: Graph) -> int:
+def _chunks(graph: TaskGraph) -> int:
     return max(Counter(graph.placement).values())
 
 
-def _step(graph: Graph, task: int) -> int:
+def _step(graph: TaskGraph, task: int) -> int:
     """How far along its way out and back a microbatch is at this task."""
     stage = graph.stage[task]
     return stage if graph.kind[task] is Kind.FORWARD else 2 * len(graph.placement) - 1 - stage
 
 
-def _repeat(graph: Graph, offsets: list[int], shortest: float) -> Tasks:
+def _repeat(graph: TaskGraph, offsets: list[int], shortest: float) -> Tasks:
     """Repeat one microbatch's offsets at the shortest period that fits, but no less than ``shortest``."""
     count = len(graph)
     # The remainder names the task, and puts later tasks, which free memory, first among equal times.
@@ -105,7 +105,7 @@ def _repeat(graph: Graph, offsets: list[int], shortest: float) -> Tasks:
     return [count - 1 - key % count for key in merged]
 
 
-def _period_fits(graph: Graph, keys: list[int], period: int) -> bool:
+def _period_fits(graph: TaskGraph, keys: list[int], period: int) -> bool:
     """Whether the limit holds after every forward, counting the repeats that have begun and not yet ended."""
     spans: list[list[tuple[int, int, float]]] = [[] for _ in range(graph.ranks)]
     for stage, rank in enumerate(graph.placement):

@@ -116,16 +116,16 @@ class _Records(NamedTuple):
 
 def _find_shard(loaders: Any, topology: Topology, adds_samplers: bool) -> _Shard | None:
     """Compare the loaders of rank 0 with those of the next rank of its replica."""
-    world, witness = topology.world, 1 if topology.tensor.size > 1 else topology.replicas.size
+    world, peer = topology.world, 1 if topology.tensor.size > 1 else topology.replicas.size
     traits: dict[Any, Any] = {}
-    for index, loader in enumerate(_flattened(loaders)) if world.rank in (0, witness) else ():
+    for index, loader in enumerate(_flattened(loaders)) if world.rank in (0, peer) else ():
         traits |= {(index, path, type(trait)): trait for path, trait in _traits(loader, adds_samplers)}
     first, shards = world.broadcast_object(traits, what="a check of the loaders"), []
-    for key, trait in traits.items() if world.rank == witness else ():
-        if key in first and (is_certain := trait.compare(first[key], witness, world.size)) is not None:
+    for key, trait in traits.items() if world.rank == peer else ():
+        if key in first and (is_certain := trait.compare(first[key], peer, world.size)) is not None:
             shards.append(_Shard(data_state.describe(key[1]), is_certain))
     worst = max(shards, key=lambda shard: shard.is_certain, default=None)
-    return world.broadcast_object(worst, witness, what="a check of the loaders")
+    return world.broadcast_object(worst, peer, what="a check of the loaders")
 
 
 def _traits(loader: Any, adds_samplers: bool) -> Iterator[tuple[data_state.Path, _Numbers | _Records]]:

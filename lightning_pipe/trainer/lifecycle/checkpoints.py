@@ -272,7 +272,7 @@ class Checkpoints:
         if "optimizer_states" in checkpoint:
             pairs = zip(self._trainer.optimizers, checkpoint["optimizer_states"] or ())
             checkpoint["optimizer_states"] = [
-                state.named_optimizer_state(steps.module, optimizer, saved, steps.updates.stand_ins_of(optimizer))
+                state.named_optimizer_state(steps.module, optimizer, saved, steps.updates.local_params_of(optimizer))
                 for optimizer, saved in pairs
             ]
             checkpoint = resume.with_run_state(checkpoint, self._topology, steps.seed)
@@ -338,7 +338,7 @@ class Checkpoints:
 
         def load() -> None:
             for optimizer, saved in zip(trainer.optimizers, checkpoint["optimizer_states"]):
-                state.load_optimizer_state(module, optimizer, saved, stand_ins=updates.stand_ins_of(optimizer))
+                state.load_optimizer_state(module, optimizer, saved, local_params=updates.local_params_of(optimizer))
 
         self._agree(f"load the optimizer state of {self._path}", load)
         if self._is_training or trainer.state.fn != TrainerFn.FITTING:

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from lightning_pipe.comm.rpc import serving_promptly
 from lightning_pipe.comm.script_ranks import as_process, script_ranks
-from lightning_pipe.comm.service import answering_promptly
 from lightning_pipe.compat import lightning_internals as internals
 from lightning_pipe.compat.lightning import Callback, LightningModule, Trainer, every, is_overridden, pl
 from lightning_pipe.trainer.data.batches import TRANSFER_HOOKS
@@ -66,7 +66,7 @@ class Hooks:
             updating(False),
             as_process(self._topology),
             self._pipeline.opened(self._steps.updates.is_resting),
-            answering_promptly(),
+            serving_promptly(),
         ):
             yield
             if not was_open:
@@ -117,7 +117,7 @@ class Hooks:
         if not self._topology.closed:
             self._steps.updates.optimizers.follow()
             self._placement.open(False)
-            self._store.service.stays = True
+            self._store.rpc.lingers = True
 
 
 def _overridden(trainer: Trainer) -> Iterator[Hook]:

@@ -13,7 +13,7 @@ from lightning_pipe.patching import replaced
 from lightning_pipe.trainer.lifecycle.signals import Signals
 
 
-class Wishes(NamedTuple):
+class LoopFlags(NamedTuple):
     """Each holds for all ranks if it holds for any."""
 
     stop: bool = False
@@ -30,7 +30,7 @@ class Lockstep:
 
     def __init__(self, trainer: Trainer, world: Group, signals: Signals, leave: Callable[[bool], None]) -> None:
         self._trainer, self._world, self._signals, self._leave = trainer, world, signals, leave
-        self.agreed = Wishes()
+        self.agreed = LoopFlags()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -56,8 +56,8 @@ class Lockstep:
         own = (bool(trainer.should_stop), is_due, signals.got_requeue, signals.got_sigterm)
         rates = (group.get("lr") for optimizer in trainer.optimizers for group in optimizer.param_groups)
         digest = hash(tuple(each for each in rates if isinstance(each, float) and each == each))
-        *wishes, digests = _on_any_rank((*own, {digest}), self._world, what)
-        self.agreed = Wishes(*wishes)
+        *flags, digests = _on_any_rank((*own, {digest}), self._world, what)
+        self.agreed = LoopFlags(*flags)
         if len(digests) > 1:
             rank_zero_warn(
                 "The ranks have different learning rates, and each applies its own to the weights that it holds. Set "

@@ -55,7 +55,7 @@ def check_one_bit(options: UpdateOptions) -> None:
         )
 
 
-def reason_for_stand_ins(options: UpdateOptions, topology: Topology) -> str | None:
+def reason_for_local_params(options: UpdateOptions, topology: Topology) -> str | None:
     """The setting that keeps the optimizer from stepping on the module's own parameters."""
     if topology.tensor.size > 1:
         return f"tensor_parallel_size={topology.tensor.size}"
@@ -67,8 +67,8 @@ def reason_for_stand_ins(options: UpdateOptions, topology: Topology) -> str | No
 def is_elementwise(optimizer: Optimizer, module: LightningModule, options: UpdateOptions, topology: Topology) -> bool:
     """Whether it may step on pieces of weights. Raises if it cannot work with this layout and these options."""
     name = f"{type(optimizer).__name__}, the optimizer of {type(module).__name__},"
-    if reason := reason_for_stand_ins(options, topology):
-        _check_stand_ins(optimizer, name, reason, options)
+    if reason := reason_for_local_params(options, topology):
+        _check_local_params(optimizer, name, reason, options)
     if topology.pipeline.size == topology.tensor.size == 1 and options.sharding == "none":
         return False
     declared = getattr(optimizer, "elementwise", None)
@@ -92,7 +92,7 @@ def is_elementwise(optimizer: Optimizer, module: LightningModule, options: Updat
     return reach is Reach.ELEMENT
 
 
-def _check_stand_ins(optimizer: Optimizer, name: str, reason: str, options: UpdateOptions) -> None:
+def _check_local_params(optimizer: Optimizer, name: str, reason: str, options: UpdateOptions) -> None:
     if attribute := outside_reference(optimizer):
         raise PipeConfigError(
             f"{name} cannot be sharded or given copies of the weights, as {reason} needs: it also reaches them through "

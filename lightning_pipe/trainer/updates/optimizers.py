@@ -53,7 +53,7 @@ class Optimizers:
             self._states.follow(optimizer, sharding := self._sharding_of(optimizer))
             if sharding.over_replicas and not self._is_sharded:
                 self._is_sharded, world = True, self._topology.world
-                self._store.service.peers = [rank for rank in world.ranks if rank != world.rank]  # any may read
+                self._store.rpc.peers = [rank for rank in world.ranks if rank != world.rank]  # any may read
         is_stock = all(type(each).__module__.startswith("torch.optim.") for each in optimizers)
         if self.has_stepped and not is_stock and self._topology.pipeline.size > 1:
             enter_copies(optimizers, self._placement.weights, self._store)

@@ -16,10 +16,10 @@ from lightning_pipe.errors import PipeConfigError, PipeError
 from lightning_pipe.graph.weights import Weights
 from lightning_pipe.optim.casts import SharedCasts
 from lightning_pipe.optim.gradients import Gradients
+from lightning_pipe.optim.local_params import LocalParams
 from lightning_pipe.optim.one_bit import OneBitAdam
 from lightning_pipe.optim.parts import Part, choose_parts
-from lightning_pipe.optim.resting import Resting, leave_shards
-from lightning_pipe.optim.stand_ins import StandIns
+from lightning_pipe.optim.sharded_weights import ShardedWeights, leave_shards
 from lightning_pipe.optim.state import drop_remote_state, move_state, refuse_lost_state
 from lightning_pipe.optim.whole_state import Sharding
 from lightning_pipe.runtime.pipeline import Pipeline
@@ -42,9 +42,9 @@ class Updates:
         self.window_has_weight_hooks = False  # on any rank, when this window of accumulation opened
         self._is_summed, self._is_in_step = True, False
         self._gradients: Gradients | None = None
-        self._resting: Resting | None = None
+        self._resting: ShardedWeights | None = None
         self._widened: list[Tensor] = []
-        self._stand_ins: list[StandIns] = []
+        self._local_params: list[LocalParams] = []
         self._one_bit: list[OneBitAdam] = []
         self._casts = SharedCasts(self._topology.device)
         self.optimizers = Optimizers(module.trainer, pipeline.placement, self._sharding_of)
@@ -57,7 +57,7 @@ class Updates:
                 f"Got sharding='parameters', but {type(module).__name__} sets automatic_optimization=False, and so may "
                 "need whole weights between its updates. Use sharding='optimizer'."
             )
-        self._stand_ins = []
+        self._local_params = []
         self._one_bit = [each for each in optimizers if isinstance(each, OneBitAdam) and topology.replicas.size > 1]
         for each in self._one_bit:
             update_checks.check_one_bit(options)
@@ -65,19 +65,19 @@ class Updates:
         for optimizer in optimizers:
             had_state, elsewhere = drop_remote_state(optimizer), set()
             elementwise = update_checks.is_elementwise(optimizer, module, options, topology)
-            if update_checks.reason_for_stand_ins(options, topology):
-                self._stand_ins.append(StandIns(optimizer, topology, self._parts(elementwise)))
-                elsewhere = {key for key, part in self._stand_ins[-1].parts().items() if not part.is_here}
+            if update_checks.reason_for_local_params(options, topology):
+                self._local_params.append(LocalParams(optimizer, topology, self._parts(elementwise)))
+                elsewhere = {key for key, part in self._local_params[-1].parts().items() if not part.is_here}
             refuse_lost_state(optimizer, module, had_state, elsewhere, topology.world)
             move_state(optimizer, torch.device("cpu") if options.offload_optimizer else topology.device)
         self.optimizers.listen()
         self.optimizers.follow()
 
     def _sharding_of(self, optimizer: Optimizer) -> Sharding:
-        stand_ins = self.stand_ins_of(optimizer)
-        if stand_ins is None or stand_ins.optimizer.state is not optimizer.state:
+        local_params = self.local_params_of(optimizer)
+        if local_params is None or local_params.optimizer.state is not optimizer.state:
             return Sharding()
-        return Sharding(stand_ins.parts(), self._options.sharding != "none")
+        return Sharding(local_params.parts(), self._options.sharding != "none")
 
     def _parts(self, elementwise: bool) -> Callable[[], dict[int, Part]]:
         known: tuple[Weights | None, dict[int, Part]] = None, {}
@@ -90,10 +90,10 @@ class Updates:
 
         return current
 
-    def stand_ins_of(self, optimizer: Optimizer) -> StandIns | None:
+    def local_params_of(self, optimizer: Optimizer) -> LocalParams | None:
         """Those of the optimizer, or of one that a callback has since wrapped in it."""
         nested = with_inner([optimizer])
-        return next((each for each in self._stand_ins if each.optimizer in nested), None)
+        return next((each for each in self._local_params if each.optimizer in nested), None)
 
     @property
     def gradients(self) -> Gradients:
@@ -101,12 +101,12 @@ class Updates:
         placement, plan = self._pipeline.placement, self._pipeline.plan
         weights = placement.weights
         if self._gradients is None or self._gradients.weights is not weights:
-            for stand_ins in self._stand_ins:
-                stand_ins.parts()  # while the weights are whole
+            for local_params in self._local_params:
+                local_params.parts()  # while the weights are whole
             self.optimizers.refuse_stranded_state()
             if self._options.sharding == "parameters":
                 # Metrics read their networks outside the step.
-                self._resting = Resting(weights.tensors, placement.pinned, self._topology)
+                self._resting = ShardedWeights(weights.tensors, placement.pinned, self._topology)
             order = [name for pieces in (plan.stages if plan else []) for piece in pieces for name in piece.weights]
             order = [name for name in order if name in weights.tensors]
             scattered = self._resting.cuts if self._resting else {}
@@ -232,8 +232,8 @@ class Updates:
         self.gradients  # noqa: B018  # built while the weights still show where they are
         with ExitStack() as stack:
             stack.enter_context(self._whole_model().in_use())
-            for stand_ins in self._stand_ins:
-                stack.enter_context(stand_ins.in_use())
+            for local_params in self._local_params:
+                stack.enter_context(local_params.in_use())
             yield
 
     def _whole_model(self) -> WholeModel:
@@ -244,12 +244,12 @@ class Updates:
 
     @contextmanager
     def stepping(self, optimizer: Optimizer) -> Iterator[None]:
-        stand_ins, precision = self.stand_ins_of(optimizer), self._module.trainer.precision_plugin
+        local_params, precision = self.local_params_of(optimizer), self._module.trainer.precision_plugin
         is_manual = not self._module.automatic_optimization
         with (
             nullcontext() if is_manual else self._whole_model().in_use(),
             self.loss_scale.shared(precision, lambda: self.gradients.spread_over),
-            nullcontext() if is_manual or stand_ins is None else stand_ins.in_use(),
+            nullcontext() if is_manual or local_params is None else local_params.in_use(),
         ):
             yield
         self.optimizers.has_stepped = True

@@ -47,7 +47,7 @@ _NEEDING_MEMORY = frozenset({
 })  # fmt: skip
 
 
-class Deferred(Tensor):
+class UnbuiltTensor(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
         return _dispatch(func, args, kwargs or {}, is_building=False)
@@ -59,7 +59,7 @@ class Deferred(Tensor):
             return NotImplemented
         if func is internals.can_set_data:
             return True
-        if name == "data=" and not isinstance(args[1], Deferred):
+        if name == "data=" and not isinstance(args[1], UnbuiltTensor):
             return _become_real(args[0], args[1].detach())
         if name == "__deepcopy__":
             return _deep_copy(*args)
@@ -70,12 +70,12 @@ class Deferred(Tensor):
         if name in ("new", "new_tensor") or (name == "type" and len(args) == 1 and not kwargs):
             args = (torch.empty(0, dtype=args[0].dtype, device=_CPU), *args[1:])  # they would answer for meta
         if name in _NEEDING_MEMORY:
-            args = internals.map_only(Deferred, allocate, args)
+            args = internals.map_only(UnbuiltTensor, allocate, args)
         with without_subclass_overrides():
             return func(*args, **kwargs)
 
 
-class _Deferred4bit(Deferred):
+class _Unbuilt4bit(UnbuiltTensor):
     """Mixed into the class of a 4-bit weight, so that packing it is recorded too."""
 
     ordinary: Any
@@ -97,7 +97,7 @@ class _Deferred4bit(Deferred):
 @cache
 def _deferred_class(kind: type) -> type[Tensor]:
     """Under the same name, by which peft and transformers know a packed weight."""
-    return type(kind.__name__, (_Deferred4bit, kind), {"ordinary": kind})
+    return type(kind.__name__, (_Unbuilt4bit, kind), {"ordinary": kind})
 
 
 def as_class(kind: type, data: Tensor) -> Tensor:
@@ -109,7 +109,7 @@ def as_class(kind: type, data: Tensor) -> Tensor:
 
 
 def _deferred_instance(kind: type, data: Tensor) -> Tensor | None:
-    return as_class(kind, data) if isinstance(data, Deferred) and bitsandbytes.is_4bit(kind) else None
+    return as_class(kind, data) if isinstance(data, UnbuiltTensor) and bitsandbytes.is_4bit(kind) else None
 
 
 class _Recording(internals.DispatchMode):
@@ -117,22 +117,22 @@ class _Recording(internals.DispatchMode):
         return _dispatch(func, args, kwargs or {}, is_building=True)
 
 
-class _SideDoors(TorchFunctionMode):
+class _UndispatchedCalls(TorchFunctionMode):
     """`real.data = deferred` and `torch.tensor([deferred])` reach neither the dispatcher nor the subclass."""
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         is_assignment = getattr(func, "__name__", None) == "__set__" and describe(func).name == "data="
-        if is_assignment and isinstance(args[1], Deferred) and not isinstance(args[0], Deferred):
+        if is_assignment and isinstance(args[1], UnbuiltTensor) and not isinstance(args[0], UnbuiltTensor):
             args = (args[0], allocate(args[1].detach()))
         elif func in (torch.tensor, torch.as_tensor, torch.asarray) and args and isinstance(args[0], (list, tuple)):
-            args = internals.map_only(Deferred, value_of, args)
+            args = internals.map_only(UnbuiltTensor, value_of, args)
         return func(*args, **(kwargs or {}))
 
 
 @contextmanager
 def deferring() -> Iterator[None]:
     """Large CPU tensors that are made in this context are deferred."""
-    with internals.subclass_data_through(allocate, _deferred_instance), _SideDoors(), _Recording():
+    with internals.subclass_data_through(allocate, _deferred_instance), _UndispatchedCalls(), _Recording():
         yield
 
 
@@ -140,7 +140,7 @@ def blank_like(tensor: Tensor) -> Tensor:
     """A deferred tensor of any size that nothing has been written to."""
     meta = torch.empty(tensor.shape, dtype=tensor.dtype, device=_META)
     setattr(meta.untyped_storage(), _MEMORY, Memory(Extent(meta.untyped_storage().nbytes())))
-    return internals.with_device_query(Deferred, meta)
+    return internals.with_device_query(UnbuiltTensor, meta)
 
 
 def made_by(function: Callable[..., Tensor], args: tuple, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -149,7 +149,7 @@ def made_by(function: Callable[..., Tensor], args: tuple, shape: Sequence[int], 
         meta = torch.empty(shape, dtype=dtype, device=_META)
         setattr(meta.untyped_storage(), _MEMORY, Memory(Extent(meta.untyped_storage().nbytes()), is_filled=True))
         _memory(meta).last = Write(function, (args, {}), {0: _view(meta)}, None)
-        return internals.with_device_query(Deferred, meta)
+        return internals.with_device_query(UnbuiltTensor, meta)
 
 
 def memory_of(tensor: Tensor) -> Memory:
@@ -159,16 +159,16 @@ def memory_of(tensor: Tensor) -> Memory:
 
 def ordinary_class(tensor: Tensor) -> type[Tensor]:
     """The class that the tensor would have after an ordinary build."""
-    if not isinstance(tensor, Deferred):
+    if not isinstance(tensor, UnbuiltTensor):
         return type(tensor)
-    if isinstance(tensor, _Deferred4bit):
+    if isinstance(tensor, _Unbuilt4bit):
         return tensor.ordinary
     return nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor
 
 
 def value_of(tensor: Tensor) -> Tensor:
     """The data of any tensor. A deferred one does not keep it."""
-    if not isinstance(tensor, Deferred):
+    if not isinstance(tensor, UnbuiltTensor):
         return tensor.detach()
     with internals.without_modes():
         view, data = _view(tensor), memory_of(tensor).data
@@ -178,14 +178,14 @@ def value_of(tensor: Tensor) -> Tensor:
 def fingerprint(tensor: Tensor) -> str | int:
     """The same on two ranks only if their values are."""
     with internals.without_modes():
-        if isinstance(tensor, Deferred) and memory_of(tensor).data is None:
+        if isinstance(tensor, UnbuiltTensor) and memory_of(tensor).data is None:
             return _view(tensor).fingerprint()
         return checksum(value_of(tensor))
 
 
 def allocate(tensor: Tensor) -> Tensor:
     """Make a deferred tensor an ordinary one, in place. Its views go on sharing its memory."""
-    if isinstance(tensor, Deferred):
+    if isinstance(tensor, UnbuiltTensor):
         with internals.without_modes():
             _pin(memory_of(tensor), _view(tensor))
             _become_real(tensor, value_of(tensor))
@@ -195,7 +195,7 @@ def allocate(tensor: Tensor) -> Tensor:
 def compute_together(tensors: Iterable[Tensor]) -> None:
     """Give deferred tensors their memory in one replay, so that what they have in common is computed once."""
     with internals.without_modes():
-        waiting = [each for each in tensors if isinstance(each, Deferred) and _memory(each).data is None]
+        waiting = [each for each in tensors if isinstance(each, UnbuiltTensor) and _memory(each).data is None]
         for tensor, data in zip(waiting, replay_together([_view(each) for each in waiting])):
             _memory(tensor).data = data
 
@@ -230,13 +230,13 @@ def _pin(memory: Memory, view: View) -> None:
 
 
 def _dispatch(operator: Any, args: tuple, kwargs: dict[str, Any], is_building: bool) -> Any:
-    if operator is torch.ops.prim.device.default and isinstance(args[0], Deferred):
+    if operator is torch.ops.prim.device.default and isinstance(args[0], UnbuiltTensor):
         return _CPU
     given = internals.leaves((args, kwargs))
     tensors = [each for each in given if isinstance(each, Tensor)]
     on_host = all(each == _CPU for each in given if isinstance(each, torch.device))
     is_factory = on_host and not tensors and operator.namespace == "aten"
-    if not is_factory and not any(isinstance(each, Deferred) for each in tensors):
+    if not is_factory and not any(isinstance(each, UnbuiltTensor) for each in tensors):
         return operator(*args, **kwargs)
     with internals.without_modes():
         call = _Call(operator, args, kwargs, tensors)
@@ -257,9 +257,9 @@ class _Call:
 
     def __init__(self, operator: Any, args: tuple, kwargs: dict[str, Any], tensors: list[Tensor]) -> None:
         self.operator, self.arguments, self.name = operator, (args, kwargs), operator.overloadpacket.__name__
-        self.real = [each for each in tensors if not isinstance(each, Deferred)]
-        self.views = {id(each): _view(each) for each in tensors if isinstance(each, Deferred)}
-        self.memories = {id(each): _memory(each) for each in tensors if isinstance(each, Deferred)}
+        self.real = [each for each in tensors if not isinstance(each, UnbuiltTensor)]
+        self.views = {id(each): _view(each) for each in tensors if isinstance(each, UnbuiltTensor)}
+        self.memories = {id(each): _memory(each) for each in tensors if isinstance(each, UnbuiltTensor)}
         self.metas = {
             id(each): self.views[id(each)].on(each.untyped_storage()) for each in tensors if id(each) in self.views
         }
@@ -272,10 +272,10 @@ class _Call:
 
     def _overwritten(self, target: Any) -> Tensor | None:
         """The target, if the operation fills its whole memory and does not read it."""
-        if not isinstance(target, Deferred):
+        if not isinstance(target, UnbuiltTensor):
             return None
         memory = self.memories[id(target)]
-        uses = [each for each in internals.leaves(self.arguments) if isinstance(each, Deferred)]
+        uses = [each for each in internals.leaves(self.arguments) if isinstance(each, UnbuiltTensor)]
         is_alone = sum(self.memories[id(each)] is memory for each in uses) == 1
         dense_strides = torch.empty_like(self.metas[id(target)]).stride()
         return (
@@ -304,7 +304,7 @@ class _Call:
         return outputs if found and is_plain else None
 
     def only_makes_views(self, outputs: Any) -> bool:
-        if torch.Tag.inplace_view in self.operator.tags and isinstance(target := self.arguments[0][0], Deferred):
+        if torch.Tag.inplace_view in self.operator.tags and isinstance(target := self.arguments[0][0], UnbuiltTensor):
             with internals.without_subclass_dispatch():
                 target.as_strided_(outputs.shape, outputs.stride(), outputs.storage_offset())
             return True
@@ -322,7 +322,7 @@ class _Call:
         # Computing a quantizer's small statistics now would make every rank quantize every weight.
         is_costly = any(view.after and view.after.is_custom for view in self.views.values())
         return (
-            all(isinstance(each, Deferred) and each.shape == self.metas[id(each)].shape for each in self.written)
+            all(isinstance(each, UnbuiltTensor) and each.shape == self.metas[id(each)].shape for each in self.written)
             and all(memory.data is None for memory in self.memories.values())
             and all(each.numel() < small for each in self.real)
             and not any(each.is_complex() for each in new)
@@ -365,7 +365,7 @@ class _Call:
         originals = {id(self.metas[id(each)]): each for each in self.written}
 
         def wrap(meta: Tensor) -> Tensor:
-            return originals[id(meta)] if id(meta) in originals else internals.with_device_query(Deferred, meta)
+            return originals[id(meta)] if id(meta) in originals else internals.with_device_query(UnbuiltTensor, meta)
 
         return internals.map_only(Tensor, wrap, outputs)
 
@@ -385,9 +385,9 @@ class _Call:
             if (storage := storages[view.extent]) is None:
                 storage = storages[view.extent] = replay(view)
             values[key] = view.on(storage)
-        args, kwargs = internals.map_only(Deferred, lambda each: values[id(each)], self.arguments)
+        args, kwargs = internals.map_only(UnbuiltTensor, lambda each: values[id(each)], self.arguments)
         outputs = self.operator(*args, **kwargs)
-        originals = {id(values[id(each)]): each for each in self.written if isinstance(each, Deferred)}
+        originals = {id(values[id(each)]): each for each in self.written if isinstance(each, UnbuiltTensor)}
         if any(each.shape != values[id(each)].shape for each in originals.values()):
             raise PipeError(
                 f"`{self.name}` resized its `out` tensor while the model was built. Give it the right shape."

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from lightning_pipe.comm import Group
 from lightning_pipe.compat import internals
 from lightning_pipe.errors import PipeConfigError
-from lightning_pipe.weights.building.deferred import Deferred, made_by, memory_of, value_of
+from lightning_pipe.weights.building.deferred import UnbuiltTensor, made_by, memory_of, value_of
 from lightning_pipe.weights.building.matching import listing, match_names
 from lightning_pipe.weights.building.record import checksum
 from lightning_pipe.weights.remote import Remote, meta_like
@@ -161,7 +161,7 @@ def _values(tensor: Tensor) -> int | None:
 
 
 def _may_be_random(weight: Tensor) -> bool:
-    if isinstance(weight, Deferred) and (memory := memory_of(weight)).data is None:
+    if isinstance(weight, UnbuiltTensor) and (memory := memory_of(weight)).data is None:
         return memory.last is None or memory.last.is_random
     if weight.is_meta:
         return not isinstance(weight, Remote)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_pipe.compat import internals
 from lightning_pipe.errors import PipeConfigError
-from lightning_pipe.weights.building.deferred import Deferred, blank_like, deferring, memory_of
+from lightning_pipe.weights.building.deferred import UnbuiltTensor, blank_like, deferring, memory_of
 from lightning_pipe.weights.remote import take_over
 
 _REMEDY = (
@@ -22,13 +22,13 @@ def reset_meta_tensors(root: nn.Module, tensors: Mapping[str, Tensor]) -> None:
     """Record what the modules' own initialisers do to these tensors. They must fill each, and change no other."""
     wanted = {id(tensor) for tensor in tensors.values()}
     needy = {part for part in root.modules() if not wanted.isdisjoint(map(id, (*part.parameters(), *part.buffers())))}
-    with _blank_stand_ins(root) as slots, deferring(), torch.no_grad():
+    with _blank_tensors(root) as slots, deferring(), torch.no_grad():
         blanks = {id(original): memory_of(holder[key]) for holder, key, original in slots}
         _reset(root, None, needy)
         outcomes = {id(original): holder[key] for holder, key, original in reversed(slots)}
     for name, tensor in tensors.items():
         outcome, blank = outcomes[id(tensor)], blanks[id(tensor)]
-        is_filled = memory_of(outcome).is_filled if isinstance(outcome, Deferred) else not outcome.is_meta
+        is_filled = memory_of(outcome).is_filled if isinstance(outcome, UnbuiltTensor) else not outcome.is_meta
         if not is_filled or blank.was_read_unfilled or outcome.shape != tensor.shape:
             raise PipeConfigError(
                 f"`{name}` is on the meta device, and no `reset_parameters` or `_init_weights` fills it. {_REMEDY}"
@@ -41,7 +41,7 @@ def reset_meta_tensors(root: nn.Module, tensors: Mapping[str, Tensor]) -> None:
 
 
 @contextmanager
-def _blank_stand_ins(root: nn.Module) -> Iterator[list[tuple[dict[str, Tensor], str, Tensor]]]:
+def _blank_tensors(root: nn.Module) -> Iterator[list[tuple[dict[str, Tensor], str, Tensor]]]:
     """Initialisers write whatever they can reach, and that may include loaded weights."""
     holders = [holder for module in root.modules() for holder in internals.tensor_slots(module)]
     slots = [(holder, key, tensor) for holder in holders for key, tensor in holder.items() if tensor is not None]

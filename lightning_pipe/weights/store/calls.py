@@ -3,24 +3,22 @@
 import inspect
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from lightning_pipe.comm.service import Unsendable
+from lightning_pipe.comm.rpc import Unpicklable
 from lightning_pipe.compat import internals
-from lightning_pipe.operations import Operation, declared_writes
+from lightning_pipe.operations import Operation, declared_writes, describe
 from lightning_pipe.tree import Arguments, replace_tensors
-from lightning_pipe.weights.remote import CONVERTING, Form, convert
-from lightning_pipe.weights.store.cells import Cell, Recipe, portable, without_indices
-from lightning_pipe.weights.store.mending import like
+from lightning_pipe.weights.remote import CONVERTING, Remote, TensorMeta, convert, unreadable
+from lightning_pipe.weights.store.cells import Recipe, StoreCell, portable, without_indices
 from lightning_pipe.weights.store.outcomes import is_by_element, swapped
 from lightning_pipe.weights.store.reading import Join
-
-if TYPE_CHECKING:
-    from lightning_pipe.weights.store.store import Store
+from lightning_pipe.weights.store.state import StoreState
+from lightning_pipe.weights.store.syncing import like
 
 _DEEPEST_RECIPE = 32
 _PLUMBING = ("torch", "lightning_pipe", "copy")
@@ -29,7 +27,7 @@ _PLUMBING = ("torch", "lightning_pipe", "copy")
 class StoreCall:
     """`followed` are the tensors that the store follows, `others` the rest, and `targets` the followed that change."""
 
-    def __init__(self, store: "Store", operation: Operation, function: Any, args: tuple, kwargs: dict) -> None:
+    def __init__(self, store: StoreState, operation: Operation, function: Any, args: tuple, kwargs: dict) -> None:
         self.store, self.operation, self.function, self.args, self.kwargs = store, operation, function, args, kwargs
         self.tensors, known = Arguments(args, kwargs).tensors, store.table.handles
         self.followed = [each for each in self.tensors if id(each) in known]
@@ -50,7 +48,10 @@ class StoreCall:
         if not self.is_divided or any(isinstance(each, DTensor) for each in self.others):  # the program knows
             return True
         first, name = self.followed[0], self.operation.name
-        if name in CONVERTING and convert(Form.of(first), name, self.args[1:], self.kwargs).device != first.device:
+        if (
+            name in CONVERTING
+            and convert(TensorMeta.of(first), name, self.args[1:], self.kwargs).device != first.device
+        ):
             return False
         layouts = {(each.shape, getattr(each, "placements", None)) for each in self.followed}
         is_alike = len(layouts) == 1 and all(each.cell.is_divided and not each.path for each in self.handles)
@@ -65,11 +66,11 @@ class StoreCall:
 
     def can_use(self, tensor: Tensor) -> bool:
         """Whether the call can be made on the tensor itself, if its other tensors have to be fetched."""
-        return self.store.is_at_hand(tensor) and not isinstance(tensor, DTensor)
+        return self.store.is_local(tensor) and not isinstance(tensor, DTensor)
 
     @property
-    def is_at_hand(self) -> bool:
-        return all(map(self.store.is_at_hand, self.followed)) and self.needs_no_exchange
+    def is_local(self) -> bool:
+        return all(map(self.store.is_local, self.followed)) and self.needs_no_exchange
 
     @property
     def is_known(self) -> bool:
@@ -100,6 +101,18 @@ class StoreCall:
         return Recipe(portable(self.function), args, kwargs, index, bool(self.targets), self.depth, _site())
 
 
+def call_in(store: StoreState, func: Any, args: tuple, kwargs: dict[str, Any]) -> StoreCall:
+    """The `StoreCall` for a torch function. Proxies that belong to other stores are replaced by their values."""
+    operation, foreign = describe(func), {}
+    written = written_by(operation, args, kwargs)
+    for tensor in Arguments(args, kwargs).tensors:
+        if isinstance(tensor, Remote) and store.table.find(tensor) is None:
+            if tensor.store is None or not tensor.store.is_open or any(tensor is each for each in written):
+                raise unreadable([tensor], operation.name)
+            foreign[id(tensor)] = tensor.store.value(tensor)
+    return StoreCall(store, operation, func, *(swapped((args, kwargs), foreign) if foreign else (args, kwargs)))
+
+
 def written_by(operation: Operation, args: tuple, kwargs: dict[str, Any]) -> list[Tensor]:
     if operation.name in ("embedding", "embedding_bag") and kwargs.get("max_norm") is not None:
         return [args[1]]
@@ -123,7 +136,7 @@ def joining(call: StoreCall) -> Join | None:
 
     def join(answers: list[Any], placement: Any) -> Any:
         if not placement.is_shard():
-            raise Unsendable
+            raise Unpicklable
         if isinstance(answers[0], Tensor):
             return combine(torch.stack(answers))
         return [combine(torch.stack([each for (each,) in answers]))]
@@ -154,15 +167,15 @@ def differentiable(call: StoreCall, make: Callable[[], Any]) -> Any:
         else:
             values.append(store.value(each).detach)
     positions = {id(each): _Position(index) for index, each in enumerate(call.tensors)}
-    again = _Again(call, swapped((call.args, call.kwargs), positions), values)
-    return swapped(result, dict(zip(map(id, outputs), _Elsewhere.apply(again, outputs, *call.tensors))))
+    again = _Recomputation(call, swapped((call.args, call.kwargs), positions), values)
+    return swapped(result, dict(zip(map(id, outputs), _RemoteCall.apply(again, outputs, *call.tensors))))
 
 
 class _Position(int):
     pass
 
 
-class _Again:
+class _Recomputation:
     def __init__(self, call: StoreCall, arguments: Any, values: list[Callable[[], Tensor]]) -> None:
         self._store, self._function, self._arguments, self._values = call.store, call.function, arguments, values
         given = call.tensors
@@ -189,14 +202,14 @@ class _Again:
     def _piece(self, whole: Tensor, model: Tensor) -> Tensor:
         """It reads as the whole, since the other ranks may not have taken this gradient."""
         piece = like(whole, model)
-        cell = Cell("a gradient", frozenset({self._store.stage}), True, data=piece.detach(), private=whole.cpu())
+        cell = StoreCell("a gradient", frozenset({self._store.stage}), True, data=piece.detach(), private=whole.cpu())
         self._store.table.attach(piece, cell)
         return piece
 
 
-class _Elsewhere(torch.autograd.Function):
+class _RemoteCall(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, again: _Again, outputs: list[Tensor], *given: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, again: _Recomputation, outputs: list[Tensor], *given: Tensor) -> tuple[Tensor, ...]:
         ctx.again = again
         return tuple(outputs)
 

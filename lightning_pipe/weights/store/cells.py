@@ -18,10 +18,10 @@ _BY_NAME = {Tensor.__pow__: "__pow__", Tensor.__ipow__: "__ipow__"}  # they do n
 
 
 @dataclass(eq=False)
-class Cell:
-    """The memory of a weight, of a gradient, or of a *companion*: a copy of those, or something computed from them.
+class StoreCell:
+    """The memory of a weight, of a gradient, or of a *dependent*: a copy of those, or something computed from them.
 
-    All ranks know it by its `key`. A companion has none until they have met and found that each has made it. Till then
+    All ranks know it by its `key`. A dependent has none until they have met and found that each has made it. Till then
     it is *fresh*, and its `recipe` lets the holder compute it for a rank that asks.
     """
 
@@ -32,7 +32,7 @@ class Cell:
     key: Any = None
     recipe: "Recipe | None" = None
     data: Tensor | None = None  # on the holders
-    # While the ranks are apart: this rank's version, on the host, and the version that the others still go by.
+    # While the ranks have diverged: this rank's version, on the host, and the version that the others still go by.
     private: Tensor | None = None
     before: tuple[int, Tensor] | None = None
     fetched: Callable[[], Tensor | None] | None = None  # a weak reference, so that ties are saved as ties
@@ -57,7 +57,7 @@ class Handle(weakref.ref):
 
     __slots__ = ("address", "cell", "kind", "path", "pinned", "slot")
     address: int
-    cell: Cell
+    cell: StoreCell
     path: tuple["Recipe", ...]
     kind: type | None  # its own class, while it has the store's
     slot: Hashable  # for a tensor of the module: a name that stays when `.data` is assigned

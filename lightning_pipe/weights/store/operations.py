@@ -1,6 +1,6 @@
 """What a torch operation does to the tensors of an open store.
 
-A view or a copy of another rank's tensor is a stand-in too, and costs no message. Anything smaller is computed where
+A view or a copy of another rank's tensor is a proxy too, and costs no message. Anything smaller is computed where
 the tensor is. A write is made by the holders, once all ranks have come to it.
 """
 
@@ -10,26 +10,32 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from lightning_pipe.comm.service import Unsendable
+from lightning_pipe.comm.rpc import Unpicklable
 from lightning_pipe.compat import internals
 from lightning_pipe.compat.internals import PARAMETER_FLAG
 from lightning_pipe.operations import Operation, describe
-from lightning_pipe.tree import Arguments, replace_tensors
-from lightning_pipe.weights.remote import HARMLESS, Form, Remote, local_class, unreadable, user_attributes
+from lightning_pipe.tree import replace_tensors
+from lightning_pipe.weights.remote import HARMLESS, Remote, TensorMeta, local_class, user_attributes
 from lightning_pipe.weights.store import writing
-from lightning_pipe.weights.store.calls import StoreCall, differentiable, joining, written_by
-from lightning_pipe.weights.store.cells import Cell, Recipe, Ref, portable, without_indices
-from lightning_pipe.weights.store.outcomes import ALIASING, Foreseen, foresee, is_copy, outcome_of, results_of, swapped
+from lightning_pipe.weights.store.calls import StoreCall, call_in, differentiable, joining
+from lightning_pipe.weights.store.cells import Recipe, Ref, StoreCell, portable, without_indices
+from lightning_pipe.weights.store.outcomes import (
+    ALIASING,
+    Outcome,
+    infer_outcomes,
+    is_copy,
+    outcome_of,
+    results_of,
+    swapped,
+)
 from lightning_pipe.weights.store.reading import Join
-
-if TYPE_CHECKING:
-    from lightning_pipe.weights.store.store import Store
+from lightning_pipe.weights.store.state import StoreState
 
 _ADDRESSING = internals.ADDRESSING_OPERATIONS | {
     "data_ptr", "const_data_ptr", "untyped_storage", "storage", "numpy", "__array__", "__dlpack__", "is_pinned",
@@ -40,7 +46,7 @@ _SMALL_BYTES = 1 << 16
 
 
 class Operations:
-    def __init__(self, store: "Store") -> None:
+    def __init__(self, store: StoreState) -> None:
         self._store, self._table = store, store.table
 
     @torch.compiler.disable
@@ -79,23 +85,10 @@ class Operations:
             func, args = Tensor.to, (subject, args[1].device, args[1].dtype)
         if name.startswith(internals.FOREACH):
             return self._one_by_one(operation, func, args, kwargs)
-        call = self._call(func, args, kwargs)
+        call = call_in(self._store, func, args, kwargs)
         if not call.followed:
             return func(*call.args, **call.kwargs)
         return writing.write(store, [call]) if call.targets else self._read(call)
-
-    def _call(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> StoreCall:
-        """The tensors of other stores are read first."""
-        operation, strangers = describe(func), {}
-        written = written_by(operation, args, kwargs)
-        for tensor in Arguments(args, kwargs).tensors:
-            if isinstance(tensor, Remote) and self._table.find(tensor) is None:
-                if tensor.store is None or not tensor.store.is_open or any(tensor is each for each in written):
-                    raise unreadable([tensor], operation.name)
-                strangers[id(tensor)] = tensor.store.value(tensor)
-        return StoreCall(
-            self._store, operation, func, *(swapped((args, kwargs), strangers) if strangers else (args, kwargs))
-        )
 
     def _one_by_one(self, operation: Operation, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         """The members of a `foreach` operation may be on different ranks."""
@@ -103,19 +96,19 @@ class Operations:
         def member(index: int) -> tuple:
             return tuple([each[index]] if isinstance(each, (list, tuple)) else each for each in args)
 
-        calls = [self._call(func, member(index), kwargs) for index in range(len(args[0]))]
+        calls = [call_in(self._store, func, member(index), kwargs) for index in range(len(args[0]))]
         if operation.writes_first_argument:
             writing.write(self._store, calls)
             return args[0]
         if not operation.name.endswith(("_norm", "_max")):
             return tuple((self._read(call) if call.followed else call.make())[0] for call in calls)
-        # One question for each holder.
+        # One request for each holder.
         groups, results = defaultdict(list), dict[int, Any]()
         for index, call in enumerate(calls):
             groups[index if call.is_divided or not call.is_known else call.holders, bool(call.followed)].append(index)
         for indices in groups.values():
-            call = self._call(func, ([args[0][index] for index in indices], *args[1:]), kwargs)
-            results.update(zip(indices, call.make() if call.is_at_hand else self._compute(call)))
+            call = call_in(self._store, func, ([args[0][index] for index in indices], *args[1:]), kwargs)
+            results.update(zip(indices, call.make() if call.is_local else self._compute(call)))
         return tuple(results[index] for index in range(len(calls)))
 
     def _take_out(self, name: str, func: Any, tensor: Tensor, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -125,7 +118,7 @@ class Operations:
             kind = nn.Parameter
         if name == "__deepcopy__":
             return self._duplicate(tensor, kind, *args)
-        is_whole = store.is_at_hand(tensor) and not handle.cell.is_divided
+        is_whole = store.is_local(tensor) and not handle.cell.is_divided
         data = tensor.detach() if is_whole else store.on_host(tensor)
         if name in _ADDRESSING:
             return func(data, *args, **kwargs)
@@ -135,7 +128,7 @@ class Operations:
 
     def _duplicate(self, tensor: Tensor, kind: type[Tensor], memo: dict) -> Tensor:
         with torch.no_grad():
-            twin = self._read(self._call(Tensor.clone, (tensor,), {}), is_wanted=True)
+            twin = self._read(call_in(self._store, Tensor.clone, (tensor,), {}), is_wanted=True)
         if self._table.find(twin) is None and not isinstance(twin, DTensor):
             twin = internals.make_subclass(Tensor if kind is DTensor else kind, twin)
         elif isinstance(tensor, nn.Parameter):
@@ -148,26 +141,26 @@ class Operations:
         """With `is_wanted`, even a single number is a copy that stays with the holder."""
         name = call.operation.name
         if name in ALIASING and isinstance(subject := call.args[0], Remote):
-            return self._store.stand_in(Form.of(subject), call.handles[0].cell, call.handles[0].path)
-        if call.is_at_hand or name in ALIASING:
+            return self._store.make_proxy(TensorMeta.of(subject), call.handles[0].cell, call.handles[0].path)
+        if call.is_local or name in ALIASING:
             result = call.make()
             for index, each in enumerate(results_of(result)):
-                outcome = Foreseen(Form.of(each), 0) if name in ALIASING else outcome_of(each, call.tensors)
+                outcome = Outcome(TensorMeta.of(each), 0) if name in ALIASING else outcome_of(each, call.tensors)
                 if not outcome.is_base and (origin := self._origin(call, outcome, result, index, is_wanted)):
                     self._table.attach(each, *origin)
                     if outcome.base is None:
                         origin[0].data = each.detach()
             return result
         if not call.operation.random and all(type(each) in (Tensor, nn.Parameter) for each in call.others):
-            kind, outcomes = foresee(call.function, name, call.args, call.kwargs)
+            kind, outcomes = infer_outcomes(call.function, name, call.args, call.kwargs)
             origins = [self._origin(call, each, kind, index, is_wanted) for index, each in enumerate(outcomes)]
             if outcomes and all(origins):
-                return self._stand_ins(call, kind, outcomes, origins)
+                return self._proxies(call, kind, outcomes, origins)
         return self._compute(call)
 
     def _origin(
-        self, call: StoreCall, outcome: Foreseen, result: Any, index: int | None, is_wanted: bool
-    ) -> tuple[Cell, tuple[Recipe, ...]] | None:
+        self, call: StoreCall, outcome: Outcome, result: Any, index: int | None, is_wanted: bool
+    ) -> tuple[StoreCell, tuple[Recipe, ...]] | None:
         """The cell that a result shows and the path to it, unless it is an ordinary tensor."""
         index = None if result is None or isinstance(result, Tensor) else index
         if outcome.base is not None:
@@ -181,17 +174,15 @@ class Operations:
         if not call.has_recipe or not (is_wanted or is_copy(outcome.form, call.followed, call.others)):
             return None
         first = min((each.cell for each in call.handles), key=lambda cell: len(cell.holders))
-        cell = Cell(first.name, call.holders, call.is_divided, first.leader, recipe=call.recipe(index))
+        cell = StoreCell(first.name, call.holders, call.is_divided, first.leader, recipe=call.recipe(index))
         return self._table.add_fresh(cell), ()
 
-    def _stand_ins(
-        self, call: StoreCall, kind: type | None, outcomes: Sequence[Foreseen], origins: Sequence[Any]
-    ) -> Any:
+    def _proxies(self, call: StoreCall, kind: type | None, outcomes: Sequence[Outcome], origins: Sequence[Any]) -> Any:
         if outcomes[0].is_base and kind is None:
             return call.tensors[outcomes[0].base]  # type: ignore[index]
 
         def make() -> Any:
-            made = [self._store.stand_in(each.form, *origin) for each, origin in zip(outcomes, origins)]
+            made = [self._store.make_proxy(each.form, *origin) for each, origin in zip(outcomes, origins)]
             return made[0] if kind is None else kind(made)
 
         return differentiable(call, make)
@@ -200,7 +191,7 @@ class Operations:
         sent, fetched = (sum(each.numel() * each.itemsize for each in part) for part in (call.others, call.followed))
         is_plain = all(type(each) in (Tensor, nn.Parameter) for each in call.others)
         if call.is_known and is_plain and sent <= max(fetched, _SMALL_BYTES):
-            with suppress(Unsendable):
+            with suppress(Unpicklable):
                 if (join := joining(call) if call.is_divided else _only) is not None:
                     return differentiable(call, partial(self._send, call, join))
         return call.make({id(each): self._fetch(each) for each in call.followed if not call.can_use(each)})
@@ -208,7 +199,7 @@ class Operations:
     def _send(self, call: StoreCall, join: Join) -> Any:
         if internals.dispatch_mode_count():  # such as a counter of operations, which would miss this one
             with suppress(Exception):
-                args, kwargs = replace_tensors((call.args, call.kwargs), lambda each: Form.of(each).meta())
+                args, kwargs = replace_tensors((call.args, call.kwargs), lambda each: TensorMeta.of(each).meta())
                 call.function(*args, **kwargs)
         device = self._store.topology.device.type
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
@@ -225,7 +216,7 @@ class Operations:
 
 
 def _only(answers: list[Any], placement: Any) -> Any:
-    raise Unsendable  # from a weight that the user has divided
+    raise Unpicklable  # from a weight that the user has divided
 
 
 def _is_asked_by_layers() -> bool:

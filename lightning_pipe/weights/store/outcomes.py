@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_pipe.compat import internals
 from lightning_pipe.tree import replace_tensors
-from lightning_pipe.weights.remote import CONVERTING, Form, convert
+from lightning_pipe.weights.remote import CONVERTING, TensorMeta, convert
 
 ALIASING = frozenset({"data", "detach"})
 _BY_ELEMENT = ALIASING | CONVERTING | {
@@ -19,8 +19,8 @@ _BY_ELEMENT = ALIASING | CONVERTING | {
 }  # fmt: skip
 
 
-class Foreseen(NamedTuple):
-    form: Form
+class Outcome(NamedTuple):
+    form: TensorMeta
     base: int | None  # the given tensor whose memory it shows
     is_base: bool = False
 
@@ -31,15 +31,15 @@ def results_of(result: Any) -> Sequence[Tensor]:
     return results if all(isinstance(each, Tensor) for each in results) else ()
 
 
-def outcome_of(result: Tensor, given: Sequence[Tensor], device: torch.device | None = None) -> Foreseen:
-    form = Form.of(result, device)
+def outcome_of(result: Tensor, given: Sequence[Tensor], device: torch.device | None = None) -> Outcome:
+    form = TensorMeta.of(result, device)
     for position, tensor in enumerate(given):
         if result is tensor or (form.strides is not None and internals.shares_storage(result, tensor)):
-            return Foreseen(form, position, result is tensor)
-    return Foreseen(form, None)
+            return Outcome(form, position, result is tensor)
+    return Outcome(form, None)
 
 
-def is_copy(form: Form, followed: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
+def is_copy(form: TensorMeta, followed: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
     """Whether the result is as large as a weight, and mostly made of weights. Only then is it left with the holder."""
     largest, size = max(followed, key=Tensor.numel), torch.Size(form.shape).numel()
     extra = max((each.numel() for each in others), default=1)
@@ -54,12 +54,12 @@ def is_by_element(name: str) -> bool:
     return stem in _BY_ELEMENT or any(torch.Tag.pointwise in each for each in tags)
 
 
-def foresee(function: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> tuple[type | None, list[Foreseen]]:
+def infer_outcomes(function: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> tuple[type | None, list[Outcome]]:
     """The class of the result if it is a sequence, and no outcomes if they depend on data."""
     if name in CONVERTING:
-        before = Form.of(args[0])
+        before = TensorMeta.of(args[0])
         form = convert(before, name, args[1:], kwargs)
-        return None, [Foreseen(form, 0, True) if form == before and not kwargs.get("copy") else Foreseen(form, None)]
+        return None, [Outcome(form, 0, True) if form == before and not kwargs.get("copy") else Outcome(form, None)]
     try:
         return _foresee(function, _frozen(args), _frozen(tuple(kwargs.items())))
     except TypeError:  # an argument that cannot be hashed
@@ -79,7 +79,7 @@ class _Number(NamedTuple):
 
 def _frozen(item: Any) -> Any:
     if isinstance(item, Tensor):
-        return Form.of(item)
+        return TensorMeta.of(item)
     if isinstance(item, (tuple, list)):
         return (type(item) is list, *map(_frozen, item))
     if isinstance(item, slice):
@@ -87,8 +87,8 @@ def _frozen(item: Any) -> Any:
     return _Number(type(item), item) if isinstance(item, (float, bool)) else item
 
 
-def _thawed(item: Any, given: list[tuple[Form, Tensor]]) -> Any:
-    if isinstance(item, Form):
+def _thawed(item: Any, given: list[tuple[TensorMeta, Tensor]]) -> Any:
+    if isinstance(item, TensorMeta):
         given.append((item, item.meta()))
         return given[-1][1]
     if isinstance(item, _Slice):
@@ -101,8 +101,8 @@ def _thawed(item: Any, given: list[tuple[Form, Tensor]]) -> Any:
 
 
 @lru_cache(maxsize=4096)
-def _foresee(function: Any, args: tuple, kwargs: tuple) -> tuple[type | None, list[Foreseen]]:
-    given: list[tuple[Form, Tensor]] = []
+def _foresee(function: Any, args: tuple, kwargs: tuple) -> tuple[type | None, list[Outcome]]:
+    given: list[tuple[TensorMeta, Tensor]] = []
     args, named = _thawed(args, given), dict(_thawed(kwargs, given))
     device = max((form for form, _ in given), key=lambda form: len(form.shape)).device
     if named.get("device") is not None:

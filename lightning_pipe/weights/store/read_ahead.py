@@ -8,11 +8,11 @@ _MOST_SERIES = 16
 
 
 class ReadAhead:
-    """Within one `moment`, a question has only one answer, so it may be asked early. `ask_all` asks one rank."""
+    """Within one `moment`, a request has only one answer, so it may be asked early. `ask_all` asks one rank."""
 
     def __init__(self, ask_all: Callable[[int, list[Any]], list[Any]]) -> None:
         self._ask_all = ask_all
-        self._series: dict[Hashable, dict[Hashable, tuple[int, Any]]] = {}  # by the key of the first question
+        self._series: dict[Hashable, dict[Hashable, tuple[int, Any]]] = {}  # by the key of the first request
         self._moment: Hashable = None
         self._current: dict[Hashable, tuple[int, Any]] = {}
         self._answers: dict[Hashable, Any] = {}
@@ -22,15 +22,15 @@ class ReadAhead:
         if moment != self._moment:
             self._moment, self._answers, self._current = moment, {}, {}
             by_rank: dict[int, dict[Hashable, Any]] = defaultdict(dict)
-            for each, (rank, question) in self._series.pop(key, {}).items():
-                by_rank[rank][each] = question
+            for each, (rank, request) in self._series.pop(key, {}).items():
+                by_rank[rank][each] = request
             self._series[key] = self._current
             if len(self._series) > _MOST_SERIES:
                 del self._series[next(iter(self._series))]
-            for rank, questions in by_rank.items():
-                self._answers.update(zip(questions, self._ask_all(rank, list(questions.values()))))
+            for rank, requests in by_rank.items():
+                self._answers.update(zip(requests, self._ask_all(rank, list(requests.values()))))
         return self._answers.pop(key, None)
 
-    def note(self, key: Hashable, rank: int, question: Any) -> None:
+    def note(self, key: Hashable, rank: int, request: Any) -> None:
         """One whose answer is small."""
-        self._current[key] = rank, question
+        self._current[key] = rank, request

@@ -1,4 +1,4 @@
-"""Reading what another rank holds: the questions, and how the holder's service answers them."""
+"""Reading what another rank holds: the requests, and how the holder's rpc answers them."""
 
 import threading
 import time
@@ -12,13 +12,13 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 
 from lightning_pipe.comm import Topology
-from lightning_pipe.comm.service import PULSE, Service, Unsendable
+from lightning_pipe.comm.rpc import POLL_SECONDS, Rpc, Unpicklable
 from lightning_pipe.comm.waits import user_code
 from lightning_pipe.compat import internals
 from lightning_pipe.errors import PipeError
 from lightning_pipe.tree import replace_tensors
 from lightning_pipe.weights.shards import DATA_AXIS, TENSOR_AXIS
-from lightning_pipe.weights.store.cells import Cell, Evaluator, Ref
+from lightning_pipe.weights.store.cells import Evaluator, Ref, StoreCell
 from lightning_pipe.weights.store.read_ahead import ReadAhead
 
 _CHECKED_BYTES = 1 << 20
@@ -27,7 +27,7 @@ _SPARE_BYTES = 256 << 20
 Join = Callable[[list[Any], Any], Any]
 
 
-class Question(NamedTuple):
+class ReadRequest(NamedTuple):
     clock: tuple[int, int]  # how often the store has been opened, and the writes that all ranks have made since
     collectives: int
     subject: Any  # a `Ref`, or what the store describes: None for the gradients, or a query of an optimizer's state
@@ -35,19 +35,21 @@ class Question(NamedTuple):
     to_host: bool = False
 
 
-class Answer(NamedTuple):
+class ReadReply(NamedTuple):
     value: Any
     cuts: dict[str, Any]  # if it comes from a piece: the placement along each axis
 
 
-class Questions(list[Question]):
+class PrefetchRequests(list[ReadRequest]):
     """Asked before the program has come to them, so one that fails or comes too early gets None."""
 
 
-class Desk:
+class ReadServer:
     """Answers for the cells that this rank holds, once its program has come as far as the asker's."""
 
-    def __init__(self, find: Callable[[Hashable], Cell], describe: Callable[[Any], Any], device: torch.device) -> None:
+    def __init__(
+        self, find: Callable[[Hashable], StoreCell], describe: Callable[[Any], Any], device: torch.device
+    ) -> None:
         self.clock = 0, 0
         self.writing = threading.Condition()  # held while this rank changes what others may be reading
         self._find, self._describe, self._device = find, describe, device
@@ -63,16 +65,16 @@ class Desk:
     def _reaches(self, clock: tuple[int, int]) -> bool:
         """Whether this rank's program comes so far within a short wait."""
         with self.writing:
-            return self.writing.wait_for(lambda: self.clock >= clock, PULSE)
+            return self.writing.wait_for(lambda: self.clock >= clock, POLL_SECONDS)
 
-    def answer_all(self, questions: Questions) -> list[Answer | None]:
-        answers: list[Answer | None] = [None] * len(questions)
-        for position, question in enumerate(questions if self._reaches(questions[0].clock) else ()):
+    def answer_all(self, requests: PrefetchRequests) -> list[ReadReply | None]:
+        answers: list[ReadReply | None] = [None] * len(requests)
+        for position, request in enumerate(requests if self._reaches(requests[0].clock) else ()):
             with suppress(Exception):
-                answers[position] = answer if _is_small(answer := self.answer(question)) else None
+                answers[position] = answer if _is_small(answer := self.answer(request)) else None
         return answers
 
-    def answer(self, question: Question) -> Answer | None:
+    def answer(self, request: ReadRequest) -> ReadReply | None:
         """None if it is too early."""
         cuts: dict[str, Any] = {}
 
@@ -82,40 +84,40 @@ class Desk:
             if isinstance(data, DTensor):
                 cuts.update(zip(data.device_mesh.mesh_dim_names or (TENSOR_AXIS,), data.placements))
                 data = internals.local_tensor(data)
-            # A collective in between orders this rank's write before the question.
-            is_outdated = cell.before is not None and question.collectives <= cell.before[0]
+            # A collective in between orders this rank's write before the request.
+            is_outdated = cell.before is not None and request.collectives <= cell.before[0]
             return cell.before[1].to(data.device) if cell.before and is_outdated else data
 
         with self.writing, internals.without_subclass_overrides(), torch.no_grad():
-            if not self._reaches(question.clock):
+            if not self._reaches(request.clock):
                 return None
             if self._written is not None:
                 torch.accelerator.current_stream(self._device).wait_event(self._written)
-            if not isinstance(question.subject, Ref):
-                return Answer(self._describe(question.subject), {})
-            with torch.autocast(self._device.type, question.autocast) if question.autocast else nullcontext():
-                result = Evaluator(data_of)(question.subject)
+            if not isinstance(request.subject, Ref):
+                return ReadReply(self._describe(request.subject), {})
+            with torch.autocast(self._device.type, request.autocast) if request.autocast else nullcontext():
+                result = Evaluator(data_of)(request.subject)
             # The program may write again before the reply has left.
-            device = "cpu" if question.to_host else None
-            return Answer(replace_tensors(result, lambda each: each.detach().to(device, copy=True)), cuts)
+            device = "cpu" if request.to_host else None
+            return ReadReply(replace_tensors(result, lambda each: each.detach().to(device, copy=True)), cuts)
 
 
 class WeightReader:
-    def __init__(self, topology: Topology, service: Service, desk: Desk, find: Callable[[Hashable], Cell]) -> None:
-        self._topology, self._service, self._desk, self._find = topology, service, desk, find
+    def __init__(self, topology: Topology, rpc: Rpc, server: ReadServer, find: Callable[[Hashable], StoreCell]) -> None:
+        self._topology, self._rpc, self._server, self._find = topology, rpc, server, find
         self.bytes = 0  # of the tensors that have come from other ranks
         self._ahead = ReadAhead(self._ask_all)
 
-    def _ask_all(self, rank: int, earlier: list[Question]) -> list[Answer | None]:
-        clock, collectives = self._desk.clock, internals.collectives_begun()
-        return self._service.ask(
-            rank, Questions(each._replace(clock=clock, collectives=collectives) for each in earlier)
+    def _ask_all(self, rank: int, earlier: list[ReadRequest]) -> list[ReadReply | None]:
+        clock, collectives = self._server.clock, internals.collectives_begun()
+        return self._rpc.call(
+            rank, PrefetchRequests(each._replace(clock=clock, collectives=collectives) for each in earlier)
         )
 
     def ask(
         self, holders: frozenset[int], subject: Any, at: Mapping[str, int] = {}, name: Hashable = None,
         **options: Any,
-    ) -> Answer:  # fmt: skip
+    ) -> ReadReply:  # fmt: skip
         """`at` names the replica and the tensor rank to ask, if not this rank's.
 
         A subject that has no effects may have a `name`, by which it is known in later hooks.
@@ -124,20 +126,20 @@ class WeightReader:
         rank = pipeline.ranks[pipeline.rank if pipeline.rank in holders else min(holders)]
         rank += (at.get(DATA_AXIS, replicas.rank) - replicas.rank) * tensor.size
         rank += at.get(TENSOR_AXIS, tensor.rank) - tensor.rank
-        question = Question(self._desk.clock, internals.collectives_begun(), subject, **options)
-        key = rank, name, question.autocast
-        answer = (name and self._ahead.answer(question[:2], key)) or self._wait_for(rank, question)
+        request = ReadRequest(self._server.clock, internals.collectives_begun(), subject, **options)
+        key = rank, name, request.autocast
+        answer = (name and self._ahead.answer(request[:2], key)) or self._wait_for(rank, request)
         if name and _is_small(answer):
-            self._ahead.note(key, rank, question)
+            self._ahead.note(key, rank, request)
         if rank != self._topology.world.rank:
             self.bytes += sum(each.nbytes for each in internals.leaves(answer.value) if _is_dense(each))
         return answer
 
-    def _wait_for(self, rank: int, question: Question) -> Answer:
+    def _wait_for(self, rank: int, request: ReadRequest) -> ReadReply:
         deadline = time.monotonic() + self._topology.timeout.total_seconds()
-        while (answer := self._service.ask(rank, question)) is None:
-            if self._service.has_gone_on(rank) or time.monotonic() > deadline:
-                if (answer := self._service.ask(rank, question)) is not None:
+        while (answer := self._rpc.call(rank, request)) is None:
+            if self._rpc.has_moved_on(rank) or time.monotonic() > deadline:
+                if (answer := self._rpc.call(rank, request)) is not None:
                     break
                 raise PipeError(
                     f"The code {user_code()} reads a weight of rank {rank}, which has not come to this hook. All "
@@ -160,14 +162,14 @@ class WeightReader:
 
         return along({})
 
-    def whole(self, cell: Cell, nbytes: int = 0) -> Tensor:
+    def whole(self, cell: StoreCell, nbytes: int = 0) -> Tensor:
         """On the host."""
         if cell.private is not None:
             return cell.private
         check_room(cell.name, nbytes)
         try:
             return self.gather(cell.holders, Ref(cell.recipe or cell.key), _concatenate, to_host=True)
-        except Unsendable:
+        except Unpicklable:
             return self.compute(Ref(cell.recipe)).cpu()
 
     def compute(self, ref: Ref) -> Tensor:
@@ -183,7 +185,7 @@ def _concatenate(pieces: list[Tensor], placement: Any) -> Tensor:
     raise PipeError(f"The code {user_code()} reads a weight with the placement {placement}. Use `full_tensor()`.")
 
 
-def _is_small(answer: Answer | None) -> bool:
+def _is_small(answer: ReadReply | None) -> bool:
     value = answer and answer.value
     return isinstance(value, (int, float)) or (_is_dense(value) and value.numel() == 1)  # type: ignore[union-attr]
 

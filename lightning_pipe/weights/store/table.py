@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from lightning_pipe.compat import internals
 from lightning_pipe.compat.internals import PARAMETER_FLAG
 from lightning_pipe.weights.remote import Remote
-from lightning_pipe.weights.store.cells import Cell, Handle, Recipe
+from lightning_pipe.weights.store.cells import Handle, Recipe, StoreCell
 
 _OF_A_DTENSOR = ("to_local", "full_tensor", "redistribute")
 
@@ -44,21 +44,23 @@ def is_followed(tensor: Any) -> bool:
 class Table:
     def __init__(self, store: Any) -> None:
         self.handles: dict[int, Handle] = {}
-        self.cells: dict[Hashable, Cell] = {}  # those that all ranks know
+        self.cells: dict[Hashable, StoreCell] = {}  # those that all ranks know
         self.slots: dict[Hashable, Handle] = {}
         self.unused: set[Hashable] = set()  # keys of cells that this rank's program has let go of
-        self.fresh: weakref.WeakValueDictionary[int, Cell] = weakref.WeakValueDictionary()  # in the order of making
+        self.fresh: weakref.WeakValueDictionary[int, StoreCell] = (
+            weakref.WeakValueDictionary()
+        )  # in the order of making
         self._store, self._numbers = store, count()
         self._classes: dict[type, type | None] = {}
 
     def find(self, tensor: Any) -> Handle | None:
         return self.handles.get(id(tensor))
 
-    def add_fresh(self, cell: Cell) -> Cell:
+    def add_fresh(self, cell: StoreCell) -> StoreCell:
         self.fresh[next(self._numbers)] = cell
         return cell
 
-    def attach(self, tensor: Tensor, cell: Cell, path: tuple[Recipe, ...] = ()) -> Handle:
+    def attach(self, tensor: Tensor, cell: StoreCell, path: tuple[Recipe, ...] = ()) -> Handle:
         """From now on the tensor shows this cell."""
         if (handle := self.find(tensor)) is None:
             handle = self.handles[id(tensor)] = Handle(tensor, self._forget)

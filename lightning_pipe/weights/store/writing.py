@@ -1,40 +1,29 @@
 """Changing the tensors of an open store: in place, or by assigning to their attributes."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_pipe.compat import internals
-from lightning_pipe.weights.remote import Form, Remote, reshape
+from lightning_pipe.weights.remote import Remote, TensorMeta, reshape
 from lightning_pipe.weights.shards import local_of
-from lightning_pipe.weights.store.calls import StoreCall
-from lightning_pipe.weights.store.cells import Cell, follow
-from lightning_pipe.weights.store.mending import (
-    DATA,
-    GRADIENT,
-    STATE,
-    TRAINABLE,
-    VALUES,
-    like,
-    note_for_replicas,
-    record,
-    set_data,
-)
-
-if TYPE_CHECKING:
-    from lightning_pipe.weights.store.store import Store
+from lightning_pipe.weights.store.calls import StoreCall, call_in
+from lightning_pipe.weights.store.cells import StoreCell, follow
+from lightning_pipe.weights.store.changes import DATA, GRADIENT, STATE, TRAINABLE, VALUES, record
+from lightning_pipe.weights.store.state import StoreState
+from lightning_pipe.weights.store.syncing import like, note_for_replicas, set_data
 
 ASSIGNMENTS = frozenset({"data=", "grad=", "requires_grad=", "requires_grad_"})
 
 
-def write(store: "Store", calls: Sequence[StoreCall]) -> Any:
+def write(store: StoreState, calls: Sequence[StoreCall]) -> Any:
     """Returns the result of the last."""
     shared = []
     for call in calls:
         if _extends_recipe(call):
-            result = call.make() if call.is_at_hand else _result(call)
+            result = call.make() if call.is_local else _result(call)
             cell = store.table.handles[id(call.targets[0])].cell
             cell.recipe, cell.fetched = call.recipe(), None
         else:
@@ -48,7 +37,7 @@ def write(store: "Store", calls: Sequence[StoreCall]) -> Any:
 
 
 def _extends_recipe(call: StoreCall) -> bool:
-    """Whether it changes the whole of a companion that the ranks have not agreed on yet."""
+    """Whether it changes the whole of a dependent that the ranks have not agreed on yet."""
     if len(call.written) != 1 or not call.targets or not _writes_first(call) or not call.has_recipe:
         return False
     handle = call.handles[0]
@@ -81,18 +70,18 @@ class _Write:
         gives_more = not (call.operation.writes_first_argument or "out" in call.kwargs or "inplace" in call.kwargs)
         is_held = any(cell.data is not None for cell in self._cells) or Remote not in map(type, call.targets)
         self._swaps: dict[int, Tensor] | None = None
-        self._wholes: dict[Cell, Tensor] = {}
+        self._wholes: dict[StoreCell, Tensor] = {}
         if is_held or gives_more or len(call.targets) < len(call.written):
             self._fetch()
 
     @property
     def _needs_wholes(self) -> bool:
         """The ranks that have the other pieces may not make this write."""
-        return self._store.is_apart and any(cell.is_divided for cell in self._cells)
+        return self._store.has_diverged and any(cell.is_divided for cell in self._cells)
 
     def _fetch(self) -> None:
         call, store, self._swaps = self._call, self._store, {}
-        for tensor in () if call.is_at_hand and not self._needs_wholes else call.followed:
+        for tensor in () if call.is_local and not self._needs_wholes else call.followed:
             if (handle := store.table.find(tensor)) is None or call.can_use(tensor):
                 continue
             if (cell := handle.cell) not in self._cells:
@@ -104,13 +93,15 @@ class _Write:
 
     def make(self) -> Any:
         call, store = self._call, self._store
-        if any(store.table.find(each) is None for each in call.followed):  # the meeting has made it an ordinary tensor
+        if any(
+            store.table.find(each) is None for each in call.followed
+        ):  # the rendezvous has made it an ordinary tensor
             self._call = call = StoreCall(store, call.operation, call.function, call.args, call.kwargs)
             self._cells = [cell for cell in self._cells if cell.handles]
             if self._swaps is None or len(call.targets) < len(call.written) or call.is_divided:
                 self._wholes.clear()
                 self._fetch()
-        is_own = store.is_apart or any(cell.key is None for cell in self._cells)
+        is_own = store.has_diverged or any(cell.key is None for cell in self._cells)
         if (self._swaps is None and is_own) or (self._needs_wholes and not self._swaps):
             self._fetch()
         if self._swaps is None:
@@ -128,15 +119,15 @@ class _Write:
 
     def _apply(self, swaps: dict[int, Tensor]) -> Any:
         store = self._store
-        with store.desk.writing:
+        with store.server.writing:
             for cell in self._cells:
-                if store.is_apart and cell.key is not None and cell.data is not None and cell.before is None:
+                if store.has_diverged and cell.key is not None and cell.data is not None and cell.before is None:
                     cell.before = internals.collectives_begun(), local_of(cell.data).to("cpu", copy=True)
             result = self._call.make(swaps)
             for cell, whole in self._wholes.items():
                 if cell.data is not None:
                     local_of(cell.data).copy_(local_of(like(whole, cell.data)))
-                if store.is_apart or cell.key is None:
+                if store.has_diverged or cell.key is None:
                     cell.private = whole.detach().cpu()
         originals = {id(swaps[id(each)]): each for each in self._call.targets if id(each) in swaps}
         return originals.get(id(result), result)
@@ -149,13 +140,13 @@ class _Write:
             if cell.key is None:
                 continue
             has_copies = len(cell.holders) > 1 or store.topology.tensor.size > 1
-            if store.is_apart or (may_differ and has_copies):
+            if store.has_diverged or (may_differ and has_copies):
                 record(store.changes, (VALUES, cell.key), self._what, may_differ)
             note_for_replicas(store, (VALUES, cell.key), self._what, may_differ)
 
 
-def assign(store: "Store", name: str, tensor: Tensor, value: Any = True, **kwargs: Any) -> Any:
-    """The ranks need not meet for this, since it changes no memory that another may be reading."""
+def assign(store: StoreState, name: str, tensor: Tensor, value: Any = True, **kwargs: Any) -> Any:
+    """The ranks need not rendezvous for this, since it changes no memory that another may be reading."""
     handle = store.table.handles[id(tensor)]
     if name == "data=":
         if value is not tensor:
@@ -172,36 +163,36 @@ def assign(store: "Store", name: str, tensor: Tensor, value: Any = True, **kwarg
             tensor.grad = own = None if value is None else _for_holder(store, value, tensor)
             if own is not None and own is not value and local_of(own) is not own:
                 # One rank alone may write to it next, and the others' pieces must follow.
-                cell = store.table.add_fresh(Cell(f"{handle.cell.name}.grad", handle.cell.holders, True))
+                cell = store.table.add_fresh(StoreCell(f"{handle.cell.name}.grad", handle.cell.holders, True))
                 cell.private, cell.data = _whole(store, value).cpu(), own.detach()
                 store.table.attach(own, cell)
         _note(store, GRADIENT, handle.slot, value is None, value is not None and store.table.find(value) is None)
     return None
 
 
-def _note(store: "Store", kind: str, slot: Any, what: Any, may_differ: bool) -> None:
+def _note(store: StoreState, kind: str, slot: Any, what: Any, may_differ: bool) -> None:
     if slot is not None:
         record(store.changes, (kind, slot), what, may_differ)
 
 
-def _for_holder(store: "Store", value: Tensor, weight: Tensor) -> Tensor:
-    if store.is_at_hand(value) and (local_of(value) is value) == (local_of(weight) is weight):
+def _for_holder(store: StoreState, value: Tensor, weight: Tensor) -> Tensor:
+    if store.is_local(value) and (local_of(value) is value) == (local_of(weight) is weight):
         return value
     whole = _whole(store, value)
     return whole if local_of(weight) is weight else like(whole, weight)
 
 
-def _whole(store: "Store", value: Tensor) -> Tensor:
+def _whole(store: StoreState, value: Tensor) -> Tensor:
     return (value.store if isinstance(value, Remote) else store).value(value)
 
 
-def _assign_data(store: "Store", tensor: Tensor, value: Tensor) -> None:
+def _assign_data(store: StoreState, tensor: Tensor, value: Tensor) -> None:
     table = store.table
     handle, source = table.handles[id(tensor)], table.find(value)
     old = handle.cell
     if old.key is not None and old.key[0] in (GRADIENT, STATE):  # such a tensor does not outlive its line
         with torch.no_grad():
-            store.operate(Tensor.copy_, (tensor, value), {})
+            write(store, [call_in(store, Tensor.copy_, (tensor, value), {})])
         return
     if handle.slot is not None:
         store.bound.setdefault(handle.slot, (old, handle.path))
@@ -210,7 +201,7 @@ def _assign_data(store: "Store", tensor: Tensor, value: Tensor) -> None:
     if source is not None and fits and isinstance(value, Remote) == isinstance(tensor, Remote):
         cell, path = source.cell, source.path
     else:
-        cell, path = table.add_fresh(Cell(old.name, old.holders, old.is_divided, old.leader)), ()
+        cell, path = table.add_fresh(StoreCell(old.name, old.holders, old.is_divided, old.leader)), ()
         if source is not None and handle.slot is not None:
             store.tied[handle.slot] = source.cell, source.path
         whole = _whole(store, value)
@@ -218,7 +209,7 @@ def _assign_data(store: "Store", tensor: Tensor, value: Tensor) -> None:
         value = whole if isinstance(tensor, Remote) else _for_holder(store, whole, tensor)
         cell.data = None if isinstance(tensor, Remote) else value.detach()
     if isinstance(tensor, Remote):
-        reshape(tensor, Form.of(value))
+        reshape(tensor, TensorMeta.of(value))
     else:
         set_data(tensor, value.detach())
     table.attach(tensor, cell, path)

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from lightning_pipe.comm import Topology
 from lightning_pipe.errors import PipeError
 from lightning_pipe.optim.parts import Part
-from lightning_pipe.optim.resting import is_resting
+from lightning_pipe.optim.sharded_weights import is_resting
 from lightning_pipe.patching import replaced
 from lightning_pipe.weights.shards import box_of, copy_from, fill_in_pieces, local_of
 
@@ -24,7 +24,7 @@ MASTER = "master_weight"  # kept in the weight's optimizer state, so that it mov
 _SET_BY_SCALER = ("grad_scale", "found_inf")
 
 
-class StandIns:
+class LocalParams:
     """`parts` gives those of the weights that this rank holds now, by id."""
 
     def __init__(self, optimizer: Optimizer, topology: Topology, parts: Callable[[], Mapping[int, Part]]) -> None:
@@ -40,7 +40,7 @@ class StandIns:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Calls of `optimizer.step` run their closure on the module's weights, and then update the stand-ins."""
+        """Calls of `optimizer.step` run their closure on the module's weights, and then update the local parameters."""
         own_step = self.optimizer.step
 
         def step(closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
@@ -66,15 +66,15 @@ class StandIns:
             fetched = deque(map(self._fetch, parts))
             if any(part.device != self._topology.device for part in parts):
                 torch.accelerator.current_stream(self._topology.device).synchronize()
-            pairs = [(part, self._stand_in(part, *fetched.popleft())) for part in parts]
+            pairs = [(part, self._local_param(part, *fetched.popleft())) for part in parts]
         for name in _SET_BY_SCALER if parts else ():
             if isinstance(value := vars(self.optimizer).get(name), Tensor):
                 setattr(self.optimizer, name, value.to(parts[0].device))
-        with _swapped(self.optimizer, [(part.weight, stand_in) for part, stand_in in pairs]):
+        with _swapped(self.optimizer, [(part.weight, local) for part, local in pairs]):
             result = step()
         with torch.no_grad():
-            for part, stand_in in pairs:
-                self._write_back(part, stand_in)
+            for part, local in pairs:
+                self._write_back(part, local)
         self._share(parts)
         return result
 
@@ -89,7 +89,7 @@ class StandIns:
             tensors[0] = tensors[0].contiguous()  # fused kernels take no gaps
         return [each.to(part.device, non_blocking=not each.is_sparse) for each in tensors]
 
-    def _stand_in(self, part: Part, value: Tensor | None = None, gradient: Tensor | None = None) -> Tensor:
+    def _local_param(self, part: Part, value: Tensor | None = None, gradient: Tensor | None = None) -> Tensor:
         if value is None:
             return _blank(part, "meta")
         # Out of the state for the step, because optimizers take an empty state for a sign of the first.
@@ -97,17 +97,17 @@ class StandIns:
             self._mastered.add(id(part.weight))
             # Where the weight is no longer the rounded master, somebody has changed it.
             value = torch.where(master.to(value.dtype) == value, master, value, out=master)
-        stand_in = nn.Parameter(value.to(part.dtype))
-        vars(stand_in).update(vars(part.weight))
+        local = nn.Parameter(value.to(part.dtype))
+        vars(local).update(vars(part.weight))
         if gradient is not None:
             gradient = gradient.to(part.dtype)
-            is_alike = gradient.is_sparse or gradient.stride() == stand_in.stride()
-            stand_in.grad = gradient if is_alike else torch.empty_like(stand_in).copy_(gradient)
-        return stand_in
+            is_alike = gradient.is_sparse or gradient.stride() == local.stride()
+            local.grad = gradient if is_alike else torch.empty_like(local).copy_(gradient)
+        return local
 
-    def _write_back(self, part: Part, stand_in: Tensor) -> None:
-        was_updated, value = stand_in.grad is not None, stand_in.detach()
-        stand_in.grad = None
+    def _write_back(self, part: Part, local: Tensor) -> None:
+        was_updated, value = local.grad is not None, local.detach()
+        local.grad = None
         if not part.is_here:
             self.optimizer.state.pop(part.weight, None)
         elif part.has_master and (was_updated or id(part.weight) in self._mastered):
@@ -180,8 +180,8 @@ def _swapped(optimizer: Optimizer, pairs: list[tuple[Tensor, Tensor]]) -> Iterat
         for key in [key for key in optimizer.state if id(key) in new]:
             optimizer.state[new[id(key)]] = optimizer.state.pop(key)
 
-    swap({id(weight): stand_in for weight, stand_in in pairs})
+    swap({id(weight): local for weight, local in pairs})
     try:
         yield
     finally:
-        swap({id(stand_in): weight for weight, stand_in in pairs})
+        swap({id(local): weight for weight, local in pairs})

@@ -10,7 +10,7 @@ from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.weights.building.deferred import fingerprint
 
 
-def take_stock(tensors: Mapping[str, Tensor], world: Group) -> dict[str, list[int]]:
+def ranks_with_data(tensors: Mapping[str, Tensor], world: Group) -> dict[str, list[int]]:
     """The ranks that have each tensor, or a record of it. Also checks that all have built the same model."""
     for name, tensor in tensors.items():
         if nn.parameter.is_lazy(tensor):

@@ -1,11 +1,10 @@
 """Passes on the changes that only some ranks have made, and makes copies of a weight equal again after random ones."""
 
-import zlib
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
 from itertools import product
 from operator import and_
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,35 +13,16 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from lightning_pipe.comm.waits import user_code
 from lightning_pipe.compat import internals
 from lightning_pipe.errors import PipeError
-from lightning_pipe.weights.remote import Form, Remote, give_up, reshape, take_over
+from lightning_pipe.weights.remote import Remote, TensorMeta, give_up, reshape, take_over
 from lightning_pipe.weights.shards import local_of
-from lightning_pipe.weights.store.cells import Cell, follow
+from lightning_pipe.weights.store.cells import StoreCell, follow
+from lightning_pipe.weights.store.changes import DATA, GRADIENT, KINDS, TRAINABLE, VALUES, History, WeightChange, record
+from lightning_pipe.weights.store.state import StoreState
 
-if TYPE_CHECKING:
-    from lightning_pipe.weights.store.store import Store
-
-# A change is one of these, with a cell's key for the first and a slot for the others. They are mended in this order.
-VALUES, DATA, GRADIENT, TRAINABLE = KINDS = "values", "data", "grad", "requires_grad"
-STATE = "state"  # begins the key of a cell of an optimizer's state, as GRADIENT does that of a gradient
-WeightChange = tuple[str, Any]
 Coordinates = tuple[int, ...]  # a rank along each of the store's axes
 
 
-class History(NamedTuple):
-    """The changes that one rank has made to one thing."""
-
-    length: int = 0
-    digest: int = 0
-    may_differ: bool = False  # from the result of the same changes on another rank
-    checksum: str | None = None  # of an assigned value that the store does not follow
-
-
-def record(histories: dict[WeightChange, History], change: WeightChange, what: Any, may_differ: bool) -> None:
-    length, digest, differed, _ = histories.get(change) or History()
-    histories[change] = History(length + 1, zlib.crc32(repr(what).encode(), digest), differed or may_differ)
-
-
-def _leading(histories: Mapping[Any, History]) -> Any:
+def _winner(histories: Mapping[Any, History]) -> Any:
     """Of ranks that have made different changes, the one that has made the most decides, or else the first."""
     return min(histories, key=lambda place: (-histories[place].length, place))
 
@@ -52,7 +32,7 @@ def _are_alike(histories: Mapping[Any, History]) -> bool:
     return len({each.digest for each in histories.values()}) == 1 and len(checksums) <= 1
 
 
-def note_assigned_values(store: "Store") -> None:
+def note_assigned_values(store: StoreState) -> None:
     """While they still have their recipes, which show whether all ranks have computed them alike."""
     for kind, slot in list(store.changes):
         if kind in (DATA, GRADIENT) and (handle := store.table.slots.get(slot)) and (value := handle()) is not None:
@@ -71,7 +51,7 @@ def _checksum(value: Tensor) -> str | None:
     return repr(value.sum(dtype=torch.promote_types(value.dtype, torch.float32)).item())
 
 
-def mend(store: "Store") -> None:
+def sync_changes(store: StoreState) -> None:
     """Collective over the ranks that close the store together."""
     slots, here = store.table.slots, tuple(axis.rank for axis in store.axes)
     places = list(product(*(range(axis.size) for axis in store.axes)))
@@ -89,7 +69,7 @@ def mend(store: "Store") -> None:
         histories = {place: history for place, (history, _) in made.items()}
         may_differ, is_alike = any(each.may_differ for each in histories.values()), _are_alike(histories)
         is_done = is_alike and holders <= made.keys() and not (may_differ and len(holders) > 1)
-        source = min(made.keys() & holders or made) if is_alike else _leading(histories)
+        source = min(made.keys() & holders or made) if is_alike else _winner(histories)
         note_for_replicas(store, change, histories[source].digest, may_differ)
         if kind == TRAINABLE:
             if not (is_everywhere and is_alike):
@@ -97,7 +77,7 @@ def mend(store: "Store") -> None:
         elif kind == DATA:
             bindings = {binding for _, binding in made.values()}
             if not is_everywhere or len(bindings) > 1 or None in bindings:
-                _bind_anew(store, key, source, is_done)
+                _rebind(store, key, source, is_done)
         elif not is_done:
             _send(store, kind, key, source)
     for kind, key in reports:
@@ -106,7 +86,7 @@ def mend(store: "Store") -> None:
 
 
 def _still_there(
-    store: "Store", changes: Iterable[WeightChange], in_common: Callable[[set], set]
+    store: StoreState, changes: Iterable[WeightChange], in_common: Callable[[set], set]
 ) -> dict[Hashable, Tensor]:
     """The changed weights that all ranks have. Each collects those that the script has dropped in its own time."""
     handles = {key: store.table.slots.get(key) for kind, key in changes if kind != VALUES}
@@ -114,7 +94,7 @@ def _still_there(
     return {key: weights[key] for key in in_common(set(weights))} if handles else {}
 
 
-def _refuse_ties(store: "Store") -> None:
+def _refuse_ties(store: StoreState) -> None:
     for slot, (cell, _) in store.tied.items():
         own = store.table.slots[slot].cell if slot in store.table.slots else cell
         if own.key is None and any(handle.slot is not None for handle in list(cell.handles.values())):
@@ -129,14 +109,14 @@ def joined_reports(one: dict[Any, dict], other: dict[Any, dict]) -> dict[Any, di
     return {change: one.get(change, {}) | other.get(change, {}) for change in one | other}
 
 
-def _binding(store: "Store", change: WeightChange) -> Hashable:
+def _binding(store: StoreState, change: WeightChange) -> Hashable:
     kind, key = change
     if kind in (VALUES, GRADIENT) or (handle := store.table.slots.get(key)) is None:
         return None
     return handle().requires_grad if kind == TRAINABLE else handle.cell.key and repr(handle.ref())  # type: ignore[union-attr]
 
 
-def spread(store: "Store", source: Coordinates, make: Any) -> Any:
+def broadcast_from(store: StoreState, source: Coordinates, make: Any) -> Any:
     """Collective over the store's axes: what `make` gives on the source."""
     here = tuple(axis.rank for axis in store.axes)
     value = make() if source == here else None
@@ -146,58 +126,58 @@ def spread(store: "Store", source: Coordinates, make: Any) -> Any:
     return value
 
 
-def _current(store: "Store", tensor: Tensor | None) -> Tensor | None:
+def _current(store: StoreState, tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else store.value(tensor).cpu()
 
 
-def _send(store: "Store", kind: str, key: Any, source: Coordinates) -> None:
+def _send(store: StoreState, kind: str, key: Any, source: Coordinates) -> None:
     if kind == VALUES:
         cell = store.cell(key)
         is_plain = cell.private is None and not cell.is_divided
-        value = spread(store, source, lambda: cell.data.cpu() if is_plain else store.reader.whole(cell))  # type: ignore[union-attr]
+        value = broadcast_from(store, source, lambda: cell.data.cpu() if is_plain else store.reader.whole(cell))  # type: ignore[union-attr]
         if cell.data is not None and 0 not in cell.data.stride():
             cell.before = None
             local_of(cell.data).copy_(local_of(like(value, cell.data)))
         return
     handle = store.table.slots[key]
     weight: Any = handle()
-    value = spread(store, source, lambda: _current(store, store.gradient(weight, handle)))
+    value = broadcast_from(store, source, lambda: _current(store, store.gradient(weight, handle)))
     if not isinstance(weight, Remote):
         weight.grad = None if value is None else like(value, weight)
 
 
-def _bind_anew(store: "Store", slot: Hashable, source: Coordinates, is_done: bool) -> None:
+def _rebind(store: StoreState, slot: Hashable, source: Coordinates, is_done: bool) -> None:
     """The ranks have assigned different things to `.data`, or something that the store did not know."""
     handle = store.table.slots[slot]
     weight: Any = handle()
     old = handle.cell
-    value = spread(store, source, lambda: Form.of(weight) if is_done else _current(store, weight))
+    value = broadcast_from(store, source, lambda: TensorMeta.of(weight) if is_done else _current(store, weight))
     if isinstance(weight, Remote):
-        reshape(weight, (value if is_done else Form.of(value))._replace(device=weight.device))
+        reshape(weight, (value if is_done else TensorMeta.of(value))._replace(device=weight.device))
     elif not is_done:
         set_data(weight, like(value, weight))
-    cell = Cell(old.name, old.holders, old.is_divided, slot, (DATA, slot, store.desk.clock[0]))
+    cell = StoreCell(old.name, old.holders, old.is_divided, slot, (DATA, slot, store.server.clock[0]))
     store.table.cells[cell.key] = cell
     store.table.attach(weight, cell)
     if old.key is None and old.handles:
         store.localize(old)
     # A copy on another rank whose data was assigned comes along, since the two now share their memory.
     lender, path = store.tied.get(slot, (old, True))
-    key = spread(store, source, lambda: None if path or lender.is_divided or old.is_divided else lender.key)
+    key = broadcast_from(store, source, lambda: None if path or lender.is_divided or old.is_divided else lender.key)
     if key in store.table.cells:
         for view, shown in store.table.cells[key].tensors():
             store.table.attach(shown, cell, view.path)
         settle(store, cell, None if isinstance(weight, Remote) else weight.detach())
 
 
-def settle(store: "Store", cell: Cell, data: Tensor | None) -> None:
-    """Make the cell's tensors show this data, or stand in for it. Those of the module have been seen to."""
+def settle(store: StoreState, cell: StoreCell, data: Tensor | None) -> None:
+    """Make the cell's tensors show this data, or be proxies for it. Those of the module have been seen to."""
     shown = cell.tensors()
     for handle, tensor in shown:
         if handle.slot is not None:
             continue
         if data is None:
-            store.table.unwatch(handle, tensor)  # or closing the store would take the stand-in's class away
+            store.table.unwatch(handle, tensor)  # or closing the store would take the proxy's class away
             give_up(tensor, cell.name, store.owner(cell.holders))
             store.table.attach(tensor, cell, handle.path)
         elif isinstance(tensor, Remote) and not cell.is_divided:
@@ -224,27 +204,17 @@ def set_data(weight: Tensor, data: Tensor) -> None:
         )
 
 
-def with_local_gradient(weight: Remote, gradient: Tensor | None) -> Tensor | None:
-    """A backward pass outside the step leaves a real gradient on a stand-in."""
-    if not weight.is_leaf or (local := weight.grad) is None:
-        return gradient
-    if gradient is not None:
-        raise PipeError(
-            f"The code {user_code()} reads a gradient of `{weight.weight_name}` that adds a backward pass in a hook "
-            "to an earlier one. Call `zero_grad()` before that pass, or use `torch.autograd.grad`."
-        )
-    return local
-
-
 @torch.no_grad()
-def align_replicas(store: "Store", with_gradients: bool, has_news: bool) -> bool:
-    """Collective, with the store closed. Returns any replica's news."""
+def align_replicas(store: StoreState, with_gradients: bool, has_changed: bool) -> bool:
+    """Collective, with the store closed. Returns whether any replica `has_changed`."""
     replicas = store.topology.replicas
     own, store.unaligned = store.unaligned, {}
-    notes = {change: {replicas.rank: each} for change, each in own.items() if with_gradients or change[0] != GRADIENT}
-    reports, has_news = replicas.reduce_object((notes, has_news), _pooled, what="the end of the hooks")
+    own_reports = {
+        change: {replicas.rank: each} for change, each in own.items() if with_gradients or change[0] != GRADIENT
+    }
+    reports, has_changed = replicas.reduce_object((own_reports, has_changed), _pooled, what="the end of the hooks")
     sources = {
-        change: _leading(made)
+        change: _winner(made)
         for change, made in reports.items()
         if len(made) < replicas.size or not _are_alike(made) or any(each.may_differ for each in made.values())
     }
@@ -263,14 +233,14 @@ def align_replicas(store: "Store", with_gradients: bool, has_news: bool) -> bool
         elif kind == GRADIENT:
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
             replicas.broadcast(local_of(weight.grad), source)
-    return has_news
+    return has_changed
 
 
 def _pooled(one: tuple, other: tuple) -> tuple:
     return joined_reports(one[0], other[0]), one[1] or other[1]
 
 
-def note_for_replicas(store: "Store", change: WeightChange, what: Any, may_differ: bool) -> None:
+def note_for_replicas(store: StoreState, change: WeightChange, what: Any, may_differ: bool) -> None:
     kind, key = change
     if store.spans_replicas or store.topology.replicas.size == 1:
         return

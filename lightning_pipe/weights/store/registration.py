@@ -1,4 +1,4 @@
-"""Entering a module's tensors in the store, and taking companions along when their weights move."""
+"""Entering a module's tensors in the store, and taking dependents along when their weights move."""
 
 from collections.abc import Hashable, Iterable, Mapping
 from operator import or_
@@ -6,10 +6,10 @@ from operator import or_
 import torch
 from torch import Tensor
 
-from lightning_pipe.weights.remote import Form, Remote
-from lightning_pipe.weights.store.cells import Cell, Recipe
-from lightning_pipe.weights.store.mending import settle
+from lightning_pipe.weights.remote import Remote, TensorMeta
+from lightning_pipe.weights.store.cells import Recipe, StoreCell
 from lightning_pipe.weights.store.store import Store
+from lightning_pipe.weights.store.syncing import settle
 from lightning_pipe.weights.transfer import broadcast
 
 
@@ -28,7 +28,7 @@ def close_stores(own: Store, tensors: Iterable[Tensor]) -> None:
         own.close()
 
 
-def enter(store: Store, tensor: Tensor, cell: Cell, slot: Hashable = None, path: tuple[Recipe, ...] = ()) -> None:
+def enter(store: Store, tensor: Tensor, cell: StoreCell, slot: Hashable = None, path: tuple[Recipe, ...] = ()) -> None:
     """All ranks give the cell the same key. Views that the program has of the tensor come along."""
     table = store.table
     if (handle := table.find(tensor)) is not None and handle.cell is not cell and not handle.path:
@@ -43,7 +43,7 @@ def enter(store: Store, tensor: Tensor, cell: Cell, slot: Hashable = None, path:
         settle(store, cell, None if isinstance(tensor, Remote) else tensor.detach())
 
 
-def succeed(store: Store, old: Tensor, new: Tensor) -> None:
+def replace_tensor(store: Store, old: Tensor, new: Tensor) -> None:
     """The step has put another tensor in the place of one that the store follows."""
     if (handle := store.table.find(old)) is not None and store.table.find(new) is None:
         store.table.give_slot(store.table.attach(new, handle.cell), handle.slot)
@@ -51,7 +51,7 @@ def succeed(store: Store, old: Tensor, new: Tensor) -> None:
         store.table.detach(handle)
 
 
-def move_companions(store: Store, wanted: Mapping[Cell, frozenset[int]]) -> None:
+def move_dependents(store: Store, wanted: Mapping[StoreCell, frozenset[int]]) -> None:
     """Collective over the pipeline. Each goes where it is wanted, or else to its leader."""
     table, pipeline, own = store.table, store.topology.pipeline, {}
     for cell in list(table.cells.values()):
@@ -60,9 +60,9 @@ def move_companions(store: Store, wanted: Mapping[Cell, frozenset[int]]) -> None
         leader = table.slots.get(cell.leader)
         holders = wanted.get(cell) or (leader.cell.holders if leader else cell.holders)
         if holders != cell.holders and store.stage == min(cell.holders):
-            own[cell.key] = Form.of(cell.data), store.stage, holders
+            own[cell.key] = TensorMeta.of(cell.data), store.stage, holders
     for key, (form, source, holders) in pipeline.reduce_object(own, or_, what="the copies of the weights").items():
-        cell = table.cells.get(key) or Cell("", holders)
+        cell = table.cells.get(key) or StoreCell("", holders)
         device = form.device if form.device.type == "cpu" else store.topology.device
         is_new = cell.data is None and store.stage in holders
         data = (
@@ -73,9 +73,9 @@ def move_companions(store: Store, wanted: Mapping[Cell, frozenset[int]]) -> None
         settle(store, cell, data if store.stage in holders else None)
 
 
-def companions(store: Store) -> dict[str, list[tuple[Tensor, Cell]]]:
+def dependents(store: Store) -> dict[str, list[tuple[Tensor, StoreCell]]]:
     """The tensors that only some ranks have and that are not the module's, by names that are the same on all."""
-    found: dict[str, list[tuple[Tensor, Cell]]] = {}
+    found: dict[str, list[tuple[Tensor, StoreCell]]] = {}
     for handle in list(store.table.handles.values()):
         is_loose = handle.slot is None or handle.slot[0] != store.module_number  # type: ignore[index]
         if is_loose and handle.cell.key and handle.cell.holders != store.stages and (tensor := handle()) is not None:

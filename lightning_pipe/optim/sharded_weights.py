@@ -23,7 +23,7 @@ from lightning_pipe.weights.shards import (
     DATA_AXIS,
     RESTING_SHARD,
     TENSOR_AXIS,
-    Cut,
+    ShardDim,
     choose_cut,
     fill_in_pieces,
     local_of,
@@ -64,10 +64,10 @@ def _resting_class(kind: type) -> type:
     members = {"__slots__": (), "__torch_function__": classmethod(_pass_on), RESTING_SHARD: None}
     members["__deepcopy__"] = lambda self, memo: vars(self)[RESTING_SHARD].__deepcopy__(memo)
     members["__repr__"] = lambda self: repr(vars(self)[RESTING_SHARD])
-    return type(f"Resting{kind.__name__}", (kind,), members | passed_on)
+    return type(f"ShardedWeights{kind.__name__}", (kind,), members | passed_on)
 
 
-class Resting:
+class ShardedWeights:
     """For the weights that this rank holds, but those `left_whole`. Building it is collective over the world."""
 
     def __init__(self, tensors: Mapping[str, Tensor], left_whole: frozenset[str], topology: Topology) -> None:
@@ -81,7 +81,7 @@ class Resting:
         self._asleep: list[tuple[Tensor, type, Tensor]] = []  # with its class, and the layout of its local data
         self.is_asleep = False
 
-    def _piece(self, tensor: Tensor, cut: Cut) -> Tensor:
+    def _piece(self, tensor: Tensor, cut: ShardDim) -> Tensor:
         own = cut.piece(local_of(tensor.detach()).to_dense(), self._topology.replicas.rank)
         own = own.clone(memory_format=torch.contiguous_format)
         inner = tensor.placements if isinstance(tensor, DTensor) else ()

@@ -1,6 +1,6 @@
-"""Questions to another rank, which a thread there answers whatever its program is doing. Connections are on demand.
+"""Requests to another rank, which a thread there answers whatever its program is doing. Connections are on demand.
 
-A process whose program ends stays to answer until the others have ended too, have failed, or wait for it.
+A process whose program ends lingers to answer until the others have ended too, have failed, or wait for it.
 """
 
 import contextlib
@@ -22,14 +22,14 @@ from lightning_pipe.comm.topology import Topology
 from lightning_pipe.compat.internals import collectives_begun, collectives_by_group
 from lightning_pipe.errors import PipeError, portable_error
 
-PULSE = 0.1  # seconds between a waiting rank's looks at the others
+POLL_SECONDS = 0.1  # seconds between a waiting rank's looks at the others
 _CALL_SECONDS = 60.0  # the other rank's thread needs the interpreter's lock to answer a call
 _SWITCH_SECONDS = 1e-4
 _LOOPBACK = "127.0.0.1"
 
 
-class Unsendable(Exception):
-    """The question cannot be pickled. Nothing was sent."""
+class Unpicklable(Exception):
+    """The request cannot be pickled. Nothing was sent."""
 
 
 class _Progress(NamedTuple):
@@ -39,7 +39,7 @@ class _Progress(NamedTuple):
     by_group: dict[str, int]  # the collectives begun on each group, the script's own too
 
 
-class Service:
+class Rpc:
     """Building it is collective over the world. `answer` runs in other threads, and must not wait for long."""
 
     def __init__(self, topology: Topology, answer: Callable[[Any], Any], peers: Sequence[int]) -> None:
@@ -47,31 +47,31 @@ class Service:
         world = topology.world
         # Rank 0 may host the store, so it is the last to leave.
         self.peers = [rank for rank in (peers if world.rank else world.ranks) if rank != world.rank]
-        is_one_machine = len(world.distinct(socket.gethostname(), what="the service")) == 1
+        is_one_machine = len(world.distinct(socket.gethostname(), what="the RPC server")) == 1
         listener = socket.create_server((_LOOPBACK if is_one_machine else "", 0), backlog=socket.SOMAXCONN)
         hosts = [_LOOPBACK] if is_one_machine else [*_address_towards_master(), socket.gethostname()]
         self._directory = self._faults.store.under("service")
         self._directory.set(str(world.rank), " ".join([str(listener.getsockname()[1]), *hosts]).encode())
-        # Questions and answers are pickles, so no other process may be at either end.
+        # Requests and answers are pickles, so no other process may be at either end.
         self._admission = handshake.Admission(listener, self._faults.secret, world.rank)
         self._connections: dict[int, socket.socket] = {}
         self._served: dict[threading.Thread, socket.socket] = {}
         self._lock = threading.Lock()
         self._has_ended = False
-        self.stays = False  # whether the others may still have questions when this program ends
+        self.lingers = False  # whether the others may still have requests when this program ends
         self._faults.adopt_connection(self._admission.close)
-        threading.Thread(target=self._accept, name="lightning_pipe_service", daemon=True).start()
-        threading.Thread(target=self._stay, name="lightning_pipe_staying", daemon=False).start()
+        threading.Thread(target=self._accept, name="lightning_pipe_rpc", daemon=True).start()
+        threading.Thread(target=self._linger, name="lightning_pipe_rpc_linger", daemon=False).start()
 
-    def ask(self, rank: int, question: Any) -> Any:
+    def call(self, rank: int, request: Any) -> Any:
         """The answer of a rank of the world, or its error."""
         if rank == self._topology.world.rank:
-            return self._answer(question)
+            return self._answer(request)
         self._faults.check()
         try:
-            frame = _frame(question)
+            frame = _frame(request)
         except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
-            raise Unsendable from error
+            raise Unpicklable from error
         try:
             error_there, answer = self._exchange(rank, frame)
         except (OSError, Disconnected) as error:
@@ -82,9 +82,9 @@ class Service:
             raise error_there
         return answer
 
-    def has_gone_on(self, rank: int) -> bool:
+    def has_moved_on(self, rank: int) -> bool:
         """Whether that rank has ended, or is in a collective that this one has not come to. No clock takes part."""
-        return (progress := self.ask(rank, None)).has_ended or self._waits_for_me(progress)
+        return (progress := self.call(rank, None)).has_ended or self._waits_for_me(progress)
 
     def _waits_for_me(self, progress: _Progress) -> bool:
         count, number = progress.wait or ("", 0)
@@ -98,44 +98,44 @@ class Service:
     def _exchange(self, rank: int, frame: Buffer) -> Any:
         deadline = time.monotonic() + self._faults.timeout.total_seconds()
 
-        def look_around() -> None:
+        def check() -> None:
             self._faults.check()
             if time.monotonic() > deadline:
                 raise TimeoutError
 
         with self._lock:
-            connection = self._connections.pop(rank, None) or self._connect(rank, look_around)
+            connection = self._connections.pop(rank, None) or self._connect(rank, check)
             try:
-                _send(connection, frame, look_around)
-                reply = _receive(connection, look_around)
+                _send(connection, frame, check)
+                reply = _receive(connection, check)
             except BaseException:
-                connection.close()  # the reply would be taken for that to the next question
+                connection.close()  # the reply would be taken for that to the next request
                 raise
             self._connections[rank] = connection
         return decode(reply, self._topology.device)
 
-    def _connect(self, rank: int, look_around: Callable[[], None]) -> socket.socket:
-        port, *hosts = self._address(rank, look_around)
+    def _connect(self, rank: int, check: Callable[[], None]) -> socket.socket:
+        port, *hosts = self._address(rank, check)
         for host in hosts:
             with contextlib.suppress(OSError):
                 while True:
                     with contextlib.suppress(handshake.Dropped):
                         connection = handshake.call((host, int(port)), self._faults.secret, rank, _CALL_SECONDS)
-                        connection.settimeout(PULSE)
+                        connection.settimeout(POLL_SECONDS)
                         return connection
-                    look_around()
-                    time.sleep(PULSE)
+                    check()
+                    time.sleep(POLL_SECONDS)
         raise Disconnected(f"no rank answers on port {port} of {' or '.join(hosts)}")
 
-    def _address(self, rank: int, look_around: Callable[[], None]) -> list[str]:
+    def _address(self, rank: int, check: Callable[[], None]) -> list[str]:
         while True:
             try:
                 if (address := self._directory.get(str(rank))) is not None:
                     return address.decode().split()
             except RuntimeError as error:
                 raise Disconnected(str(error)) from error
-            look_around()
-            time.sleep(PULSE / 10)
+            check()
+            time.sleep(POLL_SECONDS / 10)
 
     def _accept(self) -> None:
         for connection in self._admission:
@@ -150,14 +150,14 @@ class Service:
             if self._topology.device.type != "cpu":
                 module = torch.get_device_module(self._topology.device)
                 module.set_device(self._topology.device)
-                module.set_stream(module.Stream())  # the program's own may wait for a collective with the asker
+                module.set_stream(module.Stream())  # the program's own may wait for a collective with the caller
             while True:
                 _send(connection, self._reply(_receive(connection, None)), None)
 
     def _reply(self, frame: Buffer) -> Buffer:
         try:
-            if (question := decode(frame, self._topology.device)) is not None:
-                return _frame((None, self._answer(question)))
+            if (request := decode(frame, self._topology.device)) is not None:
+                return _frame((None, self._answer(request)))
             wait = self._faults.waits.current
             return _frame(
                 (None, _Progress(self._has_ended, collectives_begun(), wait and wait[:2], collectives_by_group()))
@@ -165,14 +165,14 @@ class Service:
         except Exception as error:
             return _frame((portable_error(error), None))
 
-    def _stay(self) -> None:
+    def _linger(self) -> None:
         main = threading.main_thread()
         while main.is_alive() and not self._faults.closed:
-            main.join(10 * PULSE)
+            main.join(10 * POLL_SECONDS)
         self._has_ended = True
-        if self.stays and (error := getattr(sys, "last_value", None)) is not None:
+        if self.lingers and (error := getattr(sys, "last_value", None)) is not None:
             self._topology.abort(f"{type(error).__name__}: {error}")
-        waiting = self.peers if self.stays else []
+        waiting = self.peers if self.lingers else []
         while waiting and not self._faults.closed:
             working = {}
             for rank in waiting:
@@ -180,7 +180,7 @@ class Service:
                     if not (progress := self._exchange(rank, _frame(None))[1]).has_ended:
                         working[rank] = progress
             waiting = [] if any(map(self._needs_my_program, working.values())) else list(working)
-            time.sleep(PULSE if waiting else 0)
+            time.sleep(POLL_SECONDS if waiting else 0)
         if not main.is_alive():
             self._stop_answering()
 
@@ -190,11 +190,11 @@ class Service:
         for thread, connection in list(self._served.items()):
             with contextlib.suppress(OSError):
                 connection.shutdown(socket.SHUT_RD)
-            thread.join(10 * PULSE)
+            thread.join(10 * POLL_SECONDS)
 
 
 @contextlib.contextmanager
-def answering_promptly() -> Iterator[None]:
+def serving_promptly() -> Iterator[None]:
     """While the program runs Python, an answer waits for the interpreter's lock, by default for 5 ms at each turn."""
     interval = sys.getswitchinterval()
     sys.setswitchinterval(min(interval, _SWITCH_SECONDS))
@@ -218,25 +218,25 @@ def _frame(message: Any) -> Buffer:
     return buffer
 
 
-def _move(transfer: Callable[[memoryview], int], rest: memoryview, look_around: Callable[[], None] | None) -> None:
+def _move(transfer: Callable[[memoryview], int], rest: memoryview, check: Callable[[], None] | None) -> None:
     while rest:
         try:
             if not (count := transfer(rest)):
                 raise Disconnected("Connection closed by peer")
             rest = rest[count:]
         except TimeoutError:
-            if look_around is None:
+            if check is None:
                 raise
-            look_around()
+            check()
 
 
-def _send(connection: socket.socket, frame: Buffer, look_around: Callable[[], None] | None) -> None:
-    _move(connection.send, frame.view, look_around)
+def _send(connection: socket.socket, frame: Buffer, check: Callable[[], None] | None) -> None:
+    _move(connection.send, frame.view, check)
 
 
-def _receive(connection: socket.socket, look_around: Callable[[], None] | None) -> Buffer:
-    _move(connection.recv_into, prefix := memoryview(bytearray(PREFIX.size)), look_around)
+def _receive(connection: socket.socket, check: Callable[[], None] | None) -> Buffer:
+    _move(connection.recv_into, prefix := memoryview(bytearray(PREFIX.size)), check)
     frame = Buffer(PREFIX.unpack(prefix)[0])
     frame.view[: PREFIX.size] = prefix
-    _move(connection.recv_into, frame.view[PREFIX.size :], look_around)
+    _move(connection.recv_into, frame.view[PREFIX.size :], check)
     return frame

@@ -14,7 +14,7 @@ from lightning_pipe.weights.store.table import is_followed
 
 
 @cache
-def lend_to_exporters() -> None:
+def wrap_exporters() -> None:
     """For the rest of the process. Other modules pass through untouched."""
     for owner, name in (*internals.script_makers(), (torch.export, "export"), (torch.onnx, "export")):
         setattr(owner, name, _with_whole_module(getattr(owner, name)))
