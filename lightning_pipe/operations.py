@@ -1,4 +1,4 @@
-"""What replay must know about a torch operation before it runs."""
+"""Describes a torch function before it runs: whether it only asks for metadata, draws at random, or writes."""
 
 from functools import cache
 from typing import Any, NamedTuple
@@ -20,7 +20,6 @@ _WRITING_OPERATORS = frozenset({
     "__ifloordiv__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__",
 })  # fmt: skip
 FREEZING = frozenset({"requires_grad_", "requires_grad="})
-_PROJECTIONS = frozenset({"clamp_", "clip_", "clamp_min_", "clamp_max_", "renorm_"})
 
 
 class Operation(NamedTuple):

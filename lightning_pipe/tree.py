@@ -1,4 +1,4 @@
-"""The one walker of nested values: batches, the arguments and results of calls, and checkpoints."""
+"""Walks and rebuilds nested values: batches, the arguments and results of calls, and checkpoints."""
 
 import copy
 import dataclasses

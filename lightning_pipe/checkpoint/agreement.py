@@ -32,7 +32,7 @@ def agree(ranks: Ranks, what: str, action: Callable[[], T], conclude: Callable[[
 
 
 class StoreRanks:
-    """Passes objects through a key-value store, so it works beside training and after the groups have failed."""
+    """Collectives through a key-value store, which work beside training and after the groups have failed."""
 
     def __init__(self, store: SignedStore, rank: int, size: int, timeout: timedelta, job: Faults) -> None:
         self._store, self.rank, self._size = store, rank, size
@@ -66,7 +66,7 @@ class StoreRanks:
         return obj
 
     def show_life(self) -> None:
-        """The others wait for this rank, however slow its storage is, for as long as it calls this."""
+        """Send a heartbeat. The others wait for this rank, however slow its storage is, while these come."""
         with suppress(RuntimeError):
             self._store.add(f"life/{self.rank}", 1)
 

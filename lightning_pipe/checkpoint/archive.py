@@ -17,6 +17,8 @@ _STORED = (_ZIP64, 0, 0, 0, 0x21)  # the version needed, no flags, no compressio
 
 @dataclass
 class ZipEntry:
+    """One file in the zip archive: its name, position, size and checksum."""
+
     name: bytes
     header: int  # where its header begins
     start: int  # where its data begins
@@ -36,7 +38,7 @@ class ZipEntry:
 
 
 class Archive:
-    """Says what goes where. It writes nothing."""
+    """The layout of a zip archive: which bytes go where. It writes nothing itself."""
 
     def __init__(self) -> None:
         self.size = 0

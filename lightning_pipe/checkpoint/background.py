@@ -6,7 +6,10 @@ from concurrent import futures
 
 
 class Background:
-    """Once a task has failed, those behind it are dropped: rotation must not delete the last good checkpoint."""
+    """A queue of tasks on one thread.
+
+    A failure drops those behind it, lest rotation delete the last good checkpoint.
+    """
 
     def __init__(self) -> None:
         self._thread: futures.ThreadPoolExecutor | None = None
@@ -35,7 +38,7 @@ class Background:
         return not futures.wait(self._tasks, seconds).not_done
 
     def wait(self) -> None:
-        """Raises the error of a task that has failed."""
+        """Wait for all tasks, and raise the error of one that has failed."""
         if self._thread is not None:
             self._thread.shutdown()
             last, self._thread, self._tasks = self._tasks[-1], None, deque()

@@ -35,7 +35,10 @@ def after_zeros(checksum: int, count: int) -> int:
 
 
 def combined(size: int, parts: Iterable[tuple[int, int, int]]) -> int:
-    """Each part is a start, an end, and the checksum of the bytes between, with zeros for those of other parts."""
+    """The CRC-32 of `size` bytes, from those of their parts.
+
+    Each part is a start, an end, and the checksum of the bytes between, with zeros for those of other parts.
+    """
     checksum = after_zeros(0, size)
     for start, end, own in parts:
         checksum ^= _times(_shift(size - end), own ^ after_zeros(0, end - start))

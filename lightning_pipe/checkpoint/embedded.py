@@ -47,6 +47,8 @@ class _Finder(pickle.Pickler):
 
 
 class _Filler(pickle.Unpickler):
+    """An unpickler that puts back the tensors which `_Finder` has left out."""
+
     tensors: list[Tensor]
 
     def persistent_load(self, index: int) -> Tensor:

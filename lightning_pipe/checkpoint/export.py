@@ -88,7 +88,7 @@ def _read_to_scratch(reader: Reader, records: list[Record], beside: Location, pr
 
 
 def _reserve(file: Any, size: int) -> None:
-    """A full disk must show now: under a mapping it would kill the process."""
+    """Allocate the file's space now: under a mapping, a full disk would kill the process."""
     if hasattr(os, "posix_fallocate"):
         os.posix_fallocate(file.fileno(), 0, size)
         return
@@ -108,6 +108,8 @@ def _naming(target: Location) -> Iterator[None]:
 
 
 class _Counted:
+    """A file that advances a progress bar as it is written."""
+
     def __init__(self, file: Any, bar: tqdm) -> None:
         self._file, self._bar, self.flush = file, bar, file.flush
 

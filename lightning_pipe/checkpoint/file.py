@@ -34,6 +34,8 @@ _PROTOCOL = 2  # the only one that `torch.load` takes with `weights_only`
 
 
 class FilePlan(NamedTuple):
+    """What rank 0 tells the writers: the token of this save, and where in the file each tensor starts."""
+
     token: str  # the name of the hidden file, so that a rank never writes into one of another save
     starts: dict[Path, int]  # of each tensor's bytes
 
@@ -86,7 +88,7 @@ class Runs:
 
 
 class FileWriter:
-    """A `CheckpointWriter`, for a local path."""
+    """The `CheckpointWriter` for a single file at a local path."""
 
     def __init__(self, target: Location, summary: dict[str, Any]) -> None:
         self.target, self._summary, self._folder = target, summary, target.hidden("partial")
@@ -126,7 +128,7 @@ class FileWriter:
 
     @contextmanager
     def _writing(self, draft: Location, flags: int = 0) -> Iterator[int]:
-        """Not for reading: an NFS client would fetch whole pages, and write back stale bytes of other ranks."""
+        """Open the draft write-only: with reading, an NFS client would write back stale bytes of other ranks."""
         try:
             file = os.open(draft.path, os.O_WRONLY | flags, 0o666)
             try:
@@ -153,7 +155,7 @@ class FileWriter:
             self.discard()
 
     def _manifest(self, written: list[list[int]]) -> Manifest:
-        """Also gives each tensor's entry its checksum."""
+        """The manifest of what the ranks have written. It also gives each tensor's zip entry its checksum."""
         parts: dict[Path, list[tuple[Portion, Runs, int]]] = defaultdict(list)
         for pieces, found in zip(self._shares.pieces, written, strict=True):
             for piece, checksum in zip(pieces, found, strict=True):

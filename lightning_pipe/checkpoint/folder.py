@@ -13,7 +13,10 @@ from lightning_pipe.errors import PipeError
 
 
 class FolderWriter:
-    """A `CheckpointWriter`. Each save has file names of its own, so the old files stay until the new are whole."""
+    """The `CheckpointWriter` for a folder.
+
+    Each save has its own file names, so the old stay until the new are whole.
+    """
 
     def __init__(self, target: Location, summary: dict[str, Any]) -> None:
         self.target, self._summary = target, summary
@@ -87,7 +90,10 @@ class FolderWriter:
         return Manifest(self._summary, files, self._objects_file, zlib.crc32(self._objects), list(records.values()))
 
     def _publish(self, manifest: Manifest) -> None:
-        """Something may have come to the target during the write, such as a folder with the user's files."""
+        """Bring the finished files to the target.
+
+        Something may have come to the target during the write, such as a folder with the user's files.
+        """
         target, folder = self.target, self._folder
         ownership.check_target(target, for_folder=True)
         is_folder = target.is_folder() and not target.is_link()

@@ -15,7 +15,7 @@ from lightning_pipe.weights.shards import box_of
 
 
 class Gathering:
-    """Building it is collective. `result` is then the checkpoint as one device would have it, on rank 0.
+    """A collective gather of a checkpoint. On rank 0, `result` is then the checkpoint as one device would have it.
 
     With `detached` it shares nothing with the training state, so it may be written while training goes on.
     """

@@ -68,7 +68,7 @@ def read_box(source: Tensor, offsets: Sequence[int], target: Tensor) -> Tensor:
 
 
 def open_checkpoint(source: Location, weights_only: bool, checks_sizes: bool = True) -> dict[str, Any]:
-    """A file or a folder of this package, or a file of any other strategy."""
+    """Open a file or a folder of this package, or a file of any other strategy, as a checkpoint dict."""
     try:
         reader = Reader(source)
     except NoManifest:
@@ -79,7 +79,10 @@ def open_checkpoint(source: Location, weights_only: bool, checks_sizes: bool = T
 
 
 def _open_lazily(reader: Reader, weights_only: bool, fills_objects: bool) -> dict[str, Any]:
-    """A weight of the module inside a pickled object is read on first use, unless `fills_objects`."""
+    """The checkpoint dict, with `Stored` tensors.
+
+    A weight of the module inside a pickled object is read on first use, unless `fills_objects`.
+    """
     tensors: dict[Path, Tensor] = {}
     for record in reader.manifest.tensors:
         # Callbacks and `set_extra_state` keep what they are given, and the files may be deleted later.
@@ -97,7 +100,10 @@ def _open_lazily(reader: Reader, weights_only: bool, fills_objects: bool) -> dic
 
 
 def open_whole(path: str | os.PathLike, map_location: Any = None, weights_only: bool | None = None) -> dict | None:
-    """For `load_from_checkpoint`, which puts the module where the first weight is. None for any other path."""
+    """Load a checkpoint of this package in full.
+
+    For `load_from_checkpoint`, which puts the module where the first weight is. None for any other path.
+    """
     if str(path).startswith(("http://", "https://")) or not is_sharded(folder := Location.of(path)):
         return None
     reader = Reader(folder)
@@ -109,7 +115,7 @@ def open_whole(path: str | os.PathLike, map_location: Any = None, weights_only: 
 
 
 def _open_plain_file(file: Location, weights_only: bool) -> dict[str, Any]:
-    """A local file is mapped, so only the tensors that are used take memory."""
+    """Load a file of `torch.save`. A local one is mapped, so only the tensors that are used take memory."""
     if file.is_local:
         return unpickle(file.path, file, weights_only, mmap=zipfile.is_zipfile(file.path))
     with file.reading() as stream:

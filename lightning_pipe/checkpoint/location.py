@@ -19,6 +19,8 @@ from lightning_pipe.errors import PipeError
 
 @dataclass(frozen=True)
 class Location:
+    """A path on an fsspec file system, local or remote."""
+
     fs: AbstractFileSystem
     path: str
 
@@ -47,7 +49,7 @@ class Location:
 
     @property
     def identity(self) -> str:
-        """The same for all ways to spell the place."""
+        """A key that is the same for all spellings of this place."""
         return os.path.realpath(self.path) if self.is_local else str(self)
 
     def hidden(self, purpose: str) -> "Location":
@@ -74,7 +76,7 @@ class Location:
         self.fs.makedirs(self.path, exist_ok=True)
 
     def names(self) -> set[str]:
-        """Of all entries of this folder."""
+        """The names of all entries of this folder."""
         self.fs.invalidate_cache()
         if self.is_local:
             return set(os.listdir(self.path))
@@ -82,7 +84,7 @@ class Location:
         return {posixpath.basename(path) for path in paths - {self.path}}  # some stores list the folder itself
 
     def sizes(self) -> dict[str, int]:
-        """Of the entries of this folder, by name."""
+        """The size of each entry of this folder, by name."""
         self.fs.invalidate_cache()
         if self.is_local:  # fsspec does not list a folder through a link
             with os.scandir(self.path) as entries:
@@ -107,7 +109,7 @@ class Location:
 
     @contextmanager
     def writing(self) -> Iterator[BinaryIO]:
-        """The data is on the disk when the block ends."""
+        """Open the file for writing. The data is on the disk when the block ends."""
         try:
             with self.fs.open(self.path, "wb") as file:
                 yield file
@@ -118,7 +120,10 @@ class Location:
             raise PipeError(f"Cannot write {self}: {error}") from error
 
     def move_to(self, target: "Location") -> None:
-        """Atomic on a local disk, unless a folder and a file replace each other: the old one then steps aside first."""
+        """Rename this file or folder.
+
+        Atomic on a local disk, unless a folder and a file replace each other: the old one then steps aside first.
+        """
         aside = target.hidden("replaced")
         if steps_aside := target.exists() and (self._is_real_folder() or target._is_real_folder()):
             aside.delete()
@@ -164,7 +169,7 @@ class Location:
                 os.close(descriptor)
 
     def delete(self) -> None:
-        """With all that is in it. `ownership.py` decides what may go."""
+        """Delete this file or folder, with all that is in it. `ownership.py` decides what may go."""
         if self.is_link():
             os.unlink(self.path)
         elif not self.exists():
@@ -179,7 +184,7 @@ class Location:
 
 
 def known_location(path: str) -> Location | None:
-    """None for a URL that fsspec cannot open. A `CheckpointIO` plugin may have a scheme of its own."""
+    """The `Location`, or None for a URL that fsspec cannot open, such as a `CheckpointIO` plugin's own scheme."""
     try:
         return Location.of(path)
     except (ValueError, ImportError):

@@ -1,4 +1,4 @@
-"""The table of contents of a checkpoint. docs/checkpoints.md specifies it."""
+"""The table of contents of a checkpoint. docs/checkpoint-format.md specifies it."""
 
 import json
 import math
@@ -30,7 +30,7 @@ class Chunk(NamedTuple):
 
 
 class Record(NamedTuple):
-    """One tensor. It has several paths if it is tied."""
+    """The manifest's entry for one tensor. It has several paths if the tensor is tied."""
 
     paths: list[Path]
     dtype: torch.dtype
@@ -42,7 +42,7 @@ class Record(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
     def check(self) -> None:
-        """The chunks lie inside the tensor, and have as many elements."""
+        """Raise unless the chunks lie inside the tensor, and have as many elements."""
         inside = all(
             0 <= offset <= offset + size <= limit
             for chunk in self.chunks
@@ -54,6 +54,8 @@ class Record(NamedTuple):
 
 @dataclass
 class Manifest:
+    """A checkpoint's files and tensors, as in `manifest.json`."""
+
     summary: dict[str, Any]  # for people: loading does not depend on it
     files: dict[str, int]  # their sizes
     objects: str

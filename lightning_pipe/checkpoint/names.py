@@ -36,7 +36,7 @@ def _child(module: nn.Module | None, name: str) -> nn.Module | None:
 
 
 def renamed(state_dict: Mapping[str, Any], rename: Callable[[str], str]) -> dict[str, Any]:
-    """Keeps the modules' versions."""
+    """A copy of the state dict with other keys. It keeps the modules' versions."""
     result = copy.copy(state_dict) if isinstance(state_dict, dict) else {}
     result.clear()
     result.update((rename(name), value) for name, value in state_dict.items())
@@ -48,7 +48,7 @@ def renamed(state_dict: Mapping[str, Any], rename: Callable[[str], str]) -> dict
 
 
 def parameter_names(module: nn.Module, optimizer: Optimizer) -> list[list[str]]:
-    """For each of the optimizer's groups."""
+    """The names of the parameters in each of the optimizer's groups."""
     names = {id(parameter): plain_name(name) for name, parameter in module.named_parameters()}
     # Those of a layer that a hook has replaced stay in the optimizer.
     return [
@@ -87,7 +87,7 @@ def by_position(saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def by_name(saved: dict[str, Any], names: list[list[str]]) -> dict[str, Any]:
-    """For an optimizer with these parameters. They are matched by name, or else by position, as on one device."""
+    """A saved optimizer state dict, fitted to these parameters: by name, or else by position, as on one device."""
     groups = saved["param_groups"]
     if [set(group["params"]) for group in groups] == [set(group) for group in names]:
         return saved | {"param_groups": [group | {"params": own} for group, own in zip(groups, names)]}

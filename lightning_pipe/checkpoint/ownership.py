@@ -17,7 +17,7 @@ _HEAD = f'{{\n"format": "{FORMAT}"'.encode()  # even of a manifest that is damag
 
 
 def new_token() -> str:
-    """For the file names of one save. It checks itself, so what a crash leaves is never confused with other files."""
+    """A token for the file names of one save. It has a checksum, so a crash's leftovers are told from other files."""
     return _signed(secrets.token_hex(4))
 
 
@@ -88,7 +88,7 @@ def check_target(target: Location, *, for_folder: bool) -> None:
 
 
 def clear_leftovers(target: Location) -> None:
-    """Of a save or a removal that was killed."""
+    """Delete what a save or a removal that was killed has left beside the target."""
     for purpose in ("partial", "removed"):
         target.hidden(purpose).delete()
 
@@ -113,7 +113,7 @@ def replacing(target: Location) -> Iterator[Location]:
 
 
 def link(source: Location, target: Location) -> None:
-    """Both are local."""
+    """Make `target` a symbolic link to `source`. Both are local."""
     if source.path != target.path:
         with replacing(target) as draft:
             try:

@@ -86,6 +86,8 @@ def _manifest_in(file: Location) -> Manifest:
 
 
 class Reader:
+    """An open checkpoint of this package, with its manifest."""
+
     def __init__(self, source: Location) -> None:
         self.source = source
         self._remote_files: dict[str, Any] = {}  # the one that was used last comes last
@@ -174,7 +176,7 @@ class Reader:
                 self._read_from(record, chunk, list(map(sub, starts, chunk.offsets)), box)
 
     def _read_from(self, record: Record, chunk: Chunk, offsets: Sequence[int], box: Tensor) -> None:
-        """The offsets count within the chunk."""
+        """Fill `box` from one chunk. The offsets count within the chunk."""
         if box.is_cpu and box.is_contiguous() and (box.dtype, box.shape) == (record.dtype, chunk.sizes):
             self._read_chunk(record, chunk, box)
             return
@@ -184,7 +186,10 @@ class Reader:
 
     @contextmanager
     def _shard(self, name: str) -> Iterator[Any]:
-        """Opening a remote file costs a request, and what it would read ahead is often another rank's."""
+        """The open file of a shard.
+
+        Opening a remote file costs a request, and what it would read ahead is often another rank's.
+        """
         shard, files = self._file(name), self._remote_files
         if shard.is_local:  # on NFS, an open file would keep rotation from removing the folder
             with shard.reading() as file:

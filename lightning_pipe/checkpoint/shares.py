@@ -38,7 +38,7 @@ class Portion(NamedTuple):
 
 @dataclass(frozen=True)
 class Box:
-    """Stands in a checkpoint for a tensor of this shape, of which a rank has the data that begins at `offsets`."""
+    """A tensor of this shape in a checkpoint, of which a rank has only the block that begins at `offsets`."""
 
     data: Tensor
     shape: tuple[int, ...]
@@ -64,7 +64,7 @@ def _is_dense(value: Any) -> bool:
 
 
 def make_offer(checkpoint: dict[str, Any], rank: int) -> tuple[Offer, dict[Portion, Tensor]]:
-    """Also returns the data of each piece."""
+    """List the state that this rank could write. Returns the `Offer`, and the data of each of its pieces."""
     offer, tensors, boxes = Offer(), {}, {}
     foreign: dict[Path, Any] = {(embedded.PLACEHOLDERS,): None}
     for path, value, is_own in _parts(checkpoint):
@@ -147,7 +147,7 @@ def _pieces(tensors: dict[Path, Tensor]) -> Iterator[tuple[Portion, Tensor]]:
 
 
 class Shares:
-    """What the offers add up to.
+    """The assignment of each piece of a checkpoint to one writer, made from the offers of all ranks.
 
     A rank writes its `pieces` in the order of its offer. It needs only `writers` to find them: that names the rank, if
     any, for each piece which not all of its holders write.
@@ -188,7 +188,7 @@ class Shares:
         ]
 
     def records(self) -> dict[Path, Record]:
-        """Of the tensors that the ranks write, by their first paths, and without chunks."""
+        """The manifest's entries for the tensors that the ranks write, by their first paths, and without chunks."""
         records: dict[Path, Record] = {}
         for piece in (piece for own in self.pieces for piece in own):
             record = records.setdefault(piece.path, Record([piece.path], piece.dtype, piece.shape, []))

@@ -10,13 +10,13 @@ SLAB = 1 << 26
 
 
 def flat_bytes(tensor: Tensor) -> Tensor:
-    """In row-major order, on the tensor's device."""
+    """The tensor's bytes in row-major order, on its device."""
     dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 
 class Snapshots:
-    """The last copy's memory is used again, since fresh memory is far slower to fill."""
+    """A pool of host memory for these copies. It is used again, since fresh memory is far slower to fill."""
 
     def __init__(self) -> None:
         self.spare: list[Tensor] = []

@@ -24,7 +24,7 @@ from lightning_pipe.tree import Path, addressed, replace_tensors, with_values
 
 
 class _ShapesOnly(TorchFunctionMode):
-    """A hook's arithmetic on another rank's weight gives a meta tensor here, and its real result there."""
+    """A mode for state dict hooks, in which arithmetic on another rank's weight gives a meta tensor."""
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         try:
@@ -35,7 +35,7 @@ class _ShapesOnly(TorchFunctionMode):
 
 
 class _IntoShards(TorchFunctionMode):
-    """Lets a whole tensor from a single file be copied into a DTensor."""
+    """A mode that lets a whole tensor from a single file be copied into a DTensor."""
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if func is Tensor.copy_:
@@ -90,7 +90,7 @@ def named_optimizer_state(
 
 
 def _boxed(state: Any, part: Part | None) -> Any:
-    """With each tensor that covers only this rank's part of the weight marked as that."""
+    """A weight's optimizer state, with a `Box` for each tensor that covers only this rank's part."""
     if part is None or part.shape == part.weight.shape:
         return state
     alike = {path: leaf for path, leaf in addressed(state) if _is_per_element(path, leaf, part.shape)}
@@ -142,13 +142,16 @@ def _own_errors(state: Any, optimizer: Optimizer) -> tuple[Any, dict[str, Tensor
 
 
 def _read_groups(saved: Any) -> Any:
-    """Hyperparameters may be tensors too."""
+    """The optimizer's state dict with its groups read from the disk, since hyperparameters may be tensors too."""
     found = {path: leaf for path, leaf in addressed(saved) if isinstance(leaf, Tensor) and path[:1] != ("state",)}
     return with_values(saved, {path: leaf.clone() for path, leaf in found.items()})
 
 
 def _own_copy(state: Any, parameter: Tensor, part: Part | None) -> Any:
-    """State for each element is laid out like the tensor that the optimizer steps on, as fused kernels need."""
+    """This rank's part of a weight's saved state.
+
+    State for each element is laid out like the tensor that the optimizer steps on, as fused kernels need.
+    """
 
     def copy(path: Path, source: Tensor) -> Tensor:
         if source.layout is not torch.strided:

@@ -19,12 +19,12 @@ from lightning_pipe.errors import PipeError
 
 
 class CheckpointWriter(Protocol):
-    """A form of checkpoint on the disk. All ranks call `write`, and only rank 0 calls the rest."""
+    """The interface of a format on the disk, file or folder. All ranks call `write`, and only rank 0 the rest."""
 
     target: Location
 
     def plan(self, shares: Shares, remainder: dict[str, Any], objects: bytes) -> Any:
-        """Before training goes on. `objects` is the remainder as `torch.save` writes it."""
+        """Lay the checkpoint out, before training goes on. `objects` is the remainder as `torch.save` writes it."""
 
     def open(self) -> Any:
         """Make a place to write to, once all earlier saves have ended."""
@@ -32,7 +32,7 @@ class CheckpointWriter(Protocol):
     def write(
         self, plan: Any, opened: Any, rank: int, pieces: Iterable[tuple[Portion, Iterable[memoryview]]]
     ) -> list[int]:
-        """Given the results of `plan` and `open`. Returns a checksum for each piece."""
+        """Write one rank's pieces, given the results of `plan` and `open`. Returns a checksum for each."""
 
     def discard(self) -> None:
         """Give the space back after a failure. It does not raise, since the first error is the one to report."""
@@ -84,7 +84,7 @@ class Save:
             self._data = dict(zip(own, copies))
 
     def write(self, ranks: Ranks, job: Faults | None = None) -> None:
-        """It breaks off if the job loses a rank."""
+        """Write this rank's share, and commit the checkpoint. It breaks off if the job loses a rank."""
         is_first, writer = self._rank == 0, self._writer
         opened = agree(ranks, self._what, lambda: writer.open() if is_first else None, lambda results: results[0])
         checksums: list[list[int]] = []

@@ -1,4 +1,4 @@
-"""`lightning-pipe check`."""
+"""`lightning-pipe check`: trains a config's model through the pipeline and on one device, and compares them."""
 
 import argparse
 from typing import Any

@@ -16,6 +16,8 @@ _NOISE = 0.01  # a change below this share of the model's typical one may be rou
 
 @dataclass(frozen=True)
 class Trained:
+    """The losses and the final weights of a short run."""
+
     losses: list[float]
     weights: Mapping[str, Any]
     drew_random_numbers: bool = False
@@ -23,6 +25,8 @@ class Trained:
 
 @dataclass(frozen=True)
 class Comparison:
+    """How far two runs are apart, in their losses and in each tensor."""
+
     losses: list[tuple[float, float]]  # of one device and of the pipeline
     errors: dict[str, float]  # of each tensor, relative to how far training moved it
     tolerance: float
@@ -47,7 +51,10 @@ class Comparison:
 
 
 def compare(start: Mapping[str, Any], expected: Trained, found: Trained, tolerance: float) -> Comparison:
-    """Weights are judged by their updates: a few steps move them so little that the weights always look alike."""
+    """Compare two runs from the same start.
+
+    Weights are judged by their updates: a few steps move them so little that the weights always look alike.
+    """
     tensors = {name: value for name, value in expected.weights.items() if isinstance(value, Tensor)}
     moves = {name: _distance(value, start[name]) for name, value in tensors.items() if _is_inexact(value)}
     if not all(map(math.isfinite, [*expected.losses, *moves.values()])):

@@ -43,6 +43,8 @@ _REMEDIES = {  # by what the parser's error says
 
 @dataclass(frozen=True)
 class Config:
+    """A parsed LightningCLI config, which builds its model, data and strategy on demand."""
+
     parsed: Namespace
     seed: int | None
     namespace: str  # of Lightning, which the module decides
@@ -60,7 +62,10 @@ class Config:
         return self.strategy()._options
 
     def strategy(self, without: Collection[str] = (), **settings: Any) -> PipeStrategy:
-        """With some settings left out or replaced. A config for another strategy gets the defaults."""
+        """The config's strategy, with some settings left out or replaced.
+
+        A config for another one gets the defaults.
+        """
         given = self.trainer["strategy"]
         if not isinstance(given, Namespace):
             name = one_of("trainer.strategy", given, ["auto", *StrategyRegistry])
@@ -79,7 +84,7 @@ class Config:
         return per_node * self.nodes()
 
     def devices(self) -> int | None:
-        """On each node. None stands for all that it has."""
+        """The devices on each node. None stands for all that it has."""
         devices = self.trainer["devices"]
         if isinstance(devices, str) and "," in devices:
             devices = [index for index in devices.split(",") if index.strip()]
@@ -108,7 +113,7 @@ class Config:
         )
 
     def callbacks(self) -> list[Callback]:
-        """Only those that freeze weights, which changes the costs. Others may write files or need a real logger."""
+        """The callbacks that freeze weights, which changes the costs. Others may write files or need a real logger."""
         given = self.trainer["callbacks"] or []
         return [
             _build("callback", self.fitting(Callback), each)
@@ -118,12 +123,14 @@ class Config:
 
 
 class _Parsed(BaseException):
+    """The exception that carries the parsed config out of LightningCLI, before that builds anything."""
+
     def __init__(self, config: Config) -> None:
         self.config = config
 
 
 class _Reader(LightningCLI):
-    """Stands for the user's script, and stops where that would begin to build things."""
+    """A LightningCLI in place of the user's script, which stops where that would begin to build things."""
 
     def __init__(self, arguments: list[str], classes: dict[str, str], own_sections: Collection[str]) -> None:
         self._arguments, self._classes, self._own_sections = arguments, classes, own_sections
@@ -235,7 +242,7 @@ def _find(key: str, path: str, base: type = object) -> type:
 
 @contextmanager
 def importing_from_here() -> Iterator[None]:
-    """Unlike `python train.py`, a console command does not look for modules beside the user's files."""
+    """A context that puts the working directory on the import path, which a console command lacks."""
     here = str(Path.cwd())
     sys.path.insert(0, here)
     try:

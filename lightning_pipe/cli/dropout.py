@@ -16,7 +16,7 @@ _RATE = re.compile(r"dropout|layerdrop|drop_?(p|prob|path|rate)$|_p?drop$|stocha
 
 @contextmanager
 def without_dropout() -> Iterator[None]:
-    """For torch's functions, whose rate may be written into the call."""
+    """A context that turns off torch's dropout functions, whose rate may be written into the call."""
     attention: Any = F.scaled_dot_product_attention
 
     def keep(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -34,7 +34,7 @@ def without_dropout() -> Iterator[None]:
 
 
 def zero_dropout_rates(module: nn.Module) -> None:
-    """For layers that drop by other means: recurrent layers, fused attention, stochastic depth."""
+    """Zero the rates of layers that drop by other means: recurrent layers, fused attention, stochastic depth."""
     for part in module.modules():
         for name, value in vars(part).items():
             if isinstance(value, float) and _RATE.search(type(part).__name__ if name == "p" else name):

@@ -1,4 +1,4 @@
-"""`lightning-pipe plan`."""
+"""`lightning-pipe plan`: prints the stages, timeline and memory of a job without running it."""
 
 import argparse
 import shutil

@@ -43,6 +43,8 @@ _LEFT_OUT = (
 
 @dataclass(frozen=True)
 class CheckSettings:
+    """The arguments of `lightning-pipe check` that both runs share."""
+
     config: Config
     steps: int
     learning_rate: float
@@ -62,7 +64,10 @@ class Recording:
 
 
 def train_pipelined(settings: CheckSettings) -> Recording | None:
-    """Collective over the job, which it starts if nothing else has. Only the first rank gets the recording."""
+    """Train through the pipeline.
+
+    Collective over the job, which it starts if nothing else has. Only the first rank gets the recording.
+    """
     config = settings.config
     strategy = config.strategy(without=_LEFT_OUT, save_distributed_checkpoint=False)
     config.devices()  # refuses a number past the limit, before Lightning starts that many processes
@@ -138,6 +143,8 @@ def _fit(settings: CheckSettings, trainer: Trainer) -> None:
 
 
 class _Recorder(Callback):
+    """A callback that records the pipeline's initial weights, batches and losses."""
+
     def __init__(self, strategy: PipeStrategy) -> None:
         self._strategy = strategy
         self.start: Mapping[str, Any] = {}
@@ -176,6 +183,8 @@ class _Recorder(Callback):
 
 
 class _Repeater(Callback):
+    """A callback that gives the one-device run the recorded initial weights."""
+
     def __init__(self, recording: Recording) -> None:
         self._start = recording.start
 
@@ -190,7 +199,7 @@ class _Repeater(Callback):
 
 
 class _OneDevice(SingleDeviceStrategy):
-    """Steps on the recorded batches instead of the loader's, and accumulates those of the replicas."""
+    """A strategy that steps on the recorded batches instead of the loader's, and accumulates those of the replicas."""
 
     def __init__(self, recording: Recording, microbatches: int, joins: bool) -> None:
         super().__init__(recording.device)
@@ -244,7 +253,7 @@ class _OneDevice(SingleDeviceStrategy):
 
 
 def _joined(batches: list[Any]) -> Any:
-    """None if their tensors do not line up."""
+    """The replicas' batches as one, or None if their tensors do not line up."""
     try:
         columns = list(zip(*(Arguments((each,), {}).tensors for each in batches), strict=True))
         whole = {id(column[0]): torch.cat(column) for column in columns}

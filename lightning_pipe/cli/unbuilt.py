@@ -1,4 +1,4 @@
-"""Lets `plan` capture a model whose weights this machine could not hold. They stay stand-ins, as on another rank."""
+"""Lets `plan` capture a model whose weights this machine could not hold. They stay proxies, as on another rank."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar

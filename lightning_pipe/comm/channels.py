@@ -25,17 +25,21 @@ Early = Mapping[MessageKey, Sequence[Transfer]]
 
 
 class Message(NamedTuple):
-    """Picklable plain data with no tensors in it, and tensors of any shape and dtype."""
+    """What travels between stages: a picklable header with no tensors in it, and tensors of any shape and dtype."""
 
     header: Any
     tensors: Sequence[Tensor]
 
 
 class Network(Protocol):
+    """What `Channels` needs of a `Topology`: new connections around the pipeline."""
+
     def connect(self, separate_payloads: bool | None = None) -> Transport: ...
 
 
 class _Sent(NamedTuple):
+    """A send under way, with the memory that must outlive it."""
+
     number: int
     works: list[PendingTransfer]
     buffer: Buffer
@@ -43,6 +47,8 @@ class _Sent(NamedTuple):
 
 
 class _Arrived(NamedTuple):
+    """A message whose header has been read. Its device tensors may still be on their way."""
+
     message: Message
     payloads: Incoming | None = None
 
@@ -187,7 +193,7 @@ class Channels:
             raise self._failure(error, f"{_describe(key)} from", peer) from error
 
     def early_receives(self, schedule: Schedule) -> Early:
-        """This rank's part in a safe order of the schedule's transfers. No sync waits for what travels in frames."""
+        """The receives that this rank must launch early, so that no device-wide sync can deadlock the schedule."""
         if not self._transport.separate_payloads or self.rank >= len(schedule.actions):
             return {}
         if id(schedule) not in self._early:

@@ -1,4 +1,4 @@
-"""Objects to frames and back. A frame is a prefix, a pickle, and the raw bytes of the tensors that the pickle names."""
+"""Serializes objects into *frames*: a prefix, a pickle, and the raw bytes of the tensors that the pickle names."""
 
 import ctypes
 import io
@@ -19,7 +19,7 @@ Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
 
 
 class Pinned(NamedTuple):
-    """At a receiver with a CUDA device, the CPU tensors from here to the end of the frame land in pinned memory."""
+    """A wrapper that makes a receiver with a CUDA device put the frame's later CPU tensors in pinned memory."""
 
     value: Any
 
@@ -76,7 +76,7 @@ def _pickles_like_a_tensor(kind: type[Tensor]) -> bool:
 
 
 def _tensor(*description: Any) -> Tensor:
-    """Stands in the pickle for the frame's `_TensorReader`."""
+    """A marker in the pickle, which `_Decoder` replaces by the frame's `_TensorReader`."""
     raise pickle.UnpicklingError("this pickle is only readable as part of its frame")
 
 
@@ -97,6 +97,8 @@ def is_bare(tensor: Tensor) -> bool:
 
 
 class _TensorPickler(pickle.Pickler):
+    """A pickler that writes a description of each tensor in place of its data."""
+
     describe: Callable[[Tensor], tuple[Any, ...]]
 
     def reducer_override(self, obj: Any) -> Any:
@@ -156,6 +158,8 @@ class Encoded:
 
 
 class _TensorReader:
+    """Makes the tensors that a frame's pickle describes, from the frame's bytes or from separate transfers."""
+
     def __init__(self, address: int, device: torch.device, allocate: Allocator | None) -> None:
         self._address, self._device, self._allocate = address, device, allocate
         self.pins = False
@@ -176,6 +180,8 @@ class _TensorReader:
 
 
 class _Decoder(pickle.Unpickler):
+    """An unpickler that gets its tensors from a `_TensorReader`."""
+
     tensor: _TensorReader  # not a method: the pickle's memo would hold it, and with it every tensor, in a cycle
 
     def find_class(self, module: str, name: str) -> Any:

@@ -17,7 +17,7 @@ SUSPICION_SECONDS = 5.0  # of silence before this rank looks for a dead peer, an
 
 
 def watchdog_timeout(timeout: timedelta) -> timedelta:
-    """For NCCL, whose clock starts at an operation's launch, and so before the host begins to wait."""
+    """The timeout for NCCL's watchdog. It is longer than ours, since its clock starts at an operation's launch."""
     return 2 * timeout + timedelta(minutes=1)
 
 
@@ -29,7 +29,7 @@ def finish_queued_work(device: torch.device) -> None:
 
 
 class DeviceWatch:
-    """For the monitor thread. It touches the device only after a long silence, so a step costs nothing."""
+    """A watchdog for the device's queue. It touches the device only after a long silence, so a step costs nothing."""
 
     def __init__(
         self, waits: Waits, timeout: timedelta, finish: Callable[[], None], closed_peers: Callable[[], list[int]]

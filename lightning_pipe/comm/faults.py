@@ -149,7 +149,7 @@ class Faults:
         self.close()
 
     def dead_end(self, what: str) -> PipeError:
-        """This rank cannot go on, for it "has left the step" or the like. Abort once the others say where they are."""
+        """Abort the job because this rank cannot go on, once the others have said where they are."""
         self.waits.dead_end(lambda: _poll(lambda: self.closed, VERDICT_SECONDS if self._size > 1 else 0), what)
         self._publish(f"Rank {self._rank} {what}. All ranks must make the same collective calls.")
         self.close()
@@ -257,7 +257,7 @@ class Faults:
         return store.setdefault(_VERDICT, verdict.encode())
 
     def _publish(self, text: str) -> None:
-        """Settle `reason`: the first that any rank published."""
+        """Set `reason` to the first reason for the abort that any rank has put in torch's store."""
         if self.reason is None and self._size > 1:
             data = text.encode(errors="backslashreplace")
             self._use_store(lambda: self._accept(self.store.setdefault(_REASON, data)))
@@ -277,12 +277,12 @@ class Faults:
         self._use_store(lambda: _poll(self._read_reason, GRACE_SECONDS))
 
     def _await_readers(self) -> None:
-        """Rank 0 usually hosts the store, and would take the reason with it if it exited at once."""
+        """Wait until the others have read the reason. Rank 0 usually hosts the store, which ends with it."""
         keys = [f"{_READERS}/{rank}" for rank in range(1, self._size)]
         _poll(lambda: self.store.has_keys(keys), PATIENCE_SECONDS * 0.75)
 
     def _use_store(self, task: Callable[[], object], seconds: float = PATIENCE_SECONDS) -> None:
-        """The store's host may be dead, or frozen so that a call would block for minutes."""
+        """Run a task on torch's store with a time limit, since the store's host may be dead or frozen."""
         if not self._store_lost:
             results: list[object] = []
             _run_bounded([lambda: results.append(task())], seconds)
@@ -319,7 +319,10 @@ class Faults:
             atexit.unregister(self._before_exit)
 
     def _before_exit(self) -> None:
-        """A thread that returns from torch during shutdown aborts the process, and an exiting host answers late."""
+        """Wind down before the interpreter exits.
+
+        A thread that returns from torch during shutdown aborts the process, and an exiting host answers late.
+        """
         self._stopped.set()
         self._monitor.join(GRACE_SECONDS if self.reason is not None else _EXIT_SECONDS)
 

@@ -33,7 +33,7 @@ class Pending:
 
 
 class Group(ObjectGroup):
-    """Some ranks that call the same collectives in the same order. `rank` and `src` count within the group.
+    """A process group with collectives for tensors and objects. `rank` and `src` count within the group.
 
     Objects and CPU tensors travel over `host`, a gloo group, so that they never wait for a device.
     """

@@ -63,7 +63,7 @@ class Admission:
         self._selector.register(listener, selectors.EVENT_READ)
 
     def __iter__(self) -> Iterator[socket.socket]:
-        """The connections of ranks, until `close`."""
+        """Yield each connection whose caller has proved that it is a rank, until `close`."""
         with self._listener, self._selector:
             while self._is_open:
                 ready = {key.fileobj for key, _ in self._selector.select()}

@@ -1,4 +1,4 @@
-"""Frames of any size between two ranks, in order, at one gloo message each.
+"""A *lane* carries frames of any size between two ranks, in order, at one gloo message each.
 
 Gloo accepts a message that is shorter than the receive posted for it. So a receive is always posted, ahead of need,
 into a buffer whose capacity both ends know. A frame that does not fit is announced by its prefix alone, and follows
@@ -21,6 +21,8 @@ class PendingTransfer(Protocol):
 
 
 class AnyLane(Protocol):
+    """What the lanes over gloo and over a Unix socket have in common."""
+
     def send(self, buffer: Buffer, size: int) -> list[PendingTransfer]: ...
 
     def receive(self) -> Buffer: ...
@@ -52,7 +54,7 @@ class Capacity:
 
 
 class Lane:
-    """Both directions to one peer of a gloo group. The tag keeps lanes apart; within a lane, only order counts."""
+    """A connection in both directions to one peer of a gloo group. The tag keeps lanes apart."""
 
     def __init__(self, host: Any, peer: int, tag: int) -> None:
         self._host, self._peer, self._tag = host, peer, tag

@@ -43,12 +43,12 @@ def tree_node(rank: int, size: int) -> TreePlace:
 
 
 def meeting_round(one: int, other: int) -> int:
-    """When two neighbours on a ring connect. No rank has two partners in a round, so three do for any ring."""
+    """The round in which two neighbours on a ring connect. Three rounds do, and none gives a rank two partners."""
     return min(one, other) % 2 if abs(one - other) == 1 else 2
 
 
 def linked_peers(rank: int, size: int) -> list[int]:
-    """In an order in which all ranks can connect to them one after another, without forming a long queue."""
+    """The ranks that this one connects to, in an order that forms no long queue when all ranks follow theirs."""
     if is_small(size):
         return [peer for peer in range(size) if peer != rank]
     ring = sorted({(rank + 1) % size, (rank - 1) % size}, key=lambda peer: meeting_round(rank, peer))
@@ -57,7 +57,7 @@ def linked_peers(rank: int, size: int) -> list[int]:
 
 @contextmanager
 def connecting_on_demand(size: int, backend: str) -> Iterator[None]:
-    """For building a process group. Left alone, gloo joins every rank to every other, and takes no argument for it."""
+    """A context in which a new gloo group connects lazily. Left alone, gloo joins every rank to every other."""
     if backend != "gloo" or is_small(size) or _LAZY_GLOO in os.environ:
         yield
         return

@@ -46,7 +46,7 @@ class _Remainder:
 
 
 class LocalLane:
-    """Like a `Lane`. A send that the kernel takes whole has ended at once, and a thread finishes the others."""
+    """A lane over a Unix socket. A send that the kernel takes whole ends at once, and a thread finishes the others."""
 
     def __init__(self, connection: socket.socket, timeout: timedelta, polls: bool = False) -> None:
         self._socket, self._timeout, self._polls = connection, timeout, polls
@@ -127,7 +127,7 @@ class LocalLane:
             start += count
 
     def listen(self) -> None:
-        """The kernel is always listening."""
+        """Do nothing: unlike gloo, a socket needs no posted receive."""
 
     def sever(self) -> None:
         """Wake whoever waits at either end, even while forked processes hold the socket."""
@@ -166,7 +166,7 @@ def connect_locally(
 
 
 def _has_own_core() -> bool:
-    """Otherwise polling could take the core from the very rank that is awaited."""
+    """Whether each rank has a core. Otherwise polling could take it from the very rank that is awaited."""
     return dist.get_world_size() <= len(os.sched_getaffinity(0))
 
 

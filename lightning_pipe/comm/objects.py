@@ -22,7 +22,7 @@ K = TypeVar("K", bound=Hashable)
 
 
 class ObjectGroup:
-    """`rank` and `src` count within the group.
+    """A group of ranks with collectives for picklable objects. `rank` and `src` count within the group.
 
     `what` says what a collective is for, as in "waits for {what} with rank 1". Every message carries it, so two that
     differ in it are never taken for each other.
@@ -74,7 +74,10 @@ class ObjectGroup:
         return obj
 
     def all_gather_object(self, obj: Any, *, what: str = "an all-gather") -> list[Any]:
-        """Its bytes grow with the square of the ranks. Where the result is only reduced, use `reduce_object`."""
+        """Every rank's object, on every rank.
+
+        The bytes grow with the square of the ranks, so prefer `reduce_object`.
+        """
         if not self._is_small:
             return self.reduce_object([obj], operator.add, what=what)
         gathered = self._exchange(what, obj, self._linked, self._linked)

@@ -84,7 +84,7 @@ class PointToPoint:
         recv_forward: StagePass,
         recv_backward: StagePass,
     ) -> tuple[Message | None, Message | None]:
-        """All four at once. Returns the forward message and the backward one."""
+        """Send and receive in both directions. Returns the forward message and the backward one."""
         self.send_forward(forward, *send_forward)
         self.send_backward(backward, *send_backward)
         return self.recv_forward(*recv_forward), self.recv_backward(*recv_backward)

@@ -21,7 +21,7 @@ def packed(payloads: Sequence[Tensor]) -> list[Tensor]:
 
 
 class Incoming:
-    """The receiving end of `packed`. Its tensors hold their values after `claim`."""
+    """The device tensors of one message, as they are received. They hold their values after `claim`."""
 
     def __init__(self, transport: Transport, peer: int) -> None:
         self._transport, self._peer = transport, peer

@@ -16,7 +16,7 @@ def _built() -> dict[tuple, Topology]:
 
 
 def shared_topology(sizes: tuple[int, int, int], device: torch.device, backend: str, timeout: timedelta) -> Topology:
-    """Collective over the world, unless an open topology with these settings exists."""
+    """An open topology with these settings, or else a new one, which is collective over the world."""
     built, world = _built(), dist.group.WORLD
     for stale in [key for key, topology in built.items() if key[0] is not world or topology.closed]:
         built.pop(stale).close()

@@ -1,4 +1,4 @@
-"""Requests to another rank, which a thread there answers whatever its program is doing. Connections are on demand.
+"""RPC between ranks: a thread there answers whatever its program is doing. Connections are made on demand.
 
 A process whose program ends lingers to answer until the others have ended too, have failed, or wait for it.
 """
@@ -33,6 +33,8 @@ class Unpicklable(Exception):
 
 
 class _Progress(NamedTuple):
+    """How far a rank's program has come, which tells a caller whether it is worth waiting for."""
+
     has_ended: bool
     collectives: int  # begun on the default group
     wait: tuple[str, int] | None  # in one of the strategy's groups
@@ -40,7 +42,7 @@ class _Progress(NamedTuple):
 
 
 class Rpc:
-    """Building it is collective over the world. `answer` runs in other threads, and must not wait for long."""
+    """One rank's RPC client and server. Building it is collective over the world."""
 
     def __init__(self, topology: Topology, answer: Callable[[Any], Any], peers: Sequence[int]) -> None:
         self._topology, self._faults, self._answer = topology, topology.faults, answer
@@ -64,7 +66,7 @@ class Rpc:
         threading.Thread(target=self._linger, name="lightning_pipe_rpc_linger", daemon=False).start()
 
     def call(self, rank: int, request: Any) -> Any:
-        """The answer of a rank of the world, or its error."""
+        """Send a request to a rank of the world, and return its reply or raise its error."""
         if rank == self._topology.world.rank:
             return self._answer(request)
         self._faults.check()
@@ -91,7 +93,7 @@ class Rpc:
         return progress.collectives > collectives_begun() >= 0 or self._faults.waits.counts.get(count, number) < number
 
     def _needs_my_program(self, progress: _Progress) -> bool:
-        """Once it has ended, by `sys.exit(1)` too, only the end of the process frees that rank."""
+        """Whether that rank waits for this one's program, which has ended. Only this process's exit frees it."""
         is_ahead = any(progress.by_group.get(name, 0) > count for name, count in collectives_by_group().items())
         return is_ahead or self._waits_for_me(progress)
 
@@ -185,7 +187,7 @@ class Rpc:
             self._stop_answering()
 
     def _stop_answering(self) -> None:
-        """A thread that is inside torch when the interpreter shuts down aborts the process."""
+        """Join the server's threads: one that is inside torch when the interpreter shuts down aborts the process."""
         self._admission.close()
         for thread, connection in list(self._served.items()):
             with contextlib.suppress(OSError):
@@ -195,7 +197,7 @@ class Rpc:
 
 @contextlib.contextmanager
 def serving_promptly() -> Iterator[None]:
-    """While the program runs Python, an answer waits for the interpreter's lock, by default for 5 ms at each turn."""
+    """A context with a short thread switch interval. By default a reply waits 5 ms for the interpreter's lock."""
     interval = sys.getswitchinterval()
     sys.setswitchinterval(min(interval, _SWITCH_SECONDS))
     try:

@@ -59,7 +59,7 @@ def from_first_rank(value: Any, topology: Topology, what: str) -> Any:
 
 
 def as_replica(topology: Topology) -> AbstractContextManager[None]:
-    """Around code that one process runs for its whole replica, such as a stage's program or a loader.
+    """A context for code that one process runs for its whole replica, such as a stage's program or a loader.
 
     It sees the replica's number as its rank, and its collectives meet the same stage of the other replicas.
     """
@@ -68,13 +68,13 @@ def as_replica(topology: Topology) -> AbstractContextManager[None]:
 
 
 def as_process(topology: Topology) -> AbstractContextManager[None]:
-    """Around code that all processes run, such as a hook. It undoes an enclosing `as_replica`."""
+    """A context for code that all processes run, such as a hook. It undoes an enclosing `as_replica`."""
     ranks = script_ranks(topology)
     return ranks.showing(ranks.number, is_delegate=False)
 
 
 def as_step(topology: Topology) -> AbstractContextManager[None]:
-    """Around a step, where each rank makes a collective without a root for itself."""
+    """A context for a step, in which each rank makes a collective without a root for itself."""
     return replaced(script_ranks(topology), "is_in_step", True)
 
 
@@ -107,7 +107,7 @@ class ScriptRanks:
 
     @contextmanager
     def noting_requests(self) -> Iterator[None]:
-        """Around a hook of the script. Lightning asks for the size too."""
+        """A context that notes whether a hook of the script asks for the world size, as Lightning itself does too."""
         before = self.size_requests
         yield
         self.has_hook_asked |= self.size_requests > before

@@ -24,7 +24,7 @@ class Secret:
 
 
 class SignedStore:
-    """A value is signed together with its key. One that anybody else wrote, or moved there, counts as absent."""
+    """A view of torch's store that signs each value with its key. An unsigned or moved value counts as absent."""
 
     def __init__(self, store: Store, secret: Secret, prefix: str = "lightning_pipe") -> None:
         self._store, self._secret, self._prefix = store, secret, prefix
@@ -36,7 +36,7 @@ class SignedStore:
         self._store.set(self._path(key), self._signed(key, value))  # type: ignore[arg-type]
 
     def get(self, key: str) -> bytes | None:
-        """Does not wait for the key, since that would hold a connection which other threads share."""
+        """The value, or None. It does not wait, since that would hold a connection which other threads share."""
         return self._verified(key, self._store.get(self._path(key))) if self.has_keys([key]) else None
 
     def setdefault(self, key: str, value: bytes) -> bytes:
@@ -53,7 +53,7 @@ class SignedStore:
         self._store.delete_key(self._path(key))
 
     def has_keys(self, keys: list[str]) -> bool:
-        """Whoever wrote them."""
+        """Whether all these keys exist, signed or not."""
         return self._store.check([self._path(key) for key in keys])
 
     def add(self, key: str, amount: int) -> int:

@@ -49,6 +49,8 @@ def together(action: Callable[[], Any], exchange: Callable[[Any], Any]) -> Any:
 
 
 class Ranks(Protocol):
+    """The two collectives that `judge_together` needs, from a process group or from a key-value store."""
+
     rank: int
 
     def gather_object(self, obj: Any, *, what: str) -> list[Any] | None: ...

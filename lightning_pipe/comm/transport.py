@@ -88,7 +88,10 @@ class Transport:
         self._stream = torch.cuda.Stream(device) if payload_groups and device.type == "cuda" else None
 
     def warm_up(self) -> None:
-        """A group's first transfer blocks the host until the peer joins, which mid-schedule could deadlock."""
+        """Use each group once.
+
+        Its first transfer blocks the host until the peer joins, which mid-schedule could deadlock.
+        """
         for sender, receiver in sorted(self._groups, key=_meeting_order):
             if sender == self.rank:
                 self.send_payload(torch.zeros(1, dtype=torch.uint8, device=self.device), receiver).wait()

@@ -1,4 +1,4 @@
-"""Proves that ranks wait for each other for ever, and says where each one is.
+"""Deadlock detection: proves that ranks wait for each other for ever, and says where each one is.
 
 A rank counts what it has done for others: the messages that it has sent and read on each lane, and the collectives that
 it has begun. A wait names such a count, and the number that it must reach. When a wait lasts, the rank's monitor thread
@@ -41,6 +41,8 @@ def name_ranks(ranks: Sequence[int]) -> str:
 
 
 class Report(NamedTuple):
+    """What a rank that has waited for long tells rank 0: where it is, what it waits for, and its message counts."""
+
     rank: int
     counter: str
     number: int
@@ -62,7 +64,7 @@ class Waits:
         self._since, self._is_reported = 0.0, False
 
     def declare(self, count: str) -> str:
-        """Others can be shown to wait for this rank only by the counts that it has."""
+        """Start a count at zero. Others can be shown to wait for this rank only by the counts that it has."""
         self.counts.setdefault(count, 0)
         return count
 
@@ -108,7 +110,7 @@ class LaneCounter:
         self._waits, self._counts, self._peer = waits, waits.counts, (peer,)
 
     def count_send(self) -> None:
-        """Call it before the send, so that the count is never too low."""
+        """Count a message before it is sent, so that the count is never too low."""
         self._counts[self._sent] += 1
 
     def read(self, receive: Callable[[], T], what: Any) -> T:
@@ -128,7 +130,7 @@ def user_code(thread: int | None = None) -> str:
 
 
 class Deadlocks:
-    """Reads the reports of all ranks. Only one rank does, so that the traffic grows no faster than they do."""
+    """The deadlock detector. Only one rank runs it, so that the traffic grows no faster than the ranks."""
 
     def __init__(self, size: int) -> None:
         self._size, self._read = size, 0

@@ -28,7 +28,7 @@ def autocast_depth() -> int:
 
 
 class SharedCasts:
-    """For one run. Close it at the end."""
+    """A cache of autocast's 16-bit copies of the weights, for one run. Close it at the end."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -40,7 +40,7 @@ class SharedCasts:
 
     @contextmanager
     def of(self, weights: Iterable[Tensor]) -> Iterator[None]:
-        """Around the microbatches of a batch."""
+        """A context for the microbatches of a batch, in which they share the casts of these weights."""
         if self._weights:
             yield
             return
@@ -63,7 +63,10 @@ class SharedCasts:
             kernel.close()
 
     def _is_autocasts(self, options: dict[str, Any]) -> bool:
-        """The step may write to a cast of its own. Autocast is off while it casts, with no block that says so."""
+        """Whether autocast makes this cast, and not the step.
+
+        The step may write to a cast of its own. Autocast is off while it casts, with no block that says so.
+        """
         if len(options) != 1 or options.get("dtype") not in _HALVES or torch.is_autocast_enabled(self._device.type):
             return False
         return autocast_depth() == self._depth and not is_in_backward()

@@ -25,7 +25,7 @@ class Bucket:
 
 
 class AllReduce:
-    """Every rank gets the whole sum. With `wire`, the gradients travel in that dtype."""
+    """The exchange in which every rank gets the whole sum. With `wire`, the gradients travel in that dtype."""
 
     may_start_early = True
     keeps_sparse = True
@@ -53,7 +53,7 @@ class AllReduce:
 
 
 class ReduceScatter(AllReduce):
-    """Each rank gets the sum of its own piece only. `cuts` are by the id of the weight."""
+    """The exchange in which each rank gets the sum of its own shard only. `cuts` are by the id of the weight."""
 
     keeps_sparse = False
 
@@ -82,7 +82,7 @@ class ReduceScatter(AllReduce):
 
 
 class NoExchange(AllReduce):
-    """Nothing travels. Each replica keeps its own gradient, at the size that it would have if it were alone."""
+    """The exchange that sends nothing. Each replica keeps its own gradient, scaled as if it were alone."""
 
     may_start_early = keeps_sparse = False
 
@@ -91,7 +91,7 @@ class NoExchange(AllReduce):
 
 
 class Hooked(AllReduce):
-    """Calls a DDP communication hook. Hooks average, so they get gradients of the size that DDP would give them."""
+    """The exchange through a DDP communication hook. Hooks average, so gradients are scaled as DDP would give them."""
 
     # Hooks such as PowerSGD keep state for each bucket, and must be told which is the last.
     may_start_early = False

@@ -22,7 +22,7 @@ WIRE_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Gradients:
-    """For one placement of the weights. Building it is collective over the world.
+    """The reduction of gradients for one placement of the weights. Building it is collective over the world.
 
     `order` names weights in the order that the step uses them, as far as that is known. Of the weights in `scattered`,
     by id, a replica gets the sum of its own piece only. `unsummed` gives the ids of those that the replicas do not sum
@@ -60,7 +60,7 @@ class Gradients:
 
     @property
     def spread_over(self) -> list[Group]:
-        """Reducing over these in turn covers the gradients of the whole model."""
+        """The groups over which to reduce, one after the other, to cover the gradients of the whole model."""
         apart = [self._topology.replicas] if self._unsummed else []
         return [*self._axes.values(), *apart, self._topology.pipeline]
 
@@ -94,7 +94,7 @@ class Gradients:
 
     @contextmanager
     def reducing(self, is_last_microbatch: Callable[[], bool]) -> Iterator[None]:
-        """Around the last batch before an optimizer step."""
+        """A context for the last batch before an optimizer step, which sums the gradients."""
         if self._unsummed is not None and (own := self._unsummed()) != self._own:
             summed = self._reducers([each for each in self.held[::-1] if id(each) not in own])
             kept = Reducer([each for each in self.held if id(each) in own], NoExchange(self._topology.replicas))
@@ -105,13 +105,13 @@ class Gradients:
 
     @contextmanager
     def unwatched(self) -> Iterator[None]:
-        """Around a pass whose gradients are not to be sent as they come."""
+        """A context for a backward pass whose gradients are not to be sent as they come."""
         with replaced(self._replicas[0], "is_watching", False):
             yield
 
     @contextmanager
     def summed(self) -> Iterator[None]:
-        """Within a window of accumulation each rank has only its term of a gradient. This shows the sums instead."""
+        """A context that shows the summed gradients during accumulation, when each rank has only its own term."""
         terms = self.take()
         try:
             self.put([None if term is None else term.clone() for term in terms])
@@ -128,7 +128,7 @@ class Gradients:
             reducer.finish()
 
     def level(self, changed: Sequence[Tensor]) -> None:
-        """Collective. Hooks may have changed these gradients differently on each rank, so all get the mean."""
+        """Average these gradients over their copies, since hooks may have changed each differently. Collective."""
         uneven = set(map(id, changed))
         for group, weights in self._sharing:
             own = {position for position, weight in enumerate(weights) if id(weight) in uneven}
@@ -152,7 +152,10 @@ class Gradients:
 def _replica_reducers(
     held: list[Tensor], topology: Topology, options: UpdateOptions, scattered: Mapping[int, ShardDim]
 ) -> list[Reducer]:
-    """Only the first may overlap with backward, so that all replicas start their messages in the same order."""
+    """The reducers over the replicas.
+
+    Only the first may overlap with backward, so that all replicas start their messages in the same order.
+    """
     if callable(options.comm_hook):
         return [Reducer(held, Hooked(topology, options.comm_hook, options.comm_state))]
     replicas, wire = topology.replicas, WIRE_DTYPES.get(options.comm_hook or "")

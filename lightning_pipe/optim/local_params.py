@@ -1,4 +1,4 @@
-"""Lets the user's optimizer step on plain tensors that stand in for this rank's parts of the weights.
+"""Lets the user's optimizer step on *local parameters*: plain tensors for this rank's shards or master weights.
 
 Outside its step the optimizer has the module's own parameters, with the state of each one's part.
 """
@@ -25,7 +25,7 @@ _SET_BY_SCALER = ("grad_scale", "found_inf")
 
 
 class LocalParams:
-    """`parts` gives those of the weights that this rank holds now, by id."""
+    """Swaps local parameters into one optimizer for its step. `parts` gives this rank's parts, by the weight's id."""
 
     def __init__(self, optimizer: Optimizer, topology: Topology, parts: Callable[[], Mapping[int, Part]]) -> None:
         self.optimizer, self.parts, self._topology = optimizer, parts, topology
@@ -40,7 +40,7 @@ class LocalParams:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Calls of `optimizer.step` run their closure on the module's weights, and then update the local parameters."""
+        """A context in which `optimizer.step` updates the local parameters. Its closure sees the module's weights."""
         own_step = self.optimizer.step
 
         def step(closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
@@ -55,7 +55,7 @@ class LocalParams:
 
     @contextmanager
     def for_loading(self) -> Iterator[None]:
-        """`load_state_dict` gives each state the dtype and device of its parameter."""
+        """A context for `load_state_dict`, which gives each state the dtype and device of its parameter."""
         blanks = [(part.weight, _blank(part, part.device)) for part in self._own_parts()]
         with _swapped(self.optimizer, blanks):
             yield
@@ -125,7 +125,7 @@ class LocalParams:
             local_of(weight).copy_(local_of(own))
 
     def _check_state(self, part: Part) -> None:
-        """An optimizer may treat large weights in a way that its trial on tiny ones did not show."""
+        """Raise if the state does not fit a shard. The optimizer's trial on tiny weights may not have shown that."""
         if id(part.weight) in self._checked or not (state := self.optimizer.state.get(part.weight)):
             return
         self._checked.add(id(part.weight))
@@ -159,14 +159,14 @@ def narrow_state(states: MutableMapping, part: Part) -> None:
 
 
 def _copy_back(target: Tensor, value: Tensor) -> Tensor:
-    """From the host it goes through pinned memory, so that the host need not wait."""
+    """Copy an updated value to its weight. From the host it goes through pinned memory, so the host need not wait."""
     if value.device != target.device and not (value.is_pinned() and value.dtype == target.dtype):
         value = torch.empty_like(value, dtype=target.dtype, pin_memory=True).copy_(value)
     return target.copy_(value, non_blocking=True)
 
 
 def _blank(part: Part, device: torch.device | str) -> Tensor:
-    """It has no gradient, and takes no memory."""
+    """A parameter of the part's shape that has no gradient, and takes no memory."""
     blank = nn.Parameter(torch.empty((), dtype=part.dtype, device=device).expand(part.shape), requires_grad=False)
     vars(blank).update(vars(part.weight))
     return blank

@@ -90,7 +90,10 @@ class OneBitAdam(Optimizer):
 
 
 def _average(states: Sequence[dict[str, Any]], replicas: Group) -> None:
-    """Each replica averages one chunk of every momentum, and sends that to all. Both ways are compressed."""
+    """Average the momenta over the replicas.
+
+    Each replica averages one chunk of every momentum, and sends that to all. Both ways are compressed.
+    """
     size, momenta = replicas.size, [state["exp_avg"] for state in states]
     chunks = [-(-each.numel() // (8 * size)) * 8 for each in momenta]
     widths = [chunk // 8 + _SCALE_BYTES for chunk in chunks]

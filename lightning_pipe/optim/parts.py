@@ -17,7 +17,7 @@ from lightning_pipe.weights.shards import DATA_AXIS, ShardDim, choose_cut, is_a_
 
 @dataclass(frozen=True)
 class Part:
-    """Either a box of the weight on every rank, or all of it on one rank of an axis."""
+    """The part of a weight that this rank's optimizer updates: a shard, or all of it on one rank of an axis."""
 
     weight: Tensor
     whole: tuple[int, ...]  # its shape, which a resting weight tells only through its class
@@ -42,7 +42,7 @@ class Part:
         return self.cut.piece(local_of(tensor).to_dense(), self.piece)
 
     def empty(self, dtype: torch.dtype) -> Tensor:
-        """With the strides of what the optimizer steps on."""
+        """An uninitialized tensor of this part's shape, with the strides of what the optimizer steps on."""
         if self.cut is None and self.gatherer is None:
             return torch.empty_like(local_of(self.weight), dtype=dtype, device=self.device)
         return torch.empty(self.shape, dtype=dtype, device=self.device)
@@ -51,7 +51,7 @@ class Part:
 def choose_parts(
     weights: Sequence[Tensor], topology: Topology, options: UpdateOptions, elementwise: bool
 ) -> dict[int, Part]:
-    """By id, for those of the model's weights that this rank holds."""
+    """The `Part` of each weight that this rank holds, by the weight's id."""
     replicas = topology.replicas.size if options.sharding != "none" else 1
     parts = {}
     for weight, owner in _assign_owners(weights, replicas * topology.tensor.size):
@@ -76,7 +76,7 @@ def choose_parts(
 
 
 def _assign_owners(weights: Sequence[Tensor], ranks: int) -> Iterator[tuple[Tensor, int]]:
-    """Each goes to the rank with the least so far, which balances any run of them, and so any stage."""
+    """Give each weight to the rank with the least so far, which balances any run of them, and so any stage."""
     loads = [0] * ranks
     for weight in weights:
         owner = loads.index(min(loads))

@@ -16,7 +16,10 @@ _NONE, _SPARSE, _DENSE, _CHANGED_AFTER_START = range(4)
 
 
 class Reducer:
-    """`parameters` come in the order in which their gradients are expected to be complete, the same on all ranks."""
+    """A bucketed sum of gradients, like DDP's reducer.
+
+    `parameters` come in the order in which their gradients are expected to be complete, the same on all ranks.
+    """
 
     def __init__(self, parameters: Sequence[Tensor], exchange: AllReduce) -> None:
         self._parameters, self._exchange, self._group = parameters, exchange, exchange.group

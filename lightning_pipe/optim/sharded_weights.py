@@ -1,4 +1,4 @@
-"""Between optimizer steps a replica keeps only its piece of each weight and gradient, as a DTensor.
+"""`sharding="parameters"`: at rest, between steps, a replica keeps only its shard of each weight and gradient.
 
 The parameter stays the same object, since optimizers, callbacks and the placement refer to it. While it rests it has
 no data, and passes whatever is done to it on to the DTensor.
@@ -68,7 +68,7 @@ def _resting_class(kind: type) -> type:
 
 
 class ShardedWeights:
-    """For the weights that this rank holds, but those `left_whole`. Building it is collective over the world."""
+    """Shards and gathers this rank's weights, except those `left_whole`. Building it is collective over the world."""
 
     def __init__(self, tensors: Mapping[str, Tensor], left_whole: frozenset[str], topology: Topology) -> None:
         self._topology = topology
@@ -119,7 +119,7 @@ class ShardedWeights:
 
 
 def leave_shards(module: nn.Module) -> None:
-    """For when the weights cannot be gathered any more: the DTensors themselves become the module's parameters."""
+    """Make the DTensor shards the module's parameters, for when the weights cannot be gathered any more."""
     for part in module.modules():
         for name, weight in list(part.named_parameters(recurse=False, remove_duplicate=False)):
             if is_resting(weight):
@@ -131,7 +131,7 @@ def _data_holder(weight: Tensor) -> Tensor:
 
 
 def _must_stay_whole(held: Mapping[str, Tensor]) -> set[str]:
-    """Tensors of a class of their own, and those that share memory, such as the flat weights of an RNN."""
+    """The weights that cannot be sharded: of a class of their own, or sharing memory like an RNN's flat weights."""
     plain = {name: each for name, each in held.items() if type(each) in (nn.Parameter, Tensor, DTensor)}
     dense = {name: local_of(each) for name, each in plain.items() if each.layout is torch.strided}
     memory = {name: each.untyped_storage().data_ptr() for name, each in dense.items()}

@@ -52,7 +52,7 @@ def sizes_of(
 
 
 def _temporaries(optimizer: Optimizer, group: Mapping[str, Any]) -> int:
-    """Tensors of a weight's size that its update makes."""
+    """How many tensors of a weight's size its update makes."""
     if group.get("fused"):
         return 0
     decays_gradient = bool(group.get("weight_decay")) and not group.get("decoupled_weight_decay")
@@ -60,6 +60,6 @@ def _temporaries(optimizer: Optimizer, group: Mapping[str, Any]) -> int:
 
 
 def _steps_all_at_once(group: Mapping[str, Any], device: torch.device) -> bool:
-    """torch's optimizers do so by default on a GPU."""
+    """Whether the group's weights are updated together, as torch's optimizers do by default on a GPU."""
     foreach = group.get("foreach", False)
     return device.type != "cpu" if foreach is None else bool(foreach)

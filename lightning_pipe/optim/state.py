@@ -13,7 +13,7 @@ from lightning_pipe.weights.optimizers import weights_of
 
 
 def drop_remote_state(optimizer: Optimizer) -> set[int]:
-    """Forget that of the weights which other stages hold. Returns the ids of all weights that had any."""
+    """Forget the state of the weights which other stages hold. Returns the ids of all weights that had any."""
     had = set()
     for weight in weights_of(optimizer):
         state = optimizer.state.pop(weight, None) if weight.is_meta else optimizer.state.get(weight)
@@ -46,7 +46,10 @@ def complete_optimizers(optimizers: Sequence[Optimizer], module: nn.Module, pipe
 def refuse_lost_state(
     optimizer: Optimizer, module: nn.Module, had: set[int], elsewhere: set[int], world: Group
 ) -> None:
-    """Collective. `elsewhere` has the ids of the weights that this rank holds, but that another one updates."""
+    """Raise if a weight had optimizer state, and the rank that now updates it has none.
+
+    Collective. `elsewhere` has the ids of the weights that this rank holds, but that another one updates.
+    """
     names = {id(weight): name for name, weight in module.named_parameters()}
     lacking = {
         id(each) for each in weights_of(optimizer) if not (each.is_meta or optimizer.state.get(each))
@@ -62,7 +65,7 @@ def refuse_lost_state(
 
 
 def move_state(optimizer: Optimizer, device: torch.device) -> None:
-    """The count of steps stays on the host, unless the optimizer's kernels read it."""
+    """Move the state to the device. The count of steps stays on the host, unless the optimizer's kernels read it."""
     for group in optimizer.param_groups:
         counts_on_device = group.get("fused") or group.get("capturable")
         for weight in group["params"]:

@@ -22,12 +22,16 @@ from lightning_pipe.weights.store.syncing import broadcast_from, joined_reports
 
 
 class _Followed(NamedTuple):
+    """An optimizer that the store tracks, with its number and the view of its whole state."""
+
     number: int  # the same on all ranks
     sharding: Sharding
     view: WholeState | None
 
 
 class _Edit(NamedTuple):
+    """A script's change to one entry of `optimizer.state`, as it is sent to the holders."""
+
     entry: Any  # as the script has left it
     resolved: Any  # on a holder, with ordinary tensors
 
@@ -39,7 +43,7 @@ def shared_states(store: Store) -> "SharedStates":
 
 
 class SharedStates:
-    """One for each store. An optimizer outlives the run that made it, and is followed for as long."""
+    """The optimizers of one weight store. An optimizer outlives the run that made it, and is tracked for as long."""
 
     def __init__(self, store: Store) -> None:
         self._store, self._numbers = store, count()
@@ -51,7 +55,7 @@ class SharedStates:
         self._edits: dict[tuple[int, int], _Edit] = {}
 
     def follow(self, optimizer: Optimizer, sharding: Sharding) -> None:
-        """All ranks give their optimizers in the same order."""
+        """Track an optimizer. All ranks give theirs in the same order."""
         if isinstance(vars(optimizer).get("state"), MutableMapping):
             known = self.followed.get(optimizer) or _Followed(next(self._numbers), sharding, None)
             self.followed[optimizer] = known._replace(sharding=sharding)
@@ -85,7 +89,10 @@ class SharedStates:
         return self._view(query.number).answer(query)
 
     def collect_edits(self) -> bool:
-        """While the other ranks still answer. Returns whether this rank has any."""
+        """Gather the script's changes to the state, while the other ranks still answer.
+
+        Returns whether there are any.
+        """
         for optimizer in self._swapped:
             if not isinstance(assigned := vars(optimizer)["state"], WholeState):  # as by `load_state_dict`
                 known = self.followed[optimizer]
@@ -105,7 +112,10 @@ class SharedStates:
         return internals.map_only(Tensor, self._store.value, entry)
 
     def apply_edits(self) -> None:
-        """Collective over the ranks that close the store together. Holders that have not made an edit are sent it."""
+        """Send each edit to the holders that have not made it.
+
+        Collective over the ranks that close the store together.
+        """
         store, entries = self._store, {}
         here, everyone = (
             tuple(axis.rank for axis in store.axes),

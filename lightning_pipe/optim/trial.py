@@ -53,7 +53,7 @@ def reach_of(optimizer: Optimizer) -> Reach:
 
 
 def states_per_weight(optimizer: Optimizer) -> float:
-    """How many tensors of a weight's size it keeps. Adam's two, where the trial tells nothing."""
+    """How many tensors of a weight's size the optimizer keeps. Adam's two, where the trial tells nothing."""
     if outside_reference(optimizer):
         return 2
     try:
@@ -70,7 +70,7 @@ def states_per_weight(optimizer: Optimizer) -> float:
 
 
 def outside_reference(optimizer: Optimizer) -> str | None:
-    """An attribute through which it reaches weights other than by `param_groups` and `state`."""
+    """An attribute through which the optimizer reaches weights other than by `param_groups` and `state`."""
     for name, value in vars(optimizer).items():
         if name not in ("param_groups", "state") and any(
             isinstance(each, (nn.Parameter, nn.Module, Optimizer)) for each in _contents(value, 3)
@@ -116,7 +116,7 @@ def _run(optimizer: Optimizer, side: int = _SIDE, disturbed: bool = False) -> li
 
 
 def _small_copy(optimizer: Optimizer, side: int) -> Optimizer:
-    """Each group keeps two weights of each number of dimensions. The copy has no hooks and no scheduler."""
+    """A copy of the optimizer, without hooks or scheduler, on two tiny weights per group and number of dimensions."""
     memo: dict[int, Any] = {}
     groups, state = [], copy.copy(optimizer.state)
     for group in optimizer.param_groups:
@@ -143,5 +143,5 @@ def _small_copy(optimizer: Optimizer, side: int) -> Optimizer:
 
 
 def _loss() -> Any:
-    """Lightning always passes a closure, so an optimizer may rely on one."""
+    """A dummy closure. Lightning always passes one, so an optimizer may rely on it."""
     return torch.ones((), dtype=torch.float64, device=_HOST)

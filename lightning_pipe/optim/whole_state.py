@@ -27,7 +27,7 @@ from lightning_pipe.weights.store.store import Store
 
 
 class StateQuery(NamedTuple):
-    """Asks for the outlines of a rank's entries, or for the tensors of the entry at one position."""
+    """An RPC request for the outlines of a rank's state entries, or for the tensors of the entry at one position."""
 
     number: int  # of the optimizer
     position: int | None = None  # of the weight among the optimizer's
@@ -49,7 +49,7 @@ class _EntryOutline(NamedTuple):
 
 
 class _Leaf:
-    """Stands for the tensor with this number in the holder's entry."""
+    """A reference, by number, to a tensor in the holder's entry."""
 
     def __init__(self, index: int) -> None:
         self.index = index
@@ -61,7 +61,7 @@ def own_state(optimizer: Optimizer) -> MutableMapping:
 
 
 class WholeState(MutableMapping):
-    """While the store is closed, it is the rank's `own` table."""
+    """The mapping behind `optimizer.state`: all weights' entries while the store is open, or else this rank's."""
 
     def __init__(self, own: MutableMapping, number: int, store: Store) -> None:
         self.own, self.number, self._store = own, number, store
@@ -83,7 +83,7 @@ class WholeState(MutableMapping):
             kept.clear()
 
     def replace(self, entries: Mapping) -> None:
-        """Have these entries in place of all."""
+        """Replace all entries by these."""
         self._entries = dict.fromkeys(self._positions.values())
         self.update(entries)
 
@@ -226,7 +226,7 @@ class WholeState(MutableMapping):
         return [each for each in internals.leaves(self.own.get(self._weights[position])) if isinstance(each, Tensor)]
 
     def cell(self, key: tuple) -> StoreCell:
-        """For a tensor of an entry. Other ranks' requests lead here too."""
+        """The store's cell for a tensor of an entry. Other ranks' requests lead here too."""
         *_, position, index = key
         weight = self._weight_cell(position)
         cell = StoreCell(f"state of {weight.name}", weight.holders, False, weight.leader, key)
@@ -268,7 +268,7 @@ class WholeState(MutableMapping):
         return found
 
     def _is_rewritten(self, tensor: Tensor) -> bool:
-        """The store passes on the writes to all others."""
+        """Whether the script has written to a joined copy of sharded state. The store syncs all other writes itself."""
         return id(tensor) in self._checksums and checksum(self._store.value(tensor)) != self._checksums[id(tensor)]
 
     @torch.no_grad()

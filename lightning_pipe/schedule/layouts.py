@@ -16,7 +16,7 @@ _MOST_CHUNKS = 4  # more would shrink a bubble that is already small, and add me
 
 @dataclass(frozen=True)
 class Layout:
-    """A plan for one model.
+    """A choice of schedule, of cuts between the units, and of each stage's rank.
 
     Attributes:
         schedule: The name to give to ``build_schedule``.

@@ -83,7 +83,7 @@ def plan_layout(
 
 
 class _Score(NamedTuple):
-    """Lower is better. Stages and splitting only break ties, in favour of the simpler layout."""
+    """A layout's rank among others: lower is better. Stages and splitting break ties, in favour of the simpler."""
 
     over_allowance: bool
     makespan: float
@@ -93,6 +93,8 @@ class _Score(NamedTuple):
 
 @dataclass
 class _Planner:
+    """The state of one search for a layout: its settings, the scores so far and the effort spent."""
+
     units: Sequence[StageCost]
     microbatches: int
     activation_memory: float

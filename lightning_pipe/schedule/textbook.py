@@ -6,12 +6,12 @@ from lightning_pipe.schedule.actions import Action, Kind, Orders
 
 
 def looped_placement(ranks: int, chunks: int) -> tuple[int, ...]:
-    """0 1 2 3 0 1 2 3."""
+    """The rank of each stage, in a loop: 0 1 2 3 0 1 2 3."""
     return tuple(range(ranks)) * chunks
 
 
 def v_placement(ranks: int) -> tuple[int, ...]:
-    """0 1 2 3 3 2 1 0."""
+    """The rank of each stage, in a V: 0 1 2 3 3 2 1 0."""
     return (*range(ranks), *reversed(range(ranks)))
 
 

@@ -38,7 +38,7 @@ def _build(module: nn.Module) -> tuple:
 
 
 def copies_within(root: nn.Module) -> dict[str, str]:
-    """For the tensors of large submodules that are built alike, those of the other one."""
+    """Pairs of tensor names in large submodules of the same structure, such as a student and its teacher."""
     least, twins = size_of(root) * _LEAST_PART, defaultdict(list)
 
     def visit(path: str, module: nn.Module) -> None:
@@ -57,7 +57,7 @@ def copies_within(root: nn.Module) -> dict[str, str]:
 
 
 def copies_beside(root: nn.Module, keepers: Iterable[Any]) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each tensor of the copies of the module, or of a part of it, that objects such as callbacks keep; and its own."""
+    """Pairs of a tensor in a copy of the model, which an object such as a callback keeps, and the module's own."""
     own = list(root.modules())
     originals: dict[tuple, Iterator[nn.Module]] = {}
     seen = set(map(id, own))
@@ -81,7 +81,7 @@ def copies_beside(root: nn.Module, keepers: Iterable[Any]) -> Iterator[tuple[Ten
 
 
 def _by_build(modules: Iterable[nn.Module]) -> dict[tuple, Iterator[nn.Module]]:
-    """Copies of parts that are built alike are taken to come in the order of those."""
+    """The modules, grouped by structure. Copies of equal parts are taken to come in the order of those parts."""
     found = defaultdict(list)
     for module in filter(size_of, modules):
         found[_build(module)].append(module)
@@ -89,7 +89,7 @@ def _by_build(modules: Iterable[nn.Module]) -> dict[tuple, Iterator[nn.Module]]:
 
 
 def ties_through_data(tensors: Mapping[str, Tensor]) -> Ties:
-    """Among the parameters whose data this rank has."""
+    """The parameters that share memory with an earlier one, among those whose data this rank has."""
     sharing = defaultdict(list)
     for name, each in tensors.items():
         is_dense = each.layout is torch.strided and each.numel() and not isinstance(each, DTensor)

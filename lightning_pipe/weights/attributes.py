@@ -30,7 +30,7 @@ def memory_identity(tensor: Tensor) -> int:
 
 
 def derived_attributes(root: nn.Module, weights: Mapping[str, Tensor]) -> dict[str, tuple[Tensor, str]]:
-    """Those that a layer computes from a weight before each call, as `weight_norm` does, with that weight's name.
+    """The attributes that a layer computes from a weight at each call, as `weight_norm` does, with its name.
 
     They are as large as the weight or keep its memory alive, so a rank gives them up along with it.
     """
@@ -49,7 +49,7 @@ def derived_attributes(root: nn.Module, weights: Mapping[str, Tensor]) -> dict[s
 
 
 def allocate_attributes(root: nn.Module) -> None:
-    """Every rank needs the tables and masks that are no buffers."""
+    """Give data to the tables and masks that are no buffers, which every rank needs."""
     seen: set[int] = set()
     for part in root.modules():
         _allocate_within(vars(part), _DEPTH, seen)
@@ -70,7 +70,7 @@ def _allocate_within(item: Any, depth: int, seen: set[int]) -> None:
 
 
 def share_constants(root: nn.Module, pipeline: Group) -> None:
-    """Constants such as a random projection must agree along the pipeline, also if its ranks were not seeded."""
+    """Make constants such as a random projection agree along the pipeline, also if its ranks were not seeded."""
     constants = {
         name: value
         for name, part, value in _attributes(root)

@@ -1,4 +1,4 @@
-"""One module's tensors in the store: what follows which, and what has changed since they were placed."""
+"""Keeps one module's tensors registered in the weight store, as they move and as hooks replace them."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -27,7 +27,7 @@ Holders = dict[str, frozenset[int]]
 
 
 class _Tensors(dict):
-    """Lists the module's tensors, but has the dependents too."""
+    """A dict of the module's tensors, in which their dependents (see `StoreCell`) can be looked up too."""
 
     dependents: dict[str, Tensor]
 
@@ -36,7 +36,7 @@ class _Tensors(dict):
 
 
 class Holdings(Weights):
-    """A step may use dependents, which the graph then treats like the module's own tensors."""
+    """The module's weights and their holders, with the copies of them that a step may use like the module's own."""
 
     def __post_init__(self) -> None:
         self.dependents: dict[str, list[tuple[Tensor, StoreCell]]] = {}
@@ -58,7 +58,10 @@ class Holdings(Weights):
 
 
 class Membership:
-    """Building it is collective over the world, and closes the store."""
+    """One module's registration in the store, with its ties and copies.
+
+    Building it is collective, and closes the store.
+    """
 
     def __init__(self, module: nn.Module, topology: Topology) -> None:
         self.module, self.topology, self.store = module, topology, store_of(topology)
@@ -78,7 +81,10 @@ class Membership:
         return self.store.table.handles[id(tensor)].cell.holders
 
     def find_aliases(self, tensors: Mapping[str, Tensor], derived: Mapping[str, str]) -> None:
-        """Collective. `derived` names the weight from which each of those attributes is computed."""
+        """Find tied weights and copies.
+
+        Collective. `derived` names the weight from which each such attribute is computed.
+        """
         own = aliases.ties_through_data(tensors), dict(derived)
         ties, self._attributes = self.topology.world.reduce_object(own, _firsts, what="the tied weights")
         self.ties = {name: tie for name, tie in (self.ties | ties).items() if name in tensors and tie[0] in tensors}
@@ -98,7 +104,7 @@ class Membership:
         self.leaders = {name: other for name, other in self.leaders.items() if name in tensors and other in tensors}
 
     def with_ties(self, holders: Holders) -> Holders:
-        """Whoever holds one of the parameters that share memory holds them all, and updates that by each."""
+        """The holders, widened so that whoever holds one of the parameters that share memory holds them all."""
         holders = dict(holders)
         holders |= {name: frozenset({min(holders[name])}) for name in self.renormed & holders.keys()}
         for name, (first, _) in self.ties.items():
@@ -106,7 +112,7 @@ class Membership:
         return holders | {name: holders[first] for name, (first, _) in self.ties.items()}
 
     def enter(self, tensors: Mapping[str, Tensor], holders: Holders, divided: Iterable[str]) -> None:
-        """Collective. Call when the tensors are where `holders` says."""
+        """Register the tensors in the store, once they are where `holders` says. Collective."""
         store, divided = self.store, set(divided)
         store.entries += 1
         store.module_number = self._number
@@ -163,7 +169,7 @@ class Membership:
         self.structure.include(found)
 
     def take_in_copies(self, keepers: Iterable[Any]) -> None:
-        """Collective. Of the copies that were made before the split, each rank keeps only its share too."""
+        """Split the copies of the model that were made before the split, as their originals are. Collective."""
         store, world = self.store, self.topology.world
         pairs: dict[Any, Any] = {}
         for tensor, original in aliases.copies_beside(self.module, keepers):
@@ -194,7 +200,7 @@ class Membership:
             self.has_changed = align_replicas(self.store, with_gradients, self.has_changed)
 
     def agree_on_changes(self) -> None:
-        """Collective over the replicas."""
+        """Set `has_changed` on all replicas if any has it. Collective over the replicas."""
         self.has_changed = any(self.topology.replicas.distinct(self.has_changed, what="the model"))
 
     def _notice_replacements(self) -> None:
@@ -203,7 +209,10 @@ class Membership:
                 registration.replace_tensor(self.store, old, new)
 
     def close(self) -> None:
-        """Collective over the pipeline and its tensor ranks."""
+        """Close the store, and note whether the module has changed.
+
+        Collective over the pipeline and its tensor ranks.
+        """
         is_new = bool(list(self.structure.replacements(with_attributes=False))) or self.structure.is_rebuilt
         self.has_changed |= self.store.close(is_new)
 

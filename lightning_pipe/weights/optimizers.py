@@ -30,7 +30,7 @@ def weights_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def _attributes(optimizer: Optimizer) -> dict[Any, Any]:
-    """All that it has besides its weights and their entries in `state`. A scheduler replaces `step`."""
+    """All that an optimizer has besides its weights and their entries in `state`. A scheduler replaces `step`."""
     own = vars(optimizer)
     found: dict[Any, Any] = {
         name: own[name] for name in own if name not in ("state", "param_groups", "defaults", "step")
@@ -41,7 +41,7 @@ def _attributes(optimizer: Optimizer) -> dict[Any, Any]:
 
 
 def has_only_state(optimizer: Optimizer) -> bool:
-    """Whether it has nothing but settings outside `state`, so that a weight's entry there is all that must move."""
+    """Whether the optimizer has only settings outside `state`, so that a weight's entry there is all that must move."""
     return all(map(_is_setting, _attributes(optimizer).values()))
 
 
@@ -54,7 +54,7 @@ def _is_setting(value: Any) -> bool:
 
 
 def tensors_beside_state(optimizer: Optimizer) -> Iterator[tuple[tuple, Tensor]]:
-    """The tensors that it keeps in attributes, each with a path that is the same on all ranks."""
+    """The tensors that the optimizer keeps in attributes, each with a path that is the same on all ranks."""
     positions = {id(weight): ("weight", index) for index, weight in enumerate(weights_of(optimizer))}
 
     def visit(path: tuple, children: Mapping[Any, Any]) -> Iterator[tuple[tuple, Tensor]]:

@@ -37,7 +37,7 @@ from lightning_pipe.weights.transfer import Delivery, lean_order, outline, outli
 
 
 class Placement:
-    """Building it splits the module, by the order and size of its parts, since no batch has been seen yet.
+    """Where one module's weights are. Building it splits the module by the order and size of its parts.
 
     The module may be whole, deferred, or split already by any earlier layout. Each tensor gets its pretrained value,
     or else that of the first rank that has it. Collective over the world.
@@ -66,7 +66,10 @@ class Placement:
         self._place(everything, present, pretrained, None)
 
     def follow_changes(self) -> bool:
-        """Collective over the world. Places what hooks have added or replaced. Returns whether traces are outdated."""
+        """Place what hooks have added or replaced, and return whether the plan is out of date.
+
+        Collective over the world.
+        """
         prepare_4bit_layers(self.module)
         everything, members, world = named_tensors(self.module), self.members, self.topology.world
         before, parts = self.weights, (list(self.tree.units.values()), list(self.tree.opened))
@@ -100,7 +103,10 @@ class Placement:
         pretrained: Pretrained,
         staying: Holders | None,
     ) -> None:
-        """`staying` has the holders of the tensors that are in place already, unless the module is to be split anew."""
+        """Choose each tensor's holders, and bring it there.
+
+        `staying` has the holders of the tensors that are in place already, unless the module is to be split anew.
+        """
         module, topology, options, members = self.module, self.topology, self._options, self.members
         size = topology.pipeline.size
         if blank := [name for name, ranks in present.items() if not ranks and name not in pretrained.entries]:
@@ -151,19 +157,19 @@ class Placement:
             self._track_dependents()
 
     def _beside_others(self, tensors: Mapping[str, Tensor], staying: Holders) -> Holders:
-        """A new tensor takes the place of the one that it replaces, or else joins its nearest neighbour."""
+        """The holders after a change: a new tensor replaces an old one in its place, or joins its neighbour."""
         earlier = {name: self.weights.holders[name] for name in self.weights.tensors if name not in self.pinned}
         known = {name: staying[name] for name in tensors if name in staying}
         pool = earlier | {name: ranks for name, ranks in known.items() if isinstance(tensors[name], nn.Parameter)}
         return {name: known.get(name) or frozenset({max(pool[nearest(name, pool)])}) for name in tensors}
 
     def open(self, is_resting: bool) -> None:
-        """For code outside a step. With `is_resting`, each replica has only a piece of the weights."""
+        """Open the store, for code outside a step. With `is_resting`, each replica has only a shard of the weights."""
         self.current_weights().track({})
         self.members.open(is_resting)
 
     def close(self) -> None:
-        """Collective over the pipeline and its tensor ranks."""
+        """Close the store. Collective over the pipeline and its tensor ranks."""
         self.members.close()
         self._track_dependents()
 
@@ -229,7 +235,10 @@ class Placement:
         kept: set[str],
         derived: Sequence[tuple[Tensor, str]],
     ) -> None:
-        """The division replaces members of `tensors` as it goes. `kept` names DTensors that are in place already."""
+        """Give each tensor its data on its holders, and make it a proxy elsewhere.
+
+        The division replaces members of `tensors` as it goes. `kept` names DTensors that are in place already.
+        """
         world, device, stage = self.topology.world, self.topology.device, self.topology.pipeline.rank
         unloaded = {name: ranks for name, ranks in present.items() if name not in pretrained.entries}
         unloaded = {name: ranks for name, ranks in unloaded.items() if name not in kept}
@@ -273,7 +282,7 @@ class Placement:
     def _transfers(
         self, tensors: Mapping[str, Tensor], holders: Holders, present: Mapping[str, list[int]]
     ) -> list[Delivery]:
-        """Only to ranks that lack the value, so ranks that were seeded alike exchange nothing."""
+        """The sends that the placement needs. Ranks that were seeded alike have equal values, and need none."""
         world, wanted = self.topology.world, {name: self._ranks(holders[name]) for name in present}
         copies = {name: sorted({ranks[0], *wanted[name].intersection(ranks)}) for name, ranks in present.items()}
         return [
@@ -283,7 +292,7 @@ class Placement:
         ]
 
     def current_weights(self) -> Holdings:
-        """With the buffers that the modules have now."""
+        """The weights, with the buffers that the modules have now."""
         tensors = self.weights.tensors
         if any(holder.get(key) is not tensors[name] for name, (holder, key) in self._buffer_slots.items()):
             now = {name: holder.get(key) for name, (holder, key) in self._buffer_slots.items()}
@@ -295,7 +304,10 @@ class Placement:
         return self.topology.world.reduce_object(self.find_anchored(), or_, what="the weights that must stay")
 
     def move(self, plan: Plan, optimizers: Sequence[Optimizer]) -> None:
-        """Collective over the pipeline. A weight takes its optimizer state along, and the copies that no step uses."""
+        """Move the weights to the holders that the plan names.
+
+        Collective over the pipeline. A weight takes its optimizer state along, and the copies that no step uses.
+        """
         pipeline, weights = self.topology.pipeline, self.current_weights()
         device, before = self.topology.device, weights.holders
         optimizers = list({id(each.state): each for each in with_inner(optimizers)}.values())
@@ -335,7 +347,7 @@ class Placement:
         self._track_dependents()
 
     def _rebind_scripts(self) -> None:
-        """A script module refers to what was inside each tensor, and so misses a change in place."""
+        """Give script modules their tensors again. They refer to what was inside each, and miss a change in place."""
         for holder, key, tensor in self._script_slots:
             holder[key] = tensor
 

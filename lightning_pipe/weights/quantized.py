@@ -40,7 +40,7 @@ def prepare_4bit_layers(module: nn.Module, pretrained: Pretrained | None = None)
 
 
 def _load_scales(layer: nn.Module, state_dict: dict[str, Any], prefix: str, *details: Any) -> None:
-    """bitsandbytes saves a weight's scales, but takes them for unexpected keys when they come back."""
+    """A hook that loads a weight's scales. bitsandbytes saves them, but takes them for unexpected keys on loading."""
     weight: Any = layer.weight
     start, errors = f"{prefix}weight.", details[-1]
     saved = {key.removeprefix(start): state_dict.pop(key) for key in list(state_dict) if key.startswith(start)}

@@ -40,7 +40,7 @@ _IS_UPDATING = ContextVar("is_updating", default=False)
 
 @contextmanager
 def updating(is_updating: bool = True) -> Iterator[None]:
-    """Around an optimizer's update, which every rank runs. What it computes from a proxy is a proxy too."""
+    """A context for an optimizer's update, which every rank runs. What it computes from a proxy is a proxy too."""
     token = _IS_UPDATING.set(is_updating)
     try:
         yield
@@ -49,7 +49,7 @@ def updating(is_updating: bool = True) -> Iterator[None]:
 
 
 class TensorMeta(NamedTuple):
-    """All that a proxy knows of its tensor."""
+    """A tensor's shape, strides, dtype and device: all that a proxy knows of it."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None
@@ -68,10 +68,10 @@ class TensorMeta(NamedTuple):
 
 
 class Remote(Tensor):
-    """It has no data and says `is_meta`, but is on the device of its weight, so that code sorts and moves it alike.
+    """A proxy for another rank's tensor. It has no data and says `is_meta`, but reports the device of its weight.
 
     While its store is open, that makes every use of it work. Otherwise writes do nothing, since the owner makes them
-    too, and reads are errors, on which replay moves to the owner.
+    too, and reads are errors that name the owner.
     """
 
     weight_name: str
@@ -79,7 +79,7 @@ class Remote(Tensor):
     store: Any = None
 
     def _gradient(self) -> Tensor | None:
-        """Optimizers ask every weight of the model for it, several times in a step."""
+        """`grad`, with a fast path: optimizers ask every weight of the model for it, several times in a step."""
         if "loan" in self.__dict__ or (self.store is not None and self.store.is_open):
             return _GRADIENT.__get__(self)
         with internals.without_subclass_overrides():
@@ -122,7 +122,7 @@ class Remote(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
-        """Only compiled code and constructors get this far."""
+        """Fetch the proxies' values for an operation. Only compiled code and constructors get this far."""
         remote = [each for each in internals.leaves((args, kwargs)) if isinstance(each, Remote)]
         if (store := remote[0].store) is None or not store.is_open or internals.writes_arguments(func):
             raise unreadable(remote, str(func))
@@ -168,7 +168,7 @@ def unreadable(remote: list[Remote], operation: str) -> RemoteWeightError:
 
 
 def _computed_elsewhere(operation: Operation, func: Any, args: tuple, kwargs: dict, remote: list[Remote]) -> Any:
-    """Proxies for the results. No number comes of it, and no tensor of this rank changes."""
+    """Proxies for the results of an operation that the holder runs. No tensor of this rank changes."""
     if operation.name.startswith(internals.FOREACH) and len(args[0]) > 1:
         members = (
             [[each[i]] if isinstance(each, (list, tuple)) else each for each in args] for i in range(len(args[0]))
@@ -210,7 +210,7 @@ def _all_remote(target: Any) -> bool:
 
 
 def meta_like(tensor: Tensor) -> Tensor:
-    """With the same order of dimensions in memory, but no gaps or overlaps. It reads no data."""
+    """A meta tensor with the same order of dimensions in memory, but no gaps or overlaps. It reads no data."""
     return torch.empty_like(TensorMeta.of(tensor).meta())
 
 

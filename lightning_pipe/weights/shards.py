@@ -36,7 +36,7 @@ def laid_out_like(local: Tensor, model: Tensor) -> Tensor:
 
 @contextmanager
 def converting_divided(module: nn.Module) -> Iterator[None]:
-    """Around a conversion of dtypes. Torch would swap each DTensor, which it refuses once the store refers to one."""
+    """A context for converting dtypes. Torch would swap each DTensor, which it refuses once the store refers to one."""
     tables = [tensor_slots(part)[0] for part in module.modules()]
     places = [(table, key, each) for table in tables for key, each in table.items() if isinstance(each, DTensor)]
     for table, key, weight in places:
@@ -70,7 +70,7 @@ def box_of(tensor: Tensor, offsets: Sequence[int], sizes: Sequence[int]) -> Tens
 
 
 class ShardDim(NamedTuple):
-    """A dimension of this length, in pieces as DTensor's `Shard` makes them."""
+    """A sharded dimension: its index, its length, and the number of pieces, cut as DTensor's `Shard` does."""
 
     dim: int
     length: int
@@ -87,7 +87,7 @@ class ShardDim(NamedTuple):
 
 
 def choose_cut(weight: Tensor, replicas: int) -> ShardDim | None:
-    """Along the first dimension that the tensor axis leaves whole and that gives every replica something."""
+    """The dimension to shard over replicas: the first that the tensor axis leaves whole and that is long enough."""
     if replicas == 1 or weight.layout is not torch.strided or not is_a_box(weight):
         return None
     placements = weight.placements if isinstance(weight, DTensor) else ()
@@ -137,7 +137,7 @@ def slots(flat: Tensor, pieces: Sequence[tuple[Tensor, ShardDim]], rank: int) ->
 
 @torch.no_grad()
 def fill_in_pieces(tensors: Iterable[tuple[Tensor, ShardDim]], group: Group) -> None:
-    """Each rank has its own piece of each tensor, and gets those of the others."""
+    """All-gather in place: each rank has its own piece of each tensor, and gets those of the others."""
     for bucket in buckets_of(tensors, lambda pair: (pair[0].dtype, pair[0].numel())):
         own = bucket[0][0].new_empty(sum(room_for(bucket)))
         for piece, slot in slots(own, bucket, group.rank):

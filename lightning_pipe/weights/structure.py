@@ -13,6 +13,8 @@ from lightning_pipe.compat import internals
 
 
 class Structure:
+    """A snapshot of a module's submodules, parameters and buffers, to compare it with later."""
+
     def __init__(self, module: nn.Module) -> None:
         parts = [part for part in module.modules() if not isinstance(part, (ScriptModule, Metric))]
         self._tables = [
@@ -27,7 +29,7 @@ class Structure:
         return [*chain.from_iterable(self._tables), *chain.from_iterable(map(dict.values, self._tables))]
 
     def include(self, attributes: list[tuple[dict, str, Any]]) -> None:
-        """Plain attributes, which a layer may compute anew at each call."""
+        """Watch these plain attributes too, which a layer may compute anew at each call."""
         self._attributes = attributes
 
     @property

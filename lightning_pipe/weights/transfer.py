@@ -17,7 +17,7 @@ from lightning_pipe.weights.remote import meta_like, take_over
 
 
 class Delivery(NamedTuple):
-    """Ranks count within the group that carries it."""
+    """The transfer of one weight from a source to some receivers. Ranks count within the group that carries it."""
 
     name: str
     nbytes: int
@@ -27,7 +27,7 @@ class Delivery(NamedTuple):
 
 
 def lean_order(transfers: Sequence[Delivery]) -> Iterator[Delivery]:
-    """Next is always one whose receivers have the most room, so ranks that trade weights take turns."""
+    """The transfers in an order that needs little memory: next is always one whose receivers have the most room."""
     growth: dict[int, int] = defaultdict(int)
     queues: dict[frozenset[int], deque[Delivery]] = defaultdict(deque)
     for transfer in transfers:
@@ -50,7 +50,7 @@ def _account(totals: dict[int, int], transfer: Delivery, sign: int) -> None:
 
 
 def send(tensor: Tensor, group: Group, source: int, is_receiver: bool, device: torch.device) -> None:
-    """Collective. A receiver's tensor ends up on the device, with the data that rank `source` has."""
+    """Give the receivers' tensor the data that rank `source` has, on the device. Collective."""
     if group.rank == source:
         broadcast(value_of(tensor), group, source, device)
         return
@@ -71,7 +71,7 @@ def send(tensor: Tensor, group: Group, source: int, is_receiver: bool, device: t
 
 
 def broadcast(data: Tensor, group: Group, source: int, device: torch.device) -> None:
-    """In parts, so that a rank which only takes part, with a meta tensor, needs little room."""
+    """Broadcast in parts, so that a rank which only takes part, with a meta tensor, needs little room."""
     parts: Sequence[Tensor] = [data]
     if data.layout is torch.strided and data.nbytes > PART_BYTES:
         rows = data.squeeze()
@@ -82,6 +82,8 @@ def broadcast(data: Tensor, group: Group, source: int, device: torch.device) -> 
 
 @dataclass(frozen=True)
 class _Outline:
+    """The description of a tensor of optimizer state, whose data follows separately."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
     on_host: bool
@@ -106,7 +108,7 @@ def outlined_bytes(outlined: Any) -> int:
 
 
 def send_state(state: Any, outlined: Any, group: Group, source: int, is_receiver: bool, device: torch.device) -> Any:
-    """Collective. Returns the state of rank `source` on the receivers."""
+    """Send a weight's optimizer state from rank `source`, and return it on the receivers. Collective."""
     if group.rank == source:
         for tensor, item in zip(internals.leaves(state), internals.leaves(outlined)):
             if isinstance(item, _Outline):

@@ -12,7 +12,7 @@ _TICKS = 720720 * 64  # in the longest stage or transfer; its many divisors keep
 
 
 class TaskGraph:
-    """Lists that are indexed by task. The forwards come first, and each task comes after its parent.
+    """One microbatch's tasks, in lists indexed by task. The forwards come first, and each task after its parent.
 
     Times are whole ticks, and every task takes at least one. Sorting by time thus never breaks a dependency.
 

@@ -17,6 +17,8 @@ def run_greedily(graph: TaskGraph, seed: Tasks) -> Tasks:
 
 
 class _Greedy:
+    """The state of one run of list scheduling."""
+
     def __init__(self, graph: TaskGraph, seed: Tasks) -> None:
         self.graph = graph
         self.stages = len(graph.placement)

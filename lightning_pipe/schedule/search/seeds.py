@@ -13,7 +13,7 @@ _FINE = 16  # a period need not be a whole number of steps
 
 
 def steady(graph: TaskGraph) -> Tasks:
-    """A microbatch takes one step at a time, and the next follows as closely as memory allows.
+    """A seed in which a microbatch takes one step at a time, and the next follows as closely as memory allows.
 
     With 1F1B's memory this gives 1F1B on one chunk, and the zero-bubble order on a V.
     """
@@ -22,7 +22,7 @@ def steady(graph: TaskGraph) -> Tasks:
 
 
 def slotted(graph: TaskGraph) -> Tasks:
-    """Each task takes the first slot of the period that is still free on its rank.
+    """A seed in which each task takes the first slot of the period that is still free on its rank.
 
     Repeats of this never collide, so at equal costs it runs at full rate on the least memory.
     """

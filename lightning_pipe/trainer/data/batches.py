@@ -55,7 +55,7 @@ def _copy_from_first_rank(tensors: list[Tensor], topology: Topology) -> None:
 
 
 def _updated(own: Any, first: Any) -> Any:
-    """In place as far as possible, since the hook at the batch's end is given `own`."""
+    """The first rank's batch, written into `own` as far as possible, since the hook at the batch's end gets that."""
     if type(own) is type(first) is dict:
         own.clear()
         own.update(first)
@@ -73,7 +73,7 @@ def _updated(own: Any, first: Any) -> Any:
 
 
 class _Summarizer(pickle.Pickler):
-    """Pickles the checksum of a tensor in its place, or only its shape if it is added to `on_device`."""
+    """A pickler that writes each tensor's checksum in its place."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
@@ -91,7 +91,7 @@ class _Summarizer(pickle.Pickler):
 
 
 def _digest(leaf: Any, on_device: list[Tensor]) -> int | str:
-    """Equal on two ranks only if the leaves are, apart from the data of the tensors that it adds to `on_device`.
+    """A digest that is equal on two ranks only if the leaves are. What cannot be sent goes by its class.
 
     What cannot be sent goes by its class.
     """

@@ -43,7 +43,7 @@ def share_loader(
 
 
 class SharedLoader:
-    """Stands in for a loader, whose attributes it reads and writes."""
+    """A proxy for a loader, which only the replica's reader iterates. Its attributes are the loader's."""
 
     __wrapped__: Any
     _feed: "_Feed"
@@ -72,7 +72,7 @@ class SharedLoader:
 
 
 class SharedStatefulLoader(SharedLoader):
-    """Lightning saves only rank 0's loader state, so that state holds every replica's."""
+    """A `SharedLoader` with a state. Lightning saves only rank 0's, so that holds every replica's."""
 
     def state_dict(self) -> dict[str, Any]:
         if self._feed.topology.closed:  # a callback tries to save after a failure, which the strategy declines
@@ -102,7 +102,10 @@ def from_reader(value: Any, topology: Topology) -> Any:
 
 
 def _start_workers(loader: Any) -> Iterator[Any]:
-    """Forked workers must not collect this process's garbage: a closed gloo group would crash them as it ends."""
+    """Start to iterate the loader.
+
+    Forked workers must not collect this process's garbage: a closed gloo group would crash them as it ends.
+    """
     if not getattr(loader, "num_workers", 0) or gc.get_freeze_count():
         return iter(loader)
     gc.freeze()
@@ -144,7 +147,7 @@ class _Feed:
             return action()
 
     def hand_on(self, value: Any) -> Any:
-        """The reader's value. The other ranks come to the state that the reader is in."""
+        """Broadcast the reader's value. The other ranks' loaders come to the state that the reader's is in."""
         if self._is_alone:
             return value
         device = self.topology.device
@@ -211,6 +214,8 @@ class _Feed:
 
 
 class _Message(NamedTuple):
+    """A batch on its way from the reader to the other ranks."""
+
     batch: Pinned  # or its copy to the device would make the host wait
 
 

@@ -1,4 +1,4 @@
-"""Data that was sharded over the processes before the run. One rank of each replica reads, so it needs more."""
+"""Detects data that was sharded over all processes, of which a part would go unread: one rank per replica reads."""
 
 import heapq
 import os
@@ -80,6 +80,8 @@ def _fit_samplers(loaders: Any, topology: Topology) -> None:
 
 
 class _Shard(NamedTuple):
+    """Evidence that a loader is sharded over the processes: where it was found, and whether it is certain."""
+
     name: str
     is_certain: bool
 
@@ -152,7 +154,7 @@ def _traits(loader: Any, adds_samplers: bool) -> Iterator[tuple[data_state.Path,
 
 
 def _is_in_a_record(path: data_state.Path, found: dict[data_state.Path, Any]) -> bool:
-    """Whether it is part of an item of a list, with no object in between."""
+    """Whether the value at this path is part of an item of a list, with no object in between."""
     while path and isinstance(holder := found[path := path[:-1]], (list, tuple, dict)):
         if isinstance(holder, list):
             return True
@@ -168,7 +170,7 @@ def _is_sequence(value: Any) -> bool:
 
 
 def _even_steps(values: Any) -> Sequence[int] | None:
-    """The first few, if they are indices in even steps."""
+    """The first few values, if they are indices in even steps."""
     head = values[:_SAMPLE]
     if isinstance(head, range):
         return head

@@ -25,7 +25,7 @@ def sampler_shard(loader: object) -> tuple[int, int] | None:
 
 
 def check_sampler_shards(shards: list[tuple[int, int] | None]) -> None:
-    """The samplers of the replicas' readers must cover the data once between them."""
+    """Raise unless the samplers of the replicas' readers cover the data once between them."""
     expected = {(len(shards), rank) for rank in range(len(shards))}
     if any(shards) and set(shards) != expected:
         found = ", ".join(f"num_replicas={shard[0]} and rank={shard[1]}" if shard else "none" for shard in shards)
@@ -53,7 +53,7 @@ def is_stream(loader: object) -> bool:
 
 
 class _ContentPickler(pickle.Pickler):
-    """A plain pickle of a tensor holds the address of its storage."""
+    """A pickler that writes a tensor's values. A plain pickle of one holds the address of its storage."""
 
     def persistent_id(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -64,7 +64,7 @@ class _ContentPickler(pickle.Pickler):
 
 
 def fingerprint(batch: Any) -> bytes:
-    """Equal in two processes if their batches are."""
+    """A digest that is equal in two processes if their batches are."""
     buffer = io.BytesIO()
     _ContentPickler(buffer).dump(batch)
     return hashlib.sha256(buffer.getbuffer()).digest()

@@ -97,6 +97,8 @@ def describe(path: Path) -> str:
 
 
 class Update(NamedTuple):
+    """A change to one of the loader's objects, as it is sent to the other ranks."""
+
     path: Path
     kind: str  # "set" the value at the path; or "fill", "extend" or "update" it in place
     pickled: bytes | None  # None if it cannot be sent
@@ -111,7 +113,7 @@ class _Ends(NamedTuple):
 
 
 class Watch:
-    """The reader's side."""
+    """Finds, on the rank that reads, what reading has changed in the loader's objects."""
 
     def __init__(self, loader: Any) -> None:
         self._loader, self._allowance = loader, LARGE_CHANGES
@@ -121,7 +123,7 @@ class Watch:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Finds the changes of this block alone. Those of hooks are made on every rank anyway."""
+        """A context that finds the changes of this block alone. Those of hooks are made on every rank anyway."""
         self._reads += 1
         is_thorough = self._reads <= FIRST_READS or self._reads.bit_count() == 1
         before, room, objects = [], MOST_ITEMS_AT_TIMES if is_thorough else MOST_ITEMS, walk(self._loader)
@@ -153,7 +155,7 @@ class Watch:
 
 
 def _contents(value: Any, in_full: bool) -> Any:
-    """Enough to tell later how the value has changed."""
+    """A snapshot of the value, enough to tell later how it has changed."""
     if isinstance(value, _MUTABLE):
         if in_full:
             return dict(value) if isinstance(value, dict) else list(value)
@@ -183,7 +185,7 @@ def _differences(path: Path, value: Any, before: Any) -> Iterator[tuple[Path, st
 
 
 def _is_open_to_workers(tensor: Tensor) -> bool:
-    """Then it may change at any time, and unseen."""
+    """Whether loader workers can write to the tensor, which may then change at any time, and unseen."""
     return tensor.is_cpu and not tensor.is_sparse and tensor.is_shared() and tensor.nbytes <= LARGEST_SHARED
 
 
@@ -210,6 +212,8 @@ def _container_difference(value: Any, before: Any) -> tuple[str, Any] | None:
 
 
 class _BoundedFile(io.BytesIO):
+    """A buffer that raises once it would pass a limit, to stop the pickling of large state early."""
+
     def __init__(self, limit: int) -> None:
         super().__init__()
         self._limit, self.asked = limit, 0
@@ -225,7 +229,7 @@ class _BoundedFile(io.BytesIO):
 
 
 class _SharingPickler(pickle.Pickler):
-    """Names the objects that the other ranks have too, so that they stay shared there as here."""
+    """A pickler that names the objects which the other ranks have too, so that they stay shared there as here."""
 
     def __init__(self, file: _BoundedFile, known: dict[int, Path], root: Any) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
@@ -242,6 +246,8 @@ class _SharingPickler(pickle.Pickler):
 
 
 class _SharingUnpickler(pickle.Unpickler):
+    """The unpickler for `_SharingPickler`, which looks named objects up in this rank's loader."""
+
     loader: Any
 
     def persistent_load(self, path: Any) -> Any:
@@ -251,7 +257,10 @@ class _SharingUnpickler(pickle.Unpickler):
 
 
 def apply(changes: list[Update], loader: Any) -> None:
-    """The other ranks' side. Containers and arrays change in place, as the script may hold them by another name."""
+    """Make the reader's changes on another rank.
+
+    Containers and arrays change in place, as the script may hold them by another name.
+    """
     found = []
     for path, kind, pickled in changes:  # all paths are those from before the first change
         unpickler, news = _SharingUnpickler(io.BytesIO(pickled or b"")), None
@@ -289,7 +298,10 @@ def _put(holder: Any, key: Any, value: Any = _MISSING) -> None:
 
 
 def _edit(target: Any, kind: str, news: Any) -> bool:
-    """Whether it could be done. The ranks may hold different things at a path, such as an earlier `Stale`."""
+    """Apply one change.
+
+    Whether it could be done. The ranks may hold different things at a path, such as an earlier `Stale`.
+    """
     if news is None:
         return False
     try:
@@ -313,7 +325,7 @@ def _edit(target: Any, kind: str, news: Any) -> bool:
 
 
 class Stale:
-    """Takes the place of state that could not be sent, so that nothing reads an old copy."""
+    """A marker in place of loader state that could not be sent. It raises on use, so that nothing reads an old copy."""
 
     def __init__(self, path: Path) -> None:
         self.__name = describe(path)

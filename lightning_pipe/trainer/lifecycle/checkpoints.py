@@ -43,7 +43,10 @@ _SaveStep = Callable[[Ranks], None]  # the part of a save that may run in the ba
 
 
 class Checkpoints:
-    """Lightning reads a checkpoint before the module is split, so its weights wait here until `attach`."""
+    """The strategy's saving and loading.
+
+    Lightning reads a checkpoint before the module is split, so its weights wait here until `attach`.
+    """
 
     def __init__(self, *, sharded: bool, asynchronous: bool, verify_forward: bool) -> None:
         self.sharded, self._asynchronous, self._verify_forward = sharded, asynchronous, verify_forward
@@ -60,7 +63,7 @@ class Checkpoints:
         self._patches = ExitStack()
 
     def begin(self, trainer: Trainer, topology: Topology, io: CheckpointIO) -> None:
-        """At the start of each run."""
+        """Prepare for a run."""
         self._trainer, self._topology, self._io = trainer, topology, io
         self._steps = self._waiting = self._resumed = None
         self._has_begun = True
@@ -93,7 +96,10 @@ class Checkpoints:
             self._patches.enter_context(replaced(callback, internals.LINK_CHECKPOINT, self._link))
 
     def _exists(self, look: Callable[[Any, Trainer], bool], filepath: Any, trainer: Trainer) -> bool:
-        """`ModelCheckpoint` numbers its files by the answer, so it must not depend on how far a write has come."""
+        """Whether a checkpoint exists, once any write to it has ended.
+
+        `ModelCheckpoint` numbers its files by the answer, so it must not depend on how far a write has come.
+        """
         place, world = Location.of(filepath), self._topology.world
         if self.is_abandoned:
             return look(filepath, trainer)
@@ -104,13 +110,16 @@ class Checkpoints:
         return place.is_local or not world.broadcast_object(world.rank == 0 and ownership.is_unfinished(place))
 
     def before_split(self) -> None:
-        """Weights that a callback has loaded since, as one that averages does, keep what it gave them."""
+        """Get ready for the module to be split.
+
+        Weights that a callback has loaded since, as one that averages does, keep what it gave them.
+        """
         if self._waiting is not None:
             now = state.versions(self._trainer.lightning_module)
             self._loaded_since = {name for name, count in now.items() if self._versions.get(name, count) != count}
 
     def attach(self, steps: Steps) -> None:
-        """The module is split, and this rank has its own weights."""
+        """Take up the split module, of which this rank now has its own weights."""
         self._steps = steps
         if self._verify_forward:
             forward_check.require_example(steps.module)
@@ -169,13 +178,13 @@ class Checkpoints:
 
     @property
     def is_abandoned(self) -> bool:
-        """A callback handles an exception after the job has failed. Another error would hide the first."""
+        """Whether to skip a save because the job has failed. A further error would hide the first."""
         if sys.exc_info()[1] is None or not self._has_begun or not self._is_interrupted:
             return False
         return self._steps is None or self._topology.closed
 
     def module_state(self, opened: Callable[[], AbstractContextManager]) -> dict[str, Any]:
-        """The first thing that a save asks for, before any collective."""
+        """The module's state dict, which is the first thing that a save asks for, before any collective."""
         if self._steps is not None and self._is_interrupted and not self._topology.closed:
             self._meet()
         if self.is_abandoned:
@@ -192,7 +201,7 @@ class Checkpoints:
         return found.result()
 
     def _meet(self) -> None:
-        """An exception may have struck this rank alone, and the others would never join a save."""
+        """Make sure that all ranks join a save on an exception, which may have struck this rank alone."""
         try:
             step = self._trainer.global_step
             is_together = agree(self._roll_call, "meet", lambda: step, lambda steps: len(set(steps)) == 1)
@@ -255,7 +264,7 @@ class Checkpoints:
         return lambda ranks: agree(ranks, what, write if world.rank == 0 else lambda: None)
 
     def _may_finish_later(self, path: str) -> bool:
-        """Not if somebody relies on the files as soon as the call returns."""
+        """Whether this save may be asynchronous: not if somebody relies on the files as soon as the call returns."""
         if not self._is_training or self._is_interrupted or os.path.basename(path).startswith("hpc_ckpt_"):
             return False
         if reason := next(_needs_files_at_once(self._trainer), None):
@@ -263,7 +272,7 @@ class Checkpoints:
         return reason is None
 
     def _completed(self, checkpoint: dict[str, Any], steps: Steps) -> dict[str, Any]:
-        """With the names that it has on disk, and the strategy's own entry."""
+        """The checkpoint with the names that it has on disk, and the strategy's own entry."""
         checkpoint = dict(checkpoint)
         if "state_dict" in checkpoint:
             checkpoint["state_dict"] = names.renamed(checkpoint["state_dict"], names.plain_name)
@@ -332,7 +341,7 @@ class Checkpoints:
             rank_zero_warn(f"{self._path} was saved without verify_checkpoint_forward, so it has no output to compare.")
 
     def load_training_state(self, checkpoint: Mapping[str, Any]) -> None:
-        """The last of the strategy's hooks in a resume."""
+        """Restore the training state. It is the last of the strategy's hooks in a resume."""
         assert self._steps is not None
         trainer, module, updates = self._trainer, self._steps.module, self._steps.updates
 

@@ -33,7 +33,7 @@ Hook = tuple[bool, str]  # whether it is the module's, and its name
 
 
 class Hooks:
-    """For one run. Building it is collective over the world."""
+    """Wraps one run's hooks, so that each runs with the weight store open. Building it is collective over the world."""
 
     def __init__(self, trainer: Trainer, steps: Steps) -> None:
         self._steps, self._pipeline, self._placement = steps, steps.pipeline, steps.pipeline.placement
@@ -77,7 +77,7 @@ class Hooks:
 
     @contextmanager
     def closed(self) -> Iterator[None]:
-        """Around the strategy's own work, which a hook may call."""
+        """A context that closes the store for the strategy's own work, which a hook may call."""
         self._steps.window.drain()
         if self._pipeline.is_capturing:
             with self._pipeline.closed():
@@ -93,7 +93,10 @@ class Hooks:
                 optimizers.follow()
 
     def backward(self, run: Callable[[], Any]) -> Any:
-        """Lightning calls the module's `backward` directly. Within a manual step, that is a part of the step."""
+        """Run the module's `backward` hook.
+
+        Lightning calls the module's `backward` directly. Within a manual step, that is a part of the step.
+        """
         if not self._steps.module.automatic_optimization:
             return run()
         if self._pipeline.waiting:  # the step's pass does it, and no hook is overridden that could tell
@@ -107,7 +110,7 @@ class Hooks:
             self._placement.members.align(with_gradients)
 
     def end(self) -> ExitStack:
-        """Around the teardown, after which the store stays open."""
+        """A context for the teardown, after which the store stays open."""
         self._patches.close()
         stack = ExitStack()
         if self._topology.closed:

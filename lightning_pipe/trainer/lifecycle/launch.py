@@ -38,7 +38,7 @@ _MAY_DIFFER = ("pretrained_weights", "comm_state")  # a node's own copy, a rank'
 
 
 def check_task_count(environment: ClusterEnvironment, devices: int, nodes: int) -> None:
-    """Otherwise the ranks would wait for processes that never come."""
+    """Raise unless the launcher has started `devices` x `nodes` processes. Else ranks would wait in vain."""
     if not environment.creates_processes_externally:
         return
     started, per_node = environment.world_size(), None

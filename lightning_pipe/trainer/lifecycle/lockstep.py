@@ -1,4 +1,4 @@
-"""Makes all ranks take the same turns in the fit loop, whatever their own clocks, callbacks and signals say."""
+"""Makes all ranks take the same branches in the fit loop, whatever their own clocks, callbacks and signals say."""
 
 import operator
 from collections.abc import Callable, Iterator
@@ -14,7 +14,7 @@ from lightning_pipe.trainer.lifecycle.signals import Signals
 
 
 class LoopFlags(NamedTuple):
-    """Each holds for all ranks if it holds for any."""
+    """The decisions of the fit loop that ranks share. Each holds for all if it holds for any."""
 
     stop: bool = False
     validate: bool = False
@@ -23,7 +23,7 @@ class LoopFlags(NamedTuple):
 
 
 class Lockstep:
-    """One exchange between the hosts after each batch, and one wherever else a hook may have set `should_stop`.
+    """Wraps the fit loop, to reduce `LoopFlags` after each batch, and wherever a hook may have set `should_stop`.
 
     `leave(has_finished)` is called on all ranks when a signal is waiting and a checkpoint would resume exactly.
     """

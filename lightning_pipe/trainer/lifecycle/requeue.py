@@ -17,7 +17,7 @@ _log = logging.getLogger(__name__)
 
 
 def requeue_signal(trainer: Trainer) -> int | None:
-    """None unless this is a SLURM job that Lightning would requeue."""
+    """The signal that asks for a requeue, or None unless this is a SLURM job that Lightning would requeue."""
     environment = getattr(trainer.strategy, "cluster_environment", None)
     if isinstance(environment, every(SLURMEnvironment)) and environment.auto_requeue:
         return environment.requeue_signal
@@ -25,7 +25,7 @@ def requeue_signal(trainer: Trainer) -> int | None:
 
 
 def save_for_restart(trainer: Trainer) -> None:
-    """Collective. Under SLURM, Lightning resumes from this checkpoint by itself."""
+    """Save the checkpoint from which Lightning resumes a SLURM job by itself. Collective."""
     for logger in trainer.loggers:
         logger.save()
     path = internals.restart_path(trainer)
@@ -34,7 +34,10 @@ def save_for_restart(trainer: Trainer) -> None:
 
 
 def whole_restart_path(trainer: Trainer, path: str | os.PathLike | None) -> str | os.PathLike | None:
-    """Lightning takes the highest number, and on an object store that may be what a killed save has left."""
+    """The newest finished checkpoint for a SLURM restart.
+
+    Lightning takes the highest number, and on an object store that may be what a killed save has left.
+    """
     if not path or not _RESTART_NAME.fullmatch(os.path.basename(path)):
         return path
     if not ownership.is_unfinished(Location.of(path)) or path != internals.newest_restart_path(trainer):

@@ -25,7 +25,10 @@ def layout(topology: Topology) -> dict[str, int]:
 
 
 def with_run_state(checkpoint: dict[str, Any], topology: Topology, seed: int) -> dict[str, Any]:
-    """Collective over the world. Only rank 0, which writes them, gets the generators."""
+    """The checkpoint with the seed, the generators and the replicas' loader states added.
+
+    Collective over the world. Only rank 0, which writes them, gets the generators.
+    """
     python, numpy = randomness.host_state()
     numpy = with_values(numpy, {path: leaf.tolist() for path, leaf in addressed(numpy) if isinstance(leaf, np.ndarray)})
     own = {"torch": randomness.torch_state(topology.device), "python": python, "numpy": numpy}
@@ -61,7 +64,7 @@ def _is_per_replica(state: Any) -> bool:
 
 
 def restore_generators(entry: dict[str, Any], topology: Topology) -> None:
-    """On another layout, a rank takes the generators of the rank that read its replica's data."""
+    """Restore the random generators. On another layout, a rank takes those of the rank that read its replica's data."""
     saved, rank = entry["layout"], topology.world.rank
     if saved != layout(topology):
         rank = topology.replicas.rank % saved["data_parallel_size"] * saved["tensor_parallel_size"]
@@ -75,12 +78,18 @@ def restore_generators(entry: dict[str, Any], topology: Topology) -> None:
 
 
 def reopen_loaders(trainer: Trainer) -> None:
-    """`estimated_stepping_batches` or an earlier fit may have opened them, and Lightning would drop their state."""
+    """Make Lightning open the training loaders again.
+
+    `estimated_stepping_batches` or an earlier fit may have opened them, and Lightning would drop their state.
+    """
     internals.forget_training_loaders(trainer)
 
 
 def skip_finished_epoch(trainer: Trainer, checkpoint: Mapping[str, Any]) -> None:
-    """After an epoch, Lightning goes back into it under `max_steps`, and otherwise drops the loaders' states."""
+    """Resume a checkpoint from an epoch's end at the start of the next.
+
+    After an epoch, Lightning goes back into it under `max_steps`, and otherwise drops the loaders' states.
+    """
     loop = trainer.fit_loop
     epochs: Any = loop.epoch_progress.current
     if not loop.epoch_loop.batch_progress.is_last_batch or epochs.ready != epochs.processed:

@@ -19,7 +19,7 @@ def _is_main_thread() -> bool:
 
 
 class Signals:
-    """What this rank has been sent during one run. It takes the place of Lightning's handlers, which communicate."""
+    """The signals that this rank has got in one run. Its handlers replace Lightning's, which communicate."""
 
     def __init__(self, requeue_signal: int | None, stop: type[SystemExit], *, defers_sigterm: bool) -> None:
         self.got_requeue = self.got_sigterm = False
@@ -29,12 +29,12 @@ class Signals:
         self._previous: dict[int, Any] = {signal.SIGINT: signal.getsignal(signal.SIGINT)}
 
     def catch_requeue(self) -> None:
-        """As in Lightning, a script that handles this signal itself keeps it."""
+        """Install the handler for the requeue signal, unless the script has its own, as Lightning does."""
         if self._requeue_signal is not None and signal.getsignal(self._requeue_signal) in (None, signal.SIG_DFL):
             self._install(self._requeue_signal, self._on_requeue)
 
     def catch_sigterm(self) -> None:
-        """A handler of the script's own is called too."""
+        """Install the handler for SIGTERM, which calls the script's own too."""
         if self._requeue_signal != signal.SIGTERM or signal.SIGTERM not in self._previous:
             self._install(signal.SIGTERM, self._on_sigterm)
 
@@ -64,7 +64,10 @@ class Signals:
 
 @contextmanager
 def sparing_workers(number: int | None) -> Iterator[None]:
-    """SLURM signals all of a job's processes. A spawned worker inherits no handler, but it does inherit a block."""
+    """A context whose new loader workers are deaf to this signal.
+
+    SLURM signals all of a job's processes. A spawned worker inherits no handler, but it does inherit a block.
+    """
     start = BaseProcess.start
 
     def start_blocked(process: BaseProcess) -> None:

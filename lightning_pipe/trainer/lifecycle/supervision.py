@@ -32,7 +32,7 @@ LINGER_SECONDS = 3.0  # for the ranks that this process started to report an err
 
 
 class Supervisor:
-    """Lives as long as the strategy, and watches over one run at a time."""
+    """The strategy's handler of starts, stops, signals and errors, for one run at a time."""
 
     def __init__(self) -> None:
         self._run: _Run | None = None
@@ -42,7 +42,10 @@ class Supervisor:
         launch.check_task_count(environment, devices_per_node, num_nodes)
 
     def begin(self, trainer: Trainer, topology: Topology, options: Options, **other_settings: Any) -> None:
-        """Collective. `other_settings` are further values that must be the same on all ranks."""
+        """Start to supervise a run.
+
+        Collective. `other_settings` are further values that must be the same on all ranks.
+        """
         self.end()
         self._run = self._latest = _Run(trainer, topology)
         launch.check_same_settings(trainer, options, other_settings, topology.world)
@@ -52,12 +55,12 @@ class Supervisor:
         self._run.patches.enter_context(patches)
 
     def on_loop_start(self) -> None:
-        """The `on_train_start` hooks may have set `should_stop`."""
+        """Agree on `should_stop`, which the `on_train_start` hooks may have set."""
         if self._run is not None and self._run.trainer.training:
             self._run.lockstep.agree("the start of training")
 
     def on_validation_end(self) -> None:
-        """So may the hooks of a validation loop."""
+        """Agree on `should_stop`, which the hooks of a validation loop may have set."""
         if self._run is not None and self._run.trainer.state.fn == TrainerFn.FITTING:
             self._run.lockstep.agree("the end of validation")
 
@@ -76,6 +79,8 @@ class Supervisor:
 
 
 class _Run:
+    """The supervision of one `fit`, `validate`, `test` or `predict`."""
+
     def __init__(self, trainer: Trainer, topology: Topology) -> None:
         self.trainer, self._topology = trainer, topology
         self.agreed_exit: BaseException | None = None
@@ -151,7 +156,7 @@ def describe(exception: BaseException) -> str:
 
 
 def _end_stragglers(children: Sequence[subprocess.Popen]) -> None:
-    """A stalled rank would outlive the process that started it, and keep its device."""
+    """End the ranks that this process started. A stalled one would outlive it, and keep its device."""
     if not hasattr(sys, "last_value"):  # the script caught the error, so the other ranks may still have work
         return
     deadline = time.monotonic() + LINGER_SECONDS

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 @contextmanager
 def as_ddp(trainer: Trainer, topology: Topology, environment: ClusterEnvironment) -> Iterator[None]:
-    """Around a run, from before the `setup` hooks until after the `teardown` hooks."""
+    """A context in which the job looks like DDP, from before the `setup` hooks until after the `teardown` hooks."""
     ranks = script_ranks(topology)
     if ranks.size == topology.world.size:
         yield

@@ -48,6 +48,8 @@ _NEEDING_MEMORY = frozenset({
 
 
 class UnbuiltTensor(Tensor):
+    """A deferred weight: it has no data yet, only a record of what the constructor did to it."""
+
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
         return _dispatch(func, args, kwargs or {}, is_building=False)
@@ -76,7 +78,7 @@ class UnbuiltTensor(Tensor):
 
 
 class _Unbuilt4bit(UnbuiltTensor):
-    """Mixed into the class of a 4-bit weight, so that packing it is recorded too."""
+    """A mixin for the class of a 4-bit weight, so that packing it is recorded too."""
 
     ordinary: Any
 
@@ -96,7 +98,7 @@ class _Unbuilt4bit(UnbuiltTensor):
 
 @cache
 def _deferred_class(kind: type) -> type[Tensor]:
-    """Under the same name, by which peft and transformers know a packed weight."""
+    """The deferred subclass of a 4-bit weight's class. It keeps the name, by which peft and transformers know it."""
     return type(kind.__name__, (_Unbuilt4bit, kind), {"ordinary": kind})
 
 
@@ -113,12 +115,14 @@ def _deferred_instance(kind: type, data: Tensor) -> Tensor | None:
 
 
 class _Recording(internals.DispatchMode):
+    """The dispatch mode of `deferring`, which defers large new tensors."""
+
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         return _dispatch(func, args, kwargs or {}, is_building=True)
 
 
 class _UndispatchedCalls(TorchFunctionMode):
-    """`real.data = deferred` and `torch.tensor([deferred])` reach neither the dispatcher nor the subclass."""
+    """A mode for `real.data = deferred` and `torch.tensor([deferred])`, which reach no dispatcher or subclass."""
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         is_assignment = getattr(func, "__name__", None) == "__set__" and describe(func).name == "data="
@@ -176,7 +180,7 @@ def value_of(tensor: Tensor) -> Tensor:
 
 
 def fingerprint(tensor: Tensor) -> str | int:
-    """The same on two ranks only if their values are."""
+    """A digest of a tensor, deferred or not, that is the same on two ranks only if their values are."""
     with internals.without_modes():
         if isinstance(tensor, UnbuiltTensor) and memory_of(tensor).data is None:
             return _view(tensor).fingerprint()

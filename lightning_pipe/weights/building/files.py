@@ -22,7 +22,7 @@ _get_tensor, _get_slice = safe_open.get_tensor, safe_open.get_slice
 
 @dataclass(frozen=True)
 class _Read:
-    """Its text goes into the tensor's fingerprint. The file stays open, so the script may delete it."""
+    """A postponed read of one tensor. Its text goes into the fingerprint. The file stays open, so it may be deleted."""
 
     path: str
     size: int
@@ -34,6 +34,8 @@ class _Read:
 
 
 class _LazySlice:
+    """What `get_slice` gives in place of safetensors' own slice: indexing it yields a deferred tensor."""
+
     def __init__(self, stored: Any, whole: Tensor) -> None:
         self.get_shape, self.get_dtype, self._whole = stored.get_shape, stored.get_dtype, whole
 
@@ -43,7 +45,10 @@ class _LazySlice:
 
 @contextmanager
 def reading_later() -> Iterator[None]:
-    """The class is changed in place, since libraries have imported it by name. Other threads' files are left alone."""
+    """A context in which safetensors files give deferred tensors.
+
+    The class is changed in place, since libraries have imported it by name. Other threads' files are left alone.
+    """
     reads: dict[int, _Read] = {}
     builder = threading.get_ident()
 

@@ -37,6 +37,8 @@ class _OnHub(NamedTuple):
 
 
 class _Stored(NamedTuple):
+    """A tensor in a safetensors file: the file, the key and the shape."""
+
     file: Path | _OnHub
     key: str
     shape: tuple[int, ...]
@@ -44,7 +46,7 @@ class _Stored(NamedTuple):
 
 @dataclass(frozen=True)
 class _Later:
-    """Reads a stored tensor when a record is replayed. Its text goes into the fingerprint."""
+    """A postponed read of a pretrained tensor. Its text goes into the fingerprint."""
 
     entry: _Stored
     load: Callable[[_Stored], Tensor] = field(repr=False)
@@ -83,7 +85,7 @@ class Pretrained:
 
     @classmethod
     def done(cls, module: nn.Module, source: str | None, world: Group) -> "Pretrained":
-        """With nothing to load: what is added to a module during a run keeps its values, also in later runs."""
+        """An instance with nothing to load, so that what a run adds to a module keeps its values in later runs."""
         empty = cls(module, None, None, world)
         empty._identity = _identity(source)
         return empty
@@ -136,14 +138,17 @@ class Pretrained:
         return torch.empty_like(meta_like(like), device=device).copy_(data)
 
     def finish(self) -> None:
-        """Call once all is loaded, so that no later run loads it over trained weights."""
+        """Mark the weights as loaded, so that no later run loads them over trained ones."""
         self._files.clear()
         for part in self._module.modules() if self._identity else ():
             vars(part)[_LOADED_FROM] = frozenset({*vars(part).get(_LOADED_FROM, ()), self._identity})
 
 
 def _refuse_frozen(lacking: Mapping[str, Tensor], source: str) -> None:
-    """A frozen copy of a weight that trains, as an average or peft keeps one, is as random as it should be."""
+    """Raise if the files lack a frozen weight, which would stay random.
+
+    A frozen copy of a weight that trains, as an average or peft keeps one, is as random as it should be.
+    """
     weights = {name: each for name, each in lacking.items() if isinstance(each, nn.Parameter)}
     frozen = {name: each for name, each in weights.items() if not each.requires_grad and _may_be_random(each)}
     shapes = {each.shape for each in frozen.values()}
@@ -209,7 +214,7 @@ def _shards(index: Path) -> list[str]:
 
 
 def _ask_hub(name: str) -> Mapping[str, _Stored]:
-    """Of a model in several shards, only the headers are fetched."""
+    """List the tensors of a model on the hub. Of a model in several shards, only the headers are fetched."""
     missing = f"pretrained_weights names {name}, which is no file or folder"
     try:
         from huggingface_hub import hf_hub_download, parse_safetensors_file_metadata, try_to_load_from_cache

@@ -23,7 +23,10 @@ class Extent:
 
 @dataclass(eq=False)
 class Memory:
-    """One storage. It starts as zeros, and a write that covers all of it drops the record of earlier ones."""
+    """The storage of deferred tensors.
+
+    It starts as zeros, and a write to all of it drops the record of earlier ones.
+    """
 
     extent: Extent
     last: "Write | None" = None
@@ -51,7 +54,7 @@ class View:
 
 @dataclass(eq=False, repr=False)
 class Write:
-    """One operation. Its tensor arguments are views, or copies of small real tensors."""
+    """A recorded operation. Its tensor arguments are views, or copies of small real tensors."""
 
     operator: Any
     arguments: tuple[tuple, dict[str, Any]]

@@ -42,7 +42,7 @@ def reset_meta_tensors(root: nn.Module, tensors: Mapping[str, Tensor]) -> None:
 
 @contextmanager
 def _blank_tensors(root: nn.Module) -> Iterator[list[tuple[dict[str, Tensor], str, Tensor]]]:
-    """Initialisers write whatever they can reach, and that may include loaded weights."""
+    """Swap the module's tensors for blank ones. Initialisers write all they can reach, loaded weights included."""
     holders = [holder for module in root.modules() for holder in internals.tensor_slots(module)]
     slots = [(holder, key, tensor) for holder in holders for key, tensor in holder.items() if tensor is not None]
     blanks = {}
@@ -60,7 +60,7 @@ def _blank_tensors(root: nn.Module) -> Iterator[list[tuple[dict[str, Tensor], st
 
 
 def _reset(module: nn.Module, outer: Callable[[nn.Module], None] | None, needy: set[nn.Module]) -> None:
-    """Children first, as in construction. The nearest `_init_weights` has the last word on each module."""
+    """Run the initialisers, children first. The nearest `_init_weights` has the last word on each module."""
     if module not in needy:
         return
     needy.remove(module)

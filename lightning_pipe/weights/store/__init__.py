@@ -1,1 +1,1 @@
-"""Who holds each weight and each copy of one, and how code outside a step uses them all as one model."""
+"""The weight store, through which hooks use weights on all ranks as one model. Start at `store.py`."""

@@ -25,7 +25,10 @@ _PLUMBING = ("torch", "lightning_pipe", "copy")
 
 
 class StoreCall:
-    """`followed` are the tensors that the store follows, `others` the rest, and `targets` the followed that change."""
+    """One call of a torch function with tensors of the store among its arguments.
+
+    `followed` are the tensors that the store follows, `others` the rest, and `targets` the followed that change.
+    """
 
     def __init__(self, store: StoreState, operation: Operation, function: Any, args: tuple, kwargs: dict) -> None:
         self.store, self.operation, self.function, self.args, self.kwargs = store, operation, function, args, kwargs
@@ -74,7 +77,7 @@ class StoreCall:
 
     @property
     def is_known(self) -> bool:
-        """Whether one rank could make the call on behalf of this one."""
+        """Whether a holder could make the call on behalf of this rank."""
         is_fixed = not self.operation.random and not self.written
         return bool(self.holders) and is_fixed and all(each.cell.is_known for each in self.handles)
 
@@ -84,7 +87,7 @@ class StoreCall:
 
     @cached_property
     def has_recipe(self) -> bool:
-        """Whether its result can stay with the holders until somebody needs it."""
+        """Whether the call's result can stay with the holders, as a `Recipe`, until somebody needs it."""
         return (frozenset() < self.holders < self.store.stages or (bool(self.holders) and self.is_divided)) and (
             self.needs_no_exchange
             and not self.operation.random
@@ -152,7 +155,7 @@ def _site() -> tuple[int, str]:
 
 
 def differentiable(call: StoreCall, make: Callable[[], Any]) -> Any:
-    """What `make` gives in place of the call. A backward pass fetches the weights, and makes the call again here."""
+    """The result of `make`, with the call's gradient: a backward pass fetches the weights and repeats the call."""
     inputs = [each for each in call.tensors if each.requires_grad] if torch.is_grad_enabled() else []
     with torch.no_grad():
         result = make()
@@ -172,10 +175,12 @@ def differentiable(call: StoreCall, make: Callable[[], Any]) -> Any:
 
 
 class _Position(int):
-    pass
+    """The index of a tensor among a call's arguments, which takes its place there."""
 
 
 class _Recomputation:
+    """A call that another rank has run, kept so that it can be repeated here for its gradients."""
+
     def __init__(self, call: StoreCall, arguments: Any, values: list[Callable[[], Tensor]]) -> None:
         self._store, self._function, self._arguments, self._values = call.store, call.function, arguments, values
         given = call.tensors
@@ -200,7 +205,10 @@ class _Recomputation:
         ]
 
     def _piece(self, whole: Tensor, model: Tensor) -> Tensor:
-        """It reads as the whole, since the other ranks may not have taken this gradient."""
+        """This rank's shard of a gradient.
+
+        It reads as the whole, since the other ranks may not have taken this gradient.
+        """
         piece = like(whole, model)
         cell = StoreCell("a gradient", frozenset({self._store.stage}), True, data=piece.detach(), private=whole.cpu())
         self._store.table.attach(piece, cell)
@@ -208,6 +216,8 @@ class _Recomputation:
 
 
 class _RemoteCall(torch.autograd.Function):
+    """The autograd node of a call that another rank has run."""
+
     @staticmethod
     def forward(ctx: Any, again: _Recomputation, outputs: list[Tensor], *given: Tensor) -> tuple[Tensor, ...]:
         ctx.again = again

@@ -19,7 +19,7 @@ _BY_NAME = {Tensor.__pow__: "__pow__", Tensor.__ipow__: "__ipow__"}  # they do n
 
 @dataclass(eq=False)
 class StoreCell:
-    """The memory of a weight, of a gradient, or of a *dependent*: a copy of those, or something computed from them.
+    """One storage in the store: a weight, a gradient, or a *dependent*, which is copied or computed from those.
 
     All ranks know it by its `key`. A dependent has none until they have met and found that each has made it. Till then
     it is *fresh*, and its `recipe` lets the holder compute it for a rank that asks.
@@ -45,7 +45,7 @@ class StoreCell:
 
     @property
     def has_lost_its_weight(self) -> bool:
-        """A `state_dict` may outlast its module."""
+        """Whether only views of the weight are left, as when a `state_dict` outlasts its module."""
         return self.data is None and all(handle.slot is None for handle in self.handles.values())
 
     def tensors(self) -> list[tuple["Handle", Tensor]]:
@@ -53,7 +53,7 @@ class StoreCell:
 
 
 class Handle(weakref.ref):
-    """A tensor of the program's, which shows a cell through a path of views."""
+    """A weak reference to a tensor of the script's, with the cell that it shows and the views that lead there."""
 
     __slots__ = ("address", "cell", "kind", "path", "pinned", "slot")
     address: int
@@ -80,7 +80,10 @@ class Ref:
 
 @dataclass(frozen=True, repr=False)
 class Recipe:
-    """A call, and which of its results is meant. With `writes`, it is the first argument, which is copied before."""
+    """A deferred torch call, which any holder of its arguments can run.
+
+    A call, and which of its results is meant. With `writes`, it is the first argument, which is copied before.
+    """
 
     function: Any
     args: tuple
@@ -92,7 +95,7 @@ class Recipe:
 
     @cached_property
     def digest(self) -> str:
-        """The same on ranks that have made the same call, in the same line."""
+        """A hash that is the same on ranks that have made the same call, in the same line."""
         arguments = replace_tensors((self.args, self.kwargs), lambda each: (tuple(each.shape), checksum(each)))
         name = self.function if isinstance(self.function, str) else describe(self.function).name
         return hashlib.blake2b(repr((name, arguments, self.index, self.site)).encode(), digest_size=8).hexdigest()
@@ -113,7 +116,7 @@ class Recipe:
 
 
 def portable(function: Any) -> Any:
-    """An attribute of a tensor goes by its name."""
+    """The function in a form that pickles. An attribute of a tensor goes by its name."""
     return (
         describe(function).name
         if getattr(function, "__name__", None) == "__get__"
@@ -122,7 +125,7 @@ def portable(function: Any) -> Any:
 
 
 def without_indices(arguments: Any) -> Any:
-    """Each rank reads a device as its own."""
+    """The arguments with `cuda:N` made `cuda`, so that each rank reads a device as its own."""
 
     def general(item: Any) -> Any:
         return torch.device(torch.device(item).type) if str(item).startswith("cuda:") else item
@@ -137,7 +140,7 @@ def follow(path: tuple[Recipe, ...], tensor: Tensor) -> Tensor:
 
 
 class Evaluator:
-    """Computes what references stand for, and each recipe once."""
+    """An interpreter of `Ref`s, which runs each recipe once."""
 
     def __init__(self, data_of: Callable[[Hashable], Tensor]) -> None:
         self._data_of = data_of

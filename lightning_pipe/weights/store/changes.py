@@ -10,7 +10,7 @@ WeightChange = tuple[str, Any]
 
 
 class History(NamedTuple):
-    """The changes that one rank has made to one thing."""
+    """A digest of the writes that one rank has made to one tensor, by which ranks tell whether they made the same."""
 
     length: int = 0
     digest: int = 0

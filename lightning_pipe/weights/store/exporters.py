@@ -15,7 +15,7 @@ from lightning_pipe.weights.store.table import is_followed
 
 @cache
 def wrap_exporters() -> None:
-    """For the rest of the process. Other modules pass through untouched."""
+    """Make `torch.jit`, `torch.export` and `torch.onnx` gather a split module first, for the rest of the process."""
     for owner, name in (*internals.script_makers(), (torch.export, "export"), (torch.onnx, "export")):
         setattr(owner, name, _with_whole_module(getattr(owner, name)))
 
@@ -32,7 +32,7 @@ def _with_whole_module(export: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextmanager
 def _whole(module: nn.Module) -> Iterator[None]:
-    """The result keeps the ordinary tensors that the module has meanwhile."""
+    """A context in which the module has ordinary, whole tensors. An exporter's result keeps those."""
     lent: dict[int, Tensor] = {}
     with ExitStack() as stack:
         for table in (table for part in module.modules() for table in (*internals.tensor_slots(part), vars(part))):

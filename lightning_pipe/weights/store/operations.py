@@ -46,6 +46,8 @@ _SMALL_BYTES = 1 << 16
 
 
 class Operations:
+    """The `__torch_function__` handler for all tensors of an open store."""
+
     def __init__(self, store: StoreState) -> None:
         self._store, self._table = store, store.table
 
@@ -91,7 +93,7 @@ class Operations:
         return writing.write(store, [call]) if call.targets else self._read(call)
 
     def _one_by_one(self, operation: Operation, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        """The members of a `foreach` operation may be on different ranks."""
+        """Run a `foreach` operation member by member, since they may be on different ranks."""
 
         def member(index: int) -> tuple:
             return tuple([each[index]] if isinstance(each, (list, tuple)) else each for each in args)
@@ -138,7 +140,10 @@ class Operations:
         return twin.requires_grad_(tensor.requires_grad)
 
     def _read(self, call: StoreCall, is_wanted: bool = False) -> Any:
-        """With `is_wanted`, even a single number is a copy that stays with the holder."""
+        """Run a call that writes nothing.
+
+        With `is_wanted`, even a single number is a copy that stays with the holder.
+        """
         name = call.operation.name
         if name in ALIASING and isinstance(subject := call.args[0], Remote):
             return self._store.make_proxy(TensorMeta.of(subject), call.handles[0].cell, call.handles[0].path)
@@ -220,7 +225,10 @@ def _only(answers: list[Any], placement: Any) -> Any:
 
 
 def _is_asked_by_layers() -> bool:
-    """`torch.nn` would skip such a weight's initialization, so that the ranks' generators part, and warn on loading."""
+    """Whether `torch.nn` is the one that asks for `is_meta`, and must hear no.
+
+    `torch.nn` would skip such a weight's initialization, so that the ranks' generators part, and warn on loading.
+    """
     frame: Any = inspect.currentframe()
     while frame.f_globals.get("__name__", "").startswith(("lightning_pipe.", internals.COMPILER)):
         frame = frame.f_back

@@ -20,13 +20,15 @@ _BY_ELEMENT = ALIASING | CONVERTING | {
 
 
 class Outcome(NamedTuple):
+    """One result of an operation: its metadata, and the argument that it is a view of, if any."""
+
     form: TensorMeta
     base: int | None  # the given tensor whose memory it shows
     is_base: bool = False
 
 
 def results_of(result: Any) -> Sequence[Tensor]:
-    """None of them, if it is anything but a tensor or a plain sequence of tensors."""
+    """The tensors of a result. None at all, if it is anything but a tensor or a plain sequence of tensors."""
     results = result if type(result) in (tuple, list) else (result,)
     return results if all(isinstance(each, Tensor) for each in results) else ()
 
@@ -55,7 +57,10 @@ def is_by_element(name: str) -> bool:
 
 
 def infer_outcomes(function: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> tuple[type | None, list[Outcome]]:
-    """The class of the result if it is a sequence, and no outcomes if they depend on data."""
+    """Find the outcomes of a call on meta tensors.
+
+    The class of the result if it is a sequence, and no outcomes if they depend on data.
+    """
     if name in CONVERTING:
         before = TensorMeta.of(args[0])
         form = convert(before, name, args[1:], kwargs)
@@ -67,11 +72,13 @@ def infer_outcomes(function: Any, name: str, args: tuple, kwargs: dict[str, Any]
 
 
 class _Slice(NamedTuple):
+    """A hashable slice, for the key of the cache."""
+
     bounds: tuple
 
 
 class _Number(NamedTuple):
-    """So that 1, 1.0 and True stay apart in the cache."""
+    """A number in the key of the cache, where 1, 1.0 and True must stay apart."""
 
     kind: type
     value: Any

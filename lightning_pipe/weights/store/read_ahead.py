@@ -1,4 +1,4 @@
-"""A hook that reads a number of every weight does so at every step. From the second on, it asks for all at once."""
+"""Prefetching for hooks that read a number of every weight at every step: from the second, one RPC asks for all."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
@@ -8,7 +8,10 @@ _MOST_SERIES = 16
 
 
 class ReadAhead:
-    """Within one `moment`, a request has only one answer, so it may be asked early. `ask_all` asks one rank."""
+    """A prefetcher, which repeats the series of requests that followed the same first one last time.
+
+    Within one `moment`, a request has only one answer, so it may be asked early. `ask_all` asks one rank.
+    """
 
     def __init__(self, ask_all: Callable[[int, list[Any]], list[Any]]) -> None:
         self._ask_all = ask_all
@@ -18,7 +21,7 @@ class ReadAhead:
         self._answers: dict[Hashable, Any] = {}
 
     def answer(self, moment: Hashable, key: Hashable) -> Any:
-        """None if it is not at hand."""
+        """The prefetched reply to this request, or None."""
         if moment != self._moment:
             self._moment, self._answers, self._current = moment, {}, {}
             by_rank: dict[int, dict[Hashable, Any]] = defaultdict(dict)
@@ -32,5 +35,5 @@ class ReadAhead:
         return self._answers.pop(key, None)
 
     def note(self, key: Hashable, rank: int, request: Any) -> None:
-        """One whose answer is small."""
+        """Remember a request whose reply is small, to prefetch it next time."""
         self._current[key] = rank, request

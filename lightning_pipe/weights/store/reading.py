@@ -1,4 +1,4 @@
-"""Reading what another rank holds: the requests, and how the holder's rpc answers them."""
+"""Reading another rank's tensors by RPC: the requests, the holder's server, and the client."""
 
 import threading
 import time
@@ -28,6 +28,8 @@ Join = Callable[[list[Any], Any], Any]
 
 
 class ReadRequest(NamedTuple):
+    """A request for a tensor or for a result computed from it, with how far the caller's program has come."""
+
     clock: tuple[int, int]  # how often the store has been opened, and the writes that all ranks have made since
     collectives: int
     subject: Any  # a `Ref`, or what the store describes: None for the gradients, or a query of an optimizer's state
@@ -36,16 +38,18 @@ class ReadRequest(NamedTuple):
 
 
 class ReadReply(NamedTuple):
+    """The reply to a `ReadRequest`."""
+
     value: Any
     cuts: dict[str, Any]  # if it comes from a piece: the placement along each axis
 
 
 class PrefetchRequests(list[ReadRequest]):
-    """Asked before the program has come to them, so one that fails or comes too early gets None."""
+    """Requests that are sent before the program has come to them. One that fails or comes too early gets None."""
 
 
 class ReadServer:
-    """Answers for the cells that this rank holds, once its program has come as far as the asker's."""
+    """The server of this rank's tensors. It replies once its own program has come as far as the caller's."""
 
     def __init__(
         self, find: Callable[[Hashable], StoreCell], describe: Callable[[Any], Any], device: torch.device
@@ -75,7 +79,7 @@ class ReadServer:
         return answers
 
     def answer(self, request: ReadRequest) -> ReadReply | None:
-        """None if it is too early."""
+        """The reply, or None if this rank's program has not come so far yet."""
         cuts: dict[str, Any] = {}
 
         def data_of(key: Hashable) -> Tensor:
@@ -103,6 +107,8 @@ class ReadServer:
 
 
 class WeightReader:
+    """The client that reads other ranks' tensors, and joins their shards."""
+
     def __init__(self, topology: Topology, rpc: Rpc, server: ReadServer, find: Callable[[Hashable], StoreCell]) -> None:
         self._topology, self._rpc, self._server, self._find = topology, rpc, server, find
         self.bytes = 0  # of the tensors that have come from other ranks
@@ -118,7 +124,7 @@ class WeightReader:
         self, holders: frozenset[int], subject: Any, at: Mapping[str, int] = {}, name: Hashable = None,
         **options: Any,
     ) -> ReadReply:  # fmt: skip
-        """`at` names the replica and the tensor rank to ask, if not this rank's.
+        """Send a request to a holder. `at` names the replica and the tensor rank to ask, if not this rank's.
 
         A subject that has no effects may have a `name`, by which it is known in later hooks.
         """
@@ -163,7 +169,7 @@ class WeightReader:
         return along({})
 
     def whole(self, cell: StoreCell, nbytes: int = 0) -> Tensor:
-        """On the host."""
+        """The cell's whole value, in host memory."""
         if cell.private is not None:
             return cell.private
         check_room(cell.name, nbytes)
@@ -173,7 +179,7 @@ class WeightReader:
             return self.compute(Ref(cell.recipe)).cpu()
 
     def compute(self, ref: Ref) -> Tensor:
-        """Here, from the cells that it begins with."""
+        """Evaluate a reference on this rank, after fetching the cells that it begins with."""
         return Evaluator(lambda key: self.whole(self._find(key)))(ref)
 
 
@@ -204,7 +210,7 @@ def check_room(name: str, nbytes: int) -> None:
 
 
 def free_host_bytes() -> int:
-    """On Linux, within the job's limit. The system would end the process rather than refuse it memory."""
+    """The free host memory on Linux, within the job's limit. Past it, the system ends the process without an error."""
     free = 1 << 62
     with suppress(OSError, LookupError, ValueError):
         free = _table(Path("/proc/meminfo"))["MemAvailable:"] << 10

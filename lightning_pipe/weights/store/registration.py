@@ -29,7 +29,7 @@ def close_stores(own: Store, tensors: Iterable[Tensor]) -> None:
 
 
 def enter(store: Store, tensor: Tensor, cell: StoreCell, slot: Hashable = None, path: tuple[Recipe, ...] = ()) -> None:
-    """All ranks give the cell the same key. Views that the program has of the tensor come along."""
+    """Register a tensor as showing this cell, along with the script's views of it. All ranks give the same key."""
     table = store.table
     if (handle := table.find(tensor)) is not None and handle.cell is not cell and not handle.path:
         old = handle.cell
@@ -44,7 +44,7 @@ def enter(store: Store, tensor: Tensor, cell: StoreCell, slot: Hashable = None, 
 
 
 def replace_tensor(store: Store, old: Tensor, new: Tensor) -> None:
-    """The step has put another tensor in the place of one that the store follows."""
+    """Hand a registered tensor's cell to the tensor that the step has put in its place."""
     if (handle := store.table.find(old)) is not None and store.table.find(new) is None:
         store.table.give_slot(store.table.attach(new, handle.cell), handle.slot)
         handle.cell.data = None if isinstance(new, Remote) else new.detach()
@@ -52,7 +52,7 @@ def replace_tensor(store: Store, old: Tensor, new: Tensor) -> None:
 
 
 def move_dependents(store: Store, wanted: Mapping[StoreCell, frozenset[int]]) -> None:
-    """Collective over the pipeline. Each goes where it is wanted, or else to its leader."""
+    """Move each copy of a weight where it is wanted, or else to that weight. Collective over the pipeline."""
     table, pipeline, own = store.table, store.topology.pipeline, {}
     for cell in list(table.cells.values()):
         if cell.data is None or cell.is_divided or any(handle.slot is not None for handle, _ in cell.tensors()):

@@ -17,6 +17,8 @@ _FIRST_POLL_SECONDS = 0.003
 
 
 class Arrival(NamedTuple):
+    """The RPC request by which a rank says that it has come to a write."""
+
     opening: int
     number: int
     rank: int
@@ -27,11 +29,15 @@ class Arrival(NamedTuple):
 
 
 class Verdict(NamedTuple):
+    """The reply to an `Arrival`: the status of all ranks, or that they have diverged, or who is still missing."""
+
     status: list[Any] | None  # None if the ranks have diverged
     missing: Sequence[int] = ()  # there is no verdict yet
 
 
 class RendezvousLog:
+    """The first rank's log of arrivals and verdicts."""
+
     def __init__(self) -> None:
         self._arrivals: dict[tuple[int, int], dict[int, Arrival]] = {}
         self._verdicts: dict[tuple[int, int], Verdict] = {}
@@ -59,7 +65,7 @@ class RendezvousLog:
 
 
 def rendezvous(rpc: Rpc, arrival: Arrival) -> list[Any] | None:
-    """The status of all ranks, or None if they have diverged."""
+    """Wait for the other ranks at a write. Returns the status of each, or None if they have diverged."""
     deadline = time.monotonic() + WAIT_SECONDS
     while (verdict := rpc.call(arrival.ranks[0], arrival)).missing:
         if time.monotonic() > deadline or any(map(rpc.has_moved_on, verdict.missing)):

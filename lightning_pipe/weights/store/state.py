@@ -24,7 +24,7 @@ from lightning_pipe.weights.store.table import Table
 
 
 class RankStatus(NamedTuple):
-    """What a rank brings to a rendezvous, and what all have in common."""
+    """What a rank reports at a rendezvous. `join` gives what two reports have in common."""
 
     fresh: dict[str, int]  # how many live dependents each recipe has made
     unused: frozenset[Hashable]
@@ -38,7 +38,7 @@ class RankStatus(NamedTuple):
 
 
 class StateKeeper(Protocol):
-    """Shows the optimizers' state while the store is open."""
+    """The interface through which the store shows the optimizers' state while it is open."""
 
     def open(self) -> None: ...
     def cell(self, key: tuple) -> StoreCell: ...
@@ -97,7 +97,7 @@ class StoreState:
 
     @property
     def axes(self) -> list[Group]:
-        """Those along which the ranks open the store together."""
+        """The groups whose ranks open the store together."""
         return [self.topology.pipeline, self.topology.tensor, *[self.topology.replicas] * self.spans_replicas]
 
     def combined(self, own: Any, join: Any, what: str) -> Any:
@@ -107,7 +107,7 @@ class StoreState:
 
     @contextmanager
     def writing(self, purpose: Hashable) -> Iterator[None]:
-        """Around a write to cells that other ranks know. They make it too, unless the ranks have diverged by then."""
+        """A context for a write to cells that other ranks know. They make it too, unless the ranks have diverged."""
         fresh = self._fresh()
         status = None if self.has_diverged else self._rendezvous(purpose, self._status(fresh))
         self._resolve(fresh, status.fresh if status else {})
@@ -148,7 +148,7 @@ class StoreState:
         return RankStatus(counts, frozenset(self.table.unused), "" in fresh)
 
     def _resolve(self, fresh: dict[str, list[StoreCell]], common: dict[str, int]) -> None:
-        """Recipes hold only until the next write. What all ranks have made gets a key, and the rest a value."""
+        """Settle new dependents before a write outdates their recipes: with a key if all have one, or a value."""
         self.table.fresh.clear()
         for digest, cells in fresh.items():
             for index, cell in enumerate(cells):
@@ -164,7 +164,10 @@ class StoreState:
             self.table.cells.pop(key, None)
 
     def localize(self, cell: StoreCell) -> None:
-        """Make it this rank's own. It becomes ordinary tensors, unless those would fill the device or are in pieces."""
+        """Make a cell this rank's own.
+
+        It becomes ordinary tensors, unless those would fill the device or are sharded.
+        """
         tensors = cell.tensors()
         remote = [tensor for _, tensor in tensors if isinstance(tensor, Remote)]
         if remote or cell.is_divided:
@@ -222,7 +225,7 @@ class StoreState:
         return not isinstance(tensor, Remote) and (handle is None or handle.cell.private is None)
 
     def value(self, tensor: Tensor) -> Tensor:
-        """An ordinary tensor on the same device, for reading."""
+        """The tensor's whole value as an ordinary tensor on the same device, for reading."""
         with internals.without_subclass_overrides():
             if (handle := self.table.find(tensor)) is None or (self.is_local(tensor) and not handle.cell.is_divided):
                 return tensor.detach()
@@ -232,7 +235,7 @@ class StoreState:
             return follow(handle.path, whole).to(tensor.device)
 
     def on_host(self, tensor: Tensor) -> Tensor:
-        """A copy that stays where it is for as long as the tensor does."""
+        """A host copy of the tensor, whose address stays valid for as long as the tensor lives."""
         handle = self.table.handles[id(tensor)]
         if (whole := handle.cell.fetched and handle.cell.fetched()) is None:
             whole = self.reader.whole(handle.cell, tensor.numel() * tensor.itemsize)
@@ -242,7 +245,7 @@ class StoreState:
 
 
 def _with_local_gradient(weight: Remote, gradient: Tensor | None) -> Tensor | None:
-    """A backward pass outside the step leaves a real gradient on a proxy."""
+    """A proxy's gradient, given the holder's. A backward pass outside the step leaves a real one on the proxy."""
     if not weight.is_leaf or (local := weight.grad) is None:
         return gradient
     if gradient is not None:

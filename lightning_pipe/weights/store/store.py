@@ -32,7 +32,10 @@ class Store(StoreState):
         self.operate = Operations(self).operate
 
     def open(self, is_resting: bool = False) -> None:
-        """With `is_resting`, each replica has only a piece of the weights, and all of them open the store together."""
+        """Begin to intercept operations on the tensors.
+
+        With `is_resting`, each replica has only a piece of the weights, and all of them open the store together.
+        """
         table, opening = self.table, self.server.clock[0] + 1
         self.spans_replicas = is_resting
         if is_resting:
@@ -54,7 +57,7 @@ class Store(StoreState):
         self.server.advance((opening, 0))
 
     def _show_shards(self) -> None:
-        """A resting weight passes all operations on to its shard, which takes its slot meanwhile."""
+        """Register each sharded parameter's shard in its place, since it passes all operations on to that."""
         for slot, handle in list(self.table.slots.items()):
             if not isinstance(weight := handle(), nn.Parameter):
                 continue
@@ -105,7 +108,7 @@ class Store(StoreState):
                     handle.cell.data = None  # or it would outlast sharding and moves
 
     def abandon(self) -> None:
-        """Close without the others."""
+        """Close the store without waiting for the other ranks."""
         self.is_open, table = False, self.table
         for cell in (cell for cell in list(self._transient_cells.values()) if cell.key is not None):
             for handle, _ in cell.tensors():

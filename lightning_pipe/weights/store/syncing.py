@@ -23,7 +23,7 @@ Coordinates = tuple[int, ...]  # a rank along each of the store's axes
 
 
 def _winner(histories: Mapping[Any, History]) -> Any:
-    """Of ranks that have made different changes, the one that has made the most decides, or else the first."""
+    """The rank whose writes count where they differ: the one that has made the most, or else the first."""
     return min(histories, key=lambda place: (-histories[place].length, place))
 
 
@@ -33,7 +33,7 @@ def _are_alike(histories: Mapping[Any, History]) -> bool:
 
 
 def note_assigned_values(store: StoreState) -> None:
-    """While they still have their recipes, which show whether all ranks have computed them alike."""
+    """Log what was assigned to `.data` and `.grad`, while its recipe shows whether all ranks computed it alike."""
     for kind, slot in list(store.changes):
         if kind in (DATA, GRADIENT) and (handle := store.table.slots.get(slot)) and (value := handle()) is not None:
             if kind == GRADIENT:
@@ -52,7 +52,7 @@ def _checksum(value: Tensor) -> str | None:
 
 
 def sync_changes(store: StoreState) -> None:
-    """Collective over the ranks that close the store together."""
+    """Give all holders the writes that only some made. Collective over the ranks that close the store together."""
     slots, here = store.table.slots, tuple(axis.rank for axis in store.axes)
     places = list(product(*(range(axis.size) for axis in store.axes)))
     _refuse_ties(store)
@@ -105,7 +105,7 @@ def _refuse_ties(store: StoreState) -> None:
 
 
 def joined_reports(one: dict[Any, dict], other: dict[Any, dict]) -> dict[Any, dict]:
-    """Each has, for some subjects, what some ranks say of them."""
+    """Merge two mappings from a subject to what some ranks say of it."""
     return {change: one.get(change, {}) | other.get(change, {}) for change in one | other}
 
 
@@ -117,7 +117,7 @@ def _binding(store: StoreState, change: WeightChange) -> Hashable:
 
 
 def broadcast_from(store: StoreState, source: Coordinates, make: Any) -> Any:
-    """Collective over the store's axes: what `make` gives on the source."""
+    """What `make` gives on the source, on every rank. Collective over the store's axes."""
     here = tuple(axis.rank for axis in store.axes)
     value = make() if source == here else None
     for index, axis in enumerate(store.axes):
@@ -147,7 +147,7 @@ def _send(store: StoreState, kind: str, key: Any, source: Coordinates) -> None:
 
 
 def _rebind(store: StoreState, slot: Hashable, source: Coordinates, is_done: bool) -> None:
-    """The ranks have assigned different things to `.data`, or something that the store did not know."""
+    """Give a weight a new cell, after the ranks have assigned different or unknown things to its `.data`."""
     handle = store.table.slots[slot]
     weight: Any = handle()
     old = handle.cell
@@ -186,7 +186,7 @@ def settle(store: StoreState, cell: StoreCell, data: Tensor | None) -> None:
 
 
 def like(whole: Tensor, model: Tensor) -> Tensor:
-    """On the model's device, and this rank's piece if that is divided."""
+    """A whole tensor laid out like `model`: on its device, and only this rank's shard if it is a DTensor."""
     if not isinstance(model, DTensor):
         return whole.to(model.device)
     return distribute_tensor(whole.to(model.device), model.device_mesh, model.placements, src_data_rank=None)
@@ -206,7 +206,10 @@ def set_data(weight: Tensor, data: Tensor) -> None:
 
 @torch.no_grad()
 def align_replicas(store: StoreState, with_gradients: bool, has_changed: bool) -> bool:
-    """Collective, with the store closed. Returns whether any replica `has_changed`."""
+    """Give all replicas the writes that only some made.
+
+    Collective, with the store closed. Returns whether any replica `has_changed`.
+    """
     replicas = store.topology.replicas
     own, store.unaligned = store.unaligned, {}
     own_reports = {

@@ -42,6 +42,8 @@ def is_followed(tensor: Any) -> bool:
 
 
 class Table:
+    """The store's index: a `Handle` for each tensor, and the cells by key."""
+
     def __init__(self, store: Any) -> None:
         self.handles: dict[int, Handle] = {}
         self.cells: dict[Hashable, StoreCell] = {}  # those that all ranks know
@@ -61,7 +63,7 @@ class Table:
         return cell
 
     def attach(self, tensor: Tensor, cell: StoreCell, path: tuple[Recipe, ...] = ()) -> Handle:
-        """From now on the tensor shows this cell."""
+        """Register the tensor as a view of this cell."""
         if (handle := self.find(tensor)) is None:
             handle = self.handles[id(tensor)] = Handle(tensor, self._forget)
             handle.address, handle.kind, handle.slot = id(tensor), None, None
@@ -121,7 +123,7 @@ class Table:
             tensor.__class__ = kind
 
     def _class_for(self, kind: Any) -> type | None:
-        """None for a class that handles operations itself."""
+        """The `Watched` subclass for tensors of this class. None for a class that handles operations itself."""
         members: dict[str, Any] = {"__slots__": (), "store": self._store}
         if kind is nn.Parameter:
             return self._classes.setdefault(Tensor, self._classes.get(Tensor) or self._class_for(Tensor))

@@ -19,7 +19,7 @@ ASSIGNMENTS = frozenset({"data=", "grad=", "requires_grad=", "requires_grad_"})
 
 
 def write(store: StoreState, calls: Sequence[StoreCall]) -> Any:
-    """Returns the result of the last."""
+    """Make in-place calls on the holders, after one rendezvous for all. Returns the result of the last."""
     shared = []
     for call in calls:
         if _extends_recipe(call):
@@ -37,7 +37,7 @@ def write(store: StoreState, calls: Sequence[StoreCall]) -> Any:
 
 
 def _extends_recipe(call: StoreCall) -> bool:
-    """Whether it changes the whole of a dependent that the ranks have not agreed on yet."""
+    """Whether the call changes the whole of a dependent that the ranks have not agreed on yet."""
     if len(call.written) != 1 or not call.targets or not _writes_first(call) or not call.has_recipe:
         return False
     handle = call.handles[0]
@@ -56,7 +56,7 @@ def _result(call: StoreCall) -> Any:
 
 
 class _Write:
-    """Building it reads what this rank will need. That must happen before any holder writes."""
+    """One in-place call. Building it reads what this rank will need, which must happen before any holder writes."""
 
     def __init__(self, call: StoreCall) -> None:
         self._call, self._store = call, call.store
@@ -76,7 +76,7 @@ class _Write:
 
     @property
     def _needs_wholes(self) -> bool:
-        """The ranks that have the other pieces may not make this write."""
+        """Whether to write to the whole of a sharded tensor, since the ranks with the other shards may not follow."""
         return self._store.has_diverged and any(cell.is_divided for cell in self._cells)
 
     def _fetch(self) -> None:
@@ -146,7 +146,10 @@ class _Write:
 
 
 def assign(store: StoreState, name: str, tensor: Tensor, value: Any = True, **kwargs: Any) -> Any:
-    """The ranks need not rendezvous for this, since it changes no memory that another may be reading."""
+    """Set `data`, `grad` or `requires_grad`.
+
+    It needs no rendezvous, since it changes no memory that others may read.
+    """
     handle = store.table.handles[id(tensor)]
     if name == "data=":
         if value is not tensor:

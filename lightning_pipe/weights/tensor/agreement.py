@@ -1,4 +1,4 @@
-"""What is not divided must be the same on all tensor ranks. Where it is not, the plan has left something out."""
+"""Checks that what is not divided is the same on all tensor ranks. Where it is not, the plan has left something out."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -53,7 +53,7 @@ def check_gradients(weights: Mapping[str, Tensor], group: Group) -> None:
 
 
 def _first_difference(tensors: Mapping[str, Tensor], group: Group, tolerance: float) -> str | None:
-    """Up to rounding, since some kernels add in no fixed order."""
+    """The first tensor that differs between the ranks beyond rounding. Some kernels add in no fixed order."""
     plain = {name: each for name, each in tensors.items() if not isinstance(each, DTensor) and not each.is_meta}
     first, *others = group.all_gather_object({name: _sample(each) for name, each in plain.items()})
     # A gradient that should be zero is nothing but rounding.

@@ -1,4 +1,4 @@
-"""The differentiable collectives of the tensor axis. They take and give ordinary tensors, which replay can carry."""
+"""The differentiable collectives of the tensor axis. They take and give ordinary tensors, not DTensors."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,6 +14,8 @@ Move = Callable[[Tensor], Tensor]
 
 
 class _Exchange(torch.autograd.Function):
+    """An autograd function with one collective for the forward pass, and another for the backward."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, forth: Move, back: Move) -> Tensor:
         ctx.back = back
@@ -53,7 +55,7 @@ class Axis:
         return parameter.to_local(grad_placements=[Partial()] if sum_gradient else None)
 
     def fan_out(self, tensor: Tensor) -> Tensor:
-        """For a tensor that all ranks have, and that each goes on to use differently."""
+        """The identity, with an all-reduce as its backward: for a tensor that each rank goes on to use differently."""
         return _exchange(tensor, _same, self._total) if tensor.requires_grad else tensor
 
     def sum(self, tensor: Tensor) -> Tensor:

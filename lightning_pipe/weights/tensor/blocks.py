@@ -44,7 +44,7 @@ def swapped(item: Any, old: Tensor, new: Tensor) -> Any:
 
 
 class Checked(Forward):
-    """The first call also runs on whole weights, since code that misreads a share often raises no error."""
+    """A divided `forward` whose first call is compared with one on whole weights, since errors are often silent."""
 
     remedy = ""
 
@@ -96,7 +96,10 @@ class Checked(Forward):
         self.is_checked = True
 
     def _expected(self, args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
-        """None if it fails on any rank. That is not the fault of the division, so the real call is to report it."""
+        """The result on whole weights.
+
+        None if it fails on any rank. That is not the fault of the division, so the real call is to report it.
+        """
         expected, failure = None, None
         try:
             expected = self._trial(True, args, kwargs)
@@ -108,7 +111,7 @@ class Checked(Forward):
         return None if any(self.axis.group.all_gather_object(failure is not None)) else expected
 
     def _trial(self, is_undivided: bool, args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
-        """Without dropout, and without a trace in caches or generators."""
+        """Call the module without dropout, and without leaving a mark in caches or generators."""
         given = Arguments(args, kwargs)
         device = next(self.module.parameters()).device
         modes, draws = [(part, part.training) for part in self.module.modules()], (torch_state(device), host_state())
@@ -131,7 +134,10 @@ class Checked(Forward):
 
 
 def _differs(found: Tensor, expected: Tensor, given: Tensor | None) -> bool:
-    """By more than rounding explains, measured against what the module adds to its input if that is less."""
+    """Whether the divided result differs from the whole one.
+
+    By more than rounding explains, measured against what the module adds to its input if that is less.
+    """
     if found.shape != expected.shape:
         return True
     kind = found.device.type

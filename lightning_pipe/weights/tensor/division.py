@@ -30,7 +30,7 @@ _REPLACEMENT = "replaced_by"
 
 
 class Division:
-    """The tensor axis of one placement. Building it is collective over the world.
+    """The tensor parallelism of one placement: which weights are DTensors. Building it is collective over the world.
 
     A DTensor cannot take the place of another tensor in place, so `tensors` is updated along with the module.
     """
@@ -166,7 +166,7 @@ class Division:
             self._replace(name, torch.cat(shares, dim or 0))
 
     def _align(self, name: str, is_holder: bool) -> None:
-        """torch's styles make one mesh agree, but the other stages and replicas may have been seeded differently."""
+        """Give all holders the same value. torch's styles make one mesh agree, but not other stages and replicas."""
         topology, local = self._topology, internals.local_tensor(self._tensors[name])
         own, share = fingerprint(local), topology.tensor.rank
         first = topology.world.reduce_object({share: own}, first_by_key, what="the divided weights")
@@ -185,7 +185,7 @@ class Division:
             self._replace(name, DTensor.from_local(local, self._mesh, [Replicate() if dim is None else Shard(dim)]))
 
     def apply_torch_styles(self, held: Collection[str], fetch: Callable[[str], None]) -> None:
-        """`fetch` gives a tensor its data. Each module is whole only until its style is applied."""
+        """Apply the plan's `ParallelStyle` objects, one module at a time. `fetch` gives a tensor its data."""
         for part, style in self._layout.styles.items():
             if not isinstance(style, ParallelStyle) or vars(part).get(_HAS_STYLE):
                 continue
@@ -202,7 +202,7 @@ class Division:
                     self._put(own[key], tensor)
 
     def install(self, store: Any) -> None:
-        """Call when all weights are in place."""
+        """Replace the `forward` of the divided modules. Call it when all weights are in place."""
         self._layout.install(Axis(self._topology.tensor, store))
 
     def _replace(self, name: str, data: Tensor) -> None:

@@ -83,7 +83,7 @@ class Mixture(Checked):
         super().__init__(module, axis, name, takes_share=True, gives_share=True)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        """It needs no check of its own, since that of its block covers it."""
+        """Run without a check against whole weights, since that of its block covers it."""
         return self.whole(args, kwargs) if self.axis.is_undivided else self.divided(args, kwargs)
 
     def divided(self, args: tuple, kwargs: dict[str, Any]) -> Any:

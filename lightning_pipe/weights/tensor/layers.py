@@ -1,4 +1,4 @@
-"""How single layers compute with their share of the weights. Each of these stands in for a module's `forward`."""
+"""How single layers compute with their share of the weights. Each class here replaces a module's `forward`."""
 
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
@@ -16,7 +16,7 @@ SEQUENCE = 1  # the dimension that sequence parallelism divides
 
 
 class Forward:
-    """Installs itself on the module. Several may stack."""
+    """A replacement for a module's `forward`, which installs itself. Several may stack."""
 
     def __init__(self, module: Any, axis: Axis) -> None:
         self.module, self.axis = module, axis
@@ -24,7 +24,7 @@ class Forward:
         vars(module)["forward"] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Outside a step the module is whole, and any rank may call it alone."""
+        """Run divided within a step. Outside one the module is whole, and any rank may call it alone."""
         return self.inner(*args, **kwargs) if self.axis.store.is_open else self.run(*args, **kwargs)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
@@ -37,7 +37,7 @@ class Forward:
 
 
 def restore_forward(module: nn.Module) -> bool:
-    """Returns whether there was anything to undo."""
+    """Give the module its own `forward` back. Returns whether there was anything to undo."""
     original = current = vars(module).get("forward")
     while isinstance(original, Forward):
         original = original.previous
@@ -65,7 +65,10 @@ def is_transposed(module: nn.Module) -> bool:
 
 
 class _Linear(Forward):
-    """Where the sequence is divided, each rank has one term of the gradient of any tensor that they all have."""
+    """The base of the divided linear layers.
+
+    Where the sequence is divided, each rank has one term of the gradient of any tensor that they all have.
+    """
 
     def __init__(self, module: nn.Module, axis: Axis, is_outside_whole: bool, divides_sequence: bool) -> None:
         super().__init__(module, axis)
@@ -79,7 +82,7 @@ class _Linear(Forward):
 
 
 class Colwise(_Linear):
-    """Each rank computes some of the output features."""
+    """A column-parallel linear layer: each rank computes some of the output features."""
 
     def run(self, input: Tensor) -> Tensor:
         axis, (weight, bias) = self.axis, self.operands(False)
@@ -118,7 +121,7 @@ class LatentProjection(Forward):
 
 
 class Rowwise(_Linear):
-    """Each rank has some of the input features, and the outputs add up."""
+    """A row-parallel linear layer: each rank has some of the input features, and the outputs add up."""
 
     def run(self, input: Tensor) -> Tensor:
         axis, (weight, bias) = self.axis, self.operands(self.divides_sequence)
@@ -133,7 +136,7 @@ class Rowwise(_Linear):
 
 
 class EmbeddingColwise(Forward):
-    """Each rank has some of the features of every token."""
+    """An embedding of which each rank has some of the features of every token."""
 
     def run(self, input: Tensor) -> Tensor:
         with substituted(internals.tensor_slots(self.module)[0], {"weight": self.axis.weight(self.module.weight)}):
@@ -142,7 +145,7 @@ class EmbeddingColwise(Forward):
 
 
 class EmbeddingRowwise(Forward):
-    """Each rank has some of the tokens, and answers zero for the others."""
+    """A vocabulary-parallel embedding: each rank has some of the tokens, and answers zero for the others."""
 
     def run(self, input: Tensor) -> Tensor:
         module, weight = self.module, self.axis.weight(self.module.weight)
@@ -174,7 +177,7 @@ def local_weights(modules: Iterable[nn.Module], axis: Axis) -> Iterator[None]:
 
 
 class LocalWeights(Forward):
-    """The module's code applies its own weights, whole or divided, to a share of the heads or the sequence."""
+    """A module whose own code applies its weights, whole or divided, to a share of the heads or the sequence."""
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         with local_weights([self.module], self.axis):

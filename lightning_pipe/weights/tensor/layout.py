@@ -41,7 +41,7 @@ def _has_linear(module: nn.Module) -> bool:
 
 @dataclass
 class TensorLayout:
-    """The same on all ranks. Building it checks the plan, and changes nothing."""
+    """A tensor parallel plan, resolved for a model. Building it checks the plan, and changes nothing."""
 
     root: nn.Module
     styles: Styles

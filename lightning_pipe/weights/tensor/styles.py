@@ -43,7 +43,7 @@ Styles = dict[nn.Module, Style]
 
 
 def given_styles(root: nn.Module, plan: Mapping[str, Any]) -> Styles:
-    """A pattern matches the end of a name. Of several, the last counts."""
+    """Each module's style by the user's plan. A pattern matches the end of a name, and of several the last counts."""
     for pattern in plan:
         if not _matching(root, pattern, anchored=False):
             depth = pattern.count(".") + 1
@@ -57,7 +57,7 @@ def given_styles(root: nn.Module, plan: Mapping[str, Any]) -> Styles:
 
 
 def shipped_styles(root: nn.Module, size: int, prefix: str = "") -> Styles:
-    """From the `tp_plan` and `ep_plan` of the outermost modules that have one, as Hugging Face models do."""
+    """Each module's style by the `tp_plan` and `ep_plan` of the outermost modules that have one, as on Hugging Face."""
     plans = (getattr(root, name, None) for name in ("tp_plan", "ep_plan"))
     plan = {pattern: style for each in plans if isinstance(each, Mapping) for pattern, style in each.items()}
     # A wrapper, such as peft's, may hand on the plan of the model inside it, whose names are not its own.
@@ -207,7 +207,7 @@ def dimensions(module: nn.Module, style: Style, divides_sequence: bool = False) 
 
 
 def follow_ties(root: nn.Module, styles: Styles) -> Styles:
-    """A weight is divided in one way, so a head that is tied to a divided embedding is divided too."""
+    """Divide a head that is tied to a divided embedding too, since a weight is divided in only one way."""
     names = {module: name for name, module in root.named_modules()}
     owners: dict[int, list[tuple[nn.Module, str]]] = defaultdict(list)
     for module in names:
