@@ -1,4 +1,4 @@
-"""Sees the real runs of a unit. A plain side effect would open the unit, and happen once, while the step is captured."""
+"""Sees the real runs of a unit. A plain side effect would open the unit, and happen once, during capture."""
 
 import weakref
 
