@@ -92,27 +92,17 @@ def stage_memories(
     groups = [pieces[first:end] for first, end in pairwise([*layout.cuts, len(pieces)])]
     calls = [[call for piece in group for call in piece.calls] for group in groups]
     size_of = {key: size * scale for row in calls for call in row for key, size in call.sizes.items()}
-    origin = {key: stage for stage, row in enumerate(calls) for call in row for key in call.made}
-    read = [{key for call in row for key in call.given} for row in calls]
-    crossing: list[set[Hashable]] = [set() for _ in calls]
-    for stage, keys in enumerate(read):
-        for key in keys:
-            if key in origin and layout.placement[origin[key]] != layout.placement[stage]:
-                for passed in crossing[origin[key] : stage]:
-                    passed.add(key)
-    last_read = {key: stage for stage, keys in enumerate(read) for key in keys}
-    # A rank's earlier stage keeps a tensor for longer than its later ones would.
-    held: dict[int, set[Hashable]] = defaultdict(set)
-    stages = []
+    stages, crossing, held = [], _crossing(calls), set[Hashable]()
     for stage, rank in enumerate(layout.placement):
+        # A stage keeps what it has received until its backward pass, which is a copy if it came from another rank.
+        held = held if stage and rank == layout.placement[stage - 1] else set()
+        received = crossing[stage - 1] - held if stage else set()
+        held |= received
         names = [name for piece in groups[stage] for name in piece.weights if name in sizes.weights]
         one_gradient = max((sizes.weights[name].gradient for name in names), default=0)
-        memory = _through_calls(calls[stage], size_of, held[rank], savings, scale)
+        memory = _through_calls(calls[stage], size_of, held, savings, scale, sum(size_of[key] for key in received))
         memory.second_half = one_gradient * (1.5 if memory.casts else 1)
         memory.backward += memory.second_half
-        waiting = {key for key in read[stage] if last_read[key] > stage and key in origin} - held[rank]
-        held[rank] |= waiting
-        memory.activation += sum(size_of.get(key, 0) for key in waiting)
         memory.message = sum(size_of[key] for key in crossing[stage])
         stages.append(memory)
     counted: set[tuple[int, str]] = set()
@@ -123,17 +113,28 @@ def stage_memories(
     return stages
 
 
+def _crossing(stages: Sequence[Sequence[Usage]]) -> list[set[Hashable]]:
+    """What each stage sends. A tensor is handed from stage to stage until its last use."""
+    last_read = {key: stage for stage, calls in enumerate(stages) for call in calls for key in call.given}
+    crossing: list[set[Hashable]] = [set() for _ in stages]
+    for stage, calls in enumerate(stages):
+        for key in (key for call in calls for key in call.made):
+            for passed in crossing[stage : last_read.get(key, 0)]:
+                passed.add(key)
+    return crossing
+
+
 def _through_calls(
-    calls: Sequence[Usage], size_of: Mapping[Hashable, float], held: set[Hashable], savings: Savings, scale: float
-) -> StageMemory:
-    """Adds the tensors that the calls save to `held`."""
-    memory, live, cached, moving = StageMemory(), 0.0, 0.0, 0.0
+    calls: Sequence[Usage], size_of: Mapping[Hashable, float], held: set[Hashable], savings: Savings, scale: float,
+    received: float,
+) -> StageMemory:  # fmt: skip
+    """Adds the tensors that the calls save to `held`. The stage begins with `received` bytes."""
+    memory, live, moving = StageMemory(forward=received, early=received), received, 0.0
     for call in calls:
         is_recomputed, inner = call.is_recomputed or call.unit in savings.recomputed, call.inner * scale
         is_offloaded = call.unit in savings.offloaded and not is_recomputed
         given = sum(size_of.get(key, 0) for key in set(call.given) - held)
-        cached += call.casts * is_recomputed  # autocast keeps them until the stage ends
-        memory.forward = max(memory.forward, live + given + call.forward * scale + cached + moving)
+        memory.forward = max(memory.forward, live + given + call.forward * scale + call.casts * is_recomputed + moving)
         memory.early = memory.early if moving else memory.forward
         saved = set(call.given if call.unit in savings.recomputed else call.saved) - held
         held |= saved
