@@ -319,6 +319,11 @@ def set_syncs_on_compute(metric: Metric, syncs: bool) -> None:
     metric._to_sync = syncs
 
 
+def running_hook(module: LightningModule) -> str | None:
+    """The name of the hook that `log` files a value under."""
+    return module._current_fx_name
+
+
 def set_step_value(metric: Metric, value: Any) -> None:
     """Set what Lightning logs for the metric with `on_step=True`."""
     metric._forward_cache = value

@@ -25,6 +25,7 @@ from lightning_pipe.trainer import checks
 from lightning_pipe.trainer.collectives import gather_over, reduce_over
 from lightning_pipe.trainer.lifecycle.supervision import Supervisor
 from lightning_pipe.trainer.lifecycle.world import as_ddp, let_samplers_take
+from lightning_pipe.trainer.steps.logging import ALREADY_REDUCED
 from lightning_pipe.trainer.steps.running import Steps
 
 T = TypeVar("T")
@@ -158,7 +159,7 @@ class RanksStrategy(internals.BaseStrategy):
     @override
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         """Combine a value over the replicas. The stages of one pipeline all have the same."""
-        if not isinstance(tensor, Tensor) or self._topology is None:
+        if not isinstance(tensor, Tensor) or self._topology is None or group is ALREADY_REDUCED:
             return tensor
         if group is None or group is dist.group.WORLD:
             is_alone = self.topology.replicas.size == 1

@@ -1,9 +1,13 @@
-"""torchmetrics in a pipeline: states sync over the replicas only."""
+"""torchmetrics in a pipeline: states sync over the replicas only, and a step's value covers the batches of all of them."""
 
+import copy
 import types
-from collections.abc import Iterable
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from operator import and_
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -11,10 +15,12 @@ from torch.utils.data import DataLoader, Dataset
 from torchmetrics import Metric
 from torchmetrics.metric import jit_distributed_available
 from torchmetrics.utilities.distributed import gather_all_tensors
+from torchmetrics.wrappers import Running
 
 from lightning_pipe.comm import Group
+from lightning_pipe.compat import lightning_internals as internals
 from lightning_pipe.compat.lightning import Trainer, every
-from lightning_pipe.tree import ARRAYS, SCALARS
+from lightning_pipe.tree import ARRAYS, SCALARS, walk
 
 _BARREN = (*ARRAYS, *SCALARS, type, types.ModuleType, types.FunctionType, Dataset, DataLoader)
 _LARGEST_CONTAINER = 10_000  # anything longer is data
@@ -90,3 +96,101 @@ def sync_metrics_over_replicas(roots: Iterable[object], replicas: Group) -> None
                 metric.distributed_available_fn = _HasReplicas(replicas)
         elif isinstance(available, _ReplicaSetting):  # the user has since chosen how to sync
             metric.distributed_available_fn = jit_distributed_available
+
+
+class MetricResult(NamedTuple):
+    """A scalar that a step got from a metric."""
+
+    metric: int
+    call: int  # its number among the step's calls of that metric
+    path: tuple  # within what the call returned
+
+
+class BatchMetrics:
+    """Repeats each `metric(...)` call on a copy that is empty before the batch, and that all parts of it update."""
+
+    def __init__(self, module: nn.Module, replicas: Group) -> None:
+        self._module, self._replicas = module, replicas
+        self._metrics: list[Metric] = []
+        self._copies: dict[tuple[int, int], Metric | None] = {}
+        self._calls = Counter[int]()
+        self._results: dict[int, tuple[Tensor, MetricResult]] = {}
+
+    def refresh(self) -> None:
+        """Look for the module's metrics again."""
+        self._metrics, self._copies = find_metrics([self._module], nested=False), {}
+
+    def number(self, metric: Metric) -> int | None:
+        return next((number for number, each in enumerate(self._metrics) if each is metric), None)
+
+    def metric(self, number: int) -> Metric:
+        return self._metrics[number]
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Around one call of the step."""
+        with ExitStack() as stack:
+            stack.callback(self._calls.clear)
+            stack.callback(self._results.clear)
+            for number, metric in enumerate(self._metrics):
+                stack.enter_context(metric.register_forward_hook(partial(self._repeat, number), with_kwargs=True))
+            yield
+
+    def _repeat(self, number: int, metric: Metric, args: tuple, kwargs: dict[str, Any], result: Any) -> None:
+        key = number, self._calls[number]
+        self._calls[number] += 1
+        if key not in self._copies:
+            # A running metric answers a call with the value of that call alone, and not with that of its window.
+            self._copies[key] = _empty_copy(metric.base_metric if isinstance(metric, Running) else metric, self._module)
+        if (spare := self._copies[key]) is not None:
+            spare.update(*args, **kwargs)
+        for path, each in walk(result):
+            if isinstance(each, Tensor) and each.numel() == 1:
+                self._results[id(each)] = each, MetricResult(*key, tuple(path))
+
+    def origin(self, value: object) -> MetricResult | None:
+        """Of this very tensor."""
+        return self._results[id(value)][1] if id(value) in self._results else None
+
+    def last_result(self, metric: Metric) -> Tensor | None:
+        number = self.number(metric)
+        return next((each for each, origin in reversed(self._results.values()) if origin.metric == number), None)
+
+    def whole_values(self, results: Sequence[MetricResult]) -> dict[Any, Tensor]:
+        """Collective, at the batch's end. The values of the calls that all replicas have made, over all their rows."""
+        if not self._metrics:
+            return {}
+        calls = {(each.metric, each.call) for each in results if self._copies[each.metric, each.call] is not None}
+        values = {}
+        for key in sorted(self._replicas.reduce_object(calls, and_, what="the logged metrics")):
+            spare = self._copies[key]
+            assert spare is not None
+            values |= {MetricResult(*key, tuple(path)): each for path, each in walk(spare.compute())}
+        for spare in self._copies.values():
+            if spare is not None:
+                spare.reset()
+        return values
+
+
+def _empty_copy(metric: Metric, owner: nn.Module) -> Metric | None:
+    """It has no hooks, and shares the networks inside the metric. None if the metric cannot be copied."""
+    memo: dict[int, Any] = {id(each): each for each in (owner, *metric.parameters(), *metric.buffers())}
+    for part in metric.modules():
+        if not any(isinstance(inner, Metric) for inner in part.modules()):
+            memo[id(part)] = part
+            continue
+        memo |= {id(table): OrderedDict() for table in internals.hook_tables(part)}
+        if isinstance(part, Metric):  # these may be large or deferred, and `reset` replaces them all
+            memo |= {id(state): [] if isinstance(state, list) else state for state in part.metric_state.values()}
+            memo |= {id(kept): kept for kept in internals.kept_values(part)}
+    try:
+        spare = copy.deepcopy(metric, memo)
+    except (TypeError, RuntimeError, copy.Error):
+        return None
+    for part in (each for each in spare.modules() if isinstance(each, Metric)):
+        # Members of a collection may share their states, but a copy is updated by itself.
+        states = part.metric_state.items()
+        vars(part).update({name: [] if isinstance(state, list) else state.clone() for name, state in states})
+        internals.set_syncs_on_compute(part, True)
+        Metric.reset(part)
+    return spare

@@ -1,0 +1,146 @@
+"""From one replica's terms, and the same scalars of the others, to the value and the gradient of the joined batch."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_pipe.batch.terms import PRODUCTS, QUOTIENTS, SUMS, Reduction, Term, is_in_place
+from lightning_pipe.compat import internals
+
+Scalar = Any  # a number, or a tensor without dimensions
+
+_LINEAR = SUMS | {
+    "neg", "clone", "contiguous", "float", "double", "half", "bfloat16", "view", "reshape", "squeeze", "unsqueeze",
+    "flatten", "stack", "hstack", "cat", "getitem", "sum", "mean", "to", "type", "cpu", "cuda",
+}  # fmt: skip
+
+
+class Formula:
+    """Replicas with equal `outline`s exchange their `scalars`. Of a loss, those are only what its gradient needs."""
+
+    def __init__(self, term: Term, is_loss: bool) -> None:
+        self.term, self.scalars = term, list[Scalar]()
+        self.factors: list[int] = []  # the constants among the scalars that multiply something
+        self.is_understood = True  # all its reductions are known
+        self._slots: dict[tuple[Term, str], int] = {}
+        self.outline = self._visit(term, needs_value=not is_loss)
+
+    def _visit(self, term: Term, needs_value: bool) -> Hashable:
+        if term.reduction is not None:
+            self.is_understood &= term.reduction is not Reduction.UNKNOWN
+            is_exchanged = needs_value and (term.reduction is not Reduction.CONSTANT or _is_known_scalar(term.value))
+            count = self._slot(term, "count") if term.reduction is Reduction.MEAN else None
+            return term.reduction.value, count, self._slot(term, "value") if is_exchanged else None
+        carriers = term.operands if needs_value else _carriers(term)
+        outlines = [self._visit(each, needs_value or each not in carriers) for each in term.operands if carriers]
+        if term.name in PRODUCTS:
+            constants = (each for each in term.operands if each.reduction is Reduction.CONSTANT)
+            self.factors += [self._slots[each, "value"] for each in constants if (each, "value") in self._slots]
+        return term.name, *outlines
+
+    def _slot(self, term: Term, field: str) -> int:
+        if (term, field) not in self._slots:
+            self._slots[term, field] = len(self.scalars)
+            self.scalars.append(getattr(term, field))
+        return self._slots[term, field]
+
+    def column(self, term: Term, field: str, scalars: Sequence[Sequence[Scalar]]) -> list[Scalar] | None:
+        slot = self._slots.get((term, field))
+        return None if slot is None else [each[slot] for each in scalars]
+
+
+class JoinedBatch:
+    """A formula with the `scalars` of all replicas, and the `shares` that those have of the rows."""
+
+    def __init__(self, formula: Formula, scalars: Sequence[Sequence[Scalar]], shares: Sequence[float]) -> None:
+        self._formula, self._scalars, self._shares = formula, scalars, shares
+
+    def value(self, term: Term) -> Any:
+        """What one device would get for all rows."""
+        if term.reduction is None:
+            return self._apply(term, self.value)
+        if (values := self._formula.column(term, "value", self._scalars)) is None:
+            return term.value
+        if not isinstance(term.value, Tensor):
+            return values[0] if len(set(values)) == 1 else sum(values) / len(values)
+        joined = torch.as_tensor(combine(term.reduction.value, values, self._weights(term)))
+        is_whole = term.reduction in (Reduction.SUM, Reduction.MAX, Reduction.MIN) or term.value.dtype is torch.bool
+        is_kept = is_whole and not term.value.is_floating_point()
+        return joined.to(term.value.device, term.value.dtype if is_kept else _wide(term.value))
+
+    def part(self, term: Term, replica: int) -> Any:
+        """The replicas' parts add up to the value, as far as its gradient goes."""
+        if term.reduction is Reduction.SUM:
+            return term.value
+        if carriers := _carriers(term):
+            return self._apply(term, lambda each: self.part(each, replica) if each in carriers else self.value(each))
+        weights = self._weights(term) if term.reduction is Reduction.MEAN else self._shares
+        weight = weights[replica] / sum(weights) if any(isinstance(each, Tensor) or each for each in weights) else 0.0
+        return term.value * (weight.to(term.value.device, _wide(term.value)) if isinstance(weight, Tensor) else weight)
+
+    def _weights(self, term: Term) -> Sequence[Scalar]:
+        if term.reduction is Reduction.CONSTANT:
+            return [1] * len(self._shares)
+        counts = self._formula.column(term, "count", self._scalars)
+        if counts is None or all(not isinstance(each, Tensor) and each == counts[0] for each in counts):
+            return self._shares
+        return counts
+
+    def _apply(self, term: Term, operand: Callable[[Term], Any]) -> Tensor:
+        assert term.function is not None
+        args, kwargs = internals.map_only(Term, operand, term.arguments)
+        if is_in_place(term.function):
+            args = args[0].clone(), *args[1:]
+        result = term.function(*args, **kwargs)
+        # What a sum is divided by is taken for a count, such as `len(x)`, and so is added up too.
+        if term.name in QUOTIENTS and term.operands[0].degree > 0 and term.operands[-1].degree == 0:
+            return result / len(self._shares)
+        return result
+
+
+def combine(reduction: str, values: Sequence[Scalar], weights: Sequence[Scalar]) -> Scalar:
+    """By sum, max or min, or else a mean. That leaves out the values without weight, which may be NaN."""
+    if len(values) == 1:
+        return values[0]
+    device = next((each.device for each in (*values, *weights) if isinstance(each, Tensor)), None)
+    stacked = stack_scalars(values, device)
+    if reduction in ("sum", "max", "min"):
+        return getattr(torch, reduction)(stacked)
+    counts = stack_scalars(weights, device)
+    counts = counts + (counts.sum() == 0)
+    return torch.where(counts > 0, stacked * counts, 0).sum() / counts.sum()
+
+
+def stack_scalars(scalars: Sequence[Scalar], device: torch.device | None) -> Tensor:
+    """In float64, which holds any count. A number reaches the device without a copy that would wait for it."""
+    return torch.stack([
+        each.detach().reshape(()).to(device, torch.float64) if isinstance(each, Tensor)
+        else torch.full((), float(each), dtype=torch.float64, device=device)
+        for each in scalars
+    ])  # fmt: skip
+
+
+def _carriers(term: Term) -> Sequence[Term]:
+    """The operands that an operation is linear in, if the others are held fixed. None if it has to be taken whole."""
+    if term.reduction is not None or not term.value.requires_grad:
+        return ()
+    if term.name in _LINEAR:
+        return term.operands if term.name in SUMS or all(map(_is_float, term.operands)) else ()
+    learning = [each for each in term.operands if each.reduction is not Reduction.CONSTANT and each.value.requires_grad]
+    is_quotient = term.name in QUOTIENTS and learning == [term.operands[0]] and not term.arguments[1]
+    return learning if is_quotient or (term.name in PRODUCTS and len(learning) == 1) else ()
+
+
+def _is_float(term: Term) -> bool:
+    return term.value.is_floating_point()
+
+
+def _is_known_scalar(value: Any) -> bool:
+    """Other constants, such as a learned scale, are the same on all replicas."""
+    return not isinstance(value, Tensor) or not (value.ndim or value.requires_grad)
+
+
+def _wide(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)

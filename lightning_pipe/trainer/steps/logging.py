@@ -1,0 +1,180 @@
+"""Holds back a step's `self.log` calls, and logs one value for the parts of its batch and the batches of all replicas."""
+
+import enum
+import inspect
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from lightning_pipe.batch.formulas import Formula, JoinedBatch, Scalar, combine
+from lightning_pipe.batch.microbatch import Microbatch
+from lightning_pipe.batch.terms import Reduction, Terms
+from lightning_pipe.comm import Topology
+from lightning_pipe.compat import internals
+from lightning_pipe.compat.lightning import LightningModule
+from lightning_pipe.compat.lightning_internals import running_hook, set_step_value
+from lightning_pipe.patching import replaced
+from lightning_pipe.trainer.steps.metrics import BatchMetrics, MetricResult
+from lightning_pipe.trainer.steps.replicas import Report, exchange, shares_of
+
+
+class _SyncGroup(enum.Enum):
+    ALREADY_REDUCED = "already reduced"
+
+
+# The `sync_dist_group` of a value that is the same on every rank. The strategy's `reduce` leaves it as it is.
+ALREADY_REDUCED = _SyncGroup.ALREADY_REDUCED
+
+_OPTION_NAMES = tuple(inspect.signature(LightningModule.log).parameters)[3:]
+_REDUCTIONS: dict[Any, str] = {
+    **{name: name for name in ("mean", "sum", "min", "max")},
+    **{"avg": "mean", torch.mean: "mean", torch.sum: "sum", torch.min: "min", torch.max: "max"},
+    **{sum: "sum", min: "min", max: "max"},
+}
+
+
+class _Key(NamedTuple):
+    name: str
+    repeat: int  # a step may log a name twice
+    options: tuple[tuple[str, Any], ...]  # differing ones stay apart, for Lightning to refuse
+
+
+class _Details(NamedTuple):
+    """What the other replicas learn of a call of `log`, besides its scalars."""
+
+    reduction: str  # over parts and replicas
+    rows: int
+    weight: float
+    has_batch_size: bool
+    is_double: bool
+    metric: int | None  # the number of a metric that was logged itself
+    outline: Any
+
+
+@dataclass
+class _Record:
+    """One call of `log`."""
+
+    given: Any
+    value: Scalar  # a copy, since the step may go on to write to what it gave
+    batch_size: Scalar | None
+    details: _Details
+    formula: Formula | None
+    result: MetricResult | None
+
+    def report(self) -> Report:
+        size = 0 if self.batch_size is None else self.batch_size
+        return Report(self.details, [self.value, size, *(self.formula.scalars if self.formula else ())])
+
+
+class BatchLog:
+    """The `log` calls of one batch."""
+
+    def __init__(self, module: LightningModule, topology: Topology, metrics: BatchMetrics) -> None:
+        self._module, self._topology, self._metrics, self._log = module, topology, metrics, module.log
+        self._records: dict[tuple[_Key, int], _Record] = {}  # with the number of the part
+        self._part = -1
+
+    @contextmanager
+    def recording(self, part: Microbatch, terms: Terms | None) -> Iterator[None]:
+        """Around one call of the step. With `terms`, a value is that of the joined batch, and no mean of values."""
+        self._part += 1
+        hook, repeats = running_hook(self._module), Counter[str]()
+
+        @torch.compiler.disable
+        def log(name: str, value: Any, *args: Any, **options: Any) -> None:
+            options.update(zip(_OPTION_NAMES, args))
+            reduce_fx = options.get("reduce_fx", "mean")
+            reduction = _REDUCTIONS.get(reduce_fx.lower() if isinstance(reduce_fx, str) else reduce_fx)
+            is_own = running_hook(self._module) == hook and not options.get("rank_zero_only")
+            if not is_own or reduction is None or not self._can_merge(value):
+                return self._log(name, value, **options)
+            options = {key: each for key, each in options.items() if key not in ("sync_dist", "sync_dist_group")}
+            record = self._record(value, options.pop("batch_size", None), reduction, options.get("on_step"), part, terms)
+            key = _Key(name, repeats[name], tuple(sorted((options | {"reduce_fx": reduction}).items())))
+            self._records[key, self._part] = record
+            repeats[name] += 1
+            return None
+
+        with replaced(self._module, "log", log), self._metrics.recording():
+            yield
+
+    def _can_merge(self, value: Any) -> bool:
+        if isinstance(value, Metric):
+            return self._metrics.number(value) is not None
+        return value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, Real)
+
+    def _record(
+        self, given: Any, batch_size: Any, reduction: str, on_step: bool | None, part: Microbatch, terms: Terms | None
+    ) -> _Record:
+        value, metric, formula = given, None, None
+        if isinstance(given, Metric):
+            is_shown = self._module.trainer.training if on_step is None else on_step
+            value, metric = self._metrics.last_result(given) if is_shown else None, self._metrics.number(given)
+        result = self._metrics.origin(value)
+        with internals.without_overrides():
+            if terms is not None and result is None and value is not None:
+                formula = _formula_of(terms, value, reduction)
+            value = value.detach().clone() if isinstance(value, Tensor) else float("nan" if value is None else value)
+        is_double, outline = getattr(value, "dtype", None) is torch.float64, formula and formula.outline
+        details = _Details(reduction, part.rows, part.weight, batch_size is not None, is_double, metric, outline)
+        return _Record(given, value, batch_size, details, formula, result)
+
+    def note_summed_loss(self, loss: Any) -> None:
+        """Under loss_reduction="sum", after each part."""
+        for record in self._records.values():
+            if record.given is loss:
+                record.details = record.details._replace(reduction="sum")
+
+    def publish(self) -> None:
+        """Collective over the replicas, also on one that has logged nothing."""
+        records, self._records = self._records, {}
+        values = self._metrics.whole_values([each.result for each in records.values() if each.result])
+        for record in (each for each in records.values() if each.result in values):
+            record.value, record.details = values[record.result], record.details._replace(reduction="mean")
+        own = {place: record.report() for place, record in records.items()}
+        merged: dict[_Key, list[Report]] = {}
+        for replica in exchange(own, self._topology, "the logged values"):
+            for (key, _), report in replica.items():
+                merged.setdefault(key, []).append(report)
+        for key, reports in merged.items():
+            self._log_merged(key, reports, records[key, 0].formula if (key, 0) in records else None)
+
+    def _log_merged(self, key: _Key, reports: Sequence[Report], formula: Formula | None) -> None:
+        details, sizes = [each.details for each in reports], [each.scalars[1] for each in reports]
+        first, has_sizes = details[0], all(each.has_batch_size for each in details)
+        is_everywhere = len(reports) == self._topology.replicas.size
+        if formula is not None and is_everywhere and all(each.outline == formula.outline for each in details):
+            shares = shares_of([each.rows for each in details])
+            with torch.no_grad():
+                value = JoinedBatch(formula, [each.scalars[2:] for each in reports], shares).value(formula.term)
+        else:
+            # A `batch_size` that is a constant says nothing about the parts.
+            counts = has_sizes and any(isinstance(each, Tensor) or each != sizes[0] for each in sizes)
+            weights = sizes if counts else [each.weight for each in details]
+            value = combine(first.reduction, [each.scalars[0] for each in reports], weights)
+        if isinstance(value, Tensor):
+            value = value.to(self._topology.device, torch.float64 if first.is_double else torch.float32, non_blocking=True)
+        if first.metric is not None:  # a replica that has not logged it must join its sync at the epoch's end too
+            set_step_value(metric := self._metrics.metric(first.metric), torch.as_tensor(value))
+            value = metric
+        batch_size = sum(sizes) if has_sizes else sum(each.rows for each in details)
+        if isinstance(batch_size, Tensor):
+            batch_size = batch_size.float()
+        options: dict[str, Any] = dict(key.options, sync_dist=True, sync_dist_group=ALREADY_REDUCED)
+        self._log(key.name, value, batch_size=batch_size, **options)
+
+
+def _formula_of(terms: Terms, value: Any, reduction: str) -> Formula | None:
+    """None if `reduce_fx` says more about the value, as it does about `mean * len(x)`."""
+    if (term := terms.term(value)).reduction in (Reduction.CONSTANT, Reduction.UNKNOWN):
+        return None
+    formula = Formula(term, is_loss=False)
+    return formula if reduction == "mean" or (formula.is_understood and not formula.factors) else None

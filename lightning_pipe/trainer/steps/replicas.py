@@ -1,0 +1,111 @@
+"""Gives the replicas the gradient of their joined batch, unless the script weighs its own loss for DDP."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from lightning_pipe.batch.formulas import Formula, JoinedBatch, Scalar, stack_scalars
+from lightning_pipe.batch.terms import Source, Terms
+from lightning_pipe.comm import Topology
+from lightning_pipe.comm.script_ranks import script_ranks
+from lightning_pipe.compat import internals
+from lightning_pipe.patching import replaced
+from lightning_pipe.runtime.pipeline import Pipeline
+from lightning_pipe.tree import Arguments
+
+Key = TypeVar("Key")
+
+
+class Report(NamedTuple):
+    """What a replica tells the others about a value."""
+
+    details: Any
+    scalars: Sequence[Scalar]
+
+
+def exchange(own: Mapping[Key, Report], topology: Topology, what: str) -> list[Mapping[Key, Report]]:
+    """Collective over the replicas. Tensors travel in one piece on the device, so that no host waits for it."""
+    replicas = topology.replicas
+    if replicas.size == 1:
+        return [own]
+    tensors = [each for report in own.values() for each in report.scalars if isinstance(each, Tensor)]
+    plain = {
+        key: (details, [None if isinstance(each, Tensor) else each for each in scalars])
+        for key, (details, scalars) in own.items()
+    }
+    gathered = replicas.all_gather_object((plain, len(tensors)), what=what)
+    rows: list[Any] = [()] * replicas.size
+    if longest := max(count for _, count in gathered):
+        rows = replicas.all_gather(stack_scalars([*tensors, *[0] * (longest - len(tensors))], topology.device))
+    return [
+        {
+            key: Report(details, [next(row) if each is None else each for each in scalars])
+            for key, (details, scalars) in reports.items()
+        }
+        for (reports, _), row in zip(gathered, map(iter, rows))
+    ]
+
+
+def shares_of(rows: Sequence[float]) -> list[float]:
+    return [each / sum(rows) if sum(rows) else 1 / len(rows) for each in rows]
+
+
+class ReplicaLoss:
+    """For one step. Training multiplies its gradients by this replica's share of the rows, out of all `shares`."""
+
+    def __init__(self, pipeline: Pipeline, batch: Any, shares: Sequence[float], is_manual: bool) -> None:
+        self._pipeline, self._topology, self._shares = pipeline, pipeline.topology, shares
+        self.terms = Terms(Arguments((batch,), {}).tensors, self.weighed if is_manual else None)
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Around the script's step."""
+        ranks = script_ranks(self._topology)
+        own = ranks.call
+
+        def collective(function: Callable[..., Any], args: tuple) -> Any:
+            result = own(function, args)
+            with internals.without_overrides():
+                self.terms.note_collective((args, result))
+            return result
+
+        with replaced(ranks, "call", collective), self.terms:
+            yield
+
+    def weighed(self, loss: Any) -> Any:
+        """Collective over the replicas. What to differentiate in place of the loss."""
+        formula, is_for_ddp = None, False
+        with internals.without_overrides():
+            if isinstance(loss, Tensor) and loss.requires_grad and loss.numel() == 1:
+                formula = Formula(self.terms.term(loss), is_loss=True)
+                is_for_ddp = Source.REPLICAS in self.terms.source(loss)
+        reports = self._exchange(Report((formula and formula.outline, is_for_ddp), formula.scalars if formula else []))
+        if formula is None or any(each.details[0] != formula.outline for each in reports):
+            return loss
+        replica, scalars = self._topology.replicas.rank, [each.scalars for each in reports]
+        correction = 1 / self._shares[replica]
+        # A factor that differs between the replicas is the script's own weight.
+        tests = [each[slot] != scalars[0][slot] for slot in formula.factors for each in scalars[1:]]
+        if any(each.details[1] for each in reports) or any(each is True for each in tests):
+            return loss * (correction / len(reports))
+        part = JoinedBatch(formula, scalars, self._shares).part(formula.term, replica) * correction
+        if on_device := [each for each in tests if isinstance(each, Tensor)]:
+            return torch.where(torch.stack(on_device).any(), loss * (correction / len(reports)), part)
+        return part
+
+    def _exchange(self, report: Report) -> list[Report]:
+        def call(scalars: list[Scalar]) -> list[Report]:
+            own = {"loss": Report(report.details, scalars)}
+            return [each["loss"] for each in exchange(own, self._topology, "the counts that the loss divides by")]
+
+        if (session := self._pipeline.session) is None:
+            return call(list(report.scalars))
+        with internals.without_overrides():
+            is_deferred = any(isinstance(each, Tensor) and session.capture.recorder.is_deferred(each) for each in report.scalars)
+        if is_deferred:  # a count that follows from the weights takes a pass
+            return session.capture.collective(call, (list(report.scalars),))
+        with session.capture.suspended():
+            return call(list(report.scalars))
