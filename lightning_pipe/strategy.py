@@ -61,9 +61,9 @@ class PipeStrategy(RanksStrategy):
         reentrant_checkpointing: Whether to recompute with torch's reentrant checkpoint.
         pretrained_weights: A safetensors file, or a folder of them, that each rank reads its own weights from.
         pretrained_prefix: The submodule that those weights belong to. By default it is found from their names.
-        loss_reduction: "sum" adds up the losses of the microbatches as they are. By default, the step shows how.
-        rows_meet_in: What a step sees if its rows meet: the whole batch, or each microbatch by itself. By default
-            the batch, unless num_microbatches or another setting about microbatches is given.
+        loss_reduction: "sum" calls the step for each microbatch, and adds up the losses as they are.
+        rows_meet_in: What a step is called with: the whole batch, or each microbatch in turn. By default the batch,
+            unless loss_reduction is "sum", or the module has `split_batch` or `microbatch_weight`.
         tensor_parallel_plan: Styles by module-name pattern. By default, the plan that the model ships.
         sequence_parallel: Whether the tensor ranks also share the sequence between blocks.
         sharding: What the replicas share out among themselves: none, optimizer or parameters.
@@ -248,6 +248,7 @@ class PipeStrategy(RanksStrategy):
         assert self.lightning_module is not None
         callbacks = self.lightning_module.trainer.callbacks  # type: ignore[attr-defined]
         sync_metrics_over_replicas([self.lightning_module, *callbacks], self.topology.replicas)
+        self.steps.metrics.refresh()
 
     def _on_loop_start(self) -> None:
         self._adapt_metrics()

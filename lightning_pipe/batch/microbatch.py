@@ -21,12 +21,12 @@ from lightning_pipe.batch.readings import (
     explain_misfit,
     read_batch,
 )
-from lightning_pipe.compat.internals import version
 from lightning_pipe.compat.lightning_internals import running_loaders, takes_loaders_in_turn
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.tree import ARRAYS, SCALARS, fields_of, is_sequence, leaves, rebuild
 
 _SEARCH_DEPTH = 6
+_MOST_FIELDS = 64  # a longer list has an item for each row
 
 
 class Uncuttable(Exception):
@@ -73,12 +73,10 @@ def _whole(batch: Any) -> tuple[list[Any], list[int]]:
     return [copy_of(batch)], [guess_rows(batch)]
 
 
-def outline(batch: Any) -> list[Any]:
-    """It changes with whatever is done to the batch in place."""
-    return [(id(each), version(each) if isinstance(each, Tensor) else None) for each in leaves(batch)]
-
-
 def guess_rows(batch: Any) -> int:
+    """The likely size of the batch dimension. It runs for every batch, so it looks at few items of a long list."""
+    if is_sequence(batch) and len(batch) > _MOST_FIELDS:
+        return len(batch)
     if found := read_batch(batch, Collation()):
         return next(iter(found))
     return next((leaf.size(0) for leaf in leaves(batch) if isinstance(leaf, Tensor) and leaf.ndim), 1)

@@ -1,6 +1,6 @@
 """Records how a step computes its scalars from reductions over its rows, so that replicas can join them.
 
-The record does not depend on the step's graph: a count of labels is a constant there, and a step with one stage has none.
+The step's graph would not do: a count of labels is a constant in it, and a step with one stage has no graph.
 """
 
 import inspect
@@ -103,7 +103,7 @@ class Terms(TorchFunctionMode):
     def __init__(self, batch: Iterable[Tensor], on_backward: Callable[[Tensor], Tensor] | None = None) -> None:
         super().__init__()
         self._on_backward = on_backward
-        self._sources = WeakIdKeyDictionary({each: _OF_ROWS for each in batch})
+        self._sources = WeakIdKeyDictionary(dict.fromkeys(batch, _OF_ROWS))
         self._terms = WeakIdKeyDictionary()
         self._numbers: dict[int, tuple[float, Term]] = {}  # that `item` has returned
 
@@ -128,7 +128,9 @@ class Terms(TorchFunctionMode):
             return term
         if Source.BATCH not in self.source(value):
             return Term(value, Reduction.CONSTANT)
-        return self._terms.setdefault(value, Term(value.clone(), Reduction.UNKNOWN)) if term is None else _unknown(value)
+        return (
+            self._terms.setdefault(value, Term(value.clone(), Reduction.UNKNOWN)) if term is None else _unknown(value)
+        )
 
     def note_collective(self, items: Any) -> None:
         """Of the arguments and the result of a collective call."""

@@ -60,7 +60,7 @@ class Tracing:
         self._result: Any = None
         self._region = recorder.current_region()
 
-    def run(self) -> Form | None:
+    def run(self, opens_losses: bool) -> Form | None:
         """None if the call has to stay open. `inline_result` then has what it returned."""
         recorder, frame, first = self._recorder, self.frame, len(self._recorder.made)
         objects = [each.ref() if type(each) is Loan else each for each in self._call.objects]
@@ -84,6 +84,8 @@ class Tracing:
         if not frame.may_open:
             frame.obstacle = frame.obstacle or (None if is_pure else "it changes the script's state")
         elif others or not is_pure or flatten(arguments, [], []) != self._tree or self._shares_memory(cells):
+            return None
+        elif opens_losses and any(not each.value.spec.shape and each.value.spec.is_float for each in cells):
             return None
         form = self._form(shape, echoes, cells, grads)
         self._result = returned = arguments = None  # type: ignore[assignment]

@@ -50,6 +50,7 @@ class Traces:
         self.opened, self.sealed, self.recomputed, self.special = {root, *opened}, set(sealed), set(recomputed), special
         self.names = {module: name for name, module in root.named_modules()}
         self.callees: dict[Any, Callee | None] = {}
+        self.opens_losses = False  # a unit that returns a scalar stays open, so that its reduction shows in each step
 
     def callee(self, module: nn.Module) -> Callee | None:
         if module not in self.names or module in self.opened:
@@ -232,7 +233,7 @@ class Units:
             tracing = Tracing(self._recorder, call, tree, tensors)
         self.frames.append(frame := tracing.frame)
         try:
-            form = tracing.run()
+            form = tracing.run(self.traces.opens_losses)
         except (RuntimeError, NotImplementedError, TypeError, AssertionError) as error:
             # It may come of the missing data. If the call itself is wrong, the probe says so.
             if isinstance(error, PipeError) or not frame.can_start_over:

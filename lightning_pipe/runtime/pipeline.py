@@ -85,6 +85,7 @@ class Pipeline:
         self.traces = Traces(
             module, placement.tree.opened, placement.closed, recomputed, special | placement.distributed
         )
+        self.traces.opens_losses = self.topology.replicas.size > 1
         self._trials = self.trials_class(self.topology, placement.current_weights)
         self.probe = Probe(self._trials)
         self._retracing = retracing = Retracing(self.traces, self._trials, self.probe)
@@ -120,8 +121,12 @@ class Pipeline:
     # Steps
 
     @contextmanager
-    def stepping(self, kind: Hashable, batch: Any, rows: int, training: Training | None) -> Iterator[Session]:
+    def stepping(
+        self, kind: Hashable, batch: Any, rows: int, training: Training | None, parts: int = 1
+    ) -> Iterator[Session]:
+        """If the step's batch is one of several `parts` of the loader's, it is not cut again."""
         session = Session(self, kind, batch, rows, training)
+        session.parts, session.count = parts, session.count if parts == 1 else 1
         if self.waiting:
             self.waiting[-1].pending = take_over(self.waiting[-1].capture, session.capture)
         try:
@@ -326,11 +331,11 @@ class Pipeline:
         self.close_store()
         optimizers, self.plans_for_training = self.optimizers(), None
         decision = self.tuning.decide(
-            partial(self._survey, job, session.rows), session.constant_bytes(job), optimizers, is_training
+            partial(self._survey_step, session, job), session.constant_bytes(job), optimizers, is_training
         )
         if decision is not None:
             self._adopt(decision, optimizers)
-            session.count = self.microbatches
+            session.count = self.microbatches if session.parts == 1 else 1
             session.capture.recorder.weights = self.placement.current_weights()
             self._programs.clear()
             self._schedules.clear()
@@ -340,6 +345,11 @@ class Pipeline:
         if self.placement.fixed_plan is None:
             self.plan = decision.plan
             self.placement.move(self.plan, optimizers)
+
+    def _survey_step(self, session: Session, job: Job, count: int) -> Survey:
+        if session.parts == 1:
+            return self._survey(job, session.rows, count)
+        return self._survey(job, session.rows, 1)._replace(microbatches=session.parts, rows=session.parts)
 
     def _survey(self, job: Job, rows: int, count: int) -> Survey:
         """Collective over the pipeline. Units that are too dear for a stage are opened."""

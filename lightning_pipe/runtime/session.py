@@ -55,6 +55,7 @@ class Session:
             each for each in Arguments((batch,), {}).tensors if each.layout is torch.strided and not each.is_nested
         ]
         self._batch = [(each, internals.version(each)) for each in tensors if internals.has_memory(each)]
+        self.parts = 1  # of the loader's batch, of which this step gets one
         self._guess: Guess | None = None
         self._was_right: bool | None = None
         self._read: list[Value] = []

@@ -104,7 +104,9 @@ class ReplicaLoss:
         if (session := self._pipeline.session) is None:
             return call(list(report.scalars))
         with internals.without_overrides():
-            is_deferred = any(isinstance(each, Tensor) and session.capture.recorder.is_deferred(each) for each in report.scalars)
+            is_deferred = any(
+                isinstance(each, Tensor) and session.capture.recorder.is_deferred(each) for each in report.scalars
+            )
         if is_deferred:  # a count that follows from the weights takes a pass
             return session.capture.collective(call, (list(report.scalars),))
         with session.capture.suspended():

@@ -1,17 +1,15 @@
 """Calls a step hook once for its batch, and turns the result into what the Trainer expects."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_pipe.batch.microbatch import guess_rows
-from lightning_pipe.batch.outputs import loss_of
 from lightning_pipe.compat.internals import unsaved_buffers
 from lightning_pipe.compat.lightning import LightningModule, TrainerFn, rank_zero_info, rank_zero_warn
 from lightning_pipe.optim.sizes import sizes_of
@@ -22,21 +20,17 @@ from lightning_pipe.randomness import derive_seed
 from lightning_pipe.runtime.orders import describe_idling
 from lightning_pipe.runtime.pipeline import Pipeline
 from lightning_pipe.runtime.planning import Decision
-from lightning_pipe.schedule import Action, Kind
 from lightning_pipe.trainer.mesh import follow_replaced_weights
+from lightning_pipe.trainer.steps.calling import StepCall
 from lightning_pipe.trainer.steps.manual import Manual
+from lightning_pipe.trainer.steps.metrics import BatchMetrics
+from lightning_pipe.trainer.steps.parts import Parts
+from lightning_pipe.trainer.steps.replicas import shares_of
 from lightning_pipe.trainer.steps.window import Window
 from lightning_pipe.trainer.updates.handing import Handover, OverriddenHooks
 from lightning_pipe.trainer.updates.stepping import Updates
 from lightning_pipe.trainer.updates.training import BatchGradients
 from lightning_pipe.weights.shards import copy_from, local_of
-
-_CONTEXTS = {
-    "training_step": "train_step_context",
-    "validation_step": "val_step_context",
-    "test_step": "test_step_context",
-    "predict_step": "predict_step_context",
-}
 
 
 class Steps:
@@ -49,6 +43,7 @@ class Steps:
         self.window = Window(module.trainer, pipeline)
         self._most_rows: int | None = 0  # of the training batches before the first update, and None after it
         self._overridden = OverriddenHooks(module)
+        self.metrics, self._parts = BatchMetrics(module, pipeline.topology.replicas), Parts(module, pipeline)
         self._told: set[tuple[Hashable, str]] = set()
         pipeline.optimizers, pipeline.on_plan, pipeline.tell = (
             lambda: module.trainer.optimizers,
@@ -99,35 +94,38 @@ class Steps:
 
     def evaluate(self, hook: str, batch: Any, *rest: Any) -> Any:
         self.updates.gather_weights()
-        return self._call(hook, batch, rest, None)
+        return self._call(hook, batch, rest, None, [])
 
     def train(self, batch: Any, *rest: Any) -> Any:
         self.updates.gather_weights()
         rows = guess_rows(batch)
+        shares = self._shares(rows)
         if self.module.automatic_optimization:
-            output = self._train_automatically(batch, rest, rows)
+            output = self._train_automatically(batch, rest, rows, shares)
         else:
-            gradients = BatchGradients(self.module, self.pipeline, self.updates, self._share(batch), None)
+            share = shares[self.pipeline.topology.replicas.rank]
+            gradients = BatchGradients(self.module, self.pipeline, self.updates, share, None)
             with self.manual.optimizing(gradients):
-                output = self._call("training_step", batch, rest, gradients)
+                output = self._call("training_step", batch, rest, gradients, shares)
         if not self.updates.accumulating:
             self._copy_first_replicas_buffers()
         self._warn_if_idle(rows)
         return output
 
-    def _train_automatically(self, batch: Any, rest: tuple, rows: int) -> Any:
+    def _train_automatically(self, batch: Any, rest: tuple, rows: int, shares: list[float]) -> Any:
         trainer, updates, window = self.module.trainer, self.updates, self.window
         opens_window = trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches == 0
         if opens_window:
             updates.open_window()
         handover = Handover(self.module, updates, self._overridden.now(), opens_window)
-        can_join = window.is_possible and not handover.has_a_say
+        can_join = window.is_possible and not handover.has_a_say and not self._parts.are_wanted("training_step")
         self.pipeline.tuning.planner.window = trainer.accumulate_grad_batches if can_join else 1
         if opens_window and not handover.is_apart:
             self._change_plan_if_slow()
-        gradients = BatchGradients(self.module, self.pipeline, updates, self._share(batch), handover)
+        share = shares[self.pipeline.topology.replicas.rank]
+        gradients = BatchGradients(self.module, self.pipeline, updates, share, handover)
         gradients.may_wait = can_join and window.admits(rows, updates.accumulating)
-        output = self._call("training_step", batch, rest, gradients)
+        output = self._call("training_step", batch, rest, gradients, shares)
         window.end_step(updates.accumulating)
         if not self.pipeline.waiting:
             return handover.attached(output)
@@ -144,40 +142,20 @@ class Steps:
                 rank_zero_warn(text)
             self._most_rows = None
 
-    def _call(self, hook: str, batch: Any, rest: tuple, gradients: BatchGradients | None) -> Any:
-        trainer, pipeline = self.module.trainer, self.pipeline
-        precision = getattr(trainer.precision_plugin, _CONTEXTS[hook])
+    def _call(self, hook: str, batch: Any, rest: tuple, gradients: BatchGradients | None, shares: list[float]) -> Any:
+        trainer, replica = self.module.trainer, self.pipeline.topology.replicas.rank
         moment = hook, trainer.current_epoch, trainer.global_step, self._batch_index(), *rest[1:]
+        call = StepCall(self.module, self.pipeline, self.metrics, hook, rest, derive_seed(self.seed, *moment, replica))
+        if self._parts.are_wanted(hook):
+            return call.on_parts(batch, gradients, self._parts)
+        return call.on_batch(batch, gradients, shares)
 
-        def step() -> Any:
-            with precision():
-                return getattr(self.module, hook)(batch, *rest)
-
-        with pipeline.seeded(derive_seed(self.seed, *moment, pipeline.topology.replicas.rank)):
-            if not pipeline.needs_graph:
-                return self._call_at_once(step, gradients)
-            with pipeline.stepping((hook, *rest[1:]), batch, guess_rows(batch), gradients) as session:
-                output = session.call(step)
-                session.end(loss_of(output), gradients is not None and gradients.may_wait)
-                return output
-
-    def _call_at_once(self, step: Callable[[], Any], gradients: BatchGradients | None) -> Any:
-        """With one stage and one microbatch there is nothing to cut."""
-        tracer = self.pipeline.tracer
-        with tracer.action(Action(Kind.FORWARD, 0, 0)):
-            output = step()
-        if gradients is not None and not gradients.is_manual:
-            with gradients.computing(), tracer.action(Action(Kind.BACKWARD, 0, 0)):
-                if isinstance(loss := loss_of(output), Tensor):
-                    loss.backward(torch.ones_like(loss) * gradients.scale())
-        return output
-
-    def _share(self, batch: Any) -> float:
-        """Of this replica's batch in the gradients."""
-        if (replicas := self.pipeline.topology.replicas).size == 1:
-            return 1.0
-        rows = replicas.all_gather_object(guess_rows(batch), what="the batch's size")
-        return rows[replicas.rank] / sum(rows) if sum(rows) else 1 / replicas.size
+    def _shares(self, rows: int) -> list[float]:
+        """Of each replica's batch in the gradients. The parts of a batch have their own."""
+        replicas = self.pipeline.topology.replicas
+        if replicas.size == 1 or self._parts.are_wanted("training_step"):
+            return [1.0] * replicas.size
+        return shares_of(replicas.all_gather_object(max(rows, 1), what="the batch's size"))
 
     def _change_plan_if_slow(self) -> None:
         trainer, tuning = self.module.trainer, self.pipeline.tuning

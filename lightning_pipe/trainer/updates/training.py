@@ -23,6 +23,7 @@ class BatchGradients:
         self._trainer, self._pipeline, self._updates = module.trainer, pipeline, updates
         self._share, self._handover, self.is_manual = share, handover, handover is None
         self.may_wait = False  # for the later batches of its window
+        self._has_begun = False  # from then on, the weights' gradients may be this batch's
 
     def scale(self) -> float | Tensor:
         scale = loss_scale(self._trainer.precision_plugin, self._pipeline.topology.device)
@@ -30,6 +31,7 @@ class BatchGradients:
 
     @contextmanager
     def computing(self, only: Sequence[Tensor] | None = None) -> Iterator[None]:
+        self._has_begun = True
         if self._handover is None:
             with self._updates.adding(self._share, only), self._updates.sharing_casts():
                 yield
@@ -40,8 +42,9 @@ class BatchGradients:
     @contextmanager
     def aside(self) -> Iterator[list[Tensor | None]]:
         gradients, found = self._updates.gradients, list[Tensor | None]()
-        if self._handover is not None:
+        if self._handover is not None and not self._has_begun:
             self._handover.drop_spent_gradients()
+        self._has_begun = True
         earlier = gradients.take()
         try:
             with (

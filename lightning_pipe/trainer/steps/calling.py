@@ -1,0 +1,116 @@
+"""Calls a step hook for its batch, or for each part of it, and has its loss differentiated and its values logged."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_pipe.batch.microbatch import Microbatch, guess_rows
+from lightning_pipe.batch.outputs import loss_of
+from lightning_pipe.compat.lightning import LightningModule
+from lightning_pipe.errors import PipeError
+from lightning_pipe.patching import replaced
+from lightning_pipe.randomness import derive_seed
+from lightning_pipe.runtime.passes import Training
+from lightning_pipe.runtime.pipeline import Pipeline
+from lightning_pipe.schedule import Action, Kind
+from lightning_pipe.trainer.steps.logging import BatchLog
+from lightning_pipe.trainer.steps.metrics import BatchMetrics
+from lightning_pipe.trainer.steps.parts import PartGradients, Parts
+from lightning_pipe.trainer.steps.replicas import ReplicaLoss
+from lightning_pipe.trainer.updates.training import BatchGradients
+
+_CONTEXTS = {
+    "training_step": "train_step_context",
+    "validation_step": "val_step_context",
+    "test_step": "test_step_context",
+    "predict_step": "predict_step_context",
+}
+
+Step = Callable[[], tuple[Any, Any]]  # gives the hook's output, and what to differentiate
+
+
+class StepCall:
+    """One batch's call of a hook. `rest` has the hook's other arguments, and `seed` is that of the batch's draws."""
+
+    def __init__(
+        self, module: LightningModule, pipeline: Pipeline, metrics: BatchMetrics, hook: str, rest: tuple, seed: int
+    ) -> None:
+        self._module, self._pipeline, self._metrics = module, pipeline, metrics
+        self._hook, self._rest, self._seed, self._kind = hook, rest, seed, (hook, *rest[1:])
+
+    def on_batch(self, batch: Any, gradients: BatchGradients | None, shares: Sequence[float]) -> Any:
+        """`shares` are those that the replicas have of the rows, in training."""
+        pipeline, rows = self._pipeline, guess_rows(batch)
+        whole, step = Microbatch(batch, rows, rows), partial(self._step, batch)
+        # Prediction cannot log, and its replicas may have different numbers of batches.
+        if pipeline.topology.replicas.size == 1 or self._module.trainer.predicting:
+            return self._run(step, whole, gradients, self._seed)
+        log = BatchLog(self._module, pipeline.topology, self._metrics)
+        joined = ReplicaLoss(pipeline, batch, shares, gradients is not None and gradients.is_manual)
+
+        def joined_step() -> tuple[Any, Any]:
+            try:
+                with log.recording(whole, joined.terms), joined.recording():
+                    output, loss = step()
+                return output, loss if gradients is None or gradients.is_manual else joined.weighed(loss)
+            finally:
+                joined.terms.clear()
+
+        output = self._run(joined_step, whole, gradients, self._seed)
+        log.publish()
+        return output
+
+    def on_parts(self, batch: Any, gradients: BatchGradients | None, cutter: Parts) -> Any:
+        pipeline, parts, outputs = self._pipeline, cutter.cut(self._kind, batch), []
+        log = None if self._module.trainer.predicting else BatchLog(self._module, pipeline.topology, self._metrics)
+        scales, held = cutter.scales(parts) if gradients is not None else [], list[Tensor | None]()
+
+        def step(part: Microbatch) -> tuple[Any, Any]:
+            with nullcontext() if log is None else log.recording(part, None):
+                output, loss = self._step(part.data)
+            if log is not None and cutter.sums_losses:
+                log.note_summed_loss(loss)
+            return output, loss if part.weight else None
+
+        for index, part in enumerate(parts):
+            training = gradients and PartGradients(gradients, scales[index], held, index == len(parts) - 1)
+            # All replicas plan together, and only a first part is sure to have a counterpart in each.
+            with replaced(pipeline, "plans_for_training", None) if index else nullcontext():
+                outputs.append(
+                    self._run(partial(step, part), part, training, derive_seed(self._seed, index), len(parts))
+                )
+        if gradients is not None and len({each is None for each in outputs}) > 1:
+            raise PipeError("training_step returned None for some microbatches only. Return `loss * 0` to skip one.")
+        if log is not None:
+            log.publish()
+        return cutter.merged(self._kind, outputs, parts, self._rest)
+
+    def _step(self, batch: Any) -> tuple[Any, Any]:
+        with getattr(self._module.trainer.precision_plugin, _CONTEXTS[self._hook])():
+            output = getattr(self._module, self._hook)(batch, *self._rest)
+        return output, loss_of(output)
+
+    def _run(self, step: Step, part: Microbatch, training: Training | None, seed: int, parts: int = 1) -> Any:
+        pipeline = self._pipeline
+        with pipeline.seeded(seed):
+            if not pipeline.needs_graph:
+                return self._run_at_once(step, training)
+            with pipeline.stepping(self._kind, part.data, part.rows, training, parts) as session:
+                output, loss = session.call(step)
+                session.end(loss)
+                return output
+
+    def _run_at_once(self, step: Step, training: Training | None) -> Any:
+        """With one stage and one microbatch there is nothing to cut."""
+        tracer = self._pipeline.tracer
+        with tracer.action(Action(Kind.FORWARD, 0, 0)):
+            output, loss = step()
+        if training is not None and not training.is_manual:
+            with training.computing(), tracer.action(Action(Kind.BACKWARD, 0, 0)):
+                if isinstance(loss, Tensor):
+                    loss.backward(torch.ones_like(loss) * training.scale())
+        return output
