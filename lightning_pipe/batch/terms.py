@@ -128,9 +128,8 @@ class Terms(TorchFunctionMode):
             return term
         if Source.BATCH not in self.source(value):
             return Term(value, Reduction.CONSTANT)
-        return (
-            self._terms.setdefault(value, Term(value.clone(), Reduction.UNKNOWN)) if term is None else _unknown(value)
-        )
+        term = self._terms[value] = Term(value.clone(), Reduction.UNKNOWN)
+        return term
 
     def note_collective(self, items: Any) -> None:
         """Of the arguments and the result of a collective call."""
@@ -203,10 +202,6 @@ class Terms(TorchFunctionMode):
         if (size := 1 + sum(each.size for each in operands)) > _MOST_TERMS:
             return None
         return Term(result.clone(), None, 1, func, arguments, tuple(operands), size)
-
-
-def _unknown(tensor: Tensor) -> Term:
-    return Term(tensor.clone(), Reduction.UNKNOWN)
 
 
 def _is_plain(tensor: Tensor) -> bool:

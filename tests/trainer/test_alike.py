@@ -11,6 +11,7 @@ from lightning_pipe import PipeStrategy
 from tests.parity.case import Case, fit, hearing
 from tests.parity.plain import CLASSES, table
 from tests.parity.whole import Classifier
+from tests.steps.helpers import assert_matches
 
 slow = pytest.mark.slow
 

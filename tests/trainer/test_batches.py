@@ -1,7 +1,6 @@
 """Batches of any size, length and structure are split rightly, or refused with the name of the field."""
 
 import math
-import warnings
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,6 +17,8 @@ from tests.trainer.helpers import (
     TokenMean,
     assert_parity,
     assert_refused,
+    assert_same,
+    on_one_device,
     fit,
     loader,
     on_pipeline,
@@ -121,16 +122,17 @@ def fit_kind(new_trainer, kind):
     pack, unpack = KINDS[kind]
     module, trainer = Unpacking(unpack), new_trainer()
     trainer.fit(module, loader([pack(*batch) for batch in table(9, 7)]))
-    is_apart = trainer.num_devices > 1 and kind in ("rows", "dataclass")  # their rows go through Python
-    assert module.rows == ([3, 3, 3, 3, 2, 2] if is_apart else [9, 7])
-    return outcome(trainer, module)
+    return module.rows, outcome(trainer, module)
 
 
 @pytest.mark.parametrize("kind", [pytest.param(kind, marks=[pytest.mark.slow] * ("_" in kind)) for kind in KINDS])
-def test_kinds_of_batch(ranks, kind):
+@pytest.mark.parametrize(("meet", "rows"), [("auto", [9, 7]), ("microbatch", [3, 3, 3, 3, 2, 2])])
+def test_kinds_of_batch(ranks, kind, meet, rows):
     if kind == "batch_encoding":
         pytest.importorskip("transformers")
-    assert_parity(ranks, 2, {"num_microbatches": 3}, fit_kind, kind)
+    seen, outcomes = zip(*on_pipeline(ranks, 2, {"num_microbatches": 3, "rows_meet_in": meet}, fit_kind, kind))
+    assert seen == (rows, rows)
+    assert_same(list(outcomes), on_one_device(ranks, fit_kind, kind)[1])
 
 
 class TwoSources(Net):
@@ -151,12 +153,15 @@ def fit_two_loaders(new_trainer):
     module, trainer = TwoSources(), new_trainer()
     sizes = {"large": 8, "small": 4}
     trainer.fit(module, {name: DataLoader(TensorDataset(*table(2 * n, seed=n)[0]), n) for name, n in sizes.items()})
-    assert module.rows == ([[8, 4]] * 2 if trainer.num_devices == 1 else [[2, 1]] * 8)
-    return outcome(trainer, module)
+    return module.rows, outcome(trainer, module)
 
 
-def test_a_dict_of_several_loaders(ranks):
-    assert_parity(ranks, 2, {"num_microbatches": 4, "schedule": "1f1b"}, fit_two_loaders)
+@pytest.mark.parametrize(("meet", "rows"), [("auto", [[8, 4]] * 2), ("microbatch", [[2, 1]] * 8)])
+def test_a_dict_of_several_loaders(ranks, meet, rows):
+    pipe = {"num_microbatches": 4, "schedule": "1f1b", "rows_meet_in": meet}
+    seen, outcomes = zip(*on_pipeline(ranks, 2, pipe, fit_two_loaders))
+    assert seen == (rows, rows)
+    assert_same(list(outcomes), on_one_device(ranks, fit_two_loaders)[1])
 
 
 class Packed(Net):
@@ -191,8 +196,9 @@ def fit_packed(new_trainer, model):
     return outcome(trainer, module)
 
 
-def test_a_batch_that_does_not_split_by_rows_runs_whole(ranks):
-    assert_parity(ranks, 2, {}, fit_packed, Packed)
+@pytest.mark.parametrize("meet", ["auto", "microbatch"])
+def test_a_batch_that_does_not_split_by_rows_runs_whole(ranks, meet):
+    assert_parity(ranks, 2, {"rows_meet_in": meet}, fit_packed, Packed)
 
 
 def test_split_batch_cuts_a_packed_batch(ranks):
@@ -205,17 +211,43 @@ class Normalized(Net):
         self.blocks.insert(5, torch.nn.BatchNorm1d(WIDTH))
 
 
-def batch_norm_warnings(new_trainer):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        fit(new_trainer, Normalized, max_epochs=2)
-    return [str(each.message) for each in caught if "Batch norm" in str(each.message)]
+@pytest.mark.parametrize("pipe", [{}, {"rows_meet_in": "batch", "loss_reduction": "sum"}])
+def test_the_count_of_microbatches_does_not_change_a_batch_norm(ranks, pipe):
+    assert_parity(ranks, 2, pipe | {"num_microbatches": 2}, fit, Normalized)
 
 
-def test_batch_norm_warns_once_that_it_sees_microbatches(ranks):
-    (message,), elsewhere = on_pipeline(ranks, 2, {"num_microbatches": 2}, batch_norm_warnings)
-    assert "`blocks.5`" in message
-    assert not elsewhere
+class Summed(Net):
+    def loss(self, batch):
+        return 0.1 * F.cross_entropy(self(batch[0]), batch[1], reduction="sum")
+
+
+@pytest.mark.parametrize("size", [2, pytest.param(4, marks=pytest.mark.slow)])
+def test_summed_losses_of_parts_are_added_up(ranks, size):
+    assert_parity(ranks, size, {"loss_reduction": "sum", "pipeline_parallel_size": 2}, fit, Summed)
+
+
+def fit_answers(new_trainer):
+    """The first rows have no labels, so a part, or all of a replica's batch, has no weight."""
+    batches = [(ids, labels.masked_fill(torch.arange(8)[:, None] < 4 - step, -100)) for step, (ids, labels) in enumerate(text(5, 5, 5))]
+    return fit(new_trainer, TokenMean, batches)["weights"]
+
+
+@pytest.mark.parametrize("size", [2, pytest.param(4, marks=pytest.mark.slow)])
+def test_parts_count_by_their_weights(ranks, size):
+    assert_parity(ranks, size, {"num_microbatches": 4, "pipeline_parallel_size": 2}, fit_answers)
+
+
+class Indexed(Net):
+    def predict_step(self, batch, batch_idx):
+        return {"logits": self(batch[0]), "rows": len(batch[0]), "index": batch_idx}
+
+
+def predict(new_trainer):
+    return new_trainer().predict(Indexed(), loader(table(4, 4, 4, 3)))
+
+
+def test_outputs_of_parts_are_joined(ranks):
+    assert_parity(ranks, 2, {"num_microbatches": 2, "rows_meet_in": "microbatch"}, predict)
 
 
 class SplitsBadly(Net):

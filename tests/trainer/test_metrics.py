@@ -9,8 +9,7 @@ import torch.distributed as dist
 import torchmetrics as tm
 from torch import nn
 
-from lightning_pipe.errors import PipeError
-from lightning_pipe.trainer.steps.metrics import BatchMetrics, MetricCall, find_metrics, sync_metrics_over_replicas
+from lightning_pipe.trainer.steps.metrics import BatchMetrics, find_metrics, sync_metrics_over_replicas
 from tests.comm.helpers import opened
 
 
@@ -52,17 +51,18 @@ class Scored(tm.MeanMetric):
         super().update(self.network(x))
 
 
-def batch_value(watcher, metric, *microbatches):
-    running = [0]
-    with watcher.watch(lambda: running[0]):
-        for running[0], value in enumerate(microbatches):
-            metric(torch.tensor([value]))
-        watcher.compute(MetricCall(0, 0), None)
-        return watcher.value(MetricCall(0, 0)).item()
+ALONE = SimpleNamespace(reduce_object=lambda own, combine, what: own)
+
+
+def batch_value(watcher, metric, *parts):
+    for value in parts:
+        with watcher.recording():
+            origin = watcher.origin(metric(torch.tensor([value])))
+    return watcher.whole_values([origin]).get(origin)
 
 
 def watching(metric):
-    watcher = BatchMetrics(nn.ModuleList([metric]))
+    watcher = BatchMetrics(nn.ModuleList([metric]), ALONE)
     watcher.refresh()
     return watcher
 
@@ -82,9 +82,8 @@ def test_a_running_metric_gives_the_whole_batch_whatever_its_window():
     assert batch_value(watching(metric), metric, 1.0, 2.0, 4.0) == 7
 
 
-def test_a_metric_that_cannot_be_copied_fails_only_when_its_step_value_is_needed():
+def test_a_metric_that_cannot_be_copied_has_no_value_for_the_whole_batch():
     metric = tm.SumMetric()
     metric.lock = threading.Lock()
-    with pytest.raises(PipeError, match=r"SumMetric.*on_step=False"):
-        batch_value(watching(metric), metric, 1.0, 2.0)
+    assert batch_value(watching(metric), metric, 1.0, 2.0) is None
     assert metric.compute() == 3

@@ -1,15 +1,15 @@
-import pickle
+"""`self.log` gives one device's values for the batches of all replicas, and for all parts of a batch."""
 
 import lightning as L
 import pytest
 import torch
 import torchmetrics as tm
-from lightning_pipe.trainer.steps.logging import ALREADY_REDUCED, StepLog
 from torch.utils.data import DataLoader
 
-from lightning_pipe.compat.python import catch_warnings
-from tests.trainer.harness import WholeStages, quiet_trainer
+from tests.trainer.helpers import assert_parity, assert_refused, on_pipeline, replica_of
 
+REPLICAS = {"pipeline_parallel_size": 1}
+PARTS = {"num_microbatches": 3, "rows_meet_in": "microbatch"}
 ROWS = (12, 12, 7, 2)
 
 
@@ -31,12 +31,12 @@ class Logger(L.LightningModule):
         self.unregistered = [tm.SumMetric()]
 
     def train_dataloader(self):
-        shard = self.trainer.distributed_sampler_kwargs or {"num_replicas": 1, "rank": 0}
+        replica, replicas = replica_of(self.trainer)
         generator = torch.Generator().manual_seed(0)
         batches = []
         for rows in ROWS:
             whole = torch.randn(rows, 3, generator=generator), torch.randint(3, (rows,), generator=generator)
-            batches.append([part.tensor_split(shard["num_replicas"])[shard["rank"]] for part in whole])
+            batches.append([part.tensor_split(replicas)[replica] for part in whole])
         return DataLoader(batches, batch_size=None)
 
     val_dataloader = predict_dataloader = train_dataloader
@@ -69,15 +69,21 @@ class Logger(L.LightningModule):
         overwritten = x.mean()
         self.log("twice", overwritten, **both)
         self.log("twice", overwritten.mul_(3), **both)
-        loss = self.weight + x.mean()
-        self.log("summed_over_the_epoch", loss, reduce_fx="sum", **both)
-        return loss
 
     def batch_sizes(self, x, y):
         both = {"on_step": True, "on_epoch": True}
         self.log("rows", x.mean(), batch_size=len(x), **both)
         self.log("elements", x.mean(), batch_size=x.numel(), **both)
         self.log("selected", x[x > -0.5].mean(), batch_size=(x > -0.5).sum(), **both)
+
+    def joined(self, x, y):
+        """None of these is a mean of the replicas' values."""
+        both, chosen = {"on_step": True, "on_epoch": True}, x > -0.5
+        loss = (x * chosen).sum() / chosen.sum()
+        self.log_dict({"masked": loss, "number": loss.item(), "perplexity": loss.exp()}, **both)
+        self.log_dict({"count": chosen.sum().float(), "share": chosen.sum() / len(x), "largest": x.max()}, **both)
+        self.log("summed_over_the_epoch", loss, reduce_fx="sum", **both)
+        self.log("total", x.mean() * len(x), reduce_fx="sum", **both)
         for constant in (1, 12, 64):
             self.log(f"constant_{constant}", x.mean(), batch_size=constant, **both)
 
@@ -119,34 +125,29 @@ class Logger(L.LightningModule):
         self.log("x", 1.0, prog_bar=bool(x[0, 0] > 0))
 
 
-def fit(body, strategy=None):
-    with catch_warnings(action="ignore"):
-        module = Logger(body)
-        strategy = None if strategy is None else WholeStages(**strategy)
-        quiet_trainer(strategy, max_epochs=2, num_sanity_val_steps=0, limit_val_batches=0).fit(module)
-    return module.seen
+def fit(new_trainer, body):
+    module = Logger(body)
+    new_trainer(max_epochs=2, limit_val_batches=0).fit(module)
+    return module.seen, new_trainer().validate(Logger(body), verbose=False)
 
 
-def validate(body, strategy=None):
-    with catch_warnings(action="ignore"):
-        return quiet_trainer(None if strategy is None else WholeStages(**strategy)).validate(
-            Logger(body), verbose=False
-        )
+@pytest.mark.parametrize("body", ["reductions", "batch_sizes", "metrics", "sums", "joined"])
+@pytest.mark.parametrize("microbatches", [1, pytest.param(3, marks=pytest.mark.slow)])
+def test_replicas_log_the_values_of_one_device(ranks, body, microbatches):
+    first, second = assert_parity(ranks, 2, REPLICAS | {"num_microbatches": microbatches}, fit, body)
+    assert first == second
+    assert first[0][0]
 
 
-@pytest.mark.parametrize("replicas", [1, 2])
 @pytest.mark.parametrize("body", ["reductions", "batch_sizes", "metrics", "sums"])
-def test_every_rank_sees_the_values_of_one_device(ranks, body, replicas):
-    options = {"replicas": replicas, "loss_reduction": "sum" if body == "sums" else "mean"}
-    for run in (fit, validate):
-        first, second = ranks.run(2, run, body, options)
-        assert first == second
-        assert first[0]
-        torch.testing.assert_close(first, run(body), rtol=1e-5, atol=1e-6)
+@pytest.mark.parametrize("replicas", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_parts_log_the_values_of_their_batch(ranks, body, replicas):
+    options = REPLICAS | PARTS | {"loss_reduction": "sum" if body == "sums" else "mean"}
+    assert assert_parity(ranks, replicas, options, fit, body)[0][0][0]
 
 
 def test_replicas_may_log_different_keys(ranks):
-    first, second = (seen[-1] for seen in ranks.run(2, fit, "lopsided", {"replicas": 2}))
+    first, second = (seen[-1] for seen, _ in on_pipeline(ranks, 2, REPLICAS, fit, "lopsided"))
     assert {name: first.pop(name) for name in ("zero", "zero_step", "zero_epoch")}["zero_epoch"] == 7
     assert first == second
     assert [first[f"{name}_epoch"] for name in ("a", "b", "only", "f1")] == [97, 98, 5, 1]
@@ -163,29 +164,12 @@ def test_replicas_may_log_different_keys(ranks):
     ],
 )
 def test_lightning_refuses_bad_calls(ranks, body, message):
-    assert message in ranks.errors(1, fit, body, {})[0]
+    assert_refused(ranks, 1, PARTS, fit, body, saying=[message])
 
 
-def predict():
-    quiet_trainer(WholeStages()).predict(Logger("reductions"))
+def predict(new_trainer):
+    new_trainer().predict(Logger("reductions"))
 
 
 def test_prediction_cannot_log(ranks):
-    assert "doesn't support logging" in ranks.errors(1, predict)[0]
-
-
-def test_a_dropped_capture_leaves_nothing_behind_even_after_an_error():
-    module, calls = Logger("metrics"), []
-    module.inner = L.LightningModule()
-    module.log = own_log = lambda *args, **kwargs: calls.append(args)
-    module.trainer = L.Trainer(accelerator="cpu", logger=False)
-    with pytest.raises(KeyError), StepLog(module, None).capture(lambda: 0):
-        module.log("outer", 1.0)
-        module.inner.log("inner", 1.0)  # Lightning's own would raise, outside a loop
-        raise KeyError
-    assert (calls, module.log, "log" in vars(module.inner)) == ([], own_log, False)
-    assert not module.f1._forward_hooks
-
-
-def test_the_marker_survives_pickling():
-    assert pickle.loads(pickle.dumps(ALREADY_REDUCED)) is ALREADY_REDUCED
+    assert_refused(ranks, 1, PARTS, predict, saying=["doesn't support logging"])

@@ -80,9 +80,9 @@ class StepCall:
             training = gradients and PartGradients(gradients, scales[index], held, index == len(parts) - 1)
             # All replicas plan together, and only a first part is sure to have a counterpart in each.
             with replaced(pipeline, "plans_for_training", None) if index else nullcontext():
-                outputs.append(
-                    self._run(partial(step, part), part, training, derive_seed(self._seed, index), len(parts))
-                )
+                seed = derive_seed(self._seed, index)
+                outputs.append(self._run(partial(step, part), part, training, seed, len(parts)))
+        pipeline.run_waiting()
         if gradients is not None and len({each is None for each in outputs}) > 1:
             raise PipeError("training_step returned None for some microbatches only. Return `loss * 0` to skip one.")
         if log is not None:
@@ -101,7 +101,7 @@ class StepCall:
                 return self._run_at_once(step, training)
             with pipeline.stepping(self._kind, part.data, part.rows, training, parts) as session:
                 output, loss = session.call(step)
-                session.end(loss)
+                session.end(loss, may_wait=parts > 1)
                 return output
 
     def _run_at_once(self, step: Step, training: Training | None) -> Any:

@@ -1,4 +1,4 @@
-"""Holds back a step's `self.log` calls, and logs one value for the parts of its batch and the batches of all replicas."""
+"""Holds back a step's `self.log` calls, and logs one value for all parts of its batch and all replicas."""
 
 import enum
 import inspect
@@ -97,9 +97,8 @@ class BatchLog:
             if not is_own or reduction is None or not self._can_merge(value):
                 return self._log(name, value, **options)
             options = {key: each for key, each in options.items() if key not in ("sync_dist", "sync_dist_group")}
-            record = self._record(
-                value, options.pop("batch_size", None), reduction, options.get("on_step"), part, terms
-            )
+            batch_size = options.pop("batch_size", None)
+            record = self._record(value, batch_size, reduction, options.get("on_step"), part, terms)
             key = _Key(name, repeats[name], tuple(sorted((options | {"reduce_fx": reduction}).items())))
             self._records[key, self._part] = record
             repeats[name] += 1
@@ -163,9 +162,7 @@ class BatchLog:
             weights = sizes if counts else [each.weight for each in details]
             value = combine(first.reduction, [each.scalars[0] for each in reports], weights)
         if isinstance(value, Tensor):
-            value = value.to(
-                self._topology.device, torch.float64 if first.is_double else torch.float32, non_blocking=True
-            )
+            value = value.to(torch.float64 if first.is_double else torch.float32)
         if first.metric is not None:  # a replica that has not logged it must join its sync at the epoch's end too
             set_step_value(metric := self._metrics.metric(first.metric), torch.as_tensor(value))
             value = metric

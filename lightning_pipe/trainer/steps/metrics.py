@@ -1,4 +1,4 @@
-"""torchmetrics in a pipeline: states sync over the replicas only, and a step's value covers the batches of all of them."""
+"""torchmetrics in a pipeline: states sync over the replicas only, and a step's value covers the rows of them all."""
 
 import copy
 import types

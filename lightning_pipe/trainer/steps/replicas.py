@@ -12,6 +12,7 @@ from lightning_pipe.batch.terms import Source, Terms
 from lightning_pipe.comm import Topology
 from lightning_pipe.comm.script_ranks import script_ranks
 from lightning_pipe.compat import internals
+from lightning_pipe.graph.arguments import tensors_in
 from lightning_pipe.patching import replaced
 from lightning_pipe.runtime.pipeline import Pipeline
 from lightning_pipe.tree import Arguments
@@ -104,9 +105,7 @@ class ReplicaLoss:
         if (session := self._pipeline.session) is None:
             return call(list(report.scalars))
         with internals.without_overrides():
-            is_deferred = any(
-                isinstance(each, Tensor) and session.capture.recorder.is_deferred(each) for each in report.scalars
-            )
+            is_deferred = any(map(session.capture.recorder.is_deferred, tensors_in(list(report.scalars))))
         if is_deferred:  # a count that follows from the weights takes a pass
             return session.capture.collective(call, (list(report.scalars),))
         with session.capture.suspended():
