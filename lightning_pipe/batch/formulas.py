@@ -70,23 +70,27 @@ class JoinedBatch:
         is_kept = is_whole and not term.value.is_floating_point()
         return joined.to(term.value.device, term.value.dtype if is_kept else _wide(term.value))
 
-    def part(self, term: Term, replica: int) -> Any:
-        """The replicas' parts add up to the value, as far as its gradient goes."""
+    def part(self, term: Term, replica: int, needs_value: bool = False) -> Any:
+        """The replicas' parts add up to the value, as far as its gradient goes. A learned factor `needs_value`."""
         if term.reduction is Reduction.SUM:
             return term.value
         if carriers := _carriers(term):
-            return self._apply(term, lambda each: self.part(each, replica) if each in carriers else self.value(each))
-        weights = self._weights(term) if term.reduction is Reduction.MEAN else self._shares
-        weight = weights[replica] / sum(weights) if any(isinstance(each, Tensor) or each for each in weights) else 0.0
-        return term.value * (weight.to(term.value.device, _wide(term.value)) if isinstance(weight, Tensor) else weight)
+            needs_value |= any(_learns(each) for each in term.operands if each not in carriers)
+            return self._apply(
+                term, lambda each: self.part(each, replica, needs_value) if each in carriers else self.value(each)
+            )
+        value, weights = term.value, self._weights(term)
+        if not isinstance(value, Tensor):
+            return value * weights[replica] / sum(weights)
+        if any(isinstance(each, Tensor) for each in weights):
+            weight = (weights[replica] / sum(weights)).to(value.device, _wide(value))
+            return (torch.where(weight > 0, value, 0) if needs_value else value) * weight  # an empty mean is NaN
+        return value * (weights[replica] / (sum(weights) or 1))
 
     def _weights(self, term: Term) -> Sequence[Scalar]:
         if term.reduction is Reduction.CONSTANT:
             return [1] * len(self._shares)
-        counts = self._formula.column(term, "count", self._scalars)
-        if counts is None or all(not isinstance(each, Tensor) and each == counts[0] for each in counts):
-            return self._shares
-        return counts
+        return self._formula.column(term, "count", self._scalars) or self._shares
 
     def _apply(self, term: Term, operand: Callable[[Term], Any]) -> Tensor:
         assert term.function is not None
@@ -128,9 +132,13 @@ def _carriers(term: Term) -> Sequence[Term]:
         return ()
     if term.name in _LINEAR:
         return term.operands if term.name in SUMS or all(map(_is_float, term.operands)) else ()
-    learning = [each for each in term.operands if each.reduction is not Reduction.CONSTANT and each.value.requires_grad]
+    learning = [each for each in term.operands if each.reduction is not Reduction.CONSTANT and _learns(each)]
     is_quotient = term.name in QUOTIENTS and learning == [term.operands[0]] and not term.arguments[1]
     return learning if is_quotient or (term.name in PRODUCTS and len(learning) == 1) else ()
+
+
+def _learns(term: Term) -> bool:
+    return isinstance(term.value, Tensor) and term.value.requires_grad
 
 
 def _is_float(term: Term) -> bool:

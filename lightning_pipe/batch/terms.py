@@ -150,8 +150,10 @@ class Terms(TorchFunctionMode):
                 before = self._before_write(args[0])
         result = func(*args, **kwargs)
         with internals.without_overrides():
-            if name in ("register_hook", "retain_grad"):  # the gradient has to pass this very tensor
-                self._terms[args[0]] = Term(args[0], Reduction.UNKNOWN)
+            if getattr(func, "__module__", None) == torch.distributed.distributed_c10d.__name__:
+                self.note_collective((args, kwargs))
+            elif name in ("register_hook", "retain_grad"):  # the gradient has to pass this very tensor
+                self._terms.update({args[0]: Term(args[0], Reduction.UNKNOWN)} if not args[0].ndim else {})
             elif type(result) is float and name in ("item", "float") and Source.BATCH in self.source(args[0]):
                 self._numbers[id(result)] = result, self.term(args[0])
             elif isinstance(result, (Tensor, tuple, list)) or name == "setitem":

@@ -281,7 +281,8 @@ class Session:
         slopes = LinearTail([base], nodes).slopes(
             {root: gradient}, dict(zip(known, compute(known, self._topology.device)))
         )
-        return slopes[base].reshape(()).float() / self._seed(base).reshape(()).float()
+        factor = slopes[base].reshape(()).float() / self._seed(base).reshape(()).float()
+        return factor.nan_to_num(0, 0, 0)  # a mean over no labels divides by 0, and has no gradient
 
     def _meet(self, purpose: Purpose, wanted: Pass | None, needed: Sequence[Value] = (), name: int = 0) -> bool:
         """Whether all ranks want the same. If not, this rank has served the others, and must ask again."""

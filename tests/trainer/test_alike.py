@@ -5,7 +5,6 @@ import random
 import numpy as np
 import pytest
 import torch
-from tests.steps.helpers import assert_matches
 
 from lightning_pipe import PipeStrategy
 from tests.parity.case import Case, fit, hearing

@@ -18,9 +18,9 @@ from tests.trainer.helpers import (
     assert_parity,
     assert_refused,
     assert_same,
-    on_one_device,
     fit,
     loader,
+    on_one_device,
     on_pipeline,
     outcome,
     table,
@@ -228,7 +228,10 @@ def test_summed_losses_of_parts_are_added_up(ranks, size):
 
 def fit_answers(new_trainer):
     """The first rows have no labels, so a part, or all of a replica's batch, has no weight."""
-    batches = [(ids, labels.masked_fill(torch.arange(8)[:, None] < 4 - step, -100)) for step, (ids, labels) in enumerate(text(5, 5, 5))]
+    batches = [
+        (ids, labels.masked_fill(torch.arange(8)[:, None] < 4 - step, -100))
+        for step, (ids, labels) in enumerate(text(5, 5, 5))
+    ]
     return fit(new_trainer, TokenMean, batches)["weights"]
 
 

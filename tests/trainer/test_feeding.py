@@ -12,11 +12,12 @@ from lightning.pytorch.callbacks import BasePredictionWriter
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
+from lightning_pipe import PipeStrategy
 from lightning_pipe.compat.python import catch_warnings
 from lightning_pipe.trainer.data.feeding import share_loader
 from lightning_pipe.trainer.data.shares import deal, dealt_length
 from tests.comm.helpers import opened
-from tests.trainer.harness import WholeStages, quiet_trainer
+from tests.trainer.harness import quiet_trainer
 
 
 def seed(value):
@@ -222,9 +223,7 @@ def fit_combined(mode, shared):
     loaders = {"a": DataLoader(range(4), 2, sampler=sampler), "b": DataLoader(Stream(range(6)), 2)}
     module = Recorder()
     with catch_warnings(action="ignore"):
-        quiet_trainer(WholeStages(microbatches=1) if shared else None, max_epochs=3).fit(
-            module, CombinedLoader(loaders, mode)
-        )
+        quiet_trainer(PipeStrategy() if shared else None, max_epochs=3).fit(module, CombinedLoader(loaders, mode))
     return module.seen
 
 
@@ -241,7 +240,9 @@ class Writer(BasePredictionWriter):
 def predict(replicas):
     writer = Writer("epoch")
     with catch_warnings(action="ignore"):
-        trainer = quiet_trainer(WholeStages(replicas), callbacks=writer, use_distributed_sampler=True)
+        trainer = quiet_trainer(
+            PipeStrategy(data_parallel_size=replicas), callbacks=writer, use_distributed_sampler=True
+        )
         trainer.predict(Recorder(), DataLoader(range(5), batch_size=2))
     return writer.written
 

@@ -8,7 +8,17 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
-from tests.trainer.helpers import CLASSES, WIDTH, Net, assert_same, loader, on_one_device, on_pipeline, replica_of, weights
+from tests.trainer.helpers import (
+    CLASSES,
+    WIDTH,
+    Net,
+    assert_same,
+    loader,
+    on_one_device,
+    on_pipeline,
+    replica_of,
+    weights,
+)
 
 LENGTH = 4
 SPLITS = [(6, 2), (1, 1), (3, 3), (2, 4)]  # the rows of each replica
