@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,7 +30,13 @@ _CONTEXTS = {
     "predict_step": "predict_step_context",
 }
 
-Step = Callable[[], tuple[Any, Any]]  # gives the hook's output, and what to differentiate
+
+class _Ending(NamedTuple):
+    """What a call of the hook has come to."""
+
+    output: Any
+    loss: Any  # what to differentiate
+    may_wait: bool  # for later steps, to share their schedule
 
 
 class StepCall:
@@ -45,18 +51,20 @@ class StepCall:
     def on_batch(self, batch: Any, gradients: BatchGradients | None, shares: Sequence[float]) -> Any:
         """`shares` are those that the replicas have of the rows, in training."""
         pipeline, rows = self._pipeline, guess_rows(batch)
-        whole, step = Microbatch(batch, rows, rows), partial(self._step, batch)
+        whole = Microbatch(batch, rows, rows)
+        step = partial(self._step, batch, gradients is not None and gradients.may_wait)
         # Prediction cannot log, and its replicas may have different numbers of batches.
         if pipeline.topology.replicas.size == 1 or self._module.trainer.predicting:
             return self._run(step, whole, gradients, self._seed)
         log = BatchLog(self._module, pipeline.topology, self._metrics)
         joined = ReplicaLoss(pipeline, batch, shares, gradients is not None and gradients.is_manual)
 
-        def joined_step() -> tuple[Any, Any]:
+        def joined_step() -> _Ending:
             try:
                 with log.recording(whole, joined.terms), joined.recording():
-                    output, loss = step()
-                return output, loss if gradients is None or gradients.is_manual else joined.weighed(loss)
+                    output, loss, may_wait = step()
+                loss = loss if gradients is None or gradients.is_manual else joined.weighed(loss)
+                return _Ending(output, loss, may_wait and not log.needs_results)
             finally:
                 joined.terms.clear()
 
@@ -69,12 +77,12 @@ class StepCall:
         log = None if self._module.trainer.predicting else BatchLog(self._module, pipeline.topology, self._metrics)
         scales, held = cutter.scales(parts) if gradients is not None else [], list[Tensor | None]()
 
-        def step(part: Microbatch) -> tuple[Any, Any]:
+        def step(part: Microbatch) -> _Ending:
             with nullcontext() if log is None else log.recording(part, None):
-                output, loss = self._step(part.data)
+                ending = self._step(part.data, len(parts) > 1)
             if log is not None and cutter.sums_losses:
-                log.note_summed_loss(loss)
-            return output, loss if part.weight else None
+                log.note_summed_loss(ending.loss)
+            return ending if part.weight else ending._replace(loss=None)
 
         for index, part in enumerate(parts):
             training = gradients and PartGradients(gradients, scales[index], held, index == len(parts) - 1)
@@ -89,26 +97,28 @@ class StepCall:
             log.publish()
         return cutter.merged(self._kind, outputs, parts, self._rest)
 
-    def _step(self, batch: Any) -> tuple[Any, Any]:
+    def _step(self, batch: Any, may_wait: bool) -> _Ending:
         with getattr(self._module.trainer.precision_plugin, _CONTEXTS[self._hook])():
             output = getattr(self._module, self._hook)(batch, *self._rest)
-        return output, loss_of(output)
+        return _Ending(output, loss_of(output), may_wait)
 
-    def _run(self, step: Step, part: Microbatch, training: Training | None, seed: int, parts: int = 1) -> Any:
+    def _run(
+        self, step: Callable[[], _Ending], part: Microbatch, training: Training | None, seed: int, parts: int = 1
+    ) -> Any:
         pipeline = self._pipeline
         with pipeline.seeded(seed):
             if not pipeline.needs_graph:
                 return self._run_at_once(step, training)
             with pipeline.stepping(self._kind, part.data, part.rows, training, parts) as session:
-                output, loss = session.call(step)
-                session.end(loss, may_wait=parts > 1)
+                output, loss, may_wait = session.call(step)
+                session.end(loss, may_wait)
                 return output
 
-    def _run_at_once(self, step: Step, training: Training | None) -> Any:
+    def _run_at_once(self, step: Callable[[], _Ending], training: Training | None) -> Any:
         """With one stage and one microbatch there is nothing to cut."""
         tracer = self._pipeline.tracer
         with tracer.action(Action(Kind.FORWARD, 0, 0)):
-            output, loss = step()
+            output, loss, _ = step()
         if training is not None and not training.is_manual:
             with training.computing(), tracer.action(Action(Kind.BACKWARD, 0, 0)):
                 if isinstance(loss, Tensor):

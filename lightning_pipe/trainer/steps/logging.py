@@ -16,6 +16,7 @@ from torchmetrics import Metric
 from lightning_pipe.batch.formulas import Formula, JoinedBatch, Scalar, combine
 from lightning_pipe.batch.microbatch import Microbatch
 from lightning_pipe.batch.terms import Reduction, Terms
+from lightning_pipe.capture.deferred import Deferred
 from lightning_pipe.comm import Topology
 from lightning_pipe.compat import internals
 from lightning_pipe.compat.lightning import LightningModule
@@ -127,6 +128,11 @@ class BatchLog:
         is_double, outline = getattr(value, "dtype", None) is torch.float64, formula and formula.outline
         details = _Details(reduction, part.rows, part.weight, batch_size is not None, is_double, metric, outline)
         return _Record(given, value, batch_size, details, formula, result)
+
+    @property
+    def needs_results(self) -> bool:
+        """Whether `publish` has to come after the step's pass."""
+        return any(type(each) is Deferred for record in self._records.values() for each in record.report().scalars)
 
     def note_summed_loss(self, loss: Any) -> None:
         """Under loss_reduction="sum", after each part."""
