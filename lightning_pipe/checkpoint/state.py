@@ -17,14 +17,14 @@ from lightning_pipe.checkpoint.lazy import read_box
 from lightning_pipe.checkpoint.shares import Box
 from lightning_pipe.compat.internals import version
 from lightning_pipe.graph.weights import RemoteWeightError
+from lightning_pipe.optim.local_params import MASTER, LocalParams
 from lightning_pipe.optim.one_bit import ERRORS, OneBitAdam
 from lightning_pipe.optim.parts import Part
-from lightning_pipe.optim.stand_ins import MASTER, StandIns
 from lightning_pipe.tree import Path, addressed, replace_tensors, with_values
 
 
 class _ShapesOnly(TorchFunctionMode):
-    """A hook's arithmetic on another rank's weight gives a meta tensor here, and its real result there."""
+    """A mode for state dict hooks, in which arithmetic on another rank's weight gives a meta tensor."""
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         try:
@@ -35,7 +35,7 @@ class _ShapesOnly(TorchFunctionMode):
 
 
 class _IntoShards(TorchFunctionMode):
-    """Lets a whole tensor from a single file be copied into a DTensor."""
+    """A mode that lets a whole tensor from a single file be copied into a DTensor."""
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if func is Tensor.copy_:
@@ -72,13 +72,13 @@ def _parameters(module: nn.Module, optimizer: Optimizer) -> tuple[list[list[str]
 
 
 def named_optimizer_state(
-    module: nn.Module, optimizer: Optimizer, saved: Any, stand_ins: StandIns | None = None
+    module: nn.Module, optimizer: Optimizer, saved: Any, local_params: LocalParams | None = None
 ) -> Any:
     """The optimizer's state dict, by parameter name. State that it made for other ranks' weights is dropped."""
     if not names.is_torch_layout(saved):
         return saved
     groups, parameters = _parameters(module, optimizer)
-    saved, parts = names.with_keys(saved, groups), stand_ins.parts() if stand_ins else {}
+    saved, parts = names.with_keys(saved, groups), local_params.parts() if local_params else {}
     held = {name: state for name, state in saved["state"].items() if is_held(parameters[name])}
     boxed = {name: _boxed(state, parts.get(id(parameters[name]))) for name, state in held.items()}
     if isinstance(optimizer, OneBitAdam) and (replicas := optimizer.replicas) is not None:
@@ -90,7 +90,7 @@ def named_optimizer_state(
 
 
 def _boxed(state: Any, part: Part | None) -> Any:
-    """With each tensor that covers only this rank's part of the weight marked as that."""
+    """A weight's optimizer state, with a `Box` for each tensor that covers only this rank's part."""
     if part is None or part.shape == part.weight.shape:
         return state
     alike = {path: leaf for path, leaf in addressed(state) if _is_per_element(path, leaf, part.shape)}
@@ -106,14 +106,14 @@ def load_optimizer_state(
     optimizer: Optimizer,
     saved: Any,
     wants: Callable[[Tensor], bool] = is_held,
-    stand_ins: StandIns | None = None,
+    local_params: LocalParams | None = None,
 ) -> None:
     """Reads only the state of the parameters that this rank `wants`, and of their parts that it updates."""
     if not names.is_torch_layout(saved):
         optimizer.load_state_dict(_read_groups(saved))
         return
     groups, parameters = _parameters(module, optimizer)
-    saved, parts = _read_groups(names.by_name(saved, groups)), stand_ins.parts() if stand_ins else {}
+    saved, parts = _read_groups(names.by_name(saved, groups)), local_params.parts() if local_params else {}
     optimizer.state.clear()  # before the new state takes its memory
     own = {}
     for name, state in saved["state"].items():
@@ -125,7 +125,7 @@ def load_optimizer_state(
             own[name] = _own_copy(state, parameters[name], part)
             if errors:
                 own[name] |= errors
-    with stand_ins.for_loading() if stand_ins else nullcontext():
+    with local_params.for_loading() if local_params else nullcontext():
         optimizer.load_state_dict(names.by_position(saved | {"state": own}))
 
 
@@ -142,13 +142,16 @@ def _own_errors(state: Any, optimizer: Optimizer) -> tuple[Any, dict[str, Tensor
 
 
 def _read_groups(saved: Any) -> Any:
-    """Hyperparameters may be tensors too."""
+    """The optimizer's state dict with its groups read from the disk, since hyperparameters may be tensors too."""
     found = {path: leaf for path, leaf in addressed(saved) if isinstance(leaf, Tensor) and path[:1] != ("state",)}
     return with_values(saved, {path: leaf.clone() for path, leaf in found.items()})
 
 
 def _own_copy(state: Any, parameter: Tensor, part: Part | None) -> Any:
-    """State for each element is laid out like the tensor that the optimizer steps on, as fused kernels need."""
+    """This rank's part of a weight's saved state.
+
+    State for each element is laid out like the tensor that the optimizer steps on, as fused kernels need.
+    """
 
     def copy(path: Path, source: Tensor) -> Tensor:
         if source.layout is not torch.strided:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_pipe.comm import Group, Topology
 from lightning_pipe.comm.script_ranks import as_replica
-from lightning_pipe.weights.shards import Cut, flatten, room_for, slots, unflatten
+from lightning_pipe.weights.shards import ShardDim, flatten, room_for, slots, unflatten
 
 Totals = Callable[[], list[Tensor]]  # waits for the sums
 
@@ -24,8 +24,8 @@ class Bucket:
     is_last: bool
 
 
-class Sum:
-    """Every rank gets the whole sum. With `wire`, the gradients travel in that dtype."""
+class AllReduce:
+    """The exchange in which every rank gets the whole sum. With `wire`, the gradients travel in that dtype."""
 
     may_start_early = True
     keeps_sparse = True
@@ -52,12 +52,12 @@ class Sum:
         return flat.to(self._wire) if is_wider else flat
 
 
-class Scatter(Sum):
-    """Each rank gets the sum of its own piece only. `cuts` are by the id of the weight."""
+class ReduceScatter(AllReduce):
+    """The exchange in which each rank gets the sum of its own shard only. `cuts` are by the id of the weight."""
 
     keeps_sparse = False
 
-    def __init__(self, group: Group, wire: torch.dtype | None, cuts: Mapping[int, Cut]) -> None:
+    def __init__(self, group: Group, wire: torch.dtype | None, cuts: Mapping[int, ShardDim]) -> None:
         super().__init__(group, wire)
         self._cuts = cuts
 
@@ -81,8 +81,8 @@ class Scatter(Sum):
         return self._cuts[id(weight)].piece(gradient, self.group.rank)
 
 
-class Own(Sum):
-    """Nothing travels. Each replica keeps its own gradient, at the size that it would have if it were alone."""
+class NoExchange(AllReduce):
+    """The exchange that sends nothing. Each replica keeps its own gradient, scaled as if it were alone."""
 
     may_start_early = keeps_sparse = False
 
@@ -90,8 +90,8 @@ class Own(Sum):
         return lambda: [gradient.mul_(self.group.size) for gradient in bucket.gradients]
 
 
-class Hooked(Sum):
-    """Calls a DDP communication hook. Hooks average, so they get gradients of the size that DDP would give them."""
+class Hooked(AllReduce):
+    """The exchange through a DDP communication hook. Hooks average, so gradients are scaled as DDP would give them."""
 
     # Hooks such as PowerSGD keep state for each bucket, and must be told which is the last.
     may_start_early = False

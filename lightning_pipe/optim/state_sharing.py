@@ -15,19 +15,23 @@ from lightning_pipe.optim.whole_state import Sharding, StateQuery, WholeState
 from lightning_pipe.weights.membership import Holdings
 from lightning_pipe.weights.optimizers import tensors_beside_state, weights_of
 from lightning_pipe.weights.remote import Remote
-from lightning_pipe.weights.store import places
-from lightning_pipe.weights.store.cells import Cell
-from lightning_pipe.weights.store.mending import joined_reports, spread
+from lightning_pipe.weights.store import registration
+from lightning_pipe.weights.store.cells import StoreCell
 from lightning_pipe.weights.store.store import Store
+from lightning_pipe.weights.store.syncing import broadcast_from, joined_reports
 
 
 class _Followed(NamedTuple):
+    """An optimizer that the store tracks, with its number and the view of its whole state."""
+
     number: int  # the same on all ranks
     sharding: Sharding
     view: WholeState | None
 
 
 class _Edit(NamedTuple):
+    """A script's change to one entry of `optimizer.state`, as it is sent to the holders."""
+
     entry: Any  # as the script has left it
     resolved: Any  # on a holder, with ordinary tensors
 
@@ -39,7 +43,7 @@ def shared_states(store: Store) -> "SharedStates":
 
 
 class SharedStates:
-    """One for each store. An optimizer outlives the run that made it, and is followed for as long."""
+    """The optimizers of one weight store. An optimizer outlives the run that made it, and is tracked for as long."""
 
     def __init__(self, store: Store) -> None:
         self._store, self._numbers = store, count()
@@ -51,7 +55,7 @@ class SharedStates:
         self._edits: dict[tuple[int, int], _Edit] = {}
 
     def follow(self, optimizer: Optimizer, sharding: Sharding) -> None:
-        """All ranks give their optimizers in the same order."""
+        """Track an optimizer. All ranks give theirs in the same order."""
         if isinstance(vars(optimizer).get("state"), MutableMapping):
             known = self.followed.get(optimizer) or _Followed(next(self._numbers), sharding, None)
             self.followed[optimizer] = known._replace(sharding=sharding)
@@ -78,14 +82,17 @@ class SharedStates:
             raise PipeError("An optimizer is gone on a rank that has a part of its state. Keep it on all ranks.")
         return view
 
-    def cell(self, key: tuple) -> Cell:
+    def cell(self, key: tuple) -> StoreCell:
         return self._view(key[1]).cell(key)
 
     def answer(self, query: StateQuery) -> Any:
         return self._view(query.number).answer(query)
 
     def collect_edits(self) -> bool:
-        """While the other ranks still answer. Returns whether this rank has any."""
+        """Gather the script's changes to the state, while the other ranks still answer.
+
+        Returns whether there are any.
+        """
         for optimizer in self._swapped:
             if not isinstance(assigned := vars(optimizer)["state"], WholeState):  # as by `load_state_dict`
                 known = self.followed[optimizer]
@@ -105,7 +112,10 @@ class SharedStates:
         return internals.map_only(Tensor, self._store.value, entry)
 
     def apply_edits(self) -> None:
-        """Collective over the ranks that close the store together. Holders that have not made an edit are sent it."""
+        """Send each edit to the holders that have not made it.
+
+        Collective over the ranks that close the store together.
+        """
         store, entries = self._store, {}
         here, everyone = (
             tuple(axis.rank for axis in store.axes),
@@ -117,7 +127,7 @@ class SharedStates:
             if all(place in makers for place in everyone if place[0] in holders):
                 entry = self._edits[key].resolved if store.stage in holders else None
             else:
-                entry = spread(store, min(makers), lambda key=key: self._resolved(self._edits[key].entry))
+                entry = broadcast_from(store, min(makers), lambda key=key: self._resolved(self._edits[key].entry))
             if store.stage in holders and key[0] in self._targets:
                 entries[key] = entry
         for (number, position), entry in entries.items():
@@ -135,7 +145,7 @@ class SharedStates:
 def enter_copies(optimizers: Sequence[Optimizer], weights: Holdings, store: Store) -> None:
     """Collective over the pipeline. What steps have computed from a weight, and left in attributes, joins the store.
 
-    Such a tensor has data on the ranks that hold the weight, and is a stand-in on the others.
+    Such a tensor has data on the ranks that hold the weight, and is a proxy on the others.
     """
     pipeline = store.topology.pipeline
     tensors = {
@@ -156,4 +166,6 @@ def enter_copies(optimizers: Sequence[Optimizer], weights: Holdings, store: Stor
         if len(found) == pipeline.size and len(shapes) == 1 and names and holders:
             weight = store.table.find(weights.tensors.get(name := min(names)))
             is_divided, leader = (weight.cell.is_divided, weight.cell.leader) if weight else (False, None)
-            places.enter(store, tensors[path], Cell(name, holders, is_divided, leader, ("kept", store.entries, path)))
+            registration.enter(
+                store, tensors[path], StoreCell(name, holders, is_divided, leader, ("kept", store.entries, path))
+            )

@@ -21,24 +21,24 @@ from lightning_pipe.plan.costs import Machine, machine_of, size_in_bytes
 from lightning_pipe.plan.stages import Plan, first_holders, make_plan, structural_pieces
 from lightning_pipe.plan.units import UnitTree, resolve_split_points
 from lightning_pipe.weights import attributes
-from lightning_pipe.weights.building.deferred import Deferred, allocate, compute_together, value_of
+from lightning_pipe.weights.aliases import named_tensors
+from lightning_pipe.weights.building.deferred import UnbuiltTensor, allocate, compute_together, value_of
 from lightning_pipe.weights.building.matching import listing
 from lightning_pipe.weights.building.pretrained import Pretrained
 from lightning_pipe.weights.building.resetting import reset_meta_tensors
-from lightning_pipe.weights.kin import named_tensors
+from lightning_pipe.weights.inventory import agreeing, ranks_with_data
 from lightning_pipe.weights.membership import Holders, Holdings, Membership
 from lightning_pipe.weights.optimizers import with_inner
 from lightning_pipe.weights.quantized import prepare_4bit_layers
 from lightning_pipe.weights.remote import Remote, give_up, take_over
-from lightning_pipe.weights.stock import agreeing, take_stock
-from lightning_pipe.weights.store.places import companions, move_companions
+from lightning_pipe.weights.store.registration import dependents, move_dependents
 from lightning_pipe.weights.structure import nearest
 from lightning_pipe.weights.tensor.division import Division
 from lightning_pipe.weights.transfer import Delivery, lean_order, outline, outlined_bytes, send, send_state
 
 
 class Placement:
-    """Building it splits the module, by the order and size of its parts, since no batch has been seen yet.
+    """Where one module's weights are. Building it splits the module by the order and size of its parts.
 
     The module may be whole, deferred, or split already by any earlier layout. Each tensor gets its pretrained value,
     or else that of the first rank that has it. Collective over the world.
@@ -59,29 +59,31 @@ class Placement:
         self.was_split = False
         self.find_anchored: Callable[[], set[str]] = set  # those that this rank knows of
         everything = named_tensors(module)
-        present = take_stock(everything, topology.world)
+        present = ranks_with_data(everything, topology.world)
         pretrained = Pretrained(module, options.pretrained_weights, options.pretrained_prefix, topology.world)
         prepare_4bit_layers(module, pretrained)
         if named_scales(module):  # packing makes new tensors
-            present = take_stock(everything := named_tensors(module), topology.world)
+            present = ranks_with_data(everything := named_tensors(module), topology.world)
         self._place(everything, present, pretrained, None)
 
     def follow_changes(self) -> bool:
-        """Collective over the world. Places what hooks have added or replaced. Returns whether traces are outdated."""
+        """Place what hooks have added or replaced, and return whether the plan is out of date.
+
+        Collective over the world.
+        """
         prepare_4bit_layers(self.module)
         everything, members, world = named_tensors(self.module), self.members, self.topology.world
         before, parts = self.weights, (list(self.tree.units.values()), list(self.tree.opened))
-        present = take_stock(everything, world)
-        strangers = world.tally(
+        present = ranks_with_data(everything, world)
+        foreign = world.tally(
             (name for name, each in everything.items() if not members.is_member(each)), what="the model"
         )
         # What some ranks have put in place counts, and not what the others still have there.
         present |= {
-            name: [rank for rank in ranks if rank in present[name]] or present[name]
-            for name, ranks in strangers.items()
+            name: [rank for rank in ranks if rank in present[name]] or present[name] for name, ranks in foreign.items()
         }
-        staying = {name: members.holders_of(each) for name, each in everything.items() if name not in strangers}
-        staying |= {name: before.holders[name] for name in strangers if name in self.pinned}
+        staying = {name: members.holders_of(each) for name, each in everything.items() if name not in foreign}
+        staying |= {name: before.holders[name] for name in foreign if name in self.pinned}
         self._place(everything, present, Pretrained.done(self.module, self._options.pretrained_weights, world), staying)
         after = self.weights
         is_same = parts == (list(self.tree.units.values()), list(self.tree.opened)) and all(
@@ -92,7 +94,7 @@ class Placement:
         if not any(world.distinct(not is_same, what="the model")):
             self.weights = before
             before.rebind(after.tensors)
-        self._know_companions()
+        self._track_dependents()
         return self.weights is not before
 
     def _place(
@@ -102,7 +104,10 @@ class Placement:
         pretrained: Pretrained,
         staying: Holders | None,
     ) -> None:
-        """`staying` has the holders of the tensors that are in place already, unless the module is to be split anew."""
+        """Choose each tensor's holders, and bring it there.
+
+        `staying` has the holders of the tensors that are in place already, unless the module is to be split anew.
+        """
         module, topology, options, members = self.module, self.topology, self._options, self.members
         size = topology.pipeline.size
         if blank := [name for name, ranks in present.items() if not ranks and name not in pretrained.entries]:
@@ -131,7 +136,7 @@ class Placement:
         self.tree = UnitTree(module, {id(tensor): name for name, tensor in placed.items()}, list(tree.opened))
         derived = attributes.derived_attributes(module, everything)
         derived = {path: found for path, found in derived.items() if not members.is_member(found[0])}
-        members.find_kin(everything, {path: name for path, (_, name) in derived.items()})
+        members.find_aliases(everything, {path: name for path, (_, name) in derived.items()})
         holders = dict.fromkeys(everything, frozenset(range(size)))
         movable = {name: tensor for name, tensor in placed.items() if name not in self.pinned}
         if staying is not None:
@@ -149,32 +154,32 @@ class Placement:
         self.tree = UnitTree(module, {id(tensor): name for name, tensor in placed.items()}, list(tree.opened))
         self.weights = Holdings(topology.pipeline.rank, placed, {name: holders[name] for name in placed})
         if staying is None:
-            move_companions(members.store, {})
-            self._know_companions()
+            move_dependents(members.store, {})
+            self._track_dependents()
 
     def _beside_others(self, tensors: Mapping[str, Tensor], staying: Holders) -> Holders:
-        """A new tensor takes the place of the one that it replaces, or else joins its nearest neighbour."""
+        """The holders after a change: a new tensor replaces an old one in its place, or joins its neighbour."""
         earlier = {name: self.weights.holders[name] for name in self.weights.tensors if name not in self.pinned}
         known = {name: staying[name] for name in tensors if name in staying}
         pool = earlier | {name: ranks for name, ranks in known.items() if isinstance(tensors[name], nn.Parameter)}
         return {name: known.get(name) or frozenset({max(pool[nearest(name, pool)])}) for name in tensors}
 
     def open(self, is_resting: bool) -> None:
-        """For code outside a step. With `is_resting`, each replica has only a piece of the weights."""
-        self.current_weights().know({})
+        """Open the store, for code outside a step. With `is_resting`, each replica has only a shard of the weights."""
+        self.current_weights().track({})
         self.members.open(is_resting)
 
     def close(self) -> None:
-        """Collective over the pipeline and its tensor ranks."""
+        """Close the store. Collective over the pipeline and its tensor ranks."""
         self.members.close()
-        self._know_companions()
+        self._track_dependents()
 
     def take_in_copies(self, keepers: Iterable[Any]) -> None:
         self.members.take_in_copies(keepers)
-        self._know_companions()
+        self._track_dependents()
 
-    def _know_companions(self) -> None:
-        self.weights.know(companions(self.members.store))
+    def _track_dependents(self) -> None:
+        self.weights.track(dependents(self.members.store))
 
     def _initialize(self, tensors: Mapping[str, Tensor]) -> None:
         for name, tensor in tensors.items():
@@ -219,7 +224,7 @@ class Placement:
         # Ranks with the same share were replicas, or have built the whole module.
         shares = [frozenset(name for name, ranks in holders.items() if rank in ranks) for rank in range(size)]
         is_split = len(set(filter(None, shares))) == sum(map(bool, shares)) and len(tensors) not in map(len, shares)
-        is_built = not any(self.topology.world.distinct(Deferred in map(type, tensors.values()), what="the split"))
+        is_built = not any(self.topology.world.distinct(UnbuiltTensor in map(type, tensors.values()), what="the split"))
         return holders if fits and is_split and is_built else None
 
     def _distribute(
@@ -231,7 +236,10 @@ class Placement:
         kept: set[str],
         derived: Sequence[tuple[Tensor, str]],
     ) -> None:
-        """The division replaces members of `tensors` as it goes. `kept` names DTensors that are in place already."""
+        """Give each tensor its data on its holders, and make it a proxy elsewhere.
+
+        The division replaces members of `tensors` as it goes. `kept` names DTensors that are in place already.
+        """
         world, device, stage = self.topology.world, self.topology.device, self.topology.pipeline.rank
         unloaded = {name: ranks for name, ranks in present.items() if name not in pretrained.entries}
         unloaded = {name: ranks for name, ranks in unloaded.items() if name not in kept}
@@ -275,7 +283,7 @@ class Placement:
     def _transfers(
         self, tensors: Mapping[str, Tensor], holders: Holders, present: Mapping[str, list[int]]
     ) -> list[Delivery]:
-        """Only to ranks that lack the value, so ranks that were seeded alike exchange nothing."""
+        """The sends that the placement needs. Ranks that were seeded alike have equal values, and need none."""
         world, wanted = self.topology.world, {name: self._ranks(holders[name]) for name in present}
         copies = {name: sorted({ranks[0], *wanted[name].intersection(ranks)}) for name, ranks in present.items()}
         return [
@@ -285,7 +293,7 @@ class Placement:
         ]
 
     def current_weights(self) -> Holdings:
-        """With the buffers that the modules have now."""
+        """The weights, with the buffers that the modules have now."""
         tensors = self.weights.tensors
         if any(holder.get(key) is not tensors[name] for name, (holder, key) in self._buffer_slots.items()):
             now = {name: holder.get(key) for name, (holder, key) in self._buffer_slots.items()}
@@ -301,7 +309,10 @@ class Placement:
         )
 
     def move(self, plan: Plan, optimizers: Sequence[Optimizer]) -> None:
-        """Collective over the pipeline. A weight takes its optimizer state along, and the copies that no step uses."""
+        """Move the weights to the holders that the plan names.
+
+        Collective over the pipeline. A weight takes its optimizer state along, and the copies that no step uses.
+        """
         pipeline, weights = self.topology.pipeline, self.current_weights()
         device, before = self.topology.device, weights.holders
         optimizers = list({id(each.state): each for each in with_inner(optimizers)}.values())
@@ -335,13 +346,13 @@ class Placement:
             self._release(tensor, name, after[name], optimizers)
         self._rebind_scripts()
         self.members.have_moved(weights.tensors, after)
-        wanted = {shown[0][1]: after[name] for name, shown in weights.companions.items() if name in used}
-        move_companions(self.members.store, wanted)
+        wanted = {shown[0][1]: after[name] for name, shown in weights.dependents.items() if name in used}
+        move_dependents(self.members.store, wanted)
         self.weights = Holdings(pipeline.rank, weights.tensors, {name: after[name] for name in weights.tensors})
-        self._know_companions()
+        self._track_dependents()
 
     def _rebind_scripts(self) -> None:
-        """A script module refers to what was inside each tensor, and so misses a change in place."""
+        """Give script modules their tensors again. They refer to what was inside each, and miss a change in place."""
         for holder, key, tensor in self._script_slots:
             holder[key] = tensor
 

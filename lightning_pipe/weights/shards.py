@@ -36,7 +36,7 @@ def laid_out_like(local: Tensor, model: Tensor) -> Tensor:
 
 @contextmanager
 def converting_divided(module: nn.Module) -> Iterator[None]:
-    """Around a conversion of dtypes. Torch would swap each DTensor, which it refuses once the store refers to one."""
+    """A context for converting dtypes. Torch would swap each DTensor, which it refuses once the store refers to one."""
     tables = [tensor_slots(part)[0] for part in module.modules()]
     places = [(table, key, each) for table in tables for key, each in table.items() if isinstance(each, DTensor)]
     for table, key, weight in places:
@@ -69,8 +69,8 @@ def box_of(tensor: Tensor, offsets: Sequence[int], sizes: Sequence[int]) -> Tens
     return tensor[tuple(slice(start, start + size) for start, size in zip(offsets, sizes))]
 
 
-class Cut(NamedTuple):
-    """A dimension of this length, in pieces as DTensor's `Shard` makes them."""
+class ShardDim(NamedTuple):
+    """A sharded dimension: its index, its length, and the number of pieces, cut as DTensor's `Shard` does."""
 
     dim: int
     length: int
@@ -86,13 +86,13 @@ class Cut(NamedTuple):
         return tensor.narrow(self.dim, *self.bounds(rank))
 
 
-def choose_cut(weight: Tensor, replicas: int) -> Cut | None:
-    """Along the first dimension that the tensor axis leaves whole and that gives every replica something."""
+def choose_cut(weight: Tensor, replicas: int) -> ShardDim | None:
+    """The dimension to shard over replicas: the first that the tensor axis leaves whole and that is long enough."""
     if replicas == 1 or weight.layout is not torch.strided or not is_a_box(weight):
         return None
     placements = weight.placements if isinstance(weight, DTensor) else ()
     taken = {each.dim for each in placements if isinstance(each, Shard)}
-    cuts = [Cut(dim, length, replicas) for dim, length in enumerate(weight.shape) if dim not in taken]
+    cuts = [ShardDim(dim, length, replicas) for dim, length in enumerate(weight.shape) if dim not in taken]
     return next((cut for cut in cuts if cut.bounds(replicas - 1)[1]), None)
 
 
@@ -123,12 +123,12 @@ def unflatten(flat: Tensor, bucket: Sequence[Tensor]) -> list[Tensor]:
     return [part.view(tensor.shape) for tensor, part in zip(bucket, flat.split([each.numel() for each in bucket]))]
 
 
-def room_for(pieces: Sequence[tuple[Tensor, Cut]]) -> list[int]:
+def room_for(pieces: Sequence[tuple[Tensor, ShardDim]]) -> list[int]:
     """The elements of each tensor's longest piece, to which all ranks pad theirs."""
     return [cut.piece(tensor, 0).numel() for tensor, cut in pieces]
 
 
-def slots(flat: Tensor, pieces: Sequence[tuple[Tensor, Cut]], rank: int) -> Iterator[tuple[Tensor, Tensor]]:
+def slots(flat: Tensor, pieces: Sequence[tuple[Tensor, ShardDim]], rank: int) -> Iterator[tuple[Tensor, Tensor]]:
     """A rank's piece of each tensor, with its place in a padded message."""
     for (tensor, cut), slot in zip(pieces, flat.split(room_for(pieces))):
         piece = cut.piece(tensor, rank)
@@ -136,8 +136,8 @@ def slots(flat: Tensor, pieces: Sequence[tuple[Tensor, Cut]], rank: int) -> Iter
 
 
 @torch.no_grad()
-def fill_in_pieces(tensors: Iterable[tuple[Tensor, Cut]], group: Group) -> None:
-    """Each rank has its own piece of each tensor, and gets those of the others."""
+def fill_in_pieces(tensors: Iterable[tuple[Tensor, ShardDim]], group: Group) -> None:
+    """All-gather in place: each rank has its own piece of each tensor, and gets those of the others."""
     for bucket in buckets_of(tensors, lambda pair: (pair[0].dtype, pair[0].numel())):
         own = bucket[0][0].new_empty(sum(room_for(bucket)))
         for piece, slot in slots(own, bucket, group.rank):

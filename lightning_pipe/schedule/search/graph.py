@@ -11,8 +11,8 @@ Tasks = list[int]
 _TICKS = 720720 * 64  # in the longest stage or transfer; its many divisors keep simple ratios of costs exact
 
 
-class Graph:
-    """Lists that are indexed by task. The forwards come first, and each task comes after its parent.
+class TaskGraph:
+    """One microbatch's tasks, in lists indexed by task. The forwards come first, and each task after its parent.
 
     Times are whole ticks, and every task takes at least one. Sorting by time thus never breaks a dependency.
 

@@ -3,33 +3,34 @@
 import inspect
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from lightning_pipe.comm.service import Unsendable
+from lightning_pipe.comm.rpc import Unpicklable
 from lightning_pipe.compat import internals
-from lightning_pipe.operations import Operation, declared_writes
+from lightning_pipe.operations import Operation, declared_writes, describe
 from lightning_pipe.tree import Arguments, replace_tensors
-from lightning_pipe.weights.remote import CONVERTING, Form, convert
-from lightning_pipe.weights.store.cells import Cell, Recipe, portable, without_indices
-from lightning_pipe.weights.store.mending import like
+from lightning_pipe.weights.remote import CONVERTING, Remote, TensorMeta, convert, unreadable
+from lightning_pipe.weights.store.cells import Recipe, StoreCell, portable, without_indices
 from lightning_pipe.weights.store.outcomes import is_by_element, swapped
 from lightning_pipe.weights.store.reading import Join
-
-if TYPE_CHECKING:
-    from lightning_pipe.weights.store.store import Store
+from lightning_pipe.weights.store.state import StoreState
+from lightning_pipe.weights.store.syncing import like
 
 _DEEPEST_RECIPE = 32
 _PLUMBING = ("torch", "lightning_pipe", "copy")
 
 
 class StoreCall:
-    """`followed` are the tensors that the store follows, `others` the rest, and `targets` the followed that change."""
+    """One call of a torch function with tensors of the store among its arguments.
 
-    def __init__(self, store: "Store", operation: Operation, function: Any, args: tuple, kwargs: dict) -> None:
+    `followed` are the tensors that the store follows, `others` the rest, and `targets` the followed that change.
+    """
+
+    def __init__(self, store: StoreState, operation: Operation, function: Any, args: tuple, kwargs: dict) -> None:
         self.store, self.operation, self.function, self.args, self.kwargs = store, operation, function, args, kwargs
         self.tensors, known = Arguments(args, kwargs).tensors, store.table.handles
         self.followed = [each for each in self.tensors if id(each) in known]
@@ -50,7 +51,10 @@ class StoreCall:
         if not self.is_divided or any(isinstance(each, DTensor) for each in self.others):  # the program knows
             return True
         first, name = self.followed[0], self.operation.name
-        if name in CONVERTING and convert(Form.of(first), name, self.args[1:], self.kwargs).device != first.device:
+        if (
+            name in CONVERTING
+            and convert(TensorMeta.of(first), name, self.args[1:], self.kwargs).device != first.device
+        ):
             return False
         layouts = {(each.shape, getattr(each, "placements", None)) for each in self.followed}
         is_alike = len(layouts) == 1 and all(each.cell.is_divided and not each.path for each in self.handles)
@@ -65,15 +69,15 @@ class StoreCall:
 
     def can_use(self, tensor: Tensor) -> bool:
         """Whether the call can be made on the tensor itself, if its other tensors have to be fetched."""
-        return self.store.is_at_hand(tensor) and not isinstance(tensor, DTensor)
+        return self.store.is_local(tensor) and not isinstance(tensor, DTensor)
 
     @property
-    def is_at_hand(self) -> bool:
-        return all(map(self.store.is_at_hand, self.followed)) and self.needs_no_exchange
+    def is_local(self) -> bool:
+        return all(map(self.store.is_local, self.followed)) and self.needs_no_exchange
 
     @property
     def is_known(self) -> bool:
-        """Whether one rank could make the call on behalf of this one."""
+        """Whether a holder could make the call on behalf of this rank."""
         is_fixed = not self.operation.random and not self.written
         return bool(self.holders) and is_fixed and all(each.cell.is_known for each in self.handles)
 
@@ -83,7 +87,7 @@ class StoreCall:
 
     @cached_property
     def has_recipe(self) -> bool:
-        """Whether its result can stay with the holders until somebody needs it."""
+        """Whether the call's result can stay with the holders, as a `Recipe`, until somebody needs it."""
         return (frozenset() < self.holders < self.store.stages or (bool(self.holders) and self.is_divided)) and (
             self.needs_no_exchange
             and not self.operation.random
@@ -98,6 +102,18 @@ class StoreCall:
         arguments = replace_tensors((self.args, self.kwargs), lambda each: refs.get(id(each)) or each.detach().clone())
         args, kwargs = without_indices(arguments)
         return Recipe(portable(self.function), args, kwargs, index, bool(self.targets), self.depth, _site())
+
+
+def call_in(store: StoreState, func: Any, args: tuple, kwargs: dict[str, Any]) -> StoreCall:
+    """The `StoreCall` for a torch function. Proxies that belong to other stores are replaced by their values."""
+    operation, foreign = describe(func), {}
+    written = written_by(operation, args, kwargs)
+    for tensor in Arguments(args, kwargs).tensors:
+        if isinstance(tensor, Remote) and store.table.find(tensor) is None:
+            if tensor.store is None or not tensor.store.is_open or any(tensor is each for each in written):
+                raise unreadable([tensor], operation.name)
+            foreign[id(tensor)] = tensor.store.value(tensor)
+    return StoreCall(store, operation, func, *(swapped((args, kwargs), foreign) if foreign else (args, kwargs)))
 
 
 def written_by(operation: Operation, args: tuple, kwargs: dict[str, Any]) -> list[Tensor]:
@@ -123,7 +139,7 @@ def joining(call: StoreCall) -> Join | None:
 
     def join(answers: list[Any], placement: Any) -> Any:
         if not placement.is_shard():
-            raise Unsendable
+            raise Unpicklable
         if isinstance(answers[0], Tensor):
             return combine(torch.stack(answers))
         return [combine(torch.stack([each for (each,) in answers]))]
@@ -139,7 +155,7 @@ def _site() -> tuple[int, str]:
 
 
 def differentiable(call: StoreCall, make: Callable[[], Any]) -> Any:
-    """What `make` gives in place of the call. A backward pass fetches the weights, and makes the call again here."""
+    """The result of `make`, with the call's gradient: a backward pass fetches the weights and repeats the call."""
     inputs = [each for each in call.tensors if each.requires_grad] if torch.is_grad_enabled() else []
     with torch.no_grad():
         result = make()
@@ -154,15 +170,17 @@ def differentiable(call: StoreCall, make: Callable[[], Any]) -> Any:
         else:
             values.append(store.value(each).detach)
     positions = {id(each): _Position(index) for index, each in enumerate(call.tensors)}
-    again = _Again(call, swapped((call.args, call.kwargs), positions), values)
-    return swapped(result, dict(zip(map(id, outputs), _Elsewhere.apply(again, outputs, *call.tensors))))
+    again = _Recomputation(call, swapped((call.args, call.kwargs), positions), values)
+    return swapped(result, dict(zip(map(id, outputs), _RemoteCall.apply(again, outputs, *call.tensors))))
 
 
 class _Position(int):
-    pass
+    """The index of a tensor among a call's arguments, which takes its place there."""
 
 
-class _Again:
+class _Recomputation:
+    """A call that another rank has run, kept so that it can be repeated here for its gradients."""
+
     def __init__(self, call: StoreCall, arguments: Any, values: list[Callable[[], Tensor]]) -> None:
         self._store, self._function, self._arguments, self._values = call.store, call.function, arguments, values
         given = call.tensors
@@ -187,16 +205,21 @@ class _Again:
         ]
 
     def _piece(self, whole: Tensor, model: Tensor) -> Tensor:
-        """It reads as the whole, since the other ranks may not have taken this gradient."""
+        """This rank's shard of a gradient.
+
+        It reads as the whole, since the other ranks may not have taken this gradient.
+        """
         piece = like(whole, model)
-        cell = Cell("a gradient", frozenset({self._store.stage}), True, data=piece.detach(), private=whole.cpu())
+        cell = StoreCell("a gradient", frozenset({self._store.stage}), True, data=piece.detach(), private=whole.cpu())
         self._store.table.attach(piece, cell)
         return piece
 
 
-class _Elsewhere(torch.autograd.Function):
+class _RemoteCall(torch.autograd.Function):
+    """The autograd node of a call that another rank has run."""
+
     @staticmethod
-    def forward(ctx: Any, again: _Again, outputs: list[Tensor], *given: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, again: _Recomputation, outputs: list[Tensor], *given: Tensor) -> tuple[Tensor, ...]:
         ctx.again = again
         return tuple(outputs)
 

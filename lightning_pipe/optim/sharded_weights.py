@@ -1,4 +1,4 @@
-"""Between optimizer steps a replica keeps only its piece of each weight and gradient, as a DTensor.
+"""`sharding="parameters"`: at rest, between steps, a replica keeps only its shard of each weight and gradient.
 
 The parameter stays the same object, since optimizers, callbacks and the placement refer to it. While it rests it has
 no data, and passes whatever is done to it on to the DTensor.
@@ -23,7 +23,7 @@ from lightning_pipe.weights.shards import (
     DATA_AXIS,
     RESTING_SHARD,
     TENSOR_AXIS,
-    Cut,
+    ShardDim,
     choose_cut,
     fill_in_pieces,
     local_of,
@@ -64,11 +64,11 @@ def _resting_class(kind: type) -> type:
     members = {"__slots__": (), "__torch_function__": classmethod(_pass_on), RESTING_SHARD: None}
     members["__deepcopy__"] = lambda self, memo: vars(self)[RESTING_SHARD].__deepcopy__(memo)
     members["__repr__"] = lambda self: repr(vars(self)[RESTING_SHARD])
-    return type(f"Resting{kind.__name__}", (kind,), members | passed_on)
+    return type(f"ShardedWeights{kind.__name__}", (kind,), members | passed_on)
 
 
-class Resting:
-    """For the weights that this rank holds, but those `left_whole`. Building it is collective over the world."""
+class ShardedWeights:
+    """Shards and gathers this rank's weights, except those `left_whole`. Building it is collective over the world."""
 
     def __init__(self, tensors: Mapping[str, Tensor], left_whole: frozenset[str], topology: Topology) -> None:
         self._topology = topology
@@ -81,7 +81,7 @@ class Resting:
         self._asleep: list[tuple[Tensor, type, Tensor]] = []  # with its class, and the layout of its local data
         self.is_asleep = False
 
-    def _piece(self, tensor: Tensor, cut: Cut) -> Tensor:
+    def _piece(self, tensor: Tensor, cut: ShardDim) -> Tensor:
         own = cut.piece(local_of(tensor.detach()).to_dense(), self._topology.replicas.rank)
         own = own.clone(memory_format=torch.contiguous_format)
         inner = tensor.placements if isinstance(tensor, DTensor) else ()
@@ -119,7 +119,7 @@ class Resting:
 
 
 def leave_shards(module: nn.Module) -> None:
-    """For when the weights cannot be gathered any more: the DTensors themselves become the module's parameters."""
+    """Make the DTensor shards the module's parameters, for when the weights cannot be gathered any more."""
     for part in module.modules():
         for name, weight in list(part.named_parameters(recurse=False, remove_duplicate=False)):
             if is_resting(weight):
@@ -131,7 +131,7 @@ def _data_holder(weight: Tensor) -> Tensor:
 
 
 def _must_stay_whole(held: Mapping[str, Tensor]) -> set[str]:
-    """Tensors of a class of their own, and those that share memory, such as the flat weights of an RNN."""
+    """The weights that cannot be sharded: of a class of their own, or sharing memory like an RNN's flat weights."""
     plain = {name: each for name, each in held.items() if type(each) in (nn.Parameter, Tensor, DTensor)}
     dense = {name: local_of(each) for name, each in plain.items() if each.layout is torch.strided}
     memory = {name: each.untyped_storage().data_ptr() for name, each in dense.items()}

@@ -10,7 +10,7 @@ from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.weights.building.deferred import fingerprint
 
 
-def take_stock(tensors: Mapping[str, Tensor], world: Group) -> dict[str, list[int]]:
+def ranks_with_data(tensors: Mapping[str, Tensor], world: Group) -> dict[str, list[int]]:
     """The ranks that have each tensor, or a record of it. Also checks that all have built the same model."""
     for name, tensor in tensors.items():
         if nn.parameter.is_lazy(tensor):
@@ -28,7 +28,7 @@ def take_stock(tensors: Mapping[str, Tensor], world: Group) -> dict[str, list[in
 
 
 def agreeing(tensors: Mapping[str, Tensor], copies: Mapping[str, list[int]], world: Group) -> dict[str, frozenset[int]]:
-    """Of the ranks that `copies` lists for each tensor, those with the same value as the lowest."""
+    """For each tensor, those of the ranks that `copies` lists which have the same value as the lowest."""
     own = {name: fingerprint(tensors[name]) for name, ranks in copies.items() if len(ranks) > 1 and world.rank in ranks}
     first = world.reduce_object(own, first_by_key, what="the weights' values")
     alike = world.tally((name for name in own if own[name] == first[name]), what="the weights' values")

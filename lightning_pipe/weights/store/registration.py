@@ -1,4 +1,4 @@
-"""Entering a module's tensors in the store, and taking companions along when their weights move."""
+"""Entering a module's tensors in the store, and taking dependents along when their weights move."""
 
 from collections.abc import Hashable, Iterable, Mapping
 from operator import or_
@@ -6,10 +6,10 @@ from operator import or_
 import torch
 from torch import Tensor
 
-from lightning_pipe.weights.remote import Form, Remote
-from lightning_pipe.weights.store.cells import Cell, Recipe
-from lightning_pipe.weights.store.mending import settle
+from lightning_pipe.weights.remote import Remote, TensorMeta
+from lightning_pipe.weights.store.cells import Recipe, StoreCell
 from lightning_pipe.weights.store.store import Store
+from lightning_pipe.weights.store.syncing import settle
 from lightning_pipe.weights.transfer import broadcast
 
 
@@ -28,8 +28,8 @@ def close_stores(own: Store, tensors: Iterable[Tensor]) -> None:
         own.close()
 
 
-def enter(store: Store, tensor: Tensor, cell: Cell, slot: Hashable = None, path: tuple[Recipe, ...] = ()) -> None:
-    """All ranks give the cell the same key. Views that the program has of the tensor come along."""
+def enter(store: Store, tensor: Tensor, cell: StoreCell, slot: Hashable = None, path: tuple[Recipe, ...] = ()) -> None:
+    """Register a tensor as showing this cell, along with the script's views of it. All ranks give the same key."""
     table = store.table
     if (handle := table.find(tensor)) is not None and handle.cell is not cell and not handle.path:
         old = handle.cell
@@ -43,16 +43,16 @@ def enter(store: Store, tensor: Tensor, cell: Cell, slot: Hashable = None, path:
         settle(store, cell, None if isinstance(tensor, Remote) else tensor.detach())
 
 
-def succeed(store: Store, old: Tensor, new: Tensor) -> None:
-    """The step has put another tensor in the place of one that the store follows."""
+def replace_tensor(store: Store, old: Tensor, new: Tensor) -> None:
+    """Hand a registered tensor's cell to the tensor that the step has put in its place."""
     if (handle := store.table.find(old)) is not None and store.table.find(new) is None:
         store.table.give_slot(store.table.attach(new, handle.cell), handle.slot)
         handle.cell.data = None if isinstance(new, Remote) else new.detach()
         store.table.detach(handle)
 
 
-def move_companions(store: Store, wanted: Mapping[Cell, frozenset[int]]) -> None:
-    """Collective over the pipeline. Each goes where it is wanted, or else to its leader."""
+def move_dependents(store: Store, wanted: Mapping[StoreCell, frozenset[int]]) -> None:
+    """Move each copy of a weight where it is wanted, or else to that weight. Collective over the pipeline."""
     table, pipeline, own = store.table, store.topology.pipeline, {}
     for cell in list(table.cells.values()):
         if cell.data is None or cell.is_divided or any(handle.slot is not None for handle, _ in cell.tensors()):
@@ -60,9 +60,9 @@ def move_companions(store: Store, wanted: Mapping[Cell, frozenset[int]]) -> None
         leader = table.slots.get(cell.leader)
         holders = wanted.get(cell) or (leader.cell.holders if leader else cell.holders)
         if holders != cell.holders and store.stage == min(cell.holders):
-            own[cell.key] = Form.of(cell.data), store.stage, holders
+            own[cell.key] = TensorMeta.of(cell.data), store.stage, holders
     for key, (form, source, holders) in pipeline.reduce_object(own, or_, what="the copies of the weights").items():
-        cell = table.cells.get(key) or Cell("", holders)
+        cell = table.cells.get(key) or StoreCell("", holders)
         device = form.device if form.device.type == "cpu" else store.topology.device
         is_new = cell.data is None and store.stage in holders
         data = (
@@ -73,9 +73,9 @@ def move_companions(store: Store, wanted: Mapping[Cell, frozenset[int]]) -> None
         settle(store, cell, data if store.stage in holders else None)
 
 
-def companions(store: Store) -> dict[str, list[tuple[Tensor, Cell]]]:
+def dependents(store: Store) -> dict[str, list[tuple[Tensor, StoreCell]]]:
     """The tensors that only some ranks have and that are not the module's, by names that are the same on all."""
-    found: dict[str, list[tuple[Tensor, Cell]]] = {}
+    found: dict[str, list[tuple[Tensor, StoreCell]]] = {}
     for handle in list(store.table.handles.values()):
         is_loose = handle.slot is None or handle.slot[0] != store.module_number  # type: ignore[index]
         if is_loose and handle.cell.key and handle.cell.holders != store.stages and (tensor := handle()) is not None:
