@@ -14,7 +14,6 @@ import torch
 import yaml
 from jsonargparse import ArgumentParser
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning_pipe.replay.tape import End, Tape
 from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.tensor import DTensor, parallel
@@ -22,6 +21,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_pipe import PipeStrategy
 from lightning_pipe.cli import main
+from lightning_pipe.runtime.executor import Executor
 from tests.cli.test_plan import MODELS
 from tests.test_docs import PAGES, ROOT, snippets
 from tests.trainer.helpers import Net, assert_parity, fit, loader, on_pipeline, outcome, table, weights
@@ -171,41 +171,23 @@ def test_the_tensor_plans_give_the_result_of_one_device(ranks):
     tensor_models.assert_parity(ranks, 2, tensor_models.gpt(kind=ParallelisesItself))
 
 
-def first_tape():
-    """Of the last job that the architecture's example runs."""
-    tapes, write = {}, Tape.write
-
-    def noting(tape, entries, ending):
-        write(tape, entries, ending)
-        if isinstance(ending, End) and ending.roots and ending.roots[0][0][0] == 0:
-            tapes[0] = [(stage, entry) for stage in (0, 1) for entry in _read(tape.segments[stage])]
-
-    with mock.patch.object(Tape, "write", noting):
-        run(
-            "docs/architecture.md",
-            "class Net",
-            DataLoader=DataLoader,
-            TensorDataset=TensorDataset,
-            torch=torch,
-            nn=nn,
-            F=nn.functional,
-        )
-    rows = [["stage", "call", "reads", "makes", "shape"]]
-    for stage, entry in tapes.get(0, ()):
-        [(made, spec, *_)] = entry.outputs
-        reads = [f"{key[0]}#{key[2]}" for _, key in entry.signature[1]] or ["-"]
-        rows.append([str(stage), entry.signature[0], *reads, f"{made[1][0]}#{made[1][2]}", *str(spec[0]).split()])
-    return rows
+def example_program():
+    with mock.patch.object(Executor, "execute", autospec=True, side_effect=Executor.execute) as execute:
+        names = {"DataLoader": DataLoader, "TensorDataset": TensorDataset, "torch": torch, "nn": nn, "F": nn.functional}
+        run("docs/architecture.md", "class Net", **names)
+    rows = ["phase rank node shape rows"]
+    for number, phase in enumerate(execute.call_args.args[1][0].program.phases):
+        for stage in phase.stages:
+            for node, _, cut, *_ in stage.steps:
+                place = cut and cut.thread[-1]
+                where = "whole" if place is None else getattr(place, "value", None) or f"dim {place.dim}"
+                rows.append(f"{number} {stage.rank} {node.label or node.form.label} {node.form.outs[0].shape} {where}")
+    return [row.split() for row in rows]
 
 
-def _read(segment):
-    (tape := Tape()).read(segment)
-    return tape.entries
-
-
-def test_the_tape_that_is_shown_is_the_real_one(ranks):
-    shown = [line.split() for line in lines(snippet("docs/architecture.md", "text", "makes"))]
-    assert ranks.run(2, first_tape)[1] == shown
+def test_the_program_that_is_shown_is_the_real_one(ranks):
+    shown = [line.split() for line in lines(snippet("docs/architecture.md", "text", "phase"))]
+    assert ranks.run(2, example_program) == [shown] * 2
 
 
 def test_the_files_that_the_architecture_names_exist():

@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from lightning_pipe.capture.guards import Guard
 from lightning_pipe.capture.loans import Loan
 from lightning_pipe.compat import internals
-from lightning_pipe.graph.arguments import TENSOR, Tree, build, tensors_in
+from lightning_pipe.graph.arguments import ONE_TENSOR, TENSOR, Tree, build, tensors_in
 from lightning_pipe.graph.ir import Form
 
 _ATTENTION = {
@@ -21,7 +21,6 @@ _ATTENTION = {
     SDPBackend.CUDNN_ATTENTION: torch.backends.cuda.cudnn_sdp_enabled,
     SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled,
 }
-_ONE_TENSOR = (tuple, (tuple, TENSOR), (dict, ()))
 
 
 class Modes(NamedTuple):
@@ -128,7 +127,7 @@ class DeferredCall:
         now = Modes.now(modes.device)._replace(grad=modes.grad)
         is_current = self.version.holds()
         is_bare = is_current and now == modes
-        if is_bare and form.tree == _ONE_TENSOR and form.result is TENSOR and form.trace and not written:
+        if is_bare and form.tree == ONE_TENSOR and form.result is TENSOR and form.trace and not written:
             return lambda tensors: [function(*tensors)]
         only_casts = is_current and modes.autocast is not None and now._replace(autocast=modes.autocast) == modes
 

@@ -26,6 +26,7 @@ class Hole(Enum):
 
 
 TENSOR, OBJECT, NUMBER = Hole.TENSOR, Hole.OBJECT, Hole.NUMBER
+ONE_TENSOR = (tuple, (tuple, TENSOR), (dict, ()))  # the tree of the arguments of `f(x)`
 
 
 def flatten(item: Any, tensors: list[Tensor], objects: list[Any] | None = None) -> Tree:

@@ -10,7 +10,8 @@ from lightning_pipe.comm import Topology
 from lightning_pipe.errors import PipeError
 from lightning_pipe.graph.ir import Value, ancestors
 from lightning_pipe.graph.job import Job
-from lightning_pipe.runtime.agreement import Names, Purpose, gather
+from lightning_pipe.runtime.agreement import Purpose, gather
+from lightning_pipe.runtime.exports import Names
 from lightning_pipe.runtime.passes import Pass
 
 

@@ -22,6 +22,7 @@ from lightning_pipe.patching import replaced
 from lightning_pipe.plan.pieces import FREE, find_pieces
 from lightning_pipe.plan.stages import Plan
 from lightning_pipe.randomness import private_generators, private_torch_generators, seed_all
+from lightning_pipe.runtime.compiler import compile_graph
 from lightning_pipe.runtime.executor import Executor
 from lightning_pipe.runtime.forecast import Forecast
 from lightning_pipe.runtime.judge import Judge
@@ -31,7 +32,7 @@ from lightning_pipe.runtime.orders import describe_order
 from lightning_pipe.runtime.passes import Pass, Training, commit_writes, store_results
 from lightning_pipe.runtime.planning import Decision, Planner, Survey
 from lightning_pipe.runtime.probe import Probe
-from lightning_pipe.runtime.program import Layout, Phase, Program, compile_graph
+from lightning_pipe.runtime.program import Layout, Phase, Program
 from lightning_pipe.runtime.recompute import choose_recomputed
 from lightning_pipe.runtime.retracing import Retracing, can_open
 from lightning_pipe.runtime.run import Run
