@@ -101,7 +101,7 @@ class Run:
     def _keep(self, phase: Phase, value: Value, cut: Cut | None, tensor: Tensor) -> None:
         if cut is not None:
             place, parts = cut.place_of(value), self._parts.setdefault(value, [])
-            parts.append(parts[0] if parts and place is None else tensor)
+            parts.append(parts[0] if parts and place is None else _compact(tensor))
             if len(parts) < phase.count:
                 return
             tensor = join(self._parts.pop(value), place, cut.rows)
@@ -162,6 +162,12 @@ class Run:
             (each, source) for each, source in self._sources.items() if each in self._learning and not each.weight
         ]
         return [(source.data, self.known[each].grad if each in self.known else None) for each, source in leaves]  # type: ignore[misc]
+
+
+def _compact(tensor: Tensor) -> Tensor:
+    """A slice, and even the scalar of a loss such as `mse_loss`, may hold the memory of a whole activation."""
+    is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
+    return tensor.clone() if is_plain and tensor.untyped_storage().nbytes() > 2 * tensor.nbytes else tensor
 
 
 def _edge(tensor: Tensor) -> GradientEdge | None:
