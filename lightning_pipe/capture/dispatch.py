@@ -62,6 +62,10 @@ class Dispatch(internals.DispatchMode):
         if op is aten.slice.Tensor and _takes_all(*args, **kwargs):
             return self.handle(aten.alias.default, args[:1], {})
         seed = None
+        if is_tracing and torch.Tag.nondeterministic_seeded in op.tags:
+            frame = self._units.frames[-1]
+            if kwargs.get("generator") is not None or torch.initial_seed() != frame.seed:
+                frame.obstacle = "it seeds its own draws"  # so all microbatches would get the same
         if kwargs.get("generator") is not None:
             seed, kwargs = draw_seed(kwargs["generator"]), kwargs | {"generator": None}
             tree = flatten((args, kwargs), [])
@@ -172,7 +176,7 @@ class Dispatch(internals.DispatchMode):
             raise PipeError(
                 f"The step calls `{name}` on a tensor that has no data yet ({script_line()}). Make a new one."
             )
-        view = self.handle(getattr(getattr(aten, name[:-1]), op.__name__.partition(".")[2]), args, kwargs)
+        view = self.handle(internals.out_of_place(op), args, kwargs)
         tensor.cell = view.cell
         internals.set_geometry(tensor, view.shape, view.stride())
         return tensor

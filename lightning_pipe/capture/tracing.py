@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_pipe.capture.calls import DeferredCall
@@ -37,6 +38,7 @@ class Frame:
     is_specialized: bool = False  # its shapes follow from the data of the batch
     reads_batch: bool = False  # it has decided something by that data
     obstacle: str | None = None
+    seed: int = field(default_factory=torch.initial_seed)
 
     @property
     def can_start_over(self) -> bool:
@@ -84,13 +86,12 @@ class Tracing:
         is_pure = not frame.has_effects and frame.guard.is_complete and frame.guard.holds()
         is_pure = is_pure and not frame.guard.reads_deferred and (frame.is_specialized or not frame.reads_batch)
         keeps_arguments = is_unchanged(arguments, self._tree, self._aliases)
+        is_loss = opens_losses and any(not each.value.spec.shape and each.value.spec.is_float for each in cells)
         if not frame.may_open:
             if not keeps_arguments:
                 raise Untraceable
             frame.obstacle = frame.obstacle or (None if is_pure else "it changes the script's state")
-        elif others or not is_pure or not keeps_arguments or self._shares_memory(cells):
-            return None
-        elif opens_losses and any(not each.value.spec.shape and each.value.spec.is_float for each in cells):
+        elif others or not is_pure or not keeps_arguments or is_loss or self._shares_memory(cells):
             return None
         form = self._form(shape, echoes, cells, grads)
         self._result = None

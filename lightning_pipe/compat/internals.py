@@ -222,6 +222,14 @@ def version(tensor: Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version
 
 
+def out_of_place(op: OpOverload) -> OpOverload:
+    """The overload with the same arguments of the operation whose name lacks the last underscore."""
+    packet = getattr(torch.ops.aten, op.overloadpacket.__name__[:-1])
+    overloads = (getattr(packet, name) for name in packet.overloads())
+    kinds = [each.type for each in op._schema.arguments]
+    return next(each for each in overloads if [argument.type for argument in each._schema.arguments] == kinds)
+
+
 def view_base(tensor: Tensor) -> Tensor:
     base = tensor._base
     return tensor if base is None else base

@@ -179,8 +179,9 @@ def _indexing(form: Form, named: dict[str, Any], ranks: list[int]) -> Labels | N
         order, first, second = list(range(top)), named.get("dim0", 0), named.get("dim1", -1)
         order[first], order[second] = order[second], order[first]
         return [range(top), [dim % top for dim in named.get("dims", order)]]
-    if name == "embedding" and not named["scale_grad_by_freq"]:
-        return [[], range(ranks[1]), range(ranks[1])]
+    if name == "embedding":
+        kept = range(0 if named["scale_grad_by_freq"] else ranks[1])
+        return [[], kept, kept]
     if name == "repeat":
         kept = [dim if times == 1 else None for dim, times in enumerate(named["repeats"])]
         return [kept[len(kept) - top :], kept]

@@ -78,4 +78,4 @@ class Retracing:
 
 
 def can_open(node: Node) -> bool:
-    return node.call is not None and node.form.trace is not None
+    return node.call is not None and node.form.trace is not None and node.form.obstacle is None

@@ -5,6 +5,7 @@ They compare bits at equal shapes, since a tolerance is blind in 16 bits. Closen
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from typing import NamedTuple
 
 import torch
@@ -198,13 +199,27 @@ def local_dense(tensor: Tensor) -> Tensor:
 
 
 def _is_alike_on_fewer(sample: Sample, base: list[Tensor], is_routed: bool) -> bool:
-    few = sample.part(base, kept := sample.halves[0])
-    ones = (lambda _, out: torch.cos(out.detach()).nan_to_num() / _FACTOR) if sample.learns else None
-    all_rows, few_rows = sample.run(base, ones), sample.run(few, ones)
-    every = Span(0, kept.size, kept.size)
-    before = _seen(sample, all_rows.outs, kept) + sample.rows_of(all_rows.grads, sample.ins, kept)
-    after = _seen(sample, few_rows.outs, every) + sample.rows_of(few_rows.grads, sample.ins, every)
-    return _near(before, after, _COARSE if sample.is_narrow(before) or is_routed else _COARSE / 16)
+    """Whether the later rows give alone what they give beside the others, also to the gradients of the weights."""
+    kept = sample.halves[1]
+
+    def upstream(_: int, out: Tensor) -> Tensor:
+        return torch.cos(out.detach()).nan_to_num() / _FACTOR
+
+    def upstream_of_kept(slot: int, out: Tensor) -> Tensor:
+        return sample.mixed(upstream(slot, out), torch.zeros_like(out), sample.outs[slot], kept)
+
+    def seen(outcome: Outcome, span: Span) -> list[Tensor]:
+        pairs = zip_longest(outcome.grads, sample.ins)
+        shared = [local_dense(each) for each, place in pairs if place is None and each is not None]
+        # As one figure, since some are zero but for rounding, and an expert without rows has none.
+        size = sum((each.abs().sum(dtype=torch.float32) for each in shared), torch.zeros(()))
+        return [*_seen(sample, outcome.outs, span), *sample.rows_of(outcome.grads, sample.ins, span), size]
+
+    before = seen(sample.run(base, upstream_of_kept if sample.learns else None), kept)
+    few_rows = sample.run(sample.part(base, kept), upstream if sample.learns else None)
+    after = seen(few_rows, Span(0, kept.size, kept.size))
+    bound = _COARSE if sample.is_narrow(before) or is_routed else _COARSE / 16
+    return len(before) == len(after) and _near(before, after, bound)
 
 
 def computes_alike(sample: Sample, other: Form) -> bool:

@@ -358,8 +358,8 @@ class Session:
                 used = (*(node.call.weights if node.call else ()), *(each.weight for each in node.ins))
                 if (name := next((each for each in used if each in names), None)) is not None:
                     raise PipeError(
-                        f"The step differentiates {node} after an optimizer has changed `{name}`. Call the module again "
-                        "after that step, or detach its result."
+                        f"The step differentiates {node} after an optimizer has changed `{name}`. Call the module "
+                        "again after that step, or detach its result."
                     )
 
     def call(self, step: Callable[[], Any]) -> Any:

@@ -78,16 +78,23 @@ class CountsTokens(Classifier):
         return super().loss((batch[0] + self.hints(batch[1] % 2), batch[1]))
 
 
+class CountsTokensUntraced(CountsTokens):
+    def __init__(self):
+        super().__init__()
+        self.hints = torch.jit.script(self.hints)
+
+
 @pytest.mark.parametrize(
     "module",
     [
         Gated,
+        pytest.param(CountsTokensUntraced, marks=slow),
         *(pytest.param(m, marks=slow) for m in (Normalizes, ClipsWeight, CentersInHook, ScalesStepSize, CountsTokens)),
     ],
 )
 @pytest.mark.sample(3)
-def test_a_backward_pass_in_which_rows_meet_is_not_split(ranks, module):
-    assert "all rows at once" in assert_matches(ranks, 2, Case(module, table)).news
+def test_rows_may_meet_in_the_backward_pass(ranks, module):
+    assert_matches(ranks, 2, Case(module, table))
 
 
 class Reverses(WithBlock):

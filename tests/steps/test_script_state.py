@@ -98,9 +98,8 @@ def train(module, settings):
 
 
 @pytest.mark.slow
-def test_ranks_that_draw_different_items_stop(ranks):
-    for error in ranks.errors(2, train, DrawsByRank, {}):
-        assert "got different ones" in error
+def test_ranks_that_draw_different_items_use_the_first_ranks(ranks):
+    assert_matches(ranks, 2, Case(DrawsByRank, table))
 
 
 class DrawsTwice(Classifier):
@@ -382,23 +381,16 @@ def test_forward_hooks_may_begin_to_collect_later(ranks):
     assert_matches(ranks, 2, Case(CollectsLate, table))
 
 
-class WatchesBackward(Classifier):
-    def on_fit_start(self):
-        self.head.register_full_backward_hook(lambda *_: None)
-
-
-@pytest.mark.slow
-def test_a_modules_backward_hook_warns(ranks):
-    assert all("The backward hook of `head`" in heard for heard in ranks.run(2, train, WatchesBackward, {}))
-
-
 class Retains(Classifier):
     def training_step(self, batch, batch_idx):
         self.hidden = self.body(batch[0])
         self.hidden.retain_grad()
         return self.head(self.hidden).square().mean()
 
+    def on_after_backward(self):
+        self.log("slope", self.hidden.grad.norm())
+
 
 @pytest.mark.slow
-def test_a_kept_tensor_cannot_retain_its_gradient(ranks):
-    assert all("Call `register_hook`" in error for error in ranks.errors(2, train, Retains, {}))
+def test_a_kept_tensor_may_retain_its_gradient(ranks):
+    assert_matches(ranks, 2, Case(Retains, table))

@@ -11,7 +11,7 @@ from tests.parity.whole import CASES, Contrastive, views
 from tests.steps.helpers import assert_matches, assert_order
 
 ORDERS = {
-    **dict.fromkeys(("contrastive", "decorrelated", "late_contrast", "reward_halves", "prototypes"), KEPT),
+    **dict.fromkeys(("contrastive", "decorrelated", "late_contrast", "reward_halves", "prototypes", "picked"), KEPT),
     "carried_state": SERIAL,
 }
 
@@ -120,7 +120,7 @@ def unevenly_labelled(rows, index):
 )
 def test_a_loss_that_the_script_weighs_counts_only_its_own_rows(ranks, module, pieces, settings):
     case = replace(EVEN, module=module, batch=unevenly_labelled)
-    assert_order(ranks, case, SCHEDULED, pieces=pieces, num_microbatches=2, **settings)
+    assert_matches(ranks, 2, case, pieces, num_microbatches=2, **settings)
 
 
 class SeedsItsNoise(Contrastive):
