@@ -35,10 +35,10 @@ from lightning_pipe.options import Options, TensorOptions
 from lightning_pipe.patching import replaced
 from lightning_pipe.plan.report import describe_plan
 from lightning_pipe.plan.stages import first_holders
+from lightning_pipe.runtime.compiler import compile_graph
 from lightning_pipe.runtime.orders import describe_order
 from lightning_pipe.runtime.pipeline import Pipeline
 from lightning_pipe.runtime.planning import Decision, Planner, Survey
-from lightning_pipe.runtime.program import compile_graph
 from lightning_pipe.runtime.session import Session
 from lightning_pipe.runtime.tuning import Tuning
 from lightning_pipe.schedule import build_schedule

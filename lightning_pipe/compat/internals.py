@@ -222,7 +222,7 @@ def version(tensor: Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version
 
 
-def out_of_place(op: OpOverload) -> OpOverload:
+def out_of_place(op: Any) -> Any:
     """The overload with the same arguments of the operation whose name lacks the last underscore."""
     packet = getattr(torch.ops.aten, op.overloadpacket.__name__[:-1])
     overloads = (getattr(packet, name) for name in packet.overloads())
