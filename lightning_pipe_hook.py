@@ -27,7 +27,7 @@ def install() -> None:
         _after_import("lightning.pytorch.core.saving", read_folders)
         _after_import("pytorch_lightning.core.saving", read_folders)
         # There is no PipeStrategy without the package, so other programs keep their Trainer as it is.
-        _after_import("lightning_pipe.compat.lightning_internals", _explain_foreign_strategies)
+        _after_import("lightning_pipe.compat.lightning_internals", _vet_strategies)
 
 
 def _register(source: str, strategies: ModuleType) -> None:
@@ -53,8 +53,8 @@ def read_folders(saving: ModuleType) -> None:
         saving.pl_load = load_any  # type: ignore[attr-defined]
 
 
-def _explain_foreign_strategies(internals: ModuleType) -> None:
-    _after_import("pytorch_lightning.trainer.connectors.accelerator_connector", internals.explain_foreign_strategies)
+def _vet_strategies(internals: ModuleType) -> None:
+    _after_import("pytorch_lightning.trainer.connectors.accelerator_connector", internals.vet_strategies)
 
 
 def _after_import(name: str, action: _Action) -> None:

@@ -2,6 +2,7 @@
 
 from lightning_pipe.checkpoint.export import export_checkpoint
 from lightning_pipe.compat.lightning import StrategyRegistry, pl
+from lightning_pipe.compat.lightning_internals import vet_strategies
 from lightning_pipe.errors import PipeConfigError, PipeError
 from lightning_pipe.optim.one_bit import OneBitAdam
 from lightning_pipe.strategy import PipeStrategy
@@ -16,3 +17,4 @@ __all__ = [
 
 StrategyRegistry.register("pipe", PipeStrategy, description="Pipeline parallelism", override=True)
 read_folders(pl.core.saving)
+vet_strategies(pl.trainer.connectors.accelerator_connector)

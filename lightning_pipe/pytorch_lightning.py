@@ -7,6 +7,7 @@ import pytorch_lightning.strategies
 import lightning_pipe
 from lightning_pipe.compat import required
 from lightning_pipe.compat.lightning import counterpart
+from lightning_pipe.compat.lightning_internals import vet_strategies
 from lightning_pipe_hook import read_folders
 
 __all__ = ["PipeStrategy", "PipelineMonitor", "PipelineTrace"]
@@ -24,3 +25,4 @@ pytorch_lightning.strategies.StrategyRegistry.register(
     "pipe", PipeStrategy, description="Pipeline parallelism", override=True
 )
 read_folders(pytorch_lightning.core.saving)
+vet_strategies(pytorch_lightning.trainer.connectors.accelerator_connector)

@@ -120,7 +120,8 @@ class PipeStrategy(RanksStrategy):
         process_group_backend: str | None = None,
         timeout: timedelta | float = timedelta(minutes=30),
     ) -> None:
-        settings = check_arguments(locals())
+        arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
+        settings = check_arguments(arguments)
         super().__init__(settings.options, settings.backend, settings.timeout)
         self.checkpoints = Checkpoints(
             sharded=save_distributed_checkpoint, asynchronous=async_checkpoint, verify_forward=verify_checkpoint_forward
@@ -128,6 +129,13 @@ class PipeStrategy(RanksStrategy):
         self._saving = settings.saving
         self._shard_iterables: bool | None = None
         self._hooks: Hooks | None = None
+        self._arguments = arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has the settings, and nothing of a run. Libraries save the Trainer's arguments with their models."""
+        own = vars(_unused(type(self), self._arguments))
+        added = {name: value for name, value in vars(self).items() if name not in own}
+        return _unused, (type(self), self._arguments), added
 
     def gradient_norm(self, norm_type: float = 2.0) -> Tensor:
         """The norm of the whole model's gradient. Call it on all ranks, for example in on_before_optimizer_step."""
@@ -377,3 +385,10 @@ class PipeStrategy(RanksStrategy):
             with self._closed(), self.steps.stepping(optimizer), as_replica(self.topology), updating():
                 self.steps.window.intercept()  # an optimizer may use the weights before it calls the closure
                 return super().optimizer_step(optimizer, run_closure, model, **kwargs)
+
+
+def _unused(kind: type[PipeStrategy], arguments: Mapping[str, Any]) -> PipeStrategy:
+    """A subclass may take other arguments."""
+    strategy = kind.__new__(kind)
+    PipeStrategy.__init__(strategy, **arguments)
+    return strategy

@@ -7,6 +7,7 @@ import math
 import sys
 import time
 from abc import abstractmethod
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial, wraps
@@ -97,8 +98,11 @@ def _check_namespace(strategy: object, wanted: str) -> None:
         )
 
 
-def explain_foreign_strategies(connectors: ModuleType) -> None:
-    """The Trainer of `pytorch_lightning` would call a strategy for the other namespace "an invalid strategy name"."""
+def vet_strategies(connectors: ModuleType) -> None:
+    """Has each new Trainer check its strategy's namespace, and take a copy of one that another Trainer has.
+
+    It would call the first "an invalid strategy name", and take the other Trainer's settings for conflicts.
+    """
     connector = connectors._AcceleratorConnector
     check = connector._check_config_and_set_final_flags
 
@@ -106,6 +110,7 @@ def explain_foreign_strategies(connectors: ModuleType) -> None:
     def checked(self: Any, strategy: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(strategy, BaseStrategy):
             _check_namespace(strategy, namespace_of(self))
+            strategy = strategy if strategy.accelerator is None else copy.copy(strategy)
         return check(self, strategy, *args, **kwargs)
 
     connector._check_config_and_set_final_flags = checked
