@@ -55,6 +55,7 @@ class Session:
             each for each in Arguments((batch,), {}).tensors if each.layout is torch.strided and not each.is_nested
         ]
         self._batch = [(each, internals.version(each)) for each in tensors if internals.has_memory(each)]
+        self.parts = 1  # of the loader's batch, of which this step gets one
         self._guess: Guess | None = None
         self._was_right: bool | None = None
         self._read: list[Value] = []
@@ -280,7 +281,8 @@ class Session:
         slopes = LinearTail([base], nodes).slopes(
             {root: gradient}, dict(zip(known, compute(known, self._topology.device)))
         )
-        return slopes[base].reshape(()).float() / self._seed(base).reshape(()).float()
+        factor = slopes[base].reshape(()).float() / self._seed(base).reshape(()).float()
+        return factor.nan_to_num(0, 0, 0)  # a mean over no labels divides by 0, and has no gradient
 
     def _meet(self, purpose: Purpose, wanted: Pass | None, needed: Sequence[Value] = (), name: int = 0) -> bool:
         """Whether all ranks want the same. If not, this rank has served the others, and must ask again."""
