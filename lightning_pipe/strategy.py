@@ -137,6 +137,10 @@ class PipeStrategy(RanksStrategy):
         added = {name: value for name, value in vars(self).items() if name not in own}
         return _unused, (type(self), self._arguments), added
 
+    @override
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
     def gradient_norm(self, norm_type: float = 2.0) -> Tensor:
         """The norm of the whole model's gradient. Call it on all ranks, for example in on_before_optimizer_step."""
         with self._closed():

@@ -203,7 +203,7 @@ class Capture:
         reached = {*values, *(each for node in nodes for each in node.ins)}
         if is_cheap and frame.may_open and not any(each in reached for each in frame.ins):
             is_fixed = not any(each.node is None for each in reached)
-            frame.has_effects |= not is_fixed
+            frame.has_effects |= not (is_fixed or frame.is_specialized)  # which is traced in every batch
         elif is_cheap and frame.may_open:
             frame.is_specialized |= is_shape
             frame.reads_batch = True

@@ -34,6 +34,7 @@ class Dispatch(internals.DispatchMode):
     def __init__(self, recorder: Recorder, units: Units, read: Read, collective: Callable[..., Any]) -> None:
         super().__init__()
         self._recorder, self._units, self._read, self._collective = recorder, units, read, collective
+        self.follows_integers = True  # in a trace
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         with internals.without_overrides():
@@ -48,7 +49,7 @@ class Dispatch(internals.DispatchMode):
         if op.overloadpacket in _FROM_TEMPLATE:
             args = torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:]
         tree = flatten((args, kwargs), tensors := list[Tensor]())
-        if not any(map(recorder.is_deferred, tensors)) and not (is_tracing and _is_followed(op, tensors)):
+        if not any(map(recorder.is_deferred, tensors)) and not (is_tracing and self._follows(op, tensors, kwargs)):
             for each in internals.written_slots(op, args, kwargs):
                 self.before_write(each)
             return op(*args, **kwargs)
@@ -63,6 +64,10 @@ class Dispatch(internals.DispatchMode):
             seed, kwargs = draw_seed(kwargs["generator"]), kwargs | {"generator": None}
             tree = flatten((args, kwargs), [])
         return self._defer(op, tree, tensors, seed)
+
+    def _follows(self, op: Any, tensors: list[Tensor], kwargs: dict[str, Any]) -> bool:
+        dtypes = [each.dtype for each in tensors] or [kwargs.get("dtype") or torch.float32]
+        return _is_followed(op, tensors) and (self.follows_integers or any(each.is_floating_point for each in dtypes))
 
     def before_write(self, tensor: Tensor) -> None:
         self._recorder.before_write(tensor)

@@ -17,6 +17,7 @@ from lightning_pipe.compat import internals
 from lightning_pipe.errors import PipeError
 from lightning_pipe.graph import primitives
 from lightning_pipe.graph.arguments import tensors_in
+from lightning_pipe.patching import replaced
 
 if TYPE_CHECKING:
     from lightning_pipe.capture.capture import Capture
@@ -42,6 +43,28 @@ class Functions(TorchFunctionMode):
                     return result
         elif internals.is_custom_operator(func):
             return self._capture.call_operator(func, args, kwargs)
+        try:
+            return self._call(func, types, args, kwargs)
+        except RuntimeError as error:
+            frames = self._capture.units.frames
+            if not internals.is_refused_data_pointer(error) or not all(each.may_open for each in frames):
+                raise
+        return self._call_with_integers(func, types, args, kwargs)
+
+    def _call_with_integers(self, func: Any, types: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Some of torch's functions read and write lengths through pointers, as `pad_packed_sequence` does."""
+        capture, recorder = self._capture, self._recorder
+        with internals.without_overrides():
+            tensors = [each for each in tensors_in((args, kwargs)) if recorder.is_deferred(each)]
+            values = {id(each): value for each in tensors if not (value := recorder.value(each)).spec.is_float}
+        for frame in capture.units.frames:
+            frame.is_specialized = True
+        data = dict(zip(values, capture.read(list(values.values()), is_shape=True))) if values else {}
+        args, kwargs = internals.map_only(Tensor, lambda each: data.get(id(each), each), (args, kwargs))
+        with replaced(capture.dispatch, "follows_integers", False):
+            return self._call(func, types, args, kwargs)
+
+    def _call(self, func: Any, types: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         if _PLAIN.issuperset(types):
             return func(*args, **kwargs)
         with internals.without_overrides():

@@ -21,6 +21,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_pipe.capture.deferred import Deferred
 from lightning_pipe.compat import internals
 
 _ABSENT = object()
@@ -163,7 +164,7 @@ class Guard:
         attributes = vars(module)
         self._watch_contents(attributes)
         for name, value in attributes.items():
-            if type(value) is Tensor:
+            if type(value) in (Tensor, Deferred):
                 self.tensors[id(value)] = value
             elif isinstance(value, _CONTAINERS) and internals.is_watched_table(name, with_hooks):
                 self._watch_contents(value)

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_pipe.capture.calls import DeferredCall
-from lightning_pipe.capture.deferred import Cell
+from lightning_pipe.capture.deferred import Cell, Deferred
 from lightning_pipe.capture.guards import Guard
 from lightning_pipe.capture.loans import Loan
 from lightning_pipe.capture.recorder import Recorder
@@ -80,12 +80,10 @@ class Tracing:
         cells = [recorder.cell(each) for each, echo in zip(returned, echoes) if echo is None]
         grads = [each.requires_grad for each, echo in zip(returned, echoes) if echo is None]
         is_pure = not frame.has_effects and frame.guard.is_complete and frame.guard.holds()
-        is_pure = is_pure and (frame.is_specialized or not frame.reads_batch)
+        is_pure = is_pure and (frame.is_specialized or not frame.reads_batch) and not self._finds_derived_weights()
         if not frame.may_open:
             frame.obstacle = frame.obstacle or (None if is_pure else "it changes the script's state")
-        elif others or not is_pure or flatten(arguments, [], []) != self._tree or self._shares_memory(cells):
-            return None
-        elif opens_losses and any(not each.value.spec.shape and each.value.spec.is_float for each in cells):
+        elif others or not is_pure or flatten(arguments, [], []) != self._tree or self._shares_memory(cells) or (opens_losses and any(not each.value.spec.shape and each.value.spec.is_float for each in cells)):
             return None
         form = self._form(shape, echoes, cells, grads)
         self._result = returned = arguments = None  # type: ignore[assignment]
@@ -111,6 +109,11 @@ class Tracing:
         if not any(id(each) in originals for each in internals.leaves(self._result)):
             return self._result
         return internals.map_only(Tensor, lambda each: originals.get(id(each), each), self._result)
+
+    def _finds_derived_weights(self) -> bool:
+        """Such as the attribute that `weight_norm` sets in a hook. It would have no data when the call runs."""
+        found = (each for each in self.frame.guard.tensors.values() if type(each) is Deferred)
+        return any(each.cell.value.weights is not None for each in found)
 
     def _shares_memory(self, cells: list[Cell]) -> bool:
         """A later write to such a result would have to reach an argument, a weight or another result."""

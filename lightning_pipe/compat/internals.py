@@ -118,6 +118,13 @@ def is_watched_table(name: str, with_hooks: bool) -> bool:
 
 
 refuse_data_pointer = torch._C._set_throw_on_mutable_data_ptr
+
+
+def is_refused_data_pointer(error: Exception) -> bool:
+    """Whether a kernel has asked for the memory of a tensor without data."""
+    return "data is not allocated yet" in str(error) or "Cannot access data pointer" in str(error)
+
+
 without_dispatch = torch._C._DisableTorchDispatch
 TO_COPY = torch.ops.aten._to_copy.default
 SEQUENCE_OPERATIONS = (torch.ops.aten._pack_padded_sequence,)

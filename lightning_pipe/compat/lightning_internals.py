@@ -3,11 +3,11 @@
 tests/trainer/test_internals.py pins them.
 """
 
+import copy
 import math
 import sys
 import time
 from abc import abstractmethod
-import copy
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial, wraps

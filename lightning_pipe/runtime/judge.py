@@ -178,6 +178,9 @@ def _guesses(node: Node, slot: int, place: BatchDim, rows: int) -> Iterator[Thre
     ]
     shapes = [None if each.weight or not any(each.spec.shape[place.dim :][:1]) else each.spec.shape for each in values]
     threads = [tuple(place if shape and has_rows(shape) else None for shape in shapes) for has_rows in tests]
+    # A recurrent layer may have the rows first in its sequences, and second in its states.
+    dims = [[] if each.weight else [dim for dim, n in enumerate(each.spec.shape[:2]) if n == rows] for each in values]
+    threads += [tuple(BatchDim(pick(own)) if own else None for own in dims) for pick in (min, max)]
     return (each for each in dict.fromkeys(threads) if each[slot] == place and any(each[len(node.ins) :]))
 
 

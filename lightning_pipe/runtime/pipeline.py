@@ -231,7 +231,9 @@ class Pipeline:
             graph = self._lowering.lower(job, session.count, session.rows)
             entry[1] = program = compile_graph(graph, weights, self._layout(), self.topology.pipeline.size)
             graph.forget_data()
-            if self.topology.pipeline.size > 1 and (text := describe_order(program, session.rows, self._schedule_name)):
+            # A training step's read meets the barrier that its backward pass will name.
+            is_told = self.topology.pipeline.size > 1 and (bool(job.roots) or not session.is_training)
+            if is_told and (text := describe_order(program, session.rows, self._schedule_name)):
                 self.tell(session.kind, text)
         if job.roots:
             self._is_linear[session.kind] = entry[1].is_linear_in_gradients

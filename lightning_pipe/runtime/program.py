@@ -318,9 +318,7 @@ class _Compiler:
         node = value.node
         if not self._is_local(value, frozenset({stage.rank})):
             self._last_use[value] = max(self._last_use.get(value, 0), position)
-        elif node is None or (value.weights is None and value in self.resident):
-            stage.given.append(value)
-        elif value.is_constant and value not in self._learning and node.form.label != PIECE:
+        elif node is None or (value.weights is None and value in self.resident) or (value.is_constant and value not in self._learning and node.form.label != PIECE):
             stage.given.append(value)
         else:
             self._emit(node, list(node.ins), position, region)

@@ -64,6 +64,10 @@ class Session:
         self._passes, self._largest = 0, Job(())
         self._updates: list[tuple[int, Collection[str]]] = []  # when in the step weights have changed, and which
 
+    @property
+    def is_training(self) -> bool:
+        return self._training is not None
+
     # What the capture asks for
 
     def fetch(self, values: Sequence[Value]) -> None:

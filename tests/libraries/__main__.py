@@ -5,7 +5,6 @@ given a function that makes the Trainer's arguments, and a folder. Each process 
 """
 
 import importlib
-import logging
 import multiprocessing
 import os
 import pickle
@@ -44,9 +43,9 @@ def run(case, arguments, folder, name, environment):
     """Leaves the results in a file, also those from before an error."""
     os.environ.update(environment)
     os.chdir(folder)
-    sys.stdout = sys.stderr = open(f"{name}.log", "w", buffering=1)  # noqa: SIM115
-    for each in ("lightning.pytorch", "pytorch_lightning"):
-        logging.getLogger(each).handlers = [logging.StreamHandler()]
+    with open(f"{name}.log", "w") as log:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(log.fileno(), stream.fileno())
     results = {}
     try:
         torch.manual_seed(0)
@@ -75,7 +74,7 @@ def launch(case, arguments, folder, environments):
         each.join(max(deadline - time.monotonic(), 0))
         each.kill()
         if each.exitcode != 0:
-            print(f"  process {rank} of {folder} has failed:\n{Path(folder, f'{rank}.log').read_text()[-3000:]}")
+            print(f"  process {rank} of {folder} has failed:\n{Path(folder, f'{rank}.log').read_text()[-2000:]}")
     files = sorted(folder.glob("*.results"))
     return [pickle.loads(each.read_bytes()) for each in files], all(each.exitcode == 0 for each in processes)
 

@@ -5,11 +5,11 @@ from functools import partial
 
 import pytorch_lightning as pl
 import torch
-from torch import nn
-from torch.utils.data import DataLoader
 from lightly import loss
 from lightly.models import modules, utils
 from lightly.utils.benchmarking import OnlineLinearClassifier
+from torch import nn
+from torch.utils.data import DataLoader
 
 from lightning_pipe.pytorch_lightning import PipeStrategy
 
