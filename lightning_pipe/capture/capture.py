@@ -78,7 +78,7 @@ class Capture:
         outer, self._outside = self._outside, modes.ThreadState.now()
         try:
             # The step's own autograd graph is thrown away, so it saves nothing.
-            with self._patched(), modes.saving_nothing(), self.functions, self.dispatch:
+            with self._patched(), modes.saving_nothing(), modes.profiled(False), self.functions, self.dispatch:
                 yield
         finally:
             self._outside = outer

@@ -15,7 +15,7 @@ import torch
 from lightning_pipe.compat.internals import arguments_by_name
 from lightning_pipe.graph.arguments import build
 from lightning_pipe.graph.ir import Form
-from lightning_pipe.graph.primitives import Scatter
+from lightning_pipe.graph.primitives import Scatter, strided_rows
 
 
 class BatchDim(NamedTuple):
@@ -143,6 +143,8 @@ def _find_labels(form: Form) -> tuple[Labels, Partial | None] | None:
     if torch.Tag.pointwise in tags or name in _ELEMENTWISE:
         reduction = arguments(form)["reduction"] if name in LOSSES else 0
         return [range(top - rank, top) for rank in ranks], (None, Partial.MEAN, Partial.SUM)[reduction]
+    if form.op is strided_rows:
+        return [[0], [0]], None
     if not form.label.startswith("aten.") or form.written not in ((), (0,)):
         return None
     named = arguments(form)
@@ -177,8 +179,9 @@ def _indexing(form: Form, named: dict[str, Any], ranks: list[int]) -> Labels | N
         order, first, second = list(range(top)), named.get("dim0", 0), named.get("dim1", -1)
         order[first], order[second] = order[second], order[first]
         return [range(top), [dim % top for dim in named.get("dims", order)]]
-    if name == "embedding" and not named["scale_grad_by_freq"]:
-        return [[], range(ranks[1]), range(ranks[1])]
+    if name == "embedding":
+        kept = range(0 if named["scale_grad_by_freq"] else ranks[1])
+        return [[], kept, kept]
     if name == "repeat":
         kept = [dim if times == 1 else None for dim, times in enumerate(named["repeats"])]
         return [kept[len(kept) - top :], kept]

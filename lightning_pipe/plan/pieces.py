@@ -68,7 +68,7 @@ def _usages(measured: Sequence[Measured]) -> list[Usage]:
             saved=tuple(key for slot, key in by_slot.items() if slot in usage.saved),
             sizes={keys[each]: sizes[each] for each in new},
             made=tuple(keys[each] for each in node.outs if each in new),
-            unit=node.label if node.call and node.call.module else None,
+            unit=node.label if node.call and node.call.module is not None else None,
         )
         if node.region is not None and usage.cost.input_grad + usage.cost.weight_grad:
             # Only the region's arguments are kept, and all of it runs again at once.
@@ -173,7 +173,9 @@ def _fold_revisits(visits: list[Piece], weights: Weights) -> list[Piece]:
     is_new = []
     for visit in visits:
         is_first_call = visit.calls and any(each.unit == visit.name for each in visit.calls) and not visit.nodes[0][1]
-        is_new.append(bool(is_first_call) or not visit.weights.keys() <= first_use.keys())
+        earlier = {f"{first_use[name].name}." for name in visit.weights if name in first_use}
+        is_part = any(f"{visit.name}.".startswith(each) or each.startswith(f"{visit.name}.") for each in earlier)
+        is_new.append((bool(is_first_call) and not is_part) or not visit.weights.keys() <= first_use.keys())
         for weight in visit.weights:
             first_use.setdefault(weight, visit)
     pieces: list[Piece] = []

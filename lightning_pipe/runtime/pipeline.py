@@ -15,12 +15,14 @@ from lightning_pipe.capture.pending import fill_pending, take_over
 from lightning_pipe.capture.units import Traces
 from lightning_pipe.comm import Topology
 from lightning_pipe.comm.script_ranks import as_replica, script_ranks
+from lightning_pipe.compat import modes
 from lightning_pipe.graph.job import Job
 from lightning_pipe.options import Options
 from lightning_pipe.patching import replaced
 from lightning_pipe.plan.pieces import FREE, find_pieces
 from lightning_pipe.plan.stages import Plan
 from lightning_pipe.randomness import private_generators, private_torch_generators, seed_all
+from lightning_pipe.runtime.compiler import compile_graph
 from lightning_pipe.runtime.executor import Executor
 from lightning_pipe.runtime.forecast import Forecast
 from lightning_pipe.runtime.judge import Judge
@@ -30,7 +32,7 @@ from lightning_pipe.runtime.orders import describe_order
 from lightning_pipe.runtime.passes import Pass, Training, commit_writes, store_results
 from lightning_pipe.runtime.planning import Decision, Planner, Survey
 from lightning_pipe.runtime.probe import Probe
-from lightning_pipe.runtime.program import Layout, Phase, Program, compile_graph
+from lightning_pipe.runtime.program import Layout, Phase, Program
 from lightning_pipe.runtime.recompute import choose_recomputed
 from lightning_pipe.runtime.retracing import Retracing, can_open
 from lightning_pipe.runtime.run import Run
@@ -118,6 +120,11 @@ class Pipeline:
         planner = self.tuning.planner
         return planner.ranks > 1 or planner.options.memory_limit is not None or bool(planner.options.offloads)
 
+    @property
+    def _may_move(self) -> bool:
+        """Whether a plan is to come. Weights that a profiler has seen could not follow it."""
+        return self._needs_plan and self.plans_for_training is not None
+
     # Steps
 
     @contextmanager
@@ -132,6 +139,7 @@ class Pipeline:
         try:
             with (
                 replaced(self, "session", session),
+                modes.profiled(not self._may_move),
                 replaced(script_ranks(self.topology), "call", session.capture.collective),
             ):
                 yield session
@@ -258,7 +266,8 @@ class Pipeline:
         count = sum(program.main.count for program, _ in passes if program.main is not None)
         self.most_microbatches = max(self.most_microbatches, count)
         is_random = any(program.is_random for program, _ in passes)
-        with observed as tracer, as_replica(topology), private_torch_generators(device, is_random):
+        profiled = modes.profiled(not self._may_move)
+        with observed as tracer, as_replica(topology), private_torch_generators(device, is_random), profiled:
             runs = [Run(program, each.job, each.gradients, rank, device, tracer, reentrant) for program, each in passes]
             chain_writes(runs, rank)
             with replaced(self, "_executor", executor := Executor(topology, tracer, self._schedule)):
