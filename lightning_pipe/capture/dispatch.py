@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_pipe.capture.deferred import Cell, Deferred
 from lightning_pipe.capture.recorder import Recorder, aten, constant, script_line
@@ -34,6 +35,7 @@ class Dispatch(internals.DispatchMode):
     def __init__(self, recorder: Recorder, units: Units, read: Read, collective: Callable[..., Any]) -> None:
         super().__init__()
         self._recorder, self._units, self._read, self._collective = recorder, units, read, collective
+        self._ranges = WeakIdKeyDictionary()  # the results of `arange(count)`, with their versions
         self.follows_integers = True  # in a trace
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
@@ -41,6 +43,15 @@ class Dispatch(internals.DispatchMode):
             return self.handle(op, args, kwargs or {})
 
     def handle(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if op is aten.arange.default:
+            counts = self._handle(op, args, kwargs)
+            self._ranges[counts] = internals.version(counts)
+            return counts
+        if op is aten.index.Tensor and self._picks_by_row(*args):
+            return self._picked_by_row(args[0], args[1][1])
+        return self._handle(op, args, kwargs)
+
+    def _handle(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         recorder, is_tracing = self._recorder, bool(self._units.frames)
         if not isinstance(op, internals.OpOverload):
             return self._higher_order(op, args, kwargs)
@@ -152,6 +163,22 @@ class Dispatch(internals.DispatchMode):
             constant(data[each]) if each in data and not each.grad and not each.is_constant else each for each in ins
         ]
         return self._results(self._recorder.add(form, ins, torch.is_grad_enabled()), tensors, known)
+
+    def _picks_by_row(self, tensor: Tensor, indices: Sequence[Tensor | None]) -> bool:
+        """Whether the call is `tensor[arange(len(tensor)), picks]`."""
+        rows, picks = indices if len(indices) == 2 else (None, None)
+        if rows is None or picks is None or self._ranges.get(rows) != internals.version(rows):
+            return False
+        is_alike = rows.shape == picks.shape == tensor.shape[:1] and rows.dtype == picks.dtype == torch.int64
+        return is_alike and picks.device == tensor.device and self._recorder.is_deferred(tensor)
+
+    def _picked_by_row(self, tensor: Tensor, picks: Tensor) -> Any:
+        """As a gather, in which the rows stay apart."""
+        run, (rows, count, *rest) = self.handle, tensor.shape
+        picks = run(aten.add.Tensor, (picks, run(aten.lt.Scalar, (picks, 0), {})), {"alpha": count})
+        picks = run(aten.view.default, (picks, (rows, 1, *[1] * len(rest))), {})
+        picked = run(aten.gather.default, (tensor, 1, run(aten.expand.default, (picks, (rows, 1, *rest)), {})), {})
+        return run(aten.squeeze.dim, (picked, 1), {})
 
     def _counted_loss(self, op: Any, scores: Tensor, labels: Tensor, weight: Any, _: int, ignored: int) -> Any:
         """A mean over labels is a sum, over a count that the labels alone decide."""

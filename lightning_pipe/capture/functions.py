@@ -173,7 +173,7 @@ class Functions(TorchFunctionMode):
             self.gradients[id(tensor)] = weakref.ref(tensor), gradient
             return None
         if not self._is_weight(tensor):
-            return Tensor.grad.__set__(tensor, gradient)  # type: ignore[attr-defined,union-attr]
+            return Tensor.grad.__set__(tensor, gradient)  # type: ignore[union-attr]
         return self._of_weight(lambda: setattr(tensor, "grad", gradient))
 
     def _of_weight(self, access: Callable[[], Any]) -> Any:

@@ -37,7 +37,8 @@ class Loan:
     """One such object, for one step. `calls` fill it when they are given it."""
 
     def __init__(self, item: Any, empty: bytes) -> None:
-        self.ref, self.kind, self.empty = weakref.ref(item), type(item), empty
+        self.ref, self.empty = weakref.ref(item), empty
+        self.kind: Any = type(item)
         self.calls: dict[object, Callable[[], object]] = {}  # by the unit
         self.is_recalled = self.is_filling = False
         self._done = 0  # of the calls, those whose writes the object has

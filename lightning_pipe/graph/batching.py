@@ -29,7 +29,7 @@ class Batching(NamedTuple):
     """The nodes that run on microbatches, and how many of those there are."""
 
     cuts: dict[Node, Cut]
-    count: int
+    microbatches: int
 
 
 class Followed(NamedTuple):

@@ -70,7 +70,7 @@ class Call(Protocol):
     label: str
     weights: tuple[str, ...]
     module: torch.nn.Module | None
-    version: Hashable  # differs between calls that may compute something else from the same inputs
+    version: Any  # differs between calls that may compute something else from the same inputs
 
     def bind(self, form: "Form") -> Callable[[list[Tensor]], list[Tensor]]:
         """The call as a function of its tensors, valid until the script runs again."""

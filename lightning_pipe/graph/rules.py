@@ -180,8 +180,8 @@ def _indexing(form: Form, named: dict[str, Any], ranks: list[int]) -> Labels | N
         order[first], order[second] = order[second], order[first]
         return [range(top), [dim % top for dim in named.get("dims", order)]]
     if name == "embedding":
-        kept = range(0 if named["scale_grad_by_freq"] else ranks[1])
-        return [[], kept, kept]
+        looked_up = range(0 if named["scale_grad_by_freq"] else ranks[1])
+        return [[], looked_up, looked_up]
     if name == "repeat":
         kept = [dim if times == 1 else None for dim, times in enumerate(named["repeats"])]
         return [kept[len(kept) - top :], kept]

@@ -104,8 +104,8 @@ def find_pieces(
     placed = {name for piece in pieces for name in piece.weights}
     siblings = {name.rpartition(".")[0]: piece for piece in pieces for name in piece.weights}
     for name in dict.fromkeys(each.weight for node in nodes for each in node.ins if each.weight):
-        if name not in placed and name not in pinned and (piece := siblings.get(name.rpartition(".")[0])):
-            piece.weights[name] = None  # such as a count of batches
+        if name not in placed and name not in pinned and (sibling := siblings.get(name.rpartition(".")[0])):
+            sibling.weights[name] = None  # such as a count of batches
     for unit in units.values():
         if placed.isdisjoint(unit.weights):
             _insert_skipped(pieces, unit)

@@ -149,7 +149,7 @@ class _Compiler:
             self.resident[value] = stage.rank
         learns = any(each in self._learning for each in kept)
         return Phase(
-            self._row(), self._graph.batching.count if number % 2 else 1, learns, any(map(reads_weights, nodes))
+            self._row(), self._graph.batching.microbatches if number % 2 else 1, learns, any(map(reads_weights, nodes))
         )
 
     def _place(self, node: Node) -> None:

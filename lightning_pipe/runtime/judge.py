@@ -50,8 +50,8 @@ class Judge:
     def _find_thread(self, count: int, node: Node, slot: int, place: BatchDim, rows: int) -> Thread | None:
         form, sizes = node.form, sorted({each.size for each in spans(rows, count)})
         if (reduction := form.cache.get("reduction")) is not None:
-            thread = (*[place if each else None for each in reduction[0]], reduction[1], *[None] * (len(form.outs) - 1))
-            return thread if not place.dim and thread[slot] == place else None
+            summed = (*[place if each else None for each in reduction[0]], reduction[1], *[None] * (len(form.outs) - 1))
+            return summed if not place.dim and summed[slot] == place else None
         if form.trace is not None:
             followed = follow_trace(form.trace, slot, place, rows, partial(self.thread, count))
             if (thread := followed.thread) is not None:

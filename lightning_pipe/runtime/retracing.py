@@ -20,6 +20,8 @@ from lightning_pipe.runtime.samples import Trials
 class Retracing:
     """A host for captures without data. All ranks of a pipeline use it in unison."""
 
+    is_waiting = False
+
     def __init__(self, traces: Traces, trials: Trials, probe: Probe) -> None:
         self.traces, self._trials, self._probe = traces, trials, probe
 
@@ -49,7 +51,7 @@ class Retracing:
             tensors = capture.units.tensors_for([values[each] for each in node.ins], call.grads)
             capture.units.call(call.callee, *call.arguments(node.form.tree, tensors))
             calls = [each for each in capture.recorder.nodes if each.call is not None]
-            return calls[-1].form if calls and calls[-1].call.module is call.module else None  # type: ignore[union-attr]
+            return calls[-1].form if calls and calls[-1].call.module is call.module else None
         return None
 
     @contextmanager

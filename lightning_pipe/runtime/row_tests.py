@@ -6,7 +6,7 @@ They compare bits at equal shapes, since a tolerance is blind in 16 bits. Closen
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -31,11 +31,11 @@ class Sample:
     """A call with inputs for `size` of its rows."""
 
     def __init__(self, trials: Trials, node: Node, thread: Thread, rows: int, size: int) -> None:
-        assert isinstance(node.call, DeferredCall)
-        self._trials, self.node, self.call, self.rows, self.size = trials, node, node.call, rows, size
+        self._trials, self.node, self.rows, self.size = trials, node, rows, size
+        self.call = cast(DeferredCall, node.call)
         self.ins, self.outs = thread[: len(node.ins)], thread[len(node.ins) :]
         self._device, self._is_positive, self.draws = trials.topology.device, False, False
-        self.learns = node.call.modes.grad and any(node.form.grads)
+        self.learns = self.call.modes.grad and any(node.form.grads)
         self.halves = Span(0, size // 2, size), Span(size // 2, size - size // 2, size)
 
     def inputs(self, variation: int = 0) -> list[Tensor]:

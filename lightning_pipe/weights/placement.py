@@ -11,7 +11,7 @@ from torch.jit import ScriptModule
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
-from lightning_pipe.capture.deferred import Deferred as Pending
+from lightning_pipe.capture.deferred import Deferred
 from lightning_pipe.comm import Topology
 from lightning_pipe.compat import internals
 from lightning_pipe.compat.bitsandbytes import named_scales, scales_of
@@ -297,8 +297,8 @@ class Placement:
         tensors = self.weights.tensors
         if any(holder.get(key) is not tensors[name] for name, (holder, key) in self._buffer_slots.items()):
             now = {name: holder.get(key) for name, (holder, key) in self._buffer_slots.items()}
-            now = {name: each for name, each in now.items() if each is not None and type(each) is not Pending}
-            self.weights.rebind(tensors | now)
+            real = {name: each for name, each in now.items() if each is not None and type(each) is not Deferred}
+            self.weights.rebind(tensors | real)
         return self.weights
 
     def anchored(self) -> set[str]:

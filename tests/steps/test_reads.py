@@ -92,7 +92,8 @@ def picked_by_labels(net, x, y, index):
 
 
 def picked_by_position(net, x, y, index):
-    return -net(x).log_softmax(1)[torch.arange(len(y)), y].mean()
+    rows = torch.arange(len(y))
+    return -net(x).log_softmax(1)[rows, y].mean() + net.body(x).unflatten(1, (8, -1))[rows, y - 3].square().mean()
 
 
 def with_own_constant(net, x, y, index):
@@ -124,6 +125,7 @@ def by_each_ranks_dice(net, x, y, index):
 
 FAST = loss_and_accuracy, first_rank_now_and_then, scaled_afterwards, divided_by_its_value, dropped_or_halved
 FAST += kept_by_first_rank, weight_on_first_rank, before_a_barrier, with_own_constant, checked_after_each_block
+FAST += (picked_by_position,)
 
 
 @pytest.mark.parametrize("step", [*FAST[:2], *(pytest.param(each, marks=slow) for each in FAST[2:])])
@@ -132,7 +134,7 @@ def test_a_read_keeps_the_schedule(ranks, step):
 
 
 @slow
-@pytest.mark.parametrize("step", [picked_by_logits, picked_by_labels, picked_by_position])
+@pytest.mark.parametrize("step", [picked_by_logits, picked_by_labels])
 def test_shapes_may_depend_on_values(ranks, step):
     assert_order(ranks, case_of(step), KEPT)
 

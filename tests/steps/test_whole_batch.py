@@ -11,7 +11,7 @@ from tests.parity.whole import CASES, Contrastive, views
 from tests.steps.helpers import assert_matches, assert_order
 
 ORDERS = {
-    **dict.fromkeys(("contrastive", "decorrelated", "late_contrast", "reward_halves", "prototypes", "picked"), KEPT),
+    **dict.fromkeys(("contrastive", "decorrelated", "late_contrast", "reward_halves", "prototypes"), KEPT),
     "carried_state": SERIAL,
 }
 

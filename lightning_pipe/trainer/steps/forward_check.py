@@ -72,13 +72,18 @@ def _outputs(steps: Steps, example: Any) -> list[tuple[list[int], Tensor]]:
 
     example = precision.convert_input(move_data_to_device(example, pipeline.topology.device))
     steps.updates.gather_weights()
+
+    def forward() -> Any:
+        with precision.forward_context():
+            return step(example)
+
     with (
         torch.no_grad(),
         _evaluating(module),
         pipeline.seeded(0),
         pipeline.stepping(_KIND, example, 1, None) as session,
     ):
-        outputs = session.call(lambda: precision.forward_context()(step)(example))
+        outputs = session.call(forward)
         session.end(None)
     if not outputs:
         raise PipeConfigError("verify_checkpoint_forward=True has nothing to compare: `forward` returns no tensor.")

@@ -172,7 +172,7 @@ class BatchLog:
         if first.metric is not None:  # a replica that has not logged it must join its sync at the epoch's end too
             set_step_value(metric := self._metrics.metric(first.metric), torch.as_tensor(value))
             value = metric
-        batch_size = sum(sizes) if has_sizes else sum(each.rows for each in details)
+        batch_size: Any = sum(sizes) if has_sizes else sum(each.rows for each in details)
         if isinstance(batch_size, Tensor):
             batch_size = batch_size.float()
         options: dict[str, Any] = dict(key.options, sync_dist=True, sync_dist_group=ALREADY_REDUCED)

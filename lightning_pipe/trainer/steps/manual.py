@@ -44,22 +44,21 @@ class Manual:
             yield closure
             return
 
-        def settle() -> None:
+        has_closure = closure is not None and not does_nothing(closure)
+
+        def settle(is_to_come: bool) -> None:
             names = pipeline.placement.weights.names
             weights = (each for group in optimizer.param_groups for each in group["params"] if each.requires_grad)
-            session.update({names[id(each)] for each in weights if id(each) in names}, has_closure)
+            session.update({names[id(each)] for each in weights if id(each) in names}, is_to_come)
 
         def resumed() -> Any:
-            nonlocal has_closure
             with session.capture.running():
                 loss = closure and closure()
-            has_closure = False
-            settle()
+            settle(is_to_come=False)
             return loss
 
-        has_closure = closure is not None and not does_nothing(closure)
         with session.capture.suspended():
-            settle()
+            settle(is_to_come=has_closure)
             yield resumed if has_closure else closure
 
     def _on_own_weights(self, optimizer: Optimizer) -> Callable[..., Any]:
@@ -97,17 +96,19 @@ class Manual:
 @contextmanager
 def _summing_backward_passes(gradients: BatchGradients) -> Iterator[None]:
     """For a step without a graph."""
-    own, is_running = torch.autograd.backward, [False]
+    own: Callable[..., None] = torch.autograd.backward
+    is_running = False
 
     def backward(*args: Any, inputs: Any = None, **kwargs: Any) -> None:
-        if is_running[0] or is_in_backward():
+        nonlocal is_running
+        if is_running or is_in_backward():
             return own(*args, inputs=inputs, **kwargs)
-        is_running[0] = True
+        is_running = True
         try:
             with gradients.computing([inputs] if isinstance(inputs, Tensor) else inputs):
                 return own(*args, inputs=inputs, **kwargs)
         finally:
-            is_running[0] = False
+            is_running = False
 
     with replaced(torch.autograd, "backward", backward):
         yield

@@ -161,7 +161,7 @@ class BatchMetrics:
         if not self._metrics:
             return {}
         calls = {(each.metric, each.call) for each in results if self._copies[each.metric, each.call] is not None}
-        values = {}
+        values: dict[Any, Any] = {}
         for key in sorted(self._replicas.reduce_object(calls, and_, what="the logged metrics")):
             spare = self._copies[key]
             assert spare is not None

@@ -58,7 +58,7 @@ class BatchGradients:
             gradients.put(earlier)
 
     def add(self, gradients: Sequence[Tensor | None], factor: Tensor | None) -> None:
-        for each in gradients if factor is not None else ():
-            if each is not None:
+        for each in gradients:
+            if each is not None and factor is not None:
                 local_of(each).mul_(factor)
         self._updates.gradients.add(gradients)
