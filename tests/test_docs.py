@@ -49,8 +49,29 @@ def test_snippets_use_only_what_exists(page):
         strategy = yaml.safe_load(source).get("trainer", {}).get("strategy")
         if isinstance(strategy, dict):
             assert set(strategy["init_args"]) <= OPTIONS
-    for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_a_file_and_its_heading(page):
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
+
+
+def test_the_messages_in_troubleshooting_are_the_packages():
+    """Numbers stand for values, and a message may be put together from parts."""
+    trees = (ast.parse(path.read_text()) for path in (ROOT / "lightning_pipe").rglob("*.py"))
+    texts = "\n".join(str(node.value) for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
+    parts = [part.strip() for quote in re.findall(r"`(.*?)`", "".join(cells)) for part in re.split(r"\d+", quote)]
+    assert len(parts) > 15
+    assert [part for part in parts if part not in texts] == []
 
 
 def test_every_option_and_page_is_listed():

@@ -104,8 +104,8 @@ def test_a_trace_is_written(ranks):
 
 
 def test_the_planner_prints_what_is_shown(capsys):
-    run("docs/schedules.md", "draw_text")
-    assert lines(capsys.readouterr().out) == lines(snippet("docs/schedules.md", "text", "makespan"))
+    run("docs/planner.md", "draw_text")
+    assert lines(capsys.readouterr().out) == lines(snippet("docs/planner.md", "text", "makespan"))
     run_commands(snippet("docs/inspecting.md", "sh", "--width"))
     assert lines(capsys.readouterr().out) == lines(snippet("docs/inspecting.md", "text", "equal units"))
 
@@ -245,30 +245,38 @@ def test_pretrained_weights_are_loaded(ranks):
     torch.testing.assert_close(found, dict(weights(saved)), rtol=0, atol=0)
 
 
-def run_recipe(page, name):
+def run_recipe(page, name, batch):
     """The share of the model's elements that this rank holds, and the number of steps."""
     import peft
     import transformers
 
     names = {key: getattr(transformers, key) for key in ("AutoModelForCausalLM", "BitsAndBytesConfig")}
     names |= {"LoraConfig": peft.LoraConfig, "get_peft_model": peft.get_peft_model, "torch": torch}
-    trainer = run(page, f"class {name}", loader=loader([torch.arange(32).view(4, 8)] * 2), **names)["trainer"]
+    trainer = run(page, f"class {name}", loader=loader([batch] * 2), **names)["trainer"]
     everything = list(trainer.lightning_module.parameters())
     own = [each.to_local() if isinstance(each, DTensor) else each for each in everything if not each.is_meta]
     return sum(map(torch.numel, own)) / sum(map(torch.numel, everything)), trainer.global_step
 
 
+TOKENS = torch.arange(32).view(4, 8)
+PREFERENCES = (TOKENS, TOKENS % 8 > 2), (TOKENS.flip(1), TOKENS % 8 > 3)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("page", "name", "family", "folder"),
-    [("3d", "Mixture", "Qwen3Moe", "Qwen/Qwen3-30B-A3B"), ("large-models", "Qlora", "Qwen3", "Qwen/Qwen3-32B")],
+    ("page", "name", "family", "folder", "batch"),
+    [
+        ("3d", "Mixture", "Qwen3Moe", "Qwen/Qwen3-30B-A3B", TOKENS),
+        ("large-models", "Qlora", "Qwen3", "Qwen/Qwen3-32B", TOKENS),
+        ("large-models", "Dpo", "Qwen3", "Qwen/Qwen3-8B", PREFERENCES),
+    ],
 )
-def test_a_recipe_trains_a_quarter_of_the_model_on_each_rank(ranks, page, name, family, folder):
+def test_a_recipe_trains_a_quarter_of_the_model_on_each_rank(ranks, page, name, family, folder, batch):
     """A local folder has the hub model's name."""
     experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
     sizes = {"hidden_size": 64, "head_dim": 16, "num_hidden_layers": 8}
     tensor_models.hub_case(family, **sizes | experts).module().model.save_pretrained(folder)
-    for share, steps in ranks.run(4, run_recipe, f"docs/{page}.md", name):
+    for share, steps in ranks.run(4, run_recipe, f"docs/{page}.md", name, batch):
         assert 0.1 < share < 0.35
         assert steps == 2
 
