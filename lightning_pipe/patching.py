@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from types import FunctionType
 from typing import Any
 
@@ -21,6 +21,9 @@ def replaced(owner: Any, name: str, replacement: Any) -> Iterator[None]:
             delattr(owner, name)
 
 
+_signature = lru_cache(maxsize=256)(inspect.signature)
+
+
 def _forward(*args: Any, _target: Callable[..., Any], **kwargs: Any) -> Any:
     return _target(*args, **kwargs)
 
@@ -32,7 +35,7 @@ def redirected(function: Callable[..., Any], replacement: Callable[..., Any]) ->
     code, keywords = inner.__code__, inner.__kwdefaults__
     original = FunctionType(code, inner.__globals__, argdefs=inner.__defaults__)
     original.__kwdefaults__ = keywords
-    with replaced(inner, "__signature__", inspect.signature(inner)):
+    with replaced(inner, "__signature__", _signature(inner)):
         inner.__code__, inner.__kwdefaults__ = _forward.__code__, {"_target": partial(replacement, original)}
         try:
             yield

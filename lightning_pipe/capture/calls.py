@@ -3,13 +3,14 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lightning_pipe.capture.guards import Guard
+from lightning_pipe.capture.guards import Entry, Guard
 from lightning_pipe.capture.loans import Loan
 from lightning_pipe.compat import internals
 from lightning_pipe.graph.arguments import ONE_TENSOR, TENSOR, Tree, build, tensors_in
@@ -71,17 +72,35 @@ class Variant:
     def holds(self) -> bool:
         return self.guard.holds() and [each.requires_grad for each in self.tensors.values()] == self.trainable
 
-    @contextmanager
-    def restored(self) -> Iterator[None]:
-        pairs = zip(self.tensors.values(), self.trainable)
+    def changes(self) -> "Changes":
         with internals.without_overrides():
-            toggled = [tensor for tensor, was_trainable in pairs if tensor.requires_grad != was_trainable]
-        _toggle(toggled)
+            toggled = [each for each, was in zip(self.tensors.values(), self.trainable) if each.requires_grad != was]
+        return Changes(self.guard.changes(), toggled)
+
+
+class Changes(NamedTuple):
+    """What the script has changed since a call was made."""
+
+    entries: list[Entry]
+    toggled: list[Tensor]  # the weights that have been frozen or unfrozen
+
+    @contextmanager
+    def undone(self) -> Iterator[None]:
+        """Around the call, which then sees what a closure would have kept."""
+        later = [each.now() for each in self.entries]
+        _toggle(self.toggled)
         try:
-            with self.guard.restored():
-                yield
+            for each in self.entries:
+                each.put()
+            yield
         finally:
-            _toggle(toggled)
+            for each in later:
+                each.put()
+            _toggle(self.toggled)
+
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self.undone():
+            return function(*args, **kwargs)
 
 
 def _toggle(tensors: Sequence[Tensor]) -> None:
@@ -118,18 +137,18 @@ class DeferredCall:
 
     @contextmanager
     def as_it_was(self) -> Iterator[None]:
-        with self.version.restored(), self.modes.entered():
+        with self.version.changes().undone(), self.modes.entered():
             yield
 
     def bind(self, form: Form) -> Callable[[list[Tensor]], list[Tensor]]:
         """The caller sets the grad mode. The rest costs time only where it differs from the present."""
-        function, modes, written = self.callee.function, self.modes, form.written
-        now = Modes.now(modes.device)._replace(grad=modes.grad)
-        is_current = self.version.holds()
-        is_bare = is_current and now == modes
-        if is_bare and form.tree == ONE_TENSOR and form.result is TENSOR and form.trace and not written:
+        function, written = self.callee.function, form.written
+        if (changes := self.version.changes()).entries or changes.toggled:
+            function = partial(changes.call, function)
+        if (now := Modes.now(self.modes.device)._replace(grad=self.modes.grad)) != self.modes:
+            function = _under(self.modes, now, function)
+        if form.tree == ONE_TENSOR and form.result is TENSOR and form.trace and not written:
             return lambda tensors: [function(*tensors)]
-        only_casts = is_current and modes.autocast is not None and now._replace(autocast=modes.autocast) == modes
 
         def run(tensors: list[Tensor]) -> list[Tensor]:
             if form.trace is None:  # it may take gradients itself
@@ -139,14 +158,19 @@ class DeferredCall:
             if written:
                 tensors = [each.clone() if slot in written else each for slot, each in enumerate(tensors)]
             args, kwargs = self.arguments(form.tree, tensors)
-            if is_bare:
-                result = function(*args, **kwargs)
-            else:
-                with torch.autocast(modes.device, modes.autocast, True, False) if only_casts else self.as_it_was():
-                    result = function(*args, **kwargs)
-            returned = tensors_in(result)
+            returned = tensors_in(function(*args, **kwargs))
             if len(returned) == len(form.echoes):
                 returned = [each for each, echo in zip(returned, form.echoes) if echo is None]
             return [*returned, *[tensors[slot] for slot in written]]
 
         return run
+
+
+def _under(modes: Modes, now: Modes, function: Callable[..., Any]) -> Callable[..., Any]:
+    only_casts = modes.autocast is not None and now._replace(autocast=modes.autocast) == modes
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(modes.device, modes.autocast, True, False) if only_casts else modes.entered():
+            return function(*args, **kwargs)
+
+    return call

@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar, Token
 from functools import partial
-from itertools import chain
-from operator import is_
+from itertools import chain, compress
+from operator import is_, is_not
 from types import BuiltinMethodType, CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -86,43 +86,58 @@ class _Variable:
             self._tokens.append(self._variable.set(value))
 
 
+Entry = _Contents | _Slot
+
+
+class _Snapshot(NamedTuple):
+    """A guard's entries, laid out so that one pass in C compares them all."""
+
+    views: list[Any]  # of the containers
+    readers: list[Callable[[], Any]]  # of the slots
+    expected: list[Any]
+    sizes: list[int]  # of the containers
+    owners: list[Entry]  # of each expected item
+
+
 class Guard:
     """Built while the call runs under `watching`. Each entry has its value from when the code could first read it."""
 
     def __init__(self, modules: Sequence[nn.Module], roots: Iterable[object]) -> None:
         self.is_complete = True  # false if the code may have used something that cannot be watched
         self.tensors: dict[int, Tensor] = {}
-        self._entries: dict[tuple, _Contents | _Slot] = {}
+        self._entries: dict[tuple, Entry] = {}
         self._names, self._code = {"forward", "__call__"}, set[CodeType]()
         self._namespaces: dict[int, tuple[Any, Callable[[str, Any], None]]] = {}
         self._seen: dict[int, object] = {id(each): each for each in modules}
-        self._snapshot: tuple[list[Any], list[Callable[[], Any]], list[Any]] | None = None
+        self._snapshot: _Snapshot | None = None
         for index, module in enumerate(modules):
             self._watch_module(module, with_hooks=index > 0)
         for each in roots:
             self._follow(each)
 
     def holds(self) -> bool:
-        if self._snapshot is None:
+        return _same(*self._compared())
+
+    def _compared(self) -> tuple[list[Any], list[Any]]:
+        """All that is watched, as it is and as it was."""
+        if (snapshot := self._snapshot) is None:
             whole = [each for each in self._entries.values() if isinstance(each, _Contents)]
             slots = [each for each in self._entries.values() if isinstance(each, _Slot)]
             expected = [*chain(*(_items(each.items) for each in whole)), *(each.value for each in slots)]
-            self._snapshot = [_items(each.container) for each in whole], [each.read for each in slots], expected
-        views, readers, expected = self._snapshot
-        return _same([*chain.from_iterable(views), *[read() for read in readers]], expected)
+            views, readers = [_items(each.container) for each in whole], [each.read for each in slots]
+            sizes, owners = [len(each.items) for each in whole], [each for each in whole for _ in each.items]
+            snapshot = self._snapshot = _Snapshot(views, readers, expected, sizes, [*owners, *slots])
+        return [*chain.from_iterable(snapshot.views), *[read() for read in snapshot.readers]], snapshot.expected
 
-    @contextmanager
-    def restored(self) -> Iterator[None]:
-        """For a call that runs after the step has changed what it read, as a closure would have kept it."""
-        changed = [] if self.holds() else [each for each in self._entries.values() if each.has_changed]
-        later = [each.now() for each in changed]
-        try:
-            for each in changed:
-                each.put()
-            yield
-        finally:
-            for each in later:
-                each.put()
+    def changes(self) -> list[Entry]:
+        """The entries that no longer hold."""
+        found, expected = self._compared()
+        assert self._snapshot is not None
+        suspects: Iterable[Entry] = self._entries.values()
+        if list(map(len, self._snapshot.views)) == self._snapshot.sizes:
+            owners = compress(self._snapshot.owners, map(is_not, found, expected))
+            suspects = {id(each): each for each in owners}.values()
+        return [each for each in suspects if each.has_changed]
 
     @property
     def reads_deferred(self) -> bool:
@@ -131,9 +146,8 @@ class Guard:
 
     def undo(self) -> None:
         """After a trial run of the call."""
-        for each in self._entries.values():
-            if each.has_changed:
-                each.put()
+        for each in self.changes():
+            each.put()
 
     def include(self, inner: "Guard") -> None:
         self._entries, self._snapshot = inner._entries | self._entries, None

@@ -1,7 +1,8 @@
 """Finds the shapes of an aten operation's results without its data, and remembers them."""
 
+import sys
 from collections.abc import Hashable, Sequence
-from itertools import repeat
+from itertools import repeat, zip_longest
 from typing import Any
 
 import torch
@@ -21,13 +22,27 @@ class Shapes:
 
     def __init__(self) -> None:
         self._forms: dict[Hashable, Form] = {}
+        self._elementwise: dict[Hashable, Form] = {}  # by all but the sizes
 
     def form(self, op: Any, tree: Tree, ins: tuple[Spec, ...], numbers: Sequence[float] = ()) -> Form | None:
         """None if the shapes depend on the data."""
-        if (form := self._forms.get((op, tree, ins))) is None and (form := _infer(op, tree, ins, numbers)) is not None:
+        if (form := self._forms.get((op, tree, ins))) is None and (form := self._find(op, tree, ins, numbers)):
             if len(self._forms) >= _MOST_FORMS:
                 self._forms.clear()
             self._forms[op, tree, ins] = form
+        return form
+
+    def _find(self, op: Any, tree: Tree, ins: tuple[Spec, ...], numbers: Sequence[float]) -> Form | None:
+        """torch's meta kernels for elementwise operations take a millisecond, and other sizes need none."""
+        shape = _broadcast_shape(ins) if torch.Tag.pointwise in getattr(op, "tags", ()) else None
+        if shape is None:
+            return _infer(op, tree, ins, numbers)
+        if (like := self._elementwise.get(key := (op, tree, *map(_layout, ins)))) is not None:
+            outs = (like.outs[0].resized(shape),)
+            return Form(op, like.label, tree, ins, outs, like.result, (), like.is_random)
+        form = _infer(op, tree, ins, numbers)
+        if form is not None and not form.written and [each.shape for each in form.outs] == [shape]:
+            self._elementwise[key] = form
         return form
 
     def shown_by(self, op: Any, tree: Tree, tensors: list[Tensor]) -> tuple[Form, Any]:
@@ -46,18 +61,37 @@ class Shapes:
         return form
 
 
+def _broadcast_shape(ins: Sequence[Spec]) -> tuple[int, ...] | None:
+    """None if they do not broadcast, or any is empty or not strided."""
+    if any(each.strides is None or 0 in each.shape for each in ins):
+        return None
+    columns = [set(sizes) - {1} for sizes in zip_longest(*(reversed(each.shape) for each in ins), fillvalue=1)]
+    return None if any(len(each) > 1 for each in columns) else tuple(max(each, default=1) for each in columns[::-1])
+
+
+def _layout(spec: Spec) -> Hashable:
+    """All that decides an elementwise result, apart from its sizes."""
+    strides = sorted({0, *(spec.strides or ())})
+    dims = tuple((size == 1, strides.index(stride)) for size, stride in zip(spec.shape, spec.strides or ()))
+    return spec.dtype, spec.device, dims
+
+
 def _infer(op: Any, tree: Tree, ins: tuple[Spec, ...], numbers: Sequence[float]) -> Form | None:
     tags = getattr(op, "tags", ())
     if torch.Tag.data_dependent_output in tags or any(spec.strides is None for spec in ins):
         return None
     if getattr(op, "overloadpacket", None) in internals.SEQUENCE_OPERATIONS:
         return None
+    tracer = sys.gettrace()
+    sys.settrace(None)  # a guard has nothing to watch in torch's kernels, and would make them twice as slow
     try:
         return _run(op, tree, ins, [spec.empty("meta") for spec in ins], numbers)[0]
     except (NotImplementedError, RuntimeError) as error:
         if torch.Tag.dynamic_output_shape in tags or isinstance(error, NotImplementedError):
             return None
         raise
+    finally:
+        sys.settrace(tracer)
 
 
 def _run(

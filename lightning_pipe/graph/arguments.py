@@ -24,6 +24,8 @@ class Hole(Enum):
     OBJECT = "object"
     NUMBER = "number"
 
+    __hash__ = object.__hash__  # Enum's is written in Python, and trees are hashed for every operation
+
 
 TENSOR, OBJECT, NUMBER = Hole.TENSOR, Hole.OBJECT, Hole.NUMBER
 ONE_TENSOR = (tuple, (tuple, TENSOR), (dict, ()))  # the tree of the arguments of `f(x)`

@@ -1,6 +1,7 @@
 """Evaluates nodes, on the whole batch or on one microbatch, and cuts and joins tensors along their batch dimension."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -24,10 +25,11 @@ class Span(NamedTuple):
     rows: int  # of the whole batch
 
 
-def spans(rows: int, count: int) -> list[Span]:
+@lru_cache(maxsize=1024)
+def spans(rows: int, count: int) -> Sequence[Span]:
     """As even as can be, the larger ones first."""
     sizes = [rows // count + (index < rows % count) for index in range(count)]
-    return [Span(stop - size, size, rows) for size, stop in zip(sizes, accumulate(sizes))]
+    return tuple(Span(stop - size, size, rows) for size, stop in zip(sizes, accumulate(sizes)))
 
 
 def piece(tensor: Tensor, place: BatchDim, span: Span) -> Tensor:

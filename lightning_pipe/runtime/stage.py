@@ -9,8 +9,9 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_pipe.compat.python import add_note
 from lightning_pipe.errors import PipeError
+from lightning_pipe.graph.batching import Cut
 from lightning_pipe.graph.evaluate import Span, as_sum, kernel_of, piece, spans, spec_in
-from lightning_pipe.graph.ir import Node, Value
+from lightning_pipe.graph.ir import Form, Node, Spec, Value
 from lightning_pipe.graph.job import Job
 from lightning_pipe.graph.rules import BatchDim
 from lightning_pipe.randomness import seed_torch
@@ -116,14 +117,12 @@ class Binder:
         node, form, last = step.node, step.node.form, len(parts) - 1
         assert node.call is not None
         bound, learns = self._tracer.wrap(node.call, node.call.bind(form)), step.learns
-        places = step.cut.thread[len(form.ins) :] if step.cut else (None,) * len(form.outs)
         checked = 1 if "reduction" in form.cache else len(form.outs)
 
         def function(tensors: list[Tensor], microbatch: int) -> Sequence[Tensor]:
             outs = bound(tensors) if form.counted is None else as_sum(bound, form.counted, tensors)
             if form.is_shaped_by_data or microbatch in (0, last):
-                _, size, rows = parts[microbatch if step.cut else 0]
-                specs = [spec_in(spec, place, size, rows) for spec, place in zip(form.outs, places)]
+                specs = _specs_of(form, step.cut, parts[microbatch if step.cut else 0].size)
                 if len(outs) != len(specs) or any(out.shape != spec.shape for out, spec in zip(outs[:checked], specs)):
                     outs = self._misfit(step, outs, specs)
             return outs if learns else [each.detach() for each in outs]
@@ -139,6 +138,16 @@ class Binder:
             )
         self.misfits.add(step.node.form.kind)
         return [spec.empty().zero_() for spec in specs]
+
+
+def _specs_of(form: Form, cut: Cut | None, size: int) -> Sequence[Spec]:
+    """Of the results, for a microbatch with so many rows."""
+    if cut is None:
+        return form.outs
+    if (specs := form.cache.get(key := ("specs", cut, size))) is None:
+        pairs = zip(form.outs, cut.thread[len(form.ins) :])
+        specs = form.cache[key] = [spec_in(spec, place, size, cut.rows) for spec, place in pairs]
+    return specs
 
 
 def perform(instructions: Collection[Instruction], known: dict[Value, Tensor], microbatch: int) -> None:
