@@ -35,6 +35,7 @@ class Judge:
     def __init__(self, trials: Trials, retracing: Retracing) -> None:
         self._trials, self._retracing = trials, retracing
         self._verdicts: dict[Hashable, Any] = {}
+        self._alike: dict[Hashable, tuple[int, int]] = {}  # the least and most elements at which traces were alike
         self.unsplit: set[str] = set()  # kinds whose microbatches have not had the shapes that were predicted
 
     def thread(self, count: int, node: Node, slot: int, place: BatchDim, rows: int) -> Thread | None:
@@ -82,17 +83,28 @@ class Judge:
     def _is_alike(self, node: Node, thread: Thread, threads: dict[Node, Thread], size: int, rows: int) -> bool:
         """Whether the unit's Python does the same with fewer rows. Its trace cannot show a `len(x)`."""
         form = node.form
+        assert form.trace is not None
         if (key := ("alike", thread, size, rows)) not in form.cache:
-            specs = [spec_in(spec, place, size, rows) for spec, place in zip(form.ins + form.outs, thread)]
-            small = self._retracing.resized(node, specs[: len(form.ins)])
-            form.cache[key] = (
-                small is not None
-                and small.trace is not None
-                and form.trace is not None
-                and [each.shape for each in small.outs] == [each.shape for each in specs[len(form.ins) :]]
-                and self._steps_are_alike(form.trace, small.trace, threads, size, rows)
-            )
+            # A bound on a size cannot lie between two lengths at which the steps were the same, and were alike.
+            steps, elements = (*key, node.label, _outline(form.trace)), sum(prod(each.shape) for each in form.ins)
+            least, most = self._alike.get(steps, (elements, elements))
+            is_known = steps in self._alike and least <= elements <= most
+            form.cache[key] = is_known or self._retraces_alike(node, thread, threads, size, rows)
+            if form.cache[key]:
+                self._alike[steps] = min(least, elements), max(most, elements)
         return form.cache[key]
+
+    def _retraces_alike(self, node: Node, thread: Thread, threads: dict[Node, Thread], size: int, rows: int) -> bool:
+        form = node.form
+        specs = [spec_in(spec, place, size, rows) for spec, place in zip(form.ins + form.outs, thread)]
+        small = self._retracing.resized(node, specs[: len(form.ins)])
+        return (
+            small is not None
+            and small.trace is not None
+            and form.trace is not None
+            and [each.shape for each in small.outs] == [each.shape for each in specs[len(form.ins) :]]
+            and self._steps_are_alike(form.trace, small.trace, threads, size, rows)
+        )
 
     def _steps_are_alike(self, whole: Trace, small: Trace, threads: dict[Node, Thread], size: int, rows: int) -> bool:
         first, second = list(_essential(whole)), list(_essential(small))
@@ -186,6 +198,14 @@ def _guesses(node: Node, slot: int, place: BatchDim, rows: int) -> Iterator[Thre
 
 def _essential(trace: Trace) -> Iterator[Node]:
     return (node for node in trace.nodes if node.call is not None or node.form.name not in _LAYOUT)
+
+
+def _outline(trace: Trace) -> Hashable:
+    """The steps with their lines and plain arguments, but without shapes."""
+    return tuple(
+        (_step(node, trace), node.line, node.call and (node.form.tree, node.form.trace and _outline(node.form.trace)))
+        for node in _essential(trace)
+    )
 
 
 def _step(node: Node, trace: Trace) -> Hashable:
