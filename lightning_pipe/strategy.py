@@ -14,6 +14,7 @@ from typing_extensions import override
 
 from lightning_pipe.comm.script_ranks import as_process, as_replica, as_step
 from lightning_pipe.compat import lightning_internals as internals
+from lightning_pipe.compat import modes
 from lightning_pipe.compat.lightning import LightningModule, Trainer, TrainerFn
 from lightning_pipe.optim.state import complete_optimizers
 from lightning_pipe.randomness import derive_seed
@@ -61,9 +62,9 @@ class PipeStrategy(RanksStrategy):
         reentrant_checkpointing: Whether to recompute with torch's reentrant checkpoint.
         pretrained_weights: A safetensors file, or a folder of them, that each rank reads its own weights from.
         pretrained_prefix: The submodule that those weights belong to. By default it is found from their names.
-        loss_reduction: "sum" adds up the losses of the microbatches as they are. By default, the step shows how.
-        rows_meet_in: What a step sees if its rows meet: the whole batch, or each microbatch by itself. By default
-            the batch, unless num_microbatches or another setting about microbatches is given.
+        loss_reduction: "sum" calls the step for each microbatch, and adds up the losses as they are.
+        rows_meet_in: What a step is called with: the whole batch, or each microbatch in turn. By default the batch,
+            unless loss_reduction is "sum", or the module has `split_batch` or `microbatch_weight`.
         tensor_parallel_plan: Styles by module-name pattern. By default, the plan that the model ships.
         sequence_parallel: Whether the tensor ranks also share the sequence between blocks.
         sharding: What the replicas share out among themselves: none, optimizer or parameters.
@@ -120,7 +121,8 @@ class PipeStrategy(RanksStrategy):
         process_group_backend: str | None = None,
         timeout: timedelta | float = timedelta(minutes=30),
     ) -> None:
-        settings = check_arguments(locals())
+        arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
+        settings = check_arguments(arguments)
         super().__init__(settings.options, settings.backend, settings.timeout)
         self.checkpoints = Checkpoints(
             sharded=save_distributed_checkpoint, asynchronous=async_checkpoint, verify_forward=verify_checkpoint_forward
@@ -128,6 +130,17 @@ class PipeStrategy(RanksStrategy):
         self._saving = settings.saving
         self._shard_iterables: bool | None = None
         self._hooks: Hooks | None = None
+        self._arguments = arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has the settings, and nothing of a run. Libraries save the Trainer's arguments with their models."""
+        own = vars(_unused(type(self), self._arguments))
+        added = {name: value for name, value in vars(self).items() if name not in own}
+        return _unused, (type(self), self._arguments), added
+
+    @override
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
 
     def gradient_norm(self, norm_type: float = 2.0) -> Tensor:
         """The norm of the whole model's gradient. Call it on all ranks, for example in on_before_optimizer_step."""
@@ -165,6 +178,7 @@ class PipeStrategy(RanksStrategy):
         expose_mesh(module, topology)
 
     @override
+    @modes.profiled(False)
     def setup(self, trainer: Trainer) -> None:
         module, topology = self.lightning_module, self.topology
         assert self.accelerator is not None
@@ -248,6 +262,7 @@ class PipeStrategy(RanksStrategy):
         assert self.lightning_module is not None
         callbacks = self.lightning_module.trainer.callbacks  # type: ignore[attr-defined]
         sync_metrics_over_replicas([self.lightning_module, *callbacks], self.topology.replicas)
+        self.steps.metrics.refresh()
 
     def _on_loop_start(self) -> None:
         self._adapt_metrics()
@@ -377,3 +392,10 @@ class PipeStrategy(RanksStrategy):
             with self._closed(), self.steps.stepping(optimizer), as_replica(self.topology), updating():
                 self.steps.window.intercept()  # an optimizer may use the weights before it calls the closure
                 return super().optimizer_step(optimizer, run_closure, model, **kwargs)
+
+
+def _unused(kind: type[PipeStrategy], arguments: Mapping[str, Any]) -> PipeStrategy:
+    """A subclass may take other arguments."""
+    strategy = kind.__new__(kind)
+    PipeStrategy.__init__(strategy, **arguments)
+    return strategy

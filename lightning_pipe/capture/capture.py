@@ -78,7 +78,7 @@ class Capture:
         outer, self._outside = self._outside, modes.ThreadState.now()
         try:
             # The step's own autograd graph is thrown away, so it saves nothing.
-            with self._patched(), modes.saving_nothing(), self.functions, self.dispatch:
+            with self._patched(), modes.saving_nothing(), modes.profiled(False), self.functions, self.dispatch:
                 yield
         finally:
             self._outside = outer
@@ -203,7 +203,7 @@ class Capture:
         reached = {*values, *(each for node in nodes for each in node.ins)}
         if is_cheap and frame.may_open and not any(each in reached for each in frame.ins):
             is_fixed = not any(each.node is None for each in reached)
-            frame.has_effects |= not is_fixed
+            frame.has_effects |= not (is_fixed or frame.is_specialized)  # which is traced in every batch
         elif is_cheap and frame.may_open:
             frame.is_specialized |= is_shape
             frame.reads_batch = True

@@ -11,7 +11,7 @@ from lightning_pipe.capture.deferred import Cell, Deferred
 from lightning_pipe.capture.recorder import Recorder, aten, constant, script_line
 from lightning_pipe.capture.tracing import Untraceable
 from lightning_pipe.capture.units import Units
-from lightning_pipe.compat import internals
+from lightning_pipe.compat import internals, modes
 from lightning_pipe.errors import PipeError
 from lightning_pipe.graph.arguments import Tree, build, flatten, without_numbers
 from lightning_pipe.graph.ir import Node, Spec, Value
@@ -34,6 +34,7 @@ class Dispatch(internals.DispatchMode):
     def __init__(self, recorder: Recorder, units: Units, read: Read, collective: Callable[..., Any]) -> None:
         super().__init__()
         self._recorder, self._units, self._read, self._collective = recorder, units, read, collective
+        self.follows_integers = True  # in a trace
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         with internals.without_overrides():
@@ -43,12 +44,15 @@ class Dispatch(internals.DispatchMode):
         recorder, is_tracing = self._recorder, bool(self._units.frames)
         if not isinstance(op, internals.OpOverload):
             return self._higher_order(op, args, kwargs)
+        if op.namespace == "profiler":
+            with modes.profiled(True):
+                return op(*args, **kwargs)
         if op.namespace == "c10d":
             return self._collective(partial(internals.call_and_wait, op, **kwargs), args)
         if op.overloadpacket in _FROM_TEMPLATE:
             args = torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:]
         tree = flatten((args, kwargs), tensors := list[Tensor]())
-        if not any(map(recorder.is_deferred, tensors)) and not (is_tracing and _is_followed(op, tensors)):
+        if not any(map(recorder.is_deferred, tensors)) and not (is_tracing and self._follows(op, tensors, kwargs)):
             for each in internals.written_slots(op, args, kwargs):
                 self.before_write(each)
             return op(*args, **kwargs)
@@ -59,10 +63,18 @@ class Dispatch(internals.DispatchMode):
         if op is aten.slice.Tensor and _takes_all(*args, **kwargs):
             return self.handle(aten.alias.default, args[:1], {})
         seed = None
+        if is_tracing and torch.Tag.nondeterministic_seeded in op.tags:
+            frame = self._units.frames[-1]
+            if kwargs.get("generator") is not None or torch.initial_seed() != frame.seed:
+                frame.obstacle = "it seeds its own draws"  # so all microbatches would get the same
         if kwargs.get("generator") is not None:
             seed, kwargs = draw_seed(kwargs["generator"]), kwargs | {"generator": None}
             tree = flatten((args, kwargs), [])
         return self._defer(op, tree, tensors, seed)
+
+    def _follows(self, op: Any, tensors: list[Tensor], kwargs: dict[str, Any]) -> bool:
+        dtypes = [each.dtype for each in tensors] or [kwargs.get("dtype") or torch.float32]
+        return _is_followed(op, tensors) and (self.follows_integers or any(each.is_floating_point for each in dtypes))
 
     def before_write(self, tensor: Tensor) -> None:
         self._recorder.before_write(tensor)
@@ -169,7 +181,7 @@ class Dispatch(internals.DispatchMode):
             raise PipeError(
                 f"The step calls `{name}` on a tensor that has no data yet ({script_line()}). Make a new one."
             )
-        view = self.handle(getattr(getattr(aten, name[:-1]), op.__name__.partition(".")[2]), args, kwargs)
+        view = self.handle(internals.out_of_place(op), args, kwargs)
         tensor.cell = view.cell
         internals.set_geometry(tensor, view.shape, view.stride())
         return tensor

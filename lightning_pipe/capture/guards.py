@@ -10,10 +10,10 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, Token
 from functools import partial
-from itertools import chain
-from operator import is_
+from itertools import chain, compress
+from operator import is_, is_not
 from types import BuiltinMethodType, CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -21,21 +21,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_pipe.capture.deferred import Deferred
 from lightning_pipe.compat import internals
 
 _ABSENT = object()
 _SCALARS = (int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
 _CONTAINERS = (dict, list, set, deque)
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 # Their state changes when they are used, where nothing can look at it.
-_UNGUARDABLE = (
-    Iterator,
-    io.IOBase,
-    random.Random,
-    np.random.RandomState,
-    np.random.Generator,
-    torch.Generator,
-    np.ndarray,
-)
+_UNGUARDABLE = (Iterator, io.IOBase, np.ndarray, *_GENERATORS)
 _UNWATCHED = ("torch", "lightning_pipe", "logging", "warnings", "contextlib", "typing", "abc", "weakref", "importlib")
 _LONG = 256  # of a longer container only the length is watched
 _MOST_ENTRIES = 20_000
@@ -73,49 +67,87 @@ class _Slot(NamedTuple):
         self.write(self.value)
 
 
+class _Variable:
+    """A context variable, which may be unset."""
+
+    def __init__(self, variable: ContextVar) -> None:
+        self._variable, self._tokens = variable, list[Token]()
+
+    def read(self) -> Any:
+        try:
+            return self._variable.get()
+        except LookupError:
+            return _ABSENT
+
+    def write(self, value: Any) -> None:
+        if self._tokens:
+            self._variable.reset(self._tokens.pop())
+        if value is not _ABSENT and self.read() is not value:
+            self._tokens.append(self._variable.set(value))
+
+
+Entry = _Contents | _Slot
+
+
+class _Snapshot(NamedTuple):
+    """A guard's entries, laid out so that one pass in C compares them all."""
+
+    views: list[Any]  # of the containers
+    readers: list[Callable[[], Any]]  # of the slots
+    expected: list[Any]
+    sizes: list[int]  # of the containers
+    owners: list[Entry]  # of each expected item
+
+
 class Guard:
     """Built while the call runs under `watching`. Each entry has its value from when the code could first read it."""
 
     def __init__(self, modules: Sequence[nn.Module], roots: Iterable[object]) -> None:
         self.is_complete = True  # false if the code may have used something that cannot be watched
         self.tensors: dict[int, Tensor] = {}
-        self._entries: dict[tuple, _Contents | _Slot] = {}
+        self._entries: dict[tuple, Entry] = {}
         self._names, self._code = {"forward", "__call__"}, set[CodeType]()
         self._namespaces: dict[int, tuple[Any, Callable[[str, Any], None]]] = {}
         self._seen: dict[int, object] = {id(each): each for each in modules}
-        self._snapshot: tuple[list[Any], list[Callable[[], Any]], list[Any]] | None = None
+        self._snapshot: _Snapshot | None = None
         for index, module in enumerate(modules):
             self._watch_module(module, with_hooks=index > 0)
         for each in roots:
             self._follow(each)
 
     def holds(self) -> bool:
-        if self._snapshot is None:
+        return _same(*self._compared())
+
+    def _compared(self) -> tuple[list[Any], list[Any]]:
+        """All that is watched, as it is and as it was."""
+        if (snapshot := self._snapshot) is None:
             whole = [each for each in self._entries.values() if isinstance(each, _Contents)]
             slots = [each for each in self._entries.values() if isinstance(each, _Slot)]
             expected = [*chain(*(_items(each.items) for each in whole)), *(each.value for each in slots)]
-            self._snapshot = [_items(each.container) for each in whole], [each.read for each in slots], expected
-        views, readers, expected = self._snapshot
-        return _same([*chain.from_iterable(views), *[read() for read in readers]], expected)
+            views, readers = [_items(each.container) for each in whole], [each.read for each in slots]
+            sizes, owners = [len(each.items) for each in whole], [each for each in whole for _ in each.items]
+            snapshot = self._snapshot = _Snapshot(views, readers, expected, sizes, [*owners, *slots])
+        return [*chain.from_iterable(snapshot.views), *[read() for read in snapshot.readers]], snapshot.expected
 
-    @contextmanager
-    def restored(self) -> Iterator[None]:
-        """For a call that runs after the step has changed what it read, as a closure would have kept it."""
-        changed = [] if self.holds() else [each for each in self._entries.values() if each.has_changed]
-        later = [each.now() for each in changed]
-        try:
-            for each in changed:
-                each.put()
-            yield
-        finally:
-            for each in later:
-                each.put()
+    def changes(self) -> list[Entry]:
+        """The entries that no longer hold."""
+        found, expected = self._compared()
+        assert self._snapshot is not None
+        suspects: Iterable[Entry] = self._entries.values()
+        if list(map(len, self._snapshot.views)) == self._snapshot.sizes:
+            owners = compress(self._snapshot.owners, map(is_not, found, expected))
+            suspects = {id(each): each for each in owners}.values()
+        return [each for each in suspects if each.has_changed]
+
+    @property
+    def reads_deferred(self) -> bool:
+        """Such as the weight that a hook has just computed. It has no data when the call runs."""
+        return any(type(each) is Deferred for each in self.tensors.values())
 
     def undo(self) -> None:
         """After a trial run of the call."""
-        for each in self._entries.values():
-            if each.has_changed:
-                each.put()
+        for each in self.changes():
+            each.put()
 
     def include(self, inner: "Guard") -> None:
         self._entries, self._snapshot = inner._entries | self._entries, None
@@ -163,7 +195,7 @@ class Guard:
         attributes = vars(module)
         self._watch_contents(attributes)
         for name, value in attributes.items():
-            if type(value) is Tensor:
+            if isinstance(value, Tensor):
                 self.tensors[id(value)] = value
             elif isinstance(value, _CONTAINERS) and internals.is_watched_table(name, with_hooks):
                 self._watch_contents(value)
@@ -186,13 +218,15 @@ class Guard:
             self._add_namespace(attributes)
         for kind in (item if isinstance(item, type) else type(item)).__mro__:
             if _is_watched(kind.__module__) and kind.__module__ != "builtins":
-                self._add_namespace(vars(kind), partial(setattr, kind), kind)
+                self._add_namespace(vars(kind), partial(_set_attribute, kind), kind)
                 for name in () if isinstance(item, type) else vars(kind).get("__slots__", ()):
-                    self._watch((id(item), name), partial(getattr, item, name, _ABSENT), partial(setattr, item, name))
+                    self._watch(
+                        (id(item), name), partial(getattr, item, name, _ABSENT), partial(_set_attribute, item, name)
+                    )
 
     def _add_namespace(self, namespace: Any, write: Callable[[str, Any], None] | None = None, of: Any = None) -> None:
         if (key := id(of or namespace)) not in self._namespaces:
-            self._namespaces[key] = namespace, write or namespace.__setitem__
+            self._namespaces[key] = namespace, write or partial(_set_item, namespace)
             self._watch_names(*self._namespaces[key], self._names)
 
     def _watch_names(self, namespace: Any, write: Callable[[str, Any], None], names: set[str]) -> None:
@@ -216,7 +250,7 @@ class Guard:
             for each in list(_items(item)) if len(item) <= _LONG else ():
                 self._follow(each)
         elif isinstance(item, ContextVar):
-            self._watch((id(item),), partial(item.get, None), item.set)
+            self._watch((id(item),), (variable := _Variable(item)).read, variable.write)
         elif isinstance(item, ModuleType):
             if _is_watched(item.__name__):
                 self._add_namespace(vars(item))
@@ -239,6 +273,14 @@ class Guard:
         for each in parts:
             self._follow(each)
         return True
+
+
+def _set_attribute(item: Any, name: str, value: Any) -> None:
+    delattr(item, name) if value is _ABSENT else setattr(item, name, value)
+
+
+def _set_item(namespace: dict[str, Any], name: str, value: Any) -> None:
+    namespace.pop(name) if value is _ABSENT else namespace.update({name: value})
 
 
 def _is_watched(module: str) -> bool:

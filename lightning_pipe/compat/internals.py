@@ -118,6 +118,13 @@ def is_watched_table(name: str, with_hooks: bool) -> bool:
 
 
 refuse_data_pointer = torch._C._set_throw_on_mutable_data_ptr
+
+
+def is_refused_data_pointer(error: Exception) -> bool:
+    """Whether a kernel has asked for the memory of a tensor without data."""
+    return "data is not allocated yet" in str(error) or "Cannot access data pointer" in str(error)
+
+
 without_dispatch = torch._C._DisableTorchDispatch
 TO_COPY = torch.ops.aten._to_copy.default
 SEQUENCE_OPERATIONS = (torch.ops.aten._pack_padded_sequence,)
@@ -222,6 +229,14 @@ def version(tensor: Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version
 
 
+def out_of_place(op: Any) -> Any:
+    """The overload with the same arguments of the operation whose name lacks the last underscore."""
+    packet = getattr(torch.ops.aten, op.overloadpacket.__name__[:-1])
+    overloads = (getattr(packet, name) for name in packet.overloads())
+    kinds = [each.type for each in op._schema.arguments]
+    return next(each for each in overloads if [argument.type for argument in each._schema.arguments] == kinds)
+
+
 def view_base(tensor: Tensor) -> Tensor:
     base = tensor._base
     return tensor if base is None else base
@@ -237,13 +252,20 @@ def become(tensor: Tensor, other: Tensor) -> None:
     try:
         torch._C._swap_tensor_impl(tensor, other)
     except RuntimeError as error:
-        if not tensor.retains_grad:
-            raise
         raise PipeError(
-            "The step keeps a tensor after calling `retain_grad` on it, but its gradient does not outlast the step. "
-            "Call `register_hook` on the tensor instead, and keep the gradient there."
+            "A weight cannot move to its rank, since a profiler that records shapes refers to it. Build the model "
+            "before the profiler starts."
         ) from error
     tensor.__class__, other.__class__ = other.__class__, tensor.__class__
+
+
+def can_become(tensor: Tensor) -> bool:
+    """Not while torch has a weak reference to it."""
+    try:
+        torch._C._swap_tensor_impl(tensor, tensor)
+    except RuntimeError:
+        return False
+    return True
 
 
 def rearm_gradient_hooks(tensor: Tensor) -> None:

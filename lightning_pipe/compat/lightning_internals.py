@@ -3,6 +3,7 @@
 tests/trainer/test_internals.py pins them.
 """
 
+import copy
 import math
 import sys
 import time
@@ -97,8 +98,11 @@ def _check_namespace(strategy: object, wanted: str) -> None:
         )
 
 
-def explain_foreign_strategies(connectors: ModuleType) -> None:
-    """The Trainer of `pytorch_lightning` would call a strategy for the other namespace "an invalid strategy name"."""
+def vet_strategies(connectors: ModuleType) -> None:
+    """Has each new Trainer check its strategy's namespace, and take a copy of one that another Trainer has.
+
+    It would call the first "an invalid strategy name", and take the other Trainer's settings for conflicts.
+    """
     connector = connectors._AcceleratorConnector
     check = connector._check_config_and_set_final_flags
 
@@ -106,6 +110,7 @@ def explain_foreign_strategies(connectors: ModuleType) -> None:
     def checked(self: Any, strategy: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(strategy, BaseStrategy):
             _check_namespace(strategy, namespace_of(self))
+            strategy = strategy if strategy.accelerator is None else copy.copy(strategy)
         return check(self, strategy, *args, **kwargs)
 
     connector._check_config_and_set_final_flags = checked
@@ -317,6 +322,11 @@ def kept_values(metric: Metric) -> tuple[Any, ...]:
 
 def set_syncs_on_compute(metric: Metric, syncs: bool) -> None:
     metric._to_sync = syncs
+
+
+def running_hook(module: LightningModule) -> str | None:
+    """The name of the hook that `log` files a value under."""
+    return module._current_fx_name
 
 
 def set_step_value(metric: Metric, value: Any) -> None:

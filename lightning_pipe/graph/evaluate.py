@@ -1,6 +1,7 @@
 """Evaluates nodes, on the whole batch or on one microbatch, and cuts and joins tensors along their batch dimension."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -24,10 +25,11 @@ class Span(NamedTuple):
     rows: int  # of the whole batch
 
 
-def spans(rows: int, count: int) -> list[Span]:
+@lru_cache(maxsize=1024)
+def spans(rows: int, count: int) -> Sequence[Span]:
     """As even as can be, the larger ones first."""
     sizes = [rows // count + (index < rows % count) for index in range(count)]
-    return [Span(stop - size, size, rows) for size, stop in zip(sizes, accumulate(sizes))]
+    return tuple(Span(stop - size, size, rows) for size, stop in zip(sizes, accumulate(sizes)))
 
 
 def piece(tensor: Tensor, place: BatchDim, span: Span) -> Tensor:
@@ -35,8 +37,10 @@ def piece(tensor: Tensor, place: BatchDim, span: Span) -> Tensor:
     if outer == 1:
         inner = tensor.shape[dim] // span.rows
         part = tensor.narrow(dim, span.start * inner, span.size * inner)
-        return part.contiguous() if dim and tensor.is_contiguous() else part
-    return tensor.unflatten(dim, (outer, span.rows, -1)).narrow(dim + 1, span.start, span.size).flatten(dim, dim + 2)
+    else:
+        part = tensor.unflatten(dim, (outer, span.rows, -1)).narrow(dim + 1, span.start, span.size)
+        part = part.flatten(dim, dim + 2)
+    return part.contiguous() if tensor.is_contiguous() else part
 
 
 def join(parts: Sequence[Tensor], place: Place, rows: int) -> Tensor:
@@ -97,7 +101,9 @@ def _make_kernel(form: Form, shape: tuple[int, ...], is_cut: bool) -> Kernel:
         return lambda tensors, _: [tensors[0].expand(shape)]
     if name == "as_strided":
         return lambda tensors, _: [_as_strided(tensors[0], form)]
-    sizes = {"size": shape} if name in FACTORIES else {"N": shape[0]} if name == "native_group_norm" else {}
+    sizes: dict[str, Any] = {"size": shape} if name in FACTORIES else {}
+    if name == "native_group_norm":
+        sizes["N"] = shape[0]
     pick = _picker(form.result)
 
     def kernel(tensors: list[Tensor], numbers: tuple) -> Sequence[Any]:
@@ -148,7 +154,7 @@ def as_sum(call: Callable[[list[Tensor]], list[Tensor]], mean: CountedMean, tens
 def evaluate(nodes: Iterable[Node], known: dict[Value, Tensor]) -> None:
     """Run the nodes in this process, on the whole batch, and add their results to `known`."""
     for node in nodes:
-        tensors = [known[each] if each in known else each.data for each in node.ins]
+        tensors = [known.get(each, each.data) for each in node.ins]
         if node.form.is_random:
             seed_torch(node.seed, node.form.outs[0].device)
         with torch.set_grad_enabled(node.grad and torch.is_grad_enabled()):

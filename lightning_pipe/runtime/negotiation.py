@@ -10,7 +10,8 @@ from lightning_pipe.comm import Topology
 from lightning_pipe.errors import PipeError
 from lightning_pipe.graph.ir import Value, ancestors
 from lightning_pipe.graph.job import Job
-from lightning_pipe.runtime.agreement import Names, Purpose, gather
+from lightning_pipe.runtime.agreement import Purpose, gather
+from lightning_pipe.runtime.exports import Names
 from lightning_pipe.runtime.passes import Pass
 
 
@@ -37,7 +38,7 @@ def negotiate(
     obstacle = alone and str(next(node for node in ancestors([alone], names.is_common) if node.call))
     shared = [each for each in own if each not in kept]
     offers = gather(topology, (names.export(shared), sorted(names.of[each] for each in kept), obstacle, bool(shared)))
-    if not any(each[3] or each[1] for each in offers) or any(each[2] for each in offers):
+    if not any(each[3] or each[1] for each in offers):
         raise _stuck(purposes, [each[2] for each in offers], len(losses) > 1, job)
     rebuilt = [names.rebuild(each[0], topology.device) for each in offers]
     targets = list(dict.fromkeys(each for values in rebuilt for each in values))

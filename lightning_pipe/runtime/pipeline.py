@@ -15,12 +15,14 @@ from lightning_pipe.capture.pending import fill_pending, take_over
 from lightning_pipe.capture.units import Traces
 from lightning_pipe.comm import Topology
 from lightning_pipe.comm.script_ranks import as_replica, script_ranks
+from lightning_pipe.compat import modes
 from lightning_pipe.graph.job import Job
 from lightning_pipe.options import Options
 from lightning_pipe.patching import replaced
 from lightning_pipe.plan.pieces import FREE, find_pieces
 from lightning_pipe.plan.stages import Plan
 from lightning_pipe.randomness import private_generators, private_torch_generators, seed_all
+from lightning_pipe.runtime.compiler import compile_graph
 from lightning_pipe.runtime.executor import Executor
 from lightning_pipe.runtime.forecast import Forecast
 from lightning_pipe.runtime.judge import Judge
@@ -30,7 +32,7 @@ from lightning_pipe.runtime.orders import describe_order
 from lightning_pipe.runtime.passes import Pass, Training, commit_writes, store_results
 from lightning_pipe.runtime.planning import Decision, Planner, Survey
 from lightning_pipe.runtime.probe import Probe
-from lightning_pipe.runtime.program import Layout, Phase, Program, compile_graph
+from lightning_pipe.runtime.program import Layout, Phase, Program
 from lightning_pipe.runtime.recompute import choose_recomputed
 from lightning_pipe.runtime.retracing import Retracing, can_open
 from lightning_pipe.runtime.run import Run
@@ -85,6 +87,7 @@ class Pipeline:
         self.traces = Traces(
             module, placement.tree.opened, placement.closed, recomputed, special | placement.distributed
         )
+        self.traces.opens_losses = self.topology.replicas.size > 1
         self._trials = self.trials_class(self.topology, placement.current_weights)
         self.probe = Probe(self._trials)
         self._retracing = retracing = Retracing(self.traces, self._trials, self.probe)
@@ -117,16 +120,26 @@ class Pipeline:
         planner = self.tuning.planner
         return planner.ranks > 1 or planner.options.memory_limit is not None or bool(planner.options.offloads)
 
+    @property
+    def _may_move(self) -> bool:
+        """Whether a plan is to come. Weights that a profiler has seen could not follow it."""
+        return self._needs_plan and self.plans_for_training is not None
+
     # Steps
 
     @contextmanager
-    def stepping(self, kind: Hashable, batch: Any, rows: int, training: Training | None) -> Iterator[Session]:
+    def stepping(
+        self, kind: Hashable, batch: Any, rows: int, training: Training | None, parts: int = 1
+    ) -> Iterator[Session]:
+        """If the step's batch is one of several `parts` of the loader's, it is not cut again."""
         session = Session(self, kind, batch, rows, training)
+        session.parts, session.count = parts, session.count if parts == 1 else 1
         if self.waiting:
             self.waiting[-1].pending = take_over(self.waiting[-1].capture, session.capture)
         try:
             with (
                 replaced(self, "session", session),
+                modes.profiled(not self._may_move),
                 replaced(script_ranks(self.topology), "call", session.capture.collective),
             ):
                 yield session
@@ -226,7 +239,9 @@ class Pipeline:
             graph = self._lowering.lower(job, session.count, session.rows)
             entry[1] = program = compile_graph(graph, weights, self._layout(), self.topology.pipeline.size)
             graph.forget_data()
-            if self.topology.pipeline.size > 1 and (text := describe_order(program, session.rows, self._schedule_name)):
+            # A training step's read meets the barrier that its backward pass will name.
+            is_told = self.topology.pipeline.size > 1 and (bool(job.roots) or not session.is_training)
+            if is_told and (text := describe_order(program, session.rows, self._schedule_name)):
                 self.tell(session.kind, text)
         if job.roots:
             self._is_linear[session.kind] = entry[1].is_linear_in_gradients
@@ -251,7 +266,8 @@ class Pipeline:
         count = sum(program.main.count for program, _ in passes if program.main is not None)
         self.most_microbatches = max(self.most_microbatches, count)
         is_random = any(program.is_random for program, _ in passes)
-        with observed as tracer, as_replica(topology), private_torch_generators(device, is_random):
+        profiled = modes.profiled(not self._may_move)
+        with observed as tracer, as_replica(topology), private_torch_generators(device, is_random), profiled:
             runs = [Run(program, each.job, each.gradients, rank, device, tracer, reentrant) for program, each in passes]
             chain_writes(runs, rank)
             with replaced(self, "_executor", executor := Executor(topology, tracer, self._schedule)):
@@ -326,11 +342,11 @@ class Pipeline:
         self.close_store()
         optimizers, self.plans_for_training = self.optimizers(), None
         decision = self.tuning.decide(
-            partial(self._survey, job, session.rows), session.constant_bytes(job), optimizers, is_training
+            partial(self._survey_step, session, job), session.constant_bytes(job), optimizers, is_training
         )
         if decision is not None:
             self._adopt(decision, optimizers)
-            session.count = self.microbatches
+            session.count = self.microbatches if session.parts == 1 else 1
             session.capture.recorder.weights = self.placement.current_weights()
             self._programs.clear()
             self._schedules.clear()
@@ -340,6 +356,11 @@ class Pipeline:
         if self.placement.fixed_plan is None:
             self.plan = decision.plan
             self.placement.move(self.plan, optimizers)
+
+    def _survey_step(self, session: Session, job: Job, count: int) -> Survey:
+        if session.parts == 1:
+            return self._survey(job, session.rows, count)
+        return self._survey(job, session.rows, 1)._replace(microbatches=session.parts, rows=session.parts)
 
     def _survey(self, job: Job, rows: int, count: int) -> Survey:
         """Collective over the pipeline. Units that are too dear for a stage are opened."""

@@ -12,6 +12,7 @@ from lightning_pipe.capture.capture import compute, is_at_hand
 from lightning_pipe.comm import Topology
 from lightning_pipe.comm.script_ranks import as_replica
 from lightning_pipe.comm.together import together
+from lightning_pipe.compat import modes
 from lightning_pipe.gradient_hooks import hooked, silenced
 from lightning_pipe.graph.ir import Call, Spec, Value
 from lightning_pipe.graph.weights import Weights
@@ -43,6 +44,7 @@ class Trials:
         own = [weights.tensors[name] for name in call.weights]
         with (
             as_replica(self.topology),
+            modes.profiled(False),
             private_generators(self.topology.device),
             torch.compiler.set_stance("force_eager"),  # or each of its shapes would be compiled
             silenced(hooked([each for each in weights.tensors.values() if not each.is_meta])),

@@ -11,6 +11,7 @@ from torch.jit import ScriptModule
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
+from lightning_pipe.capture.deferred import Deferred as Pending
 from lightning_pipe.comm import Topology
 from lightning_pipe.compat import internals
 from lightning_pipe.compat.bitsandbytes import named_scales, scales_of
@@ -296,12 +297,16 @@ class Placement:
         tensors = self.weights.tensors
         if any(holder.get(key) is not tensors[name] for name, (holder, key) in self._buffer_slots.items()):
             now = {name: holder.get(key) for name, (holder, key) in self._buffer_slots.items()}
-            self.weights.rebind(tensors | {name: buffer for name, buffer in now.items() if buffer is not None})
+            now = {name: each for name, each in now.items() if each is not None and type(each) is not Pending}
+            self.weights.rebind(tensors | now)
         return self.weights
 
     def anchored(self) -> set[str]:
         """Collective over the world: the weights that must stay, since state that cannot move may be kept for them."""
-        return self.topology.world.reduce_object(self.find_anchored(), or_, what="the weights that must stay")
+        profiled = {name for name, each in self.weights.tensors.items() if not internals.can_become(each)}
+        return self.topology.world.reduce_object(
+            self.find_anchored() | profiled, or_, what="the weights that must stay"
+        )
 
     def move(self, plan: Plan, optimizers: Sequence[Optimizer]) -> None:
         """Move the weights to the holders that the plan names.

@@ -125,7 +125,7 @@ class Experts(nn.Module):
         return out
 
 
-@case(warns="Each replica takes the loss over its own rows")  # rows find new experts as it learns
+@case(rows_interact=True)  # no unit holds all experts, so their shapes need all rows
 class SparseExperts(Base):
     """Experts on different stages, of which a microbatch uses some, fill one preallocated tensor."""
 
@@ -356,7 +356,7 @@ class Strides(Base):
         return F.cross_entropy(self.head(x.sum((1, 2, 3))[:, None] / 768), batch[1])
 
 
-@case(tokens)
+@case(tokens, rows_interact=True)  # packed sequences have no batch dimension
 class Recurrent(Base):
     """LSTM layers, packed sequences, a weight-normed layer and a sparse embedding."""
 

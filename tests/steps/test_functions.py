@@ -186,7 +186,7 @@ def test_the_profiler_may_record_shapes(ranks):
 
 
 class Profiled(MaskedTokens):
-    def on_train_start(self):
+    def setup(self, stage):
         self.profiler = profile(record_shapes=True).__enter__()
 
     def on_train_end(self):

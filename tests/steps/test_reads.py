@@ -147,10 +147,10 @@ def _work_of_last_epoch(step):
     work, strategy, plain, send = Counter(), PipeStrategy(schedule="1f1b"), F.linear, PointToPoint.send_forward
 
     def is_counted():
-        return strategy.lightning_module.current_epoch and not strategy.pipeline.is_capturing
+        return strategy.lightning_module.current_epoch
 
     def linear(x, *weights):
-        work["rows"] += len(x) if is_counted() else 0
+        work["rows"] += len(x) if type(x) is torch.Tensor and is_counted() else 0
         return plain(x, *weights)
 
     def sending(link, message, *place):
