@@ -6,20 +6,22 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+import torch
 from lightning.pytorch.strategies import ParallelStrategy
 
 from lightning_pipe.compat import lightning
 
 PACKAGE = Path(__file__).parents[1] / "lightning_pipe"
 TOP_DOWN = [
-    "cli", "pytorch_lightning", "__init__", "strategy", "trainer", "checkpoint", "optim", "ways", "engine", "rows",
-    "batch", "weights", "plan", "replay", "comm", "schedule", "options", "limits", "compat", "tree", "patching",
-    "errors",
+    "cli", "pytorch_lightning", "__init__", "strategy", "trainer", "checkpoint", "optim", "runtime", "batch", "weights",
+    "plan", "capture", "graph", "comm", "schedule", "options", "limits", "gradient_hooks", "operations", "randomness",
+    "compat", "tree", "patching", "errors",
 ]  # fmt: skip
 FORBIDDEN = {
     "schedule": ("torch", "lightning_pipe.compat.lightning"),
     "comm": ("lightning_pipe.compat.lightning",),
-    "replay": ("lightning_pipe.comm", "lightning_pipe.compat.lightning"),
+    "graph": ("lightning_pipe.comm.", "lightning_pipe.compat.lightning"),
+    "capture": ("lightning_pipe.comm.", "lightning_pipe.compat.lightning"),
 }
 PUBLIC_IN_NAMED_TUPLES = {"_asdict", "_replace", "_fields", "_make"}
 # Marks that the package itself leaves on objects, and endings of names.
@@ -64,7 +66,7 @@ def type_names(path):
 
 def test_no_type_name_is_defined_twice():
     counts = Counter(name for path in PACKAGE.rglob("*.py") for name in type_names(path))
-    assert counts["Tape"] == 1
+    assert counts["Node"] == 1
     assert [name for name, count in counts.items() if count > 1] == []
 
 
@@ -126,24 +128,30 @@ def foreign_private_names(sources):
     }
 
 
+def names_an_operator(label, name):
+    """The tables of rules go by aten's names. If one of those goes away, its rule is merely unused."""
+    operators = torch._C._dispatch_get_all_op_names()
+    return label.startswith(("graph/", "runtime/")) and any(each.startswith(f"aten::{name}") for each in operators)
+
+
 def test_private_names_of_other_libraries_stay_in_compat():
     paths = [path for path in PACKAGE.rglob("*.py") if path.parent.name != "compat"]
-    assert foreign_private_names({str(path.relative_to(PACKAGE)): path.read_text() for path in paths}) == set()
+    found = foreign_private_names({str(path.relative_to(PACKAGE)): path.read_text() for path in paths})
+    assert {(label, name) for label, name in found if not names_an_operator(label, name)} == set()
 
 
 # Private names that are not in compat/required.py. Some are only looked for, or belong to older versions of torch.
 OPTIONAL = {
     "_AcceleratorConnector", "_NoopSaveInputs", "_check_config_and_set_final_flags", "_clear_sharding_prop_cache",
     "_encodings", "_gen_transform_infos", "_grouped_mm", "_init_weights", "_is_view", "_log_model", "_op_dispatcher",
-    "_redistribute", "_reset_parameters", "_is_all_true", "_is_any_true", "_pack_padded_sequence",
-    "_train_time_interval",
+    "_redistribute", "_reset_parameters",
 }  # fmt: skip
 # Others exist only on objects that a run makes. Reading them there fails with their name.
 READ_LATE = {"_current_frames", "_getframe", "_forward_cls", "_last_val_time", "_mode", "_timeout", "_throughputs"}
 READ_LATE |= {"_untyped_storage"}
 # The rest are conventions, which only the tests of their behaviour can pin.
 CONVENTIONS = {"_device", "_extra_state", "_hooks", "_is_param", "_metadata", "_orig_mod", "_raw_saved_"}
-CONVENTIONS |= {"_foreach_", "_is_hf_initialized"}
+CONVENTIONS |= {"_foreach_", "_is_hf_initialized", "_forward_", "_state_dict", "_load_state_dict"}
 
 
 def test_every_private_name_that_is_needed_is_checked_at_run_time():

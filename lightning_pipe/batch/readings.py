@@ -152,10 +152,10 @@ def explain_misfit(batch: Any, path: str, collation: Collation) -> str:
             return f"{where} is a {type(value).__name__}, which cannot be cut along rows"
     counts = [rows for _, _, found in parts for rows in found]
     rows = max(counts, key=counts.count)
-    witness = next(where for where, _, found in parts if rows in found)
+    other = next(where for where, _, found in parts if rows in found)
     where, value, _ = next(part for part in parts if rows not in part[2])
     size = f"shape {tuple(value.shape)}" if isinstance(value, ARRAYS) else f"{len(value)} items"
-    return f"{where} has {size}, but {witness} has {rows} rows"
+    return f"{where} has {size}, but {other} has {rows} rows"
 
 
 def explain_doubt(batch: Any, path: str, collation: Collation) -> str:

@@ -1,6 +1,5 @@
 """Builds the graph: gives each tensor its value, and turns writes and views into pure nodes."""
 
-import sys
 import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from torch import Tensor, UntypedStorage
 from lightning_pipe.capture.deferred import Cell, Deferred, Owner, deferred, with_history
 from lightning_pipe.capture.shapes import Shapes
 from lightning_pipe.compat import internals
+from lightning_pipe.compat.python import frame_at
 from lightning_pipe.graph import primitives
 from lightning_pipe.graph.arguments import flatten
 from lightning_pipe.graph.ir import Call, Form, Line, Node, Spec, Value
@@ -215,7 +215,7 @@ def constant(tensor: Tensor) -> Value:
 
 def script_line() -> Line:
     """The innermost line outside torch and this package."""
-    frame = sys._getframe(2)
+    frame = frame_at(2)
     while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(_PLUMBING):
         frame = frame.f_back
     return Line(frame.f_code.co_filename, frame.f_lineno)

@@ -24,7 +24,7 @@ from lightning_pipe.graph.ir import Form, Value
 from lightning_pipe.randomness import draw_seed
 
 # Finds a call's form by running it. None if it has effects, or its shapes depend on its data.
-Probe = Callable[[DeferredCall, Tree, Sequence[Value], Untraceable], Form | None]
+ShapeProbe = Callable[[DeferredCall, Tree, Sequence[Value], Untraceable], Form | None]
 
 _MOST_VARIANTS = 4  # of a callee, such as with and without its adapter
 _MOST_FAILURES = 3  # a unit that fills a table of its own at its first call is closed later
@@ -79,7 +79,7 @@ def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
 class Units:
     """The calls of one step."""
 
-    def __init__(self, recorder: Recorder, traces: Traces, device: torch.device, probe: Probe) -> None:
+    def __init__(self, recorder: Recorder, traces: Traces, device: torch.device, probe: ShapeProbe) -> None:
         self._recorder, self.traces, self._device, self._probe = recorder, traces, device, probe
         self.frames: list[Frame] = []
         self.guards: set[Guard] = set()  # of the calls that have yet to run

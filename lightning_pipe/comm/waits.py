@@ -40,7 +40,7 @@ def name_ranks(ranks: Sequence[int]) -> str:
     return f"rank {listed}" if len(ranks) == 1 else f"ranks {listed}"
 
 
-class Report(NamedTuple):
+class WaitReport(NamedTuple):
     """What a rank that has waited for long tells rank 0: where it is, what it waits for, and its message counts."""
 
     rank: int
@@ -95,7 +95,7 @@ class Waits:
             self._is_reported = True
             place = user_code(thread) + (f", {moment()}" if (moment := self.moment) else "")
             what = what if isinstance(what, str) else what[0](what[1])
-            report = Report(self.rank, count, number, dict(self.counts), place, what, name_ranks(peers))
+            report = WaitReport(self.rank, count, number, dict(self.counts), place, what, name_ranks(peers))
             if self.current is wait:
                 store.set(f"{_LOG}/{store.add(_LOG, 1)}", json.dumps(report).encode())
 
@@ -134,14 +134,14 @@ class Deadlocks:
 
     def __init__(self, size: int) -> None:
         self._size, self._read = size, 0
-        self._reports: dict[int, Report] = {}
+        self._reports: dict[int, WaitReport] = {}
         self._stuck: list[int] = []
         self._deadline = float("inf")
 
     def verdict(self, store: SignedStore) -> str | None:
         before = self._read
         while (found := store.get(key := f"{_LOG}/{self._read + 1}")) is not None:
-            report = Report(*json.loads(found))
+            report = WaitReport(*json.loads(found))
             store.delete(key)
             self._reports[report.rank], self._read = report, self._read + 1
         if self._read > before:
@@ -155,7 +155,7 @@ class Deadlocks:
         return _explain([self._reports[rank] for rank in self._stuck], others)
 
 
-def stuck_ranks(reports: Mapping[int, Report]) -> list[int]:
+def stuck_ranks(reports: Mapping[int, WaitReport]) -> list[int]:
     """The ranks on a cycle of waits, and those that wait for them."""
     numbers, awaits = defaultdict(set), TopologicalSorter[Any]()
     for rank, report in reports.items():
@@ -177,8 +177,8 @@ def stuck_ranks(reports: Mapping[int, Report]) -> list[int]:
     return []
 
 
-def _explain(reports: Sequence[Report], others: Sequence[int]) -> str:
-    places: dict[tuple[str, str], list[Report]] = defaultdict(list)
+def _explain(reports: Sequence[WaitReport], others: Sequence[int]) -> str:
+    places: dict[tuple[str, str], list[WaitReport]] = defaultdict(list)
     for report in reports:
         places[report.place, report.what].append(report)
     lines = []

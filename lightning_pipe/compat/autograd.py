@@ -1,4 +1,4 @@
-"""The private names of torch's autograd. tests/replay/test_autograd_functions.py and tests/engine pin them."""
+"""The private names of torch's autograd. tests/capture and tests/runtime pin them."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -2,9 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from torch.utils import _foreach_utils, _python_dispatch, _pytree
 from lightning_pipe.errors import PipeError
 from lightning_pipe.patching import replaced
 
-# For replay
+# For capture
 
 SavedTensorHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
@@ -29,12 +28,6 @@ no_torch_function = torch._C._disabled_torch_function_impl
 make_dataless = Tensor._make_wrapper_subclass
 make_subclass = Tensor._make_subclass
 
-function_mode_count = torch._C._len_torch_function_stack
-function_mode_at = torch._C._get_function_stack_at
-pop_function_mode = torch._C._pop_torch_function_stack
-push_function_mode = torch._C._push_on_torch_function_stack
-pop_saved_tensor_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
-push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
 
 # A module calls this attribute, if it is set, in place of its hooks and its forward.
 _CALL_OVERRIDE = "_compiled_call_impl"
@@ -43,27 +36,6 @@ _CALL_OVERRIDE = "_compiled_call_impl"
 def current_call(module: torch.nn.Module) -> Callable[..., Any]:
     """What calling the module does."""
     return vars(module).get(_CALL_OVERRIDE) or module._call_impl
-
-
-def uncompiled_call(module: torch.nn.Module) -> Callable[..., Any] | None:
-    """What calling a compiled module would do without the compiler. None if it is not compiled."""
-    original = compiled_original(module)
-    return module._call_impl if original is None and vars(module).get(_CALL_OVERRIDE) else original
-
-
-@contextmanager
-def calls_replaced(calls: Mapping[torch.nn.Module, Callable[..., Any]]) -> Iterator[None]:
-    """Calling these modules, hooks and all, calls these functions instead."""
-    before = {module: vars(module).get(_CALL_OVERRIDE) for module in calls}
-    for module, call in calls.items():
-        vars(module)[_CALL_OVERRIDE] = call
-    try:
-        yield
-    finally:
-        for module, previous in before.items():
-            vars(module)[_CALL_OVERRIDE] = previous
-            if previous is None:
-                del vars(module)[_CALL_OVERRIDE]
 
 
 def compiled_call(module: nn.Module) -> Callable[..., Any] | None:
@@ -242,11 +214,6 @@ def view_base(tensor: Tensor) -> Tensor:
     return tensor if base is None else base
 
 
-def held_by_torch(tensor: Tensor) -> bool:
-    """Whether autograd or a view refers to this very tensor."""
-    return bool(tensor._use_count() > 1)  # type: ignore[attr-defined]
-
-
 def become(tensor: Tensor, other: Tensor) -> None:
     """Give `tensor` the contents and class of `other`, for all who refer to it. `other` is used up."""
     try:
@@ -276,32 +243,8 @@ def rearm_gradient_hooks(tensor: Tensor) -> None:
 
 
 @contextmanager
-def scripts_routed(route: Callable[[str, Callable[..., Any], tuple, dict], Any]) -> Iterator[None]:
-    """Send calls of TorchScript, which function modes do not see into, through `route(name, call, args, kwargs)`."""
-
-    def routed(original: Any) -> Callable[..., Any]:
-        return lambda script, *args, **kwargs: route(script.name, partial(original, script), args, kwargs)
-
-    function, method = torch.ScriptFunction, torch.ScriptMethod
-    with (
-        replaced(function, "__call__", routed(function.__call__)),
-        replaced(method, "__call__", routed(method.__call__)),
-    ):
-        yield
-
-
-def legacy_variables_routed(route: Callable[[str, Callable[..., Any], tuple, dict], Any]) -> AbstractContextManager:
-    """Send `Variable(tensor)`, which function modes do not see either, through `route(name, call, args, kwargs)`."""
-
-    def construct(cls: type, *args: Any, **kwargs: Any) -> Any:
-        return route("Variable", partial(type.__call__, cls), args, kwargs)
-
-    return replaced(type(torch.autograd.Variable), "__call__", construct)
-
-
-@contextmanager
 def inference_mode_as_no_grad() -> Iterator[None]:
-    """Inference tensors record neither writes nor what they are views of, and replay must know both."""
+    """Inference tensors record neither writes nor what they are views of, and a capture must know both."""
 
     def enter(context: Any) -> None:
         context.grad_was_enabled = torch.is_grad_enabled()
@@ -314,18 +257,11 @@ def inference_mode_as_no_grad() -> Iterator[None]:
         yield
 
 
-def attribute_holder(module: torch.nn.Module, name: str) -> dict[str, Any]:
-    """The dict in which the module keeps a buffer or a plain attribute of this name."""
-    buffers = vars(module).get("_buffers", {})
-    return buffers if name in buffers else vars(module)
-
-
 # For building and placing weights
 
 DispatchMode = _python_dispatch.TorchDispatchMode
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 OpOverload = torch._ops.OpOverload
-without_subclass_dispatch = torch._C._DisableTorchDispatch
 can_set_data = torch._has_compatible_shallow_copy_type
 leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
 flatten: Callable[[Any], tuple[list[Any], Any]] = _pytree.tree_flatten
@@ -389,19 +325,12 @@ def with_device_query(kind: type[Tensor], meta: Tensor) -> Tensor:
     return make_subclass(kind, meta, False, dispatch_device=True)
 
 
-def named_arguments(operator: Any, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments by name. A rate of dropout is among them even if it was left at its default."""
-    declared = operator._schema.arguments
-    defaults = {each.name: each.default_value for each in declared if each.name in ("dropout_p", "dropout")}
-    return defaults | dict(zip((each.name for each in declared), args)) | kwargs
-
-
 def writes_arguments(operator: Any) -> bool:
     return bool(operator._schema.is_mutable)
 
 
 def written_arguments(operator: Any, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
-    declared, given = operator._schema.arguments, named_arguments(operator, args, kwargs)
+    declared, given = operator._schema.arguments, arguments_by_name(operator, args, kwargs, with_defaults=False)
     # Batch norm writes its statistics without declaring so.
     names = [
         each.name
@@ -465,8 +394,6 @@ def collectives_by_group() -> dict[str, int]:
 
 # The attribute in which a Hugging Face `BatchEncoding` has a list with an item for each row.
 ENCODINGS = "_encodings"
-# The operations behind the checks of `torch.distributions`, and behind `pack_padded_sequence`.
-ALL_TRUE, ANY_TRUE, PACK_SEQUENCES = "_is_all_true", "_is_any_true", "_pack_padded_sequence"
 
 # For the tensor axis
 

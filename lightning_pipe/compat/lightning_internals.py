@@ -269,18 +269,6 @@ def has_trained_last_batch(trainer: Trainer) -> bool:
     return trainer.fit_loop.epoch_loop._is_training_done
 
 
-def training_fetcher(trainer: Trainer) -> Any:
-    """It takes batches from its `iterator`, and may have the next ones in `batches`."""
-    return trainer.fit_loop._data_fetcher
-
-
-def saves_loaders_by_clock(trainer: Trainer) -> bool:
-    """Whether a loader's position may be saved between any two batches."""
-    is_timed = any(getattr(each, "_train_time_interval", None) for each in trainer.checkpoint_callbacks)
-    loaders = trainer.fit_loop._combined_loader
-    return is_timed and loaders is not None and any(hasattr(each, "state_dict") for each in loaders.flattened)
-
-
 def running_loaders(module: Any) -> Any:
     """The `CombinedLoader` of the loop that is running, or None outside a Trainer's loop."""
     try:

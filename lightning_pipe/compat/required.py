@@ -17,18 +17,20 @@ from lightning_pipe.errors import PipeError
 TORCH = {
     "torch": """
         _has_compatible_shallow_copy_type _ops.OpOverload library._scoped_library ops.aten._to_copy.default._schema
-        TypedStorage._pickle_storage_type
+        TypedStorage._pickle_storage_type _ops.OpOverloadPacket ops.aten._pack_padded_sequence._qualified_op_name
     """,
     "torch._C": """
         DisableTorchFunction DisableTorchFunctionSubclass DispatchKey.FuncTorchDynamicLayerFrontMode
         _DisableTorchDispatch _are_functorch_transforms_active _current_graph_task_id _disabled_torch_function_impl
         _dispatch_key_for_device _len_torch_dispatch_stack
-        _dispatch_tls_set_dispatch_key_included _get_function_stack_at _is_alias_of _len_torch_function_stack
+        _dispatch_tls_set_dispatch_key_included _is_alias_of _len_torch_function_stack
         _pop_torch_function_stack _push_on_torch_function_stack _swap_tensor_impl
+        _EnableTorchFunction _ForceDispatchKeyGuard _dispatch_tls_local_exclude_set _dispatch_tls_local_include_set
+        _meta_in_tls_dispatch_include _set_meta_in_tls_dispatch_include _set_throw_on_mutable_data_ptr
     """,
     "torch._C._autograd": """
         SavedTensor _get_sequence_nr _pop_saved_tensors_default_hooks _push_saved_tensors_default_hooks
-        _get_current_graph_task_keep_graph _top_saved_tensors_default_hooks
+        _enable_record_function _get_current_graph_task_keep_graph _top_saved_tensors_default_hooks
     """,
     "torch._C._functions": """
         MmBackward0._input_metadata MmBackward0._sequence_nr MmBackward0._raw_saved_self MmBackward0._saved_self
@@ -40,8 +42,9 @@ TORCH = {
     "torch.distributed.tensor": "DTensor._local_tensor",
     "torch.distributed.tensor._random": "OffsetBasedRNGTracker _rng_tracker",
     "torch.jit": "_recursive.create_script_module _trace.trace_module",
+    "torch.nn.modules.module": "_global_forward_hooks _global_forward_pre_hooks",
     "torch.utils._foreach_utils": "_foreach_supported_types",
-    "torch.utils._python_dispatch": "TorchDispatchMode _disable_current_modes",
+    "torch.utils._python_dispatch": "TorchDispatchMode _disable_current_modes _pop_mode _push_mode",
     "torch.utils._pytree": "tree_flatten tree_leaves tree_map_only",
     "torch.utils.checkpoint": "_Holder",
 }
@@ -72,14 +75,14 @@ TRAINER = """
     _accelerator_connector.use_distributed_sampler _active_loop _checkpoint_connector.hpc_save_path
     _checkpoint_connector.__class__._hpc_resume_path
     _signal_connector.received_sigterm _signal_connector.register_signal_handlers _val_check_time_interval
-    fit_loop._skip_backward
-    fit_loop._combined_loader fit_loop._data_fetcher fit_loop._data_source.dataloader fit_loop._restarting
+    _logger_connector fit_loop.epoch_loop._results fit_loop._skip_backward
+    fit_loop._combined_loader fit_loop._data_source.dataloader fit_loop._restarting
     fit_loop._resuming_from_checkpoint
     fit_loop.epoch_loop._broadcast_sigterm_tensor fit_loop.epoch_loop._is_training_done
     fit_loop.epoch_loop._should_accumulate fit_loop.epoch_loop._should_check_val_fx
     strategy._launcher strategy._layer_sync validate_loop._combined_loader
 """
-LIGHTNING_MODULE = "_device_mesh"
+LIGHTNING_MODULE = "_current_fx_name _device_mesh"
 OLDEST_LIGHTNING = (2, 6)
 
 

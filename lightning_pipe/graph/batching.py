@@ -9,7 +9,7 @@ from lightning_pipe.graph.ir import Node, Trace, Value
 from lightning_pipe.graph.rules import BatchDim, Partial, Place, Thread, has_rule, thread_through
 
 # Gives the thread of a call on which the input or output with this number has this place, among so many rows.
-Judge = Callable[[Node, int, BatchDim, int], Thread | None]
+RowJudge = Callable[[Node, int, BatchDim, int], Thread | None]
 _Uses = dict[Value, list[tuple[Node, int]]]
 
 
@@ -57,7 +57,7 @@ def _uses_in(nodes: Iterable[Node]) -> _Uses:
 
 
 def _flood(
-    uses: _Uses, seed: Value, place: BatchDim, rows: int, judge: Judge, allows: Callable[[Node, Thread], bool]
+    uses: _Uses, seed: Value, place: BatchDim, rows: int, judge: RowJudge, allows: Callable[[Node, Thread], bool]
 ) -> tuple[dict[Value, BatchDim], dict[Node, Thread]]:
     """Spreads a place through the graph, forwards and backwards."""
     places, threads, pending = {seed: place}, dict[Node, Thread](), deque([seed])
@@ -79,7 +79,7 @@ def _flood(
     return places, threads
 
 
-def follow_trace(trace: Trace, slot: int, place: BatchDim, rows: int, judge: Judge) -> Followed:
+def follow_trace(trace: Trace, slot: int, place: BatchDim, rows: int, judge: RowJudge) -> Followed:
     """The call's Python will run on a microbatch, so nothing inside it can be cut or joined."""
     edge = [*trace.ins, *trace.outs]
     places, threads = _flood(_uses_in(trace.nodes), edge[slot], place, rows, judge, lambda *_: True)
@@ -115,7 +115,7 @@ def _makes_indices(node: Node) -> bool:
 
 
 def find_batching(
-    nodes: Sequence[Node], count: int, batch_rows: int, learning: Collection[Value], judge: Callable[[int], Judge]
+    nodes: Sequence[Node], count: int, batch_rows: int, learning: Collection[Value], judge: Callable[[int], RowJudge]
 ) -> Batching:
     """Cut into at most `count` microbatches. `judge` is given the count, and `learning` values get a gradient."""
     computed = [node for node in nodes if node.outs and node.outs[0].weights is None]

@@ -16,10 +16,10 @@ from lightning_pipe.graph.linear import LinearTail, linear_tail
 from lightning_pipe.graph.rules import BatchDim
 from lightning_pipe.graph.weights import Weights
 from lightning_pipe.runtime.lowering import Graph
-from lightning_pipe.runtime.program import PIECE, Layout, Phase, Program, Stage, Step
+from lightning_pipe.runtime.program import PIECE, Phase, Program, Stage, StageLayout, Step
 
 
-def compile_graph(graph: Graph, weights: Weights, layout: Layout, ranks: int) -> Program:
+def compile_graph(graph: Graph, weights: Weights, layout: StageLayout, ranks: int) -> Program:
     writes = [
         (name, rank, _alias(graph, value)) for name, value in graph.writes for rank in sorted(weights.holders[name])
     ]
@@ -122,7 +122,7 @@ class _Compiler:
     """Positions go round the layout's stages as often as needed. Each node takes the first that its inputs allow."""
 
     def __init__(
-        self, graph: Graph, weights: Weights, layout: Layout, ranks: int, cuts: dict[Node, Cut], learning: set[Value],
+        self, graph: Graph, weights: Weights, layout: StageLayout, ranks: int, cuts: dict[Node, Cut], learning: set[Value],
         pinned: Mapping[Node | None, int],
     ) -> None:  # fmt: skip
         self._graph, self._weights, self._layout, self._size = graph, weights, layout, ranks

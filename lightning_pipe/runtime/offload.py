@@ -31,7 +31,7 @@ class _Block:
         self.host = torch.empty(len(self.data), dtype=torch.uint8, device="cpu", pin_memory=True)
 
 
-class _Saved:
+class _Offloaded:
     def __init__(self, tensor: Tensor, load: "_Load") -> None:
         self.tensor: Tensor | None = tensor.detach()
         self.load = load
@@ -87,13 +87,13 @@ class Offload(Tracer):
         # Other hooks, such as a checkpoint's or a trial's, decide for themselves.
         if not torch.is_grad_enabled() or internals.top_saved_tensor_hooks() is not None:
             return function(tensors)
-        load, saved = _Load(self._last[self._slot]), list[_Saved]()
+        load, saved = _Load(self._last[self._slot]), list[_Offloaded]()
 
-        def save(tensor: Tensor) -> Tensor | _Saved:
+        def save(tensor: Tensor) -> Tensor | _Offloaded:
             with internals.without_overrides():
                 if not _is_plain(tensor) or tensor.device != self._stream.device:
                     return tensor.detach()
-                saved.append(_Saved(tensor, load))
+                saved.append(_Offloaded(tensor, load))
                 return saved[-1]
 
         with torch.autograd.graph.saved_tensors_hooks(save, self._unpack):
@@ -103,7 +103,7 @@ class Offload(Tracer):
         saved.clear()
         return result
 
-    def _send(self, load: _Load, saved: list[_Saved], module: nn.Module, shared: list[Tensor]) -> None:
+    def _send(self, load: _Load, saved: list[_Offloaded], module: nn.Module, shared: list[Tensor]) -> None:
         """Weights, their casts, arguments and results are held elsewhere too, so moving them would free nothing."""
         weights = [*module.parameters(), *module.buffers()]
         staying = {storage_of(each) for each in (*weights, *shared) if not each.is_meta}
@@ -148,7 +148,7 @@ class Offload(Tracer):
                     block.data = torch.empty_like(block.host, device=self._stream.device)
                 self._copy(load, [(block.data, block.host) for block in blocks])
 
-    def _unpack(self, saved: Tensor | _Saved) -> Tensor:
+    def _unpack(self, saved: Tensor | _Offloaded) -> Tensor:
         if isinstance(saved, Tensor):
             return saved
         with internals.without_overrides():

@@ -32,7 +32,7 @@ from lightning_pipe.runtime.orders import describe_order
 from lightning_pipe.runtime.passes import Pass, Training, commit_writes, store_results
 from lightning_pipe.runtime.planning import Decision, Planner, Survey
 from lightning_pipe.runtime.probe import Probe
-from lightning_pipe.runtime.program import Layout, Phase, Program
+from lightning_pipe.runtime.program import Phase, Program, StageLayout
 from lightning_pipe.runtime.recompute import choose_recomputed
 from lightning_pipe.runtime.retracing import Retracing, can_open
 from lightning_pipe.runtime.run import Run
@@ -247,16 +247,16 @@ class Pipeline:
             self._is_linear[session.kind] = entry[1].is_linear_in_gradients
         return entry[1]
 
-    def _layout(self) -> Layout:
+    def _layout(self) -> StageLayout:
         if self.plan is None or self.ranks != self.topology.pipeline.size:
-            return Layout(range(self.topology.pipeline.size), {}, self.tuning.savings.recomputed)
+            return StageLayout(range(self.topology.pipeline.size), {}, self.tuning.savings.recomputed)
         stages = {
             name: stage
             for stage, pieces in reversed(list(enumerate(self.plan.stages)))
             for piece in pieces
             for name in piece.weights
         }
-        return Layout(self.plan.layout.placement, stages, self.tuning.savings.recomputed)
+        return StageLayout(self.plan.layout.placement, stages, self.tuning.savings.recomputed)
 
     def execute(self, passes: Sequence[tuple[Program, Pass]]) -> list[Run]:
         """Several passes must be able to share a schedule."""

@@ -77,7 +77,7 @@ class Program:
         return _has_only_operations(self.graph.nodes)
 
 
-class Layout(NamedTuple):
+class StageLayout(NamedTuple):
     """The row of stages that a program keeps to, as far as its graph allows."""
 
     placement: Sequence[int]

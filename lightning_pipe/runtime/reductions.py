@@ -10,12 +10,12 @@ from lightning_pipe.graph.ir import CountedMean
 from lightning_pipe.graph.rules import Partial
 from lightning_pipe.runtime.row_tests import Outcome, Sample, local_dense
 
-Reduction = Partial | CountedMean
+RowReduction = Partial | CountedMean
 _MARGIN = 8  # by which the best candidate must beat the next
 _LARGEST_ERROR = {False: 1 / 1024, True: 1 / 64}  # that the best may have, in 32 and in 16 bits
 
 
-def find_reduction(sample: Sample, ignorable: Sequence[int]) -> Reduction | None:
+def find_reduction(sample: Sample, ignorable: Sequence[int]) -> RowReduction | None:
     """`ignorable` are the numbers among its arguments that may be an `ignore_index`."""
     if (base := sample.finite_inputs()) is None:
         return None
@@ -65,11 +65,11 @@ def _with_few_labels(sample: Sample, inputs: list[Tensor], mean: CountedMean, me
     return [labels if slot == mean.slot else each for slot, each in enumerate(inputs)]
 
 
-def _reduction_shown(sample: Sample, inputs: list[Tensor], mean: CountedMean | None) -> Reduction | None:
+def _reduction_shown(sample: Sample, inputs: list[Tensor], mean: CountedMean | None) -> RowReduction | None:
     halves: Sequence[Span] = sample.halves
     parts = [sample.part(inputs, span) for span in halves]
     whole, *results = (sample.run(each, lambda at, out: torch.full_like(out, at == 0)) for each in (inputs, *parts))
-    shares: dict[Reduction, list[float]] = {Partial.SUM: [1, 1], Partial.MEAN: [h.size / h.rows for h in halves]}
+    shares: dict[RowReduction, list[float]] = {Partial.SUM: [1, 1], Partial.MEAN: [h.size / h.rows for h in halves]}
     if mean is not None:
         counts = [float(counted_labels(each[mean.slot], mean).sum()) for each in parts]
         shares[mean] = [each / sum(counts) for each in counts]

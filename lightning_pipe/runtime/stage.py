@@ -18,13 +18,13 @@ from lightning_pipe.randomness import seed_torch
 from lightning_pipe.runtime.program import PIECE, Program, Stage, Step, regions_of
 from lightning_pipe.runtime.tracer import Tracer
 
-Function = Callable[[list[Tensor], int], Sequence[Any]]  # of a step's inputs and the microbatch
+StepFunction = Callable[[list[Tensor], int], Sequence[Any]]  # of a step's inputs and the microbatch
 _WHOLE = [Span(0, 1, 1)]
 _SEEDS = 1 << 62
 
 
 class Instruction(NamedTuple):
-    function: Function
+    function: StepFunction
     ins: list[Value]
     outs: list[Value]
     spent: list[Value]  # that nothing reads afterwards
@@ -65,7 +65,7 @@ class Binder:
             found.append(Instruction(self._function(step, count), step.ins, node.outs, spent, grad, node))
         return found[::-1]
 
-    def _recomputing(self, inner: list[Instruction], ins: list[Value], outs: list[Value]) -> Function:
+    def _recomputing(self, inner: list[Instruction], ins: list[Value], outs: list[Value]) -> StepFunction:
         def run(microbatch: int, _: Tensor | None, *tensors: Tensor) -> tuple[Tensor, ...]:
             with torch.enable_grad():
                 perform(inner, known := dict(zip(ins, tensors)), microbatch)
@@ -83,7 +83,7 @@ class Binder:
 
         return function
 
-    def _function(self, step: Step, count: int) -> Function:
+    def _function(self, step: Step, count: int) -> StepFunction:
         node, cut = step.node, step.cut
         parts = spans(cut.rows, count) if cut else _WHOLE
         if node.form.label == PIECE:
@@ -113,7 +113,7 @@ class Binder:
 
         return seeded
 
-    def _call(self, step: Step, parts: Sequence[Span]) -> Function:
+    def _call(self, step: Step, parts: Sequence[Span]) -> StepFunction:
         node, form, last = step.node, step.node.form, len(parts) - 1
         assert node.call is not None
         bound, learns = self._tracer.wrap(node.call, node.call.bind(form)), step.learns

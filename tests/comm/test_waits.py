@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from lightning_pipe.comm.waits import Report, stuck_ranks
+from lightning_pipe.comm.waits import WaitReport, stuck_ranks
 
 
 def random_programs(source, size):
@@ -30,7 +30,7 @@ def play(source, programs):
         for rank in range(size):
             if programs[rank] and programs[rank][0][0] == "read" and (not movers or source.random() < 0.3):
                 name = programs[rank][0][1]
-                reports[rank] = Report(rank, name, read[name] + 1, dict(sent[rank]), "", "", "")
+                reports[rank] = WaitReport(rank, name, read[name] + 1, dict(sent[rank]), "", "", "")
         yield reports
         if not movers:
             return

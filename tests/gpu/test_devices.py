@@ -4,11 +4,9 @@ from functools import partial
 
 import pytest
 import torch
-from lightning_pipe.replay.coroutine import Ambience, Coroutine
 from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
-from tests.gpu.devices import simulator
 from tests.gpu.models import TENSOR_AXIS, WIDTH, Gpt, assert_parity, train
 from tests.parity.case import assert_close, held
 from tests.trainer.helpers import assert_refused, merged, on_pipeline
@@ -85,27 +83,6 @@ def test_dropout_on_a_dtensor_involves_no_other_stage(ranks):
     model = partial(Gpt, dropout=0.1)
     found, one_stage = (on_pipeline(ranks, size, pipe, train, model) for size in (4, 2))
     assert_close(found, held(model()), merged(each for each, _ in one_stage), one_stage[0][1])
-
-
-def switch_streams():
-    outer, side, seen = torch.cuda.current_stream(), torch.cuda.Stream(), []
-
-    def body():
-        with torch.cuda.stream(side):
-            coroutine.suspend()
-            seen.append(torch.cuda.current_stream())
-
-    coroutine = Coroutine(body, Ambience())
-    with simulator().stream_waits() as waits:
-        for _ in range(2):
-            coroutine.resume()
-            seen.append(torch.cuda.current_stream())
-    assert seen == [outer, side, outer]
-    assert waits == [(outer.stream_id, side.stream_id), (side.stream_id, outer.stream_id)]
-
-
-def test_a_stream_stays_with_its_coroutine_and_is_ordered_at_each_switch(simulated):
-    simulated.run(1, switch_streams)
 
 
 class OnASideStream(Gpt):

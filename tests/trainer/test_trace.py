@@ -16,7 +16,14 @@ from torch import nn
 from lightning_pipe import PipeConfigError, PipeStrategy
 from lightning_pipe.schedule import Action, Kind, build_schedule, simulate
 from lightning_pipe.trainer.steps import trace
-from lightning_pipe.trainer.steps.trace import ActionTimer, Measured, PipelineTrace, Span, bubble_share, clock_offset
+from lightning_pipe.trainer.steps.trace import (
+    ActionSpan,
+    ActionTimer,
+    PipelineTrace,
+    TracedBatch,
+    bubble_share,
+    clock_offset,
+)
 from tests.trainer.harness import quiet_trainer
 
 MICROBATCHES = 3
@@ -99,7 +106,7 @@ def test_the_bubble_of_a_simulated_timeline_is_the_simulators():
     timeline = simulate(build_schedule("1f1b", (0, 1, 2), 4))
     # Each action waits from time -5, which must not count, and the second replica begins later.
     pipeline = [
-        Measured(rank, 0, (-9, 99), [Span(action, -5, start, end) for action, start, end in row])
+        TracedBatch(rank, 0, (-9, 99), [ActionSpan(action, -5, start, end) for action, start, end in row])
         for rank, row in enumerate(timeline.actions)
     ]
     later = [rank.shifted(50)._replace(replica=1) for rank in pipeline]

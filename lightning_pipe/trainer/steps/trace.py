@@ -31,7 +31,7 @@ _BARRIERS = 8
 TimeSpan = tuple[float, float]
 
 
-class Span(NamedTuple):
+class ActionSpan(NamedTuple):
     """An action waits for its message from `start`, and works from `received` to `end`. Times are in seconds."""
 
     action: Action
@@ -40,16 +40,16 @@ class Span(NamedTuple):
     end: float
 
 
-class Measured(NamedTuple):
+class TracedBatch(NamedTuple):
     """One batch on one rank."""
 
     stage_rank: int
     replica: int
     batch: TimeSpan
-    spans: list[Span]
+    spans: list[ActionSpan]
 
-    def shifted(self, by: float) -> "Measured":
-        spans = [Span(action, start + by, received + by, end + by) for action, start, received, end in self.spans]
+    def shifted(self, by: float) -> "TracedBatch":
+        spans = [ActionSpan(action, start + by, received + by, end + by) for action, start, received, end in self.spans]
         return self._replace(batch=(self.batch[0] + by, self.batch[1] + by), spans=spans)
 
 
@@ -85,7 +85,7 @@ class ActionTimer(Tracer):
         self._received = self._mark()
         self.inner.received()
 
-    def finish(self) -> tuple[TimeSpan, list[Span]]:
+    def finish(self) -> tuple[TimeSpan, list[ActionSpan]]:
         """The batch and its actions, by the host's clock."""
         last, on_gpu = self._mark(), self._device.type == "cuda"
         if on_gpu:
@@ -95,7 +95,7 @@ class ActionTimer(Tracer):
         def seconds(mark: Any) -> float:
             return now - mark.elapsed_time(last) / 1000 if on_gpu else mark
 
-        return (seconds(self._began), now), [Span(action, *map(seconds, marks)) for action, *marks in self._marks]
+        return (seconds(self._began), now), [ActionSpan(action, *map(seconds, marks)) for action, *marks in self._marks]
 
 
 def start_timer(steps: Steps) -> ActionTimer:
@@ -133,14 +133,14 @@ def clock_offset(own: Sequence[TimeSpan], reference: Sequence[TimeSpan]) -> floa
     return 0.0 if low <= 0 <= high else (low + high) / 2  # the ranks of one machine share their clock
 
 
-def gather_timelines(recorder: ActionTimer, topology: Topology) -> list[Measured]:
+def gather_timelines(recorder: ActionTimer, topology: Topology) -> list[TracedBatch]:
     """Every rank's batch, by the clock of rank 0. Collective over the world, and empty on the other ranks."""
-    own = Measured(topology.pipeline.rank, topology.replicas.rank, *recorder.finish())
+    own = TracedBatch(topology.pipeline.rank, topology.replicas.rank, *recorder.finish())
     gathered = topology.world.gather_object((own, _time_barriers(topology.world)), what="the trace") or []
     return [measured.shifted(-clock_offset(barriers, gathered[0][1])) for measured, barriers in gathered]
 
 
-def bubble_share(ranks: Sequence[Measured]) -> float:
+def bubble_share(ranks: Sequence[TracedBatch]) -> float:
     """How much of the time from a pipeline's first work to its last its ranks are idle, averaged over the replicas."""
     shares = []
     for replica in {rank.replica for rank in ranks}:
@@ -152,7 +152,7 @@ def bubble_share(ranks: Sequence[Measured]) -> float:
     return fmean(shares)
 
 
-def _slices(ranks: Sequence[Measured], origin: float, step: int, bubble: float) -> Iterator[dict[str, Any]]:
+def _slices(ranks: Sequence[TracedBatch], origin: float, step: int, bubble: float) -> Iterator[dict[str, Any]]:
     def event(rank: int, name: str, category: str, start: float, end: float, **details: Any) -> dict[str, Any]:
         # Whole microseconds, since viewers drop a slice that overlaps its neighbour by a rounding error.
         first, last = round((start - origin) * 1e6), round((end - origin) * 1e6)
@@ -168,7 +168,7 @@ def _slices(ranks: Sequence[Measured], origin: float, step: int, bubble: float) 
             yield event(rank, f"{_LETTERS[kind]}{microbatch}", kind.name.lower(), received, end, **details)
 
 
-def _track_names(ranks: Sequence[Measured]) -> Iterator[dict[str, Any]]:
+def _track_names(ranks: Sequence[TracedBatch]) -> Iterator[dict[str, Any]]:
     for rank, measured in enumerate(ranks):
         place = {"ph": "M", "pid": measured.replica + 1, "tid": len(ranks) + rank + 1}
         if not measured.stage_rank:

@@ -309,7 +309,7 @@ class _Call:
 
     def only_makes_views(self, outputs: Any) -> bool:
         if torch.Tag.inplace_view in self.operator.tags and isinstance(target := self.arguments[0][0], UnbuiltTensor):
-            with internals.without_subclass_dispatch():
+            with internals.without_dispatch():
                 target.as_strided_(outputs.shape, outputs.stride(), outputs.storage_offset())
             return True
         return not self.written and not _new_memory(outputs)

@@ -27,7 +27,7 @@ from lightning_pipe.weights.store.calls import StoreCall, call_in, differentiabl
 from lightning_pipe.weights.store.cells import Recipe, Ref, StoreCell, portable, without_indices
 from lightning_pipe.weights.store.outcomes import (
     ALIASING,
-    Outcome,
+    InferredResult,
     infer_outcomes,
     is_copy,
     outcome_of,
@@ -150,7 +150,7 @@ class Operations:
         if call.is_local or name in ALIASING:
             result = call.make()
             for index, each in enumerate(results_of(result)):
-                outcome = Outcome(TensorMeta.of(each), 0) if name in ALIASING else outcome_of(each, call.tensors)
+                outcome = InferredResult(TensorMeta.of(each), 0) if name in ALIASING else outcome_of(each, call.tensors)
                 if not outcome.is_base and (origin := self._origin(call, outcome, result, index, is_wanted)):
                     self._table.attach(each, *origin)
                     if outcome.base is None:
@@ -164,7 +164,7 @@ class Operations:
         return self._compute(call)
 
     def _origin(
-        self, call: StoreCall, outcome: Outcome, result: Any, index: int | None, is_wanted: bool
+        self, call: StoreCall, outcome: InferredResult, result: Any, index: int | None, is_wanted: bool
     ) -> tuple[StoreCell, tuple[Recipe, ...]] | None:
         """The cell that a result shows and the path to it, unless it is an ordinary tensor."""
         index = None if result is None or isinstance(result, Tensor) else index
@@ -182,7 +182,9 @@ class Operations:
         cell = StoreCell(first.name, call.holders, call.is_divided, first.leader, recipe=call.recipe(index))
         return self._table.add_fresh(cell), ()
 
-    def _proxies(self, call: StoreCall, kind: type | None, outcomes: Sequence[Outcome], origins: Sequence[Any]) -> Any:
+    def _proxies(
+        self, call: StoreCall, kind: type | None, outcomes: Sequence[InferredResult], origins: Sequence[Any]
+    ) -> Any:
         if outcomes[0].is_base and kind is None:
             return call.tensors[outcomes[0].base]  # type: ignore[index]
 

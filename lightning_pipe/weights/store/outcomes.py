@@ -19,7 +19,7 @@ _BY_ELEMENT = ALIASING | CONVERTING | {
 }  # fmt: skip
 
 
-class Outcome(NamedTuple):
+class InferredResult(NamedTuple):
     """One result of an operation: its metadata, and the argument that it is a view of, if any."""
 
     form: TensorMeta
@@ -33,12 +33,12 @@ def results_of(result: Any) -> Sequence[Tensor]:
     return results if all(isinstance(each, Tensor) for each in results) else ()
 
 
-def outcome_of(result: Tensor, given: Sequence[Tensor], device: torch.device | None = None) -> Outcome:
+def outcome_of(result: Tensor, given: Sequence[Tensor], device: torch.device | None = None) -> InferredResult:
     form = TensorMeta.of(result, device)
     for position, tensor in enumerate(given):
         if result is tensor or (form.strides is not None and internals.shares_storage(result, tensor)):
-            return Outcome(form, position, result is tensor)
-    return Outcome(form, None)
+            return InferredResult(form, position, result is tensor)
+    return InferredResult(form, None)
 
 
 def is_copy(form: TensorMeta, followed: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
@@ -56,7 +56,9 @@ def is_by_element(name: str) -> bool:
     return stem in _BY_ELEMENT or any(torch.Tag.pointwise in each for each in tags)
 
 
-def infer_outcomes(function: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> tuple[type | None, list[Outcome]]:
+def infer_outcomes(
+    function: Any, name: str, args: tuple, kwargs: dict[str, Any]
+) -> tuple[type | None, list[InferredResult]]:
     """Find the outcomes of a call on meta tensors.
 
     The class of the result if it is a sequence, and no outcomes if they depend on data.
@@ -64,7 +66,9 @@ def infer_outcomes(function: Any, name: str, args: tuple, kwargs: dict[str, Any]
     if name in CONVERTING:
         before = TensorMeta.of(args[0])
         form = convert(before, name, args[1:], kwargs)
-        return None, [Outcome(form, 0, True) if form == before and not kwargs.get("copy") else Outcome(form, None)]
+        return None, [
+            InferredResult(form, 0, True) if form == before and not kwargs.get("copy") else InferredResult(form, None)
+        ]
     try:
         return _foresee(function, _frozen(args), _frozen(tuple(kwargs.items())))
     except TypeError:  # an argument that cannot be hashed
@@ -108,7 +112,7 @@ def _thawed(item: Any, given: list[tuple[TensorMeta, Tensor]]) -> Any:
 
 
 @lru_cache(maxsize=4096)
-def _foresee(function: Any, args: tuple, kwargs: tuple) -> tuple[type | None, list[Outcome]]:
+def _foresee(function: Any, args: tuple, kwargs: tuple) -> tuple[type | None, list[InferredResult]]:
     given: list[tuple[TensorMeta, Tensor]] = []
     args, named = _thawed(args, given), dict(_thawed(kwargs, given))
     device = max((form for form, _ in given), key=lambda form: len(form.shape)).device
