@@ -9,7 +9,7 @@ TESTS ?= -n 2 -m portable tests/parity/test_parity.py
 # The tests start hundreds of processes, and each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-slow test-all test-gpu test-lowest test-highest test-namespace lint
+.PHONY: setup demo test test-slow test-all test-gpu test-lowest test-highest test-namespace test-libraries lint
 
 setup: $(READY)
 
@@ -42,6 +42,16 @@ $(VENV)-%/.installed: constraints/%.txt pyproject.toml
 	test -e $(@D)/bin/python || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install uv
 	$(@D)/bin/uv pip install --python $(@D)/bin/python -c $< -e ".[dev]"
+	touch $@
+
+# Published libraries against one device, or those named in LIBRARIES, in an environment of their own.
+test-libraries: $(VENV)-libraries/.ready
+	$(VENV)-libraries/bin/python -m tests.libraries $(LIBRARIES)
+
+$(VENV)-libraries/.ready: tests/libraries/requirements.txt pyproject.toml
+	test -e $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install "$$(grep '^torch==' requirements.txt)"
+	$(@D)/bin/python -m pip install -r $< -e .
 	touch $@
 
 lint: $(READY)

@@ -192,6 +192,11 @@ def _indexing(form: Form, named: dict[str, Any], ranks: list[int]) -> Labels | N
         dim = named["indices"].index(1) if name == "index" else named["dim"] % top
         picked = [f"index {each}" for each in range(ranks[1])]
         return [[*range(dim), None, *range(dim + 1, top)], picked, [*range(dim), *picked, *range(dim + 1, top)]]
+    if name == "index_put" and len(ranks) == 4 and form.ins[1].dtype != torch.bool:
+        dim = named["indices"].index(1)
+        kept = [None if each == dim else each for each in range(top)]
+        given = [*[None] * ranks[2], *kept[:dim], *[None] * ranks[1], *kept[dim + 1 :]]
+        return [kept, [], given[len(given) - ranks[2] :], kept]
     if name in FACTORIES:
         return [*[[]] * len(form.ins), range(ranks[-1])]
     return None

@@ -13,7 +13,7 @@ from lightning_pipe.graph.arguments import Hole, Tree, portable
 from lightning_pipe.graph.batching import follow_trace, is_routed
 from lightning_pipe.graph.evaluate import spans, spec_in
 from lightning_pipe.graph.ir import CountedMean, Form, Node, Trace
-from lightning_pipe.graph.rules import FACTORIES, RESHAPES, BatchDim, Partial, Thread
+from lightning_pipe.graph.rules import FACTORIES, RESHAPES, BatchDim, Partial, Thread, arguments
 from lightning_pipe.runtime import row_tests
 from lightning_pipe.runtime.reductions import find_reduction
 from lightning_pipe.runtime.retracing import Retracing
@@ -23,6 +23,7 @@ from lightning_pipe.runtime.samples import Trials
 # Which of these a trace has depends on strides, and so on whether a dimension has the size 1.
 _LAYOUT = RESHAPES | {"expand", "clone", "alias", "detach", "t", "transpose"}
 _PRODUCTS = ("mm", "bmm", "addmm")
+_FAILS = "it fails on a part of its rows"
 _LONGEST_ERROR = 160
 _VOID_CLASS = 255  # the usual `ignore_index` in segmentation
 _PRESUMED = {"rows": None, "arguments": True, "reduction": Partial.MEAN}  # where no test can run
@@ -61,10 +62,13 @@ class Judge:
                 return None
         is_routing = form.is_shaped_by_data if form.trace is None else is_routed(form.trace.nodes)
         test = partial(row_tests.why_rows_meet, is_routed=is_routing or _has_indices(node))
+        reasons = []
         for thread in _guesses(node, slot, place, rows):
             if (reason := self._verdict("rows", node, thread, rows, max(sizes[-1], 2), test)) is None:
                 return thread
-            form.cache.setdefault("reason", reason)
+            reasons.append(reason)
+        if reasons:  # a wrong guess fails, and says less than one that ran
+            form.cache.setdefault("reason", min(reasons, key=lambda each: each.startswith(_FAILS)))
         return None
 
     def _shared_calls_are_linear(self, trace: Trace, threads: dict[Node, Thread]) -> bool:
@@ -95,7 +99,7 @@ class Judge:
         return form.cache[key]
 
     def _steps_are_alike(self, whole: Trace, small: Trace, threads: dict[Node, Thread], size: int, rows: int) -> bool:
-        first, second = list(_essential(whole)), list(_essential(small))
+        first, second = _essential(whole), _essential(small)
         if len(first) != len(second):
             return False
         for one, other in zip(first, second):
@@ -106,7 +110,7 @@ class Judge:
                     prod(each.shape) for each in other.form.outs
                 ]:
                     return False
-            if _step(one, whole) != _step(other, small):
+            if first[one] != second[other]:
                 return False
             has_other_arguments = one.call is not None and one.form.tree != other.form.tree
             if has_other_arguments and not self._ignores(one, other.form, thread, size, rows):
@@ -149,7 +153,7 @@ class Judge:
             except (PipeError, torch.OutOfMemoryError):
                 raise
             except Exception as error:
-                return f"it fails on a part of its rows ({shorten(repr(error), _LONGEST_ERROR)})"
+                return f"{_FAILS} ({shorten(repr(error), _LONGEST_ERROR)})"
 
         if key not in self._verdicts:
             own = self._trials.on_owner(node.call, node.ins, run)
@@ -184,8 +188,25 @@ def _guesses(node: Node, slot: int, place: BatchDim, rows: int) -> Iterator[Thre
     return (each for each in dict.fromkeys(threads) if each[slot] == place and any(each[len(node.ins) :]))
 
 
-def _essential(trace: Trace) -> Iterator[Node]:
-    return (node for node in trace.nodes if node.call is not None or node.form.name not in _LAYOUT)
+def _essential(trace: Trace) -> dict[Node, Hashable]:
+    """Its steps, apart from what strides decide: `linear` adds its bias in the product, or after it."""
+    steps: dict[Node, Hashable] = {}
+    for node in trace.nodes:
+        if (product := _biased_product(node)) is not None and steps.get(product) == "mm":
+            steps[product] = "addmm"
+        elif node.call is not None or node.form.name not in _LAYOUT:
+            steps[node] = _step(node, trace)
+    return steps
+
+
+def _biased_product(node: Node) -> Node | None:
+    """The node to whose result this one adds a weight, if it does nothing else."""
+    if node.form.name != "add" or len(node.ins) != 2 or not node.ins[1].weights or arguments(node.form)["alpha"] != 1:
+        return None
+    source = node.ins[0].node
+    while source is not None and source.form.name in _LAYOUT:
+        source = source.ins[0].node
+    return source
 
 
 def _step(node: Node, trace: Trace) -> Hashable:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lightning_pipe.capture.calls import DeferredCall
 from lightning_pipe.capture.capture import Capture
+from lightning_pipe.capture.recorder import script_line
 from lightning_pipe.capture.tracing import Untraceable
 from lightning_pipe.capture.units import Traces
 from lightning_pipe.graph.arguments import Tree, tensors_in
@@ -35,7 +36,10 @@ class Retracing:
             returned = tensors_in(call.callee.function(*args, **kwargs))
             results = [each for each, echo in zip(returned, form.echoes) if echo is None]
             outs = [capture.recorder.value(each) for each in (*results, *[tensors[slot] for slot in form.written])]
-            return ancestors(outs, set(ins).__contains__), outs
+            nodes, outside = ancestors(outs, set(ins).__contains__), script_line()
+            for each in nodes:  # torch's own modules have no line in the script but that of their call
+                each.line = node.line if each.line == outside else each.line
+            return nodes, outs
         return None
 
     def resized(self, node: Node, specs: Sequence[Spec]) -> Form | None:

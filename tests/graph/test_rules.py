@@ -51,6 +51,12 @@ def lost(name, d):
     return getattr(F, name)(d.x.sigmoid(), d.y.sigmoid(), reduction=d.reduction)
 
 
+def put(d, index):
+    place = (*[slice(None)] * (d.dim % 3), index)
+    shape = d.x[place].shape[d.chance.randrange(3) :]
+    d.x.clone()[place] = d(*[d.chance.choice([1, each, each]) for each in shape])
+
+
 def attends(d):
     mask = d.chance.choice([None, d(d.a, 1, 4, 4), d(1, 1, 4, 4), d(4, 4)])
     return F.scaled_dot_product_attention(d.images, d.images.sin(), d.images.cos(), mask, is_causal=mask is None)
@@ -78,6 +84,7 @@ PROGRAMS = {
     "gathers": lambda d: (d.x.gather(d.dim, d.along()), d.x.gather(2, d.ids(d.c, 2, 2, 2))),
     "scatters": lambda d: (d.x.scatter_add(d.dim, d.along(), d.y), d.x.scatter(d.dim, d.along(), 1)),
     "picks": lambda d: (d.x[d.ids(d.a, d.b)], d.x[:, d.ids(d.b, d.a, 2)], d.x.index_select(d.dim, d.ids(2, d.a))),
+    "puts": lambda d: [put(d, index) for index in (torch.tensor([1, 0]), torch.tensor([[1], [0]]))],
     "embeds": lambda d: [F.embedding(d.ids(d.a, d.c, d.a), d.table, scale_grad_by_freq=each) for each in (False, True)],
     "permutes": lambda d: (d.table.t(), d.x.transpose(d.dim, d.other), d.x.permute(d.chance.sample(range(3), 3))),
     "reshapes": lambda d: (d.x.flatten(0, 1), d.x.view(d.b, -1), d.x.view(2, -1, 2), d.x.unsqueeze(d.dim).squeeze()),
