@@ -122,7 +122,8 @@ class _Compiler:
     """Positions go round the layout's stages as often as needed. Each node takes the first that its inputs allow."""
 
     def __init__(
-        self, graph: Graph, weights: Weights, layout: StageLayout, ranks: int, cuts: dict[Node, Cut], learning: set[Value],
+        self, graph: Graph, weights: Weights, layout: StageLayout, ranks: int, cuts: dict[Node, Cut],
+        learning: set[Value],
         pinned: Mapping[Node | None, int],
     ) -> None:  # fmt: skip
         self._graph, self._weights, self._layout, self._size = graph, weights, layout, ranks
