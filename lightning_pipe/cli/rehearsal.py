@@ -57,14 +57,14 @@ class _Target:
 
 
 class _Planned(BaseException):
-    """Ends the fit. It is no Exception, so that no handler on the way takes it for a failure."""
+    """The signal that ends the fit with its plan. It is no Exception, so that no handler takes it for a failure."""
 
     def __init__(self, forecast: PlanSummary) -> None:
         self.forecast = forecast
 
 
 class _PlanningPipeline(Pipeline):
-    """Holds the whole model, and plans for the target's ranks instead of its own."""
+    """A pipeline that holds the whole model, and plans for the target's ranks instead of its own."""
 
     placement_class: type[Placement] = unbuilt.UndividedPlacement
     notices: Sequence[str] = ()
@@ -132,6 +132,8 @@ class _PlanningPipeline(Pipeline):
 
 
 class _UnbuiltPipeline(_PlanningPipeline):
+    """The planning pipeline for a model that is too large to build here."""
+
     placement_class, trials_class, notices = unbuilt.UnbuiltPlacement, unbuilt.UnbuiltTrials, (unbuilt.NOTICE,)
 
     @contextmanager
@@ -142,6 +144,8 @@ class _UnbuiltPipeline(_PlanningPipeline):
 
 
 class _PlanningStrategy(PipeStrategy):
+    """The strategy of the one-process fit, which uses a planning pipeline."""
+
     def __init__(self, target: _Target) -> None:
         super().__init__()
         self._target = target
@@ -213,7 +217,7 @@ def _alone() -> Iterator[None]:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Lightning's remarks would be about this one-process Trainer, not about the user's."""
+    """A context that silences Lightning, whose remarks would be about this one-process Trainer, not the user's."""
     before = logging.root.manager.disable
     logging.disable(logging.INFO)
     try:

@@ -92,7 +92,10 @@ def train_pipelined(settings: CheckSettings) -> Recording | None:
 
 
 def train_alone(settings: CheckSettings, recording: Recording, microbatches: int, joins: bool = False) -> Trained:
-    """With `joins`, the replicas' batches are made one where they can be. Otherwise they are accumulated."""
+    """Repeat the recorded run on one device.
+
+    With `joins`, the replicas' batches are made one where they can be. Otherwise they are accumulated.
+    """
     gc.collect()  # a Trainer and its module form a cycle, and the device needs the room
     fitting = settings.config.fitting
     repeater, strategy = fitting(_Repeater)(recording), fitting(_OneDevice)(recording, microbatches, joins)
@@ -152,7 +155,7 @@ class _Recorder(Callback):
         self.losses: list[float] = []
 
     def whole_weights(self, trainer: Trainer) -> Mapping[str, Any]:
-        """On the first rank. A checkpoint puts the stages and shards together, whatever the layout."""
+        """The whole model's weights, on the first rank. A checkpoint puts the stages and shards together."""
         # Beside the user's files, which all nodes of a job share.
         with tempfile.TemporaryDirectory(prefix=".lightning-pipe-check-", dir=Path.cwd()) as folder:
             path = Path(folder, "weights.ckpt")

@@ -32,7 +32,7 @@ def is_too_large(module: nn.Module) -> bool:
 
 
 class _Undivided(Division):
-    """It checks the styles and knows which weights they divide, but applies none."""
+    """A tensor axis that checks the styles and knows which weights they divide, but applies none."""
 
     @override
     def divide(self, name: str) -> None:
@@ -48,13 +48,13 @@ class _Undivided(Division):
 
 
 class UndividedPlacement(Placement):
-    """For one process that stands for a whole job."""
+    """The placement of one process that stands for a whole job."""
 
     division_class = _Undivided
 
 
 class UnbuiltPlacement(UndividedPlacement):
-    """Weights that have no data get none."""
+    """A placement that gives no data to the weights that have none."""
 
     _scales: set[int] | None = None
 
@@ -70,7 +70,7 @@ class UnbuiltPlacement(UndividedPlacement):
 
 
 class UnbuiltTrials(Trials):
-    """A call that has no trace must run, so it has zeros for weights meanwhile."""
+    """Trials of calls that have no trace, which run with zeros for the unbuilt weights."""
 
     has_weights = False
 

@@ -123,8 +123,7 @@ class _Compiler:
 
     def __init__(
         self, graph: Graph, weights: Weights, layout: StageLayout, ranks: int, cuts: dict[Node, Cut],
-        learning: set[Value],
-        pinned: Mapping[Node | None, int],
+        learning: set[Value], pinned: Mapping[Node | None, int],
     ) -> None:  # fmt: skip
         self._graph, self._weights, self._layout, self._size = graph, weights, layout, ranks
         self._cuts, self._learning, self._pinned = cuts, learning, pinned

@@ -46,7 +46,7 @@ def agreed_batch(batch: Any, step: str, overridden: Collection[str], topology: T
 
 
 def _copy_from_first_rank(tensors: list[Tensor], topology: Topology) -> None:
-    """To compare tensors on a device, the host would have to wait for it."""
+    """Broadcast device tensors without comparing them, for which the host would have to wait."""
     for group in (each for each in (topology.tensor, topology.pipeline) if each.size > 1):
         for tensor in tensors:
             group.broadcast(as_bytes(dense := tensor.data.contiguous()))
