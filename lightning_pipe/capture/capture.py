@@ -133,6 +133,8 @@ class Capture:
         if kind is CheckpointFunction:
             with self.units.recomputing():
                 return args[0](*args[2:])
+        if internals.is_of_higher_order_operator(kind):
+            self.dispatch.refuse_outside_units(kind.__name__)
         if self.units.frames and not self.units.frames[-1].may_open:  # only the shapes of its result are wanted
             return apply(*args, **kwargs)
         if (operator := internals.operator_behind(kind)) is not None:

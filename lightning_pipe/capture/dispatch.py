@@ -14,7 +14,7 @@ from lightning_pipe.capture.tracing import Untraceable
 from lightning_pipe.capture.units import Units
 from lightning_pipe.compat import internals, modes
 from lightning_pipe.errors import PipeError
-from lightning_pipe.graph.arguments import Tree, build, flatten, without_numbers
+from lightning_pipe.graph.arguments import Tree, build, flatten, tensors_in, without_numbers
 from lightning_pipe.graph.ir import Node, Spec, Value
 from lightning_pipe.randomness import draw_seed
 
@@ -214,15 +214,15 @@ class Dispatch(internals.DispatchMode):
         return tensor
 
     def _higher_order(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        if not any(
-            self._recorder.is_deferred(each) for each in internals.leaves((args, kwargs)) if isinstance(each, Tensor)
-        ):
-            return op(*args, **kwargs)
+        if any(map(self._recorder.is_deferred, tensors_in((args, kwargs)))):
+            self.refuse_outside_units(op.name())
+        return op(*args, **kwargs)
+
+    def refuse_outside_units(self, name: str) -> None:
+        """For an operator that takes functions, which cannot be a node of its own."""
         if self._units.frames and self._units.frames[-1].can_start_over:
             raise Untraceable
-        raise PipeError(
-            f"The step calls `{op.name()}` outside a unit ({script_line()}). Call it in a submodule's forward."
-        )
+        raise PipeError(f"The step calls `{name}` outside a unit ({script_line()}). Call it in a submodule's forward.")
 
 
 def _is_followed(op: Any, tensors: list[Tensor]) -> bool:

@@ -201,6 +201,11 @@ def version(tensor: Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version
 
 
+def is_of_higher_order_operator(function: type) -> bool:
+    """Whether this autograd function is that of `cond` or flex attention, say."""
+    return function.__module__.startswith("torch._higher_order_ops")
+
+
 def out_of_place(op: Any) -> Any:
     """The overload with the same arguments of the operation whose name lacks the last underscore."""
     packet = getattr(torch.ops.aten, op.overloadpacket.__name__[:-1])

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
@@ -85,6 +86,12 @@ def module_calls_routed(route: Callable[..., Any], is_wanted: Callable[[], bool]
         return partial(route, module) if is_wanted() else vars(module).get(_CALL)
 
     return replaced(nn.Module, _CALL, property(get, lambda module, call: vars(module).__setitem__(_CALL, call)))
+
+
+def more_recompiles() -> AbstractContextManager:
+    """Microbatches bring a compiled block two more sizes, and it gives up after a few compilations."""
+    config: Any = import_module("torch._dynamo.config")  # which takes seconds, so not with the package
+    return config.patch(recompile_limit=3 * config.recompile_limit)
 
 
 @contextmanager

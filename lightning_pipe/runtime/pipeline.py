@@ -16,6 +16,7 @@ from lightning_pipe.capture.units import Traces
 from lightning_pipe.comm import Topology
 from lightning_pipe.comm.script_ranks import as_replica, script_ranks
 from lightning_pipe.compat import modes
+from lightning_pipe.compat.lightning import rank_zero_warn
 from lightning_pipe.graph.job import Job
 from lightning_pipe.options import Options
 from lightning_pipe.patching import replaced
@@ -353,7 +354,12 @@ class Pipeline:
             self.on_plan(decision, is_training)
 
     def _adopt(self, decision: Decision, optimizers: Sequence[Optimizer]) -> None:
-        if self.placement.fixed_plan is None:
+        if self.placement.fixed_plan is not None:
+            return
+        if self.placement.is_profiled():
+            rank_zero_warn("The weights stay where they are, since a profiler that records shapes refers to them.")
+            self.tuning.keep_plan()
+        else:
             self.plan = decision.plan
             self.placement.move(self.plan, optimizers)
 

@@ -22,7 +22,7 @@ def find_reduction(sample: Sample, ignorable: Sequence[int]) -> RowReduction | N
     inputs = sample.all_mixed(base, sample.inputs(1), sample.halves[0])
     cut = [slot for slot, place in enumerate(sample.ins) if place]
     labels = [slot for slot in cut if not inputs[slot].is_floating_point()]
-    found: dict[CountedMean | None, Reduction | None]
+    found: dict[CountedMean | None, RowReduction | None]
     if means := _possible_means(inputs, labels, ignorable):
         found = {mean: _reduction_shown(sample, _with_few_labels(sample, inputs, mean, means), mean) for mean in means}
     else:

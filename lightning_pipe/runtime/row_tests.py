@@ -199,8 +199,14 @@ def local_dense(tensor: Tensor) -> Tensor:
 
 
 def _is_alike_on_fewer(sample: Sample, base: list[Tensor], is_routed: bool) -> bool:
-    """Whether the later rows give alone what they give beside the others, also to the gradients of the weights."""
-    kept = sample.halves[1]
+    """Whether the later rows give alone what they give beside the others, also to the gradients of the weights.
+
+    The others are copies of them, so that what counts equal tokens shows too.
+    """
+    first, kept = sample.halves
+    copies = sample.part(base, Span(kept.start, first.size, kept.rows))
+    parts = zip(copies, sample.part(base, kept), sample.ins)
+    base = [join([copy, own], place, sample.size) for copy, own, place in parts]
 
     def upstream(_: int, out: Tensor) -> Tensor:
         return torch.cos(out.detach()).nan_to_num() / _FACTOR

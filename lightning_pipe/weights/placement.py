@@ -303,10 +303,12 @@ class Placement:
 
     def anchored(self) -> set[str]:
         """Collective over the world: the weights that must stay, since state that cannot move may be kept for them."""
-        profiled = {name for name, each in self.weights.tensors.items() if not internals.can_become(each)}
-        return self.topology.world.reduce_object(
-            self.find_anchored() | profiled, or_, what="the weights that must stay"
-        )
+        return self.topology.world.reduce_object(self.find_anchored(), or_, what="the weights that must stay")
+
+    def is_profiled(self) -> bool:
+        """Collective over the world. Whether a profiler refers to weights, which then cannot move."""
+        is_free = all(map(internals.can_become, self.weights.tensors.values()))
+        return not all(self.topology.world.distinct(is_free, what="the weights that must stay"))
 
     def move(self, plan: Plan, optimizers: Sequence[Optimizer]) -> None:
         """Move the weights to the holders that the plan names.

@@ -155,8 +155,19 @@ def looks_up_too_far(net, x, y, index):
         (resizes, "calls `resize_`"),
         pytest.param(branches_by_cond, "outside a unit", marks=slow),
         (multiplies_wrongly, "a and b must have same reduction dim"),
-        (looks_up_too_far, f"test_differences.py:{looks_up_too_far.__code__.co_firstlineno + 1}"),
     ],
 )
 def test_all_ranks_stop_with_the_cause(ranks, step, words):
     assert_stops(ranks, case_of(step), words)
+
+
+def _notes_of_failure():
+    try:
+        _fit(case_of(looks_up_too_far), schedule="1f1b")
+    except Exception as error:
+        return " ".join([*getattr(error, "__notes__", ()), str(error)])
+
+
+def test_an_error_in_a_deferred_operation_names_its_line(ranks):
+    line = looks_up_too_far.__code__.co_firstlineno + 1
+    assert all(f"test_differences.py:{line}" in each for each in ranks.run(2, _notes_of_failure))

@@ -20,6 +20,7 @@ from lightning_pipe.compat.lightning import (
     counterpart,
     namespace_of,
 )
+from lightning_pipe.compat.modes import more_recompiles
 from lightning_pipe.compat.python import add_note
 from lightning_pipe.errors import Exhausted
 from lightning_pipe.options import Options
@@ -95,6 +96,7 @@ class _Run:
         self.patches.enter_context(sparing_workers(self._requeue_signal))
         internals.set_received_sigterm(trainer, False)
         self.patches.enter_context(internals.signal_setup_replaced(trainer, signals.catch_sigterm))
+        self.patches.enter_context(more_recompiles())
         if is_fit:
             self.patches.enter_context(self.lockstep.installed())
         if topology.world.size > 1:
