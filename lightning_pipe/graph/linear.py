@@ -13,7 +13,8 @@ from lightning_pipe.graph.rules import RESHAPES, Partial, arguments
 
 _LINEAR = RESHAPES | {
     "add", "sub", "rsub", "to", "neg", "sum", "mean", "stack", "cat", "select", "slice", "clone", "alias", "_to_copy",
-    "copy", "expand", "unbind", "scatter_view", "strided", "strided_rows",
+    "copy", "expand", "unbind", "scatter_view", "strided", "strided_rows", "as_strided", "permute", "t", "transpose",
+    "diagonal", "fill", "flip", "tril", "triu",
 }  # fmt: skip
 
 

@@ -24,15 +24,14 @@ LIBRARIES = ("forecasting", "darts", "gluonts", "lightly")
 RANKS = int(os.environ.get("RANKS", 2))
 TOLERANCE = 1e-4  # of a result's largest element
 PATIENCE_SECONDS = 200
-QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
 
 
 def on_one_device():
-    return QUIET | {"devices": 1}
+    return {"accelerator": "cpu", "devices": 1}
 
 
 def in_a_pipeline(library):
-    return QUIET | {"devices": RANKS, "strategy": library.PipeStrategy()}
+    return {"accelerator": "cpu", "devices": RANKS, "strategy": library.PipeStrategy()}
 
 
 def as_array(value):
@@ -108,7 +107,7 @@ def compare(library, case):
     print("  " + ", ".join(f"{key} {error:.0e}" for key, error in errors.items()))
     for line in dict.fromkeys((folder / "pipeline" / "0.log").read_text().splitlines()):
         if "_step` " in line:
-            print(f"  {line}")
+            print(f"  {line[line.index('`') :]}")
     return has_ended and max(errors.values()) <= TOLERANCE
 
 

@@ -21,7 +21,7 @@ def use(kind, options, arguments, folder):
         optimizer_kwargs={"lr": 0.02}, pl_trainer_kwargs=arguments(), save_checkpoints=True, work_dir=str(folder),
         model_name="model", **{"output_chunk_length": 3} | options,
     )  # fmt: skip
-    model.fit(series[:32], val_series=series[32:], dataloader_kwargs={"shuffle": False})
+    model.fit(series[:32], val_series=series[32:])
     yield "train", dict(model.model.state_dict())
     yield "validate", model.trainer.callback_metrics["val_loss"]
     several = [series[: 20 + each] for each in range(4)]
@@ -31,6 +31,9 @@ def use(kind, options, arguments, folder):
     yield "load", kind.load(path, trusted=True).predict(series=series, **exact).values()
     best = kind.load_from_checkpoint("model", str(folder), best=True, trusted=True)
     yield "best", dict(best.model.state_dict())
+    # A pipeline goes on with the saved random state, and one device does not, so they would shuffle differently.
+    best.fit(series[:32], val_series=series[32:], epochs=3, dataloader_kwargs={"shuffle": False})
+    yield "resume", dict(best.model.state_dict())
 
 
 RECURRENT = {"model": "LSTM", "hidden_dim": 8, "n_rnn_layers": 2, "training_length": 8, "output_chunk_length": 1}

@@ -8,6 +8,7 @@ import pandas as pd
 import pytorch_forecasting as pf
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
 
 from lightning_pipe import PipeStrategy
 
@@ -24,7 +25,7 @@ def table():
 
 
 def tft(data):
-    sizes = {"hidden_size": 8, "hidden_continuous_size": 4, "attention_head_size": 2}
+    sizes = {"hidden_size": 8, "hidden_continuous_size": 4, "attention_head_size": 2, "log_interval": 2}
     return pf.TemporalFusionTransformer.from_dataset(data, dropout=0.0, **sizes, **COMMON)
 
 
@@ -49,13 +50,14 @@ def use(build, columns, exact, arguments, folder):
     validation = held_out.to_dataloader(train=False, batch_size=4)
     model, best = build(data), ModelCheckpoint(folder, monitor="val_loss")
     trainer = L.Trainer(
-        max_epochs=2, limit_train_batches=3, gradient_clip_val=0.5, logger=False,
+        max_epochs=2, limit_train_batches=3, gradient_clip_val=0.5, logger=CSVLogger(folder),
         callbacks=[best, EarlyStopping("val_loss")], **arguments(),
     )  # fmt: skip
     trainer.fit(model, training, validation)
     yield "train", dict(model.state_dict()) | {"loss": trainer.callback_metrics["train_loss_epoch"]}
     yield "validate", trainer.validate(model, validation, verbose=False)[0]["val_loss"]
     yield "predict", model.predict(validation, trainer_kwargs=arguments() | {"logger": False}, **exact)
+    yield "predict alone", model.predict(validation, trainer_kwargs={"logger": False}, **exact)
     loaded = type(model).load_from_checkpoint(best.best_model_path, weights_only=False)
     yield "load", dict(loaded.state_dict())
     raw = loaded.predict(validation, mode="raw", return_x=True, trainer_kwargs=arguments() | {"logger": False})

@@ -83,6 +83,16 @@ def test_a_write_to_chosen_columns(ranks):
     assert_order(ranks, case_of(with_columns_put), SCHEDULED)
 
 
+def between_views(net, x, y, index):
+    views = torch.stack([net(x), net(x.flip(1))])
+    losses = -torch.einsum("tbd,sbd->ts", views.detach().softmax(-1), views.log_softmax(-1))
+    return losses.fill_diagonal_(0).sum() / len(x)
+
+
+def test_a_loss_from_a_table_of_sums(ranks):
+    assert_order(ranks, case_of(between_views), SCHEDULED)
+
+
 def normed():
     return nn.Sequential(Residual(), nn.BatchNorm1d(WIDTH))
 
