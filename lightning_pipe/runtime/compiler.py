@@ -16,10 +16,10 @@ from lightning_pipe.graph.linear import LinearTail, linear_tail
 from lightning_pipe.graph.rules import BatchDim
 from lightning_pipe.graph.weights import Weights
 from lightning_pipe.runtime.lowering import Graph
-from lightning_pipe.runtime.program import PIECE, Layout, Phase, Program, Stage, Step
+from lightning_pipe.runtime.program import PIECE, Phase, Program, Stage, StageLayout, Step
 
 
-def compile_graph(graph: Graph, weights: Weights, layout: Layout, ranks: int) -> Program:
+def compile_graph(graph: Graph, weights: Weights, layout: StageLayout, ranks: int) -> Program:
     writes = [
         (name, rank, _alias(graph, value)) for name, value in graph.writes for rank in sorted(weights.holders[name])
     ]
@@ -122,8 +122,8 @@ class _Compiler:
     """Positions go round the layout's stages as often as needed. Each node takes the first that its inputs allow."""
 
     def __init__(
-        self, graph: Graph, weights: Weights, layout: Layout, ranks: int, cuts: dict[Node, Cut], learning: set[Value],
-        pinned: Mapping[Node | None, int],
+        self, graph: Graph, weights: Weights, layout: StageLayout, ranks: int, cuts: dict[Node, Cut],
+        learning: set[Value], pinned: Mapping[Node | None, int],
     ) -> None:  # fmt: skip
         self._graph, self._weights, self._layout, self._size = graph, weights, layout, ranks
         self._cuts, self._learning, self._pinned = cuts, learning, pinned
@@ -149,7 +149,7 @@ class _Compiler:
             self.resident[value] = stage.rank
         learns = any(each in self._learning for each in kept)
         return Phase(
-            self._row(), self._graph.batching.count if number % 2 else 1, learns, any(map(reads_weights, nodes))
+            self._row(), self._graph.batching.microbatches if number % 2 else 1, learns, any(map(reads_weights, nodes))
         )
 
     def _place(self, node: Node) -> None:

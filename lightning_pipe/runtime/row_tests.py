@@ -6,7 +6,7 @@ They compare bits at equal shapes, since a tolerance is blind in 16 bits. Closen
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -31,11 +31,11 @@ class Sample:
     """A call with inputs for `size` of its rows."""
 
     def __init__(self, trials: Trials, node: Node, thread: Thread, rows: int, size: int) -> None:
-        assert isinstance(node.call, DeferredCall)
-        self._trials, self.node, self.call, self.rows, self.size = trials, node, node.call, rows, size
+        self._trials, self.node, self.rows, self.size = trials, node, rows, size
+        self.call = cast(DeferredCall, node.call)
         self.ins, self.outs = thread[: len(node.ins)], thread[len(node.ins) :]
         self._device, self._is_positive, self.draws = trials.topology.device, False, False
-        self.learns = node.call.modes.grad and any(node.form.grads)
+        self.learns = self.call.modes.grad and any(node.form.grads)
         self.halves = Span(0, size // 2, size), Span(size // 2, size - size // 2, size)
 
     def inputs(self, variation: int = 0) -> list[Tensor]:
@@ -199,8 +199,14 @@ def local_dense(tensor: Tensor) -> Tensor:
 
 
 def _is_alike_on_fewer(sample: Sample, base: list[Tensor], is_routed: bool) -> bool:
-    """Whether the later rows give alone what they give beside the others, also to the gradients of the weights."""
-    kept = sample.halves[1]
+    """Whether the later rows give alone what they give beside the others, also to the gradients of the weights.
+
+    The others are copies of them, so that what counts equal tokens shows too.
+    """
+    first, kept = sample.halves
+    copies = sample.part(base, Span(kept.start, first.size, kept.rows))
+    parts = zip(copies, sample.part(base, kept), sample.ins)
+    base = [join([copy, own], place, sample.size) for copy, own, place in parts]
 
     def upstream(_: int, out: Tensor) -> Tensor:
         return torch.cos(out.detach()).nan_to_num() / _FACTOR
