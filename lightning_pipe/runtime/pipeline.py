@@ -92,8 +92,8 @@ class Pipeline:
         self._trials = self.trials_class(self.topology, placement.current_weights)
         self.probe = Probe(self._trials)
         self._retracing = retracing = Retracing(self.traces, self._trials, self.probe)
-        self._judge = Judge(self._trials, retracing)
-        self._lowering = Lowering(retracing, self._judge, lambda names: self.placement.weights.hosts(names))
+        self.judge = Judge(self._trials, retracing)
+        self._lowering = Lowering(retracing, self.judge, lambda names: self.placement.weights.hosts(names))
         self._programs.clear()
 
     @property
@@ -307,7 +307,7 @@ class Pipeline:
         for group in (self.topology.pipeline, self.topology.tensor):
             kinds = group.reduce_object(kinds, or_, what="the microbatches' shapes")
         if kinds:
-            self._judge.unsplit |= kinds
+            self.judge.unsplit |= kinds
             self._programs.clear()
         return bool(kinds)
 

@@ -16,9 +16,11 @@ from lightning_pipe.compat import internals
 from lightning_pipe.errors import PipeError
 from lightning_pipe.graph.arguments import Tree
 from lightning_pipe.graph.batching import reads_weights
-from lightning_pipe.graph.ir import Form, Value, digest
+from lightning_pipe.graph.evaluate import counted_labels
+from lightning_pipe.graph.ir import CountedMean, Form, Value, digest
 from lightning_pipe.graph.job import Job
 from lightning_pipe.graph.linear import LinearTail
+from lightning_pipe.graph.rules import Partial
 from lightning_pipe.runtime.agreement import Constants, Purpose, Request, gather
 from lightning_pipe.runtime.forecast import scalings_of
 from lightning_pipe.runtime.negotiation import negotiate
@@ -159,6 +161,24 @@ class Session:
             storage = each.untyped_storage()
             sizes[storage] = max(sizes.get(storage, 0), min(each.nbytes, storage.nbytes()))
         return sum(sizes.values())
+
+    def reduction_of(self, loss: Tensor) -> Partial | Tensor | None:
+        """Of a fused loss, whose inside no trace shows. For a mean over labels, their count."""
+        with internals.without_overrides():
+            value = self._recorder.value(loss)
+        while (node := value.node) is not None and node.form.name in ("clone", "alias"):
+            value = node.ins[0]
+        if node is None or node.call is None or node.form.trace is not None or value is not node.outs[0]:
+            return None
+        with self.capture.suspended():
+            self.synchronize()
+            self._pipeline.close_store()
+            _, found = self._pipeline.judge.reduction(node) or (None, None)
+            if not isinstance(found, CountedMean):
+                return found
+            if not is_at_hand(labels := node.ins[found.slot]):
+                return None
+            return counted_labels(compute([labels], self._topology.device)[0], found).sum()
 
     def _seed(self, root: Value) -> Tensor:
         assert self._training is not None

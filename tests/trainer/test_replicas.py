@@ -96,6 +96,26 @@ def gradient_penalty(net, x, y):
     return tokens(net, x, y) + 0.1 * slope.square().mean()
 
 
+class FusedMean(torch.autograd.Function):
+    """It finds its gradient in the forward pass, as Liger's does."""
+
+    @staticmethod
+    def forward(ctx, logits, labels):
+        counted = labels >= 0
+        hits = F.one_hot(labels.clamp(min=0), CLASSES) * counted[:, None]
+        count = counted.sum().clamp(min=1)
+        ctx.save_for_backward((logits.softmax(1) * counted[:, None] - hits) / count)
+        return -(logits.log_softmax(1) * hits).sum() / count
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return ctx.saved_tensors[0] * upstream, None
+
+
+def fused(net, x, y):
+    return FusedMean.apply(net(x).flatten(0, 1), y.flatten())
+
+
 class Scorer(nn.Linear):
     def forward(self, x, y):
         return F.cross_entropy(super().forward(x).flatten(0, 1), y.flatten())
@@ -156,3 +176,8 @@ def test_manual_optimization(ranks, size, pipe):
 
 def test_a_step_with_one_stage_may_take_gradients_itself(ranks):
     assert_joined(ranks, 2, {"pipeline_parallel_size": 1}, Automatic, gradient_penalty)
+
+
+@pytest.mark.parametrize(("size", "pipe"), LAYOUTS[1:])
+def test_a_fused_mean_over_labels(ranks, size, pipe):
+    assert_joined(ranks, size, pipe, Automatic, fused)

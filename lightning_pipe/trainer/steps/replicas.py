@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from lightning_pipe.batch.formulas import Formula, JoinedBatch, Scalar, stack_scalars
-from lightning_pipe.batch.terms import Source, Terms
+from lightning_pipe.batch.terms import Reduction, Source, Term, Terms
 from lightning_pipe.comm import Topology
 from lightning_pipe.comm.script_ranks import script_ranks
 from lightning_pipe.compat import internals
 from lightning_pipe.graph.arguments import tensors_in
+from lightning_pipe.graph.rules import Partial
 from lightning_pipe.patching import replaced
 from lightning_pipe.runtime.pipeline import Pipeline
 from lightning_pipe.tree import Arguments
@@ -79,10 +80,11 @@ class ReplicaLoss:
     def weighed(self, loss: Any) -> Any:
         """Collective over the replicas. What to differentiate in place of the loss."""
         formula, is_for_ddp = None, False
-        with internals.without_overrides():
-            if isinstance(loss, Tensor) and loss.requires_grad and loss.numel() == 1:
-                formula = Formula(self.terms.term(loss), is_loss=True)
-                is_for_ddp = Source.REPLICAS in self.terms.source(loss)
+        if isinstance(loss, Tensor) and loss.requires_grad and loss.numel() == 1:
+            with internals.without_overrides():
+                term, is_for_ddp = self.terms.term(loss), Source.REPLICAS in self.terms.source(loss)
+            self._read_fused_losses(term)
+            formula = Formula(term, is_loss=True)
         reports = self._exchange(Report((formula and formula.outline, is_for_ddp), formula.scalars if formula else []))
         if formula is None or any(each.details[0] != formula.outline for each in reports):
             return loss
@@ -96,6 +98,16 @@ class ReplicaLoss:
         if on_device := [each for each in tests if isinstance(each, Tensor)]:
             return torch.where(torch.stack(on_device).any(), loss * (correction / len(reports)), part)
         return part
+
+    def _read_fused_losses(self, term: Term) -> None:
+        """The tests that let such a loss run on microbatches also tell how it reduces its rows."""
+        for each in term.operands:
+            self._read_fused_losses(each)
+        if term.reduction is Reduction.UNKNOWN and (session := self._pipeline.session) is not None:
+            if isinstance(found := session.reduction_of(term.value), Tensor):
+                term.reduction, term.count = Reduction.MEAN, found
+            elif found is Partial.SUM:
+                term.reduction = Reduction.SUM
 
     def _exchange(self, report: Report) -> list[Report]:
         def call(scalars: list[Scalar]) -> list[Report]:
