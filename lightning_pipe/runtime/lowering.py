@@ -167,7 +167,8 @@ def _is_among(calls: Collection[object], node: Node) -> bool:
 
 
 def _count_labels(labels: torch.Tensor, *mean: int) -> torch.Tensor:
-    return counted_labels(labels, CountedMean(*mean)).sum(dtype=torch.float32)
+    """At least 1, so that a batch without labels has no gradient."""
+    return counted_labels(labels, CountedMean(*mean)).sum(dtype=torch.float32).clamp(min=1)
 
 
 def _used(graph: Graph) -> set[tuple[object, int]]:

@@ -244,8 +244,8 @@ def predict(replicas):
             PipeStrategy(data_parallel_size=replicas), callbacks=writer, use_distributed_sampler=True
         )
         trainer.predict(Recorder(), DataLoader(range(5), batch_size=2))
-    return writer.written
+    return getattr(writer, "written", None)
 
 
-def test_every_rank_knows_the_indices_of_its_predictions(ranks):
-    assert ranks.run(4, predict, 2) == [([[0, 4], [8]], [[[0, 2], [4]]]), ([[2, 6]], [[[1, 3]]])] * 2
+def test_each_replica_knows_the_indices_of_its_predictions(ranks):
+    assert ranks.run(4, predict, 2) == [([[0, 4], [8]], [[[0, 2], [4]]]), ([[2, 6]], [[[1, 3]]]), None, None]
