@@ -125,7 +125,7 @@ class Units:
         key, is_traced = (variant.kind, signature), False
         form = self.traces.forms.get(key) or self._specialized.get((key, *[each for each in ins if each.is_constant]))
         if form is None:
-            form, tracing = self._find_form(call, tree, tensors, ins, is_new)
+            form, tracing = self._find_form_unnoticed(call, tree, tensors, ins, is_new)
             callee.failures[situation] = callee.failures.get(situation, 0) + 1 if form is None else 0
             if form is None:
                 for loan in earlier:
@@ -198,6 +198,16 @@ class Units:
         return any(id(each) in recorder.written_weights for each in variant.tensors.values()) or any(
             not each.requires_grad and recorder.is_deferred(each) for each in others
         )
+
+    def _find_form_unnoticed(self, *arguments: Any) -> tuple[Form | None, Tracing | None]:
+        """The step's later draws must not depend on whether a call was traced, or a resumed run would differ."""
+        with internals.without_modes():
+            state = torch.get_rng_state()
+        form, tracing = self._find_form(*arguments)
+        if form is not None or tracing is None:
+            with internals.without_modes():
+                torch.set_rng_state(state)
+        return form, tracing
 
     def _find_form(
         self, call: DeferredCall, tree: Tree, tensors: list[Tensor], ins: list[Value], is_new: bool

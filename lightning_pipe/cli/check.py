@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from lightning_pipe import limits, options
-from lightning_pipe.cli.comparison import Comparison, compare
+from lightning_pipe.cli.comparison import compare
 from lightning_pipe.cli.config import Config, importing_from_here, read_config
 from lightning_pipe.cli.dropout import without_dropout
 from lightning_pipe.cli.trials import CheckSettings, Recording, train_alone, train_pipelined
@@ -14,6 +14,14 @@ _DESCRIPTION = (
     "Train a config's module for a few steps through the pipeline, then on one device from the same weights and "
     "batches, and compare the losses and weights. Both runs use plain SGD and no dropout. The exit status is 1 if "
     "they differ. The model must fit on one device."
+)
+_RANDOM = (
+    "The step draws random numbers even without dropout, and the pipeline draws other ones than one device. "
+    "Turn that off for the check, or draw them in the dataset."
+)
+_UNKNOWN = (
+    "If --precision 64-true passes, rounding is the cause. If not, the step depends on its rank or on state outside "
+    "the module, or the pipeline has a bug."
 )
 _TOLERANCES = {"32-true": 1e-3, "64-true": 1e-6, "bf16-mixed": 5e-2}
 
@@ -58,35 +66,15 @@ def _config(arguments: argparse.Namespace) -> Config:
 
 
 def _judge(settings: CheckSettings, recording: Recording, tolerance: float) -> None:
-    whole = train_alone(settings, recording, microbatches=1)
+    whole = train_alone(settings, recording)
     comparison = compare(recording.start, whole, recording.result, tolerance)
-    if not comparison.agrees and len(recording.batches[0]) > 1:
+    if not comparison.agrees and len(recording.batches[0]) > 1 and recording.parts == 1:
         # A mean over tokens covers all replicas, while rows that meet do so within each.
-        joined = compare(recording.start, train_alone(settings, recording, 1, joins=True), recording.result, tolerance)
+        joined = compare(recording.start, train_alone(settings, recording, joins=True), recording.result, tolerance)
         comparison = joined if joined.agrees else comparison
     print(comparison.report(), flush=True)
     if comparison.agrees:
         print(f"PASS: the pipeline gives the losses and weights of one device, within {tolerance:g}.")
         return
-    if whole.drew_random_numbers:
-        cause = (
-            "The step draws random numbers even without dropout, and each microbatch draws its own. "
-            "Turn that off for the check, or draw them in the dataset."
-        )
-    else:
-        split = train_alone(settings, recording, recording.microbatches)
-        cause = _cause(compare(recording.start, split, recording.result, tolerance))
+    cause = _RANDOM if whole.drew_random_numbers else _UNKNOWN
     raise PipeError(f"FAIL: the pipeline and one device differ by more than {tolerance:g}. {cause}")
-
-
-def _cause(with_microbatches: Comparison) -> str:
-    if with_microbatches.agrees:
-        return (
-            "They agree when one device accumulates the same microbatches, so the step depends on how a batch is cut. "
-            "Batch norm sees one microbatch at a time. So does the rest of the step if num_microbatches is given: "
-            "leave that out, or set rows_meet_in='batch'."
-        )
-    return (
-        "They also differ when one device accumulates the same microbatches. If --precision 64-true passes, rounding "
-        "is the cause. If not, the step depends on its rank or on state outside the module, or the pipeline has a bug."
-    )

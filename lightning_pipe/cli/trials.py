@@ -32,6 +32,7 @@ from lightning_pipe.compat.lightning import (
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.patching import replaced
 from lightning_pipe.strategy import PipeStrategy
+from lightning_pipe.trainer.steps.parts import Parts
 from lightning_pipe.tree import Arguments, replace_tensors
 
 # These round on purpose, or belong to a precision or a kind of checkpoint that the check does not use.
@@ -59,7 +60,7 @@ class Recording:
     batches: list[list[bytes]]  # for each step, each replica's batch and its index
     result: Trained
     device: torch.device
-    microbatches: int
+    parts: int  # of a batch, over which the settings ask to accumulate
     is_summed: bool
 
 
@@ -79,10 +80,11 @@ def train_pipelined(settings: CheckSettings) -> Recording | None:
     _fit(settings, trainer)
     result = Trained(recorder.losses, recorder.whole_weights(trainer))
     topology, options = strategy.topology, strategy._options
-    microbatches = options.microbatch_count(topology.pipeline.size)
+    has_parts = Parts(strategy.steps.module, strategy.steps.pipeline).are_wanted("training_step")
+    parts = options.microbatch_count(topology.pipeline.size) if has_parts else 1
     is_first, device = trainer.is_global_zero, strategy.root_device
     recording = Recording(
-        recorder.start, recorder.batches, result, device, microbatches, options.loss_reduction == "sum"
+        recorder.start, recorder.batches, result, device, parts, options.loss_reduction == "sum"
     )
     # With a process group, metrics on the one device would wait for the ranks that have left.
     topology.world.barrier()
@@ -91,14 +93,14 @@ def train_pipelined(settings: CheckSettings) -> Recording | None:
     return recording if is_first else None
 
 
-def train_alone(settings: CheckSettings, recording: Recording, microbatches: int, joins: bool = False) -> Trained:
+def train_alone(settings: CheckSettings, recording: Recording, joins: bool = False) -> Trained:
     """Repeat the recorded run on one device.
 
     With `joins`, the replicas' batches are made one where they can be. Otherwise they are accumulated.
     """
     gc.collect()  # a Trainer and its module form a cycle, and the device needs the room
     fitting = settings.config.fitting
-    repeater, strategy = fitting(_Repeater)(recording), fitting(_OneDevice)(recording, microbatches, joins)
+    repeater, strategy = fitting(_Repeater)(recording), fitting(_OneDevice)(recording, joins)
     device = recording.device
     devices = 1 if device.type == "cpu" else [device.index]
     trainer = _trainer(
@@ -204,9 +206,9 @@ class _Repeater(Callback):
 class _OneDevice(SingleDeviceStrategy):
     """A strategy that steps on the recorded batches instead of the loader's, and accumulates those of the replicas."""
 
-    def __init__(self, recording: Recording, microbatches: int, joins: bool) -> None:
+    def __init__(self, recording: Recording, joins: bool) -> None:
         super().__init__(recording.device)
-        self._recording, self._microbatches, self._joins = recording, microbatches, joins
+        self._recording, self._joins = recording, joins
         self.losses: list[float] = []
         self.drew_random_numbers = False
 
@@ -240,7 +242,7 @@ class _OneDevice(SingleDeviceStrategy):
 
     def _cut(self, batch: Any) -> list[Microbatch]:
         try:
-            return split_batch(self.lightning_module, batch, self._microbatches)
+            return split_batch(self.lightning_module, batch, self._recording.parts)
         except Uncuttable:
             return split_batch(self.lightning_module, batch, 1)
 

@@ -114,6 +114,7 @@ class Form:
     is_shaped_by_data: bool = False  # a microbatch may give other shapes than were predicted
     is_specialized: bool = False  # its shapes were found from this batch's constants
     counted: CountedMean | None = None  # if set, the node gives that mean's sum
+    distributed: tuple[int, ...] = ()  # which results are DTensors
     cache: dict[Hashable, Any] = field(default_factory=dict)  # for what is derived from it
 
     @cached_property

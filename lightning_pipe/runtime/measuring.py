@@ -113,7 +113,8 @@ class Measuring:
 
     def _really(self, part: _Microbatch) -> Usage:
         node = part.node
-        tensors = with_gradients(Sample(self._trials, node, part.thread, part.rows, part.size).inputs(), part.grads)
+        inputs = Sample(self._trials, node, part.thread, part.rows, part.size).inputs()
+        tensors = with_gradients(self._trials.as_given(node.ins, inputs), part.grads)
         return self._usage(part, tensors, set(map(id, _weights(node))), lambda meter: partial(_run_call, meter, node))
 
     def _usage(

@@ -1,7 +1,7 @@
 """A module spread over the ranks of a pipeline: its plan, and the programs that its steps' graphs have given."""
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from operator import or_
@@ -330,6 +330,12 @@ class Pipeline:
 
     # Plans
 
+    def resume(self, saved: Mapping[str, Any]) -> None:
+        """Take up a checkpoint's plan. The first step then has the graph, and so the seeds, of any later one."""
+        self.tuning.planner.resume(saved)
+        names = self.tuning.planner.opened
+        self.traces.opened.update(module for module, name in self.traces.names.items() if name in names)
+
     def wants_plan(self, is_training: bool) -> bool:
         return self._needs_plan and self.plans_for_training is is_training
 
@@ -386,6 +392,7 @@ class Pipeline:
             if planner.fixed is not None or not dear:
                 break
             self.traces.opened.update(dear)
+            planner.opened = sorted({*planner.opened, *(self.traces.names[each] for each in dear)})
         pieces = find_pieces(measured, graph.nodes, tree.units, placement.weights, placement.pinned, planner.machine)
         program = compile_graph(graph, placement.current_weights(), self._layout(), self.topology.pipeline.size)
         graph.forget_data()

@@ -51,6 +51,7 @@ class Pin(NamedTuple):
     placement: list[int]
     microbatches: int
     timing: tuple[dict[str, tuple[float, float, float | None]], float] | None
+    opened: list[str]  # the units that were too dear for a stage
     is_final: bool  # the costs have been timed, whether or not that changed anything
 
 
@@ -75,6 +76,7 @@ class Planner:
     def __post_init__(self) -> None:
         self.machine, self.limit = machine_of(self.device), self.options.memory_limit
         self._batch = self._count = 0
+        self.opened: list[str] = []
         self.microbatches = self.options.microbatch_count(self.ranks)
         if not self.machine.host_bytes:  # they are in host memory anyway
             self.options = replace(self.options, offloads=None)
@@ -88,12 +90,12 @@ class Planner:
 
     def resume(self, saved: Mapping[str, Any]) -> None:
         if saved.keys() == set(Pin._fields) and saved["settings"] == self.settings:
-            self.pin, self.microbatches = Pin(**saved), saved["microbatches"]
+            self.pin, self.microbatches, self.opened = Pin(**saved), saved["microbatches"], list(saved["opened"])
 
     def pinning(self, plan: Plan, timing: Timing | None, is_final: bool) -> Pin:
         names, layout = [piece.name for piece in plan.pieces], plan.layout
         cuts, placement, times = list(layout.cuts), list(layout.placement), timing and (timing.times, timing.overhead)
-        return Pin(self.settings, names, layout.schedule, cuts, placement, self.microbatches, times, is_final)
+        return Pin(self.settings, names, layout.schedule, cuts, placement, self.microbatches, times, self.opened, is_final)
 
     def timing_for(self, pieces: Sequence[Piece]) -> Timing | None:
         pin = self.pin

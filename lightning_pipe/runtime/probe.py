@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from lightning_pipe.capture.calls import DeferredCall
 from lightning_pipe.capture.guards import Guard
@@ -34,6 +35,7 @@ class Outline(NamedTuple):
     operations: tuple[str, ...]
     has_effects: bool
     problem: str | None  # why it cannot be one node
+    distributed: tuple[int, ...]
 
 
 class _Operations(internals.DispatchMode):
@@ -94,7 +96,7 @@ class Probe:
         kind = f"{digest((owner, *sizes, *outline.operations)):x}"
         return Form(
             None, "call", tree, tuple(each.spec for each in ins), outs, outline.result, outline.written, True, kind,
-            None, outline.grads, outline.echoes,
+            None, outline.grads, outline.echoes, distributed=outline.distributed,
         )  # fmt: skip
 
     def _outline(self, call: DeferredCall, tree: Tree, ins: Sequence[Value], reason: Untraceable) -> Outline | str:
@@ -122,7 +124,8 @@ class Probe:
         return first if is_steady else "its shapes depend on its data. Return padded tensors"
 
     def _run(self, call: DeferredCall, tree: Tree, ins: Sequence[Value], rows: int, size: int, seed: int) -> Outline:
-        leaves = with_gradients([self._input(each, rows, size, seed) for each in ins], call.grads)
+        inputs = self._trials.as_given(ins, [self._input(each, rows, size, seed) for each in ins])
+        leaves = with_gradients(inputs, call.grads)
         with call.as_it_was():
             given = [each if value.weight else each.clone() for each, value in zip(leaves, ins)]
             args, kwargs = call.arguments(tree, given)
@@ -151,7 +154,8 @@ class Probe:
         weights = self._trials.weights().names
         if any(weights[each] not in call.weights for each in operations.operands & weights.keys()):
             problem = _READS_OTHERS
-        return Outline(shape, specs, grads, echoes, written, names, not is_pure, problem)
+        distributed = tuple(index for index, each in enumerate(outs) if isinstance(each, DTensor))
+        return Outline(shape, specs, grads, echoes, written, names, not is_pure, problem, distributed)
 
     def _input(self, value: Value, rows: int, size: int, seed: int) -> Tensor:
         spec, is_cut = value.spec, value.spec.shape[:1] == (rows,) and not value.weights and size < rows

@@ -16,6 +16,7 @@ from lightning_pipe.graph.evaluate import Span, join, piece, spec_in
 from lightning_pipe.graph.ir import Form, Node
 from lightning_pipe.graph.rules import BatchDim, Place, Thread
 from lightning_pipe.randomness import seed_torch, torch_state
+from lightning_pipe.runtime.distributed_tensors import whole
 from lightning_pipe.runtime.samples import Trials, made_up, with_gradients
 
 _FACTOR = 64.0  # a power of two, so that a linear backward pass scales its gradients exactly
@@ -74,7 +75,8 @@ class Sample:
         seed_torch(0, self._device)
         before = torch_state(self._device)
         with torch.set_grad_enabled(call.modes.grad):
-            outs = call.bind(form or self.node.form)(leaves)
+            given = self._trials.as_given(self.node.ins, leaves)
+            outs = list(map(whole, call.bind(form or self.node.form)(given)))
         self.draws |= torch_state(self._device) != before
         roots = [(each, upstream(slot, each)) for slot, each in enumerate(outs) if upstream and each.requires_grad]
         sources = [*leaves, *call.version.tensors.values()]

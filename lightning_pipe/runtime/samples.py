@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate
 
 from lightning_pipe.capture.capture import compute, is_at_hand
 from lightning_pipe.comm import Topology
@@ -14,7 +15,7 @@ from lightning_pipe.comm.script_ranks import as_replica
 from lightning_pipe.comm.together import together
 from lightning_pipe.compat import modes
 from lightning_pipe.gradient_hooks import hooked, silenced
-from lightning_pipe.graph.ir import Call, Spec, Value
+from lightning_pipe.graph.ir import Call, Spec, Value, ancestors
 from lightning_pipe.graph.weights import Weights
 from lightning_pipe.randomness import private_generators
 
@@ -52,11 +53,28 @@ class Trials:
         ):
             return trial()
 
+    def as_given(self, ins: Sequence[Value], tensors: Sequence[Tensor]) -> list[Tensor]:
+        """With DTensors where the step has some, since a module takes an ordinary tensor for its own share."""
+        return [
+            DTensor.from_local(tensor, self.topology.mesh["tensor_parallel"], [Replicate()], run_check=False)
+            if _is_distributed(value) and not isinstance(tensor, DTensor)
+            else tensor
+            for value, tensor in zip(ins, tensors)
+        ]
+
     def data_of(self, value: Value) -> Tensor | None:
         """That of a constant, or of a weight that this rank holds."""
         if value.weight is not None:
             return None if value.kept is None or value.kept.is_meta else value.kept.detach()
         return compute([value], self.topology.device)[0] if is_at_hand(value) else None
+
+
+def _is_distributed(value: Value) -> bool:
+    """Whether it follows from a call that returns a DTensor, through operations alone."""
+    if value.node is None or value.node.call is not None:
+        return value.node is not None and value.node.outs.index(value) in value.node.form.distributed
+    nodes = ancestors([value], lambda each: each.node is not None and each.node.call is not None)
+    return any(_is_distributed(each) for node in nodes for each in node.ins if each.node and each.node.call)
 
 
 def _nothing() -> Any:

@@ -106,9 +106,11 @@ def check_with_a_wrong_gradient():
     [
         (2, "Net", {}, {"ignored": 0}),
         pytest.param(4, "Weighted", {"data_parallel_size": 2}, {"ignored": 0}, marks=pytest.mark.slow),
+        (2, "Normed", {}, {}),
+        pytest.param(2, "Normed", {"rows_meet_in": "microbatch"}, {}, marks=pytest.mark.slow),
         (2, "Net", {"data_parallel_size": 2, "loss_reduction": "sum"}, {"reduction": "sum"}),
     ],
-    ids=["dropout, ties, configure_model and a token mean", "replicas with a token mean", "replicas with a sum"],
+    ids=["dropout, ties, configure_model and a token mean", "replicas with a token mean", "batch norm", "accumulated batch norm", "replicas with a sum"],
 )
 def test_a_module_that_trains_alike_passes(ranks, project, processes, name, strategy, arguments):
     write_config(name, strategy, **arguments)
@@ -119,14 +121,10 @@ def test_a_module_that_trains_alike_passes(ranks, project, processes, name, stra
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("arguments", "cause"),
-    [({"name": "Normed"}, "depends on how a batch is cut"), ({"noise": 1.0}, "draws random numbers")],
-)
-def test_a_module_that_trains_otherwise_fails_with_the_cause(ranks, arguments, cause):
-    write_config(**arguments)
+def test_a_step_that_draws_fails_with_the_cause(ranks):
+    write_config(noise=1.0)
     code, output = ranks.run(2, check)[0]
-    assert (code, "FAIL" in output, cause in output) == (1, True, True), output
+    assert (code, "FAIL" in output, "draws random numbers" in output) == (1, True, True), output
 
 
 def test_one_gradient_that_is_one_percent_off_fails_and_is_named(ranks):
@@ -134,7 +132,7 @@ def test_one_gradient_that_is_one_percent_off_fails_and_is_named(ranks):
     code, output = ranks.run(2, check_with_a_wrong_gradient)[0]
     assert code == 1
     assert output.partition("relative to the update:")[2].split()[1] == "blocks.1.linear1.bias"
-    assert "They also differ" in output
+    assert "If --precision 64-true passes" in output
 
 
 @pytest.mark.parametrize(

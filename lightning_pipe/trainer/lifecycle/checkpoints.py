@@ -357,7 +357,7 @@ class Checkpoints:
         if "seed" in (entry := checkpoint.get(resume.KEY, {})):
             self._steps.seed, self._resumed = entry["seed"], entry
             updates.loss_scale.overflows.fill_(entry.get("overflows", 0))
-            self._steps.pipeline.tuning.planner.resume(entry.get("plan", {}))
+            self._steps.pipeline.resume(entry.get("plan", {}))
             resume.restore_generators(entry, self._topology)
 
 
