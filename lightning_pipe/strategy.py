@@ -186,6 +186,8 @@ class PipeStrategy(RanksStrategy):
         self.accelerator.setup(trainer)
         if self.syncs_batchnorm and trainer.state.fn == TrainerFn.FITTING:
             checks.refuse_sync_batchnorm()
+        if topology.device.type == "cuda":
+            checks.refuse_cuda_graphs(module)
         if trainer.world_size == 1 < topology.world.size:  # Lightning would have all processes write one file
             trainer.profiler.setup(stage=trainer.state.fn, local_rank=self.local_rank)  # type: ignore[attr-defined]
         self.checkpoints.before_split()

@@ -83,9 +83,7 @@ def train_pipelined(settings: CheckSettings) -> Recording | None:
     has_parts = Parts(strategy.steps.module, strategy.steps.pipeline).are_wanted("training_step")
     parts = options.microbatch_count(topology.pipeline.size) if has_parts else 1
     is_first, device = trainer.is_global_zero, strategy.root_device
-    recording = Recording(
-        recorder.start, recorder.batches, result, device, parts, options.loss_reduction == "sum"
-    )
+    recording = Recording(recorder.start, recorder.batches, result, device, parts, options.loss_reduction == "sum")
     # With a process group, metrics on the one device would wait for the ranks that have left.
     topology.world.barrier()
     topology.close()

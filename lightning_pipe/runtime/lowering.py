@@ -37,8 +37,11 @@ class Graph:
     @classmethod
     def of(cls, job: Job) -> "Graph":
         copies = {each: _copy_leaf(each) for each in job.leaves}
-        nodes = []
+        nodes, aliases = [], _needless_aliases(job)
         for order, node in enumerate(job.nodes):
+            if node in aliases:
+                copies[node.outs[0]] = copies[node.ins[0]]
+                continue
             nodes.append(copy := node.like([copies[each] for each in node.ins], order))
             copies.update(zip(node.outs, copy.outs))
             for each in copy.outs:
@@ -84,6 +87,14 @@ class Graph:
             each.data = None
         for each in (value for node in self.nodes for value in node.outs):
             each.data = None
+
+
+def _needless_aliases(job: Job) -> set[Node]:
+    """A unit that was traced and left open has them for its arguments, which would cross a cut beside the originals."""
+    distinct = {*job.targets, *job.roots, *(value for _, value in job.writes)}
+    distinct.update(each for node in job.nodes if node.call is not None for each in node.ins)
+    aliases = (node for node in job.nodes if node.form.op is aten.alias.default and node.outs[0] not in distinct)
+    return {node for node in aliases if not node.outs[0].hooks and node.outs[0].grad == node.ins[0].grad}
 
 
 def _copy_leaf(value: Value) -> Value:

@@ -95,7 +95,9 @@ class Planner:
     def pinning(self, plan: Plan, timing: Timing | None, is_final: bool) -> Pin:
         names, layout = [piece.name for piece in plan.pieces], plan.layout
         cuts, placement, times = list(layout.cuts), list(layout.placement), timing and (timing.times, timing.overhead)
-        return Pin(self.settings, names, layout.schedule, cuts, placement, self.microbatches, times, self.opened, is_final)
+        return Pin(
+            self.settings, names, layout.schedule, cuts, placement, self.microbatches, times, self.opened, is_final
+        )
 
     def timing_for(self, pieces: Sequence[Piece]) -> Timing | None:
         pin = self.pin

@@ -18,6 +18,7 @@ from lightning_pipe.graph.arguments import Tree, flatten, is_unchanged, portable
 from lightning_pipe.graph.ir import Form, Spec, Value, digest
 from lightning_pipe.graph.weights import RemoteWeightError
 from lightning_pipe.runtime.samples import Trials, made_up, with_gradients
+from lightning_pipe.weights.shards import local_of
 
 _FEW_ROWS = (2, 3)  # from which the shapes for all rows follow
 _READS_OTHERS = "it reads a weight that is not its own. Pass that as an argument"
@@ -168,7 +169,9 @@ def _differs(now: Tensor, before: Tensor) -> bool:
     """A kernel of its own may write without a new version."""
     if now is before or now.layout is not torch.strided:
         return False
-    return internals.version(now) > 0 or not torch.equal(now.detach().nan_to_num(), before.detach().nan_to_num())
+    # DTensors would be compared over the whole job.
+    first, second = (local_of(each.detach()).nan_to_num() for each in (now, before))
+    return internals.version(now) > 0 or not torch.equal(first, second)
 
 
 def _extrapolated(few: Outline, more: Outline, rows: int) -> Outline | None:

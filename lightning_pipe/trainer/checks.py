@@ -4,6 +4,7 @@ import sys
 
 from torch.optim import LBFGS, Optimizer
 
+from lightning_pipe.compat.internals import compiled_call
 from lightning_pipe.compat.lightning import (
     Accelerator,
     CPUAccelerator,
@@ -46,6 +47,18 @@ def check_optimizers(optimizers: list[Optimizer], module: LightningModule) -> No
                         f"The optimizer has a tensor of shape {tuple(parameter.shape)} that is no parameter of "
                         f"{type(module).__name__}, so no stage would own it. Register it as an nn.Parameter."
                     )
+
+
+def refuse_cuda_graphs(module: LightningModule) -> None:
+    """A replay overwrites the results of the last one, which other microbatches in flight still need."""
+    for name, part in module.named_modules():
+        for compiled in (part, part.forward, compiled_call(part)):
+            if (getattr(compiled, "get_compiler_config", dict)() or {}).get("triton.cudagraphs"):
+                raise PipeConfigError(
+                    f"`{name or type(module).__name__}` is compiled with CUDA graphs, as by mode='reduce-overhead' or "
+                    "'max-autotune', which would overwrite the results of microbatches in flight. Use the default "
+                    "mode, or 'max-autotune-no-cudagraphs'."
+                )
 
 
 def refuse_sync_batchnorm() -> None:

@@ -110,7 +110,13 @@ def check_with_a_wrong_gradient():
         pytest.param(2, "Normed", {"rows_meet_in": "microbatch"}, {}, marks=pytest.mark.slow),
         (2, "Net", {"data_parallel_size": 2, "loss_reduction": "sum"}, {"reduction": "sum"}),
     ],
-    ids=["dropout, ties, configure_model and a token mean", "replicas with a token mean", "batch norm", "accumulated batch norm", "replicas with a sum"],
+    ids=[
+        "dropout, ties, configure_model and a token mean",
+        "replicas with a token mean",
+        "batch norm",
+        "accumulated batch norm",
+        "replicas with a sum",
+    ],
 )
 def test_a_module_that_trains_alike_passes(ranks, project, processes, name, strategy, arguments):
     write_config(name, strategy, **arguments)
