@@ -31,13 +31,14 @@ from lightning_pipe.compat.lightning import (
 )
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.graph.job import Job
+from lightning_pipe.graph.weights import Weights
 from lightning_pipe.options import Options, TensorOptions
 from lightning_pipe.patching import replaced
 from lightning_pipe.plan.report import describe_plan
-from lightning_pipe.plan.stages import first_holders
-from lightning_pipe.runtime.compiler import compile_graph
+from lightning_pipe.plan.stages import Plan, first_holders
+from lightning_pipe.runtime.compiler import Program, compile_graph
 from lightning_pipe.runtime.orders import describe_order
-from lightning_pipe.runtime.pipeline import Pipeline
+from lightning_pipe.runtime.pipeline import Pipeline, unplanned_costs
 from lightning_pipe.runtime.planning import Decision, Planner, Survey
 from lightning_pipe.runtime.session import Session
 from lightning_pipe.runtime.tuning import Tuning
@@ -96,27 +97,29 @@ class _PlanningPipeline(Pipeline):
 
     @override
     def _survey(self, job: Job, rows: int, count: int) -> Survey:
-        self._surveyed = job, rows
+        self._surveyed = job, rows, count
         return super()._survey(job, rows, count)
 
     @override
     def _adopt(self, decision: Decision, optimizers: Sequence[Optimizer]) -> None:
         raise _Planned(self._forecast(decision))
 
-    def _order(self, schedule: str) -> list[str]:
-        """What training would say of the step."""
-        job, rows = self._surveyed
-        graph = self._lowering.lower(job, self.microbatches, rows)
-        program = compile_graph(graph, self.placement.current_weights(), self._layout(), 1)
-        text = describe_order(program, rows, lambda _: schedule)
-        return [f"The step {text}."] if text else []
+    def _program(self, plan: Plan) -> Program:
+        """The step's, on the target's ranks."""
+        job, rows, count = self._surveyed
+        everywhere = dict.fromkeys(self.placement.pinned, frozenset(range(self.ranks)))
+        weights = Weights(0, self.placement.weights.tensors, plan.holders | everywhere)
+        return compile_graph(self._lowering.lower(job, count, rows), weights, self._layout_of(plan), self.ranks)
 
     def _forecast(self, decision: Decision) -> PlanSummary:
         planner = self.tuning.planner
         plan, count, fit, *_ = decision
         assert fit is not None
         name, share = ("gpipe", 1.0) if planner.holds_all else (fit.layout.schedule, planner.options.activation_memory)
-        schedule = build_schedule(name, fit.layout.placement, count, fit.costs, share, fit.room)
+        program, placement, costs, room = self._program(plan), fit.layout.placement, fit.costs, fit.room
+        if (main := program.main) is not None and len(main.placement) > len(placement) and not planner.holds_all:
+            name, placement, costs, room = planner.options.schedule, main.placement, unplanned_costs(main), None
+        schedule = build_schedule(name, placement, count, costs, share, room)
         hardware = "CPU" if planner.device.type == "cpu" else "GPU"
         basis = (
             f"{self.tuning.describe_memory()}\nSimulated from estimated {hardware} costs. A time of 1 is the mean "
@@ -127,8 +130,9 @@ class _PlanningPipeline(Pipeline):
         stages = describe_plan(
             plan, self.placement.weights.tensors, planner.replicas, planner.options.tensor.size, count
         )
-        remarks = [*self._order(name), *self.notices]
-        return PlanSummary(stages, simulate_relative(schedule, fit.costs), basis, fit.peaks, remarks)
+        order = describe_order(program, self._surveyed[1], lambda _: schedule.name)
+        remarks = [f"The step {order}.", *self.notices] if order else self.notices
+        return PlanSummary(stages, simulate_relative(schedule, costs), basis, fit.peaks, remarks)
 
 
 class _UnbuiltPipeline(_PlanningPipeline):

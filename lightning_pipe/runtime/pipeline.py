@@ -49,6 +49,12 @@ from lightning_pipe.weights.remote import local_class
 _MOST_PROGRAMS = 256  # one for each length of sequence, as a rule
 
 
+def unplanned_costs(phase: Phase) -> tuple[StageCost, ...]:
+    """For a step that visits other stages than the plan has, as one does that calls a module twice in a row."""
+    calls = [sum(step.node.call is not None for step in stage.steps) for stage in phase.stages]
+    return tuple(StageCost(each, each, each, each) if each else FREE for each in calls)
+
+
 class Pipeline:
     """For one run. `tell` is given what rank 0 is to say."""
 
@@ -251,13 +257,16 @@ class Pipeline:
     def _layout(self) -> StageLayout:
         if self.plan is None or self.ranks != self.topology.pipeline.size:
             return StageLayout(range(self.topology.pipeline.size), {}, self.tuning.savings.recomputed)
+        return self._layout_of(self.plan)
+
+    def _layout_of(self, plan: Plan) -> StageLayout:
         stages = {
             name: stage
-            for stage, pieces in reversed(list(enumerate(self.plan.stages)))
+            for stage, pieces in reversed(list(enumerate(plan.stages)))
             for piece in pieces
             for name in piece.weights
         }
-        return StageLayout(self.plan.layout.placement, stages, self.tuning.savings.recomputed)
+        return StageLayout(plan.layout.placement, stages, self.tuning.savings.recomputed)
 
     def execute(self, passes: Sequence[tuple[Program, Pass]]) -> list[Run]:
         """Several passes must be able to share a schedule."""
@@ -322,9 +331,8 @@ class Pipeline:
                 name, costs, room = fit.layout.schedule, fit.costs, fit.room
             elif plan is not None and plan.layout.placement == placement:
                 name, costs = plan.layout.schedule, plan.costs
-            else:  # a step that calls a module twice in a row, say, visits more stages than the plan has
-                calls = [sum(step.node.call is not None for step in stage.steps) for stage in phase.stages]
-                costs = tuple(StageCost(each, each, each, each) if each else FREE for each in calls)
+            else:
+                costs = unplanned_costs(phase)
             self._schedules[key] = build_schedule(name, placement, count, costs, self.options.activation_memory, room)
         return self._schedules[key]
 
