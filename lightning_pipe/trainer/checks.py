@@ -52,7 +52,7 @@ def check_optimizers(optimizers: list[Optimizer], module: LightningModule) -> No
 def refuse_cuda_graphs(module: LightningModule) -> None:
     """A replay overwrites the results of the last one, which other microbatches in flight still need."""
     for name, part in module.named_modules():
-        for compiled in (part, part.forward, compiled_call(part)):
+        for compiled in (part, getattr(part, "forward", None), compiled_call(part)):
             if (getattr(compiled, "get_compiler_config", dict)() or {}).get("triton.cudagraphs"):
                 raise PipeConfigError(
                     f"`{name or type(module).__name__}` is compiled with CUDA graphs, as by mode='reduce-overhead' or "
