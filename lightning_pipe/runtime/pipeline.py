@@ -1,7 +1,7 @@
 """A module spread over the ranks of a pipeline: its plan, and the programs that its steps' graphs have given."""
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from operator import or_
@@ -49,6 +49,12 @@ from lightning_pipe.weights.remote import local_class
 _MOST_PROGRAMS = 256  # one for each length of sequence, as a rule
 
 
+def unplanned_costs(phase: Phase) -> tuple[StageCost, ...]:
+    """For a step that visits other stages than the plan has, as one does that calls a module twice in a row."""
+    calls = [sum(step.node.call is not None for step in stage.steps) for stage in phase.stages]
+    return tuple(StageCost(each, each, each, each) if each else FREE for each in calls)
+
+
 class Pipeline:
     """For one run. `tell` is given what rank 0 is to say."""
 
@@ -92,8 +98,8 @@ class Pipeline:
         self._trials = self.trials_class(self.topology, placement.current_weights)
         self.probe = Probe(self._trials)
         self._retracing = retracing = Retracing(self.traces, self._trials, self.probe)
-        self._judge = Judge(self._trials, retracing)
-        self._lowering = Lowering(retracing, self._judge, lambda names: self.placement.weights.hosts(names))
+        self.judge = Judge(self._trials, retracing)
+        self._lowering = Lowering(retracing, self.judge, lambda names: self.placement.weights.hosts(names))
         self._programs.clear()
 
     @property
@@ -251,13 +257,16 @@ class Pipeline:
     def _layout(self) -> StageLayout:
         if self.plan is None or self.ranks != self.topology.pipeline.size:
             return StageLayout(range(self.topology.pipeline.size), {}, self.tuning.savings.recomputed)
+        return self._layout_of(self.plan)
+
+    def _layout_of(self, plan: Plan) -> StageLayout:
         stages = {
             name: stage
-            for stage, pieces in reversed(list(enumerate(self.plan.stages)))
+            for stage, pieces in reversed(list(enumerate(plan.stages)))
             for piece in pieces
             for name in piece.weights
         }
-        return StageLayout(self.plan.layout.placement, stages, self.tuning.savings.recomputed)
+        return StageLayout(plan.layout.placement, stages, self.tuning.savings.recomputed)
 
     def execute(self, passes: Sequence[tuple[Program, Pass]]) -> list[Run]:
         """Several passes must be able to share a schedule."""
@@ -307,7 +316,7 @@ class Pipeline:
         for group in (self.topology.pipeline, self.topology.tensor):
             kinds = group.reduce_object(kinds, or_, what="the microbatches' shapes")
         if kinds:
-            self._judge.unsplit |= kinds
+            self.judge.unsplit |= kinds
             self._programs.clear()
         return bool(kinds)
 
@@ -322,13 +331,18 @@ class Pipeline:
                 name, costs, room = fit.layout.schedule, fit.costs, fit.room
             elif plan is not None and plan.layout.placement == placement:
                 name, costs = plan.layout.schedule, plan.costs
-            else:  # a step that calls a module twice in a row, say, visits more stages than the plan has
-                calls = [sum(step.node.call is not None for step in stage.steps) for stage in phase.stages]
-                costs = tuple(StageCost(each, each, each, each) if each else FREE for each in calls)
+            else:
+                costs = unplanned_costs(phase)
             self._schedules[key] = build_schedule(name, placement, count, costs, self.options.activation_memory, room)
         return self._schedules[key]
 
     # Plans
+
+    def resume(self, saved: Mapping[str, Any]) -> None:
+        """Take up a checkpoint's plan. The first step then has the graph, and so the seeds, of any later one."""
+        self.tuning.planner.resume(saved)
+        names = self.tuning.planner.opened
+        self.traces.opened.update(module for module, name in self.traces.names.items() if name in names)
 
     def wants_plan(self, is_training: bool) -> bool:
         return self._needs_plan and self.plans_for_training is is_training
@@ -386,6 +400,7 @@ class Pipeline:
             if planner.fixed is not None or not dear:
                 break
             self.traces.opened.update(dear)
+            planner.opened = sorted({*planner.opened, *(self.traces.names[each] for each in dear)})
         pieces = find_pieces(measured, graph.nodes, tree.units, placement.weights, placement.pinned, planner.machine)
         program = compile_graph(graph, placement.current_weights(), self._layout(), self.topology.pipeline.size)
         graph.forget_data()

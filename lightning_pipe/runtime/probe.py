@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from lightning_pipe.capture.calls import DeferredCall
 from lightning_pipe.capture.guards import Guard
@@ -17,6 +18,7 @@ from lightning_pipe.graph.arguments import Tree, flatten, is_unchanged, portable
 from lightning_pipe.graph.ir import Form, Spec, Value, digest
 from lightning_pipe.graph.weights import RemoteWeightError
 from lightning_pipe.runtime.samples import Trials, made_up, with_gradients
+from lightning_pipe.weights.shards import local_of
 
 _FEW_ROWS = (2, 3)  # from which the shapes for all rows follow
 _READS_OTHERS = "it reads a weight that is not its own. Pass that as an argument"
@@ -34,6 +36,7 @@ class Outline(NamedTuple):
     operations: tuple[str, ...]
     has_effects: bool
     problem: str | None  # why it cannot be one node
+    distributed: tuple[int, ...]
 
 
 class _Operations(internals.DispatchMode):
@@ -94,7 +97,7 @@ class Probe:
         kind = f"{digest((owner, *sizes, *outline.operations)):x}"
         return Form(
             None, "call", tree, tuple(each.spec for each in ins), outs, outline.result, outline.written, True, kind,
-            None, outline.grads, outline.echoes,
+            None, outline.grads, outline.echoes, distributed=outline.distributed,
         )  # fmt: skip
 
     def _outline(self, call: DeferredCall, tree: Tree, ins: Sequence[Value], reason: Untraceable) -> Outline | str:
@@ -122,7 +125,8 @@ class Probe:
         return first if is_steady else "its shapes depend on its data. Return padded tensors"
 
     def _run(self, call: DeferredCall, tree: Tree, ins: Sequence[Value], rows: int, size: int, seed: int) -> Outline:
-        leaves = with_gradients([self._input(each, rows, size, seed) for each in ins], call.grads)
+        inputs = self._trials.as_given(ins, [self._input(each, rows, size, seed) for each in ins])
+        leaves = with_gradients(inputs, call.grads)
         with call.as_it_was():
             given = [each if value.weight else each.clone() for each, value in zip(leaves, ins)]
             args, kwargs = call.arguments(tree, given)
@@ -151,7 +155,8 @@ class Probe:
         weights = self._trials.weights().names
         if any(weights[each] not in call.weights for each in operations.operands & weights.keys()):
             problem = _READS_OTHERS
-        return Outline(shape, specs, grads, echoes, written, names, not is_pure, problem)
+        distributed = tuple(index for index, each in enumerate(outs) if isinstance(each, DTensor))
+        return Outline(shape, specs, grads, echoes, written, names, not is_pure, problem, distributed)
 
     def _input(self, value: Value, rows: int, size: int, seed: int) -> Tensor:
         spec, is_cut = value.spec, value.spec.shape[:1] == (rows,) and not value.weights and size < rows
@@ -164,7 +169,9 @@ def _differs(now: Tensor, before: Tensor) -> bool:
     """A kernel of its own may write without a new version."""
     if now is before or now.layout is not torch.strided:
         return False
-    return internals.version(now) > 0 or not torch.equal(now.detach().nan_to_num(), before.detach().nan_to_num())
+    # DTensors would be compared over the whole job.
+    first, second = (local_of(each.detach()).nan_to_num() for each in (now, before))
+    return internals.version(now) > 0 or not torch.equal(first, second)
 
 
 def _extrapolated(few: Outline, more: Outline, rows: int) -> Outline | None:
