@@ -144,6 +144,12 @@ class Guard:
         """Such as the weight that a hook has just computed. It has no data when the call runs."""
         return any(type(each) is Deferred for each in self.tensors.values())
 
+    def has_new_tensors(self) -> bool:
+        """Whether the code has left one where the script can reach it."""
+        changed = [each.now() for each in self._entries.values() if each.has_changed]
+        found = internals.leaves([each.items if isinstance(each, _Contents) else each.value for each in changed])
+        return any(isinstance(each, Tensor) and id(each) not in self.tensors for each in found)
+
     def undo(self) -> None:
         """After a trial run of the call."""
         for each in self.changes():

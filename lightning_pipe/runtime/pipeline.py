@@ -45,6 +45,7 @@ from lightning_pipe.runtime.waiting import Waiting, chain_writes, group_steps
 from lightning_pipe.schedule import Schedule, StageCost, build_schedule
 from lightning_pipe.weights.placement import Placement
 from lightning_pipe.weights.remote import local_class
+from lightning_pipe.weights.tensor.agreement import check_gradients, check_outputs
 
 _MOST_PROGRAMS = 256  # one for each length of sequence, as a rule
 
@@ -78,6 +79,7 @@ class Pipeline:
         self.tell: Callable[[Hashable, str], None] = lambda kind, text: None
         self._executor: Executor | None = None
         self._forecasts: dict[Hashable, Forecast] = defaultdict(Forecast)
+        self._compared: set[Hashable] = set()
         self._is_linear: dict[Hashable, bool] = {}
         self._programs: OrderedDict[Hashable, list[Any]] = OrderedDict()  # a job's digest, and its program
         self._schedules: dict[Hashable, Schedule] = {}
@@ -307,6 +309,14 @@ class Pipeline:
         finally:
             for step in steps:
                 let_go(step.capture)
+
+    def compare_tensor_ranks(self, kind: Hashable, results: Sequence[Tensor | None], has_gradients: bool) -> None:
+        """Collective over the tensor ranks, after the first step of each kind."""
+        if (tensor := self.topology.tensor).size > 1 and kind not in self._compared:
+            self._compared.add(kind)
+            check_outputs(results, tensor)
+            if has_gradients:
+                check_gradients(self.placement.weights.tensors, tensor)
 
     def has_misfits(self, run: Run) -> bool:
         """Collective. Whether a microbatch's shapes were other than predicted. Those calls are not split any more."""

@@ -130,18 +130,19 @@ class Probe:
         with call.as_it_was():
             given = [each if value.weight else each.clone() for each, value in zip(leaves, ins)]
             args, kwargs = call.arguments(tree, given)
-            guard = Guard([] if call.module is None else list(call.module.modules()), [])
+            inside = [] if call.module is None else list(call.module.modules())
+            guard = Guard(inside, [])
+            hooks = [hook for each in inside if call.callee.is_sealed for hook in internals.forward_hooks(each)]
+            of_hooks = Guard([], hooks)
             versions = [internals.version(each) for each in call.version.tensors.values()]
             try:
-                with _Operations() as operations:
-                    if call.version.is_traceable:
-                        with guard.watching():
-                            result = call.callee.function(*args, **kwargs)
-                    else:
-                        result = call.callee.function(*args, **kwargs)
-                is_pure = guard.is_complete and guard.holds()
+                with _Operations() as operations, (guard if call.version.is_traceable else of_hooks).watching():
+                    result = call.callee.function(*args, **kwargs)
+                is_pure, leaks = guard.is_complete and guard.holds(), bool(hooks) and of_hooks.has_new_tensors()
             finally:
                 guard.undo()
+                if hooks:
+                    of_hooks.undo()
         is_pure &= versions == [internals.version(each) for each in call.version.tensors.values()]
         shape = flatten(result, returned := list[Tensor](), objects := list[Any]())
         echoes = tuple(next((slot for slot, each in enumerate(given) if each is out), None) for out in returned)
@@ -152,6 +153,8 @@ class Probe:
         problem = "its result has objects other than tensors. Return tensors" if objects else None
         if not is_unchanged((args, kwargs), tree, given):
             problem = "it changes a list or a dict that it is given. Return the new items"
+        if leaks:
+            problem = "a hook inside it keeps a tensor. Leave it out of tensor_parallel_plan, or move the hook"
         weights = self._trials.weights().names
         if any(weights[each] not in call.weights for each in operations.operands & weights.keys()):
             problem = _READS_OTHERS

@@ -18,6 +18,7 @@ from lightning_pipe.gradient_hooks import hooked, silenced
 from lightning_pipe.graph.ir import Call, Spec, Value, ancestors
 from lightning_pipe.graph.weights import Weights
 from lightning_pipe.randomness import private_generators
+from lightning_pipe.weights.tensor.agreement import end_trial
 
 T = TypeVar("T")
 
@@ -38,7 +39,25 @@ class Trials:
         names = call.weights or tuple(each.weight for each in ins if each.weight)[:1]
         owner = min(weights.hosts(names)) if names else pipeline.size - 1
         share = partial(pipeline.broadcast_object, src=owner, what=f"a trial of `{call.label}`")
-        return together(partial(self._isolated, call, trial) if pipeline.rank == owner else _nothing, share)
+        return together(partial(self._beside_tensor_ranks, call, trial) if pipeline.rank == owner else _nothing, share)
+
+    def _beside_tensor_ranks(self, call: Call, trial: Callable[[], T]) -> T:
+        """An error here may leave the others in a collective, or let them go on to the next."""
+        if (tensor := self.topology.tensor).size == 1:
+            return self._isolated(call, trial)
+
+        def attempt() -> T:
+            try:
+                result = self._isolated(call, trial)
+            except Exception as error:
+                end_trial("call", error, tensor)
+                raise
+            end_trial("call", None, tensor)
+            return result
+
+        results: list[T] = []
+        tensor.together(lambda: results.append(attempt()), lambda _: None, what=f"a trial of `{call.label}`")
+        return results[0]
 
     def _isolated(self, call: Call, trial: Callable[[], T]) -> T:
         weights = self.weights()

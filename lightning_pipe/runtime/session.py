@@ -255,6 +255,9 @@ class Session:
                 if won and training is not None:
                     training.add(self._guess.gradients, self._factor(roots[0], gradients[0]))
                 self._guess = None
+            if is_final or training is None:
+                results = [each.data for each in (*shared, *roots) if not each.spec.shape]
+                self._pipeline.compare_tensor_ranks(self.kind, results, bool(roots))
         if purpose is not Purpose.BACKWARD:
             recorder.written_weights.clear()
             fill_written(recorder, self._topology.device)

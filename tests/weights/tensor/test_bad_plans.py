@@ -95,7 +95,7 @@ OTHER = "` computes something else than on one device"
         (2, gpt(mlp=FixedWidth), PLAN, False, "`blocks.0.mlp` fails (shape"),
         (2, gpt(attention=NormedHeads), PLAN, False, "Give its module the style replicated_with_grad_allreduce"),
         (2, gpt(kind=ReadsBetweenBlocks), PLAN, True, "different results on the ranks of the tensor axis"),
-        (4, gpt(kind=HookedAttention), PLAN, False, "`blocks.0.attention` is divided among tensor ranks, and passes"),
+        (4, gpt(kind=HookedAttention), PLAN, False, "`blocks.0.attention` must run whole on one rank, but a hook"),
         (2, gpt(kind=HookedWeight), PLAN, False, "`blocks.0.mlp.up.weight` has a gradient hook"),
     ],
 )
