@@ -1,5 +1,6 @@
 """Makes each call of a unit, an autograd function or a custom operator one node, or else opens it."""
 
+import gc
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -82,6 +83,7 @@ class Units:
     def __init__(self, recorder: Recorder, traces: Traces, device: torch.device, probe: ShapeProbe) -> None:
         self._recorder, self.traces, self._device, self._probe = recorder, traces, device, probe
         self.frames: list[Frame] = []
+        self._has_failed_trace = False
         self.guards: set[Guard] = set()  # of the calls that have yet to run
         self._loans: dict[int, Loan] = {}
         self._specialized: dict[Hashable, Form] = {}
@@ -222,7 +224,7 @@ class Units:
             try:
                 form, tracing = self._trace(call, tree, tensors)
             except Untraceable as untraceable:
-                reason = untraceable.with_traceback(None)
+                reason, self._has_failed_trace = untraceable.with_traceback(None), True
             else:
                 is_alike = form is None or not has_history or self._is_alike_on_copies(call, form, tensors)
                 for loan in loans if not is_alike or (form is not None and not is_new) else ():
@@ -322,5 +324,7 @@ class Units:
 
     def end(self, has_failed: bool) -> None:
         """Objects that outlast the step are filled."""
+        if self._has_failed_trace:  # its frames are in cycles, and all ranks must agree on what is still referred to
+            gc.collect()
         for loan in self._loans.values():
             loan.abandon() if has_failed else loan.recall()
