@@ -7,6 +7,7 @@
 DeepSpeed is needed only for the peer `deepspeed`.
 
 `pipe` is lightning_pipe under a real Trainer, with its defaults or with the named schedule.
+`pipe:bare` chooses the number of microbatches too. With `--chatty`, the step reads its loss and an accuracy.
 With `--accumulate N` its loader gives each step's rows as N batches, under `accumulate_grad_batches=N`.
 `fsdp` is FSDP2, with each rank taking its share of the microbatches.
 `@6,4` sets the number of layers in each stage of torch or DeepSpeed, and `=gpt_masked` gives a peer another workload.
@@ -163,7 +164,11 @@ def serve_trainer(schedule, workload, device, args, parent):
             self.layers = nn.Sequential(*workload.layers())
 
         def training_step(self, batch, batch_idx):
-            return workload.loss_fn(self.layers(batch[0]), batch[1])
+            outputs = self.layers(batch[0])
+            loss = workload.loss_fn(outputs, batch[1])
+            if args.chatty:
+                self.figures = loss.item(), (outputs.argmax(-1) == 0).float().mean().item()
+            return loss
 
         def configure_optimizers(self):
             return workload.optimizer(self.parameters())
@@ -175,19 +180,20 @@ def serve_trainer(schedule, workload, device, args, parent):
         def on_train_batch_start(self, trainer, module, batch, batch_idx):
             if batch_idx % args.accumulate == 0:
                 parent.recv()
-                self.clocks, self.loss = start_clocks(device), 0.0
+                self.clocks, self.losses = start_clocks(device), []
 
         def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
-            self.loss += outputs["loss"].item()  # Lightning has divided it by the accumulation
+            self.losses.append(outputs["loss"])  # reading it now would run the window's batches one by one
             if (batch_idx + 1) % args.accumulate == 0:
-                report_step(self.clocks, self.loss, device, parent)
+                report_step(self.clocks, sum(each.item() for each in self.losses), device, parent)
 
     # One batch more than is timed, so that the ranks are still waiting when the parent ends them.
     steps = [workload.batch(step) for step in range(args.warmup + args.steps + 1)]
     batches = [part for x, y in steps for part in zip(x.chunk(args.accumulate), y.chunk(args.accumulate))]
     count = args.microbatches // args.accumulate
+    settings = {} if schedule == "bare" else {"num_microbatches": count, "schedule": schedule or "auto"}
     trainer = L.Trainer(
-        strategy=PipeStrategy(num_microbatches=count, schedule=schedule or "auto", rows_meet_in="batch"),
+        strategy=PipeStrategy(**settings),
         accelerator=device.type, devices=args.pp, max_epochs=1, accumulate_grad_batches=args.accumulate,
         callbacks=[Turns()], **QUIET_TRAINER,
     )  # fmt: skip
@@ -382,6 +388,7 @@ def parse_arguments():
     parser.add_argument("--pp", type=int, default=2, help="ranks in the pipeline")
     parser.add_argument("--microbatches", type=int, default=8)
     parser.add_argument("--accumulate", type=int, default=1, help="loader batches per step, for pipe")
+    parser.add_argument("--chatty", action="store_true", help="pipe's step reads its loss and an accuracy")
     parser.add_argument("--steps", type=int, default=10, help="timed steps per peer")
     parser.add_argument("--warmup", type=int, default=2, help="untimed steps before them")
     parser.add_argument("--burst", type=int, default=1, help="steps a peer runs in one turn")

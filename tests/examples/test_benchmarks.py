@@ -37,6 +37,10 @@ def test_the_scripts_run_and_report(tmp_path):
     lines = run("peers.py --peer single pipe:zbv torch:1F1B --workload tiny --steps 2 --warmup 1", tmp_path)
     assert [json.loads(line)["max_loss_error"] < 1e-5 for line in lines[1:]] == [True, True]
 
+    for way in ("--chatty", "--accumulate 4"):
+        lines = run(f"peers.py --peer single pipe:bare --workload tiny --steps 2 --warmup 1 {way}", tmp_path)
+        assert json.loads(lines[1])["max_loss_error"] < 1e-5
+
     # gpipe keeps every microbatch, so the measurement must tell it from 1f1b.
     rows = run("memory.py --schedule 1f1b gpipe --microbatches 4 16 --steps 4", tmp_path)[2:]
     flat, growing = (float(cells(row)[3]) for row in rows)
