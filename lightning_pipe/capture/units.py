@@ -51,6 +51,25 @@ class Traces:
         self.opened, self.sealed, self.recomputed, self.special = {root, *opened}, set(sealed), set(recomputed), special
         self.names = {module: name for name, module in root.named_modules()}
         self.callees: dict[Any, Callee | None] = {}
+        self._hooks: frozenset[tuple[str, bool]] = frozenset()  # on any rank
+
+    def own_hooks(self) -> frozenset[tuple[str, bool]]:
+        """The names of the modules that have hooks on this rank, each with whether any are for the backward pass."""
+        hooked = (each for each in self.names.items() if internals.has_hooks(each[0]))
+        return frozenset((name, internals.has_backward_hooks(module)) for module, name in hooked)
+
+    def expect_hooks(self, hooks: frozenset[tuple[str, bool]]) -> None:
+        """All ranks must make the same nodes, also where one alone watches a module."""
+        if hooks != self._hooks:
+            self._hooks = hooks
+            self.callees.clear()
+
+    def has_hooks(self, module: nn.Module) -> bool:
+        is_expected = (self.names.get(module), False) in self._hooks
+        return is_expected or internals.has_forward_hooks(module) or self.has_backward_hooks(module)
+
+    def has_backward_hooks(self, module: nn.Module) -> bool:
+        return internals.has_backward_hooks(module) or (self.names.get(module), True) in self._hooks
         self.opens_losses = False  # a unit that returns a scalar stays open, so that its reduction shows in each step
 
     def callee(self, module: nn.Module) -> Callee | None:
@@ -92,7 +111,7 @@ class Units:
         if module in self.traces.recomputed and self._recorder.region is None:
             with self.recomputing():
                 return self.call_module(module, *args, **kwargs)
-        if internals.has_backward_hooks(module) and torch.is_grad_enabled() and module not in self.traces.opened:
+        if self.traces.has_backward_hooks(module) and torch.is_grad_enabled() and module not in self.traces.opened:
             return self.call(self.traces.hooked_callee(module), args, kwargs)
         if (callee := self.traces.callee(module)) is None:
             return internals.eager_call(module)(*args, **kwargs)
@@ -183,7 +202,7 @@ class Units:
         tensors = {names[id(each)]: each for each in own if id(each) in names}
         if module is not None and not callee.is_sealed:
             is_special = any(names.get(id(each)) in self.traces.special for each in module.parameters(recurse=False))
-            stays_open = any(internals.has_hooks(each) or each in self.traces.recomputed for each in inside[1:])
+            stays_open = any(self.traces.has_hooks(each) or each in self.traces.recomputed for each in inside[1:])
             if not tensors or (stays_open and not is_special):
                 return None
         roots = references if module is not None else [*references, getattr(callee.function, "__self__", None)]
@@ -233,7 +252,7 @@ class Units:
             for loan in loans:
                 loan.reset()
         variant.fills_loans = True
-        if call.module is not None and internals.has_backward_hooks(call.module):
+        if call.module is not None and self.traces.has_backward_hooks(call.module):
             reason = Untraceable("it has a backward hook")
         return self._probe(call, tree, ins, reason), None
 

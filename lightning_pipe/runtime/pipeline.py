@@ -23,6 +23,7 @@ from lightning_pipe.patching import replaced
 from lightning_pipe.plan.pieces import FREE, find_pieces
 from lightning_pipe.plan.stages import Plan
 from lightning_pipe.randomness import private_generators, private_torch_generators, seed_all
+from lightning_pipe.runtime.agreement import gather
 from lightning_pipe.runtime.compiler import compile_graph
 from lightning_pipe.runtime.executor import Executor
 from lightning_pipe.runtime.forecast import Forecast
@@ -103,6 +104,7 @@ class Pipeline:
         self.judge = Judge(self._trials, retracing)
         self._lowering = Lowering(retracing, self.judge, lambda names: self.placement.weights.hosts(names))
         self._programs.clear()
+        self._hooks_agreed: int | None = None
 
     @property
     def ranks(self) -> int:
@@ -141,6 +143,9 @@ class Pipeline:
         self, kind: Hashable, batch: Any, rows: int, training: Training | None, parts: int = 1
     ) -> Iterator[Session]:
         """If the step's batch is one of several `parts` of the loader's, it is not cut again."""
+        if self._hooks_agreed != self.placement.closings:
+            self._hooks_agreed = self.placement.closings
+            self.traces.expect_hooks(frozenset().union(*gather(self.topology, self.traces.own_hooks())))
         session = Session(self, kind, batch, rows, training)
         session.parts, session.count = parts, session.count if parts == 1 else 1
         if self.waiting:

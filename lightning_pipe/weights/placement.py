@@ -57,6 +57,7 @@ class Placement:
         self.members = Membership(module, topology)
         self.fixed_plan: Plan | None = None
         self.was_split = False
+        self.closings = 0  # of the store, and so a count of the times that the script has had the module
         self.find_anchored: Callable[[], set[str]] = set  # those that this rank knows of
         everything = named_tensors(module)
         present = ranks_with_data(everything, topology.world)
@@ -172,6 +173,7 @@ class Placement:
     def close(self) -> None:
         """Close the store. Collective over the pipeline and its tensor ranks."""
         self.members.close()
+        self.closings += 1
         self._track_dependents()
 
     def take_in_copies(self, keepers: Iterable[Any]) -> None:

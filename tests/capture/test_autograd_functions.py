@@ -1,4 +1,4 @@
-"""Every way to call an autograd function reaches replay, whether torch's `apply` is written in Python or in C++."""
+"""Every way to call an autograd function reaches the capture, whether torch has `apply` in Python or in C."""
 
 import inspect
 from contextlib import contextmanager

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_pipe.checkpoint.file import FileWriter
+from lightning_pipe.runtime.run import Run
 from tests.faults.job import MICROBATCHES, Model, assert_same_weights, new_trainer, wait_until
 
 STAGES, EPOCHS, BATCHES = 3, 3, 2
@@ -49,10 +50,12 @@ class Faulty(Model):
         self.fault, self.folder, self.calls = fault, folder, itertools.count()
 
     def arm(self, stack):
-        block, write = self.blocks[self.fault.rank], FileWriter.write
+        block, write, forward = self.blocks[self.fault.rank], FileWriter.write, Run.forward
 
-        def after_forward(module, inputs, output):
-            self.passing("forward" if self.training else "evaluation")
+        def faulty_forward(run, phase, *args):
+            if phase.has_model:
+                self.passing("forward" if self.training else "evaluation")
+            return forward(run, phase, *args)
 
         def faulty_write(*args):
             checksums = write(*args)
@@ -60,7 +63,7 @@ class Faulty(Model):
                 self.strike()
             return checksums
 
-        block.linear.register_forward_hook(after_forward)
+        stack.enter_context(mock.patch.object(Run, "forward", faulty_forward))
         # Unlike a hook on the weight, one on its accumulator runs for each microbatch.
         self.accumulator = torch.autograd.graph.get_gradient_edge(block.linear.weight).node
         self.accumulator.register_prehook(lambda _: self.passing("backward"))

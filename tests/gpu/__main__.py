@@ -3,7 +3,7 @@
 import importlib.util
 import sys
 
-NEEDED = ("torch", "lightning", "pytest", "greenlet", "numpy", "safetensors")
+NEEDED = ("torch", "lightning", "pytest", "numpy", "safetensors")
 
 if missing := [name for name in NEEDED if importlib.util.find_spec(name) is None]:
     sys.exit(f"{sys.executable} lacks {', '.join(missing)}. Install them, or run `make test-gpu PYTHON=<another>`.")

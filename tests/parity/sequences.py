@@ -1,4 +1,4 @@
-"""Uses of `nn.Sequential`, whose members on one stage are replayed as one call."""
+"""Uses of `nn.Sequential`."""
 
 import torch.nn.functional as F
 from torch import nn

@@ -394,3 +394,18 @@ class Retains(Classifier):
 @pytest.mark.slow
 def test_a_kept_tensor_may_retain_its_gradient(ranks):
     assert_matches(ranks, 2, Case(Retains, table))
+
+
+class WatchedByFirstRank(Classifier):
+    def on_train_epoch_start(self):
+        if self.trainer.is_global_zero and self.current_epoch:
+            self.seen = {}
+            self.body[6].up.register_forward_hook(self.note)
+            self.body[1].down.register_full_backward_hook(lambda *_: None)
+
+    def note(self, module, inputs, output):
+        self.seen["noted spread"] = output.std().item()
+
+
+def test_one_rank_alone_may_watch_a_module(ranks):
+    assert_matches(ranks, 2, Case(WatchedByFirstRank, table))
