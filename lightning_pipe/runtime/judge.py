@@ -223,10 +223,12 @@ def _biased_product(node: Node) -> Node | None:
 
 def _outline(trace: Trace) -> Hashable:
     """The steps with their lines and plain arguments, but without shapes."""
-    return tuple(
-        (_step(node, trace), node.line, node.call and (node.form.tree, node.form.trace and _outline(node.form.trace)))
-        for node in _essential(trace)
-    )
+    steps: list[Hashable] = []
+    for node in _essential(trace):
+        steps += [_step(node, trace), node.line]
+        if node.call is not None:
+            steps += [node.form.tree, None if node.form.trace is None else _outline(node.form.trace)]
+    return tuple(steps)
 
 
 def _step(node: Node, trace: Trace) -> Hashable:
