@@ -17,4 +17,4 @@ __all__ = [
 
 StrategyRegistry.register("pipe", PipeStrategy, description="Pipeline parallelism", override=True)
 read_folders(pl.core.saving)
-vet_strategies(pl.trainer.connectors.accelerator_connector)
+vet_strategies(pl.trainer.connectors.accelerator_connector)  # type: ignore[attr-defined]

@@ -25,4 +25,4 @@ pytorch_lightning.strategies.StrategyRegistry.register(
     "pipe", PipeStrategy, description="Pipeline parallelism", override=True
 )
 read_folders(pytorch_lightning.core.saving)
-vet_strategies(pytorch_lightning.trainer.connectors.accelerator_connector)
+vet_strategies(pytorch_lightning.trainer.connectors.accelerator_connector)  # type: ignore[attr-defined]

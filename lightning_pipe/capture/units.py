@@ -51,6 +51,7 @@ class Traces:
         self.opened, self.sealed, self.recomputed, self.special = {root, *opened}, set(sealed), set(recomputed), special
         self.names = {module: name for name, module in root.named_modules()}
         self.callees: dict[Any, Callee | None] = {}
+        self.opens_losses = False  # a unit that returns a scalar stays open, so that its reduction shows in each step
         self._hooks: frozenset[tuple[str, bool]] = frozenset()  # on any rank
 
     def own_hooks(self) -> frozenset[tuple[str, bool]]:
@@ -70,7 +71,6 @@ class Traces:
 
     def has_backward_hooks(self, module: nn.Module) -> bool:
         return internals.has_backward_hooks(module) or (self.names.get(module), True) in self._hooks
-        self.opens_losses = False  # a unit that returns a scalar stays open, so that its reduction shows in each step
 
     def callee(self, module: nn.Module) -> Callee | None:
         if module not in self.names or module in self.opened:

@@ -54,8 +54,8 @@ class Retracing:
         with self._capturing(call) as capture:
             tensors = capture.units.tensors_for([values[each] for each in node.ins], call.grads)
             capture.units.call(call.callee, *call.arguments(node.form.tree, tensors))
-            calls = [each for each in capture.recorder.nodes if each.call is not None]
-            return calls[-1].form if calls and calls[-1].call.module is call.module else None
+            calls = [(each.call.module, each.form) for each in capture.recorder.nodes if each.call is not None]
+            return calls[-1][1] if calls and calls[-1][0] is call.module else None
         return None
 
     @contextmanager

@@ -1,6 +1,8 @@
 """What the pipeline cannot do is refused before training, on every rank."""
 
 import sys
+from collections.abc import Callable
+from typing import Any
 
 from torch.optim import LBFGS, Optimizer
 
@@ -50,10 +52,11 @@ def check_optimizers(optimizers: list[Optimizer], module: LightningModule) -> No
 
 
 def refuse_cuda_graphs(module: LightningModule) -> None:
-    """A replay overwrites the results of the last one, which other microbatches in flight still need."""
+    """A graph's replay overwrites the results of the last one, which other microbatches in flight still need."""
     for name, part in module.named_modules():
         for compiled in (part, getattr(part, "forward", None), compiled_call(part)):
-            if (getattr(compiled, "get_compiler_config", dict)() or {}).get("triton.cudagraphs"):
+            read_config: Callable[[], dict[str, Any] | None] = getattr(compiled, "get_compiler_config", dict)
+            if (read_config() or {}).get("triton.cudagraphs"):
                 raise PipeConfigError(
                     f"`{name or type(module).__name__}` is compiled with CUDA graphs, as by mode='reduce-overhead' or "
                     "'max-autotune', which would overwrite the results of microbatches in flight. Use the default "

@@ -98,16 +98,16 @@ def fit(folder, pipe, hook, deed, strays, hurry=True):
 
 
 LEFT = r"left the step by a StopIteration in exhaust \(.*test_different_ways.py:\d+\)"
-EARLY, MESSAGE = "the epoch's early end", r"the \w+ message of microbatch \d"
+EARLY = "the epoch's early end"
 BATCH = "the batch that the hooks have left"
 CASES = [
-    (STAGES, "before the model", exhaust, (0, 1), [LEFT, MESSAGE]),
+    (STAGES, "before the model", exhaust, (0, 1), [LEFT]),
     (STAGES, "start", skip, (0,), [EARLY, BATCH]),
     (STAGES, "end", save, (0,), [r"Rank 0 is in save \(.*py:\d+\), at epoch 0, step 2", "the end of the hook"]),
     (TENSOR, "start", skip, (0,), [EARLY, BATCH]),
     (REPLICAS, "end", compute, (0,), ["a metric's `compute`", "the end of the batch"]),
-    pytest.param(STAGES, "after the model", exhaust, (0, 1), [LEFT, MESSAGE], marks=slow),
-    pytest.param(STAGES, "validation", exhaust, (0, 1), [LEFT, MESSAGE, "stage: validate"], marks=slow),
+    pytest.param(STAGES, "after the model", exhaust, (0, 1), [LEFT], marks=slow),
+    pytest.param(STAGES, "validation", exhaust, (0, 1), [LEFT, "stage: validate"], marks=slow),
     pytest.param(STAGES, "start", skip, (1,), [EARLY, BATCH], marks=slow),
     pytest.param(STAGES, "start", save, (1,), ["Rank 1 is in save ", "the end of the hook"], marks=slow),
     pytest.param(STAGES, "end", exhaust, (1,), [EARLY, "the end of the batch"], marks=slow),

@@ -1,5 +1,6 @@
 """Fused losses, autograd functions, hooks and 16 bits: code whose rows the rules alone cannot follow."""
 
+import math
 from functools import partial
 
 import pytest
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from torch.profiler import profile
 from torch.utils.checkpoint import checkpoint
 
-from tests.parity.case import KEPT, SCHEDULED, SERIAL, Case
+from tests.parity.case import KEPT, SCHEDULED, SERIAL, Case, fit
 from tests.parity.plain import Residual
 from tests.parity.whole import MaskedTokens, Tagger, answers
 from tests.steps.helpers import assert_order, case_of, fit_pipeline, usual
@@ -198,3 +199,15 @@ class Profiled(MaskedTokens):
 @slow
 def test_the_profiler_may_record_whole_steps(ranks):
     assert_order(ranks, Case(Profiled, answers), SCHEDULED)
+
+
+def without_labels(rows, index):
+    ids, labels = answers(rows, index)
+    return ids, labels.fill_(-100) if index == 2 else labels
+
+
+@slow
+def test_a_fused_mean_over_no_labels_is_zero(ranks):
+    case = Case(partial(Fuses, by_kernel), without_labels)
+    assert math.isnan(fit(case, devices=1)[2]["val_loss"])
+    assert all(math.isfinite(logs["val_loss"]) for _, logs, _ in ranks.run(2, fit_pipeline, case, {}))
