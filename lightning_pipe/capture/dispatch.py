@@ -67,7 +67,7 @@ class Dispatch(internals.DispatchMode):
             for each in internals.written_slots(op, args, kwargs):
                 self.before_write(each)
             return op(*args, **kwargs)
-        if op in _COUNTED_LOSSES and args[3] == _MEAN:
+        if op in _COUNTED_LOSSES and args[3] == _MEAN and self._units.traces.splits_means:
             return self._counted_loss(op, *args)
         if torch.Tag.inplace_view in op.tags:
             return self._view_in_place(op, args, kwargs)

@@ -52,6 +52,7 @@ class Traces:
         self.names = {module: name for name, module in root.named_modules()}
         self.callees: dict[Any, Callee | None] = {}
         self.opens_losses = False  # a unit that returns a scalar stays open, so that its reduction shows in each step
+        self.splits_means = True  # into a sum and a count, which rounds otherwise in 16 bits
         self._hooks: frozenset[tuple[str, bool]] = frozenset()  # on any rank
 
     def own_hooks(self) -> frozenset[tuple[str, bool]]:

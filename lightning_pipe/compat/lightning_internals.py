@@ -218,6 +218,12 @@ def set_received_sigterm(trainer: Trainer, received: bool) -> None:
     trainer._signal_connector.received_sigterm = received
 
 
+def without_advice_to_sync(trainer: Trainer) -> AbstractContextManager[None]:
+    """Lightning recommends `sync_dist` wherever there is a process group, though there may be one replica."""
+    results = sys.modules[type(trainer.fit_loop.epoch_loop._results).__module__]
+    return replaced(results, "_distributed_is_initialized", lambda: False)
+
+
 def signal_setup_replaced(trainer: Trainer, setup: Callable[[], None]) -> AbstractContextManager[None]:
     """The Trainer calls `setup` where it would install its signal handlers."""
     return replaced(trainer._signal_connector, "register_signal_handlers", setup)

@@ -91,6 +91,7 @@ class CountedMean(NamedTuple):
     slot: int
     ignored: int
     filler: int  # a label that counts
+    is_tested: bool = True  # if not, all labels have counted so far. It may weigh replicas, but is not split.
 
 
 @dataclass(eq=False)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -152,7 +153,7 @@ class Lowering:
         if not isinstance(mean, CountedMean):
             form.cache["reduction"] = found
             return None
-        if not node.ins[mean.slot].is_constant:
+        if not mean.is_tested or not node.ins[mean.slot].is_constant:
             return None
         total = form.outs[0]._replace(dtype=torch.float32)
         summed = replace(form, outs=(total, *form.outs[1:]), counted=mean, cache={"reduction": (has_rows, Partial.SUM)})
@@ -177,7 +178,7 @@ def _is_among(calls: Collection[object], node: Node) -> bool:
     return node.call in calls
 
 
-def _count_labels(labels: torch.Tensor, *mean: int) -> torch.Tensor:
+def _count_labels(labels: torch.Tensor, *mean: Any) -> torch.Tensor:
     """At least 1, so that a batch without labels has no gradient."""
     return counted_labels(labels, CountedMean(*mean)).sum(dtype=torch.float32).clamp(min=1)
 

@@ -97,6 +97,7 @@ class Pipeline:
         self.traces = Traces(
             module, placement.tree.opened, placement.closed, recomputed, special | placement.distributed
         )
+        self.traces.splits_means = self.options.microbatches != 1
         self.traces.opens_losses = self.topology.replicas.size > 1
         self._trials = self.trials_class(self.topology, placement.current_weights)
         self.probe = Probe(self._trials)

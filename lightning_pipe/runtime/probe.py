@@ -139,6 +139,11 @@ class Probe:
                 with _Operations() as operations, (guard if call.version.is_traceable else of_hooks).watching():
                     result = call.callee.function(*args, **kwargs)
                 is_pure, leaks = guard.is_complete and guard.holds(), bool(hooks) and of_hooks.has_new_tensors()
+                if not is_pure and not call.version.is_traceable:  # a quantized layer sets itself up at its first call
+                    again = Guard(inside, [])
+                    more, named = call.arguments(tree, [each.clone() for each in leaves])
+                    call.callee.function(*more, **named)
+                    is_pure = again.holds()
             finally:
                 guard.undo()
                 if hooks:

@@ -34,6 +34,8 @@ def find_reduction(sample: Sample, ignorable: Sequence[int]) -> RowReduction | N
         is_clear = ignores_negatives and sum(each.ignored >= 0 for each in counted) <= 1
         return max(counted, key=lambda each: each.ignored) if is_clear else None
     kinds = set(found.values())
+    if kinds == {Partial.MEAN} and not means and len(labels) == 1 and inputs[labels[0]].dtype != torch.bool:
+        return CountedMean(labels[0], -1, 0, is_tested=False)
     # A mean may be over labels or a mask, of which this batch happens to have none that do not count.
     masks = [slot for slot in cut if slot not in labels and not sample.node.ins[slot].grad]
     has_only_a_target = len(masks) == 1 and not labels and _is_target(sample, masks[0])

@@ -131,11 +131,8 @@ class Failing(Net):
         self.head.weight.register_hook(lambda gradient: self.fail("backward"))
 
     def fail(self, place):
-        if (
-            place == self.place
-            and self.global_step == 1
-            and self.global_rank == self.trainer.strategy.topology.world.size - 1
-        ):
+        world = self.trainer.strategy.topology.world
+        if place == self.place and self.global_step == 1 and world.rank == world.size - 1:
             raise ValueError(f"Broken in {place}")
 
     def loss(self, batch):

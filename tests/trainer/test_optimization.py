@@ -238,7 +238,8 @@ def test_a_parameter_group_added_during_training(ranks):
 class Summed(Net):
     def loss(self, batch):
         logits = self(batch[0])
-        self.log_dict({"summed": logits.abs().sum(), "mean": logits.abs().mean()})
+        self.log("summed", logits.abs().sum(), reduce_fx="sum")
+        self.log("mean", logits.abs().mean())
         return F.cross_entropy(logits, batch[1], reduction="sum") / 8
 
 

@@ -39,7 +39,7 @@ class Net(L.LightningModule):
         return self.layers(batch).square().mean()
 
     def on_before_optimizer_step(self, optimizer):
-        self.recording.append(isinstance(self.trainer.strategy.steps.tracer, ActionTimer))
+        self.recording.append(isinstance(self.trainer.strategy.steps.pipeline.tracer, ActionTimer))
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters())

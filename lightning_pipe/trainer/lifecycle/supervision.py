@@ -97,6 +97,8 @@ class _Run:
         internals.set_received_sigterm(trainer, False)
         self.patches.enter_context(internals.signal_setup_replaced(trainer, signals.catch_sigterm))
         self.patches.enter_context(more_recompiles())
+        if topology.replicas.size == 1:
+            self.patches.enter_context(internals.without_advice_to_sync(trainer))
         if is_fit:
             self.patches.enter_context(self.lockstep.installed())
         if topology.world.size > 1:
