@@ -14,7 +14,7 @@ from lightning_pipe.capture.guards import Entry, Guard
 from lightning_pipe.capture.loans import Loan
 from lightning_pipe.compat import internals
 from lightning_pipe.graph.arguments import ONE_TENSOR, TENSOR, Tree, build, tensors_in
-from lightning_pipe.graph.ir import Form
+from lightning_pipe.graph.ir import Form, Value
 
 _ATTENTION = {
     SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled,
@@ -130,6 +130,11 @@ class DeferredCall:
     def __init__(self, callee: Callee, variant: Variant, modes: Modes, grads: tuple[bool, ...], objects: list) -> None:
         self.callee, self.version, self.modes, self.grads, self.objects = callee, variant, modes, grads, objects
         self.label, self.module, self.weights = callee.label, callee.module, tuple(variant.tensors)
+
+    def sources(self, ins: Sequence[Value]) -> tuple[Form, ...]:
+        """What else the shapes of its results may follow from. A share of a sequence does not tell the whole length."""
+        nodes = (each.node for each in ins if self.callee.is_sealed)
+        return tuple(node.form for node in nodes if node is not None and node.call is not None)
 
     def arguments(self, tree: Tree, tensors: Sequence[Tensor]) -> tuple[tuple, dict[str, Any]]:
         objects = (each.copy() if type(each) is Loan else each for each in self.objects)

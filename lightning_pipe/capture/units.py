@@ -143,6 +143,7 @@ class Units:
         with internals.without_overrides():
             ins = [self._recorder.value(each) for each in tensors]
         signature = situation, tree, grads, *[(each.spec, ins.index(each)) for each in ins]
+        signature += call.sources(ins)
         signature += tuple(each.empty for each in lent if type(each) is Loan)
         key, is_traced = (variant.kind, signature), False
         form = self.traces.forms.get(key) or self._specialized.get((key, *[each for each in ins if each.is_constant]))
@@ -291,7 +292,8 @@ class Units:
     ) -> Form:
         variant, forms = call.version, self.traces.forms
         if not variant.kind:
-            variant.kind = form.kind
+            # Only a trace shows that two units compute the same.
+            variant.kind = form.kind if form.trace or form.is_specialized else f"{form.kind} {call.label}"
             known = call.callee.variants.setdefault(situation, [])
             known[:] = [variant, *known][:_MOST_VARIANTS]
         if len(forms) >= _MOST_FORMS:

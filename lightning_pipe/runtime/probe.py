@@ -62,7 +62,7 @@ class Probe:
 
     def key(self, call: DeferredCall, tree: Tree, ins: Sequence[Value]) -> Hashable:
         specs = [(each.spec.shape, each.spec.dtype) for each in ins]
-        return call.label, call.version.kind, portable(tree), call.modes, call.grads, *specs
+        return call.label, call.version.kind, portable(tree), call.modes, call.grads, *specs, *call.sources(ins)
 
     def knows(self, key: Hashable) -> bool:
         return key in self._outlines
@@ -74,7 +74,12 @@ class Probe:
         if key not in self._outlines:
             if len(self._outlines) >= _MOST_OUTLINES:
                 self._outlines.clear()
-            self._outlines[key] = self._trials.on_owner(call, ins, partial(self._outline, call, tree, ins, reason))
+            own = self._trials.on_owner(call, ins, partial(self._outline, call, tree, ins, reason))
+            # The tensor ranks must give it the same kind, though uneven shares take other operations.
+            first = self._trials.topology.tensor.broadcast_object(own, what=f"a trial of `{call.label}`")
+            if isinstance(own, Outline) and isinstance(first, Outline):
+                own = own._replace(operations=first.operations)
+            self._outlines[key] = own
         outline = self._outlines[key]
         may_open = call.module is not None and not call.callee.is_sealed
         if problem := outline if isinstance(outline, str) else outline.problem:

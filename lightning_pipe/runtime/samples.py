@@ -46,18 +46,14 @@ class Trials:
         if (tensor := self.topology.tensor).size == 1:
             return self._isolated(call, trial)
 
-        def attempt() -> T:
-            try:
-                result = self._isolated(call, trial)
-            except Exception as error:
-                end_trial("call", error, tensor)
-                raise
-            end_trial("call", None, tensor)
-            return result
-
-        results: list[T] = []
-        tensor.together(lambda: results.append(attempt()), lambda _: None, what=f"a trial of `{call.label}`")
-        return results[0]
+        error: Exception | None = None
+        try:
+            result = self._isolated(call, trial)
+        except Exception as raised:
+            error = raised
+        end_trial("call", error, tensor)
+        tensor.together(partial(_raise, error), lambda _: None, what=f"a trial of `{call.label}`")
+        return result
 
     def _isolated(self, call: Call, trial: Callable[[], T]) -> T:
         weights = self.weights()
@@ -94,6 +90,11 @@ def _is_distributed(value: Value) -> bool:
         return value.node is not None and value.node.outs.index(value) in value.node.form.distributed
     nodes = ancestors([value], lambda each: each.node is not None and each.node.call is not None)
     return any(_is_distributed(each) for node in nodes for each in node.ins if each.node and each.node.call)
+
+
+def _raise(error: Exception | None) -> None:
+    if error is not None:
+        raise error
 
 
 def _nothing() -> Any:

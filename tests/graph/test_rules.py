@@ -66,7 +66,7 @@ REDUCTIONS = "sum nansum mean amax amin max min argmax argmin var std var_mean s
 ACTIVATIONS = "hardswish hardtanh hardsigmoid leaky_relu elu celu gelu silu mish softplus softshrink hardshrink relu"
 PROGRAMS = {
     **{name: partial(reduced, name) for name in REDUCTIONS.split()},
-    **{name: partial(lost, name) for name in rules.LOSSES},
+    **{name: partial(lost, name) for name in sorted(rules.LOSSES)},
     "activations": lambda d: [getattr(F, name)(d.x) for name in (*ACTIVATIONS.split(), "logsigmoid")],
     "of all": lambda d: (d.x.sum(), d.x.mean(), d.x.max(), d.x.min(), d.x.var(), d.x.argmax(), d.x.median()),
     "of two": lambda d: (d.x.sum((d.dim, d.other), d.keep), d.x.mean((d.dim, d.other)), d.x.amax((d.dim, d.other))),

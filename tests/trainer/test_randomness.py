@@ -1,4 +1,4 @@
-"""Random draws depend on the seed, step, microbatch and replica, and not on the cuts. The probe leaves no trace."""
+"""Random draws depend on the seed, step, microbatch and replica, and not on the cuts. Trials leave no trace."""
 
 import random
 
@@ -128,8 +128,8 @@ def test_draws_agree_across_stages_and_never_repeat(ranks, seed):
     found = on_pipeline(ranks, 4, {"data_parallel_size": 2, "num_microbatches": 2}, draw, seed)
     assert found[:2] == found[2:]
     numbers = [number for replica in found[:2] for draws in replica for number in draws]
-    replicas, epochs, batches, microbatches, draws = 2, 2, 3, 2, 6
-    assert len(set(numbers)) == len(numbers) == replicas * epochs * batches * microbatches * draws
+    replicas, epochs, batches, draws = 2, 2, 3, 6
+    assert len(set(numbers)) == len(numbers) == replicas * epochs * batches * draws
 
 
 class Counting(Block):
@@ -171,7 +171,7 @@ def leave_traces(new_trainer):
     return module.calls, module.losses, module.by_batch, module.total.compute(), seen
 
 
-def test_the_probe_leaves_no_trace_in_the_module_and_takes_no_batch(ranks):
+def test_planning_leaves_no_trace_in_the_module_and_takes_no_batch(ranks):
     calls, *_ = assert_parity(ranks, 2, {"num_microbatches": 1, "schedule": "1f1b"}, leave_traces)[0]
     assert calls == 5
 
@@ -183,6 +183,6 @@ def draw_after(new_trainer, model):
     return torch.rand(()).item(), random.random(), np.random.rand()
 
 
-def test_the_probe_and_the_steps_leave_the_global_generators_alone(ranks):
+def test_planning_and_the_steps_leave_the_global_generators_alone(ranks):
     expected = on_one_device(ranks, draw_after, Net)
     assert on_pipeline(ranks, 2, {}, draw_after, Drawing) == [expected] * 2

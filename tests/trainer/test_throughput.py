@@ -44,7 +44,7 @@ def monitored(new_trainer, path, **options):
         mock.patch.multiple(throughput_monitor, time=clock, get_available_flops=lambda *_: PEAK),
     ):
         trainer.fit(module, shares(trainer, table(*[ROWS] * 8)), shares(trainer, table(ROWS)))
-    return logger.rows, type(trainer.strategy.steps.tracer).__name__
+    return logger.rows, type(trainer.strategy.steps.pipeline.tracer).__name__
 
 
 @pytest.mark.parametrize(("size", "replicas", "accumulation"), [(2, 1, 1), (2, 2, 2), (4, 2, 1)])

@@ -27,7 +27,6 @@ from tests.weights.tensor.models import (
 
 slow = pytest.mark.slow
 EXPERTS = {"mlp.experts": "ep_dispatch_experts"}
-EXACT = {"rows_meet_in": "batch"}
 WITH_ATTENTION = {pattern: style for pattern, style in PLAN.items() if "attention" in pattern} | EXPERTS
 
 
@@ -67,14 +66,12 @@ class Balanced(Gpt):
 
 
 def test_a_balancing_loss(ranks):
-    results = assert_parity(ranks, 4, gpt(kind=Balanced, mlp=Moe), tensor_parallel_plan=WITH_ATTENTION, **EXACT)
+    results = assert_parity(ranks, 4, gpt(kind=Balanced, mlp=Moe), tensor_parallel_plan=WITH_ATTENTION)
     assert all(any(name.endswith("experts.up") for name in shares) for *_, shares in results)
 
 
 def test_a_balancing_loss_with_sequence_parallelism(ranks):
-    assert_parity(
-        ranks, 2, gpt(kind=Balanced, mlp=Moe), tensor_parallel_plan=WITH_ATTENTION, sequence_parallel=True, **EXACT
-    )
+    assert_parity(ranks, 2, gpt(kind=Balanced, mlp=Moe), tensor_parallel_plan=WITH_ATTENTION, sequence_parallel=True)
 
 
 def test_a_rank_whose_experts_get_no_token(ranks):
@@ -163,7 +160,7 @@ FAMILIES = {
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_shipped_plans(ranks, kind):
     family, changes, divided = FAMILIES[kind]
-    results = assert_parity(ranks, 4, hub_case(family, **changes), **EXACT)
+    results = assert_parity(ranks, 4, hub_case(family, **changes))
     assert any(name.endswith(divided) for *_, shares in results for name in shares)
 
 

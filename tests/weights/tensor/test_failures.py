@@ -12,7 +12,7 @@ from tests.weights.tensor.test_training import SEQUENCE, ParallelisesItself
 
 
 def fail_on(rank, module, args):
-    if dist.get_rank() == rank:
+    if dist.group.WORLD.rank() == rank:
         raise ValueError("Broken in the probe")
 
 
