@@ -75,7 +75,9 @@ def test_the_plan_is_that_of_the_real_model(configure, monkeypatch, capsys, mode
         assert main(["plan", "config.yaml"]) == 0, capsys.readouterr().err
         outputs.append(capsys.readouterr().out.split("\n\n"))
     outputs[1].remove(unbuilt.NOTICE)
-    assert outputs[0] == outputs[1]
+    # Zeros route the tokens to other experts than real weights do, so only the cuts and their costs are the same.
+    compared = slice(2 if "mixtral" in model else None)
+    assert outputs[0][compared] == outputs[1][compared]
 
 
 @pytest.mark.slow

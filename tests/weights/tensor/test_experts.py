@@ -85,7 +85,7 @@ def test_16_bits(ranks, precision):
     """Every token goes to both experts, since a choice that rounding turns would hide all else."""
     case = gpt(kind=Balanced, mlp=partial(Moe, count=2, reachable=2))
     rounded = replace(case, trainer={"precision": precision})
-    results = ranks.run(4, fit, rounded, {"tensor_parallel_plan": WITH_ATTENTION} | EXACT)
+    results = ranks.run(4, fit, rounded, {"tensor_parallel_plan": WITH_ATTENTION})
     assert_parity_in_16_bits(results, initial(case), fit(rounded)[0], fit(case)[0])
 
 
