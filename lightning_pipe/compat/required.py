@@ -69,6 +69,7 @@ LIGHTNING = {
         _call_lightning_module_hook
     """,
     "strategies": "Strategy._configure_launcher launchers._SubprocessScriptLauncher",
+    "trainer.connectors.logger_connector.result": "_distributed_is_initialized",
 }
 FABRIC = {"utilities.distributed": "_init_dist_connection _sync_ddp"}
 TRAINER = """

@@ -24,7 +24,7 @@ class Signaller(Callback):
         self.number, self.rank, self.place, self.batch, self.started = number, rank, place, batch, 0
 
     def passing(self, place):
-        if (dist.get_rank(), place, self.started - 1) == (self.rank, self.place, self.batch):
+        if (dist.group.WORLD.rank(), place, self.started - 1) == (self.rank, self.place, self.batch):
             self.place = None
             os.kill(os.getpid(), self.number)
 
