@@ -207,6 +207,8 @@ class PipeStrategy(RanksStrategy):
 
     @override
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        if self.checkpoints.is_abandoned:  # nothing will be saved, and asking the others would hide the first error
+            return {}
         with self._closed():
             return super().optimizer_state(optimizer)
 
