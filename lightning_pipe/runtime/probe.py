@@ -22,6 +22,7 @@ from lightning_pipe.weights.shards import local_of
 
 _FEW_ROWS = (2, 3)  # from which the shapes for all rows follow
 _READS_OTHERS = "it reads a weight that is not its own. Pass that as an argument"
+_HOOK_LEAKS = "a hook inside it keeps a tensor. Leave it out of tensor_parallel_plan, or turn sequence_parallel off"
 _MOST_OUTLINES = 1 << 14
 
 
@@ -164,7 +165,7 @@ class Probe:
         if not is_unchanged((args, kwargs), tree, given):
             problem = "it changes a list or a dict that it is given. Return the new items"
         if leaks:
-            problem = "a hook inside it keeps a tensor. Leave it out of tensor_parallel_plan, or move the hook"
+            problem = _HOOK_LEAKS
         weights = self._trials.weights().names
         if any(weights[each] not in call.weights for each in operations.operands & weights.keys()):
             problem = _READS_OTHERS

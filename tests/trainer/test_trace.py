@@ -59,7 +59,7 @@ class Logged(DummyLogger):
 
 def fit(path, steps, **options):
     """Every rank's clock is an hour ahead of the last one's, as on separate machines."""
-    skewed = SimpleNamespace(perf_counter=lambda: time.perf_counter() + 3600 * dist.get_rank())
+    skewed = SimpleNamespace(perf_counter=lambda: time.perf_counter() + 3600 * dist.group.WORLD.rank())
     module, logger, strategy = Net(), Logged(), PipeStrategy(num_microbatches=MICROBATCHES, **options)
     trainer = quiet_trainer(strategy, max_epochs=1, logger=logger, callbacks=[PipelineTrace(path, steps)])
     with mock.patch.object(trace, "time", skewed), warnings.catch_warnings(record=True) as caught:
