@@ -8,13 +8,19 @@ from lightning_pipe.capture.recorder import Recorder
 from lightning_pipe.compat import internals
 
 
-def fill_written(recorder: Recorder, device: torch.device) -> None:
-    """The ordinary tensors that the step has written to get their contents, which must be at hand."""
+def fill_written(recorder: Recorder, device: torch.device, goes_on: bool = False) -> None:
+    """The ordinary tensors that the step has written to get their contents, which must be at hand.
+
+    If the step `goes_on`, those with a gradient stay in the graph.
+    """
     found = list(recorder.written.items())
     recorder.written.clear()
     with torch.no_grad():
         for (storage, written), data in zip(found, compute([each.cell.value for _, each in found], device)):
             data.new_empty(0).set_(storage).copy_(data.reshape(-1))
+            if goes_on and written.cell.value.grad:
+                recorder.written[storage] = written
+                continue
             for tensor in (each() for each in written.tensors):
                 if tensor is not None and tensor.grad_fn is not None:
                     tensor.detach_()

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
 from lightning_pipe.capture.deferred import READS, Cell, Deferred
-from lightning_pipe.capture.recorder import script_line
+from lightning_pipe.capture.recorder import aten, script_line
 from lightning_pipe.capture.tracing import Untraceable
 from lightning_pipe.compat import internals
 from lightning_pipe.errors import PipeError
@@ -110,7 +110,7 @@ class Functions(TorchFunctionMode):
             frame.has_effects = True
 
     def read(self, method: str, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if not self._is_weight(tensor) and (tensor.requires_grad or not self._recorder.is_deferred(tensor)):
+        if not self._is_weight(tensor) and not self._recorder.is_written(tensor):
             return _PASS
         return self._capture.read_through(method, tensor, args, kwargs)
 
@@ -134,6 +134,18 @@ class Functions(TorchFunctionMode):
             tensor.cell = Cell(value)
             if not self._capture.units.frames:
                 self.retain_grad(tensor)
+        return _PASS
+
+    def detach(self, tensor: Tensor) -> Any:
+        """In place, which autograd does without the dispatcher."""
+        recorder = self._recorder
+        if type(tensor) is Deferred and tensor.requires_grad:
+            for frame in self._capture.units.frames:
+                frame.has_effects |= tensor.cell.root.value in frame.ins
+            tensor.cell = recorder.cell(tensor.detach())
+        elif recorder.is_written(tensor):
+            cell = recorder.cell(tensor).root
+            cell.value = recorder.emit(aten.detach.default, cell.value)
         return _PASS
 
     def register_hook(self, tensor: Tensor, hook: Callable[[Tensor], Tensor | None]) -> Any:
@@ -235,6 +247,8 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     Tensor.grad.__set__: Functions.set_grad,  # type: ignore[union-attr]
     Tensor.requires_grad.__set__: Functions.requires_grad,  # type: ignore[attr-defined]
     Tensor.requires_grad_: Functions.requires_grad,
+    Tensor.detach_: Functions.detach,
+    torch.detach_: Functions.detach,
     Tensor.register_hook: Functions.register_hook,
     Tensor.retain_grad: Functions.retain_grad,
     Tensor.backward: Functions.tensor_backward,

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -19,11 +20,18 @@ class _TensorFinder(pickle.Pickler):
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.tensors: list[Tensor] = []
 
-    def persistent_id(self, item: Any) -> int | None:
+    def persistent_id(self, item: Any) -> Any:
         if not isinstance(item, Tensor):
             return None
+        if type(item) is Tensor and item.is_cpu and not item.ndim and not item.requires_grad:  # a setting, as a rule
+            return item.tolist(), item.dtype
         self.tensors.append(item)
         return len(self.tensors)
+
+
+class _Copier(pickle.Unpickler):
+    def persistent_load(self, key: Any) -> Tensor:
+        return torch.tensor(key[0], dtype=key[1], device="cpu")
 
 
 def contents_of(item: object) -> tuple[bytes, list[Tensor]]:
@@ -60,7 +68,7 @@ class Loan:
             return contents_of(self.ref())
 
     def copy(self) -> Any:
-        return pickle.loads(self.empty)
+        return _Copier(io.BytesIO(self.empty)).load()
 
     def add(self, unit: object, call: Callable[[], object], is_done: bool, first: int) -> None:
         """Note a call that writes to the object, in place of the calls from number `first` on, which it has made."""

@@ -8,7 +8,7 @@ from math import prod
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, nn
 
 from lightning_pipe.capture.deferred import Cell, Deferred, Owner, deferred, with_history
 from lightning_pipe.capture.shapes import Shapes
@@ -63,7 +63,18 @@ class Recorder:
         """Whether operations on it go to the graph."""
         if type(tensor) is Deferred or id(tensor) in self.weights.names or tensor.requires_grad:
             return True
-        return bool(self.written) and _storage_of(tensor) in self.written
+        return self.is_written(tensor)
+
+    def is_written(self, tensor: Tensor) -> bool:
+        """Whether it is an ordinary tensor whose contents are in the graph."""
+        return bool(self.written) and type(tensor) is not Deferred and _storage_of(tensor) in self.written
+
+    def keep_old_buffers(self) -> None:
+        """Before writes reach them in mid-step. A later backward pass recomputes from what the step has read."""
+        written = {key for key, (tensor, _) in self.written_weights.items() if not isinstance(tensor, nn.Parameter)}
+        for value in {each for node in self.nodes for each in node.ins if each.weight and id(each.kept) in written}:
+            if value.kept is not None and not value.kept.is_meta:
+                value.kept = value.kept.detach().clone()
 
     def value(self, tensor: Tensor) -> Value:
         cell = tensor.cell if type(tensor) is Deferred else self.cell(tensor)

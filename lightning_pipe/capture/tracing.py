@@ -132,7 +132,12 @@ class Tracing:
         """A later write to such a result would have to reach an argument, a weight or another result."""
         roots = [cell.root for cell in cells]
         is_old = any(root in self._cells or root.value.node is None for root in roots)
-        return is_old or (not cells and all(cell.value is each for cell, each in zip(self._cells, self.frame.ins)))
+        is_shared = any(cell.parent is None and roots.count(cell) > 1 for cell in cells)
+        return (
+            is_old
+            or is_shared
+            or (not cells and all(cell.value is each for cell, each in zip(self._cells, self.frame.ins)))
+        )
 
     def _has_escapes(self, first: int, lent: list[Tensor]) -> bool:
         allowed = {id(each) for tensor in lent for each in (tensor, internals.view_base(tensor))}

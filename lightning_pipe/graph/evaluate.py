@@ -74,7 +74,7 @@ def gradient_piece(gradient: Tensor, place: Place, span: Span) -> Tensor | None:
 
 
 def spec_in(spec: Spec, place: Place, size: int, rows: int) -> Spec:
-    """That of a microbatch with `size` rows."""
+    """The spec of a microbatch with `size` rows."""
     if not isinstance(place, BatchDim):
         return spec
     shape = list(spec.shape)

@@ -74,7 +74,7 @@ def _is_a_term(value: Value, cuts: Mapping[Node, Cut]) -> bool:
 
 
 def _is_linear(node: Node, slots: list[int]) -> bool:
-    """In the inputs with these numbers."""
+    """Whether the node is linear in the inputs with these numbers."""
     name, factors = node.form.name, [each for slot, each in enumerate(node.ins) if slot not in slots]
     if name in _LINEAR:
         return True

@@ -59,7 +59,7 @@ class Executor:
         self.is_in_last_backward = False
 
     def _has_work_backward(self, run: Run, phase: Phase) -> bool:
-        """A phase that only adds up the main one's terms has none."""
+        """Whether it needs a backward pass. One that only adds up the main phase's terms does not."""
         tail = run.program.tail
         if tail is None:
             return True

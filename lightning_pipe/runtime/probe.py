@@ -22,7 +22,10 @@ from lightning_pipe.weights.shards import local_of
 
 _FEW_ROWS = (2, 3)  # from which the shapes for all rows follow
 _READS_OTHERS = "it reads a weight that is not its own. Pass that as an argument"
-_HOOK_LEAKS = "a hook inside it keeps a tensor. Leave it out of tensor_parallel_plan, or turn sequence_parallel off"
+_LEAKS = (
+    "a hook inside it, or a cache that is in use, keeps a tensor. Pass use_cache=False, leave it out of "
+    "tensor_parallel_plan, or turn sequence_parallel off"
+)
 _MOST_OUTLINES = 1 << 14
 
 
@@ -139,12 +142,13 @@ class Probe:
             inside = [] if call.module is None else list(call.module.modules())
             guard = Guard(inside, [])
             hooks = [hook for each in inside if call.callee.is_sealed for hook in internals.forward_hooks(each)]
-            of_hooks = Guard([], hooks)
+            outlets = [*hooks, *call.version.references] if not call.version.is_traceable else []
+            of_outlets = Guard([], outlets)
             versions = [internals.version(each) for each in call.version.tensors.values()]
             try:
-                with _Operations() as operations, (guard if call.version.is_traceable else of_hooks).watching():
+                with _Operations() as operations, (guard if call.version.is_traceable else of_outlets).watching():
                     result = call.callee.function(*args, **kwargs)
-                is_pure, leaks = guard.is_complete and guard.holds(), bool(hooks) and of_hooks.has_new_tensors()
+                is_pure, leaks = guard.is_complete and guard.holds(), bool(outlets) and of_outlets.has_new_tensors()
                 if not is_pure and not call.version.is_traceable:  # a quantized layer sets itself up at its first call
                     again = Guard(inside, [])
                     more, named = call.arguments(tree, [each.clone() for each in leaves])
@@ -152,8 +156,8 @@ class Probe:
                     is_pure = again.holds()
             finally:
                 guard.undo()
-                if hooks:
-                    of_hooks.undo()
+                if outlets:
+                    of_outlets.undo()
         is_pure &= versions == [internals.version(each) for each in call.version.tensors.values()]
         shape = flatten(result, returned := list[Tensor](), objects := list[Any]())
         echoes = tuple(next((slot for slot, each in enumerate(given) if each is out), None) for out in returned)
@@ -165,7 +169,7 @@ class Probe:
         if not is_unchanged((args, kwargs), tree, given):
             problem = "it changes a list or a dict that it is given. Return the new items"
         if leaks:
-            problem = _HOOK_LEAKS
+            problem = _LEAKS
         weights = self._trials.weights().names
         if any(weights[each] not in call.weights for each in operations.operands & weights.keys()):
             problem = _READS_OTHERS

@@ -249,6 +249,8 @@ class Session:
             self._pipeline.close_store()
         with training.computing(only) if training is not None and is_final else nullcontext():
             if (run := self._perform(wanted)) is not None:
+                if purpose is Purpose.UPDATE and written:
+                    recorder.keep_old_buffers()
                 commit_writes(run, lambda number: written[number][0], self._topology.pipeline.rank)
             if roots and self._guess is not None:
                 self._was_right = won
@@ -260,7 +262,7 @@ class Session:
                 self._pipeline.compare_tensor_ranks(self.kind, results, bool(roots))
         if purpose is not Purpose.BACKWARD:
             recorder.written_weights.clear()
-            fill_written(recorder, self._topology.device)
+            fill_written(recorder, self._topology.device, goes_on=purpose is Purpose.UPDATE)
 
     def _outlasting(self, purpose: Purpose) -> tuple[list[Value], list[Value]]:
         """The values that a concluding pass is to share, and those that it is to leave where they are computed."""

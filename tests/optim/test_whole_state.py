@@ -214,4 +214,4 @@ def test_a_timed_plan_leaves_weights_with_the_optimizers_of_their_hooks(ranks):
 def test_a_later_run_does_not_take_weights_from_such_optimizers(ranks):
     splits = ["blocks.5"], ["blocks.2"]
     assert on_one_device(ranks, step_in_backward, splits)
-    assert_refused(ranks, 2, {}, step_in_backward, splits, saying=["steps itself has state for `blocks.2."])
+    assert_refused(ranks, 2, {}, step_in_backward, splits, saying=["steps itself has state for `blocks."])

@@ -55,6 +55,34 @@ class Gan(Base):
         return optimizers, [torch.optim.lr_scheduler.ExponentialLR(optimizers[0], 0.8)]
 
 
+class Centering(nn.Linear):
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH)
+        self.register_buffer("center", torch.ones(WIDTH))
+
+    def forward(self, x):
+        y = super().forward(x * self.center.clone())
+        self.center.lerp_(y.detach().mean(0), 0.5)
+        return y.tanh()
+
+
+class Inpaints(Gan):
+    """What the generator has made is used again after the other optimizer's step."""
+
+    def __init__(self):
+        super().__init__()
+        self.maker[1] = Centering()
+
+    def training_step(self, batch, batch_idx):
+        for_maker, for_judge = self.optimizers()
+        fake = batch[0].clone()
+        fake[:, 2:] = self.maker(batch[0])[:, 2:]
+        for optimizer, sign, given in (for_judge, 1, fake.detach), (for_maker, -1, lambda: fake):
+            self.zero_grad()
+            self.manual_backward(F.softplus(sign * self.judge(given())).mean())
+            optimizer.step()
+
+
 class Manual(Tied):
     def __init__(self):
         super().__init__()
@@ -164,6 +192,7 @@ class StepsSeldom(Tied):
 
 CASES = {
     "gan": Case(Gan, table),
+    "inpainting": Case(Inpaints, table),
     "two passes": Case(TwoPasses, table),
     "closure": Case(Closure, table),
     "decides": Case(Decides, table),

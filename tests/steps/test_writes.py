@@ -61,8 +61,23 @@ def with_a_penalty_on_all_weights(net, x, y, index):
     return usual(net, x, y, index) + 1e-2 * sum(each.square().sum() for each in net.parameters())
 
 
+def by_detaching(net, x, y, index):
+    target, both = net(-x), torch.zeros(len(x), CLASSES)
+    both += net(2 * x)
+    target.detach_()
+    both.detach_()
+    return usual(net, x, y, index) + F.mse_loss(net(x), target + both)
+
+
+def into_a_tensor_that_it_reads(net, x, y, index):
+    losses = torch.zeros(2)
+    losses[0], losses[1] = usual(net, x, y, index), usual(net, -x, y, index)
+    net.note(losses=losses.tolist())
+    return losses.sum()
+
+
 STEPS = through_views, into_a_running_sum, to_a_base_whose_view_waits, into_a_fresh_tensor, to_the_batch_between_calls
-STEPS += to_a_weight_first, with_a_penalty_on_all_weights
+STEPS += to_a_weight_first, with_a_penalty_on_all_weights, by_detaching, into_a_tensor_that_it_reads
 
 
 @pytest.mark.parametrize("step", [*STEPS[:2], *(pytest.param(each, marks=slow) for each in STEPS[2:])])
@@ -88,6 +103,22 @@ def to_a_buffer_afterwards(net, x, y, index):
 @slow
 def test_a_call_does_not_see_a_later_write_to_its_buffer(ranks):
     assert_order(ranks, case_of(to_a_buffer_afterwards, Shifted), SCHEDULED)
+
+
+class GivesAView(Residual):
+    def forward(self, x):
+        return (hidden := super().forward(x)), hidden[:, :1]
+
+
+def to_one_of_two_results(net, x, y, index):
+    for block in net.body:
+        hidden, column = block(x)
+        x = hidden.relu_() + column
+    return F.cross_entropy(net.head(x / 8), y)
+
+
+def test_a_write_to_a_result_reaches_its_view(ranks):
+    assert_order(ranks, case_of(to_one_of_two_results, GivesAView), SCHEDULED)
 
 
 class FollowsATarget(Classifier):

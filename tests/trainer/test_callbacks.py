@@ -64,7 +64,7 @@ class Thaws(callbacks.BaseFinetuning):
 
 class Writes(callbacks.BasePredictionWriter):
     def write_on_epoch_end(self, trainer, pl_module, predictions, batch_indices):
-        pl_module.seen["predicted"] = float(torch.cat(predictions).square().sum())
+        pl_module.seen[NOTED + "predicted"] = float(torch.cat(predictions).square().sum())
 
 
 def summarizing(kind):

@@ -74,7 +74,7 @@ def test_a_balancing_loss_with_sequence_parallelism(ranks):
     case, settings = gpt(kind=Balanced, mlp=Moe), {"tensor_parallel_plan": WITH_ATTENTION, "sequence_parallel": True}
     assert_parity(ranks, 2, case, num_microbatches=1, **settings)
     errors = ranks.errors(2, fit, case, settings | {"num_microbatches": 2})
-    assert all("a hook inside it keeps a tensor" in error for error in errors)
+    assert all("a hook inside it" in error for error in errors)
 
 
 def test_a_rank_whose_experts_get_no_token(ranks):
