@@ -55,12 +55,16 @@ class Sample:
             found.append(data)
         return found
 
+    def anywhere(self, is_true: object) -> bool:
+        """On any tensor rank. All must take the same branch, since the next run has collectives."""
+        return any(self._trials.topology.tensor.distinct(bool(is_true), what="a test of rows"))
+
     def finite_inputs(self) -> list[Tensor] | None:
         """NaN would equal anything. A logarithm, say, needs positive inputs."""
         for is_positive in (False, True):
             self._is_positive = is_positive
             inputs = self.inputs()
-            if not any(each.isnan().any() for each in self.run(inputs).outs):
+            if not self.anywhere(any(each.isnan().any() for each in self.run(inputs).outs)):
                 return inputs
         return None
 
@@ -145,18 +149,19 @@ def why_rows_meet(sample: Sample, is_routed: bool) -> str | None:
     expected = [
         spec_in(spec, place, sample.size, sample.rows).shape for spec, place in zip(sample.node.form.outs, sample.outs)
     ]
-    if [each.shape for each in first.outs] != expected:
+    if sample.anywhere([each.shape for each in first.outs] != expected):
         return "its shapes do not follow its rows"
     for kept in sample.halves if half else ():
         changed = sample.all_mixed(base, other, kept)
         before, after = (_seen(sample, each.outs, kept) for each in (first, sample.run(changed)))
-        if not (_identical(before, after) or (is_routed and (sample.draws or _near(before, after, _COARSE)))):
+        is_kept = _identical(before, after) or (is_routed and (sample.draws or _near(before, after, _COARSE)))
+        if sample.anywhere(not is_kept):
             return "a row's result depends on the other rows"
         if sample.learns and (reason := _why_gradients_meet(sample, base, kept)):
             return reason
     if sample.learns and (reason := _why_not_linear(sample, base)):
         return reason
-    if half and not sample.draws and not _is_alike_on_fewer(sample, base, is_routed):
+    if half and not sample.anywhere(sample.draws) and not _is_alike_on_fewer(sample, base, is_routed):
         return "it reads its count of rows"
     return None
 
@@ -172,20 +177,21 @@ def _why_gradients_meet(sample: Sample, base: list[Tensor], kept: Span) -> str |
     alone = upstream(lambda _, out: torch.zeros_like(out))
     grads = sample.run(base, alone).grads
     rest = sample.halves[not kept.start]
-    if not _is_zero(sample.rows_of(grads, sample.ins, rest)):
+    if sample.anywhere(not _is_zero(sample.rows_of(grads, sample.ins, rest))):
         return "a row gets a gradient from the other rows"
     among_others = sample.run(base, upstream(lambda slot, out: _FACTOR * _noise(slot, out, 1))).grads
     own, beside = (sample.rows_of(each, sample.ins, kept) for each in (grads, among_others))
-    if _identical(own, beside):
+    if not sample.anywhere(not _identical(own, beside)):
         return None
     # A kernel that adds in no fixed order differs from itself.
     is_noisy = not _identical(own, sample.rows_of(sample.run(base, alone).grads, sample.ins, kept))
-    return None if is_noisy and _near(own, beside, _COARSE) else "a row's gradient depends on the other rows"
+    is_explained = sample.anywhere(is_noisy) and _near(own, beside, _COARSE)
+    return "a row's gradient depends on the other rows" if sample.anywhere(not is_explained) else None
 
 
 def _why_not_linear(sample: Sample, base: list[Tensor]) -> str | None:
     """What all rows share gets the sum of the microbatches' gradients."""
-    if not _is_zero(sample.run(base, lambda _, out: torch.zeros_like(out)).grads):
+    if sample.anywhere(not _is_zero(sample.run(base, lambda _, out: torch.zeros_like(out)).grads)):
         return "its backward pass adds a gradient of its own"
     places = [*sample.ins, *[None] * len(sample.call.weights)]
     small = sample.run(base, _noise).grads
@@ -193,7 +199,7 @@ def _why_not_linear(sample: Sample, base: list[Tensor]) -> str | None:
     shared = [(one, other) for one, other, place in zip(small, large, places) if place is None and one is not None]
     pairs = [(local_dense(one) * _FACTOR, local_dense(other)) for one, other in shared if other is not None]
     is_linear = all(_identical([one], [other]) or _near([one], [other], _COARSE / 8) for one, other in pairs)
-    return None if is_linear else "its backward pass is not linear in the gradient"
+    return "its backward pass is not linear in the gradient" if sample.anywhere(not is_linear) else None
 
 
 def local_dense(tensor: Tensor) -> Tensor:

@@ -120,7 +120,7 @@ def fit_wide(new_trainer, layer, pieces=1):
 @SLOW
 @pytest.mark.parametrize("layer", [nn.Linear, Masked, Shaken, Recomputed, Compiled])
 def test_sharing_changes_no_result(ranks, layer):
-    found = on_pipeline(ranks, 2, SPLIT | {"num_microbatches": 4}, fit_wide, layer)
+    found = on_pipeline(ranks, 2, SPLIT | {"num_microbatches": 4, "rows_meet_in": "microbatch"}, fit_wide, layer)
     assert_same(found, on_one_device(ranks, fit_wide, layer, pieces=4))
 
 
