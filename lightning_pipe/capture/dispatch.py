@@ -71,7 +71,8 @@ class Dispatch(internals.DispatchMode):
             return self._counted_loss(op, *args)
         if torch.Tag.inplace_view in op.tags:
             return self._view_in_place(op, args, kwargs)
-        if op is aten.slice.Tensor and _takes_all(*args, **kwargs):
+        is_whole_slice = op is aten.slice.Tensor and _takes_all(*args, **kwargs)
+        if is_whole_slice or (op is aten.as_strided.default and _keeps_elements(*args, **kwargs)):
             return self.handle(aten.alias.default, args[:1], {})
         seed = None
         if is_tracing and torch.Tag.nondeterministic_seeded in op.tags:
@@ -233,6 +234,13 @@ def _is_followed(op: Any, tensors: list[Tensor]) -> bool:
 
 def _takes_all(tensor: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> bool:
     return not start and step == 1 and (end is None or end >= tensor.shape[dim])
+
+
+def _keeps_elements(tensor: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: Any = None) -> bool:
+    """Global pooling gives dimensions of size 1 other strides."""
+    pairs = zip(size, stride, tensor.stride())
+    is_alike = all(new == old for each, new, old in pairs if each > 1)
+    return is_alike and storage_offset is None and tuple(size) == tensor.shape
 
 
 def _zeros(spec: Spec) -> Tensor:

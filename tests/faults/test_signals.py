@@ -117,7 +117,7 @@ CASES = {  # the signal, its rank, its place and its batch; options; the step at
     "a stream": ((USR1, 0, "update", 3), {"model": Streaming, "limit_train_batches": 4}, 4),
     "validation in mid-epoch": ((USR1, 0, "validation", 1), {"val_check_interval": 2}, 2),
     "epoch end under max_steps": ((USR1, 1, "epoch end", 3), {"max_steps": 7}, 4),
-    "accumulation": ((USR1, 0, "backward", 4), {"accumulate_grad_batches": 3}, 3),
+    "accumulation": ((USR1, 0, "backward", 6), {"accumulate_grad_batches": 3}, 3),
     "asynchronous saves": ((USR1, 1, "forward", 2), {"pipe": {"async_checkpoint": True}}, 3),
     "sigterm": ((TERM, 1, "forward", 1), {}, 2),
     "sigterm in validation": ((TERM, 0, "validation", 3), {}, 4),

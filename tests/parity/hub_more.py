@@ -80,7 +80,7 @@ CASES = {
     "bart": Case(wrap(hf.BartForConditionalGeneration, hf.BartConfig(max_position_embeddings=32, **PAIR)), text),
     "whisper": Case(wrap(hf.WhisperForConditionalGeneration, WHISPER), speech),
     "clip": Case(lambda: Contrastive(hf.CLIPModel(CLIP)), captioned, {"gradient_clip_val": 0.5}, rows_interact=True),
-    "wav2vec2": Case(wrap(hf.Wav2Vec2ForCTC, WAV2VEC), sound, {"gradient_clip_val": 0.5}),
+    "wav2vec2": Case(wrap(hf.Wav2Vec2ForCTC, WAV2VEC), sound, {"gradient_clip_val": 0.5}, rows_interact=True),
     "swin": Case(wrap(hf.SwinForImageClassification, SWIN), pictures, {"gradient_clip_val": 0.5}),
     "resnet": Case(wrap(hf.ResNetForImageClassification, RESNET), pictures, rows_interact=True, is_serial=True),
     "mamba": Case(wrap(hf.MambaForCausalLM, MAMBA), text),
