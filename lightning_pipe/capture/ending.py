@@ -45,6 +45,10 @@ def materialize(capture: Capture, device: torch.device) -> None:
 
 def let_go(capture: Capture) -> None:
     """The graph has cycles, in which tensors would wait for the garbage collector."""
+    # After a failure. Lightning moves the logged values as it tears down, and an error there would hide the first.
+    for tensor in (each for each in capture.recorder.alive() if not each.ndim and each.is_floating_point()):
+        vars(tensor).clear()
+        internals.become(tensor, torch.full((), torch.nan, dtype=tensor.dtype, device=tensor.device))
     for node in capture.recorder.nodes:
         for value in (*node.ins, *node.outs):
             value.data = value.hooks = None

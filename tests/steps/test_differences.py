@@ -139,6 +139,7 @@ def branches_by_cond(net, x, y, index):
 
 
 def multiplies_wrongly(net, x, y, index):
+    net.log("loss", usual(net, x, y, index), on_epoch=True)
     return net(x) @ torch.ones(3, 3)
 
 
