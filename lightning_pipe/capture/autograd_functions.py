@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,15 +23,17 @@ from lightning_pipe.patching import replaced
 
 _Handler = Callable[[type, Callable[..., Any], tuple, dict], Any]
 
+_IS_PASSING = ContextVar("is_passing", default=False)  # in a native `apply`, which would be diverted again
 _NO_SETUP = FunctionBase.setup_context
 
 
 @contextmanager
 def autograd_functions_routed(route: _Handler, wanted: Callable[[], bool]) -> Iterator[None]:
-    """Send calls through `route(cls, apply, args, kwargs)` while `wanted()`, which must be false inside `route`."""
-    router = _Router(route, wanted)
+    """Send calls through `route(cls, apply, args, kwargs)` while `wanted()`."""
+    router = _Router(route, lambda: wanted() and not _IS_PASSING.get())
     # An `apply` that is written in Python ends in this one, and so do the functions that functorch generates.
     with (
+        _passing(False),
         replaced(FunctionBase, "apply", router),
         router.diverting_native_calls() if APPLY_IS_NATIVE else nullcontext(),
     ):
@@ -39,7 +42,17 @@ def autograd_functions_routed(route: _Handler, wanted: Callable[[], bool]) -> It
 
 def native_apply(function: Any) -> Callable[..., Any]:
     """The function's `apply`, never routed, and without the checks for functorch and `setup_context`."""
-    return super(FunctionBase, function).apply
+    apply = super(FunctionBase, function).apply
+    return _passing(True)(apply) if APPLY_IS_NATIVE else apply
+
+
+@contextmanager
+def _passing(is_on: bool) -> Iterator[None]:
+    token = _IS_PASSING.set(is_on)
+    try:
+        yield
+    finally:
+        _IS_PASSING.reset(token)
 
 
 class _Diverted(NamedTuple):
