@@ -206,7 +206,7 @@ def _leading(form: Form, named: dict[str, Any], ranks: list[int]) -> Labels | No
     """Operations that work on the last dimensions of their first argument."""
     name, count = form.name, len(form.ins)
     if name.startswith("_scaled_dot_product") and ranks[0] == 4:
-        return [[0] if rank == 4 or (rank == 3 and slot >= count) else [] for slot, rank in enumerate(ranks)]
+        return [[0, 1] if rank == 4 or (rank == 3 and slot >= count) else [] for slot, rank in enumerate(ranks)]
     if name in ("native_layer_norm", "_fused_rms_norm"):
         lead = ranks[0] - len(named["normalized_shape"])
     elif name == "constant_pad_nd":
