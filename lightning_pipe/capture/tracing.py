@@ -15,6 +15,7 @@ from lightning_pipe.capture.guards import Guard
 from lightning_pipe.capture.loans import Loan
 from lightning_pipe.capture.recorder import Recorder
 from lightning_pipe.compat import internals
+from lightning_pipe.compat.modes import without_device_syncs
 from lightning_pipe.graph.arguments import Tree, build, containers_in, flatten, is_unchanged
 from lightning_pipe.graph.ir import Form, Node, Trace, Value, ancestors, digest, in_order
 
@@ -73,7 +74,7 @@ class Tracing:
         with ExitStack() as stack:
             for loan in self._loans:
                 stack.enter_context(loan.at_hand())
-            with frame.guard.watching():
+            with without_device_syncs(), frame.guard.watching():
                 self._result = self._call.callee.function(*arguments[0], **arguments[1])
         after = [loan.contents() for loan in self._loans]
         has_skipped = counts != [len(loan.calls) for loan in self._loans]

@@ -88,6 +88,17 @@ def module_calls_routed(route: Callable[..., Any], is_wanted: Callable[[], bool]
     return replaced(nn.Module, _CALL, property(get, lambda module, call: vars(module).__setitem__(_CALL, call)))
 
 
+@contextmanager
+def without_device_syncs() -> Iterator[None]:
+    """Around a trace, which has started no work to wait for."""
+    with replaced(torch.cuda, "synchronize", _skip), replaced(torch.accelerator, "synchronize", _skip):
+        yield
+
+
+def _skip(device: Any = None) -> None:
+    pass
+
+
 def more_recompiles() -> AbstractContextManager:
     """Microbatches bring a compiled block two more sizes, and it gives up after a few compilations."""
     config: Any = import_module("torch._dynamo.config")  # which takes seconds, so not with the package

@@ -7,7 +7,6 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_pipe.capture.deferred import Deferred
 from lightning_pipe.comm import Topology
 from lightning_pipe.comm.transport import PAYLOAD_SMS
 from tests.gpu.devices import simulator
@@ -18,8 +17,7 @@ class SyncingNorm(nn.LayerNorm):
     """It has no children, so only the rank that owns it syncs, however the block is cut."""
 
     def forward(self, x):
-        if not isinstance(x, Deferred):  # a guard would take the simulator's bookkeeping for the script's state
-            torch.cuda.synchronize()
+        torch.cuda.synchronize()
         return super().forward(x)
 
 
