@@ -19,6 +19,7 @@ from lightning_pipe.graph.ir import Form, Spec, Value, digest
 from lightning_pipe.graph.weights import RemoteWeightError
 from lightning_pipe.runtime.samples import Trials, made_up, with_gradients
 from lightning_pipe.weights.shards import local_of
+from lightning_pipe.weights.tensor.agreement import end_trial
 
 _FEW_ROWS = (2, 3)  # from which the shapes for all rows follow
 _READS_OTHERS = "it reads a weight that is not its own. Pass that as an argument"
@@ -124,9 +125,10 @@ class Probe:
                 few, more = (self._run(call, tree, ins, rows, size, seed) for seed, size in enumerate(_FEW_ROWS))
             except (PipeError, torch.OutOfMemoryError):
                 raise
-            except Exception:  # the guess at its rows was wrong, or the run on all of them fails too
-                pass
+            except Exception as error:  # the guess at its rows was wrong, or the run on all of them fails too
+                end_trial("few rows", error, self._trials.topology.tensor)
             else:
+                end_trial("few rows", None, self._trials.topology.tensor)
                 if (outline := _extrapolated(few, more, rows)) is not None:
                     return outline
         first = self._run(call, tree, ins, rows, rows, 0)
