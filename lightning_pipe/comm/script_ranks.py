@@ -7,10 +7,11 @@ package keep seeing the true ranks.
 
 import inspect
 import os
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,6 +19,7 @@ from torch import Tensor
 from torch.distributed import distributed_c10d as c10d  # whoever has wrapped the functions of `dist`
 
 from lightning_pipe.comm.topology import Topology
+from lightning_pipe.compat.autograd import is_in_backward
 from lightning_pipe.compat.python import frame_at
 from lightning_pipe.errors import PipeError
 from lightning_pipe.patching import redirected, replaced
@@ -84,14 +86,22 @@ def script_ranks(topology: Topology) -> "ScriptRanks":
     return vars(topology)["script_ranks"]
 
 
+class _View(NamedTuple):
+    """The rank that one thread is shown."""
+
+    rank: int
+    is_delegate: bool = False
+    thread: int | None = None
+
+
 class ScriptRanks:
     """What `torch.distributed` and the launcher's variables tell a script on this process."""
 
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
         self.size, self.replica = topology.replicas.size, topology.replicas.rank
-        self.rank = self.number = script_rank(topology.world.rank, self.size, topology.tensor.size)
-        self.is_delegate = False  # whether the running code has no counterpart on the replica's other ranks
+        self.number = script_rank(topology.world.rank, self.size, topology.tensor.size)
+        self._view = self._own_view = _View(self.number)
         self.is_in_step = False
         self.size_requests = 0
         self.has_hook_asked = False  # for the world size, in this run
@@ -99,6 +109,21 @@ class ScriptRanks:
         self.call: Callable[[Callable[..., Any], tuple], Any] = lambda function, args: function(*args)
         self._is_installed = False
         self._groups: list[dist.ProcessGroup] = []  # that the script has made of replicas
+
+    @property
+    def _visible(self) -> _View:
+        """A script's other threads keep the process's number. Autograd's threads work for the one that called it."""
+        view = self._view
+        return view if view.thread == threading.get_ident() or is_in_backward() else self._own_view
+
+    @property
+    def rank(self) -> int:
+        return self._visible.rank
+
+    @property
+    def is_delegate(self) -> bool:
+        """Whether the running code has no counterpart on the replica's other ranks."""
+        return self._visible.is_delegate
 
     @property
     def is_first(self) -> bool:
@@ -129,8 +154,7 @@ class ScriptRanks:
                 if name in os.environ:
                     stack.callback(_restore_variable, name, os.environ[name])
                     os.environ[name] = str(value)
-            stack.enter_context(replaced(self, "rank", rank))
-            stack.enter_context(replaced(self, "is_delegate", is_delegate))
+            stack.enter_context(replaced(self, "_view", _View(rank, is_delegate, threading.get_ident())))
             yield
 
     def _replacements(self) -> Iterator[tuple[Callable[..., Any], Callable[..., Any]]]:

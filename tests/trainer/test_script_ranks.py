@@ -2,6 +2,7 @@
 
 import os
 import random
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -138,6 +139,15 @@ def on_the_last_stage():
 
 def test_a_stage_acts_for_its_replica_without_the_other_stages(ranks):
     assert ranks.run(4, on_the_last_stage) == [None, None, ([1, 2], 10, 1), ([1, 2], 20, 1)]
+
+
+def beside_a_stage():
+    with opened(2, 1) as topology, as_replica(topology), ThreadPoolExecutor() as pool:
+        return get_rank(), pool.submit(lambda: get_rank()).result()
+
+
+def test_the_scripts_other_threads_keep_their_rank_while_a_stage_runs(ranks):
+    assert ranks.run(2, beside_a_stage) == [(0, 0), (0, 1)]
 
 
 class Told(IterableDataset):
