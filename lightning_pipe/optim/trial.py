@@ -3,7 +3,9 @@
 import copy
 from collections import Counter, OrderedDict
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from enum import Enum
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from torch.optim import Optimizer
 from lightning_pipe.compat.internals import hook_table_names
 from lightning_pipe.compat.python import catch_warnings
 from lightning_pipe.randomness import private_generators, seed_all
+from lightning_pipe.weights.optimizers import is_torch_optimizer
 
 _KNOWN_ELEMENTWISE = (
     optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.Adadelta, optim.Adamax, optim.ASGD, optim.NAdam,
@@ -32,23 +35,34 @@ class Reach(Enum):
     UNKNOWN = "unknown"  # the trial has failed
 
 
-def reach_of(optimizer: Optimizer) -> Reach:
+def reach_of(optimizer: Optimizer, device: torch.device = _HOST) -> Reach:
+    """Try the optimizer in float64 on the host or, if its kernels refuse that, in float32 on the weights' `device`."""
     if type(optimizer) in _KNOWN_ELEMENTWISE:
         return Reach.ELEMENT
     if outside_reference(optimizer):
         inner = [each for each in vars(optimizer).values() if isinstance(each, Optimizer)]
-        found = [reach_of(each) for each in inner if not outside_reference(each)]
+        found = [reach_of(each, device) for each in inner if not outside_reference(each)]
         return Reach.MODEL if Reach.MODEL in found else Reach.WEIGHT
-    try:
-        with private_generators(_HOST), catch_warnings(action="ignore"), torch.device(_HOST):
-            first, again = _run(optimizer), _run(optimizer)
-            if not first or not _agree(first, again):
-                return Reach.WEIGHT
-            if not _agree(first[::2], _run(optimizer, disturbed=True)[::2]):
-                return Reach.MODEL
-            corners = _run(optimizer, side=_CORNER)
-    except Exception:  # it needs a GPU or sparse gradients, say
-        return Reach.WEIGHT if type(optimizer).__module__.startswith("torch.optim") else Reach.UNKNOWN
+    with suppress(Exception):
+        reach = _try(optimizer, torch.float64, _HOST)
+        # A mask is chosen over a whole weight, and the trial only sets it.
+        return Reach.WEIGHT if reach is Reach.ELEMENT and any(map(_is_mask, _contents(optimizer.state, 2))) else reach
+    if is_torch_optimizer(optimizer):  # it needs sparse gradients, say
+        return Reach.WEIGHT
+    with suppress(Exception):  # such kernels often work in blocks, which tiny weights do not show
+        return Reach.MODEL if _try(optimizer, torch.float32, device) is Reach.MODEL else Reach.WEIGHT
+    return Reach.UNKNOWN
+
+
+def _try(optimizer: Optimizer, dtype: torch.dtype, device: torch.device) -> Reach:
+    run = partial(_run, optimizer, dtype, device)
+    with private_generators(device), catch_warnings(action="ignore"), torch.device(_HOST):
+        first, again = run(), run()
+        if not first or not _agree(first, again):
+            return Reach.WEIGHT
+        if not _agree(first[::2], run(disturbed=True)[::2]):
+            return Reach.MODEL
+        corners = run(side=_CORNER)
     return Reach.ELEMENT if _agree([_corner(each, _CORNER) for each in first], corners) else Reach.WEIGHT
 
 
@@ -58,7 +72,7 @@ def states_per_weight(optimizer: Optimizer) -> float:
         return 2
     try:
         with private_generators(_HOST), catch_warnings(action="ignore"), torch.device(_HOST):
-            small = _small_copy(optimizer, _SIDE)
+            small = _small_copy(optimizer, _SIDE, torch.float64, _HOST)
             weights = [weight for group in small.param_groups for weight in group["params"]]
             for weight in weights:
                 weight.grad = torch.ones_like(weight)
@@ -94,14 +108,16 @@ def _corner(tensor: Tensor, side: int) -> Tensor:
     return tensor[(slice(side),) * tensor.dim()].clone()
 
 
-def _run(optimizer: Optimizer, side: int = _SIDE, disturbed: bool = False) -> list[Tensor]:
+def _run(
+    optimizer: Optimizer, dtype: torch.dtype, device: torch.device, side: int = _SIDE, disturbed: bool = False
+) -> list[Tensor]:
     """The weights after some steps. With `disturbed`, every second one has other values and gradients."""
     source = torch.Generator().manual_seed(0)
 
     def draw(dimensions: int) -> Tensor:
-        return _corner(torch.randn((_SIDE,) * dimensions, generator=source, dtype=torch.float64), side)
+        return _corner(torch.randn((_SIDE,) * dimensions, generator=source, dtype=dtype), side).to(device)
 
-    small = _small_copy(optimizer, side)
+    small = _small_copy(optimizer, side, dtype, device)
     weights = [weight for group in small.param_groups for weight in group["params"]]
     factors = [-7.0 if disturbed and index % 2 else 1.0 for index in range(len(weights))]
     trends = [draw(weight.dim()) for weight in weights]
@@ -110,12 +126,12 @@ def _run(optimizer: Optimizer, side: int = _SIDE, disturbed: bool = False) -> li
     for step in range(_STEPS):
         for weight, trend, factor in zip(weights, trends, factors):
             weight.grad = (trend + draw(weight.dim()) / 2) * factor
-        seed_all(step, _HOST)
+        seed_all(step, device)
         small.step(closure=_loss)
     return [weight.detach() for weight in weights]
 
 
-def _small_copy(optimizer: Optimizer, side: int) -> Optimizer:
+def _small_copy(optimizer: Optimizer, side: int, dtype: torch.dtype, device: torch.device) -> Optimizer:
     """A copy of the optimizer, without hooks or scheduler, on two tiny weights per group and number of dimensions."""
     memo: dict[int, Any] = {}
     groups, state = [], copy.copy(optimizer.state)
@@ -126,11 +142,11 @@ def _small_copy(optimizer: Optimizer, side: int) -> Optimizer:
             seen[weight.dim()] += 1
             if seen[weight.dim()] <= 2:
                 kept.append(weight)
-                memo[id(weight)] = nn.Parameter(torch.zeros(shape, dtype=torch.float64))
+                memo[id(weight)] = nn.Parameter(torch.zeros(shape, dtype=dtype, device=device))
                 if own is not None:
                     state[weight] = own
                     alike = (each for each in _contents(own, 2) if getattr(each, "shape", None) == weight.shape)
-                    memo |= {id(each): torch.full(shape, 0.1, dtype=torch.float64) for each in alike}
+                    memo |= {id(each): _small_state(each, memo[id(weight)]) for each in alike}
         # A warm-up may have set the rate to zero.
         rate = {"lr": group.get("initial_lr") or group["lr"] or 1e-3} if group.get("lr") is not None else {}
         groups.append(group | rate | {"params": kept})
@@ -139,7 +155,17 @@ def _small_copy(optimizer: Optimizer, side: int) -> Optimizer:
     attributes.pop("step", None)
     small = object.__new__(type(optimizer))
     vars(small).update(copy.deepcopy(attributes | {"param_groups": groups, "state": state}, memo))
+    if callable(train := getattr(small, "train", None)):  # a schedule-free optimizer refuses to step before it
+        train()
     return small
+
+
+def _small_state(state: Any, weight: Tensor) -> Tensor:
+    return torch.ones_like(weight, dtype=torch.bool) if _is_mask(state) else torch.full_like(weight, 0.1)
+
+
+def _is_mask(state: Any) -> bool:
+    return isinstance(state, Tensor) and state.dtype == torch.bool
 
 
 def _loss() -> Any:

@@ -25,6 +25,11 @@ def with_inner(optimizers: Iterable[Optimizer]) -> list[Optimizer]:
     return found
 
 
+def is_torch_optimizer(optimizer: Optimizer) -> bool:
+    """Whether its class is one of torch's own, and no subclass."""
+    return type(optimizer).__module__.startswith("torch.optim.")
+
+
 def weights_of(optimizer: Optimizer) -> list[Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 

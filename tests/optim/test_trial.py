@@ -8,6 +8,7 @@ import pytorch_optimizer as published
 import torch
 from torch import nn
 
+from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.optim.trial import Reach, reach_of
 from lightning_pipe.options import UpdateOptions
 from lightning_pipe.trainer.updates.checks import is_elementwise
@@ -34,17 +35,42 @@ class NeedsCard(torch.optim.SGD):
         raise RuntimeError("only on CUDA")
 
 
+class NormalizedInFloat32(Normalized):
+    def step(self, closure):
+        if self.param_groups[0]["params"][0].dtype != torch.float32:
+            raise TypeError("no kernel for this dtype")
+        super().step(closure)
+
+
+class NeedsTrainMode(torch.optim.SGD):
+    """As the schedule-free optimizers do."""
+
+    is_training = False
+
+    def train(self):
+        self.is_training = True
+
+    def step(self, closure=None):
+        if not self.is_training:
+            raise RuntimeError("not in train mode")
+        super().step(closure)
+
+
 def test_a_wrapper_reaches_as_far_as_what_it_wraps():
     weights = [nn.Parameter(torch.ones(5, 7)) for _ in range(3)]
     assert reach_of(published.Lookahead(published.Prodigy(weights))) is Reach.MODEL
     assert reach_of(published.Lookahead(torch.optim.SGD(weights))) is Reach.WEIGHT
 
 
-def test_an_optimizer_that_cannot_be_tried_is_warned_of():
+def test_an_optimizer_that_cannot_be_tried_must_declare_its_reach():
     optimizer = NeedsCard([nn.Parameter(torch.ones(5, 7))])
-    topology = SimpleNamespace(pipeline=SimpleNamespace(size=2), tensor=SimpleNamespace(size=1))
-    with pytest.warns(UserWarning, match="could not be tried"):
-        assert not is_elementwise(optimizer, nn.Identity(), UpdateOptions(), topology)
+    topology = SimpleNamespace(
+        pipeline=SimpleNamespace(size=2), tensor=SimpleNamespace(size=1), device=torch.device("cpu")
+    )
+    with pytest.raises(PipeConfigError, match=r"could not be tried.*optimizer\.elementwise = False"):
+        is_elementwise(optimizer, nn.Identity(), UpdateOptions(), topology)
+    optimizer.elementwise = False
+    assert not is_elementwise(optimizer, nn.Identity(), UpdateOptions(), topology)
 
 
 @pytest.mark.parametrize(
@@ -52,10 +78,13 @@ def test_an_optimizer_that_cannot_be_tried_is_warned_of():
     [
         (Renamed, Reach.ELEMENT),
         (Normalized, Reach.MODEL),
+        (NormalizedInFloat32, Reach.MODEL),
+        (NeedsTrainMode, Reach.ELEMENT),
         (published.Lion, Reach.ELEMENT),
         (published.MADGRAD, Reach.ELEMENT),
         (published.SM3, Reach.WEIGHT),
         (published.Lamb, Reach.WEIGHT),
+        (published.SPAM, Reach.WEIGHT),
         (torch.optim.Adafactor, Reach.WEIGHT),
         (torch.optim.Muon, Reach.WEIGHT),
         (torch.optim.SparseAdam, Reach.WEIGHT),

@@ -7,10 +7,7 @@ from torch.optim import Optimizer
 
 from lightning_pipe.checkpoint.names import is_torch_layout
 from lightning_pipe.comm import Topology
-from lightning_pipe.compat.lightning import (
-    LightningModule,
-    rank_zero_warn,
-)
+from lightning_pipe.compat.lightning import LightningModule, rank_zero_warn
 from lightning_pipe.compat.pytorch import HAS_GRAD_DTYPE
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.optim.gradients import WIRE_DTYPES
@@ -72,16 +69,16 @@ def is_elementwise(optimizer: Optimizer, module: LightningModule, options: Updat
     if topology.pipeline.size == topology.tensor.size == 1 and options.sharding == "none":
         return False
     declared = getattr(optimizer, "elementwise", None)
-    reach = reach_of(optimizer) if declared is None else Reach.ELEMENT if declared else Reach.WEIGHT
+    reach = reach_of(optimizer, topology.device) if declared is None else Reach.ELEMENT if declared else Reach.WEIGHT
     if reach is Reach.MODEL:
         raise PipeConfigError(
             f"{name} updates each weight by a statistic of all the others, but each rank has only some of them. Turn "
             "that feature off, or use an optimizer that treats each weight alone, such as AdamW or Muon."
         )
     if reach is Reach.UNKNOWN:
-        rank_zero_warn(
-            f"{name} could not be tried on a few small weights on the CPU. Each rank steps only its own weights, which "
-            "is wrong if it uses a statistic of all of them, such as their joint norm. If it treats each weight alone, "
+        raise PipeConfigError(
+            f"{name} could not be tried on a few small weights. Each rank steps only its own weights, which would be "
+            "wrong if it uses a statistic of all of them, such as their joint norm. If it treats each weight alone, "
             "set `optimizer.elementwise = False`, or True if it treats each element alone."
         )
     if options.sharding == "parameters" and reach is not Reach.ELEMENT:

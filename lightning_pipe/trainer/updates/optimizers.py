@@ -15,7 +15,7 @@ from lightning_pipe.compat.lightning import Trainer, TrainerFn
 from lightning_pipe.errors import PipeError
 from lightning_pipe.optim.state_sharing import enter_copies, shared_states
 from lightning_pipe.optim.whole_state import Sharding
-from lightning_pipe.weights.optimizers import has_only_state, weights_of, with_inner
+from lightning_pipe.weights.optimizers import has_only_state, is_torch_optimizer, weights_of, with_inner
 from lightning_pipe.weights.placement import Placement
 
 
@@ -54,8 +54,8 @@ class Optimizers:
             if sharding.over_replicas and not self._is_sharded:
                 self._is_sharded, world = True, self._topology.world
                 self._store.rpc.peers = [rank for rank in world.ranks if rank != world.rank]  # any may read
-        is_stock = all(type(each).__module__.startswith("torch.optim.") for each in optimizers)
-        if self.has_stepped and not is_stock and self._topology.pipeline.size > 1:
+        may_keep_copies = not all(map(is_torch_optimizer, optimizers))
+        if self.has_stepped and may_keep_copies and self._topology.pipeline.size > 1:
             enter_copies(optimizers, self._placement.weights, self._store)
         self.has_stepped = False
 
