@@ -144,8 +144,8 @@ def _split_by_rows(batch: Any, collations: Any, count: int) -> tuple[list[Any], 
         return _whole(batch)
     if units < min(count, *totals):
         warnings.warn(
-            f"A batch runs as {units} instead of {count} microbatches, because its loaders' row counts {totals} do "
-            "not divide into more equal shares. Choose batch sizes that are multiples of `num_microbatches`.",
+            f"Some batches are cut into fewer than {count} parts, because their loaders' row counts do not divide into "
+            f"so many equal shares. Choose batch sizes that are multiples of {count}, and drop a short last batch.",
             stacklevel=1,
         )
     count = min(count, units)

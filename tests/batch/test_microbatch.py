@@ -178,7 +178,7 @@ def test_several_loaders_give_each_microbatch_the_same_fraction():
     assert [piece.data["a"][0].tolist() for piece in pieces] == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9], [10, 11]]
     assert [piece.data["b"][1].tolist() for piece in pieces] == [[0, 1], [2, 3], [4], [5]]
     assert [piece.weight for piece in pieces] == [4, 4, 2, 2]
-    with pytest.warns(UserWarning, match=r"1 instead of 4 microbatches.*\[8, 5\]"):
+    with pytest.warns(UserWarning, match="fewer than 4 parts"):
         assert len(split_in_trainer([loader(8), loader(5)])) == 1
 
 

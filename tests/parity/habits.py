@@ -636,7 +636,7 @@ class CompiledBlocks(Classifier):
             self.blocks[index] = torch.compile(self.blocks[index], backend="aot_eager", dynamic=True)
 
 
-@case(warns="so it runs uncompiled")
+@case()
 class CompiledWhole(Base):
     def __init__(self):
         super().__init__()

@@ -40,7 +40,7 @@ class Parts:
         try:
             parts = split_batch(self._module, batch, self._options.microbatch_count(self._pipeline.ranks))
         except Uncuttable as reason:
-            self._pipeline.tell(kind, f"gets its batch in one part, because {reason}. Define `split_batch` to cut it")
+            self._pipeline.tell(kind, f"gets its batch in one part: {reason}. Define `split_batch` to cut it")
             parts = split_batch(self._module, batch, 1)
         if self._module.trainer.predicting:
             return parts
