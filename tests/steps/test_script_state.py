@@ -18,7 +18,7 @@ from lightning_pipe import PipeStrategy
 from tests.parity.case import SCHEDULED, Case, fit, hearing
 from tests.parity.plain import CLASSES, WIDTH, Residual, table
 from tests.parity.whole import Classifier
-from tests.steps.helpers import assert_matches, assert_order
+from tests.steps.helpers import assert_matches, assert_order, assert_stops
 
 TALLY = Counter()
 
@@ -330,6 +330,17 @@ def test_hooks_that_differ_between_ranks_leave_ties_and_replicas_equal(ranks):
 def test_hooks_on_sharded_weights_warn(ranks):
     settings = {"pipeline_parallel_size": 1, "sharding": "parameters"}
     assert all("each microbatch's part" in heard for heard in ranks.run(2, train, Doubles, settings))
+
+
+class ClipsLate(Classifier):
+    def on_train_batch_start(self, batch, batch_idx):
+        if batch_idx == 1:
+            self.head.weight.register_hook(lambda gradient: gradient.clamp(-0.02, 0.02))
+
+
+@pytest.mark.slow
+def test_a_hook_on_a_weight_cannot_begin_within_a_window(ranks):
+    assert_stops(ranks, Case(ClipsLate, table, {"accumulate_grad_batches": 2}), "`head.weight`", "on_train_start")
 
 
 class Doubles(Classifier):

@@ -115,7 +115,7 @@ class Steps:
     def _train_automatically(self, batch: Any, rest: tuple, rows: int, shares: list[float]) -> Any:
         trainer, updates, window = self.module.trainer, self.updates, self.window
         opens_window = trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches == 0
-        if opens_window:
+        if opens_window or updates.window_has_weight_hooks is None:  # a run may resume within a window
             updates.open_window()
         handover = Handover(self.module, updates, self._overridden.now(), opens_window)
         can_join = window.is_possible and not handover.has_a_say and not self._parts.are_wanted("training_step")

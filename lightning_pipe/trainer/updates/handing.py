@@ -46,7 +46,7 @@ class Handover:
         self._may_rescale = not overridden.isdisjoint(_RESCALING)
         others = _ZEROING + _WITHIN_WINDOW * (self._trainer.accumulate_grad_batches > 1)
         has_a_say = self._may_rescale or not overridden.isdisjoint(others) or skips_backward(self._trainer)
-        self.has_a_say = has_a_say or updates.window_has_weight_hooks
+        self.has_a_say = has_a_say or bool(updates.window_has_weight_hooks)
         self.is_apart = self.has_a_say and not updates.shards_parameters
         if updates.shards_parameters and skips_backward(self._trainer):
             raise PipeError(

@@ -39,7 +39,8 @@ class Updates:
         self._options = update_checks.checked(pipeline.options.update, self._topology.replicas.size)
         self.loss_scale = LossScale(self._options, self._topology.device)
         self.accumulating = False  # no optimizer step follows this batch
-        self.window_has_weight_hooks = False  # on any rank, when this window of accumulation opened
+        # On any rank, when this window of accumulation opened. None before the run's first step.
+        self.window_has_weight_hooks: bool | None = None
         self._is_summed, self._is_in_step = True, False
         self._gradients: Gradients | None = None
         self._resting: ShardedWeights | None = None
@@ -186,18 +187,20 @@ class Updates:
     def _hooked(self, is_batchs_own: bool = True) -> list[Tensor]:
         """The weights whose hooks are to wait for the batch's gradient."""
         hooked = gradient_hooks.hooked(self.gradients.held)
-        if hooked and (self.shards_parameters or not is_batchs_own):
-            cause, remedy = (
-                ("Under sharding='parameters'", "Use sharding='optimizer'")
-                if self.shards_parameters
-                else ("Added within a window of accumulation", "Register it before the window's first batch")
-            )
+        if hooked and self.shards_parameters:
             warnings.warn(
-                f"{cause}, a hook on a weight's gradient gets each microbatch's part of it, which is right only if "
-                f"the hook is linear. {remedy}, or change `.grad` in on_before_optimizer_step.",
+                "Under sharding='parameters', a hook on a weight's gradient gets each microbatch's part of it, which "
+                "is right only if the hook is linear. Use sharding='optimizer', or change `.grad` in "
+                "on_before_optimizer_step.",
                 stacklevel=1,
             )
             return []
+        if hooked and not is_batchs_own:
+            raise PipeError(
+                f"A hook on the gradient of `{self.gradients.weights.names[id(hooked[0])]}` was added within a window "
+                "of accumulation, whose batches' gradients are not kept apart. Register it before the window's first "
+                "step, as in on_train_start, or change `.grad` in on_before_optimizer_step."
+            )
         return hooked
 
     @contextmanager
