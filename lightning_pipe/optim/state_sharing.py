@@ -2,13 +2,15 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from itertools import count, product
+from numbers import Number
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_pipe.comm.objects import first_by_key
 from lightning_pipe.compat import internals
 from lightning_pipe.errors import PipeError
 from lightning_pipe.optim.whole_state import Sharding, StateQuery, WholeState
@@ -19,6 +21,8 @@ from lightning_pipe.weights.store import registration
 from lightning_pipe.weights.store.cells import StoreCell
 from lightning_pipe.weights.store.store import Store
 from lightning_pipe.weights.store.syncing import broadcast_from, joined_reports
+
+_SettingKey = tuple[int, int, str]  # the optimizer's number, the index of a parameter group, and a name such as "lr"
 
 
 class _Followed(NamedTuple):
@@ -53,6 +57,7 @@ class SharedStates:
         self._views: dict[int, WholeState] = {}  # that answer other ranks
         self._targets: dict[int, WholeState] = {}  # that take the edits. They differ if `state` has been assigned.
         self._edits: dict[tuple[int, int], _Edit] = {}
+        self._settings: dict[_SettingKey, Any] = {}  # as they were when the store opened
 
     def follow(self, optimizer: Optimizer, sharding: Sharding) -> None:
         """Track an optimizer. All ranks give theirs in the same order."""
@@ -76,6 +81,18 @@ class SharedStates:
             self._swapped.append(optimizer)
         self._views = {view.number: view for view in by_table.values()}
         self._targets = dict(self._views)
+        self._settings = dict(self._current_settings())
+
+    def _groups(self) -> dict[tuple[int, int], dict[str, Any]]:
+        numbered = ((self.followed[each].number, each.param_groups) for each in self._swapped)
+        return {(number, index): group for number, groups in numbered for index, group in enumerate(groups)}
+
+    def _current_settings(self) -> Iterator[tuple[_SettingKey, Any]]:
+        for key, group in self._groups().items():
+            yield from (((*key, name), value) for name, value in group.items() if _is_numeric(value))
+
+    def _changed_settings(self) -> dict[_SettingKey, Any]:
+        return {key: value for key, value in self._current_settings() if self._settings.get(key) != value}
 
     def _view(self, number: int) -> WholeState:
         if (view := self._views.get(number)) is None:
@@ -89,7 +106,7 @@ class SharedStates:
         return self._view(query.number).answer(query)
 
     def collect_edits(self) -> bool:
-        """Gather the script's changes to the state, while the other ranks still answer.
+        """Gather the script's changes to the state and the settings, while the other ranks still answer.
 
         Returns whether there are any.
         """
@@ -106,7 +123,7 @@ class SharedStates:
                 self._edits[number, position] = _Edit(entry, self._resolved(entry) if is_held else None)
         for view in self._views.values():
             view.edits()  # lets go of the tensors that it has handed out
-        return bool(self._edits)
+        return bool(self._edits or self._changed_settings())
 
     def _resolved(self, entry: Any) -> Any:
         return internals.map_only(Tensor, self._store.value, entry)
@@ -132,6 +149,14 @@ class SharedStates:
                 entries[key] = entry
         for (number, position), entry in entries.items():
             self._targets[number].apply(position, entry)
+        self._share_settings()
+
+    def _share_settings(self) -> None:
+        """Give all ranks the settings that a hook has changed on any. Where they differ, the first rank's count."""
+        groups, changed = self._groups(), self._changed_settings()
+        for (number, index, name), value in self._store.combined(changed, first_by_key, "the rates").items():
+            if (number, index) in groups:
+                groups[number, index][name] = value
 
     def close(self) -> None:
         for optimizer in self._swapped:
@@ -140,6 +165,10 @@ class SharedStates:
         for view in (*self._views.values(), *self._targets.values()):
             view.close()
         self._swapped, self._views, self._targets, self._edits = [], {}, {}, {}
+
+
+def _is_numeric(value: Any) -> bool:
+    return all(map(_is_numeric, value)) if type(value) is tuple else isinstance(value, Number)
 
 
 def enter_copies(optimizers: Sequence[Optimizer], weights: Holdings, store: Store) -> None:

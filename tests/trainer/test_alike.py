@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_pipe import PipeStrategy
-from tests.parity.case import Case, fit, hearing
+from tests.parity.case import Case
 from tests.parity.plain import CLASSES, table
 from tests.parity.whole import Classifier
-from tests.steps.helpers import assert_matches
+from tests.steps.helpers import assert_matches, assert_stops
 
 slow = pytest.mark.slow
 
@@ -54,12 +53,30 @@ class DecaysOnFirstRank(Classifier):
             self.trainer.optimizers[0].param_groups[0]["lr"] /= 2
 
 
-def warnings_of(module, settings):
-    with hearing() as heard:
-        fit(Case(module, table), strategy=PipeStrategy(**settings), devices=2)
-    return "\n".join(heard)
+class WarmsUpOnFirstRank(Classifier):
+    def on_before_optimizer_step(self, optimizer):
+        if self.trainer.is_global_zero:
+            optimizer.param_groups[0].update(lr=0.01 * (self.global_step + 1), momentum=0.1 * (self.global_step + 1))
+
+
+class DecaysInFirstRanksStep(Classifier):
+    def training_step(self, batch, batch_idx):
+        if self.trainer.is_global_zero:
+            self.trainer.optimizers[0].param_groups[0]["lr"] /= 2
+        return self.loss(batch)
+
+
+@pytest.mark.parametrize("module", [WarmsUpOnFirstRank, pytest.param(DecaysOnFirstRank, marks=slow)])
+def test_a_hooks_change_of_the_rate_reaches_all_stages(ranks, module):
+    assert "learning rates" not in assert_matches(ranks, 2, Case(module, table)).warnings
 
 
 @slow
-def test_learning_rates_that_differ_are_loud(ranks):
-    assert "different learning rates" in ranks.run(2, warnings_of, DecaysOnFirstRank, {})[0]
+def test_a_rate_that_differs_between_stages_stops_the_run(ranks):
+    assert_stops(ranks, Case(DecaysInFirstRanksStep, table), "different learning rates")
+
+
+@slow
+def test_a_change_of_the_rate_between_batches_reaches_all_replicas(ranks):
+    said = assert_matches(ranks, 2, Case(DecaysOnFirstRank, table), pipeline_parallel_size=1)
+    assert "learning rates" not in said.warnings

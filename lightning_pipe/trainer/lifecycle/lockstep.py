@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 from lightning_pipe.comm.group import Group
 from lightning_pipe.compat import lightning_internals as internals
-from lightning_pipe.compat.lightning import Trainer, rank_zero_warn
+from lightning_pipe.compat.lightning import Trainer
 from lightning_pipe.patching import replaced
 from lightning_pipe.trainer.lifecycle.signals import Signals
+from lightning_pipe.trainer.updates.rates import Rates
 
 
 class LoopFlags(NamedTuple):
@@ -30,7 +31,7 @@ class Lockstep:
 
     def __init__(self, trainer: Trainer, world: Group, signals: Signals, leave: Callable[[bool], None]) -> None:
         self._trainer, self._world, self._signals, self._leave = trainer, world, signals, leave
-        self.agreed = LoopFlags()
+        self.agreed, self._rates = LoopFlags(), Rates(trainer, world)
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -45,7 +46,7 @@ class Lockstep:
             (batches, internals.SHOULD_VALIDATE, self._should_validate),
             (batches, internals.BROADCAST_SIGTERM, lambda original: None),
         ]
-        with ExitStack() as stack:
+        with ExitStack() as stack, self._rates.watching():
             for loop, name, wrapper in wrappers:
                 stack.enter_context(replaced(loop, name, partial(wrapper, getattr(loop, name))))
             yield
@@ -54,15 +55,9 @@ class Lockstep:
         trainer, signals = self._trainer, self._signals
         is_due = internals.is_time_to_validate(trainer)
         own = (bool(trainer.should_stop), is_due, signals.got_requeue, signals.got_sigterm)
-        rates = (group.get("lr") for optimizer in trainer.optimizers for group in optimizer.param_groups)
-        digest = hash(tuple(each for each in rates if isinstance(each, float) and each == each))
-        *flags, digests = _on_any_rank((*own, {digest}), self._world, what)
+        *flags, used, present = _on_any_rank((*own, *self._rates.digests()), self._world, what)
         self.agreed = LoopFlags(*flags)
-        if len(digests) > 1:
-            rank_zero_warn(
-                "The ranks have different learning rates, and each applies its own to the weights that it holds. Set "
-                "the rate on every rank, not under `is_global_zero`."
-            )
+        self._rates.settle(used, present)
         trainer.should_stop = self.agreed.stop
 
     def _agree_before(self, original: Callable[[], Any]) -> Any:
