@@ -26,11 +26,11 @@ def case(batch=table, **options):
 
 
 class Classifier(Base):
-    block = Residual
+    block, depth = Residual, 8
 
     def __init__(self):
         super().__init__()
-        self.blocks = nn.ModuleList(self.block() for _ in range(8))
+        self.blocks = nn.ModuleList(self.block() for _ in range(self.depth))
         self.head = nn.Linear(WIDTH, CLASSES)
 
     def features(self, x):

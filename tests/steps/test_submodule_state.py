@@ -7,10 +7,10 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
 
-from tests.parity.case import KEPT, SCHEDULED, SERIAL, Base, Case
-from tests.parity.plain import CLASSES, WIDTH, Residual, table
+from tests.parity.case import KEPT, SCHEDULED, SERIAL, Case
+from tests.parity.habits import Classifier
+from tests.parity.plain import WIDTH, Residual, table
 from tests.steps.helpers import assert_order
 
 GAIN = ContextVar("gain", default=1.0)
@@ -29,25 +29,13 @@ class Tuned(Residual):
         return super().forward(x) * (self.options["scale"] * self.strength * GAIN.get())
 
 
-class Stack(Base):
-    block = Tuned
-
-    def __init__(self):
-        super().__init__()
-        self.blocks, self.head = nn.ModuleList(self.block() for _ in range(4)), nn.Linear(WIDTH, CLASSES)
+class Stack(Classifier):
+    block, depth = Tuned, 4
 
     @property
     def is_late(self):
         """When every submodule has been traced."""
         return self.current_epoch > 0
-
-    def features(self, x):
-        for block in self.blocks:
-            x = block(x)
-        return x
-
-    def loss(self, batch):
-        return F.cross_entropy(self.head(self.features(batch[0])), batch[1])
 
 
 class Keeps(Stack):
