@@ -2,8 +2,8 @@
 
 import copy
 import dataclasses
-from collections import UserDict, defaultdict
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections import UserDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -72,6 +72,26 @@ def walk(value: Any, children: Callable[[Any], dict | None] = fields_of, path: P
 
 def leaves(value: Any) -> Iterator[Any]:
     return (leaf for _, leaf in walk(value))
+
+
+# For what a script keeps in its own objects.
+_LONG = 10_000  # a longer container is data
+
+
+def reachable(roots: Iterable[Any], depth: int, is_leaf: Callable[[Any], bool]) -> Iterator[Any]:
+    """Each object that is at most `depth` items or attributes away from a root, once, and the nearest first."""
+    level, seen = list(roots), set()
+    for distance in range(depth + 1):
+        items, level = level, []
+        for item in items:
+            if id(item) in seen:
+                continue
+            seen.add(id(item))
+            yield item
+            if distance < depth and not is_leaf(item):
+                members = item if isinstance(item, (dict, list, tuple, set, deque)) else getattr(item, "__dict__", ())
+                if len(members) <= _LONG:
+                    level += members.values() if isinstance(members, Mapping) else members
 
 
 # For calls. Mappings of other classes than these may compute their items, so they count as objects.

@@ -13,10 +13,11 @@ from lightning_pipe.compat import internals
 from lightning_pipe.compat.bitsandbytes import named_scales
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.plan.units import size_of
+from lightning_pipe.tree import reachable
 from lightning_pipe.weights.attributes import memory_identity
 
 _DEPTH = 3  # of containers and plain objects
-_LONG = 10_000  # a longer container is data
+_LIBRARIES = ("lightning", "pytorch_lightning", "torch", "logging")
 _LEAST_PART = 1 / 4  # of a module's parameters, for a submodule to pass for a model of its own
 
 Ties = dict[str, tuple[str, tuple[int, ...]]]  # the weight whose memory each shows, and in which order of dimensions
@@ -59,25 +60,31 @@ def copies_within(root: nn.Module) -> dict[str, str]:
 def copies_beside(root: nn.Module, keepers: Iterable[Any]) -> Iterator[tuple[Tensor, Tensor]]:
     """Pairs of a tensor in a copy of the model, which an object such as a callback keeps, and the module's own."""
     own = list(root.modules())
+    roots = {id(each): each for each in (*keepers, *map(vars, own))}
+
+    def is_leaf(item: Any) -> bool:
+        return isinstance(item, nn.Module) or (id(item) not in roots and _keeps_no_copies(item))
+
+    found = reachable(roots.values(), _DEPTH, is_leaf)
+    pending, seen = [each for each in found if isinstance(each, nn.Module)], set(map(id, own))
     originals: dict[tuple, Iterator[nn.Module]] = {}
-    seen = set(map(id, own))
-    pending = [(item, 0) for item in (*keepers, *map(vars, own))]
-    for item, depth in pending:
-        if id(item) in seen or depth > _DEPTH or isinstance(item, (Tensor, type, str)):
+    for module in pending:
+        if id(module) in seen:
             continue
-        seen.add(id(item))
-        if isinstance(item, nn.Module):
-            originals = originals or _by_build(own)
-            if (alike := originals.get(_build(item))) is None:
-                pending += [(child, depth) for child in item.children()]
-                continue
+        seen.add(id(module))
+        originals = originals or _by_build(own)
+        if (alike := originals.get(_build(module))) is None:
+            pending += module.children()
+        else:
             tensors = named_tensors(next(alike))
-            yield from ((each, tensors[name]) for name, each in named_tensors(item).items() if name in tensors)
-        elif isinstance(item, (dict, list, tuple)):
-            members = item.values() if isinstance(item, dict) else item
-            pending += [(each, depth + 1) for each in members] if len(item) < _LONG else []
-        elif depth == 0 or not type(item).__module__.startswith(("lightning", "pytorch_lightning", "torch", "logging")):
-            pending += [(each, depth + 1) for each in getattr(item, "__dict__", {}).values()]
+            yield from ((each, tensors[name]) for name, each in named_tensors(module).items() if name in tensors)
+
+
+def _keeps_no_copies(item: Any) -> bool:
+    """Whether the search for modules ends at this object. A set has another order on each rank."""
+    if isinstance(item, (dict, list, tuple)):
+        return False
+    return isinstance(item, (Tensor, type, set)) or type(item).__module__.startswith(_LIBRARIES)
 
 
 def _by_build(modules: Iterable[nn.Module]) -> dict[tuple, Iterator[nn.Module]]:

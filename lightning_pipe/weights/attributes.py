@@ -1,9 +1,7 @@
 """Tensors that modules keep in plain attributes, outside their parameters and buffers."""
 
-from collections import deque
 from collections.abc import Iterator, Mapping
 from operator import or_
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +9,11 @@ from torchmetrics import Metric
 
 from lightning_pipe.comm import Group
 from lightning_pipe.compat import internals
+from lightning_pipe.tree import reachable
 from lightning_pipe.weights.building.deferred import UnbuiltTensor, allocate, fingerprint, memory_of
 from lightning_pipe.weights.transfer import send
 
-_DEPTH = 3  # of containers and plain objects below a module
-_LONG = 10_000  # a longer container is data
+_DEPTH = 4  # of containers and plain objects below a module
 
 
 def _attributes(root: nn.Module) -> Iterator[tuple[str, nn.Module, Tensor]]:
@@ -50,23 +48,9 @@ def derived_attributes(root: nn.Module, weights: Mapping[str, Tensor]) -> dict[s
 
 def allocate_attributes(root: nn.Module) -> None:
     """Give data to the tables and masks that are no buffers, which every rank needs."""
-    seen: set[int] = set()
-    for part in root.modules():
-        _allocate_within(vars(part), _DEPTH, seen)
-
-
-def _allocate_within(item: Any, depth: int, seen: set[int]) -> None:
-    if isinstance(item, Tensor):
+    for item in reachable(map(vars, root.modules()), _DEPTH, lambda item: isinstance(item, Tensor) or callable(item)):
         if isinstance(item, UnbuiltTensor) and item.grad_fn is None:
             allocate(item)
-        return
-    if depth < 0 or id(item) in seen or callable(item):
-        return
-    seen.add(id(item))
-    members = item if isinstance(item, (dict, list, tuple, set, deque)) else getattr(item, "__dict__", ())
-    if len(members) <= _LONG:
-        for member in list(members.values() if isinstance(members, Mapping) else members):
-            _allocate_within(member, depth - 1, seen)
 
 
 def share_constants(root: nn.Module, pipeline: Group) -> None:
