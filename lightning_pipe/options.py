@@ -172,13 +172,9 @@ class Options:
     def microbatch_count(self, pipeline_size: int) -> int:
         return self.microbatches or (1 if pipeline_size == 1 else MICROBATCHES_PER_RANK * pipeline_size)
 
-    def planned_microbatches(self, pipeline_size: int, found: int | None = None) -> int:
-        """How many to plan for, if the first batch was cut into `found`, or before any batch.
-
-        No fewer than the ranks, since `activation_memory` is relative to a pipeline that is full.
-        """
-        likely = _STEADY_MICROBATCHES_PER_RANK * pipeline_size if found is None else max(found, pipeline_size)
-        return min(self.microbatch_count(pipeline_size), likely)
+    def planned_microbatches(self, pipeline_size: int) -> int:
+        """How many to plan for before any batch."""
+        return min(self.microbatch_count(pipeline_size), _STEADY_MICROBATCHES_PER_RANK * pipeline_size)
 
     def expected_stages(self, pipeline_size: int) -> int:
         """How finely to divide the model before the layout is known."""

@@ -65,15 +65,12 @@ TorchElasticEnvironment = fabric.plugins.environments.TorchElasticEnvironment
 Trainer = pl.Trainer
 TrainerFn = pl.trainer.states.TrainerFn
 TrainerStatus = pl.trainer.states.TrainerStatus
-WeightAveraging = pl.callbacks.WeightAveraging
-grad_norm = pl.utilities.grad_norm
 is_param_in_hook_signature = pl.utilities.signature_utils.is_param_in_hook_signature
 move_data_to_device = pl.utilities.move_data_to_device
 pl_worker_init_function = fabric.utilities.seed.pl_worker_init_function
 rank_zero_info = pl.utilities.rank_zero_info
 rank_zero_only = pl.utilities.rank_zero_only
 rank_zero_warn = pl.utilities.rank_zero_warn
-reset_seed = fabric.utilities.seed.reset_seed
 seed_everything = pl.seed_everything
 sized_len = fabric.utilities.data.sized_len
 

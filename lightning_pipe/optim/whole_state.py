@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from lightning_pipe.compat import internals
 from lightning_pipe.optim.local_params import narrow_state
@@ -53,11 +52,6 @@ class _Leaf:
 
     def __init__(self, index: int) -> None:
         self.index = index
-
-
-def own_state(optimizer: Optimizer) -> MutableMapping:
-    """The entries that this rank keeps, whether or not the store is open."""
-    return optimizer.state.own if isinstance(optimizer.state, WholeState) else optimizer.state
 
 
 class WholeState(MutableMapping):

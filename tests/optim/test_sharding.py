@@ -9,7 +9,6 @@ from lightning.pytorch.utilities import grad_norm
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from lightning_pipe.optim.whole_state import own_state
 from tests.optim.scenarios import TWO_BY_TWO, Awkward, train, whole
 from tests.trainer.helpers import assert_parity, assert_refused, on_pipeline, shares, text
 
@@ -151,7 +150,8 @@ def local_size(tensor):
 
 class Measured(Awkward):
     def on_train_batch_end(self, *args):
-        states = own_state(self.trainer.optimizers[0]).values()
+        table = self.trainer.optimizers[0].state
+        states = getattr(table, "own", table).values()
         self.sizes = {
             "state": sum(local_size(each) for state in states for key, each in state.items() if key != "step"),
             "weights": sum(map(local_size, self.parameters())),
