@@ -1,8 +1,9 @@
-"""Replacing an attribute, or the body of a function, for the length of a `with` block."""
+"""Replacing an attribute, a context variable or the body of a function, for the length of a `with` block."""
 
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache, partial
 from types import FunctionType
 from typing import Any
@@ -19,6 +20,15 @@ def replaced(owner: Any, name: str, replacement: Any) -> Iterator[None]:
             setattr(owner, name, own)
         else:
             delattr(owner, name)
+
+
+@contextmanager
+def assigned(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 _signature = lru_cache(maxsize=256)(inspect.signature)

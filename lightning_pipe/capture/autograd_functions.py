@@ -19,7 +19,7 @@ from lightning_pipe.compat.autograd import (
 )
 from lightning_pipe.compat.pytorch import APPLY_IS_NATIVE, INPUT_SAVER, save_inputs_unseen
 from lightning_pipe.errors import PipeError
-from lightning_pipe.patching import replaced
+from lightning_pipe.patching import assigned, replaced
 
 _Handler = Callable[[type, Callable[..., Any], tuple, dict], Any]
 
@@ -33,7 +33,7 @@ def autograd_functions_routed(route: _Handler, wanted: Callable[[], bool]) -> It
     router = _Router(route, lambda: wanted() and not _IS_PASSING.get())
     # An `apply` that is written in Python ends in this one, and so do the functions that functorch generates.
     with (
-        _passing(False),
+        assigned(_IS_PASSING, False),
         replaced(FunctionBase, "apply", router),
         router.diverting_native_calls() if APPLY_IS_NATIVE else nullcontext(),
     ):
@@ -43,16 +43,7 @@ def autograd_functions_routed(route: _Handler, wanted: Callable[[], bool]) -> It
 def native_apply(function: Any) -> Callable[..., Any]:
     """The function's `apply`, never routed, and without the checks for functorch and `setup_context`."""
     apply = super(FunctionBase, function).apply
-    return _passing(True)(apply) if APPLY_IS_NATIVE else apply
-
-
-@contextmanager
-def _passing(is_on: bool) -> Iterator[None]:
-    token = _IS_PASSING.set(is_on)
-    try:
-        yield
-    finally:
-        _IS_PASSING.reset(token)
+    return assigned(_IS_PASSING, True)(apply) if APPLY_IS_NATIVE else apply
 
 
 class _Diverted(NamedTuple):

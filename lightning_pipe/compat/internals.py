@@ -30,17 +30,17 @@ make_subclass = Tensor._make_subclass
 
 
 # A module calls this attribute, if it is set, in place of its hooks and its forward.
-_CALL_OVERRIDE = "_compiled_call_impl"
+CALL_OVERRIDE = "_compiled_call_impl"
 
 
 def current_call(module: torch.nn.Module) -> Callable[..., Any]:
     """What calling the module does."""
-    return vars(module).get(_CALL_OVERRIDE) or module._call_impl
+    return vars(module).get(CALL_OVERRIDE) or module._call_impl
 
 
 def compiled_call(module: nn.Module) -> Callable[..., Any] | None:
     """What `module.compile()` has made of its call."""
-    return vars(module).get(_CALL_OVERRIDE)
+    return vars(module).get(CALL_OVERRIDE)
 
 
 def eager_call(module: nn.Module) -> Callable[..., Any]:

@@ -11,10 +11,10 @@ import torch
 from torch import nn
 from torch.utils import _python_dispatch
 
-from lightning_pipe.patching import replaced
+from lightning_pipe.compat.internals import CALL_OVERRIDE, top_saved_tensor_hooks
+from lightning_pipe.patching import assigned, replaced
 
 _IS_PROFILED = ContextVar("is_profiled", default=True)  # torch has no way to read this flag of its own
-_CALL = "_compiled_call_impl"  # a module calls this, if it is set, in place of its hooks and its forward
 
 
 class ThreadState(NamedTuple):
@@ -32,7 +32,7 @@ class ThreadState(NamedTuple):
     def now(cls) -> "ThreadState":
         keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
         depths = torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()
-        return cls(*keys, *depths, _top_hooks(), torch.is_grad_enabled(), _IS_PROFILED.get())
+        return cls(*keys, *depths, top_saved_tensor_hooks(), torch.is_grad_enabled(), _IS_PROFILED.get())
 
     @contextmanager
     def restored(self) -> Iterator[None]:
@@ -42,7 +42,7 @@ class ThreadState(NamedTuple):
                 stack.callback(torch._C._push_on_torch_function_stack, torch._C._pop_torch_function_stack())
             while torch._C._len_torch_dispatch_stack() > self.dispatch_modes:
                 stack.callback(_python_dispatch._push_mode, _python_dispatch._pop_mode())
-            while (hooks := _top_hooks()) is not None and hooks != self.saved_tensor_hooks:
+            while (hooks := top_saved_tensor_hooks()) is not None and hooks != self.saved_tensor_hooks:
                 torch._C._autograd._pop_saved_tensors_default_hooks()
                 stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *hooks)
             stack.enter_context(torch._C._ForceDispatchKeyGuard(self.included, self.excluded))
@@ -58,17 +58,12 @@ def profiled(is_on: bool) -> Iterator[None]:
 
     One that records shapes keeps weak references to their tensors, which then cannot `become` others.
     """
-    token = _IS_PROFILED.set(is_on)
     torch._C._autograd._enable_record_function(is_on)
     try:
-        yield
+        with assigned(_IS_PROFILED, is_on):
+            yield
     finally:
-        _IS_PROFILED.reset(token)
         torch._C._autograd._enable_record_function(_IS_PROFILED.get())
-
-
-def _top_hooks() -> Any:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
 def _forget(tensor: Any) -> None:
@@ -83,9 +78,11 @@ def module_calls_routed(route: Callable[..., Any], is_wanted: Callable[[], bool]
     """Calling any module, hooks and all, calls `route(module, *args, **kwargs)` while `is_wanted()`."""
 
     def get(module: nn.Module) -> Any:
-        return partial(route, module) if is_wanted() else vars(module).get(_CALL)
+        return partial(route, module) if is_wanted() else vars(module).get(CALL_OVERRIDE)
 
-    return replaced(nn.Module, _CALL, property(get, lambda module, call: vars(module).__setitem__(_CALL, call)))
+    return replaced(
+        nn.Module, CALL_OVERRIDE, property(get, lambda module, call: vars(module).__setitem__(CALL_OVERRIDE, call))
+    )
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Times each unit's passes within a real batch, and what the pipeline itself adds to an action."""
 
-import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 from lightning_pipe.graph.ir import Call
 from lightning_pipe.graph.weights import Weights
 from lightning_pipe.plan.timing import Timing
-from lightning_pipe.runtime.tracer import Bound, Tracer
+from lightning_pipe.runtime.tracer import Bound, Tracer, mark_time
 from lightning_pipe.schedule import Action, Kind
 
 _BEGINS, _ENDS, _HAS_GRADIENT = range(3)  # what a mark says of its unit
@@ -40,13 +39,7 @@ class Stopwatch(Tracer):
         self._kind: Kind | None = None
         self._start: Any = None
         self._marks: list[tuple[Any, int, str]] = []
-
-    def _now(self) -> Any:
-        if self._device.type != "cuda":
-            return time.perf_counter()
-        event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self._device))
-        return event
+        self._now = partial(mark_time, device)
 
     @contextmanager
     def action(self, action: Action) -> Iterator[None]:

@@ -1,8 +1,11 @@
 """Observers of a rank's work: for traces, timing and offloading."""
 
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_pipe.graph.ir import Call
@@ -10,6 +13,15 @@ from lightning_pipe.schedule import Action
 
 Bound = Callable[[list[Tensor]], list[Tensor]]
 _NOTHING = nullcontext()
+
+
+def mark_time(device: torch.device) -> Any:
+    """The present moment. On a GPU it is an event in the stream, so the host does not wait."""
+    if device.type != "cuda":
+        return time.perf_counter()
+    event = torch.cuda.Event(enable_timing=True)
+    event.record(torch.cuda.current_stream(device))
+    return event
 
 
 class Tracer:

@@ -1,7 +1,6 @@
 """Proxies for the weights that other ranks hold."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from lightning_pipe.compat import internals
 from lightning_pipe.compat.internals import PARAMETER_FLAG
 from lightning_pipe.graph.weights import RemoteWeightError
 from lightning_pipe.operations import Operation, declared_writes, describe
+from lightning_pipe.patching import assigned
 from lightning_pipe.tree import Arguments, replace_tensors
 from lightning_pipe.weights.building.deferred import UnbuiltTensor, as_class, ordinary_class
 
@@ -38,14 +38,9 @@ _GRADIENT: Any = Tensor.grad
 _IS_UPDATING = ContextVar("is_updating", default=False)
 
 
-@contextmanager
-def updating(is_updating: bool = True) -> Iterator[None]:
+def updating(is_updating: bool = True) -> AbstractContextManager[None]:
     """A context for an optimizer's update, which every rank runs. What it computes from a proxy is a proxy too."""
-    token = _IS_UPDATING.set(is_updating)
-    try:
-        yield
-    finally:
-        _IS_UPDATING.reset(token)
+    return assigned(_IS_UPDATING, is_updating)
 
 
 class TensorMeta(NamedTuple):

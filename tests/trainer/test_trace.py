@@ -14,6 +14,7 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from torch import nn
 
 from lightning_pipe import PipeConfigError, PipeStrategy
+from lightning_pipe.runtime import tracer
 from lightning_pipe.schedule import Action, Kind, build_schedule, simulate
 from lightning_pipe.trainer.steps import trace
 from lightning_pipe.trainer.steps.trace import (
@@ -62,7 +63,11 @@ def fit(path, steps, **options):
     skewed = SimpleNamespace(perf_counter=lambda: time.perf_counter() + 3600 * dist.group.WORLD.rank())
     module, logger, strategy = Net(), Logged(), PipeStrategy(num_microbatches=MICROBATCHES, **options)
     trainer = quiet_trainer(strategy, max_epochs=1, logger=logger, callbacks=[PipelineTrace(path, steps)])
-    with mock.patch.object(trace, "time", skewed), warnings.catch_warnings(record=True) as caught:
+    with (
+        mock.patch.object(trace, "time", skewed),
+        mock.patch.object(tracer, "time", skewed),
+        warnings.catch_warnings(record=True) as caught,
+    ):
         warnings.simplefilter("always")
         trainer.fit(module)
     return SimpleNamespace(recording=module.recording, logged=logger.rows, warnings=str([*map(str, caught)]))

@@ -6,6 +6,7 @@ import reprlib
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
@@ -19,7 +20,7 @@ from lightning_pipe import limits
 from lightning_pipe.comm import Group, Topology
 from lightning_pipe.compat.lightning import Callback, LightningModule, Trainer, rank_zero_info, rank_zero_warn
 from lightning_pipe.errors import PipeConfigError, PipeError
-from lightning_pipe.runtime.tracer import Tracer
+from lightning_pipe.runtime.tracer import Tracer, mark_time
 from lightning_pipe.schedule import Action, Kind
 from lightning_pipe.trainer.ranks import RanksStrategy
 from lightning_pipe.trainer.steps.running import Steps
@@ -63,14 +64,8 @@ class ActionTimer(Tracer):
         self._device, self.inner = device, inner or Tracer()
         self._marks: list[tuple[Action, Any, Any, Any]] = []
         self._received: Any = None
+        self._mark = partial(mark_time, device)
         self._began = self._mark()
-
-    def _mark(self) -> Any:
-        if self._device.type != "cuda":
-            return time.perf_counter()
-        event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self._device))
-        return event
 
     @override
     @contextmanager
