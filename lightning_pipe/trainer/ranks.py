@@ -32,6 +32,8 @@ T = TypeVar("T")
 
 
 class RanksStrategy(internals.BaseStrategy):
+    """The base of `PipeStrategy` that starts the ranks, numbers them, and makes collective calls."""
+
     is_distributed = True
 
     def __init__(self, options: Options, backend: str | None, timeout: timedelta) -> None:
