@@ -17,7 +17,7 @@ from lightning_pipe.checkpoint.location import Location
 from lightning_pipe.checkpoint.manifest import MANIFEST, Record
 from lightning_pipe.checkpoint.reader import BLOCK, Reader
 from lightning_pipe.checkpoint.shares import assembled
-from lightning_pipe.compat.internals import is_extra_state
+from lightning_pipe.compat.serialization import is_extra_state
 from lightning_pipe.errors import PipeConfigError, PipeError
 
 

@@ -13,7 +13,8 @@ from lightning_pipe.checkpoint.location import Location
 from lightning_pipe.checkpoint.manifest import Record
 from lightning_pipe.checkpoint.ownership import is_sharded
 from lightning_pipe.checkpoint.reader import NoManifest, Reader, unpickle
-from lightning_pipe.compat.internals import is_extra_state, make_dataless, map_only
+from lightning_pipe.compat.internals import make_dataless, map_only
+from lightning_pipe.compat.serialization import is_extra_state
 from lightning_pipe.tree import Path, with_values
 from lightning_pipe.weights.shards import box_of
 

@@ -7,7 +7,8 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_pipe.compat.internals import COMPILED, module_versions, set_module_versions
+from lightning_pipe.compat.internals import COMPILED
+from lightning_pipe.compat.serialization import module_versions, set_module_versions
 from lightning_pipe.errors import PipeError
 
 _OTHER_STATE = "other_state"  # what an optimizer keeps in `state` for no parameter, such as a count of steps

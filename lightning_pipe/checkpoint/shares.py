@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from lightning_pipe.checkpoint import embedded
 from lightning_pipe.checkpoint.manifest import Chunk, Record
 from lightning_pipe.checkpoint.names import by_position, is_torch_layout
-from lightning_pipe.compat.internals import is_extra_state
+from lightning_pipe.compat.serialization import is_extra_state
 from lightning_pipe.errors import PipeError
 from lightning_pipe.tree import Path, addressed, show, with_values
 

@@ -19,7 +19,7 @@ from lightning_pipe.comm import handshake
 from lightning_pipe.comm.codec import PREFIX, Buffer, Encoded, decode
 from lightning_pipe.comm.faults import Disconnected
 from lightning_pipe.comm.topology import Topology
-from lightning_pipe.compat.internals import collectives_begun, collectives_by_group
+from lightning_pipe.compat.distributed import collectives_begun, collectives_by_group
 from lightning_pipe.errors import PipeError, portable_error
 
 POLL_SECONDS = 0.1  # seconds between a waiting rank's looks at the others

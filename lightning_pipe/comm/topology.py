@@ -16,7 +16,7 @@ from lightning_pipe.comm.group import Group
 from lightning_pipe.comm.links import connecting_on_demand, is_small
 from lightning_pipe.comm.objects import OBJECT_TAG
 from lightning_pipe.comm.transport import PAYLOAD_SMS, Transport, neighbours, ring_edges
-from lightning_pipe.compat.internals import nccl_options
+from lightning_pipe.compat.distributed import nccl_options
 from lightning_pipe.compat.pytorch import forget_shardings
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.options import duration

@@ -1,16 +1,13 @@
-"""The private names of torch that the package relies on. The `test_internals.py` files pin what they do."""
+"""The private names of torch's tensors, operators and modules. The `test_internals.py` files pin what they do."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from datetime import timedelta
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed import _functional_collectives
-from torch.nn import Parameter
 from torch.optim import Optimizer
 from torch.utils import _foreach_utils, _python_dispatch, _pytree
 
@@ -187,15 +184,6 @@ def checkpoint_region() -> object | None:
     return hooks[0] if hooks and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint" else None
 
 
-def nccl_options(most_sms: int, timeout: timedelta) -> Any:
-    """For a group whose kernels take at most so many SMs."""
-    options = torch.distributed.distributed_c10d.ProcessGroupNCCL.Options()
-    options._timeout = timeout  # or `new_group` warns that it is not its own
-    if hasattr(options, "config"):  # torch has it only if its NCCL does
-        options.config.max_ctas = most_sms
-    return options
-
-
 def version(tensor: Tensor) -> int:
     """A count of in-place writes. Inference tensors keep none."""
     return -1 if tensor.is_inference() else tensor._version
@@ -274,11 +262,6 @@ map_only: Callable[..., Any] = _pytree.tree_map_only
 
 # What `nn.Parameter` sets on a tensor subclass, whose class it leaves alone.
 PARAMETER_FLAG = "_is_param"
-# Methods that give a module's tensors their initial values, by convention: its own, and those of a given submodule.
-RESET_METHODS = ("reset_parameters", "_reset_parameters")
-SUBMODULE_INITIALIZER = "_init_weights"
-# What `from_pretrained` of transformers sets on the weights that it has loaded.
-LOADED_FLAG = "_is_hf_initialized"
 # Private attributes and methods of a tensor that read none of its data. Setting one is spelled with "=".
 DATALESS_OPERATIONS = frozenset({
     "_version", "_base", "_is_view", "_use_count", "_has_compatible_shallow_copy_type",
@@ -296,40 +279,6 @@ def without_modes() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def subclass_data_through(
-    convert: Callable[[Tensor], Tensor], make_instead: Callable[[Any, Tensor], Tensor | None]
-) -> Iterator[None]:
-    """Convert the data that any other subclass of Tensor or Parameter is made from. No mode sees those calls.
-
-    `make_instead` gets the class and the data first, and may return the instance.
-    """
-    make, new, was_set = Tensor._make_subclass, vars(Parameter)["__new__"], vars(Tensor).get("_make_subclass")
-
-    def make_subclass(cls: Any, data: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if (made := make_instead(cls, data)) is None:
-            return make(cls, convert(data), *args, **kwargs)
-        return made.requires_grad_(args[0] if args else kwargs.get("require_grad", False))
-
-    def new_parameter(cls: Any, data: Any = None, *args: Any, **kwargs: Any) -> Tensor:
-        return new(cls, data if cls is Parameter else convert(data), *args, **kwargs)
-
-    type.__setattr__(Tensor, "_make_subclass", staticmethod(make_subclass))
-    type.__setattr__(Parameter, "__new__", staticmethod(new_parameter))
-    try:
-        yield
-    finally:
-        type.__setattr__(Parameter, "__new__", new)
-        type.__delattr__(Tensor, "_make_subclass")
-        if was_set is not None:
-            type.__setattr__(Tensor, "_make_subclass", was_set)
-
-
-def with_device_query(kind: type[Tensor], meta: Tensor) -> Tensor:
-    """A subclass instance whose `device` is whatever its `__torch_dispatch__` answers."""
-    return make_subclass(kind, meta, False, dispatch_device=True)
-
-
 def writes_arguments(operator: Any) -> bool:
     return bool(operator._schema.is_mutable)
 
@@ -343,11 +292,6 @@ def written_arguments(operator: Any, args: tuple, kwargs: dict[str, Any]) -> lis
         if (each.alias_info and each.alias_info.is_write) or each.name in ("running_mean", "running_var")
     ]
     return leaves([given.get(name) for name in names])
-
-
-def twister_words(state: Tensor) -> np.ndarray:
-    """The 624 words of the Mersenne Twister, as a view into the state of a CPU generator."""
-    return state.numpy()[24 : 24 + 624 * 8].view(np.uint64)
 
 
 def tensor_slots(module: torch.nn.Module) -> tuple[Any, Any]:
@@ -379,22 +323,6 @@ def script_makers() -> list[tuple[Any, str]]:
     return [(torch.jit._recursive, "create_script_module"), (torch.jit._trace, "trace_module"), *public]
 
 
-def collectives_begun() -> int:
-    """On the default process group, or -1 if there is none."""
-    group: Any = torch.distributed.group.WORLD
-    return -1 if group is None else group._get_sequence_number_for_group()
-
-
-def collectives_by_group() -> dict[str, int]:
-    """The collectives begun on each process group of this rank, by the name that the group has on all its ranks."""
-    counts: dict[str, int] = {}
-    groups: dict[Any, str] = dict(torch.distributed.distributed_c10d._world.pg_names)
-    for group, name in groups.items():
-        with suppress(RuntimeError):  # not every backend counts
-            counts[name] = group._get_sequence_number_for_group()
-    return counts
-
-
 # For batches
 
 # The attribute in which a Hugging Face `BatchEncoding` has a list with an item for each row.
@@ -403,16 +331,6 @@ ENCODINGS = "_encodings"
 # For the tensor axis
 
 AsyncCollectiveTensor = _functional_collectives.AsyncCollectiveTensor
-
-
-def local_tensor(tensor: Any) -> Tensor:
-    """The very tensor inside a DTensor, where `to_local` may give a view."""
-    return tensor._local_tensor
-
-
-def set_local_tensor(tensor: Any, local: Tensor) -> None:
-    """Assigning to a DTensor's `data` does not reach the tensor inside."""
-    tensor._local_tensor = local
 
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
@@ -446,17 +364,3 @@ def hook_table_names(optimizer: Optimizer) -> list[str]:
 
 # The child in which the wrapper from `torch.compile` keeps the module.
 COMPILED = "_orig_mod"
-
-
-def is_extra_state(name: Any) -> bool:
-    """Whether this entry of a state dict comes from a module's `get_extra_state`."""
-    return isinstance(name, str) and name.rpartition(".")[2] == "_extra_state"
-
-
-def module_versions(state_dict: Mapping[str, Any]) -> dict[str, Any] | None:
-    """By the name of each module. Torch keeps them in an attribute of the dict."""
-    return getattr(state_dict, "_metadata", None)
-
-
-def set_module_versions(state_dict: Mapping[str, Any], versions: dict[str, Any]) -> None:
-    vars(state_dict)["_metadata"] = versions

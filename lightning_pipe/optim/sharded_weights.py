@@ -16,7 +16,8 @@ from torch.distributed.tensor import DTensor, Shard
 
 from lightning_pipe.comm import Topology
 from lightning_pipe.compat import internals
-from lightning_pipe.compat.internals import GRADIENT_HOOK_TABLES, local_tensor
+from lightning_pipe.compat.distributed import local_tensor
+from lightning_pipe.compat.internals import GRADIENT_HOOK_TABLES
 from lightning_pipe.operations import FREEZING, describe
 from lightning_pipe.tree import replace_tensors
 from lightning_pipe.weights.shards import (

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from lightning_pipe.compat.lightning import Precision
-from lightning_pipe.weights.building.deferred import deferring
+from lightning_pipe.weights.building.context import deferring
 from lightning_pipe.weights.building.files import reading_later
 
 

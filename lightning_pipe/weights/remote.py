@@ -13,7 +13,8 @@ from lightning_pipe.graph.weights import RemoteWeightError
 from lightning_pipe.operations import Operation, declared_writes, describe
 from lightning_pipe.patching import assigned
 from lightning_pipe.tree import Arguments, replace_tensors
-from lightning_pipe.weights.building.deferred import UnbuiltTensor, as_class, ordinary_class
+from lightning_pipe.weights.building.context import as_class
+from lightning_pipe.weights.building.deferred import UnbuiltTensor, ordinary_class
 
 CONVERTING = frozenset({"to", "cpu", "cuda"})
 # Their results are proxies too, so that `state_dict()`, `module.to()` and `weight.data.zero_()` work.

@@ -20,7 +20,8 @@ from lightning_pipe import PipeStrategy
 from lightning_pipe.compat import internals
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.weights import transfer
-from lightning_pipe.weights.building.deferred import UnbuiltTensor, allocate, deferring, value_of
+from lightning_pipe.weights.building.context import deferring
+from lightning_pipe.weights.building.deferred import UnbuiltTensor, allocate, value_of
 from lightning_pipe.weights.building.resetting import reset_meta_tensors
 from tests.trainer.harness import quiet_trainer
 

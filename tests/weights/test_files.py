@@ -11,7 +11,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from lightning_pipe.weights.building.deferred import UnbuiltTensor, deferring, fingerprint, value_of
+from lightning_pipe.weights.building.context import deferring
+from lightning_pipe.weights.building.deferred import UnbuiltTensor, fingerprint, value_of
 from lightning_pipe.weights.building.files import reading_later
 from tests.weights.test_building import assert_same, peak_bytes, place, trainer_for
 from tests.weights.test_placement import bytes_held

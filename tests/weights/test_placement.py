@@ -15,7 +15,7 @@ from lightning_pipe import PipeStrategy
 from lightning_pipe.comm import Topology
 from lightning_pipe.compat.python import catch_warnings
 from lightning_pipe.options import Options
-from lightning_pipe.weights.building.deferred import deferring
+from lightning_pipe.weights.building.context import deferring
 from lightning_pipe.weights.placement import Placement
 from lightning_pipe.weights.transfer import Delivery, lean_order
 from tests.weights.test_building import Stack, assert_same, held, peak_bytes, tensors_of, trainer_for

@@ -20,7 +20,7 @@ from lightning_pipe.compat.python import catch_warnings
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.options import Options
 from lightning_pipe.weights.building import record
-from lightning_pipe.weights.building.deferred import deferring
+from lightning_pipe.weights.building.context import deferring
 from lightning_pipe.weights.building.matching import match_names
 from lightning_pipe.weights.placement import Placement
 from tests.weights.test_building import Configured, Stack, assert_same, held, loader, peak_bytes, place, trainer_for

@@ -11,7 +11,7 @@ from torch.utils.data import DistributedSampler
 from lightning_pipe.comm import Topology
 from lightning_pipe.comm.script_ranks import as_process, as_replica, script_ranks
 from lightning_pipe.compat import lightning_internals as internals
-from lightning_pipe.compat.internals import collectives_begun
+from lightning_pipe.compat.distributed import collectives_begun
 from lightning_pipe.compat.lightning import ClusterEnvironment, Trainer, every, pl
 from lightning_pipe.patching import replaced
 

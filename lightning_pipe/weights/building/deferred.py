@@ -5,17 +5,15 @@ meta device. Whatever cannot be recorded runs at once on replayed values, so the
 """
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from lightning_pipe.compat import bitsandbytes, internals
+from lightning_pipe.compat import internals
+from lightning_pipe.compat.building import with_device_query
 from lightning_pipe.compat.internals import become, make_subclass, rearm_gradient_hooks, without_subclass_overrides
 from lightning_pipe.errors import PipeError
 from lightning_pipe.operations import describe
@@ -50,9 +48,11 @@ _NEEDING_MEMORY = frozenset({
 class UnbuiltTensor(Tensor):
     """A deferred weight: it has no data yet, only a record of what the constructor did to it."""
 
+    ordinary: Any = None  # the class that a subclass stands for
+
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
-        return _dispatch(func, args, kwargs or {}, is_building=False)
+        return dispatch(func, args, kwargs or {}, is_building=False)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
@@ -77,74 +77,11 @@ class UnbuiltTensor(Tensor):
             return func(*args, **kwargs)
 
 
-class _Unbuilt4bit(UnbuiltTensor):
-    """A mixin for the class of a 4-bit weight, so that packing it is recorded too."""
-
-    ordinary: Any
-
-    def to(self, *args: Any, **kwargs: Any) -> Any:
-        with deferring():  # it makes a new instance, also after the build
-            return self.ordinary.to(self, *args, **kwargs)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        clone = as_class(self.ordinary, self.detach().clone())
-        memo[id(self)] = clone
-        for key, value in vars(self).items():  # its layer is among them, and may not be a part of the copy
-            vars(clone)[key] = (
-                memo.get(id(value), value) if isinstance(value, nn.Module) else copy.deepcopy(value, memo)
-            )
-        return clone
-
-
-@cache
-def _deferred_class(kind: type) -> type[Tensor]:
-    """The deferred subclass of a 4-bit weight's class. It keeps the name, by which peft and transformers know it."""
-    return type(kind.__name__, (_Unbuilt4bit, kind), {"ordinary": kind})
-
-
-def as_class(kind: type, data: Tensor) -> Tensor:
-    """A deferred tensor that shares memory with `data`, and is of this class too if that is a 4-bit weight's."""
-    if not bitsandbytes.is_4bit(kind):
-        return data.detach()
-    with internals.without_modes():
-        return internals.with_device_query(_deferred_class(kind), _view(data).on(data.untyped_storage()))
-
-
-def _deferred_instance(kind: type, data: Tensor) -> Tensor | None:
-    return as_class(kind, data) if isinstance(data, UnbuiltTensor) and bitsandbytes.is_4bit(kind) else None
-
-
-class _Recording(internals.DispatchMode):
-    """The dispatch mode of `deferring`, which defers large new tensors."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        return _dispatch(func, args, kwargs or {}, is_building=True)
-
-
-class _UndispatchedCalls(TorchFunctionMode):
-    """A mode for `real.data = deferred` and `torch.tensor([deferred])`, which reach no dispatcher or subclass."""
-
-    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        is_assignment = getattr(func, "__name__", None) == "__set__" and describe(func).name == "data="
-        if is_assignment and isinstance(args[1], UnbuiltTensor) and not isinstance(args[0], UnbuiltTensor):
-            args = (args[0], allocate(args[1].detach()))
-        elif func in (torch.tensor, torch.as_tensor, torch.asarray) and args and isinstance(args[0], (list, tuple)):
-            args = internals.map_only(UnbuiltTensor, value_of, args)
-        return func(*args, **(kwargs or {}))
-
-
-@contextmanager
-def deferring() -> Iterator[None]:
-    """Large CPU tensors that are made in this context are deferred."""
-    with internals.subclass_data_through(allocate, _deferred_instance), _UndispatchedCalls(), _Recording():
-        yield
-
-
 def blank_like(tensor: Tensor) -> Tensor:
     """A deferred tensor of any size that nothing has been written to."""
     meta = torch.empty(tensor.shape, dtype=tensor.dtype, device=_META)
     setattr(meta.untyped_storage(), _MEMORY, Memory(Extent(meta.untyped_storage().nbytes())))
-    return internals.with_device_query(UnbuiltTensor, meta)
+    return with_device_query(UnbuiltTensor, meta)
 
 
 def made_by(function: Callable[..., Tensor], args: tuple, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -152,8 +89,8 @@ def made_by(function: Callable[..., Tensor], args: tuple, shape: Sequence[int], 
     with internals.without_modes():
         meta = torch.empty(shape, dtype=dtype, device=_META)
         setattr(meta.untyped_storage(), _MEMORY, Memory(Extent(meta.untyped_storage().nbytes()), is_filled=True))
-        _memory(meta).last = Write(function, (args, {}), {0: _view(meta)}, None)
-        return internals.with_device_query(UnbuiltTensor, meta)
+        _memory(meta).last = Write(function, (args, {}), {0: view_of(meta)}, None)
+        return with_device_query(UnbuiltTensor, meta)
 
 
 def memory_of(tensor: Tensor) -> Memory:
@@ -165,8 +102,8 @@ def ordinary_class(tensor: Tensor) -> type[Tensor]:
     """The class that the tensor would have after an ordinary build."""
     if not isinstance(tensor, UnbuiltTensor):
         return type(tensor)
-    if isinstance(tensor, _Unbuilt4bit):
-        return tensor.ordinary
+    if (kind := type(tensor).ordinary) is not None:
+        return kind
     return nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor
 
 
@@ -175,7 +112,7 @@ def value_of(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, UnbuiltTensor):
         return tensor.detach()
     with internals.without_modes():
-        view, data = _view(tensor), memory_of(tensor).data
+        view, data = view_of(tensor), memory_of(tensor).data
         return view.on(replay(view) if data is None else data)
 
 
@@ -183,7 +120,7 @@ def fingerprint(tensor: Tensor) -> str | int:
     """A digest of a tensor, deferred or not, that is the same on two ranks only if their values are."""
     with internals.without_modes():
         if isinstance(tensor, UnbuiltTensor) and memory_of(tensor).data is None:
-            return _view(tensor).fingerprint()
+            return view_of(tensor).fingerprint()
         return checksum(value_of(tensor))
 
 
@@ -191,7 +128,7 @@ def allocate(tensor: Tensor) -> Tensor:
     """Make a deferred tensor an ordinary one, in place. Its views go on sharing its memory."""
     if isinstance(tensor, UnbuiltTensor):
         with internals.without_modes():
-            _pin(memory_of(tensor), _view(tensor))
+            _pin(memory_of(tensor), view_of(tensor))
             _become_real(tensor, value_of(tensor))
     return tensor
 
@@ -200,7 +137,7 @@ def compute_together(tensors: Iterable[Tensor]) -> None:
     """Give deferred tensors their memory in one replay, so that what they have in common is computed once."""
     with internals.without_modes():
         waiting = [each for each in tensors if isinstance(each, UnbuiltTensor) and _memory(each).data is None]
-        for tensor, data in zip(waiting, replay_together([_view(each) for each in waiting])):
+        for tensor, data in zip(waiting, replay_together([view_of(each) for each in waiting])):
             _memory(tensor).data = data
 
 
@@ -223,7 +160,7 @@ def _memory(tensor: Tensor) -> Memory:
     return getattr(tensor.untyped_storage(), _MEMORY)
 
 
-def _view(tensor: Tensor) -> View:
+def view_of(tensor: Tensor) -> View:
     memory = _memory(tensor)
     return View(memory.extent, memory.last, tensor.dtype, geometry_of(tensor))
 
@@ -233,7 +170,8 @@ def _pin(memory: Memory, view: View) -> None:
         memory.data = replay(view)
 
 
-def _dispatch(operator: Any, args: tuple, kwargs: dict[str, Any], is_building: bool) -> Any:
+def dispatch(operator: Any, args: tuple, kwargs: dict[str, Any], is_building: bool) -> Any:
+    """Record an operation if it can wait, or else run it on replayed values."""
     if operator is torch.ops.prim.device.default and isinstance(args[0], UnbuiltTensor):
         return _CPU
     given = internals.leaves((args, kwargs))
@@ -262,7 +200,7 @@ class _Call:
     def __init__(self, operator: Any, args: tuple, kwargs: dict[str, Any], tensors: list[Tensor]) -> None:
         self.operator, self.arguments, self.name = operator, (args, kwargs), operator.overloadpacket.__name__
         self.real = [each for each in tensors if not isinstance(each, UnbuiltTensor)]
-        self.views = {id(each): _view(each) for each in tensors if isinstance(each, UnbuiltTensor)}
+        self.views = {id(each): view_of(each) for each in tensors if isinstance(each, UnbuiltTensor)}
         self.memories = {id(each): _memory(each) for each in tensors if isinstance(each, UnbuiltTensor)}
         self.metas = {
             id(each): self.views[id(each)].on(each.untyped_storage()) for each in tensors if id(each) in self.views
@@ -343,7 +281,7 @@ class _Call:
             arguments = internals.map_only(
                 Tensor, lambda each: self.views.get(id(each)) or each.detach().clone(), self.arguments
             )
-            results = {position: _view(meta) for position, meta in new.items()}
+            results = {position: view_of(meta) for position, meta in new.items()}
             write = Write(self.operator, arguments, results, self._pass_draws(outputs))
             for tensor in (*new.values(), *self.written):
                 _memory(tensor).last = write
@@ -369,7 +307,7 @@ class _Call:
         originals = {id(self.metas[id(each)]): each for each in self.written}
 
         def wrap(meta: Tensor) -> Tensor:
-            return originals[id(meta)] if id(meta) in originals else internals.with_device_query(UnbuiltTensor, meta)
+            return originals[id(meta)] if id(meta) in originals else with_device_query(UnbuiltTensor, meta)
 
         return internals.map_only(Tensor, wrap, outputs)
 

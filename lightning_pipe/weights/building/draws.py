@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_pipe.compat import internals
+from lightning_pipe.compat.building import twister_words
 
 _WORDS, _MIDDLE, _LOW_BITS, _TWIST, _DEGREE = 624, 397, 31, 0x9908B0DF, 19937
 # Whole blocks of the generator, and whole groups of the 16 values that torch makes normal together.
@@ -29,7 +29,7 @@ def skip_fill(operator: Any, target: Tensor, args: tuple, kwargs: dict[str, Any]
     operator(torch.empty(drawn, dtype=target.dtype), *args, **kwargs)
     generator = kwargs.get("generator") or torch.default_generator
     state = generator.get_state()
-    words = internals.twister_words(state)
+    words = twister_words(state)
     words[:] = _jump(words, (count - drawn) * (2 if target.dtype is torch.float64 else 1))
     generator.set_state(state)
 

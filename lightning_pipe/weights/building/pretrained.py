@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from lightning_pipe.comm import Group
 from lightning_pipe.compat import internals
+from lightning_pipe.compat.building import LOADED_FLAG
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.weights.building.deferred import UnbuiltTensor, made_by, memory_of, value_of
 from lightning_pipe.weights.building.matching import listing, match_names
@@ -170,7 +171,7 @@ def _may_be_random(weight: Tensor) -> bool:
         return memory.last is None or memory.last.is_random
     if weight.is_meta:
         return not isinstance(weight, Remote)
-    return not vars(weight).get(internals.LOADED_FLAG) and bool((weight != weight.flatten()[:1]).any())
+    return not vars(weight).get(LOADED_FLAG) and bool((weight != weight.flatten()[:1]).any())
 
 
 def _identity(source: str | None) -> str | None:

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from lightning_pipe.compat import internals
+from lightning_pipe.compat.building import RESET_METHODS, SUBMODULE_INITIALIZER
 from lightning_pipe.errors import PipeConfigError
-from lightning_pipe.weights.building.deferred import UnbuiltTensor, blank_like, deferring, memory_of
+from lightning_pipe.weights.building.context import deferring
+from lightning_pipe.weights.building.deferred import UnbuiltTensor, blank_like, memory_of
 from lightning_pipe.weights.remote import take_over
 
 _REMEDY = (
@@ -64,11 +66,11 @@ def _reset(module: nn.Module, outer: Callable[[nn.Module], None] | None, needy: 
     if module not in needy:
         return
     needy.remove(module)
-    own = getattr(module, internals.SUBMODULE_INITIALIZER, None)
+    own = getattr(module, SUBMODULE_INITIALIZER, None)
     initialize = own if _takes(own, module) else outer
     for child in module.children():
         _reset(child, initialize, needy)
-    for method in (*(getattr(module, name, None) for name in internals.RESET_METHODS), own):
+    for method in (*(getattr(module, name, None) for name in RESET_METHODS), own):
         if method is not None and _takes(method):
             method()
     if initialize is not None:

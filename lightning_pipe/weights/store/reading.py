@@ -15,6 +15,7 @@ from lightning_pipe.comm import Topology
 from lightning_pipe.comm.rpc import POLL_SECONDS, Rpc, Unpicklable
 from lightning_pipe.comm.waits import user_code
 from lightning_pipe.compat import internals
+from lightning_pipe.compat.distributed import collectives_begun, local_tensor
 from lightning_pipe.errors import PipeError
 from lightning_pipe.tree import replace_tensors
 from lightning_pipe.weights.shards import DATA_AXIS, TENSOR_AXIS
@@ -87,7 +88,7 @@ class ReadServer:
                 raise PipeError(f"A copy of `{cell.name}` is gone on the rank that held it. Keep it on all ranks.")
             if isinstance(data, DTensor):
                 cuts.update(zip(data.device_mesh.mesh_dim_names or (TENSOR_AXIS,), data.placements))
-                data = internals.local_tensor(data)
+                data = local_tensor(data)
             # A collective in between orders this rank's write before the request.
             is_outdated = cell.before is not None and request.collectives <= cell.before[0]
             return cell.before[1].to(data.device) if cell.before and is_outdated else data
@@ -115,7 +116,7 @@ class WeightReader:
         self._ahead = ReadAhead(self._ask_all)
 
     def _ask_all(self, rank: int, earlier: list[ReadRequest]) -> list[ReadReply | None]:
-        clock, collectives = self._server.clock, internals.collectives_begun()
+        clock, collectives = self._server.clock, collectives_begun()
         return self._rpc.call(
             rank, PrefetchRequests(each._replace(clock=clock, collectives=collectives) for each in earlier)
         )
@@ -132,7 +133,7 @@ class WeightReader:
         rank = pipeline.ranks[pipeline.rank if pipeline.rank in holders else min(holders)]
         rank += (at.get(DATA_AXIS, replicas.rank) - replicas.rank) * tensor.size
         rank += at.get(TENSOR_AXIS, tensor.rank) - tensor.rank
-        request = ReadRequest(self._server.clock, internals.collectives_begun(), subject, **options)
+        request = ReadRequest(self._server.clock, collectives_begun(), subject, **options)
         key = rank, name, request.autocast
         answer = (name and self._ahead.answer(request[:2], key)) or self._wait_for(rank, request)
         if name and _is_small(answer):

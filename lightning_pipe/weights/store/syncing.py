@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from lightning_pipe.comm.waits import user_code
-from lightning_pipe.compat import internals
+from lightning_pipe.compat.distributed import local_tensor, set_local_tensor
 from lightning_pipe.errors import PipeError
 from lightning_pipe.weights.remote import Remote, TensorMeta, give_up, reshape, take_over
 from lightning_pipe.weights.shards import local_of
@@ -196,7 +196,7 @@ def set_data(weight: Tensor, data: Tensor) -> None:
     if not isinstance(weight, DTensor):
         weight.data = data
     elif (data.shape, data.dtype) == (weight.shape, weight.dtype):
-        internals.set_local_tensor(weight, internals.local_tensor(data).detach())
+        set_local_tensor(weight, local_tensor(data).detach())
     else:
         raise PipeError(
             f"The code {user_code()} changes the shape or dtype of a weight that is divided among tensor ranks. Do "

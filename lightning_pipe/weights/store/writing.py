@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_pipe.compat import internals
+from lightning_pipe.compat.distributed import collectives_begun
 from lightning_pipe.weights.remote import Remote, TensorMeta, reshape
 from lightning_pipe.weights.shards import local_of
 from lightning_pipe.weights.store.calls import StoreCall, call_in
@@ -122,7 +122,7 @@ class _Write:
         with store.server.writing:
             for cell in self._cells:
                 if store.has_diverged and cell.key is not None and cell.data is not None and cell.before is None:
-                    cell.before = internals.collectives_begun(), local_of(cell.data).to("cpu", copy=True)
+                    cell.before = collectives_begun(), local_of(cell.data).to("cpu", copy=True)
             result = self._call.make(swaps)
             for cell, whole in self._wholes.items():
                 if cell.data is not None:

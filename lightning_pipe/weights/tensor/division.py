@@ -14,6 +14,7 @@ from lightning_pipe.comm import Topology
 from lightning_pipe.comm.objects import first_by_key
 from lightning_pipe.compat import internals
 from lightning_pipe.compat.devices import draw_without_broadcast
+from lightning_pipe.compat.distributed import local_tensor
 from lightning_pipe.compat.internals import tensor_slots
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.options import TensorOptions
@@ -146,7 +147,7 @@ class Division:
         if not is_holder:
             self._replace(name, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
         elif name in self._foreign:
-            allocate(internals.local_tensor(tensor))
+            allocate(local_tensor(tensor))
         elif not _uses_group(tensor, self._topology.tensor.process_group):
             local = tensor.to_local().detach().to(self._topology.device)
             self._replace(name, DTensor.from_local(local, self._mesh, tensor.placements))
@@ -160,14 +161,14 @@ class Division:
         for source in sources:
             shares.append(torch.empty(shape, dtype=tensor.dtype, device=self._topology.device))
             if source == world.rank:
-                shares[-1].copy_(internals.local_tensor(tensor).detach())
+                shares[-1].copy_(local_tensor(tensor).detach())
             world.broadcast(shares[-1], source)
         if isinstance(tensor, DTensor):
             self._replace(name, torch.cat(shares, dim or 0))
 
     def _align(self, name: str, is_holder: bool) -> None:
         """Give all holders the same value. torch's styles make one mesh agree, but not other stages and replicas."""
-        topology, local = self._topology, internals.local_tensor(self._tensors[name])
+        topology, local = self._topology, local_tensor(self._tensors[name])
         own, share = fingerprint(local), topology.tensor.rank
         first = topology.world.reduce_object({share: own}, first_by_key, what="the divided weights")
         if any(topology.world.distinct(own != first[share], what="the divided weights")):

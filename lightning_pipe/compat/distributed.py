@@ -1,0 +1,43 @@
+"""The private names of `torch.distributed`: of process groups, and of DTensors."""
+
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def nccl_options(most_sms: int, timeout: timedelta) -> Any:
+    """For a group whose kernels take at most so many SMs."""
+    options = torch.distributed.distributed_c10d.ProcessGroupNCCL.Options()
+    options._timeout = timeout  # or `new_group` warns that it is not its own
+    if hasattr(options, "config"):  # torch has it only if its NCCL does
+        options.config.max_ctas = most_sms
+    return options
+
+
+def collectives_begun() -> int:
+    """On the default process group, or -1 if there is none."""
+    group: Any = torch.distributed.group.WORLD
+    return -1 if group is None else group._get_sequence_number_for_group()
+
+
+def collectives_by_group() -> dict[str, int]:
+    """The collectives begun on each process group of this rank, by the name that the group has on all its ranks."""
+    counts: dict[str, int] = {}
+    groups: dict[Any, str] = dict(torch.distributed.distributed_c10d._world.pg_names)
+    for group, name in groups.items():
+        with suppress(RuntimeError):  # not every backend counts
+            counts[name] = group._get_sequence_number_for_group()
+    return counts
+
+
+def local_tensor(tensor: Any) -> Tensor:
+    """The very tensor inside a DTensor, where `to_local` may give a view."""
+    return tensor._local_tensor
+
+
+def set_local_tensor(tensor: Any, local: Tensor) -> None:
+    """Assigning to a DTensor's `data` does not reach the tensor inside."""
+    tensor._local_tensor = local

@@ -1,0 +1,77 @@
+"""The context in which a constructor makes deferred tensors, among them the 4-bit weights of bitsandbytes."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from lightning_pipe.compat import bitsandbytes, internals
+from lightning_pipe.compat.building import subclass_data_through, with_device_query
+from lightning_pipe.operations import describe
+from lightning_pipe.weights.building.deferred import UnbuiltTensor, allocate, dispatch, value_of, view_of
+
+
+class _Unbuilt4bit(UnbuiltTensor):
+    """A mixin for the class of a 4-bit weight, so that packing it is recorded too."""
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        with deferring():  # it makes a new instance, also after the build
+            return self.ordinary.to(self, *args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        clone = as_class(self.ordinary, self.detach().clone())
+        memo[id(self)] = clone
+        for key, value in vars(self).items():  # its layer is among them, and may not be a part of the copy
+            vars(clone)[key] = (
+                memo.get(id(value), value) if isinstance(value, nn.Module) else copy.deepcopy(value, memo)
+            )
+        return clone
+
+
+@cache
+def _deferred_class(kind: type) -> type[Tensor]:
+    """The deferred subclass of a 4-bit weight's class. It keeps the name, by which peft and transformers know it."""
+    return type(kind.__name__, (_Unbuilt4bit, kind), {"ordinary": kind})
+
+
+def as_class(kind: type, data: Tensor) -> Tensor:
+    """A deferred tensor that shares memory with `data`, and is of this class too if that is a 4-bit weight's."""
+    if not bitsandbytes.is_4bit(kind):
+        return data.detach()
+    with internals.without_modes():
+        return with_device_query(_deferred_class(kind), view_of(data).on(data.untyped_storage()))
+
+
+def _deferred_instance(kind: type, data: Tensor) -> Tensor | None:
+    return as_class(kind, data) if isinstance(data, UnbuiltTensor) and bitsandbytes.is_4bit(kind) else None
+
+
+class _Recording(internals.DispatchMode):
+    """The dispatch mode of `deferring`, which defers large new tensors."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        return dispatch(func, args, kwargs or {}, is_building=True)
+
+
+class _UndispatchedCalls(TorchFunctionMode):
+    """A mode for `real.data = deferred` and `torch.tensor([deferred])`, which reach no dispatcher or subclass."""
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        is_assignment = getattr(func, "__name__", None) == "__set__" and describe(func).name == "data="
+        if is_assignment and isinstance(args[1], UnbuiltTensor) and not isinstance(args[0], UnbuiltTensor):
+            args = (args[0], allocate(args[1].detach()))
+        elif func in (torch.tensor, torch.as_tensor, torch.asarray) and args and isinstance(args[0], (list, tuple)):
+            args = internals.map_only(UnbuiltTensor, value_of, args)
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def deferring() -> Iterator[None]:
+    """Large CPU tensors that are made in this context are deferred."""
+    with subclass_data_through(allocate, _deferred_instance), _UndispatchedCalls(), _Recording():
+        yield
