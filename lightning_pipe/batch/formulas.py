@@ -18,7 +18,10 @@ _LINEAR = SUMS | {
 
 
 class Formula:
-    """Replicas with equal `outline`s exchange their `scalars`. Of a loss, those are only what its gradient needs."""
+    """A scalar's expression in reductions over rows, laid out for exchange.
+
+    Replicas with equal `outline`s exchange their `scalars`. Of a loss, those are only what its gradient needs.
+    """
 
     def __init__(self, term: Term, is_loss: bool) -> None:
         self.term, self.scalars = term, list[Scalar]()
@@ -105,7 +108,7 @@ class JoinedBatch:
 
 
 def combine(reduction: str, values: Sequence[Scalar], weights: Sequence[Scalar]) -> Scalar:
-    """By sum, max or min, or else a mean. That leaves out the values without weight, which may be NaN."""
+    """Reduce the values by sum, max or min, or else by a mean without those that have no weight, which may be NaN."""
     if len(values) == 1:
         return values[0]
     device = next((each.device for each in (*values, *weights) if isinstance(each, Tensor)), None)
@@ -118,7 +121,7 @@ def combine(reduction: str, values: Sequence[Scalar], weights: Sequence[Scalar])
 
 
 def stack_scalars(scalars: Sequence[Scalar], device: torch.device | None) -> Tensor:
-    """In float64, which holds any count. A number reaches the device without a copy that would wait for it."""
+    """A vector in float64, which holds any count. A number reaches the device without a copy that would wait for it."""
     return torch.stack([
         each.detach().reshape(()).to(device, torch.float64) if isinstance(each, Tensor)
         else torch.full((), float(each), dtype=torch.float64, device=device)
@@ -146,7 +149,7 @@ def _is_float(term: Term) -> bool:
 
 
 def _is_known_scalar(value: Any) -> bool:
-    """Other constants, such as a learned scale, are the same on all replicas."""
+    """Whether a constant must be exchanged. Others, such as a learned scale, are the same on all replicas."""
     return not isinstance(value, Tensor) or not (value.ndim or value.requires_grad)
 
 

@@ -17,7 +17,7 @@ from lightning_pipe.batch.readings import (
     Collation,
     attributes_of,
     copy_of,
-    explain_doubt,
+    explain_ambiguity,
     explain_misfit,
     read_batch,
 )
@@ -35,6 +35,8 @@ class Uncuttable(Exception):
 
 @dataclass(frozen=True)
 class Microbatch:
+    """A part of a batch, for which the step is called."""
+
     data: Any
     rows: int
     weight: float  # its share of the batch's loss, relative to the other microbatches
@@ -62,7 +64,7 @@ def split_batch(module: Any, batch: Any, count: int) -> list[Microbatch]:
 
 
 def weighed(module: Any, microbatches: list[Microbatch]) -> list[Microbatch]:
-    """With the weights that the module's `microbatch_weight` gives, if it has that method."""
+    """The microbatches, with the weights that the module's `microbatch_weight` gives if it has that method."""
     if not callable(getattr(module, "microbatch_weight", None)):
         return microbatches
     weights = _checked_weights([module.microbatch_weight(each.data) for each in microbatches])
@@ -135,7 +137,7 @@ def _split_by_rows(batch: Any, collations: Any, count: int) -> tuple[list[Any], 
             raise Uncuttable(explain_misfit(source.batch, source.path, source.collation))
         (rows, cut), *others = found.items()
         if others or cut is None:
-            raise Uncuttable(explain_doubt(source.batch, source.path, source.collation))
+            raise Uncuttable(explain_ambiguity(source.batch, source.path, source.collation))
         cuts[source.path] = rows, cut
     # One weight per microbatch is right for every loader only if each gives it the same fraction of its rows.
     totals = [rows for rows, _ in cuts.values()]

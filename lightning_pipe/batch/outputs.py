@@ -206,7 +206,7 @@ def _merge_sequences(values: list[Any], place: _Place) -> Any:
 
 
 def _holds_rows(values: list[Any], rows: int) -> bool:
-    """For sequences with as many items as rows: a list is taken for rows and a tuple for fields, short of proof."""
+    """Whether sequences with as many items as rows hold those. Short of proof, a list does and a tuple has fields."""
     items = list(chain.from_iterable(values))
     if not alike(items):
         return False

@@ -32,7 +32,7 @@ class Collation:
 
 
 def copy_of(value: Any) -> Any:
-    """Views would share one version counter, so that a write to one microbatch broke the backward of another."""
+    """A copy with its own arrays. Views share a version counter, so a write to one would break another's backward."""
     return map_arrays(lambda array: array.clone() if isinstance(array, Tensor) else array.copy(), value)
 
 
@@ -158,8 +158,8 @@ def explain_misfit(batch: Any, path: str, collation: Collation) -> str:
     return f"{where} has {size}, but {other} has {rows} rows"
 
 
-def explain_doubt(batch: Any, path: str, collation: Collation) -> str:
+def explain_ambiguity(batch: Any, path: str, collation: Collation) -> str:
     """Names the list that can be read in two ways."""
     parts = _parts(batch, path, collation.stacks)
-    doubtful = (where for where, _, found in parts if len(found) > 1 or not all(found.values()))
-    return f"the items of {next(doubtful, path)} could be one per row, or could each hold all the rows"
+    ambiguous = (where for where, _, found in parts if len(found) > 1 or not all(found.values()))
+    return f"the items of {next(ambiguous, path)} could be one per row, or could each hold all the rows"

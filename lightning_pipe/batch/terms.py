@@ -114,7 +114,10 @@ class Terms(TorchFunctionMode):
         self._numbers.clear()
 
     def source(self, tensor: Tensor) -> Source:
-        """A unit's result is made where this mode does not see it."""
+        """What the tensor depends on.
+
+        A unit's result is made where this mode does not see it, and is taken for rows.
+        """
         if (found := self._sources.get(tensor)) is not None:
             return found
         is_computed = type(tensor) is Deferred or (tensor.requires_grad and not isinstance(tensor, nn.Parameter))
@@ -132,7 +135,7 @@ class Terms(TorchFunctionMode):
         return term
 
     def note_collective(self, items: Any) -> None:
-        """Of the arguments and the result of a collective call."""
+        """Mark the arguments and the result of a collective call as depending on the replicas."""
         for each in internals.leaves(items):
             if isinstance(each, Tensor):
                 self._terms.pop(each, None)
@@ -224,7 +227,7 @@ def _reduces_first_dimension(args: tuple, kwargs: dict[str, Any]) -> bool:
 
 
 def _reduction(func: Any, args: tuple, kwargs: dict[str, Any], result: Tensor) -> Term | None:
-    """Of a call that makes a scalar of rows. torch's losses pass `reduction` by name."""
+    """The term for a call that makes a scalar of rows. torch's losses pass `reduction` by name."""
     name, first = name_of(func), _tensors([*args, *kwargs.values()])[0]
     if name in _REDUCTIONS:
         return Term(result.clone(), _REDUCTIONS[name], first.numel())

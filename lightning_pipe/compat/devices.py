@@ -31,7 +31,7 @@ def cast_kernel_replaced(
 
 
 def draw_without_broadcast(mesh: DeviceMesh, device: torch.device) -> None:
-    """Left alone, the first random operation on a DTensor broadcasts the generator's state over all ranks.
+    """Set up DTensor's tracker of random state, which would otherwise broadcast a generator's state over all ranks.
 
     The other stages would never join, and the tensor ranks of a microbatch are seeded alike anyway.
     """

@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def nccl_options(most_sms: int, timeout: timedelta) -> Any:
-    """For a group whose kernels take at most so many SMs."""
+    """The options for a group whose kernels take at most so many SMs."""
     options = torch.distributed.distributed_c10d.ProcessGroupNCCL.Options()
     options._timeout = timeout  # or `new_group` warns that it is not its own
     if hasattr(options, "config"):  # torch has it only if its NCCL does
@@ -18,7 +18,7 @@ def nccl_options(most_sms: int, timeout: timedelta) -> Any:
 
 
 def collectives_begun() -> int:
-    """On the default process group, or -1 if there is none."""
+    """The count of collectives on the default process group, or -1 if there is none."""
     group: Any = torch.distributed.group.WORLD
     return -1 if group is None else group._get_sequence_number_for_group()
 
@@ -39,5 +39,5 @@ def local_tensor(tensor: Any) -> Tensor:
 
 
 def set_local_tensor(tensor: Any, local: Tensor) -> None:
-    """Assigning to a DTensor's `data` does not reach the tensor inside."""
+    """Replace the tensor inside a DTensor, which assigning to `data` does not reach."""
     tensor._local_tensor = local

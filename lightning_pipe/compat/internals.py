@@ -100,7 +100,7 @@ SEQUENCE_OPERATIONS = (torch.ops.aten._pack_padded_sequence,)
 
 
 def set_geometry(tensor: Tensor, shape: Any, strides: Any) -> None:
-    """Of a tensor without data, in place."""
+    """Change the shape and strides of a tensor without data, in place."""
     was_included = torch._C._meta_in_tls_dispatch_include()
     with without_dispatch():
         torch._C._set_meta_in_tls_dispatch_include(True)
@@ -133,7 +133,7 @@ def arguments_by_name(operator: Any, args: tuple, kwargs: dict[str, Any], with_d
 
 
 def written_slots(operator: Any, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
-    """Batch norm writes its statistics without declaring so."""
+    """The arguments that a call writes to, with batch norm's statistics, which it does not declare."""
     is_norm = "batch_norm" in operator.__name__
     if not (is_norm or operator._schema.is_mutable):
         return []
@@ -169,7 +169,7 @@ def compiled_original(module: torch.nn.Module) -> torch.nn.Module | None:
 
 
 def treat_as_plain_in_foreach(kind: type[Tensor]) -> Callable[[], None]:
-    """torch picks its foreach kernels by exact class, and all ranks must pick the same. Returns the way back."""
+    """Let foreach kernels take this class, so that all ranks pick the same kernel. Returns the way back."""
     _foreach_utils._foreach_supported_types.append(kind)
     return lambda: _foreach_utils._foreach_supported_types.remove(kind)
 
@@ -220,7 +220,7 @@ def become(tensor: Tensor, other: Tensor) -> None:
 
 
 def can_become(tensor: Tensor) -> bool:
-    """Not while torch has a weak reference to it."""
+    """Whether `become` works on the tensor: not while torch has a weak reference to it."""
     try:
         torch._C._swap_tensor_impl(tensor, tensor)
     except RuntimeError:
@@ -229,7 +229,7 @@ def can_become(tensor: Tensor) -> bool:
 
 
 def rearm_gradient_hooks(tensor: Tensor) -> None:
-    """`become` leaves a tensor's hooks on the Python object, where autograd no longer looks."""
+    """Give autograd the tensor's hooks again. `become` leaves them on the Python object, where it no longer looks."""
     for name in GRADIENT_HOOK_TABLES:
         if hooks := getattr(tensor, name):
             setattr(tensor, name, hooks)
@@ -237,7 +237,7 @@ def rearm_gradient_hooks(tensor: Tensor) -> None:
 
 @contextmanager
 def inference_mode_as_no_grad() -> Iterator[None]:
-    """Inference tensors record neither writes nor what they are views of, and a capture must know both."""
+    """A context in which inference mode only turns gradients off, since a capture must know writes and views."""
 
     def enter(context: Any) -> None:
         context.grad_was_enabled = torch.is_grad_enabled()

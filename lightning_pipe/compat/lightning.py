@@ -76,13 +76,13 @@ sized_len = fabric.utilities.data.sized_len
 
 
 def is_overridden(method: str, owner: object) -> bool:
-    """Of a module, a data module or a callback."""
+    """Whether a module, a data module or a callback overrides this hook."""
     parent = next(each for each in every(LightningModule, LightningDataModule, Callback) if isinstance(owner, each))
     return pl.utilities.model_helpers.is_overridden(method, owner, parent)
 
 
 def namespace_of(item: object) -> str:
-    """Of an object or a class that derives from one of Lightning's."""
+    """The namespace of an object or a class that derives from one of Lightning's."""
     bases = (item if isinstance(item, type) else type(item)).__mro__
     return next(filter(None, map(_namespace, bases)), DEFAULT_NAMESPACE)
 

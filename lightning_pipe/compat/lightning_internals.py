@@ -186,7 +186,7 @@ def restart_path(trainer: Trainer) -> str:
 
 
 def newest_restart_path(trainer: Trainer) -> str | None:
-    """By its name alone."""
+    """The newest checkpoint for a SLURM restart, judged by its name alone."""
     return trainer._checkpoint_connector._hpc_resume_path
 
 
@@ -207,7 +207,7 @@ def handles_files_itself(callback: ModelCheckpoint) -> bool:
 
 
 def reads_checkpoints(logger: Logger) -> bool:
-    """As soon as one is saved. Those of Lightning that can upload them have a `log_model` argument."""
+    """Whether the logger may read a checkpoint as soon as it is saved. Those that upload have `log_model`."""
     hook = type(logger).after_save_checkpoint
     idle: tuple[Any, ...] = every(Logger, TensorBoardLogger)
     is_idle = any(hook is kind.after_save_checkpoint for kind in idle)
@@ -219,7 +219,7 @@ def set_received_sigterm(trainer: Trainer, received: bool) -> None:
 
 
 def without_advice_to_sync(trainer: Trainer) -> AbstractContextManager[None]:
-    """Lightning recommends `sync_dist` wherever there is a process group, though there may be one replica."""
+    """A context in which Lightning does not recommend `sync_dist`, as it would wherever there is a process group."""
     results = sys.modules[type(trainer.fit_loop.epoch_loop._results).__module__]
     return replaced(results, "_distributed_is_initialized", lambda: False)
 
@@ -230,7 +230,7 @@ def signal_setup_replaced(trainer: Trainer, setup: Callable[[], None]) -> Abstra
 
 
 def skips_backward(trainer: Trainer) -> bool:
-    """As in the epoch in which weight averaging gathers batch norm's statistics."""
+    """Whether this epoch has no backward passes, as when weight averaging gathers batch norm's statistics."""
     return trainer.fit_loop._skip_backward
 
 
@@ -240,7 +240,7 @@ def validation_seconds(trainer: Trainer) -> float | None:
 
 
 def is_time_to_validate(trainer: Trainer) -> bool:
-    """By this process's clock."""
+    """Whether a timed validation is due by this process's clock."""
     interval = validation_seconds(trainer)
     return interval is not None and time.monotonic() - _last_validation(trainer) >= interval
 
@@ -271,7 +271,7 @@ def forget_logged_values(trainer: Trainer) -> None:
 
 
 def has_trained_last_batch(trainer: Trainer) -> bool:
-    """Of the epoch, or of `max_steps`."""
+    """Whether the batch was the last of the epoch, or of `max_steps`."""
     return trainer.fit_loop.epoch_loop._is_training_done
 
 

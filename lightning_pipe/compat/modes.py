@@ -36,7 +36,7 @@ class ThreadState(NamedTuple):
 
     @contextmanager
     def restored(self) -> Iterator[None]:
-        """It works within a mode's handler too."""
+        """A context in which the thread is back in this state. It works within a mode's handler too."""
         with ExitStack() as stack:
             while torch._C._len_torch_function_stack() > self.function_modes:
                 stack.callback(torch._C._push_on_torch_function_stack, torch._C._pop_torch_function_stack())

@@ -29,7 +29,7 @@ INPUT_SAVER: type | None = getattr(checkpoint, "_NoopSaveInputs", None)
 
 
 def reduce_scatter_single(own: Tensor, flat: Tensor, **options: Any) -> Any:
-    """It has this name from 2.13."""
+    """The reduce-scatter of one tensor, which has this name from 2.13."""
     return (getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor)(own, flat, **options)
 
 

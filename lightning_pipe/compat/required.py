@@ -103,7 +103,10 @@ def check_lightning(namespace: str, fabric: str) -> None:
 
 
 def check_trainer(trainer: Any, namespace: str) -> None:
-    """Much of this is only written to, or read late in a run, so its absence would otherwise go unnoticed."""
+    """Check the Trainer's private names.
+
+    Many are only written to, or read late, so their absence would go unnoticed.
+    """
     module = importlib.import_module(namespace).LightningModule
     lacking = _lacking("Trainer", lambda: trainer, TRAINER) + _lacking("LightningModule", module, LIGHTNING_MODULE)
     _refuse(namespace, lacking)
@@ -115,7 +118,7 @@ def _lacking_in_modules(table: Mapping[str, str]) -> list[str]:
 
 
 def _module(path: str) -> Any:
-    """Modules that are written in C++ can only be reached as attributes."""
+    """The module at this path. Those that are written in C++ can only be reached as attributes."""
     return attrgetter(path.removeprefix("torch."))(torch) if "._C" in path else importlib.import_module(path)
 
 

@@ -30,7 +30,7 @@ def is_extra_state(name: Any) -> bool:
 
 
 def module_versions(state_dict: Mapping[str, Any]) -> dict[str, Any] | None:
-    """By the name of each module. Torch keeps them in an attribute of the dict."""
+    """The version of each module, by name. torch keeps them in an attribute of the dict."""
     return getattr(state_dict, "_metadata", None)
 
 

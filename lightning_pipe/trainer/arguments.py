@@ -13,6 +13,8 @@ _SAVING = ("save_distributed_checkpoint", "async_checkpoint", "verify_checkpoint
 
 
 class Settings(NamedTuple):
+    """The checked arguments of the strategy."""
+
     options: options.Options
     backend: str | None
     timeout: timedelta

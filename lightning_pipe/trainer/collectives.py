@@ -33,6 +33,8 @@ def reduce_over(tensor: Tensor, group: Group, reduce_op: Any) -> Tensor:
 
 
 class _Gather(torch.autograd.Function):
+    """A differentiable all-gather."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: Group) -> Tensor:
         ctx.group = group

@@ -91,10 +91,7 @@ class _Summarizer(pickle.Pickler):
 
 
 def _digest(leaf: Any, on_device: list[Tensor]) -> int | str:
-    """A digest that is equal on two ranks only if the leaves are. What cannot be sent goes by its class.
-
-    What cannot be sent goes by its class.
-    """
+    """A digest that is equal on two ranks only if the leaves are. What cannot be sent goes by its class."""
     summarizer = _Summarizer(buffer := io.BytesIO())
     try:
         summarizer.dump(leaf)

@@ -76,14 +76,14 @@ def deal(batches: Iterator[Any], replicas: int, rank: int, *, pad: bool) -> Iter
     Whole rounds are read, so that a stateful loader is at the same place on every replica.
     """
     opening: list[Any] = []
-    while hand := list(islice(batches, replicas)):
+    while group := list(islice(batches, replicas)):
         if pad and not opening:
-            opening = copy.deepcopy(hand[:rank])  # the loader's consumer may write to a batch
-        if rank < len(hand):
-            yield hand[rank]
+            opening = copy.deepcopy(group[:rank])  # the loader's consumer may write to a batch
+        if rank < len(group):
+            yield group[rank]
         elif pad:
-            yield opening[(rank - len(hand)) % len(opening)]
-        if len(hand) < replicas:
+            yield opening[(rank - len(group)) % len(opening)]
+        if len(group) < replicas:
             return  # some iterators start over when asked again
 
 

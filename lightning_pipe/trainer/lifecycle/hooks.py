@@ -17,7 +17,7 @@ from lightning_pipe.weights.remote import updating
 
 _CALLBACKS = pl.callbacks
 # Their hooks leave the weights alone.
-_ALOOF = (
+_SAFE = (
     Callback, _CALLBACKS.ModelCheckpoint, _CALLBACKS.EarlyStopping, _CALLBACKS.Timer, _CALLBACKS.ProgressBar,
     _CALLBACKS.TQDMProgressBar, _CALLBACKS.RichProgressBar, _CALLBACKS.LearningRateMonitor,
     _CALLBACKS.GradientAccumulationScheduler, _CALLBACKS.DeviceStatsMonitor, _CALLBACKS.ThroughputMonitor,
@@ -131,7 +131,7 @@ class Hooks:
 
 def _overridden(trainer: Trainer) -> Iterator[Hook]:
     module: Any = trainer.lightning_module
-    aloof, idle = _functions_of(every(*_ALOOF)), _functions_of(every(Callback))
+    safe, idle = _functions_of(every(*_SAFE)), _functions_of(every(Callback))
     of_base = _functions_of(base for kind in every(LightningModule) for base in kind.__mro__)
     for name in (*(name for name in dir(LightningModule) if name.startswith("on_")), *_OTHER_HOOKS):
         if name not in _NOT_ON_ALL_RANKS and name != "on_gpu" and not _is_among(of_base, getattr(module, name)):
@@ -143,11 +143,11 @@ def _overridden(trainer: Trainer) -> Iterator[Hook]:
         if isinstance(callback, every(_CALLBACKS.ModelSummary)) and module.example_input_array is None:
             continue
         # Lightning's hooks call the methods of a subclass, which may save the model in its own way.
-        may_save = isinstance(callback, every(_CALLBACKS.ModelCheckpoint)) and type(callback) not in every(*_ALOOF)
+        may_save = isinstance(callback, every(_CALLBACKS.ModelCheckpoint)) and type(callback) not in every(*_SAFE)
         for name in (name for name in vars(Callback) if name.startswith("on_") or name.endswith("state_dict")):
             function = getattr(callback, name)
             is_ours = getattr(function, "__module__", "").startswith("lightning_pipe.")
-            if name not in _NOT_ON_ALL_RANKS and not is_ours and not _is_among(idle if may_save else aloof, function):
+            if name not in _NOT_ON_ALL_RANKS and not is_ours and not _is_among(idle if may_save else safe, function):
                 yield False, name
 
 

@@ -68,7 +68,7 @@ class Parts:
 
 
 class PartGradients:
-    """Those of a part wait in `held`, which all parts share, until the last part's pass makes them the batch's."""
+    """The destination of one part's gradients: `held`, which all parts share, until the last makes them the batch's."""
 
     is_manual = False
 

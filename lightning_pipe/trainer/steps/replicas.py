@@ -56,7 +56,10 @@ def shares_of(rows: Sequence[float]) -> list[float]:
 
 
 class ReplicaLoss:
-    """For one step. Training multiplies its gradients by this replica's share of the rows, out of all `shares`."""
+    """The weighting of one step's loss among the replicas.
+
+    Training multiplies its gradients by this replica's share of the rows, out of all `shares`.
+    """
 
     def __init__(self, pipeline: Pipeline, batch: Any, shares: Sequence[float], is_manual: bool) -> None:
         self._pipeline, self._topology, self._shares = pipeline, pipeline.topology, shares

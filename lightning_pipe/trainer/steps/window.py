@@ -30,7 +30,10 @@ _MOST_RESULT_BYTES = 1 << 26  # that every rank gets at once
 
 
 class Window:
-    """For one run. It `is_open` on all ranks alike, from a step that waits on any replica until the steps have run."""
+    """The batches that wait, in one run.
+
+    It `is_open` on all ranks alike, from a step that waits on any replica until the steps have run.
+    """
 
     def __init__(self, trainer: Trainer, pipeline: Pipeline) -> None:
         self._trainer, self._pipeline, self._topology = trainer, pipeline, pipeline.topology

@@ -18,7 +18,7 @@ GRADIENT_DTYPES = ("float32", "float64")
 
 
 def checked(options: UpdateOptions, replicas: int) -> UpdateOptions:
-    """With its names spelled in the usual way. One replica has nothing to shard over."""
+    """The options, with names spelled in the usual way. One replica has nothing to shard over."""
     dtype, hook = options.gradient_dtype, options.comm_hook
     if dtype is not None:
         dtype = one_of("gradient_dtype", dtype, GRADIENT_DTYPES)

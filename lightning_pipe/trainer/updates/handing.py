@@ -21,7 +21,7 @@ _WITHIN_WINDOW = ("on_after_backward", "optimizer_step")
 
 
 class OverriddenHooks:
-    """Of those that bear on a batch's gradients. Lightning's test is slow, so it is made only for new methods."""
+    """A cache of which hooks that bear on a batch's gradients are overridden, since Lightning's test is slow."""
 
     def __init__(self, module: LightningModule) -> None:
         self._module, self._methods, self._names = module, list[Any](), set[str]()
@@ -36,7 +36,7 @@ class OverriddenHooks:
 
 
 class Handover:
-    """Of one batch's gradients, in the backward pass of its loss.
+    """The holder of one batch's gradients, which puts them on the weights in the backward pass of its loss.
 
     If `is_apart`, the script has a say in what becomes of them, so they stay apart from the earlier ones until then.
     """
@@ -60,12 +60,12 @@ class Handover:
         self._is_accumulating = updates.accumulating
 
     def postpone(self) -> None:
-        """The gradients come after Lightning's backward call, so they go straight to the weights."""
+        """Let the gradients go straight to the weights, since they come after Lightning's backward call."""
         self._is_held = False
         self._updates.gradients  # noqa: B018  # all replicas build it together
 
     def drop_spent_gradients(self) -> None:
-        """Those of the last window are about to be zeroed, and need no room."""
+        """Free the last window's gradients, which are about to be zeroed."""
         if self._is_held and not self.is_apart:
             self._updates.gradients.take()
 
@@ -84,7 +84,7 @@ class Handover:
             gradients.put(earlier)
 
     def attached(self, output: Any) -> Any:
-        """The step's output, with a loss whose backward pass does it."""
+        """The step's output, with a loss whose backward pass hands the gradients over."""
         if not isinstance(loss := loss_of(output), Tensor):
             return output
         expected = loss_scale(self._trainer.precision_plugin, loss.device) / self._trainer.accumulate_grad_batches

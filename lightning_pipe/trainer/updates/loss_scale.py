@@ -19,13 +19,13 @@ from lightning_pipe.weights.shards import local_of
 
 
 def loss_scale(precision: Precision, device: torch.device) -> float | Tensor:
-    """A tensor under 16-mixed, so that reading it does not wait for the device."""
+    """The factor of the loss. It is a tensor under 16-mixed, so that reading it does not wait for the device."""
     scaler = getattr(precision, "scaler", None)
     return 1.0 if scaler is None else scaler.scale(torch.ones((), device=device))
 
 
 class LossScale:
-    """Steers the precision plugin's own `GradScaler`."""
+    """A controller of the precision plugin's own `GradScaler`."""
 
     def __init__(self, options: UpdateOptions, device: torch.device) -> None:
         self._options, self._device = options, device
@@ -33,7 +33,7 @@ class LossScale:
 
     @contextmanager
     def shared(self, precision: Precision, groups: Callable[[], Sequence[Group]]) -> Iterator[None]:
-        """An overflow on one rank skips the step on all. Reducing over the groups in turn must cover them."""
+        """A context in which an overflow on one rank skips the step on all. The `groups` together must cover them."""
         scaler = getattr(precision, "scaler", None)
         if scaler is None or not scaler.is_enabled():
             yield
@@ -58,7 +58,7 @@ class LossScale:
             scaler.update(self._tempered(before, scaler.scale(torch.ones_like(found)), found > 0))
 
     def _tempered(self, before: Tensor, after: Tensor, has_overflowed: Tensor) -> Tensor:
-        """As in Megatron, the scale falls only from the nth overflow since it last grew."""
+        """The next scale. As in Megatron, it falls only from the nth overflow since it last grew."""
         self.overflows = torch.where(after > before, 0, self.overflows + has_overflowed)
         is_forgiven = has_overflowed & (self.overflows < self._options.loss_scale_hysteresis)
         return torch.where(is_forgiven, before, after).clamp(min=self._options.min_loss_scale or 0.0)

@@ -25,7 +25,7 @@ def _redirected(function: Any, replacement: Callable[..., Any], is_local: Callab
 
 
 def _memory_of(tensor: Tensor) -> int:
-    """The same for a gradient and for its `.data` or `.detach()`."""
+    """An identity that is the same for a gradient and for its `.data` or `.detach()`."""
     local = local_of(tensor)
     return (type(local) is Tensor and local.layout is torch.strided and local.data_ptr()) or id(tensor)
 
@@ -38,16 +38,17 @@ def _local_norm(tensors: list[Tensor], norm_type: float, *_: Any) -> Tensor:
 
 
 def _on_local_gradients(clip: Callable[..., None], parameters: Any, *args: Any, **kwargs: Any) -> None:
-    """Torch fails on a mixture of DTensors and plain tensors, and if there is no gradient, as on a frozen stage."""
+    """Clip this rank's gradients. torch fails on DTensors among plain tensors, and on a frozen stage without any."""
     weights = [parameters] if isinstance(parameters, Tensor) else parameters
     if holders := [SimpleNamespace(grad=local_of(each.grad)) for each in weights if each.grad is not None]:
         clip(holders, *args, **kwargs)
 
 
 class WholeModel:
-    """The norms are collective. `is_summed` says whether the gradients are summed over replicas and ties yet.
+    """Gradient norms over all ranks, which are collective.
 
-    `is_local` is false in steps and hooks, to which the store shows the whole model.
+    `is_summed` says whether the gradients are summed over replicas and ties yet. `is_local` is false in steps and
+    hooks, to which the store shows the whole model.
     """
 
     def __init__(

@@ -20,7 +20,7 @@ from lightning_pipe.weights.placement import Placement
 
 
 class Optimizers:
-    """For one run. `sharding_of` tells how an optimizer's state is divided."""
+    """The optimizers of one run, as the weight store knows them. `sharding_of` tells how one's state is divided."""
 
     def __init__(self, trainer: Trainer, placement: Placement, sharding_of: Callable[[Optimizer], Sharding]) -> None:
         self._trainer, self._placement, self._sharding_of = trainer, placement, sharding_of
@@ -32,7 +32,7 @@ class Optimizers:
         placement.find_anchored = self._anchored
 
     def listen(self) -> None:
-        """For optimizers that the script steps without telling the Trainer of them."""
+        """Begin to notice optimizers that the script steps without telling the Trainer of them."""
         if self._listener is None and self._topology.pipeline.size > 1:
             self._listener = register_optimizer_step_pre_hook(self._note_step)
 
@@ -45,7 +45,10 @@ class Optimizers:
             self._states.stepped.add(optimizer)
 
     def follow(self) -> None:
-        """Before the store opens: a hook may have replaced or wrapped the optimizers. Collective over the pipeline."""
+        """Register the optimizers, which a hook may have replaced, before the store opens.
+
+        Collective over the pipeline.
+        """
         if self._store.is_open or self._topology.closed or self._topology.world.size == 1:
             return
         optimizers = with_inner(self._trainer.optimizers)
@@ -60,7 +63,7 @@ class Optimizers:
         self.has_stepped = False
 
     def wait_for_readers(self) -> None:
-        """Before the store closes. Another replica may still be reading this one's pieces of the state."""
+        """Wait, before the store closes, for the replicas that may still be reading this one's pieces of the state."""
         if self._is_sharded and self._store.is_open and not (self._store.spans_replicas or self._topology.closed):
             self._topology.replicas.barrier(what="the end of the hook")
 
@@ -73,7 +76,7 @@ class Optimizers:
         return {weights.names[id(each)] for each in tensors if id(each) in weights.names} & weights.tensors.keys()
 
     def refuse_stranded_state(self) -> None:
-        """After weights have moved. Only a later run can take one away from an optimizer that the Trainer lacks."""
+        """Raise if a weight has moved away from an optimizer that the Trainer lacks, as it can in a later run."""
         if any(self._stranded()):
             gc.collect()
         for reason in self._stranded():

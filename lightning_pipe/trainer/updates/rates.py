@@ -59,6 +59,6 @@ class Rates:
 
 
 def _rates(optimizer: Optimizer) -> dict[int, float]:
-    """By parameter group. One in a tensor is left out, since reading it would wait for the device."""
+    """The rate of each parameter group. One in a tensor is left out, since reading it would wait for the device."""
     found = enumerate(group.get("lr") for group in optimizer.param_groups)
     return {index: rate for index, rate in found if isinstance(rate, float) and rate == rate}

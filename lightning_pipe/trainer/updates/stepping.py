@@ -32,7 +32,10 @@ from lightning_pipe.weights.shards import local_of
 
 
 class Updates:
-    """For one run. The weights move at its first training step, so what depends on their place is built on demand."""
+    """The gradients and optimizer steps of one run.
+
+    The weights move at its first training step, so what depends on their place is built on demand.
+    """
 
     def __init__(self, module: LightningModule, pipeline: Pipeline) -> None:
         self._module, self._pipeline, self._topology = module, pipeline, pipeline.topology
@@ -92,13 +95,13 @@ class Updates:
         return current
 
     def local_params_of(self, optimizer: Optimizer) -> LocalParams | None:
-        """Those of the optimizer, or of one that a callback has since wrapped in it."""
+        """The local parameters of the optimizer, or of one that a callback has since wrapped in it."""
         nested = with_inner([optimizer])
         return next((each for each in self._local_params if each.optimizer in nested), None)
 
     @property
     def gradients(self) -> Gradients:
-        """Collective over the world when the weights have moved."""
+        """The reduction for the present placement. Collective over the world when the weights have moved."""
         placement, plan = self._pipeline.placement, self._pipeline.plan
         weights = placement.weights
         if self._gradients is None or self._gradients.weights is not weights:
@@ -117,14 +120,14 @@ class Updates:
         return self._gradients
 
     def _unsummed(self) -> set[int]:
-        """Only one of the tensor ranks may have a weight's state."""
+        """The ids of the weights past 1-bit Adam's warm-up. Only one of the tensor ranks may have a weight's state."""
         weights = self._pipeline.placement.weights
         own = {weights.names[id(weight)] for each in self._one_bit for weight in each.frozen()}
         names = self._topology.tensor.reduce_object(own, or_, what="the weights whose warm-up is over")
         return {id(weights.tensors[name]) for name in names}
 
     def _widen(self, held: list[Tensor]) -> None:
-        """Autograd then accumulates in that dtype, in a whole backward pass and in a split one."""
+        """Give gradients the `gradient_dtype`, in which autograd then accumulates, in whole and split passes."""
         if (dtype := update_checks.gradient_dtype_of(self._options)) is not None:
             self._widened = [each for each in held if each.is_floating_point() and each.itemsize < dtype.itemsize]
             for weight in self._widened:
@@ -139,7 +142,7 @@ class Updates:
         return self._pipeline.closed(lambda: self.is_resting)
 
     def gather_weights(self) -> None:
-        """Collective over the replicas, if the weights are sharded. They stay whole until the next optimizer step."""
+        """Make sharded weights whole until the next optimizer step. Collective over the replicas."""
         if self._resting is not None:
             self._resting.gather()
 
@@ -169,13 +172,13 @@ class Updates:
         return self._casts.of(self.gradients.held) if is_mixed and self._topology.pipeline.size > 1 else nullcontext()
 
     def _run_hooks(self, hooked: list[Tensor], earlier: Sequence[Tensor | None]) -> None:
-        """On the gradients of one backward pass, to which the earlier ones are then added."""
+        """Run the weights' hooks on the gradients of one backward pass, and add the `earlier` ones to those."""
         with as_replica(self._topology) if hooked else nullcontext(), gradient_hooks.firing(hooked) as changed:
             self.gradients.add(earlier)
         self.gradients.level(changed)
 
     def open_window(self) -> None:
-        """Collective over the world, if batches are accumulated."""
+        """Find out whether any rank has hooks on weights. Collective over the world, if batches are accumulated."""
         self.window_has_weight_hooks = False
         if self._module.trainer.accumulate_grad_batches > 1:
             own, world = (

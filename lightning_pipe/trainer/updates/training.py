@@ -15,7 +15,10 @@ from lightning_pipe.weights.shards import local_of
 
 
 class BatchGradients:
-    """`share` is this replica's part in them. Without a `handover`, the step makes its own backward calls."""
+    """The scale and the destination of one batch's gradients.
+
+    `share` is this replica's part in them. Without a `handover`, the step makes its own backward calls.
+    """
 
     def __init__(
         self, module: LightningModule, pipeline: Pipeline, updates: Updates, share: float, handover: Handover | None
