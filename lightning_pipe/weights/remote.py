@@ -76,7 +76,7 @@ class Remote(Tensor):
 
     def _gradient(self) -> Tensor | None:
         """`grad`, with a fast path: optimizers ask every weight of the model for it, several times in a step."""
-        if "loan" in self.__dict__ or (self.store is not None and self.store.is_open):
+        if self.store is not None and self.store.is_open:
             return _GRADIENT.__get__(self)
         with internals.without_subclass_overrides():
             return _GRADIENT.__get__(self)
@@ -87,9 +87,6 @@ class Remote(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs, operation = kwargs or {}, describe(func)
         remote = [tensor for tensor in Arguments(args, kwargs).tensors if isinstance(tensor, Remote)]
-        if any("loan" in tensor.__dict__ for tensor in remote):
-            args, kwargs = replace_tensors((args, kwargs), lambda tensor: tensor.__dict__.get("loan", tensor))
-            return func(*args, **kwargs)
         if remote and (store := remote[0].store) is not None and store.is_open:
             return store.operate(func, args, kwargs)
         if operation.name == "is_meta" or func is internals.can_set_data:
