@@ -156,7 +156,8 @@ def _find_labels(form: Form) -> tuple[Labels, Partial | None] | None:
             words[0] = words[-1][len(words[-1]) - ranks[0] :]
         return (list(words), None if "add" in name else Partial.SUM) if len(words) == len(ranks) else None
     if name in ("nll_loss_forward", "nll_loss2d_forward") and ranks[0] > 1 and named["reduction"] != 1:
-        return [[0], [0], *[[]] * (len(form.ins) - 2), [0][: ranks[-2]], []], Partial.SUM
+        labelled = range(ranks[1])
+        return [[0, None, *labelled[1:]], labelled, *[[]] * (len(form.ins) - 2), labelled[: ranks[-2]], []], Partial.SUM
     labels = _indexing(form, named, ranks) or _leading(form, named, ranks)
     return None if labels is None else (labels, None)
 

@@ -68,7 +68,7 @@ def _usages(measured: Sequence[Measured]) -> list[Usage]:
             saved=tuple(key for slot, key in by_slot.items() if slot in usage.saved),
             sizes={keys[each]: sizes[each] for each in new},
             made=tuple(keys[each] for each in node.outs if each in new),
-            unit=node.label if node.call and node.call.module is not None else None,
+            unit=node.label if usage.is_share or (node.call and node.call.module is not None) else None,
         )
         if node.region is not None and usage.cost.input_grad + usage.cost.weight_grad:
             # Only the region's arguments are kept, and all of it runs again at once.

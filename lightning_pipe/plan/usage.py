@@ -31,6 +31,7 @@ class Usage(NamedTuple):
     is_recomputed: bool = False  # by a `checkpoint` around the call
     is_repeatable: bool = True  # nothing was seen that a second run would do twice, or differently
     is_opaque: bool = False  # it runs a kernel whose work had to be guessed
+    is_share: bool = False  # of a sliced head
     given: tuple[Hashable, ...] = ()
     saved: tuple[Hashable, ...] = ()
     sizes: Mapping[Hashable, int] = {}  # of the keys that this call brings in

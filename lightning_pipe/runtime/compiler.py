@@ -166,6 +166,7 @@ class _Compiler:
                     self._ground(value, region)
         earliest = max((self._positions[each] for each in ins if not self._is_local(each, hosts)), default=0)
         planned = max((self._layout.stages.get(name, 0) for name in names), default=0)
+        planned = self._layout.shares.get(node.label, planned)
         position = self._reach(max(earliest, planned) if self._cycle[planned] in hosts else earliest, hosts)
         self._emit(node, ins, position, region)
         self._positions.update(dict.fromkeys(node.outs, position))

@@ -1,6 +1,6 @@
 """From a job to a graph that can be cut: units in which rows meet are opened, and fused losses become sums."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -11,11 +11,13 @@ from lightning_pipe.capture.recorder import aten
 from lightning_pipe.graph.arguments import flatten
 from lightning_pipe.graph.batching import Batching, find_batching, reads_weights
 from lightning_pipe.graph.evaluate import counted_labels
+from lightning_pipe.graph.heads import elements, makes_logits
 from lightning_pipe.graph.ir import CountedMean, Node, Value, ancestors, differentiated
 from lightning_pipe.graph.job import Job
 from lightning_pipe.graph.rules import Partial
 from lightning_pipe.runtime.judge import Judge
 from lightning_pipe.runtime.retracing import Retracing, can_open
+from lightning_pipe.runtime.slicing import Slicing, heads_to_slice, slice_heads
 
 Rewrite = Callable[[Node], tuple[Sequence[Node], Sequence[Value]] | None]  # the nodes that replace one, and its results
 _HOOKED = {0: lambda gradient: None}  # marks a value, whose hooks are those of the job that runs
@@ -112,14 +114,41 @@ def _copy_leaf(value: Value) -> Value:
 class Lowering:
     """All ranks of a replica use it in unison."""
 
-    def __init__(self, retracing: Retracing, judge: Judge, hosts: Callable[[Sequence[str]], Collection[int]]) -> None:
-        self._retracing, self._judge, self._hosts = retracing, judge, hosts
+    def __init__(
+        self, retracing: Retracing, judge: Judge, hosts: Callable[[Sequence[str]], Collection[int]],
+        slicing: Callable[[], Slicing],
+    ) -> None:  # fmt: skip
+        self._retracing, self._judge, self._hosts, self._slicing = retracing, judge, hosts, slicing
 
-    def lower(self, job: Job, count: int, batch_rows: int) -> Graph:
-        """For at most `count` microbatches. `batch_rows` is a guess at the size of the batch dimension."""
+    def lower(self, job: Job, count: int, batch_rows: int, stages: Mapping[str, int] | None = None) -> Graph:
+        """For at most `count` microbatches. `batch_rows` is a guess at the size of the batch dimension.
+
+        `stages` are those of the heads' shares, if there is a plan.
+        """
+        graph, slicing = self._batched(job, count, batch_rows, self._must_open), self._slicing()
+        if not (heads := heads_to_slice(graph, slicing)):
+            return graph
+        least, units = min(max(map(elements, each.outs)) for each in heads), dict[str, str]()
+
+        def must_open(node: Node) -> bool:
+            assert node.call is not None
+            is_head = makes_logits(node) and max(map(elements, node.outs)) >= least
+            units.update(dict.fromkeys(node.call.weights if is_head else (), node.label))
+            return is_head or self._must_open(node)
+
+        def label_of(product: Node) -> str:
+            weight = min(name for each in product.ins if len(each.spec.shape) > 1 for name in each.weights or ())
+            return units.get(weight, f"{weight}#logits")
+
+        opened = self._batched(job, count, batch_rows, must_open)
+        chosen, other = (opened, graph) if slice_heads(opened, slicing, stages, label_of) else (graph, opened)
+        other.forget_data()
+        return chosen
+
+    def _batched(self, job: Job, count: int, batch_rows: int, must_open: Callable[[Node], bool]) -> Graph:
         graph = Graph.of(job)
         graph.wanted = count
-        while graph.rewrite(partial(self._opened, self._must_open)):
+        while graph.rewrite(partial(self._opened, must_open)):
             pass
         while count > 1:
             graph.rewrite(partial(self._as_sum, _used(graph)))

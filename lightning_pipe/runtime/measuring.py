@@ -14,6 +14,7 @@ from lightning_pipe.capture.calls import DeferredCall
 from lightning_pipe.graph.evaluate import spans, spec_in
 from lightning_pipe.graph.ir import Node, Spec
 from lightning_pipe.graph.rules import Thread
+from lightning_pipe.graph.slices import SlicedHead, Sweep
 from lightning_pipe.plan.costs import Machine, Meter, size_in_bytes
 from lightning_pipe.plan.pieces import Measured
 from lightning_pipe.plan.simulation import OnMeta, Simulation, calls_in, operate
@@ -22,6 +23,7 @@ from lightning_pipe.runtime.lowering import Graph
 from lightning_pipe.runtime.retracing import Retracing
 from lightning_pipe.runtime.row_tests import Sample
 from lightning_pipe.runtime.samples import Trials, with_gradients
+from lightning_pipe.schedule import StageCost
 
 Function = Callable[[list[Tensor]], Sequence[Tensor]]
 _PROBED_ROWS, _TESTED_ROWS = 3, 2  # at least
@@ -85,9 +87,30 @@ class Measuring:
     def _of_call(self, part: _Microbatch) -> Usage:
         node = part.node
         assert node.call is not None
+        if isinstance(node.call, SlicedHead):
+            return self._of_slices(part, Sweep(node.call, part.size, lambda member: member.numbers))
         usage = self._simulated(part) or self._trials.on_owner(node.call, node.ins, partial(self._really, part))
         labels = {node.label, *(each.label for each in calls_in(node.form))}
         return usage if labels.isdisjoint(self._trials.tried) else usage._replace(trial=self._trial(part, usage))
+
+    def _of_slices(self, part: _Microbatch, sweep: Sweep) -> Usage:
+        """From its first slice. One whose results are terms of the loss goes backward within its forward pass."""
+
+        def function(tensors: list[Tensor]) -> Sequence[Tensor]:
+            with OnMeta():
+                return [each.tensor for each in sweep.evaluate(tensors, sweep.slices[0])]
+
+        one, count = self._usage(part, part.on_meta(), set(), lambda _: function), len(sweep.slices)
+        learning = [spec for spec, grad in zip(part.specs, part.grads) if grad and part.learns]
+        passing = sum(spec.nbytes for spec in learning)
+        sums = sum(spec.nbytes * max(4 // spec.dtype.itemsize, 1) for spec in learning) if count > 1 else passing
+        working = max(one.forward, one.inner + one.backward + passing * (count > 1)) + sums
+        usage = one._replace(inner=0, deferred=0, fixed_time=count * one.fixed_time, is_share=True, forward=working)
+        if all(not each.spec.shape for each, learns in zip(part.node.outs, sweep.learning_outs) if learns):
+            cost = StageCost(count * one.cost.time, 3 * passing / self._machine.memory_bytes, 0, sums)
+            return usage._replace(cost=cost, retained=sums, backward=0, saved=())
+        cost = StageCost(count * one.cost.forward, count * one.cost.time, 0, 0)
+        return usage._replace(cost=cost, forward=one.forward, backward=working, saved=one.given)
 
     def _simulated(self, part: _Microbatch) -> Usage | None:
         """None unless the call has a trace that can be evaluated without data."""

@@ -40,6 +40,7 @@ from lightning_pipe.runtime.retracing import Retracing, can_open
 from lightning_pipe.runtime.run import Run
 from lightning_pipe.runtime.samples import Trials
 from lightning_pipe.runtime.session import Session
+from lightning_pipe.runtime.slicing import weigh_head
 from lightning_pipe.runtime.tracer import Tracer
 from lightning_pipe.runtime.tuning import Tuning
 from lightning_pipe.runtime.waiting import Waiting, chain_writes, group_steps
@@ -97,13 +98,15 @@ class Pipeline:
         self.traces = Traces(
             module, placement.tree.opened, placement.closed, recomputed, special | placement.distributed
         )
-        self.traces.splits_means = self.options.microbatches != 1
+        self.traces.splits_means = self.options.microbatches != 1 or self.options.memory_limit is not None
         self.traces.opens_losses = self.topology.replicas.size > 1
         self._trials = self.trials_class(self.topology, placement.current_weights)
         self.probe = Probe(self._trials)
         self._retracing = retracing = Retracing(self.traces, self._trials, self.probe)
         self.judge = Judge(self._trials, retracing)
-        self._lowering = Lowering(retracing, self.judge, lambda names: self.placement.weights.hosts(names))
+        self._lowering = Lowering(
+            retracing, self.judge, lambda names: self.placement.weights.hosts(names), lambda: self.tuning.slicing
+        )
         self._programs.clear()
         self._hooks_agreed: int | None = None
 
@@ -251,8 +254,9 @@ class Pipeline:
     def program(self, session: Session, job: Job) -> Program:
         entry, weights = self._entry(session, job), self.placement.current_weights()
         if entry[1] is None:
-            graph = self._lowering.lower(job, session.count, session.rows)
-            entry[1] = program = compile_graph(graph, weights, self._layout(), self.topology.pipeline.size)
+            layout = self._layout()
+            graph = self._lowering.lower(job, session.count, session.rows, layout.shares)
+            entry[1] = program = compile_graph(graph, weights, layout, self.topology.pipeline.size)
             graph.forget_data()
             # A training step's read meets the barrier that its backward pass will name.
             is_told = self.topology.pipeline.size > 1 and (bool(job.roots) or not session.is_training)
@@ -268,13 +272,10 @@ class Pipeline:
         return self._layout_of(self.plan)
 
     def _layout_of(self, plan: Plan) -> StageLayout:
-        stages = {
-            name: stage
-            for stage, pieces in reversed(list(enumerate(plan.stages)))
-            for piece in pieces
-            for name in piece.weights
-        }
-        return StageLayout(plan.layout.placement, stages, self.tuning.savings.recomputed)
+        pieces = [(stage, piece) for stage, row in enumerate(plan.stages) for piece in row][::-1]
+        stages = {name: stage for stage, piece in pieces for name in piece.weights}
+        shares = {str(call.unit): stage for stage, piece in pieces for call in piece.calls if call.is_share}
+        return StageLayout(plan.layout.placement, stages, self.tuning.savings.recomputed, shares)
 
     def execute(self, passes: Sequence[tuple[Program, Pass]]) -> list[Run]:
         """Several passes must be able to share a schedule."""
@@ -418,6 +419,7 @@ class Pipeline:
             self.traces.opened.update(dear)
             planner.opened = sorted({*planner.opened, *(self.traces.names[each] for each in dear)})
         pieces = find_pieces(measured, graph.nodes, tree.units, placement.weights, placement.pinned, planner.machine)
+        logits, shares = weigh_head(measured, planner.ranks if planner.fixed is None else 1)
         program = compile_graph(graph, placement.current_weights(), self._layout(), self.topology.pipeline.size)
         graph.forget_data()
         cuts, count = graph.batching
@@ -426,4 +428,6 @@ class Pipeline:
             count,
             max((each.rows for each in cuts.values()), default=1),
             program.barrier is not None and count > 1,
+            logits,
+            shares,
         )

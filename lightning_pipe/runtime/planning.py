@@ -17,6 +17,7 @@ from lightning_pipe.plan.report import describe_shortage
 from lightning_pipe.plan.stages import Plan, cuts_at, discounted, draining_layout, following, make_plan, plan_of
 from lightning_pipe.plan.timing import Timing, fastest, timed
 from lightning_pipe.plan.update_time import UpdateTime
+from lightning_pipe.runtime.slicing import Slicing
 from lightning_pipe.schedule import Layout, StageCost, build_schedule, stage_costs
 from lightning_pipe.schedule.simulator import price
 from lightning_pipe.weights.placement import Placement
@@ -32,6 +33,8 @@ class Survey(NamedTuple):
     microbatches: int
     rows: int
     holds_all: bool  # every microbatch goes forward before any goes backward
+    logits: int = 0  # the bytes of the whole batch's largest
+    shares: int = 1  # into which the head would have to be divided, so that no stage holds up the others
 
 
 class Decision(NamedTuple):
@@ -52,6 +55,7 @@ class Pin(NamedTuple):
     microbatches: int
     timing: tuple[dict[str, tuple[float, float, float | None]], float] | None
     opened: list[str]  # the units that were too dear for a stage
+    slicing: tuple[float, int]
     is_final: bool  # the costs have been timed, whether or not that changed anything
 
 
@@ -71,6 +75,7 @@ class Planner:
     holds_all: bool = False
     window: int = 1  # the batches that may share a schedule
     pin: Pin | None = None
+    slicing: Slicing | None = None  # once it is chosen
     holders: Mapping[str, frozenset[int]] | None = None  # where the weights would be, if the ranks are only imagined
 
     def __post_init__(self) -> None:
@@ -91,13 +96,16 @@ class Planner:
     def resume(self, saved: Mapping[str, Any]) -> None:
         if saved.keys() == set(Pin._fields) and saved["settings"] == self.settings:
             self.pin, self.microbatches, self.opened = Pin(**saved), saved["microbatches"], list(saved["opened"])
+            self.slicing = Slicing(*saved["slicing"])
 
     def pinning(self, plan: Plan, timing: Timing | None, is_final: bool) -> Pin:
         names, layout = [piece.name for piece in plan.pieces], plan.layout
         cuts, placement, times = list(layout.cuts), list(layout.placement), timing and (timing.times, timing.overhead)
+        most_bytes, shares = self.slicing or Slicing()
         return Pin(
-            self.settings, names, layout.schedule, cuts, placement, self.microbatches, times, self.opened, is_final
-        )
+            self.settings, names, layout.schedule, cuts, placement, self.microbatches, times, self.opened,
+            (most_bytes, shares), is_final,
+        )  # fmt: skip
 
     def timing_for(self, pieces: Sequence[Piece]) -> Timing | None:
         pin = self.pin

@@ -83,6 +83,7 @@ class StageLayout(NamedTuple):
     placement: Sequence[int]
     stages: Mapping[str, int]  # the first that uses each weight
     recomputed: Collection[str] = ()  # units
+    shares: Mapping[str, int] = {}  # the stage of each share of a head, by its label
 
 
 def _has_only_operations(nodes: Iterable[Node]) -> bool:

@@ -71,15 +71,13 @@ class Run:
         return tensor
 
     def _with_numbers(self, node: Node) -> Node:
-        number, is_own = self.program.graph.origins.get(node, (-1, False))
-        if is_own:
-            node.numbers = self.job.nodes[number].numbers
+        node.numbers = self.binder.numbers(node)
         return node
 
     def forward(self, phase: Phase, stage: Stage, microbatch: int, received: Sequence[Tensor]) -> list[Tensor]:
         if stage not in self._stages:
             given = {each: self.whole(each) for each in stage.given}
-            self._stages[stage] = self.binder.instructions(stage, phase.count), given
+            self._stages[stage] = self.binder.instructions(stage, phase.count, self._slope), given
         instructions, given = self._stages.pop(stage) if microbatch == phase.count - 1 else self._stages[stage]
         learning, known = self._learning, dict(given)
         leaves = [each.requires_grad_() if value in learning else None for value, each in zip(stage.received, received)]
@@ -142,8 +140,9 @@ class Run:
             weight_pass()
 
     def _gradient_of(self, phase: Phase, value: Value) -> Tensor | None:
-        if phase is not self.program.main:
-            return self.known[value].grad
+        return self._slope(value) if phase is self.program.main else self.known[value].grad
+
+    def _slope(self, value: Value) -> Tensor | None:
         if self._slopes is None:
             tail = self.program.tail
             assert tail is not None

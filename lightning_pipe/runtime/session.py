@@ -26,6 +26,7 @@ from lightning_pipe.runtime.forecast import scalings_of
 from lightning_pipe.runtime.negotiation import negotiate
 from lightning_pipe.runtime.passes import Pass, Training, commit_writes, pass_on_outer_gradients, store_results
 from lightning_pipe.runtime.run import Run
+from lightning_pipe.runtime.slicing import sliced_values
 from lightning_pipe.runtime.waiting import Waiting, can_share_schedule
 from lightning_pipe.tree import Arguments
 
@@ -210,7 +211,8 @@ class Session:
             dict.fromkeys([*shared, *(each for each in foreseen if each.spec.nbytes <= bound and not is_at_hand(each))])
         )
         keeps_all = self._passes >= _FRUGAL_PASSES or (training is not None and training.is_manual)
-        kept = self._to_keep(alive if keeps_all else [], shared)
+        sliced = sliced_values(job.nodes, self._pipeline.tuning.slicing, self.count) if keeps_all else ()
+        kept = self._to_keep([each for each in alive if keeps_all and each not in sliced], shared)
         if loss is not None and loss.grad and self._may_guess():
             guessing = Job([*shared, *kept], [loss])
             if not guessing.hooked and not any(each.grad for each in guessing.constants):

@@ -10,15 +10,17 @@ from torch.utils.checkpoint import checkpoint
 from lightning_pipe.compat.python import add_note
 from lightning_pipe.errors import PipeError
 from lightning_pipe.graph.batching import Cut
-from lightning_pipe.graph.evaluate import Span, as_sum, kernel_of, piece, spans, spec_in
+from lightning_pipe.graph.evaluate import Span, as_sum, gradient_piece, kernel_of, piece, spans, spec_in
 from lightning_pipe.graph.ir import Form, Node, Spec, Value
 from lightning_pipe.graph.job import Job
-from lightning_pipe.graph.rules import BatchDim
+from lightning_pipe.graph.rules import BatchDim, Partial
+from lightning_pipe.graph.slices import SlicedHead, Sweep
 from lightning_pipe.randomness import seed_torch
 from lightning_pipe.runtime.program import PIECE, Program, Stage, Step, regions_of
 from lightning_pipe.runtime.tracer import Tracer
 
 StepFunction = Callable[[list[Tensor], int], Sequence[Any]]  # of a step's inputs and the microbatch
+Slope = Callable[[Value], Tensor | None]  # the gradient that a term of the loss will get
 _WHOLE = [Span(0, 1, 1)]
 _SEEDS = 1 << 62
 
@@ -39,22 +41,22 @@ class Binder:
         self._program, self._job, self._device, self._tracer, self._reentrant = program, job, device, tracer, reentrant
         self.misfits: set[str] = set()  # the kinds of call whose microbatches had other shapes than were predicted
 
-    def instructions(self, stage: Stage, count: int) -> list[Instruction]:
+    def instructions(self, stage: Stage, count: int, slope: Slope) -> list[Instruction]:
         lasting, found = {*stage.sent, *(value for value, _ in stage.kept)}, []
         for is_recomputed, steps in reversed(regions_of(stage.steps)):
             made = [each for step in steps for each in step.node.outs]
             outs = [each for each in made if each in lasting]
             if is_recomputed:
-                inner = self._sequence(steps, count, set(outs))
+                inner = self._sequence(steps, count, slope, set(outs))
                 ins = list(dict.fromkeys(each for step in steps for each in step.ins if each not in made))
                 spent = [each for each in ins if each not in lasting]
                 found.append(Instruction(self._recomputing(inner, ins, outs), ins, outs, spent, True, steps[0].node))
                 lasting.update(ins)
             else:
-                found += reversed(self._sequence(steps, count, lasting))
+                found += reversed(self._sequence(steps, count, slope, lasting))
         return found[::-1]
 
-    def _sequence(self, steps: Sequence[Step], count: int, lasting: set[Value]) -> list[Instruction]:
+    def _sequence(self, steps: Sequence[Step], count: int, slope: Slope, lasting: set[Value]) -> list[Instruction]:
         """Adds what the steps read to `lasting`."""
         found = []
         for step in reversed(steps):
@@ -62,7 +64,7 @@ class Binder:
             spent = [each for each in dict.fromkeys((*step.ins, *node.outs)) if each not in lasting]
             lasting.update(step.ins)
             grad = node.grad and (step.learns or node.call is not None)
-            found.append(Instruction(self._function(step, count), step.ins, node.outs, spent, grad, node))
+            found.append(Instruction(self._function(step, count, slope), step.ins, node.outs, spent, grad, node))
         return found[::-1]
 
     def _recomputing(self, inner: list[Instruction], ins: list[Value], outs: list[Value]) -> StepFunction:
@@ -83,19 +85,19 @@ class Binder:
 
         return function
 
-    def _function(self, step: Step, count: int) -> StepFunction:
+    def _function(self, step: Step, count: int, slope: Slope) -> StepFunction:
         node, cut = step.node, step.cut
         parts = spans(cut.rows, count) if cut else _WHOLE
         if node.form.label == PIECE:
             place = cut and cut.thread[1]
             assert isinstance(place, BatchDim)
             return lambda tensors, microbatch: [piece(tensors[0], place, parts[microbatch])]
-        number, is_own = self._program.graph.origins.get(node, (-1, False))
-        origin = self._job.nodes[number] if number >= 0 else node
+        if isinstance(node.call, SlicedHead):
+            return self._sliced(node.call, step, parts, slope)
         if node.call is not None:
             function = self._call(step, parts)
         else:
-            numbers = origin.numbers if is_own else node.numbers
+            numbers = self.numbers(node)
             kernels = {
                 size: kernel_of(node.form, cut and cut.thread, size, rows) for _, size, rows in (parts[0], parts[-1])
             }
@@ -105,6 +107,8 @@ class Binder:
 
         if not node.form.is_random:
             return function
+        number, is_own = self._program.graph.origins.get(node, (-1, False))
+        origin = self._job.nodes[number] if number >= 0 else node
         seed, device = origin.seed + (0 if is_own else node.order << 24), self._device
 
         def seeded(tensors: list[Tensor], microbatch: int) -> Sequence[Any]:
@@ -112,6 +116,27 @@ class Binder:
             return function(tensors, microbatch)
 
         return seeded
+
+    def numbers(self, node: Node) -> tuple:
+        """The floats among an operation's arguments, as they are in this batch."""
+        number, is_own = self._program.graph.origins.get(node, (-1, False))
+        return self._job.nodes[number].numbers if is_own else node.numbers
+
+    def _sliced(self, call: SlicedHead, step: Step, parts: Sequence[Span], slope: Slope) -> StepFunction:
+        sweeps = {size: Sweep(call, size, self.numbers) for _, size, _ in (parts[0], parts[-1])}
+        outs, tail, cut = step.node.outs, self._program.tail, step.cut
+        places = {each: cut and cut.place_of(each) for each in outs if each in self._program.learning}
+        are_terms = all(tail and each in tail.terms and isinstance(at, Partial) for each, at in places.items())
+
+        def function(tensors: list[Tensor], microbatch: int) -> Sequence[Tensor]:
+            span = parts[microbatch if cut else 0]
+            if not are_terms:
+                return sweeps[span.size](tensors, None)
+            known = {each: slope(each) for each in places}
+            slopes = {each: gradient_piece(s, places[each], span) for each, s in known.items() if s is not None}
+            return sweeps[span.size](tensors, [slopes.get(each) for each in outs])
+
+        return function
 
     def _call(self, step: Step, parts: Sequence[Span]) -> StepFunction:
         node, form, last = step.node, step.node.form, len(parts) - 1

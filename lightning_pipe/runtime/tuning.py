@@ -4,7 +4,7 @@ import gc
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from operator import add
 from statistics import fmean, median
 
@@ -12,6 +12,7 @@ import torch
 from torch.optim import Optimizer
 
 from lightning_pipe.comm import Topology
+from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.plan.fitting import Cutting
 from lightning_pipe.plan.memory import Savings
 from lightning_pipe.plan.report import describe_fit
@@ -19,11 +20,14 @@ from lightning_pipe.plan.timing import Timing, fastest
 from lightning_pipe.plan.usage import storage_of
 from lightning_pipe.runtime.offload import Offload
 from lightning_pipe.runtime.planning import Decision, Planner, Survey
+from lightning_pipe.runtime.slicing import Slicing
 from lightning_pipe.runtime.stopwatch import Stopwatch, margins, timing_of
 from lightning_pipe.runtime.tracer import Tracer
 from lightning_pipe.tree import Arguments
 
 _FINER = (2, 4, 8, 16)  # times as many microbatches as by default
+_SLICES_IN_LIMIT = 32  # a slice of logits has about five copies at its peak
+_FINEST_SLICE = 1 << 20  # bytes. It does not depend on the limit, so the one that a refusal names is enough.
 _TIMED_BATCHES = 3  # after the first, which warms up
 
 
@@ -46,23 +50,58 @@ class Tuning:
         if is_training and planner.limit is None and self._topology.device.type == "cuda":
             planner.limit = world.reduce_object(self._free_memory(optimizers), min, what="the free memory")
         counts = self.counts if is_training else [planner.microbatches]
+        surveyed = cache(lambda slicing, count: survey(count))
         # The smallest microbatches are measured first, since larger ones may not fit.
-        count = counts[-1] if planner.pin is None else counts[0]
-        while True:
-            found = survey(count)
-            choose = partial(self._choose, found, counts, batch, is_training)
-            decision, wanted, planner.holds_all = world.together(lambda: None, choose, what="the plan")
-            if wanted is None:
-                break
-            counts, count = [each for each in counts if each >= wanted], wanted
+        count, sizes = counts[-1] if planner.pin is None else counts[0], self._slice_sizes(is_training)
+        planner.slicing = first = Slicing(sizes[0], planner.pin.slicing[1] if planner.pin else 1)
+        found = surveyed(first, count)
+        logits, shares = world.broadcast_object((found.logits / counts[0], found.shares), what="the plan")
+        candidates = [first, *(Slicing(each) for each in sizes[1:] if each < logits)]
+        if shares > 1 and is_training and planner.pin is None:
+            candidates = [each for one in candidates[:2] for each in (one._replace(shares=shares), one)] + candidates[
+                2:
+            ]
+        for slicing in candidates:
+            planner.slicing, is_last = slicing, slicing is candidates[-1]
+            with suppress(*() if is_last else [PipeConfigError]):
+                decision, left = self._settle(partial(surveyed, slicing), counts, count, batch, is_training)
+                if is_last or decision is None or _needs_no_other(slicing, decision):
+                    counts = left
+                    break
         self.tidy()
         if decision is not None and is_training:
             planner.microbatches = next((each for each in counts if each >= decision.microbatches), counts[-1])
             self.decision, pin = decision, planner.pin
             timing = planner.timing_for(decision.plan.pieces)
             self._is_timed = bool(pin and pin.is_final and pin.pieces == [each.name for each in decision.plan.pieces])
+            self._is_timed |= self.slicing.shares > 1  # the shares of one stage run as one, which no timing divides
             planner.pin = planner.pinning(decision.plan, timing, self._is_timed)
         return decision
+
+    def _settle(
+        self, survey: Callable[[int], Survey], counts: list[int], count: int, batch: int, is_training: bool
+    ) -> tuple[Decision | None, list[int]]:
+        """Surveys `count` microbatches, and then the count that is chosen. Also gives the `counts` that are left."""
+        while True:
+            choose = partial(self._choose, survey(count), counts, batch, is_training)
+            decision, wanted, self.planner.holds_all = self._topology.world.together(
+                lambda: None, choose, what="the plan"
+            )
+            if wanted is None:
+                return decision, counts
+            counts, count = [each for each in counts if each >= wanted], wanted
+
+    def _slice_sizes(self, is_training: bool) -> list[float]:
+        """The most bytes of logits in a slice, from which a plan may choose. Whole logits are the fastest."""
+        planner = self.planner
+        limited = [max(planner.limit / _SLICES_IN_LIMIT, _FINEST_SLICE), _FINEST_SLICE] if planner.limit else []
+        first = planner.pin.slicing[0] if planner.pin else math.inf if is_training or not limited else limited[0]
+        return [first, *(each for each in dict.fromkeys(limited) if each < first)]
+
+    @property
+    def slicing(self) -> Slicing:
+        """Before the plan, the finest is the only one that is sure to keep a limit."""
+        return self.planner.slicing or Slicing(_FINEST_SLICE if self.is_limited else math.inf)
 
     def _choose(
         self, survey: Survey, counts: list[int], batch: int, is_training: bool, _: object
@@ -178,3 +217,12 @@ class Tuning:
             before = times.get(name, (0.0, 0.0, None))  # a unit may be called on several ranks
             times[name] = before[0] + forward, before[1] + backward, share
         return Timing(times, fmean(each.overhead for each in timings))
+
+
+def _needs_no_other(slicing: Slicing, decision: Decision) -> bool:
+    """Shares must be spread, with room to spare. Whole logits must not cost the fastest plan."""
+    if slicing.shares == 1:
+        return slicing.most_bytes < math.inf or not decision.is_tight
+    rows = zip(decision.plan.layout.placement, decision.plan.stages)
+    ranks = {rank for rank, pieces in rows for piece in pieces for call in piece.calls if call.is_share}
+    return len(ranks) > 1 and not decision.is_tight

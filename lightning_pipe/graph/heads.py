@@ -1,0 +1,159 @@
+"""Finds heads: a product that makes logits, with the operations after it in which positions stay apart.
+
+The batching rules follow the positions as they follow the rows, so a head can be evaluated in slices of them.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from math import prod
+from typing import NamedTuple
+
+from lightning_pipe.graph.batching import Cut
+from lightning_pipe.graph.ir import Node, Value
+from lightning_pipe.graph.rules import BatchDim, Partial, Place, Thread, arguments, thread_through
+
+_WIDENING = 4  # logits are at least this many times as large as the states that they are made from
+_PRODUCTS = ("mm", "addmm")
+
+
+class Window(NamedTuple):
+    """The positions that a value has, among those of the logits. A shift by one position leaves one out."""
+
+    start: int
+    size: int
+
+
+class Member(NamedTuple):
+    """A node of a head. Its thread says where the positions are, and is None if it only narrows the window."""
+
+    node: Node
+    thread: Thread | None
+    window: Window
+
+
+class Head(NamedTuple):
+    """The nodes of a head in their order, and the small values that it gives to the rest of the graph."""
+
+    members: list[Member]
+    places: dict[Value, tuple[Place, Window]]  # of the members' results
+    outs: list[Value]
+
+    @property
+    def positions(self) -> int:
+        return self.members[0].window.size
+
+
+def elements(value: Value) -> int:
+    return prod(value.spec.shape)
+
+
+def makes_logits(node: Node) -> bool:
+    """Whether it is a product with a weight, or a unit, whose result is far larger than its input."""
+    if not (node.call.weights if node.call else node.form.name in _PRODUCTS and _applies_a_matrix(node)):
+        return False
+    states = sum(elements(each) for each in node.ins if each.weights is None and each.spec.is_float)
+    return 0 < _WIDENING * states <= max(map(elements, node.outs))
+
+
+def touching_logits(nodes: Sequence[Node], first: Node) -> list[Node]:
+    """The nodes that make or read the logits of `first`, or values of their size that are connected to them."""
+    least = max(map(elements, first.outs)) / _WIDENING
+    found, logits, count = {first}, set(first.outs), 0
+    while count < (count := len(found)):
+        for node in nodes:
+            large = [each for each in (*node.ins, *node.outs) if each.weights is None and elements(each) > least]
+            if not logits.isdisjoint(large):
+                found.add(node)
+                logits.update(large)
+    return [node for node in nodes if node in found]
+
+
+def find_head(nodes: Sequence[Node], first: Node, cuts: Mapping[Node, Cut], wanted: Sequence[Value]) -> Head | None:
+    """The head that has this product. None if any node, or whoever has `wanted` values, needs whole logits."""
+    touching = touching_logits(nodes, first)
+    products = {node for node in touching if makes_logits(node)}
+    if any(node.call for node in touching):
+        return None
+    for place, positions in _candidates(touching, first, cuts.get(first)):
+        members, places = _follow(nodes, products, place, positions, cuts)
+        inside = {each.node for each in members}
+        if inside.issuperset(touching):
+            read = {*wanted, *(each for node in nodes if node not in inside for each in node.ins)}
+            outs = [each for each in places if each in read]
+            if all(_WIDENING * elements(each) <= elements(first.outs[0]) for each in outs):
+                return Head(members, places, outs)
+    return None
+
+
+def _candidates(nodes: Sequence[Node], product: Node, cut: Cut | None) -> Iterator[tuple[BatchDim, int]]:
+    """Where the positions may be in a product's first dimension, and how many. Never where the rows are."""
+    tokens, rows = product.outs[0].spec.shape[0], cut and cut.place_of(product.outs[0])
+    shapes = (each.spec.shape for node in nodes for each in node.outs)
+    found = {(prod(shape[:dim]), size) for shape in shapes for dim, size in enumerate(shape[:-1])}
+    outer, inner = (rows.outer, rows.outer * cut.rows) if cut and isinstance(rows, BatchDim) else (1, 1)
+    for before, size in sorted(found | {(inner, tokens // inner)}, key=lambda each: (-each[1], each[0])):
+        if size > 1 and tokens % (before * size) == 0 and (before % inner == 0 or outer % (before * size) == 0):
+            yield BatchDim(0, before), size
+
+
+def _follow(
+    nodes: Sequence[Node], products: set[Node], start: BatchDim, positions: int, cuts: Mapping[Node, Cut]
+) -> tuple[list[Member], dict[Value, tuple[Place, Window]]]:
+    members, places, later = list[Member](), dict[Value, tuple[Place, Window]](), set[Value]()
+    for node in nodes:
+        sources = {slot: places[each] for slot, each in enumerate(node.ins) if each in places}
+        if not (sources or node in products) and later.isdisjoint(node.ins):
+            continue
+        given = sources or {len(node.ins): (start, Window(0, positions))}
+        is_free = later.isdisjoint(node.ins) and _shares_microbatches(node, places, members, cuts)
+        is_next_layer = node not in products and _applies_a_matrix(node)
+        member = _member(node, given) if is_free and not is_next_layer else None
+        if member is None:
+            later.update(node.outs)
+            continue
+        members.append(member)
+        results = [given[0][0]] if member.thread is None else member.thread[len(node.ins) :]
+        places |= {each: (place, member.window) for each, place in zip(node.outs, results)}
+    return members, places
+
+
+def _applies_a_matrix(node: Node) -> bool:
+    return any(each.weights and len(each.spec.shape) > 1 for each in node.ins)
+
+
+def _shares_microbatches(
+    node: Node, inside: Mapping[Value, object], members: Sequence[Member], cuts: Mapping[Node, Cut]
+) -> bool:
+    """Whether no barrier lies between the node and the members so far."""
+    cut, first = cuts.get(node), cuts.get(members[0].node if members else node)
+    if cut is None or first is None:
+        return cut is first
+    pairs = [(each, place) for each, place in zip(node.ins, cut.thread) if each in inside]
+    return cut.rows == first.rows and all(cuts[each.node].place_of(each) == place for each, place in pairs)  # type: ignore[index]
+
+
+def _member(node: Node, given: Mapping[int, tuple[Place, Window]]) -> Member | None:
+    """`given` has what is known of some of its inputs or results, by their numbers."""
+    slot, (place, window) = next(iter(given.items()))
+    if node.call or node.form.is_random or any(each.hooks for each in node.outs) or not isinstance(place, BatchDim):
+        return None
+    if (narrowed := _narrowed(node, place, window)) is not None:
+        return Member(node, None, narrowed)
+    thread = thread_through(node.form, slot, place, window.size)
+    if thread is None or any((thread[index], window) != each for index, each in given.items()):
+        return None
+    # A gradient would be shared among equal extremes in each slice, and not among all.
+    is_extreme = thread[-1] in (Partial.MAX, Partial.MIN)
+    if None in thread[len(node.ins) :] or (is_extreme and node.outs[0].grad):
+        return None
+    return Member(node, thread, window)
+
+
+def _narrowed(node: Node, place: BatchDim, window: Window) -> Window | None:
+    """The window after a node that takes a range of the positions."""
+    if node.form.name != "slice":
+        return None
+    named, shape = arguments(node.form), node.ins[0].spec.shape
+    if named["dim"] % len(shape) != place.dim or shape[place.dim] != window.size or named["step"] != 1:
+        return None
+    kept = range(window.size)[named["start"] : named["end"]]
+    return Window(window.start + kept.start, len(kept)) if len(kept) > 1 else None

@@ -1,0 +1,216 @@
+"""Evaluates a head in slices of positions, forward and backward, so that its logits never exist whole."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from math import ceil
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_pipe.graph.batching import Cut
+from lightning_pipe.graph.evaluate import Span, gradient_piece, kernel_of, piece, spans, spec_in
+from lightning_pipe.graph.heads import Head, Member
+from lightning_pipe.graph.ir import Form, Node, Spec, Value
+from lightning_pipe.graph.rules import BatchDim, Partial, Place
+
+FEWEST_POSITIONS = 16  # in a slice. Each slice reads the whole weight.
+Gradients = Sequence[Tensor | None]
+
+
+class _Step(NamedTuple):
+    """A member as it runs on microbatches of one size."""
+
+    member: Member
+    form: Form
+    slots: list[int | None]  # for each input, its number among the call's, unless a member makes it
+    places: list[Place]  # of the positions, in its inputs and results
+    learns: bool
+    spent: list[Value]
+
+
+class Result(NamedTuple):
+    """What one slice adds to the call's result number `index`."""
+
+    index: int
+    tensor: Tensor
+    place: Place
+    span: Span
+
+
+@dataclass(eq=False)
+class SlicedHead:
+    """The call of a node that stands for a head, or for its `share` of the positions.
+
+    A share's results are zero at other positions, so those of all shares add up to the head's.
+    """
+
+    label: str
+    head: Head
+    share: range
+    most_bytes: float  # of any value of a slice
+    cuts: Mapping[Node, Cut]  # of the members
+    learning: Collection[Value]
+    ins: Sequence[tuple[Value, Place]]  # with the place of the rows
+    weights: tuple[str, ...] = ()  # they are among its inputs
+    module: torch.nn.Module | None = None
+    version: Any = None
+    _steps: dict[int, list[_Step]] = field(default_factory=dict)
+
+    def bind(self, form: Form) -> Callable[[list[Tensor]], list[Tensor]]:
+        raise TypeError("A sliced head is bound to the size of a microbatch, by `Sweep`.")
+
+    def steps(self, size: int) -> list[_Step]:
+        """For a microbatch with so many rows."""
+        if size not in self._steps:
+            members = self.head.members
+            last_use = {value: each for each in members for value in (*each.node.ins, *each.node.outs)}
+            spent = [[value for value in self.head.places if last_use[value] is each] for each in members]
+            self._steps[size] = [self._step(each, size, values) for each, values in zip(members, spent)]
+        return self._steps[size]
+
+    def _step(self, member: Member, size: int, spent: list[Value]) -> _Step:
+        node, count = member.node, len(member.node.ins)
+        thread, rows = self.cuts.get(node) or ((None,) * (count + len(node.outs)), 1)
+        specs = [spec_in(spec, place, size, rows) for spec, place in zip(node.form.ins + node.form.outs, thread)]
+        form = replace(node.form, ins=tuple(specs[:count]), outs=tuple(specs[count:]), cache={})
+        slots = [None if each[0] in self.head.places else self.ins.index(each) for each in zip(node.ins, thread)]
+        positions = member.thread or (self.head.places[node.outs[0]][0],) * 2
+        places = [_in_microbatch(*each, size, rows) for each in zip(positions, thread)]
+        return _Step(member, form, slots, places, any(each in self.learning for each in node.outs), spent)
+
+    def slices(self, size: int) -> list[range]:
+        """As few as keep `most_bytes`."""
+        steps, share = self.steps(size), self.share
+        largest = max(spec.nbytes for step in steps for spec in step.form.outs) * len(share) / self.head.positions
+        tokens = steps[0].form.outs[0].shape[0] * len(share) // self.head.positions
+        count = max(min(ceil(largest / self.most_bytes), tokens // FEWEST_POSITIONS, len(share)), 1)
+        return [share[start : start + length] for start, length, _ in spans(len(share), count)]
+
+
+def _in_microbatch(positions: Place, rows_place: Place, size: int, rows: int) -> Place:
+    """Rows that lie outside the positions in one dimension become fewer."""
+    if isinstance(positions, BatchDim) and isinstance(rows_place, BatchDim) and positions.dim == rows_place.dim:
+        return positions._replace(outer=positions.outer // rows * size) if rows_place < positions else positions
+    return positions
+
+
+class Sweep:
+    """A sliced head on one microbatch of `size` rows. `numbers` gives those of a member."""
+
+    def __init__(self, call: SlicedHead, size: int, numbers: Callable[[Node], tuple]) -> None:
+        self._steps, self._numbers, self.slices = call.steps(size), numbers, call.slices(size)
+        self._places, self._outs = call.head.places, {value: index for index, value in enumerate(call.head.outs)}
+        specs = {value: spec for step in self._steps for value, spec in zip(step.member.node.outs, step.form.outs)}
+        self._specs = [specs[each] for each in call.head.outs]
+        self._learning_ins = [value in call.learning for value, _ in call.ins]
+        self.learning_outs = [value in call.learning for value in call.head.outs]
+
+    def __call__(self, tensors: Sequence[Tensor], slopes: Gradients | None) -> Sequence[Tensor]:
+        """Given the `slopes` that its results will get, each slice goes backward at once. Otherwise it runs twice."""
+        if not (torch.is_grad_enabled() and any(self.learning_outs)):
+            return self.run(tensors, None)[0]
+        return _Sliced.apply(self, slopes, *tensors)
+
+    def evaluate(self, tensors: Sequence[Tensor], positions: range) -> Iterator[Result]:
+        """One slice, forward."""
+        known, has_grad = dict[Value, Tensor](), torch.is_grad_enabled()
+        for (node, thread, window), form, slots, places, learns, spent in self._steps:
+            first = max(positions.start, window.start)
+            span = Span(first - window.start, min(positions.stop, window.start + window.size) - first, window.size)
+            if span.size > 0:
+                with torch.set_grad_enabled(has_grad and learns and node.grad):
+                    ins = [
+                        known[value] if slot is None else _part(tensors[slot], place, span)
+                        for value, slot, place in zip(node.ins, slots, places)
+                    ]
+                    if thread is None:
+                        place, earlier = self._places[node.ins[0]]
+                        assert isinstance(place, BatchDim)
+                        offset = first - max(positions.start, earlier.start)
+                        outs: Sequence[Tensor] = [ins[0].narrow(place.dim, offset, span.size)]
+                    else:
+                        outs = kernel_of(form, thread, span.size, span.rows)(ins, self._numbers(node))
+                known.update(zip(node.outs, outs))
+                del ins, outs
+                for value, place in zip(node.outs, places[len(slots) :]):
+                    if value in self._outs:
+                        yield Result(self._outs[value], known[value], place, span)
+            for value in spent:
+                known.pop(value, None)
+
+    def run(self, tensors: Sequence[Tensor], slopes: Gradients | None) -> tuple[list[Tensor], Gradients]:
+        """The results, and the inputs' gradients if there are `slopes`."""
+        leaves = [t.detach().requires_grad_(slopes is not None and g) for t, g in zip(tensors, self._learning_ins)]
+        totals, gradients = dict[int, Tensor](), list[Tensor | None]([None] * len(leaves))
+        for positions in self.slices:
+            with torch.set_grad_enabled(slopes is not None):
+                results = list(self.evaluate(leaves, positions))
+            for each in results:
+                totals[each.index] = _added(totals.get(each.index), each, self._specs[each.index])
+            for slot, gradient in _gradients(results, leaves, slopes or ()):
+                gradients[slot] = self._summed(gradients[slot], gradient)
+        found = [
+            totals[i].to(spec.dtype) if i in totals else spec.empty().zero_() for i, spec in enumerate(self._specs)
+        ]
+        return found, gradients
+
+    def _summed(self, total: Tensor | None, gradient: Tensor) -> Tensor:
+        if total is not None:
+            return total.add_(gradient)
+        return gradient.to(_wide(gradient.dtype), copy=True) if len(self.slices) > 1 else gradient
+
+
+def _part(tensor: Tensor, place: Place, span: Span) -> Tensor:
+    return piece(tensor, place, span) if isinstance(place, BatchDim) else tensor
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    """In which slices are added up. One device rounds a sum over positions only once."""
+    return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+
+
+def _added(total: Tensor | None, result: Result, spec: Spec) -> Tensor:
+    tensor, place, span = result.tensor.detach(), result.place, result.span
+    if isinstance(place, BatchDim):
+        total = spec._replace(strides=None).empty().zero_() if total is None else total
+        own = total.unflatten(place.dim, (place.outer, span.rows, -1)).narrow(place.dim + 1, span.start, span.size)
+        own.copy_(tensor.reshape(own.shape))
+        return total
+    tensor = tensor.to(_wide(tensor.dtype), copy=True)
+    if place is Partial.MEAN:
+        tensor *= span.size / span.rows
+    combine = {Partial.MAX: torch.maximum, Partial.MIN: torch.minimum}.get(place, torch.add)  # type: ignore[arg-type]
+    return tensor if total is None else combine(total, tensor)  # type: ignore[operator]
+
+
+def _gradients(results: Sequence[Result], leaves: Sequence[Tensor], slopes: Gradients) -> list[tuple[int, Tensor]]:
+    """Of one slice, by the numbers of the leaves."""
+    roots = [each for each in results if each.tensor.requires_grad and slopes[each.index] is not None]
+    slots = [slot for slot, each in enumerate(leaves) if each.requires_grad]
+    if not (roots and slots):
+        return []
+    seeds = [gradient_piece(slopes[each.index], each.place, each.span) for each in roots]  # type: ignore[arg-type]
+    found = torch.autograd.grad(
+        [each.tensor for each in roots],
+        [leaves[slot] for slot in slots],
+        seeds,
+        allow_unused=True,  # type: ignore[arg-type]
+    )
+    return [(slot, each) for slot, each in zip(slots, found) if each is not None]
+
+
+class _Sliced(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, sweep: Sweep, slopes: Gradients | None, *tensors: Tensor) -> tuple[Tensor, ...]:
+        results, gradients = sweep.run(tensors, slopes)
+        ctx.sweep, ctx.gradients = sweep, None if slopes is None else gradients
+        ctx.save_for_backward(*(tensors if slopes is None else ()))
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(each for each, learns in zip(results, sweep.learning_outs) if not learns))
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *slopes: Tensor | None) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        return None, None, *(gradients or ctx.sweep.run(ctx.saved_tensors, slopes)[1])
