@@ -41,6 +41,7 @@ ENVIRONMENT = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "GLOO_SOCKET_IFNA
 QUIET_TRAINER = dict.fromkeys(
     ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary", "use_distributed_sampler"), False
 )
+SLICE_BYTES = 2 << 20
 PLACEMENTS = {
     "GPipe": lambda rank, pp: [rank],
     "1F1B": lambda rank, pp: [rank],
@@ -192,6 +193,9 @@ def serve_trainer(schedule, workload, device, args, parent):
     batches = [part for x, y in steps for part in zip(x.chunk(args.accumulate), y.chunk(args.accumulate))]
     count = args.microbatches // args.accumulate
     settings = {} if schedule == "bare" else {"num_microbatches": count, "schedule": schedule or "auto"}
+    if schedule == "sliced":  # as under a tight limit, without its other effects on the plan
+        settings["schedule"] = "auto"
+        mock.patch("lightning_pipe.runtime.tuning.Tuning._slice_sizes", return_value=[SLICE_BYTES]).start()
     trainer = L.Trainer(
         strategy=PipeStrategy(**settings),
         accelerator=device.type, devices=args.pp, max_epochs=1, accumulate_grad_batches=args.accumulate,

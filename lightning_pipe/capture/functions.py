@@ -17,6 +17,7 @@ from lightning_pipe.compat import internals
 from lightning_pipe.errors import PipeError
 from lightning_pipe.graph import primitives
 from lightning_pipe.graph.arguments import tensors_in
+from lightning_pipe.graph.divided import OnShares
 from lightning_pipe.patching import replaced
 
 if TYPE_CHECKING:
@@ -136,6 +137,10 @@ class Functions(TorchFunctionMode):
                 self.retain_grad(tensor)
         return _PASS
 
+    def on_shares(self, op: OnShares, tensor: Tensor) -> Any:
+        value = self._recorder.emit(op, self._recorder.value(tensor), grad=torch.is_grad_enabled())
+        return self._recorder.tensor(Cell(value), value.grad)
+
     def detach(self, tensor: Tensor) -> Any:
         """In place, which autograd does without the dispatcher."""
         recorder = self._recorder
@@ -252,6 +257,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     Tensor.register_hook: Functions.register_hook,
     Tensor.retain_grad: Functions.retain_grad,
     Tensor.backward: Functions.tensor_backward,
+    OnShares.record: Functions.on_shares,
     torch.autograd.backward: Functions.backward,
     torch.autograd.grad: Functions.refuse_gradient,
 }

@@ -1,7 +1,7 @@
 """Makes each call of a unit, an autograd function or a custom operator one node, or else opens it."""
 
 import gc
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -36,7 +36,8 @@ class Traces:
     """What is known of a model's units, from step to step.
 
     `opened` modules are never units. `sealed` ones are never traced, and `recomputed` ones keep no activations.
-    Units with `special` weights, such as divided or quantized ones, are not traced either.
+    Units with `special` weights, such as divided or quantized ones, are not traced either. A sealed module that is
+    `described` has a function that records on deferred tensors what its forward does.
     """
 
     def __init__(
@@ -46,10 +47,12 @@ class Traces:
         sealed: Collection[nn.Module],
         recomputed: Collection[nn.Module],
         special: set[str],
+        described: Mapping[nn.Module, Callable[[Tensor], Tensor]],
     ) -> None:
         self.shapes, self.forms = Shapes(), dict[Hashable, Form]()
         self.opened, self.sealed, self.recomputed, self.special = {root, *opened}, set(sealed), set(recomputed), special
         self.names = {module: name for name, module in root.named_modules()}
+        self._described = described
         self.callees: dict[Any, Callee | None] = {}
         self.opens_losses = False  # a unit that returns a scalar stays open, so that its reduction shows in each step
         self.splits_means = True  # into a sum and a count, which rounds otherwise in 16 bits
@@ -80,8 +83,13 @@ class Traces:
             is_sealed = module in self.sealed or isinstance(module, torch.jit.ScriptModule)
             is_unit = not isinstance(module, Metric) and next(module.parameters(), None) is not None
             function = internals.current_call(module) if is_sealed else partial(_forward, module)
+            if self.is_described(module):
+                function = partial(_run_or_record, function, self._described[module])
             self.callees[module] = Callee(self.names[module], function, module, is_sealed) if is_unit else None
         return self.callees[module]
+
+    def is_described(self, module: nn.Module) -> bool:
+        return module in self._described and not self.has_hooks(module)
 
     def hooked_callee(self, module: nn.Module) -> Callee:
         """Backward hooks need the real backward pass, so such a module runs whole, hooks and all."""
@@ -95,6 +103,10 @@ def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """The module's own hooks belong to the step, and have run there."""
     compiled = internals.compiled_call(module)
     return (module.forward if compiled is None or internals.has_forward_hooks(module) else compiled)(*args, **kwargs)
+
+
+def _run_or_record(run: Callable[[Tensor], Tensor], record: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+    return (record if type(input) is Deferred else run)(input)
 
 
 class Units:
@@ -209,7 +221,9 @@ class Units:
                 return None
         roots = references if module is not None else [*references, getattr(callee.function, "__self__", None)]
         variant = Variant(Guard(inside, roots), references, tensors, [each.requires_grad for each in tensors.values()])
-        variant.is_traceable = not callee.is_sealed and self.traces.special.isdisjoint(tensors)
+        described = [each for each in inside if self.traces.is_described(each)]
+        unknown = tensors.keys() - {names.get(id(weight)) for each in described for weight in each.parameters()}
+        variant.is_traceable = (module in described or not callee.is_sealed) and self.traces.special.isdisjoint(unknown)
         return variant
 
     def _reads_written(self, variant: Variant) -> bool:

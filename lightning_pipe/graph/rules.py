@@ -14,6 +14,7 @@ import torch
 
 from lightning_pipe.compat.internals import arguments_by_name
 from lightning_pipe.graph.arguments import build
+from lightning_pipe.graph.divided import OnShares
 from lightning_pipe.graph.ir import Form
 from lightning_pipe.graph.primitives import Scatter, strided_rows
 
@@ -143,6 +144,9 @@ def _find_labels(form: Form) -> tuple[Labels, Partial | None] | None:
     if torch.Tag.pointwise in tags or name in _ELEMENTWISE:
         reduction = arguments(form)["reduction"] if name in LOSSES else 0
         return [range(top - rank, top) for rank in ranks], (None, Partial.MEAN, Partial.SUM)[reduction]
+    if isinstance(form.op, OnShares):
+        kept = [None if dim == form.op.dim else dim for dim in range(top)]
+        return ([kept, kept], None) if form.op.whole is None else _labels(form.op.whole)
     if form.op is strided_rows:
         return [[0], [0]], None
     if not form.label.startswith("aten.") or form.written not in ((), (0,)):

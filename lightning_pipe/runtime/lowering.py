@@ -15,6 +15,7 @@ from lightning_pipe.graph.heads import elements, makes_logits
 from lightning_pipe.graph.ir import CountedMean, Node, Value, ancestors, differentiated
 from lightning_pipe.graph.job import Job
 from lightning_pipe.graph.rules import Partial
+from lightning_pipe.runtime.dividing import has_join, is_join, on_shares
 from lightning_pipe.runtime.judge import Judge
 from lightning_pipe.runtime.retracing import Retracing, can_open
 from lightning_pipe.runtime.slicing import Slicing, heads_to_slice, slice_heads
@@ -65,7 +66,7 @@ class Graph:
         copies, nodes, origins, has_changed = dict[Value, Value](), list[Node](), {}, False
         for old in self.nodes:
             node = old.like([copies.get(each, each) for each in old.ins], len(nodes))
-            made, outs = (found := rewrite(node) if old.call else None) or ([node], node.outs)
+            made, outs = (found := rewrite(node)) or ([node], node.outs)
             for each in made:
                 each.order, origins[each] = len(nodes), (self.origins[old][0], self.origins[old][1] and each is node)
                 if old.region is not None:
@@ -150,6 +151,8 @@ class Lowering:
         graph.wanted = count
         while graph.rewrite(partial(self._opened, must_open)):
             pass
+        if any(map(is_join, graph.nodes)):
+            graph.rewrite(on_shares)
         while count > 1:
             graph.rewrite(partial(self._as_sum, _used(graph)))
             graph.batching = find_batching(
@@ -164,7 +167,8 @@ class Lowering:
         assert node.call is not None
         is_spread = bool(node.call.weights) and not self._hosts(node.call.weights)
         has_loss = any(not each.spec.shape and each.spec.is_float for each in node.outs)
-        return is_spread or has_loss or node.call.module in self._retracing.traces.opened
+        is_divided_head = makes_logits(node) and has_join(node)
+        return is_spread or has_loss or is_divided_head or node.call.module in self._retracing.traces.opened
 
     def _opened(self, is_wanted: Callable[[Node], bool], node: Node) -> tuple[list[Node], list[Value]] | None:
         return self._retracing.opened(node, node.ins) if can_open(node) and is_wanted(node) else None
@@ -172,7 +176,9 @@ class Lowering:
     def _as_sum(self, used: set[tuple[object, int]], node: Node) -> tuple[list[Node], list[Value]] | None:
         """A fused mean over labels becomes a sum for each microbatch, over the count of the whole batch."""
         form = node.form
-        is_loss = form.trace is None and not form.outs[0].shape and form.outs[0].is_float and not form.written
+        is_loss = (
+            node.call and form.trace is None and not form.outs[0].shape and form.outs[0].is_float and not form.written
+        )
         gives_more = any((node.call, index) in used for index in range(1, len(form.outs)))
         if not is_loss or gives_more or "reduction" in form.cache:
             return None

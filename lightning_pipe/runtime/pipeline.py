@@ -48,6 +48,7 @@ from lightning_pipe.schedule import Schedule, StageCost, build_schedule
 from lightning_pipe.weights.placement import Placement
 from lightning_pipe.weights.remote import local_class
 from lightning_pipe.weights.tensor.agreement import check_gradients, check_outputs
+from lightning_pipe.weights.tensor.layers import joining_layers
 
 _MOST_PROGRAMS = 256  # one for each length of sequence, as a rule
 
@@ -95,10 +96,13 @@ class Pipeline:
         special = {
             name for name, each in placement.weights.tensors.items() if local_class(each) not in (nn.Parameter, Tensor)
         }
+        special |= placement.distributed
         self.traces = Traces(
-            module, placement.tree.opened, placement.closed, recomputed, special | placement.distributed
+            module, placement.tree.opened, placement.closed, recomputed, special, joining_layers(module)
         )
-        self.traces.splits_means = self.options.microbatches != 1 or self.options.memory_limit is not None
+        self.traces.splits_means = self.options.microbatches != 1 or bool(
+            self.options.memory_limit or placement.divided
+        )
         self.traces.opens_losses = self.topology.replicas.size > 1
         self._trials = self.trials_class(self.topology, placement.current_weights)
         self.probe = Probe(self._trials)

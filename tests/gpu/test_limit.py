@@ -149,6 +149,33 @@ def test_a_tight_limit_keeps_the_settings_and_the_result(simulated, offloads, me
     assert_same([each[3] for each in found], on_one_device(simulated, measure, Llama, torch.optim.SGD))
 
 
+class Wordy(Llama):
+    """The logits of one row take 250 MiB."""
+
+    def __init__(self):
+        from transformers import LlamaConfig, LlamaForCausalLM
+
+        Sized.__init__(self)
+        sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 1, "num_hidden_layers": 2}
+        self.model = LlamaForCausalLM(LlamaConfig(vocab_size=128_000, **sizes))
+
+    def training_step(self, batch, batch_idx):
+        output = self.model(input_ids=batch[0], labels=batch[0])
+        print(output.loss.item(), (output.logits.argmax(-1) == batch[0]).float().mean().item())
+        return output.loss
+
+    @staticmethod
+    def batch():
+        return (torch.randint(128_000, (2, 512)),)
+
+
+@SLOW
+def test_logits_that_are_larger_than_the_limit(simulated):
+    found = on_pipeline(simulated, 2, {"memory_limit": "150MiB"}, measure, Wordy, torch.optim.SGD)
+    assert_fits(found, 150 << 20)
+    assert_same([each[3] for each in found], on_one_device(simulated, measure, Wordy, torch.optim.SGD))
+
+
 @SLOW
 def test_a_step_that_holds_the_whole_batch_is_counted_so(simulated):
     found = on_pipeline(simulated, 2, {}, measure, Contrastive)

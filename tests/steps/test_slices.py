@@ -10,9 +10,11 @@ from torch import nn
 
 from lightning_pipe.graph.slices import Sweep
 from lightning_pipe.runtime import slicing, tuning
+from lightning_pipe.weights.tensor.axis import Axis
 from tests.parity.case import KEPT, NOTED, SCHEDULED, Base, Case, assert_close, fit
 from tests.parity.plain import WIDTH, residuals
 from tests.steps.helpers import fit_pipeline
+from tests.weights.tensor.models import assert_parity_in_16_bits
 
 LENGTH, WORDS = 70, 300
 slow = pytest.mark.slow
@@ -58,6 +60,9 @@ SLICED = {
     "classes second": lambda net, logits, labels: F.cross_entropy(logits.transpose(1, 2), labels),
     "capped": lambda net, logits, labels: flat(3 * (logits[:, 40:] / 3).tanh(), labels[:, 40:]),
     "distilled": distilled,
+    "smoothed": lambda net, logits, labels: flat(logits, labels) - 0.1 * logits.log_softmax(-1).sum(-1).mean() / WORDS,
+    "weighted": lambda net, logits, labels: flat(logits, labels, weight=torch.linspace(1, 2, WORDS)),
+    "tempered": lambda net, logits, labels: flat(logits * net.head[0].weight[0] + torch.arange(WORDS) % 3, labels),
     "not linear": lambda net, logits, labels: flat(logits, labels).log(),
 }
 WHOLE = {
@@ -96,6 +101,7 @@ def fit_in_slices(case, settings, most_bytes, least_gain):
     with (
         mock.patch.object(tuning.Tuning, "_slice_sizes", lambda *_: [most_bytes]),
         mock.patch.object(slicing, "_LEAST_GAIN", least_gain),
+        mock.patch.object(slicing, "_SHARES_PER_RANK", 16),
         evaluate as slices,
     ):
         found = fit_pipeline(case, settings)
@@ -147,3 +153,52 @@ def test_ranks_share_a_head(ranks, name):
     shares = check(ranks, case_of(name), **settings)
     assert min(shares) > 0
     assert sum(shares) == LENGTH
+
+
+DIVIDED = {
+    "num_microbatches": 3,
+    "memory_limit": "1GiB",
+    "tensor_parallel_size": 2,
+    "tensor_parallel_plan": {"head.1": "colwise_gather_output"},
+}
+
+
+def fit_divided(*arguments):
+    """Also the most classes that the tensor ranks have joined."""
+    with mock.patch.object(Axis, "_joined", autospec=True, side_effect=Axis._joined) as joined:
+        found = fit_in_slices(*arguments)
+    shares = [(call.args[1], call.kwargs["dim"]) for call in joined.call_args_list]
+    return *found, max((2 * share.shape[dim] for share, dim in shares if not share.is_meta), default=0)
+
+
+def check_divided(ranks, size, case, most_bytes, **settings):
+    results = ranks.run(size, fit_divided, case, DIVIDED | settings, most_bytes, 1e9)
+    assert_close(results, *fit(case, devices=1))
+    return results[-1][3:]
+
+
+@pytest.mark.sample(4)
+@pytest.mark.parametrize("name", [each if each == "z-loss" else pytest.param(each, marks=slow) for each in SLICED])
+def test_a_loss_works_on_the_shares_of_a_divided_head(ranks, name):
+    positions, classes = check_divided(ranks, 2, case_of(name), 1 << 13)
+    assert 0 < positions < LENGTH / 3
+    assert classes == (WORDS if name == "accuracy" else 2)  # which also reads the largest logit
+
+
+@slow
+@pytest.mark.parametrize(
+    ("head", "settings"), [("tied", {}), ("own", {"data_parallel_size": 2, "sharding": "parameters"})]
+)
+def test_a_divided_head_needs_no_slices_to_stay_divided(ranks, head, settings):
+    assert check_divided(ranks, 4, case_of(head=head), float("inf"), **settings) == (0, 2)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("settings", "least_gain"), [({}, 1e9), ({"split_points": ["head.1#2"]}, -1), (DIVIDED, 1e9)], ids=str
+)
+def test_16_bits(ranks, settings, least_gain):
+    case = case_of("z-loss", trainer={"precision": "bf16-mixed"})
+    results = ranks.run(2, fit_in_slices, case, settings, 1 << 14, least_gain)
+    assert results[1][3] > 0
+    assert_parity_in_16_bits(results, *fit(case, devices=1)[:2], fit(case_of("z-loss"), devices=1)[1])

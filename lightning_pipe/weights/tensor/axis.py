@@ -81,7 +81,8 @@ class Axis:
 
     def _total(self, tensor: Tensor) -> Tensor:
         total = tensor.clone(memory_format=torch.contiguous_format)
-        self.group.all_reduce(total)
+        if not total.is_meta:  # as in a trace, and while it is priced
+            self.group.all_reduce(total)
         return total
 
     def _share(self, tensor: Tensor, dim: int) -> Tensor:
@@ -102,5 +103,5 @@ class Axis:
             shape = list(share.shape)
             shape[dim] = missing
             share = torch.cat([share, share.new_zeros(shape)], dim)
-        shares = self.group.all_gather(share)
+        shares = [share] * self.group.size if share.is_meta else self.group.all_gather(share)
         return torch.cat([each.narrow(dim, 0, length) for each, length in zip(shares, lengths)], dim)

@@ -1,6 +1,6 @@
 """How single layers compute with their share of the weights. Each class here replaces a module's `forward`."""
 
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -10,6 +10,8 @@ from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
 from lightning_pipe.compat import internals
+from lightning_pipe.graph import divided
+from lightning_pipe.graph.divided import OnShares
 from lightning_pipe.weights.tensor.axis import Axis
 
 SEQUENCE = 1  # the dimension that sequence parallelism divides
@@ -90,6 +92,25 @@ class Colwise(_Linear):
             return functional.linear(input, weight, bias)
         output = functional.linear(input if self.divides_sequence else axis.fan_out(input), weight, bias)
         return axis.join(output, -1, self.divides_sequence, is_even=True) if self.is_outside_whole else output
+
+    def record(self, input: Tensor) -> Tensor:
+        """What `run` does for a layer that joins its output, as nodes of a graph."""
+        axis, module, last = self.axis, self.module, input.ndim - 1
+        weight = OnShares(divided.own_weight, axis, int(self.is_transposed)).record(module.weight)
+        bias = None if module.bias is None else OnShares(divided.own_weight, axis, 0).record(module.bias)
+        input = OnShares(divided.fan_out, axis, last).record(input)
+        output = functional.linear(input, weight.t() if self.is_transposed else weight, bias)
+        return OnShares(divided.join, axis, last).record(output)
+
+
+def joining_layers(root: nn.Module) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
+    """The divided linear layers that join their output, as a head does, each with its `record`."""
+    forwards = {module: vars(module).get("forward") for module in root.modules()}
+    return {
+        module: each.record
+        for module, each in forwards.items()
+        if type(each) is Colwise and each.is_outside_whole and not each.divides_sequence
+    }
 
 
 class SharedHeads(Colwise):

@@ -1,0 +1,92 @@
+"""Moves the join after a divided head past the operations that can work on shares, so that a loss needs none."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from lightning_pipe.graph import divided
+from lightning_pipe.graph.arguments import ONE_TENSOR, TENSOR
+from lightning_pipe.graph.divided import OnShares
+from lightning_pipe.graph.evaluate import spec_in
+from lightning_pipe.graph.ir import Form, Node, Spec, Value
+from lightning_pipe.graph.primitives import Scatter
+from lightning_pipe.graph.rules import BatchDim, Place, arguments, thread_through
+
+_MEAN = 1  # aten's number for that reduction
+
+
+def is_join(node: Node | None) -> bool:
+    return node is not None and isinstance(node.form.op, OnShares) and node.form.op.function is divided.join
+
+
+def has_join(node: Node) -> bool:
+    """In its trace, at any depth."""
+    return is_join(node) or (node.form.trace is not None and any(map(has_join, node.form.trace.nodes)))
+
+
+def on_shares(node: Node) -> tuple[list[Node], list[Value]] | None:
+    """A rewrite for an operation that reads joined shares. The node is changed in place, and so keeps its numbers."""
+    slot = next((slot for slot, each in enumerate(node.ins) if is_join(each.node)), None)
+    form, has_hooks = node.form, any(each.hooks for each in (*node.ins, *node.outs))
+    if slot is None or has_hooks or node.call or form.is_random or isinstance(form.op, (Scatter, OnShares)):
+        return None
+    join: OnShares = node.ins[slot].node.form.op  # type: ignore[union-attr]
+    count, size = len(node.ins), join.axis.group.size
+    thread = thread_through(form, slot, BatchDim(join.dim), size)
+    if thread is None or not all(isinstance(each, BatchDim) for each in thread[count:]):
+        if slot or not _works_along(form, join.dim):
+            return None
+        op = OnShares((divided.KEEPING_SHARES | divided.REDUCING)[form.name], join.axis, join.dim, form)
+        kept = BatchDim(join.dim) if form.name in divided.KEEPING_SHARES else None
+        thread = (BatchDim(join.dim), *[None] * (count - 1), *[kept] * len(node.outs))
+        form = replace(form, op=op, label=op.__name__)
+    elif any(isinstance(each, BatchDim) and each.outer > 1 for each in thread):
+        return None
+    before = list[Node]()
+    node.ins = [_share(each, place, join, node, before) for each, place in zip(node.ins, thread)]
+    wholes = [each.spec for each in node.outs]
+    for each, place in zip(node.outs, thread[count:]):
+        each.spec = spec_in(each.spec, place, 1, size)
+    node.form = replace(form, ins=_specs(node.ins), outs=_specs(node.outs), cache={})
+    joins = {
+        each: _node(replace(join, dim=place.dim), each, whole, node)
+        for each, place, whole in zip(node.outs, thread[count:], wholes)
+        if isinstance(place, BatchDim)
+    }
+    return [*before, node, *joins.values()], [joins[each].outs[0] if each in joins else each for each in node.outs]
+
+
+def _works_along(form: Form, dim: int) -> bool:
+    """Whether it is one of the operations that have a counterpart for shares, and along this dimension."""
+    if form.name not in (divided.KEEPING_SHARES | divided.REDUCING) or form.written:
+        return False
+    named, rank = arguments(form), len(form.ins[0].shape)
+    if "reduction" in named:
+        return dim == 1 and named["reduction"] != _MEAN
+    given = [named["dim"]] if isinstance(named.get("dim"), int) else named.get("dim") or range(rank)
+    dims = {each % rank for each in given}
+    return dim in dims if form.name == "sum" else dims == {dim} and named.get("dim") is not None
+
+
+def _share(value: Value, place: Place, join: OnShares, reader: Node, made: list[Node]) -> Value:
+    """What a node on shares reads in place of a whole value. New nodes are added to `made`."""
+    if not isinstance(place, BatchDim):
+        if not value.grad:
+            return value
+        made.append(_node(replace(join, function=divided.fan_out), value, value.spec, reader))
+    elif value.node is not None and is_join(value.node) and value.node.form.op.dim == place.dim:
+        return value.node.ins[0]
+    else:
+        spec = spec_in(value.spec._replace(strides=None), place, 1, join.axis.group.size)
+        op = replace(join, function=divided.split, dim=place.dim)
+        made.append(_node(op, value, Spec.of(spec.empty("meta"), spec.device), reader))
+    return made[-1].outs[0]
+
+
+def _node(op: OnShares, value: Value, spec: Spec, beside: Node) -> Node:
+    node = Node(Form(op, op.__name__, ONE_TENSOR, (value.spec,), (spec,), TENSOR), [value], beside.grad, 0)
+    node.line = beside.line
+    return node
+
+
+def _specs(values: Sequence[Value]) -> tuple[Spec, ...]:
+    return tuple(each.spec for each in values)
