@@ -5,6 +5,7 @@ import io
 import pickle
 import struct
 from collections.abc import Callable, Container, Sequence
+from functools import cached_property
 from itertools import starmap
 from typing import Any, NamedTuple
 
@@ -31,8 +32,11 @@ class Buffer:
         self.capacity = capacity
         self.array = np.empty(capacity, np.uint8)
         self.view = self.array.data
-        self.tensor = torch.from_numpy(self.array)
-        self.address = self.tensor.data_ptr()
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.view))
+
+    @cached_property
+    def tensor(self) -> Tensor:
+        return torch.from_numpy(self.array)
 
     @property
     def frame_size(self) -> int:

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import torchmetrics
-from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, LearningRateMonitor, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
@@ -149,6 +149,21 @@ class ShrinksWeightOnce(Quiet):
     def on_train_batch_start(self, batch, batch_idx):
         if batch_idx == 5:
             self.head.weight.data.mul_(0.5)
+
+
+class ReadsInTwoHooks(ShrinksWeightOnce):
+    """The other ranks have gone on to the module's hook when rank 0 needs the results in the callback's."""
+
+    def configure_callbacks(self):
+        return LambdaCallback(on_train_batch_end=self.read)
+
+    def read(self, trainer, module, outputs, batch, batch_idx):
+        if self.global_rank == 0 and batch_idx == 4:
+            self.note(outputs["loss"] + self.head.weight.sum())
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if self.global_rank == 0 and batch_idx == 4:
+            self.note(self.head.weight.grad.sum())
 
 
 class ReadsInStepOnce(Quiet):
@@ -314,7 +329,8 @@ def test_a_window_is_one_schedule(ranks, kind, rows, extra, size):
     ("kind", "size"),
     [
         (ReadsOutputOnce, 2),
-        (ReadsGradientOnce, 2),
+        (ReadsInTwoHooks, 2),
+        slow(ReadsGradientOnce, 2),
         slow(ReadsOptimizerOnce, 2),
         slow(MeetsOnce, 2),
         slow(ShrinksWeightOnce, 2),

@@ -52,9 +52,7 @@ class Hooks:
         is_in_step = self._pipeline.is_capturing
         if (is_modules, name) not in self._watched or self._store.is_open or self._topology.closed or is_in_step:
             return call()
-        window = self._steps.window
-        opened = window.entering_late(self.opened()) if window.is_intercepting else self.opened()
-        with opened, script_ranks(self._topology).noting_requests():
+        with self._steps.window.around_hook(self.opened), script_ranks(self._topology).noting_requests():
             result = call()
         if name in _WITH_GRADIENTS or name.endswith("epoch_start"):
             self.align(with_gradients=name in _WITH_GRADIENTS)

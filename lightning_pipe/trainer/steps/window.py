@@ -2,13 +2,15 @@
 
 Between such steps, a rank may need their results while the others do not. So the ranks *poll* each other before each
 exchange that the loop makes anyway, and a rank that needs the results, or is about to make another exchange, polls at
-once. Its answer meets the others at their next poll, and all run the steps.
+once. Its answer meets the others at their next poll, and all run the steps. A rank that has gone through further hooks
+by then makes up for them: it opens and closes the store once for each.
 """
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
+from math import inf
 from operator import or_
 from typing import Any
 
@@ -42,6 +44,8 @@ class Window:
         self._patches: ExitStack | None = None  # while the script's code is intercepted
         self._outside = ThreadState.now()
         self._after_run: Callable[[], object] | None = None
+        self._hooks_passed = 0  # since the last poll, with the store closed
+        self._opened: Callable[[], AbstractContextManager[None]] = nullcontext
         self._postponed: Callable[[], None] | None = None
         self._shown: dict = {}  # on the progress bar
         self._may_have_waited = False  # the last step, on any replica
@@ -110,24 +114,27 @@ class Window:
     def poll(self, needs_results: bool = False) -> None:
         """Collective over the world, at a place that all ranks reach. Ends the interception."""
         self._release()
-        if self.is_open and self._is_needed(needs_results):
-            self._run()
+        if self.is_open:
+            self._run_if_needed(needs_results)
 
     def drain(self) -> None:
         """Run the steps, on the word of this rank alone. Only while it intercepts can any be left."""
         if self._patches is not None and self._interception is not None and threading.get_ident() == self._thread:
             self._interception.is_on, self._interception = False, None
             with self._outside.restored(), torch.inference_mode(False):
-                self._is_needed(True)
-                self._run()
+                self._run_if_needed(True)
 
-    def _is_needed(self, own: bool) -> bool:
-        return self._topology.world.reduce_object(own, or_, what="the window of accumulation")
-
-    def _run(self) -> None:
+    def _run_if_needed(self, is_needed: bool) -> None:
+        passed, self._hooks_passed = self._hooks_passed, 0
+        first = self._topology.world.reduce_object(passed if is_needed else inf, min, what="the window of accumulation")
+        if first == inf:
+            return
         self._interception, after, self._after_run = None, self._after_run, None
         with updating(False):
             self._pipeline.run_waiting()
+        for _ in range(passed - int(first)):
+            with self._opened():
+                pass
         if after is not None:
             after()
 
@@ -142,13 +149,21 @@ class Window:
             self.intercept()
 
     @contextmanager
-    def entering_late(self, context: AbstractContextManager[None]) -> Iterator[None]:
-        """Around a hook, which is within the context only from when the steps have run, if they do."""
-        structure = self._pipeline.placement.members.structure
-        with ExitStack() as stack, replaced(self, "_after_run", partial(stack.enter_context, context)):
+    def around_hook(self, opened: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+        """While steps wait, a hook is within the context only from when they have run, if they do."""
+        with ExitStack() as stack:
+            if self.is_open and self.is_intercepting:
+                self._opened = opened
+                stack.enter_context(replaced(self, "_after_run", lambda: stack.enter_context(opened())))
+            else:
+                self._release()
+                stack.enter_context(opened())
             yield
-            self.poll(self.is_open and structure.has_changed)
-        self.intercept()
+            if self.is_open and self._pipeline.placement.members.structure.has_changed:
+                self.drain()
+            self._hooks_passed += self.is_open and self.is_intercepting
+            if not self.is_open:
+                self._release()
 
     def close(self) -> None:
         """Collective over the world, when the loop goes on to something other than the window's next batch."""
