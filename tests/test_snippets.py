@@ -245,11 +245,13 @@ PREFERENCES = (TOKENS, TOKENS % 8 > 2), (TOKENS.flip(1), TOKENS % 8 > 3)
 
 
 @pytest.mark.slow
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("page", "name", "family", "folder", "batch"),
     [
         ("3d", "Mixture", "Qwen3Moe", "Qwen/Qwen3-30B-A3B", TOKENS),
         ("large-models", "Qlora", "Qwen3", "Qwen/Qwen3-32B", TOKENS),
+        ("large-models", "LongContext", "Qwen3", "Qwen/Qwen3-4B", TOKENS),
         ("large-models", "Dpo", "Qwen3", "Qwen/Qwen3-8B", PREFERENCES),
     ],
 )

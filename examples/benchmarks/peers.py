@@ -8,6 +8,7 @@ DeepSpeed is needed only for the peer `deepspeed`.
 
 `pipe` is lightning_pipe under a real Trainer, with its defaults or with the named schedule.
 `pipe:bare` chooses the number of microbatches too. With `--chatty`, the step reads its loss and an accuracy.
+`pipe:sliced` runs the head in slices of 2 MiB, as a tight memory limit would.
 With `--accumulate N` its loader gives each step's rows as N batches, under `accumulate_grad_batches=N`.
 `fsdp` is FSDP2, with each rank taking its share of the microbatches.
 `@6,4` sets the number of layers in each stage of torch or DeepSpeed, and `=gpt_masked` gives a peer another workload.

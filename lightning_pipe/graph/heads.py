@@ -15,7 +15,7 @@ _WIDENING = 4  # logits are at least this many times as large as the states that
 _PRODUCTS = ("mm", "addmm")
 
 
-class Window(NamedTuple):
+class Positions(NamedTuple):
     """The positions that a value has, among those of the logits. A shift by one position leaves one out."""
 
     start: int
@@ -27,14 +27,14 @@ class Member(NamedTuple):
 
     node: Node
     thread: Thread | None
-    window: Window
+    window: Positions
 
 
 class Head(NamedTuple):
     """The nodes of a head in their order, and the small values that it gives to the rest of the graph."""
 
     members: list[Member]
-    places: dict[Value, tuple[Place, Window]]  # of the members' results
+    places: dict[Value, tuple[Place, Positions]]  # of the members' results
     outs: list[Value]
 
     @property
@@ -97,13 +97,13 @@ def _candidates(nodes: Sequence[Node], product: Node, cut: Cut | None) -> Iterat
 
 def _follow(
     nodes: Sequence[Node], products: set[Node], start: BatchDim, positions: int, cuts: Mapping[Node, Cut]
-) -> tuple[list[Member], dict[Value, tuple[Place, Window]]]:
-    members, places, later = list[Member](), dict[Value, tuple[Place, Window]](), set[Value]()
+) -> tuple[list[Member], dict[Value, tuple[Place, Positions]]]:
+    members, places, later = list[Member](), dict[Value, tuple[Place, Positions]](), set[Value]()
     for node in nodes:
         sources = {slot: places[each] for slot, each in enumerate(node.ins) if each in places}
         if not (sources or node in products) and later.isdisjoint(node.ins):
             continue
-        given = sources or {len(node.ins): (start, Window(0, positions))}
+        given = sources or {len(node.ins): (start, Positions(0, positions))}
         is_free = later.isdisjoint(node.ins) and _shares_microbatches(node, places, members, cuts)
         is_next_layer = node not in products and _applies_a_matrix(node)
         member = _member(node, given) if is_free and not is_next_layer else None
@@ -131,7 +131,7 @@ def _shares_microbatches(
     return cut.rows == first.rows and all(cuts[each.node].place_of(each) == place for each, place in pairs)  # type: ignore[index]
 
 
-def _member(node: Node, given: Mapping[int, tuple[Place, Window]]) -> Member | None:
+def _member(node: Node, given: Mapping[int, tuple[Place, Positions]]) -> Member | None:
     """`given` has what is known of some of its inputs or results, by their numbers."""
     slot, (place, window) = next(iter(given.items()))
     if node.call or node.form.is_random or any(each.hooks for each in node.outs) or not isinstance(place, BatchDim):
@@ -148,7 +148,7 @@ def _member(node: Node, given: Mapping[int, tuple[Place, Window]]) -> Member | N
     return Member(node, thread, window)
 
 
-def _narrowed(node: Node, place: BatchDim, window: Window) -> Window | None:
+def _narrowed(node: Node, place: BatchDim, window: Positions) -> Positions | None:
     """The window after a node that takes a range of the positions."""
     if node.form.name != "slice":
         return None
@@ -156,4 +156,4 @@ def _narrowed(node: Node, place: BatchDim, window: Window) -> Window | None:
     if named["dim"] % len(shape) != place.dim or shape[place.dim] != window.size or named["step"] != 1:
         return None
     kept = range(window.size)[named["start"] : named["end"]]
-    return Window(window.start + kept.start, len(kept)) if len(kept) > 1 else None
+    return Positions(window.start + kept.start, len(kept)) if len(kept) > 1 else None

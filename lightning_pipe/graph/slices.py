@@ -15,7 +15,7 @@ from lightning_pipe.graph.ir import Form, Node, Spec, Value
 from lightning_pipe.graph.rules import BatchDim, Partial, Place
 
 FEWEST_POSITIONS = 16  # in a slice. Each slice reads the whole weight.
-Gradients = Sequence[Tensor | None]
+Slopes = Sequence[Tensor | None]
 
 
 class _Step(NamedTuple):
@@ -30,9 +30,9 @@ class _Step(NamedTuple):
 
 
 class Result(NamedTuple):
-    """What one slice adds to the call's result number `index`."""
+    """What one slice adds to the call's result with this `number`."""
 
-    index: int
+    number: int
     tensor: Tensor
     place: Place
     span: Span
@@ -106,7 +106,7 @@ class Sweep:
         self._learning_ins = [value in call.learning for value, _ in call.ins]
         self.learning_outs = [value in call.learning for value in call.head.outs]
 
-    def __call__(self, tensors: Sequence[Tensor], slopes: Gradients | None) -> Sequence[Tensor]:
+    def __call__(self, tensors: Sequence[Tensor], slopes: Slopes | None) -> Sequence[Tensor]:
         """Given the `slopes` that its results will get, each slice goes backward at once. Otherwise it runs twice."""
         if not (torch.is_grad_enabled() and any(self.learning_outs)):
             return self.run(tensors, None)[0]
@@ -139,7 +139,7 @@ class Sweep:
             for value in spent:
                 known.pop(value, None)
 
-    def run(self, tensors: Sequence[Tensor], slopes: Gradients | None) -> tuple[list[Tensor], Gradients]:
+    def run(self, tensors: Sequence[Tensor], slopes: Slopes | None) -> tuple[list[Tensor], Slopes]:
         """The results, and the inputs' gradients if there are `slopes`."""
         leaves = [t.detach().requires_grad_(slopes is not None and g) for t, g in zip(tensors, self._learning_ins)]
         totals, gradients = dict[int, Tensor](), list[Tensor | None]([None] * len(leaves))
@@ -147,7 +147,7 @@ class Sweep:
             with torch.set_grad_enabled(slopes is not None):
                 results = list(self.evaluate(leaves, positions))
             for each in results:
-                totals[each.index] = _added(totals.get(each.index), each, self._specs[each.index])
+                totals[each.number] = _added(totals.get(each.number), each, self._specs[each.number])
             for slot, gradient in _gradients(results, leaves, slopes or ()):
                 gradients[slot] = self._summed(gradients[slot], gradient)
         found = [
@@ -181,28 +181,28 @@ def _added(total: Tensor | None, result: Result, spec: Spec) -> Tensor:
     if place is Partial.MEAN:
         tensor *= span.size / span.rows
     combine = {Partial.MAX: torch.maximum, Partial.MIN: torch.minimum}.get(place, torch.add)  # type: ignore[arg-type]
-    return tensor if total is None else combine(total, tensor)  # type: ignore[operator]
+    return tensor if total is None else combine(total, tensor)
 
 
-def _gradients(results: Sequence[Result], leaves: Sequence[Tensor], slopes: Gradients) -> list[tuple[int, Tensor]]:
+def _gradients(results: Sequence[Result], leaves: Sequence[Tensor], slopes: Slopes) -> list[tuple[int, Tensor]]:
     """Of one slice, by the numbers of the leaves."""
-    roots = [each for each in results if each.tensor.requires_grad and slopes[each.index] is not None]
+    roots = [each for each in results if each.tensor.requires_grad and slopes[each.number] is not None]
     slots = [slot for slot, each in enumerate(leaves) if each.requires_grad]
     if not (roots and slots):
         return []
-    seeds = [gradient_piece(slopes[each.index], each.place, each.span) for each in roots]  # type: ignore[arg-type]
+    seeds = [gradient_piece(slopes[each.number], each.place, each.span) for each in roots]  # type: ignore[arg-type]
     found = torch.autograd.grad(
         [each.tensor for each in roots],
         [leaves[slot] for slot in slots],
         seeds,
-        allow_unused=True,  # type: ignore[arg-type]
+        allow_unused=True,
     )
     return [(slot, each) for slot, each in zip(slots, found) if each is not None]
 
 
 class _Sliced(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, sweep: Sweep, slopes: Gradients | None, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, sweep: Sweep, slopes: Slopes | None, *tensors: Tensor) -> tuple[Tensor, ...]:
         results, gradients = sweep.run(tensors, slopes)
         ctx.sweep, ctx.gradients = sweep, None if slopes is None else gradients
         ctx.save_for_backward(*(tensors if slopes is None else ()))

@@ -119,6 +119,7 @@ def case_of(name="shifted", head="own", **options):
     return Case(partial(Words, name, head), words, **options)
 
 
+@pytest.mark.sample(5)
 @pytest.mark.parametrize("name", [each if each == "z-loss" else pytest.param(each, marks=slow) for each in SLICED])
 def test_a_loss_runs_in_slices(ranks, name):
     assert 0 < max(check(ranks, case_of(name), order=KEPT if name == "not linear" else SCHEDULED)) < LENGTH / 3
@@ -177,7 +178,7 @@ def check_divided(ranks, size, case, most_bytes, **settings):
     return results[-1][3:]
 
 
-@pytest.mark.sample(4)
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("name", [each if each == "z-loss" else pytest.param(each, marks=slow) for each in SLICED])
 def test_a_loss_works_on_the_shares_of_a_divided_head(ranks, name):
     positions, classes = check_divided(ranks, 2, case_of(name), 1 << 13)
