@@ -79,7 +79,7 @@ def find_head(nodes: Sequence[Node], first: Node, cuts: Mapping[Node, Cut], want
         if inside.issuperset(touching):
             read = {*wanted, *(each for node in nodes if node not in inside for each in node.ins)}
             outs = [each for each in places if each in read]
-            if all(_WIDENING * elements(each) <= elements(first.outs[0]) for each in outs):
+            if all(places[each][0] and _WIDENING * elements(each) <= elements(first.outs[0]) for each in outs):
                 return Head(members, places, outs)
     return None
 
@@ -143,9 +143,7 @@ def _member(node: Node, given: Mapping[int, tuple[Place, Positions]]) -> Member 
         return None
     # A gradient would be shared among equal extremes in each slice, and not among all.
     is_extreme = thread[-1] in (Partial.MAX, Partial.MIN)
-    if None in thread[len(node.ins) :] or (is_extreme and node.outs[0].grad):
-        return None
-    return Member(node, thread, window)
+    return None if is_extreme and node.outs[0].grad else Member(node, thread, window)
 
 
 def _narrowed(node: Node, place: BatchDim, window: Positions) -> Positions | None:

@@ -17,6 +17,7 @@ from lightning_pipe.graph.job import Job
 from lightning_pipe.graph.rules import Partial
 from lightning_pipe.runtime.dividing import has_join, is_join, on_shares
 from lightning_pipe.runtime.judge import Judge
+from lightning_pipe.runtime.masking import Masking, is_selection
 from lightning_pipe.runtime.retracing import Retracing, can_open
 from lightning_pipe.runtime.slicing import Slicing, heads_to_slice, slice_heads
 
@@ -151,6 +152,8 @@ class Lowering:
         graph.wanted = count
         while graph.rewrite(partial(self._opened, must_open)):
             pass
+        if count > 1 and any(map(is_selection, graph.nodes)):
+            graph.rewrite(Masking(self._retracing.traces.shapes.form))
         if any(map(is_join, graph.nodes)):
             graph.rewrite(on_shares)
         while count > 1:

@@ -60,6 +60,8 @@ SLICED = {
     "classes second": lambda net, logits, labels: F.cross_entropy(logits.transpose(1, 2), labels),
     "capped": lambda net, logits, labels: flat(3 * (logits[:, 40:] / 3).tanh(), labels[:, 40:]),
     "distilled": distilled,
+    "per_token": lambda net, logits, labels: flat(logits, labels, reduction="none").square().mean() / 9,
+    "selected": lambda net, logits, labels: flat(logits[labels >= 0], labels[labels >= 0]),
     "smoothed": lambda net, logits, labels: flat(logits, labels) - 0.1 * logits.log_softmax(-1).sum(-1).mean() / WORDS,
     "weighted": lambda net, logits, labels: flat(logits, labels, weight=torch.linspace(1, 2, WORDS)),
     "tempered": lambda net, logits, labels: flat(logits * net.head[0].weight[0] + torch.arange(WORDS) % 3, labels),

@@ -1,0 +1,154 @@
+"""Moves a selection by a mask, as in `logits[mask]`, past what follows it, until a sum takes its place.
+
+The selected elements no longer show their rows, so they could not run on microbatches. In their place all elements
+are computed, and the others are zeroed on the way in and on the way out, which also stops their gradients.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+
+from lightning_pipe.capture.recorder import aten
+from lightning_pipe.graph.arguments import TENSOR, flatten
+from lightning_pipe.graph.ir import Form, Node, Spec, Value
+from lightning_pipe.graph.primitives import Scatter
+from lightning_pipe.graph.rules import LOSSES, BatchDim, Partial, arguments, thread_through
+
+_ROWS = BatchDim(0)
+_BY_ONE_MASK = (tuple, (tuple, TENSOR, (list, TENSOR)), (dict, ()))
+_NONE, _MEAN = 0, 1  # aten's numbers for reductions
+_DIVISIONS = ("div", "floor_divide", "remainder", "fmod")  # of integers by zero, they raise
+
+
+class _Spread(NamedTuple):
+    """A selection's elements among all the others, in one dimension."""
+
+    mask: Value  # as the step gave it
+    value: Value
+
+
+def is_selection(node: Node | None) -> bool:
+    """Whether it picks two elements or more of an activation, by a constant mask over its leading dimensions."""
+    if node is None or not (node.form.op is aten.masked_select.default or node.form.op is aten.index.Tensor):
+        return False
+    (source, mask, *_), is_index = node.ins, node.form.name == "index"
+    covered = source.spec.shape[: len(mask.spec.shape) if is_index else None]
+    is_mask = mask.is_constant and mask.spec.dtype == torch.bool and mask.spec.device == source.spec.device
+    is_plain = source.weights is None and (node.form.tree == _BY_ONE_MASK or not is_index)
+    return is_mask and is_plain and mask.spec.shape == covered and node.outs[0].spec.shape[0] > 1
+
+
+class Masking:
+    """A rewrite of one graph. `form_of` finds the form of an operation from its tree and its inputs' specs."""
+
+    def __init__(self, form_of: Callable[..., Form | None]) -> None:
+        self._form_of, self._spread = form_of, dict[Value, _Spread]()
+        self._made: list[Node] = []
+
+    def __call__(self, node: Node) -> tuple[list[Node], list[Value]] | None:
+        """The node is changed in place, and so keeps its numbers."""
+        slot = next((slot for slot, each in enumerate(node.ins) if is_selection(each.node)), None)
+        if slot is None or (thread := self._thread(node, slot)) is None:
+            return None
+        self._made, self._beside, count = [], node, len(node.ins)
+        mask, selected = self._mask_of(node.ins[slot]), node.ins[slot].spec.shape[0]
+        flat = self._add(aten.reshape.default, mask, (-1,))
+        node.ins = [self._among_all(each, flat) if place else each for each, place in zip(node.ins, thread)]
+        if node.form.name in LOSSES:  # some check their inputs
+            node.ins = [self._zeroed(each, flat) if each.weights is None else each for each in node.ins]
+        if isinstance(thread[count], Partial):
+            return self._made, self._reduced(node, flat, selected)
+        wanted = {each: each.spec for each, place in zip(node.outs, thread[count:]) if place}
+        for each, spec in wanted.items():
+            each.spec = spec.resized((*flat.spec.shape, *spec.shape[1:]))
+        self._keep(node)
+        return self._made, [
+            self._selected(each, flat, mask, wanted[each]) if each in wanted else each for each in node.outs
+        ]
+
+    def _selected(self, value: Value, flat: Value, mask: Value, spec: Spec) -> Value:
+        """For readers that the selection cannot be moved past."""
+        form = Form(aten.index.Tensor, str(aten.index.Tensor), _BY_ONE_MASK, (value.spec, flat.spec), (spec,), TENSOR)
+        selected = self._append(Node(form, [value, flat], self._beside.grad, 0))
+        self._spread[selected] = _Spread(mask, value)
+        return selected
+
+    def _mask_of(self, selected: Value) -> Value:
+        return self._spread[selected].mask if selected in self._spread else selected.node.ins[1]  # type: ignore[union-attr]
+
+    def _thread(self, node: Node, slot: int) -> tuple | None:
+        """None unless the selected elements stay apart and first, and gradients reach only what the mask selects."""
+        form, values, count = node.form, (*node.ins, *node.outs), node.ins[slot].spec.shape[0]
+        if node.call or form.is_random or isinstance(form.op, Scatter) or any(each.hooks for each in values):
+            return None
+        thread, mask = thread_through(form, slot, _ROWS, count), self._mask_of(node.ins[slot])
+        if thread is None or (form.name in _DIVISIONS and not form.outs[0].is_float):
+            return None
+        if any(
+            isinstance(at, BatchDim) and (at, each.spec.shape[0]) != (_ROWS, count) for each, at in zip(values, thread)
+        ):
+            return None
+        for each, place in zip(node.ins, thread):
+            is_selected = place and is_selection(each.node) and self._mask_of(each) is mask
+            if not is_selected and (each.grad or not each.is_constant):
+                return None
+        is_sum = form.name in ("sum", "mean", "nll_loss_forward") or form.name in LOSSES
+        results = thread[len(node.ins) :]
+        return thread if results[0] == _ROWS or (is_sum and not node.numbers) else None
+
+    def _among_all(self, value: Value, flat: Value) -> Value:
+        """Of a constant, the elements that are not selected get a selected one's value, which is sure to be valid."""
+        if value in self._spread:
+            return self._spread[value].value
+        if value.node is not None and not value.is_constant:
+            return self._zeroed(self._add(aten.reshape.default, value.node.ins[0], (-1, *value.spec.shape[1:])), flat)
+        return self._add(_by_position, value, flat)
+
+    def _zeroed(self, value: Value, flat: Value, filler: int = 0) -> Value:
+        return self._add(aten.masked_fill.Scalar, value, self._add(_others, flat, len(value.spec.shape)), filler)
+
+    def _reduced(self, node: Node, flat: Value, selected: int) -> list[Value]:
+        named, result = arguments(node.form, node.ins), node.outs[0].spec
+        if node.form.name == "nll_loss_forward":
+            node.ins = [node.ins[0], self._zeroed(node.ins[1], flat, named["ignore_index"]), *node.ins[2:]]
+            self._keep(node)
+            return node.outs
+        terms, is_mean = node.ins[0], node.form.name == "mean" or named.get("reduction") == _MEAN
+        if node.form.name in LOSSES:
+            terms = self._add(node.form.op, *(named | {"reduction": _NONE}).values())
+        dims = named.get("dim") or list(range(len(terms.spec.shape)))
+        wide = torch.promote_types(result.dtype, torch.float32) if result.is_float else result.dtype
+        total = self._add(
+            aten.sum.dim_IntList, self._zeroed(terms, flat), dims, named.get("keepdim", False), dtype=wide
+        )
+        count = selected * prod(terms.spec.shape[1:]) // max(prod(result.shape), 1)
+        total = self._add(aten.div.Scalar, total, count) if is_mean else total
+        return [total if wide == result.dtype else self._add(aten.to.dtype, total, result.dtype)]
+
+    def _keep(self, node: Node) -> None:
+        ins, outs = (tuple(each.spec for each in values) for values in (node.ins, node.outs))
+        node.form = replace(node.form, ins=ins, outs=outs, cache={})
+        self._made.append(node)
+
+    def _add(self, op: Any, *args: Any, **kwargs: Any) -> Value:
+        ins = [each for each in args if isinstance(each, Value)]
+        tree = flatten((tuple(torch.empty(0) if isinstance(each, Value) else each for each in args), kwargs), [])
+        form = self._form_of(op, tree, tuple(each.spec for each in ins))
+        assert form is not None
+        return self._append(Node(form, ins, self._beside.grad, 0))
+
+    def _append(self, node: Node) -> Value:
+        node.line = self._beside.line
+        self._made.append(node)
+        return node.outs[0]
+
+
+def _by_position(selected: torch.Tensor, flat: torch.Tensor) -> torch.Tensor:
+    return selected.index_select(0, (flat.cumsum(0) - 1).clamp(min=0))
+
+
+def _others(flat: torch.Tensor, dims: int) -> torch.Tensor:
+    return flat.logical_not().reshape(-1, *[1] * (dims - 1))
