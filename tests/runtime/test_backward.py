@@ -289,7 +289,9 @@ def test_fsdp_blocks_are_not_split():
     assert not compare(lambda m, x: m.mlp(namesake.apply(x)))
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "backend", ["aot_eager", pytest.param("inductor", marks=[pytest.mark.slow, pytest.mark.spare])]
+)
 def test_compiled_blocks(backend):
     block = torch.compile(Parts.mlp, backend=backend, fullgraph=True)
     assert compare(lambda m, x: m.a(block(m, x @ m.w))) == {"w", "a.weight"}

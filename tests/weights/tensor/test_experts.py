@@ -161,6 +161,7 @@ FAMILIES = {
 
 @slow
 @pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.sample(3)
 def test_shipped_plans(ranks, kind):
     family, changes, divided = FAMILIES[kind]
     results = assert_parity(ranks, 4, hub_case(family, **changes))

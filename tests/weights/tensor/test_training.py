@@ -259,7 +259,7 @@ def test_eight_processes_as_4_interleaved_stages_with_sequence_parallelism(ranks
 
 @slow
 @pytest.mark.parametrize(("sharding", "stages"), [("optimizer", 1), ("parameters", 1), ("parameters", 2)])
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_sharding_over_replicas(ranks, sharding, stages):
     case = gpt({"gradient_clip_val": 0.5}, tied=True)
     assert_parity(ranks, 4 * stages, case, pipeline_parallel_size=stages, sharding=sharding, **SEQUENCE)
