@@ -323,6 +323,13 @@ def running_hook(module: LightningModule) -> str | None:
     return module._current_fx_name
 
 
+@contextmanager
+def logging_for(module: LightningModule, hook: str) -> Iterator[None]:
+    """A context in which `log` files values under a hook that has returned."""
+    with replaced(module, "_current_fx_name", hook), replaced(logger_connector(module.trainer), "_current_fx", hook):
+        yield
+
+
 def set_step_value(metric: Metric, value: Any) -> None:
     """Set what Lightning logs for the metric with `on_step=True`."""
     metric._forward_cache = value

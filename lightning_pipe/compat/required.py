@@ -76,7 +76,7 @@ TRAINER = """
     _accelerator_connector.use_distributed_sampler _active_loop _checkpoint_connector.hpc_save_path
     _checkpoint_connector.__class__._hpc_resume_path
     _signal_connector.received_sigterm _signal_connector.register_signal_handlers _val_check_time_interval
-    _logger_connector fit_loop.epoch_loop._results fit_loop._skip_backward
+    _logger_connector._current_fx fit_loop.epoch_loop._results fit_loop._skip_backward
     fit_loop._combined_loader fit_loop._data_source.dataloader fit_loop._restarting
     fit_loop._resuming_from_checkpoint
     fit_loop.epoch_loop._broadcast_sigterm_tensor fit_loop.epoch_loop._is_training_done

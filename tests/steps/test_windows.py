@@ -46,6 +46,25 @@ class Logging(Quiet):
         return {"loss": loss, "sum": batch[0].sum()}
 
 
+class Averaging(Quiet):
+    def training_step(self, batch, batch_idx):
+        self.log("loss", loss := super().training_step(batch, batch_idx), on_epoch=True, prog_bar=True)
+        return loss
+
+
+class ReadsAverageOnce(Averaging):
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if self.global_rank == 0 and batch_idx == 4:
+            self.note(self.trainer.callback_metrics["loss"])
+
+
+class ReadsAverageInStepOnce(Averaging):
+    def training_step(self, batch, batch_idx):
+        if batch_idx == 5:
+            self.note(self.trainer.callback_metrics["loss"])
+        return super().training_step(batch, batch_idx)
+
+
 class Collecting(Logging):
     """Its hook keeps each batch's output, and reads them after the update."""
 
@@ -317,6 +336,7 @@ def slow(*values):
         slow(OverwritesBatch, 2, None, 2),
         slow(Weighted, 3, None, 2),
         slow(Quiet, 4, None, 4),
+        (Averaging, 4, "bar and logger", 4),
     ],
 )
 def test_a_window_is_one_schedule(ranks, kind, rows, extra, size):
@@ -336,6 +356,8 @@ def test_a_window_is_one_schedule(ranks, kind, rows, extra, size):
         slow(ShrinksWeightOnce, 2),
         slow(ReadsInStepOnce, 2),
         slow(ReadsOptimizerOnce, 4),
+        slow(ReadsAverageOnce, 4),
+        slow(ReadsAverageInStepOnce, 4),
     ],
 )
 def test_the_batches_so_far_run_when_any_rank_needs_them(ranks, kind, size):

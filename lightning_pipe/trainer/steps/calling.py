@@ -48,8 +48,14 @@ class StepCall:
         self._module, self._pipeline, self._metrics = module, pipeline, metrics
         self._hook, self._rest, self._seed, self._kind = hook, rest, seed, (hook, *rest[1:])
 
-    def on_batch(self, batch: Any, gradients: BatchGradients | None, shares: Sequence[float]) -> Any:
-        """`shares` are those that the replicas have of the rows, in training."""
+    def on_batch(
+        self,
+        batch: Any,
+        gradients: BatchGradients | None,
+        shares: Sequence[float],
+        later: list[Callable[[], None]] | None,
+    ) -> Any:
+        """`shares` are those that the replicas have of the rows, in training. `later` publishes the logged values."""
         pipeline, rows = self._pipeline, guess_rows(batch)
         whole = Microbatch(batch, rows, rows)
         step = partial(self._step, batch, gradients is not None and gradients.may_wait)
@@ -64,12 +70,12 @@ class StepCall:
                 with log.recording(whole, joined.terms), joined.recording():
                     output, loss, may_wait = step()
                 loss = loss if gradients is None or gradients.is_manual else joined.weighed(loss)
-                return _Ending(output, loss, may_wait and not log.needs_results)
+                return _Ending(output, loss, may_wait and (later is not None or not log.needs_results))
             finally:
                 joined.terms.clear()
 
         output = self._run(joined_step, whole, gradients, self._seed)
-        log.publish()
+        log.publish() if later is None else later.append(log.publish)
         return output
 
     def on_parts(self, batch: Any, gradients: BatchGradients | None, cutter: Parts) -> Any:

@@ -120,6 +120,10 @@ class BatchMetrics:
         """Look for the module's metrics again."""
         self._metrics, self._copies = find_metrics([self._module], nested=False), {}
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._metrics
+
     def number(self, metric: Metric) -> int | None:
         return next((number for number, each in enumerate(self._metrics) if each is metric), None)
 

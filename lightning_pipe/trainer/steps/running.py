@@ -148,7 +148,9 @@ class Steps:
         call = StepCall(self.module, self.pipeline, self.metrics, hook, rest, derive_seed(self.seed, *moment, replica))
         if self._parts.are_wanted(hook):
             return call.on_parts(batch, gradients, self._parts)
-        return call.on_batch(batch, gradients, shares)
+        # What a metric gives for a batch must be merged before the next batch updates it.
+        is_in_window = gradients is not None and not gradients.is_manual and self.metrics.is_empty
+        return call.on_batch(batch, gradients, shares, self.window.unpublished if is_in_window else None)
 
     def _shares(self, rows: int) -> list[float]:
         """Of each replica's batch in the gradients. The parts of a batch have their own."""

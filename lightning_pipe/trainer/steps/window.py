@@ -27,6 +27,7 @@ from lightning_pipe.runtime.interception import Interception
 from lightning_pipe.runtime.pipeline import Pipeline
 from lightning_pipe.weights.remote import updating
 
+_LOGGED = ("callback_metrics", "logged_metrics", "progress_bar_metrics")
 _MOST_STEPS = 64  # each keeps a copy of its batch
 _MOST_RESULT_BYTES = 1 << 26  # that every rank gets at once
 
@@ -47,6 +48,7 @@ class Window:
         self._hooks_passed = 0  # since the last poll, with the store closed
         self._opened: Callable[[], AbstractContextManager[None]] = nullcontext
         self._postponed: Callable[[], None] | None = None
+        self.unpublished: list[Callable[[], None]] = []  # each merges one step's logged values over the replicas
         self._shown: dict = {}  # on the progress bar
         self._may_have_waited = False  # the last step, on any replica
 
@@ -81,6 +83,23 @@ class Window:
             self._pipeline.run_waiting()
         if not is_accumulating:
             self._interception = None
+        if not self._may_have_waited:
+            self._publish()
+
+    def _publish(self) -> None:
+        """Collective over the replicas, once the steps have run."""
+        steps, self.unpublished = self.unpublished, []
+        for publish in steps:
+            with internals.logging_for(self._trainer.lightning_module, "training_step"):
+                publish()
+
+    def _read_logged(self, original: property, trainer: Trainer) -> Any:
+        """In a step, where no poll is to come, all replicas must read them."""
+        if trainer is self._trainer and self.unpublished and threading.get_ident() == self._thread:
+            self.drain()
+            with self._pipeline.closed() if self.unpublished else nullcontext():
+                self._publish()
+        return original.__get__(trainer)
 
     def open_if_waiting(self) -> None:
         """Collective over the replicas, after an accumulating step and its backward call."""
@@ -90,6 +109,7 @@ class Window:
             has_waited = replicas.reduce_object(has_waited, or_, what="the window of accumulation")
         if not has_waited:
             self._interception = None
+            self._publish()
         elif self._interception is None or len(self._pipeline.waiting) == 1:
             self._interception = Interception(self._pipeline, self.drain)
         self.intercept()
@@ -132,6 +152,7 @@ class Window:
         self._interception, after, self._after_run = None, self._after_run, None
         with updating(False):
             self._pipeline.run_waiting()
+        self._publish()
         for _ in range(passed - int(first)):
             with self._opened():
                 pass
@@ -187,6 +208,9 @@ class Window:
         with ExitStack() as stack:
             for owner, name, wrapper in wrappers if self.is_possible else ():
                 stack.enter_context(replaced(owner, name, partial(wrapper, getattr(owner, name))))
+            for name in _LOGGED if self.is_possible and self._topology.replicas.size > 1 else ():
+                kind = type(self._trainer)
+                stack.enter_context(replaced(kind, name, property(partial(self._read_logged, getattr(kind, name)))))
             yield
 
     def _end_batch(self, original: Callable[..., None], *args: Any) -> None:
@@ -214,6 +238,7 @@ class Window:
         """The other ranks are out of reach, so the steps never run."""
         self._release()
         steps, self._pipeline.waiting, self._interception = self._pipeline.waiting, [], None
+        self.unpublished.clear()
         for each in steps:
             let_go(each.capture)
         if steps:
