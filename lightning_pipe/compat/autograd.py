@@ -54,6 +54,14 @@ def saved_tensor_fields(kind: type) -> tuple[str, ...]:
     return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
 
 
+def storage_users(tensor: Tensor) -> tuple[int, int]:
+    """What tells a tensor's memory from others, and how many tensors refer to it: 0 if that cannot be known."""
+    if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_nested:
+        return id(tensor), 0
+    storage = tensor.untyped_storage()  # which refers to it too
+    return storage._cdata, torch._C._storage_Use_Count(storage._cdata) - 1
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

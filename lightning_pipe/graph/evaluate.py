@@ -70,7 +70,7 @@ def gradient_piece(gradient: Tensor, place: Place, span: Span) -> Tensor | None:
         return piece(gradient, place, span)
     if place is None:
         return None if span.start else gradient
-    return gradient * (span.size / span.rows) if place is Partial.MEAN else gradient
+    return gradient * (span.size / span.rows if place is Partial.MEAN else 1)  # never shared: a kernel may write to it
 
 
 def spec_in(spec: Spec, place: Place, size: int, rows: int) -> Spec:

@@ -97,6 +97,8 @@ class Run:
         return [each.detach() for each in sent]
 
     def _keep(self, phase: Phase, value: Value, cut: Cut | None, tensor: Tensor) -> None:
+        if phase is self.program.main and tensor.dim():  # a kernel's backward pass may write over what it has saved
+            tensor = tensor.clone()
         if cut is not None:
             place, parts = cut.place_of(value), self._parts.setdefault(value, [])
             parts.append(parts[0] if parts and place is None else _compact(tensor))
@@ -128,7 +130,8 @@ class Run:
             whole_backward(roots, grads)
         elif roots:
             inputs = [get_gradient_edge(each).node for each in saved.received if each is not None]
-            self._weight_passes[stage, microbatch] = input_backward(roots, grads, inputs)
+            is_local = phase.stages[phase.stages.index(stage) - 1].rank == stage.rank
+            self._weight_passes[stage, microbatch] = input_backward(roots, grads, inputs, is_local)
         found = [None if each is None else each.grad for each in saved.received]
         for each in saved.received if is_split else ():
             if each is not None:

@@ -7,7 +7,9 @@ import multiprocessing
 import os
 import shutil
 import sys
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from multiprocessing import forkserver
 from pathlib import Path
@@ -46,6 +48,33 @@ def card_count() -> int:
 def simulator() -> Any:
     """The module `fakecuda`, on a rank that has simulated devices."""
     return sys.modules[SIMULATOR]
+
+
+def compiling() -> AbstractContextManager:
+    """The simulated device runs no generated code, so there a compiled function is only traced."""
+    return torch.compiler.set_stance("default", force_backend="aot_eager") if is_simulated() else nullcontext()
+
+
+@contextmanager
+def host_waits() -> Iterator[list[str]]:
+    """Afterwards the list has each call that made the host wait. On a card, those that torch's debug mode knows."""
+    if is_simulated():
+        with simulator().host_syncs() as found:
+            yield found
+        return
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield (found := [])
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    found += [f"{each.filename}:{each.lineno}" for each in caught if "called a synchronizing" in str(each.message)]
+
+
+def unnoticed() -> AbstractContextManager:
+    """Around a wait of the host that the kernel which is stood in for would not have."""
+    return mock.patch.object(simulator(), "_recordings", []) if SIMULATOR in sys.modules else nullcontext()
 
 
 @cache

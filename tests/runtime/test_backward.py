@@ -2,6 +2,7 @@ import gc
 import random
 from collections import Counter
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from lightning_pipe.compat.pytorch import SHOWS_PACKING, grouped_mm
 from lightning_pipe.errors import PipeError
 from lightning_pipe.runtime.backward.passes import input_backward, whole_backward
+from tests.gpu.kernels import Gate, Norm, Squash
 
 N = 8
 
@@ -181,6 +183,11 @@ CASES = {
         f"{AB} {NORMED} v",
     ),
     "reentrant checkpoint": (lambda m, x: m.a(checkpoint(m.region, x, use_reentrant=True)), ""),
+    "overwritten gradient": (lambda m, x: Norm.apply(x, m.v) + m.a(x), "a.weight"),
+    "overwritten operand": (lambda m, x: m.a(y := Squash.apply(x)) * m.b(y), AB),
+    "overwritten inputs": (lambda m, x: Gate.apply(y := m.a(x), x.sin()) + m.b(y), AB),
+    "overwritten and detached": (lambda m, x: m.a(y := Squash.apply(x)) + m.b(y.detach()), "a.weight"),
+    "overwritten in a branch": (lambda m, x: Norm.apply(m.w, m.v) + (m.a(x) + m.b(x)), f"{AB} w v"),
     "saved-tensor hooks": (Parts.offloaded, "b.weight"),
 }
 
@@ -279,6 +286,27 @@ def test_overwriting_a_kept_tensor_is_an_error(target):
     (grads if target == "gradient" else operands)[0].zero_()
     with pytest.raises(PipeError, match="modified in place"):
         finish()
+
+
+def test_what_an_earlier_stage_can_reach_is_copied():
+    model, x, grad = Parts(), torch.randn(N, N, requires_grad=True), torch.randn(N, N)
+    expected, y = grad.T @ x.detach(), x.view(N, N) + model.a(x)
+    finish = input_backward([get_gradient_edge(y)], [grad], [get_gradient_edge(x).node], shares_inputs=True)
+    x.data.zero_(), x.grad.data.zero_()
+    finish()
+    torch.testing.assert_close(model.a.weight.grad, expected)
+
+
+def test_only_what_shares_its_memory_is_copied():
+    def stage(m, x):
+        y = Squash.apply(x)
+        return m.b(m.a(y).sin()).sin() * m.frozen(y) * (y @ m.w)
+
+    split = graph(stage, Parts())
+    copied = []
+    with mock.patch.object(torch.Tensor, "clone", lambda each: copied.append(each.shape) or torch.clone(each)):
+        input_backward(*split)
+    assert copied.count((N, N)) == 1  # y
 
 
 def test_fsdp_blocks_are_not_split():

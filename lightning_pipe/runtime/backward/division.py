@@ -35,9 +35,10 @@ class Halves:
     inputs: list[Node]  # those that the roots lead to
     deferred: list[Branch] = field(default_factory=list)
     eager_leaves: list[Node] = field(default_factory=list)
+    overwriting: set[Node] = field(default_factory=set)  # in either half
 
 
-def plan_split(roots: Sequence[GradientEdge], inputs: Sequence[Node]) -> Halves | None:
+def plan_split(roots: Sequence[GradientEdge], inputs: Sequence[Node], shares_inputs: bool) -> Halves | None:
     """Choose the branches to defer. None means that no root leads to an input, so everything can wait."""
     if not inputs:
         return None
@@ -47,8 +48,12 @@ def plan_split(roots: Sequence[GradientEdge], inputs: Sequence[Node]) -> Halves 
     plan = Halves([node for node in inputs if node in in_trunk])
     if nodes.needs_whole_backward(edges):
         return plan
+    plan.overwriting = nodes.overwriting(edges)
+    # What a branch has saved itself, such as a detached activation, cannot be copied out of a kernel's reach.
+    is_exposed = shares_inputs or any(in_trunk[node] for node in plan.overwriting)
     for branch in _branches(roots, in_trunk, edges):
-        if _worth_deferring(branch) and _can_defer(branch):
+        is_safe = not (is_exposed and any(map(nodes.saves_floats, branch.nodes)))
+        if is_safe and _worth_deferring(branch) and _can_defer(branch):
             plan.deferred.append(branch)
         else:
             plan.eager_leaves += branch.leaves

@@ -29,12 +29,32 @@ def is_custom(node: Node) -> bool:
     return issubclass(type(node), BackwardCFunction)
 
 
+def overwriting(graph: Collection[Node]) -> set[Node]:
+    """The nodes that are not torch's own, and so may write over what they are given or have saved."""
+    kinds = set(filter(_is_foreign, set(map(type, graph))))
+    return {node for node in graph if type(node) in kinds} if kinds else set()
+
+
+def _is_foreign(kind: type) -> bool:
+    return issubclass(kind, BackwardCFunction) or kind.__name__ == "CppFunction"
+
+
 def needs_whole_backward(graph: Collection[Node]) -> bool:
     """Whether any of the nodes is right only if the whole graph runs in one call of the engine."""
     if hide_packing(graph):
         return True
     kinds = set(map(type, graph))
     return any(issubclass(kind, BackwardCFunction) and _NEEDS_WHOLE.search(kind.__name__) for kind in kinds)
+
+
+def saves_floats(node: Node) -> bool:
+    """Whether a built-in node keeps tensors other than an embedding's indices."""
+    return _saves_floats(type(node))
+
+
+@cache
+def _saves_floats(kind: type) -> bool:
+    return not (_is_foreign(kind) or kind.__name__.startswith("Embedding")) and bool(saved_tensor_fields(kind))
 
 
 def is_costly(node: Node) -> bool:
@@ -138,11 +158,12 @@ def _factors(
 def _convolution_weight(node: Any) -> WeightGradient:
     names = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
     settings = [saved(node, name) for name in names]
+    weight = saved(node, "weight").detach()  # only for its shape and layout
 
-    def compute(image: Tensor, weight: Tensor, grad: Tensor) -> Tensor:
+    def compute(image: Tensor, grad: Tensor) -> Tensor:
         return torch.ops.aten.convolution_backward(grad, image, weight, None, *settings, (False, True, False))[1]
 
-    return compute, [saved(node, "input").detach(), saved(node, "weight").detach()]
+    return compute, [saved(node, "input").detach()]
 
 
 def _convolution_bias(node: Any) -> WeightGradient:

@@ -22,13 +22,14 @@ from torch.utils.hooks import RemovableHandle
 from lightning_pipe.compat.autograd import run_engine
 from lightning_pipe.compat.internals import version
 from lightning_pipe.compat.pytorch import owners_of, shared_recomputation
-from lightning_pipe.errors import PipeError
 from lightning_pipe.runtime.backward import nodes
 from lightning_pipe.runtime.backward.division import Halves, plan_split
+from lightning_pipe.runtime.backward.kept import BranchSeed, Kept
 
 # The second half accumulates gradients once it has this many elements. Small ones then share a call of the engine,
 # and large ones do not all exist at the same time.
 _FLUSH_ELEMENTS = 1 << 16
+_Keep = Callable[[BranchSeed], None]
 
 
 def whole_backward(roots: Sequence[GradientEdge], grads: Sequence[Tensor], keep: bool = False) -> None:
@@ -38,56 +39,45 @@ def whole_backward(roots: Sequence[GradientEdge], grads: Sequence[Tensor], keep:
 
 
 def input_backward(
-    roots: Sequence[GradientEdge], grads: Sequence[Tensor], inputs: Sequence[Node]
+    roots: Sequence[GradientEdge], grads: Sequence[Tensor], inputs: Sequence[Node], shares_inputs: bool = False
 ) -> Callable[[], None]:
     """Run the `inputs` nodes that `roots` lead to, and return a function that finishes the backward pass.
 
     Weight gradients that are cheap or cannot be separated are accumulated at once. Until the returned function has
-    run, nothing may overwrite `grads`, the gradients that reached `inputs`, or the stage's input tensors.
+    run, nothing may overwrite `grads`, the gradients that reached `inputs`, or the stage's input tensors. With
+    `shares_inputs` it may, as the backward pass of an earlier stage in this process does.
     """
-    plan = plan_split(roots, inputs)
+    plan = plan_split(roots, inputs, shares_inputs)
     if plan is None:
-        return partial(_second_half, [[_Seed(root, [grad]) for root, grad in zip(roots, grads)]], nullcontext(), [])
+        return partial(
+            _second_half, [[BranchSeed(root, [grad]) for root, grad in zip(roots, grads)]], nullcontext(), []
+        )
     if not plan.deferred:
         whole_backward(roots, grads)
         return lambda: None
-    seeds = [[_Seed(roots[i], [grads[i]]) for i in branch.roots] for branch in plan.deferred]
+    overwrites = [not plan.overwriting.isdisjoint(branch.nodes) for branch in plan.deferred]
+    kept = Kept(overwrites)
+    for number, branch in enumerate(plan.deferred):
+        for i in branch.roots:
+            kept.add(number, BranchSeed(roots[i], [grads[i]]))
     later = {i for branch in plan.deferred for i in branch.roots}
     now = [i for i in range(len(roots)) if i not in later]
     targets = [GradientEdge(node, 0) for node in (*plan.inputs, *plan.eager_leaves)]
     group = shared_recomputation()
-    hooks = _watch_forks(plan, seeds) + _prevent_aliasing(plan.eager_leaves)
+    hooks = _watch_forks(plan, kept) + _prevent_aliasing(plan.eager_leaves)
+    hooks += [node.register_prehook(kept.protect) for node in plan.overwriting]
     try:
         with group:
             run_engine([roots[i] for i in now], [grads[i] for i in now], targets)
     finally:
         for hook in hooks:
             hook.remove()  # A fork and its hook refer to each other.
-    return partial(_second_half, seeds, group, owners_of(roots))
+    if shares_inputs or any(overwrites):
+        kept.protect()
+    return partial(_second_half, kept.seeds, group, owners_of(roots))
 
 
-class _Seed:
-    """The gradient that enters a deferred branch at `edge`: `compute(*tensors)`, or else the only tensor."""
-
-    __slots__ = ("compute", "edge", "tensors", "versions")
-
-    def __init__(self, edge: GradientEdge, tensors: list[Tensor], compute: Callable[..., Tensor] | None = None) -> None:
-        self.edge = edge
-        self.tensors = tensors
-        self.compute = compute
-        self.versions = list(map(version, tensors))
-
-    def gradient(self) -> Tensor:
-        if self.versions != list(map(version, self.tensors)):
-            raise PipeError(
-                f"A tensor that the deferred gradient of {self.edge.node.name()} needs was modified in place. Make "
-                "backward hooks and autograd.Function.backward return new tensors instead of changing their "
-                "arguments, or choose a schedule that does not split the backward pass, such as '1f1b'."
-            )
-        return self.tensors[0] if self.compute is None else self.compute(*self.tensors)
-
-
-def _second_half(seeds: list[list[_Seed]], group: AbstractContextManager[Any], owners: list[GradientEdge]) -> None:
+def _second_half(seeds: list[list[BranchSeed]], group: AbstractContextManager[Any], owners: list[GradientEdge]) -> None:
     """Run the deferred branches, emptying `seeds` so that each tensor is freed as soon as it has been used."""
     edges: list[GradientEdge] = []
     grads: list[Tensor] = []
@@ -105,46 +95,47 @@ def _second_half(seeds: list[list[_Seed]], group: AbstractContextManager[Any], o
     owners.clear()
 
 
-def _watch_forks(plan: Halves, seeds: list[list[_Seed]]) -> list[RemovableHandle]:
+def _watch_forks(plan: Halves, kept: Kept) -> list[RemovableHandle]:
     """Hook the forks so that, as they run, they add to the seeds of each deferred branch."""
     hooks = []
-    for branch, kept in zip(plan.deferred, seeds):
+    for number, branch in enumerate(plan.deferred):
+        keep = partial(kept.add, number)
         for fork, slot, edge in branch.forks:
             if nodes.is_custom(fork):
-                hooks.append(fork.register_hook(partial(_keep_output, slot, edge, kept)))
+                hooks.append(fork.register_hook(partial(_keep_output, slot, edge, keep)))
             elif not nodes.has_formula(fork, slot):
-                hooks.append(fork.register_prehook(partial(_compute_output, fork, slot, edge, kept)))
+                hooks.append(fork.register_prehook(partial(_compute_output, fork, slot, edge, keep)))
             elif nodes.is_checkpointed(fork):
-                hooks.append(fork.register_prehook(partial(_keep_recomputed, fork, slot, edge, kept)))
+                hooks.append(fork.register_prehook(partial(_keep_recomputed, fork, slot, edge, keep)))
             else:
                 # Reading the operands here is several times faster than between kernels, with cold caches.
                 compute, operands = nodes.formula(fork, slot)
-                hooks.append(fork.register_prehook(partial(_keep_incoming, _Seed(edge, operands, compute), kept)))
+                hooks.append(fork.register_prehook(partial(_keep_incoming, BranchSeed(edge, operands, compute), keep)))
     return hooks
 
 
-def _keep_incoming(seed: _Seed, kept: list[_Seed], grads: Sequence[Tensor]) -> None:
+def _keep_incoming(seed: BranchSeed, keep: _Keep, grads: Sequence[Tensor]) -> None:
     if grads[0] is not None:
         seed.tensors.append(grads[0])
         seed.versions.append(version(grads[0]))
-        kept.append(seed)
+        keep(seed)
 
 
-def _keep_recomputed(fork: Node, slot: int, edge: GradientEdge, kept: list[_Seed], grads: Sequence[Tensor]) -> None:
+def _keep_recomputed(fork: Node, slot: int, edge: GradientEdge, keep: _Keep, grads: Sequence[Tensor]) -> None:
     compute, operands = nodes.formula(fork, slot)
-    _keep_incoming(_Seed(edge, operands, compute), kept, grads)
+    _keep_incoming(BranchSeed(edge, operands, compute), keep, grads)
 
 
-def _compute_output(fork: Node, slot: int, edge: GradientEdge, kept: list[_Seed], grads: Sequence[Tensor]) -> None:
+def _compute_output(fork: Node, slot: int, edge: GradientEdge, keep: _Keep, grads: Sequence[Tensor]) -> None:
     output = nodes.compute_output(fork, grads, slot, edge)
     if output is not None:
-        kept.append(_Seed(edge, [output]))
+        keep(BranchSeed(edge, [output]))
 
 
-def _keep_output(slot: int, edge: GradientEdge, kept: list[_Seed], outputs: Sequence[Tensor], _: object) -> None:
+def _keep_output(slot: int, edge: GradientEdge, keep: _Keep, outputs: Sequence[Tensor], _: object) -> None:
     # A Python backward computes all its outputs, wanted or not.
     if outputs[slot] is not None:
-        kept.append(_Seed(edge, [outputs[slot]]))
+        keep(BranchSeed(edge, [outputs[slot]]))
 
 
 def _prevent_aliasing(leaves: Sequence[Node]) -> list[RemovableHandle]:

@@ -1,0 +1,79 @@
+"""What the first half of a split backward keeps for the second, out of the reach of kernels that overwrite.
+
+A fused kernel may write over its incoming gradient or its saved tensors, and leave their versions as they were. In a
+plain backward nothing reads them afterwards. So before such a node runs, whatever is kept and shares its memory with
+any other tensor is copied.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from lightning_pipe.compat.autograd import storage_users
+from lightning_pipe.compat.internals import version
+from lightning_pipe.errors import PipeError
+from lightning_pipe.graph.ir import Spec
+
+
+class BranchSeed:
+    """The gradient that enters a deferred branch at `edge`: `compute(*tensors)`, or else the only tensor."""
+
+    __slots__ = ("compute", "edge", "tensors", "versions")
+
+    def __init__(self, edge: GradientEdge, tensors: list[Tensor], compute: Callable[..., Tensor] | None = None) -> None:
+        self.edge = edge
+        self.tensors = tensors
+        self.compute = compute
+        self.versions = list(map(version, tensors))
+
+    @property
+    def is_intact(self) -> bool:
+        return self.versions == list(map(version, self.tensors))
+
+    def gradient(self) -> Tensor:
+        if not self.is_intact:
+            raise PipeError(
+                f"A tensor that the deferred gradient of {self.edge.node.name()} needs was modified in place. Make "
+                "backward hooks return new tensors instead of changing their arguments, or choose a schedule that "
+                "does not split the backward pass, such as '1f1b'."
+            )
+        return self.tensors[0] if self.compute is None else self.compute(*self.tensors)
+
+
+class Kept:
+    """The seeds of each deferred branch. `overwriting` tells for each whether a node of its own may overwrite."""
+
+    def __init__(self, overwriting: list[bool]) -> None:
+        self.seeds: list[list[BranchSeed]] = [[] for _ in overwriting]
+        self._overwriting, self._exposed = overwriting, list[BranchSeed]()
+
+    def add(self, branch: int, seed: BranchSeed) -> None:
+        if seed.compute is None and self._overwriting[branch]:
+            seed.compute = Tensor.clone
+        self.seeds[branch].append(seed)
+        self._exposed.append(seed)
+
+    def protect(self, grads: object = None) -> None:
+        """Give the seeds memory that only they refer to. It serves as a node's hook."""
+        seeds, self._exposed = [each for each in self._exposed if each.is_intact], []
+        by_storage: dict[tuple[int, int], list[tuple[BranchSeed, int]]] = defaultdict(list)
+        for seed in seeds:
+            seed.tensors = [each.detach() for each in seed.tensors]  # so that each is a user of its own
+            for slot in range(len(seed.tensors)):
+                by_storage[storage_users(seed.tensors[slot])].append((seed, slot))
+        for (_, users), places in by_storage.items():
+            if users != len(places):
+                _copy(places)
+
+
+def _copy(places: list[tuple[BranchSeed, int]]) -> None:
+    """Products with the same operand share its copy."""
+    copies: dict[Hashable, Tensor] = {}
+    for seed, slot in places:
+        tensor = seed.tensors[slot]
+        key = (Spec.of(tensor), tensor.storage_offset(), tensor.is_conj()) if len(places) > 1 else None
+        if key not in copies:
+            copies[key] = tensor.clone()
+        seed.tensors[slot], seed.versions[slot] = copies[key], version(copies[key])
