@@ -17,6 +17,9 @@ from lightning_pipe.comm.waits import LaneCounter
 
 PAYLOAD_SMS = 4  # NCCL's kernel holds them while it waits for the peer, and the stage computes on the rest
 
+# From here on a matrix product may need all SMs at once, and take twice as long beside a receive that waits.
+_HOPPER = (9, 0)
+
 
 def ring_edges(size: int) -> list[tuple[int, int]]:
     """Each (sender, receiver) among neighbours on a ring, in an order that is the same on every rank."""
@@ -86,6 +89,7 @@ class Transport:
         self._groups = payload_groups
         # NCCL starts a transfer after all that is queued on the current stream, so receives get an empty one.
         self._stream = torch.cuda.Stream(device) if payload_groups and device.type == "cuda" else None
+        self._receives_late = self._stream is not None and torch.cuda.get_device_capability(device) >= _HOPPER
 
     def warm_up(self) -> None:
         """Use each group once.
@@ -116,6 +120,8 @@ class Transport:
         works: list[PendingTransfer],
     ) -> Tensor:
         """A new tensor for the peer's next payload. Its transfer is added to `works`; `claim` it before use."""
+        if self._stream is not None and self._receives_late:  # the host runs ahead, so the data is not due yet
+            self._stream.wait_stream(torch.cuda.current_stream(self.device))
         with contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
             tensor = torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
             if tensor.numel():
