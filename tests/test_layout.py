@@ -144,13 +144,14 @@ def test_private_names_of_other_libraries_stay_in_compat():
 OPTIONAL = {
     "_AcceleratorConnector", "_NoopSaveInputs", "_check_config_and_set_final_flags", "_clear_sharding_prop_cache",
     "_encodings", "_gen_transform_infos", "_grouped_mm", "_init_weights", "_is_view", "_log_model", "_op_dispatcher",
-    "_redistribute", "_reset_parameters",
+    "_redistribute", "_reset_parameters", "_verify_strategy_supports_compile",
 }  # fmt: skip
 # Others exist only on objects that a run makes. Reading them there fails with their name.
 READ_LATE = {"_current_frames", "_getframe", "_forward_cls", "_last_val_time", "_mode", "_timeout", "_throughputs"}
 READ_LATE |= {"_untyped_storage"}
 # The rest are conventions, which only the tests of their behaviour can pin.
 CONVENTIONS = {"_device", "_extra_state", "_hooks", "_is_param", "_metadata", "_orig_mod", "_raw_saved_"}
+CONVENTIONS |= {"_fn", "_torchdynamo_orig_backend"}
 CONVENTIONS |= {"_foreach_", "_is_hf_initialized", "_forward_", "_state_dict", "_load_state_dict"}
 
 

@@ -1,5 +1,6 @@
 """Runs a function so that it builds a graph, and steps aside while a part of that is evaluated."""
 
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -118,10 +119,15 @@ class Capture:
             return
         assert self._outside is not None
         self._unpatch()
+        tracer = sys.gettrace()
+        if self.units.frames:  # a guard must watch the same on all ranks, and not what one does for the others
+            sys.settrace(None)
         try:
             with self._outside.restored():
                 yield
         finally:
+            if self.units.frames:
+                sys.settrace(tracer)
             self._patch()
 
     def end(self) -> None:

@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_pipe.capture.deferred import Cell, Deferred
 from lightning_pipe.capture.recorder import Recorder, aten, constant, script_line
-from lightning_pipe.capture.tracing import Untraceable
+from lightning_pipe.capture.tracing import Untraceable, WarmedUp
 from lightning_pipe.capture.units import Units
 from lightning_pipe.compat import internals, modes
 from lightning_pipe.errors import PipeError
@@ -221,8 +221,11 @@ class Dispatch(internals.DispatchMode):
 
     def refuse_outside_units(self, name: str) -> None:
         """For an operator that takes functions, which cannot be a node of its own."""
-        if self._units.frames and self._units.frames[-1].can_start_over:
-            raise Untraceable
+        for frame in self._units.frames[-1:]:
+            if frame.can_start_over:
+                raise Untraceable
+            if not frame.has_effects and not self._units.is_warm:  # it may have just compiled the operator
+                raise WarmedUp
         raise PipeError(f"The step calls `{name}` outside a unit ({script_line()}). Call it in a submodule's forward.")
 
 

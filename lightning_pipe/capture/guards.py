@@ -188,8 +188,10 @@ class Guard:
     def _entered(self, frame: FrameType, event: str, argument: Any) -> None:
         if (code := frame.f_code) in self._code:
             return
-        self._code.add(code)
-        if _is_watched(frame.f_globals.get("__name__") or ""):
+        if not _is_watched(_package_of(frame)):
+            self._code.add(code)
+        elif not _serves_torch(frame):
+            self._code.add(code)
             new = {*code.co_names, *(each for each in code.co_consts if type(each) is str)} - self._names
             self._names |= new
             for namespace, write in list(self._namespaces.values()):
@@ -291,6 +293,18 @@ def _set_item(namespace: dict[str, Any], name: str, value: Any) -> None:
 
 def _is_watched(module: str) -> bool:
     return module.partition(".")[0] not in _UNWATCHED
+
+
+def _serves_torch(frame: FrameType) -> bool:
+    """Whether it is code of the standard library that torch has called. Its caches are not the script's state."""
+    caller = frame
+    while _package_of(caller) in sys.stdlib_module_names and caller.f_back is not None:
+        caller = caller.f_back
+    return caller is not frame and _package_of(caller) == "torch"
+
+
+def _package_of(frame: FrameType) -> str:
+    return (frame.f_globals.get("__name__") or "").partition(".")[0]
 
 
 def _contents_of(cell: CellType) -> Any:

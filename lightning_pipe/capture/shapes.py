@@ -129,5 +129,7 @@ def _device_of(ins: Sequence[Spec], kwargs: dict[str, Any]) -> torch.device:
 
 
 def _is_random(op: Any, args: tuple, kwargs: dict[str, Any]) -> bool:
+    if internals.is_custom_operator(op):  # few of those that draw have the tag
+        return True
     named = internals.arguments_by_name(op, args, kwargs)
     return torch.Tag.nondeterministic_seeded in op.tags and named.get("dropout_p", named.get("dropout")) != 0

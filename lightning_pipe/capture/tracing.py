@@ -15,6 +15,7 @@ from lightning_pipe.capture.guards import Guard
 from lightning_pipe.capture.loans import Loan
 from lightning_pipe.capture.recorder import Recorder
 from lightning_pipe.compat import internals
+from lightning_pipe.compat.compiler import refusing_cuda_graphs
 from lightning_pipe.compat.modes import without_device_syncs
 from lightning_pipe.graph.arguments import Tree, build, containers_in, flatten, is_unchanged
 from lightning_pipe.graph.ir import Form, Node, Trace, Value, ancestors, digest, in_order
@@ -25,6 +26,10 @@ class Untraceable(BaseException):
 
     def __init__(self, obstacle: str | None = None, is_shaped_by_data: bool = False) -> None:
         self.obstacle, self.is_shaped_by_data = obstacle, is_shaped_by_data
+
+
+class WarmedUp(BaseException):
+    """The call needs data to go on, but has changed the script's state. If only this once, it can be probed."""
 
 
 @dataclass
@@ -74,6 +79,7 @@ class Tracing:
         with ExitStack() as stack:
             for loan in self._loans:
                 stack.enter_context(loan.at_hand())
+            stack.enter_context(refusing_cuda_graphs(self._call.label, self._call.modes.device))
             with without_device_syncs(), frame.guard.watching():
                 self._result = self._call.callee.function(*arguments[0], **arguments[1])
         after = [loan.contents() for loan in self._loans]

@@ -10,18 +10,21 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from lightning_pipe.capture import block_masks
 from lightning_pipe.capture.calls import Callee, DeferredCall, Modes, Variant
 from lightning_pipe.capture.deferred import Cell, Deferred
 from lightning_pipe.capture.guards import Guard
 from lightning_pipe.capture.loans import Loan
 from lightning_pipe.capture.recorder import Recorder
 from lightning_pipe.capture.shapes import Shapes
-from lightning_pipe.capture.tracing import Frame, Tracing, Untraceable
+from lightning_pipe.capture.tracing import Frame, Tracing, Untraceable, WarmedUp
 from lightning_pipe.compat import internals
 from lightning_pipe.compat.bitsandbytes import named_scales
+from lightning_pipe.compat.compiler import compiled_like_caller
 from lightning_pipe.errors import PipeError
 from lightning_pipe.graph.arguments import Tree, build, flatten
 from lightning_pipe.graph.ir import Form, Value
+from lightning_pipe.patching import replaced
 from lightning_pipe.randomness import draw_seed
 
 # Finds a call's form by running it. None if it has effects, or its shapes depend on its data.
@@ -82,7 +85,7 @@ class Traces:
         if module not in self.callees:
             is_sealed = module in self.sealed or isinstance(module, torch.jit.ScriptModule)
             is_unit = not isinstance(module, Metric) and next(module.parameters(), None) is not None
-            function = internals.current_call(module) if is_sealed else partial(_forward, module)
+            function = _call_of(module, self.names[module], is_sealed)
             if self.is_described(module):
                 function = partial(_run_or_record, function, self._described[module])
             self.callees[module] = Callee(self.names[module], function, module, is_sealed) if is_unit else None
@@ -91,12 +94,28 @@ class Traces:
     def is_described(self, module: nn.Module) -> bool:
         return module in self._described and not self.has_hooks(module)
 
+    def with_masks(self, callee: Callee) -> Callee:
+        """The same unit, for arguments whose block masks are taken apart."""
+        if (found := self.callees.get(callee)) is None:
+            function = partial(block_masks.call_with_masks, callee.function)
+            found = self.callees[callee] = Callee(callee.label, function, callee.module, callee.is_sealed)
+        return found
+
     def hooked_callee(self, module: nn.Module) -> Callee:
         """Backward hooks need the real backward pass, so such a module runs whole, hooks and all."""
         if (callee := self.callees.get((module,))) is None:
             name = self.names.get(module, type(module).__name__)
             callee = self.callees[module,] = Callee(name, internals.current_call(module), module, True)
         return callee
+
+
+def _call_of(module: nn.Module, name: str, with_hooks: bool) -> Callable[..., Any]:
+    """What a unit's node runs. A unit of a compiled model is compiled as that was, since the whole never runs."""
+    if internals.compiled_call(module) is None and not isinstance(module, torch.jit.ScriptModule):
+        plain = internals.eager_call(module) if with_hooks else lambda *args, **kwargs: module.forward(*args, **kwargs)
+        if (compiled := compiled_like_caller(plain, name)) is not None:
+            return compiled
+    return internals.current_call(module) if with_hooks else partial(_forward, module)
 
 
 def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -115,7 +134,7 @@ class Units:
     def __init__(self, recorder: Recorder, traces: Traces, device: torch.device, probe: ShapeProbe) -> None:
         self._recorder, self.traces, self._device, self._probe = recorder, traces, device, probe
         self.frames: list[Frame] = []
-        self._has_failed_trace = False
+        self._has_failed_trace = self.is_warm = False
         self.guards: set[Guard] = set()  # of the calls that have yet to run
         self._loans: dict[int, Loan] = {}
         self._specialized: dict[Hashable, Form] = {}
@@ -127,7 +146,7 @@ class Units:
         if self.traces.has_backward_hooks(module) and torch.is_grad_enabled() and module not in self.traces.opened:
             return self.call(self.traces.hooked_callee(module), args, kwargs)
         if (callee := self.traces.callee(module)) is None:
-            return internals.eager_call(module)(*args, **kwargs)
+            return internals.current_call(module)(*args, **kwargs)
         if callee.is_sealed or not internals.has_forward_hooks(module):
             return self.call(callee, args, kwargs)
         return internals.call_with_hooks(module, lambda *args, **kwargs: self.call(callee, args, kwargs), args, kwargs)
@@ -141,7 +160,17 @@ class Units:
             self._recorder.region = before
 
     def call(self, callee: Callee, args: tuple, kwargs: dict[str, Any]) -> Any:
+        try:
+            return self._call(callee, args, kwargs)
+        except WarmedUp:
+            self._has_failed_trace = True
+        with replaced(self, "is_warm", True):
+            return self._call(callee, args, kwargs)
+
+    def _call(self, callee: Callee, args: tuple, kwargs: dict[str, Any]) -> Any:
         tree = flatten((args, kwargs), tensors := list[Tensor](), objects := list[Any]())
+        if objects and callee.module is not None and any(map(block_masks.has_rows, objects)):
+            return self.call(self.traces.with_masks(callee), *block_masks.taken_apart((args, kwargs)))
         modes = Modes.now(self._device.type)
         situation = modes, len(args), len(tensors), *kwargs, callee.module is not None and callee.module.training
         with internals.without_overrides():

@@ -194,6 +194,14 @@ def is_of_higher_order_operator(function: type) -> bool:
     return function.__module__.startswith("torch._higher_order_ops")
 
 
+def rows_in_attention(function: Any, args: tuple) -> tuple[int, int] | None:
+    """If it is the operator of flex attention, the rows of its queries and of its block mask."""
+    if not isinstance(function, torch._ops.HigherOrderOperator) or function.name() != "flex_attention":
+        return None
+    blocks = next(each for each in args[4] if isinstance(each, Tensor))
+    return len(args[0]), len(blocks) if blocks.dim() == 3 else 1
+
+
 def out_of_place(op: Any) -> Any:
     """The overload with the same arguments of the operation whose name lacks the last underscore."""
     packet = getattr(torch.ops.aten, op.overloadpacket.__name__[:-1])
@@ -259,6 +267,12 @@ can_set_data = torch._has_compatible_shallow_copy_type
 leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
 flatten: Callable[[Any], tuple[list[Any], Any]] = _pytree.tree_flatten
 map_only: Callable[..., Any] = _pytree.tree_map_only
+
+
+def replace_instances(kind: type, replace: Callable[[Any], Any], tree: Any) -> Any:
+    """Even if they are containers themselves."""
+    return map_only(kind, replace, tree, is_leaf=lambda each: isinstance(each, kind))
+
 
 # What `nn.Parameter` sets on a tensor subclass, whose class it leaves alone.
 PARAMETER_FLAG = "_is_param"

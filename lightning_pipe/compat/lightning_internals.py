@@ -111,9 +111,22 @@ def vet_strategies(connectors: ModuleType) -> None:
         if isinstance(strategy, BaseStrategy):
             _check_namespace(strategy, namespace_of(self))
             strategy = strategy if strategy.accelerator is None else copy.copy(strategy)
+        _admit_compiled_modules(sys.modules[f"{namespace_of(self)}.trainer.trainer"])
         return check(self, strategy, *args, **kwargs)
 
     connector._check_config_and_set_final_flags = checked
+
+
+def _admit_compiled_modules(trainers: Any) -> None:
+    """Lightning lets only three strategies of its own take a LightningModule under `torch.compile`."""
+    verify: Any = getattr(trainers, "_verify_strategy_supports_compile", None)
+
+    def verified(module: LightningModule, strategy: Any) -> None:
+        if not any(kind.__module__ == "lightning_pipe.strategy" for kind in type(strategy).__mro__):
+            verify(module, strategy)
+
+    if verify is not None and verify.__module__ != __name__:
+        trainers._verify_strategy_supports_compile = verified
 
 
 def adds_samplers(trainer: Trainer) -> bool:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
-from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
@@ -94,12 +93,6 @@ def without_device_syncs() -> Iterator[None]:
 
 def _skip(device: Any = None) -> None:
     pass
-
-
-def more_recompiles() -> AbstractContextManager:
-    """Microbatches bring a compiled block two more sizes, and it gives up after a few compilations."""
-    config: Any = import_module("torch._dynamo.config")  # which takes seconds, so not with the package
-    return config.patch(recompile_limit=3 * config.recompile_limit)
 
 
 @contextmanager

@@ -18,6 +18,7 @@ TORCH = {
     "torch": """
         _has_compatible_shallow_copy_type _ops.OpOverload library._scoped_library ops.aten._to_copy.default._schema
         TypedStorage._pickle_storage_type _ops.OpOverloadPacket ops.aten._pack_padded_sequence._qualified_op_name
+        _ops.HigherOrderOperator
     """,
     "torch._C": """
         DisableTorchFunction DisableTorchFunctionSubclass DispatchKey.FuncTorchDynamicLayerFrontMode
@@ -27,6 +28,7 @@ TORCH = {
         _pop_torch_function_stack _push_on_torch_function_stack _swap_tensor_impl
         _EnableTorchFunction _ForceDispatchKeyGuard _dispatch_tls_local_exclude_set _dispatch_tls_local_include_set
         _meta_in_tls_dispatch_include _set_meta_in_tls_dispatch_include _set_throw_on_mutable_data_ptr
+        _storage_Use_Count StorageBase._cdata
     """,
     "torch._C._autograd": """
         SavedTensor _get_sequence_nr _pop_saved_tensors_default_hooks _push_saved_tensors_default_hooks
@@ -35,6 +37,7 @@ TORCH = {
     "torch._C._functions": """
         MmBackward0._input_metadata MmBackward0._sequence_nr MmBackward0._raw_saved_self MmBackward0._saved_self
     """,
+    "torch._dynamo.eval_frame": "_callback_from_stance",
     "torch.amp": "GradScaler._unscale_grads_",
     "torch.autograd": "function._SingleLevelFunction graph._engine_run_backward",
     "torch.distributed": "ProcessGroup._get_sequence_number_for_group distributed_c10d._world.pg_names",

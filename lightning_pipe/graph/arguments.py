@@ -39,7 +39,7 @@ def flatten(item: Any, tensors: list[Tensor], objects: list[Any] | None = None) 
     if isinstance(item, Tensor):
         tensors.append(item)
         return TENSOR
-    if kind is tuple or kind is list or kind is torch.Size or (isinstance(item, tuple) and hasattr(kind, "_make")):
+    if kind is tuple or kind is list or kind is torch.Size or (isinstance(item, tuple) and _has_fields(kind)):
         return kind, *[flatten(each, tensors, objects) for each in item]
     if kind is dict:
         return dict, tuple(item), *[flatten(each, tensors, objects) for each in item.values()]
@@ -49,6 +49,11 @@ def flatten(item: Any, tensors: list[Tensor], objects: list[Any] | None = None) 
         return None, item, kind
     objects.append(item)
     return OBJECT
+
+
+def _has_fields(kind: type) -> bool:
+    """A named tuple, or a result such as that of `topk`."""
+    return hasattr(kind, "_make") or kind.__module__ == "torch.return_types"
 
 
 def build(tree: Tree, tensors: Iterator[Any], others: Iterator[Any] | None = None) -> Any:

@@ -1,6 +1,6 @@
 """Decides whether a call may run on microbatches: by its trace where rules can read that, and else by tests."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
 from math import prod
 from textwrap import shorten
@@ -10,7 +10,7 @@ import torch
 
 from lightning_pipe.errors import PipeError
 from lightning_pipe.graph.arguments import Hole, Tree, portable
-from lightning_pipe.graph.batching import follow_trace, is_routed
+from lightning_pipe.graph.batching import Batching, follow_trace, is_routed
 from lightning_pipe.graph.evaluate import spans, spec_in
 from lightning_pipe.graph.ir import CountedMean, Form, Node, Trace
 from lightning_pipe.graph.rules import FACTORIES, RESHAPES, BatchDim, Partial, Thread, arguments
@@ -24,9 +24,10 @@ from lightning_pipe.runtime.samples import Trials
 _LAYOUT = RESHAPES | {"expand", "clone", "alias", "detach", "t", "transpose"}
 _PRODUCTS = ("mm", "bmm", "addmm")
 _FAILS = "it fails on a part of its rows"
+_DIFFERS_ON_ONE_ROW = "it treats one row differently from two"
 _LONGEST_ERROR = 160
 _VOID_CLASS = 255  # the usual `ignore_index` in segmentation
-_PRESUMED = {"rows": None, "arguments": True, "reduction": Partial.MEAN}  # where no test can run
+_PRESUMED = {"rows": None, "one row": True, "arguments": True, "reduction": Partial.MEAN}  # where no test can run
 _LEAST_FOR_A_REDUCTION = 12  # elements along the batch dimension, so that a third of one half is some
 
 
@@ -62,15 +63,23 @@ class Judge:
             if followed.is_readable:
                 return None
         is_routing = form.is_shaped_by_data if form.trace is None else is_routed(form.trace.nodes)
-        test = partial(row_tests.why_rows_meet, is_routed=is_routing or _has_indices(node))
+        is_routing = is_routing or _has_indices(node)
+        test = partial(row_tests.why_rows_meet, is_routed=is_routing)
         reasons = []
         for thread in _guesses(node, slot, place, rows):
             if (reason := self._verdict("rows", node, thread, rows, max(sizes[-1], 2), test)) is None:
-                return thread
+                return thread if sizes[0] > 1 or self._takes_one_row(node, thread, rows, is_routing) else None
             reasons.append(reason)
         if reasons:  # a wrong guess fails, and says less than one that ran
             form.cache.setdefault("reason", min(reasons, key=lambda each: each.startswith(_FAILS)))
         return None
+
+    def _takes_one_row(self, node: Node, thread: Thread, rows: int, is_routed: bool) -> bool:
+        test = partial(row_tests.is_alike_on_one_row, is_routed=is_routed)
+        if self._verdict("one row", node, thread, rows, 2, test) is True:
+            return True
+        node.form.cache["reason"] = _DIFFERS_ON_ONE_ROW
+        return False
 
     def _shared_calls_are_linear(self, trace: Trace, threads: dict[Node, Thread]) -> bool:
         """Each microbatch will make the calls that have no rows, such as a quantizer of weights."""
@@ -172,6 +181,13 @@ class Judge:
             found = self._trials.topology.tensor.distinct(own, what="a test of rows")
             self._verdicts[key] = found[0] if len(found) == 1 else "its tensor ranks disagree"
         return self._verdicts[key]
+
+
+def most_microbatches(nodes: Iterable[Node], batching: Batching, batch_rows: int) -> int | None:
+    """The count at which each has two rows, if that would let more of the nodes be cut."""
+    rows = min((each.rows for each in batching.cuts.values()), default=batch_rows)
+    reasons = (node.form.cache.get("reason") for node in nodes if node not in batching.cuts)
+    return rows // 2 if rows >= 4 and _DIFFERS_ON_ONE_ROW in reasons else None
 
 
 def _without_rows(node: Node) -> Thread:

@@ -16,7 +16,7 @@ from lightning_pipe.graph.ir import CountedMean, Node, Value, ancestors, differe
 from lightning_pipe.graph.job import Job
 from lightning_pipe.graph.rules import Partial
 from lightning_pipe.runtime.dividing import has_join, is_join, on_shares
-from lightning_pipe.runtime.judge import Judge
+from lightning_pipe.runtime.judge import Judge, most_microbatches
 from lightning_pipe.runtime.masking import Masking, is_selection
 from lightning_pipe.runtime.retracing import Retracing, can_open
 from lightning_pipe.runtime.slicing import Slicing, heads_to_slice, slice_heads
@@ -163,7 +163,9 @@ class Lowering:
             )
             uncut = {node.call for node in graph.nodes if node not in graph.batching.cuts and reads_weights(node)}
             if batch_rows < 2 or not graph.rewrite(partial(self._opened, partial(_is_among, uncut))):
-                break
+                if (most := most_microbatches(graph.nodes, graph.batching, batch_rows) or count) >= count:
+                    break
+                count = most
         return graph
 
     def _must_open(self, node: Node) -> bool:

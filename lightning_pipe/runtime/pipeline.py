@@ -426,12 +426,8 @@ class Pipeline:
         logits, shares = weigh_head(measured, planner.ranks if planner.fixed is None else 1)
         program = compile_graph(graph, placement.current_weights(), self._layout(), self.topology.pipeline.size)
         graph.forget_data()
-        cuts, count = graph.batching
-        return Survey(
-            pieces,
-            count,
-            max((each.rows for each in cuts.values()), default=1),
-            program.barrier is not None and count > 1,
-            logits,
-            shares,
-        )
+        cuts, found = graph.batching
+        rows = max((each.rows for each in cuts.values()), default=1)
+        # If it has fewer microbatches than were asked for, the batch cannot be cut any finer.
+        rows = rows if found == count else found
+        return Survey(pieces, found, rows, program.barrier is not None and found > 1, logits, shares)

@@ -6,14 +6,17 @@ They compare bits at equal shapes, since a tolerance is blind in 16 bits. Closen
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import zip_longest
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from lightning_pipe.capture.calls import DeferredCall
+from lightning_pipe.capture.recorder import script_line
+from lightning_pipe.compat import internals
 from lightning_pipe.graph.evaluate import Span, join, piece, spec_in
-from lightning_pipe.graph.ir import Form, Node
+from lightning_pipe.graph.ir import Form, Line, Node
 from lightning_pipe.graph.rules import BatchDim, Place, Thread
 from lightning_pipe.randomness import seed_torch, torch_state
 from lightning_pipe.runtime.distributed_tensors import whole
@@ -79,17 +82,20 @@ class Sample:
         seed_torch(0, self._device)
         before = torch_state(self._device)
         with torch.set_grad_enabled(call.modes.grad):
-            given = self._trials.as_given(self.node.ins, leaves)
+            # A backward pass may write over the inputs and results that it has saved, and over its gradients.
+            own = [each if value.weights else each.clone() for each, value in zip(leaves, self.node.ins)]
+            given = self._trials.as_given(self.node.ins, own)
             outs = list(map(whole, call.bind(form or self.node.form)(given)))
         self.draws |= torch_state(self._device) != before
         roots = [(each, upstream(slot, each)) for slot, each in enumerate(outs) if upstream and each.requires_grad]
+        found = [each.detach().clone() if roots else each.detach() for each in outs]
         sources = [*leaves, *call.version.tensors.values()]
         wanted = [each for each in sources if each.requires_grad]
         grads = {}
         if roots and wanted:
             results, seeds = zip(*roots)
             grads = dict(zip(map(id, wanted), torch.autograd.grad(results, wanted, seeds, allow_unused=True)))
-        return Outcome([each.detach() for each in outs], [grads.get(id(each)) for each in sources])
+        return Outcome(found, [grads.get(id(each)) for each in sources])
 
     def rows_of(self, tensors: Sequence[Tensor | None], places: Sequence[Place], span: Span) -> list[Tensor]:
         pairs = zip(tensors, places)
@@ -116,6 +122,21 @@ class Sample:
             for row in range(self.size)
         ]
         return join(rows, place, self.size)
+
+
+class _Path(TorchFunctionMode):
+    """The functions of torch that some code calls, with their lines."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: set[tuple[str, Line]] = set()
+        self.has_other_rows = False  # flex attention takes a mask for any count of rows, and counts from the first
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        self.calls.add((getattr(func, "__name__", ""), script_line()))
+        if (rows := internals.rows_in_attention(func, args)) is not None:
+            self.has_other_rows |= rows[1] not in (1, rows[0])
+        return func(*args, **(kwargs or {}))
 
 
 def _noise(slot: int, like: Tensor, seed: int = 0) -> Tensor:
@@ -145,7 +166,11 @@ def why_rows_meet(sample: Sample, is_routed: bool) -> str | None:
     """None if they stay apart. Routing changes the shapes of a call's kernels, so there the gradients decide."""
     if (base := sample.finite_inputs()) is None:
         return "it gave NaN for the values that it was tested on"
-    half, other, first = sample.size // 2, sample.inputs(1), sample.run(base)
+    half, other = sample.size // 2, sample.inputs(1)
+    with _Path() as path:
+        first = sample.run(base)
+    if sample.anywhere(path.has_other_rows):
+        return "its block mask is for the whole batch. Pass the mask to it as an argument"
     expected = [
         spec_in(spec, place, sample.size, sample.rows).shape for spec, place in zip(sample.node.form.outs, sample.outs)
     ]
@@ -164,6 +189,25 @@ def why_rows_meet(sample: Sample, is_routed: bool) -> str | None:
     if half and not sample.anywhere(sample.draws) and not _is_alike_on_fewer(sample, base, is_routed):
         return "it reads its count of rows"
     return None
+
+
+def is_alike_on_one_row(sample: Sample, is_routed: bool) -> bool:
+    """Whether one row takes the path that two copies of it take. `sample` has two rows.
+
+    A path for one row may give the same on today's data and not on tomorrow's, as that for packed documents does.
+    """
+    if (base := sample.finite_inputs()) is None:
+        return False
+    one = sample.part(base, sample.halves[1])
+    paths = []
+    for inputs in (one, [join([each, each], place, 2) for each, place in zip(one, sample.ins)]):
+        sample.run(inputs)  # which may fill caches for these shapes
+        with _Path() as path:
+            sample.run(inputs)
+        paths.append(path)
+    if sample.anywhere(paths[0].calls != paths[1].calls or paths[0].has_other_rows):
+        return False
+    return sample.anywhere(sample.draws) or _is_alike_on_fewer(sample, base, is_routed)
 
 
 def _seen(sample: Sample, outs: Sequence[Tensor], kept: Span) -> list[Tensor]:

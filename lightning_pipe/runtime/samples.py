@@ -14,6 +14,7 @@ from lightning_pipe.comm import Topology
 from lightning_pipe.comm.script_ranks import as_replica
 from lightning_pipe.comm.together import together
 from lightning_pipe.compat import modes
+from lightning_pipe.compat.compiler import refusing_cuda_graphs
 from lightning_pipe.gradient_hooks import hooked, silenced
 from lightning_pipe.graph.ir import Call, Spec, Value, ancestors
 from lightning_pipe.graph.weights import Weights
@@ -63,6 +64,7 @@ class Trials:
             modes.profiled(False),
             private_generators(self.topology.device),
             torch.compiler.set_stance("force_eager"),  # or each of its shapes would be compiled
+            refusing_cuda_graphs(call.label, self.topology.device.type),
             silenced(hooked([each for each in weights.tensors.values() if not each.is_meta])),
             _restoring([each for each in own if not isinstance(each, torch.nn.Parameter)]),
         ):

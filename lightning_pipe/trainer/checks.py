@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.optim import LBFGS, Optimizer
 
+from lightning_pipe.compat.compiler import check_compiler_config
 from lightning_pipe.compat.internals import compiled_call
 from lightning_pipe.compat.lightning import (
     Accelerator,
@@ -52,16 +53,11 @@ def check_optimizers(optimizers: list[Optimizer], module: LightningModule) -> No
 
 
 def refuse_cuda_graphs(module: LightningModule) -> None:
-    """A graph's replay overwrites the results of the last one, which other microbatches in flight still need."""
+    """Those that show before a step has run."""
     for name, part in module.named_modules():
         for compiled in (part, getattr(part, "forward", None), compiled_call(part)):
             read_config: Callable[[], dict[str, Any] | None] = getattr(compiled, "get_compiler_config", dict)
-            if (read_config() or {}).get("triton.cudagraphs"):
-                raise PipeConfigError(
-                    f"`{name or type(module).__name__}` is compiled with CUDA graphs, as by mode='reduce-overhead' or "
-                    "'max-autotune', which would overwrite the results of microbatches in flight. Use the default "
-                    "mode, or 'max-autotune-no-cudagraphs'."
-                )
+            check_compiler_config(read_config(), name or type(module).__name__)
 
 
 def refuse_sync_batchnorm() -> None:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.parity.case import assert_close, held, logged
-from tests.trainer.helpers import on_one_device, on_pipeline, shares
+from tests.trainer.helpers import loader, on_one_device, on_pipeline, shares
 
 VOCABULARY, LENGTH, WIDTH, ROWS, STEPS = 32, 6, 16, 8, 3
 TENSOR_AXIS = {"tensor_parallel_size": 2, "tensor_parallel_plan": {"mlp.0": "colwise", "mlp.3": "rowwise"}}
@@ -69,6 +69,38 @@ def batches(pieces=1, rows=ROWS, length=LENGTH, steps=STEPS):
     return [(each[:, :-1], each[:, 1:]) for each in tokens.chunk(steps * pieces)]
 
 
+class Language(L.LightningModule):
+    """A model of transformers."""
+
+    def __init__(self, family="Llama", attention="flash_attention_2", **settings):
+        super().__init__()
+        import transformers
+
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+        sizes |= {"vocab_size": VOCABULARY, "num_hidden_layers": 4, "initializer_range": 0.1, "use_cache": False}
+        config = getattr(transformers, f"{family}Config")(**sizes | settings)
+        self.model = transformers.AutoModelForCausalLM.from_config(config)
+        self.model.config._attn_implementation = attention
+
+    def training_step(self, batch, batch_idx):
+        return self.model(**batch).loss
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def documents(kind, steps=2, rows=4, length=12):
+    """Plain, packed or padded. The first batch has one whole document in each row, so it shows no test the kind."""
+    source, positions, found = torch.Generator().manual_seed(0), torch.arange(length), []
+    for step in range(steps):
+        ids = torch.randint(VOCABULARY, (rows, length), generator=source)
+        ends = torch.arange(4, 4 + rows)[:, None] if step else torch.full((rows, 1), length)
+        extras = {"packed": {"position_ids": positions % ends}, "padded": {"attention_mask": (positions < ends).long()}}
+        found.append({"input_ids": ids, "labels": ids} | extras.get(kind, {}))
+    return found
+
+
 def train(new_trainer, model=Gpt, pieces=1, fits=1, load=None, save=None, **options):
     """With `pieces`, each batch is accumulated in that many parts, as a pipeline's microbatches are."""
     module = model()
@@ -90,13 +122,29 @@ class _Clock(L.Callback):
     def __init__(self):
         self.times = []
 
-    def on_train_batch_end(self, *_):
-        torch.cuda.synchronize()
-        self.times.append(time.perf_counter())
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        if (batch_idx + 1) % trainer.accumulate_grad_batches == 0:
+            torch.cuda.synchronize()
+            self.times.append(time.perf_counter())
+
+
+def _seconds(new_trainer, module, data, pieces=1, **options):
+    """The median of a step, after two that plan and warm up."""
+    trainer = new_trainer(callbacks=[clock := _Clock()], accumulate_grad_batches=pieces, **options)
+    trainer.fit(module, loader(data))
+    return statistics.median(after - before for before, after in pairwise(clock.times[1:]))
 
 
 def step_seconds(new_trainer, width, rows, length, steps):
-    """The median, after two steps that plan and warm up."""
-    trainer = new_trainer(callbacks=[clock := _Clock()])
-    trainer.fit(Gpt(depth=8, width=width), shares(trainer, batches(rows=rows, length=length, steps=steps + 2)))
-    return statistics.median(after - before for before, after in pairwise(clock.times[1:]))
+    return _seconds(new_trainer, Gpt(depth=8, width=width), batches(rows=rows, length=length, steps=steps + 2))
+
+
+def llama_seconds(new_trainer, sizes, rows, length, steps, pieces):
+    """Of a step, and of the host's part: the same kernels, on a model too thin to keep the device busy."""
+    found = []
+    for own, tokens in ((sizes, length), ({"num_hidden_layers": sizes["num_hidden_layers"]}, 16)):
+        with torch.device("cuda"):
+            module = Language(attention="sdpa", initializer_range=0.02, **own)
+        data = documents("plain", (steps + 2) * pieces, rows // pieces, tokens)
+        found.append(_seconds(new_trainer, module, data, pieces, precision="bf16-true"))
+    return found

@@ -11,6 +11,7 @@ from typing import Any
 
 from lightning_pipe.comm import PeerFailure, Topology
 from lightning_pipe.compat import lightning_internals as internals
+from lightning_pipe.compat.compiler import more_recompiles
 from lightning_pipe.compat.lightning import (
     ClusterEnvironment,
     SIGTERMException,
@@ -20,7 +21,6 @@ from lightning_pipe.compat.lightning import (
     counterpart,
     namespace_of,
 )
-from lightning_pipe.compat.modes import more_recompiles
 from lightning_pipe.compat.python import add_note
 from lightning_pipe.errors import Exhausted
 from lightning_pipe.options import Options

@@ -1,0 +1,58 @@
+"""Takes apart the block masks of flex attention that have an entry for each row, so that they are cut with the rows.
+
+A mask's function is given the number of a row, which on a microbatch must still be that in the whole batch.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
+
+from lightning_pipe.compat import internals
+
+_ORIGIN = "lightning_pipe_origin"  # a mask's function, with the row numbers and the script's function behind it
+
+
+class MaskParts(NamedTuple):
+    """A block mask as plain arguments."""
+
+    fields: dict[str, Any]
+    rows: Tensor
+    function: Callable[..., Tensor]
+
+
+def has_rows(item: Any) -> bool:
+    return type(item) is BlockMask and item.kv_num_blocks.dim() == 3 and len(item.kv_num_blocks) > 1
+
+
+def taken_apart(arguments: Any) -> Any:
+    return internals.replace_instances(BlockMask, lambda each: _parts_of(each) if has_rows(each) else each, arguments)
+
+
+def call_with_masks(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """With arguments that were `taken_apart`."""
+    args, kwargs = internals.replace_instances(MaskParts, _mask_of, (args, kwargs))
+    return function(*args, **kwargs)
+
+
+def _parts_of(mask: BlockMask) -> MaskParts:
+    fields = vars(mask).copy()
+    function, (own, rows, original) = fields.pop("mask_mod"), fields.pop(_ORIGIN, (None, None, None))
+    if function is not own:
+        with internals.without_modes():
+            rows, original = torch.arange(len(mask.kv_num_blocks), device=mask.kv_num_blocks.device), function
+        vars(mask)[_ORIGIN] = function, rows, original  # so that all units get the same constant
+    return MaskParts(fields, rows, original)
+
+
+def _mask_of(parts: MaskParts) -> BlockMask:
+    fields, rows, function = parts
+
+    def mask_mod(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return function(rows[row], head, query, key)
+
+    mask = object.__new__(BlockMask)
+    vars(mask).update(fields, mask_mod=mask_mod, **{_ORIGIN: (mask_mod, rows, function)})
+    return mask

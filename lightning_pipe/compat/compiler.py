@@ -1,0 +1,72 @@
+"""The private names of torch's compiler. Importing it takes seconds, so it is not imported with the package."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from importlib import import_module
+from types import FrameType
+from typing import Any
+
+from lightning_pipe.compat.python import frame_at
+from lightning_pipe.errors import PipeConfigError
+from lightning_pipe.patching import replaced
+
+_FRAMES = "torch._dynamo.eval_frame"
+_WRAPPERS = ("compile_wrapper", "_fn")  # what `torch.compile` and `torch.compiler.disable` put around a function
+
+
+def more_recompiles() -> AbstractContextManager:
+    """Microbatches bring a compiled block two more sizes, and it gives up after a few compilations."""
+    config: Any = import_module("torch._dynamo.config")
+    return config.patch(recompile_limit=3 * config.recompile_limit)
+
+
+def _context_of(frame: FrameType | None) -> Any:
+    """That of the innermost wrapper among the callers, which can wrap another function alike."""
+    while frame is not None and not (frame.f_code.co_name in _WRAPPERS and frame.f_globals["__name__"] == _FRAMES):
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals["self"]
+
+
+def compiled_like_caller(function: Callable[..., Any], name: str) -> Callable[..., Any] | None:
+    """With the options of the `torch.compile` that the calling code is under. None if there is none."""
+    context = _context_of(frame_at(1))
+    if context is None or not context.callback:
+        return None
+
+    def unit(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    # The compiler counts compilations for each code object, and changes of shape for each name.
+    unit.__code__ = unit.__code__.replace(co_name=name)
+    return context(unit)
+
+
+def check_compiler_config(config: dict[str, Any] | None, name: str) -> None:
+    """A CUDA graph's replay overwrites the results of the last one, which other microbatches in flight still need."""
+    if (config or {}).get("triton.cudagraphs"):
+        raise PipeConfigError(
+            f"`{name}` is compiled with CUDA graphs, as by mode='reduce-overhead' or 'max-autotune', which would "
+            "overwrite the results of microbatches in flight. Use the default mode, or 'max-autotune-no-cudagraphs'."
+        )
+
+
+@contextmanager
+def refusing_cuda_graphs(name: str, device: str) -> Iterator[None]:
+    """Around a unit's call, so that it covers any compiled function that the unit reaches."""
+    frames: Any = import_module(_FRAMES)
+    choose = frames._callback_from_stance
+
+    def checked(callback: Any) -> Any:
+        if callback and device == "cuda" and (context := _context_of(frame_at(1))) is not None:
+            is_backend = _backend_name(callback) == "cudagraphs"
+            check_compiler_config({"triton.cudagraphs": True} if is_backend else context.compiler_config, name)
+        return choose(callback)
+
+    with replaced(frames, "_callback_from_stance", checked):
+        yield
+
+
+def _backend_name(callback: Any) -> str | None:
+    while (inner := getattr(callback, "_torchdynamo_orig_backend", None)) is not None:
+        callback = inner
+    return getattr(callback, "compiler_name", None)
