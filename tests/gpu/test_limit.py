@@ -23,12 +23,13 @@ class Sized(L.LightningModule):
 
 
 class Llama(Sized):
+    sizes = {"hidden_size": 64, "intermediate_size": 176, "num_attention_heads": 4, "num_key_value_heads": 2}
+
     def __init__(self):
         super().__init__()
         from transformers import LlamaConfig, LlamaForCausalLM
 
-        sizes = {"hidden_size": 64, "intermediate_size": 176, "num_attention_heads": 4, "num_key_value_heads": 2}
-        self.model = LlamaForCausalLM(LlamaConfig(vocab_size=512, num_hidden_layers=8, **sizes))
+        self.model = LlamaForCausalLM(LlamaConfig(vocab_size=512, num_hidden_layers=8, **self.sizes))
 
     def training_step(self, batch, batch_idx):
         return self.model(input_ids=batch[0], labels=batch[0]).loss
