@@ -3,6 +3,7 @@
 It follows only the names that occur in the code that ran, starting from the call's modules and that code's globals.
 """
 
+import gc
 import io
 import logging
 import random
@@ -110,6 +111,7 @@ class Guard:
         self._namespaces: dict[int, tuple[Any, Callable[[str, Any], None]]] = {}
         self._seen: dict[int, object] = {id(each): each for each in modules}
         self._snapshot: _Snapshot | None = None
+        self._is_collecting = False
         for index, module in enumerate(modules):
             self._watch_module(module, with_hooks=index > 0)
         for each in roots:
@@ -176,17 +178,23 @@ class Guard:
     @contextmanager
     def watching(self) -> Iterator[None]:
         before = sys.gettrace()
+        gc.callbacks.append(self._on_collection)
         sys.settrace(self._entered)
         try:
             yield
         finally:
+            gc.callbacks.remove(self._on_collection)
             if sys.gettrace() == self._entered:  # or else a debugger has taken over
                 sys.settrace(before)
             else:
                 self.is_complete = False
 
+    def _on_collection(self, phase: str, _: object) -> None:
+        """Finalizers are not the call's code, and each rank runs them at other times."""
+        self._is_collecting = phase == "start"
+
     def _entered(self, frame: FrameType, event: str, argument: Any) -> None:
-        if (code := frame.f_code) in self._code:
+        if (code := frame.f_code) in self._code or self._is_collecting:
             return
         if not _is_watched(_package_of(frame)):
             self._code.add(code)
