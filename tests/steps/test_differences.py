@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -111,6 +112,16 @@ def writes_through_numpy(net, x, y, index):
 def test_a_write_through_numpy_reaches_an_earlier_use(ranks):
     doubled = fit(case_of(lambda net, x, *rest: usual(net, 2 * x, *rest)), devices=1)
     assert_close(ranks.run(2, _fit, case_of(writes_through_numpy)), *doubled)
+
+
+def sums_over(count, net, x, y, index):
+    return F.cross_entropy(net(x), y, reduction="sum") / count
+
+
+@slow
+def test_a_divisor_of_a_sum_counts_as_a_size_of_the_replicas_batch(ranks):
+    found = ranks.run(2, _fit, case_of(partial(sums_over, 8)), pipeline_parallel_size=1)
+    assert_close(found, *fit(case_of(partial(sums_over, 16)), devices=1))
 
 
 def with_gradient_penalty(net, x, y, index):

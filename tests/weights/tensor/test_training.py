@@ -276,3 +276,18 @@ class Compiled(Gpt):
 @pytest.mark.spare
 def test_compiled_blocks(ranks):
     assert_parity(ranks, 4, gpt({"limit_train_batches": 1, "limit_val_batches": 0}, Compiled), **SEQUENCE)
+
+
+def generating(use_cache):
+    from tests.parity.hub_more import Generating
+
+    model = hub_case("Llama").module().model
+    model.generation_config.use_cache = use_cache
+    return Generating(model)
+
+
+@slow
+def test_a_step_generates_without_a_cache_and_is_refused_with_one(ranks):
+    batch = hub_case("Llama").batch
+    assert_parity(ranks, 2, Case(partial(generating, False), batch))
+    assert all("use_cache=False" in each for each in ranks.errors(2, fit, Case(partial(generating, True), batch), {}))
