@@ -103,7 +103,7 @@ class _Snapshot(NamedTuple):
 class Guard:
     """Built while the call runs under `watching`. Each entry has its value from when the code could first read it."""
 
-    def __init__(self, modules: Sequence[nn.Module], roots: Iterable[object]) -> None:
+    def __init__(self, modules: Sequence[nn.Module], roots: Iterable[object], runs_own_hooks: bool = False) -> None:
         self.is_complete = True  # false if the code may have used something that cannot be watched
         self.tensors: dict[int, Tensor] = {}
         self._entries: dict[tuple, Entry] = {}
@@ -113,7 +113,7 @@ class Guard:
         self._snapshot: _Snapshot | None = None
         self._is_collecting = False
         for index, module in enumerate(modules):
-            self._watch_module(module, with_hooks=index > 0)
+            self._watch_module(module, with_hooks=index > 0 or runs_own_hooks)
         for each in roots:
             self._follow(each)
 

@@ -86,7 +86,7 @@ class Traces:
             is_sealed = module in self.sealed or isinstance(module, torch.jit.ScriptModule)
             is_unit = not isinstance(module, Metric) and next(module.parameters(), None) is not None
             function = _call_of(module, self.names[module], is_sealed)
-            if self.is_described(module):
+            if module in self._described:
                 function = partial(_run_or_record, function, self._described[module])
             self.callees[module] = Callee(self.names[module], function, module, is_sealed) if is_unit else None
         return self.callees[module]
@@ -249,7 +249,12 @@ class Units:
             if not tensors or (stays_open and not is_special):
                 return None
         roots = references if module is not None else [*references, getattr(callee.function, "__self__", None)]
-        variant = Variant(Guard(inside, roots), references, tensors, [each.requires_grad for each in tensors.values()])
+        variant = Variant(
+            Guard(inside, roots, callee.is_sealed),
+            references,
+            tensors,
+            [each.requires_grad for each in tensors.values()],
+        )
         described = [each for each in inside if self.traces.is_described(each)]
         unknown = tensors.keys() - {names.get(id(weight)) for each in described for weight in each.parameters()}
         variant.is_traceable = (module in described or not callee.is_sealed) and self.traces.special.isdisjoint(unknown)

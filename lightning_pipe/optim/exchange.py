@@ -1,4 +1,4 @@
-"""The ways to sum one bucket of gradients over a group: whole, scattered, or through a user's hook."""
+"""The ways to reduce one bucket of gradients over a group: whole, scattered, or through a user's hook."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -25,13 +25,13 @@ class Bucket:
 
 
 class AllReduce:
-    """The exchange in which every rank gets the whole sum. With `wire`, the gradients travel in that dtype."""
+    """The exchange in which every rank gets the whole sum or mean. With `wire`, gradients travel in that dtype."""
 
     may_start_early = True
     keeps_sparse = True
 
-    def __init__(self, group: Group, wire: torch.dtype | None = None) -> None:
-        self.group, self._wire = group, wire
+    def __init__(self, group: Group, wire: torch.dtype | None = None, averages: bool = False) -> None:
+        self.group, self._wire, self._averages = group, wire, averages
 
     def start(self, bucket: Bucket) -> Totals:
         flat = self._compressed(flatten(bucket.gradients))
@@ -48,17 +48,18 @@ class AllReduce:
         return gradient
 
     def _compressed(self, flat: Tensor) -> Tensor:
+        flat = flat.div_(self.group.size) if self._averages else flat
         is_wider = self._wire is not None and flat.is_floating_point() and flat.itemsize > self._wire.itemsize
         return flat.to(self._wire) if is_wider else flat
 
 
 class ReduceScatter(AllReduce):
-    """The exchange in which each rank gets the sum of its own shard only. `cuts` are by the id of the weight."""
+    """The exchange in which each rank gets the mean of its own shard only. `cuts` are by the id of the weight."""
 
     keeps_sparse = False
 
     def __init__(self, group: Group, wire: torch.dtype | None, cuts: Mapping[int, ShardDim]) -> None:
-        super().__init__(group, wire)
+        super().__init__(group, wire, averages=True)
         self._cuts = cuts
 
     def start(self, bucket: Bucket) -> Totals:
@@ -82,16 +83,16 @@ class ReduceScatter(AllReduce):
 
 
 class NoExchange(AllReduce):
-    """The exchange that sends nothing. Each replica keeps its own gradient, scaled as if it were alone."""
+    """The exchange that sends nothing. Each replica keeps its own gradient."""
 
     may_start_early = keeps_sparse = False
 
     def start(self, bucket: Bucket) -> Totals:
-        return lambda: [gradient.mul_(self.group.size) for gradient in bucket.gradients]
+        return lambda: bucket.gradients
 
 
 class Hooked(AllReduce):
-    """The exchange through a DDP communication hook. Hooks average, so gradients are scaled as DDP would give them."""
+    """The exchange through a DDP communication hook, which averages."""
 
     # Hooks such as PowerSGD keep state for each bucket, and must be told which is the last.
     may_start_early = False
@@ -106,7 +107,7 @@ class Hooked(AllReduce):
 
     def start(self, bucket: Bucket) -> Totals:
         with as_replica(self._topology):
-            future = self._hook(self._state, GradBucket(bucket, flatten(bucket.gradients).mul_(self.group.size)))
+            future = self._hook(self._state, GradBucket(bucket, flatten(bucket.gradients)))
         return lambda: unflatten(future.wait(), bucket.gradients)
 
 

@@ -1,4 +1,4 @@
-"""Sums gradients over the replicas and over the copies of tied weights."""
+"""Averages gradients over the replicas, and sums them over the copies of tied weights."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -115,7 +115,7 @@ class Gradients:
         terms = self.take()
         try:
             self.put([None if term is None else term.clone() for term in terms])
-            self._finish([Reducer(self.held, AllReduce(self._topology.replicas))])
+            self._finish([Reducer(self.held, AllReduce(self._topology.replicas, averages=True))])
             yield
         finally:
             self.put(terms)
@@ -159,7 +159,9 @@ def _replica_reducers(
     if callable(options.comm_hook):
         return [Reducer(held, Hooked(topology, options.comm_hook, options.comm_state))]
     replicas, wire = topology.replicas, WIRE_DTYPES.get(options.comm_hook or "")
-    whole = Reducer([weight for weight in held if id(weight) not in scattered], AllReduce(replicas, wire))
+    whole = Reducer(
+        [weight for weight in held if id(weight) not in scattered], AllReduce(replicas, wire, averages=True)
+    )
     if not scattered:
         return [whole]
     return [

@@ -182,6 +182,8 @@ def _fold_revisits(visits: list[Piece], weights: Weights) -> list[Piece]:
     for new, group in groupby(zip(is_new, visits), key=lambda pair: pair[0]):
         run = [visit for _, visit in group]
         owners = [first_use[max(visit.weights, key=lambda name: weights.tensors[name].numel())] for visit in run]
+        shares = {piece.name: piece for piece in pieces if any(each.is_share for each in piece.calls)}
+        owners = [shares.get(visit.name, owner) for visit, owner in zip(run, owners)]
         is_few = len(run) <= _MOST_COPIED_CALLS and 4 * len(set(map(id, owners))) <= sum(is_new)
         has_buffers = not all(weights.is_parameter(name) for visit in run for name in visit.weights)
         if new or ((is_few or len(run) == 1) and not has_buffers):

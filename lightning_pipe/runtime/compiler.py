@@ -14,6 +14,7 @@ from lightning_pipe.graph.batching import Cut, find_phases, reads_weights
 from lightning_pipe.graph.ir import Form, Node, Value
 from lightning_pipe.graph.linear import LinearTail, linear_tail
 from lightning_pipe.graph.rules import BatchDim
+from lightning_pipe.graph.slices import SlicedHead
 from lightning_pipe.graph.weights import Weights
 from lightning_pipe.runtime.lowering import Graph
 from lightning_pipe.runtime.program import PIECE, Phase, Program, Stage, StageLayout, Step
@@ -158,6 +159,7 @@ class _Compiler:
         names = [*(node.call.weights if node.call else ()), *(name for each in ins for name in each.weights or ())]
         hosts = frozenset({self._pinned[node]}) if node in self._pinned else self._hosts_of_call(node)
         region = node.region if node.region is not None or node.label not in self._layout.recomputed else node
+        region = None if isinstance(node.call, SlicedHead) else region  # it keeps no activations
         for value in sorted(ins, key=lambda each: -each.spec.nbytes):
             if value.weights is not None or value not in self._positions:
                 if shared := hosts & self._holders(value):

@@ -17,7 +17,8 @@ from lightning_pipe.errors import PipeError
 from lightning_pipe.graph.arguments import Tree
 from lightning_pipe.graph.batching import reads_weights
 from lightning_pipe.graph.evaluate import counted_labels
-from lightning_pipe.graph.ir import CountedMean, Form, Value, digest
+from lightning_pipe.graph.heads import elements
+from lightning_pipe.graph.ir import CountedMean, Form, Node, Value, digest
 from lightning_pipe.graph.job import Job
 from lightning_pipe.graph.linear import LinearTail
 from lightning_pipe.graph.rules import Partial
@@ -61,6 +62,7 @@ class Session:
         self.parts = 1  # of the loader's batch, of which this step gets one
         self._guess: Guess | None = None
         self._was_right: bool | None = None
+        self._reductions: dict[Node, Partial | CountedMean | None] = {}
         self._read: list[Value] = []
         self._first_read: int | None = None
         self.is_waiting = self._may_wait = False
@@ -163,22 +165,30 @@ class Session:
             sizes[storage] = max(sizes.get(storage, 0), min(each.nbytes, storage.nbytes()))
         return sum(sizes.values())
 
+    def find_reductions(self) -> None:
+        """Collective over the replica's ranks. Tests how the fused losses so far, which have no trace, reduce rows."""
+        calls = (node for node in self._recorder.nodes if node.call is not None and node.form.trace is None)
+        if losses := [
+            node for node in calls if node.outs and not node.outs[0].spec.shape and node not in self._reductions
+        ]:
+            with self.capture.suspended():
+                self.synchronize()
+                self._pipeline.close_store()
+                self._reductions |= {node: (self._pipeline.judge.reduction(node) or (None, None))[1] for node in losses}
+
     def reduction_of(self, loss: Tensor) -> Partial | Tensor | None:
-        """Of a fused loss, whose inside no trace shows. For a mean over labels, their count."""
+        """What `find_reductions` has found. For a mean over labels, their count."""
         with internals.without_overrides():
             value = self._recorder.value(loss)
         while (node := value.node) is not None and node.form.name in ("clone", "alias"):
             value = node.ins[0]
-        if node is None or node.call is None or node.form.trace is not None or value is not node.outs[0]:
+        if node is None or value is not node.outs[0]:
+            return None
+        if not isinstance(found := self._reductions.get(node), CountedMean):
+            return found
+        if not is_at_hand(labels := node.ins[found.slot]):
             return None
         with self.capture.suspended():
-            self.synchronize()
-            self._pipeline.close_store()
-            _, found = self._pipeline.judge.reduction(node) or (None, None)
-            if not isinstance(found, CountedMean):
-                return found
-            if not is_at_hand(labels := node.ins[found.slot]):
-                return None
             return counted_labels(compute([labels], self._topology.device)[0], found).sum()
 
     def _seed(self, root: Value) -> Tensor:
@@ -213,7 +223,7 @@ class Session:
         keeps_all = self._passes >= _FRUGAL_PASSES or (training is not None and training.is_manual)
         sliced = sliced_values(job.nodes, self._pipeline.tuning.slicing, self.count) if keeps_all else ()
         kept = self._to_keep([each for each in alive if keeps_all and each not in sliced], shared)
-        if loss is not None and loss.grad and self._may_guess():
+        if loss is not None and loss.grad and elements(loss) == 1 and self._may_guess():
             guessing = Job([*shared, *kept], [loss])
             if not guessing.hooked and not any(each.grad for each in guessing.constants):
                 return Pass(guessing, len(shared), [self._seed(loss)], True)

@@ -41,10 +41,11 @@ def weigh_head(measured: Sequence[Measured], ranks: int) -> tuple[int, int]:
     """The bytes of the largest logits, and the count of shares that would let their head be spread over the ranks."""
     nodes, times = [each.node for each in measured], {each.node: each.usage.cost.time for each in measured}
     sliced = [each for each in nodes if isinstance(each.call, SlicedHead)]
-    sizes = [(value.spec.nbytes, times[each]) for each in sliced for value in each.call.head.places]  # type: ignore[union-attr]
-    for first in filter(makes_logits, nodes):
-        sizes.append((logits_bytes(nodes, first), sum(map(times.__getitem__, touching_logits(nodes, first)))))
-    (size, time), part = max(sizes, default=(0, 0.0)), sum(times.values()) / ranks
+    sizes = [(max(value.spec.nbytes for value in each.call.head.places), times[each]) for each in sliced]  # type: ignore[union-attr]
+    for head in {tuple(touching_logits(nodes, first)) for first in filter(makes_logits, nodes)}:
+        sizes.append((max(each.spec.nbytes for node in head for each in node.outs), sum(map(times.__getitem__, head))))
+    size, part = max(sizes, default=(0, 0.0))[0], sum(times.values()) / ranks
+    time = math.fsum(seconds for each, seconds in sizes if 2 * each > size)
     return size, math.ceil(_SHARES_PER_RANK * time / part) if time > part + _LEAST_GAIN else 1
 
 

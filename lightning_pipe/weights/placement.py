@@ -58,6 +58,7 @@ class Placement:
         self.fixed_plan: Plan | None = None
         self.was_split = False
         self.closings = 0  # of the store, and so a count of the times that the script has had the module
+        self.before_move: Callable[[], None] = lambda: None
         self.find_anchored: Callable[[], set[str]] = set  # those that this rank knows of
         everything = named_tensors(module)
         present = ranks_with_data(everything, topology.world)
@@ -317,6 +318,7 @@ class Placement:
 
         Collective over the pipeline. A weight takes its optimizer state along, and the copies that no step uses.
         """
+        self.before_move()
         pipeline, weights = self.topology.pipeline, self.current_weights()
         device, before = self.topology.device, weights.holders
         optimizers = list({id(each.state): each for each in with_inner(optimizers)}.values())

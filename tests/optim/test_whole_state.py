@@ -153,6 +153,25 @@ def test_a_wrapper_may_keep_copies_of_the_weights(ranks, layout):
     assert_parity(ranks, *LAYOUTS[layout], average)
 
 
+class CopiesFirst(Averaging):
+    def step(self, closure=None):
+        self.means = self.means or {weight: weight.data.clone() for weight in self.param_groups[0]["params"]}
+        return super().step(closure)
+
+
+def average_from_the_start(new_trainer):
+    """The last block runs first, so the first plan moves weights."""
+    module, trainer = Net(), new_trainer(max_epochs=2)
+    module.forward = lambda x: module.head(torch.nn.Sequential(*reversed(module.blocks))(x))
+    module.configure_optimizers = lambda: CopiesFirst(torch.optim.SGD(module.parameters(), lr=0.1))
+    trainer.fit(module, shares(trainer, table(8, 8)))
+    return whole(module), saved(list(trainer.optimizers[0].means.values()))
+
+
+def test_a_wrappers_copies_follow_the_first_plan(ranks):
+    assert_parity(ranks, 2, {}, average_from_the_start)
+
+
 def test_only_an_optimizer_with_nothing_beside_its_state_lets_weights_move():
     weights = list(Net().parameters())
     scheduled = torch.optim.AdamW(weights)

@@ -1,5 +1,6 @@
 """A head with large logits runs in slices of positions, on one rank or several, and gives one device's result."""
 
+from contextlib import nullcontext
 from functools import partial
 from unittest import mock
 
@@ -50,6 +51,11 @@ def distilled(net, logits, labels):
     return F.kl_div((logits / 2.0).log_softmax(-1), teacher, reduction="sum") / labels.numel()
 
 
+def hooks_its_head_once(net, logits, labels):
+    with net.head[1].register_forward_hook(lambda *args: args[2] * 2) if net.global_step == 2 else nullcontext():
+        return flat(logits, labels) + flat(net(labels.clamp(min=0)), labels)
+
+
 SLICED = {
     "plain": lambda net, logits, labels: flat(logits, labels),
     "shifted": shifted,
@@ -67,6 +73,10 @@ SLICED = {
     "tempered": lambda net, logits, labels: flat(logits * net.head[0].weight[0] + torch.arange(WORDS) % 3, labels),
     "not linear": lambda net, logits, labels: flat(logits, labels).log(),
 }
+OTHERS = {
+    "twice": lambda net, logits, labels: flat(logits, labels) + flat(net(labels.clamp(min=0)), labels),
+    "hooked": hooks_its_head_once,
+}
 WHOLE = {
     "positions meet": lambda net, logits, labels: flat(logits.cumsum(1) / LENGTH, labels),
     "neighbours": lambda net, logits, labels: flat(logits[:, 1:] - logits[:, :-1], labels[:, 1:]),
@@ -83,13 +93,16 @@ class Words(Base):
         if head == "tied":
             self.head[1].weight = self.embed.weight
 
+    def forward(self, tokens):
+        return self.head(self.body(self.embed(tokens)))
+
     def loss(self, batch):
         states = self.body(self.embed(batch[0]))
         if self.is_time_first:
             logits = self.head(states.transpose(0, 1).contiguous()).transpose(0, 1)
             return -picked(logits, batch[1]).mean()
         logits = F.linear(states, self.embed.weight) / 4 if self.head is None else self.head(states)
-        return (SLICED | WHOLE)[self.name](self, logits, batch[1])
+        return (SLICED | WHOLE | OTHERS)[self.name](self, logits, batch[1])
 
 
 def words(rows, index):
@@ -150,7 +163,7 @@ def test_logits_stay_whole_where_positions_meet(ranks, name):
     assert check(ranks, case_of(name)) == [0, 0]
 
 
-@pytest.mark.parametrize("name", ["z-loss", pytest.param("by row", marks=slow), pytest.param("plain", marks=slow)])
+@pytest.mark.parametrize("name", ["z-loss", pytest.param("by row", marks=slow), pytest.param("twice", marks=slow)])
 def test_ranks_share_a_head(ranks, name):
     settings = {"split_points": ["head.1#2"], "most_bytes": float("inf"), "least_gain": -1}
     shares = check(ranks, case_of(name), **settings)
@@ -194,6 +207,11 @@ def test_a_loss_works_on_the_shares_of_a_divided_head(ranks, name):
 )
 def test_a_divided_head_needs_no_slices_to_stay_divided(ranks, head, settings):
     assert check_divided(ranks, 4, case_of(head=head), float("inf"), **settings) == (0, 2)
+
+
+@slow
+def test_a_divided_head_runs_the_hooks_that_it_had_at_its_call(ranks):
+    check_divided(ranks, 2, case_of("hooked"), float("inf"))
 
 
 @slow

@@ -116,6 +116,27 @@ def fused(net, x, y):
     return FusedMean.apply(net(x).flatten(0, 1), y.flatten())
 
 
+class Attach(torch.autograd.Function):
+    """The side loss gets a gradient of one, whatever comes from above."""
+
+    @staticmethod
+    def forward(ctx, x, side):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return upstream, upstream.new_ones(())
+
+
+def attached(net, x, y):
+    return Attach.apply(each_token(net, x, y), net.head.weight.square().sum()).mean()
+
+
+def logs_fused(net, x, y):
+    net.log("fused", loss := fused(net, x, y))
+    return loss
+
+
 class Scorer(nn.Linear):
     def forward(self, x, y):
         return F.cross_entropy(super().forward(x).flatten(0, 1), y.flatten())
@@ -167,6 +188,22 @@ def test_the_gradient_is_that_of_the_joined_batch(ranks, size, pipe, step):
 @pytest.mark.parametrize("step", [gathered_count, reduced_count, own_weight, own_weight_in_a_tensor])
 def test_a_loss_that_is_weighed_for_ddp_is_not_weighed_again(ranks, size, pipe, step):
     assert_joined(ranks, size, pipe, Automatic, step)
+
+
+@pytest.mark.parametrize(("size", "pipe"), LAYOUTS)
+def test_a_gradient_that_a_function_adds_counts_once(ranks, size, pipe):
+    assert_joined(ranks, size, pipe, Automatic, attached)
+
+
+def last_logged(new_trainer):
+    trainer = new_trainer(max_steps=1)
+    fit(lambda: trainer, Automatic, logs_fused)
+    return trainer.callback_metrics["fused"].item()
+
+
+def test_a_fused_loss_is_logged_for_the_joined_batch(ranks):
+    found = on_pipeline(ranks, 2, {"pipeline_parallel_size": 1, "num_microbatches": 2}, last_logged)
+    assert found == pytest.approx([on_one_device(ranks, last_logged)] * 2)
 
 
 @pytest.mark.parametrize(("size", "pipe"), LAYOUTS)

@@ -69,6 +69,7 @@ class StepCall:
             try:
                 with log.recording(whole, joined.terms), joined.recording():
                     output, loss, may_wait = step()
+                log.find_formulas(joined.read_fused_losses)
                 loss = loss if gradients is None or gradients.is_manual else joined.weighed(loss)
                 return _Ending(output, loss, may_wait and (later is not None or not log.needs_results))
             finally:

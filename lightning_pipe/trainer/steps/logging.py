@@ -3,7 +3,7 @@
 import enum
 import inspect
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Real
@@ -15,7 +15,7 @@ from torchmetrics import Metric
 
 from lightning_pipe.batch.formulas import Formula, JoinedBatch, Scalar, combine
 from lightning_pipe.batch.microbatch import Microbatch
-from lightning_pipe.batch.terms import Reduction, Terms
+from lightning_pipe.batch.terms import Reduction, Term, Terms
 from lightning_pipe.capture.deferred import Deferred
 from lightning_pipe.comm import Topology
 from lightning_pipe.compat import internals
@@ -56,7 +56,7 @@ class _Details(NamedTuple):
     has_batch_size: bool
     is_double: bool
     metric: int | None  # the number of a metric that was logged itself
-    outline: Any
+    outline: Any = None
 
 
 @dataclass
@@ -67,8 +67,9 @@ class _Record:
     value: Scalar  # a copy, since the step may go on to write to what it gave
     batch_size: Scalar | None
     details: _Details
-    formula: Formula | None
+    term: Term | None
     result: MetricResult | None
+    formula: Formula | None = None
 
     def report(self) -> Report:
         size = 0 if self.batch_size is None else self.batch_size
@@ -116,18 +117,27 @@ class BatchLog:
     def _record(
         self, given: Any, batch_size: Any, reduction: str, on_step: bool | None, part: Microbatch, terms: Terms | None
     ) -> _Record:
-        value, metric, formula = given, None, None
+        value, metric, term = given, None, None
         if isinstance(given, Metric):
             is_shown = self._module.trainer.training if on_step is None else on_step
             value, metric = self._metrics.last_result(given) if is_shown else None, self._metrics.number(given)
         result = self._metrics.origin(value)
         with internals.without_overrides():
             if terms is not None and result is None and value is not None:
-                formula = _formula_of(terms, value, reduction)
+                term = terms.term(value)
             value = value.detach().clone() if isinstance(value, Tensor) else float("nan" if value is None else value)
-        is_double, outline = getattr(value, "dtype", None) is torch.float64, formula and formula.outline
-        details = _Details(reduction, part.rows, part.weight, batch_size is not None, is_double, metric, outline)
-        return _Record(given, value, batch_size, details, formula, result)
+        is_double = getattr(value, "dtype", None) is torch.float64
+        details = _Details(reduction, part.rows, part.weight, batch_size is not None, is_double, metric)
+        return _Record(given, value, batch_size, details, term, result)
+
+    def find_formulas(self, read_fused_losses: Callable[[Sequence[Term]], None]) -> None:
+        """At the step's end, where all ranks of a replica are."""
+        read_fused_losses([each.term for each in self._records.values() if each.term is not None])
+        for record in self._records.values():
+            with internals.without_overrides():
+                record.formula = None if record.term is None else _formula_of(record.term, record.details.reduction)
+            record.details = record.details._replace(outline=record.formula and record.formula.outline)
+            record.term = None
 
     @property
     def needs_results(self) -> bool:
@@ -179,9 +189,9 @@ class BatchLog:
         self._log(key.name, value, batch_size=batch_size, **options)
 
 
-def _formula_of(terms: Terms, value: Any, reduction: str) -> Formula | None:
+def _formula_of(term: Term, reduction: str) -> Formula | None:
     """None if `reduce_fx` says more about the value, as it does about `mean * len(x)`."""
-    if (term := terms.term(value)).reduction in (Reduction.CONSTANT, Reduction.UNKNOWN):
+    if term.reduction in (Reduction.CONSTANT, Reduction.UNKNOWN):
         return None
     formula = Formula(term, is_loss=False)
     return formula if reduction == "mean" or (formula.is_understood and not formula.factors) else None

@@ -86,7 +86,7 @@ class ReplicaLoss:
         if isinstance(loss, Tensor) and loss.requires_grad and loss.numel() == 1:
             with internals.without_overrides():
                 term, is_for_ddp = self.terms.term(loss), Source.REPLICAS in self.terms.source(loss)
-            self._read_fused_losses(term)
+            self.read_fused_losses([term])
             formula = Formula(term, is_loss=True)
         reports = self._exchange(Report((formula and formula.outline, is_for_ddp), formula.scalars if formula else []))
         if formula is None or any(each.details[0] != formula.outline for each in reports):
@@ -102,12 +102,16 @@ class ReplicaLoss:
             return torch.where(torch.stack(on_device).any(), loss * (correction / len(reports)), part)
         return part
 
-    def _read_fused_losses(self, term: Term) -> None:
-        """The tests that let such a loss run on microbatches also tell how it reduces its rows."""
-        for each in term.operands:
-            self._read_fused_losses(each)
-        if term.reduction is Reduction.UNKNOWN and (session := self._pipeline.session) is not None:
-            if isinstance(found := session.reduction_of(term.value), Tensor):
+    def read_fused_losses(self, terms: Sequence[Term]) -> None:
+        """Collective over a replica. The tests that let such a loss run on microbatches tell how it reduces rows."""
+        if (session := self._pipeline.session) is None:
+            return
+        session.find_reductions()
+        pending = list(terms)
+        for term in pending:
+            pending += term.operands
+            found = session.reduction_of(term.value) if term.reduction is Reduction.UNKNOWN else None
+            if isinstance(found, Tensor):
                 term.reduction, term.count = Reduction.MEAN, found
             elif found is Partial.SUM:
                 term.reduction = Reduction.SUM

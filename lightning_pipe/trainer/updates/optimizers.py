@@ -29,7 +29,8 @@ class Optimizers:
         self._listener: RemovableHandle | None = None
         self._is_sharded = False  # over the replicas
         self.has_stepped = False  # since the optimizers' copies were last entered in the store
-        placement.find_anchored = self._anchored
+        # A wrapper may copy the weights before it calls its closure, in which the first plan moves them.
+        placement.find_anchored, placement.before_move = self._anchored, self._enter_copies
 
     def listen(self) -> None:
         """Begin to notice optimizers that the script steps without telling the Trainer of them."""
@@ -57,10 +58,14 @@ class Optimizers:
             if sharding.over_replicas and not self._is_sharded:
                 self._is_sharded, world = True, self._topology.world
                 self._store.rpc.peers = [rank for rank in world.ranks if rank != world.rank]  # any may read
-        may_keep_copies = not all(map(is_torch_optimizer, optimizers))
-        if self.has_stepped and may_keep_copies and self._topology.pipeline.size > 1:
-            enter_copies(optimizers, self._placement.weights, self._store)
+        if self.has_stepped:
+            self._enter_copies()
         self.has_stepped = False
+
+    def _enter_copies(self) -> None:
+        optimizers = with_inner(self._trainer.optimizers)
+        if not all(map(is_torch_optimizer, optimizers)) and self._topology.pipeline.size > 1:
+            enter_copies(optimizers, self._placement.weights, self._store)
 
     def wait_for_readers(self) -> None:
         """Wait, before the store closes, for the replicas that may still be reading this one's pieces of the state."""

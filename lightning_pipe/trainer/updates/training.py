@@ -18,13 +18,15 @@ class BatchGradients:
     """The scale and the destination of one batch's gradients.
 
     `share` is this replica's part in them. Without a `handover`, the step makes its own backward calls.
+    The replicas' gradients are averaged, as under DDP, so one that an autograd function adds is averaged too.
     """
 
     def __init__(
         self, module: LightningModule, pipeline: Pipeline, updates: Updates, share: float, handover: Handover | None
     ) -> None:
         self._trainer, self._pipeline, self._updates = module.trainer, pipeline, updates
-        self._share, self._handover, self.is_manual = share, handover, handover is None
+        self._share = share * pipeline.topology.replicas.size
+        self._handover, self.is_manual = handover, handover is None
         self.may_wait = False  # for the later batches of its window
         self._has_begun = False  # from then on, the weights' gradients may be this batch's
 
