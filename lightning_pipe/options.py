@@ -44,7 +44,7 @@ def duration(name: str, value: Any) -> timedelta:
     return timedelta(seconds=seconds)
 
 
-def memory(name: str, value: Any) -> int:
+def memory(name: str, value: Any, limit: Limit = limits.MEMORY_BYTES) -> int:
     """Bytes, or a number with a decimal or binary unit."""
     size = value
     if isinstance(value, str) and (
@@ -54,7 +54,7 @@ def memory(name: str, value: Any) -> int:
             size = float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
     if isinstance(size, bool) or not isinstance(size, Real) or size < 1 or not size < math.inf:
         raise PipeConfigError(f"Got {name}={value!r}. Give a number of bytes, or a size such as '40GiB' or '500MB'.")
-    limits.MEMORY_BYTES.check(name, size)
+    limit.check(name, size)
     return int(float(size))
 
 

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser, Namespace
+from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_pipe import limits
@@ -69,7 +70,7 @@ class Config:
         given = self.trainer["strategy"]
         if not isinstance(given, Namespace):
             name = one_of("trainer.strategy", given, ["auto", *StrategyRegistry])
-        elif issubclass(_find("trainer.strategy", name := given["class_path"]), PipeStrategy):
+        elif (name := given["class_path"]) == self.strategy_path():
             given = given.clone()
             for key in without:
                 given.pop(f"init_args.{key}", None)
@@ -77,6 +78,11 @@ class Config:
         if name not in ("pipe", "auto"):
             _note(f"trainer.strategy is {name}, so the plan is that of `pipe` with its defaults.")
         return self.fitting(PipeStrategy)(**settings)
+
+    def strategy_path(self) -> str | None:
+        """The class that the config names, if it is a pipeline's strategy."""
+        path = given["class_path"] if isinstance(given := self.trainer["strategy"], Namespace) else None
+        return path if path and issubclass(_find("trainer.strategy", path), PipeStrategy) else None
 
     def processes(self) -> int:
         if (per_node := self.devices()) is None:
@@ -111,6 +117,11 @@ class Config:
         return (
             _build("data", self.fitting(LightningDataModule), self.parsed["data"]) if self.parsed.get("data") else None
         )
+
+    def optimizer(self, module: LightningModule) -> Optimizer:
+        """That of `optimizer:`, which LightningCLI puts in place of the module's own, or else plain SGD."""
+        given = self.parsed.get("optimizer") or Namespace(class_path="torch.optim.SGD")
+        return _find("optimizer", given["class_path"])(module.parameters(), **given.as_dict().get("init_args", {}))
 
     def callbacks(self) -> list[Callback]:
         """The callbacks that freeze weights, which changes the costs. Others may write files or need a real logger."""

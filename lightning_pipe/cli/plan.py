@@ -2,11 +2,13 @@
 
 import argparse
 import shutil
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lightning_pipe import limits, options
+from lightning_pipe.cli.advice import SEARCH_FLAGS, add_search_flags, advise
 from lightning_pipe.cli.config import read_config
 from lightning_pipe.cli.forecast import PlanSummary, forecast_sizes
 from lightning_pipe.cli.rehearsal import forecast_config
@@ -15,6 +17,7 @@ from lightning_pipe.schedule import SCHEDULES, draw_svg, draw_text, schedule_nam
 
 _DESCRIPTION = (
     "Print the stages, bubble and peak memory of a pipeline, and draw its timeline. It needs no cluster. "
+    "With --global-batch, search for the fastest layout instead. "
     "A config's classes are imported, and its training step is traced once, on the first batch."
 )
 
@@ -37,6 +40,7 @@ def add_commands(commands: Any) -> None:
     config.add_argument("--model", metavar="CLASS", help="the LightningModule that the script fixes, such as train.Net")
     config.add_argument("--data", metavar="CLASS", help="the LightningDataModule that the script fixes")
     config.add_argument("--accelerator", choices=("cpu", "gpu", "cuda"), help="the hardware to estimate costs for")
+    add_search_flags(plan)
     picture = plan.add_argument_group("picture")
     picture.add_argument("--svg", metavar="FILE", type=Path, help="also write the timeline as SVG")
     picture.add_argument("--width", metavar="N", help="columns of the timeline; by default the terminal's")
@@ -44,15 +48,42 @@ def add_commands(commands: Any) -> None:
 
 
 def _plan(arguments: argparse.Namespace) -> None:
+    if arguments.global_batch is not None:
+        _search(arguments)
+        return
+    if flag := _first_given(arguments, SEARCH_FLAGS):
+        raise PipeConfigError(f"{flag} is for the search for a layout. Give --global-batch too, or leave it out.")
     width = _count("--width", arguments.width, limits.WIDTH) or shutil.get_terminal_size((120, 24)).columns
     forecast = _forecast(arguments)
     print(forecast.stages, *forecast.remarks, forecast.summary(), draw_text(forecast.timeline, width), sep="\n\n")
     if arguments.svg is not None:
-        try:
-            arguments.svg.write_text(draw_svg(forecast.timeline), encoding="utf-8")
-        except OSError as error:
-            raise PipeConfigError(f"Cannot write {arguments.svg}: {error.strerror}.") from error
+        _write(arguments.svg, draw_svg(forecast.timeline))
         print(f"Wrote {arguments.svg}")
+
+
+def _search(arguments: argparse.Namespace) -> None:
+    if flag := _first_given(arguments, ("units", "svg", "width")):
+        raise PipeConfigError(f"{flag} is for the plan of one layout. Leave out either it or --global-batch.")
+    if not arguments.configs and not arguments.model:
+        raise PipeConfigError("--global-batch needs a config or --model.")
+    if (path := arguments.yaml) is not None and path.resolve() in {Path(each).resolve() for each in arguments.configs}:
+        raise PipeConfigError(f"--yaml would overwrite the config {path}. Give another file: it has only the layout.")
+    ranks, given = _count("--ranks", arguments.ranks, limits.PIPELINE_RANKS), _given_options(arguments)
+    report, layout = advise(arguments, read_config(arguments.configs, arguments.model, arguments.data), ranks, given)
+    print(report)
+    if path is not None:
+        _write(path, layout)
+
+
+def _first_given(arguments: argparse.Namespace, names: Sequence[str]) -> str | None:
+    return next((f"--{name.replace('_', '-')}" for name in names if getattr(arguments, name) is not None), None)
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise PipeConfigError(f"Cannot write {path}: {error.strerror}.") from error
 
 
 def _forecast(arguments: argparse.Namespace) -> PlanSummary:

@@ -1,25 +1,29 @@
 """Finds the plan that training would choose, by fitting in one process until the first step has been captured."""
 
 import logging
-import math
 import os
 import socket
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from types import MethodType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_pipe.batch.microbatch import guess_rows
 from lightning_pipe.cli import unbuilt
+from lightning_pipe.cli.cluster import Cluster
 from lightning_pipe.cli.config import Config, blamed_on, importing_from_here
+from lightning_pipe.cli.estimates import Rehearsed
 from lightning_pipe.cli.forecast import PlanSummary, simulate_relative
+from lightning_pipe.cli.target import TargetPlanner
+from lightning_pipe.cli.tensor_costs import SharesFinder, divided_pieces, with_transfers
 from lightning_pipe.comm import Topology
 from lightning_pipe.compat.lightning import (
     DummyLogger,
@@ -34,62 +38,67 @@ from lightning_pipe.graph.job import Job
 from lightning_pipe.graph.weights import Weights
 from lightning_pipe.options import Options, TensorOptions
 from lightning_pipe.patching import replaced
+from lightning_pipe.plan.costs import Machine, machine_of
+from lightning_pipe.plan.fitting import scheduled
 from lightning_pipe.plan.report import describe_plan
-from lightning_pipe.plan.stages import Plan, first_holders
+from lightning_pipe.plan.stages import Plan
 from lightning_pipe.runtime.compiler import compile_graph
 from lightning_pipe.runtime.orders import describe_order
 from lightning_pipe.runtime.pipeline import Pipeline, unplanned_costs
-from lightning_pipe.runtime.planning import Decision, Planner, Survey
+from lightning_pipe.runtime.planning import Decision, Survey
 from lightning_pipe.runtime.program import Program
 from lightning_pipe.runtime.session import Session
 from lightning_pipe.runtime.tuning import Tuning
 from lightning_pipe.schedule import build_schedule
 from lightning_pipe.strategy import PipeStrategy
-from lightning_pipe.weights.placement import Placement
+from lightning_pipe.trainer.steps.parts import Parts
+from lightning_pipe.tree import leaves
+
+T = TypeVar("T")
+_MOST_SEARCHED_RANKS = 64  # that a search opens the model for
 
 
 @dataclass(frozen=True)
 class _Target:
-    """The job that is planned for."""
+    """The job that is planned for. With `search`, the fit ends with what that makes of the first step."""
 
     options: Options
     ranks: int
     replicas: int
     device: torch.device
+    machine: Machine
+    search: Callable[[Rehearsed], Any] | None = None
 
 
 class _Planned(BaseException):
-    """The signal that ends the fit with its plan. It is no Exception, so that no handler takes it for a failure."""
+    """The signal that ends the fit with its result. It is no Exception, so that no handler takes it for a failure."""
 
-    def __init__(self, forecast: PlanSummary) -> None:
-        self.forecast = forecast
+    def __init__(self, result: Any) -> None:
+        self.result = result
 
 
 class _PlanningPipeline(Pipeline):
     """A pipeline that holds the whole model, and plans for the target's ranks instead of its own."""
 
-    placement_class: type[Placement] = unbuilt.UndividedPlacement
+    placement_class = unbuilt.UndividedPlacement
+    placement: unbuilt.UndividedPlacement
     notices: Sequence[str] = ()
+    batch: Any = None  # the loader's
 
     def __init__(self, module: LightningModule, topology: Topology, options: Options, target: _Target) -> None:
+        self._target, self._module = target, module
         super().__init__(module, topology, options)
-        placement, chosen, ranks = self.placement, target.options, target.ranks
-        planner = Planner(placement, chosen, ranks, target.replicas, target.device, None)
-        planner.limit, everywhere = planner.limit or math.inf, dict.fromkeys(placement.pinned, frozenset(range(ranks)))
-        movable = {name: each for name, each in placement.weights.tensors.items() if name not in everywhere}
-        if placement.has_tensor_axis and ranks > 1:
-            planner.fixed = placement.plan_by_structure(movable, chosen, ranks, planner.machine)
-        else:  # with no limit, so that the plan can tell all that is needed
-            unlimited = replace(chosen, memory_limit=None)
-            planner.holders = everywhere | first_holders(
-                placement.tree, movable, unlimited, placement.split_points, ranks
-            )
-        self.tuning = Tuning(planner, topology)
+        planner = TargetPlanner(self.placement, target.options, target.ranks, target.replicas, target.device, None)
+        planner.machine = target.machine
+        if target.search is None:
+            planner.split()
+        self._planner, self.tuning = planner, Tuning(planner, topology)
 
     @override
     def forget_model(self) -> None:
         super().forget_model()
         self.traces.sealed.clear()  # nothing is divided here
+        self.traces.splits_means |= self._target.search is not None
 
     @property
     @override
@@ -97,9 +106,39 @@ class _PlanningPipeline(Pipeline):
         return True
 
     @override
+    def _survey_step(self, session: Session, job: Job, count: int) -> Survey:
+        if self._target.search is not None:
+            raise _Planned(self._target.search(self._rehearsed(session, job)))
+        return super()._survey_step(session, job, count)
+
+    @override
     def _survey(self, job: Job, rows: int, count: int) -> Survey:
+        survey, size, machine = super()._survey(job, rows, count), self.options.tensor.size, self._target.machine
         self._surveyed = job, rows, count
-        return super()._survey(job, rows, count)
+        if size > 1:
+            shares = self._shares()(self.placement.roles())
+            pieces = divided_pieces(survey.pieces, shares, size, machine.link_bytes, survey.microbatches)
+            survey = survey._replace(pieces=with_transfers(pieces, machine))
+        self._pieces = survey.pieces
+        return survey
+
+    def _shares(self) -> SharesFinder:
+        job, rows, count = self._surveyed
+        nodes = self._lowering.lower(job, count, rows).nodes
+        return SharesFinder(nodes, self.placement.weights.tensors, self._target.machine)
+
+    def _rehearsed(self, session: Session, job: Job) -> Rehearsed:
+        is_cut_by_script, rows = Parts(self._module, self).are_wanted("training_step"), guess_rows(self.batch)
+        self._planner.slicing = self.tuning.slicing_within_limit
+        survey = super()._survey_step(session, job, 1 if is_cut_by_script else rows)
+        graph = self._lowering.lower(job, self._surveyed[2], session.rows)
+        program = compile_graph(graph, self.placement.current_weights(), self._layout(), 1)
+        order = program.barrier is not None and describe_order(program, session.rows, lambda _: "")
+        return Rehearsed(
+            self.placement, self.optimizers(), survey, self._shares(), rows, _tokens_in_a_row(self.batch, rows),
+            session.constant_bytes(job), self._module.automatic_optimization, self._planner.window > 1,
+            is_cut_by_script, [f"The step {order}.", *self.notices] if order else self.notices,
+        )  # fmt: skip
 
     @override
     def _adopt(self, decision: Decision, optimizers: Sequence[Optimizer]) -> None:
@@ -113,27 +152,35 @@ class _PlanningPipeline(Pipeline):
         return compile_graph(self._lowering.lower(job, count, rows), weights, self._layout_of(plan), self.ranks)
 
     def _forecast(self, decision: Decision) -> PlanSummary:
-        planner = self.tuning.planner
+        planner, options = self._planner, self._planner.options
         plan, count, fit, *_ = decision
         assert fit is not None
-        name, share = ("gpipe", 1.0) if planner.holds_all else (fit.layout.schedule, planner.options.activation_memory)
-        program, placement, costs, room = self._program(plan), fit.layout.placement, fit.costs, fit.room
-        if (main := program.main) is not None and len(main.placement) > len(placement) and not planner.holds_all:
-            name, placement, costs, room = planner.options.schedule, main.placement, unplanned_costs(main), None
-        schedule = build_schedule(name, placement, count, costs, share, room)
+        program, joined = self._program(plan), scheduled(count, planner.window, self.ranks, options)
+        if (main := program.main) and len(main.placement) > len(fit.layout.placement) and not planner.holds_all:
+            costs = unplanned_costs(main)
+            schedule = build_schedule(options.schedule, main.placement, joined, costs, options.activation_memory)
+        else:
+            costs = fit.costs if planner.fixed is None else planner.costs(fit, self._pieces)
+            schedule = planner.schedule(fit, count if planner.holds_all else joined)
         hardware = "CPU" if planner.device.type == "cpu" else "GPU"
         basis = (
             f"{self.tuning.describe_memory()}\nSimulated from estimated {hardware} costs. A time of 1 is the mean "
             "rank's forward pass of one microbatch."
         )
-        if planner.fixed is not None:
-            basis += "\nWith a tensor axis, times come from the weights' sizes, and activations are counted undivided."
-        stages = describe_plan(
-            plan, self.placement.weights.tensors, planner.replicas, planner.options.tensor.size, count
-        )
+        if options.tensor.size > 1:
+            basis += "\nA tensor rank's share of the work and of the activations is inferred from the undivided graph."
+        stages = describe_plan(plan, self.placement.weights.tensors, planner.replicas, options.tensor.size, count)
         order = describe_order(program, self._surveyed[1], lambda _: schedule.name)
         remarks = [f"The step {order}.", *self.notices] if order else self.notices
         return PlanSummary(stages, simulate_relative(schedule, costs), basis, fit.peaks, remarks)
+
+
+def _tokens_in_a_row(batch: Any, rows: int) -> int | None:
+    """If the batch's largest tensor is a row of whole numbers for each of its rows."""
+    tensors = [each for each in leaves(batch) if isinstance(each, torch.Tensor) and not each.is_nested]
+    matrices = [each for each in tensors if each.ndim == 2 and len(each) == rows]
+    counts = [each.shape[1] for each in matrices if each.dtype in (torch.int32, torch.int64)]
+    return max(counts) if counts and max(counts) * rows == max(each.numel() for each in tensors) else None
 
 
 class _UnbuiltPipeline(_PlanningPipeline):
@@ -165,42 +212,57 @@ class _PlanningStrategy(PipeStrategy):
 
     @override
     def _split(self, module: LightningModule) -> Pipeline:
-        options = replace(self._options, tensor=self._target.options.tensor)
-        if not unbuilt.is_too_large(module):
-            return _PlanningPipeline(module, self.topology, options, self._target)
-        options = replace(options, pretrained_weights=None, pretrained_prefix=None)
-        return _UnbuiltPipeline(module, self.topology, options, self._target)
+        tensor = self._target.options.tensor
+        options = replace(self._options, tensor=tensor if self._target.search is None else replace(tensor, size=1))
+        kind = _PlanningPipeline
+        if unbuilt.is_too_large(module):
+            kind, options = _UnbuiltPipeline, replace(options, pretrained_weights=None, pretrained_prefix=None)
+        self._planning = kind(module, self.topology, options, self._target)
+        return self._planning
+
+    @override
+    def training_step(self, *args: Any) -> Any:
+        self._planning.batch = args[0]
+        return super().training_step(*args)
 
 
 def forecast_config(config: Config, options: Options, ranks: int, replicas: int, device: torch.device) -> PlanSummary:
+    return _fit(config, _Target(options, ranks, replicas, device, machine_of(device)))
+
+
+def rehearse(config: Config, options: Options, cluster: Cluster, search: Callable[[Rehearsed], T]) -> T:
+    """Capture the first step as finely as any layout of the cluster needs it, and call `search` within that step."""
+    ranks = max(min(cluster.cards, _MOST_SEARCHED_RANKS), 2)
+    return _fit(config, _Target(options, ranks, 1, cluster.device, cluster.machine, search))
+
+
+def _fit(config: Config, target: _Target) -> Any:
     with _alone(), _quiet(), importing_from_here(), tempfile.TemporaryDirectory() as scratch:
         if config.seed is not None:
             with blamed_on("seed_everything"):
                 seed_everything(config.seed, workers=True, verbose=False)
         model, data = config.model(), config.data()
-        if not is_overridden("configure_optimizers", model):  # LightningCLI would add it, from `optimizer:`
-            vars(model)["configure_optimizers"] = MethodType(_any_optimizer, model)
+        if config.parsed.get("optimizer") or not is_overridden("configure_optimizers", model):
+            vars(model)["configure_optimizers"] = MethodType(config.optimizer, model)
+        # A search lets two batches accumulate, to learn whether they could share a schedule.
+        window = 1 + model.automatic_optimization if target.search else config.trainer["accumulate_grad_batches"]
         with blamed_on("trainer"):
-            trainer = _trainer(config, _Target(options, ranks, replicas, device), scratch)
+            trainer = _trainer(config, target, scratch, window)
         try:
             with blamed_on(f"{type(model).__name__} failed before its plan was known"):
                 trainer.fit(model, datamodule=data)
         except _Planned as planned:
-            return planned.forecast
+            return planned.result
     raise PipeConfigError("The training loader gave no batch with a loss, and the plan depends on the first one.")
 
 
-def _any_optimizer(module: LightningModule) -> Optimizer:
-    return torch.optim.SGD(module.parameters())
-
-
-def _trainer(config: Config, target: _Target, folder: str) -> Trainer:
+def _trainer(config: Config, target: _Target, folder: str, window: int) -> Trainer:
     strategy, environment = config.fitting(_PlanningStrategy)(target), config.fitting(LightningEnvironment)()
     return config.fitting(Trainer)(
         strategy=strategy, accelerator="cpu", devices=1, plugins=[environment],
         precision=config.trainer["precision"], callbacks=config.callbacks(), logger=config.fitting(DummyLogger)(),
         default_root_dir=folder, limit_val_batches=0, num_sanity_val_steps=0, enable_checkpointing=False,
-        enable_progress_bar=False, enable_model_summary=False, **config.lengths(),
+        enable_progress_bar=False, enable_model_summary=False, accumulate_grad_batches=window, **config.lengths(),
     )  # fmt: skip
 
 

@@ -1,5 +1,6 @@
 """Lets `plan` capture a model whose weights this machine could not hold. They stay proxies, as on another rank."""
 
+import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -7,10 +8,14 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
+from lightning_pipe.cli.tensor_costs import Roles, roles_in
 from lightning_pipe.compat.bitsandbytes import named_scales
 from lightning_pipe.graph.ir import Call, Value
+from lightning_pipe.options import TensorOptions
 from lightning_pipe.plan.costs import size_in_bytes
+from lightning_pipe.plan.units import UnitTree
 from lightning_pipe.runtime.samples import Trials
+from lightning_pipe.weights.aliases import named_tensors
 from lightning_pipe.weights.building.deferred import UnbuiltTensor
 from lightning_pipe.weights.building.pretrained import Pretrained
 from lightning_pipe.weights.placement import Placement
@@ -34,6 +39,9 @@ def is_too_large(module: nn.Module) -> bool:
 class _Undivided(Division):
     """A tensor axis that checks the styles and knows which weights they divide, but applies none."""
 
+    def roles(self) -> Roles:
+        return roles_in(self._layout, self._tensors)
+
     @override
     def divide(self, name: str) -> None:
         pass
@@ -51,6 +59,25 @@ class UndividedPlacement(Placement):
     """The placement of one process that stands for a whole job."""
 
     division_class = _Undivided
+    _division: _Undivided
+
+    def roles(self) -> Roles:
+        return self._division.roles()
+
+    def opened_for(self, stages: int) -> tuple[nn.Module, ...]:
+        """The modules that the setup of a job with so many stages would open."""
+        return tuple(self._tree(()).divided(stages, ()).opened)
+
+    def in_other_job(self, tensor: TensorOptions, opened: Sequence[nn.Module]) -> "UndividedPlacement":
+        """The same weights under another tensor axis. Raises what the setup of that job would."""
+        other = copy.copy(self)
+        other._division = division = _Undivided(self.module, named_tensors(self.module), self.topology, tensor, opened)
+        other.closed, other.divided, other.has_tensor_axis = division.closed, division.divided, division.is_active
+        other.tree = self._tree([each for each in opened if each not in division.closed])
+        return other
+
+    def _tree(self, opened: Sequence[nn.Module]) -> UnitTree:
+        return UnitTree(self.module, {id(each): name for name, each in self.weights.tensors.items()}, opened)
 
 
 class UnbuiltPlacement(UndividedPlacement):

@@ -99,6 +99,7 @@ class Problem:
     pinned: Collection[str] = ()  # weights that every rank holds
     holds_all: bool = False  # every microbatch goes forward before any goes backward
     window: int = 1  # the batches that may share a schedule
+    compared: int = _BUILT  # layouts that fit, of which the fastest is taken
 
     def _count(self, cutting: Cutting) -> int:
         return scheduled(cutting.microbatches, 1 if self.holds_all else self.window, self.ranks, self.options)
@@ -112,14 +113,29 @@ class Problem:
         """The fastest that fits, or else the smallest."""
         fits: list[Fit] = []
         for layout, cutting in self._ranking()[: 2 * _BUILT]:
-            if sum(fit.needed <= self.limit for fit in fits) < _BUILT:
+            if sum(fit.needed <= self.limit for fit in fits) < self.compared:
                 fits.append(self._build(layout, cutting))
         if all(fit.needed > self.limit for fit in fits):
             fits.append(self.smallest())
         return min(fits, key=lambda fit: (max(fit.needed, self.limit), fit.time))
 
+    def roughly(self) -> tuple[float, float]:
+        """The bytes over the limit and the time of the best cuts to start from. It builds no schedule."""
+        layouts = dict.fromkeys(self._starts(cutting := self.cuttings[0]))
+        return min(self._estimate(layout, cutting)[0] for layout in layouts)[:2]
+
+    def copying(self, layout: Layout, savings: Savings) -> float:
+        """The time in which the busiest rank offloads the measured microbatch."""
+        calls = [[call for piece in group for call in piece.calls] for group in split_at(self.pieces, layout.cuts)]
+        moved = [sum(call.inner for call in row if call.unit in savings.offloaded) for row in calls]
+        return max(rank_totals(layout.placement, moved)) / (self.machine.host_bytes or math.inf)
+
     def smallest(self) -> Fit:
         """It does not depend on the limit, so a limit that it needs can be promised to work."""
+        return self._smallest
+
+    @cached_property
+    def _smallest(self) -> Fit:
         tight = replace(self, limit=0, cuttings=self.cuttings[-1:])
         return tight._build(*tight._ranking()[0])
 
@@ -292,9 +308,7 @@ class Problem:
         schedule = build_schedule(name, layout.placement, count, costs, share, room)
         resting, starting = self._apart_from_batches(layout)
         peaks = peak_memories(schedule, stages, resting, self.sizes)
-        calls = [[call for piece in group for call in piece.calls] for group in split_at(self.pieces, layout.cuts)]
-        moved = [sum(call.inner for call in row if call.unit in savings.offloaded) for row in calls]
-        copying = max(rank_totals(layout.placement, moved)) * cutting.scale / (self.machine.host_bytes or math.inf)
+        copying = self.copying(layout, savings) * cutting.scale
         time = max(price(schedule.actions, layout.placement, costs, self.overhead), copying * count)
         time = time * cutting.microbatches * self.window / count + self.update_time(layout)
         return Fit(layout, cutting, costs, savings, room, peaks, starting, time)

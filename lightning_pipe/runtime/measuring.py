@@ -28,7 +28,7 @@ from lightning_pipe.schedule import StageCost
 Function = Callable[[list[Tensor]], Sequence[Tensor]]
 _PROBED_ROWS, _TESTED_ROWS = 3, 2  # at least
 _TESTED_COPIES, _TESTED_GRADIENTS = 4, 3  # of a call's arguments and results, and of its weights' gradients
-_NO_META_KERNEL = (RuntimeError, NotImplementedError, TypeError, ValueError, AssertionError, IndexError)
+NO_META_KERNEL = (RuntimeError, NotImplementedError, TypeError, ValueError, AssertionError, IndexError)
 
 
 class _Microbatch(NamedTuple):
@@ -78,7 +78,7 @@ class Measuring:
 
     def _of_operation(self, part: _Microbatch) -> Usage:
         def function(tensors: list[Tensor]) -> Sequence[Tensor]:
-            with suppress(*_NO_META_KERNEL), OnMeta():  # its shapes depend on its data
+            with suppress(*NO_META_KERNEL), OnMeta():  # its shapes depend on its data
                 return operate(part.node, part.thread if any(part.thread) else None, part.size, part.rows, tensors)
             return []
 
@@ -130,7 +130,7 @@ class Measuring:
                     return _run_call(meter, node, tensors)
                 return Simulation(weights, partial(_run_call, meter)).run(form.trace, tensors)
 
-        with suppress(*_NO_META_KERNEL):
+        with suppress(*NO_META_KERNEL):
             return self._usage(part, part.on_meta(), weights, lambda meter: partial(function, meter))
         return None
 

@@ -99,6 +99,11 @@ class Tuning:
         return [first, *(each for each in dict.fromkeys(limited) if each < first)]
 
     @property
+    def slicing_within_limit(self) -> Slicing:
+        """What a plan takes first, if whole logits do not fit."""
+        return Slicing(self._slice_sizes(False)[0])
+
+    @property
     def slicing(self) -> Slicing:
         """Before the plan, the finest is the only one that is sure to keep a limit."""
         return self.planner.slicing or Slicing(_FINEST_SLICE if self.is_limited else math.inf)

@@ -143,15 +143,18 @@ def printed_by_training():
     return [line for line in lines if line.startswith("Pipeline of")]
 
 
+@pytest.mark.slow
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("old", "new"),
     [
         ("devices: 2", "devices: 2"),
+        ("devices: 2", "devices: 2\n  accumulate_grad_batches: 2"),
         ("num_microbatches: 4", "schedule: zbv, activation_checkpointing: 2"),
         ("num_microbatches: 4", "split_points: [blocks.1], num_microbatches: 32"),
         ("devices: 2", "devices: 2\n  precision: bf16-mixed\n  callbacks: [{class_path: plan_models.Freeze}]"),
     ],
-    ids=["defaults", "zbv", "pinned", "frozen"],
+    ids=["defaults", "accumulating", "zbv", "pinned", "frozen"],
 )
 def test_the_plan_is_the_one_that_training_prints(ranks, project, plan, old, new):
     edit(project, old, new)
@@ -188,6 +191,12 @@ def test_a_rank_of_the_tensor_axis_holds_its_share_of_a_divided_weight(project, 
     edit(project, "num_microbatches: 4", TENSOR_AXIS)
     parameters = 2048 * 64 + 6 * 65 * 64 // 2 + 65 * 256
     assert f"weights {parameters * 4 / 2**10:.0f}KiB" in plan("config.yaml")
+
+
+def test_the_optimizer_of_the_config_is_counted(project, plan):
+    edit(project, "torch.optim.SGD", "torch.optim.AdamW\n  init_args: {lr: 0.1}")
+    parameters = 2048 * 64 + 6 * 65 * 64 + 65 * 256
+    assert f"optimizer {parameters * 8 / 2**20:.2f}MiB" in plan("config.yaml --ranks 1")
 
 
 def test_planning_leaves_nothing_behind(project, plan):

@@ -42,6 +42,10 @@ LARGE = (
     "vocab_size: 128256, hidden_size: 8192, intermediate_size: 28672, num_hidden_layers: 80, num_attention_heads: 64, "
     "num_key_value_heads: 8"
 )
+MEDIUM = (
+    "vocab_size: 128256, hidden_size: 4096, intermediate_size: 14336, num_hidden_layers: 32, num_attention_heads: 32, "
+    "num_key_value_heads: 8, max_position_embeddings: 131072"
+)
 
 
 @pytest.fixture
@@ -80,20 +84,40 @@ def test_the_plan_is_that_of_the_real_model(configure, monkeypatch, capsys, mode
     assert outputs[0][compared] == outputs[1][compared]
 
 
+def on_a_login_node(arguments):
+    """What `plan` prints under a cap of 8 GB on address space. It may hold 2 GiB."""
+    script = (
+        "import resource, sys; resource.setrlimit(resource.RLIMIT_AS, (8 * 10**9,) * 2); "
+        "from lightning_pipe.cli import main; code = main(sys.argv[1:]); "
+        "print(open('/proc/self/status').read()); sys.exit(code)"
+    )
+    command = [sys.executable, "-c", script, "plan", "config.yaml", *arguments.split()]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert int(re.search(r"VmHWM:\s+(\d+) kB", output)[1]) < 2 * 2**20
+    return output
+
+
 @pytest.mark.slow
 @pytest.mark.spare
 def test_a_70b_llama_is_planned_for_32_cards(configure):
     configure(f"kind: llama, sizes: {{{LARGE}}}, rows: 128, length: 4096", "devices: 32, precision: bf16-mixed")
-    script = (
-        "import resource; resource.setrlimit(resource.RLIMIT_AS, (8 * 10**9,) * 2); "
-        "from lightning_pipe.cli import main; main(['plan', 'config.yaml', '--memory-limit', '80GiB']); "
-        "print(open('/proc/self/status').read())"
-    )
-    output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    output = on_a_login_node("--memory-limit 80GiB")
     rows = re.findall(r"^\d+ +[\d.]+% +([\d.]+)GiB +\S+ +([\d.]+)GiB", output, re.MULTILINE)
     weights, optimizer = (sum(map(float, column)) for column in zip(*rows))
     assert len(rows) == 32
     assert (weights, optimizer) == pytest.approx((70.55e9 * 4 / 2**30, 70.55e9 * 8 / 2**30), rel=0.01)
     assert "within 80.0GiB" in output
     assert float(re.search(r"Bubble ([\d.]+)%", output)[1]) < 45
-    assert int(re.search(r"VmHWM:\s+(\d+) kB", output)[1]) < 2 * 2**20
+
+
+@pytest.mark.slow
+@pytest.mark.spare
+@pytest.mark.parametrize(
+    ("sizes", "length", "memory"), [(LARGE, 4096, "80GiB"), (MEDIUM, 65536, "180GiB")], ids=["70B", "8B at 64k"]
+)
+def test_the_layouts_of_a_large_job_are_searched(configure, sizes, length, memory):
+    configure(f"kind: llama, sizes: {{{sizes}}}, rows: 2, length: {length}", "precision: bf16-mixed")
+    output = on_a_login_node(f"--cards 32 --memory-limit {memory} --global-batch 256 --node-bandwidth 300GB")
+    peaks = re.findall(r"^\d.* ([\d.]+)GiB +[\d.]+% +[\d,]+$", output, re.MULTILINE)
+    assert len(peaks) > 1
+    assert max(map(float, peaks)) < float(memory.removesuffix("GiB"))

@@ -1,7 +1,6 @@
 """How far the update of published optimizers reaches."""
 
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import pytorch_optimizer as published
@@ -64,13 +63,11 @@ def test_a_wrapper_reaches_as_far_as_what_it_wraps():
 
 def test_an_optimizer_that_cannot_be_tried_must_declare_its_reach():
     optimizer = NeedsCard([nn.Parameter(torch.ones(5, 7))])
-    topology = SimpleNamespace(
-        pipeline=SimpleNamespace(size=2), tensor=SimpleNamespace(size=1), device=torch.device("cpu")
-    )
+    layout = 2, 1, torch.device("cpu")
     with pytest.raises(PipeConfigError, match=r"could not be tried.*optimizer\.elementwise = False"):
-        is_elementwise(optimizer, nn.Identity(), UpdateOptions(), topology)
+        is_elementwise(optimizer, nn.Identity(), UpdateOptions(), *layout)
     optimizer.elementwise = False
-    assert not is_elementwise(optimizer, nn.Identity(), UpdateOptions(), topology)
+    assert not is_elementwise(optimizer, nn.Identity(), UpdateOptions(), *layout)
 
 
 @pytest.mark.parametrize(

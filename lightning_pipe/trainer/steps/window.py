@@ -28,7 +28,7 @@ from lightning_pipe.runtime.pipeline import Pipeline
 from lightning_pipe.weights.remote import updating
 
 _LOGGED = ("callback_metrics", "logged_metrics", "progress_bar_metrics")
-_MOST_STEPS = 64  # each keeps a copy of its batch
+MOST_STEPS = 64  # each keeps a copy of its batch
 _MOST_RESULT_BYTES = 1 << 26  # that every rank gets at once
 
 
@@ -72,13 +72,13 @@ class Window:
     @property
     def is_possible(self) -> bool:
         """Under gpipe, all batches would keep their activations."""
-        return self._topology.pipeline.size > 1 and self._pipeline.options.schedule != "gpipe"
+        return self._pipeline.ranks > 1 and self._pipeline.options.schedule != "gpipe"
 
     def end_step(self, is_accumulating: bool) -> None:
         """Run the steps that wait, unless more are to join them."""
         waiting = self._pipeline.waiting
         results = (value for each in waiting for value in each.wanted.job.targets)
-        is_full = len(waiting) >= _MOST_STEPS or sum(each.spec.nbytes for each in results) > _MOST_RESULT_BYTES
+        is_full = len(waiting) >= MOST_STEPS or sum(each.spec.nbytes for each in results) > _MOST_RESULT_BYTES
         if is_full or not is_accumulating:
             self._pipeline.run_waiting()
         if not is_accumulating:

@@ -6,7 +6,6 @@ import torch
 from torch.optim import Optimizer
 
 from lightning_pipe.checkpoint.names import is_torch_layout
-from lightning_pipe.comm import Topology
 from lightning_pipe.compat.lightning import LightningModule, rank_zero_warn
 from lightning_pipe.compat.pytorch import HAS_GRAD_DTYPE
 from lightning_pipe.errors import PipeConfigError
@@ -52,24 +51,27 @@ def check_one_bit(options: UpdateOptions) -> None:
         )
 
 
-def reason_for_local_params(options: UpdateOptions, topology: Topology) -> str | None:
+def reason_for_local_params(options: UpdateOptions, tensor_size: int) -> str | None:
     """The setting that keeps the optimizer from stepping on the module's own parameters."""
-    if topology.tensor.size > 1:
-        return f"tensor_parallel_size={topology.tensor.size}"
+    if tensor_size > 1:
+        return f"tensor_parallel_size={tensor_size}"
     names = ("sharding", "master_weights", "offload_optimizer", "gradient_dtype")
     given = (name for name in names if getattr(options, name) not in (None, False, "none"))
     return next((f"{name}={getattr(options, name)!r}" for name in given), None)
 
 
-def is_elementwise(optimizer: Optimizer, module: LightningModule, options: UpdateOptions, topology: Topology) -> bool:
+def is_elementwise(
+    optimizer: Optimizer, module: LightningModule, options: UpdateOptions, pipeline_size: int, tensor_size: int,
+    device: torch.device,
+) -> bool:  # fmt: skip
     """Whether it may step on pieces of weights. Raises if it cannot work with this layout and these options."""
     name = f"{type(optimizer).__name__}, the optimizer of {type(module).__name__},"
-    if reason := reason_for_local_params(options, topology):
+    if reason := reason_for_local_params(options, tensor_size):
         _check_local_params(optimizer, name, reason, options)
-    if topology.pipeline.size == topology.tensor.size == 1 and options.sharding == "none":
+    if pipeline_size == tensor_size == 1 and options.sharding == "none":
         return False
     declared = getattr(optimizer, "elementwise", None)
-    reach = reach_of(optimizer, topology.device) if declared is None else Reach.ELEMENT if declared else Reach.WEIGHT
+    reach = reach_of(optimizer, device) if declared is None else Reach.ELEMENT if declared else Reach.WEIGHT
     if reach is Reach.MODEL:
         raise PipeConfigError(
             f"{name} updates each weight by a statistic of all the others, but each rank has only some of them. Turn "

@@ -68,8 +68,10 @@ class Updates:
             each.replicas = topology.replicas
         for optimizer in optimizers:
             had_state, elsewhere = drop_remote_state(optimizer), set()
-            elementwise = update_checks.is_elementwise(optimizer, module, options, topology)
-            if update_checks.reason_for_local_params(options, topology):
+            elementwise = update_checks.is_elementwise(
+                optimizer, module, options, topology.pipeline.size, topology.tensor.size, topology.device
+            )
+            if update_checks.reason_for_local_params(options, topology.tensor.size):
                 self._local_params.append(LocalParams(optimizer, topology, self._parts(elementwise)))
                 elsewhere = {key for key, part in self._local_params[-1].parts().items() if not part.is_here}
             refuse_lost_state(optimizer, module, had_state, elsewhere, topology.world)

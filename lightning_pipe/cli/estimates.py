@@ -1,0 +1,238 @@
+"""What one optimizer step takes in a layout: a quick bound, a rough estimate, and the planner's simulation."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from typing import NamedTuple
+
+import torch
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_pipe.cli.cluster import Cluster
+from lightning_pipe.cli.target import TargetPlanner
+from lightning_pipe.cli.tensor_costs import SharesFinder
+from lightning_pipe.cli.unbuilt import UndividedPlacement
+from lightning_pipe.optim.gradients import WIRE_DTYPES
+from lightning_pipe.options import MICROBATCHES_PER_RANK, Options
+from lightning_pipe.plan.costs import machine_of, size_in_bytes
+from lightning_pipe.plan.fitting import HEADROOM, Cutting, Fit, Problem
+from lightning_pipe.plan.memory import Sizes
+from lightning_pipe.plan.pieces import Piece
+from lightning_pipe.plan.stages import discounted, holders_of, split_at
+from lightning_pipe.plan.update_time import UpdateTime
+from lightning_pipe.runtime.planning import Survey
+from lightning_pipe.schedule import Layout, simulate
+from lightning_pipe.schedule.costs import SPLIT_SURCHARGE
+from lightning_pipe.trainer.steps.window import MOST_STEPS
+
+_FEWEST_SIMULATED = 16  # microbatches
+
+
+@dataclass(frozen=True)
+class Rehearsed:
+    """What the first training step has shown. `survey` is of its smallest microbatch, on one undivided rank."""
+
+    placement: UndividedPlacement
+    optimizers: Sequence[Optimizer]
+    survey: Survey
+    shares: SharesFinder
+    rows: int  # of the loader's batch
+    tokens: int | None  # in a row
+    batch: int  # bytes
+    can_accumulate: bool
+    can_join: bool  # the batches of a window of accumulation may share a schedule
+    is_cut_by_script: bool  # the size of a microbatch bears on the result
+    remarks: Sequence[str]
+
+
+class Mesh(NamedTuple):
+    pipeline: int
+    tensor: int
+    data: int
+
+    def __str__(self) -> str:
+        return " x ".join(map(str, self))
+
+
+class Candidate(NamedTuple):
+    """A layout, with the way in which it gets through the global batch."""
+
+    mesh: Mesh
+    sharding: str
+    rows: int  # of the loader's batch
+    accumulation: int
+    microbatches: int  # in such a batch
+    is_finest: bool  # any greater count would give the same microbatches
+    schedule: str | None = None  # if it must be pinned
+
+    @property
+    def num_microbatches(self) -> int:
+        """The setting. The planner plans for no more than that, even if a window joins several batches."""
+        usual = Options().microbatch_count(self.mesh.pipeline)
+        return max(self.microbatches, usual) if self.is_finest else self.microbatches
+
+
+class Simulated(NamedTuple):
+    """A candidate as the planner would run it."""
+
+    candidate: Candidate
+    fit: Fit
+    seconds: float  # of an optimizer step
+    bubble: float
+
+
+class _QuickPlanner(TargetPlanner):
+    """It takes the first layout that fits. Training compares that with more, and so does at least as well."""
+
+    @override
+    def _problem(self, pieces: Sequence[Piece], cuttings: Sequence[Cutting], overhead: float) -> Problem:
+        return replace(super()._problem(pieces, cuttings, overhead), compared=1)
+
+    @override
+    def _others(self, problem: Problem) -> Iterator[tuple[str, Problem]]:
+        """It looks for no remedies, since the other layouts are those."""
+        return iter(())
+
+
+@dataclass(frozen=True)
+class Estimator:
+    """For one candidate. `pieces` are of its microbatch on one tensor rank, and `options` has its settings."""
+
+    candidate: Candidate
+    step: Rehearsed
+    cluster: Cluster
+    options: Options
+    placement: UndividedPlacement
+    sizes: Sizes
+    pieces: list[Piece]
+
+    def with_schedule(self, name: str) -> "Estimator":
+        candidate = self.candidate._replace(schedule=name)
+        return replace(self, candidate=candidate, options=replace(self.options, schedule=name))
+
+    def bound(self) -> tuple[float, float]:
+        """The bytes over the limit and the seconds, if all ranks had equal shares and no activations."""
+        ranks, weights = self.candidate.mesh.pipeline, self.sizes.weights
+        held = sum(each.weight + each.gradient + each.state for each in weights.values()) / ranks
+        work = sum(piece.cost.time for piece in self.pieces)
+        way = sum(piece.cost.forward + piece.cost.input_grad for piece in self.pieces)  # of one microbatch, and back
+        passes = sum(max(count * work / ranks, way) * times for count, times in self._schedules.items())
+        exchange = sum(self._exchange.values()) / ranks
+        return max(held - self._limit * HEADROOM, 0), passes + max(exchange - work / ranks, 0)
+
+    def roughly(self) -> tuple[float, float]:
+        """The same by the planner's quick estimate, with cuts of its choice."""
+        pieces, overhead = discounted(self.pieces)
+        longest, ending = max(counts := self._schedules), self._ending(pieces)
+        repeats = sum(count * times for count, times in counts.items()) / longest
+        problem = replace(self._problem(pieces), cuttings=[Cutting(longest)], overhead=overhead)
+        excess, time = replace(problem, update_time=lambda layout: ending(layout) / repeats).roughly()
+        return excess, time * repeats
+
+    def simulated(self) -> Simulated:
+        """Raises if no plan fits. Once the pipeline is full, a longer schedule is taken to go on at the same rate."""
+        candidate, holds_all = self.candidate, self.step.survey.holds_all
+        most = max(MICROBATCHES_PER_RANK * candidate.mesh.pipeline, _FEWEST_SIMULATED)
+        most = max(self._schedules) if holds_all or self.options.schedule == "gpipe" else most
+        mesh, device = candidate.mesh, self.cluster.device
+        planner = _QuickPlanner(self.placement, self.options, mesh.pipeline, mesh.data, device, None)
+        planner.machine, planner.holds_all, planner.window = self.cluster.machine, holds_all, self._window
+        planner.sizes = lambda _: self.sizes
+        planner.split()
+        decision = planner.decide(self.pieces, [Cutting(min(candidate.microbatches, most))], self.sizes.batch, True)
+        assert decision is not None
+        assert decision.fit is not None
+        fit, (pieces, overhead) = decision.fit, discounted(self.pieces)
+        costs, row = planner.costs(fit, pieces), planner.in_order(pieces)
+
+        @cache
+        def times(count: int) -> tuple[float, float]:
+            """The makespan, and the mean rank's work."""
+            if count > most:
+                (long, busy), (short, _) = times(most), times(most // 2)
+                period = max((long - short) / (most - most // 2), busy / most)
+                return long + period * (count - most), busy * count / most
+            schedule = planner.schedule(fit, count)
+            found = simulate(schedule, costs, action_overhead=overhead, split_surcharge=SPLIT_SURCHARGE)
+            return found.makespan, found.makespan * (1 - found.bubble)
+
+        copying = self._problem(row).copying(fit.layout, fit.savings)
+        passes = sum(max(times(count)[0], copying * count) * each for count, each in self._schedules.items())
+        busy = sum(times(count)[1] * each for count, each in self._schedules.items())
+        return Simulated(candidate, fit, passes + self._ending(row)(fit.layout), max(1 - busy / passes, 0))
+
+    @property
+    def _limit(self) -> int:
+        assert self.options.memory_limit is not None
+        return self.options.memory_limit
+
+    @property
+    def _window(self) -> int:
+        """The batches that may share a schedule."""
+        step, candidate = self.step, self.candidate
+        is_small = candidate.microbatches < MICROBATCHES_PER_RANK * candidate.mesh.pipeline
+        joins = step.can_join and not step.survey.holds_all and candidate.mesh.pipeline > 1 and is_small
+        return candidate.accumulation if joins else 1
+
+    @property
+    def _schedules(self) -> dict[int, int]:
+        """How many schedules an optimizer step has, by their counts of microbatches."""
+        joined, count = min(self._window, MOST_STEPS), self.candidate.microbatches
+        full, rest = divmod(self.candidate.accumulation, joined)
+        return {count * joined: full} | ({count * rest: 1} if rest else {})
+
+    def _problem(self, pieces: Sequence[Piece]) -> Problem:
+        options = self.options if self.cluster.machine.host_bytes else replace(self.options, offloads=None)
+        return Problem(
+            pieces, replace(self.sizes, batches=self._window), options, self.candidate.mesh.pipeline,
+            self.cluster.machine, self._limit, (), 0.0, lambda _: 0.0, pinned=self.placement.pinned,
+            holds_all=self.step.survey.holds_all,
+        )  # fmt: skip
+
+    @cached_property
+    def _exchange(self) -> dict[str, float]:
+        """The seconds for which each weight that trains uses a link in an optimizer step."""
+        mesh, update, cluster = self.candidate.mesh, self.options.update, self.cluster
+        ring = (mesh.data - 1) / mesh.data / cluster.link(mesh.tensor * mesh.data)
+        wire = WIRE_DTYPES.get(update.comm_hook.strip().lower()) if isinstance(update.comm_hook, str) else None
+        is_offloaded = update.offload_optimizer and bool(cluster.machine.host_bytes)
+        host = 1 / cluster.machine.host_bytes / self._sharing if is_offloaded else 0.0
+        # An all-reduce goes round the ring twice, and a reduce-scatter or an all-gather once.
+        rounds, gathers = 1 + (update.sharding != "parameters"), update.sharding != "none"
+        found = {}
+        for name, size in self.sizes.weights.items():
+            if size.gradient:
+                sent = size.weight // self.placement.weights.tensors[name].itemsize * wire.itemsize if wire else None
+                replicas = rounds * (sent or size.gradient) + gathers * size.weight
+                found[name] = replicas * ring + (size.gradient + size.weight) * host
+        return found
+
+    @property
+    def _sharing(self) -> int:
+        """The replicas that divide the optimizer's step."""
+        return 1 if self.options.update.sharding == "none" else self.candidate.mesh.data
+
+    def _update_time(self, pieces: Sequence[Piece]) -> UpdateTime:
+        """It goes by whole weights, so the card counts as faster by as much as they are divided."""
+        machine, tensors = self.cluster.machine, self.placement.weights.tensors
+        trained = [name for name, each in tensors.items() if each.requires_grad]
+        whole = sum(size_in_bytes(tensors[name]) for name in trained)
+        divisor = whole / sum(self.sizes.weights[name].weight for name in trained) if whole else 1
+        memory = (machine_of(torch.device("cpu")) if self.options.update.offload_optimizer else machine).memory_bytes
+        speeds = {"memory_bytes": memory * divisor * self._sharing, "link_bytes": machine.link_bytes * divisor}
+        return UpdateTime(pieces, tensors, machine._replace(**speeds))
+
+    def _ending(self, pieces: Sequence[Piece]) -> Callable[[Layout], float]:
+        """From a layout's last action to the next step. Replicas begin to sum gradients in the last backward pass."""
+        update_time = self._update_time(pieces)
+
+        def ending(layout: Layout) -> float:
+            groups, ranks = split_at(pieces, layout.cuts), [0.0] * self.candidate.mesh.pipeline
+            for name, holders in holders_of(groups, layout.placement, self._exchange).items():
+                for rank in holders:
+                    ranks[rank] += self._exchange.get(name, 0.0)
+            hidden = sum(piece.cost.input_grad + piece.cost.weight_grad for piece in groups[0])
+            return max(max(ranks) - hidden, 0) + update_time(layout)
+
+        return ending

@@ -1,0 +1,39 @@
+"""The training planner, for ranks that are only imagined."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from lightning_pipe.plan.costs import machine_of
+from lightning_pipe.plan.fitting import Fit
+from lightning_pipe.plan.pieces import Piece
+from lightning_pipe.plan.stages import first_holders, following
+from lightning_pipe.runtime.planning import Planner
+from lightning_pipe.schedule import Schedule, StageCost, build_schedule, stage_costs
+
+
+class TargetPlanner(Planner):
+    """A planner in one process, which holds the whole model."""
+
+    def split(self) -> None:
+        """Imagine the split that the job's setup makes."""
+        placement, options, ranks = self.placement, self.options, self.ranks
+        self.limit, everywhere = self.limit or math.inf, dict.fromkeys(placement.pinned, frozenset(range(ranks)))
+        movable = {name: each for name, each in placement.weights.tensors.items() if name not in everywhere}
+        if placement.has_tensor_axis and ranks > 1:
+            self.fixed = placement.plan_by_structure(movable, options, ranks, machine_of(self.device))
+        else:  # with no limit, so that the plan can tell all that is needed
+            unlimited = replace(options, memory_limit=None)
+            self.holders = everywhere | first_holders(placement.tree, movable, unlimited, placement.split_points, ranks)
+
+    def schedule(self, fit: Fit, microbatches: int) -> Schedule:
+        name, share = ("gpipe", 1.0) if self.holds_all else (fit.layout.schedule, self.options.activation_memory)
+        return build_schedule(name, fit.layout.placement, microbatches, fit.costs, share, fit.room)
+
+    def in_order(self, pieces: Sequence[Piece]) -> Sequence[Piece]:
+        """The row of pieces that a fit's cuts refer to."""
+        return pieces if self.fixed is None else following(pieces, self.fixed)[0]
+
+    def costs(self, fit: Fit, pieces: Sequence[Piece]) -> tuple[StageCost, ...]:
+        """Of the step's own stages. A fixed plan's order of actions goes by the weights' sizes instead."""
+        return stage_costs([each.repeating(fit.savings.recomputed) for each in self.in_order(pieces)], fit.layout.cuts)
