@@ -1,7 +1,9 @@
 """Evaluates a head in slices of positions, forward and backward, so that its logits never exist whole."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from math import ceil
 from typing import Any, NamedTuple
 
@@ -10,9 +12,9 @@ from torch import Tensor
 
 from lightning_pipe.graph.batching import Cut
 from lightning_pipe.graph.evaluate import Span, gradient_piece, kernel_of, piece, spans, spec_in
-from lightning_pipe.graph.heads import Head, Member
+from lightning_pipe.graph.heads import Head, Member, makes_logits
 from lightning_pipe.graph.ir import Form, Node, Spec, Value
-from lightning_pipe.graph.rules import BatchDim, Partial, Place
+from lightning_pipe.graph.rules import BatchDim, Partial, Place, arguments
 
 FEWEST_POSITIONS = 16  # in a slice. Each slice reads the whole weight.
 Slopes = Sequence[Tensor | None]
@@ -104,7 +106,21 @@ class Sweep:
         specs = {value: spec for step in self._steps for value, spec in zip(step.member.node.outs, step.form.outs)}
         self._specs = [specs[each] for each in call.head.outs]
         self._learning_ins = [value in call.learning for value, _ in call.ins]
+        self._in_place = self._weights_summed_in_place(call) if len(self.slices) > 1 else []
         self.learning_outs = [value in call.learning for value in call.head.outs]
+
+    def _weights_summed_in_place(self, call: SlicedHead) -> list[int]:
+        """The inputs whose gradient a product can add to the sum itself, which saves two passes over it per slice."""
+        uses = Counter(slot for step in self._steps for slot in step.slots)
+        products = (step for step in self._steps if makes_logits(step.member.node) and step.learns)
+        return [
+            weight
+            for step in products
+            for states, weight in [step.slots[-2:]]
+            if states is not None and weight is not None and self._learning_ins[states] and self._learning_ins[weight]
+            if uses[weight] == 1 and step.places[-2] is None and arguments(step.form).get("alpha", 1) == 1
+            if _wide(dtype := call.ins[weight][0].spec.dtype) == dtype and dtype.is_floating_point
+        ]
 
     def __call__(self, tensors: Sequence[Tensor], slopes: Slopes | None) -> Sequence[Tensor]:
         """Given the `slopes` that its results will get, each slice goes backward at once. Otherwise it runs twice."""
@@ -112,8 +128,8 @@ class Sweep:
             return self.run(tensors, None)[0]
         return _Sliced.apply(self, slopes, *tensors)
 
-    def evaluate(self, tensors: Sequence[Tensor], positions: range) -> Iterator[Result]:
-        """One slice, forward."""
+    def evaluate(self, tensors: Sequence[Tensor], positions: range, sums: Mapping[int, Tensor]) -> Iterator[Result]:
+        """One slice, forward. Its backward pass will add the gradients of some inputs to their `sums`."""
         known, has_grad = dict[Value, Tensor](), torch.is_grad_enabled()
         for (node, thread, window), form, slots, places, learns, spent in self._steps:
             first = max(positions.start, window.start)
@@ -131,6 +147,8 @@ class Sweep:
                         outs: Sequence[Tensor] = [ins[0].narrow(place.dim, offset, span.size)]
                     else:
                         outs = kernel_of(form, thread, span.size, span.rows)(ins, self._numbers(node))
+                if slots[-1] is not None and slots[-1] in sums:
+                    outs[0].register_hook(partial(_add_product, sums[slots[-1]], ins[-2].detach()))
                 known.update(zip(node.outs, outs))
                 del ins, outs
                 for value, place in zip(node.outs, places[len(slots) :]):
@@ -142,10 +160,11 @@ class Sweep:
     def run(self, tensors: Sequence[Tensor], slopes: Slopes | None) -> tuple[list[Tensor], Slopes]:
         """The results, and the inputs' gradients if there are `slopes`."""
         leaves = [t.detach().requires_grad_(slopes is not None and g) for t, g in zip(tensors, self._learning_ins)]
-        totals, gradients = dict[int, Tensor](), list[Tensor | None]([None] * len(leaves))
+        sums = {slot: torch.zeros_like(leaves[slot].requires_grad_(False)) for slot in self._in_place if slopes}
+        totals, gradients = dict[int, Tensor](), [sums.get(slot) for slot in range(len(leaves))]
         for positions in self.slices:
             with torch.set_grad_enabled(slopes is not None):
-                results = list(self.evaluate(leaves, positions))
+                results = list(self.evaluate(leaves, positions, sums))
             for each in results:
                 totals[each.number] = _added(totals.get(each.number), each, self._specs[each.number])
             for slot, gradient in _gradients(results, leaves, slopes or ()):
@@ -159,6 +178,11 @@ class Sweep:
         if total is not None:
             return total.add_(gradient)
         return gradient.to(_wide(gradient.dtype), copy=True) if len(self.slices) > 1 else gradient
+
+
+def _add_product(total: Tensor, states: Tensor, gradient: Tensor | None) -> None:
+    if gradient is not None:
+        total.addmm_(states.t(), gradient)
 
 
 def _part(tensor: Tensor, place: Place, span: Span) -> Tensor:

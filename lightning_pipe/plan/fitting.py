@@ -111,10 +111,13 @@ class Problem:
 
     def solve(self) -> Fit:
         """The fastest that fits, or else the smallest."""
-        fits: list[Fit] = []
-        for layout, cutting in self._ranking()[: 2 * _BUILT]:
+        fits, ranking = list[Fit](), self._ranking()
+        for layout, cutting in ranking[: 2 * _BUILT]:
             if sum(fit.needed <= self.limit for fit in fits) < self.compared:
                 fits.append(self._build(layout, cutting))
+        # Short of memory, several chunks on a rank may wait far longer than estimated.
+        if self.compared > 1 and all(fit.layout.schedule != "1f1b" for fit in fits):
+            fits += [self._build(*each) for each in [each for each in ranking if each[0].schedule == "1f1b"][:1]]
         if all(fit.needed > self.limit for fit in fits):
             fits.append(self.smallest())
         return min(fits, key=lambda fit: (max(fit.needed, self.limit), fit.time))

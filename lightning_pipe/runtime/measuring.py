@@ -98,7 +98,7 @@ class Measuring:
 
         def function(tensors: list[Tensor]) -> Sequence[Tensor]:
             with OnMeta():
-                return [each.tensor for each in sweep.evaluate(tensors, sweep.slices[0])]
+                return [each.tensor for each in sweep.evaluate(tensors, sweep.slices[0], {})]
 
         one, count = self._usage(part, part.on_meta(), set(), lambda _: function), len(sweep.slices)
         learning = [spec for spec, grad in zip(part.specs, part.grads) if grad and part.learns]
