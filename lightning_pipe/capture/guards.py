@@ -8,6 +8,7 @@ import io
 import logging
 import random
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -241,6 +242,8 @@ class Guard:
                     )
 
     def _add_namespace(self, namespace: Any, write: Callable[[str, Any], None] | None = None, of: Any = None) -> None:
+        if namespace is vars(threading):  # its table of threads changes at any time, and must never be put back
+            return
         if (key := id(of or namespace)) not in self._namespaces:
             self._namespaces[key] = namespace, write or partial(_set_item, namespace)
             self._watch_names(*self._namespaces[key], self._names)

@@ -1,6 +1,7 @@
 """A guard watches the code of the call alone, so that all ranks come to the same answer."""
 
 import gc
+import threading
 
 from lightning_pipe.capture.guards import Guard
 
@@ -24,3 +25,14 @@ def test_finalizers_are_not_watched():
     with guard.watching():
         Cycle.__del__(None)
     assert not guard.is_complete
+
+
+def test_threads_that_come_and_go_are_not_watched():
+    guard, done = Guard([], []), threading.Event()
+    with guard.watching():
+        threading.current_thread()  # as a log record does
+    (thread := threading.Thread(target=done.wait)).start()
+    holds = guard.holds()
+    done.set()
+    thread.join()
+    assert holds
