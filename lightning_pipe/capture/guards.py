@@ -112,7 +112,7 @@ class Guard:
         self._namespaces: dict[int, tuple[Any, Callable[[str, Any], None]]] = {}
         self._seen: dict[int, object] = {id(each): each for each in modules}
         self._snapshot: _Snapshot | None = None
-        self._is_collecting = False
+        self._collector: int | None = None  # the thread that is collecting garbage
         for index, module in enumerate(modules):
             self._watch_module(module, with_hooks=index > 0 or runs_own_hooks)
         for each in roots:
@@ -192,10 +192,10 @@ class Guard:
 
     def _on_collection(self, phase: str, _: object) -> None:
         """Finalizers are not the call's code, and each rank runs them at other times."""
-        self._is_collecting = phase == "start"
+        self._collector = threading.get_ident() if phase == "start" else None
 
     def _entered(self, frame: FrameType, event: str, argument: Any) -> None:
-        if (code := frame.f_code) in self._code or self._is_collecting:
+        if (code := frame.f_code) in self._code or self._collector == threading.get_ident():
             return
         if not _is_watched(_package_of(frame)):
             self._code.add(code)
