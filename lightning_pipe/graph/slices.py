@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_pipe.compat import internals
 from lightning_pipe.graph.batching import Cut
 from lightning_pipe.graph.evaluate import Span, gradient_piece, kernel_of, piece, spans, spec_in
 from lightning_pipe.graph.heads import Head, Member, makes_logits
@@ -106,27 +107,29 @@ class Sweep:
         specs = {value: spec for step in self._steps for value, spec in zip(step.member.node.outs, step.form.outs)}
         self._specs = [specs[each] for each in call.head.outs]
         self._learning_ins = [value in call.learning for value, _ in call.ins]
-        self._in_place = self._weights_summed_in_place(call) if len(self.slices) > 1 else []
         self.learning_outs = [value in call.learning for value in call.head.outs]
+        self._weights = {slot: call.ins[slot][0] for slot in self._weights_of_products()}
 
-    def _weights_summed_in_place(self, call: SlicedHead) -> list[int]:
-        """The inputs whose gradient a product can add to the sum itself, which saves two passes over it per slice."""
+    def _weights_of_products(self) -> Iterator[int]:
+        """The inputs whose gradient one product can add to a sum by itself, which saves two passes over it."""
         uses = Counter(slot for step in self._steps for slot in step.slots)
-        products = (step for step in self._steps if makes_logits(step.member.node) and step.learns)
-        return [
-            weight
-            for step in products
-            for states, weight in [step.slots[-2:]]
-            if states is not None and weight is not None and self._learning_ins[states] and self._learning_ins[weight]
-            if uses[weight] == 1 and step.places[-2] is None and arguments(step.form).get("alpha", 1) == 1
-            if _wide(dtype := call.ins[weight][0].spec.dtype) == dtype and dtype.is_floating_point
-        ]
+        for step in (each for each in self._steps if makes_logits(each.member.node) and each.learns):
+            states, weight = step.slots[-2:]
+            is_plain = step.places[-2] is None and arguments(step.form).get("alpha", 1) == 1
+            is_exact = len(self.slices) == 1 or _wide(step.form.ins[-1].dtype) == step.form.ins[-1].dtype
+            learns = all(slot is not None and self._learning_ins[slot] for slot in (states, weight))
+            if weight is not None and uses[weight] == 1 and is_plain and is_exact and learns:
+                yield weight
 
-    def __call__(self, tensors: Sequence[Tensor], slopes: Slopes | None) -> Sequence[Tensor]:
-        """Given the `slopes` that its results will get, each slice goes backward at once. Otherwise it runs twice."""
+    def __call__(self, tensors: Sequence[Tensor], slopes: Slopes | None, is_last: bool = True) -> Sequence[Tensor]:
+        """Given the `slopes` that its results will get, each slice goes backward at once. Otherwise it runs twice.
+
+        Before the last microbatch, for whose gradient hooks may wait, a weight's gradient is then added in place.
+        """
         if not (torch.is_grad_enabled() and any(self.learning_outs)):
             return self.run(tensors, None)[0]
-        return _Sliced.apply(self, slopes, *tensors)
+        found = {} if is_last else {slot: _gradient_so_far(each, tensors[slot]) for slot, each in self._weights.items()}
+        return _Sliced.apply(self, slopes, {slot: each for slot, each in found.items() if each is not None}, *tensors)
 
     def evaluate(self, tensors: Sequence[Tensor], positions: range, sums: Mapping[int, Tensor]) -> Iterator[Result]:
         """One slice, forward. Its backward pass will add the gradients of some inputs to their `sums`."""
@@ -157,11 +160,16 @@ class Sweep:
             for value in spent:
                 known.pop(value, None)
 
-    def run(self, tensors: Sequence[Tensor], slopes: Slopes | None) -> tuple[list[Tensor], Slopes]:
-        """The results, and the inputs' gradients if there are `slopes`."""
-        leaves = [t.detach().requires_grad_(slopes is not None and g) for t, g in zip(tensors, self._learning_ins)]
-        sums = {slot: torch.zeros_like(leaves[slot].requires_grad_(False)) for slot in self._in_place if slopes}
-        totals, gradients = dict[int, Tensor](), [sums.get(slot) for slot in range(len(leaves))]
+    def run(
+        self, tensors: Sequence[Tensor], slopes: Slopes | None, earlier: Mapping[int, Tensor] = {}
+    ) -> tuple[list[Tensor], Slopes]:
+        """The results, and the inputs' gradients if there are `slopes`. Some are added to `earlier` ones instead."""
+        own = [slot for slot in self._weights if slopes and slot not in earlier and len(self.slices) > 1]
+        sums = {slot: torch.zeros_like(tensors[slot]) for slot in own}
+        totals, gradients = dict[int, Tensor](), [sums.get(slot) for slot in range(len(tensors))]
+        sums |= earlier
+        learning = [slopes is not None and each and slot not in sums for slot, each in enumerate(self._learning_ins)]
+        leaves = [tensor.detach().requires_grad_(learns) for tensor, learns in zip(tensors, learning)]
         for positions in self.slices:
             with torch.set_grad_enabled(slopes is not None):
                 results = list(self.evaluate(leaves, positions, sums))
@@ -178,6 +186,16 @@ class Sweep:
         if total is not None:
             return total.add_(gradient)
         return gradient.to(_wide(gradient.dtype), copy=True) if len(self.slices) > 1 else gradient
+
+
+def _gradient_so_far(value: Value, tensor: Tensor) -> Tensor | None:
+    """Of an input that is a transposed weight, if nothing has to see what is added to it."""
+    weight = internals.view_base(tensor)
+    is_transposed = value.node is not None and value.node.form.name == "t" and value.node.ins[0].weight is not None
+    if not is_transposed or type(weight) is not torch.nn.Parameter or internals.has_gradient_hooks(weight):
+        return None
+    gradient = weight.grad
+    return gradient.t() if type(gradient) is Tensor and Spec.of(gradient) == Spec.of(weight) else None
 
 
 def _add_product(total: Tensor, states: Tensor, gradient: Tensor | None) -> None:
@@ -226,8 +244,10 @@ def _gradients(results: Sequence[Result], leaves: Sequence[Tensor], slopes: Slop
 
 class _Sliced(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, sweep: Sweep, slopes: Slopes | None, *tensors: Tensor) -> tuple[Tensor, ...]:
-        results, gradients = sweep.run(tensors, slopes)
+    def forward(
+        ctx: Any, sweep: Sweep, slopes: Slopes | None, earlier: dict[int, Tensor], *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        results, gradients = sweep.run(tensors, slopes, earlier)
         ctx.sweep, ctx.gradients = sweep, None if slopes is None else gradients
         ctx.save_for_backward(*(tensors if slopes is None else ()))
         ctx.set_materialize_grads(False)
@@ -237,4 +257,4 @@ class _Sliced(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *slopes: Tensor | None) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return None, None, *(gradients or ctx.sweep.run(ctx.saved_tensors, slopes)[1])
+        return None, None, None, *(gradients or ctx.sweep.run(ctx.saved_tensors, slopes)[1])

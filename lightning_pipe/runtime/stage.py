@@ -134,7 +134,7 @@ class Binder:
                 return sweeps[span.size](tensors, None)
             known = {each: slope(each) for each in places}
             slopes = {each: gradient_piece(s, places[each], span) for each, s in known.items() if s is not None}
-            return sweeps[span.size](tensors, [slopes.get(each) for each in outs])
+            return sweeps[span.size](tensors, [slopes.get(each) for each in outs], microbatch == len(parts) - 1)
 
         return function
 
