@@ -148,7 +148,7 @@ class StoreState:
         return RankStatus(counts, frozenset(self.table.unused), "" in fresh)
 
     def _resolve(self, fresh: dict[str, list[StoreCell]], common: dict[str, int]) -> None:
-        """Settle new dependents before a write outdates their recipes: with a key if all have one, or a value."""
+        """Before a write outdates their recipes, new dependents get a shared key if all ranks made them, or a value."""
         self.table.fresh.clear()
         for digest, cells in fresh.items():
             for index, cell in enumerate(cells):
