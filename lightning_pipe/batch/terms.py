@@ -200,6 +200,8 @@ class Terms(TorchFunctionMode):
 
         def operand(value: Any) -> Term:
             operands.append(before if before is not None and value is args[0] else self.term(value))
+            if operands[-1].value is value and type(value) is Tensor and not value.requires_grad:
+                operands[-1] = Term(value.clone(), Reduction.CONSTANT)  # it may change before the step is logged
             return operands[-1]
 
         kinds = (Tensor, int, float) if name_of(func) in PRODUCTS | QUOTIENTS | SUMS else (Tensor,)

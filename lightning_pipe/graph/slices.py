@@ -200,7 +200,7 @@ def _gradient_so_far(value: Value, tensor: Tensor) -> Tensor | None:
 
 def _add_product(total: Tensor, states: Tensor, gradient: Tensor | None) -> None:
     if gradient is not None:
-        total.addmm_(states.t(), gradient)
+        total.addmm_(states.mH, gradient)
 
 
 def _part(tensor: Tensor, place: Place, span: Span) -> Tensor:

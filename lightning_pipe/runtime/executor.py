@@ -31,15 +31,6 @@ def _one_way(placement: tuple[int, ...], count: int) -> Schedule:
     return Schedule("one_way", placement, count, tuple(map(tuple, actions)))
 
 
-@torch.no_grad()
-def _hooked(gradient: Tensor, hooks: Sequence[Callable[[Tensor], Tensor | None]], replicas: int) -> Tensor:
-    """The hooks see it as one device would. The replicas' gradients are larger, since they will be averaged."""
-    gradient = gradient / replicas if replicas > 1 else gradient
-    for hook in hooks:
-        gradient = gradient if (returned := hook(gradient)) is None else returned
-    return gradient * replicas if replicas > 1 else gradient
-
-
 class Executor:
     """`schedule_of` gives the training schedule for a phase and a count of microbatches."""
 
@@ -100,9 +91,9 @@ class Executor:
                 gradient = self._topology.pipeline.broadcast_object(
                     own if own is None else whole(own), owner, what="a hook's gradient"
                 )
-                if gradient is not None:
-                    hooks = list((list(run.job.slots)[slot].hooks or {}).values())
-                    gradient = _hooked(gradient, hooks, self._topology.replicas.size)
+                for hook in list((list(run.job.slots)[slot].hooks or {}).values()) if gradient is not None else ():
+                    with torch.no_grad():
+                        gradient = gradient if (returned := hook(gradient)) is None else returned
                 if owner == self._rank:
                     run.known[value].grad = gradient
 

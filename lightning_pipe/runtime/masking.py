@@ -104,7 +104,8 @@ class Masking:
         if value in self._spread:
             return self._spread[value].value
         if value.node is not None and not value.is_constant:
-            return self._zeroed(self._add(aten.reshape.default, value.node.ins[0], (-1, *value.spec.shape[1:])), flat)
+            source = value.node.ins[0] if value.grad else self._add(aten.detach.default, value.node.ins[0])
+            return self._zeroed(self._add(aten.reshape.default, source, (-1, *value.spec.shape[1:])), flat)
         return self._add(_by_position, value, flat)
 
     def _zeroed(self, value: Value, flat: Value, filler: int = 0) -> Value:

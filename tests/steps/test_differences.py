@@ -124,6 +124,19 @@ def test_a_divisor_of_a_sum_counts_as_a_size_of_the_replicas_batch(ranks):
     assert_close(found, *fit(case_of(partial(sums_over, 16)), devices=1))
 
 
+def notes_a_gradient(replicas, net, x, y, index):
+    (logits := net(x)).register_hook(lambda gradient: net.note(size=gradient[0].abs() * replicas))
+    return F.cross_entropy(logits, y)
+
+
+@slow
+@pytest.mark.parametrize("count", [1, 2])
+def test_an_activations_gradient_has_ddps_scale(ranks, count):
+    case = case_of(partial(notes_a_gradient, 1))
+    first, _ = ranks.run(2, _fit, case, pipeline_parallel_size=1, num_microbatches=count)
+    assert_close([first], *fit(case_of(partial(notes_a_gradient, 2)), devices=1))
+
+
 def with_gradient_penalty(net, x, y, index):
     (slope,) = torch.autograd.grad(net(x.requires_grad_()).sum(), x, create_graph=True)
     return slope.square().mean()

@@ -26,7 +26,14 @@ def normalized(net, z, y, mask):
     return F.binary_cross_entropy(positive / positive.sum(-1, keepdim=True), F.one_hot(y[mask], CLASSES).float())
 
 
+def against_a_target(net, z, y, mask):
+    with torch.no_grad():
+        target = z[mask]
+    return F.mse_loss((2 * z)[mask], target)
+
+
 LOSSES = {
+    "target": against_a_target,
     "accuracy": with_accuracy,
     "normalized": normalized,
     "flat": lambda net, z, y, mask: F.cross_entropy(z.view(-1, CLASSES)[mask.view(-1)], y[mask], reduction="sum") / 9,

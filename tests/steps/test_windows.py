@@ -52,6 +52,19 @@ class Averaging(Quiet):
         return loss
 
 
+class AnnealsATensor(Quiet):
+    def __init__(self):
+        super().__init__()
+        self.beta = torch.tensor(1.0)
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.beta.mul_(0.9)
+
+    def training_step(self, batch, batch_idx):
+        self.log("loss", loss := self.beta * super().training_step(batch, batch_idx), on_epoch=True)
+        return loss
+
+
 class ReadsAverageOnce(Averaging):
     def on_train_batch_end(self, outputs, batch, batch_idx):
         if self.global_rank == 0 and batch_idx == 4:
@@ -335,7 +348,7 @@ def slow(*values):
         slow(Counting, 2, None, 2),
         slow(OverwritesBatch, 2, None, 2),
         slow(Weighted, 3, None, 2),
-        slow(Quiet, 4, None, 4),
+        slow(AnnealsATensor, 4, None, 4),
         (Averaging, 4, "bar and logger", 4),
     ],
 )

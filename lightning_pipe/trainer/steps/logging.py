@@ -126,6 +126,7 @@ class BatchLog:
             if terms is not None and result is None and value is not None:
                 term = terms.term(value)
             value = value.detach().clone() if isinstance(value, Tensor) else float("nan" if value is None else value)
+            batch_size = batch_size.clone() if isinstance(batch_size, Tensor) else batch_size
         is_double = getattr(value, "dtype", None) is torch.float64
         details = _Details(reduction, part.rows, part.weight, batch_size is not None, is_double, metric)
         return _Record(given, value, batch_size, details, term, result)

@@ -68,7 +68,7 @@ class Parts:
 
 
 class PartGradients:
-    """The destination of one part's gradients: `held`, which all parts share, until the last makes them the batch's."""
+    """Scales one part's gradients by its share, and adds them up in `held`. The last part makes them the batch's."""
 
     is_manual = False
 
