@@ -71,7 +71,7 @@ class _Router:
         self._route, self._wanted = route, wanted
 
     def __get__(self, instance: object, cls: Any) -> Callable[..., Any]:
-        """As the base class's `apply`. Calls inside a unit go straight to torch's."""
+        """The `apply` of an autograd function: one that capture sees, or torch's own when capture does not want it."""
         return partial(self._apply, cls) if self._wanted() else native_apply(cls)
 
     @torch.compiler.disable

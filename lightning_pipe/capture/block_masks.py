@@ -32,7 +32,7 @@ def taken_apart(arguments: Any) -> Any:
 
 
 def call_with_masks(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """With arguments that were `taken_apart`."""
+    """Call the function, after rebuilding the block masks that were taken apart in its arguments."""
     args, kwargs = internals.replace_instances(MaskParts, _mask_of, (args, kwargs))
     return function(*args, **kwargs)
 

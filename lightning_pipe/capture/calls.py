@@ -86,7 +86,7 @@ class Changes(NamedTuple):
 
     @contextmanager
     def undone(self) -> Iterator[None]:
-        """Around the call, which then sees what a closure would have kept."""
+        """A context that puts the script's state back as it was when the deferred call was made."""
         later = [each.now() for each in self.entries]
         _toggle(self.toggled)
         try:
@@ -132,7 +132,10 @@ class DeferredCall:
         self.label, self.module, self.weights = callee.label, callee.module, tuple(variant.tensors)
 
     def sources(self, ins: Sequence[Value]) -> tuple[Form, ...]:
-        """What else the shapes of its results may follow from. A share of a sequence does not tell the whole length."""
+        """For a unit that is never traced, the forms of the calls that made its inputs.
+
+        Its results' shapes may follow from those, since a share of a sequence does not tell the whole length.
+        """
         nodes = (each.node for each in ins if self.callee.is_sealed)
         return tuple(node.form for node in nodes if node is not None and node.call is not None)
 
@@ -146,7 +149,10 @@ class DeferredCall:
             yield
 
     def bind(self, form: Form) -> Callable[[list[Tensor]], list[Tensor]]:
-        """The caller sets the grad mode. The rest costs time only where it differs from the present."""
+        """The call as a function of its tensors, which runs in the state and the modes in which it was made.
+
+        The caller sets the grad mode. The rest costs time only where it differs from the present.
+        """
         function, written = self.callee.function, form.written
         if (changes := self.version.changes()).entries or changes.toggled:
             function = partial(changes.call, function)

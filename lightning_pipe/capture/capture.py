@@ -38,7 +38,7 @@ class Host(Protocol):
     is_waiting: bool  # the step has returned, and its graph is yet to be evaluated
 
     def fetch(self, values: Sequence[Value]) -> None:
-        """Give the values, or those that they follow from, their `data`."""
+        """Bring this rank the data of these values, or enough to compute them by itself."""
 
     def probe(self, call: DeferredCall, tree: Tree, ins: Sequence[Value], reason: Untraceable) -> Form | None: ...
 
@@ -75,7 +75,10 @@ class Capture:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Around the script's code. It may be entered again while suspended, as for an optimizer's closure."""
+        """A context in which the script's code is captured.
+
+        It may be entered again while suspended, as for an optimizer's closure.
+        """
         outer, self._outside = self._outside, modes.ThreadState.now()
         try:
             # The step's own autograd graph is thrown away, so it saves nothing.
@@ -113,7 +116,7 @@ class Capture:
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
-        """Around real work, which then sees the thread as it was before the step."""
+        """A context in which capture is off, so that operations really run, in the modes from before the step."""
         if not self.is_running:
             yield
             return
@@ -204,7 +207,10 @@ class Capture:
             return compute(values, self._device)
 
     def _note_read(self, values: Sequence[Value], is_shape: bool) -> None:
-        """A trace cannot hold a decision by data. The unit is opened if that costs no pass, and else left untraced."""
+        """Handle a read of data inside a unit that is being traced.
+
+        A trace cannot hold a decision by data. The unit is opened if that costs no pass, and else left untraced.
+        """
         frames = self.units.frames
         frame, is_cheap = frames[-1], all(map(is_at_hand, values))
         nodes = ancestors(values, lambda each: each in frame.ins)
@@ -223,7 +229,7 @@ class Capture:
             frame.has_effects = True
 
     def read_through(self, method: str, tensor: Tensor, args: tuple, kwargs: dict[str, Any]) -> Any:
-        """One of the methods that bypass the dispatcher."""
+        """Call a tensor method that bypasses the dispatcher, such as `tolist`, on a deferred tensor's real data."""
         if not (self.is_running and self._is_capturing()):
             return self.run_outside(lambda each: getattr(each, method)(*args, **kwargs), (tensor,), {})
         is_memory = method not in ("tolist", "__repr__", "__format__", "__reduce_ex__")
@@ -283,7 +289,7 @@ def is_at_hand(value: Value) -> bool:
 
 
 def compute(values: Sequence[Value], device: torch.device) -> list[Tensor]:
-    """Of values that are at hand."""
+    """Evaluate values that this rank can compute alone, without gradients, and return their data."""
     if nodes := ancestors(values, lambda each: each.data is not None):
         known: dict[Value, Tensor] = {}
         with torch.no_grad():

@@ -17,7 +17,10 @@ READS = ("tolist", "__repr__", "__format__", "__reduce_ex__", "numpy", "__array_
 
 
 class Cell:
-    """The changing value of a tensor. That of a view follows its parent's, and a write goes up through the parents."""
+    """A mutable reference to the graph value that a tensor has now, which each write replaces.
+
+    That of a view follows its parent's, and a write goes up through the parents.
+    """
 
     __slots__ = ("index", "parent", "seen", "value", "view")
 
@@ -43,7 +46,10 @@ class Owner(Protocol):
 
 
 class Deferred(Tensor):
-    """It becomes an ordinary tensor, in place, if it is still referred to when its step ends."""
+    """A deferred tensor: a result in a step that has a shape, but no data yet.
+
+    It becomes an ordinary tensor, in place, if it is still referred to when its step ends.
+    """
 
     cell: Cell
     owner: Owner
@@ -88,7 +94,7 @@ class _Result(torch.autograd.Function):
 
 
 def with_history(make: Callable[[], Tensor], anchor: Tensor) -> Tensor:
-    """`anchor` is any tensor that requires a gradient."""
+    """Make a tensor that requires a gradient. In grad mode it gets a `grad_fn` from `anchor`, which requires one."""
     if torch.is_grad_enabled():
         return native_apply(_Result)(anchor, make)
     return make().requires_grad_()

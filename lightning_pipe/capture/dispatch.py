@@ -28,7 +28,7 @@ _FROM_TEMPLATE = (aten.new_zeros, aten.new_ones, aten.new_empty, aten.new_full, 
 
 
 class Dispatch(internals.DispatchMode):
-    """`collective` makes a call that waits for other ranks."""
+    """The dispatch mode that records aten operations as nodes. `collective` makes a call that waits for other ranks."""
 
     supports_higher_order_operators = True
 
@@ -174,7 +174,7 @@ class Dispatch(internals.DispatchMode):
         return is_alike and picks.device == tensor.device and self._recorder.is_deferred(tensor)
 
     def _picked_by_row(self, tensor: Tensor, picks: Tensor) -> Any:
-        """As a gather, in which the rows stay apart."""
+        """Compute `tensor[arange(len(tensor)), picks]` as a gather, which can run on microbatches."""
         run, (rows, count, *rest) = self.handle, tensor.shape
         picks = run(aten.add.Tensor, (picks, run(aten.lt.Scalar, (picks, 0), {})), {"alpha": count})
         picks = run(aten.view.default, (picks, (rows, 1, *[1] * len(rest))), {})
@@ -230,7 +230,10 @@ class Dispatch(internals.DispatchMode):
 
 
 def _is_followed(op: Any, tensors: list[Tensor]) -> bool:
-    """A trace must show all that depends on the number of rows, such as an `arange`."""
+    """Whether an operation can be a node of a unit's trace even if it reads only constants.
+
+    A trace must show all that depends on the number of rows, such as an `arange`.
+    """
     is_plain = all(Spec.of(each).strides is not None for each in tensors)
     return op.namespace == "aten" and is_plain and op is not aten.lift_fresh.default and internals.returns_tensors(op)
 
@@ -240,7 +243,7 @@ def _takes_all(tensor: Tensor, dim: int = 0, start: int | None = None, end: int 
 
 
 def _keeps_elements(tensor: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: Any = None) -> bool:
-    """Global pooling gives dimensions of size 1 other strides."""
+    """Whether an `as_strided` changes only the strides of dimensions of size 1, as global pooling does."""
     pairs = zip(size, stride, tensor.stride())
     is_alike = all(new == old for each, new, old in pairs if each > 1)
     return is_alike and storage_offset is None and tuple(size) == tensor.shape

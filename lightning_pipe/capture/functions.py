@@ -28,7 +28,10 @@ _PLAIN = frozenset({Tensor, torch.nn.Parameter})
 
 
 class Functions(TorchFunctionMode):
-    """Any class of a weight is ignored meanwhile, so that those of other ranks reach the dispatch mode too."""
+    """The function mode of a capture, which handles the calls that the dispatcher does not see.
+
+    The overrides of tensor subclasses are ignored meanwhile, so that remote weights reach the dispatch mode too.
+    """
 
     def __init__(self, capture: "Capture") -> None:
         super().__init__()
@@ -80,7 +83,7 @@ class Functions(TorchFunctionMode):
             return func(*args, **kwargs)
 
     def _through_store(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        """Gradients are real, and are used at once."""
+        """Run a function on tensors that the store answers for, such as gradients, using their real data."""
         capture, names = self._capture, self._recorder.weights.names
         with internals.without_overrides():
             tensors = tensors_in((args, kwargs))
@@ -106,7 +109,7 @@ class Functions(TorchFunctionMode):
         return id(tensor) in self._recorder.weights.names
 
     def _leave_trace(self) -> None:
-        """What follows shows outside a unit's result."""
+        """Mark the units being traced as having side effects, so that none of these calls becomes one node."""
         for frame in self._capture.units.frames:
             frame.has_effects = True
 
@@ -142,7 +145,7 @@ class Functions(TorchFunctionMode):
         return self._recorder.tensor(Cell(value), value.grad)
 
     def detach(self, tensor: Tensor) -> Any:
-        """In place, which autograd does without the dispatcher."""
+        """Record an in-place `detach_`, which autograd does without the dispatcher."""
         recorder = self._recorder
         if type(tensor) is Deferred and tensor.requires_grad:
             for frame in self._capture.units.frames:

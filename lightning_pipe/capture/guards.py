@@ -144,17 +144,20 @@ class Guard:
 
     @property
     def reads_deferred(self) -> bool:
-        """Such as the weight that a hook has just computed. It has no data when the call runs."""
+        """Whether the call reads a deferred tensor that is no argument, such as a weight that a hook has computed.
+
+        That tensor has no data when the call runs.
+        """
         return any(type(each) is Deferred for each in self.tensors.values())
 
     def has_new_tensors(self) -> bool:
-        """Whether the code has left one where the script can reach it."""
+        """Whether the call has stored a new tensor in the watched state, where the script can reach it."""
         changed = [each.now() for each in self._entries.values() if each.has_changed]
         found = internals.leaves([each.items if isinstance(each, _Contents) else each.value for each in changed])
         return any(isinstance(each, Tensor) and id(each) not in self.tensors for each in found)
 
     def undo(self) -> None:
-        """After a trial run of the call."""
+        """Restore the watched state that a trial run of the call has changed."""
         for each in self.changes():
             each.put()
 
@@ -208,7 +211,7 @@ class Guard:
             self._add_namespace(frame.f_globals)
 
     def _watch_module(self, module: nn.Module, with_hooks: bool) -> None:
-        """torch's own code is not watched, so all attributes are."""
+        """Add all of a module's attributes to the guard, since it cannot see which of them torch's own code reads."""
         attributes = vars(module)
         self._watch_contents(attributes)
         for name, value in attributes.items():
@@ -338,7 +341,7 @@ def _same(found: Any, expected: Any) -> bool:
 
 
 def _equal(one: Any, other: Any) -> bool:
-    """A setting that is put back after a change is often a new object."""
+    """Whether a watched value is as it was. A setting that is put back is often equal, but a new object."""
     if type(one) is not type(other):
         return False
     if type(one) in (list, tuple):

@@ -35,7 +35,7 @@ class _Copier(pickle.Unpickler):
 
 
 def contents_of(item: object) -> tuple[bytes, list[Tensor]]:
-    """Its pickle, and apart from that its tensors."""
+    """An object's pickle without its tensors, and those tensors."""
     finder = _TensorFinder(file := io.BytesIO())
     finder.dump(item)
     return file.getvalue(), finder.tensors
@@ -54,7 +54,7 @@ class Loan:
 
     @classmethod
     def of(cls, item: Any) -> "Loan | None":
-        """None for what cannot be copied, or has tensors already."""
+        """A loan of this argument, or None if it cannot be copied or has tensors already."""
         if callable(item) or not hasattr(item, "__dict__"):
             return None
         try:
@@ -84,7 +84,7 @@ class Loan:
 
     @contextmanager
     def at_hand(self) -> Iterator[None]:
-        """Around code that may use the object without recalling it."""
+        """A context in which using the lent object does not count as the script's use, which would fill it."""
         self._users += 1
         self._set_class(is_trapped=False)
         try:
@@ -110,7 +110,7 @@ class Loan:
         self._done = 0
 
     def recall(self) -> None:
-        """The object is the script's again."""
+        """End the loan, and fill the script's own object with what the units' calls write to it."""
         if self.ref() is not None and not self.is_recalled:
             self.is_recalled = True
             self.fill()

@@ -34,13 +34,16 @@ def take_over(earlier: Capture, later: Capture) -> dict[Value, Value]:
 
 
 def fill_pending(pending: dict[Value, Value], device: torch.device) -> None:
-    """Once the earlier values are at hand."""
+    """Give the constants that stand for an earlier step's results their data, once this rank can compute it."""
     for constant, data in zip(pending.values(), compute(list(pending), device)):
         constant.data = data
 
 
 def before_pending(nodes: Iterable[Node], values: Sequence[Value]) -> list[Value]:
-    """The values, with the other inputs in place of each operation on a pending constant, such as a running sum."""
+    """What can be computed of these values before an earlier step's results are known.
+
+    An operation that needs such a result, as a running sum does, is replaced by its other inputs.
+    """
     blocked: set[Node] = set()
     for node in nodes:
         is_operation = node.call is None and not node.form.is_random
@@ -64,7 +67,7 @@ def copy_constants(recorder: Recorder) -> None:
 
 
 def compact(tensor: torch.Tensor) -> torch.Tensor:
-    """Without the copies that `expand` shows."""
+    """A view of the tensor in which each expanded dimension has size 1, so that no element repeats."""
     if 0 not in tensor.stride():
         return tensor
     return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]

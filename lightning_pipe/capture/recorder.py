@@ -50,7 +50,7 @@ class Recorder:
         self._anchor = torch.zeros((), requires_grad=True, device="cpu")
 
     def forget_weights(self) -> None:
-        """They have changed, so what follows from them from now on is another node."""
+        """Forget the weights' graph values after an update, so that later operations on them make new nodes."""
         self._weight_cells.clear()
 
     def clear(self) -> None:
@@ -70,7 +70,10 @@ class Recorder:
         return bool(self.written) and type(tensor) is not Deferred and _storage_of(tensor) in self.written
 
     def keep_old_buffers(self) -> None:
-        """Before writes reach them in mid-step. A later backward pass recomputes from what the step has read."""
+        """Copy the buffers that the graph has read, before the step's writes to them are applied in mid-step.
+
+        A later backward pass recomputes from what the step has read.
+        """
         written = {key for key, (tensor, _) in self.written_weights.items() if not isinstance(tensor, nn.Parameter)}
         for value in {each for node in self.nodes for each in node.ins if each.weight and id(each.kept) in written}:
             if value.kept is not None and not value.kept.is_meta:
@@ -136,7 +139,10 @@ class Recorder:
     # Nodes
 
     def add(self, form: Form, ins: Sequence[Value], grad: bool, call: Call | None = None, numbers: tuple = ()) -> Node:
-        """The same operation on the same values is one node, so a rank that has made it early has the others' graph."""
+        """Add a node to the graph, or reuse that of the same operation on the same values.
+
+        So a rank that has made a node early still has the same graph as the others.
+        """
         key = None if call or form.is_random else (form, grad, numbers, *ins)
         if (node := self._unique.get(key)) is None:
             node = Node(form, ins, grad, next(self.order), call, numbers)
@@ -156,7 +162,7 @@ class Recorder:
         return self.add(form, ins, grad).outs[0]
 
     def fresh(self, value: Value) -> Value:
-        """An alias that no other node shares."""
+        """A new alias of the value, whose node is never merged with an equal one."""
         alias = self.emit(aten.alias.default, value).node
         assert alias is not None
         self.nodes[-1] = alias.like([value], next(self.order))

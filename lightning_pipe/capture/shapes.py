@@ -25,7 +25,7 @@ class Shapes:
         self._elementwise: dict[Hashable, Form] = {}  # by all but the sizes
 
     def form(self, op: Any, tree: Tree, ins: tuple[Spec, ...], numbers: Sequence[float] = ()) -> Form | None:
-        """None if the shapes depend on the data."""
+        """The cached form of an operation on inputs of these shapes. None if its results' shapes depend on the data."""
         if (form := self._forms.get((op, tree, ins))) is None and (form := self._find(op, tree, ins, numbers)):
             if len(self._forms) >= _MOST_FORMS:
                 self._forms.clear()
@@ -33,7 +33,10 @@ class Shapes:
         return form
 
     def _find(self, op: Any, tree: Tree, ins: tuple[Spec, ...], numbers: Sequence[float]) -> Form | None:
-        """torch's meta kernels for elementwise operations take a millisecond, and other sizes need none."""
+        """Infer an operation's form. An elementwise one reuses what was found for other sizes.
+
+        torch's meta kernels for elementwise operations take a millisecond.
+        """
         shape = _broadcast_shape(ins) if torch.Tag.pointwise in getattr(op, "tags", ()) else None
         if shape is None:
             return _infer(op, tree, ins, numbers)

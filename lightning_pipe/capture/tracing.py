@@ -52,7 +52,10 @@ class Frame:
 
 
 class Tracing:
-    """The call gets aliases of its tensors, so that the trace has its own inputs, constants too."""
+    """One attempt to trace a call.
+
+    The call gets aliases of its tensors, so that the trace has its own inputs, constants too.
+    """
 
     def __init__(self, recorder: Recorder, call: DeferredCall, tree: Tree, tensors: Sequence[Tensor]) -> None:
         self._recorder, self._call, self._tree, self._tensors = recorder, call, tree, tensors
@@ -70,7 +73,10 @@ class Tracing:
         self._region = recorder.current_region()
 
     def run(self, opens_losses: bool) -> Form | None:
-        """None if the call has to stay open. `inline_result` then has what it returned."""
+        """Trace the call, and return its form.
+
+        None if it cannot be one node. `inline_result` then has what it returned.
+        """
         recorder, frame, first = self._recorder, self.frame, len(self._recorder.made)
         objects = [each.ref() if type(each) is Loan else each for each in self._call.objects]
         arguments = build(self._tree, iter(self._aliases), iter(objects))
@@ -136,7 +142,10 @@ class Tracing:
         return internals.map_only(Tensor, lambda each: originals.get(id(each), each), self._result)
 
     def _shares_memory(self, cells: list[Cell]) -> bool:
-        """A later write to such a result would have to reach an argument, a weight or another result."""
+        """Whether a result of the call shares memory with an argument, a weight or another result.
+
+        A later write to it would have to reach that too.
+        """
         roots = [cell.root for cell in cells]
         is_old = any(root in self._cells or root.value.node is None for root in roots)
         is_shared = any(cell.parent is None and roots.count(cell) > 1 for cell in cells)
@@ -177,13 +186,13 @@ class Tracing:
 
 
 def _weights_in(trace: Trace) -> set[str]:
-    """A unit may reach one that is not its own, through a plain attribute or a closure."""
+    """The names of all weights that a trace reads, also those reached through a plain attribute or a closure."""
     direct = {each.weight for node in trace.nodes for each in node.ins if each.weight is not None}
     return direct.union(*(node.call.weights for node in trace.nodes if node.call))
 
 
 def _steps_of(trace: Trace) -> list[tuple]:
-    """Without the names of its weights, so that blocks that are built alike have the same."""
+    """A trace's operations as plain tuples without the names of weights, so that blocks built alike compare equal."""
     numbers: dict[Value, object] = {each: index for index, each in enumerate(trace.ins)}
     steps = []
     for node in trace.nodes:
@@ -194,7 +203,10 @@ def _steps_of(trace: Trace) -> list[tuple]:
 
 
 def _copy(ins: list[Value], outs: list[Value], start: int, region: Hashable) -> Trace | None:
-    """Apart from the step's graph and the call's `region`. None if it reads a deferred tensor that is no argument."""
+    """Copy the nodes of a traced call out of the step's graph, as a trace of their own.
+
+    None if the call reads a deferred tensor that is no argument.
+    """
     copies = {each: Value(each.spec, None, each.grad) for each in ins}
     for each in copies.values():
         each.weights = None

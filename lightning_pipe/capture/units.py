@@ -119,7 +119,7 @@ def _call_of(module: nn.Module, name: str, with_hooks: bool) -> Callable[..., An
 
 
 def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """The module's own hooks belong to the step, and have run there."""
+    """Call the module's `forward`, compiled or not, without its hooks: those have already run in the step."""
     compiled = internals.compiled_call(module)
     return (module.forward if compiled is None or internals.has_forward_hooks(module) else compiled)(*args, **kwargs)
 
@@ -218,7 +218,10 @@ class Units:
         return item if loan.is_recalled or loan.is_filling else loan
 
     def _variant(self, callee: Callee, situation: Hashable, objects: list[Any]) -> tuple[Variant | None, bool]:
-        """With whether it is new. None if the call is to be opened."""
+        """The record of the callee's state whose guard still holds, or else a new one, and whether it is new.
+
+        None if the call is to be opened.
+        """
         may_open = callee.module is not None and not callee.is_sealed
         if may_open and (callee.failures.get(situation, 0) >= _MOST_FAILURES or (callee.is_open and objects)):
             return None, False
@@ -283,7 +286,10 @@ class Units:
     def _find_form(
         self, call: DeferredCall, tree: Tree, tensors: list[Tensor], ins: list[Value], is_new: bool
     ) -> tuple[Form | None, Tracing | None]:
-        """Without a form, the call is opened: it has been already if there is a tracing."""
+        """Find the call's form by a trace, or else by a probe, and return it with the tracing.
+
+        Without a form the call is to be opened. If there is a tracing, that has opened it already.
+        """
         variant, reason = call.version, Untraceable()
         loans = [each for each in call.objects if type(each) is Loan]
         if variant.is_traceable:
@@ -376,7 +382,7 @@ class Units:
         self._recorder.assign(tensor, value, is_differentiable)
 
     def _fill(self, call: DeferredCall, form: Form, ins: list[Value]) -> None:
-        """Make a call again, opened, for what it leaves in its arguments."""
+        """Repeat a unit's call, opened, so that it fills the objects among its arguments, such as a cache."""
         loans = [each for each in call.objects if type(each) is Loan]
         call.callee.is_open |= any(each.is_recalled for each in loans)
         objects = ((each.ref() or each.copy()) if type(each) is Loan else each for each in call.objects)

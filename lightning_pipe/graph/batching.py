@@ -20,7 +20,7 @@ class Cut(NamedTuple):
     rows: int
 
     def place_of(self, value: Value) -> Place:
-        """Of one of the node's results."""
+        """Where the batch dimension is in this result of the node."""
         assert value.node is not None
         return self.thread[len(value.node.ins) + value.node.outs.index(value)]
 
@@ -59,7 +59,7 @@ def _uses_in(nodes: Iterable[Node]) -> _Uses:
 def _flood(
     uses: _Uses, seed: Value, place: BatchDim, rows: int, judge: RowJudge, allows: Callable[[Node, Thread], bool]
 ) -> tuple[dict[Value, BatchDim], dict[Node, Thread]]:
-    """Spreads a place through the graph, forwards and backwards."""
+    """Propagate the batch dimension from one value through the graph, forwards and backwards."""
     places, threads, pending = {seed: place}, dict[Node, Thread](), deque([seed])
     while pending:
         value = pending.popleft()
@@ -80,7 +80,10 @@ def _flood(
 
 
 def follow_trace(trace: Trace, slot: int, place: BatchDim, rows: int, judge: RowJudge) -> Followed:
-    """The call's Python will run on a microbatch, so nothing inside it can be cut or joined."""
+    """Follow the batch dimension through a unit's trace, and find the nodes at which rows meet.
+
+    The call's Python will run on a microbatch, so nothing inside it can be cut or joined.
+    """
     edge = [*trace.ins, *trace.outs]
     places, threads = _flood(_uses_in(trace.nodes), edge[slot], place, rows, judge, lambda *_: True)
     made: dict[Value, Place] = {each: places.get(each) for each in trace.ins}
@@ -102,7 +105,10 @@ def follow_trace(trace: Trace, slot: int, place: BatchDim, rows: int, judge: Row
 
 
 def is_routed(nodes: Iterable[Node]) -> bool:
-    """Whether they make indices of floats, as a router does. Its sorting mixes rows, and a later step undoes that."""
+    """Whether the nodes compute indices from floats, as a router of experts does with `topk`.
+
+    Its sorting mixes rows, and a later step undoes that.
+    """
     return any(
         (node.form.trace is not None and is_routed(node.form.trace.nodes))
         or (node.form.name in ("topk", "argmax", "argmin", "sort", "multinomial", "max") and _makes_indices(node))
@@ -117,7 +123,10 @@ def _makes_indices(node: Node) -> bool:
 def find_batching(
     nodes: Sequence[Node], count: int, batch_rows: int, learning: Collection[Value], judge: Callable[[int], RowJudge]
 ) -> Batching:
-    """Cut into at most `count` microbatches. `judge` is given the count, and `learning` values get a gradient."""
+    """Find which nodes can run on microbatches, of which there are at most `count`, and along which dimension.
+
+    `judge` is given the count, and `learning` values get a gradient.
+    """
     computed = [node for node in nodes if node.outs and node.outs[0].weights is None]
     uses, heavy = _uses_in(computed), [node for node in computed if reads_weights(node)]
     cuts: dict[Node, Cut] = {}

@@ -27,7 +27,7 @@ class Span(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def spans(rows: int, count: int) -> Sequence[Span]:
-    """As even as can be, the larger ones first."""
+    """Divide the rows into `count` consecutive ranges, as even as can be, the larger ones first."""
     sizes = [rows // count + (index < rows % count) for index in range(count)]
     return tuple(Span(stop - size, size, rows) for size, stop in zip(sizes, accumulate(sizes)))
 
@@ -129,7 +129,7 @@ def _picker(tree: Tree) -> Callable[[Any], list[Any]]:
 
 
 def _as_strided(tensor: Tensor, form: Form) -> Tensor:
-    """Its arguments refer to the memory that the step saw, which began at its input."""
+    """Evaluate a recorded `as_strided`, after giving its input the memory layout that the step saw."""
     if tensor.stride() != form.ins[0].strides:
         tensor = form.ins[0].empty().copy_(tensor)
     (_, shape, strides, *offset), kwargs = build(form.tree, iter([tensor]))

@@ -85,7 +85,10 @@ def find_head(nodes: Sequence[Node], first: Node, cuts: Mapping[Node, Cut], want
 
 
 def _candidates(nodes: Sequence[Node], product: Node, cut: Cut | None) -> Iterator[tuple[BatchDim, int]]:
-    """Where the positions may be in a product's first dimension, and how many. Never where the rows are."""
+    """The ways in which sequence positions may lie in a product's flattened first dimension, with their count.
+
+    None of them overlaps the batch dimension.
+    """
     tokens, rows = product.outs[0].spec.shape[0], cut and cut.place_of(product.outs[0])
     shapes = (each.spec.shape for node in nodes for each in node.outs)
     found = {(prod(shape[:dim]), size) for shape in shapes for dim, size in enumerate(shape[:-1])}
@@ -132,7 +135,10 @@ def _shares_microbatches(
 
 
 def _member(node: Node, given: Mapping[int, tuple[Place, Positions]]) -> Member | None:
-    """`given` has what is known of some of its inputs or results, by their numbers."""
+    """The node as a part of a head, or None if it cannot run on slices of the positions.
+
+    `given` says where the positions are in some of its inputs or results, by their indices.
+    """
     slot, (place, window) = next(iter(given.items()))
     if node.call or node.form.is_random or any(each.hooks for each in node.outs) or not isinstance(place, BatchDim):
         return None

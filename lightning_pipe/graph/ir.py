@@ -120,7 +120,7 @@ class Form:
 
     @cached_property
     def name(self) -> str:
-        """That of an aten operation, in place or not."""
+        """The aten operation's bare name, such as `add` for `aten.add_.Tensor`. Empty for a call of a unit."""
         return self.label.removeprefix("aten.").partition(".")[0].rstrip("_") if self.op else ""
 
     @cached_property
@@ -201,7 +201,10 @@ _STOPPING_GRADIENTS = frozenset(
 
 
 def _keeps_to_weights(form: Form, ins: Sequence[Value]) -> bool:
-    """A weight may be scaled or masked. Applied to a constant, such as the batch, it gives an activation."""
+    """Whether an operation's result still counts as a weight, as a scaled or masked one does.
+
+    A weight that is applied to a constant, such as the batch, gives an activation instead.
+    """
     shapes = {each.spec.shape for each in ins if each.weights}
     is_elementwise = torch.Tag.pointwise in getattr(form.op, "tags", ()) or form.name in ("overwritten", "copy")
     return (is_elementwise and form.outs[0].shape in shapes) or all(each.weights or not each.spec.shape for each in ins)

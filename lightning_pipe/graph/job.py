@@ -43,7 +43,7 @@ class Job:
 
     @property
     def constants(self) -> list[Value]:
-        """What each rank has made for itself."""
+        """The job's inputs that depend on no weight, such as the batch. Each rank has made its own."""
         return [each for each in self.leaves if each.node is None and each.weight is None]
 
     def digest(self) -> int:

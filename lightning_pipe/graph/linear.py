@@ -47,7 +47,10 @@ class LinearTail(NamedTuple):
 def linear_tail(
     roots: Sequence[Value], learning: Collection[Value], phase: Collection[Node], cuts: Mapping[Node, Cut]
 ) -> LinearTail | Node:
-    """From the last `phase` on microbatches. If the loss is not linear in it, the node that is in the way."""
+    """The nodes from the last `phase` on microbatches to the loss, if the loss is linear in that phase's results.
+
+    Otherwise, the node that is in the way.
+    """
     later = ancestors(roots, lambda value: value.node in phase or value not in learning)
     dependent, terms, nodes = set[Value](), {each: None for each in roots if each.node in phase}, []
     for node in later:

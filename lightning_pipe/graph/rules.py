@@ -82,7 +82,7 @@ _PER_IMAGE = (
 
 
 def arguments(form: Form, tensors: Sequence[Any] | None = None) -> dict[str, Any]:
-    """An aten call's arguments by name, defaults included. Without `tensors`, their slots stand for them."""
+    """An aten call's arguments by name, defaults included. Without `tensors`, each tensor's index stands for it."""
     args, kwargs = build(form.tree, iter(range(len(form.ins)) if tensors is None else tensors), repeat(0.5))
     return arguments_by_name(form.op, args, kwargs)
 
@@ -93,7 +93,7 @@ def has_rule(form: Form) -> bool:
 
 
 def thread_through(form: Form, slot: int, place: BatchDim, rows: int) -> Thread | None:
-    """The thread on which the input or output number `slot` has this place."""
+    """Where the batch dimension is in all inputs and outputs of an operation, given where it is in one. Or None."""
     shapes = [spec.shape for spec in form.ins + form.outs]
     if isinstance(form.op, Scatter):
         return _through_scatter(form.op, slot, place, rows)
@@ -132,7 +132,10 @@ def _through_scatter(scatter: Scatter, slot: int, place: BatchDim, rows: int) ->
 
 
 def _labels(form: Form) -> tuple[Labels, Partial | None] | None:
-    """With what the results are if the rows' label is not among theirs."""
+    """Einsum-like labels for the dimensions of an operation's inputs and outputs, cached.
+
+    They come with how the microbatches' results combine if the outputs lack the batch dimension's label.
+    """
     if "labels" not in form.cache:
         form.cache["labels"] = _find_labels(form)
     return form.cache["labels"]

@@ -22,7 +22,7 @@ Slopes = Sequence[Tensor | None]
 
 
 class _Step(NamedTuple):
-    """A member as it runs on microbatches of one size."""
+    """A node of a head, prepared to run on microbatches of one size."""
 
     member: Member
     form: Form
@@ -64,7 +64,7 @@ class SlicedHead:
         raise TypeError("A sliced head is bound to the size of a microbatch, by `Sweep`.")
 
     def steps(self, size: int) -> list[_Step]:
-        """For a microbatch with so many rows."""
+        """The head's nodes, prepared to run on a microbatch of `size` rows."""
         if size not in self._steps:
             members = self.head.members
             last_use = {value: each for each in members for value in (*each.node.ins, *each.node.outs)}
@@ -83,7 +83,7 @@ class SlicedHead:
         return _Step(member, form, slots, places, any(each in self.learning for each in node.outs), spent)
 
     def slices(self, size: int) -> list[range]:
-        """As few as keep `most_bytes`."""
+        """The ranges of positions to compute at a time: as few as keep each tensor within `most_bytes`."""
         steps, share = self.steps(size), self.share
         largest = max(spec.nbytes for step in steps for spec in step.form.outs) * len(share) / self.head.positions
         tokens = steps[0].form.outs[0].shape[0] * len(share) // self.head.positions
@@ -92,14 +92,14 @@ class SlicedHead:
 
 
 def _in_microbatch(positions: Place, rows_place: Place, size: int, rows: int) -> Place:
-    """Rows that lie outside the positions in one dimension become fewer."""
+    """Where the positions are in a microbatch's tensor. It changes if they are flattened together with the rows."""
     if isinstance(positions, BatchDim) and isinstance(rows_place, BatchDim) and positions.dim == rows_place.dim:
         return positions._replace(outer=positions.outer // rows * size) if rows_place < positions else positions
     return positions
 
 
 class Sweep:
-    """A sliced head on one microbatch of `size` rows. `numbers` gives those of a member."""
+    """Runs a head slice by slice on one microbatch of `size` rows. `numbers` gives a node's float arguments."""
 
     def __init__(self, call: SlicedHead, size: int, numbers: Callable[[Node], tuple]) -> None:
         self._steps, self._numbers, self.slices = call.steps(size), numbers, call.slices(size)
@@ -189,7 +189,7 @@ class Sweep:
 
 
 def _gradient_so_far(value: Value, tensor: Tensor) -> Tensor | None:
-    """Of an input that is a transposed weight, if nothing has to see what is added to it."""
+    """The transposed `.grad` of the weight whose transpose this is, if slices may add to it directly. Else None."""
     weight = internals.view_base(tensor)
     is_transposed = value.node is not None and value.node.form.name == "t" and value.node.ins[0].weight is not None
     if not is_transposed or type(weight) is not torch.nn.Parameter or internals.has_gradient_hooks(weight):
@@ -208,7 +208,7 @@ def _part(tensor: Tensor, place: Place, span: Span) -> Tensor:
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
-    """In which slices are added up. One device rounds a sum over positions only once."""
+    """The dtype in which slices are summed: 32 bits or more, since one device rounds such a sum only once."""
     return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
 
 
@@ -227,7 +227,7 @@ def _added(total: Tensor | None, result: Result, spec: Spec) -> Tensor:
 
 
 def _gradients(results: Sequence[Result], leaves: Sequence[Tensor], slopes: Slopes) -> list[tuple[int, Tensor]]:
-    """Of one slice, by the numbers of the leaves."""
+    """Run one slice's backward pass, and return the gradient of each input that gets one, with its index."""
     roots = [each for each in results if each.tensor.requires_grad and slopes[each.number] is not None]
     slots = [slot for slot, each in enumerate(leaves) if each.requires_grad]
     if not (roots and slots):

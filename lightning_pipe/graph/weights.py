@@ -39,7 +39,7 @@ class Weights:
         self.rebind(self.tensors)
 
     def rebind(self, tensors: dict[str, Tensor]) -> None:
-        """Modules may replace their buffers at any time."""
+        """Take up the module's present tensors, since it may replace its buffers at any time."""
         self.tensors = tensors
         self.names = {id(tensor): name for name, tensor in tensors.items()}
 

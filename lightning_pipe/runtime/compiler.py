@@ -45,7 +45,7 @@ def compile_graph(graph: Graph, weights: Weights, layout: StageLayout, ranks: in
 
 
 def _alias(graph: Graph, value: Value) -> Value:
-    """A copy for one holder of a weight."""
+    """Add an alias of the value to the graph, which serves as the copy for one holder of a weight."""
     alias, specs = torch.ops.aten.alias.default, (value.spec,)
     form = Form(alias, str(alias), ONE_TENSOR, specs, specs, TENSOR)
     graph.nodes.append(node := Node(form, [value], False, graph.nodes[-1].order + 1 if graph.nodes else 0))
@@ -120,7 +120,10 @@ def _find_main(
 
 
 class _Compiler:
-    """Positions go round the layout's stages as often as needed. Each node takes the first that its inputs allow."""
+    """Assigns nodes to stages: each goes to the first stage that has its weights and inputs.
+
+    The order of stages repeats as often as the graph needs.
+    """
 
     def __init__(
         self, graph: Graph, weights: Weights, layout: StageLayout, ranks: int, cuts: dict[Node, Cut],
@@ -181,7 +184,7 @@ class _Compiler:
         return hosts
 
     def _piece(self, value: Value, place: object, cut: Cut) -> Value:
-        """The input of a node on microbatches."""
+        """A node's input as a microbatch sees it. If the input is whole, a node is added that cuts out the rows."""
         source = self._cuts.get(value.node) if value in self._positions else None  # type: ignore[arg-type]
         if not isinstance(place, BatchDim) or (source is not None and source.place_of(value) is not None):
             return value
@@ -195,7 +198,7 @@ class _Compiler:
         return self._pieces[key]
 
     def _holders(self, value: Value) -> frozenset[int]:
-        """The ranks on which it is, or can be computed from what is."""
+        """The ranks that have the value, or can compute it from what they have."""
         if value.weights is not None:
             return self._weights.hosts(value.weights) if value.weights else self._everywhere
         if value in self.resident:
@@ -212,7 +215,7 @@ class _Compiler:
         return position
 
     def _ground(self, value: Value, region: object) -> None:
-        """Have the first stage that can provide it, so that it can be handed on."""
+        """Assign a value that has no stage yet to the first that can provide it, so that it can be sent on."""
         if value not in self._positions:
             position = self._reach(0, self._holders(value))
             self._provide(value, position, region)
@@ -259,7 +262,7 @@ class _Compiler:
 
 
 def _ranks_between(first: int, last: int, size: int) -> Iterable[int]:
-    """On the shorter way round the ring."""
+    """The ranks that lie between two others, on the shorter way round the ring of ranks."""
     ahead = (last - first) % size
     step, distance = (1, ahead) if 2 * ahead <= size else (-1, size - ahead)
     return [(first + step * hop) % size for hop in range(1, distance)]

@@ -19,12 +19,15 @@ def is_join(node: Node | None) -> bool:
 
 
 def has_join(node: Node) -> bool:
-    """In its trace, at any depth."""
+    """Whether the node gathers the tensor ranks' shares of the logits, itself or anywhere in its trace."""
     return is_join(node) or (node.form.trace is not None and any(map(has_join, node.form.trace.nodes)))
 
 
 def on_shares(node: Node) -> tuple[list[Node], list[Value]] | None:
-    """A rewrite for an operation that reads joined shares. The node is changed in place, and so keeps its numbers."""
+    """Rewrite an operation on gathered logits so that it runs on each tensor rank's share. None if it cannot.
+
+    The node is changed in place, and so keeps its numbers.
+    """
     slot = next((slot for slot, each in enumerate(node.ins) if is_join(each.node)), None)
     form, has_hooks = node.form, any(each.hooks for each in (*node.ins, *node.outs))
     if slot is None or has_hooks or node.call or form.is_random or isinstance(form.op, (Scatter, OnShares)):

@@ -32,7 +32,10 @@ def _one_way(placement: tuple[int, ...], count: int) -> Schedule:
 
 
 class Executor:
-    """`schedule_of` gives the training schedule for a phase and a count of microbatches."""
+    """Performs this rank's forward and backward actions in the schedule's order, with their sends and receives.
+
+    `schedule_of` gives the training schedule for a phase and a count of microbatches.
+    """
 
     def __init__(self, topology: Topology, tracer: Tracer, schedule_of: Callable[[Phase, int], Schedule]) -> None:
         self._topology, self._tracer, self._schedule_of = topology, tracer, schedule_of

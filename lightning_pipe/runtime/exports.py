@@ -50,7 +50,7 @@ class Names:
         return self.of.get(value) in self.common
 
     def can_export(self, value: Value) -> bool:
-        """Not if it needs a call that only some ranks have made."""
+        """Whether the value's nodes can be sent to other ranks: not if it needs a call that only some have made."""
         return not any(node.call for node in ancestors([value], self.is_common))
 
     def export(self, values: Sequence[Value]) -> Export:
@@ -74,7 +74,7 @@ class Names:
         return Export(file.getvalue(), constants, targets)
 
     def rebuild(self, export: Export, device: torch.device) -> list[Value]:
-        """The targets, in this rank's graph."""
+        """Add the nodes that another rank has sent to this rank's graph, and return the values that it wants."""
         recorder, nodes, constants = self._recorder, list[Node](), [constant(each) for each in export.constants]
 
         def find(reference: Any) -> Value:

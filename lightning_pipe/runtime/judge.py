@@ -41,7 +41,10 @@ class Judge:
         self.unsplit: set[str] = set()  # kinds whose microbatches have not had the shapes that were predicted
 
     def thread(self, count: int, node: Node, slot: int, place: BatchDim, rows: int) -> Thread | None:
-        """On which the input or output number `slot` has this place, for `count` microbatches."""
+        """Where the batch dimension is in all of a call's inputs and outputs, given where it is in one.
+
+        None if the call cannot run on `count` microbatches.
+        """
         form, key = node.form, ("thread", slot, place, rows, count)
         if form.kind in self.unsplit:
             form.cache["reason"] = "its shapes depend on which rows are together"
@@ -139,7 +142,7 @@ class Judge:
         return True
 
     def _ignores(self, node: Node, other: Form, thread: Thread, size: int, rows: int) -> bool:
-        """Whether a call's result does not depend on those of its plain arguments that follow the count of rows."""
+        """Whether an untraced call's result stays the same when plain arguments such as `len(x)` change."""
         test = partial(row_tests.computes_alike, other=other)
         return node.form.trace is None and self._verdict("arguments", node, thread, rows, size, test) is True
 
@@ -184,7 +187,7 @@ class Judge:
 
 
 def most_microbatches(nodes: Iterable[Node], batching: Batching, batch_rows: int) -> int | None:
-    """The count at which each has two rows, if that would let more of the nodes be cut."""
+    """The count of microbatches that gives each two rows, if some call cannot be cut to one row. Otherwise None."""
     rows = min((each.rows for each in batching.cuts.values()), default=batch_rows)
     reasons = (node.form.cache.get("reason") for node in nodes if node not in batching.cuts)
     return rows // 2 if rows >= 4 and _DIFFERS_ON_ONE_ROW in reasons else None
@@ -195,7 +198,7 @@ def _without_rows(node: Node) -> Thread:
 
 
 def _has_indices(node: Node) -> bool:
-    """Computed ones, such as a router's choices."""
+    """Whether an input of the node is an integer activation, such as a router's choices."""
     return any(each.weights is None and each.spec.dtype in (torch.int32, torch.int64) for each in node.ins)
 
 
@@ -217,7 +220,10 @@ def _guesses(node: Node, slot: int, place: BatchDim, rows: int) -> Iterator[Thre
 
 
 def _essential(trace: Trace) -> dict[Node, Hashable]:
-    """Its steps, apart from what strides decide: `linear` adds its bias in the product, or after it."""
+    """A trace's operations, normalized so that traces compare equal if only their strides differ.
+
+    `linear`, for one, adds its bias in the product or after it.
+    """
     steps: dict[Node, Hashable] = {}
     for node in trace.nodes:
         if (product := _biased_product(node)) is not None and steps.get(product) == "mm":
@@ -238,7 +244,7 @@ def _biased_product(node: Node) -> Node | None:
 
 
 def _outline(trace: Trace) -> Hashable:
-    """The steps with their lines and plain arguments, but without shapes."""
+    """A signature by which to compare traces: operations, source lines and plain arguments, but no shapes."""
     steps: list[Hashable] = []
     for node in _essential(trace):
         steps += [_step(node, trace), node.line]

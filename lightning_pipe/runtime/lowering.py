@@ -95,7 +95,10 @@ class Graph:
 
 
 def _needless_aliases(job: Job) -> set[Node]:
-    """A unit that was traced and left open has them for its arguments, which would cross a cut beside the originals."""
+    """The alias nodes that can be dropped from a job.
+
+    A unit that was traced and left open has them for its arguments, which would cross a cut beside the originals.
+    """
     distinct = {*job.targets, *job.roots, *(value for _, value in job.writes)}
     distinct.update(each for node in job.nodes if node.call is not None for each in node.ins)
     aliases = (node for node in job.nodes if node.form.op is aten.alias.default and node.outs[0] not in distinct)
@@ -114,7 +117,7 @@ def _copy_leaf(value: Value) -> Value:
 
 
 class Lowering:
-    """All ranks of a replica use it in unison."""
+    """Rewrites a job's graph so that it can be cut into microbatches. All ranks of a replica use it together."""
 
     def __init__(
         self, retracing: Retracing, judge: Judge, hosts: Callable[[Sequence[str]], Collection[int]],
@@ -123,9 +126,10 @@ class Lowering:
         self._retracing, self._judge, self._hosts, self._slicing = retracing, judge, hosts, slicing
 
     def lower(self, job: Job, count: int, batch_rows: int, stages: Mapping[str, int] | None = None) -> Graph:
-        """For at most `count` microbatches. `batch_rows` is a guess at the size of the batch dimension.
+        """The job's graph, rewritten for at most `count` microbatches and with its heads in slices.
 
-        `stages` are those of the heads' shares, if there is a plan.
+        `batch_rows` is a guess at the size of the batch dimension. `stages` are those of the heads' shares, if there
+        is a plan.
         """
         graph, slicing = self._batched(job, count, batch_rows, self._must_open), self._slicing()
         if not (heads := heads_to_slice(graph, slicing)):
@@ -219,7 +223,7 @@ def _is_among(calls: Collection[object], node: Node) -> bool:
 
 
 def _count_labels(labels: torch.Tensor, *mean: Any) -> torch.Tensor:
-    """At least 1, so that a batch without labels has no gradient."""
+    """Count the labels that a mean loss divides by. At least 1, so that a batch without labels has no gradient."""
     return counted_labels(labels, CountedMean(*mean)).sum(dtype=torch.float32).clamp(min=1)
 
 

@@ -49,7 +49,10 @@ class Masking:
         self._made: list[Node] = []
 
     def __call__(self, node: Node) -> tuple[list[Node], list[Value]] | None:
-        """The node is changed in place, and so keeps its numbers."""
+        """Rewrite a node that reads `x[mask]` so that it works on all elements. None if it cannot.
+
+        The node is changed in place, and so keeps its numbers.
+        """
         slot = next((slot for slot, each in enumerate(node.ins) if is_selection(each.node)), None)
         if slot is None or (thread := self._thread(node, slot)) is None:
             return None
@@ -70,7 +73,7 @@ class Masking:
         ]
 
     def _selected(self, value: Value, flat: Value, mask: Value, spec: Spec) -> Value:
-        """For readers that the selection cannot be moved past."""
+        """Add a node that applies the mask after all, for readers that need only the selected elements."""
         form = Form(aten.index.Tensor, str(aten.index.Tensor), _BY_ONE_MASK, (value.spec, flat.spec), (spec,), TENSOR)
         selected = self._append(Node(form, [value, flat], self._beside.grad, 0))
         self._spread[selected] = _Spread(mask, value)
@@ -80,7 +83,10 @@ class Masking:
         return self._spread[selected].mask if selected in self._spread else selected.node.ins[1]  # type: ignore[union-attr]
 
     def _thread(self, node: Node, slot: int) -> tuple | None:
-        """None unless the selected elements stay apart and first, and gradients reach only what the mask selects."""
+        """Which of a node's inputs and outputs have the selected elements, if it could run on all elements instead.
+
+        None unless the selected elements stay apart and first, and gradients reach only what the mask selects.
+        """
         form, values, count = node.form, (*node.ins, *node.outs), node.ins[slot].spec.shape[0]
         if node.call or form.is_random or isinstance(form.op, Scatter) or any(each.hooks for each in values):
             return None

@@ -43,7 +43,7 @@ class _Microbatch(NamedTuple):
 
     @property
     def specs(self) -> list[Spec]:
-        """Of the inputs, and then of the results."""
+        """The shapes and dtypes of the node's inputs, and then of its results, on one microbatch."""
         values = (*self.node.ins, *self.node.outs)
         return [spec_in(each.spec, place, self.size, self.rows) for each, place in zip(values, self.thread)]
 
@@ -94,7 +94,10 @@ class Measuring:
         return usage if labels.isdisjoint(self._trials.tried) else usage._replace(trial=self._trial(part, usage))
 
     def _of_slices(self, part: _Microbatch, sweep: Sweep) -> Usage:
-        """From its first slice. One whose results are terms of the loss goes backward within its forward pass."""
+        """The time and memory of a sliced head, estimated from its first slice.
+
+        One whose results are terms of the loss goes backward within its forward pass.
+        """
 
         def function(tensors: list[Tensor]) -> Sequence[Tensor]:
             with OnMeta():
@@ -143,7 +146,10 @@ class Measuring:
     def _usage(
         self, part: _Microbatch, tensors: list[Tensor], weights: set[int], bind: Callable[[Meter], Function]
     ) -> Usage:
-        """Its keys are the numbers of the node's inputs and results. `weights` has the ids of a call's own."""
+        """Run a node under a meter, and return its time and memory.
+
+        Tensors are keyed by their index among its inputs and results. `weights` has the ids of a call's own.
+        """
         node = part.node
         arguments = [each for each, value in zip(tensors, node.ins) if value.weights]
         weights.update(map(id, arguments))

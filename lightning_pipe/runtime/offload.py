@@ -54,7 +54,10 @@ class _Load:
 
 
 class Offload(Tracer):
-    """For one batch. As a tracer, it learns which backward pass is next, and hands all on to `tracer`."""
+    """Moves one batch's saved activations to host memory, and brings them back for their backward pass.
+
+    As a tracer, it learns which backward pass is next, and hands all on to `tracer`.
+    """
 
     def __init__(self, tracer: Tracer, stream: torch.cuda.Stream, units: Collection[str]) -> None:
         self._tracer, self._stream, self._units = tracer, stream, units
@@ -104,7 +107,10 @@ class Offload(Tracer):
         return result
 
     def _send(self, load: _Load, saved: list[_Offloaded], module: nn.Module, shared: list[Tensor]) -> None:
-        """Weights, their casts, arguments and results are held elsewhere too, so moving them would free nothing."""
+        """Start to copy a call's saved tensors to the host.
+
+        Weights, their casts, arguments and results are held elsewhere too, so moving them would free nothing.
+        """
         weights = [*module.parameters(), *module.buffers()]
         staying = {storage_of(each) for each in (*weights, *shared) if not each.is_meta}
         casts = {tuple(sorted(each.shape)) for each in weights if each.dtype not in _HALVES}

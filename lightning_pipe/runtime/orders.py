@@ -8,7 +8,10 @@ from lightning_pipe.runtime.program import Phase, Program
 
 
 def describe_order(program: Program, rows: int, schedule_name: Callable[[Phase], str]) -> str | None:
-    """None for a program that does not pass the model, or has no backward pass and nothing in its way."""
+    """A phrase for the user on how a program takes its microbatches, and which barrier slows it, if any.
+
+    None for a program that does not pass the model, or has no backward pass and nothing in its way.
+    """
     phases, barrier = [each for each in program.phases if each.has_model], program.barrier
     if not phases or rows < 2:
         return None

@@ -27,13 +27,13 @@ class Training(Protocol):
         """The gradient of the loss."""
 
     def computing(self, only: Sequence[Tensor] | None = None) -> AbstractContextManager[None]:
-        """Around the pass whose gradients count."""
+        """A context for a backward pass whose gradients are kept for the optimizer."""
 
     def aside(self) -> AbstractContextManager[list[Tensor | None]]:
-        """Around a pass whose gradients may not count. The list has them afterwards."""
+        """A context for a speculative backward pass. Its gradients end up in the list, and not on the weights."""
 
     def add(self, gradients: Sequence[Tensor | None], factor: Tensor | None) -> None:
-        """Within `computing`, those that were set aside."""
+        """Add gradients that were set aside to the weights' own, times `factor`. Call it within `computing`."""
 
 
 class Pass(NamedTuple):

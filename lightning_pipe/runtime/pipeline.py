@@ -60,7 +60,10 @@ def unplanned_costs(phase: Phase) -> tuple[StageCost, ...]:
 
 
 class Pipeline:
-    """For one run. `tell` is given what rank 0 is to say."""
+    """A module spread over the ranks for one run, with its placement, its plan and its compiled programs.
+
+    `tell` is given what rank 0 is to say.
+    """
 
     placement_class = Placement
     trials_class = Trials
@@ -89,7 +92,7 @@ class Pipeline:
         self.forget_model()
 
     def forget_model(self) -> None:
-        """At the start, and when a hook has changed the module's structure."""
+        """Reset the traces, probes and programs: at the start, and when a hook has changed the module's structure."""
         placement, module = self.placement, self.placement.module
         recomputed = choose_recomputed(module, self.options.recomputed)
         # Operations on these are not aten's, on the ranks that hold them.
@@ -116,7 +119,7 @@ class Pipeline:
 
     @property
     def ranks(self) -> int:
-        """That it plans for."""
+        """The number of pipeline ranks that the plan is for."""
         return self.tuning.planner.ranks
 
     @property
@@ -131,7 +134,7 @@ class Pipeline:
 
     @property
     def needs_graph(self) -> bool:
-        """If not, a step runs as it is."""
+        """Whether steps must be captured. If not, a step runs as ordinary eager code."""
         return self._needs_plan or self.microbatches > 1 or bool(self.traces.recomputed)
 
     @property
@@ -150,7 +153,10 @@ class Pipeline:
     def stepping(
         self, kind: Hashable, batch: Any, rows: int, training: Training | None, parts: int = 1
     ) -> Iterator[Session]:
-        """If the step's batch is one of several `parts` of the loader's, it is not cut again."""
+        """A context for one call of a step, which gives its `Session`.
+
+        If the step's batch is one of several `parts` of the loader's, it is not cut again.
+        """
         if self._hooks_agreed != self.placement.closings:
             self._hooks_agreed = self.placement.closings
             self.traces.expect_hooks(frozenset().union(*gather(self.topology, self.traces.own_hooks())))
@@ -282,7 +288,7 @@ class Pipeline:
         return StageLayout(plan.layout.placement, stages, self.tuning.savings.recomputed, shares)
 
     def execute(self, passes: Sequence[tuple[Program, Pass]]) -> list[Run]:
-        """Several passes must be able to share a schedule."""
+        """Run the passes' programs on this rank. Several passes must be able to share a schedule."""
         topology, reentrant = self.topology, self.options.reentrant
         rank, device = topology.pipeline.rank, topology.device
         observed = self.tuning.observing(self.tracer) if passes[0][1].job.roots else nullcontext(self.tracer)

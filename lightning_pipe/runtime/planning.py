@@ -61,7 +61,7 @@ class Pin(NamedTuple):
 
 @dataclass
 class Planner:
-    """For one run, on a pipeline of `ranks` on this kind of `device`."""
+    """Chooses the plan of one run, for a pipeline of `ranks` on this kind of `device`."""
 
     placement: Placement
     options: Options
@@ -114,9 +114,9 @@ class Planner:
     def decide(
         self, pieces: list[Piece], cuttings: Sequence[Cutting], batch: int, is_training: bool
     ) -> Decision | None:
-        """The first cutting is the measured one, and `batch` is in bytes.
+        """Choose the plan and the count of microbatches. None if the step uses too little of the model to plan by.
 
-        None if the step uses too little of the model to plan by.
+        `cuttings` are the counts to choose from, the measured one first. `batch` is in bytes.
         """
         if not is_training:
             count = cuttings[0].microbatches
@@ -150,7 +150,7 @@ class Planner:
     def _choose(
         self, pieces: list[Piece], cuttings: Sequence[Cutting], timing: Timing | None, layout: Layout | None
     ) -> Decision:
-        """`layout` is kept if it can be made to fit."""
+        """Choose the fastest training plan that fits the memory. A given `layout` is kept if it can be made to fit."""
         pieces, overhead = (
             discounted(pieces) if timing is None else (timed(pieces, timing, self.machine), timing.overhead)
         )
@@ -201,7 +201,7 @@ class Planner:
         return Decision(plan, fit.cutting.microbatches, fit, is_tight)
 
     def _others(self, problem: Problem) -> Iterator[tuple[str, Problem]]:
-        """The problem under other settings, each with what the user would do."""
+        """The problem of fitting the memory under other options, each with the advice that would tell the user so."""
         options, update = self.options, self.options.update
         changes: dict[str, dict[str, Any]] = {}
         if options.offloads is False:
@@ -262,7 +262,7 @@ class Planner:
         return scheduled(microbatches, 1 if self.holds_all else self.window, self.ranks, self.options)
 
     def _time(self, decision: Decision, timings: Sequence[Timing]) -> list[float]:
-        """That the decision's order of actions would have taken in each batch."""
+        """The simulated time of a batch under this plan, for each of the measured timings."""
         plan, fit, times = decision.plan, decision.fit, []
         layout, costs, room = plan.layout, fit.costs if fit else plan.costs, fit.room if fit else None
         name, share = ("gpipe", 1.0) if self.holds_all else (layout.schedule, self.options.activation_memory)

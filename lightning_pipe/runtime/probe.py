@@ -31,7 +31,10 @@ _MOST_OUTLINES = 1 << 14
 
 
 class Outline(NamedTuple):
-    """What one run shows. Devices are named by their type, since another rank reads it."""
+    """What a probe's run shows of a call: the shapes of its results, and its side effects.
+
+    Devices are named by their type, since another rank reads it.
+    """
 
     result: Tree
     outs: list[tuple[tuple[int, ...], Any, torch.dtype, str]]
@@ -111,7 +114,7 @@ class Probe:
         )  # fmt: skip
 
     def _outline(self, call: DeferredCall, tree: Tree, ins: Sequence[Value], reason: Untraceable) -> Outline | str:
-        """Or why it has none."""
+        """Run the call to find its results' shapes and its side effects, or return the reason why that fails."""
         try:
             return self._try_sizes(call, tree, ins, reason)
         except RemoteWeightError:
@@ -186,7 +189,7 @@ class Probe:
 
 
 def _differs(now: Tensor, before: Tensor) -> bool:
-    """A kernel of its own may write without a new version."""
+    """Whether a call has changed the tensor. Contents count too, since a custom kernel may not raise the version."""
     if now is before or now.layout is not torch.strided:
         return False
     # DTensors would be compared over the whole job.

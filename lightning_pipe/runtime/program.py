@@ -51,7 +51,11 @@ class Phase:
 
 @dataclass(eq=False)
 class Program:
-    """The backward passes of the `main` phase can begin with its forward passes, from the slopes of the `tail`."""
+    """A job compiled to phases of stages.
+
+    The backward passes of the `main` phase can begin among its forward passes, since the `tail`, which leads from
+    its results to the loss, is linear.
+    """
 
     graph: Graph
     phases: list[Phase]

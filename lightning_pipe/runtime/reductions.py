@@ -16,7 +16,10 @@ _LARGEST_ERROR = {False: 1 / 1024, True: 1 / 64}  # that the best may have, in 3
 
 
 def find_reduction(sample: Sample, ignorable: Sequence[int]) -> RowReduction | None:
-    """`ignorable` are the numbers among its arguments that may be an `ignore_index`."""
+    """Test whether a fused loss is a sum, a mean over rows or a mean over labels. None if that cannot be told.
+
+    `ignorable` are the numbers among its arguments that may be an `ignore_index`.
+    """
     if (base := sample.finite_inputs()) is None:
         return None
     inputs = sample.all_mixed(base, sample.inputs(1), sample.halves[0])
@@ -52,7 +55,10 @@ def _possible_means(inputs: list[Tensor], slots: list[int], ignorable: Sequence[
 
 
 def _is_target(sample: Sample, slot: int) -> bool:
-    """A mask or a weight for each row could divide the sum. What varies and has the prediction's shape does not."""
+    """Whether an input of a loss is its target: it varies, and has the prediction's shape.
+
+    Anything else might be a mask or a weight for each row, which could divide the sum.
+    """
     ins = sample.node.ins
     is_like_prediction = any(each.grad and each.spec.shape == ins[slot].spec.shape for each in ins)
     return is_like_prediction and sample.inputs()[slot].unique().numel() > 2
@@ -82,7 +88,7 @@ def _reduction_shown(sample: Sample, inputs: list[Tensor], mean: CountedMean | N
 
 
 def _error(sample: Sample, whole: Outcome, halves: Sequence[Outcome], weights: Sequence[float]) -> float:
-    """The largest, over the loss and its gradients, if the halves count with these weights."""
+    """The largest relative error, over the loss and its gradients, of the weighted halves against the whole batch."""
     pairs = [(sum(weight * each.outs[0].double() for weight, each in zip(weights, halves)), whole.outs[0].double())]
     for slot, gradient in enumerate(whole.grads):
         own = [each.grads[slot] for each in halves]

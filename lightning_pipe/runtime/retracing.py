@@ -19,7 +19,7 @@ from lightning_pipe.runtime.samples import Trials
 
 
 class Retracing:
-    """A host for captures without data. All ranks of a pipeline use it in unison."""
+    """Captures a unit's call again, outside the step and without data. All ranks of a pipeline use it together."""
 
     is_waiting = False
 
@@ -60,7 +60,7 @@ class Retracing:
 
     @contextmanager
     def _capturing(self, call: DeferredCall) -> Iterator[Capture]:
-        """The block is left if the call wants data."""
+        """A context with a new capture, in the state that the call was made in. A read of data ends it early."""
         device = self._trials.topology.device
         capture = Capture(self._trials.weights(), self.traces, device, self)
         try:

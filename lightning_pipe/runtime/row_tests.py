@@ -43,7 +43,10 @@ class Sample:
         self.halves = Span(0, size // 2, size), Span(size // 2, size - size // 2, size)
 
     def inputs(self, variation: int = 0) -> list[Tensor]:
-        """Other variations have other rows of the batch, and activations that are larger and off centre."""
+        """Test inputs for the call: real data where this rank has it, and made-up activations otherwise.
+
+        Other variations have other rows of the batch, and activations that are larger and off centre.
+        """
         found = []
         for slot, (value, place) in enumerate(zip(self.node.ins, self.ins)):
             data, is_cut = self._trials.data_of(value), isinstance(place, BatchDim)
@@ -59,7 +62,7 @@ class Sample:
         return found
 
     def anywhere(self, is_true: object) -> bool:
-        """On any tensor rank. All must take the same branch, since the next run has collectives."""
+        """Whether it is true on any tensor rank. All must take the same branch, since the next run has collectives."""
         return any(self._trials.topology.tensor.distinct(bool(is_true), what="a test of rows"))
 
     def finite_inputs(self) -> list[Tensor] | None:
@@ -234,7 +237,10 @@ def _why_gradients_meet(sample: Sample, base: list[Tensor], kept: Span) -> str |
 
 
 def _why_not_linear(sample: Sample, base: list[Tensor]) -> str | None:
-    """What all rows share gets the sum of the microbatches' gradients."""
+    """Why the call's backward pass is not linear in its incoming gradient, or None if it is.
+
+    It must be, since what all rows share gets the sum of the microbatches' gradients.
+    """
     if sample.anywhere(not _is_zero(sample.run(base, lambda _, out: torch.zeros_like(out)).grads)):
         return "its backward pass adds a gradient of its own"
     places = [*sample.ins, *[None] * len(sample.call.weights)]

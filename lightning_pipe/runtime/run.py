@@ -26,7 +26,7 @@ class _Saved(NamedTuple):
 
 
 class Run:
-    """`gradients` are those of the job's roots."""
+    """One execution of a program on this rank, with its tensors. `gradients` are those of the job's roots."""
 
     def __init__(
         self, program: Program, job: Job, gradients: Sequence[Tensor], rank: int, device: torch.device, tracer: Tracer,
@@ -108,7 +108,7 @@ class Run:
         self.known[value] = tensor.requires_grad_(value in self._learning and phase is not self.program.main)
 
     def begin_backward(self, phase: Phase) -> None:
-        """Before that of a phase other than the main one."""
+        """Put the starting gradients on the losses that a phase other than the main one has made, for its backward."""
         for stage in (each for each in phase.stages if each.rank == self._rank):
             for value in (each for each, _ in stage.kept if each in self._seeds):
                 tensor = self.known[value]
@@ -167,11 +167,14 @@ class Run:
 
 
 def _compact(tensor: Tensor) -> Tensor:
-    """A slice, and even the scalar of a loss such as `mse_loss`, may hold the memory of a whole activation."""
+    """Copy a tensor whose storage is much larger than itself, so that the storage can be freed.
+
+    A slice, and even the scalar of a loss such as `mse_loss`, may hold the memory of a whole activation.
+    """
     is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
     return tensor.clone() if is_plain and tensor.untyped_storage().nbytes() > 2 * tensor.nbytes else tensor
 
 
 def _edge(tensor: Tensor) -> GradientEdge | None:
-    """It does not hold the tensor's memory."""
+    """The tensor's edge in the autograd graph, if any, from which a backward can start without keeping its memory."""
     return get_gradient_edge(tensor) if tensor.requires_grad else None

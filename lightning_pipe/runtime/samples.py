@@ -34,7 +34,7 @@ class Trials:
         self.tried: set[str] = set()  # the labels of the calls that have run
 
     def on_owner(self, call: Call, ins: Sequence[Value], trial: Callable[[], T]) -> T:
-        """Its result, or its error, on all ranks."""
+        """Run a trial on the rank that holds the call's weights, and give all ranks its result or its error."""
         pipeline, weights = self.topology.pipeline, self.weights()
         self.tried.add(call.label)
         names = call.weights or tuple(each.weight for each in ins if each.weight)[:1]
@@ -43,7 +43,10 @@ class Trials:
         return together(partial(self._beside_tensor_ranks, call, trial) if pipeline.rank == owner else _nothing, share)
 
     def _beside_tensor_ranks(self, call: Call, trial: Callable[[], T]) -> T:
-        """An error here may leave the others in a collective, or let them go on to the next."""
+        """Run a trial on all tensor ranks of the holder, so that all fail if one does.
+
+        An error here may leave the others in a collective, or let them go on to the next.
+        """
         if (tensor := self.topology.tensor).size == 1:
             return self._isolated(call, trial)
 
@@ -80,7 +83,7 @@ class Trials:
         ]
 
     def data_of(self, value: Value) -> Tensor | None:
-        """That of a constant, or of a weight that this rank holds."""
+        """The data of a value that this rank holds or can compute alone, such as a constant. Otherwise None."""
         if value.weight is not None:
             return None if value.kept is None or value.kept.is_meta else value.kept.detach()
         return compute([value], self.topology.device)[0] if is_at_hand(value) else None

@@ -48,7 +48,10 @@ class Guess(NamedTuple):
 
 
 class Session:
-    """`rows` is a guess at the size of the batch dimension. Without `training`, there are no backward passes."""
+    """One call of a step on this rank: its capture, and the passes that evaluate its graph.
+
+    `rows` is a guess at the size of the batch dimension. Without `training`, there are no backward passes.
+    """
 
     def __init__(self, pipeline: "Pipeline", kind: Hashable, batch: Any, rows: int, training: Training | None) -> None:
         self._pipeline, self._topology, self._training = pipeline, pipeline.topology, training
@@ -203,7 +206,7 @@ class Session:
         return list(dict.fromkeys(map(recorder.current, cells)))
 
     def _base_of(self, loss: Value) -> Value:
-        """What to guess in its place, which still holds if a factor changes."""
+        """The loss before its last scalings, which is the better guess for the next batch, as a factor may change."""
         scalings = scalings_of(loss) if self._pipeline.is_linear_in_gradients(self.kind) else []
         return next(each for each in scalings[-1].ins if each.grad) if scalings else loss
 
@@ -311,7 +314,7 @@ class Session:
         )
 
     def _factor(self, root: Value, gradient: Tensor) -> Tensor | None:
-        """By which the loss's gradients differ from those of the guess."""
+        """The factor that turns the gradients of the guessed loss into the real loss's, if one is needed."""
         assert self._guess is not None
         assert self._training is not None
         base, nodes = self._guess.root, scalings_of(root)

@@ -33,7 +33,7 @@ class Slicing(NamedTuple):
 
 
 def logits_bytes(nodes: Sequence[Node], first: Node) -> int:
-    """Of the largest copy, for the whole batch."""
+    """The bytes of the largest tensor among a head's logits and what is made of them, for the whole batch."""
     return max(each.spec.nbytes for node in touching_logits(nodes, first) for each in node.outs)
 
 
@@ -80,7 +80,7 @@ def slice_heads(
 
 
 def _shares(head: Head, label: str, count: int, stages: Mapping[str, int] | None) -> dict[str, range]:
-    """By their labels, which split points can name."""
+    """The range of positions of each share of a head, by a label that split points can name."""
     has_extremes = any(head.places[each][0] in (Partial.MAX, Partial.MIN) for each in head.outs)
     count = 1 if has_extremes else max(min(count, head.positions // FEWEST_POSITIONS), 1)
     labels = [label, *(f"{label}#{number}" for number in range(2, count + 1))]
@@ -123,7 +123,7 @@ def _sum(one: Value, other: Value) -> Node:
 
 
 def _insert(graph: "Graph", members: Sequence[Node], made: Sequence[Node]) -> None:
-    """In the place of the last member. Earlier nodes that need the head's results come after it."""
+    """Put new nodes where the head's last node was. Earlier nodes that need the head's results move after them."""
     end, later = graph.nodes.index(members[-1]), {each for node in made for each in node.outs}
     before, after = list[Node](), list[Node]()
     for node in (each for each in graph.nodes[:end] if each not in members):

@@ -57,7 +57,7 @@ class Binder:
         return found[::-1]
 
     def _sequence(self, steps: Sequence[Step], count: int, slope: Slope, lasting: set[Value]) -> list[Instruction]:
-        """Adds what the steps read to `lasting`."""
+        """Turn a stage's nodes into instructions that free values after their last use. Adds inputs to `lasting`."""
         found = []
         for step in reversed(steps):
             node = step.node
@@ -155,7 +155,10 @@ class Binder:
         return function
 
     def _misfit(self, step: Step, outs: Sequence[Tensor], specs: Sequence[Any]) -> list[Tensor]:
-        """The pass goes on with zeros, and is made again with this call on all rows."""
+        """Handle a call whose results have other shapes than predicted.
+
+        If its shapes depend on data, the pass goes on with zeros, and is made again with this call on all rows.
+        """
         if step.cut is None or not step.node.form.is_shaped_by_data:
             raise PipeError(
                 f"{step.node} returned the shapes {[tuple(each.shape) for each in outs]}, but the step was told "
@@ -166,7 +169,7 @@ class Binder:
 
 
 def _specs_of(form: Form, cut: Cut | None, size: int) -> Sequence[Spec]:
-    """Of the results, for a microbatch with so many rows."""
+    """The expected shapes and dtypes of a node's results, on a microbatch of `size` rows."""
     if cut is None:
         return form.outs
     if (specs := form.cache.get(key := ("specs", cut, size))) is None:
@@ -176,7 +179,7 @@ def _specs_of(form: Form, cut: Cut | None, size: int) -> Sequence[Spec]:
 
 
 def perform(instructions: Collection[Instruction], known: dict[Value, Tensor], microbatch: int) -> None:
-    """Changes the grad mode."""
+    """Run a stage's instructions on one microbatch, with their values in `known`. It leaves the grad mode changed."""
     for function, ins, outs, spent, grad, node in instructions:
         torch.set_grad_enabled(grad)
         try:

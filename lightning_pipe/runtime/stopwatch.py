@@ -108,9 +108,10 @@ def margins(laps: Sequence[Lap]) -> list[tuple[float, float]]:
 
 
 def timing_of(laps: Sequence[Lap], head: float, tail: float, recomputed: Collection[str]) -> Timing:
-    """Of one rank. The pipeline itself takes about `head` to begin an action and `tail` to end it.
+    """One rank's time for each unit, and the pipeline's overhead, from its timed actions.
 
-    Margins that are far longer hold glue, such as the loss. `recomputed` units are timed as if they were not.
+    The pipeline itself takes about `head` to begin an action and `tail` to end it. Far longer margins hold work outside
+    the units, such as the loss. `recomputed` units are timed as if they were not.
     """
     spent: dict[str, dict[Kind, float]] = defaultdict(lambda: defaultdict(float))
     runs: dict[tuple[str, Kind], set[int]] = defaultdict(set)

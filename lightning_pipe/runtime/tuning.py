@@ -32,7 +32,10 @@ _TIMED_BATCHES = 3  # after the first, which warms up
 
 
 class Tuning:
-    """For one run. Methods that say so are collective over the world, and rank 0 decides for all."""
+    """Makes one run's plan with the other ranks, and times its first steps to improve it.
+
+    Methods that say so are collective over the world, and rank 0 decides for all.
+    """
 
     def __init__(self, planner: Planner, topology: Topology) -> None:
         self.planner, self._topology = planner, topology
@@ -45,7 +48,10 @@ class Tuning:
     def decide(
         self, survey: Callable[[int], Survey], batch: int, optimizers: Sequence[Optimizer], is_training: bool
     ) -> Decision | None:
-        """Collective. `survey` takes a count of microbatches, and `batch` is in bytes."""
+        """Choose the plan, the count of microbatches and the slices of the heads. Collective.
+
+        `survey` measures the step for a count of microbatches, and `batch` is in bytes.
+        """
         planner, world = self.planner, self._topology.world
         if is_training and planner.limit is None and self._topology.device.type == "cuda":
             planner.limit = world.reduce_object(self._free_memory(optimizers), min, what="the free memory")
@@ -92,7 +98,7 @@ class Tuning:
             counts, count = [each for each in counts if each >= wanted], wanted
 
     def _slice_sizes(self, is_training: bool) -> list[float]:
-        """The most bytes of logits in a slice, from which a plan may choose. Whole logits are the fastest."""
+        """The limits on the bytes of logits in a slice that a plan may choose from, the largest and fastest first."""
         planner = self.planner
         limited = [max(planner.limit / _SLICES_IN_LIMIT, _FINEST_SLICE), _FINEST_SLICE] if planner.limit else []
         first = planner.pin.slicing[0] if planner.pin else math.inf if is_training or not limited else limited[0]
@@ -105,13 +111,16 @@ class Tuning:
 
     @property
     def slicing(self) -> Slicing:
-        """Before the plan, the finest is the only one that is sure to keep a limit."""
+        """How heads are sliced. Until there is a plan, a memory limit gets the finest slices, to be safe."""
         return self.planner.slicing or Slicing(_FINEST_SLICE if self.is_limited else math.inf)
 
     def _choose(
         self, survey: Survey, counts: list[int], batch: int, is_training: bool, _: object
     ) -> tuple[Decision | None, int | None, bool]:
-        """With the count of microbatches to survey next, if the decision's sizes were only scaled to it."""
+        """Have the planner decide from one survey.
+
+        Also gives the count of microbatches to survey next, if the decision's sizes were only scaled to it.
+        """
         planner, rows, measured = self.planner, survey.rows, math.ceil(survey.rows / survey.microbatches)
         planner.holds_all, planner.microbatches = survey.holds_all and is_training, counts[0]
         sizes = {min(count, rows): math.ceil(rows / min(count, rows)) for count in counts}
@@ -128,7 +137,7 @@ class Tuning:
 
     @property
     def counts(self) -> list[int]:
-        """Of microbatches, from which a plan for training may choose."""
+        """The counts of microbatches from which a plan for training may choose."""
         planner = self.planner
         is_free = planner.options.microbatches is None and self.is_limited
         return [planner.microbatches * factor for factor in (1, *_FINER * is_free)]
@@ -138,7 +147,10 @@ class Tuning:
         return self.planner.limit is not None and self.planner.limit < math.inf
 
     def _free_memory(self, optimizers: Sequence[Optimizer]) -> float:
-        """With what the plan will count already. Rounded down, so that most runs on a card plan alike."""
+        """The GPU memory that a plan may use: what is free, and what weights and optimizer state take already.
+
+        Rounded down, so that most runs on a card plan alike.
+        """
         device = self._topology.device
         tensors = [*self.planner.placement.module.parameters(), *self.planner.placement.module.buffers()]
         tensors += Arguments([list(each.state.values()) for each in optimizers], {}).tensors
@@ -225,7 +237,10 @@ class Tuning:
 
 
 def _needs_no_other(slicing: Slicing, decision: Decision) -> bool:
-    """Shares must be spread, with room to spare. Whole logits must not cost the fastest plan."""
+    """Whether this way to slice the heads is good enough, so that no other need be tried.
+
+    Shares must be spread, with room to spare. Whole logits must not cost the fastest plan.
+    """
     if slicing.shares == 1:
         return slicing.most_bytes < math.inf or not decision.is_tight
     rows = zip(decision.plan.layout.placement, decision.plan.stages)

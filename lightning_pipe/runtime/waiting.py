@@ -27,7 +27,10 @@ class Waiting:
 
 
 def can_share_schedule(program: Program) -> bool:
-    """Not with a barrier, before which all steps would keep their activations, nor if it may have to run again."""
+    """Whether several batches of this program may run as one schedule.
+
+    Not with a barrier, before which all steps would keep their activations, nor if it may have to run again.
+    """
     has_one_schedule = program.main is not None and (program.barrier is None or len(program.phases) == 1)
     return has_one_schedule and not program.may_misfit
 
@@ -57,7 +60,10 @@ def _can_follow(earlier: Program, later: Program) -> bool:
 
 
 def _stages_of_weights(program: Program) -> dict[str, set[int | None]]:
-    """The main phase's stages that read or write each. None stands for a use that needs the weight itself."""
+    """For each weight or buffer, the stages of the main phase that read or write it.
+
+    None stands for a use that needs the weight itself.
+    """
     found: dict[str, set[int | None]] = defaultdict(set)
     written = {value: name for name, _, value in program.writes}
     for phase in program.phases:

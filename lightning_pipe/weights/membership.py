@@ -27,7 +27,7 @@ Holders = dict[str, frozenset[int]]
 
 
 class _Tensors(dict):
-    """A dict of the module's tensors, in which their dependents (see `StoreCell`) can be looked up too."""
+    """A dict of the module's tensors by name, in which the copies that hooks have made of them can be looked up too."""
 
     dependents: dict[str, Tensor]
 

@@ -286,7 +286,10 @@ class Placement:
     def _transfers(
         self, tensors: Mapping[str, Tensor], holders: Holders, present: Mapping[str, list[int]]
     ) -> list[Delivery]:
-        """The sends that the placement needs. Ranks that were seeded alike have equal values, and need none."""
+        """The sends that bring tensors to their holders at setup, or after a hook has changed the model.
+
+        A new plan uses `move` instead. Ranks that were seeded alike have equal values, and need no sends.
+        """
         world, wanted = self.topology.world, {name: self._ranks(holders[name]) for name in present}
         copies = {name: sorted({ranks[0], *wanted[name].intersection(ranks)}) for name, ranks in present.items()}
         return [

@@ -43,7 +43,10 @@ class BranchSeed:
 
 
 class Kept:
-    """The seeds of each deferred branch. `overwriting` tells for each whether a node of its own may overwrite."""
+    """The gradients and operands from which the second half of a split backward starts each of its branches.
+
+    `overwriting` tells for each branch whether a node of its own may write over them.
+    """
 
     def __init__(self, overwriting: list[bool]) -> None:
         self.seeds: list[list[BranchSeed]] = [[] for _ in overwriting]
@@ -56,7 +59,7 @@ class Kept:
         self._exposed.append(seed)
 
     def protect(self, grads: object = None) -> None:
-        """Give the seeds memory that only they refer to. It serves as a node's hook."""
+        """Copy the kept tensors whose memory is shared, before a kernel can overwrite it. Used as a node's hook."""
         seeds, self._exposed = [each for each in self._exposed if each.is_intact], []
         by_storage: dict[tuple[int, int], list[tuple[BranchSeed, int]]] = defaultdict(list)
         for seed in seeds:
@@ -69,7 +72,7 @@ class Kept:
 
 
 def _copy(places: list[tuple[BranchSeed, int]]) -> None:
-    """Products with the same operand share its copy."""
+    """Replace these kept tensors by copies. Products with the same operand share one copy."""
     copies: dict[Hashable, Tensor] = {}
     for seed, slot in places:
         tensor = seed.tensors[slot]

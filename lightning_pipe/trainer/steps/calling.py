@@ -55,7 +55,11 @@ class StepCall:
         shares: Sequence[float],
         later: list[Callable[[], None]] | None,
     ) -> Any:
-        """`shares` are those that the replicas have of the rows, in training. `later` publishes the logged values."""
+        """Call the hook once on the whole batch, and join its loss and logged values over the replicas.
+
+        `shares` are those that the replicas have of the rows, in training. What publishes the logged values is added
+        to `later`, if that is given.
+        """
         pipeline, rows = self._pipeline, guess_rows(batch)
         whole = Microbatch(batch, rows, rows)
         step = partial(self._step, batch, gradients is not None and gradients.may_wait)

@@ -25,13 +25,13 @@ def require_example(module: LightningModule) -> None:
 
 
 def record(steps: Steps) -> dict[str, Any]:
-    """Collective over the pipeline."""
+    """The module's example input, its outputs and a tolerance, for a checkpoint. Collective over the pipeline."""
     example = move_data_to_device(steps.module.example_input_array, "cpu")
     return {"input": example, "outputs": _outputs(steps, example), "tolerance": _tolerance(steps)}
 
 
 def compare(steps: Steps, saved: dict[str, Any]) -> None:
-    """Collective over the pipeline."""
+    """Raise if the module's outputs differ from those saved in the checkpoint. Collective over the pipeline."""
     found, tolerance = _outputs(steps, saved["input"]), max(saved["tolerance"], _tolerance(steps))
     shapes, before = ([shape for shape, _ in each] for each in (found, saved["outputs"]))
     if shapes != before:

@@ -86,7 +86,10 @@ class BatchLog:
 
     @contextmanager
     def recording(self, part: Microbatch, terms: Terms | None) -> Iterator[None]:
-        """Around one call of the step. With `terms`, a value is that of the joined batch, and no mean of values."""
+        """A context that holds back the `self.log` calls of one call of the step.
+
+        Around one call of the step. With `terms`, a value is that of the joined batch, and no mean of values.
+        """
         self._part += 1
         hook, repeats = running_hook(self._module), Counter[str]()
 
@@ -132,7 +135,7 @@ class BatchLog:
         return _Record(given, value, batch_size, details, term, result)
 
     def find_formulas(self, read_fused_losses: Callable[[Sequence[Term]], None]) -> None:
-        """At the step's end, where all ranks of a replica are."""
+        """Find how each logged value combines over the replicas. All ranks of a replica call it at the step's end."""
         read_fused_losses([each.term for each in self._records.values() if each.term is not None])
         for record in self._records.values():
             with internals.without_overrides():
@@ -191,7 +194,10 @@ class BatchLog:
 
 
 def _formula_of(term: Term, reduction: str) -> Formula | None:
-    """None if `reduce_fx` says more about the value, as it does about `mean * len(x)`."""
+    """How a logged value is computed from sums and means over rows, by which the replicas join it.
+
+    None if that is unknown, or if `reduce_fx` says more about the value, as it does about `mean * len(x)`.
+    """
     if term.reduction in (Reduction.CONSTANT, Reduction.UNKNOWN):
         return None
     formula = Formula(term, is_loss=False)

@@ -26,7 +26,7 @@ class Manual:
 
     @contextmanager
     def optimizing(self, gradients: BatchGradients) -> Iterator[None]:
-        """Around the step."""
+        """A context for a manual step, in which each optimizer's `step` and `zero_grad` work on this rank's weights."""
         with ExitStack() as stack:
             stack.enter_context(self._updates.stepping_by_hand())
             if not self._pipeline.needs_graph:
@@ -95,7 +95,7 @@ class Manual:
 
 @contextmanager
 def _summing_backward_passes(gradients: BatchGradients) -> Iterator[None]:
-    """For a step without a graph."""
+    """A context for a manual step that is not captured, in which each backward call gets the strategy's handling."""
     own: Callable[..., None] = torch.autograd.backward
     is_running = False
 

@@ -153,7 +153,7 @@ class BatchMetrics:
                 self._results[id(each)] = each, MetricResult(*key, tuple(path))
 
     def origin(self, value: object) -> MetricResult | None:
-        """Of this very tensor."""
+        """The metric call that returned this very tensor, if any."""
         return self._results[id(value)][1] if id(value) in self._results else None
 
     def last_result(self, metric: Metric) -> Tensor | None:

@@ -153,7 +153,7 @@ class Steps:
         return call.on_batch(batch, gradients, shares, self.window.unpublished if is_in_window else None)
 
     def _shares(self, rows: int) -> list[float]:
-        """Of each replica's batch in the gradients. The parts of a batch have their own."""
+        """The weight of each replica's batch in the gradients, by its rows. All 1 if batches are cut into parts."""
         replicas = self.pipeline.topology.replicas
         if replicas.size == 1 or self._parts.are_wanted("training_step"):
             return [1.0] * replicas.size
@@ -202,7 +202,7 @@ class Steps:
             rank_zero_info(memory)
 
     def _tell(self, kind: Hashable, text: str) -> None:
-        """Once, however many shapes and programs it is true of."""
+        """Print a message about a step on rank 0, only once, however many shapes and programs it is true of."""
         if (key := (kind, text.partition(": ")[0])) not in self._told:  # the details may have sizes
             self._told.add(key)
             rank_zero_info(f"`{kind[0] if isinstance(kind, tuple) else kind}` {text}.")

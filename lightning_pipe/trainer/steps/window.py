@@ -71,7 +71,7 @@ class Window:
 
     @property
     def is_possible(self) -> bool:
-        """Under gpipe, all batches would keep their activations."""
+        """Whether accumulated batches can run as one schedule. Not under gpipe, which keeps all activations."""
         return self._pipeline.ranks > 1 and self._pipeline.options.schedule != "gpipe"
 
     def end_step(self, is_accumulating: bool) -> None:
@@ -94,7 +94,10 @@ class Window:
                 publish()
 
     def _read_logged(self, original: property, trainer: Trainer) -> Any:
-        """In a step, where no poll is to come, all replicas must read them."""
+        """The getter of the Trainer's logged metrics, which first runs the waiting steps and publishes their values.
+
+        Within a step, all replicas must read them.
+        """
         if trainer is self._trainer and self.unpublished and threading.get_ident() == self._thread:
             self.drain()
             with self._pipeline.closed() if self.unpublished else nullcontext():

@@ -40,7 +40,7 @@ class StoreCell:
 
     @property
     def is_known(self) -> bool:
-        """Whether its holder can answer for it."""
+        """Whether this rank can ask the holder for the data: by a shared id, or by the call that computes it."""
         return self.private is None and (self.key is not None or self.recipe is not None)
 
     @property
@@ -53,7 +53,7 @@ class StoreCell:
 
 
 class Handle(weakref.ref):
-    """A weak reference to a tensor of the script's, with the cell that it shows and the views that lead there."""
+    """A weak reference to a script's tensor, with its storage in the store and the view operations that lead to it."""
 
     __slots__ = ("address", "cell", "kind", "path", "pinned", "slot")
     address: int
@@ -69,7 +69,10 @@ class Handle(weakref.ref):
 
 @dataclass(frozen=True, repr=False)
 class Ref:
-    """A tensor among the arguments of a recipe. `source` is a key, a recipe, or None for what a view is taken of."""
+    """A reference to a tensor of the store that another rank can resolve, such as an argument of a recipe.
+
+    `source` is a storage's id, a recipe, or None for what a view is taken of.
+    """
 
     source: Any
     path: tuple["Recipe", ...] = ()
@@ -140,7 +143,7 @@ def follow(path: tuple[Recipe, ...], tensor: Tensor) -> Tensor:
 
 
 class Evaluator:
-    """An interpreter of `Ref`s, which runs each recipe once."""
+    """Computes the tensors that references stand for, and runs each recorded call only once."""
 
     def __init__(self, data_of: Callable[[Hashable], Tensor]) -> None:
         self._data_of = data_of

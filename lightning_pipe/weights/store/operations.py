@@ -166,7 +166,7 @@ class Operations:
     def _origin(
         self, call: StoreCall, outcome: InferredResult, result: Any, index: int | None, is_wanted: bool
     ) -> tuple[StoreCell, tuple[Recipe, ...]] | None:
-        """The cell that a result shows and the path to it, unless it is an ordinary tensor."""
+        """The storage in the store that a result belongs to, and the views that lead to it, or None."""
         index = None if result is None or isinstance(result, Tensor) else index
         if outcome.base is not None:
             base = call.tensors[outcome.base]

@@ -170,7 +170,7 @@ class WeightReader:
         return along({})
 
     def whole(self, cell: StoreCell, nbytes: int = 0) -> Tensor:
-        """The cell's whole value, in host memory."""
+        """Fetch the whole value of a storage in the store from its holders, into host memory."""
         if cell.private is not None:
             return cell.private
         check_room(cell.name, nbytes)
@@ -180,7 +180,7 @@ class WeightReader:
             return self.compute(Ref(cell.recipe)).cpu()
 
     def compute(self, ref: Ref) -> Tensor:
-        """Evaluate a reference on this rank, after fetching the cells that it begins with."""
+        """Compute a referenced tensor on this rank, after fetching the stored tensors that it is made from."""
         return Evaluator(lambda key: self.whole(self._find(key)))(ref)
 
 

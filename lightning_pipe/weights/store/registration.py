@@ -29,7 +29,7 @@ def close_stores(own: Store, tensors: Iterable[Tensor]) -> None:
 
 
 def enter(store: Store, tensor: Tensor, cell: StoreCell, slot: Hashable = None, path: tuple[Recipe, ...] = ()) -> None:
-    """Register a tensor as showing this cell, along with the script's views of it. All ranks give the same key."""
+    """Register a tensor, and the script's views of it, under a storage of the store with one id on all ranks."""
     table = store.table
     if (handle := table.find(tensor)) is not None and handle.cell is not cell and not handle.path:
         old = handle.cell
@@ -44,7 +44,7 @@ def enter(store: Store, tensor: Tensor, cell: StoreCell, slot: Hashable = None, 
 
 
 def replace_tensor(store: Store, old: Tensor, new: Tensor) -> None:
-    """Hand a registered tensor's cell to the tensor that the step has put in its place."""
+    """Register the tensor that a step has put in the place of another, such as a buffer, and drop the old one."""
     if (handle := store.table.find(old)) is not None and store.table.find(new) is None:
         store.table.give_slot(store.table.attach(new, handle.cell), handle.slot)
         handle.cell.data = None if isinstance(new, Remote) else new.detach()

@@ -148,7 +148,10 @@ class StoreState:
         return RankStatus(counts, frozenset(self.table.unused), "" in fresh)
 
     def _resolve(self, fresh: dict[str, list[StoreCell]], common: dict[str, int]) -> None:
-        """Before a write outdates their recipes, new dependents get a shared key if all ranks made them, or a value."""
+        """Settle the new copies of weights before a write changes what they were computed from.
+
+        Those that all ranks have made get a shared id. The others get their value now.
+        """
         self.table.fresh.clear()
         for digest, cells in fresh.items():
             for index, cell in enumerate(cells):
@@ -164,7 +167,7 @@ class StoreState:
             self.table.cells.pop(key, None)
 
     def localize(self, cell: StoreCell) -> None:
-        """Make a cell this rank's own.
+        """Make a copy of weights private to this rank, with its value fetched if need be.
 
         It becomes ordinary tensors, unless those would fill the device or are sharded.
         """

@@ -147,7 +147,7 @@ def _send(store: StoreState, kind: str, key: Any, source: Coordinates) -> None:
 
 
 def _rebind(store: StoreState, slot: Hashable, source: Coordinates, is_done: bool) -> None:
-    """Give a weight a new cell, after the ranks have assigned different or unknown things to its `.data`."""
+    """Register a new storage for a weight, after the ranks have assigned different or unknown things to its `.data`."""
     handle = store.table.slots[slot]
     weight: Any = handle()
     old = handle.cell
@@ -171,7 +171,7 @@ def _rebind(store: StoreState, slot: Hashable, source: Coordinates, is_done: boo
 
 
 def settle(store: StoreState, cell: StoreCell, data: Tensor | None) -> None:
-    """Make the cell's tensors show this data, or be proxies for it. Those of the module have been seen to."""
+    """Make a storage's tensors views of this data, or proxies if there is none. The module's own are left alone."""
     shown = cell.tensors()
     for handle, tensor in shown:
         if handle.slot is not None:

@@ -42,7 +42,7 @@ def is_followed(tensor: Any) -> bool:
 
 
 class Table:
-    """The store's index: a `Handle` for each tensor, and the cells by key."""
+    """The store's index: a `Handle` for each tensor, and each storage by the id that all ranks know."""
 
     def __init__(self, store: Any) -> None:
         self.handles: dict[int, Handle] = {}
@@ -63,7 +63,7 @@ class Table:
         return cell
 
     def attach(self, tensor: Tensor, cell: StoreCell, path: tuple[Recipe, ...] = ()) -> Handle:
-        """Register the tensor as a view of this cell."""
+        """Register the tensor as a view of this storage in the store."""
         if (handle := self.find(tensor)) is None:
             handle = self.handles[id(tensor)] = Handle(tensor, self._forget)
             handle.address, handle.kind, handle.slot = id(tensor), None, None

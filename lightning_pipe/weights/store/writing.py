@@ -37,7 +37,7 @@ def write(store: StoreState, calls: Sequence[StoreCall]) -> Any:
 
 
 def _extends_recipe(call: StoreCall) -> bool:
-    """Whether the call changes the whole of a dependent that the ranks have not agreed on yet."""
+    """Whether an in-place call can just be added to the record of a new copy of weights, without a rendezvous."""
     if len(call.written) != 1 or not call.targets or not _writes_first(call) or not call.has_recipe:
         return False
     handle = call.handles[0]

@@ -71,7 +71,7 @@ class TensorLayout:
                 check_width(f"{self.names[module]}.{key}", module.get_parameter(key), dim, self.size)
 
     def closed(self) -> set[nn.Module]:
-        """The modules that only their holders can run, and so must not become glue."""
+        """The modules that only their holders can run, and that must therefore never be opened."""
         styled = [module for module, style in self.styles.items() if style != REPLICATED]
         return {*styled, *self.regions, *(block for row in self.rows for block in row)}
 
@@ -121,7 +121,7 @@ class TensorLayout:
         return [part for part in region.modules() if part not in whole]
 
     def _callers(self, module: nn.Module) -> list[nn.Module]:
-        """The modules around it that have code, the nearest first."""
+        """The module's ancestors that have a `forward` of their own, and the root, the nearest first."""
         found = []
         while module is not self.root:
             module = self._parents[module]
@@ -169,7 +169,7 @@ class TensorLayout:
         return [region for region in regions if not self._is_glue(region)]
 
     def _is_glue(self, region: nn.Module) -> bool:
-        """Whether it is a whole network of pairs of layers, which the pipeline must be free to cut."""
+        """Whether a module is a whole network of colwise and rowwise pairs, which the pipeline must be free to cut."""
         is_glue = region is self.root or (region in self.opened and len(self._within(region, ROWWISE, SPLITTING)) > 1)
         if is_glue and head_counts(region):
             raise PipeConfigError(

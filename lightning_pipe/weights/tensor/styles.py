@@ -86,7 +86,7 @@ def _rows(module: nn.Module) -> int:
 
 
 def _is_unfit(module: nn.Module, style: Style, size: int) -> bool:
-    """Whether it cannot be divided, and need not be, since its neighbours see only whole tensors of it."""
+    """Whether a module cannot be divided in this style, and may stay whole: its neighbours see whole tensors."""
     if style == EXPERTS:
         return expert_count(module) % size != 0
     return style == GATHERING and not _can_take(module, GATHERING)
