@@ -108,7 +108,7 @@ class Terms(TorchFunctionMode):
         self._numbers: dict[int, tuple[float, Term]] = {}  # that `item` has returned
 
     def clear(self) -> None:
-        """The terms keep tensors alive."""
+        """Drop what was recorded of the step, since it keeps tensors alive."""
         self._terms.clear()
         self._sources.clear()
         self._numbers.clear()

@@ -180,7 +180,10 @@ def _write_all(file: int, data: memoryview, position: int) -> None:
 
 
 def _write_box(file: int, base: int, runs: Runs, blocks: Iterable[memoryview]) -> int:
-    """Returns the checksum from the box's first byte to its last, with zeros for the bytes between its stretches."""
+    """Write one box of a tensor to its stretches of the file, and return its checksum.
+
+    That runs from the box's first byte to its last, with zeros for the bytes between its stretches.
+    """
     starts, position, left, checksum = iter(runs), runs.start, 0, 0
     for block in blocks:
         while block:

@@ -79,7 +79,7 @@ def _request(arguments: argparse.Namespace, config: Config, chosen: Options, giv
 
 
 def _batch_size(config: Config, key: str) -> int:
-    """A class that the script fixes has no `init_args` in its keys."""
+    """The loader's batch size, at this key of the config. The key may leave out `init_args`."""
     section, _, rest = key.partition(".")
     for each in (key, f"{section}.init_args.{rest}") if all(key.split(".")) and " " not in key else ():
         if each in config.parsed and type(value := config.parsed[each]) is int:
@@ -115,7 +115,7 @@ def _ranking(request: SearchRequest, step: Rehearsed, found: Findings) -> str:
 
 
 def _left_out(found: Findings) -> list[str]:
-    """Each cause, with its first case."""
+    """A line of the report for each cause for which layouts were left out, with its first case."""
     causes = {cause: meshes for cause, meshes in found.left_out.items() if meshes}
     return [
         f"Left out {len(meshes)} for {cause}" + ("." if cause == MEMORY else f": {next(iter(meshes.values()))}")
@@ -140,7 +140,10 @@ def _nothing_found(request: SearchRequest, found: Findings) -> str:
 def _overrides(
     arguments: argparse.Namespace, config: Config, before: Options, request: SearchRequest, best: Simulated
 ) -> dict[str, Any]:
-    """Under `memory_limit`, training recomputes and offloads what it must, so no units are named."""
+    """The config's settings that give the best layout.
+
+    Under `memory_limit`, training recomputes and offloads what it must, so no units are named.
+    """
     candidate, cluster = best.candidate, request.cluster
     settings: dict[str, Any] = {f"{axis}_parallel_size": size for axis, size in candidate.mesh._asdict().items()}
     settings |= {"sharding": candidate.sharding, "num_microbatches": candidate.num_microbatches}

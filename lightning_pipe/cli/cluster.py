@@ -33,11 +33,11 @@ class Cluster:
     network_link: float
 
     def link(self, span: int) -> float:
-        """Within groups of so many adjacent ranks."""
+        """The bandwidth within groups of `span` adjacent ranks: a node's if they fit in one, or else the network's."""
         return self.node_link if self.per_node % span == 0 else self.network_link
 
     def describe(self) -> str:
-        """As the flags that set the figures."""
+        """The cluster's speeds, written as the command-line flags that set them."""
         machine = self.machine
         speeds = machine.memory_bytes, machine.host_bytes, self.node_link, self.network_link
         flags = [f"--{name}-bandwidth {speed / 1e9:g}GB" for name, speed in zip(_BANDWIDTHS, speeds) if speed]
@@ -80,7 +80,7 @@ def _bandwidth(arguments: argparse.Namespace, name: str, default: float) -> floa
 
 
 def _cards(arguments: argparse.Namespace, config: Config) -> tuple[int, int]:
-    """In all, and on each node."""
+    """The number of cards in all and on each node, from the flags or else the config."""
     if arguments.cards is not None:
         cards = options.count("--cards", arguments.cards, limits.CARDS)
         per_node = min(cards, _USUAL_NODE)

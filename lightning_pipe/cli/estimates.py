@@ -68,7 +68,10 @@ class Candidate(NamedTuple):
 
     @property
     def num_microbatches(self) -> int:
-        """The setting. The planner plans for no more than that, even if a window joins several batches."""
+        """The strategy's `num_microbatches` for this candidate.
+
+        The planner plans for no more than that, even if a window joins several batches.
+        """
         usual = Options().microbatch_count(self.mesh.pipeline)
         return max(self.microbatches, usual) if self.is_finest else self.microbatches
 
@@ -97,7 +100,10 @@ class _QuickPlanner(TargetPlanner):
 
 @dataclass(frozen=True)
 class Estimator:
-    """For one candidate. `pieces` are of its microbatch on one tensor rank, and `options` has its settings."""
+    """Estimates the time and memory of one candidate layout.
+
+    `pieces` are of its microbatch on one tensor rank, and `options` has its settings.
+    """
 
     candidate: Candidate
     step: Rehearsed
@@ -122,7 +128,7 @@ class Estimator:
         return max(held - self._limit * HEADROOM, 0), passes + max(exchange - work / ranks, 0)
 
     def roughly(self) -> tuple[float, float]:
-        """The same by the planner's quick estimate, with cuts of its choice."""
+        """The bytes over the limit and the seconds of a step, by the planner's quick estimate, with its own cuts."""
         pieces, overhead = discounted(self.pieces)
         longest, ending = max(counts := self._schedules), self._ending(pieces)
         repeats = sum(count * times for count, times in counts.items()) / longest
@@ -214,7 +220,10 @@ class Estimator:
         return 1 if self.options.update.sharding == "none" else self.candidate.mesh.data
 
     def _update_time(self, pieces: Sequence[Piece]) -> UpdateTime:
-        """It goes by whole weights, so the card counts as faster by as much as they are divided."""
+        """The estimator of the optimizer step's time in this layout.
+
+        It goes by whole weights, so the card counts as faster by as much as they are divided.
+        """
         machine, tensors = self.cluster.machine, self.placement.weights.tensors
         trained = [name for name, each in tensors.items() if each.requires_grad]
         whole = sum(size_in_bytes(tensors[name]) for name in trained)

@@ -15,7 +15,7 @@ from lightning_pipe.schedule import Schedule, StageCost, Timeline, build_schedul
 
 @dataclass(frozen=True)
 class PlanSummary:
-    """`peaks` is None for bare sizes."""
+    """What `plan` prints: the stages, the timeline and each rank's peak memory, which is None without a model."""
 
     stages: str
     timeline: Timeline

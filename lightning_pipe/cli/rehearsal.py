@@ -145,7 +145,7 @@ class _PlanningPipeline(Pipeline):
         raise _Planned(self._forecast(decision))
 
     def _program(self, plan: Plan) -> Program:
-        """The step's, on the target's ranks."""
+        """Compile the captured step under this plan, for the ranks of the job that is planned for."""
         job, rows, count = self._surveyed
         everywhere = dict.fromkeys(self.placement.pinned, frozenset(range(self.ranks)))
         weights = Weights(0, self.placement.weights.tensors, plan.holders | everywhere)
@@ -176,7 +176,7 @@ class _PlanningPipeline(Pipeline):
 
 
 def _tokens_in_a_row(batch: Any, rows: int) -> int | None:
-    """If the batch's largest tensor is a row of whole numbers for each of its rows."""
+    """The sequence length, if the batch's largest tensor is a matrix of token ids. Otherwise None."""
     tensors = [each for each in leaves(batch) if isinstance(each, torch.Tensor) and not each.is_nested]
     matrices = [each for each in tensors if each.ndim == 2 and len(each) == rows]
     counts = [each.shape[1] for each in matrices if each.dtype in (torch.int32, torch.int64)]

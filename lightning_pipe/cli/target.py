@@ -35,5 +35,5 @@ class TargetPlanner(Planner):
         return pieces if self.fixed is None else following(pieces, self.fixed)[0]
 
     def costs(self, fit: Fit, pieces: Sequence[Piece]) -> tuple[StageCost, ...]:
-        """Of the step's own stages. A fixed plan's order of actions goes by the weights' sizes instead."""
+        """Each stage's cost by the step's own pieces. A fixed plan's order of actions goes by weight sizes instead."""
         return stage_costs([each.repeating(fit.savings.recomputed) for each in self.in_order(pieces)], fit.layout.cuts)

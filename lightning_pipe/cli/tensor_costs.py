@@ -57,7 +57,7 @@ class Roles(NamedTuple):
 
 
 def roles_in(layout: TensorLayout, tensors: Mapping[str, Tensor]) -> Roles:
-    """A table has the role of the head that may be tied to it."""
+    """How a tensor-parallel plan divides each weight. An embedding counts as the head that may be tied to it."""
     names, divided = {id(each): name for name, each in tensors.items()}, layout.divisions()
     experts = {part for module, style in layout.styles.items() if style == styles.EXPERTS for part in module.modules()}
     weights = {
@@ -166,7 +166,7 @@ class _Following(Simulation):
         self._forward, self._backward = self._forward + size * forward, self._backward + size * backward
 
     def _stand_in(self, node: Node, tensors: list[Tensor]) -> Sequence[Tensor]:
-        """For an autograd function, which is priced by its operands."""
+        """Price an autograd function by its operands, and return meta tensors in place of its results."""
         self._meter.run_kernel(lambda _: None, (tensors,), {})
         return [each.spec.empty("meta").requires_grad_(each.grad).clone() for each in node.outs]
 
@@ -230,7 +230,7 @@ class SharesFinder:
 def divided_pieces(
     pieces: Sequence[Piece], shares: Mapping[str, UnitShares], size: int, link: float, microbatches: int
 ) -> list[Piece]:
-    """As one of `size` tensor ranks has them. The pieces are one of the batch's `microbatches`.
+    """The pieces' costs as one of `size` tensor ranks has them, for one of the batch's `microbatches`.
 
     Collectives go round a ring at `link` bytes per second, and no computing hides them.
     """
@@ -270,7 +270,7 @@ def divided_pieces(
 
 
 def scaled_pieces(pieces: Sequence[Piece], scale: float) -> list[Piece]:
-    """For a microbatch that is `scale` times as large."""
+    """The pieces with their costs scaled to a microbatch that is `scale` times as large."""
 
     def scaled(call: Usage) -> Usage:
         share = scale + (1 - scale) * min(call.fixed_time / (call.cost.time or 1), 1)
@@ -292,7 +292,7 @@ def _resized(call: Usage, times: Mapping[str, float], inner: float, sizes: Mappi
 
 
 def _with_calls(piece: Piece, calls: list[Usage], sent: float) -> Piece:
-    """Its cost changes as that of its calls has."""
+    """A copy of the piece with these calls, whose cost changes in proportion to theirs."""
     changed = {}
     for name in (*_TIMES, "activation"):
         old, new = (sum(getattr(call.cost, name) for call in each) for each in (piece.calls, calls))

@@ -115,6 +115,6 @@ class UnbuiltTrials(Trials):
 
 
 def read_zeros(values: Sequence[Value]) -> None:
-    """In place of a pass through the model."""
+    """Give the values zeros as their data, in place of a pass through the model."""
     for each in values:
         each.data = torch.zeros((), dtype=each.spec.dtype, device=each.spec.device).expand(each.spec.shape)

@@ -207,7 +207,10 @@ def serving_promptly() -> Iterator[None]:
 
 
 def _address_towards_master() -> Iterator[str]:
-    """Connecting a datagram socket chooses an interface, and sends nothing."""
+    """This machine's address on the route to `MASTER_ADDR`, unless it is a loopback one.
+
+    Connecting a datagram socket chooses an interface, and sends nothing.
+    """
     with contextlib.suppress(OSError, KeyError), socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect((os.environ["MASTER_ADDR"], 1))
         if not (address := probe.getsockname()[0]).startswith("127."):

@@ -44,7 +44,7 @@ def _validate(sizes: tuple[int, int, int], device: torch.device, backend: str) -
 
 
 def _check_same_sizes(holders: Mapping[tuple[int, int, int], list[int]]) -> None:
-    """Ranks that build different groups would wait for each other in vain."""
+    """Raise unless all ranks were given the same axis sizes. With different groups they would wait in vain."""
     for sizes, (rank, *_) in holders.items():
         for name, first, own in zip(DIMENSIONS, next(iter(holders)), sizes):
             if own != first:

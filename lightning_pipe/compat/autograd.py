@@ -40,7 +40,7 @@ def run_engine(
 
 
 def expected_shape(edge: Any) -> tuple[int, ...]:
-    """Of the gradient that goes along an edge."""
+    """The shape of the gradient that goes along an edge of the autograd graph."""
     return tuple(edge.node._input_metadata[edge.output_nr].shape)
 
 

@@ -21,7 +21,7 @@ def more_recompiles() -> AbstractContextManager:
 
 
 def _context_of(frame: FrameType | None) -> Any:
-    """That of the innermost wrapper among the callers, which can wrap another function alike."""
+    """The context of the innermost `torch.compile` wrapper among the callers, which can wrap another function alike."""
     while frame is not None and not (frame.f_code.co_name in _WRAPPERS and frame.f_globals["__name__"] == _FRAMES):
         frame = frame.f_back
     return None if frame is None else frame.f_locals["self"]
@@ -52,7 +52,7 @@ def check_compiler_config(config: dict[str, Any] | None, name: str) -> None:
 
 @contextmanager
 def refusing_cuda_graphs(name: str, device: str) -> Iterator[None]:
-    """Around a unit's call, so that it covers any compiled function that the unit reaches."""
+    """A context for a unit's call, in which any compiled function that would use CUDA graphs is refused."""
     frames: Any = import_module(_FRAMES)
     choose = frames._callback_from_stance
 

@@ -270,7 +270,7 @@ map_only: Callable[..., Any] = _pytree.tree_map_only
 
 
 def replace_instances(kind: type, replace: Callable[[Any], Any], tree: Any) -> Any:
-    """Even if they are containers themselves."""
+    """A copy of the tree with each instance of `kind` replaced, even if it is a container itself."""
     return map_only(kind, replace, tree, is_leaf=lambda each: isinstance(each, kind))
 
 
@@ -318,7 +318,7 @@ def submodule_table(module: torch.nn.Module) -> Any:
 
 
 def has_memory(tensor: Tensor) -> bool:
-    """A wrapper around other tensors, such as a quantized weight, has none of its own."""
+    """Whether the tensor has memory of its own. A wrapper around others, such as a quantized weight, has none."""
     return not _python_dispatch.is_traceable_wrapper_subclass(tensor)
 
 

@@ -68,14 +68,14 @@ class BaseStrategy(ParallelStrategy):
 
     @abstractmethod
     def choose_launcher(self) -> ScriptLauncher | None:
-        """Called when the Trainer is built."""
+        """The launcher of the other ranks' processes, if any. Called when the Trainer is built."""
 
     @override
     def _configure_launcher(self) -> None:
         self._launcher = self.choose_launcher()
 
     def script_launcher(self, environment: ClusterEnvironment, per_node: int, nodes: int) -> ScriptLauncher:
-        """The Trainer ends the other ranks on Ctrl-C only if it knows the launcher's class."""
+        """Lightning's own launcher of subprocesses, since the Trainer ends ranks on Ctrl-C only for that class."""
         return counterpart(ScriptLauncher, namespace_of(self))(environment, per_node, nodes)
 
     @override
@@ -259,7 +259,7 @@ def is_time_to_validate(trainer: Trainer) -> bool:
 
 
 def _last_validation(trainer: Any) -> float:
-    """The clock starts when the training loader is set up, if that has any batch."""
+    """The time of the last validation. Infinity until the training loader is set up and has a batch."""
     has_batches = trainer.train_dataloader is not None and trainer.num_training_batches
     return trainer._last_val_time if has_batches else math.inf
 

@@ -86,7 +86,7 @@ def module_calls_routed(route: Callable[..., Any], is_wanted: Callable[[], bool]
 
 @contextmanager
 def without_device_syncs() -> Iterator[None]:
-    """Around a trace, which has started no work to wait for."""
+    """A context in which device syncs do nothing: for a trace, which has started no work to wait for."""
     with replaced(torch.cuda, "synchronize", _skip), replaced(torch.accelerator, "synchronize", _skip):
         yield
 

@@ -79,7 +79,7 @@ class Reducer:
         self._early = _buckets(each for each in self._parameters if rows[id(each)] == [_DENSE, False])
 
     def _describe(self, parameter: Tensor) -> tuple[int, bool]:
-        """The kind of its gradient, and whether it is unfit to start early."""
+        """The state of a parameter's gradient, such as dense or missing, and whether its sum must not start early."""
         arrivals = self._arrivals.get(id(parameter), 0)
         if parameter.grad is None:
             return _NONE, True

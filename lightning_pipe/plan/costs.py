@@ -169,7 +169,10 @@ class Meter(DispatchMode):
     def usage(
         self, cost: StageCost, trainable_bytes: int, given: Mapping[int, Tensor], results: Mapping[int, Tensor]
     ) -> Usage:
-        """Frees what was saved. `given` are the arguments that are no weights. They and the results go by numbers."""
+        """The time and memory of the measured call. It frees what the call has saved.
+
+        `given` are the arguments that are no weights. They and the results are keyed by index.
+        """
         passes = sum(map(bool, (cost.forward, cost.input_grad, cost.weight_grad)))
         fixed = passes * (self.operations / self._machine.operations + self._weight_bytes / self._machine.memory_bytes)
         fixed += 3 * trainable_bytes / self._machine.memory_bytes
@@ -193,7 +196,7 @@ class Meter(DispatchMode):
 
 
 def _product_flops(rows: Tensor, matrix: Tensor, is_indexed: bool) -> int:
-    """Indices beside a stack of matrices send each row to one of them, as to an expert."""
+    """The FLOPs of a matrix product. If `is_indexed`, each row meets only one matrix of a stack, as with experts."""
     shape = matrix.shape[-2:] if is_indexed and matrix.ndim == 3 else matrix.shape
     if (packed := quantization_of(internals.view_base(matrix))) is not None:
         shape = torch.Size(packed.shape)
@@ -202,7 +205,7 @@ def _product_flops(rows: Tensor, matrix: Tensor, is_indexed: bool) -> int:
 
 
 def _attention_flops(inputs: list[Tensor], indices: list[Tensor]) -> int:
-    """Zero unless they begin with a query, a key and a value, apart or in one tensor."""
+    """The FLOPs of attention, if the inputs begin with a query, a key and a value, apart or in one tensor. Else 0."""
     offsets = next((each for each in indices if each.ndim == 1 and len(each) > 1), None)
     query, key, value = ([each.shape for each in inputs] + [torch.Size()] * 2)[:3]
     for packed, dimension in ((5, 2), (4, 1))[: 1 + (offsets is not None)]:

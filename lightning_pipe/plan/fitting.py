@@ -73,7 +73,7 @@ class Fit:
 
 
 class _Estimate(NamedTuple):
-    """Lower is better."""
+    """A quick score of a layout, first by its bytes over the limit and then by its time. Lower is better."""
 
     excess: float  # over the limit, with all that could be saved
     time: float
@@ -82,7 +82,10 @@ class _Estimate(NamedTuple):
 
 @dataclass(frozen=True)
 class Problem:
-    """With `layout`, the stages are given. With `holders`, so is the place of each weight."""
+    """The search for the fastest plan that fits a memory limit, with all its inputs.
+
+    With `layout`, the stages are given. With `holders`, so is the place of each weight.
+    """
 
     pieces: Sequence[Piece]
     sizes: Sizes
@@ -105,12 +108,12 @@ class Problem:
         return scheduled(cutting.microbatches, 1 if self.holds_all else self.window, self.ranks, self.options)
 
     def as_it_is(self, layout: Layout, costs: Sequence[StageCost]) -> Fit:
-        """With no regard for the limit."""
+        """The time and memory of this layout as it stands, with no regard for the limit."""
         offloaded = [call.unit for piece in self.pieces for call in piece.calls if call.unit and self.options.offloads]
         return self._follow(layout, self.cuttings[0], tuple(costs), Savings(offloaded=frozenset(offloaded)), None)
 
     def solve(self) -> Fit:
-        """The fastest that fits, or else the smallest."""
+        """The fastest plan that fits the memory limit, or else the smallest."""
         fits, ranking = list[Fit](), self._ranking()
         for layout, cutting in ranking[: 2 * _BUILT]:
             if sum(fit.needed <= self.limit for fit in fits) < self.compared:
@@ -134,7 +137,10 @@ class Problem:
         return max(rank_totals(layout.placement, moved)) / (self.machine.host_bytes or math.inf)
 
     def smallest(self) -> Fit:
-        """It does not depend on the limit, so a limit that it needs can be promised to work."""
+        """The plan that needs the least memory.
+
+        It does not depend on the limit, so a limit that it needs can be promised to work.
+        """
         return self._smallest
 
     @cached_property
@@ -198,7 +204,7 @@ class Problem:
 
     @cached_property
     def _first_batch(self) -> float:
-        """Passes before the plan have the smallest microbatches."""
+        """The bytes that the passes before the plan need, which have the smallest microbatches."""
         return first_batch_memory(self.pieces, self.cuttings[-1].scale)
 
     def _costs(self, layout: Layout, cutting: Cutting, savings: Savings) -> tuple[StageCost, ...]:
@@ -213,7 +219,10 @@ class Problem:
     def _estimate(
         self, layout: Layout, cutting: Cutting, margins: Sequence[float] | None = None
     ) -> tuple[_Estimate, Savings, list[float]]:
-        """Also what to save, and each rank's room for activations. `margins` are bytes that ranks must keep free."""
+        """A layout's quick score, the units to offload or recompute, and each rank's room for activations.
+
+        `margins` are bytes that ranks must keep free.
+        """
         count, placement, costs = self._count(cutting), layout.placement, self._costs(layout, cutting, Savings())
         stages = stage_memories(self.pieces, layout, self.sizes, Savings(), cutting.scale)
         loads = rank_totals(placement, [cost.time + 2 * self.overhead for cost in costs])
@@ -283,7 +292,7 @@ class Problem:
         return best
 
     def _build(self, layout: Layout, cutting: Cutting) -> Fit:
-        """Where the estimate was too hopeful, a rank keeps more free and chooses again."""
+        """Build a layout's schedule and follow its memory. If that passes the limit, try again with more kept free."""
         margins, fits = [0.0] * self.ranks, []
         for attempt in range(_TIGHTENINGS):
             _, savings, room = self._estimate(layout, cutting, margins)

@@ -25,7 +25,7 @@ class WeightSize(NamedTuple):
 
 @dataclass(frozen=True)
 class Sizes:
-    """All that does not depend on the microbatches."""
+    """The sizes and settings that bear on a rank's memory and do not depend on the microbatches, such as weights."""
 
     weights: Mapping[str, WeightSize]
     unplaced: int = 0  # the tensors that every rank has
@@ -66,7 +66,7 @@ class RankMemory(NamedTuple):
 
 @dataclass
 class StageMemory:
-    """For one microbatch."""
+    """The bytes that one microbatch needs on a stage, at the moments of its forward and backward pass."""
 
     activation: float = 0.0
     deferred: float = 0.0  # in place of that, between the halves of a split backward
@@ -128,7 +128,10 @@ def _through_calls(
     calls: Sequence[Usage], size_of: Mapping[Hashable, float], held: set[Hashable], savings: Savings, scale: float,
     received: float,
 ) -> StageMemory:  # fmt: skip
-    """Adds the tensors that the calls save to `held`. The stage begins with `received` bytes."""
+    """A stage's memory for one microbatch, found by going through its calls in order.
+
+    Adds the tensors that the calls save to `held`. The stage begins with `received` bytes.
+    """
     memory, live, moving = StageMemory(forward=received, early=received), received, 0.0
     for call in calls:
         is_recomputed, inner = call.is_recomputed or call.unit in savings.recomputed, call.inner * scale
@@ -206,7 +209,7 @@ def before_training(holders: Mapping[str, Collection[int]], sizes: Sizes, ranks:
 def peak_memories(
     schedule: Schedule, stages: Sequence[StageMemory], resting: Sequence[RankMemory], sizes: Sizes
 ) -> list[RankMemory]:
-    """`resting` is what `between_batches` gives."""
+    """Each rank's memory at its fullest moment under a schedule. `resting` is what `between_batches` gives."""
     peaks = []
     for order, on_the_way, rest in zip(schedule.actions, _messages_held(schedule, stages), resting):
         peak, live, casts, leaving, flying = rest, 0.0, 0.0, 0.0, Counter[int]()

@@ -45,7 +45,7 @@ class Piece:
 
 
 class Measured(NamedTuple):
-    """A node with its usage, whose keys are the numbers of its inputs and results, and their bytes in a microbatch."""
+    """A node with its measured time and memory, and the bytes of its tensors on one microbatch."""
 
     node: Node
     usage: Usage
@@ -53,7 +53,7 @@ class Measured(NamedTuple):
 
 
 def _usages(measured: Sequence[Measured]) -> list[Usage]:
-    """Their keys are numbers, of which a tensor and its views have one."""
+    """The nodes' time and memory, with one id for each tensor and its views throughout the graph."""
     keys: dict[Value, int] = {}
     usages, region, inner = [], None, 0
     for node, usage, sizes in measured:
@@ -89,7 +89,10 @@ def find_pieces(
     pinned: Collection[str],
     machine: Machine,
 ) -> list[Piece]:
-    """`nodes` are all of the graph, with those that follow from weights alone."""
+    """Group the measured nodes into the pieces that the planner cuts into stages.
+
+    `nodes` are all of the graph, with those that follow from weights alone.
+    """
     pieces = _fold_revisits(_visits(measured, weights, pinned), weights)
     crossing, repeats = _crossing_bytes(measured, pieces), Counter[str]()
     for piece, following in zip(pieces, [*pieces[1:], None]):
@@ -195,7 +198,7 @@ def _fold_revisits(visits: list[Piece], weights: Weights) -> list[Piece]:
 
 
 def _crossing_bytes(measured: Sequence[Measured], pieces: list[Piece]) -> dict[int, int]:
-    """By the first entry of each piece."""
+    """The bytes that would cross a cut before each piece, by the index of the piece's first node."""
     last_read = {value: index for index, each in enumerate(measured) for value in each.node.ins}
     changes = [0] * (len(measured) + 1)
     for index, (node, _, sizes) in enumerate(measured):

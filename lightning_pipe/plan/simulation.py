@@ -39,7 +39,7 @@ def operate(node: Node, thread: Thread | None, size: int, rows: int, tensors: li
 
 
 class Simulation:
-    """Of one unit's call. It adds the ids of the tensors that stand for weights to `weights`."""
+    """Runs a unit's trace on the meta device. It adds the ids of the tensors that stand for weights to `weights`."""
 
     def __init__(self, weights: set[int], opaque: Opaque) -> None:
         self._weights, self._opaque = weights, opaque

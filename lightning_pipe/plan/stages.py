@@ -50,7 +50,10 @@ def make_plan(
     update_time: Callable[[Layout], float] | None = None,
     overhead: float | None = None,
 ) -> Plan:
-    """`declared` names all weights, in the order of their declaration. `overhead` is given if the costs are timed."""
+    """The fastest cuts, placement and schedule for these pieces.
+
+    `declared` names all weights, in the order of their declaration. `overhead` is given if the costs are timed.
+    """
     if not split_points and options.chunks_per_rank is None:
         ranks = min(ranks, max(len(pieces), 1))  # the others stay idle
     if overhead is None:

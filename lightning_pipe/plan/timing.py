@@ -11,7 +11,7 @@ from lightning_pipe.plan.pieces import Piece
 
 
 class Timing(NamedTuple):
-    """Of one batch, in seconds."""
+    """The measured times of each unit in one batch, and the overhead of an action, in seconds."""
 
     # For each unit, with the glue that follows it: the forward and backward time of a microbatch, and the share of
     # that backward which went to the weights, if it was split.
@@ -20,7 +20,7 @@ class Timing(NamedTuple):
 
 
 def fastest(timings: Sequence[Timing]) -> Timing:
-    """Whatever disturbs a measurement makes it longer."""
+    """Merge several batches' timings by their least times, since a disturbance only makes a measurement longer."""
     times = {}
     for unit in {unit: None for timing in timings for unit in timing.times}:
         forward, backward, shares = zip(*(timing.times[unit] for timing in timings if unit in timing.times))

@@ -14,7 +14,10 @@ _PASSES = 10  # over a weight's bytes in an optimizer's step: SGD makes 3, and u
 
 
 class UpdateTime:
-    """Called with a layout. No schedule hides this time, so the rank with the most weights holds up all others."""
+    """Estimates, for a layout, the time of the optimizer's step and of summing tied gradients.
+
+    No schedule hides this time, so the rank with the most weights holds up all others.
+    """
 
     def __init__(self, pieces: Sequence[Piece], weights: Mapping[str, Tensor], machine: Machine) -> None:
         self._machine, self._piece_count = machine, len(pieces)

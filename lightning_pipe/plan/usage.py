@@ -17,7 +17,7 @@ _PASSING = frozenset({"add", "add_", "sub", "neg", "cat", "clone", "copy_", "to_
 
 
 class Usage(NamedTuple):
-    """Of one call on one microbatch. Sizes are in bytes. Tensors that other calls see too go by keys."""
+    """The time and the bytes that one call needs on one microbatch. Tensors that other calls see too go by ids."""
 
     cost: StageCost
     fixed_time: float = 0.0  # the part of the cost that fewer rows would not shorten
@@ -69,7 +69,7 @@ class Ledger:
         self._most_needed = max(self._most_needed, self._need + self._saved_bytes)
 
     def note(self, name: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], is_cast: bool) -> None:
-        """`inputs` are no weights. `is_cast` is for the copy of one."""
+        """Count what an operation allocates. `inputs` leave out weights, and `is_cast` marks a weight's cast."""
         read = _storages(inputs)
         for key, storage in _storages(outputs).items():
             if key not in self._made and key not in read and not name.endswith("_"):
@@ -86,7 +86,7 @@ class Ledger:
             self._unseen_bytes += _add_new(self._unseen, [each for key, each in read.items() if key in self._made])
 
     def defer(self, operands: Sequence[Tensor], result: Tensor) -> None:
-        """A product with a weight that trains keeps its other operand and the gradient of its result."""
+        """Count what a split backward keeps for a weight's gradient: the other operand, and the result's gradient."""
         self._deferred += _add_new(self._operands, _storages(operands).values()) + bytes_of([result])
 
     def _free(self, key: int) -> None:
@@ -115,7 +115,7 @@ def bytes_of(tensors: Iterable[Tensor]) -> int:
 
 
 def in_bytes(amount: float, rounding: Callable[[float], int] = round) -> str:
-    """With three digits, as `memory_limit` takes it."""
+    """A size as text with three digits, such as `1.50GiB`, in the form that `memory_limit` takes."""
     power = min(int(math.log2(max(amount, 1))) // 10, 4)
     digits = max(2 - int(math.log10(max(amount / 1024**power, 1))), 0) if power else 0
     number = rounding(amount / 1024**power * 10**digits) / 10**digits

@@ -140,7 +140,7 @@ class Updates:
         return self._resting is not None and self._resting.is_asleep
 
     def closed(self) -> AbstractContextManager[None]:
-        """Around work on each rank's own weights. They may be resting when the store opens again."""
+        """A context that closes the store, for work on each rank's own weights. They may be sharded afterwards."""
         return self._pipeline.closed(lambda: self.is_resting)
 
     def gather_weights(self) -> None:
@@ -150,7 +150,10 @@ class Updates:
 
     @contextmanager
     def computing(self, is_last_microbatch: Callable[[], bool], sums_later: bool) -> Iterator[None]:
-        """Around the microbatches of a training batch. With `sums_later`, its gradients will go through `adding`."""
+        """A context for the microbatches of a training batch, which sums their gradients over ranks when due.
+
+        With `sums_later`, that is left to `adding`.
+        """
         self._is_summed, self._is_in_step = sums_later or not self.accumulating, True
         is_whole_window = self._module.trainer.accumulate_grad_batches == 1
         hooked = self._hooked(sums_later or is_whole_window)
@@ -169,7 +172,7 @@ class Updates:
             self._resting.shard()
 
     def sharing_casts(self) -> AbstractContextManager[None]:
-        """Around the microbatches of a pass."""
+        """A context in which, under mixed precision, a pass's microbatches share one 16-bit copy of each weight."""
         is_mixed = isinstance(self._module.trainer.precision_plugin, every(MixedPrecision))
         return self._casts.of(self.gradients.held) if is_mixed and self._topology.pipeline.size > 1 else nullcontext()
 
@@ -210,7 +213,7 @@ class Updates:
 
     @contextmanager
     def adding(self, factor: float | Tensor, only: Iterable[Tensor] | None = None) -> Iterator[None]:
-        """Around a backward pass, whose gradients are scaled, summed over replicas and ties, and added."""
+        """A context for a backward pass, whose gradients are scaled, summed over replicas and ties, and added."""
         gradients, is_scaled = self.gradients, isinstance(factor, Tensor) or factor != 1
         wanted = None if only is None else set(map(id, only))
         hooked = self._hooked()
@@ -236,7 +239,7 @@ class Updates:
 
     @contextmanager
     def stepping_by_hand(self) -> Iterator[None]:
-        """Around a step with manual optimization."""
+        """A context for a manual step, in which clipping covers the whole model and optimizers step on local shards."""
         self.gradients  # noqa: B018  # built while the weights still show where they are
         with ExitStack() as stack:
             stack.enter_context(self._whole_model().in_use())
