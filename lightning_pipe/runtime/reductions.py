@@ -65,7 +65,7 @@ def _is_target(sample: Sample, slot: int) -> bool:
 
 
 def _with_few_labels(sample: Sample, inputs: list[Tensor], mean: CountedMean, means: list[CountedMean]) -> list[Tensor]:
-    """All labels count in the first half, and a third of them in the second."""
+    """Ignore most labels of the second half, so that a mean over labels differs from a mean over rows."""
     labels = inputs[mean.slot]
     ignorable = torch.tensor([each.ignored for each in means], device=labels.device)
     labels = labels.masked_fill(torch.isin(labels, ignorable), mean.filler).contiguous()

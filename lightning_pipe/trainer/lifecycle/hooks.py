@@ -108,7 +108,7 @@ class Hooks:
             self._placement.members.align(with_gradients)
 
     def end(self) -> ExitStack:
-        """A context for the teardown, after which the store stays open."""
+        """Close the store for the teardown. The context opens it for the rest of the script, unless the job failed."""
         self._patches.close()
         stack = ExitStack()
         if self._topology.closed:
