@@ -203,7 +203,7 @@ def rows_in_attention(function: Any, args: tuple) -> tuple[int, int] | None:
 
 
 def out_of_place(op: Any) -> Any:
-    """The overload with the same arguments of the operation whose name lacks the last underscore."""
+    """The twin of an in-place view, with the same arguments: `transpose` for `transpose_`."""
     packet = getattr(torch.ops.aten, op.overloadpacket.__name__[:-1])
     overloads = (getattr(packet, name) for name in packet.overloads())
     kinds = [each.type for each in op._schema.arguments]

@@ -245,7 +245,7 @@ class WholeState(MutableMapping):
         return _EntryOutline(entry, forms, (part.whole, part.offsets, part.shape) if part else None)
 
     def edits(self) -> dict[int, Any]:
-        """The entries that the script has changed, by position, with numbers for the tensors that are as before."""
+        """The entries that the script has changed, by their weight's index. An unchanged tensor goes as its index."""
         found = {}
         for position, entry in self._entries.items():
             before, structure = self._originals.get(position, ([], None))
