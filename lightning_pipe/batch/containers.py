@@ -9,7 +9,7 @@ from lightning_pipe.tree import ARRAYS, SCALARS, fields_of, is_sequence, rebuild
 
 
 def path_to(path: str, container: object, key: object) -> str:
-    """How a user would write the child `key` of the container at `path`."""
+    """The Python expression for a container's child, such as `batch['x']` or `batch.x`, for error messages."""
     return f"{path}[{key!r}]" if isinstance(container, Mapping) or is_sequence(container) else f"{path}.{key}"
 
 
@@ -29,7 +29,7 @@ def map_arrays(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def alike(items: Sequence[Any]) -> bool:
-    """Whether the items could be one per row: all of one kind, whatever their sizes. None stands in for any kind."""
+    """Whether a list's items are all of one kind, so that it may have one item per row. None matches any kind."""
     present = [item for item in items if item is not None and not (is_sequence(item) and not item)]
     if present and all(isinstance(item, Mapping) for item in present):
         keys = [set(item) for item in present if item]

@@ -1,4 +1,4 @@
-"""From one replica's terms, and the same scalars of the others, to the value and the gradient of the joined batch."""
+"""Combines the replicas' sums and means into the loss and gradient that one device would get for all their rows."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -18,9 +18,10 @@ _LINEAR = SUMS | {
 
 
 class Formula:
-    """A scalar's expression in reductions over rows, laid out for exchange.
+    """How a loss or logged value is computed from sums and means over rows, with the scalars that replicas exchange.
 
-    Replicas with equal `outline`s exchange their `scalars`. Of a loss, those are only what its gradient needs.
+    Replicas exchange `scalars` if their expressions have the same `outline`. For a loss, they send only what its
+    gradient needs.
     """
 
     def __init__(self, term: Term, is_loss: bool) -> None:
@@ -55,7 +56,7 @@ class Formula:
 
 
 class JoinedBatch:
-    """A formula with the `scalars` of all replicas, and the `shares` that those have of the rows."""
+    """Evaluates a loss or logged value for all replicas' rows together, from the sums and means of each replica."""
 
     def __init__(self, formula: Formula, scalars: Sequence[Sequence[Scalar]], shares: Sequence[float]) -> None:
         self._formula, self._scalars, self._shares = formula, scalars, shares
@@ -74,7 +75,10 @@ class JoinedBatch:
         return joined.to(term.value.device, term.value.dtype if is_kept else _wide(term.value))
 
     def part(self, term: Term, replica: int, needs_value: bool = False) -> Any:
-        """The replicas' parts add up to the value, as far as its gradient goes. A learned factor `needs_value`."""
+        """One replica's contribution to the loss of all rows, such that the replicas' gradients add up to the true one.
+
+        `needs_value` makes its value right too, as is needed where a learned factor multiplies it.
+        """
         if term.reduction is Reduction.SUM:
             return term.value
         if carriers := _carriers(term):
@@ -130,7 +134,7 @@ def stack_scalars(scalars: Sequence[Scalar], device: torch.device | None) -> Ten
 
 
 def _carriers(term: Term) -> Sequence[Term]:
-    """The operands that an operation is linear in, if the others are held fixed. None if it has to be taken whole."""
+    """The operands in which a scalar operation is linear, with the others held fixed. Empty if there are none."""
     if term.reduction is not None or not term.value.requires_grad:
         return ()
     if term.name in _LINEAR:
@@ -149,7 +153,7 @@ def _is_float(term: Term) -> bool:
 
 
 def _is_known_scalar(value: Any) -> bool:
-    """Whether a constant must be exchanged. Others, such as a learned scale, are the same on all replicas."""
+    """Whether a constant in a loss may differ between replicas, and so is exchanged. A learned scale does not."""
     return not isinstance(value, Tensor) or not (value.ndim or value.requires_grad)
 
 

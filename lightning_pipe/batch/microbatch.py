@@ -85,7 +85,7 @@ def guess_rows(batch: Any) -> int:
 
 
 def _collations(module: Any) -> Any:
-    """The Collation of the batch's loader, or a collection of them if several loaders each gave a part of it."""
+    """What is known of how the running loader collates its batches, or a collection of that for combined loaders."""
     if (combined := running_loaders(module)) is None:
         return Collation()
     if not takes_loaders_in_turn(combined):
@@ -106,7 +106,7 @@ def _map_loaders(loaders: Any) -> Any:
 
 
 def _mirrors(batch: Any, collations: Any) -> bool:
-    """Whether the batch has one part for each of several loaders."""
+    """Whether the batch comes from combined loaders, with one field for each."""
     return isinstance(collations, dict) and collations.keys() == (fields_of(batch) or {}).keys()
 
 
@@ -119,7 +119,7 @@ def _sources(batch: Any, collations: Any, path: str) -> Iterator[_Source]:
 
 
 def _assemble(batch: Any, collations: Any, pieces: Iterator[Any]) -> Any:
-    """The inverse of `_sources`."""
+    """Rebuild the batch of combined loaders from one piece for each loader."""
     if not _mirrors(batch, collations):
         return next(pieces)
     fields = fields_of(batch) or {}
@@ -177,7 +177,7 @@ def _split_by_hook(module: Any, batch: Any, count: int) -> tuple[list[Any], list
 
 
 def _divided_sizes(whole: Any, pieces: Sequence[Any], depth: int) -> Iterator[list[int]]:
-    """For each dimension or list whose sizes in the pieces add up to its size in the whole, those sizes."""
+    """Yield the microbatches' sizes along each dimension or list that was split, where they add up to the batch's."""
     if isinstance(whole, (*SCALARS, type)) or not depth or getattr(whole, "is_nested", False):
         return
     if isinstance(whole, ARRAYS):

@@ -115,7 +115,7 @@ def _merge(values: list[Any], place: _Place) -> Any:
 
 
 def _as_tensors(values: list[Any]) -> list[Any]:
-    """A step may give a plain 0 for a term that a microbatch lacks."""
+    """Turn plain numbers among the microbatches' outputs into tensors. A step may give 0 for a loss that it lacks."""
     like = next(value for value in values if isinstance(value, Tensor))
     return [like.new_full((), value) if isinstance(value, (int, float)) else value for value in values]
 
@@ -160,7 +160,7 @@ def _is_float(array: Any) -> bool:
 
 
 def _is_lone_float(array: Any, place: _Place) -> bool:
-    """Whether a vector of one element is a scalar rather than one row."""
+    """Whether an output of shape (1,) is a scalar to average, and not a single row to concatenate."""
     return _is_float(array) and (place.keys == ("output", "loss") or set(place.rows) != {1})
 
 
@@ -206,7 +206,7 @@ def _merge_sequences(values: list[Any], place: _Place) -> Any:
 
 
 def _holds_rows(values: list[Any], rows: int) -> bool:
-    """Whether sequences with as many items as rows hold those. Short of proof, a list does and a tuple has fields."""
+    """Guess whether a returned sequence has one item per row, or fields. In doubt a list has rows, a tuple fields."""
     items = list(chain.from_iterable(values))
     if not alike(items):
         return False

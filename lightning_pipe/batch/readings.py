@@ -25,7 +25,7 @@ Readings = dict[int, Reading] | None  # by row count; None for a value without r
 
 @dataclass(frozen=True)
 class Collation:
-    """What the loader tells about its batches."""
+    """What a DataLoader reveals of its batches: their size, and whether it uses torch's default collate function."""
 
     stacks: bool = False  # it uses torch's default collate function, which leaves only strings in per-row lists
     batch_size: int | None = None
@@ -37,7 +37,10 @@ def copy_of(value: Any) -> Any:
 
 
 def read_batch(batch: Any, collation: Collation) -> Readings:
-    """The readings of one loader's batch. None if it has no rows, and empty if no row count fits."""
+    """The ways to cut one loader's batch into rows, by row count.
+
+    None if it has no rows, and empty if no count fits.
+    """
     # By convention, a tuple is `(inputs, labels, ...)`. So is a list of arrays, unless it may be the loader's samples.
     is_fields = not isinstance(batch, list) or (
         any(isinstance(item, ARRAYS) and item.ndim for item in batch) and len(batch) > (collation.batch_size or 0)
@@ -133,7 +136,7 @@ def _holds_arrays(value: Any, depth: int = _SEARCH_DEPTH) -> bool:
 
 
 def _parts(value: Any, path: str, stacked: bool) -> Iterator[tuple[str, Any, dict[int, Reading]]]:
-    """The largest parts below `value` that can be read by themselves, and the smallest that cannot."""
+    """Yield the batch's fields with their paths and possible row counts, to explain why the batch cannot be cut."""
     for key, child in (fields_of(value) or {}).items():
         found, where = _read(child, stacked), path_to(path, value, key)
         if found is None:

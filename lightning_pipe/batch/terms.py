@@ -29,7 +29,7 @@ _INVERSES = frozenset({"reciprocal", "rdiv", "rtruediv"})
 
 
 class Reduction(Enum):
-    """How the replicas' values make that of the joined batch."""
+    """How a scalar reduces a batch's rows, such as by sum or mean, which says how to combine it over the replicas."""
 
     SUM = "sum"
     MEAN = "mean"
@@ -46,7 +46,7 @@ _REDUCTIONS = {
 
 
 class Source(Flag):
-    """What a tensor depends on."""
+    """Flags for what a tensor in a step was computed from, such as the batch or a collective call."""
 
     NOTHING = 0
     BATCH = auto()
@@ -76,7 +76,7 @@ class Term:
 
     @property
     def degree(self) -> int:
-        """The power of the batch's size that it grows with."""
+        """How the scalar grows with the batch size, as an exponent: 1 for a sum over rows, and 0 for a mean."""
         degrees = [each.degree for each in self.operands]
         if not degrees:
             return int(self.reduction is Reduction.SUM)
@@ -88,7 +88,7 @@ class Term:
 
 
 def name_of(function: Any) -> str:
-    """The same for a function, a method and its form in place."""
+    """A torch function's name without underscores at its ends, so that `add`, `add_` and `__add__` are the same."""
     return getattr(function, "__name__", "").strip("_")
 
 
@@ -98,7 +98,10 @@ def is_in_place(function: Any) -> bool:
 
 
 class Terms(TorchFunctionMode):
-    """The terms of one step. `on_backward` gives what to differentiate in place of a scalar."""
+    """A torch function mode that records how a step computes its scalars from sums and means over rows.
+
+    `on_backward` gives what to differentiate in place of a scalar whose `backward` is called.
+    """
 
     def __init__(self, batch: Iterable[Tensor], on_backward: Callable[[Tensor], Tensor] | None = None) -> None:
         super().__init__()

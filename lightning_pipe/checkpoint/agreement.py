@@ -18,7 +18,7 @@ GRACE = 10.0  # once the job has failed, the seconds that a rank still waits for
 
 
 def agree(ranks: Ranks, what: str, action: Callable[[], T], conclude: Callable[[list[T]], Any] | None = None) -> Any:
-    """Run the action on each rank, and return what rank 0 concludes from all results. A failure raises on all."""
+    """Run a step of a save or load on each rank, and return `conclude` of all results. One failure raises on all."""
 
     def attempt(call: Callable[..., Any], *args: Any) -> Any:
         try:
@@ -56,7 +56,7 @@ class StoreRanks:
         return values
 
     def broadcast_object(self, obj: Any, *, what: str) -> Any:
-        """Rank 0's answer to the gather before it."""
+        """Send rank 0's object to all ranks through the key-value store, as the reply to the preceding gather."""
         if self.rank == 0:
             self._store.set(self._key(0), pickle.dumps([obj, None]))
             return obj

@@ -22,7 +22,7 @@ def _times(first: int, second: int) -> int:
 
 @lru_cache(maxsize=4096)
 def _shift(count: int) -> int:
-    """The factor by which that many zero bytes multiply the register."""
+    """The polynomial by which appending `count` zero bytes multiplies a CRC-32."""
     if count < 2:
         return _ONE >> 8 * count
     half = _shift(count // 2)

@@ -72,7 +72,7 @@ def _placeholder(weight: Tensor) -> Tensor:
 
 
 def extracted(checkpoint: dict[str, Any], module: nn.Module | None) -> dict[str, Any]:
-    """The checkpoint with the weights taken out of its objects. `module` is the one that is trained."""
+    """The checkpoint with the weights inside pickled objects moved to entries of their own, so ranks can share them."""
     keys = {} if module is None else _weights_of(module, "")
     weights: dict[str, Tensor] = {}
     placeholders: dict[str, Tensor] = {}
@@ -99,7 +99,7 @@ def extracted(checkpoint: dict[str, Any], module: nn.Module | None) -> dict[str,
 
 
 def restored(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """The inverse of `extracted`. The placeholders come to share the memory of the weights."""
+    """The checkpoint with the separately saved weights put back into the pickled objects that they came from."""
     checkpoint = dict(checkpoint)
     weights = checkpoint.pop(WEIGHTS, {})
     for key, placeholder in checkpoint.pop(PLACEHOLDERS, {}).items():

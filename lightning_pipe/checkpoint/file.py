@@ -72,7 +72,7 @@ class _ArchivePickler(pickle.Pickler):
 
 
 class Runs:
-    """Where a box lies in the row-major bytes of its tensor: in stretches of one length, from `start` to `end`."""
+    """The byte ranges that a box takes in its tensor's row-major data. All have one length; iterating gives offsets."""
 
     def __init__(self, piece: Portion) -> None:
         shape, sizes, item = piece.shape, piece.sizes, piece.dtype.itemsize

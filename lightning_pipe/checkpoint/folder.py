@@ -26,7 +26,10 @@ class FolderWriter:
         return self._token
 
     def open(self) -> bool:
-        """Make the folder, and say whether it is a hidden one. Object stores cannot rename, so they get none."""
+        """Create the folder to write to, and return whether it is a hidden draft that is renamed at the end.
+
+        Object stores cannot rename, so there the target is written in place.
+        """
         target = self.target
         ownership.check_target(target, for_folder=True)
         in_place = not target.is_link() and (target.is_folder() or not (target.is_local or target.exists()))

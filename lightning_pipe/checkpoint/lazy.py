@@ -101,9 +101,9 @@ def _open_lazily(reader: Reader, weights_only: bool, fills_objects: bool) -> dic
 
 
 def open_whole(path: str | os.PathLike, map_location: Any = None, weights_only: bool | None = None) -> dict | None:
-    """Load a checkpoint of this package in full.
+    """Load a whole checkpoint for `load_from_checkpoint`, or return None if this package did not write it.
 
-    For `load_from_checkpoint`, which puts the module where the first weight is. None for any other path.
+    The weights go to `map_location`, since Lightning puts the module where the first one is.
     """
     if str(path).startswith(("http://", "https://")) or not is_sharded(folder := Location.of(path)):
         return None

@@ -137,7 +137,7 @@ class Location:
         aside.delete()
 
     def move_into(self, folder: "Location") -> None:
-        """The files of this folder join those of the other, with the manifest last."""
+        """Move this folder's files into another folder, the manifest last, and delete this one."""
         folder.make_folder()
         for name in sorted(self.names(), key=MANIFEST.__eq__):
             (self / name)._rename(folder / name)

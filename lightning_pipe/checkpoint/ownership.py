@@ -47,19 +47,19 @@ def is_sharded(folder: Location) -> bool:
 
 
 def has_folder_at(path: str) -> bool:
-    """Whether a sharded checkpoint is at a path that is meant for a plugin."""
+    """Whether this package's sharded checkpoint is at a path that a `CheckpointIO` plugin was given."""
     return (place := known_location(path)) is not None and is_sharded(place)
 
 
 def sort_out(folder: Location) -> tuple[set[str], set[str]]:
-    """The entries of a folder that saves have written, finished or not, and the others."""
+    """Split the names in a folder into those that saves have written, finished or not, and the user's own."""
     names, listed = folder.names(), _listed(folder) | {(folder / MANIFEST).hidden("draft").name}
     own = {name for name in names if name in listed or (DATA_FILE.fullmatch(name) and _is_signed(name))}
     return own, names - own
 
 
 def is_unfinished(folder: Location) -> bool:
-    """Whether this is what a first save leaves if it is killed on storage that cannot rename."""
+    """Whether the folder has only shards and no manifest, as a killed first save leaves on an object store."""
     if not folder.is_folder():
         return False
     own, others = sort_out(folder)
@@ -99,7 +99,7 @@ def _some(names: set[str]) -> str:
 
 @contextmanager
 def replacing(target: Location) -> Iterator[Location]:
-    """A place to write a file, which comes to the target in one step if the block succeeds."""
+    """A context for an atomic write: it yields a draft's path, which is renamed to the target if the block succeeds."""
     target.parent.make_folder()
     draft = target.hidden("draft")
     try:

@@ -1,4 +1,4 @@
-"""Decides which rank writes what: each offers the state that it has, and every piece gets one writer."""
+"""Decides which rank writes what in a checkpoint: each lists the state that it has, and each box gets one writer."""
 
 import math
 from collections import defaultdict
@@ -47,7 +47,7 @@ class Box:
 
 @dataclass
 class Offer:
-    """What one rank tells the others about its state."""
+    """One rank's list of the checkpoint state that it could write, from which the writers are chosen."""
 
     objects: dict[Path, Any] = field(default_factory=dict)  # parts of the state that rank 0 may lack, less tensors
     pieces: list[Portion] = field(default_factory=list)
@@ -64,7 +64,7 @@ def _is_dense(value: Any) -> bool:
 
 
 def make_offer(checkpoint: dict[str, Any], rank: int) -> tuple[Offer, dict[Portion, Tensor]]:
-    """List the state that this rank could write. Returns the `Offer`, and the data of each of its pieces."""
+    """List the checkpoint state that this rank could write. Returns that list, and the data of each box in it."""
     offer, tensors, boxes = Offer(), {}, {}
     foreign: dict[Path, Any] = {(embedded.PLACEHOLDERS,): None}
     for path, value, is_own in _parts(checkpoint):
@@ -94,7 +94,7 @@ def make_offer(checkpoint: dict[str, Any], rank: int) -> tuple[Offer, dict[Porti
 
 
 def _is_pickled(path: Path, tensor: Tensor) -> bool:
-    """Whether rank 0 saves it as an object. A piece is no more than its values."""
+    """Whether rank 0 pickles this tensor with the other objects: it is small, or raw bytes would lose something."""
     if path[0] in (*_SHARDED, embedded.WEIGHTS) or isinstance(tensor, DTensor):
         return False
     return tensor.nbytes < _WORTH_SPREADING or type(tensor) is not Tensor or tensor.requires_grad
@@ -110,7 +110,10 @@ def _memory(tensor: Tensor) -> tuple | None:
 
 
 def _parts(checkpoint: dict[str, Any]) -> Iterator[tuple[Path, Any, bool]]:
-    """The values that belong to one stage and are more than a dense tensor, and whether this rank is that stage."""
+    """Yield the checkpoint's values that only one stage has and that need pickling, such as a module's extra state.
+
+    Each comes with its path, and with whether this rank is that stage.
+    """
     state_dict = checkpoint.get("state_dict", {})
     held: dict[str, bool] = defaultdict(bool)
     for name, value in state_dict.items():
@@ -201,12 +204,12 @@ class Shares:
         return records
 
     def remainder(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        """Rank 0's checkpoint with the objects of all ranks, and None for each tensor that is in a shard."""
+        """The part of the checkpoint to pickle: all ranks' objects, with None for each tensor that is written raw."""
         return with_values(with_values(checkpoint, self._objects), dict.fromkeys(self._paths))
 
 
 def assembled(remainder: dict[str, Any], tensors: Iterable[tuple[Record, Tensor]]) -> dict[str, Any]:
-    """The checkpoint as one device would have it."""
+    """Put the tensors back into the pickled part of a checkpoint, which gives the dict that one device would save."""
     checkpoint = embedded.restored(with_values(remainder, {path: each for one, each in tensors for path in one.paths}))
     if states := checkpoint.get("optimizer_states"):
         checkpoint["optimizer_states"] = [by_position(each) if is_torch_layout(each) else each for each in states]

@@ -22,7 +22,7 @@ class Snapshots:
         self.spare: list[Tensor] = []
 
     def take(self, tensors: Collection[Tensor]) -> tuple[list[list[Tensor]], list[Tensor]]:
-        """The parts of each tensor's bytes, and the slabs that hold them: those are `spare` once they are written."""
+        """Copy the tensors' bytes into large host buffers. Returns each tensor's slices, and the buffers for reuse."""
         devices = {tensor.device for tensor in tensors if tensor.is_cuda}
         total = sum(tensor.nbytes for tensor in tensors)
         sizes = [min(SLAB, total - start) for start in range(0, total, SLAB)]

@@ -50,7 +50,7 @@ def _copy(target: Tensor, source: Tensor) -> Tensor:
 
 
 def versions(module: nn.Module) -> dict[str, int]:
-    """How often each tensor has been written to."""
+    """The count of in-place writes to each parameter and buffer, by name, to tell later which have changed."""
     tensors = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
     return {name: version(each) for name, each in tensors if not nn.parameter.is_lazy(each)}
 
@@ -130,7 +130,10 @@ def load_optimizer_state(
 
 
 def _own_errors(state: Any, optimizer: Optimizer) -> tuple[Any, dict[str, Tensor]]:
-    """The rest of the state, and this replica's row of each error. Another number of replicas starts without any."""
+    """Split 1-bit Adam's saved state into the rest and this replica's error feedback.
+
+    The error feedback is dropped if the number of replicas has changed.
+    """
     if not isinstance(optimizer, OneBitAdam):
         return state, {}
     rest, replicas = {key: value for key, value in state.items() if key not in ERRORS}, optimizer.replicas
@@ -148,7 +151,7 @@ def _read_groups(saved: Any) -> Any:
 
 
 def _own_copy(state: Any, parameter: Tensor, part: Part | None) -> Any:
-    """This rank's part of a weight's saved state.
+    """A copy of this rank's part of a weight's saved optimizer state.
 
     State for each element is laid out like the tensor that the optimizer steps on, as fused kernels need.
     """

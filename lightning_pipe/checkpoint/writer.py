@@ -24,7 +24,7 @@ class CheckpointWriter(Protocol):
     target: Location
 
     def plan(self, shares: Shares, remainder: dict[str, Any], objects: bytes) -> Any:
-        """Lay the checkpoint out, before training goes on. `objects` is the remainder as `torch.save` writes it."""
+        """Decide the checkpoint's layout on disk, before training goes on. `objects` is its pickled part, as bytes."""
 
     def open(self) -> Any:
         """Make a place to write to, once all earlier saves have ended."""

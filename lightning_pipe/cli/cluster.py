@@ -23,7 +23,7 @@ CLUSTER_FLAGS = ("cards", "cards_per_node", "card_flops", *(f"{name}_bandwidth" 
 
 @dataclass(frozen=True)
 class Cluster:
-    """`machine` has the speeds of a card, and of the link between stages. The other links are in bytes per second."""
+    """The GPUs that a layout is planned for: their number, their speeds, and their links in bytes per second."""
 
     cards: int
     per_node: int

@@ -119,7 +119,7 @@ class Config:
         )
 
     def optimizer(self, module: LightningModule) -> Optimizer:
-        """That of `optimizer:`, which LightningCLI puts in place of the module's own, or else plain SGD."""
+        """Build the optimizer of the config's `optimizer:` section, as LightningCLI would, or else plain SGD."""
         given = self.parsed.get("optimizer") or Namespace(class_path="torch.optim.SGD")
         return _find("optimizer", given["class_path"])(module.parameters(), **given.as_dict().get("init_args", {}))
 
@@ -171,7 +171,10 @@ class _Reader(LightningCLI):
 
 
 def read_config(paths: Sequence[str], model_class: str | None, data_class: str | None, **trainer: Any) -> Config:
-    """As `script.py fit --config PATH ...` would. `trainer` overrides the Trainer's arguments, except with None."""
+    """Parse config files as `script.py fit --config PATH` would.
+
+    Values in `trainer` other than None override theirs.
+    """
     classes = {key: path for key, path in (("model", model_class), ("data", data_class)) if path}
     named = [_find(f"--{key}", class_path, _BASES[key]) for key, class_path in classes.items()]
     before: list[str] = []
@@ -224,7 +227,7 @@ def _classes_in(sections: dict[str, Any]) -> Iterator[type]:
 
 
 def _own_sections(sections: dict[str, Any]) -> set[str]:
-    """The keys that the script must add."""
+    """The config's sections that LightningCLI does not know, which are ignored. Raises if one looks like a typo."""
     own = {str(key) for key in sections if str(key).partition(".")[0] not in _SECTIONS}
     for key in sorted(own):
         if nearest := difflib.get_close_matches(key.partition(".")[0].lower(), _SECTIONS, n=1, cutoff=0.8):

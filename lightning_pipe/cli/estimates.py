@@ -31,7 +31,10 @@ _FEWEST_SIMULATED = 16  # microbatches
 
 @dataclass(frozen=True)
 class Rehearsed:
-    """What the first training step has shown. `survey` is of its smallest microbatch, on one undivided rank."""
+    """The measurements of one captured training step, from which all layouts are estimated.
+
+    `survey` is of its smallest microbatch, on one undivided rank.
+    """
 
     placement: UndividedPlacement
     optimizers: Sequence[Optimizer]
@@ -56,7 +59,7 @@ class Mesh(NamedTuple):
 
 
 class Candidate(NamedTuple):
-    """A layout, with the way in which it gets through the global batch."""
+    """One way to run the job: the sizes of the three axes, the sharding, and the split of the global batch."""
 
     mesh: Mesh
     sharding: str
@@ -86,7 +89,7 @@ class Simulated(NamedTuple):
 
 
 class _QuickPlanner(TargetPlanner):
-    """It takes the first layout that fits. Training compares that with more, and so does at least as well."""
+    """A faster planner that takes the first plan that fits in memory. Training compares more, so does no worse."""
 
     @override
     def _problem(self, pieces: Sequence[Piece], cuttings: Sequence[Cutting], overhead: float) -> Problem:
@@ -94,7 +97,7 @@ class _QuickPlanner(TargetPlanner):
 
     @override
     def _others(self, problem: Problem) -> Iterator[tuple[str, Problem]]:
-        """It looks for no remedies, since the other layouts are those."""
+        """No alternative settings to suggest when a plan does not fit, since the search tries other layouts anyway."""
         return iter(())
 
 
@@ -118,7 +121,7 @@ class Estimator:
         return replace(self, candidate=candidate, options=replace(self.options, schedule=name))
 
     def bound(self) -> tuple[float, float]:
-        """The bytes over the limit and the seconds, if all ranks had equal shares and no activations."""
+        """Lower bounds on the bytes over the memory limit and on a step's seconds: equal shares, and no activations."""
         ranks, weights = self.candidate.mesh.pipeline, self.sizes.weights
         held = sum(each.weight + each.gradient + each.state for each in weights.values()) / ranks
         work = sum(piece.cost.time for piece in self.pieces)
@@ -137,7 +140,7 @@ class Estimator:
         return excess, time * repeats
 
     def simulated(self) -> Simulated:
-        """Raises if no plan fits. Once the pipeline is full, a longer schedule is taken to go on at the same rate."""
+        """Plan this layout and simulate an optimizer step. Raises if no plan fits; long schedules are extrapolated."""
         candidate, holds_all = self.candidate, self.step.survey.holds_all
         most = max(MICROBATCHES_PER_RANK * candidate.mesh.pipeline, _FEWEST_SIMULATED)
         most = max(self._schedules) if holds_all or self.options.schedule == "gpipe" else most
@@ -175,7 +178,7 @@ class Estimator:
 
     @property
     def _window(self) -> int:
-        """The batches that may share a schedule."""
+        """How many accumulated batches run together as one schedule in this layout."""
         step, candidate = self.step, self.candidate
         is_small = candidate.microbatches < MICROBATCHES_PER_RANK * candidate.mesh.pipeline
         joins = step.can_join and not step.survey.holds_all and candidate.mesh.pipeline > 1 and is_small
@@ -216,7 +219,7 @@ class Estimator:
 
     @property
     def _sharing(self) -> int:
-        """The replicas that divide the optimizer's step."""
+        """The number of replicas over which the optimizer's step is sharded."""
         return 1 if self.options.update.sharding == "none" else self.candidate.mesh.data
 
     def _update_time(self, pieces: Sequence[Piece]) -> UpdateTime:
@@ -233,7 +236,10 @@ class Estimator:
         return UpdateTime(pieces, tensors, machine._replace(**speeds))
 
     def _ending(self, pieces: Sequence[Piece]) -> Callable[[Layout], float]:
-        """From a layout's last action to the next step. Replicas begin to sum gradients in the last backward pass."""
+        """A function for the seconds after a layout's last action: the optimizer's step and the gradient reduction.
+
+        The part of the reduction that overlaps the last backward pass is left out.
+        """
         update_time = self._update_time(pieces)
 
         def ending(layout: Layout) -> float:

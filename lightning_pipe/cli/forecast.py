@@ -39,7 +39,7 @@ class PlanSummary:
 
 
 def simulate_relative(schedule: Schedule, costs: Sequence[StageCost], memory_unit: float = 1.0) -> Timeline:
-    """Costs are good only as ratios, so a time of 1 is the mean rank's forward pass of one microbatch."""
+    """Simulate a schedule in relative time, where 1 is the average rank's forward pass of one microbatch."""
     unit = sum(cost.forward for cost in costs) / len(schedule.actions) or 1.0
     scaled = [
         replace(
@@ -56,7 +56,7 @@ def simulate_relative(schedule: Schedule, costs: Sequence[StageCost], memory_uni
 
 
 def forecast_sizes(options: Options, ranks: int, unit_count: int | None) -> PlanSummary:
-    """For a model of equal units, whose forward and two backward halves take equally long."""
+    """Plan and simulate a pipeline without a model: equal units, whose forward and backward halves each take 1."""
     unit_count = unit_count or ranks * (options.chunks_per_rank or 2)
     limits.BARE_UNITS.check("--ranks x --chunks-per-rank", unit_count)
     units = [StageCost()] * unit_count

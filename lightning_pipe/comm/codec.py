@@ -80,7 +80,7 @@ def _pickles_like_a_tensor(kind: type[Tensor]) -> bool:
 
 
 def _tensor(*description: Any) -> Tensor:
-    """A marker in the pickle, which `_Decoder` replaces by the frame's `_TensorReader`."""
+    """A placeholder for a tensor in a frame's pickle. The unpickler swaps it for the function that rebuilds tensors."""
     raise pickle.UnpicklingError("this pickle is only readable as part of its frame")
 
 
@@ -96,7 +96,7 @@ def _is_strided(tensor: Tensor) -> bool:
 
 
 def is_bare(tensor: Tensor) -> bool:
-    """Whether a shape, strides, a dtype and bytes say all about the tensor."""
+    """Whether the tensor is a plain dense one without gradient or attributes, so that its layout and bytes suffice."""
     return type(tensor) is Tensor and not tensor.requires_grad and not tensor.__dict__ and _is_strided(tensor)
 
 
@@ -117,10 +117,10 @@ class _TensorPickler(pickle.Pickler):
 
 
 class Encoded:
-    """An object that is ready to be written into a frame.
+    """A pickled object with its tensors' bytes, ready to be written into a frame.
 
-    The tensors whose ids are in `apart` stay out of the frame; their memory is listed in `payloads`. With `bare`, the
-    object is not searched for tensors, which is quicker, and the frame decodes to the pair of it and these.
+    Tensors whose ids are in `apart` are sent separately, and listed in `payloads`. Given the tensors as `bare`, the
+    object is not searched for any, which is quicker, and the frame decodes to a pair: the object and those tensors.
     """
 
     def __init__(self, obj: Any, apart: Container[int] = (), bare: Sequence[Tensor] | None = None) -> None:

@@ -46,7 +46,7 @@ class DeviceWatch:
         return self._probe is not None and self._probe.is_alive()
 
     def gives_up(self) -> bool:
-        """Whether the device has waited for the whole timeout, or for some seconds while peers are `gone`."""
+        """Whether to end the job: the GPU has been stuck for the whole timeout, or for seconds after a peer died."""
         now, progress = time.monotonic(), sum(list(self._waits.counts.values()))
         if progress != self._progress or self._waits.current is not None:  # a wait of the host has its own timeout
             self._progress, self._probe, self.gone = progress, None, []

@@ -52,7 +52,7 @@ class Disconnected(RuntimeError):
 
 
 def _post_unanswered(group: Any, peer: int) -> Any:
-    """Raises if the connection to the peer is closed."""
+    """Post a receive that no send will match, to test or break a connection. Raises if that is closed already."""
     return group.recv([torch.empty(1, device="cpu")], peer, UNUSED_TAG)
 
 
@@ -131,7 +131,10 @@ class Faults:
         self._device = DeviceWatch(self.waits, self.timeout, finish_queued_work, self._closed_peers)
 
     def before_use(self) -> None:
-        """Comes before any communication. Whoever has put off an exchange, which must go first, replaces it."""
+        """A hook that runs before any communication.
+
+        Code that has postponed an exchange sets it, to make that first.
+        """
 
     def check(self) -> None:
         """Raise if the groups are no longer usable."""
@@ -156,7 +159,7 @@ class Faults:
         return PipeError(self.reason)
 
     def failure(self, error: Exception, what: str, peers: Sequence[int]) -> PipeError:
-        """Abort because of an error during `what`, such as "a barrier with", and return the exception to raise."""
+        """Abort the job after a communication error, and return an exception that names the cause and the peers."""
         with self._lock:  # the monitor may be half-way through breaking the connections
             already_closed, gone = self.closed, self._closed_peers()
         if already_closed:
@@ -232,7 +235,7 @@ class Faults:
         return sorted(closed)
 
     def _name_stalled(self, *, was_waiting: bool) -> str:
-        """If the reason is a timeout, add to it who held the job up, and return the addition."""
+        """After a timeout, add the ranks that held the job up to the error message, and return the added text."""
         if (reason := self.reason) is None or not reason.endswith(_STALL_ADVICE) or self._size == 1:
             return ""
         found: list[bytes] = []

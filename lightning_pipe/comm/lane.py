@@ -35,7 +35,7 @@ def capacity_for(size: int) -> int:
 
 
 class Capacity:
-    """The size of the posted receive. Both ends see the same frames, so they agree on it without a word."""
+    """The size of a lane's receive buffer. Both ends derive it from the frames so far, so it needs no message."""
 
     def __init__(self) -> None:
         self.value, self._small = MIN_CAPACITY, 0
@@ -46,7 +46,7 @@ class Capacity:
             self.value, self._small = capacity_for(size), 0
 
     def next_buffer(self, kept: Buffer, used: Buffer, size: int) -> Buffer:
-        """The buffer to receive into, after a frame of this size went into `used`."""
+        """The buffer for the next receive: an existing one if it has the updated capacity, or else a new one."""
         self.update(size)
         if kept.capacity == self.value:
             return kept
@@ -63,13 +63,13 @@ class Lane:
         self._posted: PendingTransfer | None = None
 
     def send(self, buffer: Buffer, size: int) -> list[PendingTransfer]:
-        """Start sending a frame. The buffer must stay as it is until the works have ended."""
+        """Start sending a frame. The buffer must not change until the returned transfers have ended."""
         sizes = (size,) if size <= self._outgoing.value else (PREFIX.size, size)
         self._outgoing.update(size)
         return [self._host.send([buffer.head(part)], self._peer, self._tag) for part in sizes]
 
     def receive(self) -> Buffer:
-        """Wait for the next frame, which is valid until `listen`."""
+        """Wait for the next frame, and return its buffer, which the next `listen` may overwrite."""
         posted, self._posted = self._posted or self._post(self._buffer), None
         posted.wait()
         buffer, size = self._buffer, self._buffer.frame_size

@@ -106,7 +106,7 @@ class LocalLane:
         return buffer
 
     def _await_frame(self) -> None:
-        """Poll for a short while, unless the last frame took longer than that. Then `_fill` sleeps."""
+        """Wait for the start of a frame: spin briefly if the last one came quickly, and then block on the socket."""
         deadline = time.monotonic() + POLL_SECONDS
         while self._was_prompt and not self._readable.poll(0) and time.monotonic() < deadline:
             pass
@@ -184,7 +184,7 @@ def _call(offer: tuple[str, bytes], rank: int) -> socket.socket | None:
 
 
 def _caller(connection: socket.socket, secret: bytes) -> int | None:
-    """The rank that called, which has greeted by now. Frames are pickles, so no other process may be let in."""
+    """The rank that opened this connection, or None if it lacks the secret. Frames are pickles, so only ranks may."""
     connection.setblocking(False)
     try:
         given, rank = _GREETING.unpack(connection.recv(_GREETING.size))

@@ -99,7 +99,10 @@ class ObjectGroup:
         return self.broadcast_object(self._reduce_to_first(obj, combine, what), what=what)
 
     def tally(self, items: Iterable[K], *, what: str) -> dict[K, list[int]]:
-        """The ranks that have each item. They travel as runs, so what all ranks have costs no more than on two."""
+        """Collective: for each item that any rank gives, the ranks that give it.
+
+        They are sent as ranges, to save bytes.
+        """
         runs = self.reduce_object({item: [(self.rank, self.rank + 1)] for item in items}, _join_runs, what=what)
         return {item: [rank for run in found for rank in range(*run)] for item, found in runs.items()}
 

@@ -14,7 +14,7 @@ SMALL_BYTES = 1 << 16  # a small tensor costs the receiver a copy, and saves bot
 
 
 def packed(payloads: Sequence[Tensor]) -> list[Tensor]:
-    """What to send for these byte tensors. They are copies, so the caller may write to its own at once."""
+    """The buffers to send for a message's tensors: a copy of each large one, and all the small ones concatenated."""
     large = [data.clone() for data in payloads if data.nbytes > SMALL_BYTES]
     small = [data for data in payloads if data.nbytes <= SMALL_BYTES]
     return [*large, torch.cat(small)] if small else large

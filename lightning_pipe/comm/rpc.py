@@ -93,7 +93,7 @@ class Rpc:
         return progress.collectives > collectives_begun() >= 0 or self._faults.waits.counts.get(count, number) < number
 
     def _needs_my_program(self, progress: _Progress) -> bool:
-        """Whether that rank waits for this one's program, which has ended. Only this process's exit frees it."""
+        """Whether a peer is blocked on this rank, whose script has ended, so that only this process's exit frees it."""
         is_ahead = any(progress.by_group.get(name, 0) > count for name, count in collectives_by_group().items())
         return is_ahead or self._waits_for_me(progress)
 

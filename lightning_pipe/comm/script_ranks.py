@@ -76,7 +76,7 @@ def as_process(topology: Topology) -> AbstractContextManager[None]:
 
 
 def as_step(topology: Topology) -> AbstractContextManager[None]:
-    """A context for a step, in which each rank makes a collective without a root for itself."""
+    """A context for a step, in which each rank runs the script's all-reduce or all-gather itself, over the replicas."""
     return replaced(script_ranks(topology), "is_in_step", True)
 
 
@@ -112,7 +112,10 @@ class ScriptRanks:
 
     @property
     def _visible(self) -> _View:
-        """A script's other threads keep the process's number. Autograd's threads work for the one that called it."""
+        """The rank that the calling thread is shown: the current one, or the process's own in a background thread.
+
+        Autograd's threads see the same as the thread that called backward.
+        """
         view = self._view
         return view if view.thread == threading.get_ident() or is_in_backward() else self._own_view
 
@@ -122,7 +125,7 @@ class ScriptRanks:
 
     @property
     def is_delegate(self) -> bool:
-        """Whether the running code has no counterpart on the replica's other ranks."""
+        """Whether this process runs the current code alone, on behalf of its whole replica, as it does for a loader."""
         return self._visible.is_delegate
 
     @property
@@ -196,7 +199,10 @@ class ScriptRanks:
         return [replicas.ranks.index(rank) for rank in ranks] if group in self._groups else ranks
 
     def _new_group(self, original: Callable[..., Any], arguments: dict[str, Any], caller: str) -> Any:
-        """A group of replicas is one for each stage and tensor rank. Higher numbers name processes."""
+        """The script's `new_group`: for replica numbers it makes one group for each stage and tensor rank.
+
+        Numbers beyond the replicas' name single processes.
+        """
         topology, given = self._topology, arguments.get("ranks")
         if caller.endswith("fabric.utilities.distributed."):  # all processes wait in it for `prepare_data`
             return original(**arguments)
@@ -211,7 +217,10 @@ class ScriptRanks:
         return own
 
     def _among_replicas(self, arguments: dict[str, Any]) -> dict[str, Any] | None:
-        """The arguments for this process and its counterparts in the other replicas, unless they name other ranks."""
+        """A collective's arguments, with the script's replica numbers and group translated to the real ones.
+
+        None if the group is not one of replicas.
+        """
         group, replicas = arguments.get("group"), self._topology.replicas
         if not _is_world(group) and group not in self._groups:
             return None
@@ -231,7 +240,7 @@ class ScriptRanks:
         return original(**self._among_replicas(arguments) or arguments)
 
     def _collective(self, original: Callable[..., Any], arguments: dict[str, Any], caller: str) -> Any:
-        """The first ranks make the call, and hand its result on to the other ranks of their replicas."""
+        """Run a script's `torch.distributed` collective: each replica's first rank calls it, and shares the result."""
         topology, name, covers_all = self._topology, original.__name__, _is_world(arguments.get("group"))
         result, what = _RESULTS[name], f"`torch.distributed.{name}`"
         if result is None and covers_all and not self.is_delegate:

@@ -35,7 +35,7 @@ class Failure:
 
 
 def together(action: Callable[[], Any], exchange: Callable[[Any], Any]) -> Any:
-    """Pass the action's result, or its `Failure`, through a collective. Return what comes out, or raise it."""
+    """Run an action and share its result through the collective `exchange`. If it fails, all ranks raise the error."""
     try:
         outcome = action()
     except Exception as error:
@@ -58,7 +58,7 @@ class Ranks(Protocol):
 
 
 def judge_together(ranks: Ranks, action: Callable[[], Any], judge: Callable[[list[Any]], T], *, what: str) -> T:
-    """Run the action, and on rank 0 the judge on all its results. All ranks get the verdict, or the first error.
+    """Run `action` on every rank, and `judge` on rank 0 over the results. All get its verdict, or the first error.
 
     The ranks report to rank 0, so the bytes grow no faster than the ranks.
     """
@@ -71,7 +71,7 @@ def judge_together(ranks: Ranks, action: Callable[[], Any], judge: Callable[[lis
 
 
 def _judged(outcomes: list[Any], judge: Callable[[list[Any]], T]) -> T | Failure:
-    """The first failure among all ranks' outcomes, or else what the judge makes of them."""
+    """The first failure among the ranks' results, or else the return value of `judge` for them all."""
     failures = [each for each in outcomes if isinstance(each, Failure)]
     if not failures:
         try:

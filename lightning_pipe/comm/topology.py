@@ -153,7 +153,7 @@ class Topology:
         return transport
 
     def _own_groups(self, rows: Sequence[Sequence[int]]) -> list[Group]:
-        """Build a group for each row, as torch requires of every rank, and return those that hold this one."""
+        """Create a process group for each list of ranks, as torch has every rank do, and return this rank's groups."""
         keys = [tuple(row) for row in rows]
         for ranks in keys:
             if ranks not in self._groups:

@@ -92,9 +92,9 @@ class Transport:
         self._receives_late = self._stream is not None and torch.cuda.get_device_capability(device) >= _HOPPER
 
     def warm_up(self) -> None:
-        """Use each group once.
+        """Send one byte over each point-to-point group, so that its connection is made before training.
 
-        Its first transfer blocks the host until the peer joins, which mid-schedule could deadlock.
+        A group's first transfer blocks the host until the peer joins, which mid-schedule could deadlock.
         """
         for sender, receiver in sorted(self._groups, key=_meeting_order):
             if sender == self.rank:
@@ -129,7 +129,7 @@ class Transport:
         return tensor
 
     def claim(self, tensors: Sequence[Tensor], works: Sequence[PendingTransfer]) -> None:
-        """Order what the caller does next after these receives. On NCCL, the stream waits and the host does not."""
+        """Wait for these receives before their tensors are used. On NCCL, the stream waits and the host does not."""
         for work in works:
             work.wait()
         if self._stream is not None:

@@ -64,12 +64,12 @@ class Waits:
         self._since, self._is_reported = 0.0, False
 
     def declare(self, count: str) -> str:
-        """Start a count at zero. Others can be shown to wait for this rank only by the counts that it has."""
+        """Register a counter of messages or collectives. Deadlock detection sees waits only on registered counters."""
         self.counts.setdefault(count, 0)
         return count
 
     def during(self, call: Callable[[], T], count: str, number: int, what: Any, peers: Sequence[int]) -> T:
-        """Make a call that cannot return before each rank that has the count has brought it to the number.
+        """Make a blocking call, and record for deadlock detection that it waits for peers' `count` to reach `number`.
 
         `what` is a text such as "a barrier with", or a function that makes one and its argument.
         """
@@ -80,11 +80,11 @@ class Waits:
             self.current = None
 
     def dead_end(self, call: Callable[[], object], what: str) -> None:
-        """A wait that nothing can end, which is a cycle by itself. `what` says what has happened."""
+        """Block in `call`, and report to the deadlock detector that this rank can never go on, because of `what`."""
         self.during(call, f"{_DEAD_END} {self.rank}", 1, what, ())
 
     def report(self, store: SignedStore) -> None:
-        """For the monitor: tell rank 0 of a wait that lasts, once."""
+        """Tell rank 0's deadlock detector, once, that this rank has waited for long. The monitor thread calls it."""
         wait, now = self.current, time.monotonic()
         if wait is not self._seen:
             self._seen, self._since, self._is_reported = wait, now, False

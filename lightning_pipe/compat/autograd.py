@@ -45,7 +45,7 @@ def expected_shape(edge: Any) -> tuple[int, ...]:
 
 
 def saved(node: Any, name: str, *default: Any) -> Any:
-    """What a built-in node has saved of the argument `name`."""
+    """The value that a built-in autograd node has saved for backward under the argument `name`."""
     return getattr(node, f"_saved_{name}", *default)
 
 
@@ -55,7 +55,7 @@ def saved_tensor_fields(kind: type) -> tuple[str, ...]:
 
 
 def storage_users(tensor: Tensor) -> tuple[int, int]:
-    """What tells a tensor's memory from others, and how many tensors refer to it: 0 if that cannot be known."""
+    """The id of a tensor's storage, and how many tensors refer to that storage: 0 if it cannot be known."""
     if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_nested:
         return id(tensor), 0
     storage = tensor.untyped_storage()  # which refers to it too

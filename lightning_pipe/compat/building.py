@@ -21,9 +21,10 @@ LOADED_FLAG = "_is_hf_initialized"
 def subclass_data_through(
     convert: Callable[[Tensor], Tensor], make_instead: Callable[[Any, Tensor], Tensor | None]
 ) -> Iterator[None]:
-    """Convert the data that any other subclass of Tensor or Parameter is made from. No mode sees those calls.
+    """A context that passes the data of each new Tensor or Parameter subclass instance through `convert`.
 
-    `make_instead` gets the class and the data first, and may return the instance.
+    No torch mode sees those constructors. `make_instead` gets the class and the data first, and may return the
+    instance.
     """
     make, new, was_set = Tensor._make_subclass, vars(Parameter)["__new__"], vars(Tensor).get("_make_subclass")
 
@@ -47,7 +48,7 @@ def subclass_data_through(
 
 
 def with_device_query(kind: type[Tensor], meta: Tensor) -> Tensor:
-    """A subclass instance whose `device` is whatever its `__torch_dispatch__` answers."""
+    """Wrap a meta tensor in a subclass whose `__torch_dispatch__` decides which `device` it reports."""
     return internals.make_subclass(kind, meta, False, dispatch_device=True)
 
 

@@ -15,7 +15,7 @@ _WRAPPERS = ("compile_wrapper", "_fn")  # what `torch.compile` and `torch.compil
 
 
 def more_recompiles() -> AbstractContextManager:
-    """Microbatches bring a compiled block two more sizes, and it gives up after a few compilations."""
+    """A context that triples torch.compile's limit of recompilations, since microbatches add two more input sizes."""
     config: Any = import_module("torch._dynamo.config")
     return config.patch(recompile_limit=3 * config.recompile_limit)
 
@@ -28,7 +28,10 @@ def _context_of(frame: FrameType | None) -> Any:
 
 
 def compiled_like_caller(function: Callable[..., Any], name: str) -> Callable[..., Any] | None:
-    """With the options of the `torch.compile` that the calling code is under. None if there is none."""
+    """Compile the function with the options of the `torch.compile` that the caller runs under.
+
+    None if there is none.
+    """
     context = _context_of(frame_at(1))
     if context is None or not context.callback:
         return None
@@ -42,7 +45,7 @@ def compiled_like_caller(function: Callable[..., Any], name: str) -> Callable[..
 
 
 def check_compiler_config(config: dict[str, Any] | None, name: str) -> None:
-    """A CUDA graph's replay overwrites the results of the last one, which other microbatches in flight still need."""
+    """Refuse `torch.compile` with CUDA graphs, whose replay overwrites results that other microbatches still need."""
     if (config or {}).get("triton.cudagraphs"):
         raise PipeConfigError(
             f"`{name}` is compiled with CUDA graphs, as by mode='reduce-overhead' or 'max-autotune', which would "

@@ -15,7 +15,7 @@ from torch.distributed.tensor import _random
 def cast_kernel_replaced(
     device: torch.device, cast: Callable[[Callable[..., Tensor], Tensor, dict[str, Any]], Tensor]
 ) -> Iterator[None]:
-    """Each `tensor.to` on this type of device that makes a copy calls `cast(original, tensor, options)`."""
+    """A context in which each copying `tensor.to` on this type of device calls `cast(original, tensor, options)`."""
     key = torch._C._dispatch_key_for_device(device.type)
     original = torch.library.get_kernel("aten::_to_copy", key)
 

@@ -31,12 +31,12 @@ CALL_OVERRIDE = "_compiled_call_impl"
 
 
 def current_call(module: torch.nn.Module) -> Callable[..., Any]:
-    """What calling the module does."""
+    """The function that `module(...)` runs: the compiled one after `module.compile()`, or else torch's own."""
     return vars(module).get(CALL_OVERRIDE) or module._call_impl
 
 
 def compiled_call(module: nn.Module) -> Callable[..., Any] | None:
-    """What `module.compile()` has made of its call."""
+    """The compiled function that `module.compile()` has installed, or None."""
     return vars(module).get(CALL_OVERRIDE)
 
 
@@ -78,7 +78,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def is_watched_table(name: str, with_hooks: bool) -> bool:
-    """Whether this container among a module's attributes bears on its calls."""
+    """Whether a guard must watch this dict or set of a module, such as its hooks, because it can affect a call."""
     if name in ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"):
         return with_hooks
     return not (
@@ -120,7 +120,10 @@ _OWN_NAMESPACES = ("aten", "prim", "prims", "profiler", "c10d")
 
 
 def operator_behind(function: Any) -> Any:
-    """The custom operator for which torch has made this `autograd.Function`. Its last argument is of one call alone."""
+    """The custom operator for which torch has generated this `autograd.Function`, or None.
+
+    The last argument of such a function is valid for one call only.
+    """
     if not function.__name__.startswith("GeneratedBackwardFor_"):
         return None
     return inspect.getclosurevars(function.forward).nonlocals["op"]
@@ -133,7 +136,7 @@ def arguments_by_name(operator: Any, args: tuple, kwargs: dict[str, Any], with_d
 
 
 def written_slots(operator: Any, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments that a call writes to, with batch norm's statistics, which it does not declare."""
+    """The arguments that an operator's call writes to, including batch norm's statistics, which its schema omits."""
     is_norm = "batch_norm" in operator.__name__
     if not (is_norm or operator._schema.is_mutable):
         return []
@@ -190,12 +193,12 @@ def version(tensor: Tensor) -> int:
 
 
 def is_of_higher_order_operator(function: type) -> bool:
-    """Whether this autograd function is that of `cond` or flex attention, say."""
+    """Whether this autograd function belongs to a higher-order operator, such as `torch.cond` or flex attention."""
     return function.__module__.startswith("torch._higher_order_ops")
 
 
 def rows_in_attention(function: Any, args: tuple) -> tuple[int, int] | None:
-    """If it is the operator of flex attention, the rows of its queries and of its block mask."""
+    """The batch sizes of the queries and the block mask in a call of flex attention, or None for any other call."""
     if not isinstance(function, torch._ops.HigherOrderOperator) or function.name() != "flex_attention":
         return None
     blocks = next(each for each in args[4] if isinstance(each, Tensor))
@@ -327,7 +330,7 @@ def unsaved_buffers(module: torch.nn.Module) -> set[str]:
 
 
 def is_plain_parameter_class(kind: Any) -> bool:
-    """Whether it leaves all operations to torch."""
+    """Whether this tensor class overrides neither `__torch_function__` nor `__torch_dispatch__`."""
     return kind.__torch_function__ is no_torch_function and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
 
 

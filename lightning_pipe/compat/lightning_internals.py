@@ -99,9 +99,9 @@ def _check_namespace(strategy: object, wanted: str) -> None:
 
 
 def vet_strategies(connectors: ModuleType) -> None:
-    """Has each new Trainer check its strategy's namespace, and take a copy of one that another Trainer has.
+    """Patch the Trainer to refuse a strategy from Lightning's other namespace, and to copy one that is in use.
 
-    It would call the first "an invalid strategy name", and take the other Trainer's settings for conflicts.
+    Lightning would call the first "an invalid strategy name", and take the other Trainer's settings for conflicts.
     """
     connector = connectors._AcceleratorConnector
     check = connector._check_config_and_set_final_flags
@@ -118,7 +118,7 @@ def vet_strategies(connectors: ModuleType) -> None:
 
 
 def _admit_compiled_modules(trainers: Any) -> None:
-    """Lightning lets only three strategies of its own take a LightningModule under `torch.compile`."""
+    """Patch Lightning to accept a compiled LightningModule with this strategy. It allows only three of its own."""
     verify: Any = getattr(trainers, "_verify_strategy_supports_compile", None)
 
     def verified(module: LightningModule, strategy: Any) -> None:
@@ -152,7 +152,7 @@ def set_device_mesh(module: LightningModule, mesh: DeviceMesh) -> None:
 
 @contextmanager
 def hooks_wrapped(trainer: Trainer, wrapper: Callable[[bool, str, Callable[[], Any]], Any]) -> Iterator[None]:
-    """Each hook of the Trainer's module, and each round of its callbacks, runs as `wrapper(is_modules, name, call)`."""
+    """A context in which Lightning calls the module's and the callbacks' hooks as `wrapper(is_modules, name, call)`."""
     calls = sys.modules[f"{namespace_of(trainer)}.trainer.call"]
 
     def wrapped(original: Callable[..., Any], is_modules: bool, name: str | None) -> Callable[..., Any]:
@@ -194,7 +194,7 @@ def meters_of(monitor: Any) -> list[Any]:
 
 
 def restart_path(trainer: Trainer) -> str:
-    """The next of the checkpoints that a SLURM job resumes from by itself."""
+    """The path for the next `hpc_ckpt` checkpoint, from which a requeued SLURM job resumes by itself."""
     return trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)
 
 
@@ -204,7 +204,10 @@ def newest_restart_path(trainer: Trainer) -> str | None:
 
 
 def resume_path_mapped(trainer: Trainer, change: Callable[[Any], Any]) -> AbstractContextManager[None]:
-    """The run resumes from what `change` makes of the path that Lightning has chosen. Either may be None."""
+    """A context in which Lightning resumes from `change(path)` in place of its chosen checkpoint.
+
+    Either may be None.
+    """
     connector = trainer._checkpoint_connector
     start = connector.resume_start
     return replaced(connector, "resume_start", lambda path=None, *args, **kwargs: start(change(path), *args, **kwargs))
@@ -274,7 +277,7 @@ def is_accumulating(trainer: Trainer) -> bool:
 
 
 def logger_connector(trainer: Trainer) -> Any:
-    """Its `on_batch_end` brings the Trainer's tables of logged values up to date."""
+    """The Trainer's private logger connector, whose `on_batch_end` updates the tables of logged metrics."""
     return trainer._logger_connector
 
 

@@ -17,7 +17,7 @@ _IS_PROFILED = ContextVar("is_profiled", default=True)  # torch has no way to re
 
 
 class ThreadState(NamedTuple):
-    """The dispatcher's keys, which have autocast and whether autograd is reached, and the depths of torch's stacks."""
+    """A snapshot of torch's thread-local state: dispatch keys, mode stacks, saved tensor hooks and grad mode."""
 
     included: Any
     excluded: Any
@@ -97,7 +97,10 @@ def _skip(device: Any = None) -> None:
 
 @contextmanager
 def compilers_off() -> Iterator[None]:
-    """Dynamo gives up for good on a frame that it meets under a mode. Autocast's cache would keep deferred casts."""
+    """A context for capture that turns off torch.compile, the JIT's optimizer and autocast's cache.
+
+    Dynamo gives up for good on a frame that it meets under a mode, and the cache would keep deferred casts.
+    """
     was_caching = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:

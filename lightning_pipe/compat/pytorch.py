@@ -56,14 +56,20 @@ def _forget_shardings_in_thread() -> None:
 
 
 def save_inputs_unseen(apply: Callable[..., Tensor], *args: Any) -> SimpleNamespace:
-    """Apply the `INPUT_SAVER` behind the back of function modes. A checkpoint reads only `grad_fn` of the result."""
+    """Call the autograd function that saves an activation checkpoint's inputs, hidden from torch function modes.
+
+    The result is a stand-in with only the `grad_fn`, which is all that the checkpoint reads.
+    """
     with without_overrides():
         result = apply(*args)
         return SimpleNamespace(grad_fn=result.grad_fn, owner=result)
 
 
 def owners_of(roots: Iterable[Any]) -> list[Any]:
-    """What must be kept for the nodes behind `roots` to live. In older versions a custom node does not hold itself."""
+    """The references to keep so that the autograd graph of `roots` stays alive.
+
+    Only older versions of torch need any.
+    """
     return [] if _custom_nodes_hold_themselves() else list(roots)
 
 
@@ -81,17 +87,17 @@ def _custom_nodes_hold_themselves() -> bool:
 
 
 def shared_recomputation() -> AbstractContextManager[Any]:
-    """All backward passes inside this context, which can be entered again, recompute a checkpointed region once."""
+    """A reusable context whose backward passes share one recomputation of each activation checkpoint."""
     return checkpoint.GraphExecGroup() if SHOWS_PACKING else nullcontext()
 
 
 def is_packed(saved: Any) -> bool:
-    """Whether hooks hold a node's saved tensor. Ask only about a graph that does not `hide_packing`."""
+    """Whether an autograd node's saved tensor was packed by `saved_tensors_hooks`. Valid unless `hide_packing`."""
     return SHOWS_PACKING and saved.unpack_hook is not None
 
 
 def hide_packing(nodes: Iterable[Any]) -> bool:
-    """Whether hooks may hold saved tensors of these nodes, and this torch cannot tell which."""
+    """Whether `saved_tensors_hooks` may have packed tensors of these autograd nodes, in a torch that cannot tell."""
     return _PACKING is not None and _PACKING.may_have_touched(nodes)
 
 

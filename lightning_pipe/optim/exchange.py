@@ -16,7 +16,7 @@ Totals = Callable[[], list[Tensor]]  # waits for the sums
 
 @dataclass
 class Bucket:
-    """Some weights with their dense local gradients, and its place among the buckets of one step."""
+    """A bucket of gradients that are reduced together, with their weights and its index among the step's buckets."""
 
     weights: list[Tensor]
     gradients: list[Tensor]
@@ -44,7 +44,7 @@ class AllReduce:
         return totals
 
     def target(self, weight: Tensor, gradient: Tensor) -> Tensor:
-        """The part of a local gradient that its total replaces."""
+        """The part of a local gradient that the reduced result overwrites: here, all of it."""
         return gradient
 
     def _compressed(self, flat: Tensor) -> Tensor:
@@ -54,7 +54,10 @@ class AllReduce:
 
 
 class ReduceScatter(AllReduce):
-    """The exchange in which each rank gets the mean of its own shard only. `cuts` are by the id of the weight."""
+    """A gradient reduction in which each rank gets the mean of its own shard only.
+
+    `cuts` has each weight's sharding.
+    """
 
     keeps_sparse = False
 

@@ -60,7 +60,7 @@ class Gradients:
 
     @property
     def spread_over(self) -> list[Group]:
-        """The groups over which to reduce, one after the other, to cover the gradients of the whole model."""
+        """The process groups to reduce over in turn, so that a statistic such as the norm covers all gradients."""
         apart = [self._topology.replicas] if self._unsummed else []
         return [*self._axes.values(), *apart, self._topology.pipeline]
 
@@ -105,13 +105,16 @@ class Gradients:
 
     @contextmanager
     def unwatched(self) -> Iterator[None]:
-        """A context for a backward pass whose gradients are not to be sent as they come."""
+        """A context in which a backward pass does not start the reduction of its gradients over the replicas."""
         with replaced(self._replicas[0], "is_watching", False):
             yield
 
     @contextmanager
     def summed(self) -> Iterator[None]:
-        """A context that shows the summed gradients during accumulation, when each rank has only its own term."""
+        """A context in which `.grad` is reduced over the ranks, midway through accumulation.
+
+        It is restored afterwards.
+        """
         terms = self.take()
         try:
             self.put([None if term is None else term.clone() for term in terms])
@@ -128,7 +131,10 @@ class Gradients:
             reducer.finish()
 
     def level(self, changed: Sequence[Tensor]) -> None:
-        """Average these gradients over their copies, since hooks may have changed each differently. Collective."""
+        """Collective.
+
+        Average these gradients over the ranks that have a copy, since hooks may have made them differ.
+        """
         uneven = set(map(id, changed))
         for group, weights in self._sharing:
             own = {position for position, weight in enumerate(weights) if id(weight) in uneven}
@@ -139,7 +145,7 @@ class Gradients:
                     local_of(gradient).div_(group.size)
 
     def counted_here(self, gradients: Iterable[Tensor]) -> list[Tensor]:
-        """The local elements of the gradients, less those that another rank counts."""
+        """This rank's share of the gradients for a global norm: its local elements, less copies that others count."""
         elsewhere = {id(parameter.grad) for parameter in self._copies}
         own = [gradient for gradient in gradients if id(gradient) not in elsewhere]
         if not self._axes:

@@ -79,7 +79,10 @@ class LocalParams:
         return result
 
     def _fetch(self, part: Part) -> list[Tensor]:
-        """The part's value, and its gradient if it has one. Copies to the host go to pinned memory, and end later."""
+        """This rank's part of a weight and of its gradient, on the optimizer's device.
+
+        Copies to the host do not block.
+        """
         if part.replica not in (None, self._topology.replicas.rank):
             return []
         tensors = [part.of(each) for each in (part.weight, part.weight.grad) if each is not None]
@@ -138,7 +141,7 @@ class LocalParams:
                 )
 
     def _share(self, parts: list[Part]) -> None:
-        """Give the other replicas what this one has updated, unless they keep only their own pieces anyway."""
+        """After the step, send the updated shards to the other replicas, except of weights that stay sharded."""
         replicas = self._topology.replicas
         pieces = [(local_of(part.weight), part.cut) for part in parts if part.cut and not is_resting(part.weight)]
         fill_in_pieces(pieces, replicas)
@@ -147,7 +150,7 @@ class LocalParams:
 
 
 def narrow_state(states: MutableMapping, part: Part) -> None:
-    """Of a state for the whole weight, keep what is for this part."""
+    """Cut a weight's optimizer state down to the part that this rank updates, in place."""
     state = states.get(part.weight) or {}
     for key, value in state.items():
         if key != "step" and isinstance(value, Tensor) and value.shape == part.whole:
@@ -166,7 +169,10 @@ def _copy_back(target: Tensor, value: Tensor) -> Tensor:
 
 
 def _blank(part: Part, device: torch.device | str) -> Tensor:
-    """A parameter of the part's shape that has no gradient, and takes no memory."""
+    """A placeholder parameter with the shape of this rank's part of a weight.
+
+    It has no gradient and takes no memory.
+    """
     blank = nn.Parameter(torch.empty((), dtype=part.dtype, device=device).expand(part.shape), requires_grad=False)
     vars(blank).update(vars(part.weight))
     return blank

@@ -119,7 +119,10 @@ def _bits(device: torch.device) -> Tensor:
 
 
 def _compressed(values: Tensor, error: Tensor, rows: int, chunk: int) -> Tensor:
-    """Rows of bytes, each with the signs of a chunk and a scale that keeps the norm. `error` is added and renewed."""
+    """Compress values to one bit each, with a scale that keeps their norm, as a row of bytes for each chunk.
+
+    `error` is the error feedback: it is added first, and then overwritten with what this compression loses.
+    """
     owed = values.float() + error
     scale, is_positive = (owed.norm() / math.sqrt(max(len(owed), 1))).float(), owed >= 0
     error.copy_(owed - torch.where(is_positive, scale, -scale))

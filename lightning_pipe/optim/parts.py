@@ -76,7 +76,7 @@ def choose_parts(
 
 
 def _assign_owners(weights: Sequence[Tensor], ranks: int) -> Iterator[tuple[Tensor, int]]:
-    """Give each weight to the rank with the least so far, which balances any run of them, and so any stage."""
+    """Assign each weight's update to the least loaded rank so far. That balances consecutive weights, and so stages."""
     loads = [0] * ranks
     for weight in weights:
         owner = loads.index(min(loads))

@@ -103,7 +103,7 @@ class Reducer:
 
 
 def resolve_gradient(parameter: Tensor) -> None:
-    """Lay the gradient out like its weight. That of a sequence-parallel norm is a sum still to be taken."""
+    """Give a DTensor gradient its weight's placements, which sums the partial one of a sequence-parallel norm."""
     gradient = parameter.grad
     if isinstance(gradient, DTensor) and isinstance(parameter, DTensor) and gradient.placements != parameter.placements:
         resolved = gradient.redistribute(placements=parameter.placements)

@@ -92,7 +92,7 @@ class ShardedWeights:
 
     @torch.no_grad()
     def shard(self) -> None:
-        """Give up all but this replica's pieces."""
+        """Free the whole weights and gradients, and keep only this replica's shards until they are gathered again."""
         was_asleep, self.is_asleep = self.is_asleep, True
         for weight in () if was_asleep else self._weights:
             cut, local = self.cuts[id(weight)], _data_holder(weight)
@@ -120,7 +120,7 @@ class ShardedWeights:
 
 
 def leave_shards(module: nn.Module) -> None:
-    """Make the DTensor shards the module's parameters, for when the weights cannot be gathered any more."""
+    """Replace each sharded parameter by its DTensor shard for good, when the replicas can no longer gather them."""
     for part in module.modules():
         for name, weight in list(part.named_parameters(recurse=False, remove_duplicate=False)):
             if is_resting(weight):

@@ -23,7 +23,7 @@ def drop_remote_state(optimizer: Optimizer) -> set[int]:
 
 
 def complete_optimizers(optimizers: Sequence[Optimizer], module: nn.Module, pipeline: Group) -> None:
-    """Collective. Weights move, so an optimizer that lists only this rank's gets those of the others too."""
+    """Add the other ranks' parameters to optimizers that list only this rank's, since weights may move. Collective."""
     weights = dict(module.named_parameters())
     names = {id(weight): name for name, weight in weights.items()}
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]

@@ -152,7 +152,7 @@ class SharedStates:
         self._share_settings()
 
     def _share_settings(self) -> None:
-        """Give all ranks the settings that a hook has changed on any. Where they differ, the first rank's count."""
+        """Copy a hook's changes to `param_groups`, such as a learning rate, to all ranks. The lowest rank wins."""
         groups, changed = self._groups(), self._changed_settings()
         for (number, index, name), value in self._store.combined(changed, first_by_key, "the rates").items():
             if (number, index) in groups:
@@ -172,9 +172,10 @@ def _is_numeric(value: Any) -> bool:
 
 
 def enter_copies(optimizers: Sequence[Optimizer], weights: Holdings, store: Store) -> None:
-    """Collective over the pipeline. What steps have computed from a weight, and left in attributes, joins the store.
+    """Register in the store the tensors that optimizers have computed from weights and keep in attributes.
 
-    Such a tensor has data on the ranks that hold the weight, and is a proxy on the others.
+    Such a tensor has data on the ranks that hold the weight, and is a proxy on the others. Collective over the
+    pipeline.
     """
     pipeline = store.topology.pipeline
     tensors = {

@@ -1,4 +1,4 @@
-"""Finds out how far an optimizer's update reaches, by running copies of it on a few tiny weights."""
+"""Finds by experiment whether an optimizer can be sharded, by running copies of it on a few tiny weights."""
 
 import copy
 from collections import Counter, OrderedDict
@@ -27,7 +27,7 @@ _HOST = torch.device("cpu")
 
 
 class Reach(Enum):
-    """What the new value of one element depends on."""
+    """What an optimizer's update of one element depends on: that element, its whole weight, or the whole model."""
 
     ELEMENT = "element"
     WEIGHT = "weight"
@@ -36,7 +36,10 @@ class Reach(Enum):
 
 
 def reach_of(optimizer: Optimizer, device: torch.device = _HOST) -> Reach:
-    """Try the optimizer in float64 on the host or, if its kernels refuse that, in float32 on the weights' `device`."""
+    """Find by experiment whether the optimizer's update depends on one element, one weight or the whole model.
+
+    It is tried in float64 on the host or, if its kernels refuse that, in float32 on the weights' `device`.
+    """
     if type(optimizer) in _KNOWN_ELEMENTWISE:
         return Reach.ELEMENT
     if outside_reference(optimizer):
@@ -111,7 +114,7 @@ def _corner(tensor: Tensor, side: int) -> Tensor:
 def _run(
     optimizer: Optimizer, dtype: torch.dtype, device: torch.device, side: int = _SIDE, disturbed: bool = False
 ) -> list[Tensor]:
-    """The weights after some steps. With `disturbed`, every second one has other values and gradients."""
+    """Step a copy of the optimizer on tiny random weights, and return them. `disturbed` changes every second weight."""
     source = torch.Generator().manual_seed(0)
 
     def draw(dimensions: int) -> Tensor:

@@ -40,7 +40,7 @@ class Sharding(NamedTuple):
 
 
 class _EntryOutline(NamedTuple):
-    """An entry on one rank, with numbers in place of its tensors."""
+    """A description of one weight's optimizer state on one rank, with indices and shapes in place of its tensors."""
 
     entry: Any
     forms: list[TensorMeta]
@@ -220,7 +220,7 @@ class WholeState(MutableMapping):
         return [each for each in internals.leaves(self.own.get(self._weights[position])) if isinstance(each, Tensor)]
 
     def cell(self, key: tuple) -> StoreCell:
-        """The store's cell for a tensor of an entry. Other ranks' requests lead here too."""
+        """The store's record of one tensor of optimizer state, through which this rank and others read it."""
         *_, position, index = key
         weight = self._weight_cell(position)
         cell = StoreCell(f"state of {weight.name}", weight.holders, False, weight.leader, key)
@@ -267,7 +267,7 @@ class WholeState(MutableMapping):
 
     @torch.no_grad()
     def apply(self, position: int, entry: Any) -> None:
-        """On a holder, take over one of `edits`."""
+        """Apply the script's edit of one weight's optimizer state on a rank that holds it. None deletes the state."""
         weight, tensors = self._weights[position], self._own_tensors(position)
         part = self._sharding.parts.get(id(weight))
         if entry is None or (part is not None and not part.is_here):

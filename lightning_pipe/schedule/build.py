@@ -147,7 +147,7 @@ def _fastest(placement: tuple[int, ...], microbatches: int, costs: Sequence[Stag
 
 
 def one_at_a_time(placement: Sequence[int], microbatches: int, backward: bool) -> Schedule:
-    """The order in which each microbatch ends on every rank before the next begins there."""
+    """A schedule without overlap: on each rank, a microbatch finishes before the next one begins."""
     placement = _checked(placement, microbatches)
     way_back = Kind.BACKWARD if backward else Kind.RETURN
     trip = [(Kind.FORWARD, stage) for stage in range(len(placement))]

@@ -55,7 +55,10 @@ class StageCost:
 
     @property
     def units(self) -> tuple["StageCost", ...]:
-        """The costs that were added to make this one. The memory allowance needs them, to cut the model as for 1F1B."""
+        """The costs of the units that this stage sums.
+
+        The memory allowance needs them, to cut the model as for 1F1B.
+        """
         return vars(self).get("_units", (self,))
 
     @property

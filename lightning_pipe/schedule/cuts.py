@@ -70,7 +70,7 @@ def shifted(cuts: tuple[int, ...], source: int, target: int) -> tuple[int, ...]:
 def _moves(
     shares: list[float], cuts: tuple[int, ...], placement: Sequence[int], source: int
 ) -> Iterator[tuple[float, int]]:
-    """For each target of ``shifted``, the change in the sum of squared loads, and that target."""
+    """For each stage that could take a unit from `source`, the change in the sum of squared loads, and that stage."""
     ends = [*cuts[1:], len(shares)]
     if ends[source] - cuts[source] < 2:
         return

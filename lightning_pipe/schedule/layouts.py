@@ -48,7 +48,7 @@ def first_layouts(
 
 
 def _fixed_chunks(units: int, ranks: int, chunks: int | None, cuts: Sequence[int] | None) -> int | None:
-    """The chunks per rank, if the settings decide them."""
+    """Check the settings, and return the stages per rank that they fix, or None if the planner may choose."""
     if ranks < 1:
         raise PipeConfigError(f"Got a pipeline of {ranks} ranks. Use at least 1.")
     count("ranks", ranks, limits.PIPELINE_RANKS)

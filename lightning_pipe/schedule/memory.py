@@ -64,7 +64,7 @@ def memory_limit(
 def shares_of_room(
     placement: Sequence[int], costs: Sequence[StageCost], room: Sequence[float]
 ) -> tuple[StageCost, ...]:
-    """The costs, with each activation as a share of its rank's room."""
+    """The stage costs, with each activation size as a fraction of the memory that its rank has for activations."""
     least = rank_totals(placement, [cost.activation for cost in costs])
     if len(room) != len(least):
         raise PipeConfigError(f"Got room for {len(room)} ranks, but the stages are on {len(least)}. Give one each.")

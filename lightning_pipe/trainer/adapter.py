@@ -55,7 +55,7 @@ class TrainerAdapter(RanksStrategy):
             return self.steps.gradient_norm(norm_type)
 
     def _opened(self) -> AbstractContextManager[None]:
-        """Around the script's code, where no hook leads to it."""
+        """A context that opens the weight store for script code that runs outside any hook."""
         return nullcontext() if self._hooks is None else self._hooks.opened()
 
     def _closed(self) -> AbstractContextManager[None]:
@@ -120,7 +120,7 @@ class TrainerAdapter(RanksStrategy):
 
     @override
     def setup_optimizers(self, trainer: Trainer) -> None:
-        """Callbacks call this too, to begin with a new optimizer."""
+        """Build and check the optimizers, and adopt them for the run. Callbacks call this too, to start a new one."""
         super().setup_optimizers(trainer)
         with self._closed():
             self.steps.pipeline.placement.members.agree_on_changes()
@@ -146,7 +146,10 @@ class TrainerAdapter(RanksStrategy):
 
     @override
     def broadcast(self, obj: T, src: int = 0) -> T:
-        """Callbacks that go by the clock share their decision after every batch, which need not end a window."""
+        """Broadcast an object from `src`. A bool does not force the waiting batches of an accumulation window to run.
+
+        Callbacks that go by the clock broadcast such a decision after every batch.
+        """
         is_decision = isinstance(obj, bool) and self._steps is not None and not self._is_delegate
         with self.steps.window.polled() if is_decision else nullcontext():
             return super().broadcast(obj, src)

@@ -22,7 +22,7 @@ class Settings(NamedTuple):
 
 
 def check_arguments(given: Mapping[str, Any]) -> Settings:
-    """`given` has every argument of the strategy, by name."""
+    """Check all of the strategy's arguments, given by name, and group them into settings. Raises on a bad value."""
 
     def checked(check: Callable[..., T], name: str, *more: Any) -> T:
         return check(name, given[name], *more)

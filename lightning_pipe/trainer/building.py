@@ -10,7 +10,7 @@ from lightning_pipe.weights.building.files import reading_later
 
 @contextmanager
 def building_context(precision: Precision, empty_init: bool | None) -> Iterator[None]:
-    """Without allocating, unless `empty_init` is False, and then on the host: the model need not fit one device."""
+    """A context for building the module without allocating its weights, or on the host if `empty_init` is False."""
     with precision.tensor_init_context(), ExitStack() as stack:
         if empty_init is not False:
             stack.enter_context(deferring())

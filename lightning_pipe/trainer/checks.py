@@ -26,7 +26,7 @@ def check_accelerator(accelerator: Accelerator | None) -> None:
 
 
 def check_can_start_ranks(processes: int) -> None:
-    """Lightning starts the other ranks by running the script again."""
+    """Raise in a notebook or at a prompt, since Lightning starts the other ranks by running the script's file again."""
     script = getattr(sys.modules["__main__"], "__file__", None)
     if script is None or script == "<stdin>" or hasattr(sys, "ps1"):
         raise PipeConfigError(
@@ -53,7 +53,7 @@ def check_optimizers(optimizers: list[Optimizer], module: LightningModule) -> No
 
 
 def refuse_cuda_graphs(module: LightningModule) -> None:
-    """Those that show before a step has run."""
+    """Raise if any submodule is compiled with CUDA graphs, as far as that shows before a step has run."""
     for name, part in module.named_modules():
         for compiled in (part, getattr(part, "forward", None), compiled_call(part)):
             read_config: Callable[[], dict[str, Any] | None] = getattr(compiled, "get_compiler_config", dict)

@@ -17,7 +17,7 @@ from lightning_pipe.weights.tensor.layers import substituted
 
 
 def expose_mesh(module: LightningModule, topology: Topology) -> None:
-    """`module.device_mesh` spans the ranks that hold the same stages as this one."""
+    """Set `module.device_mesh` to the data and tensor parallel mesh of the ranks that hold the same stages."""
     internals.set_device_mesh(module, topology.mesh["data_parallel", "tensor_parallel"])
 
 
@@ -35,7 +35,7 @@ def follow_replaced_weights(optimizers: Iterable[Optimizer]) -> None:
 
 @contextmanager
 def leave_dtensors_in_place(module: nn.Module | None) -> Iterator[None]:
-    """Hide them from `module.to`, which swaps each for a copy and fails if a graph or a compiler refers to it."""
+    """A context that hides DTensors from `module.to`, whose swap fails if a graph or a compiler refers to one."""
     with ExitStack() as stack:
         for slots in (each for part in (module.modules() if module is not None else ()) for each in tensor_slots(part)):
             if hidden := {key: None for key, tensor in slots.items() if isinstance(tensor, DTensor)}:

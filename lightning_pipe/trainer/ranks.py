@@ -137,7 +137,7 @@ class RanksStrategy(internals.BaseStrategy):
         return launcher
 
     def _launch(self, launch: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-        """Only the launcher surrounds a whole run: `teardown` comes before the last hooks."""
+        """Run the launcher, and clean up when it returns. `teardown` is too early, since hooks still follow it."""
         with ExitStack() as stack, replaced(self, "_until_return", stack):
             return launch(*args, **kwargs)
 

@@ -29,7 +29,7 @@ def named_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 def renormed_tables(module: nn.Module) -> set[int]:
-    """The ids of the weights whose rows a lookup rewrites."""
+    """The ids of the weights of embeddings with `max_norm`, which a lookup rewrites in place."""
     tables = (part for part in module.modules() if isinstance(part, (nn.Embedding, nn.EmbeddingBag)))
     return {id(weight) for table in tables if table.max_norm is not None for weight in table.parameters()}
 

@@ -47,7 +47,7 @@ def derived_attributes(root: nn.Module, weights: Mapping[str, Tensor]) -> dict[s
 
 
 def allocate_attributes(root: nn.Module) -> None:
-    """Give data to the tables and masks that are no buffers, which every rank needs."""
+    """Allocate the deferred tensors that modules keep in plain attributes, such as masks. Every rank needs them."""
     for item in reachable(map(vars, root.modules()), _DEPTH, lambda item: isinstance(item, Tensor) or callable(item)):
         if isinstance(item, UnbuiltTensor) and item.grad_fn is None:
             allocate(item)

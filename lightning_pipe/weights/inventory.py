@@ -28,7 +28,7 @@ def ranks_with_data(tensors: Mapping[str, Tensor], world: Group) -> dict[str, li
 
 
 def agreeing(tensors: Mapping[str, Tensor], copies: Mapping[str, list[int]], world: Group) -> dict[str, frozenset[int]]:
-    """For each tensor, those of the ranks that `copies` lists which have the same value as the lowest."""
+    """For each tensor, the ranks whose copy equals that of the lowest rank with one. Collective over the world."""
     own = {name: fingerprint(tensors[name]) for name, ranks in copies.items() if len(ranks) > 1 and world.rank in ranks}
     first = world.reduce_object(own, first_by_key, what="the weights' values")
     alike = world.tally((name for name in own if own[name] == first[name]), what="the weights' values")

@@ -169,7 +169,10 @@ class Membership:
         self.structure.include(found)
 
     def take_in_copies(self, keepers: Iterable[Any]) -> None:
-        """Split the copies of the model that were made before the split, as their originals are. Collective."""
+        """Split other copies of the model, such as a callback's average, over the ranks like the original.
+
+        Collective.
+        """
         store, world = self.store, self.topology.world
         pairs: dict[Any, Any] = {}
         for tensor, original in aliases.copies_beside(self.module, keepers):
@@ -195,7 +198,7 @@ class Membership:
         self.store.open(is_resting)
 
     def align(self, with_gradients: bool) -> None:
-        """Collective over the replicas: give each what has been changed on some only."""
+        """Copy to all replicas the changes made to weights on only some. Collective over the replicas."""
         if self.topology.replicas.size > 1:
             self.has_changed = align_replicas(self.store, with_gradients, self.has_changed)
 

@@ -160,7 +160,7 @@ class Placement:
             self._track_dependents()
 
     def _beside_others(self, tensors: Mapping[str, Tensor], staying: Holders) -> Holders:
-        """The holders after a change: a new tensor replaces an old one in its place, or joins its neighbour."""
+        """The holders after a hook's change: a new tensor goes to the rank of the weight with the most similar name."""
         earlier = {name: self.weights.holders[name] for name in self.weights.tensors if name not in self.pinned}
         known = {name: staying[name] for name in tensors if name in staying}
         pool = earlier | {name: ranks for name, ranks in known.items() if isinstance(tensors[name], nn.Parameter)}
@@ -199,7 +199,7 @@ class Placement:
             )
 
     def _ranks(self, stages: frozenset[int]) -> frozenset[int]:
-        """The ranks of the world that have these pipeline ranks."""
+        """The global ranks, over all replicas and tensor ranks, at these positions in the pipeline."""
         width = self.topology.world.size // self.topology.pipeline.size
         return frozenset(stage * width + offset for stage in stages for offset in range(width))
 
@@ -361,7 +361,7 @@ class Placement:
         self._track_dependents()
 
     def _rebind_scripts(self) -> None:
-        """Give script modules their tensors again. They refer to what was inside each, and miss a change in place."""
+        """Assign TorchScript modules their tensors again, since they miss a swap of a tensor's contents in place."""
         for holder, key, tensor in self._script_slots:
             holder[key] = tensor
 

@@ -184,7 +184,7 @@ def _computed_elsewhere(operation: Operation, func: Any, args: tuple, kwargs: di
 
 
 def convert(form: TensorMeta, name: str, args: tuple, kwargs: dict[str, Any]) -> TensorMeta:
-    """What `to`, `cpu` or `cuda` makes of a tensor, which one on the meta device cannot show."""
+    """The metadata of the result of `to`, `cpu` or `cuda`, worked out from the arguments as a meta tensor cannot."""
     given = [*args, *kwargs.values()]
     dtypes = (each.dtype if isinstance(each, Tensor) else each for each in given)
     dtype = next((each for each in dtypes if isinstance(each, torch.dtype)), form.dtype)

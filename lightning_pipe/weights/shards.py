@@ -28,7 +28,7 @@ def local_of(tensor: Tensor) -> Tensor:
 
 
 def laid_out_like(local: Tensor, model: Tensor) -> Tensor:
-    """The inverse of `local_of`."""
+    """Wrap local elements as a DTensor with the layout of `model`, or return them as they are if that is plain."""
     if not isinstance(model, DTensor):
         return local
     return DTensor.from_local(local, model.device_mesh, model.placements, shape=model.shape, stride=model.stride())
@@ -124,12 +124,12 @@ def unflatten(flat: Tensor, bucket: Sequence[Tensor]) -> list[Tensor]:
 
 
 def room_for(pieces: Sequence[tuple[Tensor, ShardDim]]) -> list[int]:
-    """The elements of each tensor's longest piece, to which all ranks pad theirs."""
+    """The number of elements in each tensor's largest shard, to which all ranks pad theirs in a message."""
     return [cut.piece(tensor, 0).numel() for tensor, cut in pieces]
 
 
 def slots(flat: Tensor, pieces: Sequence[tuple[Tensor, ShardDim]], rank: int) -> Iterator[tuple[Tensor, Tensor]]:
-    """A rank's piece of each tensor, with its place in a padded message."""
+    """Yield a rank's shard of each tensor, with the view of the flat message buffer where it belongs."""
     for (tensor, cut), slot in zip(pieces, flat.split(room_for(pieces))):
         piece = cut.piece(tensor, rank)
         yield piece, slot[: piece.numel()].view(piece.shape)

@@ -48,7 +48,7 @@ def _start_count(actions: int) -> int:
 
 
 def _starts(graph: TaskGraph, tight: bool) -> Iterator[Tasks]:
-    """Orders to improve on, the most promising first."""
+    """Yield the initial orders of tasks for the schedule search to improve, the most promising first."""
     recipes: list[tuple[Seed, bool]] = [(steady, True), (slotted, False), (slotted, True), (steady, False)]
     if loop_count(graph.placement) > 1:
         recipes = [(in_rounds, True), recipes[0], (in_rounds, False), *recipes[1:]]

@@ -13,7 +13,7 @@ _FINE = 16  # a period need not be a whole number of steps
 
 
 def steady(graph: TaskGraph) -> Tasks:
-    """A seed in which a microbatch takes one step at a time, and the next follows as closely as memory allows.
+    """An initial order for the search: microbatches move at an even pace, as close together as memory allows.
 
     With 1F1B's memory this gives 1F1B on one chunk, and the zero-bubble order on a V.
     """
@@ -22,7 +22,7 @@ def steady(graph: TaskGraph) -> Tasks:
 
 
 def slotted(graph: TaskGraph) -> Tasks:
-    """A seed in which each task takes the first slot of the period that is still free on its rank.
+    """An initial order for the search: a periodic pattern in which each task takes its rank's first free time slot.
 
     Repeats of this never collide, so at equal costs it runs at full rate on the least memory.
     """
@@ -47,7 +47,7 @@ def slotted(graph: TaskGraph) -> Tasks:
 
 
 def in_rounds(graph: TaskGraph) -> Tasks | None:
-    """For a looped placement: interleaved 1F1B with the shortest warm-up, in the largest rounds that fit."""
+    """An initial order for the search: interleaved 1F1B with the shortest warm-up, in the largest groups that fit."""
     microbatches = graph.microbatches
     held = [0.0] * graph.ranks
     for stage, rank in enumerate(graph.placement):
@@ -85,13 +85,16 @@ def _chunks(graph: TaskGraph) -> int:
 
 
 def _step(graph: TaskGraph, task: int) -> int:
-    """How far along its way out and back a microbatch is at this task."""
+    """The task's index along a microbatch's path: forward through all stages, and then backward."""
     stage = graph.stage[task]
     return stage if graph.kind[task] is Kind.FORWARD else 2 * len(graph.placement) - 1 - stage
 
 
 def _repeat(graph: TaskGraph, offsets: list[int], shortest: float) -> Tasks:
-    """Repeat one microbatch's offsets at the shortest period that fits, but no less than ``shortest``."""
+    """Order all tasks by repeating one microbatch's start times, at the shortest period that fits in memory.
+
+    The period is at least ``shortest``.
+    """
     count = len(graph)
     # The remainder names the task, and puts later tasks, which free memory, first among equal times.
     keys = [offset * _FINE * count + count - 1 - task for task, offset in enumerate(offsets)]

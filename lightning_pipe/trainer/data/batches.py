@@ -27,7 +27,7 @@ _WHAT = "the batch that the hooks have left"
 
 
 def agreed_batch(batch: Any, step: str, overridden: Collection[str], topology: Topology) -> Any:
-    """The batch of the replica's first rank. Collective over the replica, if an `overridden` hook is given the batch.
+    """Give all ranks of a replica the first rank's batch, if an overridden hook may have changed it. Collective.
 
     Each rank runs such a hook on its own copy, perhaps with a generator that has no seed, or only if it is rank 0.
     """

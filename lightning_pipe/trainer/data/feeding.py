@@ -26,9 +26,10 @@ REPLICA_STATES = "lightning_pipe_replica_states"
 def share_loader(
     loader: Any, topology: Topology, *, shard_iterables: bool, predicting: bool, exchanging: Exchanging = nullcontext
 ) -> object:
-    """The loader as the Trainer should see it. All ranks must call this, and iterate the result, together.
+    """Wrap a loader so that one rank of each replica reads it, and broadcasts the batches to the others.
 
-    Every rank is within `exchanging()` while a batch is handed on, and the reader enters it after it has read.
+    All ranks must call this, and iterate the result, together. Each broadcast runs within the context `exchanging()`,
+    which the reading rank enters after it has read.
     """
     if isinstance(loader, SharedLoader):  # a CombinedLoader keeps what an earlier run put into it
         loader = loader.__wrapped__
@@ -97,7 +98,7 @@ class SharedStatefulLoader(SharedLoader):
 
 
 def from_reader(value: Any, topology: Topology) -> Any:
-    """The value of the rank that reads for this replica."""
+    """Broadcast a value from the rank that reads the loader to the other ranks of its replica."""
     return from_first_rank(value, topology, "the loader's data")
 
 
@@ -120,7 +121,7 @@ def _identity(value: Any) -> Any:
 
 
 class _Effects(NamedTuple):
-    """What the reader's use of the loader did to its process, and would have done to one device's."""
+    """The side effects of reading a loader, for the ranks that do not read: changed attributes and random states."""
 
     changes: list[data_state.Update]
     torch_state: randomness.TorchState
@@ -128,7 +129,7 @@ class _Effects(NamedTuple):
 
 
 class _Feed:
-    """The collective side of a shared loader."""
+    """Reads a loader on one rank of a replica, and broadcasts its batches, length and errors to the other ranks."""
 
     def __init__(self, loader: Any, topology: Topology, predicting: bool, exchanging: Exchanging) -> None:
         self.loader, self.topology, self.predicting, self.exchanging = loader, topology, predicting, exchanging
@@ -140,7 +141,7 @@ class _Feed:
         self._is_alone = topology.replicas.size == topology.world.size
 
     def use(self, action: Callable[[], Any]) -> Any:
-        """On the reader, do something with the loader. `hand_on` must follow on all ranks."""
+        """Run an action on the loader, on the rank that reads it, and record its side effects for `hand_on` to send."""
         if self._is_alone:
             return action()
         with self._watch.watching(), as_replica(self.topology):
@@ -162,7 +163,7 @@ class _Feed:
         return value
 
     def agree(self, action: Callable[[], Any], judge: Callable[[list[Any]], T], *, across_replicas: bool = True) -> T:
-        """Run `action` on the readers, and give all ranks the verdict on the replicas' results, or raise on all."""
+        """Run `action` on each replica's reading rank, and give all ranks `judge` of the results, or raise on all."""
         return self.share(lambda: self.among_readers(action, judge, across_replicas))
 
     def among_readers(self, action: Callable[[], Any], judge: Callable[[list[Any]], T], across_replicas: bool) -> T:
@@ -195,7 +196,7 @@ class _Feed:
         return data_shares.fingerprint(first)
 
     def _measure(self, first: Callable[[], None]) -> None:
-        """Learn the reader's length, which may change from one epoch to the next, after it has run `first`."""
+        """Run `first` on the reading rank, and then share the loader's length, which may change between epochs."""
         replicas = self.topology.replicas
 
         def length() -> int | None:

@@ -29,9 +29,10 @@ _REMEDY = (
 
 
 def build_for_replicas(build: Callable[[], Any], topology: Topology, *, adds_samplers: bool) -> Any:
-    """The loaders that `build` gives, once it is clear that no part of the data is left to a rank that does not read.
+    """Build the loaders, and build them again by replica if they turn out to be sharded over all processes.
 
-    The first call is an ordinary one, as it may prepare files on rank 0 and wait at a barrier. Collective.
+    Otherwise the shards of ranks that do not read would be lost. The first call is an ordinary one, as it may prepare
+    files on rank 0 and wait at a barrier. Collective.
     """
     if topology.replicas.size == topology.world.size:
         return build()
@@ -87,12 +88,12 @@ class _Shard(NamedTuple):
 
 
 class _Numbers(NamedTuple):
-    """The integers that an object holds."""
+    """The integers that a loader's object holds, which are compared between ranks to detect sharding by rank."""
 
     named: dict[Any, int]
 
     def compare(self, first: "_Numbers", rank: int, size: int) -> bool | None:
-        """Against rank 0's: True for a shard, False for another difference, None for none."""
+        """Compare with rank 0's integers: True if they show sharding, False if they only may, and otherwise None."""
         pairs = [(first.named[name], own) for name, own in self.named.items() if name in first.named]
         for (start, own_start), (other, own_other) in permutations(pairs, 2):
             if start == 0 < own_start:
@@ -104,7 +105,7 @@ class _Numbers(NamedTuple):
 
 
 class _Records(NamedTuple):
-    """A sample of a sequence that does not depend on its order."""
+    """An order-independent sample of a dataset's records. If two ranks' samples are disjoint, it may be sharded."""
 
     sample: frozenset[Any]
     is_no_accident: bool  # whether chance is ruled out, if another rank has none of these
@@ -170,7 +171,7 @@ def _is_sequence(value: Any) -> bool:
 
 
 def _even_steps(values: Any) -> Sequence[int] | None:
-    """The first few values, if they are indices in even steps."""
+    """The first few values if they are evenly spaced integers, as a strided shard's indices are, or else None."""
     head = values[:_SAMPLE]
     if isinstance(head, range):
         return head
@@ -182,7 +183,7 @@ def _even_steps(values: Any) -> Sequence[int] | None:
 
 
 def _gist(record: Any, depth: int = 3) -> Any:
-    """The beginning of a record, with no address and no folder in it."""
+    """A short summary of a dataset's record to compare between ranks, without memory addresses or directories."""
     if isinstance(record, (str, os.PathLike)):
         return os.path.basename(record)[:200] or os.fspath(record)[:200]
     if isinstance(record, (int, float, np.number)):

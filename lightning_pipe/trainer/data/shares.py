@@ -71,7 +71,7 @@ def fingerprint(batch: Any) -> bytes:
 
 
 def deal(batches: Iterator[Any], replicas: int, rank: int, *, pad: bool) -> Iterator[Any]:
-    """Every `replicas`-th batch. With `pad`, the stream's first batches fill up a short last round.
+    """Shard a stream round-robin: yield every `replicas`-th batch. `pad` fills a short last round from the start.
 
     Whole rounds are read, so that a stateful loader is at the same place on every replica.
     """

@@ -40,7 +40,7 @@ _MISSING = object()
 
 
 def attributes(value: Any) -> Mapping[str, Any] | None:
-    """The named parts of anything but a container, or None if it has none that could be the data's state."""
+    """An object's attributes or closure variables, in which to look for loader state. None if it can have none."""
     kind = type(value)
     if kind is FunctionType:
         with contextlib.suppress(ValueError):  # an empty cell
@@ -105,7 +105,7 @@ class Update(NamedTuple):
 
 
 class _Ends(NamedTuple):
-    """What is remembered of a long container."""
+    """A cheap snapshot of a long container, to notice changes: its length, and its first and last items."""
 
     length: int
     first: Any
@@ -298,9 +298,9 @@ def _put(holder: Any, key: Any, value: Any = _MISSING) -> None:
 
 
 def _edit(target: Any, kind: str, news: Any) -> bool:
-    """Apply one change.
+    """Apply one of the reading rank's changes to a container or array, and return whether that was possible.
 
-    Whether it could be done. The ranks may hold different things at a path, such as an earlier `Stale`.
+    The ranks may hold different things at a path, such as an earlier `Stale`.
     """
     if news is None:
         return False

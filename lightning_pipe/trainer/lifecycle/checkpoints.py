@@ -119,7 +119,7 @@ class Checkpoints:
             self._loaded_since = {name for name, count in now.items() if self._versions.get(name, count) != count}
 
     def attach(self, steps: Steps) -> None:
-        """Take up the split module, of which this rank now has its own weights."""
+        """Once the module is split over the ranks, load into it the weights of a checkpoint that was read earlier."""
         self._steps = steps
         if self._verify_forward:
             forward_check.require_example(steps.module)

@@ -103,12 +103,18 @@ class Hooks:
             return self._call(True, "backward", run)
 
     def align(self, with_gradients: bool = False) -> None:
-        """Collective over the replicas: give each what the hooks have changed on some only."""
+        """Copy to all replicas the changes that hooks have made to weights on only some.
+
+        Collective over the replicas.
+        """
         if self._is_busy:
             self._placement.members.align(with_gradients)
 
     def end(self) -> ExitStack:
-        """Close the store for the teardown. The context opens it for the rest of the script, unless the job failed."""
+        """Stop wrapping hooks, and close the store for the teardown.
+
+        Leaving the returned context opens it again for the rest of the script, unless the job has failed.
+        """
         self._patches.close()
         stack = ExitStack()
         if self._topology.closed:

@@ -32,7 +32,7 @@ _CONTEXTS = {
 
 
 class _Ending(NamedTuple):
-    """What a call of the hook has come to."""
+    """The result of calling a step hook: its output, its loss, and whether it may wait to run with later batches."""
 
     output: Any
     loss: Any  # what to differentiate
@@ -40,7 +40,7 @@ class _Ending(NamedTuple):
 
 
 class StepCall:
-    """One batch's call of a hook. `rest` has the hook's other arguments, and `seed` is that of the batch's draws."""
+    """The call of a step hook, such as `training_step`, for one batch, with its other arguments and its random seed."""
 
     def __init__(
         self, module: LightningModule, pipeline: Pipeline, metrics: BatchMetrics, hook: str, rest: tuple, seed: int
@@ -57,8 +57,8 @@ class StepCall:
     ) -> Any:
         """Call the hook once on the whole batch, and join its loss and logged values over the replicas.
 
-        `shares` are those that the replicas have of the rows, in training. What publishes the logged values is added
-        to `later`, if that is given.
+        `shares` are the replicas' fractions of the rows, in training. If `later` is given, logging is postponed: the
+        function that does it is appended there.
         """
         pipeline, rows = self._pipeline, guess_rows(batch)
         whole = Microbatch(batch, rows, rows)
@@ -126,7 +126,7 @@ class StepCall:
                 return output
 
     def _run_at_once(self, step: Callable[[], _Ending], training: Training | None) -> Any:
-        """With one stage and one microbatch there is nothing to cut."""
+        """Run the step and its backward pass directly, without capture, as one stage with one microbatch can."""
         tracer = self._pipeline.tracer
         with tracer.action(Action(Kind.FORWARD, 0, 0)):
             output, loss, _ = step()

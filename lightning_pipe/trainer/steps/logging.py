@@ -88,7 +88,8 @@ class BatchLog:
     def recording(self, part: Microbatch, terms: Terms | None) -> Iterator[None]:
         """A context that holds back the `self.log` calls of one call of the step.
 
-        Around one call of the step. With `terms`, a value is that of the joined batch, and no mean of values.
+        With `terms`, the record of the step's sums and means, a value is computed for all replicas' rows together, and
+        not as a mean of their values.
         """
         self._part += 1
         hook, repeats = running_hook(self._module), Counter[str]()
@@ -149,7 +150,7 @@ class BatchLog:
         return any(type(each) is Deferred for record in self._records.values() for each in record.report().scalars)
 
     def note_summed_loss(self, loss: Any) -> None:
-        """Under loss_reduction="sum", after each part."""
+        """Mark the logged values that are the loss itself to be summed over the parts, for loss_reduction="sum"."""
         for record in self._records.values():
             if record.given is loss:
                 record.details = record.details._replace(reduction="sum")

@@ -19,7 +19,7 @@ from lightning_pipe.trainer.updates.training import BatchGradients
 
 
 class Manual:
-    """The optimizers' part in such a step. Its backward calls are passes of the step's session, if it has one."""
+    """Adapts the optimizers' `step` and `zero_grad` to a training step with manual optimization."""
 
     def __init__(self, module: LightningModule, pipeline: Pipeline, updates: Updates) -> None:
         self._module, self._pipeline, self._updates = module, pipeline, updates
@@ -38,7 +38,10 @@ class Manual:
 
     @contextmanager
     def updating(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> Iterator[Callable[[], Any] | None]:
-        """Around an optimizer's step. Gives the closure to call, which is a part of the training step again."""
+        """A context that suspends capture for `optimizer.step` in a manual step.
+
+        It yields a closure that resumes it.
+        """
         session, pipeline = self._pipeline.session, self._pipeline
         if session is None or not pipeline.is_capturing:
             yield closure

@@ -86,7 +86,7 @@ class _HasReplicas(_ReplicaSetting):
 
 
 def sync_metrics_over_replicas(roots: Iterable[object], replicas: Group) -> None:
-    """Every stage of a pipeline makes the same updates, so a sync over all ranks would count each once per stage."""
+    """Make torchmetrics sync over the replicas only. A sync over all ranks would count each update once per stage."""
     for metric in find_metrics(roots):
         available = getattr(metric.distributed_available_fn, "func", metric.distributed_available_fn)
         is_ours = available is jit_distributed_available or isinstance(available, _ReplicaSetting)
@@ -132,7 +132,7 @@ class BatchMetrics:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """Around one call of the step."""
+        """A context for one call of the step, in which each metric call is noted, and repeated on the metric's copy."""
         with ExitStack() as stack:
             stack.callback(self._calls.clear)
             stack.callback(self._results.clear)
@@ -177,7 +177,7 @@ class BatchMetrics:
 
 
 def _empty_copy(metric: Metric, owner: nn.Module) -> Metric | None:
-    """It has no hooks, and shares the networks inside the metric. None if the metric cannot be copied."""
+    """A reset copy of a metric, without hooks and sharing any networks inside it. None if it cannot be copied."""
     memo: dict[int, Any] = {id(each): each for each in (owner, *metric.parameters(), *metric.buffers())}
     for part in metric.modules():
         if not any(isinstance(inner, Metric) for inner in part.modules()):

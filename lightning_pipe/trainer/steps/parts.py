@@ -27,7 +27,7 @@ class Parts:
         self._not_indices: dict[Hashable, set[tuple[tuple, int]]] = defaultdict(set)
 
     def are_wanted(self, hook: str) -> bool:
-        """A step that updates the weights or reads the loader itself is called once."""
+        """Whether to call this hook once for each part of a batch. Never if it steps optimizers or reads the loader."""
         module, rows_meet_in = self._module, self._options.rows_meet_in
         is_implied = self.sums_losses or any(callable(getattr(module, name, None)) for name in _METHODS)
         if rows_meet_in == "batch" or not (rows_meet_in == "microbatch" or is_implied):
@@ -48,7 +48,7 @@ class Parts:
         return [each for each in parts if each.weight] or parts[:1] if self._module.trainer.training else parts
 
     def scales(self, parts: Sequence[Microbatch]) -> list[float]:
-        """Collective over the replicas. Each part's share in the gradients."""
+        """The factor for each part's gradients: its share of all replicas' rows, or 1 for a summed loss. Collective."""
         if self.sums_losses:
             return [float(each.weight > 0) for each in parts]
         own = sum(each.weight for each in parts)
@@ -56,7 +56,10 @@ class Parts:
         return [each.weight and each.weight / total for each in parts]
 
     def merged(self, kind: Hashable, outputs: Sequence[Any], parts: Sequence[Microbatch], indices: tuple) -> Any:
-        """Whole numbers are added up, unless they have been the index of the batch or the loader in every batch."""
+        """Merge the outputs of a batch's parts.
+
+        Integers are summed, unless they always equal the batch or loader index.
+        """
         known, places = self._not_indices[kind], set()
         for output in outputs:
             for path, value in walk(output, path=("output",)):

@@ -67,7 +67,7 @@ class ReplicaLoss:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """Around the script's step."""
+        """A context that records how the step computes its loss from sums and means, and which collectives it calls."""
         ranks = script_ranks(self._topology)
         own = ranks.call
 
@@ -81,7 +81,10 @@ class ReplicaLoss:
             yield
 
     def weighed(self, loss: Any) -> Any:
-        """Collective over the replicas. What to differentiate in place of the loss."""
+        """The loss, reweighted so that the replicas' gradients combine to that of all their rows.
+
+        Collective over them.
+        """
         formula, is_for_ddp = None, False
         if isinstance(loss, Tensor) and loss.requires_grad and loss.numel() == 1:
             with internals.without_overrides():
@@ -103,7 +106,10 @@ class ReplicaLoss:
         return part
 
     def read_fused_losses(self, terms: Sequence[Term]) -> None:
-        """Collective over a replica. The tests that let such a loss run on microbatches tell how it reduces rows."""
+        """Mark each fused loss as a sum or a mean over rows, as its trial runs have shown.
+
+        Collective over a replica.
+        """
         if (session := self._pipeline.session) is None:
             return
         session.find_reductions()

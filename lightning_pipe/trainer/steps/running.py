@@ -84,7 +84,10 @@ class Steps:
         self.updates.close()
 
     def follow_changes(self) -> None:
-        """Collective over the world, if a hook has changed the module. What has been planned stays where it is."""
+        """Place the weights that a hook has added or replaced, and keep the rest of the plan.
+
+        Collective over the world.
+        """
         if self.pipeline.placement.members.has_changed:
             self.updates.gather_weights()
             if self.pipeline.placement.follow_changes():

@@ -37,7 +37,7 @@ from lightning_pipe.trainer.steps.trace import (
 
 
 def adapt_throughput_monitors(trainer: Trainer, topology: Topology) -> None:
-    """They take each rank for a replica, but all ranks of a pipeline work on the same batch."""
+    """Correct Lightning's `ThroughputMonitor`s, which count each rank as a replica with a batch of its own."""
     share = topology.replicas.size / topology.world.size
 
     def corrected(compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
@@ -167,7 +167,7 @@ def _now(device: torch.device) -> float:
 
 
 def _peak_memory(device: torch.device) -> int:
-    """In bytes: of torch's tensors on a card, or else of the whole process."""
+    """The peak memory in bytes: of torch's tensors on a GPU, or else of the whole process."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     import resource  # which Windows lacks

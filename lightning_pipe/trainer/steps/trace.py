@@ -33,7 +33,7 @@ TimeSpan = tuple[float, float]
 
 
 class ActionSpan(NamedTuple):
-    """An action waits for its message from `start`, and works from `received` to `end`. Times are in seconds."""
+    """The times of one schedule action, in seconds: it waits for its input from `start`, and works from `received`."""
 
     action: Action
     start: float
@@ -55,9 +55,9 @@ class TracedBatch(NamedTuple):
 
 
 class ActionTimer(Tracer):
-    """Marks the actions of some batches. On a GPU, marks are events in the stream, so the host never waits for them.
+    """A tracer that times each action of the schedule. On a GPU it records events, so the host never waits.
 
-    It passes them on to `inner`.
+    It passes each call on to the tracer `inner`.
     """
 
     def __init__(self, device: torch.device, inner: Tracer | None = None) -> None:
@@ -99,7 +99,7 @@ def start_timer(steps: Steps) -> ActionTimer:
 
 
 def stop_timer(steps: Steps, timer: ActionTimer) -> None:
-    """Another callback may have started one since."""
+    """Remove a timer from the pipeline's chain of tracers, even if another callback has added one on top since."""
     outer = steps.pipeline.tracer
     if outer is timer:
         steps.pipeline.tracer = timer.inner
@@ -240,7 +240,7 @@ class PipelineTrace(Callback):
             self._running = None
 
     def _write(self, trainer: Trainer) -> str:
-        """After every traced batch, so that a run that fails later still leaves its trace."""
+        """Write the trace file, and return its path. It runs after each traced batch, in case the run fails later."""
         path = str(self.path or os.path.join(trainer.default_root_dir, "pipeline_trace.json"))
         try:
             with fsspec.open(path, "w", compression="infer") as file:

@@ -33,7 +33,7 @@ _MOST_RESULT_BYTES = 1 << 26  # that every rank gets at once
 
 
 class Window:
-    """The batches that wait, in one run.
+    """The accumulated batches whose execution is postponed, so that they run together as one schedule.
 
     It `is_open` on all ranks alike, from a step that waits on any replica until the steps have run.
     """
@@ -75,7 +75,7 @@ class Window:
         return self._pipeline.ranks > 1 and self._pipeline.options.schedule != "gpipe"
 
     def end_step(self, is_accumulating: bool) -> None:
-        """Run the steps that wait, unless more are to join them."""
+        """After a step, run the postponed batches if the accumulation window has ended, or if too many are waiting."""
         waiting = self._pipeline.waiting
         results = (value for each in waiting for value in each.wanted.job.targets)
         is_full = len(waiting) >= MOST_STEPS or sum(each.spec.nbytes for each in results) > _MOST_RESULT_BYTES
@@ -87,7 +87,10 @@ class Window:
             self._publish()
 
     def _publish(self) -> None:
-        """Collective over the replicas, once the steps have run."""
+        """Log the values that the postponed steps gave to `self.log`, now that they have run.
+
+        Collective over replicas.
+        """
         steps, self.unpublished = self.unpublished, []
         for publish in steps:
             with internals.logging_for(self._trainer.lightning_module, "training_step"):
@@ -105,7 +108,10 @@ class Window:
         return original.__get__(trainer)
 
     def open_if_waiting(self) -> None:
-        """Collective over the replicas, after an accumulating step and its backward call."""
+        """After an accumulating step, start to intercept uses of its results if any replica has postponed it.
+
+        Collective over the replicas.
+        """
         replicas, has_waited = self._topology.replicas, bool(self._pipeline.waiting)
         may_have_waited, self._may_have_waited = self._may_have_waited, False
         if may_have_waited and replicas.size > 1:
@@ -120,7 +126,7 @@ class Window:
     # Between steps
 
     def intercept(self) -> None:
-        """Until the next poll, `drain` comes before whatever depends on the steps."""
+        """Until the next `poll`, make any use of the postponed steps' results, or any communication, run them first."""
         if self._interception is None or self._patches is not None:
             return
         self._outside, self._patches = ThreadState.now(), (stack := ExitStack())
@@ -135,13 +141,16 @@ class Window:
             patches.close()
 
     def poll(self, needs_results: bool = False) -> None:
-        """Collective over the world, at a place that all ranks reach. Ends the interception."""
+        """Ask whether any rank needs the postponed steps' results, and run them if so. Collective over the world.
+
+        It also ends the interception.
+        """
         self._release()
         if self.is_open:
             self._run_if_needed(needs_results)
 
     def drain(self) -> None:
-        """Run the steps, on the word of this rank alone. Only while it intercepts can any be left."""
+        """Run the postponed steps now, because this rank needs their results. The others join at their next `poll`."""
         if self._patches is not None and self._interception is not None and threading.get_ident() == self._thread:
             self._interception.is_on, self._interception = False, None
             with self._outside.restored(), torch.inference_mode(False):
@@ -164,7 +173,7 @@ class Window:
 
     @contextmanager
     def polled(self) -> Iterator[None]:
-        """Around an exchange that all ranks make, and that does not depend on the steps."""
+        """A context for a collective that all ranks make, and that should not force the postponed steps to run."""
         was_intercepting = self.is_intercepting
         if was_intercepting:
             self.poll()

@@ -64,7 +64,7 @@ def is_elementwise(
     optimizer: Optimizer, module: LightningModule, options: UpdateOptions, pipeline_size: int, tensor_size: int,
     device: torch.device,
 ) -> bool:  # fmt: skip
-    """Whether it may step on pieces of weights. Raises if it cannot work with this layout and these options."""
+    """Whether the optimizer updates each element alone, and so can step on shards. Raises if it cannot work here."""
     name = f"{type(optimizer).__name__}, the optimizer of {type(module).__name__},"
     if reason := reason_for_local_params(options, tensor_size):
         _check_local_params(optimizer, name, reason, options)

@@ -36,9 +36,9 @@ class OverriddenHooks:
 
 
 class Handover:
-    """The holder of one batch's gradients, which puts them on the weights in the backward pass of its loss.
+    """Keeps the gradients that the pipeline computed within a step, and puts them on the weights in `loss.backward`.
 
-    If `is_apart`, the script has a say in what becomes of them, so they stay apart from the earlier ones until then.
+    If `is_apart`, the script's hooks may scale or drop them, so until then they are not added to the accumulated ones.
     """
 
     def __init__(self, module: LightningModule, updates: Updates, overridden: set[str], opens_window: bool) -> None:
@@ -84,7 +84,7 @@ class Handover:
             gradients.put(earlier)
 
     def attached(self, output: Any) -> Any:
-        """The step's output, with a loss whose backward pass hands the gradients over."""
+        """The step's output, with a stand-in loss whose `backward` puts the computed gradients on the weights."""
         if not isinstance(loss := loss_of(output), Tensor):
             return output
         expected = loss_scale(self._trainer.precision_plugin, loss.device) / self._trainer.accumulate_grad_batches

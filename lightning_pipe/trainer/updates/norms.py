@@ -45,7 +45,7 @@ def _on_local_gradients(clip: Callable[..., None], parameters: Any, *args: Any, 
 
 
 class WholeModel:
-    """Gradient norms over all ranks, which are collective.
+    """Computes gradient norms over the whole model, by collectives among the ranks that hold its parts.
 
     `is_summed` says whether the gradients are summed over replicas and ties yet. `is_local` is false in steps and
     hooks, to which the store shows the whole model.

@@ -73,7 +73,10 @@ class Optimizers:
             self._topology.replicas.barrier(what="the end of the hook")
 
     def _anchored(self) -> set[str]:
-        """The weights for which this rank may keep something that is not in the `state` of the Trainer's optimizers."""
+        """The names of weights that cannot move to another rank, since they have gradient hooks or unknown state.
+
+        That is state outside the `state` of the Trainer's optimizers.
+        """
         weights, known = self._placement.weights, with_inner(self._trainer.optimizers)
         opaque = [each for each in known if not has_only_state(each)] + [*set(self._states.stepped).difference(known)]
         tensors = [weight for each in opaque for weight in weights_of(each)]

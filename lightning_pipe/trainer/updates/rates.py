@@ -42,7 +42,10 @@ class Rates:
         return set(used.items()), {hash(tuple(rate for each in self._present() for rate in each.values()))}
 
     def settle(self, used: set[tuple[int, int]], present: set[int]) -> None:
-        """Act on the union of all ranks' `digests`. Collective over the world."""
+        """Compare hashes of all ranks' learning rates: complain if different ones were used, and copy rank 0's.
+
+        Collective over the world.
+        """
         optimizers = self._trainer.optimizers
         differing = {position for position, count in Counter(each for each, _ in used).items() if count > 1}
         if any(is_torch_optimizer(each) for position, each in enumerate(optimizers) if position in differing):

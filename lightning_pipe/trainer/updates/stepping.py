@@ -103,7 +103,10 @@ class Updates:
 
     @property
     def gradients(self) -> Gradients:
-        """The reduction for the present placement. Collective over the world when the weights have moved."""
+        """The gradient reducer for the weights' present placement.
+
+        After a move it is rebuilt, by all ranks together.
+        """
         placement, plan = self._pipeline.placement, self._pipeline.plan
         weights = placement.weights
         if self._gradients is None or self._gradients.weights is not weights:
@@ -183,7 +186,10 @@ class Updates:
         self.gradients.level(changed)
 
     def open_window(self) -> None:
-        """Find out whether any rank has hooks on weights. Collective over the world, if batches are accumulated."""
+        """At the start of an accumulation window, agree on whether any rank has gradient hooks on weights.
+
+        Collective.
+        """
         self.window_has_weight_hooks = False
         if self._module.trainer.accumulate_grad_batches > 1:
             own, world = (

@@ -85,7 +85,7 @@ def blank_like(tensor: Tensor) -> Tensor:
 
 
 def made_by(function: Callable[..., Tensor], args: tuple, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """A deferred tensor that will get its data from `function`, whose text and `args` must say what that is."""
+    """A deferred tensor whose data will be `function(*args)`. Ranks compare it by the `repr` of both."""
     with internals.without_modes():
         meta = torch.empty(shape, dtype=dtype, device=_META)
         setattr(meta.untyped_storage(), _MEMORY, Memory(Extent(meta.untyped_storage().nbytes()), is_filled=True))
@@ -108,7 +108,7 @@ def ordinary_class(tensor: Tensor) -> type[Tensor]:
 
 
 def value_of(tensor: Tensor) -> Tensor:
-    """The data of any tensor. A deferred one does not keep it."""
+    """A tensor's data. For a deferred one it is computed by replaying its record, and the tensor stays deferred."""
     if not isinstance(tensor, UnbuiltTensor):
         return tensor.detach()
     with internals.without_modes():
@@ -213,7 +213,7 @@ class _Call:
             self.views[key] = replace(self.views[key], after=None)
 
     def _overwritten(self, target: Any) -> Tensor | None:
-        """The target, if the operation fills its whole memory and does not read it."""
+        """The target tensor if the operation overwrites all of its storage without reading it, or else None."""
         if not isinstance(target, UnbuiltTensor):
             return None
         memory = self.memories[id(target)]
@@ -288,7 +288,7 @@ class _Call:
         return self.deferred(outputs)
 
     def _pass_draws(self, outputs: Any) -> tuple[torch.Generator, Tensor] | None:
-        """Move the generator on as the operation would, and return where it stood."""
+        """Advance the random generator as this operation would, and return it with its earlier state for the replay."""
         if torch.Tag.nondeterministic_seeded not in self.operator.tags:
             return None
         args, kwargs = self.arguments

@@ -22,7 +22,7 @@ _get_tensor, _get_slice = safe_open.get_tensor, safe_open.get_slice
 
 @dataclass(frozen=True)
 class _Read:
-    """A postponed read of one tensor. Its text goes into the fingerprint. The file stays open, so it may be deleted."""
+    """A postponed read from a safetensors file, which ranks compare by its `repr`. It survives the file's deletion."""
 
     path: str
     size: int

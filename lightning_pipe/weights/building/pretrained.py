@@ -47,7 +47,7 @@ class _Stored(NamedTuple):
 
 @dataclass(frozen=True)
 class _Later:
-    """A postponed read of a pretrained tensor. Its text goes into the fingerprint."""
+    """A postponed read of a pretrained tensor. Ranks compare its `repr` to tell whether they have the same value."""
 
     entry: _Stored
     load: Callable[[_Stored], Tensor] = field(repr=False)

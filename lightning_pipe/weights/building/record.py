@@ -16,7 +16,7 @@ from lightning_pipe.compat import internals
 
 @dataclass(frozen=True, eq=False)
 class Extent:
-    """What the record knows of a storage. A reference to its `Memory` would keep data alive that was given up."""
+    """The size and identity of a deferred storage. Records refer to this, so that they keep no freed data alive."""
 
     nbytes: int
 
@@ -38,7 +38,7 @@ class Memory:
 
 @dataclass(frozen=True, eq=False)
 class View:
-    """A tensor at one moment: a part of some memory, after a certain write."""
+    """A deferred tensor at one moment: its storage, shape and strides, and the last recorded write before then."""
 
     extent: Extent
     after: "Write | None"

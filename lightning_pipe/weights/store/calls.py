@@ -47,7 +47,7 @@ class StoreCall:
 
     @cached_property
     def needs_no_exchange(self) -> bool:
-        """Whether each tensor rank can do its part alone."""
+        """Whether the call can run on each rank's own shards without communication, as an elementwise one can."""
         if not self.is_divided or any(isinstance(each, DTensor) for each in self.others):  # the program knows
             return True
         first, name = self.followed[0], self.operation.name
@@ -68,7 +68,7 @@ class StoreCall:
         )
 
     def can_use(self, tensor: Tensor) -> bool:
-        """Whether the call can be made on the tensor itself, if its other tensors have to be fetched."""
+        """Whether this tensor argument is whole on this rank, so that the call can use it without a fetch."""
         return self.store.is_local(tensor) and not isinstance(tensor, DTensor)
 
     @property
@@ -77,7 +77,7 @@ class StoreCall:
 
     @property
     def is_known(self) -> bool:
-        """Whether a holder could make the call on behalf of this rank."""
+        """Whether the call can be sent to a holder: it neither writes nor draws, and the holder knows its tensors."""
         is_fixed = not self.operation.random and not self.written
         return bool(self.holders) and is_fixed and all(each.cell.is_known for each in self.handles)
 
@@ -123,7 +123,7 @@ def written_by(operation: Operation, args: tuple, kwargs: dict[str, Any]) -> lis
 
 
 def joining(call: StoreCall) -> Join | None:
-    """How the results for the pieces of a divided tensor make that for the whole, if they do."""
+    """The function that combines a reduction's results on shards, as for a sum or norm, or None if there is none."""
     name, first = call.operation.name.removeprefix(internals.FOREACH).removeprefix("linalg_vector_"), call.followed[0]
     named = {key: value for key, value in call.kwargs.items() if value is not None and value is not False}
     orders = [*call.args[1:], *(named.pop(key) for key in ("p", "ord") if key in named)]
@@ -205,9 +205,9 @@ class _Recomputation:
         ]
 
     def _piece(self, whole: Tensor, model: Tensor) -> Tensor:
-        """This rank's shard of a gradient.
+        """This rank's shard of a gradient, registered in the store with a private copy of the whole for reads.
 
-        It reads as the whole, since the other ranks may not have taken this gradient.
+        The other ranks may not have computed this gradient, so they cannot be asked for their shards.
         """
         piece = like(whole, model)
         cell = StoreCell("a gradient", frozenset({self._store.stage}), True, data=piece.detach(), private=whole.cpu())

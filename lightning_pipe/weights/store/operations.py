@@ -140,9 +140,9 @@ class Operations:
         return twin.requires_grad_(tensor.requires_grad)
 
     def _read(self, call: StoreCall, is_wanted: bool = False) -> Any:
-        """Run a call that writes nothing.
+        """Run a torch call that only reads weights: locally, as a proxy for its result, or by fetching what it needs.
 
-        With `is_wanted`, even a single number is a copy that stays with the holder.
+        With `is_wanted`, even a result of one number stays with the holder.
         """
         name = call.operation.name
         if name in ALIASING and isinstance(subject := call.args[0], Remote):

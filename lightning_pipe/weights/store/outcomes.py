@@ -59,9 +59,9 @@ def is_by_element(name: str) -> bool:
 def infer_outcomes(
     function: Any, name: str, args: tuple, kwargs: dict[str, Any]
 ) -> tuple[type | None, list[InferredResult]]:
-    """Find the outcomes of a call on meta tensors.
+    """Infer the shapes of a call's results, and which are views, by running it on meta tensors.
 
-    The class of the result if it is a sequence, and no outcomes if they depend on data.
+    Returns the result's class if it is a sequence, and the list of results, which is empty if they depend on data.
     """
     if name in CONVERTING:
         before = TensorMeta.of(args[0])

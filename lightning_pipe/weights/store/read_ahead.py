@@ -8,7 +8,7 @@ _MOST_SERIES = 16
 
 
 class ReadAhead:
-    """A prefetcher, which repeats the series of requests that followed the same first one last time.
+    """A prefetcher for RPC reads: when a known first request recurs, it asks for all that followed it last time.
 
     Within one `moment`, a request has only one answer, so it may be asked early. `ask_all` asks one rank.
     """

@@ -68,7 +68,7 @@ class ReadServer:
             self.writing.notify_all()
 
     def _reaches(self, clock: tuple[int, int]) -> bool:
-        """Whether this rank's program comes so far within a short wait."""
+        """Wait briefly for this rank to reach the caller's point in the script, and return whether it has."""
         with self.writing:
             return self.writing.wait_for(lambda: self.clock >= clock, POLL_SECONDS)
 
@@ -155,7 +155,7 @@ class WeightReader:
         return answer
 
     def gather(self, holders: frozenset[int], subject: Ref, join: Join, **options: Any) -> Any:
-        """The answers from all pieces, put together by `join(answers, placement)` along one axis after the other."""
+        """Ask each rank that has a shard of a tensor, and combine the answers with `join`, one mesh axis at a time."""
         first = self.ask(holders, subject, **options)
         groups = {DATA_AXIS: self._topology.replicas, TENSOR_AXIS: self._topology.tensor}
         cuts = [(axis, placement) for axis, placement in first.cuts.items() if not placement.is_replicate()]

@@ -14,7 +14,7 @@ from lightning_pipe.weights.transfer import broadcast
 
 
 def close_stores(own: Store, tensors: Iterable[Tensor]) -> None:
-    """Collective. Closes this store, and takes the tensors out of those of earlier layouts."""
+    """Close this weight store, and remove the tensors from the stores of earlier runs' layouts. Collective."""
     tensors = list(tensors)
     earlier = dict.fromkeys(store for each in tensors if isinstance(store := getattr(each, "store", None), Store))
     for store in (store for store in earlier if store is not own):
@@ -74,7 +74,7 @@ def move_dependents(store: Store, wanted: Mapping[StoreCell, frozenset[int]]) ->
 
 
 def dependents(store: Store) -> dict[str, list[tuple[Tensor, StoreCell]]]:
-    """The tensors that only some ranks have and that are not the module's, by names that are the same on all."""
+    """The hooks' copies of weights that only some ranks hold, by names that are the same on all ranks."""
     found: dict[str, list[tuple[Tensor, StoreCell]]] = {}
     for handle in list(store.table.handles.values()):
         is_loose = handle.slot is None or handle.slot[0] != store.module_number  # type: ignore[index]

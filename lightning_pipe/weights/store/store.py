@@ -132,7 +132,7 @@ class Store(StoreState):
 
 
 def store_of(topology: Topology) -> Store:
-    """Collective over the world the first time."""
+    """The topology's weight store. The first call builds it, and is collective over the world."""
     if "store" not in vars(topology):
         vars(topology)["store"] = Store(topology)
     return vars(topology)["store"]

@@ -33,7 +33,7 @@ def _are_alike(histories: Mapping[Any, History]) -> bool:
 
 
 def note_assigned_values(store: StoreState) -> None:
-    """Log what was assigned to `.data` and `.grad`, while its recipe shows whether all ranks computed it alike."""
+    """Log a digest of each value assigned to `.data` or `.grad`, to tell later whether all ranks assigned the same."""
     for kind, slot in list(store.changes):
         if kind in (DATA, GRADIENT) and (handle := store.table.slots.get(slot)) and (value := handle()) is not None:
             if kind == GRADIENT:
@@ -88,7 +88,7 @@ def sync_changes(store: StoreState) -> None:
 def _still_there(
     store: StoreState, changes: Iterable[WeightChange], in_common: Callable[[set], set]
 ) -> dict[Hashable, Tensor]:
-    """The changed weights that all ranks have. Each collects those that the script has dropped in its own time."""
+    """The changed weights that are still alive on all ranks, which garbage-collect dropped ones at different times."""
     handles = {key: store.table.slots.get(key) for kind, key in changes if kind != VALUES}
     weights = {key: each for key, handle in handles.items() if handle and (each := handle()) is not None}
     return {key: weights[key] for key in in_common(set(weights))} if handles else {}
@@ -105,7 +105,7 @@ def _refuse_ties(store: StoreState) -> None:
 
 
 def joined_reports(one: dict[Any, dict], other: dict[Any, dict]) -> dict[Any, dict]:
-    """Merge two mappings from a subject to what some ranks say of it."""
+    """Merge two dicts of the form `{subject: {rank: report}}`, as a step of a reduction over ranks."""
     return {change: one.get(change, {}) | other.get(change, {}) for change in one | other}
 
 
@@ -117,7 +117,7 @@ def _binding(store: StoreState, change: WeightChange) -> Hashable:
 
 
 def broadcast_from(store: StoreState, source: Coordinates, make: Any) -> Any:
-    """What `make` gives on the source, on every rank. Collective over the store's axes."""
+    """Call `make` on the source rank, and broadcast its result to all ranks that share the store. Collective."""
     here = tuple(axis.rank for axis in store.axes)
     value = make() if source == here else None
     for index, axis in enumerate(store.axes):

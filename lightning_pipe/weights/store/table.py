@@ -17,7 +17,7 @@ _OF_A_DTENSOR = ("to_local", "full_tensor", "redistribute")
 
 
 class Watched(Tensor):
-    """The class of a tensor that this rank holds, while the store is open: others may be reading it."""
+    """The subclass that this rank's own weights take while the store is open, so that it sees operations on them."""
 
     __slots__ = ()
     store: Any

@@ -17,7 +17,7 @@ _SAMPLES = 256
 
 
 def end_trial(name: str, error: Exception | None, group: Group) -> None:
-    """Raise the trial's error if it has left another rank waiting in a collective, where no report can reach it.
+    """End a trial run on the tensor ranks, and raise its error here if a peer is stuck in one of its collectives.
 
     All ranks must call this, and then take part in a collective before they end another trial of that name.
     """
@@ -69,7 +69,7 @@ def _first_difference(tensors: Mapping[str, Tensor], group: Group, tolerance: fl
 
 
 def _sample(tensor: Tensor) -> tuple[Tensor, float]:
-    """Some of its values and its norm, and the precision of its type."""
+    """A few of a tensor's values and its norm, to compare between ranks, with the epsilon of its dtype."""
     flat = (tensor.detach().coalesce().values() if tensor.is_sparse else tensor.detach()).flatten()
     flat = flat.abs() if flat.is_complex() else flat
     picked = flat[:: len(flat) // _SAMPLES | 1].float()

@@ -47,7 +47,10 @@ class Axis:
         return self
 
     def weight(self, parameter: Tensor, sum_gradient: bool = False) -> Tensor:
-        """What this rank computes with. With `sum_gradient`, the gradient that it finds is one term of a sum."""
+        """This rank's share of a parameter, as a plain tensor.
+
+        `sum_gradient` sums its gradient over the tensor ranks.
+        """
         if not isinstance(parameter, DTensor):
             return parameter
         if self.is_undivided and isinstance(placement := parameter.placements[-1], Shard):

@@ -30,12 +30,12 @@ _QUERIES_PER_KEY = "num_key_value_groups"
 
 
 def head_counts(module: nn.Module) -> dict[str, int]:
-    """The module's own attributes that count its heads."""
+    """The module's integer attributes that count attention heads, such as `num_heads`, by name."""
     return {key: value for key, value in vars(module).items() if type(value) is int and _HEAD_COUNT.fullmatch(key)}
 
 
 def activation(*items: Any) -> Tensor | None:
-    """The first tensor among the items that has features."""
+    """The first floating-point tensor with at least two dimensions among the items, taken for the hidden states."""
     return next((each for each in Arguments(items, {}).tensors if each.is_floating_point() and each.ndim > 1), None)
 
 
@@ -152,7 +152,7 @@ def _differs(found: Tensor, expected: Tensor, given: Tensor | None) -> bool:
 
 
 class Region(Checked):
-    """An attention or an MLP: between its colwise and rowwise layers, each rank has some of the features."""
+    """The tensor-parallel `forward` of an attention or MLP module, which runs on this rank's heads or features."""
 
     remedy = (
         "Between a colwise and a rowwise layer, code must treat heads or features one by one, and take widths from "
@@ -169,7 +169,7 @@ class Region(Checked):
         divides_sequence: bool,
         ranks_per_key: int,
     ) -> None:
-        """`parts` are its modules that see a share of the heads. `ranks_per_key` ranks use each key-value head."""
+        """Compute this rank's head counts for the submodules `parts`. `ranks_per_key` ranks use each key-value head."""
         super().__init__(module, axis, name, divides_sequence, divides_sequence)
         self.local_counts: list[tuple[nn.Module, dict[str, int]]] = []
         for part in parts:

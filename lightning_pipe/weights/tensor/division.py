@@ -107,9 +107,9 @@ class Division:
         return styles
 
     def take_back(self, wanted: Mapping[str, frozenset[int]], reloaded: Collection[str]) -> set[str]:
-        """Deal with the DTensors that exist, given the world ranks that are to hold each tensor.
+        """Keep the existing DTensors that suit the new placement, and gather the others into ordinary tensors.
 
-        Returns the names of those that are right as they are. The others become ordinary tensors.
+        `wanted` has the world ranks that are to hold each tensor. Returns the names of those kept.
         """
         world, tensors = self._topology.world, self._tensors
         own = {name: _describe(tensors[name]) for name in {*self._earlier, *self._foreign} if not tensors[name].is_meta}

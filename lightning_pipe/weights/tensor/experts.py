@@ -46,7 +46,7 @@ class Experts(Checked):
         return self.axis.join(share, 0, sum_gradient=False, is_even=True)
 
     def _routed(self, tokens: Tensor, indices: Tensor, weights: Tensor, call: Any) -> Tensor:
-        """Each route to an expert of this rank becomes one row, so no rank computes another's."""
+        """Run this rank's experts on the tokens that are routed to them, and sum the results over the tensor ranks."""
         axis, routes_per_token = self.axis, indices.shape[-1]
         experts = indices.flatten() - axis.group.rank * self.count
         is_own = (experts >= 0) & (experts < self.count)

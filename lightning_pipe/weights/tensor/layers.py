@@ -94,7 +94,7 @@ class Colwise(_Linear):
         return axis.join(output, -1, self.divides_sequence, is_even=True) if self.is_outside_whole else output
 
     def record(self, input: Tensor) -> Tensor:
-        """What `run` does for a layer that joins its output, as nodes of a graph."""
+        """Record this column-parallel layer and the gather of its output as separate nodes of the step's graph."""
         axis, module, last = self.axis, self.module, input.ndim - 1
         weight = OnShares(divided.own_weight, axis, int(self.is_transposed)).record(module.weight)
         bias = None if module.bias is None else OnShares(divided.own_weight, axis, 0).record(module.bias)
@@ -185,7 +185,10 @@ class EmbeddingRowwise(Forward):
 
 @contextmanager
 def local_weights(modules: Iterable[nn.Module], axis: Axis) -> Iterator[None]:
-    """Ordinary tensors take the place of the modules' own DTensors. The gradients of whole ones are summed."""
+    """A context that swaps the modules' DTensors for their local tensors.
+
+    Replicated ones get their gradients summed.
+    """
     with ExitStack() as stack:
         for slots in (internals.tensor_slots(module)[0] for module in modules):
             local = {

@@ -181,7 +181,7 @@ def _can_take(module: nn.Module, style: str) -> bool:
 
 
 def expert_count(module: nn.Module) -> int:
-    """The length of the stacks of matrices that the module has, or 0."""
+    """The number of experts: the first dimension of the module's stacked weight matrices, or 0 if it has none."""
     return next((len(each) for each in module.parameters(recurse=False) if each.ndim > 2), 0)
 
 
