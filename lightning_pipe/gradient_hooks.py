@@ -22,7 +22,7 @@ def hooked(weights: Sequence[Tensor]) -> list[Tensor]:
 
 @contextmanager
 def silenced(weights: Sequence[Tensor]) -> Iterator[None]:
-    """A hook keeps its place in the table, so that it can be removed meanwhile."""
+    """A context that disables the script's gradient hooks on these weights. They can still be removed meanwhile."""
     tables = [(table, _scripts(table)) for each in weights for table in internals.gradient_hooks(each) if table]
     for table, hooks in tables:
         table.update(dict.fromkeys(hooks, _nothing))
@@ -35,9 +35,9 @@ def silenced(weights: Sequence[Tensor]) -> Iterator[None]:
 
 @contextmanager
 def firing(weights: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    """Around adding the earlier gradients to those of one backward pass, which the weights have now.
+    """A context that runs the weights' gradient hooks on `.grad`, and the post-accumulation hooks on leaving it.
 
-    Gives the weights whose gradients a hook may have changed.
+    The block adds the earlier gradients. It gets the weights whose gradients a hook may have changed.
     """
     reached = [(each, internals.gradient_hooks(each)) for each in weights if each.grad is not None]
     tables = [(weight, _scripts(before), _scripts(after)) for weight, (before, after) in reached]

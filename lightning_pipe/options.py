@@ -28,13 +28,13 @@ def count(name: str, value: Any, limit: Limit, alternative: str = "") -> int:
 
 
 def count_or_auto(name: str, value: Any, limit: Limit) -> int | None:
-    """None stands for "auto"."""
+    """Check a setting that is a count or "auto", and return the count, or None for "auto"."""
     is_auto = isinstance(value, str) and value.strip().lower() == "auto"
     return None if is_auto else count(name, value, limit, ", or 'auto'")
 
 
 def duration(name: str, value: Any) -> timedelta:
-    """A number is in seconds."""
+    """Check a timeout, given as a timedelta or in seconds, and return it as a timedelta."""
     seconds = value.total_seconds() if isinstance(value, timedelta) else value
     if isinstance(seconds, bool) or not isinstance(seconds, (int, float)) or not seconds >= _SHORTEST_TIMEOUT:
         raise PipeConfigError(
@@ -45,7 +45,7 @@ def duration(name: str, value: Any) -> timedelta:
 
 
 def memory(name: str, value: Any, limit: Limit = limits.MEMORY_BYTES) -> int:
-    """Bytes, or a number with a decimal or binary unit."""
+    """Check a size, given in bytes or as text such as "40GiB" or "500MB", and return its bytes."""
     size = value
     if isinstance(value, str) and (
         match := re.fullmatch(r"([\d.]+(?:e\+?\d+)?) *(?:([kmgt])(i?))?b?", value.strip().lower())
@@ -125,7 +125,7 @@ class UpdateOptions:
 
 @dataclass(frozen=True)
 class Options:
-    """None stands for "auto"."""
+    """The strategy's checked settings for the pipeline. None stands for "auto"."""
 
     pipeline_size: int | None = None
     data_size: int | None = None
@@ -173,9 +173,9 @@ class Options:
         return self.microbatches or (1 if pipeline_size == 1 else MICROBATCHES_PER_RANK * pipeline_size)
 
     def planned_microbatches(self, pipeline_size: int) -> int:
-        """How many to plan for before any batch."""
+        """The number of microbatches to plan for before any batch has been seen."""
         return min(self.microbatch_count(pipeline_size), _STEADY_MICROBATCHES_PER_RANK * pipeline_size)
 
     def expected_stages(self, pipeline_size: int) -> int:
-        """How finely to divide the model before the layout is known."""
+        """The number of stages to prepare the model for, before the planner has chosen a layout."""
         return pipeline_size * (self.chunks_per_rank or (1 if self.schedule in ("gpipe", "1f1b") else 2))

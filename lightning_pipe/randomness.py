@@ -25,7 +25,7 @@ def derive_seed(*parts: object) -> int:
 
 
 def seed_all(seed: int, device: torch.device) -> None:
-    """Call inside `private_generators`."""
+    """Seed the generators of torch, Python and NumPy. Call it inside `private_generators`, which restores them."""
     seed_torch(seed, device)
     random.seed(seed)
     generator, start = get_bit_generator(), {"state": seed * _SPREAD % (1 << 128), "inc": seed << 1 | 1}
@@ -40,7 +40,7 @@ def seed_torch(seed: int, device: torch.device) -> None:
 
 
 def draw_seed(generator: torch.Generator | None = None) -> int:
-    """For a node, from the step's own stream, so that a seed which the step sets decides its draws too."""
+    """Draw a seed for a random node from the step's generator, so that a seed which the step sets decides it too."""
     with without_modes():
         return int(torch.randint(1 << 61, (), generator=generator, device=generator.device if generator else "cpu"))
 

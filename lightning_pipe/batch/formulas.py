@@ -125,7 +125,7 @@ def combine(reduction: str, values: Sequence[Scalar], weights: Sequence[Scalar])
 
 
 def stack_scalars(scalars: Sequence[Scalar], device: torch.device | None) -> Tensor:
-    """A vector in float64, which holds any count. A number reaches the device without a copy that would wait for it."""
+    """Stack numbers and scalar tensors in float64, which holds any count, without making the host wait."""
     return torch.stack([
         each.detach().reshape(()).to(device, torch.float64) if isinstance(each, Tensor)
         else torch.full((), float(each), dtype=torch.float64, device=device)

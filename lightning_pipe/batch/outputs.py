@@ -25,7 +25,7 @@ class PerMicrobatch(list):
 
 @dataclass(frozen=True)
 class _Place:
-    """Where in the output a value sits, and the microbatches that gave it."""
+    """The path of a value within a step's output, with the microbatches and settings needed to merge it."""
 
     microbatches: Sequence[Microbatch]
     sums_losses: bool

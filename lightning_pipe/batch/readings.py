@@ -148,7 +148,7 @@ def _parts(value: Any, path: str, stacked: bool) -> Iterator[tuple[str, Any, dic
 
 
 def explain_misfit(batch: Any, path: str, collation: Collation) -> str:
-    """Names the part of a batch that no row count fits."""
+    """An error message that names the field of a batch whose size fits no common count of rows."""
     parts = list(_parts(batch, path, collation.stacks)) or [(path, batch, {})]
     for where, value, found in parts:
         if not found:

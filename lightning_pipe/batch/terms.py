@@ -117,9 +117,9 @@ class Terms(TorchFunctionMode):
         self._numbers.clear()
 
     def source(self, tensor: Tensor) -> Source:
-        """What the tensor depends on.
+        """Flags for what a tensor was computed from.
 
-        A unit's result is made where this mode does not see it, and is taken for rows.
+        A unit's result is not seen being made, and is taken to have rows.
         """
         if (found := self._sources.get(tensor)) is not None:
             return found
@@ -232,7 +232,7 @@ def _reduces_first_dimension(args: tuple, kwargs: dict[str, Any]) -> bool:
 
 
 def _reduction(func: Any, args: tuple, kwargs: dict[str, Any], result: Tensor) -> Term | None:
-    """The term for a call that makes a scalar of rows. torch's losses pass `reduction` by name."""
+    """The record of a call that reduces rows to a scalar, such as a sum, mean or loss. None if it is not known."""
     name, first = name_of(func), _tensors([*args, *kwargs.values()])[0]
     if name in _REDUCTIONS:
         return Term(result.clone(), _REDUCTIONS[name], first.numel())

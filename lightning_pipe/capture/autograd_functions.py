@@ -52,7 +52,7 @@ class _Diverted(NamedTuple):
 
 
 class _ClaimedSetup:
-    """The inherited `setup_context`. C++ compares it by identity and takes it for an override; Python does not."""
+    """A stand-in for `Function.setup_context` that torch's C++ takes for an override, so that it calls into Python."""
 
     def __init__(self, wanted: Callable[[], bool]) -> None:
         self._wanted = wanted
@@ -65,7 +65,7 @@ class _ClaimedSetup:
 
 
 class _Router:
-    """Compiled code comes here after a graph break, and the compiler must not follow."""
+    """A descriptor that replaces `autograd.Function.apply`, to send calls to the capture. It is never compiled."""
 
     def __init__(self, route: _Handler, wanted: Callable[[], bool]) -> None:
         self._route, self._wanted = route, wanted
@@ -82,10 +82,11 @@ class _Router:
 
     @contextmanager
     def diverting_native_calls(self) -> Iterator[None]:
-        """A bound `apply` that is written in C++ cannot be replaced, so steer it to the one place where it lets go.
+        """A context in which the capture also sees calls of an autograd function's C++ `apply` that was bound earlier.
 
-        For a class with a `setup_context` it has Python bind the arguments. If a functorch transform is then active, it
-        hands the call to Python and returns the result untouched. Both conditions are feigned for that moment.
+        That cannot be replaced. But for a class with a `setup_context` it has Python bind the arguments, and if a
+        functorch transform is then active, it hands the call to Python and returns the result untouched. Both
+        conditions are feigned for that moment.
         """
         bind, transform = BIND_ARGUMENTS, CALL_TRANSFORMED
         with (

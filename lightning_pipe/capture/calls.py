@@ -56,7 +56,7 @@ class Modes(NamedTuple):
 
 @dataclass(eq=False)
 class Variant:
-    """A callee in one state: while the guard holds, its calls are of this `kind`."""
+    """One state of a unit or an autograd function, with the guard that tells whether its trace is still valid."""
 
     guard: Guard
     references: list[Any]  # the objects among its arguments that are not lent
@@ -79,7 +79,7 @@ class Variant:
 
 
 class Changes(NamedTuple):
-    """What the script has changed since a call was made."""
+    """The changes to the script's state since a deferred call was made, which are undone while that call runs."""
 
     entries: list[Entry]
     toggled: list[Tensor]  # the weights that have been frozen or unfrozen

@@ -33,7 +33,7 @@ _POSTPONED = (aten.detach.default, aten.clone.default, aten.div.Tensor)  # what 
 
 
 class Host(Protocol):
-    """What a capture needs other ranks for. It is suspended meanwhile."""
+    """The interface through which a capture asks for work that needs other ranks. Capture is suspended meanwhile."""
 
     is_waiting: bool  # the step has returned, and its graph is yet to be evaluated
 
@@ -276,7 +276,7 @@ def _has_float_test(nodes: Sequence[Any]) -> bool:
 
 
 def is_at_hand(value: Value) -> bool:
-    """Whether this rank can compute it alone."""
+    """Whether this rank can compute the value alone: from data that it has, with no unit's call or random draw."""
     if value.data is not None:
         return True
     nodes = ancestors([value], lambda each: each.data is not None)

@@ -57,7 +57,7 @@ class Deferred(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """Only code that the capture's modes do not see gets here: another thread, or a constructor."""
+        """Hand an operation that bypassed the capture's modes, as in another thread, to the tensor's capture."""
         tensor = next(each for each in internals.leaves((args, kwargs)) if isinstance(each, Deferred))
         return tensor.owner.run_outside(op, args, kwargs or {})
 

@@ -182,7 +182,7 @@ class Dispatch(internals.DispatchMode):
         return run(aten.squeeze.dim, (picked, 1), {})
 
     def _counted_loss(self, op: Any, scores: Tensor, labels: Tensor, weight: Any, _: int, ignored: int) -> Any:
-        """A mean over labels is a sum, over a count that the labels alone decide."""
+        """Record a mean loss over labels as a sum divided by their count, so that it splits into microbatches."""
         run = self.handle
         counted = run(aten.ne.Scalar, (labels, ignored), {})
         if weight is not None:
@@ -220,7 +220,7 @@ class Dispatch(internals.DispatchMode):
         return op(*args, **kwargs)
 
     def refuse_outside_units(self, name: str) -> None:
-        """For an operator that takes functions, which cannot be a node of its own."""
+        """Refuse an operator that takes functions, such as flex attention, unless a unit around it can run untraced."""
         for frame in self._units.frames[-1:]:
             if frame.can_start_over:
                 raise Untraceable

@@ -9,9 +9,9 @@ from lightning_pipe.compat import internals
 
 
 def fill_written(recorder: Recorder, device: torch.device, goes_on: bool = False) -> None:
-    """The ordinary tensors that the step has written to get their contents, which must be at hand.
+    """Copy the computed results into the ordinary tensors that the step has written deferred values to.
 
-    If the step `goes_on`, those with a gradient stay in the graph.
+    This rank must be able to compute them alone. If the step `goes_on`, those with a gradient stay in the graph.
     """
     found = list(recorder.written.items())
     recorder.written.clear()
@@ -44,7 +44,7 @@ def materialize(capture: Capture, device: torch.device) -> None:
 
 
 def let_go(capture: Capture) -> None:
-    """The graph has cycles, in which tensors would wait for the garbage collector."""
+    """Free a step's graph by breaking its reference cycles, so that tensors do not wait for the garbage collector."""
     # After a failure. Lightning moves the logged values as it tears down, and an error there would hide the first.
     for tensor in (each for each in capture.recorder.alive() if not each.ndim and each.is_floating_point()):
         vars(tensor).clear()

@@ -56,7 +56,7 @@ class Functions(TorchFunctionMode):
         return self._call_with_integers(func, types, args, kwargs)
 
     def _call_with_integers(self, func: Any, types: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        """Some of torch's functions read and write lengths through pointers, as `pad_packed_sequence` does."""
+        """Call a function that reads integer tensors through pointers, such as `pad_packed_sequence`, on real data."""
         capture, recorder = self._capture, self._recorder
         with internals.without_overrides():
             tensors = [each for each in tensors_in((args, kwargs)) if recorder.is_deferred(each)]

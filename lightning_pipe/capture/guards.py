@@ -102,7 +102,10 @@ class _Snapshot(NamedTuple):
 
 
 class Guard:
-    """Built while the call runs under `watching`. Each entry has its value from when the code could first read it."""
+    """A record of the Python state that a call has read, to check later whether its trace is still valid.
+
+    It is built while the call runs under `watching`. Each entry has its value from when the code could first read it.
+    """
 
     def __init__(self, modules: Sequence[nn.Module], roots: Iterable[object], runs_own_hooks: bool = False) -> None:
         self.is_complete = True  # false if the code may have used something that cannot be watched
@@ -122,7 +125,7 @@ class Guard:
         return _same(*self._compared())
 
     def _compared(self) -> tuple[list[Any], list[Any]]:
-        """All that is watched, as it is and as it was."""
+        """The present and the recorded values of everything that the guard watches, as two lists."""
         if (snapshot := self._snapshot) is None:
             whole = [each for each in self._entries.values() if isinstance(each, _Contents)]
             slots = [each for each in self._entries.values() if isinstance(each, _Slot)]
@@ -167,7 +170,7 @@ class Guard:
         self.is_complete &= inner.is_complete
 
     def keep_contents(self, tensor: Tensor) -> None:
-        """Before a write to one of `tensors`. The guard fails from now on, and restores a copy."""
+        """Copy a watched tensor before it is written to. The guard then fails, and can restore the old contents."""
         copy, self._snapshot = tensor.detach().clone(), None
         for key, entry in self._entries.items():
             if isinstance(entry, _Slot):
@@ -194,7 +197,7 @@ class Guard:
                 self.is_complete = False
 
     def _on_collection(self, phase: str, _: object) -> None:
-        """Finalizers are not the call's code, and each rank runs them at other times."""
+        """Pause the guard during garbage collection, since finalizers are not the call's code."""
         self._collector = threading.get_ident() if phase == "start" else None
 
     def _entered(self, frame: FrameType, event: str, argument: Any) -> None:

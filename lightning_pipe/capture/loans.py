@@ -42,7 +42,7 @@ def contents_of(item: object) -> tuple[bytes, list[Tensor]]:
 
 
 class Loan:
-    """One such object, for one step. `calls` fill it when they are given it."""
+    """An argument that units fill, such as a key-value cache, with the calls that would fill the script's object."""
 
     def __init__(self, item: Any, empty: bytes) -> None:
         self.ref, self.empty = weakref.ref(item), empty
@@ -71,7 +71,7 @@ class Loan:
         return _Copier(io.BytesIO(self.empty)).load()
 
     def add(self, unit: object, call: Callable[[], object], is_done: bool, first: int) -> None:
-        """Note a call that writes to the object, in place of the calls from number `first` on, which it has made."""
+        """Record a unit's call that writes to the object. It replaces its inner calls, from number `first` on."""
         is_done = is_done and self._done == len(self.calls)
         self.calls = dict([*list(self.calls.items())[:first], (unit, call)])
         self._done = len(self.calls) if is_done else min(self._done, first)
@@ -122,7 +122,7 @@ class Loan:
 
 @cache
 def _trapped(kind: type) -> Any:
-    """A subclass whose objects are recalled by any use."""
+    """A subclass for a lent object, such as a cache, that fills the object as soon as any attribute is read."""
     loans = weakref.WeakValueDictionary[int, Loan]()
 
     def get(item: Any, name: str) -> Any:

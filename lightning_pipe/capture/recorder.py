@@ -60,7 +60,7 @@ class Recorder:
     # Values
 
     def is_deferred(self, tensor: Tensor) -> bool:
-        """Whether operations on it go to the graph."""
+        """Whether operations on this tensor are recorded, not run: it is a weight, is deferred, or needs a gradient."""
         if type(tensor) is Deferred or id(tensor) in self.weights.names or tensor.requires_grad:
             return True
         return self.is_written(tensor)
@@ -126,7 +126,7 @@ class Recorder:
         return Cell(view).as_view(whole, view.node.form)
 
     def tensor(self, cell: Cell, has_history: bool = False) -> Tensor:
-        """A deferred tensor. Within an operation, autograd gives it its history."""
+        """Make the deferred tensor that stands for a graph value. `has_history` gives it a `grad_fn`."""
         if has_history:
             return with_history(lambda: self.tensor(cell), self._anchor)
         tensor = deferred(cell, self._owner)
@@ -153,7 +153,7 @@ class Recorder:
         return node
 
     def emit(self, op: Any, *args: Any, grad: bool = True, **kwargs: Any) -> Value:
-        """An operation of our own, whose arguments may be values."""
+        """Add a node for an operation that the package itself inserts, and return its result."""
         ins = [each for each in args if type(each) is Value]
         tree = flatten((tuple(self._anchor if type(each) is Value else each for each in args), kwargs), [])
         with internals.without_dispatch():
@@ -179,7 +179,7 @@ class Recorder:
     # Writes
 
     def before_write(self, tensor: Tensor) -> None:
-        """The constants that the graph has read keep their contents."""
+        """Before a write to a tensor, copy the graph's constants that share its storage, so they keep their values."""
         for value in self._constants.pop(_storage_of(tensor), {}).values():
             assert value.data is not None
             with internals.without_dispatch():
@@ -212,7 +212,7 @@ class Recorder:
             cell.value, cell.seen = value, cell.parent.value
 
     def _take_over(self, tensor: Tensor) -> None:
-        """From now on, the tensor's storage is read from the graph."""
+        """Move an ordinary tensor's storage into the graph, since the step writes a deferred value to it."""
         storage, base = tensor.untyped_storage(), internals.view_base(tensor)
         if storage not in self.written:
             is_all = base.is_contiguous() and base.nbytes == storage.nbytes()

@@ -65,7 +65,7 @@ class Shapes:
 
 
 def _broadcast_shape(ins: Sequence[Spec]) -> tuple[int, ...] | None:
-    """None if they do not broadcast, or any is empty or not strided."""
+    """The shape that the inputs broadcast to. None if they do not, or if any is empty or not strided."""
     if any(each.strides is None or 0 in each.shape for each in ins):
         return None
     columns = [set(sizes) - {1} for sizes in zip_longest(*(reversed(each.shape) for each in ins), fillvalue=1)]

@@ -29,7 +29,7 @@ class Untraceable(BaseException):
 
 
 class WarmedUp(BaseException):
-    """The call needs data to go on, but has changed the script's state. If only this once, it can be probed."""
+    """Raised to stop a trace that needs data after changing the script's state, as a first call's setup may do."""
 
 
 @dataclass
@@ -117,7 +117,7 @@ class Tracing:
         return form
 
     def inline_result(self, arguments: tuple) -> Any:
-        """Also passes on what the call has written to its copies of the script's `arguments`."""
+        """The result of a traced call that stays opened, after copying its writes back to the script's `arguments`."""
         recorder = self._recorder
         for tensor, cell, before in zip(self._tensors, self._cells, self.frame.ins):
             if cell.value is not before and cell.parent is None:

@@ -67,7 +67,7 @@ class Traces:
         return frozenset((name, internals.has_backward_hooks(module)) for module, name in hooked)
 
     def expect_hooks(self, hooks: frozenset[tuple[str, bool]]) -> None:
-        """All ranks must make the same nodes, also where one alone watches a module."""
+        """Note which modules have hooks on any rank, so that all make the same nodes even if only one has a hook."""
         if hooks != self._hooks:
             self._hooks = hooks
             self.callees.clear()
@@ -95,14 +95,14 @@ class Traces:
         return module in self._described and not self.has_hooks(module)
 
     def with_masks(self, callee: Callee) -> Callee:
-        """The same unit, for arguments whose block masks are taken apart."""
+        """A variant of the unit that first rebuilds the flex attention block masks among its arguments."""
         if (found := self.callees.get(callee)) is None:
             function = partial(block_masks.call_with_masks, callee.function)
             found = self.callees[callee] = Callee(callee.label, function, callee.module, callee.is_sealed)
         return found
 
     def hooked_callee(self, module: nn.Module) -> Callee:
-        """Backward hooks need the real backward pass, so such a module runs whole, hooks and all."""
+        """The unit for a module with backward hooks. It runs whole with them, as they need the real backward pass."""
         if (callee := self.callees.get((module,))) is None:
             name = self.names.get(module, type(module).__name__)
             callee = self.callees[module,] = Callee(name, internals.current_call(module), module, True)
@@ -274,7 +274,7 @@ class Units:
         )
 
     def _find_form_unnoticed(self, *arguments: Any) -> tuple[Form | None, Tracing | None]:
-        """The step's later draws must not depend on whether a call was traced, or a resumed run would differ."""
+        """Find a call's form, and restore the random state, so that tracing never changes the step's later draws."""
         with internals.without_modes():
             state = torch.get_rng_state()
         form, tracing = self._find_form(*arguments)
@@ -330,7 +330,7 @@ class Units:
         return form, tracing
 
     def _is_alike_on_copies(self, call: DeferredCall, form: Form, tensors: list[Tensor]) -> bool:
-        """Whether the unit does not depend on what earlier units have left in its arguments."""
+        """Whether a unit traces the same with an empty cache, and so ignores what earlier units have put in it."""
         copies = [each.copy() if type(each) is Loan else each for each in call.objects]
         loans = [self._lend(copy, call.callee) for copy in copies]
         try:
@@ -399,7 +399,7 @@ class Units:
         return [made[each] for each in values]
 
     def end(self, has_failed: bool) -> None:
-        """Objects that outlast the step are filled."""
+        """End the step, and fill the objects such as caches that units wrote to and that the script still has."""
         if self._has_failed_trace:  # its frames are in cycles, and all ranks must agree on what is still referred to
             gc.collect()
         for loan in self._loans.values():

@@ -46,7 +46,10 @@ class Archive:
         self._data: list[tuple[int, bytes]] = []
 
     def reserve(self, name: str, size: int) -> ZipEntry:
-        """Room for data that others write. Its checksum must be set before `writes`."""
+        """Add a zip entry whose data other ranks will write.
+
+        Its checksum must be set before the headers are written.
+        """
         path, alignment = (ROOT + name).encode(), PAGE if size >= 16 * PAGE else 64
         start = -(-(self.size + _HEADER.size + len(path) + _HEADER_EXTRA.size) // alignment) * alignment
         self._entries.append(entry := ZipEntry(path, self.size, start, size))
@@ -60,7 +63,7 @@ class Archive:
         return entry
 
     def writes(self) -> list[tuple[int, bytes]]:
-        """The position and bytes of all but the reserved room."""
+        """The (offset, bytes) pairs to write for the whole archive, except the data that room was reserved for."""
         listing, count = b"".join(entry.listing_bytes() for entry in self._entries), len(self._entries)
         end = _END.pack(
             *(b"PK\6\6", 44, _ZIP64, _ZIP64, 0, 0, count, count, len(listing), self.size),

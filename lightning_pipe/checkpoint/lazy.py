@@ -80,7 +80,7 @@ def open_checkpoint(source: Location, weights_only: bool, checks_sizes: bool = T
 
 
 def _open_lazily(reader: Reader, weights_only: bool, fills_objects: bool) -> dict[str, Any]:
-    """The checkpoint dict, with `Stored` tensors.
+    """Open the checkpoint as a dict whose weights and optimizer state stay on disk until they are used.
 
     A weight of the module inside a pickled object is read on first use, unless `fills_objects`.
     """

@@ -19,7 +19,7 @@ def plain_name(name: str) -> str:
 
 
 def name_in(module: nn.Module, name: str) -> str:
-    """The inverse of `plain_name`, for the parts of this module that are compiled."""
+    """The module's name for a checkpoint's key, with `_orig_mod` put back wherever a submodule is compiled."""
     found: list[str] = []
     current: nn.Module | None = module
     for part in plain_name(name).split("."):

@@ -150,7 +150,7 @@ def _pieces(tensors: dict[Path, Tensor]) -> Iterator[tuple[Portion, Tensor]]:
 
 
 class Shares:
-    """The assignment of each piece of a checkpoint to one writer, made from the offers of all ranks.
+    """The choice of one rank to write each box of a checkpoint's tensors, from what all ranks could write.
 
     A rank writes its `pieces` in the order of its offer. It needs only `writers` to find them: that names the rank, if
     any, for each piece which not all of its holders write.

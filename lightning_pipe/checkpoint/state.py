@@ -90,7 +90,7 @@ def named_optimizer_state(
 
 
 def _boxed(state: Any, part: Part | None) -> Any:
-    """A weight's optimizer state, with a `Box` for each tensor that covers only this rank's part."""
+    """A weight's optimizer state for saving, with each sharded tensor labelled with its place in the whole."""
     if part is None or part.shape == part.weight.shape:
         return state
     alike = {path: leaf for path, leaf in addressed(state) if _is_per_element(path, leaf, part.shape)}
@@ -108,7 +108,7 @@ def load_optimizer_state(
     wants: Callable[[Tensor], bool] = is_held,
     local_params: LocalParams | None = None,
 ) -> None:
-    """Reads only the state of the parameters that this rank `wants`, and of their parts that it updates."""
+    """Load saved optimizer state, reading only the parameters that this rank `wants`, and only its parts of them."""
     if not names.is_torch_layout(saved):
         optimizer.load_state_dict(_read_groups(saved))
         return

@@ -32,7 +32,7 @@ class CheckpointWriter(Protocol):
     def write(
         self, plan: Any, opened: Any, rank: int, pieces: Iterable[tuple[Portion, Iterable[memoryview]]]
     ) -> list[int]:
-        """Write one rank's pieces, given the results of `plan` and `open`. Returns a checksum for each."""
+        """Write one rank's boxes of tensors, as `plan` and `open` have prepared, and return a checksum for each."""
 
     def discard(self) -> None:
         """Give the space back after a failure. It does not raise, since the first error is the one to report."""

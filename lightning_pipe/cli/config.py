@@ -106,7 +106,7 @@ class Config:
         return torch.device("cpu" if name == "cpu" or (name == "auto" and not torch.cuda.is_available()) else "cuda")
 
     def lengths(self) -> dict[str, Any]:
-        """How long the run is, by which a module may size its learning-rate schedule."""
+        """The config's `max_epochs` and `max_steps`, by which a module may size its learning-rate schedule."""
         epochs, steps = self.trainer["max_epochs"], self.trainer["max_steps"] or -1
         return {"max_epochs": epochs or (1 if steps == -1 else None), "max_steps": steps}
 
@@ -220,7 +220,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _classes_in(sections: dict[str, Any]) -> Iterator[type]:
-    """Import what the script would have, whose classes may then go by bare names."""
+    """Import and yield the model and data classes that the config names, so that others can go by bare names."""
     for key, base in _BASES.items():
         if isinstance(section := sections.get(key), dict) and "." in str(section.get("class_path")):
             yield _find(key, str(section["class_path"]), base)

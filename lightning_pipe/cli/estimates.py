@@ -80,7 +80,7 @@ class Candidate(NamedTuple):
 
 
 class Simulated(NamedTuple):
-    """A candidate as the planner would run it."""
+    """The simulated result for a candidate layout: its plan, its seconds per optimizer step, and its bubble."""
 
     candidate: Candidate
     fit: Fit
@@ -186,7 +186,7 @@ class Estimator:
 
     @property
     def _schedules(self) -> dict[int, int]:
-        """How many schedules an optimizer step has, by their counts of microbatches."""
+        """The schedules that make one optimizer step, as a map from a count of microbatches to how many have it."""
         joined, count = min(self._window, MOST_STEPS), self.candidate.microbatches
         full, rest = divmod(self.candidate.accumulation, joined)
         return {count * joined: full} | ({count * rest: 1} if rest else {})
@@ -201,7 +201,7 @@ class Estimator:
 
     @cached_property
     def _exchange(self) -> dict[str, float]:
-        """The seconds for which each weight that trains uses a link in an optimizer step."""
+        """Each trained weight's seconds per optimizer step in transfers between replicas and to the host."""
         mesh, update, cluster = self.candidate.mesh, self.options.update, self.cluster
         ring = (mesh.data - 1) / mesh.data / cluster.link(mesh.tensor * mesh.data)
         wire = WIRE_DTYPES.get(update.comm_hook.strip().lower()) if isinstance(update.comm_hook, str) else None

@@ -60,7 +60,7 @@ _MOST_SEARCHED_RANKS = 64  # that a search opens the model for
 
 @dataclass(frozen=True)
 class _Target:
-    """The job that is planned for. With `search`, the fit ends with what that makes of the first step."""
+    """The job that `lightning-pipe plan` plans for. If `search` is given, the fit ends with its result for step one."""
 
     options: Options
     ranks: int
@@ -231,7 +231,7 @@ def forecast_config(config: Config, options: Options, ranks: int, replicas: int,
 
 
 def rehearse(config: Config, options: Options, cluster: Cluster, search: Callable[[Rehearsed], T]) -> T:
-    """Capture the first step as finely as any layout of the cluster needs it, and call `search` within that step."""
+    """Capture the first training step in one process, and return what `search` makes of its measurements."""
     ranks = max(min(cluster.cards, _MOST_SEARCHED_RANKS), 2)
     return _fit(config, _Target(options, ranks, 1, cluster.device, cluster.machine, search))
 

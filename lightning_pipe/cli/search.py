@@ -39,7 +39,7 @@ _WORTH_A_SECOND = 1.05  # the promised speedup for which another candidate of a 
 
 
 class SearchRequest(NamedTuple):
-    """What is searched for. Sizes that `options` gives are kept, but for the tensor size."""
+    """The inputs of a layout search: the cluster, the global batch, and options that may fix some axis sizes."""
 
     cluster: Cluster
     options: Options
@@ -57,7 +57,7 @@ class Findings:
 
 
 class _Entry(NamedTuple):
-    """A candidate in the queue. It has the rest of its series for as long as it has only a bound."""
+    """A candidate layout in the search's priority queue, ordered by its memory excess and its estimated time."""
 
     excess: float
     seconds: float
@@ -100,7 +100,10 @@ class Search:
         return found
 
     def _meshes(self) -> Iterator[Mesh]:
-        """Tensor ranks stay within a node. A module that divides itself is known only at the size that it was given."""
+        """Yield the splits of the cards into pipeline, tensor and data sizes. Tensor ranks stay within a node.
+
+        A module that divides itself is known only at the tensor size that it was given.
+        """
         cluster, options = self._cluster, self._request.options
         for tensor in [options.tensor.size] if self._step.placement.has_tensor_axis else divisors(cluster.per_node):
             for pipeline in divisors(cluster.cards // tensor) if cluster.cards % tensor == 0 else ():
@@ -108,7 +111,7 @@ class Search:
                     yield Mesh(pipeline, tensor, cluster.cards // tensor // pipeline)
 
     def _series(self, mesh: Mesh) -> list[Iterator[Estimator]]:
-        """For each sharding, the candidates with ever larger microbatches. None, if the mesh would be refused."""
+        """For each sharding of this mesh, its candidates by growing microbatch size. Empty if it would be refused."""
         try:
             cause = "the model's depth"
             self._check_depth(mesh)
@@ -149,7 +152,7 @@ class Search:
             raise PipeConfigError(f"The step calls {count} parts of the model, which cannot fill {stages} stages.")
 
     def _loader_rows(self, mesh: Mesh) -> int:
-        """A replica's whole share of the step if the loader may change, or else the loader's own, to accumulate."""
+        """The loader's batch size for this mesh: a replica's whole share if it may change, or else the present one."""
         request, step, survey = self._request, self._step, self._step.survey
         share, rest = divmod(request.global_batch, mesh.data)
         if rest:
@@ -171,7 +174,7 @@ class Search:
         )
 
     def _shardings(self, mesh: Mesh) -> list[str]:
-        """Sharded parameters change what hooks see, so they are tried only if the config has them."""
+        """The `sharding` settings to try. "parameters" changes what hooks see, so only the config can ask for it."""
         update, module = self._request.options.update, cast(LightningModule, self._step.placement.module)
         layout, found = (mesh.pipeline, mesh.tensor, self._step.placement.topology.device), list[str]()
         for sharding in dict.fromkeys(("none", "optimizer", update.sharding) if mesh.data > 1 else ("none",)):
@@ -199,12 +202,12 @@ class Search:
         return with_transfers(pieces, cluster.machine)
 
     def _offer(self, series: Iterator[Estimator], to_beat: tuple[float, float] = (inf, inf)) -> None:
-        """Queue the next of a series, if it may be better than the last."""
+        """Queue the candidate with the next larger microbatches, if its lower bound beats the last one's time."""
         if (estimator := next(series, None)) is not None and (bound := estimator.bound())[1] < to_beat[1]:
             heapq.heappush(self._queue, _Entry(*bound, next(self._order), estimator, series, to_beat))
 
     def _advance(self, entry: _Entry) -> None:
-        """Drop the candidate, or give it its next estimate."""
+        """Take one step of the search: drop the candidate, or refine its bound to an estimate or a simulation."""
         estimator, mesh, found = entry.estimator, entry.estimator.candidate.mesh, self._found
         times = sorted(each.seconds for each in self._best.values())
         simulated = sum(self._tries.values()) + self._failures
@@ -238,7 +241,7 @@ class Search:
                 self._offer(series, estimate)
 
     def _simulate(self, estimator: Estimator, promised: float) -> None:
-        """Short of memory, several chunks on a rank may wait far longer than estimated. Then 1f1b is tried too."""
+        """Simulate a candidate, and keep the mesh's best result. If it is far slower than estimated, try 1f1b too."""
         mesh, options, short = estimator.candidate.mesh, estimator.options, self._found.left_out[MEMORY]
         is_open = options.schedule == "auto" and options.chunks_per_rank is None and mesh.pipeline > 1
         outcomes = []

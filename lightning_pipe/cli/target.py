@@ -16,7 +16,7 @@ class TargetPlanner(Planner):
     """A planner in one process, which holds the whole model."""
 
     def split(self) -> None:
-        """Imagine the split that the job's setup makes."""
+        """Work out which ranks would hold each weight after the job's setup, without moving any."""
         placement, options, ranks = self.placement, self.options, self.ranks
         self.limit, everywhere = self.limit or math.inf, dict.fromkeys(placement.pinned, frozenset(range(ranks)))
         movable = {name: each for name, each in placement.weights.tensors.items() if name not in everywhere}
@@ -31,7 +31,7 @@ class TargetPlanner(Planner):
         return build_schedule(name, fit.layout.placement, microbatches, fit.costs, share, fit.room)
 
     def in_order(self, pieces: Sequence[Piece]) -> Sequence[Piece]:
-        """The row of pieces that a fit's cuts refer to."""
+        """The step's pieces in the order that a plan's cuts refer to: sorted into stages, if the plan is fixed."""
         return pieces if self.fixed is None else following(pieces, self.fixed)[0]
 
     def costs(self, fit: Fit, pieces: Sequence[Piece]) -> tuple[StageCost, ...]:

@@ -35,7 +35,7 @@ _SIZES = ("inner", "retained", "forward", "backward", "deferred")
 
 
 class Role(Enum):
-    """What a product with a divided weight gives."""
+    """How tensor parallelism divides a weight, which decides the collectives around its matrix product."""
 
     COLWISE = auto()  # a share of the features
     GATHERING = auto()  # shares, which are joined at once
@@ -50,7 +50,7 @@ _ROLES: Mapping[object, Role] = {
 
 
 class Roles(NamedTuple):
-    """A tensor-parallel plan, as far as it bears on costs."""
+    """A tensor-parallel plan for cost estimates: how each weight is divided, and which modules split the sequence."""
 
     weights: Mapping[str, Role]
     on_shares: frozenset[nn.Module]  # the modules that run on a share of the sequence
@@ -70,7 +70,7 @@ def roles_in(layout: TensorLayout, tensors: Mapping[str, Tensor]) -> Roles:
 
 
 class UnitShares(NamedTuple):
-    """The parts of a call's time and sizes that the tensor ranks share, from 0 to 1, and what they exchange for it."""
+    """The fractions of a call's time and memory that tensor parallelism divides, and the bytes that it exchanges."""
 
     time: float = 0.0
     activations: float = 0.0
@@ -86,7 +86,7 @@ _PASSING = UnitShares(time=1, activations=1, gives_share=True)
 
 
 class _Following(Simulation):
-    """An evaluation of one call's trace that tells what is divided. `roles` go by the trace's names."""
+    """Runs a call's trace on the meta device, and follows which tensors would be divided among tensor ranks."""
 
     def __init__(self, roles: Mapping[str, Role], on_shares: bool, machine: Machine) -> None:
         super().__init__(weights := set[int](), self._stand_in)
@@ -180,7 +180,7 @@ def _in_trace(roles: Mapping[str, Role], node: Node) -> dict[str, Role]:
 
 
 def _before_cast(value: Value) -> Value:
-    """The tensor that a layer was called with. It travels before autocast narrows it."""
+    """The value before its casts and reshapes, since a layer's input is sent before autocast narrows it."""
     while (node := value.node) is not None and (node.form.name in RESHAPES or node.form.op is internals.TO_COPY):
         value = node.ins[0]
     return value

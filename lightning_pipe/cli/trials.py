@@ -54,7 +54,7 @@ class CheckSettings:
 
 @dataclass(frozen=True)
 class Recording:
-    """What a pipeline started from, read and reached."""
+    """A short pipelined run, recorded to be repeated on one device: its initial weights, batches and results."""
 
     start: Mapping[str, Any]
     batches: list[list[bytes]]  # for each step, each replica's batch and its index

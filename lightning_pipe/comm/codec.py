@@ -47,7 +47,7 @@ class Buffer:
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    """A dense tensor's memory. Every backend can move bytes, while each lacks some dtypes."""
+    """A dense tensor's memory as a flat uint8 view. Every backend can send bytes, while each lacks some dtypes."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
@@ -61,7 +61,7 @@ def _is_dense(tensor: Tensor) -> bool:
 
 
 def _dense(tensor: Tensor) -> Tensor:
-    """The same values in one block of memory that holds nothing else."""
+    """The tensor with its elements in one block of memory without gaps, copied only if need be."""
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.resolve_conj().resolve_neg()
     if not (tensor.is_contiguous() or _is_dense(tensor)):

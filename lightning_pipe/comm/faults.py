@@ -57,7 +57,7 @@ def _post_unanswered(group: Any, peer: int) -> Any:
 
 
 def link(group: Any) -> None:
-    """Make the connections of a gloo group that connects on demand. Using one that is not made waits for the peer."""
+    """Open a lazily connecting gloo group's connections now, since a later first use would block on the peer."""
     for peer in linked_peers(group.rank(), group.size()):
         sent = group.send([torch.zeros(1, device="cpu")], peer, UNUSED_TAG)
         group.recv([torch.empty(1, device="cpu")], peer, UNUSED_TAG).wait()
@@ -152,7 +152,7 @@ class Faults:
         self.close()
 
     def dead_end(self, what: str) -> PipeError:
-        """Abort the job because this rank cannot go on, once the others have said where they are."""
+        """Abort the job because this rank waits for something that cannot come, once the others have reported in."""
         self.waits.dead_end(lambda: _poll(lambda: self.closed, VERDICT_SECONDS if self._size > 1 else 0), what)
         self._publish(f"Rank {self._rank} {what}. All ranks must make the same collective calls.")
         self.close()
@@ -280,7 +280,7 @@ class Faults:
         self._use_store(lambda: _poll(self._read_reason, GRACE_SECONDS))
 
     def _await_readers(self) -> None:
-        """Wait until the others have read the reason. Rank 0 usually hosts the store, which ends with it."""
+        """Wait until the others have read why the job aborted, since the key-value store may end with this process."""
         keys = [f"{_READERS}/{rank}" for rank in range(1, self._size)]
         _poll(lambda: self.store.has_keys(keys), PATIENCE_SECONDS * 0.75)
 

@@ -116,7 +116,7 @@ class Group(ObjectGroup):
         return self.size == 1
 
     def _stage(self, tensor: Tensor) -> tuple[Any, Tensor]:
-        """The process group for a tensor, and the tensor in a form that it takes."""
+        """The process group to send a tensor over (gloo for CPU tensors), and a contiguous form of the tensor."""
         staged = tensor.detach()
         staged = staged.to_dense() if staged.is_sparse else staged.resolve_conj().resolve_neg()
         if staged.is_cpu or self.host is self.process_group:

@@ -10,7 +10,7 @@ _LAZY_GLOO = "TORCH_GLOO_LAZY_INIT"
 
 
 class TreePlace(NamedTuple):
-    """A rank's place in the tree. Its subtree is the ranks from itself to `end`, so a reduction keeps their order."""
+    """A rank's parent and children in the tree for collectives. Its subtree is the ranks from itself to `end`."""
 
     rank: int
     end: int

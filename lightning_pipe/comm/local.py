@@ -31,7 +31,7 @@ _GREETING = struct.Struct("<16sQ")  # the listener's secret, and the caller's ra
 
 
 class _Remainder:
-    """The part of a frame for which the kernel had no room."""
+    """The unsent rest of a frame that did not fit the socket's buffer, as a handle to wait on."""
 
     def __init__(self, data: memoryview, timeout: timedelta) -> None:
         self.data, self.ended = data, threading.Event()

@@ -166,12 +166,12 @@ def _finish(works: Sequence[PendingTransfer]) -> None:
 
 
 def first_given(one: T, other: T) -> T:
-    """For `reduce_object`: the value of the first rank that has one."""
+    """A combiner for `reduce_object` that keeps the first value that is not None."""
     return other if one is None else one
 
 
 def first_by_key(one: dict[K, T], other: dict[K, T]) -> dict[K, T]:
-    """For `reduce_object`: each key in the order of its first appearance, with the value that it had there."""
+    """A combiner for `reduce_object` that merges dicts, and keeps the first value of each key."""
     return one | {key: value for key, value in other.items() if key not in one}
 
 

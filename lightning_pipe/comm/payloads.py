@@ -39,7 +39,7 @@ class Incoming:
         return tensor
 
     def receive_small(self) -> None:
-        """Launch the last transfer, once all the tensors are allocated."""
+        """Post the one receive for all of the message's small tensors, once they are allocated."""
         if self._small:
             self._receive((sum(data.nbytes for data in self._small),), (1,), torch.uint8)
 

@@ -85,7 +85,7 @@ class Rpc:
         return answer
 
     def has_moved_on(self, rank: int) -> bool:
-        """Whether that rank has ended, or is in a collective that this one has not come to. No clock takes part."""
+        """Whether waiting for that rank is futile: it has ended, or is in a collective that this one is not in."""
         return (progress := self.call(rank, None)).has_ended or self._waits_for_me(progress)
 
     def _waits_for_me(self, progress: _Progress) -> bool:

@@ -47,14 +47,14 @@ def script_rank(rank: int, replicas: int, tensor_size: int) -> int:
 
 
 def world_rank(number: int, replicas: int, tensor_size: int) -> int:
-    """The inverse of `script_rank`."""
+    """The true global rank of the process that a script knows by this rank number."""
     place, replica = divmod(number, replicas)
     stage, share = divmod(place, tensor_size)
     return (stage * replicas + replica) * tensor_size + share
 
 
 def from_first_rank(value: Any, topology: Topology, what: str) -> Any:
-    """Collective over the ranks of a replica: the value that its first rank has."""
+    """Broadcast a value from a replica's first rank to its other ranks. Collective over those."""
     if topology.pipeline.rank == 0 and topology.tensor.size > 1:
         value = topology.tensor.broadcast_object(value, what=what)
     return topology.pipeline.broadcast_object(value, what=what)
@@ -87,7 +87,7 @@ def script_ranks(topology: Topology) -> "ScriptRanks":
 
 
 class _View(NamedTuple):
-    """The rank that one thread is shown."""
+    """The rank number that the script sees on one thread, and whether that code acts for the whole replica."""
 
     rank: int
     is_delegate: bool = False

@@ -53,7 +53,10 @@ class WaitReport(NamedTuple):
 
 
 class Waits:
-    """One rank's counts and its current wait. Only the thread that waits, or one that it waits for, may count."""
+    """One rank's counts of messages and collectives, and what it now waits for, for deadlock detection.
+
+    Only the thread that waits, or one that it waits for, may count.
+    """
 
     def __init__(self, rank: int) -> None:
         self.rank = rank

@@ -50,7 +50,7 @@ def saved(node: Any, name: str, *default: Any) -> Any:
 
 
 def saved_tensor_fields(kind: type) -> tuple[str, ...]:
-    """The attributes in which a type of node has its saved tensors, still packed."""
+    """The names of the attributes in which a type of autograd node keeps its saved tensors, still packed."""
     return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
 
 

@@ -172,7 +172,7 @@ def compiled_original(module: torch.nn.Module) -> torch.nn.Module | None:
 
 
 def treat_as_plain_in_foreach(kind: type[Tensor]) -> Callable[[], None]:
-    """Let foreach kernels take this class, so that all ranks pick the same kernel. Returns the way back."""
+    """Let foreach kernels take this tensor class, so that all ranks pick the same kernel. Returns an undo function."""
     _foreach_utils._foreach_supported_types.append(kind)
     return lambda: _foreach_utils._foreach_supported_types.remove(kind)
 
@@ -206,7 +206,7 @@ def rows_in_attention(function: Any, args: tuple) -> tuple[int, int] | None:
 
 
 def out_of_place(op: Any) -> Any:
-    """The twin of an in-place view, with the same arguments: `transpose` for `transpose_`."""
+    """The out-of-place overload of an in-place view operator, such as `transpose` for `transpose_`."""
     packet = getattr(torch.ops.aten, op.overloadpacket.__name__[:-1])
     overloads = (getattr(packet, name) for name in packet.overloads())
     kinds = [each.type for each in op._schema.arguments]
@@ -231,7 +231,7 @@ def become(tensor: Tensor, other: Tensor) -> None:
 
 
 def can_become(tensor: Tensor) -> bool:
-    """Whether `become` works on the tensor: not while torch has a weak reference to it."""
+    """Whether the tensor's contents can be swapped in place, which torch refuses while it has a weak reference."""
     try:
         torch._C._swap_tensor_impl(tensor, tensor)
     except RuntimeError:
@@ -240,7 +240,7 @@ def can_become(tensor: Tensor) -> bool:
 
 
 def rearm_gradient_hooks(tensor: Tensor) -> None:
-    """Give autograd the tensor's hooks again. `become` leaves them on the Python object, where it no longer looks."""
+    """Register the tensor's gradient hooks with autograd again, which loses them when its contents are swapped."""
     for name in GRADIENT_HOOK_TABLES:
         if hooks := getattr(tensor, name):
             setattr(tensor, name, hooks)

@@ -102,7 +102,7 @@ def every(*items: Any) -> tuple[Any, ...]:
 
 
 def counterpart(kind: type[T], namespace: str) -> type[T]:
-    """A class of Lightning's, or a subclass of one, for that namespace."""
+    """The equivalent of a Lightning class or subclass for `lightning.pytorch` or `pytorch_lightning`."""
     return kind if namespace_of(kind) == namespace else _rebased(cast(Any, kind), namespace)
 
 

@@ -139,7 +139,7 @@ def stop_adding_samplers(trainer: Trainer) -> None:
 
 
 def wrap_loader_requests(trainer: Trainer, wrapper: Callable[..., Any]) -> None:
-    """Each loop gets its loaders from `wrapper(original)`, in place of any earlier wrapper."""
+    """Patch each of the Trainer's loops to get its loaders from `wrapper(original)`, replacing any earlier wrapper."""
     fit = trainer.fit_loop
     for loop in (fit, fit.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
         source = loop._data_source
@@ -170,7 +170,7 @@ def hooks_wrapped(trainer: Trainer, wrapper: Callable[[bool, str, Callable[[], A
 
 @contextmanager
 def setup_hooks_wrapped(trainer: Trainer, wrapper: Callable[[Callable[[], Any]], Any]) -> Iterator[None]:
-    """The `setup` hooks of the data module, the callbacks and the module each run as `wrapper(call)`."""
+    """A context in which Lightning runs each `setup` hook as `wrapper(call)`."""
     calls = sys.modules[f"{namespace_of(trainer)}.trainer.call"]
 
     def call(original: Callable[..., Any], caller: Trainer, name: str, *args: Any, **kwargs: Any) -> Any:
@@ -184,7 +184,7 @@ def setup_hooks_wrapped(trainer: Trainer, wrapper: Callable[[Callable[[], Any]],
 
 
 def does_nothing(closure: Callable[[], Any]) -> bool:
-    """Whether it is the closure that Lightning gives an optimizer for want of the script's."""
+    """Whether this is the empty closure that Lightning passes to `optimizer.step` if the script gives none."""
     return getattr(closure, "__qualname__", "") == "do_nothing_closure" and "lightning" in closure.__module__
 
 
@@ -241,7 +241,7 @@ def without_advice_to_sync(trainer: Trainer) -> AbstractContextManager[None]:
 
 
 def signal_setup_replaced(trainer: Trainer, setup: Callable[[], None]) -> AbstractContextManager[None]:
-    """The Trainer calls `setup` where it would install its signal handlers."""
+    """A context in which the Trainer calls `setup` instead of installing its own signal handlers."""
     return replaced(trainer._signal_connector, "register_signal_handlers", setup)
 
 
@@ -316,7 +316,7 @@ def load_loader_states(trainer: Trainer) -> None:
 
 
 def end_restart(trainer: Trainer) -> None:
-    """The fit loop begins a new epoch, and does not go back into the saved one."""
+    """Clear Lightning's restart flags, so that a resumed fit begins a new epoch and does not reenter the saved one."""
     loop = trainer.fit_loop
     loop._restarting = loop.epoch_loop.restarting = False
 

@@ -74,7 +74,7 @@ def saving_nothing() -> AbstractContextManager:
 
 
 def module_calls_routed(route: Callable[..., Any], is_wanted: Callable[[], bool]) -> AbstractContextManager:
-    """Calling any module, hooks and all, calls `route(module, *args, **kwargs)` while `is_wanted()`."""
+    """A context in which calling any module goes to `route(module, *args, **kwargs)`, while `is_wanted()`."""
 
     def get(module: nn.Module) -> Any:
         return partial(route, module) if is_wanted() else vars(module).get(CALL_OVERRIDE)

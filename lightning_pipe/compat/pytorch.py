@@ -29,7 +29,7 @@ INPUT_SAVER: type | None = getattr(checkpoint, "_NoopSaveInputs", None)
 
 
 def reduce_scatter_single(own: Tensor, flat: Tensor, **options: Any) -> Any:
-    """The reduce-scatter of one tensor, which has this name from 2.13."""
+    """Call torch's reduce-scatter of one tensor, under its name from 2.13 or its older one."""
     return (getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor)(own, flat, **options)
 
 
@@ -102,7 +102,7 @@ def hide_packing(nodes: Iterable[Any]) -> bool:
 
 
 class _PackingWatch:
-    """Nodes are numbered as they are made, so those made since the last hooks were taken off have none."""
+    """Tracks `saved_tensors_hooks` on older torch, to tell by an autograd node's number if they may apply to it."""
 
     def __init__(self) -> None:
         self._open: set[int] = set()

@@ -52,7 +52,7 @@ def flatten(item: Any, tensors: list[Tensor], objects: list[Any] | None = None) 
 
 
 def _has_fields(kind: type) -> bool:
-    """A named tuple, or a result such as that of `topk`."""
+    """Whether this tuple class has named fields: a named tuple, or a result such as that of `topk`."""
     return hasattr(kind, "_make") or kind.__module__ == "torch.return_types"
 
 
@@ -88,7 +88,7 @@ def without_numbers(tree: Tree, numbers: list[float]) -> Tree:
 
 
 def containers_in(item: Any) -> list[Any]:
-    """Those that `flatten` takes apart, outer ones first."""
+    """All lists, tuples and dicts in a nested value, outer ones first."""
     if type(item) not in (list, dict) and not isinstance(item, tuple):
         return []
     return [item, *(found for each in (item.values() if type(item) is dict else item) for found in containers_in(each))]
@@ -108,5 +108,5 @@ def tensors_in(item: Any) -> list[Tensor]:
 
 
 def portable(item: Hashable) -> str:
-    """Its text without addresses and the indices of devices, and so the same on every rank."""
+    """The item's `repr` without memory addresses and device indices, which is the same on every rank."""
     return _LOCAL_DETAILS.sub("", repr(item))

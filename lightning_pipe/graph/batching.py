@@ -33,7 +33,7 @@ class Batching(NamedTuple):
 
 
 class Followed(NamedTuple):
-    """What became of the rows in a trace."""
+    """The result of following the batch dimension through a trace: where it is at each node, and if rows stay apart."""
 
     threads: dict[Node, Thread]
     thread: Thread | None  # of the call, if its rows stay apart all the way
@@ -41,7 +41,7 @@ class Followed(NamedTuple):
 
 
 def reads_weights(node: Node) -> bool:
-    """Whether it is a part of the model: it applies weights to something else."""
+    """Whether the node is part of the model proper: it applies weights to activations or to the batch."""
     if node.call is not None and node.call.weights:
         return True
     is_large = node.call is not None or bool(node.outs[0].spec.shape)  # and not a penalty that is added to the loss
@@ -163,7 +163,10 @@ def _candidates(value: Value, batch_rows: int, fewest: int) -> list[tuple[int, i
 
 
 def _is_weight_or_its_view(value: Value) -> bool:
-    """A weight that was expanded to the rows, such as a class token, may be cut."""
+    """Whether the value is a weight or a same-sized form of one.
+
+    One expanded to the rows, like a class token, is not.
+    """
     if not value.weights:
         return False
     size = prod(value.spec.shape)

@@ -28,7 +28,7 @@ class TensorAxis(Protocol):
 
 @dataclass(frozen=True)
 class OnShares:
-    """The operation of a node, along the divided dimension `dim`. It may stand for one on `whole` tensors."""
+    """An operation that runs on each tensor rank's share of the dimension `dim`, often in place of a `whole` one."""
 
     function: Callable[..., Any]
     axis: TensorAxis = field(repr=False)
@@ -46,14 +46,17 @@ class OnShares:
         return self.function(self, tensor, **dict(named))
 
     def record(self, tensor: Tensor) -> Tensor:
-        """Within a capture, which makes it a node."""
+        """Add this operation on the tensor to the running capture, as a node."""
         return handle_torch_function(OnShares.record, (tensor,), self, tensor)
 
     def gathered(self, tensor: Tensor) -> Tensor:
         return self.axis.join(tensor, self.dim, False, is_even=True)
 
     def own_indices(self, indices: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
-        """As indices into the share, and which are another rank's. One that is no class fails as on one device."""
+        """Turn class indices into indices within this rank's share, with a mask of those that other ranks have.
+
+        An index that is no class is not masked, so that it fails as on one device.
+        """
         count, group = share.shape[self.dim], self.axis.group
         own = indices - group.rank * count
         return own, (indices >= 0) & (indices < group.size * count) & ((own < 0) | (own >= count))

@@ -16,14 +16,14 @@ _PRODUCTS = ("mm", "addmm")
 
 
 class Positions(NamedTuple):
-    """The positions that a value has, among those of the logits. A shift by one position leaves one out."""
+    """The range of sequence positions that a value covers, among the logits'. A shift by one leaves one out."""
 
     start: int
     size: int
 
 
 class Member(NamedTuple):
-    """A node of a head. Its thread says where the positions are, and is None if it only narrows the window."""
+    """A node of a head, with where its tensors have the sequence positions, and the range of those that it covers."""
 
     node: Node
     thread: Thread | None
@@ -153,7 +153,7 @@ def _member(node: Node, given: Mapping[int, tuple[Place, Positions]]) -> Member 
 
 
 def _narrowed(node: Node, place: BatchDim, window: Positions) -> Positions | None:
-    """The window after a node that takes a range of the positions."""
+    """The range of sequence positions that is left after a `slice` node along them. None for any other node."""
     if node.form.name != "slice":
         return None
     named, shape = arguments(node.form), node.ins[0].spec.shape

@@ -39,7 +39,7 @@ class Spec(NamedTuple):
         return self.dtype.is_floating_point or self.dtype.is_complex
 
     def resized(self, shape: Sequence[int]) -> "Spec":
-        """With the same order of dimensions in memory."""
+        """The same tensor description with another shape, and the same order of dimensions in memory."""
         if tuple(shape) == self.shape or self.strides is None:
             return self._replace(shape=tuple(shape))
         strides, step = [0] * len(shape), 1
@@ -183,7 +183,7 @@ class Node:
         return self.call.label if self.call else self.form.name
 
     def like(self, ins: Sequence[Value], order: int | None = None) -> "Node":
-        """The same operation on other values."""
+        """A copy of this node with other inputs."""
         node = Node(self.form, ins, self.grad, self.order if order is None else order, self.call, self.numbers)
         node.line, node.region, node.seed = self.line, self.region, self.seed
         for new, old in zip(node.outs, self.outs):

@@ -19,7 +19,7 @@ _LINEAR = RESHAPES | {
 
 
 class LinearTail(NamedTuple):
-    """The nodes from the terms to the roots. Whatever else they read is added, or is a constant."""
+    """The nodes that turn the microbatches' terms into the loss, where that is linear, as a sum or a scaling is."""
 
     terms: list[Value]
     nodes: list[Node]

@@ -25,7 +25,7 @@ class _Overwritten(torch.autograd.Function):
 
 
 def overwritten(old: Tensor, new: Tensor) -> Tensor:
-    """A tensor after a write that autograd did not see: the new contents, with the old history."""
+    """The result of an in-place write that autograd did not see: the new contents, with the old autograd history."""
     return _Overwritten.apply(old, new.detach()) if old.requires_grad else new.detach()
 
 
@@ -34,7 +34,7 @@ def as_leaf(tensor: Tensor) -> Tensor:
 
 
 def strided(tensor: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> Tensor:
-    """A view of a storage, for which the contiguous `tensor` stands."""
+    """`as_strided` on the contiguous form of `tensor`, which stands for a whole storage."""
     tensor = tensor.contiguous()
     return tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
 
@@ -46,7 +46,7 @@ def strided_rows(tensor: Tensor, shape: Sequence[int], strides: Sequence[int], o
 
 @dataclass(frozen=True)
 class Scatter:
-    """Gives a base after a write to one of its views."""
+    """The functional form of a write to a view: it returns a copy of the base tensor with that view replaced."""
 
     view: Form
     index: int  # among the views that the operation gives

@@ -20,14 +20,14 @@ from lightning_pipe.graph.primitives import Scatter, strided_rows
 
 
 class BatchDim(NamedTuple):
-    """The dimension `dim` is outer x rows x inner."""
+    """Where a tensor has its batch dimension: in `dim`, which may be flattened as outer x rows x inner."""
 
     dim: int
     outer: int = 1
 
 
 class Partial(Enum):
-    """Each microbatch has a term of the result."""
+    """How the microbatches' partial results combine when an operation reduces over the batch dimension."""
 
     SUM = "sum"
     MEAN = "mean"  # weighted by rows
@@ -88,7 +88,7 @@ def arguments(form: Form, tensors: Sequence[Any] | None = None) -> dict[str, Any
 
 
 def has_rule(form: Form) -> bool:
-    """If so, rows that no thread leads through the operation really meet in it."""
+    """Whether the operation has a batching rule. If so, a failure of that rule means that rows really mix in it."""
     return form.name in RESHAPES or isinstance(form.op, Scatter) or _labels(form) is not None
 
 
@@ -117,7 +117,7 @@ def thread_through(form: Form, slot: int, place: BatchDim, rows: int) -> Thread 
 
 
 def _through_reshape(shapes: list[tuple[int, ...]], slot: int, place: BatchDim, rows: int) -> Thread | None:
-    """The rows keep the count of elements that lie outside them."""
+    """Where the batch dimension is before and after a reshape, given one of the two. None if it is split up."""
     outside, other = prod(shapes[slot][: place.dim]) * place.outer, shapes[1 - slot]
     for dim in range(len(other) if prod(other) else 0):
         if outside % prod(other[:dim]) == 0 and prod(other[: dim + 1]) % (outside * rows) == 0:

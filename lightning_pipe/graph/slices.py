@@ -33,7 +33,7 @@ class _Step(NamedTuple):
 
 
 class Result(NamedTuple):
-    """What one slice adds to the call's result with this `number`."""
+    """One slice's contribution to a result of the head, with the range of positions that it covers."""
 
     number: int
     tensor: Tensor
@@ -122,9 +122,10 @@ class Sweep:
                 yield weight
 
     def __call__(self, tensors: Sequence[Tensor], slopes: Slopes | None, is_last: bool = True) -> Sequence[Tensor]:
-        """Given the `slopes` that its results will get, each slice goes backward at once. Otherwise it runs twice.
+        """Run the head in slices. If its results' gradients are known as `slopes`, each slice goes backward at once.
 
-        Before the last microbatch, for whose gradient hooks may wait, a weight's gradient is then added in place.
+        Otherwise it runs again in the backward pass. Before the last microbatch, for whose gradient hooks may wait, a
+        weight's gradient is added in place.
         """
         if not (torch.is_grad_enabled() and any(self.learning_outs)):
             return self.run(tensors, None)[0]
@@ -132,7 +133,7 @@ class Sweep:
         return _Sliced.apply(self, slopes, {slot: each for slot, each in found.items() if each is not None}, *tensors)
 
     def evaluate(self, tensors: Sequence[Tensor], positions: range, sums: Mapping[int, Tensor]) -> Iterator[Result]:
-        """One slice, forward. Its backward pass will add the gradients of some inputs to their `sums`."""
+        """Run the head forward on one slice of positions. Its backward adds some inputs' gradients to `sums`."""
         known, has_grad = dict[Value, Tensor](), torch.is_grad_enabled()
         for (node, thread, window), form, slots, places, learns, spent in self._steps:
             first = max(positions.start, window.start)
@@ -163,7 +164,10 @@ class Sweep:
     def run(
         self, tensors: Sequence[Tensor], slopes: Slopes | None, earlier: Mapping[int, Tensor] = {}
     ) -> tuple[list[Tensor], Slopes]:
-        """The results, and the inputs' gradients if there are `slopes`. Some are added to `earlier` ones instead."""
+        """Run all slices, and return the head's results and, given `slopes`, the gradients of its inputs.
+
+        The gradients of the inputs in `earlier` are added to those tensors instead.
+        """
         own = [slot for slot in self._weights if slopes and slot not in earlier and len(self.slices) > 1]
         sums = {slot: torch.zeros_like(tensors[slot]) for slot in own}
         totals, gradients = dict[int, Tensor](), [sums.get(slot) for slot in range(len(tensors))]

@@ -25,7 +25,7 @@ class Bucket:
 
 
 class AllReduce:
-    """The exchange in which every rank gets the whole sum or mean. With `wire`, gradients travel in that dtype."""
+    """A gradient reduction in which every rank gets the whole sum or mean. `wire` is a narrower dtype to send in."""
 
     may_start_early = True
     keeps_sparse = True
@@ -86,7 +86,7 @@ class ReduceScatter(AllReduce):
 
 
 class NoExchange(AllReduce):
-    """The exchange that sends nothing. Each replica keeps its own gradient."""
+    """A gradient reduction that sends nothing, so that each replica keeps its own gradient."""
 
     may_start_early = keeps_sparse = False
 
@@ -95,7 +95,7 @@ class NoExchange(AllReduce):
 
 
 class Hooked(AllReduce):
-    """The exchange through a DDP communication hook, which averages."""
+    """A gradient reduction through a DDP communication hook, such as PowerSGD, which averages."""
 
     # Hooks such as PowerSGD keep state for each bucket, and must be told which is the last.
     may_start_early = False
@@ -115,7 +115,7 @@ class Hooked(AllReduce):
 
 
 class GradBucket:
-    """What a hook may ask of `torch.distributed.GradBucket`, which Python cannot construct."""
+    """A stand-in for `torch.distributed.GradBucket`, which Python cannot construct, for DDP communication hooks."""
 
     def __init__(self, bucket: Bucket, flat: Tensor) -> None:
         self._bucket, self._flat = bucket, flat

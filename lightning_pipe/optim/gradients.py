@@ -66,7 +66,7 @@ class Gradients:
 
     @property
     def versions(self) -> int:
-        """How many gradients of each weight `spread_over` covers."""
+        """How often a reduction over all ranks counts each gradient: once, or once per replica under 1-bit Adam."""
         return self._topology.replicas.size if self._unsummed else 1
 
     def take(self) -> list[Tensor | None]:

@@ -55,7 +55,7 @@ class LocalParams:
 
     @contextmanager
     def for_loading(self) -> Iterator[None]:
-        """A context for `load_state_dict`, which gives each state the dtype and device of its parameter."""
+        """A context in which `load_state_dict` gives state the dtype and device of the shard or master weight."""
         blanks = [(part.weight, _blank(part, part.device)) for part in self._own_parts()]
         with _swapped(self.optimizer, blanks):
             yield

@@ -33,7 +33,7 @@ class Part:
     is_here: bool
 
     def of(self, tensor: Tensor) -> Tensor:
-        """This part of the weight or of its gradient. With a `gatherer` it is collective, and otherwise a view."""
+        """This rank's part of the weight or its gradient: a view, or a collective gather of a whole DTensor."""
         tensor = tensor.detach()
         if self.gatherer is not None and isinstance(tensor, DTensor):
             return tensor.full_tensor()

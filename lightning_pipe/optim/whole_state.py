@@ -166,7 +166,7 @@ class WholeState(MutableMapping):
         return self._sharding.over_replicas or self._store.topology.tensor.size > 1
 
     def _found(self, position: int) -> list[tuple[dict[str, int], _EntryOutline]]:
-        """The ranks of the weight's stage that have an entry, by their places along the other axes."""
+        """Ask a weight's holders to describe its optimizer state, and return each one's coordinates and answer."""
         holders, topology = self.holders(position), self._store.topology
         if holders not in self._outlines:
             replicas = range(topology.replicas.size) if self._sharding.over_replicas else [topology.replicas.rank]

@@ -24,7 +24,7 @@ _SPLITTING = 1.5  # the Python that divides a backward pass, as a multiple of th
 
 
 class Machine(NamedTuple):
-    """Rough speeds, per second. Only their ratios matter."""
+    """A device's rough speeds per second, such as FLOPs and bandwidths, for cost estimates. Only ratios matter."""
 
     flops: float
     attention_flops: float  # many small products, with a softmax between them
@@ -155,7 +155,7 @@ class Meter(DispatchMode):
             yield
 
     def _save(self, tensor: Tensor) -> int:
-        """The graph gets only a number, so that measuring holds no more than one call's activations."""
+        """Count a tensor that autograd saves, and hand the graph only its index, so that the meter can free it."""
         with internals.without_overrides():
             self._kept.append(tensor.detach())
             is_weight = id(internals.view_base(tensor)) in self._weights

@@ -41,21 +41,24 @@ _CLIMBED, _BUILT, _TIGHTENINGS, _OWN_TIGHTENINGS = 6, 3, 6, 2
 
 
 class Cutting(NamedTuple):
-    """A way to cut the batch."""
+    """A count of microbatches to consider, with their size relative to the microbatch that was measured."""
 
     microbatches: int
     scale: float = 1.0  # of a microbatch, against the measured one
 
 
 def scheduled(microbatches: int, window: int, ranks: int, options: Options) -> int:
-    """The microbatches to plan a schedule for, if a `window` of batches may share it. More would hold no more."""
+    """The microbatches to plan one schedule for, if `window` accumulated batches may share it.
+
+    It is capped, since a longer schedule would hold no more memory.
+    """
     joined = min(microbatches * window, MICROBATCHES_PER_RANK * ranks) if ranks > 1 else 1
     return microbatches if options.schedule == "gpipe" else max(microbatches, joined)
 
 
 @dataclass(frozen=True)
 class Fit:
-    """How a layout runs, and what that needs."""
+    """A layout with its predicted time and peak memory, and the units that it offloads or recomputes."""
 
     layout: Layout
     cutting: Cutting
@@ -68,7 +71,7 @@ class Fit:
 
     @property
     def needed(self) -> float:
-        """The least limit that it fits."""
+        """The smallest `memory_limit` under which this plan fits, in bytes."""
         return max(*self.starting, *(peak.total for peak in self.peaks)) / HEADROOM
 
 
@@ -131,7 +134,7 @@ class Problem:
         return min(self._estimate(layout, cutting)[0] for layout in layouts)[:2]
 
     def copying(self, layout: Layout, savings: Savings) -> float:
-        """The time in which the busiest rank offloads the measured microbatch."""
+        """The seconds that the busiest rank needs to copy one microbatch's offloaded activations to the host."""
         calls = [[call for piece in group for call in piece.calls] for group in split_at(self.pieces, layout.cuts)]
         moved = [sum(call.inner for call in row if call.unit in savings.offloaded) for row in calls]
         return max(rank_totals(layout.placement, moved)) / (self.machine.host_bytes or math.inf)
@@ -253,9 +256,10 @@ class Problem:
         self, held: list[tuple[StageMemory, float, int]], room: float, load: float, period: float, scale: float,
         is_split: bool,
     ) -> "_Choice":  # fmt: skip
-        """One rank's best choice. `held` has its stages, with the microbatches that each would hold, and must.
+        """Choose the units that one rank offloads or recomputes, so that its activations fit in `room`.
 
-        Units are offloaded for as long as the link to the host keeps up, and then recomputed, the cheapest first.
+        `held` has its stages, with the microbatches that each would hold, and must. Units are offloaded for as long as
+        the link to the host keeps up, and then recomputed, the cheapest first.
         """
         options, link = self.options, self.machine.host_bytes
         sizes = [stage.activation for stage, _, _ in held]

@@ -88,7 +88,7 @@ class StageMemory:
 def stage_memories(
     pieces: Sequence[Piece], layout: Layout, sizes: Sizes, savings: Savings, scale: float
 ) -> list[StageMemory]:
-    """For microbatches that are `scale` times as large as the measured one."""
+    """Each stage's memory for one microbatch that is `scale` times as large as the measured one."""
     groups = [pieces[first:end] for first, end in pairwise([*layout.cuts, len(pieces)])]
     calls = [[call for piece in group for call in piece.calls] for group in groups]
     size_of = {key: size * scale for row in calls for call in row for key, size in call.sizes.items()}
@@ -160,7 +160,7 @@ def _through_calls(
 
 
 def between_batches(holders: Mapping[str, Collection[int]], sizes: Sizes, ranks: int) -> list[RankMemory]:
-    """Each rank while its gradients are summed with other ranks' or its optimizer steps, whichever needs more."""
+    """Each rank's memory between batches: during the gradient reduction or the optimizer's step, whichever is more."""
     own: list[list[WeightSize]] = [[WeightSize(0)] for _ in range(ranks)]
     summed = [0] * ranks
     for name, size in sizes.weights.items():
@@ -176,7 +176,7 @@ def between_batches(holders: Mapping[str, Collection[int]], sizes: Sizes, ranks:
 
 
 def first_batch_memory(pieces: Sequence[Piece], scale: float) -> float:
-    """For what precedes the plan: trials of single calls, and forward passes for validation or for a read."""
+    """The peak activation bytes before there is a plan: in trials of single calls, or in forward-only passes."""
     sizes = {key: size for piece in pieces for call in piece.calls for key, size in call.sizes.items()}
     most = 0.0
     for piece in pieces:

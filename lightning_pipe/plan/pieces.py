@@ -33,7 +33,7 @@ class Piece:
     sent: int = 0  # bytes that cross a cut after it
 
     def repeating(self, recomputed: Collection[str]) -> StageCost:
-        """Its cost if these units run again in the backward pass."""
+        """The piece's cost with activation checkpointing, which repeats its forward if it has a `recomputed` unit."""
         again = any(call.unit in recomputed for call in self.calls)
         return replace(self.cost, input_grad=self.cost.input_grad + self.cost.forward) if again else self.cost
 
@@ -116,7 +116,7 @@ def find_pieces(
 
 
 def _insert_skipped(pieces: list[Piece], unit: Unit) -> None:
-    """A block or an expert that this microbatch did not use goes beside its nearest sibling, and costs as much."""
+    """Add a piece for a block or expert that the step skipped, beside its nearest sibling and at the same cost."""
     for number in reversed(list(re.finditer(r"(?<![^.])\d+(?![^.])", unit.name))):
         pattern = re.compile(re.escape(unit.name[: number.start()]) + r"(\d+)(\..*|)")
         matches = [(place, pattern.fullmatch(piece.name)) for place, piece in enumerate(pieces)]
@@ -134,7 +134,10 @@ def _insert_skipped(pieces: list[Piece], unit: Unit) -> None:
 
 
 def _visits(measured: Sequence[Measured], weights: Weights, pinned: Collection[str]) -> list[Piece]:
-    """One piece for each node that applies weights. What only sums them up, as a penalty does, goes where they are."""
+    """Start a piece at each node that applies weights, and add the nodes that follow to it.
+
+    A node that only sums weights up, as a penalty does, goes where they are.
+    """
     applied = [_applied_weights(each.node, weights) for each in measured]
     used = {name for names in applied for name in names}
     visits, leading, usages, calls = list[Piece](), FREE, _usages(measured), Counter[str]()
@@ -155,7 +158,7 @@ def _visits(measured: Sequence[Measured], weights: Weights, pinned: Collection[s
 
 
 def _applied_weights(node: Node, weights: Weights) -> list[str]:
-    """Those of a call, and those of which an input is a view or a cast."""
+    """The names of the weights that a node applies: a unit's own, and those that an input is a view or cast of."""
     names = list(node.call.weights if node.call else ())
     for value in node.ins:
         sources = sorted(value.weights or ())
@@ -164,14 +167,17 @@ def _applied_weights(node: Node, weights: Weights) -> list[str]:
 
 
 def _enclosing(names: list[str]) -> str:
-    """The name for an operation of the glue: its weight, or the module that has its weights."""
+    """A name for a piece outside any unit: that of its one weight, or of the module that has all its weights."""
     paths = [name.split(".")[:-1] for name in names]
     shared = next((depth for depth, parts in enumerate(zip(*paths)) if len(set(parts)) > 1), min(map(len, paths)))
     return (len(set(names)) > 1 and ".".join(paths[0][:shared])) or names[0]
 
 
 def _fold_revisits(visits: list[Piece], weights: Weights) -> list[Piece]:
-    """A tied head gets a copy of its weight. A second pass through an encoder goes back to the encoder's stages."""
+    """Merge pieces that reuse earlier weights, as a second pass through an encoder does, into the first users.
+
+    A few such calls, as of a tied head, stay pieces of their own and get a copy of the weight.
+    """
     first_use: dict[str, Piece] = {}
     is_new = []
     for visit in visits:

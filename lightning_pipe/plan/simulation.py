@@ -20,7 +20,7 @@ Opaque = Callable[[Node, list[Tensor]], Sequence[Tensor]]  # runs a call that ha
 
 
 class OnMeta(TorchFunctionMode):
-    """Tensors that are made for any device are made on the meta device."""
+    """A torch function mode that redirects every `device` argument to the meta device."""
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
@@ -34,7 +34,7 @@ def calls_in(form: Form) -> list[Node]:
 
 
 def operate(node: Node, thread: Thread | None, size: int, rows: int, tensors: list[Tensor]) -> Sequence[Tensor]:
-    """An operation as a stage runs it, for `size` of its rows."""
+    """Run a node's operation on a microbatch with `size` of its `rows`, as a stage would."""
     return kernel_of(node.form, thread, size, rows)(tensors, node.numbers)
 
 

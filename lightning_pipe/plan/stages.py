@@ -67,7 +67,7 @@ def make_plan(
 
 
 def draining_layout(pieces: Sequence[Piece], ranks: int, count: int, chunks: int | None, overhead: float) -> Layout:
-    """The fastest for a step whose microbatches all go forward before any goes backward."""
+    """The fastest layout for a step whose microbatches must all go forward before any goes backward."""
     units = [piece.cost for piece in pieces]
 
     def time(layout: Layout) -> float:
@@ -96,7 +96,7 @@ def following(pieces: Sequence[Piece], plan: Plan) -> tuple[list[Piece], Layout]
 
 
 def discounted(pieces: Sequence[Piece]) -> tuple[list[Piece], float]:
-    """Estimated pieces, and the overhead of an action. Fixed times count less beside work that the meter cannot see."""
+    """The pieces and an action's overhead, with fixed costs scaled down if the estimates may miss some work."""
     calls = [call for piece in pieces for call in piece.calls]
     if calls and not any(call.is_opaque for call in calls):
         return list(pieces), ACTION_OVERHEAD

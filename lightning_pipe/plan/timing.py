@@ -30,7 +30,10 @@ def fastest(timings: Sequence[Timing]) -> Timing:
 
 
 def timed(pieces: Sequence[Piece], timing: Timing, machine: Machine) -> list[Piece]:
-    """A unit's time is shared out by the estimates, among its calls and the pieces without a unit that follow it."""
+    """The pieces with measured times in place of estimated ones.
+
+    A unit's time is shared out by the estimates, among its calls and the pieces without a unit that follow it.
+    """
     called = [[name for name, _ in piece.nodes if name in timing.times] for piece in pieces]
     groups: dict[tuple[str, ...], list[int]] = defaultdict(list)
     last = next((tuple(dict.fromkeys(units)) for units in called if units), ())

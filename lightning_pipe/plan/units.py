@@ -34,12 +34,12 @@ def can_open(module: nn.Module) -> bool:
 
 
 def _is_namespace(module: nn.Module) -> bool:
-    """Whether it only holds things, and is never called."""
+    """Whether the module is only a container, such as a ModuleList, with no `forward` of its own."""
     return can_open(module) and type(module).forward is nn.Module.forward and "forward" not in module.__dict__
 
 
 def _is_divisible(module: nn.Module, parent: nn.Module) -> bool:
-    """A block of a list stays whole however large it is, unless it has a list of blocks itself."""
+    """Whether the planner may open this module to cut inside it. A block of a list must have a list of its own."""
     parts = len(list(_parts(module)))
     if not can_open(module) or parts < 1 + (next(module.parameters(recurse=False), None) is not None):
         return False
@@ -95,7 +95,7 @@ class UnitTree:
         ]
 
     def divided(self, stages: int, split_points: Sequence[str]) -> "UnitTree":
-        """Opened far enough for this many stages, judging by parameter counts, and down to the split points."""
+        """The units after opening those that are too large for this many stages, and those above the split points."""
         paths = [point.partition("#")[0].split(".") for point in split_points]
         above = [self.root.get_submodule(".".join(path[:depth])) for path in paths for depth in range(len(path))]
         tree = self.opening(above)

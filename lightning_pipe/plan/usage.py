@@ -50,7 +50,7 @@ def _storages(tensors: Iterable[Tensor]) -> dict[int, UntypedStorage]:
 
 
 class Ledger:
-    """Is told of a call's operations, and of the tensors that autograd saves."""
+    """Tracks the memory of one call, from the storages that its operations allocate and that autograd saves."""
 
     def __init__(self) -> None:
         self._made: dict[int, tuple[weakref.ref, int]] = {}  # those that are still alive
@@ -94,7 +94,7 @@ class Ledger:
         self._casts.discard(key)
 
     def usage(self, cost: StageCost, given: Mapping[int, Tensor], results: Mapping[int, Tensor]) -> Usage:
-        """Call it as soon as the call has returned."""
+        """The call's time and memory, by the storages that are still alive. Call it as soon as the call returns."""
         keyed: dict[Any, Tensor] = {**results, **given}
         shared, has_gradient = _storages(keyed.values()), cost.input_grad + cost.weight_grad > 0
         own = {key: size for key, (_, size) in self._made.copy().items() if key not in shared}

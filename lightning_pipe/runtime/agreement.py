@@ -20,7 +20,7 @@ _LARGEST_COMPARED_BATCH = 1 << 20  # bytes. A larger tensor of the batch is beli
 
 
 class Purpose(IntEnum):
-    """Why a rank has come to an exchange."""
+    """Why a rank in a step has stopped to agree with the others, such as a read of a value or a backward pass."""
 
     READ = 0
     BACKWARD = 1
@@ -40,15 +40,16 @@ class Request(NamedTuple):
 
 
 def gather(topology: Topology, own: Any) -> list[Any]:
-    """From all ranks of a replica, in the same order on each."""
+    """All-gather an object from all ranks of a replica, in the same order on each."""
     found = topology.pipeline.all_gather_object(own, what="the step's graph")
     return found if topology.tensor.size == 1 else topology.tensor.reduce_object(found, add, what="the step's graph")
 
 
 class Constants:
-    """What a job reads besides weights. A generator without a seed, say, makes it differ, and the first rank's counts.
+    """A job's inputs other than weights, which are made equal on a replica's ranks: the first rank's count.
 
-    Tensors on the host are compared. Those on a device are always sent, since a comparison would wait for it.
+    A generator without a seed, say, makes them differ. Tensors on the host are compared. Those on a device are always
+    sent, since a comparison would wait for it.
     """
 
     def __init__(self, job: Job, batch: Collection[UntypedStorage]) -> None:
@@ -67,7 +68,10 @@ class Constants:
         return digest((*map(checksum, self._on_host), *[(node.numbers, node.seed) for node in self._nodes]))
 
     def share(self, topology: Topology, differ: bool) -> None:
-        """Collective over the replica's ranks."""
+        """Broadcast the first rank's constants: those on a device always, and the others if they `differ`.
+
+        Collective over the replica's ranks.
+        """
         for group in (each for each in (topology.tensor, topology.pipeline) if each.size > 1):
             if differ:
                 own = [data_of(each) for each in self._on_host], [(node.numbers, node.seed) for node in self._nodes]

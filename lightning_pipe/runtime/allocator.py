@@ -9,7 +9,7 @@ _MOST_KEPT, _LARGEST_KEPT = 1 << 30, 32 << 20
 
 
 def keep_freed_memory() -> None:
-    """By default glibc hands activations back to the system, and each microbatch pays for the page faults again."""
+    """Tell glibc to keep freed memory, so that each microbatch does not pay for the same page faults again."""
     is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not is_tuned:
         set_option = ctypes.CDLL(None).mallopt

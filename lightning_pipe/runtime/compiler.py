@@ -54,7 +54,7 @@ def _alias(graph: Graph, value: Value) -> Value:
 
 
 def _ground_spread_values(graph: Graph, weights: Weights) -> None:
-    """What follows from weights is computed where it is used, unless no one rank has those weights."""
+    """Mark values computed from weights as activations, where no single rank could recompute them at their use."""
     for node in graph.nodes:
         names = node.outs[0].weights
         is_bound = any(each.weights is None for each in node.ins) or any(each.hooks for each in node.outs)
@@ -72,18 +72,18 @@ def _note_last_reads(phases: Sequence[Phase], lasting: set[Value]) -> None:
 
 
 def _is_earlier(value: Value, reader: Node, numbers: Mapping[Node, int]) -> bool:
-    """Whether it comes from a phase before the reader's."""
+    """Whether the value is computed in an earlier phase than the node that reads it."""
     return value.node is not None and numbers.get(value.node, numbers[reader]) < numbers[reader]
 
 
 def _is_cut_later(reader: Node, numbers: Mapping[Node, int], cuts: Mapping[Node, Cut]) -> bool:
-    """Whether the node takes its rows of what the first phase has made."""
+    """Whether the node runs on microbatches, and reads its rows of a tensor that the first phase computed whole."""
     places = cuts[reader].thread if reader in cuts else ()
     return any(place and each.node and numbers.get(each.node) == 0 for each, place in zip(reader.ins, places))
 
 
 def _first_barrier(model: Sequence[int], numbers: Mapping[Node, int], cuts: Mapping[Node, Cut]) -> Node | None:
-    """The node to name to the user. `model` has the numbers of the phases that apply weights."""
+    """The barrier to name when telling the user why a step is slow. `model` has the phases that apply weights."""
     uncut = [node for node in numbers if reads_weights(node) and node not in cuts]
     joining = [
         node

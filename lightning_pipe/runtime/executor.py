@@ -20,7 +20,7 @@ _EMPTY = Message(None, [])
 
 @lru_cache(maxsize=256)
 def _one_way(placement: tuple[int, ...], count: int) -> Schedule:
-    """Each microbatch passes the stages once. Several wait for an answer, so that no rank runs far ahead."""
+    """A forward-only schedule. With several microbatches, ranks wait for replies, so that none runs far ahead."""
     if count > 1 and len(set(placement)) > 1:
         return forward_only(placement, count)
     ranks, stages = range(max(placement) + 1), list(enumerate(placement))
@@ -43,7 +43,7 @@ class Executor:
         self.is_in_last_backward = False  # the running pass is expected to complete some weights' gradients
 
     def execute(self, runs: Sequence[Run]) -> None:
-        """The main phases of several runs share one schedule, so they must have the same placement."""
+        """Run all phases of these runs, forward and backward. Their main phases share one schedule and placement."""
         with torch.enable_grad():
             for run in runs:
                 phases, main = run.program.phases, run.program.main
@@ -62,7 +62,7 @@ class Executor:
         self.is_in_last_backward = False
 
     def _has_work_backward(self, run: Run, phase: Phase) -> bool:
-        """Whether it needs a backward pass. One that only adds up the main phase's terms does not."""
+        """Whether a phase needs its own backward pass. One that only adds up the microbatches' losses does not."""
         tail = run.program.tail
         if tail is None:
             return True
@@ -77,7 +77,7 @@ class Executor:
         run.end_phase(phase)
 
     def _backward(self, run: Run, phase: Phase) -> None:
-        """Gradients flow as activations would through the stages in reverse."""
+        """Run a phase's backward pass by itself, as a forward-only schedule through its stages in reverse."""
         run.begin_backward(phase)
         self._run_hooks(run, phase)
         self._follow(
@@ -85,7 +85,7 @@ class Executor:
         )
 
     def _run_hooks(self, run: Run, phase: Phase) -> None:
-        """On every rank, with the whole batch's gradient."""
+        """Run the step's hooks on the phase's tensors, on every rank, with the whole batch's gradient."""
         kept = {value for stage in phase.stages for value, _ in stage.kept}
         for slot, value in reversed(run.program.graph.hooked):
             if value in kept and value in run.program.learning:

@@ -17,7 +17,7 @@ from lightning_pipe.runtime.agreement import checksum, data_of
 
 
 class Export(NamedTuple):
-    """Nodes that other ranks may lack. An input is a name, a weight's name, a constant, or an earlier node's result."""
+    """The serialized nodes and constants that one rank sends to the others, for a value that only it has read."""
 
     nodes: bytes
     constants: list[Tensor]

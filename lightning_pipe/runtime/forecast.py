@@ -16,7 +16,10 @@ _MOST_LOST, _PAUSE = 2, 16  # after so many wrong guesses in a row, so many batc
 
 
 class Forecast:
-    """For one kind of step. Values are remembered by their keys, which do not depend on shapes."""
+    """Predicts from earlier batches which value will be a step's loss, and what else the step will read.
+
+    There is one for each kind of step. Values are remembered by their keys, which do not depend on shapes.
+    """
 
     def __init__(self) -> None:
         self._ending: dict[int, tuple[Any, ...]] = {}  # the operations after the last call, by their first result
@@ -43,7 +46,10 @@ class Forecast:
         return loss, [value for key, value in table.items() if key in self._read]
 
     def learn(self, nodes: Sequence[Node], loss: Value | None, read: Collection[Value], first_read: int | None) -> None:
-        """At the step's end. `first_read` is the order of the first node that was made after a read."""
+        """At a step's end, remember its loss, its reads and its last operations, to predict them in the next batch.
+
+        `first_read` is the order of the first node that was made after a read.
+        """
         self._loss = self._loss if loss is None else loss.key
         ending = list(takewhile(lambda node: node.call is None, islice(reversed(nodes), _LONGEST_ENDING)))[::-1]
         if len(self._ending) > _MOST_REMEMBERED:

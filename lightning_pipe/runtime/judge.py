@@ -32,7 +32,10 @@ _LEAST_FOR_A_REDUCTION = 12  # elements along the batch dimension, so that a thi
 
 
 class Judge:
-    """All ranks of a replica use it in unison. Verdicts are kept by the kind of call, for all shapes."""
+    """Decides whether a call keeps its rows apart, and so may run on microbatches, and caches the verdicts.
+
+    All ranks of a replica use it in unison. Verdicts are kept by the kind of call, for all shapes.
+    """
 
     def __init__(self, trials: Trials, retracing: Retracing) -> None:
         self._trials, self._retracing = trials, retracing
@@ -85,7 +88,10 @@ class Judge:
         return False
 
     def _shared_calls_are_linear(self, trace: Trace, threads: dict[Node, Thread]) -> bool:
-        """Each microbatch will make the calls that have no rows, such as a quantizer of weights."""
+        """Whether a trace's calls without rows, such as a weight quantizer, have a linear backward pass.
+
+        They must, since each microbatch repeats them.
+        """
         for node in (each for each in trace.nodes if each.call is not None and each not in threads):
             if node.form.trace is not None:
                 is_linear = self._shared_calls_are_linear(node.form.trace, {})
@@ -147,7 +153,7 @@ class Judge:
         return node.form.trace is None and self._verdict("arguments", node, thread, rows, size, test) is True
 
     def reduction(self, node: Node) -> tuple[list[bool], Partial | CountedMean] | None:
-        """Of a call that returns a scalar first: which inputs have its rows, and how it adds them up."""
+        """Test how a fused loss reduces its rows. Returns which inputs have rows and the reduction, or None."""
         first = next((each for each in node.ins if each.weights is None and each.spec.shape), None)
         if first is None or node.form.obstacle or (rows := first.spec.shape[0]) < 2:
             return None
@@ -203,7 +209,7 @@ def _has_indices(node: Node) -> bool:
 
 
 def _guesses(node: Node, slot: int, place: BatchDim, rows: int) -> Iterator[Thread]:
-    """The tensors that have the rows, as far as their shapes tell. A wrong guess fails its test."""
+    """Yield guesses, by shape, at where a call's tensors have the batch dimension. A wrong one fails its test."""
     values = [*node.ins, *node.outs]
     size, rank = values[slot].spec.shape[place.dim], len(values[slot].spec.shape)
     tests: list[Callable[[tuple[int, ...]], bool]] = [

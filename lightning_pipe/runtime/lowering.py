@@ -63,7 +63,7 @@ class Graph:
         return differentiated(self.nodes, self.roots)
 
     def rewrite(self, rewrite: Rewrite) -> bool:
-        """Returns whether anything was replaced."""
+        """Apply a rewrite rule to each node of the graph, and return whether it replaced any."""
         copies, nodes, origins, has_changed = dict[Value, Value](), list[Node](), {}, False
         for old in self.nodes:
             node = old.like([copies.get(each, each) for each in old.ins], len(nodes))

@@ -24,7 +24,7 @@ _DIVISIONS = ("div", "floor_divide", "remainder", "fmod")  # of integers by zero
 
 
 class _Spread(NamedTuple):
-    """A selection's elements among all the others, in one dimension."""
+    """The stand-in for `x[mask]`: the mask, and a value with all elements, selected or not, in one dimension."""
 
     mask: Value  # as the step gave it
     value: Value
@@ -106,7 +106,10 @@ class Masking:
         return thread if results[0] == _ROWS or (is_sum and not node.numbers) else None
 
     def _among_all(self, value: Value, flat: Value) -> Value:
-        """Of a constant, the elements that are not selected get a selected one's value, which is sure to be valid."""
+        """The counterpart of a masked selection with all elements.
+
+        Unselected ones are zero, or a constant's valid value.
+        """
         if value in self._spread:
             return self._spread[value].value
         if value.node is not None and not value.is_constant:

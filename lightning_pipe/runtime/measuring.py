@@ -61,7 +61,10 @@ class Measuring:
         self._trials, self._retracing, self._machine, self._finest = trials, retracing, machine, finest
 
     def measure(self, graph: Graph) -> list[Measured]:
-        """Collective over the pipeline. A node on the whole batch counts as its share for each microbatch."""
+        """Each node's time and memory for one microbatch. Collective over the pipeline.
+
+        A node on the whole batch counts as its share for each microbatch.
+        """
         cuts, count = graph.batching
         learning, known, found = graph.learning, dict[Hashable, Usage](), []
         for node in (each for each in graph.nodes if each.outs[0].weights is None):
@@ -116,7 +119,7 @@ class Measuring:
         return usage._replace(cost=cost, forward=one.forward, backward=working, saved=one.given)
 
     def _simulated(self, part: _Microbatch) -> Usage | None:
-        """None unless the call has a trace that can be evaluated without data."""
+        """A call's time and memory, from running its trace on the meta device. None if that is not possible."""
         node, form = part.node, part.node.form
         if form.trace is not None and part.size < part.rows:
             form = self._retracing.resized(node, part.specs[: len(node.ins)]) or replace(form, trace=None)

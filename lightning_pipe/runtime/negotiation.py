@@ -25,7 +25,10 @@ def negotiate(
     needed: Sequence[Value],
     seed: Callable[[Value], Tensor] | None,
 ) -> Iterator[Pass]:
-    """Collective over a replica's ranks. Perform the pass within the block. With `seed`, it may guess at the loss."""
+    """A context that agrees on one pass for ranks whose steps want different values. Run it within the block.
+
+    Collective over a replica's ranks. With `seed`, it may guess at the loss.
+    """
     names, job = Names(recorder), Job(()) if wanted is None else wanted.job
     for each in (*job.targets, *job.roots):
         names.name(each)

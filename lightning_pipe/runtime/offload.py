@@ -24,7 +24,7 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 
 class _Block:
-    """The memory of some saved tensors. It is freed when autograd has let go of them all."""
+    """One storage of saved activations, with its pinned host copy. It is freed when autograd lets go of it."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.data: Tensor | None = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
@@ -40,7 +40,7 @@ class _Offloaded:
 
 
 class _Load:
-    """What one call has offloaded."""
+    """The saved activations that one call has offloaded to the host, and the state of their copies."""
 
     def __init__(self, earlier: "_Load | None") -> None:
         self.earlier = earlier  # of the same microbatch and stage, and so the next that backward needs

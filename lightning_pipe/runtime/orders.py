@@ -37,9 +37,9 @@ def _cause(node: Node) -> str:
 
 
 def describe_idling(ranks: int, most: int, rows: int, microbatches: int, window: int) -> str | None:
-    """None unless the batch's size, or its count of `microbatches`, has left every schedule too short for the ranks.
+    """Advice for the user if there are fewer microbatches than ranks, so that most are idle. Otherwise None.
 
-    The longest has had `most` microbatches, from a `window` of accumulated batches.
+    The longest schedule has had `most` microbatches, from a `window` of accumulated batches.
     """
     if not 0 < most < ranks or min(rows, microbatches) >= ranks:
         return None

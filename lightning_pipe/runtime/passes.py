@@ -37,7 +37,7 @@ class Training(Protocol):
 
 
 class Pass(NamedTuple):
-    """All ranks get the job's first `shared` targets. The others stay on the rank that computes them."""
+    """A request to evaluate a job. All ranks get its first `shared` targets; the others stay where computed."""
 
     job: Job
     shared: int
@@ -46,7 +46,10 @@ class Pass(NamedTuple):
 
 
 def store_results(runs: Sequence[tuple[Run, int]], pipeline: Group) -> None:
-    """Collective over the pipeline. Each run comes with the number of its targets that are shared."""
+    """Put the results of a pass on their values, and broadcast the shared ones. Collective over the pipeline.
+
+    Each run comes with the number of its targets that are shared.
+    """
     by_rank: dict[int, list[tuple[Value, Tensor | None]]] = {}
     for run, shared in runs:
         for index, (value, target) in enumerate(zip(run.job.targets, run.program.graph.targets)):
@@ -65,7 +68,7 @@ def store_results(runs: Sequence[tuple[Run, int]], pipeline: Group) -> None:
 
 
 def _broadcast(tensors: Sequence[Tensor | None], specs: Sequence[Spec], source: int, group: Group) -> list[Tensor]:
-    """What is on a device goes there in one piece, so that no host waits for it."""
+    """Broadcast a pass's results from one rank. Device tensors go in one buffer, so that no host waits for them."""
     found: list = list(tensors)
     if group.size == 1:
         return found
@@ -88,7 +91,7 @@ def _broadcast(tensors: Sequence[Tensor | None], specs: Sequence[Spec], source: 
 
 
 def commit_writes(run: Run, tensor_of: Callable[[int], Tensor], rank: int) -> None:
-    """`tensor_of` gives the weight of the job's write with this number."""
+    """Apply the step's in-place writes to the weights that this rank holds. `tensor_of` finds each by its number."""
     numbers = {name: number for number, (name, _) in enumerate(run.job.writes)}
     with torch.no_grad():
         # One may be a view of another weight that is written too.
@@ -98,7 +101,7 @@ def commit_writes(run: Run, tensor_of: Callable[[int], Tensor], rank: int) -> No
 
 
 def pass_on_outer_gradients(run: Run, pipeline: Group) -> None:
-    """Collective. Every rank has its own copy of a tensor that requires a gradient and is no weight."""
+    """Sum the gradients of inputs that are no weights over the ranks, and pass them to each rank's copy. Collective."""
     found = run.outer_gradients()
     has_any = (
         pipeline.reduce_object(

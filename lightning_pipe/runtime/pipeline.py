@@ -54,7 +54,7 @@ _MOST_PROGRAMS = 256  # one for each length of sequence, as a rule
 
 
 def unplanned_costs(phase: Phase) -> tuple[StageCost, ...]:
-    """For a step that visits other stages than the plan has, as one does that calls a module twice in a row."""
+    """Rough stage costs, by counting calls, for a step whose stages are not the plan's, as when a module runs twice."""
     calls = [sum(step.node.call is not None for step in stage.steps) for stage in phase.stages]
     return tuple(StageCost(each, each, each, each) if each else FREE for each in calls)
 
@@ -128,7 +128,7 @@ class Pipeline:
 
     @property
     def microbatches_before_plan(self) -> int:
-        """For a step that may precede the plan. The finest are the only ones that are sure to keep a limit."""
+        """The count of microbatches for a step that may precede the plan: the largest, which is safest for memory."""
         is_unplanned = self.plans_for_training and self.tuning.planner.pin is None
         return self.tuning.counts[-1] if is_unplanned else self.microbatches
 
@@ -144,7 +144,7 @@ class Pipeline:
 
     @property
     def _may_move(self) -> bool:
-        """Whether a plan is to come. Weights that a profiler has seen could not follow it."""
+        """Whether a plan is still to come that may move the weights. A profiler must not see them until then."""
         return self._needs_plan and self.plans_for_training is not None
 
     # Steps
@@ -176,7 +176,7 @@ class Pipeline:
 
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
-        """Around a step. The ranks of a replica draw alike in it, and the process's own streams stay as they were."""
+        """A context that seeds a step alike on a replica's ranks, and then restores the process's random states."""
         with private_generators(self.topology.device):
             seed_all(seed, self.topology.device)
             yield
@@ -211,7 +211,10 @@ class Pipeline:
 
     @contextmanager
     def opened(self, is_resting: bool = False) -> Iterator[None]:
-        """Around code that sees one model. An error ends the job or has struck all ranks, and leaves the store open."""
+        """A context that opens the weight store, so that the code inside sees the whole model.
+
+        An error ends the job or has struck all ranks, and leaves the store open.
+        """
         if self.is_store_open or self.topology.world.size == 1 or self.is_capturing:
             yield
             return
@@ -225,7 +228,7 @@ class Pipeline:
 
     @contextmanager
     def closed(self, is_resting: Callable[[], bool] = bool) -> Iterator[None]:
-        """Around work on each rank's own weights, which such code, or a step, may ask for."""
+        """A context that closes the weight store and suspends any capture, for work on each rank's own weights."""
         if self.session is not None and self.is_capturing:
             with self.session.capture.suspended():
                 self.session.synchronize()
@@ -304,7 +307,7 @@ class Pipeline:
         return runs
 
     def run_waiting(self) -> None:
-        """Collective over a replica's ranks. Runs the steps that wait, within the last one's `computing`."""
+        """Run the postponed steps of an accumulation window, sharing schedules. Collective over a replica's ranks."""
         steps, self.waiting = self.waiting, []
         if not steps:
             return
@@ -328,7 +331,7 @@ class Pipeline:
                 let_go(step.capture)
 
     def compare_tensor_ranks(self, kind: Hashable, results: Sequence[Tensor | None], has_gradients: bool) -> None:
-        """Collective over the tensor ranks, after the first step of each kind."""
+        """After the first step of each kind, check that the tensor ranks agree on outputs and gradients. Collective."""
         if (tensor := self.topology.tensor).size > 1 and kind not in self._compared:
             self._compared.add(kind)
             check_outputs(results, tensor)

@@ -45,7 +45,7 @@ class Decision(NamedTuple):
 
 
 class Pin(NamedTuple):
-    """What makes a plan again, after a new survey or in a later run. It has only plain values, for a checkpoint."""
+    """A chosen plan as plain values, from which it is rebuilt after a new survey or from a checkpoint."""
 
     settings: str
     pieces: list[str]

@@ -62,7 +62,10 @@ class _Operations(internals.DispatchMode):
 
 
 class Probe:
-    """All ranks of a pipeline remember the same outlines, so they agree on when a run is needed."""
+    """Finds and caches the result shapes of calls that cannot be traced, by running them on their weights' holder.
+
+    All ranks of a pipeline keep the same cache, so they agree on when a run is needed.
+    """
 
     def __init__(self, trials: Trials) -> None:
         self._trials = trials
@@ -78,7 +81,10 @@ class Probe:
     def form(
         self, call: DeferredCall, tree: Tree, ins: Sequence[Value], reason: Untraceable, key: Hashable
     ) -> Form | None:
-        """Collective over the pipeline, unless it `knows` the key. None if the call has to be opened."""
+        """The form of an untraceable call, from the cache or a run. None if the call has to be opened.
+
+        Collective over the pipeline, unless it `knows` the key.
+        """
         if key not in self._outlines:
             if len(self._outlines) >= _MOST_OUTLINES:
                 self._outlines.clear()
@@ -121,7 +127,7 @@ class Probe:
             return _READS_OTHERS
 
     def _try_sizes(self, call: DeferredCall, tree: Tree, ins: Sequence[Value], reason: Untraceable) -> Outline | str:
-        """From a few rows if it can, which takes less memory than a microbatch."""
+        """Find a call's result shapes by extrapolating from runs on a few rows, or else by a run on all of them."""
         rows = next((each.spec.shape[0] for each in ins if each.spec.shape and not each.weights), 0)
         if rows > max(_FEW_ROWS) and reason.obstacle is None:
             try:
@@ -198,7 +204,7 @@ def _differs(now: Tensor, before: Tensor) -> bool:
 
 
 def _extrapolated(few: Outline, more: Outline, rows: int) -> Outline | None:
-    """None unless each dimension is fixed, or in proportion to the rows."""
+    """A call's result shapes for `rows`, from two small runs. None unless each size is fixed or proportional."""
     if (few.result, few.echoes, few.written) != (more.result, more.echoes, more.written):
         return None
     outs = []

@@ -82,7 +82,7 @@ class Program:
 
 
 class StageLayout(NamedTuple):
-    """The row of stages that a program keeps to, as far as its graph allows."""
+    """The planned stages as the compiler needs them: each one's rank and weights, and the units to recompute."""
 
     placement: Sequence[int]
     stages: Mapping[str, int]  # the first that uses each weight
@@ -96,6 +96,6 @@ def _has_only_operations(nodes: Iterable[Node]) -> bool:
 
 
 def regions_of(steps: Sequence[Step]) -> list[tuple[bool, list[Step]]]:
-    """The runs of steps, each with whether it is recomputed."""
+    """Group a stage's nodes by their activation checkpoint, each group with whether it is recomputed."""
     runs = [list(run) for _, run in groupby(steps, key=lambda step: step.region)]
     return [(run[0].region is not None and any(step.learns for step in run), run) for run in runs]

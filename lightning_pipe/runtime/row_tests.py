@@ -62,11 +62,11 @@ class Sample:
         return found
 
     def anywhere(self, is_true: object) -> bool:
-        """Whether it is true on any tensor rank. All must take the same branch, since the next run has collectives."""
+        """Whether a condition holds on any tensor rank, so that all take the same branch before the next collective."""
         return any(self._trials.topology.tensor.distinct(bool(is_true), what="a test of rows"))
 
     def finite_inputs(self) -> list[Tensor] | None:
-        """NaN would equal anything. A logarithm, say, needs positive inputs."""
+        """Test inputs for which the call gives no NaN, positive ones if need be, as for a logarithm. Or None."""
         for is_positive in (False, True):
             self._is_positive = is_positive
             inputs = self.inputs()
@@ -80,7 +80,7 @@ class Sample:
         upstream: Callable[[int, Tensor], Tensor] | None = None,
         form: Form | None = None,
     ) -> Outcome:
-        """With `upstream`, which gives the gradient of each result, backward too."""
+        """Run the call on test inputs with a fixed seed, and also backward if `upstream` gives the gradients."""
         call, leaves = self.call, with_gradients(inputs, self.call.grads)
         seed_torch(0, self._device)
         before = torch_state(self._device)
@@ -109,7 +109,7 @@ class Sample:
         return [piece(each, place, span) if isinstance(place, BatchDim) else each for each, place in pairs]
 
     def is_narrow(self, tensors: Sequence[Tensor]) -> bool:
-        """Whether it computes in 16 bits or fewer."""
+        """Whether the call computes in 16 bits or fewer, by its tensors' dtypes or under autocast."""
         has_narrow = any(each.is_floating_point() and each.itemsize < 4 for each in tensors)
         return has_narrow or self.call.modes.autocast is not None
 
@@ -117,7 +117,7 @@ class Sample:
         return [self.mixed(one, other, place, kept) for one, other, place in zip(first, second, self.ins)]
 
     def mixed(self, first: Tensor, second: Tensor, place: Place, kept: Span) -> Tensor:
-        """The kept rows of the first, and the others of the second."""
+        """A tensor with the `kept` rows from `first`, and all other rows from `second`."""
         if not isinstance(place, BatchDim):
             return first
         rows = [
@@ -166,7 +166,10 @@ def _is_zero(tensors: Sequence[Tensor | None]) -> bool:
 
 
 def why_rows_meet(sample: Sample, is_routed: bool) -> str | None:
-    """None if they stay apart. Routing changes the shapes of a call's kernels, so there the gradients decide."""
+    """Test whether a call's rows affect each other, and return the reason as text, or None if they do not.
+
+    Routing changes the shapes of a call's kernels, so there the gradients decide.
+    """
     if (base := sample.finite_inputs()) is None:
         return "it gave NaN for the values that it was tested on"
     half, other = sample.size // 2, sample.inputs(1)

@@ -46,7 +46,7 @@ class Run:
         self._slopes: dict[Value, Tensor] | None = None
 
     def whole(self, value: Value) -> Tensor:
-        """A weight, a constant, or what an earlier phase or pass has left on this rank."""
+        """The whole batch's tensor for a value on this rank: a weight, a constant, or an earlier phase's result."""
         if (tensor := self.known.get(value)) is None:
             if value.node is not None:
                 nodes = ancestors([value], self.known.__contains__)
@@ -117,7 +117,7 @@ class Run:
     def backward(
         self, phase: Phase, stage: Stage, microbatch: int, gradients: Sequence[Tensor | None], is_split: bool
     ) -> list[Tensor | None]:
-        """From the gradients of what the stage has sent to those of what it has received."""
+        """Run a stage's backward pass for one microbatch, and return the gradients of the tensors that it received."""
         saved = self._saved.pop((stage, microbatch))
         pairs = list(zip(saved.sent, gradients))
         for (value, cut), edge in zip(stage.kept, saved.kept):

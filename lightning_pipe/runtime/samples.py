@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 
 class Trials:
-    """`weights` gives the present placement. Each trial is collective over the pipeline."""
+    """Runs single calls in isolation on the rank that holds their weights. Each run is collective over the pipeline."""
 
     has_weights = True  # if not, they are avoided wherever a guess will do
 
@@ -74,7 +74,7 @@ class Trials:
             return trial()
 
     def as_given(self, ins: Sequence[Value], tensors: Sequence[Tensor]) -> list[Tensor]:
-        """With DTensors where the step has some, since a module takes an ordinary tensor for its own share."""
+        """A trial's inputs, wrapped as DTensors where the step has some, as a module takes plain ones for shares."""
         return [
             DTensor.from_local(tensor, self.topology.mesh["tensor_parallel"], [Replicate()], run_check=False)
             if _is_distributed(value) and not isinstance(tensor, DTensor)
@@ -120,7 +120,7 @@ def _restoring(buffers: Sequence[Tensor]) -> Iterator[None]:
 
 
 def made_up(spec: Spec, seed: int, is_positive: bool = False) -> Tensor:
-    """Integers are 0 or 1, which are valid as indices, and masks hide nothing."""
+    """A random tensor for a trial. Integers are 0 or 1, which are valid as indices, and masks hide nothing."""
     generator, tensor = torch.Generator(spec.device).manual_seed(seed), spec._replace(strides=None).empty()
     if spec.is_float:
         wide = tensor if spec.dtype.itemsize > 1 else tensor.float()

@@ -122,7 +122,7 @@ class Session:
     # The step's own course
 
     def update(self, weights: Collection[str], is_to_come: bool = False) -> None:
-        """Before something changes these weights, such as an optimizer. What the step still has is computed first."""
+        """Compute the step's pending values before these weights change, as in a manual optimizer step."""
         if is_to_come:  # its closure runs first
             self.synchronize()
             self._pipeline.close_store()
@@ -180,7 +180,7 @@ class Session:
                 self._reductions |= {node: (self._pipeline.judge.reduction(node) or (None, None))[1] for node in losses}
 
     def reduction_of(self, loss: Tensor) -> Partial | Tensor | None:
-        """What `find_reductions` has found. For a mean over labels, their count."""
+        """How a fused loss reduces its rows, if that is known. For a mean over labels, it is their count."""
         with internals.without_overrides():
             value = self._recorder.value(loss)
         while (node := value.node) is not None and node.form.name in ("clone", "alias"):
@@ -244,7 +244,7 @@ class Session:
         self, purpose: Purpose, roots: Sequence[Value] = (), gradients: Sequence[Tensor] = (),
         only: Sequence[Tensor] | None = None,
     ) -> None:  # fmt: skip
-        """The pass of a backward call, before an update, or at the end."""
+        """Agree on a pass and run it: for a backward call, before an update of weights, or at the step's end."""
         recorder, training = self._recorder, self._training
         while True:
             won = self._wins(roots)
@@ -329,7 +329,10 @@ class Session:
         return factor.nan_to_num(0, 0, 0)  # a mean over no labels divides by 0, and has no gradient
 
     def _meet(self, purpose: Purpose, wanted: Pass | None, needed: Sequence[Value] = (), name: int = 0) -> bool:
-        """Whether all ranks want the same. If not, this rank has served the others, and must ask again."""
+        """Tell the other ranks what this one wants computed, and return whether all want the same.
+
+        If not, this rank has served the others, and must ask again.
+        """
         pipeline, request, constants = self._pipeline, Request(purpose, name), None
         if wanted is not None and not any(map(is_pending, wanted.job.leaves if pipeline.waiting else ())):
             self._refuse_changed_weights(wanted.job)

@@ -67,7 +67,10 @@ def sliced_values(nodes: Sequence[Node], slicing: Slicing, count: int) -> set[Va
 def slice_heads(
     graph: "Graph", slicing: Slicing, stages: Mapping[str, int] | None, label_of: Callable[[Node], str]
 ) -> bool:
-    """Returns whether any head was replaced. Shares are joined where the plan's `stages` have them together."""
+    """Replace the heads with too large logits by nodes that run in slices, and return whether there were any.
+
+    Shares are joined where the plan's `stages` have them together.
+    """
     has_changed = False
     for first in heads_to_slice(graph, slicing):
         wanted = [*graph.targets, *graph.roots, *(each for _, each in graph.writes)]
@@ -90,7 +93,7 @@ def _shares(head: Head, label: str, count: int, stages: Mapping[str, int] | None
 
 
 def _replace(graph: "Graph", head: Head, shares: Mapping[str, range], most_bytes: float) -> None:
-    """The rest of the graph keeps the values that it reads, whose nodes become the new ones."""
+    """Replace a head's nodes by one sliced node for each share of the positions, and the sum of their results."""
     members, cuts = [each.node for each in head.members], graph.batching.cuts
     own = {node: cuts.pop(node) for node in members if node in cuts}
     threads = [own[node].thread if own else (None,) * len(node.ins) for node in members]

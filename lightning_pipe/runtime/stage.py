@@ -35,7 +35,7 @@ class Instruction(NamedTuple):
 
 
 class Binder:
-    """Turns steps into functions, for one run of a program."""
+    """Turns the nodes of a program's stages into callable instructions, for one run."""
 
     def __init__(self, program: Program, job: Job, device: torch.device, tracer: Tracer, reentrant: bool) -> None:
         self._program, self._job, self._device, self._tracer, self._reentrant = program, job, device, tracer, reentrant

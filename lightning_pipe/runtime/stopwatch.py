@@ -22,7 +22,7 @@ _BEGINS, _ENDS, _HAS_GRADIENT = range(3)  # what a mark says of its unit
 
 
 class Lap(NamedTuple):
-    """One action, from the arrival of its message. Moments are in seconds."""
+    """The timing of one action, in seconds from the arrival of its input: its length, and when its units ran."""
 
     action: Action
     marks: list[tuple[float, int, str]]
@@ -30,7 +30,7 @@ class Lap(NamedTuple):
 
 
 class Stopwatch(Tracer):
-    """For one batch. On a GPU, marks are events in the stream, and only `laps` waits for them."""
+    """A tracer that times each action and unit of one batch. On a GPU it records events, which only `laps` awaits."""
 
     def __init__(self, tracer: Tracer, device: torch.device, weights: Weights) -> None:
         self._tracer, self._device, self._weights = tracer, device, weights

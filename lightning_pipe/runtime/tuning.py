@@ -87,7 +87,10 @@ class Tuning:
     def _settle(
         self, survey: Callable[[int], Survey], counts: list[int], count: int, batch: int, is_training: bool
     ) -> tuple[Decision | None, list[int]]:
-        """Surveys `count` microbatches, and then the count that is chosen. Also gives the `counts` that are left."""
+        """Measure and plan at `count` microbatches, and again at any other count that the planner then wants.
+
+        Returns the decision, and the `counts` that are left.
+        """
         while True:
             choose = partial(self._choose, survey(count), counts, batch, is_training)
             decision, wanted, self.planner.holds_all = self._topology.world.together(
@@ -106,7 +109,7 @@ class Tuning:
 
     @property
     def slicing_within_limit(self) -> Slicing:
-        """What a plan takes first, if whole logits do not fit."""
+        """The slicing of heads that a plan tries first if whole logits do not fit in memory."""
         return Slicing(self._slice_sizes(False)[0])
 
     @property
@@ -162,7 +165,7 @@ class Tuning:
         return float((usable - max(foreign, 0)) >> 26 << 26)
 
     def tidy(self) -> None:
-        """Trials leave tensors in cycles, and graphs that keep weights which are about to move."""
+        """Collect the garbage of trials, whose cycles keep tensors alive and refer to weights about to move."""
         if self.is_limited or self._batches:
             gc.collect()
 
@@ -184,7 +187,7 @@ class Tuning:
         return is_open and not self._is_timed and not torch.are_deterministic_algorithms_enabled()
 
     def keep_plan(self) -> None:
-        """Time nothing more, if there is a plan."""
+        """Make the present plan final, so that no further steps are timed to improve it."""
         if (pin := self.planner.pin) is not None and self.decision is not None:
             self._watches, self._is_timed, self.planner.pin = [], True, pin._replace(is_final=True)
 
@@ -194,7 +197,7 @@ class Tuning:
 
     @contextmanager
     def observing(self, tracer: Tracer) -> Iterator[Tracer]:
-        """Around a training pass: offload what was planned, and time it if it is an early one."""
+        """A context for a training pass that yields its tracer, which offloads as planned and times early batches."""
         device, weights = self._topology.device, self.planner.placement.weights
         with ExitStack() as stack:
             if offloaded := self.savings.offloaded:
@@ -207,9 +210,9 @@ class Tuning:
             yield tracer
 
     def finds_better_plan(self, steps: float) -> bool:
-        """Collective, once it `has_times` and no gradients are pending. If true, the next survey leads to that plan.
+        """Whether the measured times give a plan that repays the change within the `steps` that are left.
 
-        So many optimizer `steps` are left to repay the change.
+        Collective, once it `has_times` and no gradients are pending. If true, the next survey leads to that plan.
         """
         planner, decision, world = self.planner, self.decision, self._topology.world
         assert decision is not None

@@ -15,7 +15,7 @@ from lightning_pipe.runtime.run import Run
 
 @dataclass
 class Waiting:
-    """The last pass of a step."""
+    """A step that has been captured but not yet run, with its program, so that it can share a later schedule."""
 
     session: object  # which its capture needs
     capture: Capture
@@ -47,7 +47,7 @@ def group_steps(steps: Sequence[Waiting]) -> list[list[Waiting]]:
 
 
 def _can_follow(earlier: Program, later: Program) -> bool:
-    """A stage takes its microbatches in order, so it can hand a buffer from one step to the next."""
+    """Whether two steps can share a schedule: their placements match, and each written buffer stays on one stage."""
     assert earlier.main is not None
     assert later.main is not None
     if earlier.main.placement != later.main.placement:
@@ -80,7 +80,7 @@ def _stages_of_weights(program: Program) -> dict[str, set[int | None]]:
 
 
 def chain_writes(runs: Sequence[Run], rank: int) -> None:
-    """Each run reads the buffers as the earlier ones leave them."""
+    """Link runs that share a schedule, so that each reads the buffers as the earlier ones leave them."""
     latest: dict[str, tuple[Run, Value]] = {}
     for run in runs:
         run.earlier_writes = dict(latest)

@@ -113,7 +113,7 @@ def _usual_orders(name: str, placement: tuple[int, ...], microbatches: int, cost
 def _usual_within(
     name: str, placement: tuple[int, ...], microbatches: int, costs: Sequence[StageCost], limit: float
 ) -> Orders:
-    """The usual order if it fits, or else one with fewer microbatches in flight."""
+    """The schedule's textbook order if it fits the memory limit, or else one with fewer microbatches in flight."""
     orders = _usual_orders(name, placement, microbatches, costs)
     if max(peak_memory(orders, costs)) <= limit:
         return orders

@@ -75,7 +75,7 @@ def stage_costs(units: Sequence[StageCost], cuts: Sequence[int]) -> tuple[StageC
 
 
 def costs_for(placement: Sequence[int], costs: Sequence[StageCost] | None) -> tuple[StageCost, ...]:
-    """One cost per stage: those given, or unit costs."""
+    """One cost for each stage: those given, or a default of 1 for each pass."""
     if costs is None:
         return (StageCost(),) * len(placement)
     if len(costs) != len(placement):

@@ -83,7 +83,7 @@ def plan_layout(
 
 
 class _Score(NamedTuple):
-    """A layout's rank among others: lower is better. Stages and splitting break ties, in favour of the simpler."""
+    """A layout's score in the search: lower is better. Ties go to fewer stages, and to whole backward passes."""
 
     over_allowance: bool
     makespan: float

@@ -165,7 +165,7 @@ _PHASES_OF = {
 
 
 def _check(schedule: Schedule) -> None:
-    """Every stage must take every microbatch through each phase once, in order, on its own rank."""
+    """Raise unless each stage runs every microbatch forward and backward once, in order, on its own rank."""
     done = [[0] * len(_PHASES) for _ in schedule.placement]
     for rank, order in enumerate(schedule.actions):
         for action in order:

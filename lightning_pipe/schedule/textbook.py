@@ -61,7 +61,7 @@ def depth_first(ranks: int, chunks: int, microbatches: int) -> Orders:
 
 
 def _alternate(stages: range, groups: list[range], lead: int) -> tuple[Action, ...]:
-    """``lead`` forwards, then a forward and a backward in turn, then the remaining backwards."""
+    """One rank's 1F1B order: ``lead`` forwards, then a forward and a backward in turn, then the other backwards."""
     forwards = [Action(Kind.FORWARD, stage, index) for group in groups for stage in stages for index in group]
     backwards = [Action(Kind.BACKWARD, stage, index) for group in groups for stage in stages[::-1] for index in group]
     steady = [action for pair in zip(forwards[lead:], backwards) for action in pair]

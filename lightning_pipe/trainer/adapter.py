@@ -59,7 +59,7 @@ class TrainerAdapter(RanksStrategy):
         return nullcontext() if self._hooks is None else self._hooks.opened()
 
     def _closed(self) -> AbstractContextManager[None]:
-        """Around work on each rank's own weights, which a hook or the script may ask for."""
+        """A context that closes the weight store, so that the strategy can work on each rank's own weights."""
         return nullcontext() if self._hooks is None else self._hooks.closed()
 
     def _step(self, hook: str, run: Callable[..., Any], batch: Any, *rest: Any) -> Any:

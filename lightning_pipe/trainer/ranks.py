@@ -86,7 +86,7 @@ class RanksStrategy(internals.BaseStrategy):
     @property
     @override
     def global_rank(self) -> int:
-        """The replica's number on its first rank. The other processes follow, from `world_size` on."""
+        """The rank that the script sees: the replica's number on its first process, and higher ones on the others."""
         if self._topology is None:
             return script_rank(super().global_rank, self.world_size, self._options.tensor.size)
         return script_ranks(self._topology).rank

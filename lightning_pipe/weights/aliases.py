@@ -81,7 +81,7 @@ def copies_beside(root: nn.Module, keepers: Iterable[Any]) -> Iterator[tuple[Ten
 
 
 def _keeps_no_copies(item: Any) -> bool:
-    """Whether the search for modules ends at this object. A set has another order on each rank."""
+    """Whether the search for copies of the model skips this object. Sets are skipped, as their order varies."""
     if isinstance(item, (dict, list, tuple)):
         return False
     return isinstance(item, (Tensor, type, set)) or type(item).__module__.startswith(_LIBRARIES)

@@ -169,10 +169,7 @@ class Membership:
         self.structure.include(found)
 
     def take_in_copies(self, keepers: Iterable[Any]) -> None:
-        """Split other copies of the model, such as a callback's average, over the ranks like the original.
-
-        Collective.
-        """
+        """Split other copies of the model, such as a callback's average, over the ranks too. Collective."""
         store, world = self.store, self.topology.world
         pairs: dict[Any, Any] = {}
         for tensor, original in aliases.copies_beside(self.module, keepers):

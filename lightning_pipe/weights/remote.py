@@ -161,7 +161,7 @@ def unreadable(remote: list[Remote], operation: str) -> RemoteWeightError:
 
 
 def _computed_elsewhere(operation: Operation, func: Any, args: tuple, kwargs: dict, remote: list[Remote]) -> Any:
-    """Proxies for the results of an operation that the holder runs. No tensor of this rank changes."""
+    """Proxies for the results of an optimizer's operation on another rank's weight. That rank does the work."""
     if operation.name.startswith(internals.FOREACH) and len(args[0]) > 1:
         members = (
             [[each[i]] if isinstance(each, (list, tuple)) else each for each in args] for i in range(len(args[0]))

@@ -36,7 +36,7 @@ def laid_out_like(local: Tensor, model: Tensor) -> Tensor:
 
 @contextmanager
 def converting_divided(module: nn.Module) -> Iterator[None]:
-    """A context for converting dtypes. Torch would swap each DTensor, which it refuses once the store refers to one."""
+    """A context for converting a module's dtype that replaces its DTensors, which torch could not swap in place."""
     tables = [tensor_slots(part)[0] for part in module.modules()]
     places = [(table, key, each) for table in tables for key, each in table.items() if isinstance(each, DTensor)]
     for table, key, weight in places:
@@ -97,7 +97,7 @@ def choose_cut(weight: Tensor, replicas: int) -> ShardDim | None:
 
 
 def buckets_of(items: Iterable[T], measure: Callable[[T], tuple[torch.dtype, int]]) -> Iterator[list[T]]:
-    """Groups of one dtype, each about as large as is worth one message. `measure` gives a dtype and elements."""
+    """Group items into buckets of one dtype, each large enough for a message. `measure` gives a dtype and elements."""
     filling: dict[torch.dtype, tuple[list[T], int]] = {}
     for item in items:
         dtype, elements = measure(item)

@@ -71,7 +71,7 @@ def send(tensor: Tensor, group: Group, source: int, is_receiver: bool, device: t
 
 
 def broadcast(data: Tensor, group: Group, source: int, device: torch.device) -> None:
-    """Broadcast in parts, so that a rank which only takes part, with a meta tensor, needs little room."""
+    """Broadcast a tensor in parts, so that a rank that only takes part, with a meta tensor, needs little memory."""
     parts: Sequence[Tensor] = [data]
     if data.layout is torch.strided and data.nbytes > PART_BYTES:
         rows = data.squeeze()

@@ -27,7 +27,7 @@ class Branch:
 
 @dataclass(slots=True)
 class Halves:
-    """The branches of the second half, and the leaves of those that run with the trunk.
+    """How an autograd graph is divided for a split backward: which weight gradients wait for the second half.
 
     With no deferred branch, the first half is a plain backward.
     """

@@ -38,7 +38,7 @@ def search_orders(
 
 
 def search_effort(stages: int, microbatches: int) -> int:
-    """The most actions that a search of this size places."""
+    """The cost of a schedule search of this size, as the most actions that it places, for the planner's budget."""
     actions = 3 * stages * microbatches
     return actions * _start_count(actions)
 

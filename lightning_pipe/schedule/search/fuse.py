@@ -55,7 +55,7 @@ def _deadlines(graph: TaskGraph, tasks: Tasks, makespan: float) -> list[_Row]:
 
 
 def _pull_up(graph: TaskGraph, row: _Row, weights: int, now: float) -> bool:
-    """Take the next ``weights`` out of ``row``, if the tasks before it can start at ``now`` and still be in time."""
+    """Take the next weight-gradient task off a rank's queue to run it early, if no other then misses its deadline."""
     index = len(row) - 1
     while row[index][0] != weights:
         task, deadline = row[index]

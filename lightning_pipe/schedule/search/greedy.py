@@ -94,7 +94,7 @@ class _Greedy:
         return best
 
     def _book(self, rank: int, task: int) -> None:
-        """Account for the memory of a task that runs now, perhaps ahead of its place in the seed."""
+        """Update a rank's memory budget for a task that runs now, perhaps earlier than in the initial order."""
         graph, room, first = self.graph, self.room[rank], self.first_open[rank]
         self.live[rank] += graph.memory[task]
         kind = graph.kind[task]

@@ -109,7 +109,7 @@ def _repeat(graph: TaskGraph, offsets: list[int], shortest: float) -> Tasks:
 
 
 def _period_fits(graph: TaskGraph, keys: list[int], period: int) -> bool:
-    """Whether the limit holds after every forward, counting the repeats that have begun and not yet ended."""
+    """Whether memory stays within the limit if a new microbatch starts every `period`."""
     spans: list[list[tuple[int, int, float]]] = [[] for _ in range(graph.ranks)]
     for stage, rank in enumerate(graph.placement):
         spans[rank].append((keys[stage], keys[graph.release[stage]], graph.memory[stage]))

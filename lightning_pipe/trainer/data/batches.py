@@ -27,9 +27,10 @@ _WHAT = "the batch that the hooks have left"
 
 
 def agreed_batch(batch: Any, step: str, overridden: Collection[str], topology: Topology) -> Any:
-    """Give all ranks of a replica the first rank's batch, if an overridden hook may have changed it. Collective.
+    """Give all ranks of a replica the first rank's batch, if an overridden hook may have changed it.
 
     Each rank runs such a hook on its own copy, perhaps with a generator that has no seed, or only if it is rank 0.
+    Collective over the replica in that case.
     """
     is_touched = any(hook in overridden for hook in (*TRANSFER_HOOKS, _START_HOOKS[step]))
     if not is_touched or topology.replicas.size == topology.world.size or isinstance(batch, Iterator):

@@ -73,7 +73,7 @@ class SharedLoader:
 
 
 class SharedStatefulLoader(SharedLoader):
-    """A `SharedLoader` with a state. Lightning saves only rank 0's, so that holds every replica's."""
+    """A shared loader that has `state_dict`. Lightning saves only rank 0's, so that gathers every replica's."""
 
     def state_dict(self) -> dict[str, Any]:
         if self._feed.topology.closed:  # a callback tries to save after a failure, which the strategy declines
@@ -148,7 +148,7 @@ class _Feed:
             return action()
 
     def hand_on(self, value: Any) -> Any:
-        """Broadcast the reader's value. The other ranks' loaders come to the state that the reader's is in."""
+        """Broadcast a value from the rank that reads the loader, with its changes to the loader and generators."""
         if self._is_alone:
             return value
         device = self.topology.device

@@ -63,7 +63,7 @@ def _flattened(loaders: Any) -> list[Any]:
 
 
 def _fit_samplers(loaders: Any, topology: Topology) -> None:
-    """Set up each DistributedSampler over the world again, unless other code may have derived values from it."""
+    """Make each DistributedSampler over all processes shard by replica, unless other code may depend on its values."""
     size, rank = topology.replicas.size, topology.replicas.rank
     for loader in _flattened(loaders):
         batch_sampler = getattr(loader, "batch_sampler", None)
@@ -118,7 +118,7 @@ class _Records(NamedTuple):
 
 
 def _find_shard(loaders: Any, topology: Topology, adds_samplers: bool) -> _Shard | None:
-    """Compare the loaders of rank 0 with those of the next rank of its replica."""
+    """Look for signs that data is sharded over a replica's ranks, by comparing the loaders of two of them."""
     world, peer = topology.world, 1 if topology.tensor.size > 1 else topology.replicas.size
     traits: dict[Any, Any] = {}
     for index, loader in enumerate(_flattened(loaders)) if world.rank in (0, peer) else ():

@@ -123,7 +123,10 @@ class Watch:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """A context that finds the changes of this block alone. Those of hooks are made on every rank anyway."""
+        """A context that records how its block changes the loader's objects.
+
+        Hooks' changes occur on all ranks anyway.
+        """
         self._reads += 1
         is_thorough = self._reads <= FIRST_READS or self._reads.bit_count() == 1
         before, room, objects = [], MOST_ITEMS_AT_TIMES if is_thorough else MOST_ITEMS, walk(self._loader)

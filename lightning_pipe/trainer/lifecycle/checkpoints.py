@@ -110,9 +110,9 @@ class Checkpoints:
         return place.is_local or not world.broadcast_object(world.rank == 0 and ownership.is_unfinished(place))
 
     def before_split(self) -> None:
-        """Get ready for the module to be split.
+        """Before the module is split, note the weights that have changed since a checkpoint was read.
 
-        Weights that a callback has loaded since, as one that averages does, keep what it gave them.
+        They keep what a callback, such as one that averages, gave them when that checkpoint is loaded.
         """
         if self._waiting is not None:
             now = state.versions(self._trainer.lightning_module)
@@ -201,7 +201,7 @@ class Checkpoints:
         return found.result()
 
     def _meet(self) -> None:
-        """Make sure that all ranks join a save on an exception, which may have struck this rank alone."""
+        """Before a save on an exception, check that all ranks have come to it at one step, or else abort the job."""
         try:
             step = self._trainer.global_step
             is_together = agree(self._roll_call, "meet", lambda: step, lambda steps: len(set(steps)) == 1)
@@ -305,7 +305,7 @@ class Checkpoints:
         trainer.strategy.barrier()
 
     def _after_saves(self, path: str, change: Callable[[], None]) -> None:
-        """Rank 0 makes the change, once the saves before it are whole."""
+        """Run a file operation, such as removing a checkpoint, on rank 0 once earlier background saves have ended."""
         if self._topology.world.rank != 0 or self.is_abandoned:
             return
         if self._background.is_idle:

@@ -43,7 +43,7 @@ def with_run_state(checkpoint: dict[str, Any], topology: Topology, seed: int) ->
 
 
 def with_replicas_loaders(checkpoint: dict[str, Any], topology: Topology) -> dict[str, Any]:
-    """The inverse of what `with_run_state` does to the loaders' states."""
+    """The checkpoint with each replica's saved loader state put where Lightning restores loaders from."""
     saved = checkpoint.get(KEY, {}).get("loaders")
     if not saved or topology.world.size == 1:
         return checkpoint

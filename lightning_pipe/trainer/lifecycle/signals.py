@@ -64,7 +64,7 @@ class Signals:
 
 @contextmanager
 def sparing_workers(number: int | None) -> Iterator[None]:
-    """A context whose new loader workers are deaf to this signal.
+    """A context in which new loader workers start with this signal blocked.
 
     SLURM signals all of a job's processes. A spawned worker inherits no handler, but it does inherit a block.
     """

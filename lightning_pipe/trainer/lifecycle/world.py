@@ -76,7 +76,7 @@ def with_fallback_to_replica(topology: Topology, hook: Callable[[], T]) -> T:
 
 @cache
 def let_samplers_take(rank: int, replicas: int) -> None:
-    """For good: a `DistributedSampler` that is given this process's rank, which it would refuse, gets the replica's."""
+    """Patch `DistributedSampler` for good to map this process's rank, beyond the world size, to its replica's."""
     original, refused = DistributedSampler.__init__, (replicas, rank)
 
     @wraps(original)

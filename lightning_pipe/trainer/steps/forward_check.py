@@ -52,7 +52,7 @@ def _mismatch(what: str) -> PipeError:
 
 
 def _tolerance(steps: Steps) -> float:
-    """Relative to the largest value of an output. GPUs may compute 32-bit products with 10 bits of mantissa."""
+    """The relative tolerance for comparing outputs after a load. It is wider for 16 bits, and on GPUs for TF32."""
     if not str(steps.module.trainer.precision).startswith(("32", "64")):
         return 5e-2
     return 1e-4 if steps.pipeline.topology.device.type == "cpu" else 1e-2

@@ -61,7 +61,7 @@ class _Details(NamedTuple):
 
 @dataclass
 class _Record:
-    """One call of `log`."""
+    """One held-back call of `self.log`, with its value and how that combines over parts and replicas."""
 
     given: Any
     value: Scalar  # a copy, since the step may go on to write to what it gave
@@ -146,7 +146,7 @@ class BatchLog:
 
     @property
     def needs_results(self) -> bool:
-        """Whether `publish` has to come after the step's pass."""
+        """Whether any logged value is still deferred, so that logging must wait until the step's graph has run."""
         return any(type(each) is Deferred for record in self._records.values() for each in record.report().scalars)
 
     def note_summed_loss(self, loss: Any) -> None:
@@ -156,7 +156,7 @@ class BatchLog:
                 record.details = record.details._replace(reduction="sum")
 
     def publish(self) -> None:
-        """Collective over the replicas, also on one that has logged nothing."""
+        """Merge the held-back values over parts and replicas, and log them. All replicas must call it."""
         records, self._records = self._records, {}
         values = self._metrics.whole_values([each.result for each in records.values() if each.result])
         for record in (each for each in records.values() if each.result in values):

@@ -84,7 +84,7 @@ class Manual:
         return local
 
     def _outside_the_graph(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """For work on gradients alone, which needs no other rank's."""
+        """Wrap a function such as `zero_grad`, which needs only local gradients, to run with capture suspended."""
 
         @wraps(function)
         def local(*args: Any, **kwargs: Any) -> Any:

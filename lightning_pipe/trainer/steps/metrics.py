@@ -56,7 +56,7 @@ def find_metrics(roots: Iterable[object], *, nested: bool = True) -> list[Metric
 
 
 class _ReplicaSetting:
-    """A metric's setting that refers to the replicas. Copies share it, and a pickle holds the default, None."""
+    """The base of the sync functions that make a metric sync over replicas. Copies share it; it pickles as None."""
 
     def __init__(self, replicas: Group) -> None:
         self.replicas = replicas
@@ -107,7 +107,7 @@ class MetricResult(NamedTuple):
 
 
 class BatchMetrics:
-    """Repeats each `metric(...)` call on a copy that is empty before the batch, and that all parts of it update."""
+    """Computes each `metric(...)` call's value for the whole batch, by repeating it on a fresh copy of the metric."""
 
     def __init__(self, module: nn.Module, replicas: Group) -> None:
         self._module, self._replicas = module, replicas

@@ -48,7 +48,10 @@ class Parts:
         return [each for each in parts if each.weight] or parts[:1] if self._module.trainer.training else parts
 
     def scales(self, parts: Sequence[Microbatch]) -> list[float]:
-        """The factor for each part's gradients: its share of all replicas' rows, or 1 for a summed loss. Collective."""
+        """The factor for each part's gradients: its share of all replicas' rows, or 1 for a summed loss.
+
+        Collective over the replicas.
+        """
         if self.sums_losses:
             return [float(each.weight > 0) for each in parts]
         own = sum(each.weight for each in parts)

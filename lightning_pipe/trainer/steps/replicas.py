@@ -22,14 +22,14 @@ Key = TypeVar("Key")
 
 
 class Report(NamedTuple):
-    """What a replica tells the others about a value."""
+    """The scalars behind one loss or logged value on a replica, with details of how to combine them."""
 
     details: Any
     scalars: Sequence[Scalar]
 
 
 def exchange(own: Mapping[Key, Report], topology: Topology, what: str) -> list[Mapping[Key, Report]]:
-    """Collective over the replicas. Tensors travel in one piece on the device, so that no host waits for it."""
+    """All-gather the replicas' scalars of losses or logged values. Tensors stay on the device, so no host waits."""
     replicas = topology.replicas
     if replicas.size == 1:
         return [own]
@@ -83,7 +83,7 @@ class ReplicaLoss:
     def weighed(self, loss: Any) -> Any:
         """The loss, reweighted so that the replicas' gradients combine to that of all their rows.
 
-        Collective over them.
+        Collective over the replicas.
         """
         formula, is_for_ddp = None, False
         if isinstance(loss, Tensor) and loss.requires_grad and loss.numel() == 1:

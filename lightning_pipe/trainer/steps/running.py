@@ -211,7 +211,7 @@ class Steps:
             rank_zero_info(f"`{kind[0] if isinstance(kind, tuple) else kind}` {text}.")
 
     def _copy_first_replicas_buffers(self) -> None:
-        """As under DDP, so that running statistics do not drift apart."""
+        """Broadcast the first replica's buffers to the others, as DDP does, so that running statistics stay equal."""
         replicas = self.pipeline.topology.replicas
         if replicas.size > 1:
             buffers = [

@@ -42,7 +42,7 @@ class ActionSpan(NamedTuple):
 
 
 class TracedBatch(NamedTuple):
-    """One batch on one rank."""
+    """The measured times of one batch and of its actions on one rank."""
 
     stage_rank: int
     replica: int
@@ -81,7 +81,7 @@ class ActionTimer(Tracer):
         self.inner.received()
 
     def finish(self) -> tuple[TimeSpan, list[ActionSpan]]:
-        """The batch and its actions, by the host's clock."""
+        """Stop timing, and return the times of the batch and of its actions by the host's clock."""
         last, on_gpu = self._mark(), self._device.type == "cuda"
         if on_gpu:
             last.synchronize()

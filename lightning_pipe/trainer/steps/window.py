@@ -63,7 +63,10 @@ class Window:
     # Steps
 
     def admits(self, rows: int, is_accumulating: bool) -> bool:
-        """Whether this batch may wait. All ranks ask it of the same batches."""
+        """Whether this batch may be postponed to share a schedule with later ones.
+
+        All ranks ask for the same batches.
+        """
         pipeline = self._pipeline
         self._may_have_waited = is_accumulating
         is_small = min(pipeline.microbatches, rows) < MICROBATCHES_PER_RANK * pipeline.ranks
@@ -87,10 +90,7 @@ class Window:
             self._publish()
 
     def _publish(self) -> None:
-        """Log the values that the postponed steps gave to `self.log`, now that they have run.
-
-        Collective over replicas.
-        """
+        """Log what the postponed steps gave to `self.log`, now that they have run. Collective over the replicas."""
         steps, self.unpublished = self.unpublished, []
         for publish in steps:
             with internals.logging_for(self._trainer.lightning_module, "training_step"):
@@ -183,7 +183,7 @@ class Window:
 
     @contextmanager
     def around_hook(self, opened: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
-        """While steps wait, a hook is within the context only from when they have run, if they do."""
+        """A context for a hook that opens the store at once or, while steps are postponed, only once they have run."""
         with ExitStack() as stack:
             if self.is_open and self.is_intercepting:
                 self._opened = opened
@@ -199,7 +199,7 @@ class Window:
                 self._release()
 
     def close(self) -> None:
-        """Collective over the world, when the loop goes on to something other than the window's next batch."""
+        """Run all postponed steps, as the loop leaves the accumulation window. Collective over the world."""
         self.poll(True)
         postponed, self._postponed = self._postponed, None
         if postponed is not None:
@@ -247,7 +247,7 @@ class Window:
             raise
 
     def _abandon(self) -> None:
-        """The other ranks are out of reach, so the steps never run."""
+        """Drop the postponed steps without running them, after an error has put the other ranks out of reach."""
         self._release()
         steps, self._pipeline.waiting, self._interception = self._pipeline.waiting, [], None
         self.unpublished.clear()
@@ -257,7 +257,7 @@ class Window:
             internals.forget_logged_values(self._trainer)
 
     def _collect_metrics(self, collect: Callable[[], None]) -> None:
-        """Lightning turns those for the progress bar into numbers. Whoever asks for any gets them anew."""
+        """Put off Lightning's collection of logged metrics while steps wait, since it would read their values."""
         self._postponed = collect if self.is_open else None
         if not self.is_open:
             collect()

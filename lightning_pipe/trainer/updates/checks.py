@@ -17,7 +17,7 @@ GRADIENT_DTYPES = ("float32", "float64")
 
 
 def checked(options: UpdateOptions, replicas: int) -> UpdateOptions:
-    """The options, with names spelled in the usual way. One replica has nothing to shard over."""
+    """Check the options for gradients and updates, and normalize their names. One replica turns sharding off."""
     dtype, hook = options.gradient_dtype, options.comm_hook
     if dtype is not None:
         dtype = one_of("gradient_dtype", dtype, GRADIENT_DTYPES)
@@ -52,7 +52,7 @@ def check_one_bit(options: UpdateOptions) -> None:
 
 
 def reason_for_local_params(options: UpdateOptions, tensor_size: int) -> str | None:
-    """The setting that keeps the optimizer from stepping on the module's own parameters."""
+    """The setting, as text for an error, that makes the optimizer step on shards or copies of weights. Or None."""
     if tensor_size > 1:
         return f"tensor_parallel_size={tensor_size}"
     names = ("sharding", "master_weights", "offload_optimizer", "gradient_dtype")

@@ -60,7 +60,7 @@ class Handover:
         self._is_accumulating = updates.accumulating
 
     def postpone(self) -> None:
-        """Let the gradients go straight to the weights, since they come after Lightning's backward call."""
+        """Let a postponed step's gradients go straight to the weights, as they come after Lightning's backward."""
         self._is_held = False
         self._updates.gradients  # noqa: B018  # all replicas build it together
 

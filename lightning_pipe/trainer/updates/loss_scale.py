@@ -58,14 +58,14 @@ class LossScale:
             scaler.update(self._tempered(before, scaler.scale(torch.ones_like(found)), found > 0))
 
     def _tempered(self, before: Tensor, after: Tensor, has_overflowed: Tensor) -> Tensor:
-        """The next scale. As in Megatron, it falls only from the nth overflow since it last grew."""
+        """The next loss scale with hysteresis: as in Megatron, it falls only from the nth overflow since it grew."""
         self.overflows = torch.where(after > before, 0, self.overflows + has_overflowed)
         is_forgiven = has_overflowed & (self.overflows < self._options.loss_scale_hysteresis)
         return torch.where(is_forgiven, before, after).clamp(min=self._options.min_loss_scale or 0.0)
 
 
 def _with_local_gradients(optimizer: Optimizer) -> Any:
-    """As much of an optimizer as the scaler reads. Its kernel takes no mixture of DTensors and plain tensors."""
+    """A stand-in optimizer for GradScaler with only local gradients, as its kernel takes no DTensors among others."""
 
     def holder(weight: Tensor) -> Tensor:
         if not isinstance(weight.grad, DTensor):

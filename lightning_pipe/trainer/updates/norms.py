@@ -16,7 +16,7 @@ from lightning_pipe.weights.shards import local_of
 
 
 def _redirected(function: Any, replacement: Callable[..., Any], is_local: Callable[[], bool]) -> AbstractContextManager:
-    """Calls go to `replacement(original, ...)` while `is_local()`, under whatever name the function was imported."""
+    """A context that sends a function's calls to `replacement(original, ...)` while `is_local()`."""
 
     def target(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return replacement(original, *args, **kwargs) if is_local() else original(*args, **kwargs)

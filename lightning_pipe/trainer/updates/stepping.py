@@ -97,7 +97,7 @@ class Updates:
         return current
 
     def local_params_of(self, optimizer: Optimizer) -> LocalParams | None:
-        """The local parameters of the optimizer, or of one that a callback has since wrapped in it."""
+        """The shards or master weights that the optimizer steps on, even if a callback has since wrapped it."""
         nested = with_inner([optimizer])
         return next((each for each in self._local_params if each.optimizer in nested), None)
 
@@ -188,7 +188,7 @@ class Updates:
     def open_window(self) -> None:
         """At the start of an accumulation window, agree on whether any rank has gradient hooks on weights.
 
-        Collective.
+        Collective over the world, if batches are accumulated.
         """
         self.window_has_weight_hooks = False
         if self._module.trainer.accumulate_grad_batches > 1:
@@ -199,7 +199,7 @@ class Updates:
             self.window_has_weight_hooks = world.reduce_object(own, or_, what="the window of accumulation")
 
     def _hooked(self, is_batchs_own: bool = True) -> list[Tensor]:
-        """The weights whose hooks are to wait for the batch's gradient."""
+        """The weights with gradient hooks, which must run once on the batch's gradient and not per microbatch."""
         hooked = gradient_hooks.hooked(self.gradients.held)
         if hooked and self.shards_parameters:
             warnings.warn(

@@ -15,10 +15,10 @@ from lightning_pipe.weights.shards import local_of
 
 
 class BatchGradients:
-    """The scale and the destination of one batch's gradients.
+    """How one batch's gradients are scaled, and how they get onto the weights.
 
-    `share` is this replica's part in them. Without a `handover`, the step makes its own backward calls.
-    The replicas' gradients are averaged, as under DDP, so one that an autograd function adds is averaged too.
+    `share` is this replica's part in them. Without a `handover`, the step makes its own backward calls. The replicas'
+    gradients are averaged, as under DDP, so one that an autograd function adds is averaged too.
     """
 
     def __init__(

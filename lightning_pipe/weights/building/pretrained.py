@@ -86,7 +86,7 @@ class Pretrained:
 
     @classmethod
     def done(cls, module: nn.Module, source: str | None, world: Group) -> "Pretrained":
-        """An instance with nothing to load, so that what a run adds to a module keeps its values in later runs."""
+        """A loader with nothing to load, so that later runs do not overwrite added weights with pretrained ones."""
         empty = cls(module, None, None, world)
         empty._identity = _identity(source)
         return empty

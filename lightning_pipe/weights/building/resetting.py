@@ -44,7 +44,7 @@ def reset_meta_tensors(root: nn.Module, tensors: Mapping[str, Tensor]) -> None:
 
 @contextmanager
 def _blank_tensors(root: nn.Module) -> Iterator[list[tuple[dict[str, Tensor], str, Tensor]]]:
-    """Swap the module's tensors for blank ones. Initialisers write all they can reach, loaded weights included."""
+    """A context that swaps the module's tensors for blank ones, so that initialisers cannot reach loaded weights."""
     holders = [holder for module in root.modules() for holder in internals.tensor_slots(module)]
     slots = [(holder, key, tensor) for holder in holders for key, tensor in holder.items() if tensor is not None]
     blanks = {}

@@ -87,7 +87,7 @@ class StoreCall:
 
     @cached_property
     def has_recipe(self) -> bool:
-        """Whether the call's result can stay with the holders, as a `Recipe`, until somebody needs it."""
+        """Whether the call can be recorded and left for the weights' holders to compute when somebody needs it."""
         return (frozenset() < self.holders < self.store.stages or (bool(self.holders) and self.is_divided)) and (
             self.needs_no_exchange
             and not self.operation.random

@@ -42,7 +42,7 @@ def outcome_of(result: Tensor, given: Sequence[Tensor], device: torch.device | N
 
 
 def is_copy(form: TensorMeta, followed: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
-    """Whether the result is as large as a weight, and mostly made of weights. Only then is it left with the holder."""
+    """Whether a result is a weight-sized copy or function of weights. Only such results stay with the holder."""
     largest, size = max(followed, key=Tensor.numel), torch.Size(form.shape).numel()
     extra = max((each.numel() for each in others), default=1)
     return extra < largest.numel() and (form.shape == largest.shape or (size > largest.numel() and extra == 1))

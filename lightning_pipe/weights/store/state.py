@@ -107,7 +107,7 @@ class StoreState:
 
     @contextmanager
     def writing(self, purpose: Hashable) -> Iterator[None]:
-        """A context for a write to cells that other ranks know. They make it too, unless the ranks have diverged."""
+        """A context for writing to stored weights: it first waits for the other ranks, unless they have diverged."""
         fresh = self._fresh()
         status = None if self.has_diverged else self._rendezvous(purpose, self._status(fresh))
         self._resolve(fresh, status.fresh if status else {})

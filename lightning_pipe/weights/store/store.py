@@ -57,7 +57,7 @@ class Store(StoreState):
         self.server.advance((opening, 0))
 
     def _show_shards(self) -> None:
-        """Register each sharded parameter's shard in its place, since it passes all operations on to that."""
+        """Register each sharded parameter's shard in the store, since the parameter forwards operations to it."""
         for slot, handle in list(self.table.slots.items()):
             if not isinstance(weight := handle(), nn.Parameter):
                 continue

@@ -186,7 +186,7 @@ def settle(store: StoreState, cell: StoreCell, data: Tensor | None) -> None:
 
 
 def like(whole: Tensor, model: Tensor) -> Tensor:
-    """A whole tensor laid out like `model`: on its device, and only this rank's shard if it is a DTensor."""
+    """Lay a whole tensor out like `model`: move it to that device, and keep only this rank's shard of a DTensor."""
     if not isinstance(model, DTensor):
         return whole.to(model.device)
     return distribute_tensor(whole.to(model.device), model.device_mesh, model.placements, src_data_rank=None)

@@ -227,7 +227,7 @@ def successor(tensor: Tensor) -> Tensor:
 
 
 def _describe(tensor: Any) -> tuple[tuple[int, ...], int | None]:
-    """The ranks of its mesh, and the dimension that is divided."""
+    """The ranks of a DTensor's mesh, and the dimension that it is sharded along, if any."""
     return tuple(tensor.device_mesh.mesh.flatten().tolist()), getattr(tensor.placements[0], "dim", None)
 
 

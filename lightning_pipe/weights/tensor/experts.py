@@ -16,7 +16,7 @@ _EXPERT_COUNT = re.compile(r"(n|num)_?(local_|routed_)?experts")
 
 
 class Experts(Checked):
-    """A module with stacked weights, called with tokens and their routes, or with as many rows for each expert."""
+    """The expert-parallel `forward` of a module with stacked expert weights: each rank runs its own experts."""
 
     remedy = (
         "It must take tokens, the indices of their experts and the weights of those, and return the weighted sum; or "

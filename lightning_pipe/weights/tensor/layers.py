@@ -26,7 +26,7 @@ class Forward:
         vars(module)["forward"] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Run divided within a step. Outside one the module is whole, and any rank may call it alone."""
+        """Run on this rank's shares within a step. In a hook, call the original `forward`, which sees whole weights."""
         return self.inner(*args, **kwargs) if self.axis.store.is_open else self.run(*args, **kwargs)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
@@ -104,7 +104,7 @@ class Colwise(_Linear):
 
 
 def joining_layers(root: nn.Module) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
-    """The divided linear layers that join their output, as a head does, each with its `record`."""
+    """The column-parallel layers that gather their output, such as a head, each with its `record` for capture."""
     forwards = {module: vars(module).get("forward") for module in root.modules()}
     return {
         module: each.record
@@ -114,7 +114,7 @@ def joining_layers(root: nn.Module) -> dict[nn.Module, Callable[[Tensor], Tensor
 
 
 class SharedHeads(Colwise):
-    """A projection with fewer heads than there are ranks. Each rank computes some features, and returns one head."""
+    """A column-parallel projection with fewer heads than ranks, as for grouped keys. Each rank returns one head."""
 
     def __init__(self, module: nn.Module, axis: Axis, heads: int, divides_sequence: bool) -> None:
         super().__init__(module, axis, False, divides_sequence)

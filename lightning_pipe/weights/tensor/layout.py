@@ -113,7 +113,7 @@ class TensorLayout:
         return [part for part in module.modules() if self.styles.get(part) in styles]
 
     def _on_shares(self, region: nn.Module) -> list[nn.Module]:
-        """The modules that see a share of the heads. One whose linear layers are all whole has heads of its own."""
+        """An attention's submodules that see only this rank's heads: all but those with undivided linear layers."""
         if not self._within(region, COLWISE):
             return []
         apart = [part for part in region.modules() if _has_linear(part) and not self._within(part, COLWISE, ROWWISE)]
@@ -169,7 +169,7 @@ class TensorLayout:
         return [region for region in regions if not self._is_glue(region)]
 
     def _is_glue(self, region: nn.Module) -> bool:
-        """Whether a module is a whole network of colwise and rowwise pairs, which the pipeline must be free to cut."""
+        """Whether a module spans several colwise and rowwise pairs, so that the pipeline must be able to cut it."""
         is_glue = region is self.root or (region in self.opened and len(self._within(region, ROWWISE, SPLITTING)) > 1)
         if is_glue and head_counts(region):
             raise PipeConfigError(

@@ -99,7 +99,7 @@ def _paths(root: nn.Module) -> Iterator[tuple[list[str], nn.Module]]:
 
 
 def _matching(root: nn.Module, pattern: str, anchored: bool) -> list[tuple[str, nn.Module, str | None]]:
-    """The name of each submodule that matches and the submodule, or if none does, the same and a key for parameters."""
+    """The (name, module, None) of each submodule that matches a pattern, or else (name, module, key) of parameters."""
     parts, paths = pattern.split("."), list(_paths(root))
 
     def matches(path: list[str]) -> bool:
