@@ -50,7 +50,7 @@ def _copy(target: Tensor, source: Tensor) -> Tensor:
 
 
 def versions(module: nn.Module) -> dict[str, int]:
-    """The count of in-place writes to each parameter and buffer, by name, to tell later which have changed."""
+    """The weights' version counters, by which a late load keeps what a callback has written in the meantime."""
     tensors = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
     return {name: version(each) for name, each in tensors if not nn.parameter.is_lazy(each)}
 
