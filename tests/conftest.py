@@ -8,14 +8,17 @@ import pytest
 
 from tests.ranks import Ranks
 
+SAMPLE = 2
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Of the slow cases of a test that is marked `sample(n)`, all but n are spare. PARITY_SEED chooses them."""
+    """Of a test's slow cases, all but a sample are spare. `sample(n)` sets its size, and PARITY_SEED draws it."""
     cases = defaultdict(list)
     for item in items:
-        if item.get_closest_marker("slow") and (marker := item.get_closest_marker("sample")):
-            cases[item.nodeid.partition("[")[0], marker.args[0]].append(item)
+        if item.get_closest_marker("slow") and not item.get_closest_marker("spare"):
+            marker = item.get_closest_marker("sample")
+            cases[item.nodeid.partition("[")[0], marker.args[0] if marker else SAMPLE].append(item)
     for (name, count), found in cases.items():
         random.Random(f"{os.environ.get('PARITY_SEED', 0)} {name}").shuffle(found)
         for item in found[count:]:

@@ -245,7 +245,7 @@ PREFERENCES = (TOKENS, TOKENS % 8 > 2), (TOKENS.flip(1), TOKENS % 8 > 3)
 
 
 @pytest.mark.slow
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("page", "name", "family", "folder", "batch"),
     [

@@ -108,7 +108,7 @@ class Sweep:
         self._specs = [specs[each] for each in call.head.outs]
         self._learning_ins = [value in call.learning for value, _ in call.ins]
         self.learning_outs = [value in call.learning for value in call.head.outs]
-        self._weights = {slot: call.ins[slot][0] for slot in self._weights_of_products()}
+        self.weights = {slot: call.ins[slot][0] for slot in self._weights_of_products()}
 
     def _weights_of_products(self) -> Iterator[int]:
         """The inputs whose gradient one product can add to a sum by itself, which saves two passes over it."""
@@ -129,7 +129,7 @@ class Sweep:
         """
         if not (torch.is_grad_enabled() and any(self.learning_outs)):
             return self.run(tensors, None)[0]
-        found = {} if is_last else {slot: _gradient_so_far(each, tensors[slot]) for slot, each in self._weights.items()}
+        found = {} if is_last else {slot: _gradient_so_far(each, tensors[slot]) for slot, each in self.weights.items()}
         return _Sliced.apply(self, slopes, {slot: each for slot, each in found.items() if each is not None}, *tensors)
 
     def evaluate(self, tensors: Sequence[Tensor], positions: range, sums: Mapping[int, Tensor]) -> Iterator[Result]:
@@ -168,7 +168,7 @@ class Sweep:
 
         The gradients of the inputs in `earlier` are added to those tensors instead.
         """
-        own = [slot for slot in self._weights if slopes and slot not in earlier and len(self.slices) > 1]
+        own = [slot for slot in self.weights if slopes and slot not in earlier and len(self.slices) > 1]
         sums = {slot: torch.zeros_like(tensors[slot]) for slot in own}
         totals, gradients = dict[int, Tensor](), [sums.get(slot) for slot in range(len(tensors))]
         sums |= earlier

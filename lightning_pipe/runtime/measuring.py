@@ -110,7 +110,8 @@ class Measuring:
         learning = [spec for spec, grad in zip(part.specs, part.grads) if grad and part.learns]
         passing = sum(spec.nbytes for spec in learning)
         sums = sum(spec.nbytes * max(4 // spec.dtype.itemsize, 1) for spec in learning) if count > 1 else passing
-        working = max(one.forward, one.inner + one.backward + passing * (count > 1)) + sums
+        in_place = sum(part.specs[slot].nbytes for slot in sweep.weights)
+        working = max(one.forward, one.inner + one.backward + (passing - in_place) * (count > 1)) + sums
         usage = one._replace(inner=0, deferred=0, fixed_time=count * one.fixed_time, is_share=True, forward=working)
         if all(not each.spec.shape for each, learns in zip(part.node.outs, sweep.learning_outs) if learns):
             cost = StageCost(count * one.cost.time, 3 * passing / self._machine.memory_bytes, 0, sums)

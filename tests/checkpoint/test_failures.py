@@ -288,7 +288,7 @@ def from_last(folder, callbacks=(), strategy=None):
 @pytest.mark.parametrize(
     ("kill", "asynchronous"), [*((kill, False) for kill in KILLS), ("in a shard", True), ("file: in a share", True)]
 )
-@pytest.mark.sample(5)
+@pytest.mark.sample(3)
 def test_a_rank_killed_during_a_save_leaves_the_last_whole_checkpoint(ranks, tmp_path, kill, asynchronous):
     _, whole = zip(*ranks.run(2, from_last, tmp_path / "reference"))
     errors = ranks.errors(2, until_killed, folder := tmp_path / "run", kill, asynchronous)

@@ -251,7 +251,7 @@ def with_notes(folder):
         for seed in range(8)
     ],
 )
-@pytest.mark.sample(8)
+@pytest.mark.sample(3)
 def test_random_saves_and_removals_keep_the_files_of_one_device(ranks, tmp_path, seed, form):
     history_of_one_device(seed, one := with_notes(tmp_path / "one"), links=True)
     for asynchronous in (False, True):
@@ -263,7 +263,7 @@ def test_random_saves_and_removals_keep_the_files_of_one_device(ranks, tmp_path,
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 @in_both_forms
-@pytest.mark.sample(10)
+@pytest.mark.sample(4)
 def test_a_random_kill_leaves_the_files_of_one_device_at_that_save(ranks, tmp_path, seed, form):
     history, draw = history_of_one_device(seed, tmp_path / "one", links=False), random.Random(-seed - 1)
     rank = draw.choice([0, 0, 1])

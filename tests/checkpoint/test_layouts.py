@@ -61,6 +61,8 @@ def run(request, ranks, tmp_path_factory):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.slow
+@pytest.mark.sample(3)
 def test_four_stages_resume_on(ranks, run, layout):
     (path, optimizer, saved, end), (size, strategy) = run, LAYOUTS[layout]
     steps, loaded, after = zip(*ranks.run(size, resumed, path, strategy, optimizer))

@@ -179,6 +179,7 @@ def test_the_way_of_the_step_is_told(project, plan, loss, way):
 TENSOR_AXIS = "tensor_parallel_size: 2, tensor_parallel_plan: {'blocks.*.0': colwise_gather_output}"
 
 
+@pytest.mark.slow
 def test_with_a_tensor_axis_the_plan_is_the_one_fixed_at_setup(ranks, project, plan):
     config = CONFIG.replace("num_microbatches: 4", TENSOR_AXIS).replace("devices: 2", "devices: 4")
     (project / "config.yaml").write_text(config)

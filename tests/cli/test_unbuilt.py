@@ -71,6 +71,8 @@ def configure(tmp_path, monkeypatch):
         (f"kind: mixtral, sizes: {{{SMALL}, num_key_value_heads: 2, num_local_experts: 2}}", "32-true"),
     ],
 )
+@pytest.mark.slow
+@pytest.mark.sample(1)
 def test_the_plan_is_that_of_the_real_model(configure, monkeypatch, capsys, model, precision):
     configure(f"{model}, rows: 8, length: 32", f"devices: 2, precision: {precision}")
     outputs = []

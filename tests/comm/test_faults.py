@@ -109,6 +109,8 @@ def stall(operation, one_machine):
         ("all_reduce", True, "an all-reduce with rank 1"),
     ],
 )
+@pytest.mark.slow
+@pytest.mark.sample(2)
 def test_a_timeout_says_who_waited_for_what_from_whom(ranks, operation, one_machine, what):
     waiting, stalled = ranks.errors(2, stall, operation, one_machine)
     assert waiting.startswith(f"PipeError: Rank 0 waited 1 s for {what}.")

@@ -74,7 +74,7 @@ def test_every_schedule_runs_on_1_to_8_ranks_with_1_to_20_microbatches(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("shape", PLACEMENTS)
-@pytest.mark.sample(4)
+@pytest.mark.sample(2)
 def test_every_schedule_runs_on_every_placement(name, shape):
     run_every_size(name, shape)
 

@@ -67,6 +67,8 @@ def run(folder, command, trainer, is_alone):
     [({"strategy": "pipe"}, True), pytest.param(WITH_OPTIONS, False, marks=slow)],
     ids=["by name, without lightning", "with options, beside lightning"],
 )
+@pytest.mark.slow
+@pytest.mark.sample(1)
 def test_its_command_line_trains_as_one_device_with_no_import_of_ours(tmp_path, trainer, is_alone):
     output = run(tmp_path, ["script.py"], trainer, is_alone)
     norms, expected, stages, has_lightning = json.loads(output.splitlines()[-1])

@@ -127,7 +127,7 @@ def check_errors(fault, errors):
 
 
 @pytest.mark.parametrize("fault", list(draw_faults()))
-@pytest.mark.sample(8)
+@pytest.mark.sample(4)
 def test_a_fault_stops_all_ranks_and_leaves_a_checkpoint(ranks, tmp_path, uninterrupted, fault):
     errors = ranks.errors(STAGES, train, tmp_path, fault, time_limit=60)
     check_errors(fault, errors)

@@ -125,6 +125,8 @@ CASES = {  # the signal, its rank, its place and its batch; options; the step at
 
 
 @pytest.mark.parametrize(("sent", "options", "step"), CASES.values(), ids=CASES)
+@pytest.mark.slow
+@pytest.mark.sample(4)
 def test_one_checkpoint_one_requeue_and_an_exact_resume(ranks, tmp_path, sent, options, step):
     never = (*sent[:2], None, None)  # the same hooks, on which the order of a window's sums depends
     _, _, whole, expected = zip(*ranks.run(2, train, tmp_path, never, **options))

@@ -46,6 +46,7 @@ def simulated(ranks):
     return ranks
 
 
+@pytest.hookimpl(tryfirst=True)  # before samples are drawn
 def pytest_collection_modifyitems(items):
     """Compiling the simulated device takes a minute, which `make test` does not have."""
     for item in items:

@@ -138,6 +138,7 @@ def test_the_prediction_for_the_fastest_plan(simulated, model):
 
 @SLOW
 @pytest.mark.parametrize(("offloads", "means"), [(None, "offloaded"), (False, "recomputed")])
+@pytest.mark.sample(1)
 def test_a_tight_limit_keeps_the_settings_and_the_result(simulated, offloads, means):
     pipe = {"num_microbatches": 4, "schedule": "gpipe", "offload_activations": offloads}
     limit = int(0.7 * max(each[1] for each in on_pipeline(simulated, 2, pipe, measure, Llama, torch.optim.SGD)))

@@ -63,6 +63,7 @@ def train(new_trainer, optimizer, epochs=2, load=None, save=None, **options):
         pytest.param(4, REPLICATED | {"sharding": "optimizer"}, "adagrad", marks=slow),
     ],
 )
+@pytest.mark.sample(1)
 def test_optimizers_and_norms(ranks, size, pipe, optimizer):
     assert_parity(ranks, size, pipe, train, optimizer)
 
@@ -76,6 +77,7 @@ def test_optimizers_and_norms(ranks, size, pipe, optimizer):
         pytest.param("sgd", (2, DIVIDED), (4, DIVIDED | {"tensor_parallel_size": 4}), marks=slow),
     ],
 )
+@pytest.mark.sample(1)
 def test_checkpoints_move_between_tensor_sizes(ranks, tmp_path, optimizer, first, second):
     on_pipeline(ranks, *first, train, optimizer, 1, save=tmp_path / "a")
     found = on_pipeline(ranks, *second, train, optimizer, load=tmp_path / "a")

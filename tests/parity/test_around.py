@@ -32,13 +32,13 @@ def drawn_layout(name):
 
 @pytest.mark.parametrize("name", around.CASES)
 @pytest.mark.slow
-@pytest.mark.sample(14)
+@pytest.mark.sample(5)
 def test_matches_one_device(ranks, name):
     assert_parity(ranks, 2, f"around.{name}")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "layout"), [(name, drawn_layout(name)) for name in around.CASES])
-@pytest.mark.sample(4)
+@pytest.mark.sample(3)
 def test_matches_on_four_ranks(ranks, name, layout):
     assert_parity(ranks, 4, f"around.{name}", **ON_FOUR_RANKS[layout])

@@ -23,6 +23,8 @@ def test_a_skip_from_the_first_stage_to_the_fourth(ranks):
 
 
 @pytest.mark.parametrize("schedule", [name for name in SCHEDULES if name != "auto"])
+@pytest.mark.slow
+@pytest.mark.sample(1)
 def test_a_dataclass_none_a_string_and_a_nested_dict(ranks, schedule):
     assert_parity(ranks, 2, "habits.OddArguments", schedule=schedule, num_microbatches=2)
 

@@ -16,7 +16,7 @@ def marks(name):
         return [pytest.mark.portable]
     if name in PLAIN:
         return [pytest.mark.slow, pytest.mark.portable, pytest.mark.spare]
-    return [pytest.mark.slow, pytest.mark.sample(6)]
+    return [pytest.mark.slow, pytest.mark.sample(4)]
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=marks(name)) for name in PLAIN + names(hub, hub_more)])

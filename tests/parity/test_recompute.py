@@ -26,7 +26,8 @@ from tests.parity.spies import RUNS, Clears, spy
         pytest.param("hub.gpt2", 1, True, marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.sample(1)
+@pytest.mark.sample(3)
+@pytest.mark.slow
 def test_recomputed_blocks_match_one_device(ranks, name, choice, reentrant):
     assert_parity(ranks, 2, name, schedule="zbv", activation_checkpointing=choice, reentrant_checkpointing=reentrant)
 

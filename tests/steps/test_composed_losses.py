@@ -89,6 +89,6 @@ def labelled(rows, index):
 
 
 @pytest.mark.parametrize("seed", [pytest.param(seed, marks=() if seed < 5 else pytest.mark.slow) for seed in range(57)])
-@pytest.mark.sample(10)
+@pytest.mark.sample(5)
 def test_matches_the_whole_batch(ranks, seed):
     assert_matches(ranks, 2 + (seed % 4 == 0), Case(partial(Composed, seed), labelled))

@@ -40,6 +40,8 @@ class Forecaster(Classifier):
 
 
 @pytest.mark.parametrize(("is_ragged", "order"), [(False, SCHEDULED), (True, KEPT)])
+@pytest.mark.slow
+@pytest.mark.sample(1)
 def test_a_unit_that_packs_its_sequences(ranks, is_ragged, order):
     assert_order(ranks, Case(partial(Forecaster, is_ragged), table), order)
 

@@ -106,7 +106,7 @@ def fp32_step(seed, *arguments):
 
 
 @pytest.mark.parametrize("seed", [0, 1, *(pytest.param(each, marks=pytest.mark.slow) for each in range(2, 40))])
-@pytest.mark.sample(6)
+@pytest.mark.sample(3)
 def test_in_fp32(ranks, seed):
     settings = {"num_microbatches": 2 + seed % 3, "schedule": ("1f1b", "zbv", "interleaved")[seed % 3]}
     assert_matches(ranks, 2 + seed % 2, case_of(partial(fp32_step, seed)), **settings)

@@ -183,7 +183,7 @@ SENDERS += WritesAFileEach, ThreadAppends
 
 
 @pytest.mark.parametrize("module", [Tracks, *(pytest.param(each, marks=slow) for each in SENDERS)])
-@pytest.mark.sample(5)
+@pytest.mark.sample(3)
 def test_each_batch_sends_once(ranks, module):
     assert_order(ranks, Case(module, table), SCHEDULED)
 

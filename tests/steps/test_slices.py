@@ -134,7 +134,7 @@ def case_of(name="shifted", head="own", **options):
     return Case(partial(Words, name, head), words, **options)
 
 
-@pytest.mark.sample(5)
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("name", [each if each == "z-loss" else pytest.param(each, marks=slow) for each in SLICED])
 def test_a_loss_runs_in_slices(ranks, name):
     assert 0 < max(check(ranks, case_of(name), order=KEPT if name == "not linear" else SCHEDULED)) < LENGTH / 3

@@ -18,6 +18,7 @@ ORDERS = {
 
 @pytest.mark.parametrize(("name", "size"), [(name, 2 + index % 3) for index, name in enumerate(CASES)])
 @pytest.mark.slow
+@pytest.mark.sample(4)
 def test_matches_one_device_in_the_expected_order(ranks, name, size):
     assert_order(ranks, CASES[name], ORDERS.get(name, SCHEDULED), size)
 

@@ -164,7 +164,7 @@ def test_the_batch_size_finder_is_refused_as_under_any_distributed_strategy(rank
 
 @pytest.mark.parametrize("name", [name for name in CALLBACKS if name != "BatchSizeFinder"])
 @pytest.mark.slow
-@pytest.mark.sample(8)
+@pytest.mark.sample(3)
 def test_a_callback_does_what_it_does_on_one_device(ranks, name, tmp_path):
     check(ranks, 2, name, tmp_path, {})
 

@@ -33,6 +33,8 @@ from tests.trainer.helpers import (
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.slow
+@pytest.mark.sample(2)
 def test_four_stages_with_any_number_of_microbatches(ranks, schedule):
     """A batch with fewer rows uses fewer microbatches: here 5, 1, 2 and 3."""
     assert_parity(ranks, 4, {"schedule": schedule, "num_microbatches": 5}, fit, batches=table(7, 1, 2, 3))

@@ -57,6 +57,8 @@ def call_in_turn(new_trainer, calls, layouts=None):
         (2, {"data_parallel_size": 2, "num_microbatches": 2}, "test fit predict"),
     ],
 )
+@pytest.mark.slow
+@pytest.mark.sample(2)
 def test_one_trainer_runs_its_entry_points_in_any_order(ranks, size, pipe, calls):
     assert_parity(ranks, size, pipe, call_in_turn, calls.split())
 

@@ -123,6 +123,8 @@ def assert_packed_once(results):
 @pytest.mark.parametrize(
     "make", [Stack, partial(Stack, is_packed=True, quant_type="fp4", compress_statistics=False)], ids=["late", "early"]
 )
+@pytest.mark.slow
+@pytest.mark.sample(1)
 def test_a_rank_packs_only_its_own_layers(ranks, make):
     results = ranks.run(2, fit, make, {})
     assert_parity(results, make)
@@ -300,6 +302,7 @@ def save_llama(folder):
 
 @slow
 @pytest.mark.parametrize("is_stored_packed", [False, True])
+@pytest.mark.sample(1)
 def test_transformers_and_peft(ranks, tmp_path, is_stored_packed):
     from tests.parity.hub import text
 

@@ -84,6 +84,7 @@ def test_a_rank_whose_experts_get_no_token(ranks):
 
 @slow
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
+@pytest.mark.sample(1)
 def test_16_bits(ranks, precision):
     """Every token goes to both experts, since a choice that rounding turns would hide all else."""
     case = gpt(kind=Balanced, mlp=partial(Moe, count=2, reachable=2))
@@ -161,7 +162,7 @@ FAMILIES = {
 
 @slow
 @pytest.mark.parametrize("kind", FAMILIES)
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 def test_shipped_plans(ranks, kind):
     family, changes, divided = FAMILIES[kind]
     results = assert_parity(ranks, 4, hub_case(family, **changes))

@@ -50,6 +50,7 @@ def fit_under_each(case, layouts):
     return held(module), logged(trainer)
 
 
+@pytest.mark.slow
 def test_a_divided_module_takes_another_layout(ranks):
     layouts = [
         SEQUENCE,
@@ -105,6 +106,8 @@ def fit_deferred(case, settings):
     ],
     ids=["plan", "itself", "itself without sending"],
 )
+@pytest.mark.slow
+@pytest.mark.sample(1)
 def test_a_deferred_stage_is_never_whole(ranks, case, settings):
     results = ranks.run(4, fit_deferred, case, settings)
     assert_close(results, initial(case), *fit(case)[:2])

@@ -68,7 +68,7 @@ def distance(first, second):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("layout", "kind", "precision", "tied", "fused_softmax", "fused_gelu"), ROWS)
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 def test_train_save_reload(ranks, tmp_path, layout, kind, precision, tied, fused_softmax, fused_gelu):
     case = gpt(kind=Coarse, tied=tied, attention=partial(Attention, kind, fused_softmax), mlp=partial(Mlp, fused_gelu))
     stages, shards = layout

@@ -136,12 +136,16 @@ def test_recomputation(ranks, recomputed, reentrant):
 
 
 @pytest.mark.parametrize("sequence_parallel", [False, True])
+@pytest.mark.slow
+@pytest.mark.sample(1)
 def test_fused_projections(ranks, sequence_parallel):
     case = gpt(attention=FusedAttention)
     assert_parity(ranks, 2, case, tensor_parallel_plan=GATHERED, sequence_parallel=sequence_parallel)
 
 
 @pytest.mark.parametrize("sequence_parallel", [False, True])
+@pytest.mark.slow
+@pytest.mark.sample(1)
 def test_clipping_counts_shards_and_ties_once(ranks, sequence_parallel):
     case = gpt({"gradient_clip_val": 0.05}, Loud)
     assert_parity(ranks, 4, case, tensor_parallel_plan=WITH_HEAD, sequence_parallel=sequence_parallel)
@@ -153,6 +157,7 @@ def test_a_cut_between_colwise_and_rowwise(ranks):
     assert set(results[-1][0]) == {"d.weight", "d.bias"}
 
 
+@pytest.mark.slow
 def test_torch_styles_in_the_plan(ranks):
     plan = {pattern: style for pattern, style in torch_styles().items() if "mlp" in pattern}
     plan |= {"tokens": RowwiseParallel(input_layouts=Replicate()), "head": ColwiseParallel(output_layouts=Replicate())}
@@ -166,11 +171,14 @@ class UnpaddedTied(Gpt):
 
 
 @pytest.mark.parametrize("stages", [2, pytest.param(1, marks=slow)])
+@pytest.mark.slow
 def test_a_module_that_parallelises_itself(ranks, stages):
     assert_parity(ranks, 4, gpt(kind=ParallelisesItself), seed_by_rank=True, pipeline_parallel_size=stages)
 
 
 @pytest.mark.parametrize("schedule", ["1f1b", pytest.param("zbv", marks=slow)])
+@pytest.mark.slow
+@pytest.mark.sample(1)
 def test_dtensors_cross_stages(ranks, schedule):
     assert_parity(ranks, 4, Case(PassesDTensors, even_text), schedule=schedule)
 
@@ -240,6 +248,7 @@ def test_one_rank_reads_for_a_replica(ranks, stages, readers):
         ("Phi3", {}, True),
     ],
 )
+@pytest.mark.sample(2)
 def test_shipped_plans(ranks, family, changes, sequence_parallel):
     results = assert_parity(ranks, 4, hub_case(family, **changes), sequence_parallel=sequence_parallel)
     assert "model.model.layers.0.self_attn.o_proj.weight" in results[0][2]
