@@ -81,6 +81,8 @@ def _is_linear(node: Node, slots: list[int]) -> bool:
     name, factors = node.form.name, [each for slot, each in enumerate(node.ins) if slot not in slots]
     if name in _LINEAR:
         return True
+    if name == "where":
+        return node.ins[0].is_constant
     if len(slots) > 1 or not all(each.is_constant and not each.grad for each in factors):
         return False
     return name in ("mul", "dot") or (name == "div" and slots == [0] and not arguments(node.form).get("rounding_mode"))

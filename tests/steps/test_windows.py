@@ -55,13 +55,13 @@ class Averaging(Quiet):
 class AnnealsATensor(Quiet):
     def __init__(self):
         super().__init__()
-        self.beta = torch.tensor(1.0)
+        self.factors = {"beta": torch.tensor(1.0)}
 
     def on_train_batch_start(self, batch, batch_idx):
-        self.beta.mul_(0.9)
+        self.factors["beta"].mul_(0.9)
 
     def training_step(self, batch, batch_idx):
-        self.log("loss", loss := self.beta * super().training_step(batch, batch_idx), on_epoch=True)
+        self.log("loss", loss := self.factors["beta"] * super().training_step(batch, batch_idx), on_epoch=True)
         return loss
 
 
