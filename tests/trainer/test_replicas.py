@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torchmetrics import MeanMetric
 
 from tests.trainer.helpers import (
     CLASSES,
@@ -199,6 +200,35 @@ def last_logged(new_trainer):
     trainer = new_trainer(max_steps=1)
     fit(lambda: trainer, Automatic, logs_fused)
     return trainer.callback_metrics["fused"].item()
+
+
+class Scaled(MeanMetric):
+    factor = 1.0
+
+    def update(self, errors):
+        super().update(errors * self.factor)
+
+
+class Scoring(Automatic):
+    def __init__(self, step):
+        super().__init__(step)
+        self.score = Scaled()
+
+    def training_step(self, batch, batch_idx):
+        errors, self.score.factor = self.step(*batch), 1.0 + batch_idx
+        self.log("score", self.score(errors.detach()))
+        return errors.mean()
+
+
+def last_score(new_trainer):
+    trainer = new_trainer()
+    fit(lambda: trainer, Scoring, each_token)
+    return trainer.callback_metrics["score"].item()
+
+
+def test_a_metrics_setting_may_change_between_batches(ranks):
+    found = on_pipeline(ranks, 2, {"pipeline_parallel_size": 1}, last_score)
+    assert found == pytest.approx([on_one_device(ranks, last_score)] * 2)
 
 
 def test_a_fused_loss_is_logged_for_the_joined_batch(ranks):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
-from torchmetrics import Metric
+from torchmetrics import Metric, SumMetric
 from torchmetrics.metric import jit_distributed_available
 from torchmetrics.utilities.distributed import gather_all_tensors
 from torchmetrics.wrappers import Running
@@ -114,6 +114,7 @@ class BatchMetrics:
         self._metrics: list[Metric] = []
         self._copies: dict[tuple[int, int], Metric | None] = {}
         self._calls = Counter[int]()
+        self._bookkeeping = vars(SumMetric()).keys()  # torchmetrics' own attributes
         self._results: dict[int, tuple[Tensor, MetricResult]] = {}
 
     def refresh(self) -> None:
@@ -137,8 +138,19 @@ class BatchMetrics:
             stack.callback(self._calls.clear)
             stack.callback(self._results.clear)
             for number, metric in enumerate(self._metrics):
+                stack.enter_context(metric.register_forward_pre_hook(partial(self._follow_settings, number)))
                 stack.enter_context(metric.register_forward_hook(partial(self._repeat, number), with_kwargs=True))
             yield
+
+    def _follow_settings(self, number: int, metric: Metric, args: tuple) -> None:
+        """Give the copy the plain attributes of the metric, which the script may have changed since the last call."""
+        if (spare := self._copies.get((number, self._calls[number]))) is None:
+            return
+        for part, twin in zip(
+            (metric.base_metric if isinstance(metric, Running) else metric).modules(), spare.modules()
+        ):
+            settings = {name: each for name, each in vars(part).items() if isinstance(each, (int, float, str))}
+            vars(twin).update({name: settings[name] for name in settings.keys() - self._bookkeeping})
 
     def _repeat(self, number: int, metric: Metric, args: tuple, kwargs: dict[str, Any], result: Any) -> None:
         key = number, self._calls[number]
