@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_pipe.compat import internals
 from lightning_pipe.graph.arguments import Tree, build, flatten
-from lightning_pipe.graph.ir import Form, Spec
+from lightning_pipe.graph.ir import Form, Spec, Value
 from lightning_pipe.graph.primitives import Scatter
 
 _MOST_FORMS = 1 << 16  # a new length of sequence brings a few hundred
@@ -31,6 +31,14 @@ class Shapes:
                 self._forms.clear()
             self._forms[op, tree, ins] = form
         return form
+
+    def applied(self, op: Any, *args: Any, **kwargs: Any) -> tuple[Form, list[Value]]:
+        """The form and the inputs of a node for a rewrite to add. The arguments have values in place of tensors."""
+        ins = [each for each in args if isinstance(each, Value)]
+        tree = flatten((tuple(torch.empty(0) if isinstance(each, Value) else each for each in args), kwargs), [])
+        form = self.form(op, tree, tuple(each.spec for each in ins))
+        assert form is not None
+        return form, ins
 
     def _find(self, op: Any, tree: Tree, ins: tuple[Spec, ...], numbers: Sequence[float]) -> Form | None:
         """Infer an operation's form. An elementwise one reuses what was found for other sizes.

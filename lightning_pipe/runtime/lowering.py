@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from lightning_pipe.capture.recorder import aten
-from lightning_pipe.graph.arguments import flatten
 from lightning_pipe.graph.batching import Batching, find_batching, reads_weights
 from lightning_pipe.graph.evaluate import counted_labels
 from lightning_pipe.graph.heads import elements, makes_logits
@@ -59,6 +58,11 @@ class Graph:
         )  # fmt: skip
 
     @property
+    def results(self) -> list[Value]:
+        """The values that the graph is evaluated for."""
+        return [*self.targets, *self.roots, *(each for _, each in self.writes)]
+
+    @property
     def learning(self) -> set[Value]:
         return differentiated(self.nodes, self.roots)
 
@@ -83,7 +87,7 @@ class Graph:
             self.roots = [copies.get(each, each) for each in self.roots]
             self.writes = [(name, copies.get(each, each)) for name, each in self.writes]
             self.hooked = [(slot, copies.get(each, each)) for slot, each in self.hooked]
-            self.nodes = ancestors([*self.targets, *self.roots, *[each for _, each in self.writes]], lambda _: False)
+            self.nodes = ancestors(self.results, lambda _: False)
             self.origins = origins
         return has_changed
 
@@ -157,7 +161,7 @@ class Lowering:
         while graph.rewrite(partial(self._opened, must_open)):
             pass
         if count > 1 and any(map(is_selection, graph.nodes)):
-            graph.rewrite(Masking(self._retracing.traces.shapes.form))
+            graph.rewrite(Masking(self._retracing.traces.shapes))
         if any(map(is_join, graph.nodes)):
             graph.rewrite(on_shares)
         while count > 1:
@@ -210,10 +214,7 @@ class Lowering:
         return nodes, [nodes[-1].outs[0], *nodes[0].outs[1:]]
 
     def _node(self, op: object, ins: Sequence[Value], rest: tuple, beside: Node) -> Node:
-        tree = flatten(((*[torch.empty(0)] * len(ins), *rest), {}), [])
-        form = self._retracing.traces.shapes.form(op, tree, tuple(each.spec for each in ins))
-        assert form is not None
-        node = Node(form, ins, beside.grad, 0)
+        node = Node(*self._retracing.traces.shapes.applied(op, *ins, *rest), beside.grad, 0)
         node.line = beside.line
         return node
 

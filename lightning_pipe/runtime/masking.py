@@ -4,7 +4,6 @@ The selected elements no longer show their rows, so they could not run on microb
 are computed, and the others are zeroed on the way in and on the way out, which also stops their gradients.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple
@@ -12,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_pipe.capture.recorder import aten
-from lightning_pipe.graph.arguments import TENSOR, flatten
+from lightning_pipe.capture.shapes import Shapes
+from lightning_pipe.graph.arguments import TENSOR
 from lightning_pipe.graph.ir import Form, Node, Spec, Value
 from lightning_pipe.graph.primitives import Scatter
 from lightning_pipe.graph.rules import LOSSES, BatchDim, Partial, arguments, thread_through
@@ -42,10 +42,10 @@ def is_selection(node: Node | None) -> bool:
 
 
 class Masking:
-    """A rewrite of one graph. `form_of` finds the form of an operation from its tree and its inputs' specs."""
+    """A rewrite of one graph."""
 
-    def __init__(self, form_of: Callable[..., Form | None]) -> None:
-        self._form_of, self._spread = form_of, dict[Value, _Spread]()
+    def __init__(self, shapes: Shapes) -> None:
+        self._shapes, self._spread = shapes, dict[Value, _Spread]()
         self._made: list[Node] = []
 
     def __call__(self, node: Node) -> tuple[list[Node], list[Value]] | None:
@@ -144,11 +144,7 @@ class Masking:
         self._made.append(node)
 
     def _add(self, op: Any, *args: Any, **kwargs: Any) -> Value:
-        ins = [each for each in args if isinstance(each, Value)]
-        tree = flatten((tuple(torch.empty(0) if isinstance(each, Value) else each for each in args), kwargs), [])
-        form = self._form_of(op, tree, tuple(each.spec for each in ins))
-        assert form is not None
-        return self._append(Node(form, ins, self._beside.grad, 0))
+        return self._append(Node(*self._shapes.applied(op, *args, **kwargs), self._beside.grad, 0))
 
     def _append(self, node: Node) -> Value:
         node.line = self._beside.line

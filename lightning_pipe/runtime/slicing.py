@@ -73,8 +73,7 @@ def slice_heads(
     """
     has_changed = False
     for first in heads_to_slice(graph, slicing):
-        wanted = [*graph.targets, *graph.roots, *(each for _, each in graph.writes)]
-        if first in graph.nodes and (head := find_head(graph.nodes, first, graph.batching.cuts, wanted)) is not None:
+        if first in graph.nodes and (head := find_head(graph.nodes, first, graph.batching.cuts, graph.results)):
             shares = _shares(head, label_of(first), slicing.shares, stages)
             if len(shares) > 1 or logits_bytes(graph.nodes, first) / graph.batching.microbatches > slicing.most_bytes:
                 _replace(graph, head, shares, slicing.most_bytes)

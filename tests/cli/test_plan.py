@@ -9,8 +9,6 @@ import torch.distributed as dist
 import yaml
 from lightning.pytorch.cli import LightningCLI
 
-from lightning_pipe.cli import main
-
 MODELS = """
 import lightning as L
 import torch
@@ -84,16 +82,6 @@ def project(tmp_path, monkeypatch):
     (tmp_path / "config.yaml").write_text(CONFIG)
     yield tmp_path
     sys.modules.pop("plan_models", None)
-
-
-@pytest.fixture
-def plan(capsys):
-    def run(arguments, code=0):
-        assert main(["plan", *arguments.split()]) == code, capsys.readouterr().err
-        output = capsys.readouterr()
-        return output.err if code else output.out
-
-    return run
 
 
 def edit(project, old, new):

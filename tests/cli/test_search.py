@@ -8,8 +8,6 @@ import pytest
 import yaml
 from lightning.pytorch.cli import LightningCLI
 
-from lightning_pipe.cli import main
-
 MODELS = """
 import lightning as L
 import torch
@@ -91,16 +89,6 @@ def configure(tmp_path, monkeypatch):
     write()
     yield write
     sys.modules.pop("search_models", None)
-
-
-@pytest.fixture
-def plan(capsys):
-    def run(arguments, code=0):
-        assert main(["plan", *arguments.split()]) == code, capsys.readouterr().err
-        output = capsys.readouterr()
-        return output.err if code else output.out
-
-    return run
 
 
 def ranking(output):
