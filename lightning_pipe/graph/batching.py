@@ -6,23 +6,23 @@ from math import prod
 from typing import NamedTuple
 
 from lightning_pipe.graph.ir import Node, Trace, Value
-from lightning_pipe.graph.rules import BatchDim, Partial, Place, Thread, has_rule, thread_through
+from lightning_pipe.graph.rules import BatchDim, BatchDims, Partial, Place, batch_dims_of, has_rule
 
-# Gives the thread of a call on which the input or output with this number has this place, among so many rows.
-RowJudge = Callable[[Node, int, BatchDim, int], Thread | None]
+# The batching rule of calls: their batch dimensions, given that of one input or output, and the count of rows.
+RowJudge = Callable[[Node, int, BatchDim, int], BatchDims | None]
 _Uses = dict[Value, list[tuple[Node, int]]]
 
 
 class Cut(NamedTuple):
     """How a node runs on microbatches."""
 
-    thread: Thread
+    batch_dims: BatchDims
     rows: int
 
     def place_of(self, value: Value) -> Place:
         """Where the batch dimension is in this result of the node."""
         assert value.node is not None
-        return self.thread[len(value.node.ins) + value.node.outs.index(value)]
+        return self.batch_dims[len(value.node.ins) + value.node.outs.index(value)]
 
 
 class Batching(NamedTuple):
@@ -35,8 +35,8 @@ class Batching(NamedTuple):
 class Followed(NamedTuple):
     """The result of following the batch dimension through a trace: where it is at each node, and if rows stay apart."""
 
-    threads: dict[Node, Thread]
-    thread: Thread | None  # of the call, if its rows stay apart all the way
+    dims_by_node: dict[Node, BatchDims]
+    batch_dims: BatchDims | None  # of the call, if its rows stay apart all the way
     is_readable: bool = True  # if not, its rows may stay apart though no rule shows it
 
 
@@ -57,26 +57,26 @@ def _uses_in(nodes: Iterable[Node]) -> _Uses:
 
 
 def _flood(
-    uses: _Uses, seed: Value, place: BatchDim, rows: int, judge: RowJudge, allows: Callable[[Node, Thread], bool]
-) -> tuple[dict[Value, BatchDim], dict[Node, Thread]]:
+    uses: _Uses, seed: Value, place: BatchDim, rows: int, judge: RowJudge, allows: Callable[[Node, BatchDims], bool]
+) -> tuple[dict[Value, BatchDim], dict[Node, BatchDims]]:
     """Propagate the batch dimension from one value through the graph, forwards and backwards."""
-    places, threads, pending = {seed: place}, dict[Node, Thread](), deque([seed])
+    places, dims_by_node, pending = {seed: place}, dict[Node, BatchDims](), deque([seed])
     while pending:
         value = pending.popleft()
         for node, slot in uses.get(value, ()):
-            if node in threads:
+            if node in dims_by_node:
                 continue
             if node.call:
-                thread = judge(node, slot, places[value], rows)
+                batch_dims = judge(node, slot, places[value], rows)
             else:
-                thread = thread_through(node.form, slot, places[value], rows)
-            if thread is not None and allows(node, thread):
-                threads[node] = thread
-                for each, found in zip((*node.ins, *node.outs), thread):
+                batch_dims = batch_dims_of(node.form, slot, places[value], rows)
+            if batch_dims is not None and allows(node, batch_dims):
+                dims_by_node[node] = batch_dims
+                for each, found in zip((*node.ins, *node.outs), batch_dims):
                     if isinstance(found, BatchDim) and each not in places:
                         places[each] = found
                         pending.append(each)
-    return places, threads
+    return places, dims_by_node
 
 
 def follow_trace(trace: Trace, slot: int, place: BatchDim, rows: int, judge: RowJudge) -> Followed:
@@ -85,23 +85,23 @@ def follow_trace(trace: Trace, slot: int, place: BatchDim, rows: int, judge: Row
     The call's Python will run on a microbatch, so nothing inside it can be cut or joined.
     """
     edge = [*trace.ins, *trace.outs]
-    places, threads = _flood(_uses_in(trace.nodes), edge[slot], place, rows, judge, lambda *_: True)
+    places, dims_by_node = _flood(_uses_in(trace.nodes), edge[slot], place, rows, judge, lambda *_: True)
     made: dict[Value, Place] = {each: places.get(each) for each in trace.ins}
     stuck = []
     for node in trace.nodes:
-        thread = threads.get(node) or (None,) * (len(node.ins) + len(node.outs))
-        results = thread[len(node.ins) :]
+        batch_dims = dims_by_node.get(node) or (None,) * (len(node.ins) + len(node.outs))
+        results = batch_dims[len(node.ins) :]
         made.update(zip(node.outs, results))
-        fits = all(made.get(each) == wanted for each, wanted in zip(node.ins, thread))
-        draws_for_all_rows = node.form.is_random and node not in threads
-        is_missed = node not in threads and any(each in places for each in node.outs)
+        fits = all(made.get(each) == wanted for each, wanted in zip(node.ins, batch_dims))
+        draws_for_all_rows = node.form.is_random and node not in dims_by_node
+        is_missed = node not in dims_by_node and any(each in places for each in node.outs)
         if not fits or draws_for_all_rows or is_missed or any(isinstance(each, Partial) for each in results):
             stuck.append(node)
-    thread = tuple(made.get(each) for each in edge)
-    if not stuck and thread[slot] == place and any(thread[len(trace.ins) :]):
-        return Followed(threads, thread)
+    batch_dims = tuple(made.get(each) for each in edge)
+    if not stuck and batch_dims[slot] == place and any(batch_dims[len(trace.ins) :]):
+        return Followed(dims_by_node, batch_dims)
     is_understood = all(not node.call and has_rule(node.form) for node in stuck)
-    return Followed(threads, None, is_understood and not is_routed(trace.nodes))
+    return Followed(dims_by_node, None, is_understood and not is_routed(trace.nodes))
 
 
 def is_routed(nodes: Iterable[Node]) -> bool:
@@ -131,25 +131,25 @@ def find_batching(
     uses, heavy = _uses_in(computed), [node for node in computed if reads_weights(node)]
     cuts: dict[Node, Cut] = {}
 
-    def allows(node: Node, thread: Thread) -> bool:
-        if node in cuts or any(place and _is_weight_or_its_view(each) for each, place in zip(node.ins, thread)):
+    def allows(node: Node, batch_dims: BatchDims) -> bool:
+        if node in cuts or any(place and _is_weight_or_its_view(each) for each, place in zip(node.ins, batch_dims)):
             return False
         # A gradient would be shared among equal extremes in each microbatch, and not among all.
-        return thread[-1] not in (Partial.MAX, Partial.MIN) or node.outs[0] not in learning
+        return batch_dims[-1] not in (Partial.MAX, Partial.MIN) or node.outs[0] not in learning
 
     tried: set[tuple[Node, int, int]] = set()
     for seed in heavy if count > 1 else ():
-        best: tuple[int, int, dict[Node, Thread]] = (0, 0, {})
+        best: tuple[int, int, dict[Node, BatchDims]] = (0, 0, {})
         wanted = sum(node not in cuts for node in heavy)
         for dim, rows in () if seed in cuts else _candidates(seed.outs[0], batch_rows, count if cuts else 2):
             if best[0] < wanted and (seed, dim, rows) not in tried:
-                places, threads = _flood(uses, seed.outs[0], BatchDim(dim), rows, judge(min(count, rows)), allows)
-                covered = [node for node in heavy if node in threads]
+                places, dims_by_node = _flood(uses, seed.outs[0], BatchDim(dim), rows, judge(min(count, rows)), allows)
+                covered = [node for node in heavy if node in dims_by_node]
                 tried.update((node, places[node.outs[0]].dim, rows) for node in covered if node.outs[0] in places)
                 is_worthwhile = rows == batch_rows or 2 * len(covered) > wanted
-                best = (len(covered), rows, threads) if is_worthwhile and len(covered) > best[0] else best
+                best = (len(covered), rows, dims_by_node) if is_worthwhile and len(covered) > best[0] else best
         if best[0]:
-            cuts |= {node: Cut(thread, best[1]) for node, thread in best[2].items()}
+            cuts |= {node: Cut(batch_dims, best[1]) for node, batch_dims in best[2].items()}
             count = min(count, best[1])
     return Batching(cuts, count if cuts else 1)
 
@@ -193,7 +193,7 @@ def find_phases(nodes: Sequence[Node], batching: Batching) -> tuple[dict[Node, i
             source, fits = cuts.get(value.node), True
             if source is not None:
                 place = source.place_of(value)
-                fits = cut is not None and (place is None or (place, source.rows) == (cut.thread[slot], cut.rows))
+                fits = cut is not None and (place is None or (place, source.rows) == (cut.batch_dims[slot], cut.rows))
             phase = max(phase, phases[value.node] + (not fits or bool(value.hooks)))
         phases[node] = phase + (phase % 2 != (cut is not None))
     return phases, cuts

@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_pipe.compat.internals import arguments_by_name
 from lightning_pipe.graph.arguments import TENSOR, Hole, Tree, build
 from lightning_pipe.graph.ir import CountedMean, Form, Node, Spec, Value
-from lightning_pipe.graph.rules import FACTORIES, RESHAPES, BatchDim, Partial, Place, Thread
+from lightning_pipe.graph.rules import FACTORIES, RESHAPES, BatchDim, BatchDims, Partial, Place
 from lightning_pipe.randomness import seed_torch
 
 Kernel = Callable[[list[Tensor], tuple], Sequence[Any]]  # takes a node's inputs and its numbers
@@ -32,7 +32,7 @@ def spans(rows: int, count: int) -> Sequence[Span]:
     return tuple(Span(stop - size, size, rows) for size, stop in zip(sizes, accumulate(sizes)))
 
 
-def piece(tensor: Tensor, place: BatchDim, span: Span) -> Tensor:
+def rows_of(tensor: Tensor, place: BatchDim, span: Span) -> Tensor:
     dim, outer = place
     if outer == 1:
         inner = tensor.shape[dim] // span.rows
@@ -64,10 +64,10 @@ def join(parts: Sequence[Tensor], place: Place, rows: int) -> Tensor:
     return ((total + stacked[:larger].sum(0) if larger else total) / rows).to(dtype)
 
 
-def gradient_piece(gradient: Tensor, place: Place, span: Span) -> Tensor | None:
+def microbatch_gradient(gradient: Tensor, place: Place, span: Span) -> Tensor | None:
     """The gradient of one microbatch's tensor, given that of what `join` makes of them."""
     if isinstance(place, BatchDim):
-        return piece(gradient, place, span)
+        return rows_of(gradient, place, span)
     if place is None:
         return None if span.start else gradient
     return gradient * (span.size / span.rows if place is Partial.MEAN else 1)  # never shared: a kernel may write to it
@@ -82,11 +82,11 @@ def spec_in(spec: Spec, place: Place, size: int, rows: int) -> Spec:
     return spec.resized(shape)
 
 
-def kernel_of(form: Form, thread: Thread | None = None, size: int = 1, rows: int = 1) -> Kernel:
-    """An operation as a function, for microbatches with `size` rows if it has a thread."""
-    key = "kernel", thread, size, rows
+def kernel_of(form: Form, batch_dims: BatchDims | None = None, size: int = 1, rows: int = 1) -> Kernel:
+    """An operation as a function, for microbatches with `size` rows if it has `batch_dims`."""
+    key = "kernel", batch_dims, size, rows
     if (kernel := form.cache.get(key)) is None:
-        place = thread[len(form.ins)] if thread else None
+        place = batch_dims[len(form.ins)] if batch_dims else None
         shape = spec_in(form.outs[0], place, size, rows).shape if form.outs else ()
         kernel = form.cache[key] = _make_kernel(form, shape, isinstance(place, BatchDim))
     return kernel

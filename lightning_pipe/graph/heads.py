@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from lightning_pipe.graph.batching import Cut
 from lightning_pipe.graph.ir import Node, Value
-from lightning_pipe.graph.rules import BatchDim, Partial, Place, Thread, arguments, thread_through
+from lightning_pipe.graph.rules import BatchDim, BatchDims, Partial, Place, arguments, batch_dims_of
 
 _WIDENING = 4  # logits are at least this many times as large as the states that they are made from
 _PRODUCTS = ("mm", "addmm")
@@ -26,7 +26,7 @@ class Member(NamedTuple):
     """A node of a head, with where its tensors have the sequence positions, and the range of those that it covers."""
 
     node: Node
-    thread: Thread | None
+    batch_dims: BatchDims | None
     window: Positions
 
 
@@ -114,7 +114,7 @@ def _follow(
             later.update(node.outs)
             continue
         members.append(member)
-        results = [given[0][0]] if member.thread is None else member.thread[len(node.ins) :]
+        results = [given[0][0]] if member.batch_dims is None else member.batch_dims[len(node.ins) :]
         places |= {each: (place, member.window) for each, place in zip(node.outs, results)}
     return members, places
 
@@ -130,7 +130,7 @@ def _shares_microbatches(
     cut, first = cuts.get(node), cuts.get(members[0].node if members else node)
     if cut is None or first is None:
         return cut is first
-    pairs = [(each, place) for each, place in zip(node.ins, cut.thread) if each in inside]
+    pairs = [(each, place) for each, place in zip(node.ins, cut.batch_dims) if each in inside]
     return cut.rows == first.rows and all(cuts[each.node].place_of(each) == place for each, place in pairs)  # type: ignore[index]
 
 
@@ -144,12 +144,12 @@ def _member(node: Node, given: Mapping[int, tuple[Place, Positions]]) -> Member 
         return None
     if (narrowed := _narrowed(node, place, window)) is not None:
         return Member(node, None, narrowed)
-    thread = thread_through(node.form, slot, place, window.size)
-    if thread is None or any((thread[index], window) != each for index, each in given.items()):
+    batch_dims = batch_dims_of(node.form, slot, place, window.size)
+    if batch_dims is None or any((batch_dims[index], window) != each for index, each in given.items()):
         return None
     # A gradient would be shared among equal extremes in each slice, and not among all.
-    is_extreme = thread[-1] in (Partial.MAX, Partial.MIN)
-    return None if is_extreme and node.outs[0].grad else Member(node, thread, window)
+    is_extreme = batch_dims[-1] in (Partial.MAX, Partial.MIN)
+    return None if is_extreme and node.outs[0].grad else Member(node, batch_dims, window)
 
 
 def _narrowed(node: Node, place: BatchDim, window: Positions) -> Positions | None:

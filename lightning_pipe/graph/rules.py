@@ -1,6 +1,6 @@
 """The batching rules of aten operations: given the batch dimension of one operand, where it is in the others.
 
-A *thread* gives each input and output of a node a place, and says that the node may run on parts of them. A thread is
+A rule gives the batch dimension of each input and output of a node, which may then run on microbatches. Each answer is
 right on its own, so a poor choice or a missing rule costs a barrier, and never the result.
 """
 
@@ -36,7 +36,7 @@ class Partial(Enum):
 
 
 Place = BatchDim | Partial | None  # None: the same for all rows
-Thread = tuple[Place, ...]
+BatchDims = tuple[Place, ...]  # of a node's inputs, and then of its outputs
 Labels = list[Sequence[Any]]  # as in einsum, for each input and output. A dimension without a label cannot be cut.
 
 
@@ -92,7 +92,7 @@ def has_rule(form: Form) -> bool:
     return form.name in RESHAPES or isinstance(form.op, Scatter) or _labels(form) is not None
 
 
-def thread_through(form: Form, slot: int, place: BatchDim, rows: int) -> Thread | None:
+def batch_dims_of(form: Form, slot: int, place: BatchDim, rows: int) -> BatchDims | None:
     """Where the batch dimension is in all inputs and outputs of an operation, given where it is in one. Or None."""
     shapes = [spec.shape for spec in form.ins + form.outs]
     if isinstance(form.op, Scatter):
@@ -108,15 +108,15 @@ def thread_through(form: Form, slot: int, place: BatchDim, rows: int) -> Thread 
         return None
     if any(dim is not None and spec.strides is None for dim, spec in zip(dims, form.ins)):
         return None
-    thread = [
+    batch_dims = [
         None if dim is None or shape[dim] <= 1 else BatchDim(dim, place.outer) for dim, shape in zip(dims, shapes)
     ]
-    if thread[len(form.ins)] is not None:
-        return tuple(thread)
-    return None if partial is None else (*thread[: len(form.ins)], *[partial] * len(form.outs))
+    if batch_dims[len(form.ins)] is not None:
+        return tuple(batch_dims)
+    return None if partial is None else (*batch_dims[: len(form.ins)], *[partial] * len(form.outs))
 
 
-def _through_reshape(shapes: list[tuple[int, ...]], slot: int, place: BatchDim, rows: int) -> Thread | None:
+def _through_reshape(shapes: list[tuple[int, ...]], slot: int, place: BatchDim, rows: int) -> BatchDims | None:
     """Where the batch dimension is before and after a reshape, given one of the two. None if it is split up."""
     outside, other = prod(shapes[slot][: place.dim]) * place.outer, shapes[1 - slot]
     for dim in range(len(other) if prod(other) else 0):
@@ -126,8 +126,8 @@ def _through_reshape(shapes: list[tuple[int, ...]], slot: int, place: BatchDim, 
     return None
 
 
-def _through_scatter(scatter: Scatter, slot: int, place: BatchDim, rows: int) -> Thread | None:
-    of_view = thread_through(scatter.view, 1 + scatter.index if slot == 1 else 0, place, rows)
+def _through_scatter(scatter: Scatter, slot: int, place: BatchDim, rows: int) -> BatchDims | None:
+    of_view = batch_dims_of(scatter.view, 1 + scatter.index if slot == 1 else 0, place, rows)
     return of_view and (of_view[0], of_view[1 + scatter.index], of_view[0])
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_pipe.compat import internals
 from lightning_pipe.graph.batching import Cut
-from lightning_pipe.graph.evaluate import Span, gradient_piece, kernel_of, piece, spans, spec_in
+from lightning_pipe.graph.evaluate import Span, kernel_of, microbatch_gradient, rows_of, spans, spec_in
 from lightning_pipe.graph.heads import Head, Member, makes_logits
 from lightning_pipe.graph.ir import Form, Node, Spec, Value
 from lightning_pipe.graph.rules import BatchDim, Partial, Place, arguments
@@ -74,12 +74,12 @@ class SlicedHead:
 
     def _step(self, member: Member, size: int, spent: list[Value]) -> _Step:
         node, count = member.node, len(member.node.ins)
-        thread, rows = self.cuts.get(node) or ((None,) * (count + len(node.outs)), 1)
-        specs = [spec_in(spec, place, size, rows) for spec, place in zip(node.form.ins + node.form.outs, thread)]
+        batch_dims, rows = self.cuts.get(node) or ((None,) * (count + len(node.outs)), 1)
+        specs = [spec_in(spec, place, size, rows) for spec, place in zip(node.form.ins + node.form.outs, batch_dims)]
         form = replace(node.form, ins=tuple(specs[:count]), outs=tuple(specs[count:]), cache={})
-        slots = [None if each[0] in self.head.places else self.ins.index(each) for each in zip(node.ins, thread)]
-        positions = member.thread or (self.head.places[node.outs[0]][0],) * 2
-        places = [_in_microbatch(*each, size, rows) for each in zip(positions, thread)]
+        slots = [None if each[0] in self.head.places else self.ins.index(each) for each in zip(node.ins, batch_dims)]
+        positions = member.batch_dims or (self.head.places[node.outs[0]][0],) * 2
+        places = [_in_microbatch(*each, size, rows) for each in zip(positions, batch_dims)]
         return _Step(member, form, slots, places, any(each in self.learning for each in node.outs), spent)
 
     def slices(self, size: int) -> list[range]:
@@ -135,7 +135,7 @@ class Sweep:
     def evaluate(self, tensors: Sequence[Tensor], positions: range, sums: Mapping[int, Tensor]) -> Iterator[Result]:
         """Run the head forward on one slice of positions. Its backward adds some inputs' gradients to `sums`."""
         known, has_grad = dict[Value, Tensor](), torch.is_grad_enabled()
-        for (node, thread, window), form, slots, places, learns, spent in self._steps:
+        for (node, batch_dims, window), form, slots, places, learns, spent in self._steps:
             first = max(positions.start, window.start)
             span = Span(first - window.start, min(positions.stop, window.start + window.size) - first, window.size)
             if span.size > 0:
@@ -144,13 +144,13 @@ class Sweep:
                         known[value] if slot is None else _part(tensors[slot], place, span)
                         for value, slot, place in zip(node.ins, slots, places)
                     ]
-                    if thread is None:
+                    if batch_dims is None:
                         place, earlier = self._places[node.ins[0]]
                         assert isinstance(place, BatchDim)
                         offset = first - max(positions.start, earlier.start)
                         outs: Sequence[Tensor] = [ins[0].narrow(place.dim, offset, span.size)]
                     else:
-                        outs = kernel_of(form, thread, span.size, span.rows)(ins, self._numbers(node))
+                        outs = kernel_of(form, batch_dims, span.size, span.rows)(ins, self._numbers(node))
                 if slots[-1] is not None and slots[-1] in sums:
                     outs[0].register_hook(partial(_add_product, sums[slots[-1]], ins[-2].detach()))
                 known.update(zip(node.outs, outs))
@@ -208,7 +208,7 @@ def _add_product(total: Tensor, states: Tensor, gradient: Tensor | None) -> None
 
 
 def _part(tensor: Tensor, place: Place, span: Span) -> Tensor:
-    return piece(tensor, place, span) if isinstance(place, BatchDim) else tensor
+    return rows_of(tensor, place, span) if isinstance(place, BatchDim) else tensor
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
@@ -236,7 +236,7 @@ def _gradients(results: Sequence[Result], leaves: Sequence[Tensor], slopes: Slop
     slots = [slot for slot, each in enumerate(leaves) if each.requires_grad]
     if not (roots and slots):
         return []
-    seeds = [gradient_piece(slopes[each.number], each.place, each.span) for each in roots]  # type: ignore[arg-type]
+    seeds = [microbatch_gradient(slopes[each.number], each.place, each.span) for each in roots]  # type: ignore[arg-type]
     found = torch.autograd.grad(
         [each.tensor for each in roots],
         [leaves[slot] for slot in slots],

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from lightning_pipe.compat import internals
 from lightning_pipe.graph.evaluate import kernel_of
 from lightning_pipe.graph.ir import Form, Node, Trace, Value
-from lightning_pipe.graph.rules import Thread
+from lightning_pipe.graph.rules import BatchDims
 
 Opaque = Callable[[Node, list[Tensor]], Sequence[Tensor]]  # runs a call that has no trace
 
@@ -33,9 +33,9 @@ def calls_in(form: Form) -> list[Node]:
     return [each for node in calls for each in (node, *calls_in(node.form))]
 
 
-def operate(node: Node, thread: Thread | None, size: int, rows: int, tensors: list[Tensor]) -> Sequence[Tensor]:
+def operate(node: Node, batch_dims: BatchDims | None, size: int, rows: int, tensors: list[Tensor]) -> Sequence[Tensor]:
     """Run a node's operation on a microbatch with `size` of its `rows`, as a stage would."""
-    return kernel_of(node.form, thread, size, rows)(tensors, node.numbers)
+    return kernel_of(node.form, batch_dims, size, rows)(tensors, node.numbers)
 
 
 class Simulation:

@@ -17,7 +17,7 @@ from lightning_pipe.graph.rules import BatchDim
 from lightning_pipe.graph.slices import SlicedHead
 from lightning_pipe.graph.weights import Weights
 from lightning_pipe.runtime.lowering import Graph
-from lightning_pipe.runtime.program import PIECE, Phase, Program, Stage, StageLayout, Step
+from lightning_pipe.runtime.program import MICROBATCH, Phase, Program, Stage, StageLayout, Step
 
 
 def compile_graph(graph: Graph, weights: Weights, layout: StageLayout, ranks: int) -> Program:
@@ -78,7 +78,7 @@ def _is_earlier(value: Value, reader: Node, numbers: Mapping[Node, int]) -> bool
 
 def _is_cut_later(reader: Node, numbers: Mapping[Node, int], cuts: Mapping[Node, Cut]) -> bool:
     """Whether the node runs on microbatches, and reads its rows of a tensor that the first phase computed whole."""
-    places = cuts[reader].thread if reader in cuts else ()
+    places = cuts[reader].batch_dims if reader in cuts else ()
     return any(place and each.node and numbers.get(each.node) == 0 for each, place in zip(reader.ins, places))
 
 
@@ -140,7 +140,7 @@ class _Compiler:
         self._positions: dict[Value, int] = {}
         self._present: dict[int, set[Value]] = defaultdict(set)
         self._last_use: dict[Value, int] = {}
-        self._pieces: dict[tuple, Value] = {}
+        self._microbatches: dict[tuple, Value] = {}
         for node in nodes:
             self._place(node)
         for value in floating:
@@ -158,7 +158,11 @@ class _Compiler:
 
     def _place(self, node: Node) -> None:
         cut = self._cuts.get(node)
-        ins = [self._piece(each, place, cut) for each, place in zip(node.ins, cut.thread)] if cut else list(node.ins)
+        ins = (
+            [self._rows_of(each, place, cut) for each, place in zip(node.ins, cut.batch_dims)]
+            if cut
+            else list(node.ins)
+        )
         names = [*(node.call.weights if node.call else ()), *(name for each in ins for name in each.weights or ())]
         hosts = frozenset({self._pinned[node]}) if node in self._pinned else self._hosts_of_call(node)
         region = node.region if node.region is not None or node.label not in self._layout.recomputed else node
@@ -183,19 +187,19 @@ class _Compiler:
             raise PipeError(f"{node} must run whole on one rank, but its weights are on several. Change split_points.")
         return hosts
 
-    def _piece(self, value: Value, place: object, cut: Cut) -> Value:
+    def _rows_of(self, value: Value, place: object, cut: Cut) -> Value:
         """A node's input as a microbatch sees it. If the input is whole, a node is added that cuts out the rows."""
         source = self._cuts.get(value.node) if value in self._positions else None  # type: ignore[arg-type]
         if not isinstance(place, BatchDim) or (source is not None and source.place_of(value) is not None):
             return value
-        if (key := (value, place, cut.rows)) not in self._pieces:
-            node = Node(Form(None, PIECE, None, (value.spec,), (value.spec,), TENSOR), [value], True, 0)
-            self._cuts[node], self._pieces[key] = Cut((None, place), cut.rows), node.outs[0]
+        if (key := (value, place, cut.rows)) not in self._microbatches:
+            node = Node(Form(None, MICROBATCH, None, (value.spec,), (value.spec,), TENSOR), [value], True, 0)
+            self._cuts[node], self._microbatches[key] = Cut((None, place), cut.rows), node.outs[0]
             self._learning.update(node.outs if value in self._learning else ())
             if value.weights is None and value in self._positions:
                 self._emit(node, [value], self._positions[value], None)
                 self._positions[node.outs[0]] = self._positions[value]
-        return self._pieces[key]
+        return self._microbatches[key]
 
     def _holders(self, value: Value) -> frozenset[int]:
         """The ranks that have the value, or can compute it from what they have."""
@@ -235,7 +239,7 @@ class _Compiler:
         is_resident = value.weights is None and value in self.resident
         if not self._is_local(value, frozenset({stage.rank})):
             self._last_use[value] = max(self._last_use.get(value, 0), position)
-        elif node is None or is_resident or (is_fixed and node.form.label != PIECE):
+        elif node is None or is_resident or (is_fixed and node.form.label != MICROBATCH):
             stage.given.append(value)
         else:
             self._emit(node, list(node.ins), position, region)

@@ -9,7 +9,7 @@ from lightning_pipe.graph.divided import OnShares
 from lightning_pipe.graph.evaluate import spec_in
 from lightning_pipe.graph.ir import Form, Node, Spec, Value
 from lightning_pipe.graph.primitives import Scatter
-from lightning_pipe.graph.rules import BatchDim, Place, arguments, thread_through
+from lightning_pipe.graph.rules import BatchDim, Place, arguments, batch_dims_of
 
 _MEAN = 1  # aten's number for that reduction
 
@@ -34,25 +34,25 @@ def on_shares(node: Node) -> tuple[list[Node], list[Value]] | None:
         return None
     join: OnShares = node.ins[slot].node.form.op  # type: ignore[union-attr]
     count, size = len(node.ins), join.axis.group.size
-    thread = thread_through(form, slot, BatchDim(join.dim), size)
-    if thread is None or not all(isinstance(each, BatchDim) for each in thread[count:]):
+    batch_dims = batch_dims_of(form, slot, BatchDim(join.dim), size)
+    if batch_dims is None or not all(isinstance(each, BatchDim) for each in batch_dims[count:]):
         if slot or not _works_along(form, join.dim):
             return None
         op = OnShares((divided.KEEPING_SHARES | divided.REDUCING)[form.name], join.axis, join.dim, form)
         kept = BatchDim(join.dim) if form.name in divided.KEEPING_SHARES else None
-        thread = (BatchDim(join.dim), *[None] * (count - 1), *[kept] * len(node.outs))
+        batch_dims = (BatchDim(join.dim), *[None] * (count - 1), *[kept] * len(node.outs))
         form = replace(form, op=op, label=op.__name__)
-    elif any(isinstance(each, BatchDim) and each.outer > 1 for each in thread):
+    elif any(isinstance(each, BatchDim) and each.outer > 1 for each in batch_dims):
         return None
     before = list[Node]()
-    node.ins = [_share(each, place, join, node, before) for each, place in zip(node.ins, thread)]
+    node.ins = [_share(each, place, join, node, before) for each, place in zip(node.ins, batch_dims)]
     wholes = [each.spec for each in node.outs]
-    for each, place in zip(node.outs, thread[count:]):
+    for each, place in zip(node.outs, batch_dims[count:]):
         each.spec = spec_in(each.spec, place, 1, size)
     node.form = replace(form, ins=_specs(node.ins), outs=_specs(node.outs), cache={})
     joins = {
         each: _node(replace(join, dim=place.dim), each, whole, node)
-        for each, place, whole in zip(node.outs, thread[count:], wholes)
+        for each, place, whole in zip(node.outs, batch_dims[count:], wholes)
         if isinstance(place, BatchDim)
     }
     return [*before, node, *joins.values()], [joins[each].outs[0] if each in joins else each for each in node.outs]

@@ -13,7 +13,7 @@ from lightning_pipe.graph.arguments import Hole, Tree, portable
 from lightning_pipe.graph.batching import Batching, follow_trace, is_routed
 from lightning_pipe.graph.evaluate import spans, spec_in
 from lightning_pipe.graph.ir import CountedMean, Form, Node, Trace
-from lightning_pipe.graph.rules import FACTORIES, RESHAPES, BatchDim, Partial, Thread, arguments
+from lightning_pipe.graph.rules import FACTORIES, RESHAPES, BatchDim, BatchDims, Partial, arguments
 from lightning_pipe.runtime import row_tests
 from lightning_pipe.runtime.reductions import find_reduction
 from lightning_pipe.runtime.retracing import Retracing
@@ -43,56 +43,60 @@ class Judge:
         self._alike: dict[Hashable, tuple[int, int]] = {}  # the least and most elements at which traces were alike
         self.unsplit: set[str] = set()  # kinds whose microbatches have not had the shapes that were predicted
 
-    def thread(self, count: int, node: Node, slot: int, place: BatchDim, rows: int) -> Thread | None:
+    def batch_dims(self, count: int, node: Node, slot: int, place: BatchDim, rows: int) -> BatchDims | None:
         """Where the batch dimension is in all of a call's inputs and outputs, given where it is in one.
 
         None if the call cannot run on `count` microbatches.
         """
-        form, key = node.form, ("thread", slot, place, rows, count)
+        form, key = node.form, ("batch_dims", slot, place, rows, count)
         if form.kind in self.unsplit:
             form.cache["reason"] = "its shapes depend on which rows are together"
             return None
         if key not in form.cache:
-            form.cache[key] = None if form.obstacle else self._find_thread(count, node, slot, place, rows)
+            form.cache[key] = None if form.obstacle else self._find_batch_dims(count, node, slot, place, rows)
         return form.cache[key]
 
-    def _find_thread(self, count: int, node: Node, slot: int, place: BatchDim, rows: int) -> Thread | None:
+    def _find_batch_dims(self, count: int, node: Node, slot: int, place: BatchDim, rows: int) -> BatchDims | None:
         form, sizes = node.form, sorted({each.size for each in spans(rows, count)})
         if (reduction := form.cache.get("reduction")) is not None:
             summed = (*[place if each else None for each in reduction[0]], reduction[1], *[None] * (len(form.outs) - 1))
             return summed if not place.dim and summed[slot] == place else None
         if form.trace is not None:
-            followed = follow_trace(form.trace, slot, place, rows, partial(self.thread, count))
-            if (thread := followed.thread) is not None:
-                is_alike = all(self._is_alike(node, thread, followed.threads, size, rows) for size in sizes)
-                return thread if is_alike and self._shared_calls_are_linear(form.trace, followed.threads) else None
+            followed = follow_trace(form.trace, slot, place, rows, partial(self.batch_dims, count))
+            if (batch_dims := followed.batch_dims) is not None:
+                is_alike = all(self._is_alike(node, batch_dims, followed.dims_by_node, size, rows) for size in sizes)
+                return (
+                    batch_dims
+                    if is_alike and self._shared_calls_are_linear(form.trace, followed.dims_by_node)
+                    else None
+                )
             if followed.is_readable:
                 return None
         is_routing = form.is_shaped_by_data if form.trace is None else is_routed(form.trace.nodes)
         is_routing = is_routing or _has_indices(node)
         test = partial(row_tests.why_rows_meet, is_routed=is_routing)
         reasons = []
-        for thread in _guesses(node, slot, place, rows):
-            if (reason := self._verdict("rows", node, thread, rows, max(sizes[-1], 2), test)) is None:
-                return thread if sizes[0] > 1 or self._takes_one_row(node, thread, rows, is_routing) else None
+        for batch_dims in _guesses(node, slot, place, rows):
+            if (reason := self._verdict("rows", node, batch_dims, rows, max(sizes[-1], 2), test)) is None:
+                return batch_dims if sizes[0] > 1 or self._takes_one_row(node, batch_dims, rows, is_routing) else None
             reasons.append(reason)
         if reasons:  # a wrong guess fails, and says less than one that ran
             form.cache.setdefault("reason", min(reasons, key=lambda each: each.startswith(_FAILS)))
         return None
 
-    def _takes_one_row(self, node: Node, thread: Thread, rows: int, is_routed: bool) -> bool:
+    def _takes_one_row(self, node: Node, batch_dims: BatchDims, rows: int, is_routed: bool) -> bool:
         test = partial(row_tests.is_alike_on_one_row, is_routed=is_routed)
-        if self._verdict("one row", node, thread, rows, 2, test) is True:
+        if self._verdict("one row", node, batch_dims, rows, 2, test) is True:
             return True
         node.form.cache["reason"] = _DIFFERS_ON_ONE_ROW
         return False
 
-    def _shared_calls_are_linear(self, trace: Trace, threads: dict[Node, Thread]) -> bool:
+    def _shared_calls_are_linear(self, trace: Trace, dims_by_node: dict[Node, BatchDims]) -> bool:
         """Whether a trace's calls without rows, such as a weight quantizer, have a linear backward pass.
 
         They must, since each microbatch repeats them.
         """
-        for node in (each for each in trace.nodes if each.call is not None and each not in threads):
+        for node in (each for each in trace.nodes if each.call is not None and each not in dims_by_node):
             if node.form.trace is not None:
                 is_linear = self._shared_calls_are_linear(node.form.trace, {})
             else:
@@ -102,40 +106,46 @@ class Judge:
                 return False
         return True
 
-    def _is_alike(self, node: Node, thread: Thread, threads: dict[Node, Thread], size: int, rows: int) -> bool:
+    def _is_alike(
+        self, node: Node, batch_dims: BatchDims, dims_by_node: dict[Node, BatchDims], size: int, rows: int
+    ) -> bool:
         """Whether the unit's Python does the same with fewer rows. Its trace cannot show a `len(x)`."""
         form = node.form
         assert form.trace is not None
-        if (key := ("alike", thread, size, rows)) not in form.cache:
+        if (key := ("alike", batch_dims, size, rows)) not in form.cache:
             # A bound on a size cannot lie between two lengths at which the steps were the same, and were alike.
             steps, elements = (*key, node.label, _outline(form.trace)), sum(prod(each.shape) for each in form.ins)
             least, most = self._alike.get(steps, (elements, elements))
             is_known = steps in self._alike and least <= elements <= most
-            form.cache[key] = is_known or self._retraces_alike(node, thread, threads, size, rows)
+            form.cache[key] = is_known or self._retraces_alike(node, batch_dims, dims_by_node, size, rows)
             if form.cache[key]:
                 self._alike[steps] = min(least, elements), max(most, elements)
         return form.cache[key]
 
-    def _retraces_alike(self, node: Node, thread: Thread, threads: dict[Node, Thread], size: int, rows: int) -> bool:
+    def _retraces_alike(
+        self, node: Node, batch_dims: BatchDims, dims_by_node: dict[Node, BatchDims], size: int, rows: int
+    ) -> bool:
         form = node.form
-        specs = [spec_in(spec, place, size, rows) for spec, place in zip(form.ins + form.outs, thread)]
+        specs = [spec_in(spec, place, size, rows) for spec, place in zip(form.ins + form.outs, batch_dims)]
         small = self._retracing.resized(node, specs[: len(form.ins)])
         return (
             small is not None
             and small.trace is not None
             and form.trace is not None
             and [each.shape for each in small.outs] == [each.shape for each in specs[len(form.ins) :]]
-            and self._steps_are_alike(form.trace, small.trace, threads, size, rows)
+            and self._steps_are_alike(form.trace, small.trace, dims_by_node, size, rows)
         )
 
-    def _steps_are_alike(self, whole: Trace, small: Trace, threads: dict[Node, Thread], size: int, rows: int) -> bool:
+    def _steps_are_alike(
+        self, whole: Trace, small: Trace, dims_by_node: dict[Node, BatchDims], size: int, rows: int
+    ) -> bool:
         first, second = _essential(whole), _essential(small)
         if len(first) != len(second):
             return False
         for one, other in zip(first, second):
-            thread = threads.get(one) or _without_rows(one)
+            batch_dims = dims_by_node.get(one) or _without_rows(one)
             if one.call is None and one.form.name not in _PRODUCTS:
-                outs = zip(one.form.outs, thread[len(one.ins) :])
+                outs = zip(one.form.outs, batch_dims[len(one.ins) :])
                 if [prod(spec_in(*each, size, rows).shape) for each in outs] != [
                     prod(each.shape) for each in other.form.outs
                 ]:
@@ -143,14 +153,14 @@ class Judge:
             if first[one] != second[other]:
                 return False
             has_other_arguments = one.call is not None and one.form.tree != other.form.tree
-            if has_other_arguments and not self._ignores(one, other.form, thread, size, rows):
+            if has_other_arguments and not self._ignores(one, other.form, batch_dims, size, rows):
                 return False
         return True
 
-    def _ignores(self, node: Node, other: Form, thread: Thread, size: int, rows: int) -> bool:
+    def _ignores(self, node: Node, other: Form, batch_dims: BatchDims, size: int, rows: int) -> bool:
         """Whether an untraced call's result stays the same when plain arguments such as `len(x)` change."""
         test = partial(row_tests.computes_alike, other=other)
-        return node.form.trace is None and self._verdict("arguments", node, thread, rows, size, test) is True
+        return node.form.trace is None and self._verdict("arguments", node, batch_dims, rows, size, test) is True
 
     def reduction(self, node: Node) -> tuple[list[bool], Partial | CountedMean] | None:
         """Test how a fused loss reduces its rows. Returns which inputs have rows and the reduction, or None."""
@@ -158,16 +168,16 @@ class Judge:
         if first is None or node.form.obstacle or (rows := first.spec.shape[0]) < 2:
             return None
         has_rows = [each.spec.shape[:1] == (rows,) and not each.weights for each in node.ins]
-        thread = (*[BatchDim(0) if each else None for each in has_rows], *[None] * len(node.outs))
+        batch_dims = (*[BatchDim(0) if each else None for each in has_rows], *[None] * len(node.outs))
         inner = min((prod(each.spec.shape[1:]) for each, cut in zip(node.ins, has_rows) if cut), default=1)
         size = 2 * -(-_LEAST_FOR_A_REDUCTION // (2 * max(inner, 1)))
         classes = max((max(each.spec.shape, default=0) for each in node.ins if each.spec.is_float), default=0)
         ignorable = [each for each in _integers(node.form.tree) if each < min(classes, 2) or each == _VOID_CLASS]
-        found = self._verdict("reduction", node, thread, rows, size, partial(find_reduction, ignorable=ignorable))
+        found = self._verdict("reduction", node, batch_dims, rows, size, partial(find_reduction, ignorable=ignorable))
         return (has_rows, found) if isinstance(found, (Partial, CountedMean)) else None
 
     def _verdict(
-        self, name: str, node: Node, thread: Thread, rows: int, size: int, test: Callable[[Sample], Any]
+        self, name: str, node: Node, batch_dims: BatchDims, rows: int, size: int, test: Callable[[Sample], Any]
     ) -> Any:
         """What the test returns, or why it could not run."""
         assert node.call is not None
@@ -175,11 +185,11 @@ class Judge:
             return _PRESUMED[name]
         form = node.form
         kinds = [(len(each.shape), each.dtype) for each in form.ins]
-        key = name, form.kind, portable(_without_floats(form.tree)), thread, form.grads, *kinds
+        key = name, form.kind, portable(_without_floats(form.tree)), batch_dims, form.grads, *kinds
 
         def run() -> Any:
             try:
-                return test(Sample(self._trials, node, thread, rows, size))
+                return test(Sample(self._trials, node, batch_dims, rows, size))
             except (PipeError, torch.OutOfMemoryError):
                 raise
             except Exception as error:
@@ -199,7 +209,7 @@ def most_microbatches(nodes: Iterable[Node], batching: Batching, batch_rows: int
     return rows // 2 if rows >= 4 and _DIFFERS_ON_ONE_ROW in reasons else None
 
 
-def _without_rows(node: Node) -> Thread:
+def _without_rows(node: Node) -> BatchDims:
     return (None,) * (len(node.ins) + len(node.outs))
 
 
@@ -208,7 +218,7 @@ def _has_indices(node: Node) -> bool:
     return any(each.weights is None and each.spec.dtype in (torch.int32, torch.int64) for each in node.ins)
 
 
-def _guesses(node: Node, slot: int, place: BatchDim, rows: int) -> Iterator[Thread]:
+def _guesses(node: Node, slot: int, place: BatchDim, rows: int) -> Iterator[BatchDims]:
     """Yield guesses, by shape, at where a call's tensors have the batch dimension. A wrong one fails its test."""
     values = [*node.ins, *node.outs]
     size, rank = values[slot].spec.shape[place.dim], len(values[slot].spec.shape)
@@ -218,11 +228,11 @@ def _guesses(node: Node, slot: int, place: BatchDim, rows: int) -> Iterator[Thre
         lambda shape: shape[place.dim] == size and len(shape) >= min(rank, 2),
     ]
     shapes = [None if each.weight or not any(each.spec.shape[place.dim :][:1]) else each.spec.shape for each in values]
-    threads = [tuple(place if shape and has_rows(shape) else None for shape in shapes) for has_rows in tests]
+    guesses = [tuple(place if shape and has_rows(shape) else None for shape in shapes) for has_rows in tests]
     # A recurrent layer may have the rows first in its sequences, and second in its states.
     dims = [[] if each.weight else [dim for dim, n in enumerate(each.spec.shape[:2]) if n == rows] for each in values]
-    threads += [tuple(BatchDim(pick(own)) if own else None for own in dims) for pick in (min, max)]
-    return (each for each in dict.fromkeys(threads) if each[slot] == place and any(each[len(node.ins) :]))
+    guesses += [tuple(BatchDim(pick(own)) if own else None for own in dims) for pick in (min, max)]
+    return (each for each in dict.fromkeys(guesses) if each[slot] == place and any(each[len(node.ins) :]))
 
 
 def _essential(trace: Trace) -> dict[Node, Hashable]:

@@ -167,7 +167,7 @@ class Lowering:
         while count > 1:
             graph.rewrite(partial(self._as_sum, _used(graph)))
             graph.batching = find_batching(
-                graph.nodes, count, batch_rows, graph.learning, lambda found: partial(self._judge.thread, found)
+                graph.nodes, count, batch_rows, graph.learning, lambda found: partial(self._judge.batch_dims, found)
             )
             uncut = {node.call for node in graph.nodes if node not in graph.batching.cuts and reads_weights(node)}
             if batch_rows < 2 or not graph.rewrite(partial(self._opened, partial(_is_among, uncut))):

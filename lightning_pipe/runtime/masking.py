@@ -15,7 +15,7 @@ from lightning_pipe.capture.shapes import Shapes
 from lightning_pipe.graph.arguments import TENSOR
 from lightning_pipe.graph.ir import Form, Node, Spec, Value
 from lightning_pipe.graph.primitives import Scatter
-from lightning_pipe.graph.rules import LOSSES, BatchDim, Partial, arguments, thread_through
+from lightning_pipe.graph.rules import LOSSES, BatchDim, Partial, arguments, batch_dims_of
 
 _ROWS = BatchDim(0)
 _BY_ONE_MASK = (tuple, (tuple, TENSOR, (list, TENSOR)), (dict, ()))
@@ -54,17 +54,17 @@ class Masking:
         The node is changed in place, and so keeps its numbers.
         """
         slot = next((slot for slot, each in enumerate(node.ins) if is_selection(each.node)), None)
-        if slot is None or (thread := self._thread(node, slot)) is None:
+        if slot is None or (batch_dims := self._batch_dims(node, slot)) is None:
             return None
         self._made, self._beside, count = [], node, len(node.ins)
         mask, selected = self._mask_of(node.ins[slot]), node.ins[slot].spec.shape[0]
         flat = self._add(aten.reshape.default, mask, (-1,))
-        node.ins = [self._among_all(each, flat) if place else each for each, place in zip(node.ins, thread)]
+        node.ins = [self._among_all(each, flat) if place else each for each, place in zip(node.ins, batch_dims)]
         if node.form.name in LOSSES:  # some check their inputs
             node.ins = [self._zeroed(each, flat) if each.weights is None else each for each in node.ins]
-        if isinstance(thread[count], Partial):
+        if isinstance(batch_dims[count], Partial):
             return self._made, self._reduced(node, flat, selected)
-        wanted = {each: each.spec for each, place in zip(node.outs, thread[count:]) if place}
+        wanted = {each: each.spec for each, place in zip(node.outs, batch_dims[count:]) if place}
         for each, spec in wanted.items():
             each.spec = spec.resized((*flat.spec.shape, *spec.shape[1:]))
         self._keep(node)
@@ -82,7 +82,7 @@ class Masking:
     def _mask_of(self, selected: Value) -> Value:
         return self._spread[selected].mask if selected in self._spread else selected.node.ins[1]  # type: ignore[union-attr]
 
-    def _thread(self, node: Node, slot: int) -> tuple | None:
+    def _batch_dims(self, node: Node, slot: int) -> tuple | None:
         """Which of a node's inputs and outputs have the selected elements, if it could run on all elements instead.
 
         None unless the selected elements stay apart and first, and gradients reach only what the mask selects.
@@ -90,20 +90,21 @@ class Masking:
         form, values, count = node.form, (*node.ins, *node.outs), node.ins[slot].spec.shape[0]
         if node.call or form.is_random or isinstance(form.op, Scatter) or any(each.hooks for each in values):
             return None
-        thread, mask = thread_through(form, slot, _ROWS, count), self._mask_of(node.ins[slot])
-        if thread is None or (form.name in _DIVISIONS and not form.outs[0].is_float):
+        batch_dims, mask = batch_dims_of(form, slot, _ROWS, count), self._mask_of(node.ins[slot])
+        if batch_dims is None or (form.name in _DIVISIONS and not form.outs[0].is_float):
             return None
         if any(
-            isinstance(at, BatchDim) and (at, each.spec.shape[0]) != (_ROWS, count) for each, at in zip(values, thread)
+            isinstance(at, BatchDim) and (at, each.spec.shape[0]) != (_ROWS, count)
+            for each, at in zip(values, batch_dims)
         ):
             return None
-        for each, place in zip(node.ins, thread):
+        for each, place in zip(node.ins, batch_dims):
             is_selected = place and is_selection(each.node) and self._mask_of(each) is mask
             if not is_selected and (each.grad or not each.is_constant):
                 return None
         is_sum = form.name in ("sum", "mean", "nll_loss_forward") or form.name in LOSSES
-        results = thread[len(node.ins) :]
-        return thread if results[0] == _ROWS or (is_sum and not node.numbers) else None
+        results = batch_dims[len(node.ins) :]
+        return batch_dims if results[0] == _ROWS or (is_sum and not node.numbers) else None
 
     def _among_all(self, value: Value, flat: Value) -> Value:
         """The counterpart of a masked selection with all elements.

@@ -13,7 +13,7 @@ from torch import Tensor, UntypedStorage
 from lightning_pipe.capture.calls import DeferredCall
 from lightning_pipe.graph.evaluate import spans, spec_in
 from lightning_pipe.graph.ir import Node, Spec
-from lightning_pipe.graph.rules import Thread
+from lightning_pipe.graph.rules import BatchDims
 from lightning_pipe.graph.slices import SlicedHead, Sweep
 from lightning_pipe.plan.costs import Machine, Meter, size_in_bytes
 from lightning_pipe.plan.pieces import Measured
@@ -35,7 +35,7 @@ class _Microbatch(NamedTuple):
     """A node on `size` of its `rows`. `grads` says which inputs get a gradient, and `learns` whether a result does."""
 
     node: Node
-    thread: Thread
+    batch_dims: BatchDims
     size: int
     rows: int
     grads: tuple[bool, ...]
@@ -45,7 +45,7 @@ class _Microbatch(NamedTuple):
     def specs(self) -> list[Spec]:
         """The shapes and dtypes of the node's inputs, and then of its results, on one microbatch."""
         values = (*self.node.ins, *self.node.outs)
-        return [spec_in(each.spec, place, self.size, self.rows) for each, place in zip(values, self.thread)]
+        return [spec_in(each.spec, place, self.size, self.rows) for each, place in zip(values, self.batch_dims)]
 
     def on_meta(self) -> list[Tensor]:
         return with_gradients([spec.empty("meta") for spec in self.specs[: len(self.grads)]], self.grads)
@@ -69,9 +69,9 @@ class Measuring:
         learning, known, found = graph.learning, dict[Hashable, Usage](), []
         for node in (each for each in graph.nodes if each.outs[0].weights is None):
             cut, values = cuts.get(node), (*node.ins, *node.outs)
-            thread, rows = cut or ((None,) * len(values), 1)
+            batch_dims, rows = cut or ((None,) * len(values), 1)
             grads, learns = tuple(each in learning for each in node.ins), not learning.isdisjoint(node.outs)
-            part = _Microbatch(node, thread, spans(rows, count)[0].size, rows, grads, learns)
+            part = _Microbatch(node, batch_dims, spans(rows, count)[0].size, rows, grads, learns)
             if (key := (node.form, *part[1:], *[bool(each.weights) for each in node.ins])) not in known:
                 known[key] = self._of_call(part) if node.call else self._of_operation(part)
             share = 1 if cut else 1 / count
@@ -82,7 +82,9 @@ class Measuring:
     def _of_operation(self, part: _Microbatch) -> Usage:
         def function(tensors: list[Tensor]) -> Sequence[Tensor]:
             with suppress(*NO_META_KERNEL), OnMeta():  # its shapes depend on its data
-                return operate(part.node, part.thread if any(part.thread) else None, part.size, part.rows, tensors)
+                return operate(
+                    part.node, part.batch_dims if any(part.batch_dims) else None, part.size, part.rows, tensors
+                )
             return []
 
         return self._usage(part, part.on_meta(), set(), lambda _: function)
@@ -143,7 +145,7 @@ class Measuring:
 
     def _really(self, part: _Microbatch) -> Usage:
         node = part.node
-        inputs = Sample(self._trials, node, part.thread, part.rows, part.size).inputs()
+        inputs = Sample(self._trials, node, part.batch_dims, part.rows, part.size).inputs()
         tensors = with_gradients(self._trials.as_given(node.ins, inputs), part.grads)
         return self._usage(part, tensors, set(map(id, _weights(node))), lambda meter: partial(_run_call, meter, node))
 

@@ -11,14 +11,14 @@ from lightning_pipe.graph.ir import Node, Value
 from lightning_pipe.graph.linear import LinearTail
 from lightning_pipe.runtime.lowering import Graph
 
-PIECE = "piece"  # the label of the nodes that take a microbatch's rows of a whole tensor
+MICROBATCH = "microbatch"  # the label of the nodes that take a microbatch's rows of a whole tensor
 
 
 class Step(NamedTuple):
     """A node as one stage runs it."""
 
     node: Node
-    ins: list[Value]  # with pieces in place of whole tensors
+    ins: list[Value]  # with the rows of a microbatch in place of whole tensors
     cut: Cut | None
     learns: bool
     region: object  # consecutive steps of one region are recomputed together

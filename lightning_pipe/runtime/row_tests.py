@@ -15,9 +15,9 @@ from torch.overrides import TorchFunctionMode
 from lightning_pipe.capture.calls import DeferredCall
 from lightning_pipe.capture.recorder import script_line
 from lightning_pipe.compat import internals
-from lightning_pipe.graph.evaluate import Span, join, piece, spec_in
+from lightning_pipe.graph.evaluate import Span, join, rows_of, spec_in
 from lightning_pipe.graph.ir import Form, Line, Node
-from lightning_pipe.graph.rules import BatchDim, Place, Thread
+from lightning_pipe.graph.rules import BatchDim, BatchDims, Place
 from lightning_pipe.randomness import seed_torch, torch_state
 from lightning_pipe.runtime.distributed_tensors import whole
 from lightning_pipe.runtime.samples import Trials, made_up, with_gradients
@@ -34,10 +34,10 @@ class Outcome(NamedTuple):
 class Sample:
     """A call with inputs for `size` of its rows."""
 
-    def __init__(self, trials: Trials, node: Node, thread: Thread, rows: int, size: int) -> None:
+    def __init__(self, trials: Trials, node: Node, batch_dims: BatchDims, rows: int, size: int) -> None:
         self._trials, self.node, self.rows, self.size = trials, node, rows, size
         self.call = cast(DeferredCall, node.call)
-        self.ins, self.outs = thread[: len(node.ins)], thread[len(node.ins) :]
+        self.ins, self.outs = batch_dims[: len(node.ins)], batch_dims[len(node.ins) :]
         self._device, self._is_positive, self.draws = trials.topology.device, False, False
         self.learns = self.call.modes.grad and any(node.form.grads)
         self.halves = Span(0, size // 2, size), Span(size // 2, size - size // 2, size)
@@ -57,7 +57,7 @@ class Sample:
             elif isinstance(place, BatchDim):
                 order = range(self.rows)[:: -1 if variation else 1]
                 chosen = [order[index % self.rows] for index in range(self.size)]
-                data = join([piece(data, place, Span(row, 1, self.rows)) for row in chosen], place, self.size)
+                data = join([rows_of(data, place, Span(row, 1, self.rows)) for row in chosen], place, self.size)
             found.append(data)
         return found
 
@@ -102,11 +102,11 @@ class Sample:
 
     def rows_of(self, tensors: Sequence[Tensor | None], places: Sequence[Place], span: Span) -> list[Tensor]:
         pairs = zip(tensors, places)
-        return [piece(each, place, span) for each, place in pairs if isinstance(place, BatchDim) and each is not None]
+        return [rows_of(each, place, span) for each, place in pairs if isinstance(place, BatchDim) and each is not None]
 
     def part(self, inputs: Sequence[Tensor], span: Span) -> list[Tensor]:
         pairs = zip(inputs, self.ins)
-        return [piece(each, place, span) if isinstance(place, BatchDim) else each for each, place in pairs]
+        return [rows_of(each, place, span) if isinstance(place, BatchDim) else each for each, place in pairs]
 
     def is_narrow(self, tensors: Sequence[Tensor]) -> bool:
         """Whether the call computes in 16 bits or fewer, by its tensors' dtypes or under autocast."""
@@ -121,7 +121,7 @@ class Sample:
         if not isinstance(place, BatchDim):
             return first
         rows = [
-            piece(first if 0 <= row - kept.start < kept.size else second, place, Span(row, 1, self.size))
+            rows_of(first if 0 <= row - kept.start < kept.size else second, place, Span(row, 1, self.size))
             for row in range(self.size)
         ]
         return join(rows, place, self.size)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from lightning_pipe.graph.batching import Cut
-from lightning_pipe.graph.evaluate import Span, evaluate, gradient_piece, join, spans
+from lightning_pipe.graph.evaluate import Span, evaluate, join, microbatch_gradient, spans
 from lightning_pipe.graph.ir import Node, Value, ancestors
 from lightning_pipe.graph.job import Job
 from lightning_pipe.runtime.backward.passes import input_backward, whole_backward
@@ -123,7 +123,7 @@ class Run:
         for (value, cut), edge in zip(stage.kept, saved.kept):
             if edge is not None and (gradient := self._gradient_of(phase, value)) is not None:
                 span = spans(cut.rows, phase.count)[microbatch] if cut else Span(0, 1, 1)
-                pairs.append((edge, gradient_piece(gradient, cut and cut.place_of(value), span)))
+                pairs.append((edge, microbatch_gradient(gradient, cut and cut.place_of(value), span)))
         roots = [edge for edge, gradient in pairs if edge is not None and gradient is not None]
         grads = [gradient for edge, gradient in pairs if edge is not None and gradient is not None]
         if not is_split:

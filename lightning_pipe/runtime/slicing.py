@@ -95,8 +95,8 @@ def _replace(graph: "Graph", head: Head, shares: Mapping[str, range], most_bytes
     """Replace a head's nodes by one sliced node for each share of the positions, and the sum of their results."""
     members, cuts = [each.node for each in head.members], graph.batching.cuts
     own = {node: cuts.pop(node) for node in members if node in cuts}
-    threads = [own[node].thread if own else (None,) * len(node.ins) for node in members]
-    read = (pair for node, thread in zip(members, threads) for pair in zip(node.ins, thread))
+    dims_by_node = [own[node].batch_dims if own else (None,) * len(node.ins) for node in members]
+    read = (pair for node, batch_dims in zip(members, dims_by_node) for pair in zip(node.ins, batch_dims))
     ins = list(dict.fromkeys(pair for pair in read if pair[0] not in head.places))
     given, places = [each for each, _ in ins], [own[each.node].place_of(each) if own else None for each in head.outs]  # type: ignore[index]
     specs = tuple(each.spec for each in given), tuple(each.spec for each in head.outs)

@@ -10,13 +10,13 @@ from torch.utils.checkpoint import checkpoint
 from lightning_pipe.compat.python import add_note
 from lightning_pipe.errors import PipeError
 from lightning_pipe.graph.batching import Cut
-from lightning_pipe.graph.evaluate import Span, as_sum, gradient_piece, kernel_of, piece, spans, spec_in
+from lightning_pipe.graph.evaluate import Span, as_sum, kernel_of, microbatch_gradient, rows_of, spans, spec_in
 from lightning_pipe.graph.ir import Form, Node, Spec, Value
 from lightning_pipe.graph.job import Job
 from lightning_pipe.graph.rules import BatchDim, Partial
 from lightning_pipe.graph.slices import SlicedHead, Sweep
 from lightning_pipe.randomness import seed_torch
-from lightning_pipe.runtime.program import PIECE, Program, Stage, Step, regions_of
+from lightning_pipe.runtime.program import MICROBATCH, Program, Stage, Step, regions_of
 from lightning_pipe.runtime.tracer import Tracer
 
 StepFunction = Callable[[list[Tensor], int], Sequence[Any]]  # of a step's inputs and the microbatch
@@ -88,10 +88,10 @@ class Binder:
     def _function(self, step: Step, count: int, slope: Slope) -> StepFunction:
         node, cut = step.node, step.cut
         parts = spans(cut.rows, count) if cut else _WHOLE
-        if node.form.label == PIECE:
-            place = cut and cut.thread[1]
+        if node.form.label == MICROBATCH:
+            place = cut and cut.batch_dims[1]
             assert isinstance(place, BatchDim)
-            return lambda tensors, microbatch: [piece(tensors[0], place, parts[microbatch])]
+            return lambda tensors, microbatch: [rows_of(tensors[0], place, parts[microbatch])]
         if isinstance(node.call, SlicedHead):
             return self._sliced(node.call, step, parts, slope)
         if node.call is not None:
@@ -99,7 +99,8 @@ class Binder:
         else:
             numbers = self.numbers(node)
             kernels = {
-                size: kernel_of(node.form, cut and cut.thread, size, rows) for _, size, rows in (parts[0], parts[-1])
+                size: kernel_of(node.form, cut and cut.batch_dims, size, rows)
+                for _, size, rows in (parts[0], parts[-1])
             }
 
             def function(tensors: list[Tensor], microbatch: int) -> Sequence[Any]:
@@ -133,7 +134,7 @@ class Binder:
             if not are_terms:
                 return sweeps[span.size](tensors, None)
             known = {each: slope(each) for each in places}
-            slopes = {each: gradient_piece(s, places[each], span) for each, s in known.items() if s is not None}
+            slopes = {each: microbatch_gradient(s, places[each], span) for each, s in known.items() if s is not None}
             return sweeps[span.size](tensors, [slopes.get(each) for each in outs], microbatch == len(parts) - 1)
 
         return function
@@ -173,7 +174,7 @@ def _specs_of(form: Form, cut: Cut | None, size: int) -> Sequence[Spec]:
     if cut is None:
         return form.outs
     if (specs := form.cache.get(key := ("specs", cut, size))) is None:
-        pairs = zip(form.outs, cut.thread[len(form.ins) :])
+        pairs = zip(form.outs, cut.batch_dims[len(form.ins) :])
         specs = form.cache[key] = [spec_in(spec, place, size, cut.rows) for spec, place in pairs]
     return specs
 

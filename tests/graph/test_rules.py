@@ -1,4 +1,4 @@
-"""Whatever thread a rule gives an operation, its microbatches join to what eager execution gives, gradients too."""
+"""Whatever batch dimensions a rule gives, the microbatches join to what eager execution gives, gradients too."""
 
 import random
 from functools import partial
@@ -11,9 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lightning_pipe.capture.shapes import Shapes
 from lightning_pipe.graph import rules
 from lightning_pipe.graph.arguments import flatten
-from lightning_pipe.graph.evaluate import join, kernel_of, piece, spans
+from lightning_pipe.graph.evaluate import join, kernel_of, rows_of, spans
 from lightning_pipe.graph.ir import Spec
-from lightning_pipe.graph.rules import BatchDim, Partial, thread_through
+from lightning_pipe.graph.rules import BatchDim, Partial, batch_dims_of
 
 aten = torch.ops.aten
 
@@ -121,20 +121,20 @@ class Calls(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def threads_of(form):
+def all_batch_dims(form):
     for slot, spec in enumerate(form.ins + form.outs):
         for dim, size in enumerate(spec.shape):
             for rows, outer in [(size, 1), (2, 1), (2, 2)]:
                 if rows > 1 and size % (rows * outer) == 0:
-                    yield thread_through(form, slot, BatchDim(dim, outer), rows), rows
+                    yield batch_dims_of(form, slot, BatchDim(dim, outer), rows), rows
 
 
-def on_microbatches(form, tensors, thread, rows):
+def on_microbatches(form, tensors, batch_dims, rows):
     results = []
     for span in spans(rows, min(rows, 3)):
-        parts = [piece(each, place, span) if place else each for each, place in zip(tensors, thread)]
-        results.append(kernel_of(form, thread, span.size, rows)(parts, ()))
-    return [join(parts, place, rows) for parts, place in zip(zip(*results), thread[len(tensors) :])]
+        parts = [rows_of(each, place, span) if place else each for each, place in zip(tensors, batch_dims)]
+        results.append(kernel_of(form, batch_dims, span.size, rows)(parts, ()))
+    return [join(parts, place, rows) for parts, place in zip(zip(*results), batch_dims[len(tensors) :])]
 
 
 def gradients(results, tensors):
@@ -165,12 +165,12 @@ def test_microbatches_join_to_the_whole(name):
             form = shapes.form(op, tree, tuple(map(Spec.of, tensors)))
             if form is None or form.is_random or "empty" in form.name:
                 continue
-            for thread, rows in {each for each in threads_of(form) if each[0] is not None}:
+            for batch_dims, rows in {each for each in all_batch_dims(form) if each[0] is not None}:
                 tensors = learning(form, tensors)
-                expected, found = kernel_of(form)(tensors, ()), on_microbatches(form, tensors, thread, rows)
-                where = partial("{} with {}, {} rows, {}: {}".format, op, form.ins, rows, thread)
+                expected, found = kernel_of(form)(tensors, ()), on_microbatches(form, tensors, batch_dims, rows)
+                where = partial("{} with {}, {} rows, {}: {}".format, op, form.ins, rows, batch_dims)
                 torch.testing.assert_close(found, list(expected), msg=where)
-                if thread[-1] not in (Partial.MAX, Partial.MIN):  # which are not cut where they learn
+                if batch_dims[-1] not in (Partial.MAX, Partial.MIN):  # which are not cut where they learn
                     torch.testing.assert_close(gradients(found, tensors), gradients(expected, tensors), msg=where)
                 checked += 1
     assert checked
