@@ -16,11 +16,11 @@ from lightning_pipe.compat import internals, modes
 from lightning_pipe.errors import PipeError
 from lightning_pipe.graph.arguments import Tree, build, flatten, tensors_in, without_numbers
 from lightning_pipe.graph.ir import Node, Spec, Value
+from lightning_pipe.graph.rules import REDUCE_MEAN, REDUCE_SUM
 from lightning_pipe.randomness import draw_seed
 
 Read = Callable[[Sequence[Value], bool], list[Tensor]]  # the flag says that a shape is wanted, and not a decision
 
-_MEAN, _SUM = 1, 2  # aten's numbers for reductions
 _COUNTED_LOSSES = (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
 # The shapes of their results follow from their integer inputs alone.
 _SHAPED_BY_INDICES = (aten.index, aten.masked_select, aten.repeat_interleave, *internals.SEQUENCE_OPERATIONS)
@@ -67,7 +67,7 @@ class Dispatch(internals.DispatchMode):
             for each in internals.written_slots(op, args, kwargs):
                 self.before_write(each)
             return op(*args, **kwargs)
-        if op in _COUNTED_LOSSES and args[3] == _MEAN and self._units.traces.splits_means:
+        if op in _COUNTED_LOSSES and args[3] == REDUCE_MEAN and self._units.traces.splits_means:
             return self._counted_loss(op, *args)
         if torch.Tag.inplace_view in op.tags:
             return self._view_in_place(op, args, kwargs)
@@ -191,7 +191,7 @@ class Dispatch(internals.DispatchMode):
         wide = torch.promote_types(scores.dtype, torch.float32)
         count = run(aten.sum.default, (counted,), {"dtype": wide})
         if wide == scores.dtype:
-            total = run(op, (scores, labels, weight, _SUM, ignored), {})[0]
+            total = run(op, (scores, labels, weight, REDUCE_SUM, ignored), {})[0]
         else:  # a sum in 16 bits could overflow
             total = run(aten.sum.default, (run(op, (scores, labels, weight, 0, ignored), {})[0],), {"dtype": wide})
         mean = run(aten.div.Tensor, (total, count), {})

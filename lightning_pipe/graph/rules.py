@@ -18,6 +18,8 @@ from lightning_pipe.graph.divided import OnShares
 from lightning_pipe.graph.ir import Form
 from lightning_pipe.graph.primitives import Scatter, strided_rows
 
+REDUCE_NONE, REDUCE_MEAN, REDUCE_SUM = range(3)  # the `reduction` argument of aten's losses
+
 
 class BatchDim(NamedTuple):
     """Where a tensor has its batch dimension: in `dim`, which may be flattened as outer x rows x inner."""
@@ -145,7 +147,7 @@ def _find_labels(form: Form) -> tuple[Labels, Partial | None] | None:
     name, ranks = form.name, [len(spec.shape) for spec in form.ins + form.outs]
     top, tags = max(ranks, default=0), getattr(form.op, "tags", ())
     if torch.Tag.pointwise in tags or name in _ELEMENTWISE:
-        reduction = arguments(form)["reduction"] if name in LOSSES else 0
+        reduction = arguments(form)["reduction"] if name in LOSSES else REDUCE_NONE
         return [range(top - rank, top) for rank in ranks], (None, Partial.MEAN, Partial.SUM)[reduction]
     if isinstance(form.op, OnShares):
         kept = [None if dim == form.op.dim else dim for dim in range(top)]
@@ -162,7 +164,7 @@ def _find_labels(form: Form) -> tuple[Labels, Partial | None] | None:
         if "add" in name:
             words[0] = words[-1][len(words[-1]) - ranks[0] :]
         return (list(words), None if "add" in name else Partial.SUM) if len(words) == len(ranks) else None
-    if name in ("nll_loss_forward", "nll_loss2d_forward") and ranks[0] > 1 and named["reduction"] != 1:
+    if name in ("nll_loss_forward", "nll_loss2d_forward") and ranks[0] > 1 and named["reduction"] != REDUCE_MEAN:
         labelled = range(ranks[1])
         return [[0, None, *labelled[1:]], labelled, *[[]] * (len(form.ins) - 2), labelled[: ranks[-2]], []], Partial.SUM
     labels = _indexing(form, named, ranks) or _leading(form, named, ranks)

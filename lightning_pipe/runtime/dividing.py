@@ -9,9 +9,7 @@ from lightning_pipe.graph.divided import OnShares
 from lightning_pipe.graph.evaluate import spec_in
 from lightning_pipe.graph.ir import Form, Node, Spec, Value
 from lightning_pipe.graph.primitives import Scatter
-from lightning_pipe.graph.rules import BatchDim, Place, arguments, batch_dims_of
-
-_MEAN = 1  # aten's number for that reduction
+from lightning_pipe.graph.rules import REDUCE_MEAN, BatchDim, Place, arguments, batch_dims_of
 
 
 def is_join(node: Node | None) -> bool:
@@ -64,7 +62,7 @@ def _works_along(form: Form, dim: int) -> bool:
         return False
     named, rank = arguments(form), len(form.ins[0].shape)
     if "reduction" in named:
-        return dim == 1 and named["reduction"] != _MEAN
+        return dim == 1 and named["reduction"] != REDUCE_MEAN
     given = [named["dim"]] if isinstance(named.get("dim"), int) else named.get("dim") or range(rank)
     dims = {each % rank for each in given}
     return dim in dims if form.name == "sum" else dims == {dim} and named.get("dim") is not None

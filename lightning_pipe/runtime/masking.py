@@ -15,11 +15,10 @@ from lightning_pipe.capture.shapes import Shapes
 from lightning_pipe.graph.arguments import TENSOR
 from lightning_pipe.graph.ir import Form, Node, Spec, Value
 from lightning_pipe.graph.primitives import Scatter
-from lightning_pipe.graph.rules import LOSSES, BatchDim, Partial, arguments, batch_dims_of
+from lightning_pipe.graph.rules import LOSSES, REDUCE_MEAN, REDUCE_NONE, BatchDim, Partial, arguments, batch_dims_of
 
 _ROWS = BatchDim(0)
 _BY_ONE_MASK = (tuple, (tuple, TENSOR, (list, TENSOR)), (dict, ()))
-_NONE, _MEAN = 0, 1  # aten's numbers for reductions
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod")  # of integers by zero, they raise
 
 
@@ -127,9 +126,9 @@ class Masking:
             node.ins = [node.ins[0], self._zeroed(node.ins[1], flat, named["ignore_index"]), *node.ins[2:]]
             self._keep(node)
             return node.outs
-        terms, is_mean = node.ins[0], node.form.name == "mean" or named.get("reduction") == _MEAN
+        terms, is_mean = node.ins[0], node.form.name == "mean" or named.get("reduction") == REDUCE_MEAN
         if node.form.name in LOSSES:
-            terms = self._add(node.form.op, *(named | {"reduction": _NONE}).values())
+            terms = self._add(node.form.op, *(named | {"reduction": REDUCE_NONE}).values())
         dims = named.get("dim") or list(range(len(terms.spec.shape)))
         wide = torch.promote_types(result.dtype, torch.float32) if result.is_float else result.dtype
         total = self._add(
