@@ -1,1 +1,1 @@
-"""Cutting a batch into microbatches, and joining what the step gives for them."""
+"""Splits a batch into parts and merges their outputs, and combines the replicas' losses into that of all their rows."""

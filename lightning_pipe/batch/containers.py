@@ -1,4 +1,4 @@
-"""What cutting a batch and joining outputs both ask about a container."""
+"""Helpers for the dicts, lists and dataclasses that make up a batch or a step's output."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -29,7 +29,7 @@ def map_arrays(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def alike(items: Sequence[Any]) -> bool:
-    """Whether a list's items are all of one kind, so that it may have one item per row. None matches any kind."""
+    """Whether a list's items are all of one kind, which suggests one item per row. None matches any kind."""
     present = [item for item in items if item is not None and not (is_sequence(item) and not item)]
     if present and all(isinstance(item, Mapping) for item in present):
         keys = [set(item) for item in present if item]

@@ -18,41 +18,41 @@ _LINEAR = SUMS | {
 
 
 class Formula:
-    """How a loss or logged value is computed from sums and means over rows, with the scalars that replicas exchange.
+    """A loss or logged value as an expression of sums and means over rows, such as `errors.sum() / mask.sum()`.
 
-    Replicas exchange `scalars` if their expressions have the same `outline`. For a loss, they send only what its
-    gradient needs.
+    `scalars` are this replica's sums, means and counts, to send to the others; for a loss, only those that its gradient
+    needs. `outline` is the expression's structure, which must be the same on all replicas.
     """
 
     def __init__(self, term: Term, is_loss: bool) -> None:
         self.term, self.scalars = term, list[Scalar]()
         self.factors: list[int] = []  # the constants among the scalars that multiply something
         self.is_understood = True  # all its reductions are known
-        self._slots: dict[tuple[Term, str], int] = {}
+        self._indices: dict[tuple[Term, str], int] = {}
         self.outline = self._visit(term, needs_value=not is_loss)
 
     def _visit(self, term: Term, needs_value: bool) -> Hashable:
         if term.reduction is not None:
             self.is_understood &= term.reduction is not Reduction.UNKNOWN
-            is_exchanged = needs_value and (term.reduction is not Reduction.CONSTANT or _is_known_scalar(term.value))
-            count = self._slot(term, "count") if term.reduction is Reduction.MEAN else None
-            return term.reduction.value, count, self._slot(term, "value") if is_exchanged else None
-        carriers = term.operands if needs_value else _carriers(term)
-        outlines = [self._visit(each, needs_value or each not in carriers) for each in term.operands if carriers]
+            is_exchanged = needs_value and (term.reduction is not Reduction.CONSTANT or _may_differ(term.value))
+            count = self._index(term, "count") if term.reduction is Reduction.MEAN else None
+            return term.reduction.value, count, self._index(term, "value") if is_exchanged else None
+        linear = term.operands if needs_value else _linear_operands(term)
+        outlines = [self._visit(each, needs_value or each not in linear) for each in term.operands if linear]
         if term.name in PRODUCTS:
             constants = (each for each in term.operands if each.reduction is Reduction.CONSTANT)
-            self.factors += [self._slots[each, "value"] for each in constants if (each, "value") in self._slots]
+            self.factors += [self._indices[each, "value"] for each in constants if (each, "value") in self._indices]
         return term.name, *outlines
 
-    def _slot(self, term: Term, field: str) -> int:
-        if (term, field) not in self._slots:
-            self._slots[term, field] = len(self.scalars)
+    def _index(self, term: Term, field: str) -> int:
+        if (term, field) not in self._indices:
+            self._indices[term, field] = len(self.scalars)
             self.scalars.append(getattr(term, field))
-        return self._slots[term, field]
+        return self._indices[term, field]
 
     def column(self, term: Term, field: str, scalars: Sequence[Sequence[Scalar]]) -> list[Scalar] | None:
-        slot = self._slots.get((term, field))
-        return None if slot is None else [each[slot] for each in scalars]
+        index = self._indices.get((term, field))
+        return None if index is None else [each[index] for each in scalars]
 
 
 class JoinedBatch:
@@ -62,7 +62,7 @@ class JoinedBatch:
         self._formula, self._scalars, self._shares = formula, scalars, shares
 
     def value(self, term: Term) -> Any:
-        """What one device would get for all rows."""
+        """The value that this scalar would have on one device that had the rows of all replicas."""
         if term.reduction is None:
             return self._apply(term, self.value)
         if (values := self._formula.column(term, "value", self._scalars)) is None:
@@ -74,17 +74,17 @@ class JoinedBatch:
         is_kept = is_whole and not term.value.is_floating_point()
         return joined.to(term.value.device, term.value.dtype if is_kept else _wide(term.value))
 
-    def part(self, term: Term, replica: int, needs_value: bool = False) -> Any:
+    def contribution(self, term: Term, replica: int, needs_value: bool = False) -> Any:
         """One replica's contribution to the loss of all rows, such that the replicas' gradients add up to the true one.
 
         `needs_value` makes its value right too, as is needed where a learned factor multiplies it.
         """
         if term.reduction is Reduction.SUM:
             return term.value
-        if carriers := _carriers(term):
-            needs_value |= any(_learns(each) for each in term.operands if each not in carriers)
+        if linear := _linear_operands(term):
+            needs_value |= any(_learns(each) for each in term.operands if each not in linear)
             return self._apply(
-                term, lambda each: self.part(each, replica, needs_value) if each in carriers else self.value(each)
+                term, lambda each: self.contribution(each, replica, needs_value) if each in linear else self.value(each)
             )
         value, weights = term.value, self._weights(term)
         if not isinstance(value, Tensor):
@@ -112,7 +112,10 @@ class JoinedBatch:
 
 
 def combine(reduction: str, values: Sequence[Scalar], weights: Sequence[Scalar]) -> Scalar:
-    """Reduce the values by sum, max or min, or else by a mean without those that have no weight, which may be NaN."""
+    """Combine the scalars of several replicas or parts by "sum", "max" or "min", or else by their weighted mean.
+
+    A mean leaves out values of weight zero, which may be NaN.
+    """
     if len(values) == 1:
         return values[0]
     device = next((each.device for each in (*values, *weights) if isinstance(each, Tensor)), None)
@@ -133,8 +136,8 @@ def stack_scalars(scalars: Sequence[Scalar], device: torch.device | None) -> Ten
     ])  # fmt: skip
 
 
-def _carriers(term: Term) -> Sequence[Term]:
-    """The operands in which a scalar operation is linear, with the others held fixed. Empty if there are none."""
+def _linear_operands(term: Term) -> Sequence[Term]:
+    """The operands that get a gradient linearly: both in `a + b`, `a` in `a / count`, and none in `a.sqrt()`."""
     if term.reduction is not None or not term.value.requires_grad:
         return ()
     if term.name in _LINEAR:
@@ -152,8 +155,8 @@ def _is_float(term: Term) -> bool:
     return term.value.is_floating_point()
 
 
-def _is_known_scalar(value: Any) -> bool:
-    """Whether a constant in a loss may differ between replicas, and so is exchanged. A learned scale does not."""
+def _may_differ(value: Any) -> bool:
+    """Whether a constant in a loss may differ between replicas, and so is sent to them: any scalar not learned."""
     return not isinstance(value, Tensor) or not (value.ndim or value.requires_grad)
 
 

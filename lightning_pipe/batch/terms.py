@@ -1,6 +1,6 @@
-"""Records how a step computes its scalars from reductions over its rows, so that replicas can join them.
+"""Records how a step computes its loss and logged values from sums and means over rows, to combine them over replicas.
 
-The step's graph would not do: a count of labels is a constant in it, and a step with one stage has no graph.
+The captured graph cannot tell: a count of labels is a constant in it, and a model with one stage is not captured.
 """
 
 import inspect
@@ -60,7 +60,10 @@ _OF_ROWS = Source.BATCH | Source.ROWS
 
 @dataclass(eq=False)
 class Term:
-    """A scalar: a reduction over rows, a constant, or a `function` of other terms."""
+    """A node in the recorded expression of a scalar such as the loss.
+
+    It is a reduction over rows, a constant, or a `function` of other terms.
+    """
 
     value: Any
     reduction: Reduction | None = None
@@ -100,7 +103,7 @@ def is_in_place(function: Any) -> bool:
 class Terms(TorchFunctionMode):
     """A torch function mode that records how a step computes its scalars from sums and means over rows.
 
-    `on_backward` gives what to differentiate in place of a scalar whose `backward` is called.
+    If the step itself calls `loss.backward()`, `on_backward(loss)` is differentiated instead.
     """
 
     def __init__(self, batch: Iterable[Tensor], on_backward: Callable[[Tensor], Tensor] | None = None) -> None:
@@ -111,15 +114,15 @@ class Terms(TorchFunctionMode):
         self._numbers: dict[int, tuple[float, Term]] = {}  # that `item` has returned
 
     def clear(self) -> None:
-        """Drop what was recorded of the step, since it keeps tensors alive."""
+        """Drop the step's recorded expressions, which keep its tensors alive."""
         self._terms.clear()
         self._sources.clear()
         self._numbers.clear()
 
     def source(self, tensor: Tensor) -> Source:
-        """Flags for what a tensor was computed from.
+        """Flags that say whether a tensor was computed from the batch or a collective call, and still has rows.
 
-        A unit's result is not seen being made, and is taken to have rows.
+        This mode does not see inside a unit, so a unit's output is assumed to come from the batch and to have rows.
         """
         if (found := self._sources.get(tensor)) is not None:
             return found
@@ -138,7 +141,10 @@ class Terms(TorchFunctionMode):
         return term
 
     def note_collective(self, items: Any) -> None:
-        """Mark the arguments and the result of a collective call as depending on the replicas."""
+        """Mark these tensors as having passed through a collective call.
+
+        A loss built on them is not reweighted by rows.
+        """
         for each in internals.leaves(items):
             if isinstance(each, Tensor):
                 self._terms.pop(each, None)
@@ -232,7 +238,10 @@ def _reduces_first_dimension(args: tuple, kwargs: dict[str, Any]) -> bool:
 
 
 def _reduction(func: Any, args: tuple, kwargs: dict[str, Any], result: Tensor) -> Term | None:
-    """The record of a call that reduces rows to a scalar, such as a sum, mean or loss. None if it is not known."""
+    """A `Term` for a call that reduces rows to a scalar: a sum, mean, max, min or loss function.
+
+    None for other calls.
+    """
     name, first = name_of(func), _tensors([*args, *kwargs.values()])[0]
     if name in _REDUCTIONS:
         return Term(result.clone(), _REDUCTIONS[name], first.numel())

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_pipe.batch.microbatch import guess_rows
+from lightning_pipe.batch.splitting import guess_rows
 from lightning_pipe.cli import unbuilt
 from lightning_pipe.cli.cluster import Cluster
 from lightning_pipe.cli.config import Config, blamed_on, importing_from_here

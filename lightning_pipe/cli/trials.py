@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_pipe.batch.microbatch import Microbatch, Uncuttable, split_batch, weighed
 from lightning_pipe.batch.outputs import loss_of
+from lightning_pipe.batch.splitting import BatchPart, Uncuttable, split_batch, weighed
 from lightning_pipe.checkpoint import names
 from lightning_pipe.cli.comparison import Trained
 from lightning_pipe.cli.config import Config, blamed_on
@@ -238,7 +238,7 @@ class _OneDevice(SingleDeviceStrategy):
         self.losses.append(mean)
         return torch.tensor(mean, device=self.root_device, requires_grad=True)
 
-    def _cut(self, batch: Any) -> list[Microbatch]:
+    def _cut(self, batch: Any) -> list[BatchPart]:
         try:
             return split_batch(self.lightning_module, batch, self._recording.parts)
         except Uncuttable:

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_pipe.batch.microbatch import Microbatch, split_batch
 from lightning_pipe.batch.outputs import PerMicrobatch, merge_outputs
+from lightning_pipe.batch.splitting import BatchPart, split_batch
 
 Pair = namedtuple("Pair", "values total")
 TABLE = torch.arange(12.0)
@@ -38,7 +38,7 @@ CONSTANTS = {"counts": {("output", "batch_idx"), ("output", "dataloader_idx")}, 
 
 
 def merged(outputs, rows, weights=None, loss_reduction="mean"):
-    microbatches = [Microbatch(None, size, weight) for size, weight in zip(rows, weights or rows)]
+    microbatches = [BatchPart(None, size, weight) for size, weight in zip(rows, weights or rows)]
     return merge_outputs(outputs, microbatches, loss_reduction)
 
 

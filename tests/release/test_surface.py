@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from lightning_pipe.batch.microbatch import split_batch, weighed
+from lightning_pipe.batch.splitting import split_batch, weighed
 from tests.release.surface import parameters, surface
 
 # The defaults that have changed on purpose. Each has its upgrade step in CHANGELOG.md.

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_pipe.batch.microbatch import Microbatch, guess_rows
 from lightning_pipe.batch.outputs import loss_of
+from lightning_pipe.batch.splitting import BatchPart, guess_rows
 from lightning_pipe.compat.lightning import LightningModule
 from lightning_pipe.errors import PipeError
 from lightning_pipe.patching import replaced
@@ -61,7 +61,7 @@ class StepCall:
         function that does it is appended there.
         """
         pipeline, rows = self._pipeline, guess_rows(batch)
-        whole = Microbatch(batch, rows, rows)
+        whole = BatchPart(batch, rows, rows)
         step = partial(self._step, batch, gradients is not None and gradients.may_wait)
         # Prediction cannot log, and its replicas may have different numbers of batches.
         if pipeline.topology.replicas.size == 1 or self._module.trainer.predicting:
@@ -88,7 +88,7 @@ class StepCall:
         log = None if self._module.trainer.predicting else BatchLog(self._module, pipeline.topology, self._metrics)
         scales, held = cutter.scales(parts) if gradients is not None else [], list[Tensor | None]()
 
-        def step(part: Microbatch) -> _Ending:
+        def step(part: BatchPart) -> _Ending:
             with nullcontext() if log is None else log.recording(part, None):
                 ending = self._step(part.data, len(parts) > 1)
             if log is not None and cutter.sums_losses:
@@ -114,7 +114,7 @@ class StepCall:
         return _Ending(output, loss_of(output), may_wait)
 
     def _run(
-        self, step: Callable[[], _Ending], part: Microbatch, training: Training | None, seed: int, parts: int = 1
+        self, step: Callable[[], _Ending], part: BatchPart, training: Training | None, seed: int, parts: int = 1
     ) -> Any:
         pipeline = self._pipeline
         with pipeline.seeded(seed):

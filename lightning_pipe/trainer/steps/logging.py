@@ -14,7 +14,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_pipe.batch.formulas import Formula, JoinedBatch, Scalar, combine
-from lightning_pipe.batch.microbatch import Microbatch
+from lightning_pipe.batch.splitting import BatchPart
 from lightning_pipe.batch.terms import Reduction, Term, Terms
 from lightning_pipe.capture.deferred import Deferred
 from lightning_pipe.comm import Topology
@@ -85,7 +85,7 @@ class BatchLog:
         self._part = -1
 
     @contextmanager
-    def recording(self, part: Microbatch, terms: Terms | None) -> Iterator[None]:
+    def recording(self, part: BatchPart, terms: Terms | None) -> Iterator[None]:
         """A context that holds back the `self.log` calls of one call of the step.
 
         With `terms`, the record of the step's sums and means, a value is computed for all replicas' rows together, and
@@ -119,7 +119,7 @@ class BatchLog:
         return value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, Real)
 
     def _record(
-        self, given: Any, batch_size: Any, reduction: str, on_step: bool | None, part: Microbatch, terms: Terms | None
+        self, given: Any, batch_size: Any, reduction: str, on_step: bool | None, part: BatchPart, terms: Terms | None
     ) -> _Record:
         value, metric, term = given, None, None
         if isinstance(given, Metric):

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_pipe.batch.microbatch import Microbatch, Uncuttable, split_batch, weighed
 from lightning_pipe.batch.outputs import merge_outputs
+from lightning_pipe.batch.splitting import BatchPart, Uncuttable, split_batch, weighed
 from lightning_pipe.compat.lightning import LightningModule, is_param_in_hook_signature
 from lightning_pipe.runtime.pipeline import Pipeline
 from lightning_pipe.trainer.updates.training import BatchGradients
@@ -36,7 +36,7 @@ class Parts:
             return False
         return not is_param_in_hook_signature(getattr(module, hook), "dataloader_iter", True)
 
-    def cut(self, kind: tuple, batch: Any) -> list[Microbatch]:
+    def cut(self, kind: tuple, batch: Any) -> list[BatchPart]:
         try:
             parts = split_batch(self._module, batch, self._options.microbatch_count(self._pipeline.ranks))
         except Uncuttable as reason:
@@ -47,7 +47,7 @@ class Parts:
         parts = weighed(self._module, parts)
         return [each for each in parts if each.weight] or parts[:1] if self._module.trainer.training else parts
 
-    def scales(self, parts: Sequence[Microbatch]) -> list[float]:
+    def scales(self, parts: Sequence[BatchPart]) -> list[float]:
         """The factor for each part's gradients: its share of all replicas' rows, or 1 for a summed loss.
 
         Collective over the replicas.
@@ -58,7 +58,7 @@ class Parts:
         total = sum(self._pipeline.topology.replicas.all_gather_object(own, what="the batch's size"))
         return [each.weight and each.weight / total for each in parts]
 
-    def merged(self, kind: Hashable, outputs: Sequence[Any], parts: Sequence[Microbatch], indices: tuple) -> Any:
+    def merged(self, kind: Hashable, outputs: Sequence[Any], parts: Sequence[BatchPart], indices: tuple) -> Any:
         """Merge the outputs of a batch's parts.
 
         Integers are summed, unless they always equal the batch or loader index.

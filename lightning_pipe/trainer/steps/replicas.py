@@ -97,13 +97,13 @@ class ReplicaLoss:
         replica, scalars = self._topology.replicas.rank, [each.scalars for each in reports]
         correction = 1 / self._shares[replica]
         # A factor that differs between the replicas is the script's own weight.
-        tests = [each[slot] != scalars[0][slot] for slot in formula.factors for each in scalars[1:]]
+        tests = [each[index] != scalars[0][index] for index in formula.factors for each in scalars[1:]]
         if any(each.details[1] for each in reports) or any(each is True for each in tests):
             return loss * (correction / len(reports))
-        part = JoinedBatch(formula, scalars, self._shares).part(formula.term, replica) * correction
+        own = JoinedBatch(formula, scalars, self._shares).contribution(formula.term, replica) * correction
         if on_device := [each for each in tests if isinstance(each, Tensor)]:
-            return torch.where(torch.stack(on_device).any(), loss * (correction / len(reports)), part)
-        return part
+            return torch.where(torch.stack(on_device).any(), loss * (correction / len(reports)), own)
+        return own
 
     def read_fused_losses(self, terms: Sequence[Term]) -> None:
         """Mark each fused loss as a sum or a mean over rows, as its trial runs have shown.

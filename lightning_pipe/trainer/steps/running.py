@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_pipe.batch.microbatch import guess_rows
+from lightning_pipe.batch.splitting import guess_rows
 from lightning_pipe.compat.internals import unsaved_buffers
 from lightning_pipe.compat.lightning import LightningModule, TrainerFn, rank_zero_info, rank_zero_warn
 from lightning_pipe.optim.sizes import sizes_of

@@ -11,7 +11,7 @@ import torch
 from typing_extensions import override
 
 from lightning_pipe import limits
-from lightning_pipe.batch.microbatch import guess_rows
+from lightning_pipe.batch.splitting import guess_rows
 from lightning_pipe.comm import Topology
 from lightning_pipe.compat import lightning_internals as internals
 from lightning_pipe.compat.lightning import (

@@ -1,7 +1,7 @@
-"""Finds the rows of a batch.
+"""Finds how many rows a batch of nested containers has, and how to copy a range of them.
 
-A list may hold one item per row, or several fields that each hold all the rows. So each part of the batch reports
-every row count at which it can be read, and the batch is cut only if a single reading fits all of its parts.
+A list may hold one item per row, or several fields that each hold all the rows. So each field reports every row count
+that it could have, and the batch is split only if exactly one count fits all fields, in one way.
 """
 
 from collections.abc import Callable, Iterator, Sized
@@ -16,11 +16,8 @@ from lightning_pipe.compat.internals import ENCODINGS
 from lightning_pipe.tree import ARRAYS, SCALARS, fields_of, is_sequence, rebuild
 
 RowCutter = Callable[[int, int], Any]  # (first row, end row) -> a copy of those rows
+Cutters = dict[int, RowCutter | None]  # by row count; None where that count can be cut in two ways
 _SEARCH_DEPTH = 4
-
-
-Reading = RowCutter | None  # None where two readings fit the same row count
-Readings = dict[int, Reading] | None  # by row count; None for a value without rows, which fits any count
 
 
 @dataclass(frozen=True)
@@ -32,28 +29,31 @@ class Collation:
 
 
 def copy_of(value: Any) -> Any:
-    """A copy with its own arrays. Views share a version counter, so a write to one would break another's backward."""
+    """A copy of a batch with cloned arrays.
+
+    Views would not do: a write to one would break the backward pass of another.
+    """
     return map_arrays(lambda array: array.clone() if isinstance(array, Tensor) else array.copy(), value)
 
 
-def read_batch(batch: Any, collation: Collation) -> Readings:
-    """The ways to cut one loader's batch into rows, by row count.
+def row_cutters(batch: Any, collation: Collation) -> Cutters | None:
+    """For each row count that fits one loader's batch, a function `(start, stop)` that copies those rows of it.
 
-    None if it has no rows, and empty if no count fits.
+    None if nothing in the batch has rows, and empty if its fields agree on no count.
     """
     # By convention, a tuple is `(inputs, labels, ...)`. So is a list of arrays, unless it may be the loader's samples.
     is_fields = not isinstance(batch, list) or (
         any(isinstance(item, ARRAYS) and item.ndim for item in batch) and len(batch) > (collation.batch_size or 0)
     )
-    found = _read(batch, collation.stacks, may_be_rows=not is_fields)
+    found = _cutters(batch, collation.stacks, may_be_rows=not is_fields)
     if found and len(found) > 1 and collation.batch_size in found:
         return {collation.batch_size: found[collation.batch_size]}
     return found
 
 
-def _read(value: Any, stacked: bool, may_be_rows: bool = True) -> Readings:
+def _cutters(value: Any, stacked: bool, may_be_rows: bool = True) -> Cutters | None:
     if isinstance(value, ARRAYS):
-        return _read_array(value)
+        return _array_cutters(value)
     if is_sequence(value) and value and only_scalars(value):
         return {len(value): _as_rows(value)}
     if (fields := fields_of(value)) is None:
@@ -68,7 +68,7 @@ def _read(value: Any, stacked: bool, may_be_rows: bool = True) -> Readings:
     return found | {len(value): None if len(value) in found else _as_rows(value)}
 
 
-def _read_array(array: Any) -> Readings:
+def _array_cutters(array: Any) -> Cutters | None:
     if not array.ndim:
         return None
     if not isinstance(array, Tensor):
@@ -80,15 +80,15 @@ def _read_array(array: Any) -> Readings:
     return {array.shape[0]: lambda start, stop: array[start:stop].clone()}
 
 
-def _as_rows(items: Any) -> Reading:
+def _as_rows(items: Any) -> RowCutter:
     return lambda start, stop: copy_of(items[start:stop])
 
 
-def _as_fields(container: Any, fields: dict[Any, Any], stacked: bool) -> Readings:
-    children: dict[Any, dict[int, Reading]] = {}
+def _as_fields(container: Any, fields: dict[Any, Any], stacked: bool) -> Cutters | None:
+    children: dict[Any, Cutters] = {}
     counts: list[int] | None = None
     for key, child in fields.items():
-        if (found := _read(child, stacked)) is not None:
+        if (found := _cutters(child, stacked)) is not None:
             children[key] = found
             counts = list(found) if counts is None else [rows for rows in counts if rows in found]
             if not counts:
@@ -98,29 +98,29 @@ def _as_fields(container: Any, fields: dict[Any, Any], stacked: bool) -> Reading
     return {rows: _join(container, fields, {key: found[rows] for key, found in children.items()}) for rows in counts}
 
 
-def _join(container: Any, fields: dict[Any, Any], readings: dict[Any, Reading]) -> Reading:
-    cuts = {key: reading for key, reading in readings.items() if reading}
+def _join(container: Any, fields: dict[Any, Any], by_field: dict[Any, RowCutter | None]) -> RowCutter | None:
+    cuts = {key: cutter for key, cutter in by_field.items() if cutter}
 
     def cut(start: int, stop: int) -> Any:
-        parts = {key: cuts[key](start, stop) if key in cuts else copy_of(child) for key, child in fields.items()}
-        piece = rebuild(container, parts)
+        taken = {key: cuts[key](start, stop) if key in cuts else copy_of(child) for key, child in fields.items()}
+        part = rebuild(container, taken)
         # A Hugging Face BatchEncoding keeps one more per-row list beside its items, for `word_ids` and the like.
-        if encodings := getattr(piece, "__dict__", {}).get(ENCODINGS):
-            setattr(piece, ENCODINGS, encodings[start:stop])
-        return piece
+        if encodings := getattr(part, "__dict__", {}).get(ENCODINGS):
+            setattr(part, ENCODINGS, encodings[start:stop])
+        return part
 
-    return cut if len(cuts) == len(readings) else None
+    return cut if len(cuts) == len(by_field) else None
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
-    """What an object of unknown type holds."""
+    """An arbitrary object's attributes by name, from its `__dict__`, `__slots__` or namedtuple fields."""
     slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
     found = {name: getattr(value, name, None) for name in (*getattr(value, "_fields", ()), *slots)}
     return found | dict(getattr(value, "__dict__", {}))
 
 
 def _hides_rows(value: Any) -> bool:
-    """Whether an object of unknown type may hold rows, so that every microbatch cannot simply be given all of it."""
+    """Whether an object of unknown type in a batch may hold per-row data, so that the batch cannot safely be split."""
     if isinstance(value, (*SCALARS, type)):
         return False
     public = [child for name, child in attributes_of(value).items() if not name.startswith("_")]
@@ -135,34 +135,34 @@ def _holds_arrays(value: Any, depth: int = _SEARCH_DEPTH) -> bool:
     return any(_holds_arrays(child, depth - 1) for child in (fields_of(value) or attributes_of(value)).values())
 
 
-def _parts(value: Any, path: str, stacked: bool) -> Iterator[tuple[str, Any, dict[int, Reading]]]:
-    """Yield the batch's fields with their paths and possible row counts, to explain why the batch cannot be cut."""
+def _fields_with_cutters(value: Any, path: str, stacked: bool) -> Iterator[tuple[str, Any, Cutters]]:
+    """Yield each field of a batch with its path and possible row counts, to explain why the batch cannot be split."""
     for key, child in (fields_of(value) or {}).items():
-        found, where = _read(child, stacked), path_to(path, value, key)
+        found, where = _cutters(child, stacked), path_to(path, value, key)
         if found is None:
             continue
         if fields_of(child) and not (found and is_sequence(child) and alike(child)):
-            yield from _parts(child, where, stacked)
+            yield from _fields_with_cutters(child, where, stacked)
         else:
             yield where, child, found
 
 
 def explain_misfit(batch: Any, path: str, collation: Collation) -> str:
     """An error message that names the field of a batch whose size fits no common count of rows."""
-    parts = list(_parts(batch, path, collation.stacks)) or [(path, batch, {})]
-    for where, value, found in parts:
+    fields = list(_fields_with_cutters(batch, path, collation.stacks)) or [(path, batch, {})]
+    for where, value, found in fields:
         if not found:
             return f"{where} is a {type(value).__name__}, which cannot be cut along rows"
-    counts = [rows for _, _, found in parts for rows in found]
+    counts = [rows for _, _, found in fields for rows in found]
     rows = max(counts, key=counts.count)
-    other = next(where for where, _, found in parts if rows in found)
-    where, value, _ = next(part for part in parts if rows not in part[2])
+    other = next(where for where, _, found in fields if rows in found)
+    where, value, _ = next(field for field in fields if rows not in field[2])
     size = f"shape {tuple(value.shape)}" if isinstance(value, ARRAYS) else f"{len(value)} items"
     return f"{where} has {size}, but {other} has {rows} rows"
 
 
 def explain_ambiguity(batch: Any, path: str, collation: Collation) -> str:
-    """Names the list that can be read in two ways."""
-    parts = _parts(batch, path, collation.stacks)
-    ambiguous = (where for where, _, found in parts if len(found) > 1 or not all(found.values()))
+    """An error message that names the list in a batch whose items could be either rows or fields."""
+    fields = _fields_with_cutters(batch, path, collation.stacks)
+    ambiguous = (where for where, _, found in fields if len(found) > 1 or not all(found.values()))
     return f"the items of {next(ambiguous, path)} could be one per row, or could each hold all the rows"

@@ -11,7 +11,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_pipe.batch.microbatch import Uncuttable, split_batch, weighed
+from lightning_pipe.batch.splitting import Uncuttable, split_batch, weighed
 from lightning_pipe.errors import PipeConfigError
 
 Pair = namedtuple("Pair", "x y")

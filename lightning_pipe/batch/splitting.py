@@ -1,4 +1,4 @@
-"""Cuts a loader's batch into microbatches and weighs them."""
+"""Splits a batch by rows into parts, each of which gets its own call of the step, and gives each a weight."""
 
 import math
 import warnings
@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from lightning_pipe.batch.containers import path_to
-from lightning_pipe.batch.readings import (
+from lightning_pipe.batch.rows import (
     Collation,
     attributes_of,
     copy_of,
     explain_ambiguity,
     explain_misfit,
-    read_batch,
+    row_cutters,
 )
 from lightning_pipe.compat.lightning_internals import running_loaders, takes_loaders_in_turn
 from lightning_pipe.errors import PipeConfigError
@@ -30,45 +30,48 @@ _MOST_FIELDS = 64  # a longer list has an item for each row
 
 
 class Uncuttable(Exception):
-    """The batch has no rows that all its fields share, or can be read in two ways."""
+    """Raised if a batch cannot be split by rows: its fields differ in row count, or a list could be rows or fields."""
 
 
 @dataclass(frozen=True)
-class Microbatch:
-    """A part of a batch, for which the step is called."""
+class BatchPart:
+    """Some rows of a batch that get their own call of the step, with their count and their weight in the loss."""
 
     data: Any
     rows: int
-    weight: float  # its share of the batch's loss, relative to the other microbatches
+    weight: float  # its share of the batch's loss, relative to the other parts
 
 
-class _Source(NamedTuple):
-    """The part of a batch that one loader gave."""
+class _LoaderBatch(NamedTuple):
+    """What one loader gave to a batch: all of it, or under a `CombinedLoader` one field such as `batch["a"]`."""
 
     path: str
     batch: Any
     collation: Collation
 
 
-def split_batch(module: Any, batch: Any, count: int) -> list[Microbatch]:
-    """Up to `count` microbatches of contiguous rows, which share no tensor with `batch` or with each other."""
+def split_batch(module: Any, batch: Any, count: int) -> list[BatchPart]:
+    """Split a batch into up to `count` parts, by the module's `split_batch` method or else into runs of rows.
+
+    The parts are copies, which share no tensor with `batch` or with each other.
+    """
     if count < 1:
         raise PipeConfigError(f"A batch needs at least 1 microbatch, got {count}.")
     if count == 1:
-        pieces, rows = _whole(batch)
+        parts, rows = _whole(batch)
     elif callable(getattr(module, "split_batch", None)):
-        pieces, rows = _split_by_hook(module, batch, count)
+        parts, rows = _split_by_hook(module, batch, count)
     else:
-        pieces, rows = _split_by_rows(batch, _collations(module), count)
-    return [Microbatch(piece, size, float(size) if any(rows) else 1.0) for piece, size in zip(pieces, rows)]
+        parts, rows = _split_by_rows(batch, _collations(module), count)
+    return [BatchPart(data, size, float(size) if any(rows) else 1.0) for data, size in zip(parts, rows)]
 
 
-def weighed(module: Any, microbatches: list[Microbatch]) -> list[Microbatch]:
-    """The microbatches, with the weights that the module's `microbatch_weight` gives if it has that method."""
+def weighed(module: Any, parts: list[BatchPart]) -> list[BatchPart]:
+    """The parts, each with the loss weight that the module's `microbatch_weight` method gives it, if there is one."""
     if not callable(getattr(module, "microbatch_weight", None)):
-        return microbatches
-    weights = _checked_weights([module.microbatch_weight(each.data) for each in microbatches])
-    return [replace(each, weight=weight) for each, weight in zip(microbatches, weights)]
+        return parts
+    weights = _checked_weights([module.microbatch_weight(each.data) for each in parts])
+    return [replace(each, weight=weight) for each, weight in zip(parts, weights)]
 
 
 def _whole(batch: Any) -> tuple[list[Any], list[int]]:
@@ -79,13 +82,13 @@ def guess_rows(batch: Any) -> int:
     """The likely size of the batch dimension. It runs for every batch, so it looks at few items of a long list."""
     if is_sequence(batch) and len(batch) > _MOST_FIELDS:
         return len(batch)
-    if found := read_batch(batch, Collation()):
+    if found := row_cutters(batch, Collation()):
         return next(iter(found))
     return next((leaf.size(0) for leaf in leaves(batch) if isinstance(leaf, Tensor) and leaf.ndim), 1)
 
 
 def _collations(module: Any) -> Any:
-    """What is known of how the running loader collates its batches, or a collection of that for combined loaders."""
+    """The batch size and kind of collate function of the Trainer's current loader, or a dict for combined loaders."""
     if (combined := running_loaders(module)) is None:
         return Collation()
     if not takes_loaders_in_turn(combined):
@@ -105,32 +108,32 @@ def _map_loaders(loaders: Any) -> Any:
     return _collation(loaders)
 
 
-def _mirrors(batch: Any, collations: Any) -> bool:
-    """Whether the batch comes from combined loaders, with one field for each."""
+def _is_combined(batch: Any, collations: Any) -> bool:
+    """Whether the batch comes from a `CombinedLoader`, and so has one field for each loader."""
     return isinstance(collations, dict) and collations.keys() == (fields_of(batch) or {}).keys()
 
 
-def _sources(batch: Any, collations: Any, path: str) -> Iterator[_Source]:
-    if _mirrors(batch, collations):
+def _loader_batches(batch: Any, collations: Any, path: str) -> Iterator[_LoaderBatch]:
+    if _is_combined(batch, collations):
         for key, child in (fields_of(batch) or {}).items():
-            yield from _sources(child, collations[key], path_to(path, batch, key))
+            yield from _loader_batches(child, collations[key], path_to(path, batch, key))
     else:
-        yield _Source(path, batch, collations if isinstance(collations, Collation) else Collation())
+        yield _LoaderBatch(path, batch, collations if isinstance(collations, Collation) else Collation())
 
 
-def _assemble(batch: Any, collations: Any, pieces: Iterator[Any]) -> Any:
-    """Rebuild the batch of combined loaders from one piece for each loader."""
-    if not _mirrors(batch, collations):
-        return next(pieces)
+def _assemble(batch: Any, collations: Any, parts: Iterator[Any]) -> Any:
+    """Build one part of a `CombinedLoader`'s batch: the batch's containers, filled with each loader's rows."""
+    if not _is_combined(batch, collations):
+        return next(parts)
     fields = fields_of(batch) or {}
-    return rebuild(batch, {key: _assemble(child, collations[key], pieces) for key, child in fields.items()})
+    return rebuild(batch, {key: _assemble(child, collations[key], parts) for key, child in fields.items()})
 
 
 def _split_by_rows(batch: Any, collations: Any, count: int) -> tuple[list[Any], list[int]]:
-    sources = list(_sources(batch, collations, "batch"))
+    sources = list(_loader_batches(batch, collations, "batch"))
     cuts = {}
     for source in sources:
-        found = read_batch(source.batch, source.collation)
+        found = row_cutters(source.batch, source.collation)
         if found is None:
             continue
         if not found:
@@ -139,58 +142,61 @@ def _split_by_rows(batch: Any, collations: Any, count: int) -> tuple[list[Any], 
         if others or cut is None:
             raise Uncuttable(explain_ambiguity(source.batch, source.path, source.collation))
         cuts[source.path] = rows, cut
-    # One weight per microbatch is right for every loader only if each gives it the same fraction of its rows.
+    # One weight per part is right for every loader only if each gives it the same fraction of its rows.
     totals = [rows for rows, _ in cuts.values()]
-    units = math.gcd(*totals)
-    if not units:
+    groups = math.gcd(*totals)  # the most equal groups of rows that every loader's batch has
+    if not groups:
         return _whole(batch)
-    if units < min(count, *totals):
+    if groups < min(count, *totals):
         warnings.warn(
             f"Some batches are cut into fewer than {count} parts, because their loaders' row counts do not divide into "
             f"so many equal shares. Choose batch sizes that are multiples of {count}, and drop a short last batch.",
             stacklevel=1,
         )
-    count = min(count, units)
-    sizes = [units // count + (index < units % count) for index in range(count)]
+    count = min(count, groups)
+    sizes = [groups // count + (index < groups % count) for index in range(count)]
 
-    def take(source: _Source, start: int, stop: int) -> Any:
+    def take(source: _LoaderBatch, start: int, stop: int) -> Any:
         if source.path not in cuts:
             return copy_of(source.batch)
         rows, cut = cuts[source.path]
-        return cut(start * rows // units, stop * rows // units)
+        return cut(start * rows // groups, stop * rows // groups)
 
     spans = [(stop - size, stop) for size, stop in zip(sizes, accumulate(sizes))]
-    pieces = [_assemble(batch, collations, (take(source, *span) for source in sources)) for span in spans]
-    return pieces, [size * totals[0] // units for size in sizes]
+    parts = [_assemble(batch, collations, (take(source, *span) for source in sources)) for span in spans]
+    return parts, [size * totals[0] // groups for size in sizes]
 
 
 def _split_by_hook(module: Any, batch: Any, count: int) -> tuple[list[Any], list[int]]:
     returned = module.split_batch(batch, count)
-    pieces = list(returned) if is_sequence(returned) or isinstance(returned, Iterator) else None
-    if pieces is None or not 1 <= len(pieces) <= count:
-        got = f"a {type(returned).__name__}" if pieces is None else f"{len(pieces)} of them"
+    parts = list(returned) if is_sequence(returned) or isinstance(returned, Iterator) else None
+    if parts is None or not 1 <= len(parts) <= count:
+        got = f"a {type(returned).__name__}" if parts is None else f"{len(parts)} of them"
         raise PipeConfigError(f"`split_batch(batch, {count})` must return a list of 1 to {count} batches, got {got}.")
-    # Of the sizes that the hook divided, the smallest counts rows; larger ones count tokens, nodes or boxes.
-    divided = _divided_sizes(batch, pieces, _SEARCH_DEPTH) if len(pieces) > 1 else ()
-    rows = min(divided, key=sum, default=None) or [guess_rows(piece) for piece in pieces]
-    return [copy_of(piece) for piece in pieces], rows
+    # Of the sizes that the hook has split, the smallest counts rows; larger ones count tokens, nodes or boxes.
+    split = _split_sizes(batch, parts, _SEARCH_DEPTH) if len(parts) > 1 else ()
+    rows = min(split, key=sum, default=None) or [guess_rows(part) for part in parts]
+    return [copy_of(part) for part in parts], rows
 
 
-def _divided_sizes(whole: Any, pieces: Sequence[Any], depth: int) -> Iterator[list[int]]:
-    """Yield the microbatches' sizes along each dimension or list that was split, where they add up to the batch's."""
+def _split_sizes(whole: Any, parts: Sequence[Any], depth: int) -> Iterator[list[int]]:
+    """Yield candidates for the parts' row counts after the module's own `split_batch`, which does not report them.
+
+    Each is the parts' sizes in a dimension or list in which they add up to the size in `whole`.
+    """
     if isinstance(whole, (*SCALARS, type)) or not depth or getattr(whole, "is_nested", False):
         return
     if isinstance(whole, ARRAYS):
-        if all(isinstance(piece, ARRAYS) and piece.ndim == whole.ndim for piece in pieces):
-            columns = zip(whole.shape, zip(*(piece.shape for piece in pieces)))
+        if all(isinstance(part, ARRAYS) and part.ndim == whole.ndim for part in parts):
+            columns = zip(whole.shape, zip(*(part.shape for part in parts)))
             yield from (list(sizes) for total, sizes in columns if 0 < total == sum(sizes))
-    elif is_sequence(whole) and all(map(is_sequence, pieces)) and 0 < len(whole) == sum(map(len, pieces)):
-        yield [len(piece) for piece in pieces]
+    elif is_sequence(whole) and all(map(is_sequence, parts)) and 0 < len(whole) == sum(map(len, parts)):
+        yield [len(part) for part in parts]
     else:
-        fields, *parts = (fields_of(value) or attributes_of(value) for value in (whole, *pieces))
+        fields, *of_parts = (fields_of(value) or attributes_of(value) for value in (whole, *parts))
         for key, child in fields.items():
-            if all(key in part for part in parts):
-                yield from _divided_sizes(child, [part[key] for part in parts], depth - 1)
+            if all(key in each for each in of_parts):
+                yield from _split_sizes(child, [each[key] for each in of_parts], depth - 1)
 
 
 def _checked_weights(weights: list[Any]) -> list[float]:
