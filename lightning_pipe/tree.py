@@ -78,20 +78,35 @@ def leaves(value: Any) -> Iterator[Any]:
 _LONG = 10_000  # a longer container is data
 
 
+def breadth_first(
+    roots: Iterable[Any], children: Callable[[Path, Any], Iterable[tuple[Any, Any]]]
+) -> Iterator[tuple[Path, Any]]:
+    """Each object that the roots lead to, once and the nearest first, with its path from a root.
+
+    `children(path, item)` gives the keys and values to follow from an object. They may form cycles.
+    """
+    found: list[tuple[Path, Any]] = [((), root) for root in {id(each): each for each in roots}.values()]
+    seen = {id(root) for _, root in found}
+    for path, item in found:
+        yield path, item
+        for key, child in children(path, item):
+            if id(child) not in seen:
+                seen.add(id(child))
+                found.append(((*path, key), child))
+
+
 def reachable(roots: Iterable[Any], depth: int, is_leaf: Callable[[Any], bool]) -> Iterator[Any]:
     """Each object that is at most `depth` items or attributes away from a root, once, and the nearest first."""
-    level, seen = list(roots), set()
-    for distance in range(depth + 1):
-        items, level = level, []
-        for item in items:
-            if id(item) in seen:
-                continue
-            seen.add(id(item))
-            yield item
-            if distance < depth and not is_leaf(item):
-                members = item if isinstance(item, (dict, list, tuple, set, deque)) else getattr(item, "__dict__", ())
-                if len(members) <= _LONG:
-                    level += members.values() if isinstance(members, Mapping) else members
+
+    def children(path: Path, item: Any) -> Iterable[tuple[Any, Any]]:
+        if len(path) == depth or is_leaf(item):
+            return ()
+        members = item if isinstance(item, (dict, list, tuple, set, deque)) else getattr(item, "__dict__", ())
+        if len(members) > _LONG:
+            return ()
+        return list(members.items() if isinstance(members, Mapping) else enumerate(members))
+
+    return (item for _, item in breadth_first(roots, children))
 
 
 # For calls. Mappings of other classes than these may compute their items, so they count as objects.

@@ -1,1 +1,1 @@
-"""Lightning's hooks, made aware of stages. It holds no algorithms."""
+"""Connects Lightning's Trainer to the pipeline: the strategy's hooks for setup, data, steps, updates and saving."""

@@ -97,7 +97,7 @@ class TrainerAdapter(RanksStrategy):
             checks.refuse_cuda_graphs(module)
         if trainer.world_size == 1 < topology.world.size:  # Lightning would have all processes write one file
             trainer.profiler.setup(stage=trainer.state.fn, local_rank=self.local_rank)  # type: ignore[attr-defined]
-        self.checkpoints.before_split()
+        self.checkpoints.loader.before_split()
         close_stores(store_of(topology), (*module.parameters(), *module.buffers()))
         with converting_divided(module):
             self.precision_plugin.convert_module(module)
@@ -231,12 +231,12 @@ class TrainerAdapter(RanksStrategy):
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         with self._closed():
-            self.checkpoints.load_weights(checkpoint, strict)
+            self.checkpoints.loader.load_weights(checkpoint, strict)
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         with self._closed():
-            self.checkpoints.load_training_state(checkpoint)
+            self.checkpoints.loader.load_training_state(checkpoint)
 
     @override
     def tensor_init_context(self, empty_init: bool | None = None) -> Any:

@@ -1,4 +1,4 @@
-"""Checks the arguments of `PipeStrategy`, and sorts them by the part that uses them."""
+"""Checks the arguments of `PipeStrategy`, and groups them into option objects for the rest of the package."""
 
 from collections.abc import Callable, Mapping
 from datetime import timedelta

@@ -1,4 +1,4 @@
-"""What the pipeline cannot do is refused before training, on every rank."""
+"""Checks that refuse unsupported accelerators, optimizers and launch modes before training, on every rank."""
 
 import sys
 from collections.abc import Callable

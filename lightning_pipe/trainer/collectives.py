@@ -1,7 +1,7 @@
-"""The collectives that Lightning and modules ask the strategy for. Values are combined over the replicas.
+"""Implements `strategy.reduce` and `self.all_gather`, which combine a tensor over the replicas.
 
-The hosts meet first. A call that only some ranks make would otherwise pair up with a reduction of gradients, or wait on
-a device, where nobody sees it.
+Each begins with a barrier on the host, so a call that only some ranks make is reported. Otherwise it would be matched
+with a reduction of gradients, or hang on the GPU.
 """
 
 from typing import Any

@@ -1,4 +1,4 @@
-"""The module's device mesh, as under ModelParallelStrategy, and the weights that live on it."""
+"""Support for DTensor weights under tensor parallelism: `module.device_mesh`, optimizers and `module.to`."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,12 +17,15 @@ from lightning_pipe.weights.tensor.layers import substituted
 
 
 def expose_mesh(module: LightningModule, topology: Topology) -> None:
-    """Set `module.device_mesh` to the data and tensor parallel mesh of the ranks that hold the same stages."""
+    """Set `module.device_mesh`, as `ModelParallelStrategy` does, to the replicas and tensor ranks of this stage."""
     internals.set_device_mesh(module, topology.mesh["data_parallel", "tensor_parallel"])
 
 
 def follow_replaced_weights(optimizers: Iterable[Optimizer]) -> None:
-    """An optimizer that was built before the module was divided, as LightningCLI builds it, gets the new weights."""
+    """Point optimizers at the new parameters that replaced theirs when weights were divided among tensor ranks.
+
+    It is for optimizers that were built before that, as LightningCLI builds them.
+    """
     for optimizer in optimizers:
         for group in optimizer.param_groups:
             if any(successor(each) is not each and optimizer.state.get(each) for each in group["params"]):
@@ -35,7 +38,10 @@ def follow_replaced_weights(optimizers: Iterable[Optimizer]) -> None:
 
 @contextmanager
 def leave_dtensors_in_place(module: nn.Module | None) -> Iterator[None]:
-    """A context that hides DTensors from `module.to`, whose swap fails if a graph or a compiler refers to one."""
+    """A context that hides a module's DTensors from `module.to`.
+
+    That swaps each tensor in place, which fails if an autograd graph or compiled code still refers to it.
+    """
     with ExitStack() as stack:
         for slots in (each for part in (module.modules() if module is not None else ()) for each in tensor_slots(part)):
             if hidden := {key: None for key, tensor in slots.items() if isinstance(tensor, DTensor)}:

@@ -1,4 +1,4 @@
-"""The part of the strategy that concerns processes: launching them, their groups, and collectives."""
+"""The base class of the strategy that launches processes, builds their groups and offers Lightning's collectives."""
 
 import operator
 from collections.abc import Callable
@@ -23,6 +23,7 @@ from lightning_pipe.options import Options
 from lightning_pipe.patching import replaced
 from lightning_pipe.trainer import checks
 from lightning_pipe.trainer.collectives import gather_over, reduce_over
+from lightning_pipe.trainer.lifecycle.launch import check_task_count
 from lightning_pipe.trainer.lifecycle.supervision import Supervisor
 from lightning_pipe.trainer.lifecycle.world import as_ddp, let_samplers_take
 from lightning_pipe.trainer.steps.logging import ALREADY_REDUCED
@@ -47,7 +48,7 @@ class RanksStrategy(internals.BaseStrategy):
 
     @property
     def _is_alone(self) -> bool:
-        """Whether this rank is in code that the others will never reach, and so must not wait for them."""
+        """Whether this rank must skip collectives because the others will never join, as in a save after a failure."""
         return False
 
     @property
@@ -58,7 +59,10 @@ class RanksStrategy(internals.BaseStrategy):
 
     @property
     def topology(self) -> Topology:
-        """The groups of ranks, from the start of the first run."""
+        """The process groups of the pipeline, the replicas and the tensor ranks.
+
+        Raises before the Trainer's first run.
+        """
         if self._topology is None:
             raise PipeError("The strategy has no process groups until the Trainer starts a run.")
         return self._topology
@@ -76,7 +80,7 @@ class RanksStrategy(internals.BaseStrategy):
     @property
     @override
     def world_size(self) -> int:
-        """The number of replicas."""
+        """The number of replicas, not of processes, so that a script sees the job as DDP with one rank per replica."""
         if self._topology is None:
             return self._options.sizes(self._processes)[1]
         ranks = script_ranks(self._topology)
@@ -86,7 +90,10 @@ class RanksStrategy(internals.BaseStrategy):
     @property
     @override
     def global_rank(self) -> int:
-        """The rank that the script sees: the replica's number on its first process, and higher ones on the others."""
+        """The rank that the script sees: on a replica's first process, the replica's number.
+
+        Its other processes get numbers beyond `world_size`, such that `rank % world_size` is still the replica.
+        """
         if self._topology is None:
             return script_rank(super().global_rank, self.world_size, self._options.tensor.size)
         return script_ranks(self._topology).rank
@@ -100,7 +107,10 @@ class RanksStrategy(internals.BaseStrategy):
 
     @property
     def _participants(self) -> Group:
-        """The ranks that run the script's current code."""
+        """The group for a barrier or broadcast that the script calls: all ranks, as a rule.
+
+        In code that one rank runs for its whole replica, such as a loader, it is one rank of each replica.
+        """
         return self.topology.replicas if self._is_delegate else self.topology.world
 
     @property
@@ -124,7 +134,7 @@ class RanksStrategy(internals.BaseStrategy):
         assert self.cluster_environment is not None
         checks.check_accelerator(self.accelerator)
         per_node = len(self.parallel_devices or ())
-        self.supervisor.check_job(self.cluster_environment, per_node, self.num_nodes)
+        check_task_count(self.cluster_environment, per_node, self.num_nodes)
         if self.global_rank >= self.world_size:
             let_samplers_take(self.global_rank, self.world_size)
         if isinstance(self.cluster_environment, every(LightningEnvironment)) and per_node * self.num_nodes == 1:
@@ -137,7 +147,10 @@ class RanksStrategy(internals.BaseStrategy):
         return launcher
 
     def _launch(self, launch: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-        """Run the launcher, and clean up when it returns. `teardown` is too early, since hooks still follow it."""
+        """Run a Trainer's method such as `fit` through the launcher, and undo the run's patches when it returns.
+
+        The strategy's `teardown` would be too early for that, since the script's hooks still follow it.
+        """
         with ExitStack() as stack, replaced(self, "_until_return", stack):
             return launch(*args, **kwargs)
 
@@ -160,7 +173,7 @@ class RanksStrategy(internals.BaseStrategy):
 
     @override
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        """Combine a value over the replicas. The stages of one pipeline all have the same."""
+        """Reduce a tensor over the replicas only, since the ranks within a replica all have the same value."""
         if not isinstance(tensor, Tensor) or self._topology is None or group is ALREADY_REDUCED:
             return tensor
         if group is None or group is dist.group.WORLD:
@@ -175,7 +188,7 @@ class RanksStrategy(internals.BaseStrategy):
 
     @override
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        """Stack a value of each replica."""
+        """Gather one tensor from each replica, stacked along a new first dimension."""
         if self._topology is not None and (group is None or group is dist.group.WORLD):
             needs_data = self.topology.replicas.size > 1 and not (sync_grads and tensor.requires_grad)
             return (partial(self._collective, gather_over) if needs_data else gather_over)(

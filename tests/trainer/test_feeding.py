@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 from lightning_pipe import PipeStrategy
 from lightning_pipe.compat.python import catch_warnings
 from lightning_pipe.trainer.data.feeding import share_loader
-from lightning_pipe.trainer.data.shares import deal, dealt_length
+from lightning_pipe.trainer.data.sharding import round_robin, round_robin_length
 from tests.comm.helpers import opened
 from tests.trainer.harness import quiet_trainer
 
@@ -144,8 +144,8 @@ def test_dealing_pads_like_the_distributed_sampler(replicas):
     for length in range(1, 12):
         for rank in range(replicas):
             expected = list(DistributedSampler(range(length), replicas, rank, shuffle=False))
-            assert list(deal(iter(range(length)), replicas, rank, pad=True)) == expected
-            assert dealt_length(length, replicas, rank, pad=True) == len(expected)
+            assert list(round_robin(iter(range(length)), replicas, rank, pad=True)) == expected
+            assert round_robin_length(length, replicas, rank, pad=True) == len(expected)
 
 
 BAD = {

@@ -1,1 +1,1 @@
-"""Loaders: who reads, and how batches and the loader's state reach the other ranks."""
+"""Data loading: one rank of each replica reads the loader, and sends its batches and state to the other ranks."""

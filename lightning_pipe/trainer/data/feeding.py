@@ -15,7 +15,7 @@ from lightning_pipe.comm.script_ranks import as_replica, from_first_rank
 from lightning_pipe.comm.together import together
 from lightning_pipe.compat.lightning import pl_worker_init_function, rank_zero_warn, sized_len
 from lightning_pipe.errors import PipeConfigError
-from lightning_pipe.trainer.data import shares as data_shares
+from lightning_pipe.trainer.data import sharding
 from lightning_pipe.trainer.data import state as data_state
 
 T = TypeVar("T")
@@ -28,8 +28,8 @@ def share_loader(
 ) -> object:
     """Wrap a loader so that one rank of each replica reads it, and broadcasts the batches to the others.
 
-    All ranks must call this, and iterate the result, together. Each broadcast runs within the context `exchanging()`,
-    which the reading rank enters after it has read.
+    All ranks must call this, and iterate the result, together. `exchanging()` is a context to enter around each batch's
+    communication, but not around the reading itself.
     """
     if isinstance(loader, SharedLoader):  # a CombinedLoader keeps what an earlier run put into it
         loader = loader.__wrapped__
@@ -44,7 +44,7 @@ def share_loader(
 
 
 class SharedLoader:
-    """A proxy for a loader, which only the replica's reader iterates. Its attributes are the loader's."""
+    """A proxy for a DataLoader: iterating it reads a batch on one rank of the replica and broadcasts it to the rest."""
 
     __wrapped__: Any
     _feed: "_Feed"
@@ -73,16 +73,19 @@ class SharedLoader:
 
 
 class SharedStatefulLoader(SharedLoader):
-    """A shared loader that has `state_dict`. Lightning saves only rank 0's, so that gathers every replica's."""
+    """A `SharedLoader` for a loader with a resumable position, such as torchdata's `StatefulDataLoader`.
+
+    Its `state_dict` gathers the states of all replicas, since Lightning saves only what rank 0 returns.
+    """
 
     def state_dict(self) -> dict[str, Any]:
         if self._feed.topology.closed:  # a callback tries to save after a failure, which the strategy declines
             return {}
-        found = self._feed.agree(self.__wrapped__.state_dict, list)
+        found = self._feed.on_all_readers(self.__wrapped__.state_dict, list)
         return found[0] if len(found) == 1 else {REPLICA_STATES: found}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        states = state[REPLICA_STATES] if isinstance(state, dict) and REPLICA_STATES in state else [state]
+        states = state[REPLICA_STATES] if is_per_replica(state) else [state]
         replicas = self._feed.topology.replicas
         if len(states) != replicas.size:
             rank_zero_warn(
@@ -94,7 +97,11 @@ class SharedStatefulLoader(SharedLoader):
         def load() -> None:
             self.__wrapped__.load_state_dict(states[replicas.rank % len(states)])
 
-        self._feed.agree(load, list, across_replicas=False)
+        self._feed.on_all_readers(load, list, across_replicas=False)
+
+
+def is_per_replica(state: Any) -> bool:
+    return isinstance(state, dict) and REPLICA_STATES in state
 
 
 def from_reader(value: Any, topology: Topology) -> Any:
@@ -135,20 +142,23 @@ class _Feed:
         self.loader, self.topology, self.predicting, self.exchanging = loader, topology, predicting, exchanging
         self.reads = topology.pipeline.rank == topology.tensor.rank == 0
         self.length: int | None = None
-        self.deals = False
+        self.is_round_robin = False
         self.opened: Iterator[Any] | None = None  # an epoch that was begun to look at its first batch
         self._watch = data_state.Watch(loader)
         self._is_alone = topology.replicas.size == topology.world.size
 
-    def use(self, action: Callable[[], Any]) -> Any:
-        """Run an action on the loader, on the rank that reads it, and record its side effects for `hand_on` to send."""
+    def watched(self, action: Callable[[], Any]) -> Any:
+        """Run `action`, such as fetching a batch, and record its changes to the loader, to send to the other ranks."""
         if self._is_alone:
             return action()
         with self._watch.watching(), as_replica(self.topology):
             return action()
 
-    def hand_on(self, value: Any) -> Any:
-        """Broadcast a value from the rank that reads the loader, with its changes to the loader and generators."""
+    def broadcast(self, value: Any) -> Any:
+        """Send a value from the rank that reads the loader to the rest of its replica.
+
+        The side effects of reading go with it: changed attributes of the loader, and the random generators' states.
+        """
         if self._is_alone:
             return value
         device = self.topology.device
@@ -162,66 +172,67 @@ class _Feed:
         randomness.set_host_state(effects.host_state)
         return value
 
-    def agree(self, action: Callable[[], Any], judge: Callable[[list[Any]], T], *, across_replicas: bool = True) -> T:
-        """Run `action` on each replica's reading rank, and give all ranks `judge` of the results, or raise on all."""
-        return self.share(lambda: self.among_readers(action, judge, across_replicas))
+    def on_all_readers(
+        self, action: Callable[[], Any], combine: Callable[[list[Any]], T], *, across_replicas: bool = True
+    ) -> T:
+        """Run `action` on the rank of each replica that reads the loader, and return `combine(results)` on all ranks.
 
-    def among_readers(self, action: Callable[[], Any], judge: Callable[[list[Any]], T], across_replicas: bool) -> T:
+        If it fails anywhere, all ranks raise.
+        """
+        return self.on_reader(lambda: self.among_readers(action, combine, across_replicas))
+
+    def among_readers(self, action: Callable[[], Any], combine: Callable[[list[Any]], T], across_replicas: bool) -> T:
         if across_replicas and self.topology.replicas.size > 1:
-            return self.topology.replicas.together(partial(self.use, action), judge, what="the replicas' loaders")
-        return judge([self.use(action)])
+            return self.topology.replicas.together(partial(self.watched, action), combine, what="the replicas' loaders")
+        return combine([self.watched(action)])
 
-    def share(self, action: Callable[[], T]) -> T:
-        """Run `action` on the reader, and give its result or its error to the ranks that it reads for."""
-        return together(action if self.reads else lambda: None, self.hand_on)
+    def on_reader(self, action: Callable[[], T]) -> T:
+        """Run `action` only on the rank that reads the loader, and give its result or error to the whole replica."""
+        return together(action if self.reads else lambda: None, self.broadcast)
 
     def prepare(self, shard_iterables: bool) -> None:
-        self.agree(partial(data_shares.sampler_shard, self.loader), data_shares.check_sampler_shards)
+        self.on_all_readers(partial(sharding.sampler_shard, self.loader), sharding.check_sampler_shards)
         if shard_iterables and self.topology.replicas.size > 1:
-            is_stream, are_alike = self.agree(self._peek, lambda prints: (prints[0] is not None, len(set(prints)) == 1))
-            self.deals = is_stream and are_alike
+            is_stream, are_alike = self.on_all_readers(
+                self._peek, lambda prints: (prints[0] is not None, len(set(prints)) == 1)
+            )
+            self.is_round_robin = is_stream and are_alike
             if is_stream and not are_alike:
                 rank_zero_warn(
                     "The replicas' iterable data begins with different batches, so it is taken to be sharded already. "
                     "If it only shuffles, every replica reads all of it: then seed it, or shard it by replica."
                 )
-        self._measure(lambda: None)
+        self._update_length(lambda: None)
 
     def _peek(self) -> bytes | None:
-        if not data_shares.is_stream(self.loader):
+        if not sharding.is_stream(self.loader):
             return None
         batches = _start_workers(self.loader)
         first = list(islice(batches, 1))
         self.opened = chain(first, batches)  # kept, because a stream may not start over
-        return data_shares.fingerprint(first)
+        return sharding.fingerprint(first)
 
-    def _measure(self, first: Callable[[], None]) -> None:
-        """Run `first` on the reading rank, and then share the loader's length, which may change between epochs."""
+    def _update_length(self, first: Callable[[], None]) -> None:
+        """Tell all ranks the loader's length, which may change between epochs. The reading rank runs `first` before."""
         replicas = self.topology.replicas
 
         def length() -> int | None:
             first()
             found = sized_len(self.loader)
-            if found is None or not self.deals:
+            if found is None or not self.is_round_robin:
                 return found
-            return data_shares.dealt_length(found, replicas.size, replicas.rank, pad=not self.predicting)
+            return sharding.round_robin_length(found, replicas.size, replicas.rank, pad=not self.predicting)
 
-        self.length = self.agree(length, data_shares.common_length, across_replicas=not self.predicting)
+        self.length = self.on_all_readers(length, sharding.common_length, across_replicas=not self.predicting)
 
     def start(self) -> Iterator[Any]:
         epoch = _Epoch(self)
-        self._measure(epoch.open)
+        self._update_length(epoch.open)
         return epoch
 
 
-class _Message(NamedTuple):
-    """A batch on its way from the reader to the other ranks."""
-
-    batch: Pinned  # or its copy to the device would make the host wait
-
-
 class _Epoch:
-    """One pass over a shared loader."""
+    """The iterator for one epoch of a `SharedLoader`. It raises if some replicas run out of batches before others."""
 
     def __init__(self, feed: _Feed) -> None:
         self._feed, self._topology = feed, feed.topology
@@ -232,8 +243,8 @@ class _Epoch:
     def open(self) -> None:
         feed, replicas = self._feed, self._topology.replicas
         self._batches, feed.opened = feed.opened or _start_workers(feed.loader), None
-        if feed.deals:
-            self._batches = data_shares.deal(self._batches, replicas.size, replicas.rank, pad=not feed.predicting)
+        if feed.is_round_robin:
+            self._batches = sharding.round_robin(self._batches, replicas.size, replicas.rank, pad=not feed.predicting)
 
     def __iter__(self) -> "_Epoch":
         return self
@@ -244,14 +255,14 @@ class _Epoch:
         with ExitStack() as stack:
             if not self._feed.reads:
                 stack.enter_context(self._feed.exchanging())
-            message = self._feed.share(partial(self._read, stack))
+            message = self._feed.on_reader(partial(self._read, stack))
         if message is None:
             self._ended = True
             raise StopIteration
         self._count += 1
-        return message.batch.value
+        return message.value
 
-    def _read(self, stack: ExitStack) -> _Message | None:
+    def _read(self, stack: ExitStack) -> Pinned | None:
         feed = self._feed
         taken: list[Any] = []
 
@@ -264,7 +275,7 @@ class _Epoch:
 
         if not feed.among_readers(take, self._all_have_more, not feed.predicting):
             return None
-        return _Message(Pinned(taken[0]))
+        return Pinned(taken[0])  # or its copy to the device would make the host wait
 
     def _all_have_more(self, have_more: list[bool]) -> bool:
         if any(have_more) and (dry := [replica for replica, has in enumerate(have_more) if not has]):

@@ -1,4 +1,7 @@
-"""Detects data that was sharded over all processes, of which a part would go unread: one rank per replica reads."""
+"""Detects and repairs loaders that the script has sharded over all processes instead of over the replicas.
+
+Only one rank of each replica reads its loader, so the shards of the other ranks would never be trained on.
+"""
 
 import heapq
 import os
@@ -16,7 +19,7 @@ from lightning_pipe.comm import Topology
 from lightning_pipe.comm.script_ranks import script_ranks
 from lightning_pipe.compat.lightning import CombinedLoader, every, rank_zero_warn
 from lightning_pipe.errors import PipeConfigError
-from lightning_pipe.trainer.data import shares as data_shares
+from lightning_pipe.trainer.data import sharding
 from lightning_pipe.trainer.data import state as data_state
 from lightning_pipe.trainer.lifecycle.world import with_fallback_to_replica
 
@@ -29,10 +32,9 @@ _REMEDY = (
 
 
 def build_for_replicas(build: Callable[[], Any], topology: Topology, *, adds_samplers: bool) -> Any:
-    """Build the loaders, and build them again by replica if they turn out to be sharded over all processes.
+    """Call `build`, such as `train_dataloader`, and make sure that its loaders are not sharded over all processes.
 
-    Otherwise the shards of ranks that do not read would be lost. The first call is an ordinary one, as it may prepare
-    files on rank 0 and wait at a barrier. Collective.
+    If they are, fix their samplers, or else build them again with the replica's number as the rank. Collective.
     """
     if topology.replicas.size == topology.world.size:
         return build()
@@ -48,7 +50,7 @@ def build_for_replicas(build: Callable[[], Any], topology: Topology, *, adds_sam
     randomness.set_host_state(generators[1])
     with ranks.showing(ranks.replica, is_delegate=False):
         loaders = build()
-    # A share that was cut during the run is the replica's on the rank that reads.
+    # If a hook has sharded by the Trainer's world size, the rank that reads has its replica's shard.
     if (shard := _find_shard(loaders, topology, adds_samplers)) is not None and not ranks.has_hook_asked:
         facts = f"`{shard.name}` differs between the ranks of a pipeline, of which only the first reads the loader."
         if shard.is_certain:
@@ -63,7 +65,10 @@ def _flattened(loaders: Any) -> list[Any]:
 
 
 def _fit_samplers(loaders: Any, topology: Topology) -> None:
-    """Make each DistributedSampler over all processes shard by replica, unless other code may depend on its values."""
+    """Change each `DistributedSampler` that shards over all processes to shard over the replicas, in place.
+
+    Customized samplers and batch samplers are left alone, since they may have kept values from the old sharding.
+    """
     size, rank = topology.replicas.size, topology.replicas.rank
     for loader in _flattened(loaders):
         batch_sampler = getattr(loader, "batch_sampler", None)
@@ -80,20 +85,23 @@ def _fit_samplers(loaders: Any, topology: Topology) -> None:
             vars(sampler).update(vars(fitted), epoch=sampler.epoch)
 
 
-class _Shard(NamedTuple):
-    """Evidence that a loader is sharded over the processes: where it was found, and whether it is certain."""
+class _ShardSign(NamedTuple):
+    """A sign that a loader is sharded by process: the attribute that differs between ranks, and whether it is proof."""
 
     name: str
     is_certain: bool
 
 
 class _Numbers(NamedTuple):
-    """The integers that a loader's object holds, which are compared between ranks to detect sharding by rank."""
+    """The integer attributes of a dataset or sampler, to compare between two ranks for signs of sharding by rank."""
 
     named: dict[Any, int]
 
     def compare(self, first: "_Numbers", rank: int, size: int) -> bool | None:
-        """Compare with rank 0's integers: True if they show sharding, False if they only may, and otherwise None."""
+        """Whether these integers, beside rank 0's, look like a shard's `(rank, world_size)` or `(start, stop)`.
+
+        True if so, False if one is merely 0 on rank 0 and positive here, and None if nothing hints at sharding.
+        """
         pairs = [(first.named[name], own) for name, own in self.named.items() if name in first.named]
         for (start, own_start), (other, own_other) in permutations(pairs, 2):
             if start == 0 < own_start:
@@ -117,8 +125,8 @@ class _Records(NamedTuple):
         return (self.is_no_accident and first.is_no_accident) or (self.seed is not None and self.seed == first.seed)
 
 
-def _find_shard(loaders: Any, topology: Topology, adds_samplers: bool) -> _Shard | None:
-    """Look for signs that data is sharded over a replica's ranks, by comparing the loaders of two of them."""
+def _find_shard(loaders: Any, topology: Topology, adds_samplers: bool) -> _ShardSign | None:
+    """Look for a sign that loaders are sharded by process, by comparing their attributes on two ranks of a replica."""
     world, peer = topology.world, 1 if topology.tensor.size > 1 else topology.replicas.size
     traits: dict[Any, Any] = {}
     for index, loader in enumerate(_flattened(loaders)) if world.rank in (0, peer) else ():
@@ -126,28 +134,28 @@ def _find_shard(loaders: Any, topology: Topology, adds_samplers: bool) -> _Shard
     first, shards = world.broadcast_object(traits, what="a check of the loaders"), []
     for key, trait in traits.items() if world.rank == peer else ():
         if key in first and (is_certain := trait.compare(first[key], peer, world.size)) is not None:
-            shards.append(_Shard(data_state.describe(key[1]), is_certain))
+            shards.append(_ShardSign(data_state.describe(key[1]), is_certain))
     worst = max(shards, key=lambda shard: shard.is_certain, default=None)
     return world.broadcast_object(worst, peer, what="a check of the loaders")
 
 
 def _traits(loader: Any, adds_samplers: bool) -> Iterator[tuple[data_state.Path, _Numbers | _Records]]:
-    is_stream = data_shares.is_stream(loader)
-    found = dict(data_state.walk(loader))
+    is_stream = sharding.is_stream(loader)
+    found = dict(data_state.objects_of(loader))
     for path, value in found.items():
         if path[:1] in (("collate_fn",), ("worker_init_fn",)) or _is_in_a_record(path, found):
             continue
         named = value if isinstance(value, dict) else data_state.attributes(value)
         if isinstance(value, tuple):
             named = dict(enumerate(value[:_SAMPLE]))
-        if numbers := {name: part for name, part in islice((named or {}).items(), 100) if type(part) is int}:
-            yield path, _Numbers({name: part for name, part in numbers.items() if isinstance(name, (str, int))})
+        if numbers := {name: each for name, each in islice((named or {}).items(), 100) if type(each) is int}:
+            yield path, _Numbers({name: each for name, each in numbers.items() if isinstance(name, (str, int))})
         if not _is_sequence(value):
             continue
         if (steps := _even_steps(value)) is not None:
             yield path, _Records(frozenset(steps), True)
         elif is_stream or not adds_samplers:  # or the script counts on the Trainer to shard
-            sample = frozenset(heapq.nsmallest(_SAMPLE, {repr(_gist(item)) for item in value[:MOST_RECORDS]}))
+            sample = frozenset(heapq.nsmallest(_SAMPLE, {repr(_summary(item)) for item in value[:MOST_RECORDS]}))
             is_telling = is_stream and len(value) <= MOST_RECORDS
             are_names = isinstance(value[0], (str, os.PathLike))
             seed = os.environ.get("PL_GLOBAL_SEED") if is_telling else None
@@ -155,9 +163,12 @@ def _traits(loader: Any, adds_samplers: bool) -> Iterator[tuple[data_state.Path,
 
 
 def _is_in_a_record(path: data_state.Path, found: dict[data_state.Path, Any]) -> bool:
-    """Whether the value at this path is part of an item of a list, with no object in between."""
-    while path and isinstance(holder := found[path := path[:-1]], (list, tuple, dict)):
-        if isinstance(holder, list):
+    """Whether the value at this path in a loader is inside a data sample, as in `dataset.rows[3]["id"]`.
+
+    Such values are data, and are not examined for settings such as a rank.
+    """
+    while path and isinstance(parent := found[path := path[:-1]], (list, tuple, dict)):
+        if isinstance(parent, list):
             return True
     return False
 
@@ -171,7 +182,7 @@ def _is_sequence(value: Any) -> bool:
 
 
 def _even_steps(values: Any) -> Sequence[int] | None:
-    """The first few values if they are evenly spaced integers, as a strided shard's indices are, or else None."""
+    """A sequence's first few values if they are evenly spaced integers, like a shard's indices `1, 5, 9`, or None."""
     head = values[:_SAMPLE]
     if isinstance(head, range):
         return head
@@ -182,7 +193,7 @@ def _even_steps(values: Any) -> Sequence[int] | None:
     return head if {after - before for before, after in pairwise(head)} == {head[1] - head[0] or None} else None
 
 
-def _gist(record: Any, depth: int = 3) -> Any:
+def _summary(record: Any, depth: int = 3) -> Any:
     """A short summary of a dataset's record to compare between ranks, without memory addresses or directories."""
     if isinstance(record, (str, os.PathLike)):
         return os.path.basename(record)[:200] or os.fspath(record)[:200]
@@ -193,4 +204,4 @@ def _gist(record: Any, depth: int = 3) -> Any:
         return record.reshape(-1)[:_SAMPLE].tolist() if is_readable and not getattr(record, "is_meta", False) else None
     if not isinstance(record, (list, tuple)):
         record = (record if isinstance(record, dict) else data_state.attributes(record) or {}).values()
-    return [_gist(part, depth - 1) for part in islice(record, _SAMPLE)] if depth else None
+    return [_summary(each, depth - 1) for each in islice(record, _SAMPLE)] if depth else None

@@ -1,4 +1,7 @@
-"""Copies what reading changes in a loader's objects, such as a dataset's counter, to the ranks that do not read."""
+"""Keeps a loader's Python state, such as a dataset's counter, the same on the ranks that do not read it.
+
+The reading rank finds what each batch has changed and sends that, so hooks see the same values on every rank.
+"""
 
 import argparse
 import contextlib
@@ -21,7 +24,7 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_pipe.compat.internals import version
 from lightning_pipe.compat.lightning import Trainer, every
 from lightning_pipe.errors import PipeError
-from lightning_pipe.tree import Path
+from lightning_pipe.tree import Path, breadth_first
 
 # Limits on what is looked at for each batch.
 MOST_OBJECTS = 500
@@ -40,7 +43,10 @@ _MISSING = object()
 
 
 def attributes(value: Any) -> Mapping[str, Any] | None:
-    """An object's attributes or closure variables, in which to look for loader state. None if it can have none."""
+    """The attributes or closure variables of an object that a loader refers to, to watch for changes while reading.
+
+    None for objects that are not looked into, such as tensors, the Trainer and the standard library's.
+    """
     kind = type(value)
     if kind is FunctionType:
         with contextlib.suppress(ValueError):  # an empty cell
@@ -65,31 +71,28 @@ def attributes(value: Any) -> Mapping[str, Any] | None:
 
 
 def _public(value: Any) -> dict[str, Any]:
-    return {name: part for name, part in vars(value).items() if not name.startswith("_")}
+    return {name: child for name, child in vars(value).items() if not name.startswith("_")}
 
 
 def _cells(function: FunctionType) -> dict[str, Any]:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
 
 
-def _parts(value: Any) -> Mapping[Any, Any]:
+def _children(value: Any) -> Mapping[Any, Any]:
     if isinstance(value, dict):
-        return {key: part for key, part in dict(value).items() if type(key) in _SCALARS} if len(value) <= _FEW else {}
+        return {key: child for key, child in dict(value).items() if type(key) in _SCALARS} if len(value) <= _FEW else {}
     if isinstance(value, (list, tuple)):
         return dict(enumerate(value[:MOST_OBJECTS])) if len(value) <= _FEW or isinstance(value[0], Dataset) else {}
     return attributes(value) or {}
 
 
-def walk(loader: Any) -> list[tuple[Path, Any]]:
-    """The objects that a loader leads to, the nearest first."""
-    found: list[tuple[Path, Any]] = [((), loader)]
-    seen = {id(loader)}
-    for path, value in found:
-        for key, part in list(_parts(value).items()):
-            if type(part) not in _SCALARS and id(part) not in seen and len(found) < MOST_OBJECTS:
-                seen.add(id(part))
-                found.append(((*path, key), part))
-    return found
+def objects_of(loader: Any) -> list[tuple[Path, Any]]:
+    """The objects that a loader refers to, such as its dataset and sampler, with their paths, the nearest first."""
+
+    def children(path: Path, value: Any) -> list[tuple[Any, Any]]:
+        return [(key, child) for key, child in list(_children(value).items()) if type(child) not in _SCALARS]
+
+    return list(islice(breadth_first([loader], children), MOST_OBJECTS))
 
 
 def describe(path: Path) -> str:
@@ -113,7 +116,7 @@ class _Ends(NamedTuple):
 
 
 class Watch:
-    """Finds, on the rank that reads, what reading has changed in the loader's objects."""
+    """Finds what reading a batch changes in a loader and its dataset, by comparing snapshots from before and after."""
 
     def __init__(self, loader: Any) -> None:
         self._loader, self._allowance = loader, LARGE_CHANGES
@@ -123,26 +126,23 @@ class Watch:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """A context that records how its block changes the loader's objects.
-
-        Hooks' changes occur on all ranks anyway.
-        """
+        """A context around a read of the loader, after which `changes` lists what that has changed in its objects."""
         self._reads += 1
         is_thorough = self._reads <= FIRST_READS or self._reads.bit_count() == 1
-        before, room, objects = [], MOST_ITEMS_AT_TIMES if is_thorough else MOST_ITEMS, walk(self._loader)
+        before, room, objects = [], MOST_ITEMS_AT_TIMES if is_thorough else MOST_ITEMS, objects_of(self._loader)
         for path, value in objects:
             items = value.size if isinstance(value, np.ndarray) else len(value) if isinstance(value, _MUTABLE) else 0
             if in_full := items <= max(room, _FEW) or path in self._changing:
                 room -= items
-            if (contents := _contents(value, in_full)) is not None:
-                before.append((path, value, contents))
+            if (snapshot := _snapshot(value, in_full)) is not None:
+                before.append((path, value, snapshot))
         try:
             yield
         finally:
-            found = [change for path, value, contents in before for change in _differences(path, value, contents)]
+            found = [change for path, value, snapshot in before for change in _differences(path, value, snapshot)]
             self._changing.update(path for path, kind, _ in found if kind in ("fill", "update"))
             known = {id(value): path for path, value in objects if not isinstance(value, tuple)}
-            self.changes = [Update(path, kind, self._pickled(news, known)) for path, kind, news in found]
+            self.changes = [Update(path, kind, self._pickled(content, known)) for path, kind, content in found]
 
     def _pickled(self, value: Any, known: dict[int, Path]) -> bytes | None:
         file = _BoundedFile(max(self._allowance, SMALL_CHANGE))
@@ -157,8 +157,8 @@ class Watch:
         return pickled
 
 
-def _contents(value: Any, in_full: bool) -> Any:
-    """A snapshot of the value, enough to tell later how it has changed."""
+def _snapshot(value: Any, in_full: bool) -> Any:
+    """A snapshot of one of a loader's objects, enough to tell later what reading a batch has changed in it."""
     if isinstance(value, _MUTABLE):
         if in_full:
             return dict(value) if isinstance(value, dict) else list(value)
@@ -188,13 +188,13 @@ def _differences(path: Path, value: Any, before: Any) -> Iterator[tuple[Path, st
 
 
 def _is_open_to_workers(tensor: Tensor) -> bool:
-    """Whether loader workers can write to the tensor, which may then change at any time, and unseen."""
+    """Whether this is a small tensor in shared memory, to which loader workers may write without any sign of it."""
     return tensor.is_cpu and not tensor.is_sparse and tensor.is_shared() and tensor.nbytes <= LARGEST_SHARED
 
 
 def _container_difference(value: Any, before: Any) -> tuple[str, Any] | None:
     if isinstance(before, dict):
-        changed = {key: part for key, part in dict(value).items() if before.get(key, _MISSING) is not part}
+        changed = {key: child for key, child in dict(value).items() if before.get(key, _MISSING) is not child}
         removed = before.keys() - value.keys()
         if removed or not changed.keys().isdisjoint(before):
             return "update", (changed, removed)
@@ -232,7 +232,10 @@ class _BoundedFile(io.BytesIO):
 
 
 class _SharingPickler(pickle.Pickler):
-    """A pickler that names the objects which the other ranks have too, so that they stay shared there as here."""
+    """A pickler for changed loader state that writes references to the loader's existing objects as their paths.
+
+    The receiving rank then links to its own objects instead of getting copies.
+    """
 
     def __init__(self, file: _BoundedFile, known: dict[int, Path], root: Any) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
@@ -249,79 +252,76 @@ class _SharingPickler(pickle.Pickler):
 
 
 class _SharingUnpickler(pickle.Unpickler):
-    """The unpickler for `_SharingPickler`, which looks named objects up in this rank's loader."""
+    """Unpickles changed loader state from the reading rank, and resolves the paths in it to this rank's own objects."""
 
     loader: Any
 
     def persistent_load(self, path: Any) -> Any:
-        if (value := reduce(_part, path, self.loader)) is _MISSING:
+        if (value := reduce(_child, path, self.loader)) is _MISSING:
             raise pickle.UnpicklingError(f"this rank has no {describe(path)}")
         return value
 
 
 def apply(changes: list[Update], loader: Any) -> None:
-    """Make the reader's changes on another rank.
+    """Apply to this rank's copy of a loader the changes that reading has made on another rank.
 
-    Containers and arrays change in place, as the script may hold them by another name.
+    Containers and arrays are changed in place, since the script may hold other references to them.
     """
     found = []
     for path, kind, pickled in changes:  # all paths are those from before the first change
-        unpickler, news = _SharingUnpickler(io.BytesIO(pickled or b"")), None
+        unpickler, content = _SharingUnpickler(io.BytesIO(pickled or b"")), None
         unpickler.loader = loader
         with contextlib.suppress(Exception):
-            news = unpickler.load()
-        found.append((path, kind, news, reduce(_part, path[:-1], loader), reduce(_part, path, loader)))
-    for path, kind, news, holder, target in found:
-        if news is not None and kind == "set":
-            _put(holder, path[-1], *news)
+            content = unpickler.load()
+        found.append((path, kind, content, reduce(_child, path[:-1], loader), reduce(_child, path, loader)))
+    for path, kind, content, parent, target in found:
+        if content is not None and kind == "set":
+            _put(parent, path[-1], *content)
         # What is still None is opened on first use, as this rank can do by itself.
-        elif target is not None and target is not _MISSING and not _edit(target, kind, news) and path:
-            _put(holder, path[-1], Stale(path))
+        elif target is not None and target is not _MISSING and not _edit(target, kind, content) and path:
+            _put(parent, path[-1], Stale(path))
 
 
-def _part(holder: Any, key: Any) -> Any:
-    if isinstance(holder, dict):
-        return holder.get(key, _MISSING)
-    if isinstance(holder, (list, tuple)):
-        return holder[key] if isinstance(key, int) and key < len(holder) else _MISSING
-    return (attributes(holder) or {}).get(key, _MISSING)
+def _child(parent: Any, key: Any) -> Any:
+    if isinstance(parent, dict):
+        return parent.get(key, _MISSING)
+    if isinstance(parent, (list, tuple)):
+        return parent[key] if isinstance(key, int) and key < len(parent) else _MISSING
+    return (attributes(parent) or {}).get(key, _MISSING)
 
 
-def _put(holder: Any, key: Any, value: Any = _MISSING) -> None:
-    if isinstance(holder, (dict, list)):
-        holder[key] = value
-    elif isinstance(holder, FunctionType):
-        _cells(holder)[key].cell_contents = value
-    elif isinstance(holder, (type, Synchronized)):
-        setattr(holder, key, value)
-    elif hasattr(holder, "__dict__"):
-        vars(holder)[key] = value
+def _put(parent: Any, key: Any, value: Any = _MISSING) -> None:
+    if isinstance(parent, (dict, list)):
+        parent[key] = value
+    elif isinstance(parent, FunctionType):
+        _cells(parent)[key].cell_contents = value
+    elif isinstance(parent, (type, Synchronized)):
+        setattr(parent, key, value)
+    elif hasattr(parent, "__dict__"):
+        vars(parent)[key] = value
         if value is _MISSING:
-            del vars(holder)[key]
+            del vars(parent)[key]
 
 
-def _edit(target: Any, kind: str, news: Any) -> bool:
-    """Apply one of the reading rank's changes to a container or array, and return whether that was possible.
-
-    The ranks may hold different things at a path, such as an earlier `Stale`.
-    """
-    if news is None:
+def _edit(target: Any, kind: str, content: Any) -> bool:
+    """Apply one change from the rank that reads the loader to a container or array in place. False if that fails."""
+    if content is None:
         return False
     try:
         if isinstance(target, (np.ndarray, Tensor)):
-            target[...] = news
+            target[...] = content
             return True
         if kind == "fill":
             target.clear()
         elif kind == "update":
-            news, removed = news
+            content, removed = content
             for key in removed:
                 target.pop(key, None)
         if isinstance(target, dict):
-            for key, part in news.items():  # a Counter's `update` would add
-                target[key] = part
+            for key, child in content.items():  # a Counter's `update` would add
+                target[key] = child
         else:
-            (target.update if isinstance(target, set) else target.extend)(news)
+            (target.update if isinstance(target, set) else target.extend)(content)
     except Exception:
         return False
     return True

@@ -1,16 +1,15 @@
-"""The Trainer's side of saving and loading."""
+"""Saves and removes checkpoints when the Trainer asks, with all ranks together and optionally in the background."""
 
-import copy
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack
 from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from lightning_pipe.checkpoint import lazy, names, ownership, state, writer
+from lightning_pipe.checkpoint import names, ownership, state, writer
 from lightning_pipe.checkpoint.agreement import StoreRanks, agree
 from lightning_pipe.checkpoint.background import Background
 from lightning_pipe.checkpoint.file import FileWriter
@@ -26,14 +25,14 @@ from lightning_pipe.compat.lightning import (
     ModelCheckpoint,
     TorchCheckpointIO,
     Trainer,
-    TrainerFn,
     TrainerStatus,
     every,
     rank_zero_warn,
 )
 from lightning_pipe.errors import PipeConfigError, PipeError
 from lightning_pipe.patching import replaced
-from lightning_pipe.trainer.lifecycle import requeue, resume
+from lightning_pipe.trainer.lifecycle import resume
+from lightning_pipe.trainer.lifecycle.loading import CheckpointLoader
 from lightning_pipe.trainer.steps import forward_check
 from lightning_pipe.trainer.steps.running import Steps
 
@@ -43,31 +42,29 @@ _SaveStep = Callable[[Ranks], None]  # the part of a save that may run in the ba
 
 
 class Checkpoints:
-    """The strategy's saving and loading.
+    """The strategy's `checkpoints`: saves a checkpoint with all ranks, and keeps track of background saves.
 
-    Lightning reads a checkpoint before the module is split, so its weights wait here until `attach`.
+    Its `loader` restores a run from one.
     """
 
     def __init__(self, *, sharded: bool, asynchronous: bool, verify_forward: bool) -> None:
         self.sharded, self._asynchronous, self._verify_forward = sharded, asynchronous, verify_forward
         self._background = Background()
         self._background_step, self._snapshots = -1, Snapshots()
-        self._changing: set[str] = set()  # the places that saves and removals in the background may yet change
+        self._changing: set[str] = set()  # the paths that saves and removals in the background may yet change
         self._steps: Steps | None = None
-        self._waiting: tuple[Mapping[str, Any], bool] | None = None
-        self._versions: dict[str, int] = {}
-        self._loaded_since: set[str] = set()
-        self._resumed: dict[str, Any] | None = None
         self._has_begun = self._is_training = False
-        self._path = ""
         self._patches = ExitStack()
 
     def begin(self, trainer: Trainer, topology: Topology, io: CheckpointIO) -> None:
-        """Prepare for a run."""
+        """Set up saving and loading for one run, and patch `ModelCheckpoint` to allow for background saves.
+
+        Collective.
+        """
         self._trainer, self._topology, self._io = trainer, topology, io
-        self._steps = self._waiting = self._resumed = None
-        self._has_begun = True
+        self._steps, self._has_begun = None, True
         self._has_plugin = type(io) not in every(TorchCheckpointIO)
+        self.loader = CheckpointLoader(trainer, topology, io if self._has_plugin else None, self._verify_forward)
         if self._has_plugin and self.sharded:
             raise PipeConfigError(
                 f"{type(io).__name__} is given whole checkpoints, but save_distributed_checkpoint=True asks for a "
@@ -77,7 +74,7 @@ class Checkpoints:
         for callback in trainer.checkpoint_callbacks:
             if isinstance(callback, every(ModelCheckpoint)):
                 self._adapt(callback)
-        self._patches.enter_context(internals.resume_path_mapped(trainer, self._resume_path))
+        self._patches.enter_context(internals.resume_path_mapped(trainer, self.loader.resume_path))
         runs = topology.world.broadcast_object(os.urandom(8).hex())
         store, world = topology.faults.store, topology.world
         self._in_background, self._roll_call = (
@@ -85,66 +82,43 @@ class Checkpoints:
             for name, limit in (("checkpoint", topology.timeout), ("roll-call", min(_ROLL_CALL, topology.timeout)))
         )
 
-    def _resume_path(self, chosen: Any) -> Any:
-        world = self._topology.world
-        path = requeue.whole_restart_path(self._trainer, chosen) if world.rank == 0 else None
-        return world.broadcast_object(path, what="the checkpoint to start from")
-
     def _adapt(self, callback: ModelCheckpoint) -> None:
         self._patches.enter_context(replaced(callback, "file_exists", partial(self._exists, callback.file_exists)))
         if internals.links_as_lightning_does(callback):  # which deletes whatever folder has that name
             self._patches.enter_context(replaced(callback, internals.LINK_CHECKPOINT, self._link))
 
-    def _exists(self, look: Callable[[Any, Trainer], bool], filepath: Any, trainer: Trainer) -> bool:
+    def _exists(self, file_exists: Callable[[Any, Trainer], bool], filepath: Any, trainer: Trainer) -> bool:
         """Whether a checkpoint exists, once any write to it has ended.
 
         `ModelCheckpoint` numbers its files by the answer, so it must not depend on how far a write has come.
         """
-        place, world = Location.of(filepath), self._topology.world
+        location, world = Location.of(filepath), self._topology.world
         if self.is_abandoned:
-            return look(filepath, trainer)
-        if place.identity in self._changing:
+            return file_exists(filepath, trainer)
+        if location.identity in self._changing:
             self.wait()
-        if not look(filepath, trainer):
+        if not file_exists(filepath, trainer):
             return False
-        return place.is_local or not world.broadcast_object(world.rank == 0 and ownership.is_unfinished(place))
-
-    def before_split(self) -> None:
-        """Before the module is split, note the weights that have changed since a checkpoint was read.
-
-        They keep what a callback, such as one that averages, gave them when that checkpoint is loaded.
-        """
-        if self._waiting is not None:
-            now = state.versions(self._trainer.lightning_module)
-            self._loaded_since = {name for name, count in now.items() if self._versions.get(name, count) != count}
+        return location.is_local or not world.broadcast_object(world.rank == 0 and ownership.is_unfinished(location))
 
     def attach(self, steps: Steps) -> None:
-        """Once the module is split over the ranks, load into it the weights of a checkpoint that was read earlier."""
+        """Take note that the module is now split over the ranks, so that it can be saved and its weights loaded."""
         self._steps = steps
         if self._verify_forward:
             forward_check.require_example(steps.module)
-        waiting, self._waiting = self._waiting, None
-        if waiting is not None:
-            checkpoint, strict = waiting
-            weights = copy.copy(checkpoint["state_dict"])
-            own = steps.module.state_dict() if self._loaded_since else {}
-            weights.update((names.plain_name(name), own[name]) for name in self._loaded_since & own.keys())
-            self.load_weights({**checkpoint, "state_dict": weights}, strict)
+        self.loader.attach(steps)
 
     def on_train_start(self) -> None:
         self._is_training = True
-        # In the run that saved, this epoch's iterator had made its draws by then.
-        if self._resumed is not None and resume.is_mid_epoch(self._trainer):
-            resume.restore_generators(self._resumed, self._topology)
-        self._resumed = None
+        self.loader.on_train_start()
 
     def check(self) -> None:
-        """Raise the error of a save that has failed."""
+        """Raise the error of a background save that has failed, without waiting for one that is still running."""
         if self._background.has_failed:
             self.wait()
 
     def wait(self) -> None:
-        """Return when all checkpoints that were begun are whole, or raise the error of one."""
+        """Block until all background saves have finished, and raise the error of one that has failed."""
         self._changing.clear()
         while not self._background.ends_within(_PULSE):
             self._topology.faults.look_for_lost_ranks("a checkpoint with")
@@ -156,7 +130,9 @@ class Checkpoints:
         self._background.wait()
 
     def end(self) -> None:
-        self._is_training, self._waiting = False, None
+        self._is_training = False
+        if self._has_begun:
+            self.loader.end()
         self._patches.close()
         has_saved, self._background_step = self._background_step >= 0, -1
         try:
@@ -184,9 +160,12 @@ class Checkpoints:
         return self._steps is None or self._topology.closed
 
     def module_state(self, opened: Callable[[], AbstractContextManager]) -> dict[str, Any]:
-        """The module's state dict, which is the first thing that a save asks for, before any collective."""
+        """The module's `state_dict` for a checkpoint, taken within `opened()`, which opens the weight store.
+
+        Collective. It is empty if the job has failed, since the ranks can then no longer save together.
+        """
         if self._steps is not None and self._is_interrupted and not self._topology.closed:
-            self._meet()
+            self._abort_unless_together()
         if self.is_abandoned:
             return {}
         if self._steps is None:
@@ -197,11 +176,12 @@ class Checkpoints:
                 found.set_result(self._trainer.lightning_module.state_dict())
             except Exception as error:
                 found.set_exception(error)
-        self._agree("take the module's state_dict for `save_checkpoint`", lambda: bool(found.result()))
+        what = "take the module's state_dict for `save_checkpoint`"
+        agree(self._topology.world, what, lambda: bool(found.result()))
         return found.result()
 
-    def _meet(self) -> None:
-        """Before a save on an exception, check that all ranks have come to it at one step, or else abort the job."""
+    def _abort_unless_together(self) -> None:
+        """Before a save on an exception, abort the job unless all ranks are about to save, at the same global step."""
         try:
             step = self._trainer.global_step
             is_together = agree(self._roll_call, "meet", lambda: step, lambda steps: len(set(steps)) == 1)
@@ -210,9 +190,6 @@ class Checkpoints:
         if not is_together:
             error = sys.exc_info()[1]
             self._topology.abort(f"{type(error).__name__}: {error}")
-
-    def _agree(self, what: str, action: Any) -> None:
-        agree(self._topology.world, what, action)
 
     def save(self, checkpoint: dict[str, Any], path: str | os.PathLike, storage_options: Any) -> None:
         if self.is_abandoned:
@@ -240,10 +217,10 @@ class Checkpoints:
         target = Location.of(path, storage_options)
         summary = {"global_step": self._trainer.global_step, "epoch": self._trainer.current_epoch}
         # An object store cannot be written to at an offset.
-        form = FolderWriter if self.sharded or not target.is_local else FileWriter
+        writer_class = FolderWriter if self.sharded or not target.is_local else FileWriter
         save = writer.Save(
             checkpoint,
-            form(target, summary | resume.layout(self._topology)),
+            writer_class(target, summary | resume.layout(self._topology)),
             self._topology.world,
             module=self._trainer.lightning_module,
             snapshots=self._snapshots if copies else None,
@@ -264,7 +241,10 @@ class Checkpoints:
         return lambda ranks: agree(ranks, what, write if world.rank == 0 else lambda: None)
 
     def _may_finish_later(self, path: str) -> bool:
-        """Whether this save may be asynchronous: not if somebody relies on the files as soon as the call returns."""
+        """Whether this save may run in the background: only in training, and if nothing needs the file at once.
+
+        A SLURM requeue does, and so does a logger that uploads checkpoints.
+        """
         if not self._is_training or self._is_interrupted or os.path.basename(path).startswith("hpc_ckpt_"):
             return False
         if reason := next(_needs_files_at_once(self._trainer), None):
@@ -272,7 +252,10 @@ class Checkpoints:
         return reason is None
 
     def _completed(self, checkpoint: dict[str, Any], steps: Steps) -> dict[str, Any]:
-        """The checkpoint with the names that it has on disk, and the strategy's own entry."""
+        """Lightning's checkpoint made ready to write: weights and optimizer state under their names in the plain model.
+
+        It also gains what an exact resume needs, such as random states and the plan.
+        """
         checkpoint = dict(checkpoint)
         if "state_dict" in checkpoint:
             checkpoint["state_dict"] = names.renamed(checkpoint["state_dict"], names.plain_name)
@@ -316,49 +299,7 @@ class Checkpoints:
 
     def load(self, path: str | os.PathLike, weights_only: bool | None) -> dict[str, Any]:
         self.wait()
-        self._path = self._topology.world.broadcast_object(os.fspath(path))
-        found: list[dict[str, Any]] = []
-        self._agree(f"load {self._path}", lambda: found.append(self._open(weights_only is not False)))
-        return resume.with_replicas_loaders(found[0], self._topology)
-
-    def _open(self, weights_only: bool) -> dict[str, Any]:
-        if self._has_plugin and not ownership.has_folder_at(self._path):
-            return self._io.load_checkpoint(self._path, weights_only=weights_only)
-        return lazy.open_checkpoint(Location.of(self._path), weights_only, checks_sizes=self._topology.world.rank == 0)
-
-    def load_weights(self, checkpoint: Mapping[str, Any], strict: bool) -> None:
-        if self._steps is None:
-            self._waiting = checkpoint, strict
-            self._versions = state.versions(self._trainer.lightning_module)
-            return
-        steps, what = self._steps, f"load the weights of {self._path}"
-        self._agree(what, lambda: state.load_module_state(steps.module, checkpoint["state_dict"], strict))
-        if not self._verify_forward:
-            return
-        if saved := checkpoint.get(resume.KEY, {}).get("forward"):
-            self._agree(what, lambda: forward_check.compare(steps, saved))
-        else:
-            rank_zero_warn(f"{self._path} was saved without verify_checkpoint_forward, so it has no output to compare.")
-
-    def load_training_state(self, checkpoint: Mapping[str, Any]) -> None:
-        """Restore the training state. It is the last of the strategy's hooks in a resume."""
-        assert self._steps is not None
-        trainer, module, updates = self._trainer, self._steps.module, self._steps.updates
-
-        def load() -> None:
-            for optimizer, saved in zip(trainer.optimizers, checkpoint["optimizer_states"]):
-                state.load_optimizer_state(module, optimizer, saved, local_params=updates.local_params_of(optimizer))
-
-        self._agree(f"load the optimizer state of {self._path}", load)
-        if self._is_training or trainer.state.fn != TrainerFn.FITTING:
-            return
-        resume.reopen_loaders(trainer)
-        resume.skip_finished_epoch(trainer, checkpoint)
-        if "seed" in (entry := checkpoint.get(resume.KEY, {})):
-            self._steps.seed, self._resumed = entry["seed"], entry
-            updates.loss_scale.overflows.fill_(entry.get("overflows", 0))
-            self._steps.pipeline.resume(entry.get("plan", {}))
-            resume.restore_generators(entry, self._topology)
+        return self.loader.read(path, weights_only)
 
 
 def _needs_files_at_once(trainer: Trainer) -> Iterator[str]:

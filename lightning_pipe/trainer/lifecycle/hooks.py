@@ -1,4 +1,4 @@
-"""Opens the store of weights for the user's hooks, and for what follows the run."""
+"""Opens the weight store around the script's hooks and after the run, so that their code can use every weight."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -33,7 +33,7 @@ Hook = tuple[bool, str]  # whether it is the module's, and its name
 
 
 class Hooks:
-    """Wraps one run's hooks, so that each runs with the weight store open. Building it is collective over the world."""
+    """Wraps each hook that the script overrides to run with the weight store open. All ranks construct it together."""
 
     def __init__(self, trainer: Trainer, steps: Steps) -> None:
         self._steps, self._pipeline, self._placement = steps, steps.pipeline, steps.pipeline.placement
@@ -43,8 +43,8 @@ class Hooks:
         self.overridden = {name for _, name in self._watched}  # by the script, on any rank
         if (data := trainer.datamodule) is not None:  # type: ignore[attr-defined]
             self.overridden |= {name for name in TRANSFER_HOOKS if is_overridden(name, data)}
-        self._is_busy = any(name.startswith("on_") or name in _WITH_GRADIENTS for _, name in self._watched)
-        self._is_busy |= not trainer.lightning_module.automatic_optimization
+        self._may_change_weights = any(name.startswith("on_") or name in _WITH_GRADIENTS for _, name in self._watched)
+        self._may_change_weights |= not trainer.lightning_module.automatic_optimization
         self._patches = ExitStack()
         self._patches.enter_context(internals.hooks_wrapped(trainer, self._call))
 
@@ -75,7 +75,7 @@ class Hooks:
 
     @contextmanager
     def closed(self) -> Iterator[None]:
-        """A context that closes the store for the strategy's own work, which a hook may call."""
+        """A context that closes the weight store, so the strategy sees only this rank's weights, even in a hook."""
         self._steps.window.drain()
         if self._pipeline.is_capturing:
             with self._pipeline.closed():
@@ -91,9 +91,9 @@ class Hooks:
                 optimizers.follow()
 
     def backward(self, run: Callable[[], Any]) -> Any:
-        """Run the module's `backward` hook.
+        """Call `run`, Lightning's backward call, with the weight store open if the module overrides `backward`.
 
-        Lightning calls the module's `backward` directly. Within a manual step, that is a part of the step.
+        Lightning calls that method directly and not as a hook, so the wrappers of the other hooks miss it.
         """
         if not self._steps.module.automatic_optimization:
             return run()
@@ -107,13 +107,13 @@ class Hooks:
 
         Collective over the replicas.
         """
-        if self._is_busy:
+        if self._may_change_weights:
             self._placement.members.align(with_gradients)
 
     def end(self) -> ExitStack:
-        """Stop wrapping hooks, and close the store for the teardown.
+        """Stop wrapping hooks, and close the weight store for the strategy's teardown.
 
-        Leaving the returned context opens it again for the rest of the script, unless the job has failed.
+        Leaving the returned context opens it again, so that the script can use all weights after `fit`.
         """
         self._patches.close()
         stack = ExitStack()
@@ -123,10 +123,10 @@ class Hooks:
             if self._store.is_open:
                 self._placement.close()
             self.align()
-            stack.callback(self._stay)
+            stack.callback(self._reopen_after_run)
         return stack
 
-    def _stay(self) -> None:
+    def _reopen_after_run(self) -> None:
         if not self._topology.closed:
             self._steps.updates.optimizers.follow()
             self._placement.open(False)

@@ -66,7 +66,7 @@ def _check_srun(tasks: int) -> None:
 
 
 def check_same_settings(trainer: Trainer, options: Options, others: Mapping[str, Any], world: Group) -> None:
-    """Collective. Raises on every rank if any two were given different settings."""
+    """Raise on every rank if any two were started with different Trainer or strategy settings. Collective."""
     settings: dict[str, dict[str, list[int]]] = {}
     for (name, value), ranks in world.tally(_settings(trainer, options, others).items(), what="the settings").items():
         settings.setdefault(name, {})[value] = ranks
@@ -110,7 +110,7 @@ def _flattened(options: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _describe(value: Any) -> str:
-    """The same text in every process: without addresses, and without the order that a set happened to have."""
+    """A setting's value as text to compare between ranks: without memory addresses, and with lists sorted."""
     if isinstance(value, (tuple, list)):
         return f"[{', '.join(sorted(map(_describe, value)))}]"
     return re.sub(r" at 0x[0-9a-fA-F]+", "", str(value))

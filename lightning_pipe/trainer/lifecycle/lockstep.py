@@ -15,7 +15,10 @@ from lightning_pipe.trainer.updates.rates import Rates
 
 
 class LoopFlags(NamedTuple):
-    """The decisions of the fit loop that ranks share. Each holds for all if it holds for any."""
+    """What all ranks do next in the fit loop: stop, validate, requeue or terminate.
+
+    Each is set if any rank wants it.
+    """
 
     stop: bool = False
     validate: bool = False
@@ -24,9 +27,9 @@ class LoopFlags(NamedTuple):
 
 
 class Lockstep:
-    """Wraps the fit loop, to reduce `LoopFlags` after each batch, and wherever a hook may have set `should_stop`.
+    """Patches Lightning's fit loop so that after each batch and epoch all ranks agree whether to stop or validate.
 
-    `leave(has_finished)` is called on all ranks when a signal is waiting and a checkpoint would resume exactly.
+    After a signal, it calls `leave(has_finished)` on all ranks at the next point from which a resume would be exact.
     """
 
     def __init__(self, trainer: Trainer, world: Group, signals: Signals, leave: Callable[[bool], None]) -> None:

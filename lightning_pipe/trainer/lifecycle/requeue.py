@@ -34,9 +34,9 @@ def save_for_restart(trainer: Trainer) -> None:
 
 
 def whole_restart_path(trainer: Trainer, path: str | os.PathLike | None) -> str | os.PathLike | None:
-    """The newest finished checkpoint for a SLURM restart.
+    """The checkpoint to restart a SLURM job from: `path`, or the newest complete one if that save was cut short.
 
-    Lightning takes the highest number, and on an object store that may be what a killed save has left.
+    Lightning just takes the highest number, which on an object store may be the remains of a killed save.
     """
     if not path or not _RESTART_NAME.fullmatch(os.path.basename(path)):
         return path

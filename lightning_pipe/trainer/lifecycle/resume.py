@@ -1,4 +1,4 @@
-"""What an exact resume needs beyond Lightning's own checkpoint: seeds, generators and each replica's loaders."""
+"""What an exact resume needs beyond Lightning's own checkpoint: the seed, random states and each replica's loaders."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +9,7 @@ from lightning_pipe import randomness
 from lightning_pipe.comm import Topology
 from lightning_pipe.compat import lightning_internals as internals
 from lightning_pipe.compat.lightning import Trainer
-from lightning_pipe.trainer.data.feeding import REPLICA_STATES
+from lightning_pipe.trainer.data.feeding import REPLICA_STATES, is_per_replica
 from lightning_pipe.tree import addressed, with_values
 
 KEY = "lightning_pipe"  # of the strategy's own entry in a checkpoint
@@ -36,8 +36,8 @@ def with_run_state(checkpoint: dict[str, Any], topology: Topology, seed: int) ->
     entry = {"layout": layout(topology), "seed": seed, "generators": generators}
     if loaders := _loader_states(checkpoint):
         # One device finds the first replica's state in the usual place.
-        entry["loaders"] = [each[REPLICA_STATES] if _is_per_replica(each) else None for each in loaders]
-        first = [each[REPLICA_STATES][0] if _is_per_replica(each) else each for each in loaders]
+        entry["loaders"] = [each[REPLICA_STATES] if is_per_replica(each) else None for each in loaders]
+        first = [each[REPLICA_STATES][0] if is_per_replica(each) else each for each in loaders]
         checkpoint = with_values(checkpoint, {_LOADERS: first})
     return checkpoint | {KEY: checkpoint.get(KEY, {}) | entry}
 
@@ -59,12 +59,11 @@ def _loader_states(checkpoint: Any) -> Any:
     return checkpoint
 
 
-def _is_per_replica(state: Any) -> bool:
-    return isinstance(state, dict) and REPLICA_STATES in state
-
-
 def restore_generators(entry: dict[str, Any], topology: Topology) -> None:
-    """Restore the random generators. On another layout, a rank takes those of the rank that read its replica's data."""
+    """Restore this rank's random generators from a checkpoint.
+
+    If the numbers of ranks have changed, it takes those of the saved rank that read the loader for its replica.
+    """
     saved, rank = entry["layout"], topology.world.rank
     if saved != layout(topology):
         rank = topology.replicas.rank % saved["data_parallel_size"] * saved["tensor_parallel_size"]
@@ -77,18 +76,10 @@ def restore_generators(entry: dict[str, Any], topology: Topology) -> None:
     randomness.set_host_state((state["python"], state["numpy"] if is_same_kind else numpy))
 
 
-def reopen_loaders(trainer: Trainer) -> None:
-    """Make Lightning open the training loaders again.
-
-    `estimated_stepping_batches` or an earlier fit may have opened them, and Lightning would drop their state.
-    """
-    internals.forget_training_loaders(trainer)
-
-
 def skip_finished_epoch(trainer: Trainer, checkpoint: Mapping[str, Any]) -> None:
-    """Resume a checkpoint from an epoch's end at the start of the next.
+    """If the checkpoint was saved at the end of an epoch, make the Trainer resume at the start of the next.
 
-    After an epoch, Lightning goes back into it under `max_steps`, and otherwise drops the loaders' states.
+    Left alone, Lightning would enter the finished epoch again under `max_steps`, or else drop the loaders' states.
     """
     loop = trainer.fit_loop
     epochs: Any = loop.epoch_progress.current

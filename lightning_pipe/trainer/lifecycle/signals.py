@@ -1,4 +1,4 @@
-"""Signal handlers that only take note, because a rank in the middle of a schedule can neither save nor leave."""
+"""Handlers for SIGTERM and SLURM's requeue signal that set a flag, since a rank cannot save or exit in mid-step."""
 
 import signal
 import socket
@@ -19,7 +19,10 @@ def _is_main_thread() -> bool:
 
 
 class Signals:
-    """The signals that this rank has got in one run. Its handlers replace Lightning's, which communicate."""
+    """Installs the handlers for SIGTERM and SLURM's requeue signal, and records which of them this rank has received.
+
+    They replace Lightning's handlers, whose collectives could deadlock in the middle of a step.
+    """
 
     def __init__(self, requeue_signal: int | None, stop: type[SystemExit], *, defers_sigterm: bool) -> None:
         self.got_requeue = self.got_sigterm = False
@@ -29,7 +32,7 @@ class Signals:
         self._previous: dict[int, Any] = {signal.SIGINT: signal.getsignal(signal.SIGINT)}
 
     def catch_requeue(self) -> None:
-        """Install the handler for the requeue signal, unless the script has its own, as Lightning does."""
+        """Install the handler for SLURM's requeue signal, unless the script has installed one of its own."""
         if self._requeue_signal is not None and signal.getsignal(self._requeue_signal) in (None, signal.SIG_DFL):
             self._install(self._requeue_signal, self._on_requeue)
 
@@ -64,9 +67,9 @@ class Signals:
 
 @contextmanager
 def sparing_workers(number: int | None) -> Iterator[None]:
-    """A context in which new loader workers start with this signal blocked.
+    """A context in which new loader workers start with this signal blocked, so that SLURM's requeue spares them.
 
-    SLURM signals all of a job's processes. A spawned worker inherits no handler, but it does inherit a block.
+    SLURM signals all of a job's processes. A spawned worker inherits no handler, but it does inherit the mask.
     """
     start = BaseProcess.start
 
@@ -85,7 +88,10 @@ def sparing_workers(number: int | None) -> Iterator[None]:
 
 @contextmanager
 def watching_interrupts(wake: Callable[[], None]) -> Iterator[None]:
-    """Call `wake` from a thread soon after Ctrl-C, which Python cannot raise while the rank waits for another."""
+    """A context in which a thread calls `wake` if Ctrl-C goes unhandled for a second.
+
+    Python cannot raise `KeyboardInterrupt` while the rank is blocked in a collective, so `wake` must end that wait.
+    """
     if not _is_main_thread() or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield
         return

@@ -13,7 +13,6 @@ from lightning_pipe.comm import PeerFailure, Topology
 from lightning_pipe.compat import lightning_internals as internals
 from lightning_pipe.compat.compiler import more_recompiles
 from lightning_pipe.compat.lightning import (
-    ClusterEnvironment,
     SIGTERMException,
     Trainer,
     TrainerFn,
@@ -33,14 +32,11 @@ LINGER_SECONDS = 3.0  # for the ranks that this process started to report an err
 
 
 class Supervisor:
-    """The strategy's handler of starts, stops, signals and errors, for one run at a time."""
+    """Checks that all ranks start a run with equal settings, and stops them together on a request, signal or error."""
 
     def __init__(self) -> None:
         self._run: _Run | None = None
         self._latest: _Run | None = None  # kept after its end, since Lightning calls `on_fit_end` and `teardown` later
-
-    def check_job(self, environment: ClusterEnvironment, devices_per_node: int, num_nodes: int) -> None:
-        launch.check_task_count(environment, devices_per_node, num_nodes)
 
     def begin(self, trainer: Trainer, topology: Topology, options: Options, **other_settings: Any) -> None:
         """Start to supervise a run.
@@ -66,7 +62,10 @@ class Supervisor:
             self._run.lockstep.agree("the end of validation")
 
     def step(self, run: Callable[..., Any], *args: Any) -> Any:
-        """Run a training, validation, test or prediction step."""
+        """Call `run`, a training or evaluation step, after a barrier that detects ranks which have skipped it.
+
+        A stray `StopIteration` in it becomes an error, since Lightning would end the epoch on that rank alone.
+        """
         return run(*args) if self._run is None else self._run.step(run, *args)
 
     def on_exception(self, exception: BaseException) -> None:
@@ -80,7 +79,7 @@ class Supervisor:
 
 
 class _Run:
-    """The supervision of one `fit`, `validate`, `test` or `predict`."""
+    """The signal handlers, loop patches and error handling of one `fit`, `validate`, `test` or `predict` call."""
 
     def __init__(self, trainer: Trainer, topology: Topology) -> None:
         self.trainer, self._topology = trainer, topology
@@ -154,13 +153,13 @@ class _Run:
 
 
 def describe(exception: BaseException) -> str:
-    """An exception in one line, with the notes that say where it struck."""
+    """An exception's type, message and notes in one line, to tell the other ranks why the job is ending."""
     notes = "".join(f" ({note})" for note in getattr(exception, "__notes__", ()))
     return f"{type(exception).__name__}{': ' if str(exception) else ''}{exception}{notes}"
 
 
 def _end_stragglers(children: Sequence[subprocess.Popen]) -> None:
-    """End the ranks that this process started. A stalled one would outlive it, and keep its device."""
+    """At exit after an error, kill the ranks that this process launched and that still run, to free their GPUs."""
     if not hasattr(sys, "last_value"):  # the script caught the error, so the other ranks may still have work
         return
     deadline = time.monotonic() + LINGER_SECONDS

@@ -1,4 +1,7 @@
-"""Lightning's side of showing the job as DDP over the replicas. `comm/script_ranks.py` has torch's side."""
+"""Makes the Trainer's ranks and device counts look like those of a DDP job with one process per replica.
+
+`comm/script_ranks.py` does the same for `torch.distributed`.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -20,7 +23,7 @@ T = TypeVar("T")
 
 @contextmanager
 def as_ddp(trainer: Trainer, topology: Topology, environment: ClusterEnvironment) -> Iterator[None]:
-    """A context in which the job looks like DDP, from before the `setup` hooks until after the `teardown` hooks."""
+    """A context around a run in which the Trainer and `torch.distributed` look like DDP with one rank per replica."""
     ranks = script_ranks(topology)
     if ranks.size == topology.world.size:
         yield
@@ -59,9 +62,9 @@ def _set_up(topology: Topology, hook: Callable[[], T]) -> T:
 
 
 def with_fallback_to_replica(topology: Topology, hook: Callable[[], T]) -> T:
-    """Call a hook that prepares data. Code that shards may refuse a rank beyond the world size.
+    """Call a data hook such as `setup`, and if it raises, call it again with the replica's number as the rank.
 
-    The hook is then called again with the replica's number, unless that would repeat a collective call.
+    Later stages see a rank beyond `world_size`, which code that shards data may refuse. No collective is repeated.
     """
     ranks, counts = script_ranks(topology), topology.faults.waits.counts
     before = dict(counts), collectives_begun()
@@ -76,7 +79,10 @@ def with_fallback_to_replica(topology: Topology, hook: Callable[[], T]) -> T:
 
 @cache
 def let_samplers_take(rank: int, replicas: int) -> None:
-    """Patch `DistributedSampler` for good to map this process's rank, beyond the world size, to its replica's."""
+    """Patch `DistributedSampler` to accept this process's rank, which is beyond the world size that the script sees.
+
+    The sampler then uses `rank % replicas`, the number of this process's replica. The patch is never undone.
+    """
     original, refused = DistributedSampler.__init__, (replicas, rank)
 
     @wraps(original)

@@ -1,1 +1,1 @@
-"""The step hooks, with what they log, measure and show."""
+"""Calls `training_step` and the other step hooks, and handles their losses, logged values, metrics and timing."""

@@ -1,4 +1,4 @@
-"""Keeps the module's output for its example input in the checkpoint, and compares it after loading."""
+"""Implements `verify_checkpoint_forward`: saves the module's output for an example, and compares it after loading."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,7 +25,10 @@ def require_example(module: LightningModule) -> None:
 
 
 def record(steps: Steps) -> dict[str, Any]:
-    """The module's example input, its outputs and a tolerance, for a checkpoint. Collective over the pipeline."""
+    """Run the module on its `example_input_array`, and return input, outputs and tolerance to save in a checkpoint.
+
+    Collective over the pipeline.
+    """
     example = move_data_to_device(steps.module.example_input_array, "cpu")
     return {"input": example, "outputs": _outputs(steps, example), "tolerance": _tolerance(steps)}
 

@@ -48,7 +48,7 @@ class _Key(NamedTuple):
 
 
 class _Details(NamedTuple):
-    """What the other replicas learn of a call of `log`, besides its scalars."""
+    """What a replica sends the others about a `self.log` call besides its value, such as its reduction and rows."""
 
     reduction: str  # over parts and replicas
     rows: int
@@ -77,7 +77,7 @@ class _Record:
 
 
 class BatchLog:
-    """The `log` calls of one batch."""
+    """Collects the `self.log` calls of one batch, and logs each value once, merged over its parts and the replicas."""
 
     def __init__(self, module: LightningModule, topology: Topology, metrics: BatchMetrics) -> None:
         self._module, self._topology, self._metrics, self._log = module, topology, metrics, module.log
@@ -136,7 +136,10 @@ class BatchLog:
         return _Record(given, value, batch_size, details, term, result)
 
     def find_formulas(self, read_fused_losses: Callable[[Sequence[Term]], None]) -> None:
-        """Find how each logged value combines over the replicas. All ranks of a replica call it at the step's end."""
+        """Work out how each logged value is built from sums and means over rows, to combine it over the replicas.
+
+        All ranks of a replica call it at the step's end.
+        """
         read_fused_losses([each.term for each in self._records.values() if each.term is not None])
         for record in self._records.values():
             with internals.without_overrides():
@@ -161,7 +164,7 @@ class BatchLog:
         values = self._metrics.whole_values([each.result for each in records.values() if each.result])
         for record in (each for each in records.values() if each.result in values):
             record.value, record.details = values[record.result], record.details._replace(reduction="mean")
-        own = {place: record.report() for place, record in records.items()}
+        own = {call: record.report() for call, record in records.items()}
         merged: dict[_Key, list[Report]] = {}
         for replica in exchange(own, self._topology, "the logged values"):
             for (key, _), report in replica.items():
@@ -195,9 +198,9 @@ class BatchLog:
 
 
 def _formula_of(term: Term, reduction: str) -> Formula | None:
-    """How a logged value is computed from sums and means over rows, by which the replicas join it.
+    """A logged value's expression in sums and means over rows, to evaluate for the rows of all replicas together.
 
-    None if that is unknown, or if `reduce_fx` says more about the value, as it does about `mean * len(x)`.
+    None if the values are simply to be reduced by `reduce_fx`, as for `mean * len(x)` logged with "sum".
     """
     if term.reduction in (Reduction.CONSTANT, Reduction.UNKNOWN):
         return None

@@ -1,4 +1,4 @@
-"""Manual optimization: each backward call ends with whole gradients, and an optimizer works on its rank's weights."""
+"""Supports `automatic_optimization=False`, where the step itself calls `backward`, `step` and `zero_grad`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -38,9 +38,9 @@ class Manual:
 
     @contextmanager
     def updating(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> Iterator[Callable[[], Any] | None]:
-        """A context that suspends capture for `optimizer.step` in a manual step.
+        """A context that suspends capture around `optimizer.step` under manual optimization.
 
-        It yields a closure that resumes it.
+        It yields a wrapper of the optimizer's `closure`, within which capture is on again.
         """
         session, pipeline = self._pipeline.session, self._pipeline
         if session is None or not pipeline.is_capturing:
@@ -98,7 +98,10 @@ class Manual:
 
 @contextmanager
 def _summing_backward_passes(gradients: BatchGradients) -> Iterator[None]:
-    """A context for a manual step that is not captured, in which each backward call gets the strategy's handling."""
+    """A context in which each `backward` call also sums its gradients over the replicas.
+
+    It is for manual optimization on a single stage, where the step runs without capture.
+    """
     own: Callable[..., None] = torch.autograd.backward
     is_running = False
 

@@ -1,4 +1,4 @@
-"""torchmetrics in a pipeline: states sync over the replicas only, and a step's value covers the rows of them all."""
+"""Makes torchmetrics sync over the replicas only, and makes a metric's value in a step cover all replicas' rows."""
 
 import copy
 import types
@@ -22,19 +22,22 @@ from lightning_pipe.compat import lightning_internals as internals
 from lightning_pipe.compat.lightning import Trainer, every
 from lightning_pipe.tree import ARRAYS, SCALARS, walk
 
-_BARREN = (*ARRAYS, *SCALARS, type, types.ModuleType, types.FunctionType, Dataset, DataLoader)
+_WITHOUT_METRICS = (*ARRAYS, *SCALARS, type, types.ModuleType, types.FunctionType, Dataset, DataLoader)
 _LARGEST_CONTAINER = 10_000  # anything longer is data
 _PLAIN_OBJECT_DEPTH = 3
 
 
 def find_metrics(roots: Iterable[object], *, nested: bool = True) -> list[Metric]:
-    """The metrics that the roots lead to, in the same order on every rank; with `nested`, also those inside others."""
+    """The torchmetrics in the attributes and containers of `roots`, such as the module and callbacks, in a fixed order.
+
+    With `nested`, also the metrics inside other metrics.
+    """
     found: list[Metric] = []
     seen: dict[int, object] = {}
-    barren = (*_BARREN, *every(Trainer))
+    skipped = (*_WITHOUT_METRICS, *every(Trainer))
 
     def visit(value: Any, depth: int) -> None:
-        if isinstance(value, barren) or id(value) in seen:
+        if isinstance(value, skipped) or id(value) in seen:
             return
         if isinstance(value, Metric):
             found.append(value)
@@ -55,20 +58,23 @@ def find_metrics(roots: Iterable[object], *, nested: bool = True) -> list[Metric
     return found
 
 
-class _ReplicaSetting:
-    """The base of the sync functions that make a metric sync over replicas. Copies share it; it pickles as None."""
+class _SyncFunction:
+    """The base of the functions that are set on a torchmetric, such as its `dist_sync_fn`, to sync over the replicas.
+
+    It holds process groups, so a deep copy of the metric shares it, and a pickle leaves it out.
+    """
 
     def __init__(self, replicas: Group) -> None:
         self.replicas = replicas
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_ReplicaSetting":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_SyncFunction":
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
 
 
-class _GatherReplicas(_ReplicaSetting):
+class _GatherReplicas(_SyncFunction):
     def __call__(self, tensor: Tensor, group: Any = None) -> list[Tensor]:
         if group is None and self.replicas.size == 1:
             return [tensor]
@@ -77,7 +83,7 @@ class _GatherReplicas(_ReplicaSetting):
         return gather_all_tensors(tensor, self.replicas.process_group if group is None else group)
 
 
-class _HasReplicas(_ReplicaSetting):
+class _HasReplicas(_SyncFunction):
     def __call__(self) -> bool:
         return self.replicas.size > 1 and dist.is_initialized()
 
@@ -89,17 +95,17 @@ def sync_metrics_over_replicas(roots: Iterable[object], replicas: Group) -> None
     """Make torchmetrics sync over the replicas only. A sync over all ranks would count each update once per stage."""
     for metric in find_metrics(roots):
         available = getattr(metric.distributed_available_fn, "func", metric.distributed_available_fn)
-        is_ours = available is jit_distributed_available or isinstance(available, _ReplicaSetting)
-        if metric.process_group is None and isinstance(metric.dist_sync_fn, (_ReplicaSetting, type(None))):
+        is_ours = available is jit_distributed_available or isinstance(available, _SyncFunction)
+        if metric.process_group is None and isinstance(metric.dist_sync_fn, (_SyncFunction, type(None))):
             metric.dist_sync_fn = _GatherReplicas(replicas)
             if is_ours:
                 metric.distributed_available_fn = _HasReplicas(replicas)
-        elif isinstance(available, _ReplicaSetting):  # the user has since chosen how to sync
+        elif isinstance(available, _SyncFunction):  # the user has since chosen how to sync
             metric.distributed_available_fn = jit_distributed_available
 
 
 class MetricResult(NamedTuple):
-    """A scalar that a step got from a metric."""
+    """Identifies a scalar that a step got from calling a torchmetric: which metric, which call, and which output."""
 
     metric: int
     call: int  # its number among the step's calls of that metric
@@ -107,7 +113,10 @@ class MetricResult(NamedTuple):
 
 
 class BatchMetrics:
-    """Computes each `metric(...)` call's value for the whole batch, by repeating it on a fresh copy of the metric."""
+    """Computes what each `metric(preds, target)` call would return for the rows of all parts and replicas together.
+
+    It repeats the call on an empty copy of the metric, which is synced at the batch's end.
+    """
 
     def __init__(self, module: nn.Module, replicas: Group) -> None:
         self._module, self._replicas = module, replicas
@@ -118,7 +127,7 @@ class BatchMetrics:
         self._results: dict[int, tuple[Tensor, MetricResult]] = {}
 
     def refresh(self) -> None:
-        """Look for the module's metrics again."""
+        """Find the module's torchmetrics again, since a hook may have added or replaced some."""
         self._metrics, self._copies = find_metrics([self._module], nested=False), {}
 
     @property
@@ -133,7 +142,7 @@ class BatchMetrics:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """A context for one call of the step, in which each metric call is noted, and repeated on the metric's copy."""
+        """A context around a step in which each torchmetric call also updates a copy that sees only this batch."""
         with ExitStack() as stack:
             stack.callback(self._calls.clear)
             stack.callback(self._results.clear)
@@ -143,7 +152,7 @@ class BatchMetrics:
             yield
 
     def _follow_settings(self, number: int, metric: Metric, args: tuple) -> None:
-        """Give the copy the plain attributes of the metric, which the script may have changed since the last call."""
+        """Pass a metric's settings, such as a threshold that the script may have changed, to its per-batch copy."""
         if (spare := self._copies.get((number, self._calls[number]))) is None:
             return
         for part, twin in zip(
@@ -165,7 +174,7 @@ class BatchMetrics:
                 self._results[id(each)] = each, MetricResult(*key, tuple(path))
 
     def origin(self, value: object) -> MetricResult | None:
-        """The metric call that returned this very tensor, if any."""
+        """Which call of a torchmetric in this step returned this very tensor, or None if none did."""
         return self._results[id(value)][1] if id(value) in self._results else None
 
     def last_result(self, metric: Metric) -> Tensor | None:
@@ -173,7 +182,10 @@ class BatchMetrics:
         return next((each for each, origin in reversed(self._results.values()) if origin.metric == number), None)
 
     def whole_values(self, results: Sequence[MetricResult]) -> dict[Any, Tensor]:
-        """Collective, at the batch's end. The values of the calls that all replicas have made, over all their rows."""
+        """At a batch's end, compute the logged metric calls over the rows of all parts and replicas. Collective.
+
+        A call that only some replicas made is left out.
+        """
         if not self._metrics:
             return {}
         calls = {(each.metric, each.call) for each in results if self._copies[each.metric, each.call] is not None}

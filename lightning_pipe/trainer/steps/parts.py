@@ -1,4 +1,4 @@
-"""Accumulation over the parts of a batch, for a script that wants its rows to meet within each microbatch only."""
+"""Implements `rows_meet_in="microbatch"`: the step is called for each part of a batch, and gradients accumulate."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -18,16 +18,19 @@ _METHODS = ("split_batch", "microbatch_weight")
 
 
 class Parts:
-    """Cuts the batches of one run, and merges what their steps return."""
+    """Decides whether batches are split into parts, splits and weighs them, and merges the step's outputs for them."""
 
     def __init__(self, module: LightningModule, pipeline: Pipeline) -> None:
         self._module, self._pipeline, self._options = module, pipeline, pipeline.options
         self.sums_losses = self._options.loss_reduction == "sum"
-        # By kind of step, the places in its output that have not always had the index with this number.
+        # By kind of step, the paths in its output that have not always equalled the index with this number.
         self._not_indices: dict[Hashable, set[tuple[tuple, int]]] = defaultdict(set)
 
     def are_wanted(self, hook: str) -> bool:
-        """Whether to call this hook once for each part of a batch. Never if it steps optimizers or reads the loader."""
+        """Whether a step hook, such as "training_step", is to be called once for each part of a batch.
+
+        Never under manual optimization, or if the step takes `dataloader_iter`.
+        """
         module, rows_meet_in = self._module, self._options.rows_meet_in
         is_implied = self.sums_losses or any(callable(getattr(module, name, None)) for name in _METHODS)
         if rows_meet_in == "batch" or not (rows_meet_in == "microbatch" or is_implied):
@@ -48,7 +51,7 @@ class Parts:
         return [each for each in parts if each.weight] or parts[:1] if self._module.trainer.training else parts
 
     def scales(self, parts: Sequence[BatchPart]) -> list[float]:
-        """The factor for each part's gradients: its share of all replicas' rows, or 1 for a summed loss.
+        """The factor for each part's gradients: its fraction of all replicas' rows or weights, or 1 for a summed loss.
 
         Collective over the replicas.
         """
@@ -59,22 +62,25 @@ class Parts:
         return [each.weight and each.weight / total for each in parts]
 
     def merged(self, kind: Hashable, outputs: Sequence[Any], parts: Sequence[BatchPart], indices: tuple) -> Any:
-        """Merge the outputs of a batch's parts.
+        """Merge what the step returned for each part of a batch into one output.
 
-        Integers are summed, unless they always equal the batch or loader index.
+        Integers are summed as counts, unless they have always equalled one of `indices`, such as `batch_idx`.
         """
-        known, places = self._not_indices[kind], set()
+        known, paths = self._not_indices[kind], set()
         for output in outputs:
             for path, value in walk(output, path=("output",)):
                 if type(value) is int:
-                    places.add(path)
+                    paths.add(path)
                     known.update((path, number) for number, index in enumerate(indices) if value != index)
-        constants = {path for path in places for number in range(len(indices)) if (path, number) not in known}
+        constants = {path for path in paths for number in range(len(indices)) if (path, number) not in known}
         return merge_outputs(outputs, parts, self._options.loss_reduction, constants)
 
 
 class PartGradients:
-    """Scales one part's gradients by its share, and adds them up in `held`. The last part makes them the batch's."""
+    """Scales the gradients of one part of a batch by the part's weight, and accumulates them in `held`.
+
+    Only with the last part do they reach the weights and get reduced over the replicas.
+    """
 
     is_manual = False
 

@@ -1,4 +1,7 @@
-"""Gives the replicas the gradient of their joined batch, unless the script weighs its own loss for DDP."""
+"""Reweights each replica's loss so that the gradient is that of one device with the rows of all replicas.
+
+This matters if they differ in rows or counted tokens. A script that already weighs its loss for DDP keeps that.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,7 +25,7 @@ Key = TypeVar("Key")
 
 
 class Report(NamedTuple):
-    """The scalars behind one loss or logged value on a replica, with details of how to combine them."""
+    """What a replica sends the others about one loss or logged value: its sums and counts, and how to combine them."""
 
     details: Any
     scalars: Sequence[Scalar]
@@ -56,9 +59,9 @@ def shares_of(rows: Sequence[float]) -> list[float]:
 
 
 class ReplicaLoss:
-    """The weighting of one step's loss among the replicas.
+    """Reweights one step's loss so that, say, a mean over tokens becomes the mean over the tokens of all replicas.
 
-    Training multiplies its gradients by this replica's share of the rows, out of all `shares`.
+    `shares` are the replicas' fractions of the rows, by which their gradients are multiplied afterwards.
     """
 
     def __init__(self, pipeline: Pipeline, batch: Any, shares: Sequence[float], is_manual: bool) -> None:
@@ -106,7 +109,7 @@ class ReplicaLoss:
         return own
 
     def read_fused_losses(self, terms: Sequence[Term]) -> None:
-        """Mark each fused loss as a sum or a mean over rows, as its trial runs have shown.
+        """Mark each fused loss kernel among `terms` as a sum or a mean over rows, which only trial runs of it can show.
 
         Collective over a replica.
         """

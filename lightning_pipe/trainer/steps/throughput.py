@@ -1,4 +1,4 @@
-"""How fast the job trains: a callback that logs it, and the correction of Lightning's own."""
+"""`PipelineMonitor`, a callback that logs training speed, and a correction for Lightning's `ThroughputMonitor`."""
 
 import sys
 import time

@@ -55,9 +55,9 @@ class TracedBatch(NamedTuple):
 
 
 class ActionTimer(Tracer):
-    """A tracer that times each action of the schedule. On a GPU it records events, so the host never waits.
+    """Times each action of the schedule, such as a microbatch's forward pass. On a GPU it uses events, without a sync.
 
-    It passes each call on to the tracer `inner`.
+    It forwards each call to `inner`, so that several callbacks can time the same batch.
     """
 
     def __init__(self, device: torch.device, inner: Tracer | None = None) -> None:
@@ -99,7 +99,7 @@ def start_timer(steps: Steps) -> ActionTimer:
 
 
 def stop_timer(steps: Steps, timer: ActionTimer) -> None:
-    """Remove a timer from the pipeline's chain of tracers, even if another callback has added one on top since."""
+    """Detach one callback's timer from the pipeline, and leave those that other callbacks have started in place."""
     outer = steps.pipeline.tracer
     if outer is timer:
         steps.pipeline.tracer = timer.inner
@@ -128,15 +128,15 @@ def clock_offset(own: Sequence[TimeSpan], reference: Sequence[TimeSpan]) -> floa
     return 0.0 if low <= 0 <= high else (low + high) / 2  # the ranks of one machine share their clock
 
 
-def gather_timelines(recorder: ActionTimer, topology: Topology) -> list[TracedBatch]:
-    """Every rank's batch, by the clock of rank 0. Collective over the world, and empty on the other ranks."""
-    own = TracedBatch(topology.pipeline.rank, topology.replicas.rank, *recorder.finish())
+def gather_timelines(timer: ActionTimer, topology: Topology) -> list[TracedBatch]:
+    """Gather every rank's measured times for a batch on rank 0, converted to its clock. Collective; empty elsewhere."""
+    own = TracedBatch(topology.pipeline.rank, topology.replicas.rank, *timer.finish())
     gathered = topology.world.gather_object((own, _time_barriers(topology.world)), what="the trace") or []
     return [measured.shifted(-clock_offset(barriers, gathered[0][1])) for measured, barriers in gathered]
 
 
 def bubble_share(ranks: Sequence[TracedBatch]) -> float:
-    """How much of the time from a pipeline's first work to its last its ranks are idle, averaged over the replicas."""
+    """The measured bubble: the fraction of a batch's time that a pipeline's ranks are idle, averaged over replicas."""
     shares = []
     for replica in {rank.replica for rank in ranks}:
         pipeline = [rank for rank in ranks if rank.replica == replica]
@@ -209,10 +209,10 @@ class PipelineTrace(Callback):
     ) -> None:
         if self._running is None:
             return
-        step, recorder = self._running
+        step, timer = self._running
         self._stop(trainer)
         topology = pipe_strategy(trainer, self).topology
-        ranks = gather_timelines(recorder, topology)
+        ranks = gather_timelines(timer, topology)
         bubble = topology.world.broadcast_object(bubble_share(ranks) if ranks else 0.0, what="the trace")
         # Straight to the loggers, because `log` reaches them only every `log_every_n_steps`.
         pl_module.log(BUBBLE_METRIC, bubble, logger=False, on_step=True, on_epoch=False, batch_size=1)

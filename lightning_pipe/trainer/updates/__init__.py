@@ -1,1 +1,1 @@
-"""The optimizer's hooks: stepping, clipping and the loss scale."""
+"""From gradients to new weights: their reduction, clipping, the fp16 loss scale and the optimizer's step."""

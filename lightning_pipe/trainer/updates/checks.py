@@ -1,4 +1,4 @@
-"""Refuses the update options and optimizers that cannot work, before training and on every rank."""
+"""Refuses optimizers and options such as `sharding` that cannot work, before training and on every rank."""
 
 from dataclasses import replace
 
@@ -17,7 +17,7 @@ GRADIENT_DTYPES = ("float32", "float64")
 
 
 def checked(options: UpdateOptions, replicas: int) -> UpdateOptions:
-    """Check the options for gradients and updates, and normalize their names. One replica turns sharding off."""
+    """The options for gradients and the optimizer, validated and normalized. With one replica, `sharding` is "none"."""
     dtype, hook = options.gradient_dtype, options.comm_hook
     if dtype is not None:
         dtype = one_of("gradient_dtype", dtype, GRADIENT_DTYPES)
@@ -52,7 +52,10 @@ def check_one_bit(options: UpdateOptions) -> None:
 
 
 def reason_for_local_params(options: UpdateOptions, tensor_size: int) -> str | None:
-    """The setting, as text for an error, that makes the optimizer step on shards or copies of weights. Or None."""
+    """The option that makes the optimizer step on shards or copies of the weights, or None if it uses the weights.
+
+    It is text for an error message, such as "master_weights=True".
+    """
     if tensor_size > 1:
         return f"tensor_parallel_size={tensor_size}"
     names = ("sharding", "master_weights", "offload_optimizer", "gradient_dtype")

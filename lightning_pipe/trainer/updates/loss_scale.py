@@ -19,13 +19,16 @@ from lightning_pipe.weights.shards import local_of
 
 
 def loss_scale(precision: Precision, device: torch.device) -> float | Tensor:
-    """The factor of the loss. It is a tensor under 16-mixed, so that reading it does not wait for the device."""
+    """What the loss is multiplied by before backward: the `GradScaler`'s scale under 16-mixed, and otherwise 1.
+
+    The scale stays a tensor, so that getting it does not wait for the GPU.
+    """
     scaler = getattr(precision, "scaler", None)
     return 1.0 if scaler is None else scaler.scale(torch.ones((), device=device))
 
 
 class LossScale:
-    """A controller of the precision plugin's own `GradScaler`."""
+    """Makes the fp16 `GradScaler`s of all ranks see the same overflows, and applies options like `min_loss_scale`."""
 
     def __init__(self, options: UpdateOptions, device: torch.device) -> None:
         self._options, self._device = options, device
@@ -33,7 +36,10 @@ class LossScale:
 
     @contextmanager
     def shared(self, precision: Precision, groups: Callable[[], Sequence[Group]]) -> Iterator[None]:
-        """A context in which an overflow on one rank skips the step on all. The `groups` together must cover them."""
+        """A context around an optimizer step, in which an fp16 overflow on one rank makes all ranks skip the step.
+
+        The overflow flag is reduced over each of `groups()` in turn.
+        """
         scaler = getattr(precision, "scaler", None)
         if scaler is None or not scaler.is_enabled():
             yield
@@ -50,14 +56,14 @@ class LossScale:
 
         if options.loss_scale_window is not None:
             scaler.set_growth_interval(options.loss_scale_window)
-        is_tempered = options.loss_scale_hysteresis > 1 or options.min_loss_scale is not None
-        before = scaler.scale(torch.ones_like(found)) if is_tempered else None
+        is_adjusted = options.loss_scale_hysteresis > 1 or options.min_loss_scale is not None
+        before = scaler.scale(torch.ones_like(found)) if is_adjusted else None
         with replaced(scaler, internals.UNSCALE_GRADIENTS, check):
             yield
         if before is not None:
-            scaler.update(self._tempered(before, scaler.scale(torch.ones_like(found)), found > 0))
+            scaler.update(self._with_hysteresis(before, scaler.scale(torch.ones_like(found)), found > 0))
 
-    def _tempered(self, before: Tensor, after: Tensor, has_overflowed: Tensor) -> Tensor:
+    def _with_hysteresis(self, before: Tensor, after: Tensor, has_overflowed: Tensor) -> Tensor:
         """The next loss scale with hysteresis: as in Megatron, it falls only from the nth overflow since it grew."""
         self.overflows = torch.where(after > before, 0, self.overflows + has_overflowed)
         is_forgiven = has_overflowed & (self.overflows < self._options.loss_scale_hysteresis)
@@ -65,7 +71,10 @@ class LossScale:
 
 
 def _with_local_gradients(optimizer: Optimizer) -> Any:
-    """A stand-in optimizer for GradScaler with only local gradients, as its kernel takes no DTensors among others."""
+    """A stand-in optimizer for `GradScaler` in which DTensor gradients are replaced by their local tensors.
+
+    Its kernel for unscaling fails on a mix of DTensors and plain tensors.
+    """
 
     def holder(weight: Tensor) -> Tensor:
         if not isinstance(weight.grad, DTensor):

@@ -1,4 +1,4 @@
-"""Gradient norms and clipping, which must see the whole model, each element once, and not one rank's part."""
+"""Makes gradient norms and clipping cover the whole model, each element once, though a rank has only some weights."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -16,7 +16,10 @@ from lightning_pipe.weights.shards import local_of
 
 
 def _redirected(function: Any, replacement: Callable[..., Any], is_local: Callable[[], bool]) -> AbstractContextManager:
-    """A context that sends a function's calls to `replacement(original, ...)` while `is_local()`."""
+    """A context that sends calls of a torch function such as `get_total_norm` to `replacement(original, ...)`.
+
+    Only calls made while `is_local()`, when the caller sees just this rank's weights, are redirected.
+    """
 
     def target(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return replacement(original, *args, **kwargs) if is_local() else original(*args, **kwargs)
@@ -25,7 +28,7 @@ def _redirected(function: Any, replacement: Callable[..., Any], is_local: Callab
 
 
 def _memory_of(tensor: Tensor) -> int:
-    """An identity that is the same for a gradient and for its `.data` or `.detach()`."""
+    """A tensor's memory address, by which a gradient is recognized even as its `.data` or `.detach()`."""
     local = local_of(tensor)
     return (type(local) is Tensor and local.layout is torch.strided and local.data_ptr()) or id(tensor)
 
@@ -38,17 +41,20 @@ def _local_norm(tensors: list[Tensor], norm_type: float, *_: Any) -> Tensor:
 
 
 def _on_local_gradients(clip: Callable[..., None], parameters: Any, *args: Any, **kwargs: Any) -> None:
-    """Clip this rank's gradients. torch fails on DTensors among plain tensors, and on a frozen stage without any."""
+    """Call torch's `clip` function on this rank's gradients as plain tensors, or not at all if it has none.
+
+    torch fails on a mix of DTensors and plain tensors, and on a frozen stage without gradients.
+    """
     weights = [parameters] if isinstance(parameters, Tensor) else parameters
     if holders := [SimpleNamespace(grad=local_of(each.grad)) for each in weights if each.grad is not None]:
         clip(holders, *args, **kwargs)
 
 
 class WholeModel:
-    """Computes gradient norms over the whole model, by collectives among the ranks that hold its parts.
+    """Computes gradient norms over the whole model, by collectives among the ranks that hold its weights.
 
-    `is_summed` says whether the gradients are summed over replicas and ties yet. `is_local` is false in steps and
-    hooks, to which the store shows the whole model.
+    `is_summed()` says whether gradients are already summed over replicas and tied weights. `is_local()` says whether
+    the caller sees only this rank's weights, unlike a step or a hook.
     """
 
     def __init__(
@@ -63,7 +69,7 @@ class WholeModel:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Make the clipping and norm functions of torch cover the whole model, though a rank has only a part."""
+        """A context in which torch's `clip_grad_norm_` and `get_total_norm` use the norm over all ranks' gradients."""
         with (
             _redirected(nn.utils.get_total_norm, self._total_norm, self._is_local),
             _redirected(nn.utils.clip_grads_with_norm_, _on_local_gradients, self._is_local),

@@ -1,4 +1,4 @@
-"""Keeps track of a run's optimizers, so that the script sees their whole state and no weight moves away from it."""
+"""Tracks a run's optimizers, so that hooks can read all ranks' state and no weight moves without its state."""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -20,7 +20,10 @@ from lightning_pipe.weights.placement import Placement
 
 
 class Optimizers:
-    """The optimizers of one run, as the weight store knows them. `sharding_of` tells how one's state is divided."""
+    """Registers a run's optimizers with the weight store, and tells the placement which weights must not move.
+
+    `sharding_of(optimizer)` says how an optimizer's state is split over the ranks.
+    """
 
     def __init__(self, trainer: Trainer, placement: Placement, sharding_of: Callable[[Optimizer], Sharding]) -> None:
         self._trainer, self._placement, self._sharding_of = trainer, placement, sharding_of
@@ -46,9 +49,9 @@ class Optimizers:
             self._states.stepped.add(optimizer)
 
     def follow(self) -> None:
-        """Register the optimizers, which a hook may have replaced, before the store opens.
+        """Register the Trainer's current optimizers with the weight store, so hooks can read other ranks' state.
 
-        Collective over the pipeline.
+        It is called before each opening of the store, since a hook may replace them. Collective over the pipeline.
         """
         if self._store.is_open or self._topology.closed or self._topology.world.size == 1:
             return
@@ -68,14 +71,14 @@ class Optimizers:
             enter_copies(optimizers, self._placement.weights, self._store)
 
     def wait_for_readers(self) -> None:
-        """Wait, before the store closes, for the replicas that may still be reading this one's pieces of the state."""
+        """At a hook's end, wait for the other replicas, which may still be reading this rank's optimizer state."""
         if self._is_sharded and self._store.is_open and not (self._store.spans_replicas or self._topology.closed):
             self._topology.replicas.barrier(what="the end of the hook")
 
     def _anchored(self) -> set[str]:
-        """The names of weights that cannot move to another rank, since they have gradient hooks or unknown state.
+        """The names of the weights that a new plan must not move to another rank, since something would stay behind.
 
-        That is state outside the `state` of the Trainer's optimizers.
+        That is a gradient hook, or optimizer state outside the `state` dicts of the Trainer's optimizers.
         """
         weights, known = self._placement.weights, with_inner(self._trainer.optimizers)
         opaque = [each for each in known if not has_only_state(each)] + [*set(self._states.stepped).difference(known)]
@@ -84,7 +87,10 @@ class Optimizers:
         return {weights.names[id(each)] for each in tensors if id(each) in weights.names} & weights.tensors.keys()
 
     def refuse_stranded_state(self) -> None:
-        """Raise if a weight has moved away from an optimizer that the Trainer lacks, as it can in a later run."""
+        """Raise if an optimizer that the script steps itself has state for a weight that is now on another rank.
+
+        Only the state of the Trainer's optimizers moves with the weights, as when a second `fit` has another plan.
+        """
         if any(self._stranded()):
             gc.collect()
         for reason in self._stranded():

@@ -19,17 +19,14 @@ _DIFFERENT = (
 
 
 class Rates:
-    """A comparison of the ranks' learning rates between batches, where rank 0's replace any that differ.
-
-    A hook's change has reached its own replica before that, through `optim/state_sharing.py`.
-    """
+    """Checks between batches that all ranks have the same learning rates, and copies rank 0's to any that differ."""
 
     def __init__(self, trainer: Trainer, world: Group) -> None:
         self._trainer, self._world = trainer, world
         self._used: dict[int, int] = {}  # by the optimizer's position
 
     def watching(self) -> RemovableHandle:
-        """A context in which the rates of each update are noted."""
+        """A context that records the learning rates of each optimizer step, to compare between ranks afterwards."""
         return register_optimizer_step_post_hook(self._note_update)
 
     def _note_update(self, optimizer: Optimizer, *_: Any) -> None:
@@ -37,14 +34,14 @@ class Rates:
             self._used[optimizers.index(optimizer)] = hash(tuple(_rates(optimizer).values()))
 
     def digests(self) -> tuple[set[tuple[int, int]], set[int]]:
-        """Hashes of the rates that each optimizer has used since the last call, and of the present ones."""
+        """Hashes to compare between ranks: of the learning rates used since the last call, and of the current ones."""
         used, self._used = self._used, {}
         return set(used.items()), {hash(tuple(rate for each in self._present() for rate in each.values()))}
 
     def settle(self, used: set[tuple[int, int]], present: set[int]) -> None:
-        """Compare hashes of all ranks' learning rates: complain if different ones were used, and copy rank 0's.
+        """Raise or warn if ranks have stepped with different learning rates, and copy rank 0's if they differ now.
 
-        Collective over the world.
+        `used` and `present` hold all ranks' hashes of those rates. Collective over the world.
         """
         optimizers = self._trainer.optimizers
         differing = {position for position, count in Counter(each for each, _ in used).items() if count > 1}
@@ -62,6 +59,9 @@ class Rates:
 
 
 def _rates(optimizer: Optimizer) -> dict[int, float]:
-    """The rate of each parameter group. One in a tensor is left out, since reading it would wait for the device."""
+    """Each parameter group's learning rate.
+
+    Rates that are tensors are left out, since reading them waits for the GPU.
+    """
     found = enumerate(group.get("lr") for group in optimizer.param_groups)
     return {index: rate for index, rate in found if isinstance(rate, float) and rate == rate}

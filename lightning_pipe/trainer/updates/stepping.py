@@ -1,4 +1,4 @@
-"""The Trainer's side of turning gradients into new weights."""
+"""Manages a run's gradients and optimizer steps: their reduction over ranks, gradient hooks, sharding and clipping."""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -32,9 +32,9 @@ from lightning_pipe.weights.shards import local_of
 
 
 class Updates:
-    """The gradients and optimizer steps of one run.
+    """Reduces gradients over the ranks and wraps the optimizer's step, for one run of the Trainer.
 
-    The weights move at its first training step, so what depends on their place is built on demand.
+    The planner moves weights in the first training step, so whatever depends on their ranks is built on demand.
     """
 
     def __init__(self, module: LightningModule, pipeline: Pipeline) -> None:
@@ -103,9 +103,9 @@ class Updates:
 
     @property
     def gradients(self) -> Gradients:
-        """The gradient reducer for the weights' present placement.
+        """The object that holds this rank's gradients and reduces them over replicas and tied weights.
 
-        After a move it is rebuilt, by all ranks together.
+        All ranks rebuild it together after weights have moved.
         """
         placement, plan = self._pipeline.placement, self._pipeline.plan
         weights = placement.weights
@@ -125,14 +125,17 @@ class Updates:
         return self._gradients
 
     def _unsummed(self) -> set[int]:
-        """The ids of the weights past 1-bit Adam's warm-up. Only one of the tensor ranks may have a weight's state."""
+        """The ids of the weights whose gradients are not summed over replicas, since 1-bit Adam is past its warm-up.
+
+        It sends their compressed momentum instead. Collective over the tensor ranks.
+        """
         weights = self._pipeline.placement.weights
         own = {weights.names[id(weight)] for each in self._one_bit for weight in each.frozen()}
         names = self._topology.tensor.reduce_object(own, or_, what="the weights whose warm-up is over")
         return {id(weights.tensors[name]) for name in names}
 
     def _widen(self, held: list[Tensor]) -> None:
-        """Give gradients the `gradient_dtype`, in which autograd then accumulates, in whole and split passes."""
+        """Make these weights accumulate gradients in the wider `gradient_dtype`, such as float32 for bf16 weights."""
         if (dtype := update_checks.gradient_dtype_of(self._options)) is not None:
             self._widened = [each for each in held if each.is_floating_point() and each.itemsize < dtype.itemsize]
             for weight in self._widened:
@@ -143,19 +146,19 @@ class Updates:
         return self._resting is not None and self._resting.is_asleep
 
     def closed(self) -> AbstractContextManager[None]:
-        """A context that closes the store, for work on each rank's own weights. They may be sharded afterwards."""
+        """A context that closes the weight store, so that gradients and optimizers see only this rank's weights."""
         return self._pipeline.closed(lambda: self.is_resting)
 
     def gather_weights(self) -> None:
-        """Make sharded weights whole until the next optimizer step. Collective over the replicas."""
+        """Under `sharding="parameters"`, all-gather the weights from the replicas until the next update. Collective."""
         if self._resting is not None:
             self._resting.gather()
 
     @contextmanager
     def computing(self, is_last_microbatch: Callable[[], bool], sums_later: bool) -> Iterator[None]:
-        """A context for the microbatches of a training batch, which sums their gradients over ranks when due.
+        """A context around a batch's backward passes, which sums the gradients over ranks if an optimizer step follows.
 
-        With `sums_later`, that is left to `adding`.
+        With `sums_later` it does not, because a hook may still scale them. `adding` sums them then.
         """
         self._is_summed, self._is_in_step = sums_later or not self.accumulating, True
         is_whole_window = self._module.trainer.accumulate_grad_batches == 1
@@ -180,7 +183,7 @@ class Updates:
         return self._casts.of(self.gradients.held) if is_mixed and self._topology.pipeline.size > 1 else nullcontext()
 
     def _run_hooks(self, hooked: list[Tensor], earlier: Sequence[Tensor | None]) -> None:
-        """Run the weights' hooks on the gradients of one backward pass, and add the `earlier` ones to those."""
+        """Run the `hooked` weights' gradient hooks on the new gradients, and add the `earlier` accumulated ones."""
         with as_replica(self._topology) if hooked else nullcontext(), gradient_hooks.firing(hooked) as changed:
             self.gradients.add(earlier)
         self.gradients.level(changed)
@@ -219,7 +222,10 @@ class Updates:
 
     @contextmanager
     def adding(self, factor: float | Tensor, only: Iterable[Tensor] | None = None) -> Iterator[None]:
-        """A context for a backward pass, whose gradients are scaled, summed over replicas and ties, and added."""
+        """A context around one `backward` call, whose gradients are multiplied by `factor` and summed over the ranks.
+
+        They are then added to those that the weights already had. If `only` is given, other weights get none.
+        """
         gradients, is_scaled = self.gradients, isinstance(factor, Tensor) or factor != 1
         wanted = None if only is None else set(map(id, only))
         hooked = self._hooked()
@@ -245,7 +251,7 @@ class Updates:
 
     @contextmanager
     def stepping_by_hand(self) -> Iterator[None]:
-        """A context for a manual step, in which clipping covers the whole model and optimizers step on local shards."""
+        """A context for manual optimization, in which clipping covers the whole model and optimizers step on shards."""
         self.gradients  # noqa: B018  # built while the weights still show where they are
         with ExitStack() as stack:
             stack.enter_context(self._whole_model().in_use())
@@ -286,7 +292,10 @@ class Updates:
         return self._whole_model().norm(norm_type)
 
     def close(self) -> None:
-        """Leave ordinary parameters behind, unless the job has failed and the other replicas are out of reach."""
+        """At a run's end, turn sharded weights and widened gradients back into ordinary ones.
+
+        After a failure the weights cannot be gathered from the other replicas, and stay shards.
+        """
         self._casts.close()
         self.optimizers.close()
         for optimizer in self._one_bit:

@@ -1,4 +1,4 @@
-"""Makes sure that each replica reads its own share of the data."""
+"""Makes sure that each replica reads its own shard of the data: checks samplers, and shards iterable datasets."""
 
 import copy
 import hashlib
@@ -25,7 +25,7 @@ def sampler_shard(loader: object) -> tuple[int, int] | None:
 
 
 def check_sampler_shards(shards: list[tuple[int, int] | None]) -> None:
-    """Raise unless the samplers of the replicas' readers cover the data once between them."""
+    """Raise unless the replicas' `DistributedSampler`s, given as `(num_replicas, rank)`, cover the data just once."""
     expected = {(len(shards), rank) for rank in range(len(shards))}
     if any(shards) and set(shards) != expected:
         found = ", ".join(f"num_replicas={shard[0]} and rank={shard[1]}" if shard else "none" for shard in shards)
@@ -46,7 +46,7 @@ def common_length(lengths: list[int | None]) -> int | None:
 
 
 def is_stream(loader: object) -> bool:
-    """Whether the Trainer has no sampler to shard this loader by."""
+    """Whether a loader is a plain iterable or has an `IterableDataset`, so Lightning cannot shard it by a sampler."""
     if isinstance(loader, DataLoader):
         return isinstance(loader.dataset, IterableDataset)
     return sampler_shard(loader) is None
@@ -70,10 +70,11 @@ def fingerprint(batch: Any) -> bytes:
     return hashlib.sha256(buffer.getbuffer()).digest()
 
 
-def deal(batches: Iterator[Any], replicas: int, rank: int, *, pad: bool) -> Iterator[Any]:
-    """Shard a stream round-robin: yield every `replicas`-th batch. `pad` fills a short last round from the start.
+def round_robin(batches: Iterator[Any], replicas: int, rank: int, *, pad: bool) -> Iterator[Any]:
+    """Shard an iterable among replicas: of every `replicas` batches, yield the one at index `rank`.
 
-    Whole rounds are read, so that a stateful loader is at the same place on every replica.
+    With `pad`, a short last group is filled from the first batches. Every replica reads whole groups, so that a
+    resumable loader has the same position on all.
     """
     opening: list[Any] = []
     while group := list(islice(batches, replicas)):
@@ -87,5 +88,5 @@ def deal(batches: Iterator[Any], replicas: int, rank: int, *, pad: bool) -> Iter
             return  # some iterators start over when asked again
 
 
-def dealt_length(length: int, replicas: int, rank: int, *, pad: bool) -> int:
+def round_robin_length(length: int, replicas: int, rank: int, *, pad: bool) -> int:
     return len(range(0 if pad else rank, length, replicas))
