@@ -20,4 +20,4 @@ def portable_error(error: BaseException) -> Exception:
 
 
 class Exhausted(StopIteration):
-    """A step's `dataloader_iter` has ended, which it does on all ranks at the same point."""
+    """The `StopIteration` of the `dataloader_iter` that a step may take, which all ranks raise at the same point."""

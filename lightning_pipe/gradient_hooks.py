@@ -1,4 +1,4 @@
-"""Hooks on weights' gradients. They need not be linear, so they run once, on the batch's gradient."""
+"""Runs the user's hooks on weights' gradients once for each batch, as on one device, and not for each microbatch."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -35,9 +35,9 @@ def silenced(weights: Sequence[Tensor]) -> Iterator[None]:
 
 @contextmanager
 def firing(weights: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    """A context that runs the weights' gradient hooks on `.grad`, and the post-accumulation hooks on leaving it.
+    """A context that runs the user's gradient hooks on `.grad` on entry, and the post-accumulation hooks on exit.
 
-    The block adds the earlier gradients. It gets the weights whose gradients a hook may have changed.
+    The block adds the gradients of earlier batches in between. It gets the weights that a hook may have changed.
     """
     reached = [(each, internals.gradient_hooks(each)) for each in weights if each.grad is not None]
     tables = [(weight, _scripts(before), _scripts(after)) for weight, (before, after) in reached]

@@ -1,1 +1,1 @@
-"""State by parameter name, to and from disk. It knows the shape of Lightning's checkpoint dict, but no Trainer."""
+"""Saves and loads Lightning's checkpoint dict when each rank has only some of the weights and optimizer state."""

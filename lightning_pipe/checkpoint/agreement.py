@@ -1,4 +1,4 @@
-"""The steps of a save or a load succeed or fail on all ranks, also in the background and after the job has failed."""
+"""Keeps the ranks together while they save or load a checkpoint: if one of them fails, all raise the same error."""
 
 import pickle
 import time
@@ -18,7 +18,10 @@ GRACE = 10.0  # once the job has failed, the seconds that a rank still waits for
 
 
 def agree(ranks: Ranks, what: str, action: Callable[[], T], conclude: Callable[[list[T]], Any] | None = None) -> Any:
-    """Run a step of a save or load on each rank, and return `conclude` of all results. One failure raises on all."""
+    """Run `action` on every rank, and give all ranks what `conclude` makes of the results on rank 0.
+
+    If any rank fails, all raise "Could not {what}" with the cause. Collective.
+    """
 
     def attempt(call: Callable[..., Any], *args: Any) -> Any:
         try:
@@ -32,7 +35,10 @@ def agree(ranks: Ranks, what: str, action: Callable[[], T], conclude: Callable[[
 
 
 class StoreRanks:
-    """Collectives through a key-value store, which work beside training and after the groups have failed."""
+    """Gather and broadcast for a save, through torch.distributed's key-value store instead of a process group.
+
+    They therefore work from a background thread during training, and after the process groups have failed.
+    """
 
     def __init__(self, store: SignedStore, rank: int, size: int, timeout: timedelta, job: Faults) -> None:
         self._store, self.rank, self._size = store, rank, size
@@ -66,7 +72,7 @@ class StoreRanks:
         return obj
 
     def show_life(self) -> None:
-        """Send a heartbeat. The others wait for this rank, however slow its storage is, while these come."""
+        """Send a heartbeat. After the job has failed, other ranks wait for this one's write only while these come."""
         with suppress(RuntimeError):
             self._store.add(f"life/{self.rank}", 1)
 

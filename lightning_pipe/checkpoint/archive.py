@@ -1,4 +1,7 @@
-"""The zip archive of `torch.save`, laid out before its data exists. No library can leave room for other writers."""
+"""Lays out a zip archive in the format of `torch.save`, with gaps into which other ranks write their tensors.
+
+`zipfile` cannot leave such gaps, so the headers are built here.
+"""
 
 import struct
 import zlib

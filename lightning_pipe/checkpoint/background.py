@@ -1,4 +1,4 @@
-"""Runs writes and removals in order on one thread, while training goes on."""
+"""Runs asynchronous checkpoint saves and deletions in order on one thread, while training goes on."""
 
 from collections import deque
 from collections.abc import Callable
@@ -6,9 +6,9 @@ from concurrent import futures
 
 
 class Background:
-    """A queue of tasks on one thread.
+    """A queue of checkpoint saves and deletions, which one thread runs in order.
 
-    A failure drops those behind it, lest rotation delete the last good checkpoint.
+    A failure drops the later tasks, so that an old checkpoint is not deleted when the new one could not be written.
     """
 
     def __init__(self) -> None:

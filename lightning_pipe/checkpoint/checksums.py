@@ -1,6 +1,6 @@
-"""The CRC-32 of bytes that several ranks write, from the CRC-32 of each rank's part. A zip entry needs it.
+"""Combines the CRC-32 checksums of the bytes that each rank wrote into the one checksum that a zip entry needs.
 
-The checksum is linear, so the parts add up. The arithmetic is that of zlib's `crc32_combine`, which Python lacks.
+The arithmetic is that of zlib's `crc32_combine`, which Python lacks.
 """
 
 from collections.abc import Iterable
@@ -34,12 +34,12 @@ def after_zeros(checksum: int, count: int) -> int:
     return _times(_shift(count), checksum ^ _ONES) ^ _ONES
 
 
-def combined(size: int, parts: Iterable[tuple[int, int, int]]) -> int:
-    """The CRC-32 of `size` bytes, from those of their parts.
+def combined(size: int, spans: Iterable[tuple[int, int, int]]) -> int:
+    """The CRC-32 of `size` bytes that several ranks wrote, from one (start, end, checksum) span for each write.
 
-    Each part is a start, an end, and the checksum of the bytes between, with zeros for those of other parts.
+    Spans may interleave: a span's checksum counts the bytes that belong to other spans as zeros.
     """
     checksum = after_zeros(0, size)
-    for start, end, own in parts:
+    for start, end, own in spans:
         checksum ^= _times(_shift(size - end), own ^ after_zeros(0, end - start))
     return checksum

@@ -1,7 +1,7 @@
-"""Weights inside pickled objects, such as a network among the hyperparameters. No rank can pickle those by itself.
+"""Saves the weights inside a checkpoint's pickled objects, such as a network among the hyperparameters.
 
-Such weights are saved like those of the state dict, under `WEIGHTS`. The object is saved as a copy whose weights are
-meta tensors. These are listed under `PLACEHOLDERS` too, so whoever loads the checkpoint can fill them in place.
+No rank has all of that network, so its weights are saved like those of the state dict, under `WEIGHTS`. The object is
+pickled with meta tensors for them, which are also listed under `PLACEHOLDERS`, so that loading can fill them in place.
 """
 
 import io
@@ -24,8 +24,11 @@ def _weights_of(module: nn.Module, prefix: str) -> dict[int, str]:
     return {id(tensor): prefix + name for name, tensor in (*module.named_parameters(), *module.named_buffers())}
 
 
-class _Finder(pickle.Pickler):
-    """Pickles an object without its tensors, and gives each weight a key that is the same on all ranks."""
+class _TensorlessPickler(pickle.Pickler):
+    """A pickler that collects an object's tensors in `tensors`, and writes only their indices.
+
+    It also gives the weights of any module that it meets names in `keys`, which are the same on all ranks.
+    """
 
     def __init__(self, file: io.BytesIO, path: Path, keys: dict[int, str]) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
@@ -46,8 +49,8 @@ class _Finder(pickle.Pickler):
         return None
 
 
-class _Filler(pickle.Unpickler):
-    """An unpickler that puts back the tensors which `_Finder` has left out."""
+class _TensorlessUnpickler(pickle.Unpickler):
+    """An unpickler for the output of `_TensorlessPickler`, which puts `tensors[i]` where index i was written."""
 
     tensors: list[Tensor]
 
@@ -55,7 +58,7 @@ class _Filler(pickle.Unpickler):
         return self.tensors[index]
 
 
-def _can_be_shared_out(weight: Tensor) -> bool:
+def _can_be_saved_apart(weight: Tensor) -> bool:
     if nn.parameter.is_lazy(weight) or weight.layout is not torch.strided:
         return False
     if isinstance(weight, Remote):
@@ -72,14 +75,17 @@ def _placeholder(weight: Tensor) -> Tensor:
 
 
 def extracted(checkpoint: dict[str, Any], module: nn.Module | None) -> dict[str, Any]:
-    """The checkpoint with the weights inside pickled objects moved to entries of their own, so ranks can share them."""
+    """The checkpoint with the weights inside its pickled objects moved out, so that each holder can write its own.
+
+    A network among the hyperparameters, for example, is replaced by a copy whose weights are meta tensors.
+    """
     keys = {} if module is None else _weights_of(module, "")
     weights: dict[str, Tensor] = {}
     placeholders: dict[str, Tensor] = {}
     copies = {}
 
     def replaced(tensor: Tensor) -> Tensor:
-        if (key := keys.get(id(tensor))) is None or not _can_be_shared_out(tensor):
+        if (key := keys.get(id(tensor))) is None or not _can_be_saved_apart(tensor):
             return tensor
         if key not in weights:
             weights[key], placeholders[key] = tensor.detach(), _placeholder(tensor)
@@ -88,13 +94,13 @@ def extracted(checkpoint: dict[str, Any], module: nn.Module | None) -> dict[str,
     for path, value in addressed(checkpoint):
         if isinstance(value, (*ARRAYS, *SCALARS)) or path[0] == "optimizer_states":
             continue
-        finder = _Finder(file := io.BytesIO(), path, keys)
+        pickler = _TensorlessPickler(file := io.BytesIO(), path, keys)
         with suppress(Exception):  # whoever saves the object reports it, and a plugin may have its own way
-            finder.dump(value)
-            filler = _Filler(io.BytesIO(file.getvalue()))
-            filler.tensors = list(map(replaced, finder.tensors))
-            if any(new is not old for new, old in zip(filler.tensors, finder.tensors)):
-                copies[path] = filler.load()
+            pickler.dump(value)
+            unpickler = _TensorlessUnpickler(io.BytesIO(file.getvalue()))
+            unpickler.tensors = list(map(replaced, pickler.tensors))
+            if any(new is not old for new, old in zip(unpickler.tensors, pickler.tensors)):
+                copies[path] = unpickler.load()
     return with_values(checkpoint, copies) | {WEIGHTS: weights, PLACEHOLDERS: placeholders} if copies else checkpoint
 
 

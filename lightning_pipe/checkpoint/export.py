@@ -1,4 +1,4 @@
-"""Writes a checkpoint as one file or as safetensors, without a cluster, the model's code or room for it in memory."""
+"""Converts a saved checkpoint to an ordinary file or to safetensors, in one process and without the model's code."""
 
 import mmap
 import os
@@ -63,7 +63,7 @@ def progress_bar(what: str, total: int | None, enabled: bool = True) -> tqdm:
 
 
 def _read_to_scratch(reader: Reader, records: list[Record], beside: Location, progress: bool) -> list[Tensor]:
-    """Tensors that are backed by a nameless file, so that the system can take their memory back."""
+    """Read these tensors of a checkpoint into a memory-mapped temporary file, so that they need not fit in RAM."""
     starts = [0]
     for record in records:
         starts.append(starts[-1] + -(-record.nbytes // 64) * 64)
@@ -88,7 +88,7 @@ def _read_to_scratch(reader: Reader, records: list[Record], beside: Location, pr
 
 
 def _reserve(file: Any, size: int) -> None:
-    """Allocate the file's space now: under a mapping, a full disk would kill the process."""
+    """Allocate a file's disk space before it is memory-mapped, since a full disk would later kill the process."""
     if hasattr(os, "posix_fallocate"):
         os.posix_fallocate(file.fileno(), 0, size)
         return

@@ -25,7 +25,7 @@ from lightning_pipe.checkpoint.archive import Archive
 from lightning_pipe.checkpoint.location import Location
 from lightning_pipe.checkpoint.manifest import MANIFEST_ENTRY, OBJECTS_ENTRY, OWN_FILE, Chunk, Manifest
 from lightning_pipe.checkpoint.reader import bytes_of
-from lightning_pipe.checkpoint.shares import Portion, Shares, assembled
+from lightning_pipe.checkpoint.shares import Box, Shares, assembled
 from lightning_pipe.compat.serialization import is_storage, storage_id, untyped
 from lightning_pipe.errors import PipeError
 from lightning_pipe.tree import Path
@@ -34,7 +34,7 @@ _PROTOCOL = 2  # the only one that `torch.load` takes with `weights_only`
 
 
 class FilePlan(NamedTuple):
-    """What rank 0 tells the writers: the token of this save, and where in the file each tensor starts."""
+    """What each rank needs to write into a single-file checkpoint: the temporary file's name, and tensors' offsets."""
 
     token: str  # the name of the hidden file, so that a rank never writes into one of another save
     starts: dict[Path, int]  # of each tensor's bytes
@@ -74,13 +74,13 @@ class _ArchivePickler(pickle.Pickler):
 class Runs:
     """The byte ranges that a box takes in its tensor's row-major data. All have one length; iterating gives offsets."""
 
-    def __init__(self, piece: Portion) -> None:
-        shape, sizes, item = piece.shape, piece.sizes, piece.dtype.itemsize
+    def __init__(self, box: Box) -> None:
+        shape, sizes, item = box.shape, box.sizes, box.dtype.itemsize
         strides = [item * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
         inner = max((axis for axis in range(len(shape)) if sizes[axis] != shape[axis]), default=0)
         self._steps = [range(0, size * stride, stride) for size, stride in zip(sizes[:inner], strides)]
         self.length = item * math.prod(sizes[inner:])
-        self.start = sum(map(mul, piece.offsets, strides))
+        self.start = sum(map(mul, box.offsets, strides))
         self.end = self.start + sum(steps[-1] for steps in self._steps) + self.length
 
     def __iter__(self) -> Iterator[int]:
@@ -116,19 +116,21 @@ class FileWriter:
             os.ftruncate(file, self._archive.size)
 
     def write(
-        self, plan: FilePlan, opened: None, rank: int, pieces: Iterable[tuple[Portion, Iterable[memoryview]]]
+        self, plan: FilePlan, opened: None, rank: int, boxes: Iterable[tuple[Box, Iterable[memoryview]]]
     ) -> list[int]:
         if not (draft := self._folder / plan.token).is_file():
             raise PipeError(f"This rank cannot see {self._folder}. Save to a file system that all nodes share.")
         with self._writing(draft) as file:
             return [
-                _write_box(file, plan.starts[piece.path], Runs(piece), blocks) if piece.nbytes else 0
-                for piece, blocks in pieces
+                _write_box(file, plan.starts[box.path], Runs(box), blocks) if box.nbytes else 0 for box, blocks in boxes
             ]
 
     @contextmanager
     def _writing(self, draft: Location, flags: int = 0) -> Iterator[int]:
-        """Open the draft write-only: with reading, an NFS client would write back stale bytes of other ranks."""
+        """Open the unfinished checkpoint file that all ranks write into, and flush it to disk on leaving.
+
+        It is write-only, since otherwise an NFS client would write back stale copies of other ranks' bytes.
+        """
         try:
             file = os.open(draft.path, os.O_WRONLY | flags, 0o666)
             try:
@@ -155,18 +157,18 @@ class FileWriter:
             self.discard()
 
     def _manifest(self, written: list[list[int]]) -> Manifest:
-        """The manifest of what the ranks have written. It also gives each tensor's zip entry its checksum."""
-        parts: dict[Path, list[tuple[Portion, Runs, int]]] = defaultdict(list)
-        for pieces, found in zip(self._shares.pieces, written, strict=True):
-            for piece, checksum in zip(pieces, found, strict=True):
-                if piece.nbytes:
-                    parts[piece.path].append((piece, Runs(piece), checksum))
-        for path, own in parts.items():
+        """Build the checkpoint's table of contents from the ranks' checksums, and set those of the zip entries."""
+        by_tensor: dict[Path, list[tuple[Box, Runs, int]]] = defaultdict(list)
+        for boxes, found in zip(self._shares.boxes, written, strict=True):
+            for box, checksum in zip(boxes, found, strict=True):
+                if box.nbytes:
+                    by_tensor[box.path].append((box, Runs(box), checksum))
+        for path, own in by_tensor.items():
             entry, record = self._entries[path], self._records[path]
             entry.crc32 = checksums.combined(entry.size, [(runs.start, runs.end, crc) for _, runs, crc in own])
-            if all(runs.length == piece.nbytes for piece, runs, _ in own):
-                for piece, runs, crc in own:
-                    record.chunks.append(Chunk(piece.offsets, piece.sizes, OWN_FILE, entry.start + runs.start, crc))
+            if all(runs.length == box.nbytes for box, runs, _ in own):
+                for box, runs, crc in own:
+                    record.chunks.append(Chunk(box.offsets, box.sizes, OWN_FILE, entry.start + runs.start, crc))
             else:
                 record.chunks.append(Chunk((0,) * len(record.shape), record.shape, OWN_FILE, entry.start, entry.crc32))
         files = {OWN_FILE: self._archive.size}
@@ -180,9 +182,9 @@ def _write_all(file: int, data: memoryview, position: int) -> None:
 
 
 def _write_box(file: int, base: int, runs: Runs, blocks: Iterable[memoryview]) -> int:
-    """Write one box of a tensor to its stretches of the file, and return its checksum.
+    """Write the bytes of one box to their ranges of the file, in which the whole tensor starts at `base`.
 
-    That runs from the box's first byte to its last, with zeros for the bytes between its stretches.
+    Returns the CRC-32 from the box's first byte to its last, counting the gaps between its ranges as zeros.
     """
     starts, position, left, checksum = iter(runs), runs.start, 0, 0
     for block in blocks:

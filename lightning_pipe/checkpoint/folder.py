@@ -1,4 +1,4 @@
-"""Writes a checkpoint as a folder with a shard for each rank. The manifest comes last and in one step."""
+"""Writes a checkpoint as a folder with a data file for each rank. Writing `manifest.json`, last, makes it valid."""
 
 import zlib
 from collections.abc import Iterable
@@ -8,14 +8,14 @@ from typing import Any
 from lightning_pipe.checkpoint import ownership
 from lightning_pipe.checkpoint.location import Location
 from lightning_pipe.checkpoint.manifest import MANIFEST, Chunk, Manifest
-from lightning_pipe.checkpoint.shares import Portion, Shares
+from lightning_pipe.checkpoint.shares import Box, Shares
 from lightning_pipe.errors import PipeError
 
 
 class FolderWriter:
-    """The `CheckpointWriter` for a folder.
+    """The `CheckpointWriter` for a folder with a data file for each rank.
 
-    Each save has its own file names, so the old stay until the new are whole.
+    Each save uses new file names, so a checkpoint that is overwritten stays valid until the new one is complete.
     """
 
     def __init__(self, target: Location, summary: dict[str, Any]) -> None:
@@ -26,33 +26,31 @@ class FolderWriter:
         return self._token
 
     def open(self) -> bool:
-        """Create the folder to write to, and return whether it is a hidden draft that is renamed at the end.
+        """Create the folder to write to, and return whether it is a temporary one that is renamed at the end.
 
-        Object stores cannot rename, so there the target is written in place.
+        An existing folder is written in place, and so is one on an object store such as S3, which cannot rename.
         """
         target = self.target
         ownership.check_target(target, for_folder=True)
         in_place = not target.is_link() and (target.is_folder() or not (target.is_local or target.exists()))
         ownership.clear_leftovers(target)
-        self._folder = self._place(not in_place)
+        self._folder = self._destination(not in_place)
         self._folder.make_folder()
         return not in_place
 
-    def _place(self, is_draft: bool) -> Location:
+    def _destination(self, is_draft: bool) -> Location:
         return self.target.hidden("partial") if is_draft else self.target
 
     @property
     def _objects_file(self) -> str:
         return f"objects-{self._token}.pt"
 
-    def write(
-        self, plan: str, opened: bool, rank: int, pieces: Iterable[tuple[Portion, Iterable[memoryview]]]
-    ) -> list[int]:
-        folder, checksums = self._place(opened), []
+    def write(self, plan: str, opened: bool, rank: int, boxes: Iterable[tuple[Box, Iterable[memoryview]]]) -> list[int]:
+        folder, checksums = self._destination(opened), []
         if folder.is_local and not folder.is_folder():
             raise PipeError(f"This rank cannot see {folder}. Save to a file system that all nodes share.")
         with (folder / _shard(rank, plan)).writing() as file:
-            for _, blocks in pieces:
+            for _, blocks in boxes:
                 checksum = 0
                 for block in blocks:
                     checksum = zlib.crc32(block, checksum)
@@ -66,7 +64,7 @@ class FolderWriter:
     def discard(self) -> None:
         own = [self._folder]
         if self._folder == self.target:
-            shards = (_shard(rank, self._token) for rank in range(len(self._shares.pieces)))
+            shards = (_shard(rank, self._token) for rank in range(len(self._shares.boxes)))
             own = [self._folder / name for name in (self._objects_file, *shards)]
         for each in own:
             with suppress(Exception):
@@ -83,19 +81,19 @@ class FolderWriter:
 
     def _manifest(self, checksums: list[list[int]]) -> Manifest:
         files, records = {self._objects_file: len(self._objects)}, self._shares.records()
-        for rank, pieces in enumerate(self._shares.pieces):
+        for rank, boxes in enumerate(self._shares.boxes):
             start, shard = 0, _shard(rank, self._token)
-            for piece, checksum in zip(pieces, checksums[rank], strict=True):
-                if piece.nbytes:
-                    records[piece.path].chunks.append(Chunk(piece.offsets, piece.sizes, shard, start, checksum))
-                start += piece.nbytes
+            for box, checksum in zip(boxes, checksums[rank], strict=True):
+                if box.nbytes:
+                    records[box.path].chunks.append(Chunk(box.offsets, box.sizes, shard, start, checksum))
+                start += box.nbytes
             files[shard] = start
         return Manifest(self._summary, files, self._objects_file, zlib.crc32(self._objects), list(records.values()))
 
     def _publish(self, manifest: Manifest) -> None:
-        """Bring the finished files to the target.
+        """Finish a save: write the manifest, move the files to the checkpoint's path, and delete the older save's.
 
-        Something may have come to the target during the write, such as a folder with the user's files.
+        The path is checked again, since the user may have put files there during the write.
         """
         target, folder = self.target, self._folder
         ownership.check_target(target, for_folder=True)

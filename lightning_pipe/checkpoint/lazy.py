@@ -25,7 +25,10 @@ _WITHOUT_DATA = frozenset({
 
 
 class Stored(Tensor):
-    """A tensor on the disk. Copying it reads straight into the target; any other use loads it and keeps it."""
+    """A checkpoint's tensor whose data is still on disk.
+
+    `weight.copy_(stored)` reads from the file straight into the weight. Any other use loads the data and caches it.
+    """
 
     _reader: Reader
     _record: Record
@@ -61,7 +64,7 @@ class Stored(Tensor):
 
 
 def read_box(source: Tensor, offsets: Sequence[int], target: Tensor) -> Tensor:
-    """Fill the target with a box of any tensor in a checkpoint. Of one on disk, only the chunks there are read."""
+    """Fill `target` with the box at `offsets` of a checkpoint's tensor, without loading all of a `Stored` one."""
     if isinstance(source, Stored) and source._loaded is None:
         source._reader.read_box(source._record, offsets, target)
         return target
@@ -69,7 +72,7 @@ def read_box(source: Tensor, offsets: Sequence[int], target: Tensor) -> Tensor:
 
 
 def open_checkpoint(source: Location, weights_only: bool, checks_sizes: bool = True) -> dict[str, Any]:
-    """Open a file or a folder of this package, or a file of any other strategy, as a checkpoint dict."""
+    """Open a checkpoint as a dict whose weights load on use. It may be ours, or a plain file of `torch.save`."""
     try:
         reader = Reader(source)
     except NoManifest:
@@ -82,7 +85,7 @@ def open_checkpoint(source: Location, weights_only: bool, checks_sizes: bool = T
 def _open_lazily(reader: Reader, weights_only: bool, fills_objects: bool) -> dict[str, Any]:
     """Open the checkpoint as a dict whose weights and optimizer state stay on disk until they are used.
 
-    A weight of the module inside a pickled object is read on first use, unless `fills_objects`.
+    With `fills_objects`, weights inside pickled objects, such as a network among the hyperparameters, are read at once.
     """
     tensors: dict[Path, Tensor] = {}
     for record in reader.manifest.tensors:
@@ -101,9 +104,9 @@ def _open_lazily(reader: Reader, weights_only: bool, fills_objects: bool) -> dic
 
 
 def open_whole(path: str | os.PathLike, map_location: Any = None, weights_only: bool | None = None) -> dict | None:
-    """Load a whole checkpoint for `load_from_checkpoint`, or return None if this package did not write it.
+    """Open a checkpoint folder for Lightning's `load_from_checkpoint`. Returns None if `path` is no such folder.
 
-    The weights go to `map_location`, since Lightning puts the module where the first one is.
+    The weights go to `map_location`, since Lightning puts the module on the device of the first one.
     """
     if str(path).startswith(("http://", "https://")) or not is_sharded(folder := Location.of(path)):
         return None

@@ -1,4 +1,4 @@
-"""A local path or an fsspec URL, and the ways to change what is there without leaving half of it."""
+"""File operations for checkpoints, such as listing, atomic renaming and deleting, on local paths and fsspec URLs."""
 
 import glob
 import hashlib
@@ -49,11 +49,14 @@ class Location:
 
     @property
     def identity(self) -> str:
-        """A key that is the same for all spellings of this place."""
+        """The canonical form of this path, with links resolved, to tell whether two paths name the same file."""
         return os.path.realpath(self.path) if self.is_local else str(self)
 
     def hidden(self, purpose: str) -> "Location":
-        """A sibling whose name Lightning's searches for "last" and "hpc" checkpoints cannot match."""
+        """A hidden temporary path beside this one, such as `.partial-3fa2...` for an unfinished save.
+
+        The name is hashed, so that Lightning's searches for "last" and "hpc" checkpoints do not find it.
+        """
         digest = hashlib.blake2b(self.name.encode(), digest_size=6).hexdigest()
         return self.parent / f".{purpose}-{digest}"
 
@@ -120,9 +123,9 @@ class Location:
             raise PipeError(f"Cannot write {self}: {error}") from error
 
     def move_to(self, target: "Location") -> None:
-        """Rename this file or folder.
+        """Rename this file or folder to `target`, replacing what is there.
 
-        Atomic on a local disk, unless a folder and a file replace each other: the old one then steps aside first.
+        That is atomic on a local disk, unless a folder replaces or is replaced: the old target is then renamed first.
         """
         aside = target.hidden("replaced")
         if steps_aside := target.exists() and (self._is_real_folder() or target._is_real_folder()):
@@ -159,7 +162,7 @@ class Location:
             self.fs.mv(self.path, target.path)
 
     def sync(self) -> None:
-        """Bring a local file, or the list of entries of a folder, to the disk."""
+        """Flush a local file, or a folder's list of entries, to disk with `fsync`."""
         if self.is_local:
             descriptor = os.open(self.path, os.O_RDONLY)
             try:
@@ -169,7 +172,7 @@ class Location:
                 os.close(descriptor)
 
     def delete(self) -> None:
-        """Delete this file or folder, with all that is in it. `ownership.py` decides what may go."""
+        """Delete this file or folder with all that is in it, without checking whose files they are."""
         if self.is_link():
             os.unlink(self.path)
         elif not self.exists():
@@ -184,7 +187,7 @@ class Location:
 
 
 def known_location(path: str) -> Location | None:
-    """The `Location`, or None for a URL that fsspec cannot open, such as a `CheckpointIO` plugin's own scheme."""
+    """The path as a `Location`, or None for a URL that fsspec cannot open, such as a plugin's own scheme."""
     try:
         return Location.of(path)
     except (ValueError, ImportError):

@@ -20,7 +20,7 @@ DATA_FILE = re.compile(r"shard-\d+-[0-9a-f]+\.bin|objects-[0-9a-f]+\.pt")
 
 
 class Chunk(NamedTuple):
-    """A box of a tensor, as row-major bytes from position `start` of a file."""
+    """Where one box of a saved tensor lies on disk: as row-major bytes in `file`, from byte `start`."""
 
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
@@ -30,7 +30,10 @@ class Chunk(NamedTuple):
 
 
 class Record(NamedTuple):
-    """The manifest's entry for one tensor. It has several paths if the tensor is tied."""
+    """One tensor in a checkpoint's table of contents: its dtype, its shape and where its bytes are on disk.
+
+    Each of its `paths` leads to it in the checkpoint dict, as ("state_dict", "head.weight"). A tied weight has several.
+    """
 
     paths: list[Path]
     dtype: torch.dtype
@@ -42,7 +45,7 @@ class Record(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
     def check(self) -> None:
-        """Raise unless the chunks lie inside the tensor, and have as many elements."""
+        """Raise unless the saved boxes of this tensor lie inside its shape, and add up to its number of elements."""
         inside = all(
             0 <= offset <= offset + size <= limit
             for chunk in self.chunks
@@ -54,7 +57,7 @@ class Record(NamedTuple):
 
 @dataclass
 class Manifest:
-    """A checkpoint's files and tensors, as in `manifest.json`."""
+    """A checkpoint's table of contents, `manifest.json`: its files, and where each tensor's bytes are in them."""
 
     summary: dict[str, Any]  # for people: loading does not depend on it
     files: dict[str, int]  # their sizes

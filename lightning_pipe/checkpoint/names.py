@@ -1,4 +1,4 @@
-"""The names that state has on disk: those of the plain module, whatever wraps its parts."""
+"""Converts the keys of state dicts for a checkpoint: weights lose `_orig_mod`, and optimizers use parameter names."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -15,19 +15,19 @@ _OTHER_STATE = "other_state"  # what an optimizer keeps in `state` for no parame
 
 
 def plain_name(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part != COMPILED)
+    return ".".join(component for component in name.split(".") if component != COMPILED)
 
 
 def name_in(module: nn.Module, name: str) -> str:
-    """The module's name for a checkpoint's key, with `_orig_mod` put back wherever a submodule is compiled."""
+    """The name that a saved weight has in this module, with `_orig_mod` put back for submodules that are compiled."""
     found: list[str] = []
     current: nn.Module | None = module
-    for part in plain_name(name).split("."):
+    for component in plain_name(name).split("."):
         while (inner := _child(current, COMPILED)) is not None:
             found.append(COMPILED)
             current = inner
-        found.append(part)
-        current = _child(current, part)
+        found.append(component)
+        current = _child(current, component)
     return ".".join(found)
 
 
@@ -37,7 +37,7 @@ def _child(module: nn.Module | None, name: str) -> nn.Module | None:
 
 
 def renamed(state_dict: Mapping[str, Any], rename: Callable[[str], str]) -> dict[str, Any]:
-    """A copy of the state dict with other keys. It keeps the modules' versions."""
+    """A copy of the state dict with `rename` applied to each name, and to those in torch's `_metadata` on it."""
     result = copy.copy(state_dict) if isinstance(state_dict, dict) else {}
     result.clear()
     result.update((rename(name), value) for name, value in state_dict.items())
@@ -53,13 +53,13 @@ def parameter_names(module: nn.Module, optimizer: Optimizer) -> list[list[str]]:
     names = {id(parameter): plain_name(name) for name, parameter in module.named_parameters()}
     # Those of a layer that a hook has replaced stay in the optimizer.
     return [
-        [names.get(id(each), f"replaced {index}.{place}") for place, each in enumerate(group["params"])]
+        [names.get(id(each), f"replaced {index}.{position}") for position, each in enumerate(group["params"])]
         for index, group in enumerate(optimizer.param_groups)
     ]
 
 
 def with_keys(saved: dict[str, Any], keys: list[list[Any]]) -> dict[str, Any]:
-    """An optimizer's state dict, with the parameters of each group known by these keys."""
+    """An optimizer's state dict with its parameters relabelled by `keys`, a list of names or numbers for each group."""
     sizes, wanted = [len(group["params"]) for group in saved["param_groups"]], [len(group) for group in keys]
     if sizes != wanted:
         raise PipeError(
@@ -77,7 +77,7 @@ def with_keys(saved: dict[str, Any], keys: list[list[Any]]) -> dict[str, Any]:
 
 
 def by_position(saved: dict[str, Any]) -> dict[str, Any]:
-    """An optimizer's state dict with numbered parameters, as torch writes it."""
+    """Convert an optimizer's state dict from parameter names back to numbers, as `load_state_dict` expects."""
     keys, count = [], 0
     for group in saved["param_groups"]:
         keys.append(list(range(count, count + len(group["params"]))))
@@ -88,7 +88,10 @@ def by_position(saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def by_name(saved: dict[str, Any], names: list[list[str]]) -> dict[str, Any]:
-    """A saved optimizer state dict, fitted to these parameters: by name, or else by position, as on one device."""
+    """Match a saved optimizer state dict to the present optimizer, whose groups have the parameters in `names`.
+
+    Parameters are matched by name or, if the names have changed, by position as on one device.
+    """
     groups = saved["param_groups"]
     if [set(group["params"]) for group in groups] == [set(group) for group in names]:
         return saved | {"param_groups": [group | {"params": own} for group, own in zip(groups, names)]}

@@ -1,4 +1,4 @@
-"""Tells a checkpoint's files from the user's. Whatever is removed or replaced at a user's path is decided here."""
+"""Replaces and deletes checkpoints safely: it tells the files that a save wrote from the user's, which must stay."""
 
 import hashlib
 import json
@@ -17,7 +17,10 @@ _HEAD = f'{{\n"format": "{FORMAT}"'.encode()  # even of a manifest that is damag
 
 
 def new_token() -> str:
-    """A token for the file names of one save. It has a checksum, so a crash's leftovers are told from other files."""
+    """A random suffix for the file names of one save.
+
+    It includes a checksum, by which the files of a crashed save can later be told from the user's.
+    """
     return _signed(secrets.token_hex(4))
 
 
@@ -31,7 +34,7 @@ def _is_signed(name: str) -> bool:
 
 
 def _listed(folder: Location) -> set[str]:
-    """The manifest and the files that it names, or nothing if the folder has no manifest of ours."""
+    """The names of a checkpoint folder's files according to its manifest, or none if it is no checkpoint of ours."""
     if not (folder / MANIFEST).is_file():
         return set()
     text = (folder / MANIFEST).read()
@@ -47,7 +50,7 @@ def is_sharded(folder: Location) -> bool:
 
 
 def has_folder_at(path: str) -> bool:
-    """Whether this package's sharded checkpoint is at a path that a `CheckpointIO` plugin was given."""
+    """Whether a checkpoint folder of this package is at `path`. False for a URL that fsspec cannot open."""
     return (place := known_location(path)) is not None and is_sharded(place)
 
 
@@ -59,7 +62,7 @@ def sort_out(folder: Location) -> tuple[set[str], set[str]]:
 
 
 def is_unfinished(folder: Location) -> bool:
-    """Whether the folder has only shards and no manifest, as a killed first save leaves on an object store."""
+    """Whether the folder has a save's data files but no manifest, as when a save to an object store was killed."""
     if not folder.is_folder():
         return False
     own, others = sort_out(folder)
@@ -67,7 +70,7 @@ def is_unfinished(folder: Location) -> bool:
 
 
 def check_target(target: Location, *, for_folder: bool) -> None:
-    """Raise unless a checkpoint can go here at the cost of no more than a plain file, a link or an old checkpoint."""
+    """Raise if saving to this path would destroy anything but a plain file, a link or an older checkpoint."""
     problem = None
     if not target.is_folder():
         if target.is_local and os.path.exists(target.path) and not target.is_file():
@@ -88,7 +91,7 @@ def check_target(target: Location, *, for_folder: bool) -> None:
 
 
 def clear_leftovers(target: Location) -> None:
-    """Delete what a save or a removal that was killed has left beside the target."""
+    """Delete the hidden temporary files that a killed save or deletion of this checkpoint has left beside it."""
     for purpose in ("partial", "removed"):
         target.hidden(purpose).delete()
 
@@ -99,7 +102,7 @@ def _some(names: set[str]) -> str:
 
 @contextmanager
 def replacing(target: Location) -> Iterator[Location]:
-    """A context for an atomic write: it yields a draft's path, which is renamed to the target if the block succeeds."""
+    """A context for an atomic write. It yields a temporary path, which is renamed to `target` if the block succeeds."""
     target.parent.make_folder()
     draft = target.hidden("draft")
     try:

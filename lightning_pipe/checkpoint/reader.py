@@ -1,4 +1,4 @@
-"""Reads a checkpoint's file or folder, any box of any tensor, and checks all that it reads. It needs no other rank."""
+"""Reads tensors, or boxes of them, from a checkpoint's file or folder, and verifies their checksums."""
 
 import io
 import pickle
@@ -41,7 +41,7 @@ _REMEDY = "Restore the file, or use another checkpoint."
 
 
 def bytes_of(tensor: Tensor) -> memoryview:
-    """The memory of a contiguous CPU tensor."""
+    """The bytes of a contiguous CPU tensor as a writable `memoryview`, without a copy."""
     return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
@@ -58,7 +58,7 @@ def unpickle(source: Any, where: Location, weights_only: bool, mmap: bool = Fals
 
 
 class NoManifest(PipeError):
-    """A file that this package did not write, or that has been written anew since. `torch.load` may still open it."""
+    """The error for a checkpoint file without this package's table of contents, such as a plain one of `torch.save`."""
 
 
 @contextmanager
@@ -86,7 +86,7 @@ def _manifest_in(file: Location) -> Manifest:
 
 
 class Reader:
-    """An open checkpoint of this package, with its manifest."""
+    """Reads the tensors and pickled objects of a checkpoint that this package saved, as a file or as a folder."""
 
     def __init__(self, source: Location) -> None:
         self.source = source
@@ -116,7 +116,7 @@ class Reader:
                 raise PipeError(f"{self._file(name)} {problem}. {_REMEDY}")
 
     def verify(self, advance: Callable[[int], object]) -> None:
-        """Read everything, and unpickle nothing."""
+        """Check the whole checkpoint's sizes and checksums, without unpickling. `advance` gets the bytes read."""
         self.check_sizes()
         self._object_bytes()
         if self._is_file:
@@ -132,7 +132,7 @@ class Reader:
             advance(record.nbytes)
 
     def objects(self, weights_only: bool) -> dict[str, Any]:
-        """The checkpoint, with None for each tensor that is in a shard."""
+        """Unpickle the checkpoint dict. It has None in place of each tensor that was saved as raw bytes."""
         return unpickle(io.BytesIO(self._object_bytes()), self._file(self.manifest.objects), weights_only)
 
     def _object_bytes(self) -> bytes:
@@ -153,7 +153,7 @@ class Reader:
 
     @torch.no_grad()
     def read_into(self, record: Record, target: Tensor) -> None:
-        """Fill a tensor of any dtype and device. For a DTensor, only the chunks that touch its shard are read."""
+        """Read a saved tensor into `target`, of any dtype and device. A DTensor reads only what its shard needs."""
         if not record.chunks:
             return
         chunks = {chunk.offsets: chunk for chunk in record.chunks}
@@ -167,7 +167,7 @@ class Reader:
             self._read_from(record, chunk, item.storage_offsets, planner.resolve_tensor(item))
 
     def read_box(self, record: Record, offsets: Sequence[int], target: Tensor) -> None:
-        """Fill a plain tensor with the box of its shape that begins at these offsets."""
+        """Read one box of a saved tensor into `target`: the box that starts at `offsets` and has the target's shape."""
         for chunk in record.chunks:
             starts = list(map(max, offsets, chunk.offsets))
             ends = map(min, map(add, offsets, target.shape), map(add, chunk.offsets, chunk.sizes))
@@ -176,7 +176,7 @@ class Reader:
                 self._read_from(record, chunk, list(map(sub, starts, chunk.offsets)), box)
 
     def _read_from(self, record: Record, chunk: Chunk, offsets: Sequence[int], box: Tensor) -> None:
-        """Fill `box` from one chunk. The offsets count within the chunk."""
+        """Fill `box` from one saved block of a tensor, `chunk`, starting at `offsets` within that block."""
         if box.is_cpu and box.is_contiguous() and (box.dtype, box.shape) == (record.dtype, chunk.sizes):
             self._read_chunk(record, chunk, box)
             return
@@ -186,9 +186,9 @@ class Reader:
 
     @contextmanager
     def _shard(self, name: str) -> Iterator[Any]:
-        """The open file of a shard.
+        """A context that yields one of the checkpoint's data files, open for reading.
 
-        Opening a remote file costs a request, and what it would read ahead is often another rank's.
+        Remote files stay open, since opening costs a request, and do not read ahead into what other ranks need.
         """
         shard, files = self._file(name), self._remote_files
         if shard.is_local:  # on NFS, an open file would keep rotation from removing the folder

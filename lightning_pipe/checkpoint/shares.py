@@ -19,11 +19,14 @@ from lightning_pipe.errors import PipeError
 from lightning_pipe.tree import Path, addressed, show, with_values
 
 _SHARDED = ("state_dict", "optimizer_states")
-_WORTH_SPREADING = 1 << 16  # bytes; a smaller piece comes from the first rank that has it
+_WORTH_SPREADING = 1 << 16  # bytes; a smaller box comes from the first rank that has it
 
 
-class Portion(NamedTuple):
-    """The box of a tensor that a rank has: all of it, unless it is a DTensor or a `Box`."""
+class Box(NamedTuple):
+    """The position and size of a box that a rank can write, in the tensor at `path` of the checkpoint dict.
+
+    It covers the whole tensor, unless that is a DTensor or a `LocalShard`.
+    """
 
     path: Path
     dtype: torch.dtype
@@ -37,8 +40,11 @@ class Portion(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Box:
-    """A tensor of this shape in a checkpoint, of which a rank has only the block that begins at `offsets`."""
+class LocalShard:
+    """What a rank puts in the checkpoint dict for a tensor of which it has only a shard, such as optimizer state.
+
+    `data` is the shard, which begins at `offsets` in a whole tensor of `shape`.
+    """
 
     data: Tensor
     shape: tuple[int, ...]
@@ -49,8 +55,8 @@ class Box:
 class Offer:
     """One rank's list of the checkpoint state that it could write, from which the writers are chosen."""
 
-    objects: dict[Path, Any] = field(default_factory=dict)  # parts of the state that rank 0 may lack, less tensors
-    pieces: list[Portion] = field(default_factory=list)
+    objects: dict[Path, Any] = field(default_factory=dict)  # what rank 0 may lack, with None for its tensors
+    boxes: list[Box] = field(default_factory=list)
     aliases: dict[Path, Path] = field(default_factory=dict)
     absent: list[Path] = field(default_factory=list)  # tensors on the meta device
     kept: set[Path] = field(default_factory=set)  # tensors that rank 0 pickles along with the rest
@@ -58,16 +64,16 @@ class Offer:
 
 def _is_dense(value: Any) -> bool:
     if not isinstance(value, Tensor):
-        return isinstance(value, Box)
+        return isinstance(value, LocalShard)
     plain = type(value) in (Tensor, nn.Parameter, DTensor)
     return value.is_meta or (plain and value.layout is torch.strided and not value.is_quantized)
 
 
-def make_offer(checkpoint: dict[str, Any], rank: int) -> tuple[Offer, dict[Portion, Tensor]]:
+def make_offer(checkpoint: dict[str, Any], rank: int) -> tuple[Offer, dict[Box, Tensor]]:
     """List the checkpoint state that this rank could write. Returns that list, and the data of each box in it."""
-    offer, tensors, boxes = Offer(), {}, {}
+    offer, tensors, shards = Offer(), {}, {}
     foreign: dict[Path, Any] = {(embedded.PLACEHOLDERS,): None}
-    for path, value, is_own in _parts(checkpoint):
+    for path, value, is_own in _per_stage_values(checkpoint):
         if is_own:
             offer.objects[path] = with_values(
                 value, {inner: None for inner, leaf in addressed(value) if _is_dense(leaf)}
@@ -78,8 +84,8 @@ def make_offer(checkpoint: dict[str, Any], rank: int) -> tuple[Offer, dict[Porti
     for path, value in addressed(with_values(checkpoint, foreign)):
         if not _is_dense(value):
             continue
-        if isinstance(value, Box):
-            boxes[Portion(path, value.data.dtype, value.shape, value.offsets, tuple(value.data.shape))] = value.data
+        if isinstance(value, LocalShard):
+            shards[Box(path, value.data.dtype, value.shape, value.offsets, tuple(value.data.shape))] = value.data
         elif value.is_meta:
             offer.absent.append(path)
         elif rank == 0 and _is_pickled(path, value):
@@ -88,13 +94,16 @@ def make_offer(checkpoint: dict[str, Any], rank: int) -> tuple[Offer, dict[Porti
             offer.aliases[path] = first
         else:
             tensors[path] = value.detach()
-    data = dict(_pieces(tensors)) | boxes
-    offer.pieces = list(data)
+    data = dict(_local_boxes(tensors)) | shards
+    offer.boxes = list(data)
     return offer, data
 
 
 def _is_pickled(path: Path, tensor: Tensor) -> bool:
-    """Whether rank 0 pickles this tensor with the other objects: it is small, or raw bytes would lose something."""
+    """Whether a checkpoint's tensor is pickled by rank 0 instead of written as raw bytes.
+
+    It is if it is small, of a subclass or requires gradients, unless it is a weight, optimizer state or a DTensor.
+    """
     if path[0] in (*_SHARDED, embedded.WEIGHTS) or isinstance(tensor, DTensor):
         return False
     return tensor.nbytes < _WORTH_SPREADING or type(tensor) is not Tensor or tensor.requires_grad
@@ -109,10 +118,10 @@ def _memory(tensor: Tensor) -> tuple | None:
     return (local.data_ptr(), local.device, local.dtype, local.shape, local.stride()) if local.numel() else None
 
 
-def _parts(checkpoint: dict[str, Any]) -> Iterator[tuple[Path, Any, bool]]:
-    """Yield the checkpoint's values that only one stage has and that need pickling, such as a module's extra state.
+def _per_stage_values(checkpoint: dict[str, Any]) -> Iterator[tuple[Path, Any, bool]]:
+    """Yield the checkpoint's values that rank 0 may lack and that need pickling, such as a module's extra state.
 
-    Each comes with its path, and with whether this rank is that stage.
+    Each comes as its path in the dict, the value, and whether this rank's copy of it is the current one.
     """
     state_dict = checkpoint.get("state_dict", {})
     held: dict[str, bool] = defaultdict(bool)
@@ -137,7 +146,7 @@ def _prefixes(name: str) -> Iterator[str]:
         yield name
 
 
-def _pieces(tensors: dict[Path, Tensor]) -> Iterator[tuple[Portion, Tensor]]:
+def _local_boxes(tensors: dict[Path, Tensor]) -> Iterator[tuple[Box, Tensor]]:
     paths = list(tensors)
     planner = DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
     planner.set_up_planner({str(index): tensors[path] for index, path in enumerate(paths)})
@@ -145,32 +154,32 @@ def _pieces(tensors: dict[Path, Tensor]) -> Iterator[tuple[Portion, Tensor]]:
         found, data = item.tensor_data, planner.resolve_data(item)
         assert found is not None
         assert isinstance(data, Tensor)
-        box = tuple(found.chunk.offsets), tuple(found.chunk.sizes)
-        yield Portion(paths[int(item.index.fqn)], data.dtype, tuple(found.size), *box), data
+        extent = tuple(found.chunk.offsets), tuple(found.chunk.sizes)
+        yield Box(paths[int(item.index.fqn)], data.dtype, tuple(found.size), *extent), data
 
 
 class Shares:
-    """The choice of one rank to write each box of a checkpoint's tensors, from what all ranks could write.
+    """The choice of one rank to write each box of a checkpoint's tensors, balancing bytes among ranks with a copy.
 
-    A rank writes its `pieces` in the order of its offer. It needs only `writers` to find them: that names the rank, if
-    any, for each piece which not all of its holders write.
+    `boxes` lists what each rank writes. Only the smaller `writers` is sent to the ranks: it names the writer, or None,
+    of each box that not all of its holders write.
     """
 
     def __init__(self, offers: list[Offer]) -> None:
         self.aliases = {alias: first for offer in offers for alias, first in offer.aliases.items()}
         self._objects = {path: value for offer in reversed(offers) for path, value in offer.objects.items()}
-        holders: dict[Portion, list[int]] = defaultdict(list)
+        holders: dict[Box, list[int]] = defaultdict(list)
         kinds: dict[Path, tuple] = {}
-        self.writers: dict[Portion, int | None] = {}
+        self.writers: dict[Box, int | None] = {}
         for rank, offer in enumerate(offers):
-            for piece in offer.pieces:
-                kind = (piece.dtype, piece.shape)
-                is_wanted = piece.path not in offers[0].kept and piece.path not in self.aliases
+            for box in offer.boxes:
+                kind = (box.dtype, box.shape)
+                is_wanted = box.path not in offers[0].kept and box.path not in self.aliases
                 # State that differs from rank to rank, such as a list of predictions, is the first rank's.
-                if is_wanted and kinds.setdefault(piece.path, kind) == kind:
-                    holders[piece].append(rank)
+                if is_wanted and kinds.setdefault(box.path, kind) == kind:
+                    holders[box].append(rank)
                 else:
-                    self.writers[piece] = None
+                    self.writers[box] = None
         self._paths = [*kinds, *self.aliases]
         found = offers[0].kept.union(self._paths, self._objects)
         if lost := [path for offer in offers for path in offer.absent if path not in found]:
@@ -179,23 +188,22 @@ class Shares:
                 "stages, leave it out of the checkpoint and compute it from an exported one."
             )
         loads = [0] * len(offers)
-        for piece, ranks in sorted(holders.items(), key=lambda item: len(item[1])):
-            is_spread = piece.nbytes >= _WORTH_SPREADING and piece.path[0] in _SHARDED
+        for box, ranks in sorted(holders.items(), key=lambda item: len(item[1])):
+            is_spread = box.nbytes >= _WORTH_SPREADING and box.path[0] in _SHARDED
             writer = min(ranks, key=loads.__getitem__) if is_spread else ranks[0]
-            loads[writer] += piece.nbytes
+            loads[writer] += box.nbytes
             if len(ranks) > 1:
-                self.writers[piece] = writer
-        self.pieces = [
-            [piece for piece in offer.pieces if self.writers.get(piece, rank) == rank]
-            for rank, offer in enumerate(offers)
+                self.writers[box] = writer
+        self.boxes = [
+            [box for box in offer.boxes if self.writers.get(box, rank) == rank] for rank, offer in enumerate(offers)
         ]
 
     def records(self) -> dict[Path, Record]:
-        """The manifest's entries for the tensors that the ranks write, by their first paths, and without chunks."""
+        """A manifest entry for each tensor to be written, by its path in the checkpoint dict, without positions yet."""
         records: dict[Path, Record] = {}
-        for piece in (piece for own in self.pieces for piece in own):
-            record = records.setdefault(piece.path, Record([piece.path], piece.dtype, piece.shape, []))
-            record.chunks.append(Chunk(piece.offsets, piece.sizes, "", 0, 0))
+        for box in (box for own in self.boxes for box in own):
+            record = records.setdefault(box.path, Record([box.path], box.dtype, box.shape, []))
+            record.chunks.append(Chunk(box.offsets, box.sizes, "", 0, 0))
         for alias, first in self.aliases.items():
             records[first].paths.append(alias)
         for record in records.values():
@@ -204,12 +212,12 @@ class Shares:
         return records
 
     def remainder(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        """The part of the checkpoint to pickle: all ranks' objects, with None for each tensor that is written raw."""
+        """The checkpoint dict to pickle: with all ranks' objects, and None for each tensor written as raw bytes."""
         return with_values(with_values(checkpoint, self._objects), dict.fromkeys(self._paths))
 
 
 def assembled(remainder: dict[str, Any], tensors: Iterable[tuple[Record, Tensor]]) -> dict[str, Any]:
-    """Put the tensors back into the pickled part of a checkpoint, which gives the dict that one device would save."""
+    """Put tensors back into a checkpoint dict that was pickled without them, giving what one device would save."""
     checkpoint = embedded.restored(with_values(remainder, {path: each for one, each in tensors for path in one.paths}))
     if states := checkpoint.get("optimizer_states"):
         checkpoint["optimizer_states"] = [by_position(each) if is_torch_layout(each) else each for each in states]

@@ -1,4 +1,4 @@
-"""Copies of a rank's share in host memory, for a save that goes on beside training."""
+"""Copies a rank's tensors to host memory for an asynchronous save, so that training can go on changing them."""
 
 from collections.abc import Collection
 
@@ -16,13 +16,16 @@ def flat_bytes(tensor: Tensor) -> Tensor:
 
 
 class Snapshots:
-    """A pool of host memory for these copies. It is used again, since fresh memory is far slower to fill."""
+    """A pool of host buffers that hold a rank's tensors during an asynchronous save.
+
+    The next save reuses them, since fresh memory is far slower to fill.
+    """
 
     def __init__(self) -> None:
         self.spare: list[Tensor] = []
 
     def take(self, tensors: Collection[Tensor]) -> tuple[list[list[Tensor]], list[Tensor]]:
-        """Copy the tensors' bytes into large host buffers. Returns each tensor's slices, and the buffers for reuse."""
+        """Copy the tensors to host buffers. Returns each one's bytes as a list of views, and the buffers for reuse."""
         devices = {tensor.device for tensor in tensors if tensor.is_cuda}
         total = sum(tensor.nbytes for tensor in tensors)
         sizes = [min(SLAB, total - start) for start in range(0, total, SLAB)]
@@ -35,12 +38,12 @@ class Snapshots:
         ]
         copies, position = [], 0
         for tensor in tensors:
-            rest, parts = flat_bytes(tensor), []
+            rest, segments = flat_bytes(tensor), []
             while len(rest):
                 room = slabs[position // SLAB][position % SLAB :][: len(rest)]
-                parts.append(room.copy_(rest[: len(room)], non_blocking=tensor.is_cuda))
+                segments.append(room.copy_(rest[: len(room)], non_blocking=tensor.is_cuda))
                 rest, position = rest[len(room) :], position + len(room)
-            copies.append(parts)
+            copies.append(segments)
         for device in devices:
             torch.cuda.current_stream(device).synchronize()
         return copies, slabs

@@ -14,17 +14,20 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_pipe.checkpoint import names
 from lightning_pipe.checkpoint.lazy import read_box
-from lightning_pipe.checkpoint.shares import Box
+from lightning_pipe.checkpoint.shares import LocalShard
 from lightning_pipe.compat.internals import version
 from lightning_pipe.graph.weights import RemoteWeightError
 from lightning_pipe.optim.local_params import MASTER, LocalParams
 from lightning_pipe.optim.one_bit import ERRORS, OneBitAdam
-from lightning_pipe.optim.parts import Part
+from lightning_pipe.optim.optimizer_shards import OptimizerShard
 from lightning_pipe.tree import Path, addressed, replace_tensors, with_values
 
 
 class _ShapesOnly(TorchFunctionMode):
-    """A mode for state dict hooks, in which arithmetic on another rank's weight gives a meta tensor."""
+    """A torch function mode for `load_state_dict`, in which an operation on a remote weight runs on meta tensors.
+
+    A module's loading hooks can then compute with weights that this rank does not hold.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         try:
@@ -35,7 +38,7 @@ class _ShapesOnly(TorchFunctionMode):
 
 
 class _IntoShards(TorchFunctionMode):
-    """A mode that lets a whole tensor from a single file be copied into a DTensor."""
+    """A torch function mode for `load_state_dict`, in which copying a whole tensor into a DTensor copies its shard."""
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if func is Tensor.copy_:
@@ -50,7 +53,10 @@ def _copy(target: Tensor, source: Tensor) -> Tensor:
 
 
 def versions(module: nn.Module) -> dict[str, int]:
-    """The weights' version counters, by which a late load keeps what a callback has written in the meantime."""
+    """The count of in-place writes to each parameter and buffer, by name.
+
+    It shows which ones a callback has changed since a checkpoint was read, so that loading it does not overwrite them.
+    """
     tensors = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
     return {name: version(each) for name, each in tensors if not nn.parameter.is_lazy(each)}
 
@@ -74,27 +80,29 @@ def _parameters(module: nn.Module, optimizer: Optimizer) -> tuple[list[list[str]
 def named_optimizer_state(
     module: nn.Module, optimizer: Optimizer, saved: Any, local_params: LocalParams | None = None
 ) -> Any:
-    """The optimizer's state dict, by parameter name. State that it made for other ranks' weights is dropped."""
+    """The optimizer's state dict for a checkpoint: by parameter name, and only for the weights that this rank holds."""
     if not names.is_torch_layout(saved):
         return saved
     groups, parameters = _parameters(module, optimizer)
-    saved, parts = names.with_keys(saved, groups), local_params.parts() if local_params else {}
+    saved, shards = names.with_keys(saved, groups), local_params.shards() if local_params else {}
     held = {name: state for name, state in saved["state"].items() if is_held(parameters[name])}
-    boxed = {name: _boxed(state, parts.get(id(parameters[name]))) for name, state in held.items()}
+    states = {name: _with_offsets(state, shards.get(id(parameters[name]))) for name, state in held.items()}
     if isinstance(optimizer, OneBitAdam) and (replicas := optimizer.replicas) is not None:
-        for name, state in boxed.items():
+        for name, state in states.items():
             rows = {key: state[key] for key in ERRORS if key in state}
-            boxes = {key: Box(row, (replicas.size, row.numel()), (replicas.rank, 0)) for key, row in rows.items()}
-            boxed[name] = state | boxes
-    return saved | {"state": boxed}
+            own = {key: LocalShard(row, (replicas.size, row.numel()), (replicas.rank, 0)) for key, row in rows.items()}
+            states[name] = state | own
+    return saved | {"state": states}
 
 
-def _boxed(state: Any, part: Part | None) -> Any:
-    """A weight's optimizer state for saving, with each sharded tensor labelled with its place in the whole."""
-    if part is None or part.shape == part.weight.shape:
+def _with_offsets(state: Any, shard: OptimizerShard | None) -> Any:
+    """A weight's optimizer state for saving, with each sharded tensor wrapped with its offsets in the whole tensor."""
+    if shard is None or shard.shape == shard.weight.shape:
         return state
-    alike = {path: leaf for path, leaf in addressed(state) if _is_per_element(path, leaf, part.shape)}
-    return with_values(state, {path: Box(leaf, tuple(part.weight.shape), part.offsets) for path, leaf in alike.items()})
+    alike = {path: leaf for path, leaf in addressed(state) if _is_per_element(path, leaf, shard.shape)}
+    return with_values(
+        state, {path: LocalShard(leaf, tuple(shard.weight.shape), shard.offsets) for path, leaf in alike.items()}
+    )
 
 
 def _is_per_element(path: Path, leaf: Any, shape: Sequence[int]) -> bool:
@@ -108,21 +116,21 @@ def load_optimizer_state(
     wants: Callable[[Tensor], bool] = is_held,
     local_params: LocalParams | None = None,
 ) -> None:
-    """Load saved optimizer state, reading only the parameters that this rank `wants`, and only its parts of them."""
+    """Load saved optimizer state, reading only the parameters that this rank `wants`, and only its shards of them."""
     if not names.is_torch_layout(saved):
         optimizer.load_state_dict(_read_groups(saved))
         return
     groups, parameters = _parameters(module, optimizer)
-    saved, parts = _read_groups(names.by_name(saved, groups)), local_params.parts() if local_params else {}
+    saved, shards = _read_groups(names.by_name(saved, groups)), local_params.shards() if local_params else {}
     optimizer.state.clear()  # before the new state takes its memory
     own = {}
     for name, state in saved["state"].items():
-        part = parts.get(id(parameters[name]))
-        if isinstance(state, dict) and not (part and part.has_master):
+        shard = shards.get(id(parameters[name]))
+        if isinstance(state, dict) and not (shard and shard.has_master):
             state = {key: value for key, value in state.items() if key != MASTER}
-        if wants(parameters[name]) and (part is None or part.is_here):
+        if wants(parameters[name]) and (shard is None or shard.is_here):
             state, errors = _own_errors(state, optimizer)
-            own[name] = _own_copy(state, parameters[name], part)
+            own[name] = _own_copy(state, parameters[name], shard)
             if errors:
                 own[name] |= errors
     with local_params.for_loading() if local_params else nullcontext():
@@ -145,27 +153,27 @@ def _own_errors(state: Any, optimizer: Optimizer) -> tuple[Any, dict[str, Tensor
 
 
 def _read_groups(saved: Any) -> Any:
-    """The optimizer's state dict with its groups read from the disk, since hyperparameters may be tensors too."""
+    """An optimizer's saved state dict, with tensors outside `state`, such as a learning rate, read into memory."""
     found = {path: leaf for path, leaf in addressed(saved) if isinstance(leaf, Tensor) and path[:1] != ("state",)}
     return with_values(saved, {path: leaf.clone() for path, leaf in found.items()})
 
 
-def _own_copy(state: Any, parameter: Tensor, part: Part | None) -> Any:
-    """A copy of this rank's part of a weight's saved optimizer state.
+def _own_copy(state: Any, parameter: Tensor, shard: OptimizerShard | None) -> Any:
+    """Read into memory this rank's shard of a weight's saved optimizer state.
 
-    State for each element is laid out like the tensor that the optimizer steps on, as fused kernels need.
+    Tensors of the weight's shape, such as momentum, get the strides of the updated tensor, as fused kernels need.
     """
 
     def copy(path: Path, source: Tensor) -> Tensor:
         if source.layout is not torch.strided:
-            if part is None or part.shape == parameter.shape:
+            if shard is None or shard.shape == parameter.shape:
                 return source.clone()
             source = source.to_dense()
         if not _is_per_element(path, source, parameter.shape):
             return torch.empty(source.shape, dtype=source.dtype, device="cpu").copy_(source)
-        if part is None:
+        if shard is None:
             return _copy(torch.empty_like(parameter, dtype=source.dtype), source)
-        return read_box(source, part.offsets, part.empty(source.dtype))
+        return read_box(source, shard.offsets, shard.empty(source.dtype))
 
     with torch.no_grad():
         return with_values(

@@ -1,4 +1,4 @@
-"""The steps of a save, in which every rank writes its own share. The checkpoint is whole or absent."""
+"""Saves a checkpoint with every rank writing its own tensors. If any rank fails, no partial checkpoint is left."""
 
 import io
 from collections.abc import Iterable, Iterator
@@ -11,7 +11,7 @@ from lightning_pipe.checkpoint import embedded
 from lightning_pipe.checkpoint.agreement import agree
 from lightning_pipe.checkpoint.location import Location
 from lightning_pipe.checkpoint.reader import BLOCK, bytes_of
-from lightning_pipe.checkpoint.shares import Offer, Portion, Shares, make_offer
+from lightning_pipe.checkpoint.shares import Box, Offer, Shares, make_offer
 from lightning_pipe.checkpoint.snapshots import Snapshots, flat_bytes
 from lightning_pipe.comm.faults import Faults
 from lightning_pipe.comm.together import Ranks
@@ -19,32 +19,36 @@ from lightning_pipe.errors import PipeError
 
 
 class CheckpointWriter(Protocol):
-    """The interface of a format on the disk, file or folder. All ranks call `write`, and only rank 0 the rest."""
+    """How a checkpoint is put on disk, as a file or as a folder. All ranks call `write`, and only rank 0 the rest."""
 
     target: Location
 
     def plan(self, shares: Shares, remainder: dict[str, Any], objects: bytes) -> Any:
-        """Decide the checkpoint's layout on disk, before training goes on. `objects` is its pickled part, as bytes."""
+        """Decide where on disk each rank's tensors go, and return what the ranks need to know of that.
+
+        `remainder` is the checkpoint dict without those tensors, and `objects` is its pickle.
+        """
 
     def open(self) -> Any:
-        """Make a place to write to, once all earlier saves have ended."""
+        """Create the file or folder that the ranks write into. Called once all earlier saves have ended."""
 
-    def write(
-        self, plan: Any, opened: Any, rank: int, pieces: Iterable[tuple[Portion, Iterable[memoryview]]]
-    ) -> list[int]:
-        """Write one rank's boxes of tensors, as `plan` and `open` have prepared, and return a checksum for each."""
+    def write(self, plan: Any, opened: Any, rank: int, boxes: Iterable[tuple[Box, Iterable[memoryview]]]) -> list[int]:
+        """Write one rank's boxes of tensors, and return a checksum for each.
+
+        `plan` and `opened` are what rank 0's `plan` and `open` have returned.
+        """
 
     def discard(self) -> None:
-        """Give the space back after a failure. It does not raise, since the first error is the one to report."""
+        """Delete what a failed save has written. It does not raise, since the first error is the one to report."""
 
     def commit(self, checksums: list[list[int]]) -> None:
-        """Bring the checkpoint to the target in one step."""
+        """Finish the save once all ranks have written: add the manifest, and make the checkpoint appear atomically."""
 
 
 class Save:
-    """One rank's part of one checkpoint. Building it and `write` are both collective.
+    """One save of a checkpoint, on one rank. Building it decides who writes what, and `write` writes; both collective.
 
-    With `snapshots` it copies the state, which may then change. `module` is the one that is trained.
+    With `snapshots` it first copies its tensors to host memory, so that `write` can run while training goes on.
     """
 
     def __init__(
@@ -58,10 +62,10 @@ class Save:
     ) -> None:
         self._writer, self._rank, self._snapshots = writer, ranks.rank, snapshots
         self._what, self._checkpoint = f"save {writer.target.name}", checkpoint
-        self._offered: dict[Portion, Tensor] = {}
-        self._data: dict[Portion, list[Tensor]] = {}  # the parts of each piece that this rank writes
+        self._offered: dict[Box, Tensor] = {}
+        self._data: dict[Box, list[Tensor]] = {}  # of each box that this rank writes, in consecutive segments
         self._slabs: list[Tensor] = []
-        self._plan, writers = agree(ranks, self._what, lambda: self._offer(module), self._share_out)
+        self._plan, writers = agree(ranks, self._what, lambda: self._offer(module), self._choose_writers)
         agree(ranks, self._what, lambda: self._take_share(writers))
 
     def _offer(self, module: nn.Module | None) -> Offer:
@@ -69,16 +73,16 @@ class Save:
         offer, self._offered = make_offer(self._checkpoint, self._rank)
         return offer
 
-    def _share_out(self, offers: list[Offer]) -> tuple[Any, dict[Portion, int | None]]:
+    def _choose_writers(self, offers: list[Offer]) -> tuple[Any, dict[Box, int | None]]:
         shares = Shares(offers)
         torch.save(remainder := shares.remainder(self._checkpoint), objects := io.BytesIO())
         return self._writer.plan(shares, remainder, objects.getvalue()), shares.writers
 
-    def _take_share(self, writers: dict[Portion, int | None]) -> None:
+    def _take_share(self, writers: dict[Box, int | None]) -> None:
         offered, self._offered, self._checkpoint = self._offered, {}, {}
-        own = {piece: tensor for piece, tensor in offered.items() if writers.get(piece, self._rank) == self._rank}
+        own = {box: tensor for box, tensor in offered.items() if writers.get(box, self._rank) == self._rank}
         if self._snapshots is None:
-            self._data = {piece: [tensor] for piece, tensor in own.items()}
+            self._data = {box: [tensor] for box, tensor in own.items()}
         else:
             copies, self._slabs = self._snapshots.take(own.values())
             self._data = dict(zip(own, copies))
@@ -101,13 +105,13 @@ class Save:
         agree(ranks, self._what, lambda: writer.commit(checksums) if is_first else None)
 
     def _write_share(self, opened: Any, job: Faults | None) -> list[int]:
-        pieces = ((piece, _blocks(parts, job)) for piece, parts in self._data.items())
-        return self._writer.write(self._plan, opened, self._rank, pieces)
+        boxes = ((box, _blocks(segments, job)) for box, segments in self._data.items())
+        return self._writer.write(self._plan, opened, self._rank, boxes)
 
 
-def _blocks(parts: list[Tensor], job: Faults | None) -> Iterator[memoryview]:
-    for part in parts:
-        for block in flat_bytes(part.cpu()).split(BLOCK):
+def _blocks(segments: list[Tensor], job: Faults | None) -> Iterator[memoryview]:
+    for segment in segments:
+        for block in flat_bytes(segment.cpu()).split(BLOCK):
             if job is not None and job.has_lost_rank:
                 raise PipeError("The job has lost a rank.")
             yield bytes_of(block)

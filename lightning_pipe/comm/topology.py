@@ -17,7 +17,7 @@ from lightning_pipe.comm.links import connecting_on_demand, is_small
 from lightning_pipe.comm.objects import OBJECT_TAG
 from lightning_pipe.comm.transport import PAYLOAD_SMS, Transport, neighbours, ring_edges
 from lightning_pipe.compat.distributed import nccl_options
-from lightning_pipe.compat.pytorch import forget_shardings
+from lightning_pipe.compat.pytorch import clear_dtensor_caches
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.options import duration
 
@@ -96,7 +96,7 @@ class Topology:
             self.pipeline, self.replicas, self.tensor = axes
             groups = [axis.process_group for axis in axes]
             # DTensor would give results the equal mesh of an earlier topology, whose groups may be closed.
-            forget_shardings(device)
+            clear_dtensor_caches(device)
             self.mesh = DeviceMesh.from_group(groups, device.type, grid, mesh_dim_names=DIMENSIONS)
             self.channels = Channels(self)
         except BaseException as error:

@@ -1,4 +1,4 @@
-"""Every private name of torch and Lightning, and what differs between their versions and between those of Python."""
+"""Wraps every private name of torch and Lightning that the package uses, and hides differences between versions."""
 
 from lightning_pipe.compat import required
 

@@ -1,4 +1,4 @@
-"""The private names of torch's autograd. tests/capture and tests/runtime pin them."""
+"""Wrappers for the private names of torch's autograd. tests/capture and tests/runtime check what they do."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,11 +20,15 @@ CheckpointHolder = checkpoint._Holder
 
 
 def feign_transforms(active: bool) -> None:
+    """Make this thread seem to be inside a `torch.func` transform, or no longer.
+
+    An `autograd.Function.apply` that is written in C++ then calls back into Python, where capture can intercept it.
+    """
     torch._C._dispatch_tls_set_dispatch_key_included(torch._C.DispatchKey.FuncTorchDynamicLayerFrontMode, active)
 
 
 def function_of(node: Any) -> type:
-    """The `autograd.Function` that made the node."""
+    """The `autograd.Function` class whose call made this node of the autograd graph."""
     return node._forward_cls
 
 
@@ -34,7 +38,10 @@ def run_engine(
     targets: Sequence[GradientEdge | Tensor] = (),
     keep: bool = False,
 ) -> None:
-    """Backpropagate, freeing the graph unless `keep`. Given `targets`, run only them and what leads to them."""
+    """Run a backward pass from tensors or edges of the autograd graph, and free the graph unless `keep`.
+
+    With `targets`, only those get gradients, as with `inputs=` of `torch.autograd.backward`.
+    """
     # The flags are keep_graph, create_graph, allow_unreachable and accumulate_grad.
     graph._engine_run_backward(tuple(roots), tuple(grads), keep, False, tuple(targets), True, True)
 
@@ -50,7 +57,7 @@ def saved(node: Any, name: str, *default: Any) -> Any:
 
 
 def saved_tensor_fields(kind: type) -> tuple[str, ...]:
-    """The names of the attributes in which a type of autograd node keeps its saved tensors, still packed."""
+    """The `_raw_saved_*` attributes of a class of autograd node, which give its saved tensors without unpacking."""
     return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
 
 

@@ -1,4 +1,4 @@
-"""How bitsandbytes keeps a 4-bit weight. It is no dependency, so nothing here imports it."""
+"""Reads the 4-bit weights of bitsandbytes and their scales, without importing that optional library."""
 
 import json
 import sys
@@ -11,19 +11,19 @@ OFFSET = "nested_offset"  # the one scale that a state dict has among the settin
 
 
 def is_4bit(kind: type) -> bool:
-    """Whether this is the class of a weight that is packed into 4 bits when it is first moved to a device."""
+    """Whether this is bitsandbytes' `Params4bit` or a subclass: a weight that is quantized when moved to a device."""
     layers = sys.modules.get("bitsandbytes.nn")
     return layers is not None and issubclass(kind, getattr(layers, "Params4bit", ()))
 
 
 def quantization_of(weight: Tensor) -> Any:
-    """The `QuantState` of a packed weight or of a proxy for one, and None for any other tensor."""
+    """The `QuantState` of a 4-bit bitsandbytes weight, even a remote one, and None for any other tensor."""
     state = vars(weight).get("quant_state")
     return state if type(state).__module__.startswith("bitsandbytes.") else None
 
 
 def scales_of(weight: Tensor) -> dict[str, Tensor]:
-    """The tensors that a packed weight needs to be unpacked, by the keys that they have below it in a state dict."""
+    """The scales and code books that dequantize a 4-bit weight, by their suffixes in a state dict, such as "absmax"."""
     if (state := quantization_of(weight)) is None:
         return {}
     scales = {"absmax": state.absmax, "quant_map": state.code}
@@ -33,7 +33,7 @@ def scales_of(weight: Tensor) -> dict[str, Tensor]:
 
 
 def named_scales(module: nn.Module) -> dict[str, Tensor]:
-    """The scales of all the module's packed weights. They are neither parameters nor buffers."""
+    """The quantization scales of the module's 4-bit weights, by name. They are neither parameters nor buffers."""
     weights = module.named_parameters()
     return {f"{name}.{key}": scale for name, weight in weights for key, scale in scales_of(weight).items()}
 

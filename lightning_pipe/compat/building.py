@@ -1,4 +1,4 @@
-"""The private names of torch and transformers that deferred building needs. tests/weights pins what they do."""
+"""The private names of torch and transformers that are needed to build a model with deferred weights."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,10 +21,9 @@ LOADED_FLAG = "_is_hf_initialized"
 def subclass_data_through(
     convert: Callable[[Tensor], Tensor], make_instead: Callable[[Any, Tensor], Tensor | None]
 ) -> Iterator[None]:
-    """A context that passes the data of each new Tensor or Parameter subclass instance through `convert`.
+    """A context that intercepts the constructors of tensor subclasses, such as `Params4bit`, which no torch mode sees.
 
-    No torch mode sees those constructors. `make_instead` gets the class and the data first, and may return the
-    instance.
+    `make_instead(cls, data)` may return the instance to use. If it returns None, one is built from `convert(data)`.
     """
     make, new, was_set = Tensor._make_subclass, vars(Parameter)["__new__"], vars(Tensor).get("_make_subclass")
 
@@ -48,10 +47,10 @@ def subclass_data_through(
 
 
 def with_device_query(kind: type[Tensor], meta: Tensor) -> Tensor:
-    """Wrap a meta tensor in a subclass whose `__torch_dispatch__` decides which `device` it reports."""
+    """Wrap a meta tensor in the subclass `kind`, which may report another `device`, as a deferred weight must."""
     return internals.make_subclass(kind, meta, False, dispatch_device=True)
 
 
 def twister_words(state: Tensor) -> np.ndarray:
-    """The 624 words of the Mersenne Twister, as a view into the state of a CPU generator."""
+    """A writable view of the 624 Mersenne Twister words in a CPU generator's state, for skipping ahead over draws."""
     return state.numpy()[24 : 24 + 624 * 8].view(np.uint64)

@@ -1,4 +1,4 @@
-"""The private names of torch's compiler. Importing it takes seconds, so it is not imported with the package."""
+"""Wrappers for the private names of `torch.compile`. They import Dynamo only when called, since that takes seconds."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -21,16 +21,19 @@ def more_recompiles() -> AbstractContextManager:
 
 
 def _context_of(frame: FrameType | None) -> Any:
-    """The context of the innermost `torch.compile` wrapper among the callers, which can wrap another function alike."""
+    """Search the call stack for the innermost `torch.compile` wrapper, and return Dynamo's object with its options.
+
+    Calling that object on another function compiles it with the same options.
+    """
     while frame is not None and not (frame.f_code.co_name in _WRAPPERS and frame.f_globals["__name__"] == _FRAMES):
         frame = frame.f_back
     return None if frame is None else frame.f_locals["self"]
 
 
 def compiled_like_caller(function: Callable[..., Any], name: str) -> Callable[..., Any] | None:
-    """Compile the function with the options of the `torch.compile` that the caller runs under.
+    """Compile a unit's function with the options of the `torch.compile` that the caller runs under.
 
-    None if there is none.
+    Returns None if the caller is not compiled.
     """
     context = _context_of(frame_at(1))
     if context is None or not context.callback:

@@ -1,4 +1,4 @@
-"""The private names of torch that concern a device's kernels and generator. Tests pin them by what they do."""
+"""Wrappers for the private names of torch that replace a device's cast kernel, and set up DTensor's random state."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -31,9 +31,9 @@ def cast_kernel_replaced(
 
 
 def draw_without_broadcast(mesh: DeviceMesh, device: torch.device) -> None:
-    """Set up DTensor's tracker of random state, which would otherwise broadcast a generator's state over all ranks.
+    """Set up DTensor's random number tracker without its usual broadcast of the generator's state to all ranks.
 
-    The other stages would never join, and the tensor ranks of a microbatch are seeded alike anyway.
+    That would hang, since other stages never join it. The tensor ranks of a microbatch are seeded alike anyway.
     """
     if device.type != "cpu" and _random._rng_tracker is None:
         _random._rng_tracker = _random.OffsetBasedRNGTracker(mesh, run_state_sync=False)

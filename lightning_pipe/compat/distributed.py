@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def nccl_options(most_sms: int, timeout: timedelta) -> Any:
-    """The options for a group whose kernels take at most so many SMs."""
+    """The options for an NCCL process group whose kernels use at most `most_sms` of the GPU's multiprocessors."""
     options = torch.distributed.distributed_c10d.ProcessGroupNCCL.Options()
     options._timeout = timeout  # or `new_group` warns that it is not its own
     if hasattr(options, "config"):  # torch has it only if its NCCL does
@@ -18,13 +18,13 @@ def nccl_options(most_sms: int, timeout: timedelta) -> Any:
 
 
 def collectives_begun() -> int:
-    """The count of collectives on the default process group, or -1 if there is none."""
+    """How many collectives this rank has started on the default process group, or -1 if there is no such group."""
     group: Any = torch.distributed.group.WORLD
     return -1 if group is None else group._get_sequence_number_for_group()
 
 
 def collectives_by_group() -> dict[str, int]:
-    """The collectives begun on each process group of this rank, by the name that the group has on all its ranks."""
+    """How many collectives this rank has started on each of its process groups, by the group's name."""
     counts: dict[str, int] = {}
     groups: dict[Any, str] = dict(torch.distributed.distributed_c10d._world.pg_names)
     for group, name in groups.items():
@@ -34,7 +34,7 @@ def collectives_by_group() -> dict[str, int]:
 
 
 def local_tensor(tensor: Any) -> Tensor:
-    """The very tensor inside a DTensor, where `to_local` may give a view."""
+    """The tensor object that holds a DTensor's local shard. `to_local` may return only a view of it."""
     return tensor._local_tensor
 
 

@@ -1,4 +1,4 @@
-"""The private names of torch's tensors, operators and modules. The `test_internals.py` files pin what they do."""
+"""Wrappers for the private names of torch's tensors, operators and modules, which `test_internals.py` files check."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -45,7 +45,7 @@ def eager_call(module: nn.Module) -> Callable[..., Any]:
 
 
 def call_with_hooks(module: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-    """Run the module's hooks around another forward, which sees the module as it was."""
+    """Call a module with its hooks, but with `forward` in place of its own for this one call."""
     attributes = vars(module)
     own = attributes.get("forward")
 
@@ -90,7 +90,7 @@ refuse_data_pointer = torch._C._set_throw_on_mutable_data_ptr
 
 
 def is_refused_data_pointer(error: Exception) -> bool:
-    """Whether a kernel has asked for the memory of a tensor without data."""
+    """Whether this is torch's error for a kernel that asked for the memory of a tensor without data."""
     return "data is not allocated yet" in str(error) or "Cannot access data pointer" in str(error)
 
 
@@ -120,9 +120,9 @@ _OWN_NAMESPACES = ("aten", "prim", "prims", "profiler", "c10d")
 
 
 def operator_behind(function: Any) -> Any:
-    """The custom operator for which torch has generated this `autograd.Function`, or None.
+    """The `torch.library` custom operator for which torch has generated this `autograd.Function`, or None.
 
-    The last argument of such a function is valid for one call only.
+    Such a function cannot be called again later, since its last argument is valid for one call only.
     """
     if not function.__name__.startswith("GeneratedBackwardFor_"):
         return None
@@ -172,7 +172,10 @@ def compiled_original(module: torch.nn.Module) -> torch.nn.Module | None:
 
 
 def treat_as_plain_in_foreach(kind: type[Tensor]) -> Callable[[], None]:
-    """Let foreach kernels take this tensor class, so that all ranks pick the same kernel. Returns an undo function."""
+    """Let torch's optimizers and clipping use foreach kernels on this tensor subclass. Returns an undo function.
+
+    Otherwise a rank that has such tensors, as remote weights, would pick other kernels than one that does not.
+    """
     _foreach_utils._foreach_supported_types.append(kind)
     return lambda: _foreach_utils._foreach_supported_types.remove(kind)
 
@@ -182,13 +185,13 @@ def top_saved_tensor_hooks() -> SavedTensorHooks | None:
 
 
 def checkpoint_region() -> object | None:
-    """An object that stands for the innermost non-reentrant `checkpoint` call that is running."""
+    """An object that identifies the innermost running non-reentrant activation checkpoint, or None outside any."""
     hooks = top_saved_tensor_hooks()
     return hooks[0] if hooks and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint" else None
 
 
 def version(tensor: Tensor) -> int:
-    """A count of in-place writes. Inference tensors keep none."""
+    """The tensor's version counter, which each in-place write raises, or -1 for an inference tensor."""
     return -1 if tensor.is_inference() else tensor._version
 
 
@@ -219,7 +222,7 @@ def view_base(tensor: Tensor) -> Tensor:
 
 
 def become(tensor: Tensor, other: Tensor) -> None:
-    """Give `tensor` the contents and class of `other`, for all who refer to it. `other` is used up."""
+    """Turn `tensor` into `other` in place, by swapping their contents and classes, so that all references see it."""
     try:
         torch._C._swap_tensor_impl(tensor, other)
     except RuntimeError as error:
@@ -248,7 +251,7 @@ def rearm_gradient_hooks(tensor: Tensor) -> None:
 
 @contextmanager
 def inference_mode_as_no_grad() -> Iterator[None]:
-    """A context in which inference mode only turns gradients off, since a capture must know writes and views."""
+    """A context in which `torch.inference_mode` acts like `no_grad`, so that capture still sees writes and views."""
 
     def enter(context: Any) -> None:
         context.grad_was_enabled = torch.is_grad_enabled()
@@ -312,7 +315,7 @@ def written_arguments(operator: Any, args: tuple, kwargs: dict[str, Any]) -> lis
 
 
 def tensor_slots(module: torch.nn.Module) -> tuple[Any, Any]:
-    """The mappings that hold the module's own parameters and buffers."""
+    """The module's `_parameters` and `_buffers` dicts, through which its own tensors can be replaced."""
     return module._parameters, module._buffers
 
 
@@ -335,7 +338,7 @@ def is_plain_parameter_class(kind: Any) -> bool:
 
 
 def script_makers() -> list[tuple[Any, str]]:
-    """The functions through which `torch.jit` turns a module into a script, under whatever name it was imported."""
+    """The (owner, name) of the functions that every `torch.jit.script` or `trace` of a module calls, to patch them."""
     public = [(torch.jit, "trace_module")] if hasattr(torch.jit, "trace_module") else []  # gone in torch 2.16
     return [(torch.jit._recursive, "create_script_module"), (torch.jit._trace, "trace_module"), *public]
 
@@ -369,7 +372,7 @@ GRADIENT_HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def gradient_hooks(tensor: Tensor) -> list[dict[int, Callable[..., Any]] | None]:
-    """The hooks that get a gradient, and those that follow its accumulation."""
+    """A tensor's two dicts of hooks: from `register_hook`, and from `register_post_accumulate_grad_hook`."""
     return [getattr(tensor, name) for name in GRADIENT_HOOK_TABLES]
 
 

@@ -55,7 +55,6 @@ Precision = pl.plugins.Precision
 SIGTERMException = pl.utilities.exceptions.SIGTERMException
 SLURMEnvironment = fabric.plugins.environments.SLURMEnvironment
 SingleDeviceStrategy = pl.strategies.SingleDeviceStrategy
-StochasticWeightAveraging = pl.callbacks.StochasticWeightAveraging
 StrategyRegistry = pl.strategies.StrategyRegistry
 TensorBoardLogger = pl.loggers.TensorBoardLogger
 ThroughputMonitor = pl.callbacks.ThroughputMonitor
@@ -82,7 +81,7 @@ def is_overridden(method: str, owner: object) -> bool:
 
 
 def namespace_of(item: object) -> str:
-    """The namespace of an object or a class that derives from one of Lightning's."""
+    """Which Lightning package an object or class derives from: "lightning.pytorch" or "pytorch_lightning"."""
     bases = (item if isinstance(item, type) else type(item)).__mro__
     return next(filter(None, map(_namespace, bases)), DEFAULT_NAMESPACE)
 
@@ -92,7 +91,10 @@ def every(*items: type[T]) -> tuple[type[T], ...]: ...
 @overload
 def every(*items: Callable[..., T]) -> tuple[Callable[..., T], ...]: ...
 def every(*items: Any) -> tuple[Any, ...]:
-    """These classes or functions of Lightning, from each namespace that the program has imported."""
+    """These Lightning classes or functions from both `lightning.pytorch` and `pytorch_lightning`, if imported.
+
+    `isinstance(item, every(Callback))` thus accepts a callback of either package.
+    """
     return tuple(
         found
         for item in items
@@ -102,7 +104,7 @@ def every(*items: Any) -> tuple[Any, ...]:
 
 
 def counterpart(kind: type[T], namespace: str) -> type[T]:
-    """The equivalent of a Lightning class or subclass for `lightning.pytorch` or `pytorch_lightning`."""
+    """The version of a Lightning class, or of our subclass of one, for `lightning.pytorch` or `pytorch_lightning`."""
     return kind if namespace_of(kind) == namespace else _rebased(cast(Any, kind), namespace)
 
 

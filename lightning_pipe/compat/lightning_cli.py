@@ -1,4 +1,4 @@
-"""Apart from the rest of Lightning's names, because importing these takes time and changes jsonargparse."""
+"""Imports LightningCLI from the installed Lightning. It is separate, since that is slow and patches jsonargparse."""
 
 from typing import TYPE_CHECKING
 

@@ -1,6 +1,6 @@
-"""The private names of Lightning and torchmetrics that the package relies on, and those of torch beneath them.
+"""Wrappers for the private names of Lightning and torchmetrics that the package relies on.
 
-tests/trainer/test_internals.py pins them.
+tests/trainer/test_internals.py checks what they do.
 """
 
 import copy
@@ -64,7 +64,7 @@ _HOOK_CALLERS = {
 
 
 class BaseStrategy(ParallelStrategy):
-    """Gives public names to the private parts of a strategy."""
+    """The base of `PipeStrategy`, which wraps the private members of Lightning's `ParallelStrategy` that it needs."""
 
     @abstractmethod
     def choose_launcher(self) -> ScriptLauncher | None:
@@ -75,7 +75,10 @@ class BaseStrategy(ParallelStrategy):
         self._launcher = self.choose_launcher()
 
     def script_launcher(self, environment: ClusterEnvironment, per_node: int, nodes: int) -> ScriptLauncher:
-        """Lightning's own launcher of subprocesses, since the Trainer ends ranks on Ctrl-C only for that class."""
+        """Build Lightning's launcher that starts the script again for each other rank.
+
+        It must be that very class, or the Trainer would not end the ranks on Ctrl-C.
+        """
         return counterpart(ScriptLauncher, namespace_of(self))(environment, per_node, nodes)
 
     @override
@@ -99,9 +102,9 @@ def _check_namespace(strategy: object, wanted: str) -> None:
 
 
 def vet_strategies(connectors: ModuleType) -> None:
-    """Patch the Trainer to refuse a strategy from Lightning's other namespace, and to copy one that is in use.
+    """Patch the Trainer's check of `strategy=`, so that it copies a `PipeStrategy` that another Trainer has used.
 
-    Lightning would call the first "an invalid strategy name", and take the other Trainer's settings for conflicts.
+    It also gives a clear error for one from `lightning.pytorch` in a Trainer from `pytorch_lightning`, or the reverse.
     """
     connector = connectors._AcceleratorConnector
     check = connector._check_config_and_set_final_flags
@@ -130,7 +133,7 @@ def _admit_compiled_modules(trainers: Any) -> None:
 
 
 def adds_samplers(trainer: Trainer) -> bool:
-    """The Trainer's `use_distributed_sampler`."""
+    """Whether the Trainer adds a `DistributedSampler` to loaders: its `use_distributed_sampler` argument."""
     return trainer._accelerator_connector.use_distributed_sampler
 
 
@@ -204,9 +207,9 @@ def newest_restart_path(trainer: Trainer) -> str | None:
 
 
 def resume_path_mapped(trainer: Trainer, change: Callable[[Any], Any]) -> AbstractContextManager[None]:
-    """A context in which Lightning resumes from `change(path)` in place of its chosen checkpoint.
+    """A context in which Lightning resumes from `change(path)` instead of the checkpoint `path` that it chose.
 
-    Either may be None.
+    On both sides, None means starting without a checkpoint.
     """
     connector = trainer._checkpoint_connector
     start = connector.resume_start
@@ -223,7 +226,7 @@ def handles_files_itself(callback: ModelCheckpoint) -> bool:
 
 
 def reads_checkpoints(logger: Logger) -> bool:
-    """Whether the logger may read a checkpoint as soon as it is saved. Those that upload have `log_model`."""
+    """Whether the logger may read a checkpoint as soon as it is saved, as W&B does to upload it with `log_model`."""
     hook = type(logger).after_save_checkpoint
     idle: tuple[Any, ...] = every(Logger, TensorBoardLogger)
     is_idle = any(hook is kind.after_save_checkpoint for kind in idle)
@@ -251,7 +254,7 @@ def skips_backward(trainer: Trainer) -> bool:
 
 
 def validation_seconds(trainer: Trainer) -> float | None:
-    """`val_check_interval`, if that is a duration."""
+    """The seconds between validations if the Trainer's `val_check_interval` is a duration, and otherwise None."""
     return trainer._val_check_time_interval  # type: ignore[attr-defined]
 
 
@@ -272,7 +275,7 @@ def validation_clock_overruled(trainer: Trainer, is_time: bool) -> AbstractConte
 
 
 def is_accumulating(trainer: Trainer) -> bool:
-    """Whether no optimizer step belongs to the current batch."""
+    """Whether the current batch only accumulates gradients, with no optimizer step after it."""
     return trainer.fit_loop.epoch_loop._should_accumulate()
 
 
@@ -326,7 +329,7 @@ def hook_tables(module: nn.Module) -> list[dict]:
 
 
 def kept_values(metric: Metric) -> tuple[Any, ...]:
-    """What a metric keeps besides its states: their defaults, and its last results."""
+    """The values that a torchmetrics metric keeps besides its states: their defaults, and its cached results."""
     return metric._defaults, metric._forward_cache, metric._computed
 
 
@@ -335,13 +338,13 @@ def set_syncs_on_compute(metric: Metric, syncs: bool) -> None:
 
 
 def running_hook(module: LightningModule) -> str | None:
-    """The name of the hook that `log` files a value under."""
+    """The name of the module's running hook, such as "training_step", under which `self.log` records values."""
     return module._current_fx_name
 
 
 @contextmanager
 def logging_for(module: LightningModule, hook: str) -> Iterator[None]:
-    """A context in which `log` files values under a hook that has returned."""
+    """A context in which `self.log` acts as if called in `hook`, to log the values of a step that has returned."""
     with replaced(module, "_current_fx_name", hook), replaced(logger_connector(module.trainer), "_current_fx", hook):
         yield
 

@@ -1,4 +1,4 @@
-"""The private names of torch with which a capture takes over a thread, and leaves it again. tests/capture pins them."""
+"""Wrappers for the private names of torch that capture needs to intercept a thread's operations, and to pause that."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -35,7 +35,7 @@ class ThreadState(NamedTuple):
 
     @contextmanager
     def restored(self) -> Iterator[None]:
-        """A context in which the thread is back in this state. It works within a mode's handler too."""
+        """A context that puts the thread back in this saved state, leaving the torch modes entered since then."""
         with ExitStack() as stack:
             while torch._C._len_torch_function_stack() > self.function_modes:
                 stack.callback(torch._C._push_on_torch_function_stack, torch._C._pop_torch_function_stack())
@@ -53,9 +53,9 @@ class ThreadState(NamedTuple):
 
 @contextmanager
 def profiled(is_on: bool) -> Iterator[None]:
-    """Whether a profiler sees this thread's operations.
+    """A context that shows this thread's operations to torch's profiler, or hides them.
 
-    One that records shapes keeps weak references to their tensors, which then cannot `become` others.
+    A profiler that records shapes keeps weak references to tensors, whose contents can then not be swapped in place.
     """
     torch._C._autograd._enable_record_function(is_on)
     try:

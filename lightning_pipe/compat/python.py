@@ -1,4 +1,4 @@
-"""What Python 3.10 lacks, and what Python offers only under a private name."""
+"""Backports for Python 3.10, such as `add_note`, and public names for the private functions of `sys` on frames."""
 
 import sys
 import warnings

@@ -1,4 +1,4 @@
-"""What differs between versions of torch. Features are looked for, because vendors' builds lie between releases."""
+"""Hides differences between versions of torch. It tests for features, since vendors' builds lie between releases."""
 
 import inspect
 from collections.abc import Callable, Iterable
@@ -37,17 +37,20 @@ def gradient_dtype(weight: Tensor) -> torch.dtype:
     return (weight.grad_dtype if HAS_GRAD_DTYPE else None) or weight.dtype
 
 
-def forget_shardings(device: torch.device) -> None:
-    """Empty DTensor's cache of how results are sharded. Autograd's thread for the device has one of its own."""
-    _forget_shardings_in_thread()
+def clear_dtensor_caches(device: torch.device) -> None:
+    """Clear DTensor's caches of output shardings, which may refer to an earlier run's mesh and its closed groups.
+
+    The caches are per thread, so on a GPU a tiny backward pass also clears those of autograd's thread.
+    """
+    _clear_caches_of_thread()
     if device.type != "cpu":
         with torch.inference_mode(False), torch.enable_grad():
             leaf = torch.empty((), device=device, requires_grad=True)
-            leaf.register_hook(lambda _: _forget_shardings_in_thread())
+            leaf.register_hook(lambda _: _clear_caches_of_thread())
             leaf.clone().backward()
 
 
-def _forget_shardings_in_thread() -> None:
+def _clear_caches_of_thread() -> None:
     if hasattr(debug, "_clear_sharding_prop_cache"):
         debug._clear_sharding_prop_cache()
     else:
@@ -92,17 +95,20 @@ def shared_recomputation() -> AbstractContextManager[Any]:
 
 
 def is_packed(saved: Any) -> bool:
-    """Whether an autograd node's saved tensor was packed by `saved_tensors_hooks`. Valid unless `hide_packing`."""
+    """Whether an autograd node's saved tensor was packed by `saved_tensors_hooks`. Always False on torch 2.9."""
     return SHOWS_PACKING and saved.unpack_hook is not None
 
 
-def hide_packing(nodes: Iterable[Any]) -> bool:
-    """Whether `saved_tensors_hooks` may have packed tensors of these autograd nodes, in a torch that cannot tell."""
+def has_hidden_packing(nodes: Iterable[Any]) -> bool:
+    """Whether `saved_tensors_hooks` may have packed tensors of these autograd nodes without `is_packed` showing it.
+
+    That happens only on torch 2.9.
+    """
     return _PACKING is not None and _PACKING.may_have_touched(nodes)
 
 
 class _PackingWatch:
-    """Tracks `saved_tensors_hooks` on older torch, to tell by an autograd node's number if they may apply to it."""
+    """Tracks when `saved_tensors_hooks` are active on torch 2.9, to tell which autograd nodes they may apply to."""
 
     def __init__(self) -> None:
         self._open: set[int] = set()

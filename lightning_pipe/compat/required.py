@@ -1,4 +1,4 @@
-"""The private names that the package cannot do without. Any version of torch or Lightning that has them is accepted.
+"""Checks at set-up that torch and Lightning have the private names that the package needs, and names any they lack.
 
 Each table gives, for a module or an object, the attributes that it must have. A test keeps the tables complete.
 """
@@ -106,7 +106,7 @@ def check_lightning(namespace: str, fabric: str) -> None:
 
 
 def check_trainer(trainer: Any, namespace: str) -> None:
-    """Check the Trainer's private names.
+    """Raise if the Trainer, LightningModule or torchmetrics' `Metric` lacks a private attribute that we use.
 
     Many are only written to, or read late, so their absence would go unnoticed.
     """
@@ -121,7 +121,7 @@ def _lacking_in_modules(table: Mapping[str, str]) -> list[str]:
 
 
 def _module(path: str) -> Any:
-    """The module at this path. Those that are written in C++ can only be reached as attributes."""
+    """Import a module by its dotted name. Those under `torch._C` can only be reached as attributes."""
     return attrgetter(path.removeprefix("torch."))(torch) if "._C" in path else importlib.import_module(path)
 
 

@@ -1,7 +1,4 @@
-"""The private parts of torch's formats: a state dict's own entries, and how `torch.save` refers to a storage.
-
-Every later version of torch reads them.
-"""
+"""Wrappers for the private details of torch's formats: special entries of state dicts, and storages in `torch.save`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,7 +15,7 @@ def untyped(storage: Any) -> torch.UntypedStorage:
 
 
 def storage_id(storage: Any, key: str, nbytes: int) -> tuple:
-    """The persistent id of a storage like this one, whose bytes are in the archive's entry `data/{key}`."""
+    """The pickle persistent id by which `torch.load` finds a storage of this type in the zip entry `data/{key}`."""
     if not isinstance(storage, torch.TypedStorage):
         return "storage", torch.UntypedStorage, key, "cpu", nbytes
     return "storage", getattr(torch, storage._pickle_storage_type()), key, "cpu", nbytes // storage.dtype.itemsize
@@ -30,7 +27,7 @@ def is_extra_state(name: Any) -> bool:
 
 
 def module_versions(state_dict: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The version of each module, by name. torch keeps them in an attribute of the dict."""
+    """A state dict's `_metadata`: the version of each submodule's format, which `load_state_dict` passes to it."""
     return getattr(state_dict, "_metadata", None)
 
 

@@ -1,1 +1,1 @@
-"""From gradients to new weights: reduction, sharding and offload."""
+"""The weight update: averaging gradients over replicas, sharding optimizer state, master weights and CPU offload."""

@@ -1,8 +1,8 @@
-"""Under mixed precision, all microbatches in flight share one 16-bit copy of each weight.
+"""Saves memory under mixed precision: all microbatches in flight share one 16-bit copy of each weight.
 
-Autocast casts a weight at each use, and the graph keeps that copy until its backward. Its own cache would share the
-graph's node as well, and leaves out frozen weights. So the cast's kernel is replaced, below autograd, by one that
-writes into the memory of the last copy while a graph still has that. Graphs and values stay as they are.
+Autocast casts a weight at each use, and autograd keeps each copy until its backward pass. Autocast's own cache would
+also share the autograd node, and leaves out frozen weights. So the cast's kernel is replaced, below autograd, by one
+that reuses the memory of the last copy while that is alive. Autograd graphs and values do not change.
 """
 
 import weakref
@@ -28,7 +28,7 @@ def autocast_depth() -> int:
 
 
 class SharedCasts:
-    """A cache of autocast's 16-bit copies of the weights, for one run. Close it at the end."""
+    """A cache that lets a batch's microbatches share autocast's 16-bit copy of each weight. Close it after the run."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -63,9 +63,9 @@ class SharedCasts:
             kernel.close()
 
     def _is_autocasts(self, options: dict[str, Any]) -> bool:
-        """Whether autocast makes this cast, and not the step.
+        """Whether this cast to 16 bits comes from autocast, and not from the user's code, which may write to its copy.
 
-        The step may write to a cast of its own. Autocast is off while it casts, with no block that says so.
+        Autocast shows by being switched off while it casts, although no further `torch.autocast` block is open.
         """
         if len(options) != 1 or options.get("dtype") not in _HALVES or torch.is_autocast_enabled(self._device.type):
             return False

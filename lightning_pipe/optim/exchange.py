@@ -1,4 +1,4 @@
-"""The ways to reduce one bucket of gradients over a group: whole, scattered, or through a user's hook."""
+"""The ways to reduce a bucket of gradients over ranks: all-reduce, reduce-scatter, or a DDP communication hook."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -44,7 +44,7 @@ class AllReduce:
         return totals
 
     def target(self, weight: Tensor, gradient: Tensor) -> Tensor:
-        """The part of a local gradient that the reduced result overwrites: here, all of it."""
+        """The view of a weight's gradient into which the reduced result is copied: for an all-reduce, all of it."""
         return gradient
 
     def _compressed(self, flat: Tensor) -> Tensor:
@@ -56,7 +56,7 @@ class AllReduce:
 class ReduceScatter(AllReduce):
     """A gradient reduction in which each rank gets the mean of its own shard only.
 
-    `cuts` has each weight's sharding.
+    `cuts` gives the dimension along which each weight is sharded, by the weight's id.
     """
 
     keeps_sparse = False
@@ -66,18 +66,18 @@ class ReduceScatter(AllReduce):
         self._cuts = cuts
 
     def start(self, bucket: Bucket) -> Totals:
-        pieces = [(gradient, self._cuts[id(weight)]) for weight, gradient in zip(bucket.weights, bucket.gradients)]
-        rows = bucket.gradients[0].new_zeros(self.group.size, sum(room_for(pieces)))
+        sharded = [(gradient, self._cuts[id(weight)]) for weight, gradient in zip(bucket.weights, bucket.gradients)]
+        rows = bucket.gradients[0].new_zeros(self.group.size, sum(room_for(sharded)))
         for rank, row in enumerate(rows):
-            for piece, slot in slots(row, pieces, rank):
-                slot.copy_(piece)
+            for shard, room in slots(row, sharded, rank):
+                room.copy_(shard)
         rows = self._compressed(rows)
         own = torch.empty_like(rows[0])
         work = self.group.reduce_scatter(own, rows.view(-1))
 
         def totals() -> list[Tensor]:
             work.wait()
-            return [slot for _, slot in slots(own, pieces, self.group.rank)]
+            return [room for _, room in slots(own, sharded, self.group.rank)]
 
         return totals
 
@@ -86,7 +86,7 @@ class ReduceScatter(AllReduce):
 
 
 class NoExchange(AllReduce):
-    """A gradient reduction that sends nothing, so that each replica keeps its own gradient."""
+    """A gradient reduction that sends nothing: for 1-bit Adam, whose replicas exchange momenta instead."""
 
     may_start_early = keeps_sparse = False
 

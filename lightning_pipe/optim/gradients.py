@@ -22,11 +22,10 @@ WIRE_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Gradients:
-    """The reduction of gradients for one placement of the weights. Building it is collective over the world.
+    """Averages this rank's gradients over replicas, and sums those of tied weights. Building it is collective.
 
-    `order` names weights in the order that the step uses them, as far as that is known. Of the weights in `scattered`,
-    by id, a replica gets the sum of its own piece only. `unsummed` gives the ids of those that the replicas do not sum
-    in the coming step, since the optimizer exchanges something else.
+    `order` names weights in the order that the step uses them, which orders the buckets. The weights in `scattered`, by
+    id, are reduce-scattered. `unsummed` returns the ids of those for which 1-bit Adam exchanges momenta instead.
     """
 
     def __init__(
@@ -53,20 +52,20 @@ class Gradients:
         self._sharing = [(topology.replicas, self.held)] if topology.replicas.size > 1 and unsummed is None else []
         self._sharing += [(group, tensors) for group, tensors in groups if group is not None]
         self._distributed = [weight for weight in self.held if isinstance(weight, DTensor)]
-        # The axes besides the pipeline along which ranks may have different parts of the summed gradients.
+        # The axes besides the pipeline along which ranks may have different shards of the summed gradients.
         self._axes = {TENSOR_AXIS: topology.tensor} if topology.tensor.size > 1 else {}
         if options.sharding == "parameters" and topology.replicas.size > 1:
             self._axes[DATA_AXIS] = topology.replicas
 
     @property
     def spread_over(self) -> list[Group]:
-        """The process groups to reduce over in turn, so that a statistic such as the norm covers all gradients."""
+        """The process groups whose ranks hold different gradients. A global norm is reduced over each in turn."""
         apart = [self._topology.replicas] if self._unsummed else []
         return [*self._axes.values(), *apart, self._topology.pipeline]
 
     @property
-    def versions(self) -> int:
-        """How often a reduction over all ranks counts each gradient: once, or once per replica under 1-bit Adam."""
+    def times_counted(self) -> int:
+        """How often a global norm counts each weight: once per replica under 1-bit Adam, and otherwise once."""
         return self._topology.replicas.size if self._unsummed else 1
 
     def take(self) -> list[Tensor | None]:
@@ -94,7 +93,10 @@ class Gradients:
 
     @contextmanager
     def reducing(self, is_last_microbatch: Callable[[], bool]) -> Iterator[None]:
-        """A context for the last batch before an optimizer step, which sums the gradients."""
+        """A context for backward passes, after which the gradients are averaged over replicas and summed over ties.
+
+        Buckets start to be sent once `is_last_microbatch()` is true, to overlap with the last backward pass.
+        """
         if self._unsummed is not None and (own := self._unsummed()) != self._own:
             summed = self._reducers([each for each in self.held[::-1] if id(each) not in own])
             kept = Reducer([each for each in self.held if id(each) in own], NoExchange(self._topology.replicas))
@@ -130,10 +132,10 @@ class Gradients:
         for reducer in (*replicas, *self._ties):
             reducer.finish()
 
-    def level(self, changed: Sequence[Tensor]) -> None:
-        """Collective.
+    def equalize(self, changed: Sequence[Tensor]) -> None:
+        """Average the gradients of the `changed` weights over their replicas and tied copies. Collective.
 
-        Average these gradients over the ranks that have a copy, since hooks may have made them differ.
+        A user's gradient hook may have changed them differently on each rank, and the copies would drift apart.
         """
         uneven = set(map(id, changed))
         for group, weights in self._sharing:
@@ -145,7 +147,7 @@ class Gradients:
                     local_of(gradient).div_(group.size)
 
     def counted_here(self, gradients: Iterable[Tensor]) -> list[Tensor]:
-        """This rank's share of the gradients for a global norm: its local elements, less copies that others count."""
+        """The local gradient tensors that this rank adds to a global norm, so that no element is counted twice."""
         elsewhere = {id(parameter.grad) for parameter in self._copies}
         own = [gradient for gradient in gradients if id(gradient) not in elsewhere]
         if not self._axes:
@@ -158,7 +160,7 @@ class Gradients:
 def _replica_reducers(
     held: list[Tensor], topology: Topology, options: UpdateOptions, scattered: Mapping[int, ShardDim]
 ) -> list[Reducer]:
-    """The reducers over the replicas.
+    """Build the `Reducer`s that average gradients over replicas: one for sharded weights, if any, and one for the rest.
 
     Only the first may overlap with backward, so that all replicas start their messages in the same order.
     """

@@ -1,6 +1,6 @@
 """Lets the user's optimizer step on *local parameters*: plain tensors for this rank's shards or master weights.
 
-Outside its step the optimizer has the module's own parameters, with the state of each one's part.
+Outside `optimizer.step` it lists the module's own parameters, but keeps state only for this rank's shard of each.
 """
 
 from collections import deque
@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from lightning_pipe.comm import Topology
 from lightning_pipe.errors import PipeError
-from lightning_pipe.optim.parts import Part
+from lightning_pipe.optim.optimizer_shards import OptimizerShard
 from lightning_pipe.optim.sharded_weights import is_resting
 from lightning_pipe.patching import replaced
 from lightning_pipe.weights.shards import box_of, copy_from, fill_in_pieces, local_of
@@ -25,22 +25,30 @@ _SET_BY_SCALER = ("grad_scale", "found_inf")
 
 
 class LocalParams:
-    """Swaps local parameters into one optimizer for its step. `parts` gives this rank's parts, by the weight's id."""
+    """Makes an optimizer update this rank's shards or fp32 master weights, by swapping them in during its `step`.
 
-    def __init__(self, optimizer: Optimizer, topology: Topology, parts: Callable[[], Mapping[int, Part]]) -> None:
-        self.optimizer, self.parts, self._topology = optimizer, parts, topology
+    `shards()` returns what this rank updates of each weight, by the weight's id.
+    """
+
+    def __init__(
+        self, optimizer: Optimizer, topology: Topology, shards: Callable[[], Mapping[int, OptimizerShard]]
+    ) -> None:
+        self.optimizer, self.shards, self._topology = optimizer, shards, topology
         self._checked: set[int] = set()
         self._mastered: set[int] = set()  # not the unused weights: an optimizer cannot load a state of a master alone
-        for part in self._own_parts():
-            narrow_state(optimizer.state, part)  # some optimizers make it as they are built
+        for shard in self._own_shards():
+            narrow_state(optimizer.state, shard)  # some optimizers make it as they are built
 
-    def _own_parts(self) -> list[Part]:
-        parts, groups = self.parts(), self.optimizer.param_groups
-        return [parts[id(weight)] for group in groups for weight in group["params"] if id(weight) in parts]
+    def _own_shards(self) -> list[OptimizerShard]:
+        shards, groups = self.shards(), self.optimizer.param_groups
+        return [shards[id(weight)] for group in groups for weight in group["params"] if id(weight) in shards]
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """A context in which `optimizer.step` updates the local parameters. Its closure sees the module's weights."""
+        """A context in which `optimizer.step` updates this rank's shards or master weights, and copies them back.
+
+        Its closure runs first, on the module's own weights.
+        """
         own_step = self.optimizer.step
 
         def step(closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
@@ -56,109 +64,113 @@ class LocalParams:
     @contextmanager
     def for_loading(self) -> Iterator[None]:
         """A context in which `load_state_dict` gives state the dtype and device of the shard or master weight."""
-        blanks = [(part.weight, _blank(part, part.device)) for part in self._own_parts()]
+        blanks = [(shard.weight, _blank(shard, shard.device)) for shard in self._own_shards()]
         with _swapped(self.optimizer, blanks):
             yield
 
     def _update(self, step: Callable[[], Any]) -> Any:
-        parts = [part for part in self._own_parts() if part.weight.requires_grad or part.weight.grad is not None]
+        shards = [shard for shard in self._own_shards() if shard.weight.requires_grad or shard.weight.grad is not None]
         with torch.no_grad():
-            fetched = deque(map(self._fetch, parts))
-            if any(part.device != self._topology.device for part in parts):
+            fetched = deque(map(self._fetch, shards))
+            if any(shard.device != self._topology.device for shard in shards):
                 torch.accelerator.current_stream(self._topology.device).synchronize()
-            pairs = [(part, self._local_param(part, *fetched.popleft())) for part in parts]
-        for name in _SET_BY_SCALER if parts else ():
+            pairs = [(shard, self._local_param(shard, *fetched.popleft())) for shard in shards]
+        for name in _SET_BY_SCALER if shards else ():
             if isinstance(value := vars(self.optimizer).get(name), Tensor):
-                setattr(self.optimizer, name, value.to(parts[0].device))
-        with _swapped(self.optimizer, [(part.weight, local) for part, local in pairs]):
+                setattr(self.optimizer, name, value.to(shards[0].device))
+        with _swapped(self.optimizer, [(shard.weight, local) for shard, local in pairs]):
             result = step()
         with torch.no_grad():
-            for part, local in pairs:
-                self._write_back(part, local)
-        self._share(parts)
+            for shard, local in pairs:
+                self._write_back(shard, local)
+        self._sync_replicas(shards)
         return result
 
-    def _fetch(self, part: Part) -> list[Tensor]:
-        """This rank's part of a weight and of its gradient, on the optimizer's device.
+    def _fetch(self, shard: OptimizerShard) -> list[Tensor]:
+        """This rank's shard of a weight and of its gradient, on the optimizer's device. Empty if another updates it.
 
         Copies to the host do not block.
         """
-        if part.replica not in (None, self._topology.replicas.rank):
+        if shard.replica not in (None, self._topology.replicas.rank):
             return []
-        tensors = [part.of(each) for each in (part.weight, part.weight.grad) if each is not None]
-        if not part.is_here:
+        tensors = [shard.of(each) for each in (shard.weight, shard.weight.grad) if each is not None]
+        if not shard.is_here:
             return []
-        if part.cut is not None or part.gatherer is not None:
+        if shard.cut is not None or shard.gatherer is not None:
             tensors[0] = tensors[0].contiguous()  # fused kernels take no gaps
-        return [each.to(part.device, non_blocking=not each.is_sparse) for each in tensors]
+        return [each.to(shard.device, non_blocking=not each.is_sparse) for each in tensors]
 
-    def _local_param(self, part: Part, value: Tensor | None = None, gradient: Tensor | None = None) -> Tensor:
+    def _local_param(
+        self, shard: OptimizerShard, value: Tensor | None = None, gradient: Tensor | None = None
+    ) -> Tensor:
         if value is None:
-            return _blank(part, "meta")
+            return _blank(shard, "meta")
         # Out of the state for the step, because optimizers take an empty state for a sign of the first.
-        if (master := self.optimizer.state.get(part.weight, {}).pop(MASTER, None)) is not None:
-            self._mastered.add(id(part.weight))
+        if (master := self.optimizer.state.get(shard.weight, {}).pop(MASTER, None)) is not None:
+            self._mastered.add(id(shard.weight))
             # Where the weight is no longer the rounded master, somebody has changed it.
             value = torch.where(master.to(value.dtype) == value, master, value, out=master)
-        local = nn.Parameter(value.to(part.dtype))
-        vars(local).update(vars(part.weight))
+        local = nn.Parameter(value.to(shard.dtype))
+        vars(local).update(vars(shard.weight))
         if gradient is not None:
-            gradient = gradient.to(part.dtype)
+            gradient = gradient.to(shard.dtype)
             is_alike = gradient.is_sparse or gradient.stride() == local.stride()
             local.grad = gradient if is_alike else torch.empty_like(local).copy_(gradient)
         return local
 
-    def _write_back(self, part: Part, local: Tensor) -> None:
+    def _write_back(self, shard: OptimizerShard, local: Tensor) -> None:
         was_updated, value = local.grad is not None, local.detach()
         local.grad = None
-        if not part.is_here:
-            self.optimizer.state.pop(part.weight, None)
-        elif part.has_master and (was_updated or id(part.weight) in self._mastered):
-            self.optimizer.state[part.weight][MASTER] = value
-        if part.gatherer is None and part.is_here:
-            self._check_state(part)
-            if (own := part.of(part.weight)).data_ptr() != value.data_ptr():
+        if not shard.is_here:
+            self.optimizer.state.pop(shard.weight, None)
+        elif shard.has_master and (was_updated or id(shard.weight) in self._mastered):
+            self.optimizer.state[shard.weight][MASTER] = value
+        if shard.gatherer is None and shard.is_here:
+            self._check_state(shard)
+            if (own := shard.of(shard.weight)).data_ptr() != value.data_ptr():
                 _copy_back(own, value)
-        elif part.gatherer is not None and part.replica in (None, self._topology.replicas.rank):
-            weight, device = part.weight, self._topology.device
+        elif shard.gatherer is not None and shard.replica in (None, self._topology.replicas.rank):
+            weight, device = shard.weight, self._topology.device
             assert isinstance(weight, DTensor)
-            whole = torch.empty(part.shape, dtype=weight.dtype, device=device)
-            self._topology.tensor.broadcast(_copy_back(whole, value) if part.is_here else whole, part.gatherer)
+            whole = torch.empty(shard.shape, dtype=weight.dtype, device=device)
+            self._topology.tensor.broadcast(_copy_back(whole, value) if shard.is_here else whole, shard.gatherer)
             own = distribute_tensor(whole, weight.device_mesh, weight.placements, src_data_rank=None)
             local_of(weight).copy_(local_of(own))
 
-    def _check_state(self, part: Part) -> None:
-        """Raise if the state does not fit a shard. The optimizer's trial on tiny weights may not have shown that."""
-        if id(part.weight) in self._checked or not (state := self.optimizer.state.get(part.weight)):
+    def _check_state(self, shard: OptimizerShard) -> None:
+        """Raise if the optimizer's state for a shard has another shape than the shard, so it is not elementwise."""
+        if id(shard.weight) in self._checked or not (state := self.optimizer.state.get(shard.weight)):
             return
-        self._checked.add(id(part.weight))
-        for key, value in state.items() if part.shape != part.weight.shape else ():
-            if isinstance(value, Tensor) and value.numel() > 1 and value.shape != part.shape:
+        self._checked.add(id(shard.weight))
+        for key, value in state.items() if shard.shape != shard.weight.shape else ():
+            if isinstance(value, Tensor) and value.numel() > 1 and value.shape != shard.shape:
                 raise PipeError(
                     f"{type(self.optimizer).__name__} keeps `{key}` of shape {tuple(value.shape)} for a shard of shape "
-                    f"{part.shape}, so it does not update each element alone. Set `elementwise = False` on the "
+                    f"{shard.shape}, so it does not update each element alone. Set `elementwise = False` on the "
                     "optimizer, and it will step on whole weights."
                 )
 
-    def _share(self, parts: list[Part]) -> None:
-        """After the step, send the updated shards to the other replicas, except of weights that stay sharded."""
+    def _sync_replicas(self, shards: list[OptimizerShard]) -> None:
+        """After the update, send this rank's shards to the other replicas, except of weights that stay sharded."""
         replicas = self._topology.replicas
-        pieces = [(local_of(part.weight), part.cut) for part in parts if part.cut and not is_resting(part.weight)]
-        fill_in_pieces(pieces, replicas)
-        for owner in sorted({part.replica for part in parts if part.replica is not None}):
-            copy_from(owner, [local_of(part.weight) for part in parts if part.replica == owner], replicas)
+        sharded = [
+            (local_of(shard.weight), shard.cut) for shard in shards if shard.cut and not is_resting(shard.weight)
+        ]
+        fill_in_pieces(sharded, replicas)
+        for owner in sorted({shard.replica for shard in shards if shard.replica is not None}):
+            copy_from(owner, [local_of(shard.weight) for shard in shards if shard.replica == owner], replicas)
 
 
-def narrow_state(states: MutableMapping, part: Part) -> None:
-    """Cut a weight's optimizer state down to the part that this rank updates, in place."""
-    state = states.get(part.weight) or {}
+def narrow_state(states: MutableMapping, shard: OptimizerShard) -> None:
+    """Cut a weight's optimizer state down to the shard that this rank updates, in place."""
+    state = states.get(shard.weight) or {}
     for key, value in state.items():
-        if key != "step" and isinstance(value, Tensor) and value.shape == part.whole:
-            dtype = part.dtype if value.dtype == part.weight.dtype else value.dtype
-            own = part.of(value) if isinstance(value, DTensor) else box_of(value, part.offsets, part.shape)
-            state[key] = part.empty(dtype).copy_(own)
-    if not part.is_here:
-        states.pop(part.weight, None)
+        if key != "step" and isinstance(value, Tensor) and value.shape == shard.whole:
+            dtype = shard.dtype if value.dtype == shard.weight.dtype else value.dtype
+            own = shard.of(value) if isinstance(value, DTensor) else box_of(value, shard.offsets, shard.shape)
+            state[key] = shard.empty(dtype).copy_(own)
+    if not shard.is_here:
+        states.pop(shard.weight, None)
 
 
 def _copy_back(target: Tensor, value: Tensor) -> Tensor:
@@ -168,13 +180,10 @@ def _copy_back(target: Tensor, value: Tensor) -> Tensor:
     return target.copy_(value, non_blocking=True)
 
 
-def _blank(part: Part, device: torch.device | str) -> Tensor:
-    """A placeholder parameter with the shape of this rank's part of a weight.
-
-    It has no gradient and takes no memory.
-    """
-    blank = nn.Parameter(torch.empty((), dtype=part.dtype, device=device).expand(part.shape), requires_grad=False)
-    vars(blank).update(vars(part.weight))
+def _blank(shard: OptimizerShard, device: torch.device | str) -> Tensor:
+    """A parameter of a shard's shape that takes no memory, to list in the optimizer where no values are needed."""
+    blank = nn.Parameter(torch.empty((), dtype=shard.dtype, device=device).expand(shard.shape), requires_grad=False)
+    vars(blank).update(vars(shard.weight))
     return blank
 
 

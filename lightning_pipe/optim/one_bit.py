@@ -49,7 +49,7 @@ class OneBitAdam(Optimizer):
         super().__init__(params, defaults | {"freeze_step": freeze_step})
 
     def frozen(self) -> list[Tensor]:
-        """The weights whose warm-up is over."""
+        """The weights that have had `freeze_step` updates, and so exchange 1-bit momenta instead of gradients."""
         pairs = ((weight, group) for group in self.param_groups for weight in group["params"])
         return [each for each, group in pairs if self.state.get(each, {}).get("step", 0) >= group["freeze_step"]]
 
@@ -90,9 +90,9 @@ class OneBitAdam(Optimizer):
 
 
 def _average(states: Sequence[dict[str, Any]], replicas: Group) -> None:
-    """Average the momenta over the replicas.
+    """Average 1-bit Adam's momenta over the replicas, with all messages compressed to one bit for each element.
 
-    Each replica averages one chunk of every momentum, and sends that to all. Both ways are compressed.
+    Each replica averages one slice of every momentum, and sends the result to all.
     """
     size, momenta = replicas.size, [state["exp_avg"] for state in states]
     chunks = [-(-each.numel() // (8 * size)) * 8 for each in momenta]
@@ -119,7 +119,7 @@ def _bits(device: torch.device) -> Tensor:
 
 
 def _compressed(values: Tensor, error: Tensor, rows: int, chunk: int) -> Tensor:
-    """Compress values to one bit each, with a scale that keeps their norm, as a row of bytes for each chunk.
+    """Compress values to their signs and one scale that keeps their norm, as `rows` rows of bytes of `chunk` signs.
 
     `error` is the error feedback: it is added first, and then overwritten with what this compression loses.
     """

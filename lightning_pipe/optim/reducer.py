@@ -79,7 +79,10 @@ class Reducer:
         self._early = _buckets(each for each in self._parameters if rows[id(each)] == [_DENSE, False])
 
     def _describe(self, parameter: Tensor) -> tuple[int, bool]:
-        """The state of a parameter's gradient, such as dense or missing, and whether its sum must not start early."""
+        """What this rank tells the others of a gradient: its kind, and whether it is unfit to send during backward.
+
+        The kind is missing, sparse, dense, or changed since it was sent.
+        """
         arrivals = self._arrivals.get(id(parameter), 0)
         if parameter.grad is None:
             return _NONE, True
@@ -103,7 +106,7 @@ class Reducer:
 
 
 def resolve_gradient(parameter: Tensor) -> None:
-    """Give a DTensor gradient its weight's placements, which sums the partial one of a sequence-parallel norm."""
+    """Redistribute a DTensor gradient to its weight's placements, which sums a partial one over the tensor ranks."""
     gradient = parameter.grad
     if isinstance(gradient, DTensor) and isinstance(parameter, DTensor) and gradient.placements != parameter.placements:
         resolved = gradient.redistribute(placements=parameter.placements)

@@ -1,7 +1,7 @@
-"""`sharding="parameters"`: at rest, between steps, a replica keeps only its shard of each weight and gradient.
+"""Implements `sharding="parameters"`: between steps, a replica keeps only its shard of each weight and gradient.
 
 The parameter stays the same object, since optimizers, callbacks and the placement refer to it. While it rests it has
-no data, and passes whatever is done to it on to the DTensor.
+no data, and forwards all operations to a DTensor that holds the shard.
 """
 
 from collections import Counter
@@ -69,7 +69,10 @@ def _resting_class(kind: type) -> type:
 
 
 class ShardedWeights:
-    """Shards and gathers this rank's weights, except those `left_whole`. Building it is collective over the world."""
+    """Shards this rank's weights over the replicas between steps, and gathers them for the next, much like FSDP.
+
+    Those named in `left_whole` are never sharded. Building it is collective over all ranks.
+    """
 
     def __init__(self, tensors: Mapping[str, Tensor], left_whole: frozenset[str], topology: Topology) -> None:
         self._topology = topology
@@ -79,10 +82,10 @@ class ShardedWeights:
         self.cuts = {id(each): cut for each in weights if (cut := choose_cut(each, topology.replicas.size))}
         self._weights = [weight for weight in weights if id(weight) in self.cuts]
         self._meshes = topology.mesh[DATA_AXIS], topology.mesh[DATA_AXIS, TENSOR_AXIS]
-        self._asleep: list[tuple[Tensor, type, Tensor]] = []  # with its class, and the layout of its local data
-        self.is_asleep = False
+        self._resting: list[tuple[Tensor, type, Tensor]] = []  # with its class, and the layout of its local data
+        self.is_resting = False
 
-    def _piece(self, tensor: Tensor, cut: ShardDim) -> Tensor:
+    def _shard_of(self, tensor: Tensor, cut: ShardDim) -> Tensor:
         own = cut.piece(local_of(tensor.detach()).to_dense(), self._topology.replicas.rank)
         own = own.clone(memory_format=torch.contiguous_format)
         inner = tensor.placements if isinstance(tensor, DTensor) else ()
@@ -93,38 +96,38 @@ class ShardedWeights:
     @torch.no_grad()
     def shard(self) -> None:
         """Free the whole weights and gradients, and keep only this replica's shards until they are gathered again."""
-        was_asleep, self.is_asleep = self.is_asleep, True
-        for weight in () if was_asleep else self._weights:
+        was_resting, self.is_resting = self.is_resting, True
+        for weight in () if was_resting else self._weights:
             cut, local = self.cuts[id(weight)], _data_holder(weight)
-            shard = nn.Parameter(self._piece(weight, cut), weight.is_floating_point() or weight.is_complex())
+            shard = nn.Parameter(self._shard_of(weight, cut), weight.is_floating_point() or weight.is_complex())
             if weight.grad is not None:
                 shard.grad_dtype = weight.grad.dtype
-                shard.grad, weight.grad = self._piece(weight.grad, cut), None
-            self._asleep.append((weight, type(weight), torch.empty_like(local, device="meta")))
+                shard.grad, weight.grad = self._shard_of(weight.grad, cut), None
+            self._resting.append((weight, type(weight), torch.empty_like(local, device="meta")))
             local.data = local.new_empty(0)
             vars(weight)[RESTING_SHARD] = shard
             weight.__class__ = _resting_class(type(weight))
 
     @torch.no_grad()
     def gather(self) -> None:
-        """Make the weights whole again, on all replicas together. Their gradients have been used, and are dropped."""
-        replicas, pieces = self._topology.replicas, []
-        asleep, self._asleep, self.is_asleep = self._asleep, [], False
-        for weight, kind, layout in asleep:
+        """All-gather the resting weights from the replicas' shards, and drop their used gradients. Collective."""
+        replicas, wholes = self._topology.replicas, []
+        resting, self._resting, self.is_resting = self._resting, [], False
+        for weight, kind, layout in resting:
             weight.__class__ = kind
             own, cut = local_of(vars(weight).pop(RESTING_SHARD)), self.cuts[id(weight)]
             _data_holder(weight).data = whole = torch.empty_like(layout, device=own.device)
             cut.piece(whole, replicas.rank).copy_(own)
-            pieces.append((whole, cut))
-        fill_in_pieces(pieces, replicas)
+            wholes.append((whole, cut))
+        fill_in_pieces(wholes, replicas)
 
 
 def leave_shards(module: nn.Module) -> None:
-    """Replace each sharded parameter by its DTensor shard for good, when the replicas can no longer gather them."""
-    for part in module.modules():
-        for name, weight in list(part.named_parameters(recurse=False, remove_duplicate=False)):
+    """Replace each resting parameter by its DTensor shard for good: after a failure, no replica can gather them."""
+    for submodule in module.modules():
+        for name, weight in list(submodule.named_parameters(recurse=False, remove_duplicate=False)):
             if is_resting(weight):
-                setattr(part, name, vars(weight)[RESTING_SHARD].requires_grad_(weight.requires_grad))
+                setattr(submodule, name, vars(weight)[RESTING_SHARD].requires_grad_(weight.requires_grad))
 
 
 def _data_holder(weight: Tensor) -> Tensor:
@@ -132,7 +135,7 @@ def _data_holder(weight: Tensor) -> Tensor:
 
 
 def _must_stay_whole(held: Mapping[str, Tensor]) -> set[str]:
-    """The weights that cannot be sharded: of a class of their own, or sharing memory like an RNN's flat weights."""
+    """The names of the weights that cannot be sharded: subclasses, sparse ones, and those that share memory."""
     plain = {name: each for name, each in held.items() if type(each) in (nn.Parameter, Tensor, DTensor)}
     dense = {name: local_of(each) for name, each in plain.items() if each.layout is torch.strided}
     memory = {name: each.untyped_storage().data_ptr() for name, each in dense.items()}

@@ -1,4 +1,4 @@
-"""The bytes that each weight brings with it: its gradient, its optimizer state, and room for its update."""
+"""Estimates, for the planner, the bytes of each weight with its gradient, optimizer state and temporaries."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import nn, optim
 from torch.optim import Optimizer
 
-from lightning_pipe.optim.trial import states_per_weight
+from lightning_pipe.optim.dry_run import states_per_weight
 from lightning_pipe.options import Options
 from lightning_pipe.plan.memory import Sizes, WeightSize
 from lightning_pipe.plan.usage import bytes_of
@@ -37,22 +37,22 @@ def sizes_of(
         states, temporaries, at_once = needs.get(id(weight), (0, 0, False))
         has_master = update.master_weights and weight.itemsize < 4
         width = 4 if has_master else weight.itemsize
-        part = elements // (1 if update.sharding == "none" else replicas)
+        updated = elements // (1 if update.sharding == "none" else replicas)
         if id(weight) not in needs or (update.offload_optimizer and device.type != "cpu"):
-            part = 0
+            updated = 0
         found[name] = WeightSize(
             elements * weight.itemsize,
             elements * gradient * (id(weight) not in sparse),
-            int(part * width * (states + has_master)),
-            part * width * (temporaries * at_once + (gradient != width)),
-            part * width * (temporaries + (temporaries > 0)) * (not at_once),
+            int(updated * width * (states + has_master)),
+            updated * width * (temporaries * at_once + (gradient != width)),
+            updated * width * (temporaries + (temporaries > 0)) * (not at_once),
         )
     unplaced = bytes_of(each for each in placement.module.buffers() if id(each) not in placement.weights.names)
     return Sizes(found, unplaced, has_replicas=replicas > 1, has_state=any(each.state for each in optimizers))
 
 
 def _temporaries(optimizer: Optimizer, group: Mapping[str, Any]) -> int:
-    """How many tensors of a weight's size its update makes."""
+    """How many temporary tensors of a weight's size the optimizer allocates to update one weight of this group."""
     if group.get("fused"):
         return 0
     decays_gradient = bool(group.get("weight_decay")) and not group.get("decoupled_weight_decay")
@@ -60,6 +60,6 @@ def _temporaries(optimizer: Optimizer, group: Mapping[str, Any]) -> int:
 
 
 def _steps_all_at_once(group: Mapping[str, Any], device: torch.device) -> bool:
-    """Whether the group's weights are updated together, as torch's optimizers do by default on a GPU."""
+    """Whether the optimizer updates this group with foreach kernels, which hold all weights' temporaries at once."""
     foreach = group.get("foreach", False)
     return device.type != "cpu" if foreach is None else bool(foreach)

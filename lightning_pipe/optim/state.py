@@ -1,4 +1,4 @@
-"""Optimizer state that exists before the run: Adagrad's, or that of an optimizer which has trained before."""
+"""Fits an optimizer to the split module at the start of a run: its lists of parameters, and any state that it has."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ from lightning_pipe.weights.optimizers import weights_of
 
 
 def drop_remote_state(optimizer: Optimizer) -> set[int]:
-    """Forget the state of the weights which other stages hold. Returns the ids of all weights that had any."""
+    """Delete the optimizer's state for weights that other ranks hold. Returns the ids of all weights that had state."""
     had = set()
     for weight in weights_of(optimizer):
         state = optimizer.state.pop(weight, None) if weight.is_meta else optimizer.state.get(weight)
@@ -46,9 +46,9 @@ def complete_optimizers(optimizers: Sequence[Optimizer], module: nn.Module, pipe
 def refuse_lost_state(
     optimizer: Optimizer, module: nn.Module, had: set[int], elsewhere: set[int], world: Group
 ) -> None:
-    """Raise if a weight had optimizer state, and the rank that now updates it has none.
+    """Raise if an optimizer reused from another layout has a weight's state only on ranks that no longer update it.
 
-    Collective. `elsewhere` has the ids of the weights that this rank holds, but that another one updates.
+    `had` has the ids of the weights with state here, and `elsewhere` of those that another rank updates. Collective.
     """
     names = {id(weight): name for name, weight in module.named_parameters()}
     lacking = {
@@ -65,7 +65,7 @@ def refuse_lost_state(
 
 
 def move_state(optimizer: Optimizer, device: torch.device) -> None:
-    """Move the state to the device. The count of steps stays on the host, unless the optimizer's kernels read it."""
+    """Move an optimizer's state to the device. `step` stays on the host, unless the group is fused or capturable."""
     for group in optimizer.param_groups:
         counts_on_device = group.get("fused") or group.get("capturable")
         for weight in group["params"]:

@@ -1,4 +1,4 @@
-"""The optimizers' part in the store of weights: it shows their whole state, and passes the script's changes on."""
+"""Lets hooks read and change `optimizer.state` as on one device, and passes their changes to the ranks concerned."""
 
 import weakref
 from collections import defaultdict
@@ -26,7 +26,7 @@ _SettingKey = tuple[int, int, str]  # the optimizer's number, the index of a par
 
 
 class _Followed(NamedTuple):
-    """An optimizer that the store tracks, with its number and the view of its whole state."""
+    """What `SharedStates` keeps for one optimizer: its id on all ranks, its shards, and its whole-model `state`."""
 
     number: int  # the same on all ranks
     sharding: Sharding
@@ -47,7 +47,10 @@ def shared_states(store: Store) -> "SharedStates":
 
 
 class SharedStates:
-    """The optimizers of one weight store. An optimizer outlives the run that made it, and is tracked for as long."""
+    """Swaps each optimizer's `state` for a whole-model view while the store is open, and syncs changes on closing.
+
+    An optimizer is tracked for as long as it lives, also after its run.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store, self._numbers = store, count()
@@ -60,7 +63,7 @@ class SharedStates:
         self._settings: dict[_SettingKey, Any] = {}  # as they were when the store opened
 
     def follow(self, optimizer: Optimizer, sharding: Sharding) -> None:
-        """Track an optimizer. All ranks give theirs in the same order."""
+        """Register an optimizer, so that hooks see its state for the whole model. All ranks do so in the same order."""
         if isinstance(vars(optimizer).get("state"), MutableMapping):
             known = self.followed.get(optimizer) or _Followed(next(self._numbers), sharding, None)
             self.followed[optimizer] = known._replace(sharding=sharding)
@@ -106,9 +109,9 @@ class SharedStates:
         return self._view(query.number).answer(query)
 
     def collect_edits(self) -> bool:
-        """Gather the script's changes to the state and the settings, while the other ranks still answer.
+        """Note what a hook has changed in `optimizer.state` and `param_groups`, and return whether it changed any.
 
-        Returns whether there are any.
+        It runs before the store closes, while other ranks' tensors can still be read.
         """
         for optimizer in self._swapped:
             if not isinstance(assigned := vars(optimizer)["state"], WholeState):  # as by `load_state_dict`
@@ -129,7 +132,7 @@ class SharedStates:
         return internals.map_only(Tensor, self._store.value, entry)
 
     def apply_edits(self) -> None:
-        """Send each edit to the holders that have not made it.
+        """Apply a hook's changes to `optimizer.state` on the ranks that hold the weights, sending them where needed.
 
         Collective over the ranks that close the store together.
         """
@@ -141,7 +144,7 @@ class SharedStates:
         own = {key: {here: self._targets[key[0]].holders(key[1])} for key in self._edits}
         for key, makers in sorted(store.combined(own, joined_reports, "the changes to the optimizers").items()):
             holders = makers[min(makers)]
-            if all(place in makers for place in everyone if place[0] in holders):
+            if all(at in makers for at in everyone if at[0] in holders):
                 entry = self._edits[key].resolved if store.stage in holders else None
             else:
                 entry = broadcast_from(store, min(makers), lambda key=key: self._resolved(self._edits[key].entry))
@@ -172,10 +175,9 @@ def _is_numeric(value: Any) -> bool:
 
 
 def enter_copies(optimizers: Sequence[Optimizer], weights: Holdings, store: Store) -> None:
-    """Register in the store the tensors that optimizers have computed from weights and keep in attributes.
+    """Register in the store the copies of weights that optimizers keep outside `state`, as Lookahead may.
 
-    Such a tensor has data on the ranks that hold the weight, and is a proxy on the others. Collective over the
-    pipeline.
+    Like its weight, such a copy has data on the holders and is remote elsewhere. Collective over the pipeline.
     """
     pipeline = store.topology.pipeline
     tensors = {

@@ -1,7 +1,7 @@
 """`optimizer.state` for the whole model, which a script sees while the store of weights is open.
 
-A rank's optimizer has entries only for the weights that it updates. `WholeState` takes the place of that table. It
-hands out copies of the entries, and leaves the table as it is until the store closes, since other ranks read it.
+A rank's optimizer has entries only for the weights that it updates. `WholeState` stands in for that dict, and fetches
+the others by RPC. It leaves the dict as it is until the store closes, since other ranks read it.
 """
 
 import math
@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_pipe.compat import internals
 from lightning_pipe.optim.local_params import narrow_state
-from lightning_pipe.optim.parts import Part
+from lightning_pipe.optim.optimizer_shards import OptimizerShard
 from lightning_pipe.weights.building.record import checksum
 from lightning_pipe.weights.remote import TensorMeta
 from lightning_pipe.weights.shards import DATA_AXIS, TENSOR_AXIS, box_of
@@ -26,16 +27,16 @@ from lightning_pipe.weights.store.store import Store
 
 
 class StateQuery(NamedTuple):
-    """An RPC request for the outlines of a rank's state entries, or for the tensors of the entry at one position."""
+    """An RPC request for another rank's optimizer state: the shapes of all of it, or the tensors of one weight's."""
 
     number: int  # of the optimizer
     position: int | None = None  # of the weight among the optimizer's
 
 
 class Sharding(NamedTuple):
-    """Which part of each weight an optimizer updates on this rank."""
+    """How an optimizer's state is sharded: what this rank updates of each weight, and whether replicas differ in it."""
 
-    parts: Mapping[int, Part] = {}  # by the weight's id
+    shards: Mapping[int, OptimizerShard] = {}  # by the weight's id
     over_replicas: bool = False
 
 
@@ -43,15 +44,20 @@ class _EntryOutline(NamedTuple):
     """A description of one weight's optimizer state on one rank, with indices and shapes in place of its tensors."""
 
     entry: Any
-    forms: list[TensorMeta]
-    box: tuple[tuple[int, ...], ...] | None  # the weight's shape, and the offsets and shape of the part
+    metas: list[TensorMeta]
+    box: tuple[tuple[int, ...], ...] | None  # the weight's shape, and the offsets and shape of the shard
 
 
 class _Leaf:
-    """A reference, by number, to a tensor in the holder's entry."""
+    """A placeholder for the n-th tensor of a weight's optimizer state, in a message that leaves out the data."""
 
     def __init__(self, index: int) -> None:
         self.index = index
+
+
+def own_state(optimizer: Optimizer) -> MutableMapping:
+    """The entries of `optimizer.state` that this rank keeps, even in a hook. The benchmarks measure memory with it."""
+    return optimizer.state.own if isinstance(optimizer.state, WholeState) else optimizer.state
 
 
 class WholeState(MutableMapping):
@@ -64,7 +70,7 @@ class WholeState(MutableMapping):
         self._positions: dict[int, int] = {}
         self._entries: dict[int, Any] = {}  # as the script has them. None is for one that it has deleted.
         self._originals: dict[int, tuple[list[Any], Any]] = {}  # their leaves and structure when they were handed out
-        self._checksums: dict[int, int] = {}  # of the tensors that were joined from pieces, by id
+        self._checksums: dict[int, int] = {}  # of the tensors that were joined from shards, by id
         self._outlines: dict[frozenset[int], list[tuple[dict[str, int], dict[int, _EntryOutline]]]] = {}
 
     def open(self, weights: Sequence[Tensor], sharding: Sharding) -> None:
@@ -77,7 +83,7 @@ class WholeState(MutableMapping):
             kept.clear()
 
     def replace(self, entries: Mapping) -> None:
-        """Replace all entries by these."""
+        """Replace the optimizer's whole state by these entries, as `load_state_dict` in a hook does."""
         self._entries = dict.fromkeys(self._positions.values())
         self.update(entries)
 
@@ -166,15 +172,18 @@ class WholeState(MutableMapping):
         return self._sharding.over_replicas or self._store.topology.tensor.size > 1
 
     def _found(self, position: int) -> list[tuple[dict[str, int], _EntryOutline]]:
-        """Ask a weight's holders to describe its optimizer state, and return each one's coordinates and answer."""
+        """Ask a weight's holders for the shapes of its optimizer state. `position` is its index in the optimizer.
+
+        Returns the replica and tensor rank of each one that has any, with its answer.
+        """
         holders, topology = self.holders(position), self._store.topology
         if holders not in self._outlines:
             replicas = range(topology.replicas.size) if self._sharding.over_replicas else [topology.replicas.rank]
-            places = [
+            coordinates = [
                 {DATA_AXIS: one, TENSOR_AXIS: other} for one, other in product(replicas, range(topology.tensor.size))
             ]
             query = StateQuery(self.number)
-            self._outlines[holders] = [(at, self._store.reader.ask(holders, query, at).value) for at in places]
+            self._outlines[holders] = [(at, self._store.reader.ask(holders, query, at).value) for at in coordinates]
         return [(at, outlines[position]) for at, outlines in self._outlines[holders] if position in outlines]
 
     def _show(self, position: int) -> Any:
@@ -182,36 +191,36 @@ class WholeState(MutableMapping):
         if self._is_divided:
             tensors = self._joined(position)
         else:
-            cells = [store.cell((STATE, self.number, position, index)) for index in range(len(outline.forms))]
-            tensors = [self._showing(cell, form) for cell, form in zip(cells, outline.forms)]
+            cells = [store.cell((STATE, self.number, position, index)) for index in range(len(outline.metas))]
+            tensors = [self._showing(cell, meta) for cell, meta in zip(cells, outline.metas)]
         return internals.map_only(_Leaf, lambda leaf: tensors[leaf.index], outline.entry)
 
-    def _showing(self, cell: StoreCell, form: TensorMeta) -> Tensor:
+    def _showing(self, cell: StoreCell, meta: TensorMeta) -> Tensor:
         if cell.data is None:
-            device = form.device if form.device.type == "cpu" else self._store.topology.device
-            return self._store.make_proxy(form._replace(device=device), cell)
+            device = meta.device if meta.device.type == "cpu" else self._store.topology.device
+            return self._store.make_proxy(meta._replace(device=device), cell)
         self._store.table.attach(tensor := cell.data.detach(), cell)
         return tensor
 
     def _joined(self, position: int) -> list[Tensor]:
-        """Whole copies of the tensors of an entry that several ranks share. Their data stays on the host."""
+        """Fetch the shards of a weight's optimizer state from their ranks, and join them whole on the host."""
         store, name = self._store, f"state of {self._weight_cell(position).name}"
-        pieces = {outline.box: (at, outline) for at, outline in self._found(position)}
-        forms, wholes = next(iter(pieces.values()))[1].forms, dict[int, Tensor]()
-        check_room(name, len(pieces) * sum(math.prod(form.shape) * form.dtype.itemsize for form in forms))
-        for box, (at, _) in pieces.items():
+        by_box = {outline.box: (at, outline) for at, outline in self._found(position)}
+        metas, wholes = next(iter(by_box.values()))[1].metas, dict[int, Tensor]()
+        check_room(name, len(by_box) * sum(math.prod(meta.shape) * meta.dtype.itemsize for meta in metas))
+        for box, (at, _) in by_box.items():
             given = store.reader.ask(self.holders(position), StateQuery(self.number, position), at).value
-            for index, piece in enumerate(given):
-                if box is not None and piece.shape == box[2] != box[0]:
+            for index, local in enumerate(given):
+                if box is not None and local.shape == box[2] != box[0]:
                     if index not in wholes:
-                        wholes[index] = piece.new_zeros(box[0])
-                    box_of(wholes[index], *box[1:]).copy_(piece)
+                        wholes[index] = local.new_zeros(box[0])
+                    box_of(wholes[index], *box[1:]).copy_(local)
                 else:
-                    wholes.setdefault(index, piece)
+                    wholes.setdefault(index, local)
         tensors = []
-        for form, (_, whole) in zip(forms, sorted(wholes.items())):
+        for meta, (_, whole) in zip(metas, sorted(wholes.items())):
             cell = StoreCell(name, self.holders(position), private=whole)
-            is_plain = form.device.type == "cpu"
+            is_plain = meta.device.type == "cpu"
             tensors.append(whole if is_plain else store.make_proxy(TensorMeta.of(whole, store.topology.device), cell))
             self._checksums[id(tensors[-1])] = checksum(whole)
         return tensors
@@ -234,18 +243,21 @@ class WholeState(MutableMapping):
         return {index: self._outline(each) for index, each in enumerate(self._weights) if each in self.own}
 
     def _outline(self, weight: Tensor) -> _EntryOutline:
-        forms: list[TensorMeta] = []
+        metas: list[TensorMeta] = []
 
         def number(tensor: Tensor) -> _Leaf:
-            forms.append(TensorMeta.of(tensor))
-            return _Leaf(len(forms) - 1)
+            metas.append(TensorMeta.of(tensor))
+            return _Leaf(len(metas) - 1)
 
-        part = self._sharding.parts.get(id(weight))
+        shard = self._sharding.shards.get(id(weight))
         entry = internals.map_only(Tensor, number, self.own[weight])
-        return _EntryOutline(entry, forms, (part.whole, part.offsets, part.shape) if part else None)
+        return _EntryOutline(entry, metas, (shard.whole, shard.offsets, shard.shape) if shard else None)
 
     def edits(self) -> dict[int, Any]:
-        """The entries that the script has changed, by their weight's index. An unchanged tensor goes as its index."""
+        """The entries of `optimizer.state` that the script has changed, by their weight's index in the optimizer.
+
+        Unchanged tensors in them are replaced by placeholders, so that they need not be sent.
+        """
         found = {}
         for position, entry in self._entries.items():
             before, structure = self._originals.get(position, ([], None))
@@ -262,17 +274,20 @@ class WholeState(MutableMapping):
         return found
 
     def _is_rewritten(self, tensor: Tensor) -> bool:
-        """Whether the script has written to a joined copy of sharded state. The store syncs all other writes itself."""
+        """Whether the script has written in place to a tensor of optimizer state that was joined from shards.
+
+        Such a tensor is a copy, so a checksum tells. The store passes on all other writes itself.
+        """
         return id(tensor) in self._checksums and checksum(self._store.value(tensor)) != self._checksums[id(tensor)]
 
     @torch.no_grad()
     def apply(self, position: int, entry: Any) -> None:
         """Apply the script's edit of one weight's optimizer state on a rank that holds it. None deletes the state."""
         weight, tensors = self._weights[position], self._own_tensors(position)
-        part = self._sharding.parts.get(id(weight))
-        if entry is None or (part is not None and not part.is_here):
+        shard = self._sharding.shards.get(id(weight))
+        if entry is None or (shard is not None and not shard.is_here):
             self.own.pop(weight, None)
             return
         self.own[weight] = internals.map_only(_Leaf, lambda leaf: tensors[leaf.index], entry)
-        if part is not None:
-            narrow_state(self.own, part)
+        if shard is not None:
+            narrow_state(self.own, shard)

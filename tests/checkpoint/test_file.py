@@ -24,7 +24,7 @@ from lightning_pipe.checkpoint.file import FileWriter
 from lightning_pipe.checkpoint.lazy import read_box
 from lightning_pipe.checkpoint.location import Location
 from lightning_pipe.checkpoint.reader import Reader
-from lightning_pipe.checkpoint.shares import Box
+from lightning_pipe.checkpoint.shares import LocalShard
 from lightning_pipe.checkpoint.snapshots import Snapshots
 from lightning_pipe.cli import main
 from lightning_pipe.weights.shards import box_of
@@ -176,7 +176,7 @@ def test_boxes_of_any_shape_make_up_the_tensor_and_its_checksum(tmp_path, seed):
 
     def write(rank):
         (starts, ends), ranks = boxes[rank], Counting(rank, slots, barrier)
-        own = Box(whole[tuple(map(slice, starts, ends))], tuple(whole.shape), starts)
+        own = LocalShard(whole[tuple(map(slice, starts, ends))], tuple(whole.shape), starts)
         snapshots = Snapshots() if seed % 2 else None
         writer.Save({"state_dict": {"a": own}}, FileWriter(Location.of(path), {}), ranks, snapshots=snapshots).write(
             ranks

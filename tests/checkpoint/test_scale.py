@@ -9,7 +9,7 @@ import torch
 
 from lightning_pipe.checkpoint import snapshots
 from lightning_pipe.checkpoint.location import Location
-from lightning_pipe.checkpoint.shares import Box
+from lightning_pipe.checkpoint.shares import LocalShard
 from lightning_pipe.checkpoint.writer import Save
 from tests.checkpoint.models import assert_same
 from tests.checkpoint.test_storage import load, with_both_writers
@@ -41,7 +41,7 @@ def bytes_of_a_save(size, path, writer):
     slots, barrier = [None] * size, threading.Barrier(size, timeout=60)
 
     def save(rank):
-        part = Box(torch.tensor([rank]), (size,), (rank,))
+        part = LocalShard(torch.tensor([rank]), (size,), (rank,))
         ranks = Counting(rank, slots, barrier)
         Save({"state_dict": {"same": torch.ones(3)}, "shared": part}, writer(Location.of(path), {}), ranks).write(ranks)
         return ranks.received

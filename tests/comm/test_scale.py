@@ -141,7 +141,7 @@ def set_up_and_step(sizes):
 def measure(*sizes):
     network = Network(sizes[0] * sizes[1] * sizes[2])
     with (
-        mock.patch.multiple(topology, dist=network, DeviceMesh=mock.Mock(), forget_shardings=mock.Mock()),
+        mock.patch.multiple(topology, dist=network, DeviceMesh=mock.Mock(), clear_dtensor_caches=mock.Mock()),
         mock.patch.object(topology, "Faults", lambda store, rank, _, limit: faults.Faults(store, rank, 1, limit)),
         mock.patch.object(local, "sys", SimpleNamespace(platform="each rank on its own machine")),
         mock.patch.object(launch, "_settings", lambda *_: {"max_epochs": "2"}),

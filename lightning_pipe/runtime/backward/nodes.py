@@ -11,7 +11,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node
 
 from lightning_pipe.compat.autograd import CheckpointHolder, expected_shape, run_engine, saved, saved_tensor_fields
-from lightning_pipe.compat.pytorch import grouped_mm, hide_packing, is_packed
+from lightning_pipe.compat.pytorch import grouped_mm, has_hidden_packing, is_packed
 
 # A weight gradient that has not been computed: a function of the operands and of the node's incoming gradient.
 WeightGradient = tuple[Callable[..., Tensor], list[Tensor]]
@@ -41,7 +41,7 @@ def _is_foreign(kind: type) -> bool:
 
 def needs_whole_backward(graph: Collection[Node]) -> bool:
     """Whether any of the nodes is right only if the whole graph runs in one call of the engine."""
-    if hide_packing(graph):
+    if has_hidden_packing(graph):
         return True
     kinds = set(map(type, graph))
     return any(issubclass(kind, BackwardCFunction) and _NEEDS_WHOLE.search(kind.__name__) for kind in kinds)

@@ -9,8 +9,8 @@ from lightning_pipe.checkpoint.names import is_torch_layout
 from lightning_pipe.compat.lightning import LightningModule, rank_zero_warn
 from lightning_pipe.compat.pytorch import HAS_GRAD_DTYPE
 from lightning_pipe.errors import PipeConfigError
+from lightning_pipe.optim.dry_run import Reach, outside_reference, reach_of
 from lightning_pipe.optim.gradients import WIRE_DTYPES
-from lightning_pipe.optim.trial import Reach, outside_reference, reach_of
 from lightning_pipe.options import UpdateOptions, one_of
 
 GRADIENT_DTYPES = ("float32", "float64")

@@ -105,7 +105,7 @@ class WholeModel:
         dtype, total = norm.dtype if own else next(dtypes, norm.dtype), norm.double()
         for group in gradients.spread_over:
             total = torch.linalg.vector_norm(torch.stack(group.all_gather(total)), float(norm_type))
-        total = (total / gradients.versions ** (1 / float(norm_type) if norm_type else 1)).to(dtype)
+        total = (total / gradients.times_counted ** (1 / float(norm_type) if norm_type else 1)).to(dtype)
         if error_if_nonfinite and not total.isfinite():
             raise RuntimeError(f"The total norm of order {norm_type} of the gradients is not finite.")
         return total

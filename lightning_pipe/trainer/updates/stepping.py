@@ -18,7 +18,7 @@ from lightning_pipe.optim.casts import SharedCasts
 from lightning_pipe.optim.gradients import Gradients
 from lightning_pipe.optim.local_params import LocalParams
 from lightning_pipe.optim.one_bit import OneBitAdam
-from lightning_pipe.optim.parts import Part, choose_parts
+from lightning_pipe.optim.optimizer_shards import OptimizerShard, choose_shards
 from lightning_pipe.optim.sharded_weights import ShardedWeights, leave_shards
 from lightning_pipe.optim.state import drop_remote_state, move_state, refuse_lost_state
 from lightning_pipe.optim.whole_state import Sharding
@@ -72,8 +72,8 @@ class Updates:
                 optimizer, module, options, topology.pipeline.size, topology.tensor.size, topology.device
             )
             if update_checks.reason_for_local_params(options, topology.tensor.size):
-                self._local_params.append(LocalParams(optimizer, topology, self._parts(elementwise)))
-                elsewhere = {key for key, part in self._local_params[-1].parts().items() if not part.is_here}
+                self._local_params.append(LocalParams(optimizer, topology, self._shards(elementwise)))
+                elsewhere = {key for key, shard in self._local_params[-1].shards().items() if not shard.is_here}
             refuse_lost_state(optimizer, module, had_state, elsewhere, topology.world)
             move_state(optimizer, torch.device("cpu") if options.offload_optimizer else topology.device)
         self.optimizers.listen()
@@ -83,15 +83,15 @@ class Updates:
         local_params = self.local_params_of(optimizer)
         if local_params is None or local_params.optimizer.state is not optimizer.state:
             return Sharding()
-        return Sharding(local_params.parts(), self._options.sharding != "none")
+        return Sharding(local_params.shards(), self._options.sharding != "none")
 
-    def _parts(self, elementwise: bool) -> Callable[[], dict[int, Part]]:
-        known: tuple[Weights | None, dict[int, Part]] = None, {}
+    def _shards(self, elementwise: bool) -> Callable[[], dict[int, OptimizerShard]]:
+        known: tuple[Weights | None, dict[int, OptimizerShard]] = None, {}
 
-        def current() -> dict[int, Part]:
+        def current() -> dict[int, OptimizerShard]:
             nonlocal known
             if known[0] is not (weights := self._pipeline.placement.weights):
-                known = weights, choose_parts(_parameters(weights), self._topology, self._options, elementwise)
+                known = weights, choose_shards(_parameters(weights), self._topology, self._options, elementwise)
             return known[1]
 
         return current
@@ -111,7 +111,7 @@ class Updates:
         weights = placement.weights
         if self._gradients is None or self._gradients.weights is not weights:
             for local_params in self._local_params:
-                local_params.parts()  # while the weights are whole
+                local_params.shards()  # while the weights are whole
             self.optimizers.refuse_stranded_state()
             if self._options.sharding == "parameters":
                 # Metrics read their networks outside the step.
@@ -143,7 +143,7 @@ class Updates:
 
     @property
     def is_resting(self) -> bool:
-        return self._resting is not None and self._resting.is_asleep
+        return self._resting is not None and self._resting.is_resting
 
     def closed(self) -> AbstractContextManager[None]:
         """A context that closes the weight store, so that gradients and optimizers see only this rank's weights."""
@@ -186,7 +186,7 @@ class Updates:
         """Run the `hooked` weights' gradient hooks on the new gradients, and add the `earlier` accumulated ones."""
         with as_replica(self._topology) if hooked else nullcontext(), gradient_hooks.firing(hooked) as changed:
             self.gradients.add(earlier)
-        self.gradients.level(changed)
+        self.gradients.equalize(changed)
 
     def open_window(self) -> None:
         """At the start of an accumulation window, agree on whether any rank has gradient hooks on weights.

@@ -32,7 +32,7 @@ class Reach(Enum):
     ELEMENT = "element"
     WEIGHT = "weight"
     MODEL = "model"
-    UNKNOWN = "unknown"  # the trial has failed
+    UNKNOWN = "unknown"  # the dry run has failed
 
 
 def reach_of(optimizer: Optimizer, device: torch.device = _HOST) -> Reach:
@@ -48,7 +48,7 @@ def reach_of(optimizer: Optimizer, device: torch.device = _HOST) -> Reach:
         return Reach.MODEL if Reach.MODEL in found else Reach.WEIGHT
     with suppress(Exception):
         reach = _try(optimizer, torch.float64, _HOST)
-        # A mask is chosen over a whole weight, and the trial only sets it.
+        # A mask is chosen over a whole weight, and the dry run only sets it.
         return Reach.WEIGHT if reach is Reach.ELEMENT and any(map(_is_mask, _contents(optimizer.state, 2))) else reach
     if is_torch_optimizer(optimizer):  # it needs sparse gradients, say
         return Reach.WEIGHT
@@ -70,7 +70,10 @@ def _try(optimizer: Optimizer, dtype: torch.dtype, device: torch.device) -> Reac
 
 
 def states_per_weight(optimizer: Optimizer) -> float:
-    """How many tensors of a weight's size the optimizer keeps. Adam's two, where the trial tells nothing."""
+    """How many tensors of a weight's size the optimizer keeps as state, found by stepping a tiny copy of it.
+
+    If that fails it is 2, as for Adam.
+    """
     if outside_reference(optimizer):
         return 2
     try:
@@ -87,7 +90,10 @@ def states_per_weight(optimizer: Optimizer) -> float:
 
 
 def outside_reference(optimizer: Optimizer) -> str | None:
-    """An attribute through which the optimizer reaches weights other than by `param_groups` and `state`."""
+    """The name of an attribute besides `param_groups` and `state` that holds parameters, a module or an optimizer.
+
+    An optimizer that has one, such as a wrapper around another, would not notice shards swapped into its groups.
+    """
     for name, value in vars(optimizer).items():
         if name not in ("param_groups", "state") and any(
             isinstance(each, (nn.Parameter, nn.Module, Optimizer)) for each in _contents(value, 3)
@@ -114,7 +120,10 @@ def _corner(tensor: Tensor, side: int) -> Tensor:
 def _run(
     optimizer: Optimizer, dtype: torch.dtype, device: torch.device, side: int = _SIDE, disturbed: bool = False
 ) -> list[Tensor]:
-    """Step a copy of the optimizer on tiny random weights, and return them. `disturbed` changes every second weight."""
+    """Step a copy of the optimizer a few times on tiny seeded weights, with `side` elements a side, and return them.
+
+    `disturbed` scales every second weight and its gradients, to show whether the others' updates depend on them.
+    """
     source = torch.Generator().manual_seed(0)
 
     def draw(dimensions: int) -> Tensor:
@@ -135,7 +144,10 @@ def _run(
 
 
 def _small_copy(optimizer: Optimizer, side: int, dtype: torch.dtype, device: torch.device) -> Optimizer:
-    """A copy of the optimizer, without hooks or scheduler, on two tiny weights per group and number of dimensions."""
+    """A copy of the optimizer for experiments, without hooks or scheduler, and with tiny tensors for its weights.
+
+    Each group keeps at most two weights for each number of dimensions.
+    """
     memo: dict[int, Any] = {}
     groups, state = [], copy.copy(optimizer.state)
     for group in optimizer.param_groups:
@@ -172,5 +184,5 @@ def _is_mask(state: Any) -> bool:
 
 
 def _loss() -> Any:
-    """A dummy closure. Lightning always passes one, so an optimizer may rely on it."""
+    """A dummy closure for `optimizer.step`. Lightning always passes one, so an optimizer may rely on it."""
     return torch.ones((), dtype=torch.float64, device=_HOST)

@@ -1,6 +1,6 @@
-"""Which part of each weight this rank updates, and so keeps optimizer state for.
+"""Chooses the shard of each weight that this rank's optimizer updates and keeps state for, as in ZeRO.
 
-That never depends on the stage, so a weight can move along its pipeline with the state that it has.
+The choice does not depend on the stage, so a weight can move to another stage with the optimizer state that it has.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,8 +16,11 @@ from lightning_pipe.weights.shards import DATA_AXIS, ShardDim, choose_cut, is_a_
 
 
 @dataclass(frozen=True)
-class Part:
-    """The part of a weight that this rank's optimizer updates: a shard, or all of it on one rank of an axis."""
+class OptimizerShard:
+    """What this rank's optimizer updates of one weight, and in which dtype and on which device.
+
+    That is a box of it. An optimizer that needs whole weights updates each on one rank, where `is_here` is true.
+    """
 
     weight: Tensor
     whole: tuple[int, ...]  # its shape, which a resting weight tells only through its class
@@ -27,33 +30,39 @@ class Part:
     device: torch.device
     has_master: bool
     cut: ShardDim | None  # among the replicas
-    piece: int  # this replica's
+    index: int  # of this replica's shard along `cut`
     replica: int | None  # the only one that updates the weight
     gatherer: int | None  # the rank of the tensor axis that updates it, whole
     is_here: bool
 
     def of(self, tensor: Tensor) -> Tensor:
-        """This rank's part of the weight or its gradient: a view, or a collective gather of a whole DTensor."""
+        """This rank's shard of the weight or its gradient, as a view.
+
+        If the optimizer needs a divided weight whole, it is gathered instead, which is collective.
+        """
         tensor = tensor.detach()
         if self.gatherer is not None and isinstance(tensor, DTensor):
             return tensor.full_tensor()
         if self.cut is None or DATA_AXIS in sharded_axes(tensor):
             return local_of(tensor)
-        return self.cut.piece(local_of(tensor).to_dense(), self.piece)
+        return self.cut.piece(local_of(tensor).to_dense(), self.index)
 
     def empty(self, dtype: torch.dtype) -> Tensor:
-        """An uninitialized tensor of this part's shape, with the strides of what the optimizer steps on."""
+        """An uninitialized tensor for this shard's optimizer state, with the shard's shape and strides."""
         if self.cut is None and self.gatherer is None:
             return torch.empty_like(local_of(self.weight), dtype=dtype, device=self.device)
         return torch.empty(self.shape, dtype=dtype, device=self.device)
 
 
-def choose_parts(
+def choose_shards(
     weights: Sequence[Tensor], topology: Topology, options: UpdateOptions, elementwise: bool
-) -> dict[int, Part]:
-    """The `Part` of each weight that this rank holds, by the weight's id."""
+) -> dict[int, OptimizerShard]:
+    """Choose what this rank's optimizer updates of each weight that it holds, by the weight's id.
+
+    Unless the optimizer is `elementwise`, weights are not cut: each is given whole to one rank.
+    """
     replicas = topology.replicas.size if options.sharding != "none" else 1
-    parts = {}
+    shards = {}
     for weight, owner in _assign_owners(weights, replicas * topology.tensor.size):
         if weight.is_meta:
             continue
@@ -66,17 +75,20 @@ def choose_parts(
         for each, rank in [*cuts, (cut, topology.replicas.rank)] if cut else cuts:
             offsets[each.dim], shape[each.dim] = each.bounds(rank)
         has_master = options.master_weights and weight.is_floating_point() and weight.itemsize < 4
-        parts[id(weight)] = Part(
+        shards[id(weight)] = OptimizerShard(
             weight, tuple(weight.shape), tuple(offsets), tuple(shape), torch.float32 if has_master else weight.dtype,
             torch.device("cpu") if options.offload_optimizer else topology.device, has_master,
             cut, topology.replicas.rank, replica, gatherer,
             replica in (None, topology.replicas.rank) and gatherer in (None, topology.tensor.rank),
         )  # fmt: skip
-    return parts
+    return shards
 
 
 def _assign_owners(weights: Sequence[Tensor], ranks: int) -> Iterator[tuple[Tensor, int]]:
-    """Assign each weight's update to the least loaded rank so far. That balances consecutive weights, and so stages."""
+    """Yield each weight with the rank that would update it whole: the one with the fewest elements so far.
+
+    That balances any run of consecutive weights, and so each stage.
+    """
     loads = [0] * ranks
     for weight in weights:
         owner = loads.index(min(loads))

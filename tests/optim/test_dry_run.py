@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from lightning_pipe.errors import PipeConfigError
-from lightning_pipe.optim.trial import Reach, reach_of
+from lightning_pipe.optim.dry_run import Reach, reach_of
 from lightning_pipe.options import UpdateOptions
 from lightning_pipe.trainer.updates.checks import is_elementwise
 
