@@ -1,3 +1,5 @@
+import ast
+import importlib
 import json
 import os
 import signal
@@ -27,6 +29,15 @@ def run(command, folder):
 
 def cells(row):
     return [cell.strip() for cell in row.strip("|").split("|")]
+
+
+def test_the_scripts_import_only_names_that_the_package_has():
+    nodes = [node for script in BENCHMARKS.glob("*.py") for node in ast.walk(ast.parse(script.read_text()))]
+    imports = [node for node in nodes if isinstance(node, ast.ImportFrom) and node.module.startswith("lightning_pipe")]
+    assert imports
+    for node in imports:
+        module = importlib.__import__(node.module, fromlist=[each.name for each in node.names])
+        assert [each.name for each in node.names if not hasattr(module, each.name)] == [], node.module
 
 
 @pytest.mark.slow
