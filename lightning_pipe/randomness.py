@@ -83,12 +83,13 @@ def private_torch_generators(device: torch.device, is_needed: bool = True) -> It
 @contextmanager
 def private_generators(device: torch.device) -> Iterator[None]:
     """Leave the process's own random streams as they were, so that loaders shuffle as on one device."""
-    outer_torch, outer_host, outer_numpy = torch_state(device), host_state(), get_bit_generator()
-    # Its state is 40 times quicker to copy than that of NumPy's default generator.
-    set_bit_generator(np.random.PCG64(0))
+    outer_torch, (python, numpy), generator = torch_state(device), host_state(), get_bit_generator()
+    set_bit_generator(np.random.PCG64(0))  # a temporary one, so that the process's own need not be put back
     try:
         yield
     finally:
-        set_bit_generator(outer_numpy)
-        set_host_state(outer_host)
+        set_bit_generator(generator)
+        if numpy["has_gauss"]:  # a spare normal deviate, which is forgotten with a change of generator
+            np.random.set_state(numpy)
+        random.setstate(python)
         set_torch_state(outer_torch, device)

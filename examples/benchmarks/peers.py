@@ -170,6 +170,8 @@ def serve_trainer(schedule, workload, device, args, parent):
             loss = workload.loss_fn(outputs, batch[1])
             if args.chatty:
                 self.figures = loss.item(), (outputs.argmax(-1) == 0).float().mean().item()
+            if args.logged:
+                self.log("loss", loss, prog_bar=True)
             return loss
 
         def configure_optimizers(self):
@@ -197,10 +199,11 @@ def serve_trainer(schedule, workload, device, args, parent):
     if schedule == "sliced":  # as under a tight limit, without its other effects on the plan
         settings["schedule"] = "auto"
         mock.patch("lightning_pipe.runtime.tuning.Tuning._slice_sizes", return_value=[SLICE_BYTES]).start()
+    logging = {"logger": L.pytorch.loggers.CSVLogger(args.folder), "enable_progress_bar": True}
     trainer = L.Trainer(
         strategy=PipeStrategy(**settings),
         accelerator=device.type, devices=args.pp, max_epochs=1, accumulate_grad_batches=args.accumulate,
-        callbacks=[Turns()], **QUIET_TRAINER,
+        callbacks=[Turns()], **QUIET_TRAINER | (logging if args.logged else {}),
     )  # fmt: skip
     if args.over_gloo:  # as if no other rank were on this machine
         mock.patch("lightning_pipe.comm.local._call", return_value=None).start()
@@ -394,6 +397,7 @@ def parse_arguments():
     parser.add_argument("--microbatches", type=int, default=8)
     parser.add_argument("--accumulate", type=int, default=1, help="loader batches per step, for pipe")
     parser.add_argument("--chatty", action="store_true", help="pipe's step reads its loss and an accuracy")
+    parser.add_argument("--logged", action="store_true", help="pipe logs its loss, with a progress bar and a logger")
     parser.add_argument("--steps", type=int, default=10, help="timed steps per peer")
     parser.add_argument("--warmup", type=int, default=2, help="untimed steps before them")
     parser.add_argument("--burst", type=int, default=1, help="steps a peer runs in one turn")
@@ -427,12 +431,12 @@ def main():
     if args.device == "cpu":  # Importing DeepSpeed may start CUDA, which does not survive a fork.
         preload += ["deepspeed"] * any(p.startswith("deepspeed") for p in args.peer)
     preload += ["lightning"] * any(p.startswith("pipe") for p in args.peer)
-    preload += ["transformers.models.llama.modeling_llama"] * (args.workload == "llama")
+    preload += ["transformers.models.llama.modeling_llama"] * args.workload.startswith("llama")
     context.set_forkserver_preload(preload)
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup:
+    with tempfile.TemporaryDirectory() as args.folder, ExitStack() as cleanup:
         contestants = []
         for index, peer in enumerate(args.peer):
-            contestants.append(Contestant(peer, args, context, f"{folder}/store{index}"))
+            contestants.append(Contestant(peer, args, context, f"{args.folder}/store{index}"))
             cleanup.callback(contestants[-1].close)
         built = [contestant.collect() for contestant in contestants]
         total = args.warmup + args.steps

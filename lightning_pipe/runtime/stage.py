@@ -182,7 +182,8 @@ def _specs_of(form: Form, cut: Cut | None, size: int) -> Sequence[Spec]:
 def perform(instructions: Collection[Instruction], known: dict[Value, Tensor], microbatch: int) -> None:
     """Run a stage's instructions on one microbatch, with their values in `known`. It leaves the grad mode changed."""
     for function, ins, outs, spent, grad, node in instructions:
-        torch.set_grad_enabled(grad)
+        if grad != torch.is_grad_enabled():
+            torch.set_grad_enabled(grad)
         try:
             known.update(zip(outs, function([known[each] for each in ins], microbatch)))
         except Exception as error:
