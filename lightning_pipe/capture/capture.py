@@ -12,13 +12,14 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
 from lightning_pipe.capture.autograd_functions import autograd_functions_routed
+from lightning_pipe.capture.callees import Traces
 from lightning_pipe.capture.calls import Callee, DeferredCall
 from lightning_pipe.capture.deferred import Deferred
 from lightning_pipe.capture.dispatch import Dispatch
 from lightning_pipe.capture.functions import Functions
 from lightning_pipe.capture.recorder import Recorder, aten, constant, script_line
 from lightning_pipe.capture.tracing import Untraceable
-from lightning_pipe.capture.units import Traces, Units
+from lightning_pipe.capture.units import Units
 from lightning_pipe.compat import internals, modes
 from lightning_pipe.errors import PipeError
 from lightning_pipe.graph.arguments import Tree

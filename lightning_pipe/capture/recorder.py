@@ -15,7 +15,6 @@ from lightning_pipe.capture.shapes import Shapes
 from lightning_pipe.compat import internals
 from lightning_pipe.compat.python import frame_at
 from lightning_pipe.graph import primitives
-from lightning_pipe.graph.arguments import flatten
 from lightning_pipe.graph.ir import Call, Form, Line, Node, Spec, Value
 from lightning_pipe.graph.rules import RESHAPES
 from lightning_pipe.graph.weights import Weights
@@ -154,11 +153,8 @@ class Recorder:
 
     def emit(self, op: Any, *args: Any, grad: bool = True, **kwargs: Any) -> Value:
         """Add a node for an operation that the package itself inserts, and return its result."""
-        ins = [each for each in args if type(each) is Value]
-        tree = flatten((tuple(self._anchor if type(each) is Value else each for each in args), kwargs), [])
         with internals.without_dispatch():
-            form = self.shapes.form(op, tree, tuple(each.spec for each in ins))
-        assert form is not None
+            form, ins = self.shapes.applied(op, *args, **kwargs)
         return self.add(form, ins, grad).outs[0]
 
     def fresh(self, value: Value) -> Value:

@@ -15,6 +15,7 @@ from lightning_pipe.graph.primitives import Scatter
 
 _MOST_FORMS = 1 << 16  # a new length of sequence brings a few hundred
 _HOST = torch.device("cpu")
+_ANY_TENSOR = torch.empty(0, device=_HOST)
 
 
 class Shapes:
@@ -33,9 +34,9 @@ class Shapes:
         return form
 
     def applied(self, op: Any, *args: Any, **kwargs: Any) -> tuple[Form, list[Value]]:
-        """The form and the inputs of a node for a rewrite to add. The arguments have values in place of tensors."""
+        """The form and the inputs of a node that the package adds. The arguments have values in place of tensors."""
         ins = [each for each in args if isinstance(each, Value)]
-        tree = flatten((tuple(torch.empty(0) if isinstance(each, Value) else each for each in args), kwargs), [])
+        tree = flatten((tuple(_ANY_TENSOR if isinstance(each, Value) else each for each in args), kwargs), [])
         form = self.form(op, tree, tuple(each.spec for each in ins))
         assert form is not None
         return form, ins

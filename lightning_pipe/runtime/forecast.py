@@ -2,17 +2,46 @@
 
 from collections.abc import Collection, Sequence
 from itertools import islice, takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
-from lightning_pipe.capture.capture import is_at_hand
+import torch
+from torch import Tensor
+
+from lightning_pipe.capture.capture import compute, is_at_hand
 from lightning_pipe.capture.recorder import Recorder
 from lightning_pipe.graph.ir import Node, Value
+from lightning_pipe.graph.linear import LinearTail
 from lightning_pipe.graph.rules import RESHAPES
 
 _LONGEST_ENDING = 256  # operations
 _MOST_REMEMBERED = 1024
 _SCALINGS = RESHAPES | {"mul", "div", "neg", "clone", "alias", "_to_copy", "add", "sub", "mean", "sum"}
 _MOST_LOST, _PAUSE = 2, 16  # after so many wrong guesses in a row, so many batches go without one
+
+
+class Guess(NamedTuple):
+    """A value that is expected to become the step's loss, with the weights' gradients that were computed from it."""
+
+    root: Value
+    gradients: list[Tensor | None]
+    may_rescale: bool
+
+    def covers(self, roots: Sequence[Value]) -> bool:
+        """Whether the real loss is the guessed one, or a multiple of it."""
+        if len(roots) != 1:
+            return False
+        return roots[0] is self.root or (
+            self.may_rescale and any(self.root in each.ins for each in scalings_of(roots[0]))
+        )
+
+    def factor(self, loss: Value, gradient: Tensor, guessed_gradient: Tensor, device: torch.device) -> Tensor:
+        """The factor that turns these gradients into the real loss's, given the gradient that each loss starts with."""
+        base = self.root
+        nodes = [each for each in scalings_of(loss) if base.node is not None and each.order > base.node.order][::-1]
+        known = [each for node in nodes for each in node.ins if not each.grad]
+        slopes = LinearTail([base], nodes).slopes({loss: gradient}, dict(zip(known, compute(known, device))))
+        factor = slopes[base].reshape(()).float() / guessed_gradient.reshape(()).float()
+        return factor.nan_to_num(0, 0, 0)  # a mean over no labels divides by 0, and has no gradient
 
 
 class Forecast:

@@ -1,6 +1,6 @@
 """A module spread over the ranks of a pipeline: its plan, and the programs that its steps' graphs have given."""
 
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -10,9 +10,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_pipe.capture.ending import fill_written, let_go, materialize
-from lightning_pipe.capture.pending import fill_pending, take_over
-from lightning_pipe.capture.units import Traces
+from lightning_pipe.capture.callees import Traces
+from lightning_pipe.capture.ending import let_go
+from lightning_pipe.capture.pending import take_over
 from lightning_pipe.comm import Topology
 from lightning_pipe.comm.script_ranks import as_replica, script_ranks
 from lightning_pipe.compat import modes
@@ -20,7 +20,7 @@ from lightning_pipe.compat.lightning import rank_zero_warn
 from lightning_pipe.graph.job import Job
 from lightning_pipe.options import Options
 from lightning_pipe.patching import replaced
-from lightning_pipe.plan.pieces import FREE, find_pieces
+from lightning_pipe.plan.pieces import find_pieces
 from lightning_pipe.plan.stages import Plan
 from lightning_pipe.randomness import private_generators, private_torch_generators, seed_all
 from lightning_pipe.runtime.agreement import gather
@@ -31,10 +31,11 @@ from lightning_pipe.runtime.judge import Judge
 from lightning_pipe.runtime.lowering import Lowering
 from lightning_pipe.runtime.measuring import Measuring
 from lightning_pipe.runtime.orders import describe_order
-from lightning_pipe.runtime.passes import Pass, Training, commit_writes, store_results
+from lightning_pipe.runtime.passes import Pass, Training
 from lightning_pipe.runtime.planning import Decision, Planner, Survey
 from lightning_pipe.runtime.probe import Probe
-from lightning_pipe.runtime.program import Phase, Program, StageLayout
+from lightning_pipe.runtime.program import Program, StageLayout
+from lightning_pipe.runtime.programs import ProgramCache, ScheduleCache
 from lightning_pipe.runtime.recompute import choose_recomputed
 from lightning_pipe.runtime.retracing import Retracing, can_open
 from lightning_pipe.runtime.run import Run
@@ -43,20 +44,11 @@ from lightning_pipe.runtime.session import Session
 from lightning_pipe.runtime.slicing import weigh_head
 from lightning_pipe.runtime.tracer import Tracer
 from lightning_pipe.runtime.tuning import Tuning
-from lightning_pipe.runtime.waiting import Waiting, chain_writes, group_steps
-from lightning_pipe.schedule import Schedule, StageCost, build_schedule
+from lightning_pipe.runtime.waiting import Waiting, chain_writes, run_together
 from lightning_pipe.weights.placement import Placement
 from lightning_pipe.weights.remote import local_class
 from lightning_pipe.weights.tensor.agreement import check_gradients, check_outputs
 from lightning_pipe.weights.tensor.layers import joining_layers
-
-_MOST_PROGRAMS = 256  # one for each length of sequence, as a rule
-
-
-def unplanned_costs(phase: Phase) -> tuple[StageCost, ...]:
-    """Rough stage costs, by counting calls, for a step whose stages are not the plan's, as when a module runs twice."""
-    calls = [sum(step.node.call is not None for step in stage.steps) for stage in phase.stages]
-    return tuple(StageCost(each, each, each, each) if each else FREE for each in calls)
 
 
 class Pipeline:
@@ -87,8 +79,7 @@ class Pipeline:
         self._forecasts: dict[Hashable, Forecast] = defaultdict(Forecast)
         self._compared: set[Hashable] = set()
         self._is_linear: dict[Hashable, bool] = {}
-        self._programs: OrderedDict[Hashable, list[Any]] = OrderedDict()  # a job's digest, and its program
-        self._schedules: dict[Hashable, Schedule] = {}
+        self.programs, self._schedules = ProgramCache(), ScheduleCache(options, self.plan, None)
         self.forget_model()
 
     def forget_model(self) -> None:
@@ -114,7 +105,7 @@ class Pipeline:
         self._lowering = Lowering(
             retracing, self.judge, lambda names: self.placement.weights.hosts(names), lambda: self.tuning.slicing
         )
-        self._programs.clear()
+        self.programs.clear()
         self._hooks_agreed: int | None = None
 
     @property
@@ -247,37 +238,20 @@ class Pipeline:
 
     # Programs
 
-    def _entry(self, session: Session, job: Job) -> list[Any]:
-        key = job.key, session.count, session.rows
-        if (entry := self._programs.get(key)) is None:
-            entry = self._programs[key] = [job.digest(), None]
-            if len(self._programs) > _MOST_PROGRAMS:
-                self._programs.popitem(last=False)
-        self._programs.move_to_end(key)
-        return entry
-
-    def identify(self, session: Session, job: Job) -> tuple[int, bool]:
-        """The job's digest, and whether this rank has its program. Compiling is collective, so all do or none."""
-        number, program = self._entry(session, job)
-        return number, program is not None or not (job.nodes or job.leaves)
-
-    def forget_program(self, session: Session, job: Job) -> None:
-        self._entry(session, job)[1] = None
-
     def program(self, session: Session, job: Job) -> Program:
-        entry, weights = self._entry(session, job), self.placement.current_weights()
-        if entry[1] is None:
+        entry, weights = self.programs.entry(job, session.count, session.rows), self.placement.current_weights()
+        if entry.program is None:
             layout = self._layout()
             graph = self._lowering.lower(job, session.count, session.rows, layout.shares)
-            entry[1] = program = compile_graph(graph, weights, layout, self.topology.pipeline.size)
+            entry.program = program = compile_graph(graph, weights, layout, self.topology.pipeline.size)
             graph.forget_data()
             # A training step's read meets the barrier that its backward pass will name.
             is_told = self.topology.pipeline.size > 1 and (bool(job.roots) or not session.is_training)
-            if is_told and (text := describe_order(program, session.rows, self._schedule_name)):
+            if is_told and (text := describe_order(program, session.rows, self._schedules.name_of)):
                 self.tell(session.kind, text)
         if job.roots:
-            self._is_linear[session.kind] = entry[1].is_linear_in_gradients
-        return entry[1]
+            self._is_linear[session.kind] = entry.program.is_linear_in_gradients
+        return entry.program
 
     def _layout(self) -> StageLayout:
         if self.plan is None or self.ranks != self.topology.pipeline.size:
@@ -302,30 +276,17 @@ class Pipeline:
         with observed as tracer, as_replica(topology), private_torch_generators(device, is_random), profiled:
             runs = [Run(program, each.job, each.gradients, rank, device, tracer, reentrant) for program, each in passes]
             chain_writes(runs, rank)
-            with replaced(self, "_executor", executor := Executor(topology, tracer, self._schedule)):
+            with replaced(self, "_executor", executor := Executor(topology, tracer, self._schedules.schedule)):
                 executor.execute(runs)
         return runs
 
     def run_waiting(self) -> None:
         """Run the postponed steps of an accumulation window, sharing schedules. Collective over a replica's ranks."""
         steps, self.waiting = self.waiting, []
-        if not steps:
-            return
-        device, group = self.topology.device, self.topology.pipeline
         try:
-            self.close_store()
-            with steps[-1].training.computing():
-                results = []
-                for sharing in group_steps(steps):
-                    runs = self.execute([(each.program, each.wanted) for each in sharing])
-                    for step, run in zip(sharing, runs):
-                        commit_writes(run, step.written.__getitem__, group.rank)
-                        results.append((run, step.wanted.shared))
-                store_results(results, group)
-            for step in steps:
-                fill_pending(step.pending, device)
-            fill_written(steps[-1].capture.recorder, device)
-            materialize(steps[-1].capture, device)
+            if steps:
+                self.close_store()
+                run_together(steps, self.execute, self.topology)
         finally:
             for step in steps:
                 let_go(step.capture)
@@ -347,24 +308,8 @@ class Pipeline:
             kinds = group.reduce_object(kinds, or_, what="the microbatches' shapes")
         if kinds:
             self.judge.unsplit |= kinds
-            self._programs.clear()
+            self.programs.clear()
         return bool(kinds)
-
-    def _schedule_name(self, phase: Phase) -> str:
-        return self._schedule(phase, phase.count).name
-
-    def _schedule(self, phase: Phase, count: int) -> Schedule:
-        placement, plan, decision = phase.placement, self.plan, self.tuning.decision
-        if (key := (placement, count)) not in self._schedules:
-            name, room, fit = self.options.schedule, None, decision and decision.fit
-            if fit is not None and fit.layout.placement == placement:
-                name, costs, room = fit.layout.schedule, fit.costs, fit.room
-            elif plan is not None and plan.layout.placement == placement:
-                name, costs = plan.layout.schedule, plan.costs
-            else:
-                costs = unplanned_costs(phase)
-            self._schedules[key] = build_schedule(name, placement, count, costs, self.options.activation_memory, room)
-        return self._schedules[key]
 
     # Plans
 
@@ -393,8 +338,8 @@ class Pipeline:
             self._adopt(decision, optimizers)
             session.count = self.microbatches if session.parts == 1 else 1
             session.capture.recorder.weights = self.placement.current_weights()
-            self._programs.clear()
-            self._schedules.clear()
+            self.programs.clear()
+            self._schedules = ScheduleCache(self.options, self.plan, self.tuning.decision and self.tuning.decision.fit)
             self.on_plan(decision, is_training)
 
     def _adopt(self, decision: Decision, optimizers: Sequence[Optimizer]) -> None:

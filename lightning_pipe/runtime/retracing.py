@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_pipe.capture.callees import Traces
 from lightning_pipe.capture.calls import DeferredCall
 from lightning_pipe.capture.capture import Capture
 from lightning_pipe.capture.recorder import script_line
 from lightning_pipe.capture.tracing import Untraceable
-from lightning_pipe.capture.units import Traces
 from lightning_pipe.graph.arguments import Tree, tensors_in
 from lightning_pipe.graph.ir import Form, Node, Spec, Value, ancestors
 from lightning_pipe.randomness import private_torch_generators

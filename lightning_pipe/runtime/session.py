@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from lightning_pipe.capture.calls import DeferredCall
-from lightning_pipe.capture.capture import Capture, compute, is_at_hand
+from lightning_pipe.capture.capture import Capture, is_at_hand
 from lightning_pipe.capture.ending import fill_written, let_go, materialize
 from lightning_pipe.capture.pending import before_pending, copy_constants, is_pending
 from lightning_pipe.capture.tracing import Untraceable
@@ -16,16 +16,14 @@ from lightning_pipe.compat import internals
 from lightning_pipe.errors import PipeError
 from lightning_pipe.graph.arguments import Tree
 from lightning_pipe.graph.batching import reads_weights
-from lightning_pipe.graph.evaluate import counted_labels
 from lightning_pipe.graph.heads import elements
-from lightning_pipe.graph.ir import CountedMean, Form, Node, Value, digest
+from lightning_pipe.graph.ir import Form, Value, digest
 from lightning_pipe.graph.job import Job
-from lightning_pipe.graph.linear import LinearTail
-from lightning_pipe.graph.rules import Partial
 from lightning_pipe.runtime.agreement import Constants, Purpose, Request, gather
-from lightning_pipe.runtime.forecast import scalings_of
+from lightning_pipe.runtime.forecast import Guess, scalings_of
 from lightning_pipe.runtime.negotiation import negotiate
 from lightning_pipe.runtime.passes import Pass, Training, commit_writes, pass_on_outer_gradients, store_results
+from lightning_pipe.runtime.programs import CachedProgram
 from lightning_pipe.runtime.run import Run
 from lightning_pipe.runtime.slicing import sliced_values
 from lightning_pipe.runtime.waiting import Waiting, can_share_schedule
@@ -37,14 +35,6 @@ if TYPE_CHECKING:
 _SMALL_BYTES = 1 << 14  # a pass shares all such tensors that are alive, since the step may read them next
 _FORESEEN_SHARE = 8  # what earlier batches have read is shared too, if it is this much smaller than the largest value
 _FRUGAL_PASSES = 2  # after these, a step is taken for a loop, such as generation, and its large tensors are kept too
-
-
-class Guess(NamedTuple):
-    """The gradients of a value that may turn out to be the loss."""
-
-    root: Value
-    gradients: list[Tensor | None]
-    may_rescale: bool
 
 
 class Session:
@@ -65,7 +55,6 @@ class Session:
         self.parts = 1  # of the loader's batch, of which this step gets one
         self._guess: Guess | None = None
         self._was_right: bool | None = None
-        self._reductions: dict[Node, Partial | CountedMean | None] = {}
         self._read: list[Value] = []
         self._first_read: int | None = None
         self.is_waiting = self._may_wait = False
@@ -168,32 +157,6 @@ class Session:
             sizes[storage] = max(sizes.get(storage, 0), min(each.nbytes, storage.nbytes()))
         return sum(sizes.values())
 
-    def find_reductions(self) -> None:
-        """Collective over the replica's ranks. Tests how the fused losses so far, which have no trace, reduce rows."""
-        calls = (node for node in self._recorder.nodes if node.call is not None and node.form.trace is None)
-        if losses := [
-            node for node in calls if node.outs and not node.outs[0].spec.shape and node not in self._reductions
-        ]:
-            with self.capture.suspended():
-                self.synchronize()
-                self._pipeline.close_store()
-                self._reductions |= {node: (self._pipeline.judge.reduction(node) or (None, None))[1] for node in losses}
-
-    def reduction_of(self, loss: Tensor) -> Partial | Tensor | None:
-        """How a fused loss reduces its rows, if that is known. For a mean over labels, it is their count."""
-        with internals.without_overrides():
-            value = self._recorder.value(loss)
-        while (node := value.node) is not None and node.form.name in ("clone", "alias"):
-            value = node.ins[0]
-        if node is None or value is not node.outs[0]:
-            return None
-        if not isinstance(found := self._reductions.get(node), CountedMean):
-            return found
-        if not is_at_hand(labels := node.ins[found.slot]):
-            return None
-        with self.capture.suspended():
-            return counted_labels(compute([labels], self._topology.device)[0], found).sum()
-
     def _seed(self, root: Value) -> Tensor:
         assert self._training is not None
         if root.spec.nbytes != root.spec.dtype.itemsize:
@@ -268,10 +231,7 @@ class Session:
                     recorder.keep_old_buffers()
                 commit_writes(run, lambda number: written[number][0], self._topology.pipeline.rank)
             if roots and self._guess is not None:
-                self._was_right = won
-                if won and training is not None:
-                    training.add(self._guess.gradients, self._factor(roots[0], gradients[0]))
-                self._guess = None
+                self._settle_guess(roots[0], gradients[0], won)
             if is_final or training is None:
                 results = [each.data for each in (*shared, *roots) if not each.spec.shape]
                 self._pipeline.compare_tensor_ranks(self.kind, results, bool(roots))
@@ -307,26 +267,20 @@ class Session:
         return True
 
     def _wins(self, roots: Sequence[Value]) -> bool:
-        if (guess := self._guess) is None or len(roots) != 1 or self.capture.functions.has_hooks:
-            return False
-        return roots[0] is guess.root or (
-            guess.may_rescale and any(guess.root in each.ins for each in scalings_of(roots[0]))
-        )
+        return self._guess is not None and not self.capture.functions.has_hooks and self._guess.covers(roots)
 
-    def _factor(self, root: Value, gradient: Tensor) -> Tensor | None:
-        """The factor that turns the gradients of the guessed loss into the real loss's, if one is needed."""
-        assert self._guess is not None
-        assert self._training is not None
-        base, nodes = self._guess.root, scalings_of(root)
-        if root is base and not self._training.is_manual:
-            return None
-        nodes = [each for each in nodes if base.node is not None and each.order > base.node.order][::-1]
-        known = [each for node in nodes for each in node.ins if not each.grad]
-        slopes = LinearTail([base], nodes).slopes(
-            {root: gradient}, dict(zip(known, compute(known, self._topology.device)))
-        )
-        factor = slopes[base].reshape(()).float() / self._seed(base).reshape(()).float()
-        return factor.nan_to_num(0, 0, 0)  # a mean over no labels divides by 0, and has no gradient
+    def _settle_guess(self, root: Value, gradient: Tensor, won: bool) -> None:
+        """Use the gradients of a right guess at the loss, rescaled to the real one, and drop those of a wrong guess."""
+        guess, training, self._guess, self._was_right = self._guess, self._training, None, won
+        if won and guess is not None and training is not None:
+            is_exact = root is guess.root and not training.is_manual
+            factor = None if is_exact else guess.factor(root, gradient, self._seed(guess.root), self._topology.device)
+            training.add(guess.gradients, factor)
+
+    def _cached(self, job: Job) -> tuple[CachedProgram, bool]:
+        """The job's entry in the cache, and whether it is compiled. Compiling is collective, so all do or none."""
+        entry = self._pipeline.programs.entry(job, self.count, self.rows)
+        return entry, entry.program is not None or not (job.nodes or job.leaves)
 
     def _meet(self, purpose: Purpose, wanted: Pass | None, needed: Sequence[Value] = (), name: int = 0) -> bool:
         """Tell the other ranks what this one wants computed, and return whether all want the same.
@@ -338,9 +292,9 @@ class Session:
             self._refuse_changed_weights(wanted.job)
             unchanged = {each.untyped_storage() for each, version in self._batch if internals.version(each) == version}
             constants = Constants(wanted.job, unchanged)
-            number, is_compiled = pipeline.identify(self, wanted.job)
+            entry, is_compiled = self._cached(wanted.job)
             may_wait = self._may_wait and not any(each.grad for each in wanted.job.constants)
-            request = Request(purpose, hash((number, wanted.shared)), constants.checksum(), is_compiled, may_wait)
+            request = Request(purpose, hash((entry.digest, wanted.shared)), constants.checksum(), is_compiled, may_wait)
         requests = gather(self._topology, tuple(request))
         all_wait = all(each[4] and each[:2] == request[:2] for each in requests)
         if pipeline.waiting and (not all_wait or pipeline.wants_plan(True)):
@@ -355,7 +309,7 @@ class Session:
             self._may_wait = all_wait
             constants.share(self._topology, any(each[2] != request.constants for each in requests))
             if not all(each[3] for each in requests):
-                pipeline.forget_program(self, wanted.job)
+                entry.program = None
             if purpose is Purpose.READ:
                 self._perform(wanted)
         return True
@@ -367,13 +321,13 @@ class Session:
         if wanted is not None and wanted.job.roots and not wanted.is_guess and seed is not None:
             wanted = wanted._replace(job=Job(wanted.job.targets, [self._base_of(each) for each in wanted.job.roots]))
         with negotiate(self._topology, self._recorder, purposes, purpose, wanted, needed, seed) as common:
-            number, is_compiled = self._pipeline.identify(self, common.job)
-            answers = gather(self._topology, (number, is_compiled, Constants(common.job, ()).checksum()))
-            if any(each[0] != number for each in answers):
+            entry, is_compiled = self._cached(common.job)
+            answers = gather(self._topology, (entry.digest, is_compiled, Constants(common.job, ()).checksum()))
+            if any(each[0] != entry.digest for each in answers):
                 raise PipeError("The ranks' steps have made the same calls in different orders. Make them alike.")
             Constants(common.job, ()).share(self._topology, len({each[2] for each in answers}) > 1)
             if not all(each[1] for each in answers):
-                self._pipeline.forget_program(self, common.job)
+                entry.program = None
             self._perform(common)
         return False
 

@@ -34,7 +34,11 @@ class Slicing(NamedTuple):
 
 def logits_bytes(nodes: Sequence[Node], first: Node) -> int:
     """The bytes of the largest tensor among a head's logits and what is made of them, for the whole batch."""
-    return max(each.spec.nbytes for node in touching_logits(nodes, first) for each in node.outs)
+    return _largest_result(touching_logits(nodes, first))
+
+
+def _largest_result(nodes: Sequence[Node]) -> int:
+    return max(each.spec.nbytes for node in nodes for each in node.outs)
 
 
 def weigh_head(measured: Sequence[Measured], ranks: int) -> tuple[int, int]:
@@ -42,8 +46,8 @@ def weigh_head(measured: Sequence[Measured], ranks: int) -> tuple[int, int]:
     nodes, times = [each.node for each in measured], {each.node: each.usage.cost.time for each in measured}
     sliced = [each for each in nodes if isinstance(each.call, SlicedHead)]
     sizes = [(max(value.spec.nbytes for value in each.call.head.places), times[each]) for each in sliced]  # type: ignore[union-attr]
-    for head in {tuple(touching_logits(nodes, first)) for first in filter(makes_logits, nodes)}:
-        sizes.append((max(each.spec.nbytes for node in head for each in node.outs), sum(map(times.__getitem__, head))))
+    heads = {tuple(touching_logits(nodes, first)) for first in filter(makes_logits, nodes)}
+    sizes += [(_largest_result(head), sum(map(times.__getitem__, head))) for head in heads]
     size, part = max(sizes, default=(0, 0.0))[0], sum(times.values()) / ranks
     time = math.fsum(seconds for each, seconds in sizes if 2 * each > size)
     return size, math.ceil(_SHARES_PER_RANK * time / part) if time > part + _LEAST_GAIN else 1

@@ -1,14 +1,17 @@
 """Steps that have ended but not yet run, so that several of them can share one schedule."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from lightning_pipe.capture.capture import Capture
+from lightning_pipe.capture.ending import fill_written, materialize
+from lightning_pipe.capture.pending import fill_pending
+from lightning_pipe.comm import Topology
 from lightning_pipe.graph.ir import Value
-from lightning_pipe.runtime.passes import Pass, Training
+from lightning_pipe.runtime.passes import Pass, Training, commit_writes, store_results
 from lightning_pipe.runtime.program import Program
 from lightning_pipe.runtime.run import Run
 
@@ -35,7 +38,24 @@ def can_share_schedule(program: Program) -> bool:
     return has_one_schedule and not program.may_misfit
 
 
-def group_steps(steps: Sequence[Waiting]) -> list[list[Waiting]]:
+def run_together(
+    steps: Sequence[Waiting], execute: Callable[[Sequence[tuple[Program, Pass]]], list[Run]], topology: Topology
+) -> None:
+    """Execute postponed steps in as few schedules as possible, and give their deferred tensors their data."""
+    device, group, results = topology.device, topology.pipeline, []
+    with steps[-1].training.computing():
+        for sharing in _group_steps(steps):
+            for step, run in zip(sharing, execute([(each.program, each.wanted) for each in sharing])):
+                commit_writes(run, step.written.__getitem__, group.rank)
+                results.append((run, step.wanted.shared))
+        store_results(results, group)
+    for step in steps:
+        fill_pending(step.pending, device)
+    fill_written(steps[-1].capture.recorder, device)
+    materialize(steps[-1].capture, device)
+
+
+def _group_steps(steps: Sequence[Waiting]) -> list[list[Waiting]]:
     """Consecutive steps that can run as one schedule."""
     groups: list[list[Waiting]] = []
     for step in steps:

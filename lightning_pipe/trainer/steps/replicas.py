@@ -18,6 +18,7 @@ from lightning_pipe.compat import internals
 from lightning_pipe.graph.arguments import tensors_in
 from lightning_pipe.graph.rules import Partial
 from lightning_pipe.patching import replaced
+from lightning_pipe.runtime.fused_losses import FusedLosses
 from lightning_pipe.runtime.pipeline import Pipeline
 from lightning_pipe.tree import Arguments
 
@@ -67,6 +68,7 @@ class ReplicaLoss:
     def __init__(self, pipeline: Pipeline, batch: Any, shares: Sequence[float], is_manual: bool) -> None:
         self._pipeline, self._topology, self._shares = pipeline, pipeline.topology, shares
         self.terms = Terms(Arguments((batch,), {}).tensors, self.weighed if is_manual else None)
+        self._fused: FusedLosses | None = None
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -115,11 +117,12 @@ class ReplicaLoss:
         """
         if (session := self._pipeline.session) is None:
             return
-        session.find_reductions()
+        fused = self._fused = self._fused or FusedLosses(self._pipeline, session)
+        fused.test_new()
         pending = list(terms)
         for term in pending:
             pending += term.operands
-            found = session.reduction_of(term.value) if term.reduction is Reduction.UNKNOWN else None
+            found = fused.reduction_of(term.value) if term.reduction is Reduction.UNKNOWN else None
             if isinstance(found, Tensor):
                 term.reduction, term.count = Reduction.MEAN, found
             elif found is Partial.SUM:

@@ -1,0 +1,110 @@
+"""Decides which submodules are units, and keeps their traces from step to step."""
+
+from collections.abc import Callable, Collection, Hashable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from lightning_pipe.capture import block_masks
+from lightning_pipe.capture.calls import Callee
+from lightning_pipe.capture.deferred import Deferred
+from lightning_pipe.capture.shapes import Shapes
+from lightning_pipe.compat import internals
+from lightning_pipe.compat.compiler import compiled_like_caller
+from lightning_pipe.graph.ir import Form
+
+
+class Traces:
+    """What is known of a model's units, from step to step.
+
+    `opened` modules are never units. `sealed` ones are never traced, and `recomputed` ones keep no activations.
+    Units with `special` weights, such as divided or quantized ones, are not traced either. A sealed module that is
+    `described` has a function that records on deferred tensors what its forward does.
+    """
+
+    def __init__(
+        self,
+        root: nn.Module,
+        opened: Collection[nn.Module],
+        sealed: Collection[nn.Module],
+        recomputed: Collection[nn.Module],
+        special: set[str],
+        described: Mapping[nn.Module, Callable[[Tensor], Tensor]],
+    ) -> None:
+        self.shapes, self.forms = Shapes(), dict[Hashable, Form]()
+        self.opened, self.sealed, self.recomputed, self.special = {root, *opened}, set(sealed), set(recomputed), special
+        self.names = {module: name for name, module in root.named_modules()}
+        self._described = described
+        self.callees: dict[Any, Callee | None] = {}
+        self.opens_losses = False  # a unit that returns a scalar stays open, so that its reduction shows in each step
+        self.splits_means = True  # into a sum and a count, which rounds otherwise in 16 bits
+        self._hooks: frozenset[tuple[str, bool]] = frozenset()  # on any rank
+
+    def own_hooks(self) -> frozenset[tuple[str, bool]]:
+        """The names of the modules that have hooks on this rank, each with whether any are for the backward pass."""
+        hooked = (each for each in self.names.items() if internals.has_hooks(each[0]))
+        return frozenset((name, internals.has_backward_hooks(module)) for module, name in hooked)
+
+    def expect_hooks(self, hooks: frozenset[tuple[str, bool]]) -> None:
+        """Note which modules have hooks on any rank, so that all make the same nodes even if only one has a hook."""
+        if hooks != self._hooks:
+            self._hooks = hooks
+            self.callees.clear()
+
+    def has_hooks(self, module: nn.Module) -> bool:
+        is_expected = (self.names.get(module), False) in self._hooks
+        return is_expected or internals.has_forward_hooks(module) or self.has_backward_hooks(module)
+
+    def has_backward_hooks(self, module: nn.Module) -> bool:
+        return internals.has_backward_hooks(module) or (self.names.get(module), True) in self._hooks
+
+    def callee(self, module: nn.Module) -> Callee | None:
+        if module not in self.names or module in self.opened:
+            return None
+        if module not in self.callees:
+            is_sealed = module in self.sealed or isinstance(module, torch.jit.ScriptModule)
+            is_unit = not isinstance(module, Metric) and next(module.parameters(), None) is not None
+            function = _call_of(module, self.names[module], is_sealed)
+            if module in self._described:
+                function = partial(_run_or_record, function, self._described[module])
+            self.callees[module] = Callee(self.names[module], function, module, is_sealed) if is_unit else None
+        return self.callees[module]
+
+    def is_described(self, module: nn.Module) -> bool:
+        return module in self._described and not self.has_hooks(module)
+
+    def with_masks(self, callee: Callee) -> Callee:
+        """A variant of the unit that first rebuilds the flex attention block masks among its arguments."""
+        if (found := self.callees.get(callee)) is None:
+            function = partial(block_masks.call_with_masks, callee.function)
+            found = self.callees[callee] = Callee(callee.label, function, callee.module, callee.is_sealed)
+        return found
+
+    def hooked_callee(self, module: nn.Module) -> Callee:
+        """The unit for a module with backward hooks. It runs whole with them, as they need the real backward pass."""
+        if (callee := self.callees.get((module,))) is None:
+            name = self.names.get(module, type(module).__name__)
+            callee = self.callees[module,] = Callee(name, internals.current_call(module), module, True)
+        return callee
+
+
+def _call_of(module: nn.Module, name: str, with_hooks: bool) -> Callable[..., Any]:
+    """What a unit's node runs. A unit of a compiled model is compiled as that was, since the whole never runs."""
+    if internals.compiled_call(module) is None and not isinstance(module, torch.jit.ScriptModule):
+        plain = internals.eager_call(module) if with_hooks else lambda *args, **kwargs: module.forward(*args, **kwargs)
+        if (compiled := compiled_like_caller(plain, name)) is not None:
+            return compiled
+    return internals.current_call(module) if with_hooks else partial(_forward, module)
+
+
+def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Call the module's `forward`, compiled or not, without its hooks: those have already run in the step."""
+    compiled = internals.compiled_call(module)
+    return (module.forward if compiled is None or internals.has_forward_hooks(module) else compiled)(*args, **kwargs)
+
+
+def _run_or_record(run: Callable[[Tensor], Tensor], record: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+    return (record if type(input) is Deferred else run)(input)
