@@ -32,7 +32,7 @@ _TRAINER_SETTINGS = (
 _PUBLIC_NAMES = {
     "pipeline_size": "pipeline_parallel_size", "data_size": "data_parallel_size", "size": "tensor_parallel_size",
     "plan": "tensor_parallel_plan", "microbatches": "num_microbatches", "recomputed": "activation_checkpointing",
-    "reentrant": "reentrant_checkpointing",
+    "reentrant": "reentrant_checkpointing", "offloads": "offload_activations",
 }  # fmt: skip
 _MAY_DIFFER = ("pretrained_weights", "comm_state")  # a node's own copy, a rank's own state: only whether they are given
 
