@@ -15,7 +15,7 @@ from lightning_pipe.compat import internals
 _ORIGIN = "lightning_pipe_origin"  # a mask's function, with the row numbers and the script's function behind it
 
 
-class MaskParts(NamedTuple):
+class UnpackedMask(NamedTuple):
     """A block mask as plain arguments."""
 
     fields: dict[str, Any]
@@ -28,27 +28,27 @@ def has_rows(item: Any) -> bool:
 
 
 def taken_apart(arguments: Any) -> Any:
-    return internals.replace_instances(BlockMask, lambda each: _parts_of(each) if has_rows(each) else each, arguments)
+    return internals.replace_instances(BlockMask, lambda each: _unpack(each) if has_rows(each) else each, arguments)
 
 
 def call_with_masks(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call the function, after rebuilding the block masks that were taken apart in its arguments."""
-    args, kwargs = internals.replace_instances(MaskParts, _mask_of, (args, kwargs))
+    args, kwargs = internals.replace_instances(UnpackedMask, _rebuild, (args, kwargs))
     return function(*args, **kwargs)
 
 
-def _parts_of(mask: BlockMask) -> MaskParts:
+def _unpack(mask: BlockMask) -> UnpackedMask:
     fields = vars(mask).copy()
     function, (own, rows, original) = fields.pop("mask_mod"), fields.pop(_ORIGIN, (None, None, None))
     if function is not own:
         with internals.without_modes():
             rows, original = torch.arange(len(mask.kv_num_blocks), device=mask.kv_num_blocks.device), function
         vars(mask)[_ORIGIN] = function, rows, original  # so that all units get the same constant
-    return MaskParts(fields, rows, original)
+    return UnpackedMask(fields, rows, original)
 
 
-def _mask_of(parts: MaskParts) -> BlockMask:
-    fields, rows, function = parts
+def _rebuild(unpacked: UnpackedMask) -> BlockMask:
+    fields, rows, function = unpacked
 
     def mask_mod(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return function(rows[row], head, query, key)

@@ -20,24 +20,24 @@ from lightning_pipe.graph.ir import Form
 class Traces:
     """What is known of a model's units, from step to step.
 
-    `opened` modules are never units. `sealed` ones are never traced, and `recomputed` ones keep no activations.
-    Units with `special` weights, such as divided or quantized ones, are not traced either. A sealed module that is
-    `described` has a function that records on deferred tensors what its forward does.
+    `opened` modules are never units. `opaque` ones are never traced, and `recomputed` ones keep no activations.
+    Units with `special` weights, such as divided or quantized ones, are not traced either. A opaque module that is
+    `symbolic_forwards` has a function that records on deferred tensors what its forward does.
     """
 
     def __init__(
         self,
         root: nn.Module,
         opened: Collection[nn.Module],
-        sealed: Collection[nn.Module],
+        opaque: Collection[nn.Module],
         recomputed: Collection[nn.Module],
         special: set[str],
-        described: Mapping[nn.Module, Callable[[Tensor], Tensor]],
+        symbolic_forwards: Mapping[nn.Module, Callable[[Tensor], Tensor]],
     ) -> None:
         self.shapes, self.forms = Shapes(), dict[Hashable, Form]()
-        self.opened, self.sealed, self.recomputed, self.special = {root, *opened}, set(sealed), set(recomputed), special
+        self.opened, self.opaque, self.recomputed, self.special = {root, *opened}, set(opaque), set(recomputed), special
         self.names = {module: name for name, module in root.named_modules()}
-        self._described = described
+        self._symbolic_forwards = symbolic_forwards
         self.callees: dict[Any, Callee | None] = {}
         self.opens_losses = False  # a unit that returns a scalar stays open, so that its reduction shows in each step
         self.splits_means = True  # into a sum and a count, which rounds otherwise in 16 bits
@@ -65,22 +65,22 @@ class Traces:
         if module not in self.names or module in self.opened:
             return None
         if module not in self.callees:
-            is_sealed = module in self.sealed or isinstance(module, torch.jit.ScriptModule)
+            is_opaque = module in self.opaque or isinstance(module, torch.jit.ScriptModule)
             is_unit = not isinstance(module, Metric) and next(module.parameters(), None) is not None
-            function = _call_of(module, self.names[module], is_sealed)
-            if module in self._described:
-                function = partial(_run_or_record, function, self._described[module])
-            self.callees[module] = Callee(self.names[module], function, module, is_sealed) if is_unit else None
+            function = _call_of(module, self.names[module], is_opaque)
+            if module in self._symbolic_forwards:
+                function = partial(_run_or_record, function, self._symbolic_forwards[module])
+            self.callees[module] = Callee(self.names[module], function, module, is_opaque) if is_unit else None
         return self.callees[module]
 
-    def is_described(self, module: nn.Module) -> bool:
-        return module in self._described and not self.has_hooks(module)
+    def has_symbolic_forward(self, module: nn.Module) -> bool:
+        return module in self._symbolic_forwards and not self.has_hooks(module)
 
     def with_masks(self, callee: Callee) -> Callee:
         """A variant of the unit that first rebuilds the flex attention block masks among its arguments."""
         if (found := self.callees.get(callee)) is None:
             function = partial(block_masks.call_with_masks, callee.function)
-            found = self.callees[callee] = Callee(callee.label, function, callee.module, callee.is_sealed)
+            found = self.callees[callee] = Callee(callee.label, function, callee.module, callee.is_opaque)
         return found
 
     def hooked_callee(self, module: nn.Module) -> Callee:

@@ -116,7 +116,7 @@ class Callee:
     label: str
     function: Callable[..., Any]
     module: nn.Module | None = None
-    is_sealed: bool = False  # its Python cannot run on deferred tensors
+    is_opaque: bool = False  # its Python cannot run on deferred tensors
     variants: dict[Hashable, list[Variant]] = field(default_factory=dict)
     failures: dict[Hashable, int] = field(default_factory=dict)  # traces in a row that have left it open
     is_open: bool = False  # for good, since the step uses what it leaves in its arguments
@@ -125,10 +125,10 @@ class Callee:
 class DeferredCall:
     """What a node keeps of its call. `objects` are its arguments that are neither tensors nor plain values."""
 
-    __slots__ = ("callee", "grads", "label", "modes", "module", "objects", "version", "weights")
+    __slots__ = ("callee", "grads", "label", "modes", "module", "objects", "variant", "weights")
 
     def __init__(self, callee: Callee, variant: Variant, modes: Modes, grads: tuple[bool, ...], objects: list) -> None:
-        self.callee, self.version, self.modes, self.grads, self.objects = callee, variant, modes, grads, objects
+        self.callee, self.variant, self.modes, self.grads, self.objects = callee, variant, modes, grads, objects
         self.label, self.module, self.weights = callee.label, callee.module, tuple(variant.tensors)
 
     def sources(self, ins: Sequence[Value]) -> tuple[Form, ...]:
@@ -136,7 +136,7 @@ class DeferredCall:
 
         Its results' shapes may follow from those, since a share of a sequence does not tell the whole length.
         """
-        nodes = (each.node for each in ins if self.callee.is_sealed)
+        nodes = (each.node for each in ins if self.callee.is_opaque)
         return tuple(node.form for node in nodes if node is not None and node.call is not None)
 
     def arguments(self, tree: Tree, tensors: Sequence[Tensor]) -> tuple[tuple, dict[str, Any]]:
@@ -145,7 +145,7 @@ class DeferredCall:
 
     @contextmanager
     def as_it_was(self) -> Iterator[None]:
-        with self.version.changes().undone(), self.modes.entered():
+        with self.variant.changes().undone(), self.modes.entered():
             yield
 
     def bind(self, form: Form) -> Callable[[list[Tensor]], list[Tensor]]:
@@ -154,7 +154,7 @@ class DeferredCall:
         The caller sets the grad mode. The rest costs time only where it differs from the present.
         """
         function, written = self.callee.function, form.written
-        if (changes := self.version.changes()).entries or changes.toggled:
+        if (changes := self.variant.changes()).entries or changes.toggled:
             function = partial(changes.call, function)
         if (now := Modes.now(self.modes.device)._replace(grad=self.modes.grad)) != self.modes:
             function = _under(self.modes, now, function)
@@ -170,8 +170,8 @@ class DeferredCall:
                 tensors = [each.clone() if slot in written else each for slot, each in enumerate(tensors)]
             args, kwargs = self.arguments(form.tree, tensors)
             returned = tensors_in(function(*args, **kwargs))
-            if len(returned) == len(form.echoes):
-                returned = [each for each, echo in zip(returned, form.echoes) if echo is None]
+            if len(returned) == len(form.passthroughs):
+                returned = [each for each, source in zip(returned, form.passthroughs) if source is None]
             return [*returned, *[tensors[slot] for slot in written]]
 
         return run

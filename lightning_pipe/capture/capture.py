@@ -33,7 +33,7 @@ _PATIENCE_SECONDS = 600  # of another thread, for the step to end
 _POSTPONED = (aten.detach.default, aten.clone.default, aten.div.Tensor)  # what a training loop does with a step's loss
 
 
-class Host(Protocol):
+class Coordinator(Protocol):
     """The interface through which a capture asks for work that needs other ranks. Capture is suspended meanwhile."""
 
     is_waiting: bool  # the step has returned, and its graph is yet to be evaluated
@@ -64,8 +64,8 @@ class Host(Protocol):
 class Capture:
     """One step's graph, and the modes that build it."""
 
-    def __init__(self, weights: Weights, traces: Traces, device: torch.device, host: Host) -> None:
-        self.host, self._device = weakref.proxy(host), device
+    def __init__(self, weights: Weights, traces: Traces, device: torch.device, coordinator: Coordinator) -> None:
+        self.coordinator = weakref.proxy(coordinator)
         self.recorder = Recorder(weights, traces.shapes, self)
         self.units = Units(self.recorder, traces, device, self._probe)
         self.dispatch = Dispatch(self.recorder, self.units, self.read, self.collective)
@@ -169,7 +169,7 @@ class Capture:
 
     def _probe(self, call: DeferredCall, tree: Tree, ins: Sequence[Value], reason: Untraceable) -> Form | None:
         with self.suspended():
-            return self.host.probe(call, tree, ins, reason)
+            return self.coordinator.probe(call, tree, ins, reason)
 
     def collective(self, function: Callable[..., Any], args: tuple) -> Any:
         """A call that waits for other ranks. Every rank makes it at once, on data, and it may write to its tensors."""
@@ -183,7 +183,7 @@ class Capture:
             values = [self.recorder.value(each) for each in waiting]
         data = self.read(values)
         with self.suspended():
-            self.host.synchronize()
+            self.coordinator.synchronize()
             copies = {id(tensor): each.clone() for tensor, each in zip(waiting, data)}
             for key in found.keys() - copies.keys():
                 self.dispatch.before_write(found[key])
@@ -203,9 +203,9 @@ class Capture:
         if self.units.frames:
             self._note_read(values, is_shape)
         with self.suspended():
-            if missing := [each for each in values if not is_at_hand(each)]:
-                self.host.fetch(missing)
-            return compute(values, self._device)
+            if missing := [each for each in values if not is_computable(each)]:
+                self.coordinator.fetch(missing)
+            return compute(values)
 
     def _note_read(self, values: Sequence[Value], is_shape: bool) -> None:
         """Handle a read of data inside a unit that is being traced.
@@ -213,7 +213,7 @@ class Capture:
         A trace cannot hold a decision by data. The unit is opened if that costs no pass, and else left untraced.
         """
         frames = self.units.frames
-        frame, is_cheap = frames[-1], all(map(is_at_hand, values))
+        frame, is_cheap = frames[-1], all(map(is_computable, values))
         nodes = ancestors(values, lambda each: each in frame.ins)
         reached = {*values, *(each for node in nodes for each in node.ins)}
         if is_cheap and frame.may_open and not any(each in reached for each in frame.ins):
@@ -255,10 +255,10 @@ class Capture:
         if not self._is_capturing():
             self._has_ended.wait(_PATIENCE_SECONDS)
         elif not self._has_ended.is_set():
-            if self.host.is_waiting and op in _POSTPONED and _has_only_deferred(args):
+            if self.coordinator.is_waiting and op in _POSTPONED and _has_only_deferred(args):
                 with internals.without_overrides():
                     return self.dispatch.handle(op, args, kwargs)
-            self.host.finish()
+            self.coordinator.finish()
             args, kwargs = internals.map_only(Deferred, self._data_of, (args, kwargs))
         if any(type(each) is Deferred for each in internals.leaves((args, kwargs))):
             raise PipeError("A tensor has no data, because the step that made it has failed or has not ended.")
@@ -276,7 +276,7 @@ def _has_float_test(nodes: Sequence[Any]) -> bool:
     return any(node.ins and node.ins[0].spec.is_float and not node.outs[0].spec.is_float for node in nodes)
 
 
-def is_at_hand(value: Value) -> bool:
+def is_computable(value: Value) -> bool:
     """Whether this rank can compute the value alone: from data that it has, with no unit's call or random draw."""
     if value.data is not None:
         return True
@@ -289,7 +289,7 @@ def is_at_hand(value: Value) -> bool:
     )
 
 
-def compute(values: Sequence[Value], device: torch.device) -> list[Tensor]:
+def compute(values: Sequence[Value]) -> list[Tensor]:
     """Evaluate values that this rank can compute alone, without gradients, and return their data."""
     if nodes := ancestors(values, lambda each: each.data is not None):
         known: dict[Value, Tensor] = {}

@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_pipe.capture.deferred import Cell, Deferred
 from lightning_pipe.capture.recorder import Recorder, aten, constant, script_line
-from lightning_pipe.capture.tracing import Untraceable, WarmedUp
+from lightning_pipe.capture.tracing import RetryTrace, Untraceable
 from lightning_pipe.capture.units import Units
 from lightning_pipe.compat import internals, modes
 from lightning_pipe.errors import PipeError
@@ -147,7 +147,7 @@ class Dispatch(internals.DispatchMode):
         given = [data[each] if each in data else _zeros(each.spec) for each in ins]
         if numbers:
             tree = flatten(build(tree, iter(tensors), iter(numbers)), [])
-        form, result = self._recorder.shapes.shown_by(op, tree, given)
+        form, result = self._recorder.shapes.form_by_running(op, tree, given)
         results = [*internals.leaves(result), *[None] * len(form.outs)]
         results = [each for each in results if each is None or isinstance(each, Tensor)]
         is_final = not skips_floats and not (torch.is_grad_enabled() and any(each.grad for each in ins))
@@ -224,8 +224,8 @@ class Dispatch(internals.DispatchMode):
         for frame in self._units.frames[-1:]:
             if frame.can_start_over:
                 raise Untraceable
-            if not frame.has_effects and not self._units.is_warm:  # it may have just compiled the operator
-                raise WarmedUp
+            if not frame.has_effects and not self._units.is_retry:  # it may have just compiled the operator
+                raise RetryTrace
         raise PipeError(f"The step calls `{name}` outside a unit ({script_line()}). Call it in a submodule's forward.")
 
 

@@ -8,7 +8,7 @@ from lightning_pipe.capture.recorder import Recorder
 from lightning_pipe.compat import internals
 
 
-def fill_written(recorder: Recorder, device: torch.device, goes_on: bool = False) -> None:
+def fill_written(recorder: Recorder, goes_on: bool = False) -> None:
     """Copy the computed results into the ordinary tensors that the step has written deferred values to.
 
     This rank must be able to compute them alone. If the step `goes_on`, those with a gradient stay in the graph.
@@ -16,7 +16,7 @@ def fill_written(recorder: Recorder, device: torch.device, goes_on: bool = False
     found = list(recorder.written.items())
     recorder.written.clear()
     with torch.no_grad():
-        for (storage, written), data in zip(found, compute([each.cell.value for _, each in found], device)):
+        for (storage, written), data in zip(found, compute([each.cell.value for _, each in found])):
             data.new_empty(0).set_(storage).copy_(data.reshape(-1))
             if goes_on and written.cell.value.grad:
                 recorder.written[storage] = written
@@ -26,13 +26,13 @@ def fill_written(recorder: Recorder, device: torch.device, goes_on: bool = False
                     tensor.detach_()
 
 
-def materialize(capture: Capture, device: torch.device) -> None:
+def materialize(capture: Capture) -> None:
     """The deferred tensors that are still referred to become ordinary ones. Their values must be at hand."""
     recorder = capture.recorder
     tensors = recorder.alive()
     values = [recorder.current(each.cell) for each in tensors]
     taken: set[object] = set()
-    for tensor, value, data in zip(tensors, values, compute(values, device)):
+    for tensor, value, data in zip(tensors, values, compute(values)):
         # Equal operations are one node, but a later write to one result must not reach the other.
         is_own = value.holders is not None and data.layout is torch.strided and data.untyped_storage() not in taken
         taken.update([data.untyped_storage()] if is_own else ())

@@ -74,7 +74,7 @@ class Functions(TorchFunctionMode):
         with internals.without_overrides():
             names, tensors = self._recorder.weights.names, tensors_in((args, kwargs))
             others = [each for each in tensors if id(each) not in names]
-            is_stored = any(type(each) is not Deferred and self._capture.host.is_stored(each) for each in others)
+            is_stored = any(type(each) is not Deferred and self._capture.coordinator.is_stored(each) for each in others)
         if is_stored:
             return self._through_store(func, args, kwargs)
         if len(others) == len(tensors):
@@ -91,7 +91,11 @@ class Functions(TorchFunctionMode):
             values = [self._recorder.value(each) for each in waiting]
         if waiting or any(id(each) in names for each in tensors):  # they meet in the graph, as constants
             with capture.suspended():
-                copies = {id(each): capture.host.value_of(each) for each in tensors if capture.host.is_stored(each)}
+                copies = {
+                    id(each): capture.coordinator.value_of(each)
+                    for each in tensors
+                    if capture.coordinator.is_stored(each)
+                }
             if id(tensors[0]) not in copies or id(tensors[0]) in names:
                 args, kwargs = internals.map_only(
                     Tensor, lambda each: each if id(each) in names else copies.get(id(each), each), (args, kwargs)
@@ -102,7 +106,7 @@ class Functions(TorchFunctionMode):
         args, kwargs = internals.map_only(Deferred, lambda each: data[id(each)], (args, kwargs))
         is_on = torch.is_grad_enabled()
         with capture.suspended(), torch.set_grad_enabled(is_on):
-            capture.host.open_store()
+            capture.coordinator.open_store()
             return func(*args, **kwargs)
 
     def _is_weight(self, tensor: Tensor) -> bool:
@@ -199,7 +203,7 @@ class Functions(TorchFunctionMode):
     def _of_weight(self, access: Callable[[], Any]) -> Any:
         self._leave_trace()
         with self._capture.suspended():
-            self._capture.host.open_store()
+            self._capture.coordinator.open_store()
             return access()
 
     def backward(
@@ -223,7 +227,7 @@ class Functions(TorchFunctionMode):
         )
         values, only = [self._recorder.value(each) for each in roots], rest.get("inputs")
         with self._capture.suspended():
-            self._capture.host.backward(
+            self._capture.coordinator.backward(
                 values,
                 gradients,
                 None if only is None else tensors_in(list(only) if not isinstance(only, Tensor) else only),

@@ -53,7 +53,7 @@ class _Contents(NamedTuple):
         (self.container.extend if isinstance(self.container, (list, deque)) else self.container.update)(self.items)
 
 
-class _Slot(NamedTuple):
+class _Binding(NamedTuple):
     read: Callable[[], Any]
     write: Callable[[Any], Any]
     value: Any
@@ -62,14 +62,14 @@ class _Slot(NamedTuple):
     def has_changed(self) -> bool:
         return not _same([self.read()], [self.value])
 
-    def now(self) -> "_Slot":
+    def now(self) -> "_Binding":
         return self._replace(value=self.read())
 
     def put(self) -> None:
         self.write(self.value)
 
 
-class _Variable:
+class _ContextVariable:
     """A context variable, which may be unset."""
 
     def __init__(self, variable: ContextVar) -> None:
@@ -88,14 +88,14 @@ class _Variable:
             self._tokens.append(self._variable.set(value))
 
 
-Entry = _Contents | _Slot
+Entry = _Contents | _Binding
 
 
 class _Snapshot(NamedTuple):
     """A guard's entries, laid out so that one pass in C compares them all."""
 
     views: list[Any]  # of the containers
-    readers: list[Callable[[], Any]]  # of the slots
+    readers: list[Callable[[], Any]]  # of the bindings
     expected: list[Any]
     sizes: list[int]  # of the containers
     owners: list[Entry]  # of each expected item
@@ -128,11 +128,11 @@ class Guard:
         """The present and the recorded values of everything that the guard watches, as two lists."""
         if (snapshot := self._snapshot) is None:
             whole = [each for each in self._entries.values() if isinstance(each, _Contents)]
-            slots = [each for each in self._entries.values() if isinstance(each, _Slot)]
-            expected = [*chain(*(_items(each.items) for each in whole)), *(each.value for each in slots)]
-            views, readers = [_items(each.container) for each in whole], [each.read for each in slots]
+            bindings = [each for each in self._entries.values() if isinstance(each, _Binding)]
+            expected = [*chain(*(_items(each.items) for each in whole)), *(each.value for each in bindings)]
+            views, readers = [_items(each.container) for each in whole], [each.read for each in bindings]
             sizes, owners = [len(each.items) for each in whole], [each for each in whole for _ in each.items]
-            snapshot = self._snapshot = _Snapshot(views, readers, expected, sizes, [*owners, *slots])
+            snapshot = self._snapshot = _Snapshot(views, readers, expected, sizes, [*owners, *bindings])
         return [*chain.from_iterable(snapshot.views), *[read() for read in snapshot.readers]], snapshot.expected
 
     def changes(self) -> list[Entry]:
@@ -173,7 +173,7 @@ class Guard:
         """Copy a watched tensor before it is written to. The guard then fails, and can restore the old contents."""
         copy, self._snapshot = tensor.detach().clone(), None
         for key, entry in self._entries.items():
-            if isinstance(entry, _Slot):
+            if isinstance(entry, _Binding):
                 self._entries[key] = entry._replace(value=copy) if entry.value is tensor else entry
             elif isinstance(entry.items, (dict, list)):
                 places = entry.items.items() if isinstance(entry.items, dict) else enumerate(entry.items)
@@ -233,7 +233,7 @@ class Guard:
 
     def _watch(self, key: tuple, read: Callable[[], Any], write: Callable[[Any], Any]) -> None:
         if key not in self._entries:
-            self._entries[key], self._snapshot = _Slot(read, write, value := read()), None
+            self._entries[key], self._snapshot = _Binding(read, write, value := read()), None
             self._follow(value)
 
     def _add_object(self, item: Any) -> None:
@@ -275,7 +275,7 @@ class Guard:
             for each in list(_items(item)) if len(item) <= _LONG else ():
                 self._follow(each)
         elif isinstance(item, ContextVar):
-            self._watch((id(item),), (variable := _Variable(item)).read, variable.write)
+            self._watch((id(item),), (variable := _ContextVariable(item)).read, variable.write)
         elif isinstance(item, ModuleType):
             if _is_watched(item.__name__):
                 self._add_namespace(vars(item))

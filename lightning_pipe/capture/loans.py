@@ -64,7 +64,7 @@ class Loan:
             return None
 
     def contents(self) -> tuple[bytes, list[Tensor]]:
-        with self.at_hand():
+        with self.without_filling():
             return contents_of(self.ref())
 
     def copy(self) -> Any:
@@ -83,7 +83,7 @@ class Loan:
             _trapped(self.kind).loans[id(item)] = self
 
     @contextmanager
-    def at_hand(self) -> Iterator[None]:
+    def without_filling(self) -> Iterator[None]:
         """A context in which using the lent object does not count as the script's use, which would fill it."""
         self._users += 1
         self._set_class(is_trapped=False)
@@ -94,7 +94,7 @@ class Loan:
             self._set_class(bool(self.calls) and not self._users and not self.is_recalled)
 
     def fill(self) -> None:
-        with self.at_hand():
+        with self.without_filling():
             calls, waiting = self.calls, list(self.calls.values())[self._done :]
             self.calls, self._done, self.is_filling = {}, 0, True
             try:
@@ -104,7 +104,7 @@ class Loan:
                 self.calls, self._done, self.is_filling = calls, len(calls), False
 
     def reset(self) -> None:
-        with self.at_hand():
+        with self.without_filling():
             vars(self.ref()).clear()
             vars(self.ref()).update(vars(self.copy()))
         self._done = 0

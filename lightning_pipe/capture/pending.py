@@ -33,9 +33,9 @@ def take_over(earlier: Capture, later: Capture) -> dict[Value, Value]:
     return pending
 
 
-def fill_pending(pending: dict[Value, Value], device: torch.device) -> None:
+def fill_pending(pending: dict[Value, Value]) -> None:
     """Give the constants that stand for an earlier step's results their data, once this rank can compute it."""
-    for constant, data in zip(pending.values(), compute(list(pending), device)):
+    for constant, data in zip(pending.values(), compute(list(pending))):
         constant.data = data
 
 

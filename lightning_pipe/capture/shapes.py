@@ -14,8 +14,8 @@ from lightning_pipe.graph.ir import Form, Spec, Value
 from lightning_pipe.graph.primitives import Scatter
 
 _MOST_FORMS = 1 << 16  # a new length of sequence brings a few hundred
-_HOST = torch.device("cpu")
-_ANY_TENSOR = torch.empty(0, device=_HOST)
+_CPU = torch.device("cpu")
+_ANY_TENSOR = torch.empty(0, device=_CPU)
 
 
 class Shapes:
@@ -57,7 +57,7 @@ class Shapes:
             self._elementwise[key] = form
         return form
 
-    def shown_by(self, op: Any, tree: Tree, tensors: list[Tensor]) -> tuple[Form, Any]:
+    def form_by_running(self, op: Any, tree: Tree, tensors: list[Tensor]) -> tuple[Form, Any]:
         """The form and the result of an operation whose shapes depend on the data of these tensors."""
         form, result = _run(op, tree, tuple(map(Spec.of, tensors)), tensors, ())
         return self._forms.setdefault((op, tree, form.ins, form.outs), form), result
@@ -134,7 +134,7 @@ def _takes_device(op: Any) -> bool:
 
 def _device_of(ins: Sequence[Spec], kwargs: dict[str, Any]) -> torch.device:
     if (device := kwargs.get("device")) is None:
-        return next((spec.device for spec in ins if spec.device.type != "cpu"), _HOST)
+        return next((spec.device for spec in ins if spec.device.type != "cpu"), _CPU)
     if device.type not in ("cpu", "meta") and device.index is None:
         return torch.device(device.type, torch.get_device_module(device).current_device())
     return device

@@ -28,7 +28,7 @@ class Untraceable(BaseException):
         self.obstacle, self.is_shaped_by_data = obstacle, is_shaped_by_data
 
 
-class WarmedUp(BaseException):
+class RetryTrace(BaseException):
     """Raised to stop a trace that needs data after changing the script's state, as a first call's setup may do."""
 
 
@@ -59,7 +59,7 @@ class Tracing:
 
     def __init__(self, recorder: Recorder, call: DeferredCall, tree: Tree, tensors: Sequence[Tensor]) -> None:
         self._recorder, self._call, self._tree, self._tensors = recorder, call, tree, tensors
-        self.frame = Frame(call.version.guard, call.module is not None, next(recorder.order))
+        self.frame = Frame(call.variant.guard, call.module is not None, next(recorder.order))
         cells: dict[int, Cell] = {}
         for each in tensors:
             cells[id(each)] = cells.get(id(each)) or Cell(recorder.fresh(recorder.value(each)))
@@ -84,18 +84,20 @@ class Tracing:
         before, counts = [loan.contents()[0] for loan in self._loans], [len(loan.calls) for loan in self._loans]
         with ExitStack() as stack:
             for loan in self._loans:
-                stack.enter_context(loan.at_hand())
+                stack.enter_context(loan.without_filling())
             stack.enter_context(refusing_cuda_graphs(self._call.label, self._call.modes.device))
             with without_device_syncs(), frame.guard.watching():
                 self._result = self._call.callee.function(*arguments[0], **arguments[1])
         after = [loan.contents() for loan in self._loans]
         has_skipped = counts != [len(loan.calls) for loan in self._loans]
-        self._call.version.fills_loans |= has_skipped or before != [data for data, _ in after]
+        self._call.variant.fills_loans |= has_skipped or before != [data for data, _ in after]
         frame.has_effects |= any(loan.is_recalled for loan in self._loans)
         shape = flatten(self._result, returned := list[Tensor](), others := list[Any]())
-        echoes = tuple(next((slot for slot, each in enumerate(self._aliases) if each is out), None) for out in returned)
-        cells = [recorder.cell(each) for each, echo in zip(returned, echoes) if echo is None]
-        grads = [each.requires_grad for each, echo in zip(returned, echoes) if echo is None]
+        passthroughs = tuple(
+            next((slot for slot, each in enumerate(self._aliases) if each is out), None) for out in returned
+        )
+        cells = [recorder.cell(each) for each, source in zip(returned, passthroughs) if source is None]
+        grads = [each.requires_grad for each, source in zip(returned, passthroughs) if source is None]
         is_pure = not frame.has_effects and frame.guard.is_complete and frame.guard.holds()
         is_pure = is_pure and not frame.guard.reads_deferred and (frame.is_specialized or not frame.reads_batch)
         keeps_arguments = is_unchanged(arguments, self._tree, self._aliases)
@@ -106,13 +108,15 @@ class Tracing:
             frame.obstacle = frame.obstacle or (None if is_pure else "it changes the script's state")
         elif others or not is_pure or not keeps_arguments or is_loss or self._shares_memory(cells):
             return None
-        form = self._form(shape, echoes, cells, grads)
+        form = self._form(shape, passthroughs, cells, grads)
         self._result = None
         del returned
         lent = [each for _, found in after for each in found]
         if frame.may_open and (form is None or self._has_escapes(first, lent)):
             made = iter([recorder.tensor(cell, grad) for cell, grad in zip(cells, grads)])
-            self._result = build(shape, (next(made) if echo is None else self._aliases[echo] for echo in echoes))
+            self._result = build(
+                shape, (next(made) if source is None else self._aliases[source] for source in passthroughs)
+            )
             return None
         return form
 
@@ -162,7 +166,9 @@ class Tracing:
         gc.collect()  # all ranks must come to the same answer
         return any(id(each) not in allowed for each in self._recorder.alive(first))
 
-    def _form(self, shape: Tree, echoes: tuple[int | None, ...], cells: list[Cell], grads: list[bool]) -> Form | None:
+    def _form(
+        self, shape: Tree, passthroughs: tuple[int | None, ...], cells: list[Cell], grads: list[bool]
+    ) -> Form | None:
         frame, ins = self.frame, self.frame.ins
         written = tuple(slot for slot, cell in enumerate(self._cells) if cell.value is not ins[slot])
         outs = [*map(self._recorder.current, cells), *[self._cells[slot].value for slot in written]]
@@ -175,12 +181,12 @@ class Tracing:
             kind = f"{digest(self._call.label):x}"
         else:
             steps = sorted({each.form.name for each in nodes}) if frame.is_specialized else _steps_of(trace)
-            sizes = [(tuple(each.shape), each.dtype) for each in self._call.version.tensors.values()]
+            sizes = [(tuple(each.shape), each.dtype) for each in self._call.variant.tensors.values()]
             kind = f"{digest((type(self._call.module).__qualname__, *sizes, *steps)):x}"
         return Form(
             None, "call", self._tree, tuple(each.spec for each in ins), tuple(each.spec for each in outs), shape,
             written, any(each.form.is_random for each in nodes), kind, None if frame.is_specialized else trace,
-            (*grads, *[self._aliases[slot].requires_grad for slot in written]), echoes, frame.obstacle,
+            (*grads, *[self._aliases[slot].requires_grad for slot in written]), passthroughs, frame.obstacle,
             frame.is_specialized or any(each.form.is_shaped_by_data for each in nodes), frame.is_specialized,
         )  # fmt: skip
 

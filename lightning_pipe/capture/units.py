@@ -16,7 +16,7 @@ from lightning_pipe.capture.deferred import Cell, Deferred
 from lightning_pipe.capture.guards import Guard
 from lightning_pipe.capture.loans import Loan
 from lightning_pipe.capture.recorder import Recorder
-from lightning_pipe.capture.tracing import Frame, Tracing, Untraceable, WarmedUp
+from lightning_pipe.capture.tracing import Frame, RetryTrace, Tracing, Untraceable
 from lightning_pipe.compat import internals
 from lightning_pipe.compat.bitsandbytes import named_scales
 from lightning_pipe.errors import PipeError
@@ -39,7 +39,7 @@ class Units:
     def __init__(self, recorder: Recorder, traces: Traces, device: torch.device, probe: ShapeProbe) -> None:
         self._recorder, self.traces, self._device, self._probe = recorder, traces, device, probe
         self.frames: list[Frame] = []
-        self._has_failed_trace = self.is_warm = False
+        self._has_failed_trace = self.is_retry = False
         self.guards: set[Guard] = set()  # of the calls that have yet to run
         self._loans: dict[int, Loan] = {}
         self._specialized: dict[Hashable, Form] = {}
@@ -52,7 +52,7 @@ class Units:
             return self.call(self.traces.hooked_callee(module), args, kwargs)
         if (callee := self.traces.callee(module)) is None:
             return internals.current_call(module)(*args, **kwargs)
-        if callee.is_sealed or not internals.has_forward_hooks(module):
+        if callee.is_opaque or not internals.has_forward_hooks(module):
             return self.call(callee, args, kwargs)
         return internals.call_with_hooks(module, lambda *args, **kwargs: self.call(callee, args, kwargs), args, kwargs)
 
@@ -67,9 +67,9 @@ class Units:
     def call(self, callee: Callee, args: tuple, kwargs: dict[str, Any]) -> Any:
         try:
             return self._call(callee, args, kwargs)
-        except WarmedUp:
+        except RetryTrace:
             self._has_failed_trace = True
-        with replaced(self, "is_warm", True):
+        with replaced(self, "is_retry", True):
             return self._call(callee, args, kwargs)
 
     def _call(self, callee: Callee, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -77,10 +77,10 @@ class Units:
         if objects and callee.module is not None and any(map(block_masks.has_rows, objects)):
             return self.call(self.traces.with_masks(callee), *block_masks.taken_apart((args, kwargs)))
         modes = Modes.now(self._device.type)
-        situation = modes, len(args), len(tensors), *kwargs, callee.module is not None and callee.module.training
+        context = modes, len(args), len(tensors), *kwargs, callee.module is not None and callee.module.training
         with internals.without_overrides():
             lent = [self._lend(each, callee) for each in objects]
-            variant, is_new = self._variant(callee, situation, lent)
+            variant, is_new = self._variant(callee, context, lent)
             grads = tuple([each.requires_grad for each in tensors])
         if variant is None:
             return self._open(callee, args, kwargs)
@@ -88,19 +88,19 @@ class Units:
         earlier = {each: len(each.calls) for each in lent if type(each) is Loan}
         with internals.without_overrides():
             ins = [self._recorder.value(each) for each in tensors]
-        signature = situation, tree, grads, *[(each.spec, ins.index(each)) for each in ins]
+        signature = context, tree, grads, *[(each.spec, ins.index(each)) for each in ins]
         signature += call.sources(ins)
         signature += tuple(each.empty for each in lent if type(each) is Loan)
         key, is_traced = (variant.kind, signature), False
         form = self.traces.forms.get(key) or self._specialized.get((key, *[each for each in ins if each.is_constant]))
         if form is None:
-            form, tracing = self._find_form_unnoticed(call, tree, tensors, ins, is_new)
-            callee.failures[situation] = callee.failures.get(situation, 0) + 1 if form is None else 0
+            form, tracing = self._find_form_keeping_rng(call, tree, tensors, ins, is_new)
+            callee.failures[context] = callee.failures.get(context, 0) + 1 if form is None else 0
             if form is None:
                 for loan in earlier:
                     loan.recall()
                 return self._open(callee, args, kwargs) if tracing is None else tracing.inline_result((args, kwargs))
-            form, is_traced = self._remember(call, situation, signature, form, ins), tracing is not None and is_new
+            form, is_traced = self._remember(call, context, signature, form, ins), tracing is not None and is_new
         with internals.without_overrides():
             for loan, first in earlier.items() if variant.fills_loans else ():
                 loan.add(callee, partial(self._fill, call, form, ins), is_traced, first)
@@ -122,24 +122,24 @@ class Units:
             loan.recall()
         return item if loan.is_recalled or loan.is_filling else loan
 
-    def _variant(self, callee: Callee, situation: Hashable, objects: list[Any]) -> tuple[Variant | None, bool]:
+    def _variant(self, callee: Callee, context: Hashable, objects: list[Any]) -> tuple[Variant | None, bool]:
         """The record of the callee's state whose guard still holds, or else a new one, and whether it is new.
 
         None if the call is to be opened.
         """
-        may_open = callee.module is not None and not callee.is_sealed
-        if may_open and (callee.failures.get(situation, 0) >= _MOST_FAILURES or (callee.is_open and objects)):
+        may_open = callee.module is not None and not callee.is_opaque
+        if may_open and (callee.failures.get(context, 0) >= _MOST_FAILURES or (callee.is_open and objects)):
             return None, False
         references = [each for each in objects if type(each) is not Loan]
-        variant = next((each for each in callee.variants.get(situation, ()) if each.matches(references)), None)
+        variant = next((each for each in callee.variants.get(context, ()) if each.matches(references)), None)
         is_new = variant is None
         variant = variant or self._new_variant(callee, references)
         if variant is None or callee.module is None:
             return variant, is_new
-        is_spread = bool(variant.tensors) and not self._recorder.weights.hosts(tuple(variant.tensors))
+        is_spread = bool(variant.tensors) and not self._recorder.weights.common_holders(tuple(variant.tensors))
         if not is_spread and not self._reads_written(variant):
             return variant, is_new
-        if callee.is_sealed:
+        if callee.is_opaque:
             cause = (
                 "its weights are on several ranks" if is_spread else "the step has written to a tensor that it reads"
             )
@@ -151,21 +151,21 @@ class Units:
         inside = [] if module is None else list(module.modules())
         own = [] if module is None else [*module.parameters(), *module.buffers(), *named_scales(module).values()]
         tensors = {names[id(each)]: each for each in own if id(each) in names}
-        if module is not None and not callee.is_sealed:
+        if module is not None and not callee.is_opaque:
             is_special = any(names.get(id(each)) in self.traces.special for each in module.parameters(recurse=False))
             stays_open = any(self.traces.has_hooks(each) or each in self.traces.recomputed for each in inside[1:])
             if not tensors or (stays_open and not is_special):
                 return None
         roots = references if module is not None else [*references, getattr(callee.function, "__self__", None)]
         variant = Variant(
-            Guard(inside, roots, callee.is_sealed),
+            Guard(inside, roots, callee.is_opaque),
             references,
             tensors,
             [each.requires_grad for each in tensors.values()],
         )
-        described = [each for each in inside if self.traces.is_described(each)]
-        unknown = tensors.keys() - {names.get(id(weight)) for each in described for weight in each.parameters()}
-        variant.is_traceable = (module in described or not callee.is_sealed) and self.traces.special.isdisjoint(unknown)
+        symbolic = [each for each in inside if self.traces.has_symbolic_forward(each)]
+        unknown = tensors.keys() - {names.get(id(weight)) for each in symbolic for weight in each.parameters()}
+        variant.is_traceable = (module in symbolic or not callee.is_opaque) and self.traces.special.isdisjoint(unknown)
         return variant
 
     def _reads_written(self, variant: Variant) -> bool:
@@ -178,7 +178,7 @@ class Units:
             not each.requires_grad and recorder.is_deferred(each) for each in others
         )
 
-    def _find_form_unnoticed(self, *arguments: Any) -> tuple[Form | None, Tracing | None]:
+    def _find_form_keeping_rng(self, *arguments: Any) -> tuple[Form | None, Tracing | None]:
         """Find a call's form, and restore the random state, so that tracing never changes the step's later draws."""
         with internals.without_modes():
             state = torch.get_rng_state()
@@ -195,7 +195,7 @@ class Units:
 
         Without a form the call is to be opened. If there is a tracing, that has opened it already.
         """
-        variant, reason = call.version, Untraceable()
+        variant, reason = call.variant, Untraceable()
         loans = [each for each in call.objects if type(each) is Loan]
         if variant.is_traceable:
             for loan in loans if is_new else ():
@@ -240,20 +240,18 @@ class Units:
         loans = [self._lend(copy, call.callee) for copy in copies]
         try:
             other = self._trace(
-                DeferredCall(call.callee, call.version, call.modes, call.grads, loans), form.tree, tensors
+                DeferredCall(call.callee, call.variant, call.modes, call.grads, loans), form.tree, tensors
             )[0]
         except (Untraceable, LookupError, AttributeError):
             other = None
         return other is not None and other.kind == form.kind
 
-    def _remember(
-        self, call: DeferredCall, situation: Hashable, signature: tuple, form: Form, ins: list[Value]
-    ) -> Form:
-        variant, forms = call.version, self.traces.forms
+    def _remember(self, call: DeferredCall, context: Hashable, signature: tuple, form: Form, ins: list[Value]) -> Form:
+        variant, forms = call.variant, self.traces.forms
         if not variant.kind:
             # Only a trace shows that two units compute the same.
             variant.kind = form.kind if form.trace or form.is_specialized else f"{form.kind} {call.label}"
-            known = call.callee.variants.setdefault(situation, [])
+            known = call.callee.variants.setdefault(context, [])
             known[:] = [variant, *known][:_MOST_VARIANTS]
         if len(forms) >= _MOST_FORMS:
             forms.clear()
@@ -265,7 +263,7 @@ class Units:
         )
 
     def _add(self, call: DeferredCall, form: Form, tensors: list[Tensor], ins: list[Value]) -> Any:
-        recorder, variant = self._recorder, call.version
+        recorder, variant = self._recorder, call.variant
         node = recorder.add(form, ins, call.modes.grad, call)
         if form.is_random:
             node.seed = draw_seed()
@@ -278,7 +276,7 @@ class Units:
         for slot, value in zip(form.written, node.outs[count:]):
             self.write(tensors[slot], value)
         made = iter([recorder.tensor(Cell(each), each.grad) for each in node.outs[:count]])
-        return build(form.result, (next(made) if echo is None else tensors[echo] for echo in form.echoes))
+        return build(form.result, (next(made) if source is None else tensors[source] for source in form.passthroughs))
 
     def write(self, tensor: Tensor, value: Value, is_differentiable: bool = True) -> None:
         node = tensor.cell.root.value.node if type(tensor) is Deferred else None

@@ -98,7 +98,7 @@ class _PlanningPipeline(Pipeline):
     @override
     def forget_model(self) -> None:
         super().forget_model()
-        self.traces.sealed.clear()  # nothing is divided here
+        self.traces.opaque.clear()  # nothing is divided here
         self.traces.splits_means |= self._target.search is not None
 
     @property

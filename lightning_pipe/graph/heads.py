@@ -22,24 +22,24 @@ class Positions(NamedTuple):
     size: int
 
 
-class Member(NamedTuple):
+class HeadNode(NamedTuple):
     """A node of a head, with where its tensors have the sequence positions, and the range of those that it covers."""
 
     node: Node
     batch_dims: BatchDims | None
-    window: Positions
+    covered: Positions
 
 
 class Head(NamedTuple):
     """The nodes of a head in their order, and the small values that it gives to the rest of the graph."""
 
-    members: list[Member]
+    nodes: list[HeadNode]
     places: dict[Value, tuple[Place, Positions]]  # of the members' results
     outs: list[Value]
 
     @property
     def positions(self) -> int:
-        return self.members[0].window.size
+        return self.nodes[0].covered.size
 
 
 def elements(value: Value) -> int:
@@ -74,13 +74,13 @@ def find_head(nodes: Sequence[Node], first: Node, cuts: Mapping[Node, Cut], want
     if any(node.call for node in touching):
         return None
     for place, positions in _candidates(touching, first, cuts.get(first)):
-        members, places = _follow(nodes, products, place, positions, cuts)
-        inside = {each.node for each in members}
+        head_nodes, places = _follow(nodes, products, place, positions, cuts)
+        inside = {each.node for each in head_nodes}
         if inside.issuperset(touching):
             read = {*wanted, *(each for node in nodes if node not in inside for each in node.ins)}
             outs = [each for each in places if each in read]
             if all(places[each][0] and _WIDENING * elements(each) <= elements(first.outs[0]) for each in outs):
-                return Head(members, places, outs)
+                return Head(head_nodes, places, outs)
     return None
 
 
@@ -100,23 +100,23 @@ def _candidates(nodes: Sequence[Node], product: Node, cut: Cut | None) -> Iterat
 
 def _follow(
     nodes: Sequence[Node], products: set[Node], start: BatchDim, positions: int, cuts: Mapping[Node, Cut]
-) -> tuple[list[Member], dict[Value, tuple[Place, Positions]]]:
-    members, places, later = list[Member](), dict[Value, tuple[Place, Positions]](), set[Value]()
+) -> tuple[list[HeadNode], dict[Value, tuple[Place, Positions]]]:
+    head_nodes, places, later = list[HeadNode](), dict[Value, tuple[Place, Positions]](), set[Value]()
     for node in nodes:
         sources = {slot: places[each] for slot, each in enumerate(node.ins) if each in places}
         if not (sources or node in products) and later.isdisjoint(node.ins):
             continue
         given = sources or {len(node.ins): (start, Positions(0, positions))}
-        is_free = later.isdisjoint(node.ins) and _shares_microbatches(node, places, members, cuts)
+        is_free = later.isdisjoint(node.ins) and _shares_microbatches(node, places, head_nodes, cuts)
         is_next_layer = node not in products and _applies_a_matrix(node)
-        member = _member(node, given) if is_free and not is_next_layer else None
-        if member is None:
+        head_node = _as_head_node(node, given) if is_free and not is_next_layer else None
+        if head_node is None:
             later.update(node.outs)
             continue
-        members.append(member)
-        results = [given[0][0]] if member.batch_dims is None else member.batch_dims[len(node.ins) :]
-        places |= {each: (place, member.window) for each, place in zip(node.outs, results)}
-    return members, places
+        head_nodes.append(head_node)
+        results = [given[0][0]] if head_node.batch_dims is None else head_node.batch_dims[len(node.ins) :]
+        places |= {each: (place, head_node.covered) for each, place in zip(node.outs, results)}
+    return head_nodes, places
 
 
 def _applies_a_matrix(node: Node) -> bool:
@@ -124,40 +124,40 @@ def _applies_a_matrix(node: Node) -> bool:
 
 
 def _shares_microbatches(
-    node: Node, inside: Mapping[Value, object], members: Sequence[Member], cuts: Mapping[Node, Cut]
+    node: Node, inside: Mapping[Value, object], head_nodes: Sequence[HeadNode], cuts: Mapping[Node, Cut]
 ) -> bool:
     """Whether no barrier lies between the node and the members so far."""
-    cut, first = cuts.get(node), cuts.get(members[0].node if members else node)
+    cut, first = cuts.get(node), cuts.get(head_nodes[0].node if head_nodes else node)
     if cut is None or first is None:
         return cut is first
     pairs = [(each, place) for each, place in zip(node.ins, cut.batch_dims) if each in inside]
     return cut.rows == first.rows and all(cuts[each.node].place_of(each) == place for each, place in pairs)  # type: ignore[index]
 
 
-def _member(node: Node, given: Mapping[int, tuple[Place, Positions]]) -> Member | None:
+def _as_head_node(node: Node, given: Mapping[int, tuple[Place, Positions]]) -> HeadNode | None:
     """The node as a part of a head, or None if it cannot run on slices of the positions.
 
     `given` says where the positions are in some of its inputs or results, by their indices.
     """
-    slot, (place, window) = next(iter(given.items()))
+    slot, (place, covered) = next(iter(given.items()))
     if node.call or node.form.is_random or any(each.hooks for each in node.outs) or not isinstance(place, BatchDim):
         return None
-    if (narrowed := _narrowed(node, place, window)) is not None:
-        return Member(node, None, narrowed)
-    batch_dims = batch_dims_of(node.form, slot, place, window.size)
-    if batch_dims is None or any((batch_dims[index], window) != each for index, each in given.items()):
+    if (narrowed := _narrowed(node, place, covered)) is not None:
+        return HeadNode(node, None, narrowed)
+    batch_dims = batch_dims_of(node.form, slot, place, covered.size)
+    if batch_dims is None or any((batch_dims[index], covered) != each for index, each in given.items()):
         return None
     # A gradient would be shared among equal extremes in each slice, and not among all.
     is_extreme = batch_dims[-1] in (Partial.MAX, Partial.MIN)
-    return None if is_extreme and node.outs[0].grad else Member(node, batch_dims, window)
+    return None if is_extreme and node.outs[0].grad else HeadNode(node, batch_dims, covered)
 
 
-def _narrowed(node: Node, place: BatchDim, window: Positions) -> Positions | None:
+def _narrowed(node: Node, place: BatchDim, covered: Positions) -> Positions | None:
     """The range of sequence positions that is left after a `slice` node along them. None for any other node."""
     if node.form.name != "slice":
         return None
     named, shape = arguments(node.form), node.ins[0].spec.shape
-    if named["dim"] % len(shape) != place.dim or shape[place.dim] != window.size or named["step"] != 1:
+    if named["dim"] % len(shape) != place.dim or shape[place.dim] != covered.size or named["step"] != 1:
         return None
-    kept = range(window.size)[named["start"] : named["end"]]
-    return Positions(window.start + kept.start, len(kept)) if len(kept) > 1 else None
+    kept = range(covered.size)[named["start"] : named["end"]]
+    return Positions(covered.start + kept.start, len(kept)) if len(kept) > 1 else None

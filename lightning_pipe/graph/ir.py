@@ -70,7 +70,7 @@ class Call(Protocol):
     label: str
     weights: tuple[str, ...]
     module: torch.nn.Module | None
-    version: Any  # differs between calls that may compute something else from the same inputs
+    variant: Any  # differs between calls that may compute something else from the same inputs
 
     def bind(self, form: "Form") -> Callable[[list[Tensor]], list[Tensor]]:
         """The call as a function of its tensors, valid until the script runs again."""
@@ -110,7 +110,7 @@ class Form:
     kind: str = ""  # the same for calls that are believed to run the same code
     trace: Trace | None = None
     grads: tuple[bool, ...] = ()  # which results require a gradient
-    echoes: tuple[int | None, ...] = ()  # for each tensor that is returned, the input that it is, if any
+    passthroughs: tuple[int | None, ...] = ()  # for each tensor that is returned, the input that it is, if any
     obstacle: str | None = None  # why it must run on all rows at once
     is_shaped_by_data: bool = False  # a microbatch may give other shapes than were predicted
     is_specialized: bool = False  # its shapes were found from this batch's constants

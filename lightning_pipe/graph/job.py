@@ -37,7 +37,7 @@ class Job:
     @cached_property
     def key(self) -> Hashable:
         """Equal for jobs that one program can evaluate, in this process."""
-        forms = tuple((node.form, node.call.version) if node.call else node.form for node in self.nodes)
+        forms = tuple((node.form, node.call.variant) if node.call else node.form for node in self.nodes)
         leaves = tuple((each.spec, each.grad, each.weight, each.holders) for each in self.leaves)
         return forms, self.wiring, leaves, self.hooked
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from lightning_pipe.compat import internals
 from lightning_pipe.graph.batching import Cut
 from lightning_pipe.graph.evaluate import Span, kernel_of, microbatch_gradient, rows_of, spans, spec_in
-from lightning_pipe.graph.heads import Head, Member, makes_logits
+from lightning_pipe.graph.heads import Head, HeadNode, makes_logits
 from lightning_pipe.graph.ir import Form, Node, Spec, Value
 from lightning_pipe.graph.rules import BatchDim, Partial, Place, arguments
 
@@ -24,7 +24,7 @@ Slopes = Sequence[Tensor | None]
 class _Step(NamedTuple):
     """A node of a head, prepared to run on microbatches of one size."""
 
-    member: Member
+    head_node: HeadNode
     form: Form
     slots: list[int | None]  # for each input, its number among the call's, unless a member makes it
     places: list[Place]  # of the positions, in its inputs and results
@@ -57,30 +57,30 @@ class SlicedHead:
     ins: Sequence[tuple[Value, Place]]  # with the place of the rows
     weights: tuple[str, ...] = ()  # they are among its inputs
     module: torch.nn.Module | None = None
-    version: Any = None
+    variant: Any = None
     _steps: dict[int, list[_Step]] = field(default_factory=dict)
 
     def bind(self, form: Form) -> Callable[[list[Tensor]], list[Tensor]]:
-        raise TypeError("A sliced head is bound to the size of a microbatch, by `Sweep`.")
+        raise TypeError("A sliced head is bound to the size of a microbatch, by `SliceRunner`.")
 
     def steps(self, size: int) -> list[_Step]:
         """The head's nodes, prepared to run on a microbatch of `size` rows."""
         if size not in self._steps:
-            members = self.head.members
-            last_use = {value: each for each in members for value in (*each.node.ins, *each.node.outs)}
-            spent = [[value for value in self.head.places if last_use[value] is each] for each in members]
-            self._steps[size] = [self._step(each, size, values) for each, values in zip(members, spent)]
+            head_nodes = self.head.nodes
+            last_use = {value: each for each in head_nodes for value in (*each.node.ins, *each.node.outs)}
+            spent = [[value for value in self.head.places if last_use[value] is each] for each in head_nodes]
+            self._steps[size] = [self._step(each, size, values) for each, values in zip(head_nodes, spent)]
         return self._steps[size]
 
-    def _step(self, member: Member, size: int, spent: list[Value]) -> _Step:
-        node, count = member.node, len(member.node.ins)
+    def _step(self, head_node: HeadNode, size: int, spent: list[Value]) -> _Step:
+        node, count = head_node.node, len(head_node.node.ins)
         batch_dims, rows = self.cuts.get(node) or ((None,) * (count + len(node.outs)), 1)
         specs = [spec_in(spec, place, size, rows) for spec, place in zip(node.form.ins + node.form.outs, batch_dims)]
         form = replace(node.form, ins=tuple(specs[:count]), outs=tuple(specs[count:]), cache={})
         slots = [None if each[0] in self.head.places else self.ins.index(each) for each in zip(node.ins, batch_dims)]
-        positions = member.batch_dims or (self.head.places[node.outs[0]][0],) * 2
+        positions = head_node.batch_dims or (self.head.places[node.outs[0]][0],) * 2
         places = [_in_microbatch(*each, size, rows) for each in zip(positions, batch_dims)]
-        return _Step(member, form, slots, places, any(each in self.learning for each in node.outs), spent)
+        return _Step(head_node, form, slots, places, any(each in self.learning for each in node.outs), spent)
 
     def slices(self, size: int) -> list[range]:
         """The ranges of positions to compute at a time: as few as keep each tensor within `most_bytes`."""
@@ -98,13 +98,13 @@ def _in_microbatch(positions: Place, rows_place: Place, size: int, rows: int) ->
     return positions
 
 
-class Sweep:
+class SliceRunner:
     """Runs a head slice by slice on one microbatch of `size` rows. `numbers` gives a node's float arguments."""
 
     def __init__(self, call: SlicedHead, size: int, numbers: Callable[[Node], tuple]) -> None:
         self._steps, self._numbers, self.slices = call.steps(size), numbers, call.slices(size)
         self._places, self._outs = call.head.places, {value: index for index, value in enumerate(call.head.outs)}
-        specs = {value: spec for step in self._steps for value, spec in zip(step.member.node.outs, step.form.outs)}
+        specs = {value: spec for step in self._steps for value, spec in zip(step.head_node.node.outs, step.form.outs)}
         self._specs = [specs[each] for each in call.head.outs]
         self._learning_ins = [value in call.learning for value, _ in call.ins]
         self.learning_outs = [value in call.learning for value in call.head.outs]
@@ -113,7 +113,7 @@ class Sweep:
     def _weights_of_products(self) -> Iterator[int]:
         """The inputs whose gradient one product can add to a sum by itself, which saves two passes over it."""
         uses = Counter(slot for step in self._steps for slot in step.slots)
-        for step in (each for each in self._steps if makes_logits(each.member.node) and each.learns):
+        for step in (each for each in self._steps if makes_logits(each.head_node.node) and each.learns):
             states, weight = step.slots[-2:]
             is_plain = step.places[-2] is None and arguments(step.form).get("alpha", 1) == 1
             is_exact = len(self.slices) == 1 or _wide(step.form.ins[-1].dtype) == step.form.ins[-1].dtype
@@ -135,9 +135,9 @@ class Sweep:
     def evaluate(self, tensors: Sequence[Tensor], positions: range, sums: Mapping[int, Tensor]) -> Iterator[Result]:
         """Run the head forward on one slice of positions. Its backward adds some inputs' gradients to `sums`."""
         known, has_grad = dict[Value, Tensor](), torch.is_grad_enabled()
-        for (node, batch_dims, window), form, slots, places, learns, spent in self._steps:
-            first = max(positions.start, window.start)
-            span = Span(first - window.start, min(positions.stop, window.start + window.size) - first, window.size)
+        for (node, batch_dims, covered), form, slots, places, learns, spent in self._steps:
+            first = max(positions.start, covered.start)
+            span = Span(first - covered.start, min(positions.stop, covered.start + covered.size) - first, covered.size)
             if span.size > 0:
                 with torch.set_grad_enabled(has_grad and learns and node.grad):
                     ins = [
@@ -249,16 +249,16 @@ def _gradients(results: Sequence[Result], leaves: Sequence[Tensor], slopes: Slop
 class _Sliced(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, sweep: Sweep, slopes: Slopes | None, earlier: dict[int, Tensor], *tensors: Tensor
+        ctx: Any, runner: SliceRunner, slopes: Slopes | None, earlier: dict[int, Tensor], *tensors: Tensor
     ) -> tuple[Tensor, ...]:
-        results, gradients = sweep.run(tensors, slopes, earlier)
-        ctx.sweep, ctx.gradients = sweep, None if slopes is None else gradients
+        results, gradients = runner.run(tensors, slopes, earlier)
+        ctx.runner, ctx.gradients = runner, None if slopes is None else gradients
         ctx.save_for_backward(*(tensors if slopes is None else ()))
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*(each for each, learns in zip(results, sweep.learning_outs) if not learns))
+        ctx.mark_non_differentiable(*(each for each, learns in zip(results, runner.learning_outs) if not learns))
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *slopes: Tensor | None) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return None, None, None, *(gradients or ctx.sweep.run(ctx.saved_tensors, slopes)[1])
+        return None, None, None, *(gradients or ctx.runner.run(ctx.saved_tensors, slopes)[1])

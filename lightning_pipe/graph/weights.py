@@ -33,7 +33,7 @@ class Weights:
     tensors: dict[str, Tensor]
     holders: dict[str, frozenset[int]]
     names: dict[int, str] = field(init=False)
-    _hosts: dict[Iterable[str], frozenset[int]] = field(init=False, default_factory=dict)
+    _common_holders: dict[Iterable[str], frozenset[int]] = field(init=False, default_factory=dict)
 
     def __post_init__(self) -> None:
         self.rebind(self.tensors)
@@ -43,10 +43,10 @@ class Weights:
         self.tensors = tensors
         self.names = {id(tensor): name for name, tensor in tensors.items()}
 
-    def hosts(self, names: Iterable[str]) -> frozenset[int]:
+    def common_holders(self, names: Iterable[str]) -> frozenset[int]:
         """The ranks that hold all of these. `names` must be hashable."""
-        if (found := self._hosts.get(names)) is None:
-            found = self._hosts[names] = frozenset.intersection(*(self.holders[name] for name in names))
+        if (found := self._common_holders.get(names)) is None:
+            found = self._common_holders[names] = frozenset.intersection(*(self.holders[name] for name in names))
         return found
 
     def is_parameter(self, name: str) -> bool:

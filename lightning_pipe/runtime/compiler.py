@@ -58,7 +58,7 @@ def _ground_spread_values(graph: Graph, weights: Weights) -> None:
     for node in graph.nodes:
         names = node.outs[0].weights
         is_bound = any(each.weights is None for each in node.ins) or any(each.hooks for each in node.outs)
-        if is_bound or (names and not weights.hosts(names)):
+        if is_bound or (names and not weights.common_holders(names)):
             for each in node.outs:
                 each.weights = None
 
@@ -183,7 +183,7 @@ class _Compiler:
     def _hosts_of_call(self, node: Node) -> frozenset[int]:
         if node.call is None or not node.call.weights:
             return self._everywhere
-        if not (hosts := self._weights.hosts(node.call.weights)):
+        if not (hosts := self._weights.common_holders(node.call.weights)):
             raise PipeError(f"{node} must run whole on one rank, but its weights are on several. Change split_points.")
         return hosts
 
@@ -204,7 +204,7 @@ class _Compiler:
     def _holders(self, value: Value) -> frozenset[int]:
         """The ranks that have the value, or can compute it from what they have."""
         if value.weights is not None:
-            return self._weights.hosts(value.weights) if value.weights else self._everywhere
+            return self._weights.common_holders(value.weights) if value.weights else self._everywhere
         if value in self.resident:
             return frozenset({self.resident[value]})
         assert value.node is not None

@@ -4,10 +4,9 @@ from collections.abc import Collection, Sequence
 from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from lightning_pipe.capture.capture import compute, is_at_hand
+from lightning_pipe.capture.capture import compute, is_computable
 from lightning_pipe.capture.recorder import Recorder
 from lightning_pipe.graph.ir import Node, Value
 from lightning_pipe.graph.linear import LinearTail
@@ -34,12 +33,12 @@ class Guess(NamedTuple):
             self.may_rescale and any(self.root in each.ins for each in scalings_of(roots[0]))
         )
 
-    def factor(self, loss: Value, gradient: Tensor, guessed_gradient: Tensor, device: torch.device) -> Tensor:
+    def factor(self, loss: Value, gradient: Tensor, guessed_gradient: Tensor) -> Tensor:
         """The factor that turns these gradients into the real loss's, given the gradient that each loss starts with."""
         base = self.root
         nodes = [each for each in scalings_of(loss) if base.node is not None and each.order > base.node.order][::-1]
         known = [each for node in nodes for each in node.ins if not each.grad]
-        slopes = LinearTail([base], nodes).slopes({loss: gradient}, dict(zip(known, compute(known, device))))
+        slopes = LinearTail([base], nodes).slopes({loss: gradient}, dict(zip(known, compute(known))))
         factor = slopes[base].reshape(()).float() / guessed_gradient.reshape(()).float()
         return factor.nan_to_num(0, 0, 0)  # a mean over no labels divides by 0, and has no gradient
 
@@ -110,7 +109,7 @@ def scalings_of(loss: Value) -> list[Node]:
         is_scalar = len(learning) == 1 and all(size == 1 for size in learning[0].spec.shape)
         if not is_scalar or (node.form.name == "div" and node.ins[0] is not learning[0]):
             break
-        if not all(each.is_constant or is_at_hand(each) for each in node.ins if not each.grad):
+        if not all(each.is_constant or is_computable(each) for each in node.ins if not each.grad):
             break
         nodes.append(node)
         loss = learning[0]

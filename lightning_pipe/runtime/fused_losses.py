@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from lightning_pipe.capture.capture import compute, is_at_hand
+from lightning_pipe.capture.capture import compute, is_computable
 from lightning_pipe.compat import internals
 from lightning_pipe.graph.evaluate import counted_labels
 from lightning_pipe.graph.ir import CountedMean, Node
@@ -38,7 +38,7 @@ class FusedLosses:
             return None
         if not isinstance(found := self._reductions.get(node), CountedMean):
             return found
-        if not is_at_hand(labels := node.ins[found.slot]):
+        if not is_computable(labels := node.ins[found.slot]):
             return None
         with self._capture.suspended():
-            return counted_labels(compute([labels], self._pipeline.topology.device)[0], found).sum()
+            return counted_labels(compute([labels])[0], found).sum()

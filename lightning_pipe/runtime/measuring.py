@@ -14,7 +14,7 @@ from lightning_pipe.capture.calls import DeferredCall
 from lightning_pipe.graph.evaluate import spans, spec_in
 from lightning_pipe.graph.ir import Node, Spec
 from lightning_pipe.graph.rules import BatchDims
-from lightning_pipe.graph.slices import SlicedHead, Sweep
+from lightning_pipe.graph.slices import SlicedHead, SliceRunner
 from lightning_pipe.plan.costs import Machine, Meter, size_in_bytes
 from lightning_pipe.plan.pieces import Measured
 from lightning_pipe.plan.simulation import OnMeta, Simulation, calls_in, operate
@@ -93,12 +93,12 @@ class Measuring:
         node = part.node
         assert node.call is not None
         if isinstance(node.call, SlicedHead):
-            return self._of_slices(part, Sweep(node.call, part.size, lambda member: member.numbers))
+            return self._of_slices(part, SliceRunner(node.call, part.size, lambda member: member.numbers))
         usage = self._simulated(part) or self._trials.on_owner(node.call, node.ins, partial(self._really, part))
         labels = {node.label, *(each.label for each in calls_in(node.form))}
         return usage if labels.isdisjoint(self._trials.tried) else usage._replace(trial=self._trial(part, usage))
 
-    def _of_slices(self, part: _Microbatch, sweep: Sweep) -> Usage:
+    def _of_slices(self, part: _Microbatch, runner: SliceRunner) -> Usage:
         """The time and memory of a sliced head, estimated from its first slice.
 
         One whose results are terms of the loss goes backward within its forward pass.
@@ -106,16 +106,16 @@ class Measuring:
 
         def function(tensors: list[Tensor]) -> Sequence[Tensor]:
             with OnMeta():
-                return [each.tensor for each in sweep.evaluate(tensors, sweep.slices[0], {})]
+                return [each.tensor for each in runner.evaluate(tensors, runner.slices[0], {})]
 
-        one, count = self._usage(part, part.on_meta(), set(), lambda _: function), len(sweep.slices)
+        one, count = self._usage(part, part.on_meta(), set(), lambda _: function), len(runner.slices)
         learning = [spec for spec, grad in zip(part.specs, part.grads) if grad and part.learns]
         passing = sum(spec.nbytes for spec in learning)
         sums = sum(spec.nbytes * max(4 // spec.dtype.itemsize, 1) for spec in learning) if count > 1 else passing
-        in_place = sum(part.specs[slot].nbytes for slot in sweep.weights)
+        in_place = sum(part.specs[slot].nbytes for slot in runner.weights)
         working = max(one.forward, one.inner + one.backward + (passing - in_place) * (count > 1)) + sums
         usage = one._replace(inner=0, deferred=0, fixed_time=count * one.fixed_time, is_share=True, forward=working)
-        if all(not each.spec.shape for each, learns in zip(part.node.outs, sweep.learning_outs) if learns):
+        if all(not each.spec.shape for each, learns in zip(part.node.outs, runner.learning_outs) if learns):
             cost = StageCost(count * one.cost.time, 3 * passing / self._machine.memory_bytes, 0, sums)
             return usage._replace(cost=cost, retained=sums, backward=0, saved=())
         cost = StageCost(count * one.cost.forward, count * one.cost.time, 0, 0)
@@ -181,7 +181,7 @@ class Measuring:
 
 
 def _weights(node: Node) -> list[Tensor]:
-    return list(node.call.version.tensors.values()) if isinstance(node.call, DeferredCall) else []
+    return list(node.call.variant.tensors.values()) if isinstance(node.call, DeferredCall) else []
 
 
 def _trainable_bytes(weights: Sequence[Tensor]) -> int:

@@ -103,7 +103,10 @@ class Pipeline:
         self._retracing = retracing = Retracing(self.traces, self._trials, self.probe)
         self.judge = Judge(self._trials, retracing)
         self._lowering = Lowering(
-            retracing, self.judge, lambda names: self.placement.weights.hosts(names), lambda: self.tuning.slicing
+            retracing,
+            self.judge,
+            lambda names: self.placement.weights.common_holders(names),
+            lambda: self.tuning.slicing,
         )
         self.programs.clear()
         self._hooks_agreed: int | None = None

@@ -39,7 +39,7 @@ class Outline(NamedTuple):
     result: Tree
     outs: list[tuple[tuple[int, ...], Any, torch.dtype, str]]
     grads: tuple[bool, ...]
-    echoes: tuple[int | None, ...]
+    passthroughs: tuple[int | None, ...]
     written: tuple[int, ...]
     operations: tuple[str, ...]
     has_effects: bool
@@ -73,7 +73,7 @@ class Probe:
 
     def key(self, call: DeferredCall, tree: Tree, ins: Sequence[Value]) -> Hashable:
         specs = [(each.spec.shape, each.spec.dtype) for each in ins]
-        return call.label, call.version.kind, portable(tree), call.modes, call.grads, *specs, *call.sources(ins)
+        return call.label, call.variant.kind, portable(tree), call.modes, call.grads, *specs, *call.sources(ins)
 
     def knows(self, key: Hashable) -> bool:
         return key in self._outlines
@@ -95,7 +95,7 @@ class Probe:
                 own = own._replace(operations=first.operations)
             self._outlines[key] = own
         outline = self._outlines[key]
-        may_open = call.module is not None and not call.callee.is_sealed
+        may_open = call.module is not None and not call.callee.is_opaque
         if problem := outline if isinstance(outline, str) else outline.problem:
             if may_open:
                 return None
@@ -111,12 +111,12 @@ class Probe:
     def _form(self, call: DeferredCall, tree: Tree, ins: Sequence[Value], outline: Outline) -> Form:
         devices = {"cpu": torch.device("cpu"), self._trials.topology.device.type: self._trials.topology.device}
         outs = tuple(Spec(shape, strides, dtype, devices[device]) for shape, strides, dtype, device in outline.outs)
-        sizes = [tuple(each.shape) for each in call.version.tensors.values()]
+        sizes = [tuple(each.shape) for each in call.variant.tensors.values()]
         owner = call.label if call.module is None else type(call.module).__qualname__
         kind = f"{digest((owner, *sizes, *outline.operations)):x}"
         return Form(
             None, "call", tree, tuple(each.spec for each in ins), outs, outline.result, outline.written, True, kind,
-            None, outline.grads, outline.echoes, distributed=outline.distributed,
+            None, outline.grads, outline.passthroughs, distributed=outline.distributed,
         )  # fmt: skip
 
     def _outline(self, call: DeferredCall, tree: Tree, ins: Sequence[Value], reason: Untraceable) -> Outline | str:
@@ -152,15 +152,15 @@ class Probe:
             args, kwargs = call.arguments(tree, given)
             inside = [] if call.module is None else list(call.module.modules())
             guard = Guard(inside, [])
-            hooks = [hook for each in inside if call.callee.is_sealed for hook in internals.forward_hooks(each)]
-            outlets = [*hooks, *call.version.references] if not call.version.is_traceable else []
+            hooks = [hook for each in inside if call.callee.is_opaque for hook in internals.forward_hooks(each)]
+            outlets = [*hooks, *call.variant.references] if not call.variant.is_traceable else []
             of_outlets = Guard([], outlets)
-            versions = [internals.version(each) for each in call.version.tensors.values()]
+            versions = [internals.version(each) for each in call.variant.tensors.values()]
             try:
-                with _Operations() as operations, (guard if call.version.is_traceable else of_outlets).watching():
+                with _Operations() as operations, (guard if call.variant.is_traceable else of_outlets).watching():
                     result = call.callee.function(*args, **kwargs)
                 is_pure, leaks = guard.is_complete and guard.holds(), bool(outlets) and of_outlets.has_new_tensors()
-                if not is_pure and not call.version.is_traceable:  # a quantized layer sets itself up at its first call
+                if not is_pure and not call.variant.is_traceable:  # a quantized layer sets itself up at its first call
                     again = Guard(inside, [])
                     more, named = call.arguments(tree, [each.clone() for each in leaves])
                     call.callee.function(*more, **named)
@@ -169,11 +169,12 @@ class Probe:
                 guard.undo()
                 if outlets:
                     of_outlets.undo()
-        is_pure &= versions == [internals.version(each) for each in call.version.tensors.values()]
+        is_pure &= versions == [internals.version(each) for each in call.variant.tensors.values()]
         shape = flatten(result, returned := list[Tensor](), objects := list[Any]())
-        echoes = tuple(next((slot for slot, each in enumerate(given) if each is out), None) for out in returned)
+        passthroughs = tuple(next((slot for slot, each in enumerate(given) if each is out), None) for out in returned)
         written = tuple(slot for slot, (now, before) in enumerate(zip(given, leaves)) if _differs(now, before))
-        outs = [each for each, echo in zip(returned, echoes) if echo is None] + [given[slot] for slot in written]
+        outs = [each for each, source in zip(returned, passthroughs) if source is None]
+        outs += [given[slot] for slot in written]
         specs = [(spec.shape, spec.strides, spec.dtype, spec.device.type) for spec in map(Spec.of, outs)]
         grads, names = tuple(each.requires_grad for each in outs), tuple(sorted(operations.names))
         problem = "its result has objects other than tensors. Return tensors" if objects else None
@@ -185,7 +186,7 @@ class Probe:
         if any(weights[each] not in call.weights for each in operations.operands & weights.keys()):
             problem = _READS_OTHERS
         distributed = tuple(index for index, each in enumerate(outs) if isinstance(each, DTensor))
-        return Outline(shape, specs, grads, echoes, written, names, not is_pure, problem, distributed)
+        return Outline(shape, specs, grads, passthroughs, written, names, not is_pure, problem, distributed)
 
     def _input(self, value: Value, rows: int, size: int, seed: int) -> Tensor:
         spec, is_cut = value.spec, value.spec.shape[:1] == (rows,) and not value.weights and size < rows
@@ -205,7 +206,7 @@ def _differs(now: Tensor, before: Tensor) -> bool:
 
 def _extrapolated(few: Outline, more: Outline, rows: int) -> Outline | None:
     """A call's result shapes for `rows`, from two small runs. None unless each size is fixed or proportional."""
-    if (few.result, few.echoes, few.written) != (more.result, more.echoes, more.written):
+    if (few.result, few.passthroughs, few.written) != (more.result, more.passthroughs, more.written):
         return None
     outs = []
     for (small, *_), (large, strides, dtype, device) in zip(few.outs, more.outs):

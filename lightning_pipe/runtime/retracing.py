@@ -36,7 +36,7 @@ class Retracing:
             tensors = capture.units.tensors_for(ins, call.grads)
             args, kwargs = call.arguments(form.tree, tensors)
             returned = tensors_in(call.callee.function(*args, **kwargs))
-            results = [each for each, echo in zip(returned, form.echoes) if echo is None]
+            results = [each for each, source in zip(returned, form.passthroughs) if source is None]
             outs = [capture.recorder.value(each) for each in (*results, *[tensors[slot] for slot in form.written])]
             nodes, outside = ancestors(outs, set(ins).__contains__), script_line()
             for each in nodes:  # torch's own modules have no line in the script but that of their call

@@ -92,7 +92,7 @@ class Sample:
         self.draws |= torch_state(self._device) != before
         roots = [(each, upstream(slot, each)) for slot, each in enumerate(outs) if upstream and each.requires_grad]
         found = [each.detach().clone() if roots else each.detach() for each in outs]
-        sources = [*leaves, *call.version.tensors.values()]
+        sources = [*leaves, *call.variant.tensors.values()]
         wanted = [each for each in sources if each.requires_grad]
         grads = {}
         if roots and wanted:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
-from lightning_pipe.capture.capture import compute, is_at_hand
+from lightning_pipe.capture.capture import compute, is_computable
 from lightning_pipe.comm import Topology
 from lightning_pipe.comm.script_ranks import as_replica
 from lightning_pipe.comm.together import together
@@ -38,7 +38,7 @@ class Trials:
         pipeline, weights = self.topology.pipeline, self.weights()
         self.tried.add(call.label)
         names = call.weights or tuple(each.weight for each in ins if each.weight)[:1]
-        owner = min(weights.hosts(names)) if names else pipeline.size - 1
+        owner = min(weights.common_holders(names)) if names else pipeline.size - 1
         share = partial(pipeline.broadcast_object, src=owner, what=f"a trial of `{call.label}`")
         return together(partial(self._beside_tensor_ranks, call, trial) if pipeline.rank == owner else _nothing, share)
 
@@ -86,7 +86,7 @@ class Trials:
         """The data of a value that this rank holds or can compute alone, such as a constant. Otherwise None."""
         if value.weight is not None:
             return None if value.kept is None or value.kept.is_meta else value.kept.detach()
-        return compute([value], self.topology.device)[0] if is_at_hand(value) else None
+        return compute([value])[0] if is_computable(value) else None
 
 
 def _is_distributed(value: Value) -> bool:

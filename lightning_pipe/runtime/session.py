@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_pipe.capture.calls import DeferredCall
-from lightning_pipe.capture.capture import Capture, is_at_hand
+from lightning_pipe.capture.capture import Capture, is_computable
 from lightning_pipe.capture.ending import fill_written, let_go, materialize
 from lightning_pipe.capture.pending import before_pending, copy_constants, is_pending
 from lightning_pipe.capture.tracing import Untraceable
@@ -70,7 +70,7 @@ class Session:
     def fetch(self, values: Sequence[Value]) -> None:
         self._read += values
         self._first_read = self._first_read or next(self._recorder.order)
-        while needed := [each for each in dict.fromkeys(values) if not is_at_hand(each)]:
+        while needed := [each for each in dict.fromkeys(values) if not is_computable(each)]:
             self._meet(Purpose.READ, None if self._pipeline.waiting else self._reading(needed), needed)
 
     def probe(self, call: DeferredCall, tree: Tree, ins: Sequence[Value], reason: Untraceable) -> Form | None:
@@ -140,7 +140,7 @@ class Session:
             self._forecast.learn(self._recorder.nodes, loss, self._read, self._first_read)
         self._forecast.note(self._was_right)
         if not self.is_waiting:
-            materialize(self.capture, self._topology.device)
+            materialize(self.capture)
 
     def close(self) -> None:
         if not self.is_waiting:
@@ -181,10 +181,12 @@ class Session:
             return Pass(job, len(needed))
         loss, foreseen = self._forecast.extend(self._recorder)
         bound = max(max(each.spec.nbytes for each in job.slots) // _FORESEEN_SHARE, _SMALL_BYTES)
-        alive = [each for each in self._alive() if not is_at_hand(each)]
+        alive = [each for each in self._alive() if not is_computable(each)]
         shared = [*needed, *(each for each in alive if each.spec.nbytes <= _SMALL_BYTES)]
         shared = list(
-            dict.fromkeys([*shared, *(each for each in foreseen if each.spec.nbytes <= bound and not is_at_hand(each))])
+            dict.fromkeys(
+                [*shared, *(each for each in foreseen if each.spec.nbytes <= bound and not is_computable(each))]
+            )
         )
         keeps_all = self._passes >= _FRUGAL_PASSES or (training is not None and training.is_manual)
         sliced = sliced_values(job.nodes, self._pipeline.tuning.slicing, self.count) if keeps_all else ()
@@ -201,7 +203,7 @@ class Session:
     def _to_keep(self, alive: list[Value], shared: list[Value]) -> list[Value]:
         written = [cell.value for _, cell in self._recorder.written_weights.values() if cell.value.weights is None]
         found = dict.fromkeys(each for each in (*alive, *written) if each.holders is None and each.node is not None)
-        return [each for each in found if each not in shared and not is_at_hand(each)]
+        return [each for each in found if each not in shared and not is_computable(each)]
 
     def _conclude(
         self, purpose: Purpose, roots: Sequence[Value] = (), gradients: Sequence[Tensor] = (),
@@ -237,13 +239,13 @@ class Session:
                 self._pipeline.compare_tensor_ranks(self.kind, results, bool(roots))
         if purpose is not Purpose.BACKWARD:
             recorder.written_weights.clear()
-            fill_written(recorder, self._topology.device, goes_on=purpose is Purpose.UPDATE)
+            fill_written(recorder, goes_on=purpose is Purpose.UPDATE)
 
     def _outlasting(self, purpose: Purpose) -> tuple[list[Value], list[Value]]:
         """The values that a concluding pass is to share, and those that it is to leave where they are computed."""
         recorder, alive = self._recorder, self._alive()
         alive = before_pending(recorder.nodes, alive) if self._pipeline.waiting else alive
-        alive = [each for each in alive if not is_at_hand(each)]
+        alive = [each for each in alive if not is_computable(each)]
         if purpose is Purpose.END:
             return alive, []
         stored = {recorder.current(each.cell) for each in recorder.written.values()}
@@ -274,7 +276,7 @@ class Session:
         guess, training, self._guess, self._was_right = self._guess, self._training, None, won
         if won and guess is not None and training is not None:
             is_exact = root is guess.root and not training.is_manual
-            factor = None if is_exact else guess.factor(root, gradient, self._seed(guess.root), self._topology.device)
+            factor = None if is_exact else guess.factor(root, gradient, self._seed(guess.root))
             training.add(guess.gradients, factor)
 
     def _cached(self, job: Job) -> tuple[CachedProgram, bool]:

@@ -97,7 +97,7 @@ def _shares(head: Head, label: str, count: int, stages: Mapping[str, int] | None
 
 def _replace(graph: "Graph", head: Head, shares: Mapping[str, range], most_bytes: float) -> None:
     """Replace a head's nodes by one sliced node for each share of the positions, and the sum of their results."""
-    members, cuts = [each.node for each in head.members], graph.batching.cuts
+    members, cuts = [each.node for each in head.nodes], graph.batching.cuts
     own = {node: cuts.pop(node) for node in members if node in cuts}
     dims_by_node = [own[node].batch_dims if own else (None,) * len(node.ins) for node in members]
     read = (pair for node, batch_dims in zip(members, dims_by_node) for pair in zip(node.ins, batch_dims))

@@ -14,7 +14,7 @@ from lightning_pipe.graph.evaluate import Span, as_sum, kernel_of, microbatch_gr
 from lightning_pipe.graph.ir import Form, Node, Spec, Value
 from lightning_pipe.graph.job import Job
 from lightning_pipe.graph.rules import BatchDim, Partial
-from lightning_pipe.graph.slices import SlicedHead, Sweep
+from lightning_pipe.graph.slices import SlicedHead, SliceRunner
 from lightning_pipe.randomness import seed_torch
 from lightning_pipe.runtime.program import MICROBATCH, Program, Stage, Step, regions_of
 from lightning_pipe.runtime.tracer import Tracer
@@ -124,7 +124,7 @@ class Binder:
         return self._job.nodes[number].numbers if is_own else node.numbers
 
     def _sliced(self, call: SlicedHead, step: Step, parts: Sequence[Span], slope: Slope) -> StepFunction:
-        sweeps = {size: Sweep(call, size, self.numbers) for _, size, _ in (parts[0], parts[-1])}
+        runners = {size: SliceRunner(call, size, self.numbers) for _, size, _ in (parts[0], parts[-1])}
         outs, tail, cut = step.node.outs, self._program.tail, step.cut
         places = {each: cut and cut.place_of(each) for each in outs if each in self._program.learning}
         are_terms = all(tail and each in tail.terms and isinstance(at, Partial) for each, at in places.items())
@@ -132,10 +132,10 @@ class Binder:
         def function(tensors: list[Tensor], microbatch: int) -> Sequence[Tensor]:
             span = parts[microbatch if cut else 0]
             if not are_terms:
-                return sweeps[span.size](tensors, None)
+                return runners[span.size](tensors, None)
             known = {each: slope(each) for each in places}
             slopes = {each: microbatch_gradient(s, places[each], span) for each, s in known.items() if s is not None}
-            return sweeps[span.size](tensors, [slopes.get(each) for each in outs], microbatch == len(parts) - 1)
+            return runners[span.size](tensors, [slopes.get(each) for each in outs], microbatch == len(parts) - 1)
 
         return function
 

@@ -42,7 +42,7 @@ def run_together(
     steps: Sequence[Waiting], execute: Callable[[Sequence[tuple[Program, Pass]]], list[Run]], topology: Topology
 ) -> None:
     """Execute postponed steps in as few schedules as possible, and give their deferred tensors their data."""
-    device, group, results = topology.device, topology.pipeline, []
+    group, results = topology.pipeline, []
     with steps[-1].training.computing():
         for sharing in _group_steps(steps):
             for step, run in zip(sharing, execute([(each.program, each.wanted) for each in sharing])):
@@ -50,9 +50,9 @@ def run_together(
                 results.append((run, step.wanted.shared))
         store_results(results, group)
     for step in steps:
-        fill_pending(step.pending, device)
-    fill_written(steps[-1].capture.recorder, device)
-    materialize(steps[-1].capture, device)
+        fill_pending(step.pending)
+    fill_written(steps[-1].capture.recorder)
+    materialize(steps[-1].capture)
 
 
 def _group_steps(steps: Sequence[Waiting]) -> list[list[Waiting]]:

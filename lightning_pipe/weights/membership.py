@@ -52,7 +52,7 @@ class Holdings(Weights):
             if dependents:
                 self.holders = {name: self.holders[name] for name in self.tensors}
                 self.holders |= {name: shown[0][1].holders for name, shown in dependents.items()}
-                self._hosts.clear()
+                self._common_holders.clear()
             self.dependents = dependents
             self.rebind(self.tensors)
 

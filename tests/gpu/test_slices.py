@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 
 from lightning_pipe import PipeStrategy
-from lightning_pipe.graph.slices import Sweep
+from lightning_pipe.graph.slices import SliceRunner
 from lightning_pipe.runtime import slicing, tuning
 from tests.parity.case import assert_close, fit
 from tests.ranks import hardware
@@ -20,7 +20,7 @@ def fit_head(precision, settings, least_gain=1e9):
     with (
         mock.patch.object(tuning.Tuning, "_slice_sizes", lambda *_: [1 << 14]),
         mock.patch.multiple(slicing, _LEAST_GAIN=least_gain, _SHARES_PER_RANK=16),
-        mock.patch.object(Sweep, "run", autospec=True, side_effect=Sweep.run) as runs,
+        mock.patch.object(SliceRunner, "run", autospec=True, side_effect=SliceRunner.run) as runs,
     ):
         strategy = PipeStrategy(**hardware().strategy_options() | settings)
         return *fit(case, strategy=strategy, **hardware().trainer_options(2))[1:], runs.call_count

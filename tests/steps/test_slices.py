@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lightning_pipe.graph.slices import Sweep
+from lightning_pipe.graph.slices import SliceRunner
 from lightning_pipe.runtime import slicing, tuning
 from lightning_pipe.weights.tensor.axis import Axis
 from tests.parity.case import KEPT, NOTED, SCHEDULED, Base, Case, assert_close, fit
@@ -112,7 +112,7 @@ def words(rows, index):
 
 def fit_in_slices(case, settings, most_bytes, least_gain):
     """Also the most positions that this rank has had in one slice."""
-    evaluate = mock.patch.object(Sweep, "evaluate", autospec=True, side_effect=Sweep.evaluate)
+    evaluate = mock.patch.object(SliceRunner, "evaluate", autospec=True, side_effect=SliceRunner.evaluate)
     with (
         mock.patch.object(tuning.Tuning, "_slice_sizes", lambda *_: [most_bytes]),
         mock.patch.object(slicing, "_LEAST_GAIN", least_gain),
