@@ -146,7 +146,7 @@ class Options:
     update: UpdateOptions = field(default_factory=UpdateOptions)
 
     def sizes(self, processes: int) -> tuple[int, int]:
-        """The pipeline size and the number of replicas."""
+        """The pipeline size and the number of replicas for this many processes. Raises if the options conflict."""
         rest = processes // self.tensor.size
         pipeline = self.pipeline_size or max(rest // (self.data_size or 1), 1)
         data = self.data_size or max(rest // pipeline, 1)
@@ -173,9 +173,12 @@ class Options:
         return self.microbatches or (1 if pipeline_size == 1 else MICROBATCHES_PER_RANK * pipeline_size)
 
     def planned_microbatches(self, pipeline_size: int) -> int:
-        """The number of microbatches to plan for before any batch has been seen."""
+        """The number of microbatches that the fixed plan, made at setup under tensor parallelism, is chosen for.
+
+        It is the configured number, capped at 16 per rank: more would slow planning, and hardly change the layout.
+        """
         return min(self.microbatch_count(pipeline_size), _STEADY_MICROBATCHES_PER_RANK * pipeline_size)
 
     def expected_stages(self, pipeline_size: int) -> int:
-        """The number of stages to prepare the model for, before the planner has chosen a layout."""
+        """The number of stages to assume at setup, which decides how large a module may be before it is opened."""
         return pipeline_size * (self.chunks_per_rank or (1 if self.schedule in ("gpipe", "1f1b") else 2))

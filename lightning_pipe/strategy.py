@@ -103,7 +103,10 @@ class PipeStrategy(TrainerAdapter):
         self._arguments = arguments
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy has the settings, and nothing of a run. Libraries save the Trainer's arguments with their models."""
+        """Pickle or copy only the strategy's settings, without the state of a run such as process groups.
+
+        Some libraries save the Trainer's arguments, and so the strategy, with their models.
+        """
         own = vars(_unused(type(self), self._arguments))
         added = {name: value for name, value in vars(self).items() if name not in own}
         return _unused, (type(self), self._arguments), added
@@ -114,7 +117,7 @@ class PipeStrategy(TrainerAdapter):
 
 
 def _unused(kind: type[PipeStrategy], arguments: Mapping[str, Any]) -> PipeStrategy:
-    """A subclass may take other arguments."""
+    """Make a fresh strategy for unpickling. It skips a subclass's `__init__`, which may take other arguments."""
     strategy = kind.__new__(kind)
     PipeStrategy.__init__(strategy, **arguments)
     return strategy

@@ -1,4 +1,4 @@
-"""`lightning-pipe plan --global-batch`: prints the best layouts of a job, and the config for the first."""
+"""`lightning-pipe plan --global-batch`: prints the fastest ways to train on a cluster, and the YAML for the best."""
 
 import argparse
 from collections.abc import Mapping
@@ -38,7 +38,10 @@ def add_search_flags(plan: argparse.ArgumentParser) -> None:
 def advise(
     arguments: argparse.Namespace, config: Config, ranks: int | None, given: Mapping[str, Any]
 ) -> tuple[str, str]:
-    """The report, and the YAML in it. `given` are the options that flags have set."""
+    """Run the layout search, and return the report to print and the best layout's settings as YAML.
+
+    `given` are the strategy's options that command-line flags have set.
+    """
     before, key = config.options(), arguments.batch_key
     request = _request(arguments, config, replace(before, pipeline_size=ranks), given)
     configured = None if key is None else _batch_size(config, key)
@@ -79,7 +82,7 @@ def _request(arguments: argparse.Namespace, config: Config, chosen: Options, giv
 
 
 def _batch_size(config: Config, key: str) -> int:
-    """The loader's batch size, at this key of the config. The key may leave out `init_args`."""
+    """Read the loader's batch size from the config, at a dotted path such as `data.batch_size`."""
     section, _, rest = key.partition(".")
     for each in (key, f"{section}.init_args.{rest}") if all(key.split(".")) and " " not in key else ():
         if each in config.parsed and type(value := config.parsed[each]) is int:
@@ -115,7 +118,7 @@ def _ranking(request: SearchRequest, step: Rehearsed, found: Findings) -> str:
 
 
 def _left_out(found: Findings) -> list[str]:
-    """A line of the report for each cause for which layouts were left out, with its first case."""
+    """The report's lines on rejected layouts: for each cause, such as memory, their number and the first's error."""
     causes = {cause: meshes for cause, meshes in found.left_out.items() if meshes}
     return [
         f"Left out {len(meshes)} for {cause}" + ("." if cause == MEMORY else f": {next(iter(meshes.values()))}")
@@ -140,9 +143,9 @@ def _nothing_found(request: SearchRequest, found: Findings) -> str:
 def _overrides(
     arguments: argparse.Namespace, config: Config, before: Options, request: SearchRequest, best: Simulated
 ) -> dict[str, Any]:
-    """The config's settings that give the best layout.
+    """The settings to lay over the user's config so that training uses the `best` layout that the search found.
 
-    Under `memory_limit`, training recomputes and offloads what it must, so no units are named.
+    They name no units to recompute or offload, since training chooses those itself under `memory_limit`.
     """
     candidate, cluster = best.candidate, request.cluster
     settings: dict[str, Any] = {f"{axis}_parallel_size": size for axis, size in candidate.mesh._asdict().items()}

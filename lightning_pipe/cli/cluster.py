@@ -1,4 +1,4 @@
-"""The cards that a layout is searched for, and the speeds that its estimates rest on."""
+"""The cluster that `lightning-pipe plan --global-batch` plans for, read from command-line flags and the config."""
 
 import argparse
 from dataclasses import dataclass

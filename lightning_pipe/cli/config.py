@@ -51,6 +51,7 @@ class Config:
     namespace: str  # of Lightning, which the module decides
 
     def fitting(self, kind: type[T]) -> type[T]:
+        """The version of a class for the Lightning package that the module uses, such as `pytorch_lightning`."""
         return counterpart(kind, self.namespace)
 
     @property
@@ -63,9 +64,9 @@ class Config:
         return self.strategy()._options
 
     def strategy(self, without: Collection[str] = (), **settings: Any) -> PipeStrategy:
-        """The config's strategy, with some settings left out or replaced.
+        """Build the config's PipeStrategy, leaving out the arguments in `without` and overriding `settings`.
 
-        A config for another one gets the defaults.
+        If the config names another strategy, such as "ddp", the result has the default arguments.
         """
         given = self.trainer["strategy"]
         if not isinstance(given, Namespace):
@@ -80,7 +81,7 @@ class Config:
         return self.fitting(PipeStrategy)(**settings)
 
     def strategy_path(self) -> str | None:
-        """The class that the config names, if it is a pipeline's strategy."""
+        """The config's `class_path` for the strategy, if that is PipeStrategy or a subclass. Otherwise None."""
         path = given["class_path"] if isinstance(given := self.trainer["strategy"], Namespace) else None
         return path if path and issubclass(_find("trainer.strategy", path), PipeStrategy) else None
 
@@ -90,7 +91,7 @@ class Config:
         return per_node * self.nodes()
 
     def devices(self) -> int | None:
-        """The devices on each node. None stands for all that it has."""
+        """The config's number of devices on each node, or None if it asks for all of them with -1 or "auto"."""
         devices = self.trainer["devices"]
         if isinstance(devices, str) and "," in devices:
             devices = [index for index in devices.split(",") if index.strip()]
@@ -124,7 +125,10 @@ class Config:
         return _find("optimizer", given["class_path"])(module.parameters(), **given.as_dict().get("init_args", {}))
 
     def callbacks(self) -> list[Callback]:
-        """The callbacks that freeze weights, which changes the costs. Others may write files or need a real logger."""
+        """Build only the config's `BaseFinetuning` callbacks, since freezing weights changes a step's costs.
+
+        Other callbacks are skipped: they may write files or need a real logger.
+        """
         given = self.trainer["callbacks"] or []
         return [
             _build("callback", self.fitting(Callback), each)
@@ -141,7 +145,7 @@ class _Parsed(BaseException):
 
 
 class _Reader(LightningCLI):
-    """A LightningCLI in place of the user's script, which stops where that would begin to build things."""
+    """A LightningCLI that only parses the config: it raises `_Parsed` before it would instantiate any class."""
 
     def __init__(self, arguments: list[str], classes: dict[str, str], own_sections: Collection[str]) -> None:
         self._arguments, self._classes, self._own_sections = arguments, classes, own_sections
@@ -173,7 +177,7 @@ class _Reader(LightningCLI):
 def read_config(paths: Sequence[str], model_class: str | None, data_class: str | None, **trainer: Any) -> Config:
     """Parse config files as `script.py fit --config PATH` would.
 
-    Values in `trainer` other than None override theirs.
+    Keyword arguments that are not None, such as `devices=2`, override the files' `trainer:` section.
     """
     classes = {key: path for key, path in (("model", model_class), ("data", data_class)) if path}
     named = [_find(f"--{key}", class_path, _BASES[key]) for key, class_path in classes.items()]
@@ -220,14 +224,17 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _classes_in(sections: dict[str, Any]) -> Iterator[type]:
-    """Import and yield the model and data classes that the config names, so that others can go by bare names."""
+    """Import and yield the model and data classes that a config file names by their full paths.
+
+    Once a class is imported, a later config file may name it without its module.
+    """
     for key, base in _BASES.items():
         if isinstance(section := sections.get(key), dict) and "." in str(section.get("class_path")):
             yield _find(key, str(section["class_path"]), base)
 
 
 def _own_sections(sections: dict[str, Any]) -> set[str]:
-    """The config's sections that LightningCLI does not know, which are ignored. Raises if one looks like a typo."""
+    """The config's top-level keys that LightningCLI does not know, to be ignored. Raises if one looks like a typo."""
     own = {str(key) for key in sections if str(key).partition(".")[0] not in _SECTIONS}
     for key in sorted(own):
         if nearest := difflib.get_close_matches(key.partition(".")[0].lower(), _SECTIONS, n=1, cutoff=0.8):

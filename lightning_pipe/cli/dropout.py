@@ -16,7 +16,7 @@ _RATE = re.compile(r"dropout|layerdrop|drop_?(p|prob|path|rate)$|_p?drop$|stocha
 
 @contextmanager
 def without_dropout() -> Iterator[None]:
-    """A context that turns off torch's dropout functions, whose rate may be written into the call."""
+    """A context that disables functions such as `F.dropout`, for models that hard-code the rate in the call."""
     attention: Any = F.scaled_dot_product_attention
 
     def keep(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -34,7 +34,7 @@ def without_dropout() -> Iterator[None]:
 
 
 def zero_dropout_rates(module: nn.Module) -> None:
-    """Zero the rates of layers that drop by other means: recurrent layers, fused attention, stochastic depth."""
+    """Zero the dropout rates that modules keep as attributes, as LSTMs, attention and stochastic depth do."""
     for part in module.modules():
         for name, value in vars(part).items():
             if isinstance(value, float) and _RATE.search(type(part).__name__ if name == "p" else name):

@@ -1,4 +1,4 @@
-"""What one optimizer step takes in a layout: a quick bound, a rough estimate, and the planner's simulation."""
+"""Estimates a candidate layout's time and memory for the layout search: by a bound, roughly, or by simulation."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -31,9 +31,9 @@ _FEWEST_SIMULATED = 16  # microbatches
 
 @dataclass(frozen=True)
 class Rehearsed:
-    """The measurements of one captured training step, from which all layouts are estimated.
+    """The measurements of one captured training step, from which the search estimates every candidate layout.
 
-    `survey` is of its smallest microbatch, on one undivided rank.
+    `survey` has the costs of the smallest possible microbatch, without tensor parallelism.
     """
 
     placement: UndividedPlacement
@@ -59,7 +59,7 @@ class Mesh(NamedTuple):
 
 
 class Candidate(NamedTuple):
-    """One way to run the job: the sizes of the three axes, the sharding, and the split of the global batch."""
+    """One way to train on the cluster: its pipeline, tensor and data sizes, its sharding, and its batch sizes."""
 
     mesh: Mesh
     sharding: str
@@ -71,9 +71,9 @@ class Candidate(NamedTuple):
 
     @property
     def num_microbatches(self) -> int:
-        """The strategy's `num_microbatches` for this candidate.
+        """The value of the strategy's `num_microbatches` option for this candidate.
 
-        The planner plans for no more than that, even if a window joins several batches.
+        With one row in each microbatch it is at least the default, so that accumulated batches can fill the pipeline.
         """
         usual = Options().microbatch_count(self.mesh.pipeline)
         return max(self.microbatches, usual) if self.is_finest else self.microbatches
@@ -89,7 +89,7 @@ class Simulated(NamedTuple):
 
 
 class _QuickPlanner(TargetPlanner):
-    """A faster planner that takes the first plan that fits in memory. Training compares more, so does no worse."""
+    """The layout search's planner. To save time it takes the first plan that fits, where training compares several."""
 
     @override
     def _problem(self, pieces: Sequence[Piece], cuttings: Sequence[Cutting], overhead: float) -> Problem:
@@ -97,15 +97,15 @@ class _QuickPlanner(TargetPlanner):
 
     @override
     def _others(self, problem: Problem) -> Iterator[tuple[str, Problem]]:
-        """No alternative settings to suggest when a plan does not fit, since the search tries other layouts anyway."""
+        """Skip working out which other options would fit the memory, which only serves an error message."""
         return iter(())
 
 
 @dataclass(frozen=True)
 class Estimator:
-    """Estimates the time and memory of one candidate layout.
+    """Estimates the time and memory of one candidate in the layout search.
 
-    `pieces` are of its microbatch on one tensor rank, and `options` has its settings.
+    `pieces` are scaled to the candidate's microbatch size and tensor size, and `options` has its settings.
     """
 
     candidate: Candidate
@@ -121,7 +121,10 @@ class Estimator:
         return replace(self, candidate=candidate, options=replace(self.options, schedule=name))
 
     def bound(self) -> tuple[float, float]:
-        """Lower bounds on the bytes over the memory limit and on a step's seconds: equal shares, and no activations."""
+        """Lower bounds on the bytes over the memory limit, and on the seconds of an optimizer step.
+
+        They assume that weights and work are spread evenly over the ranks, and that activations take no memory.
+        """
         ranks, weights = self.candidate.mesh.pipeline, self.sizes.weights
         held = sum(each.weight + each.gradient + each.state for each in weights.values()) / ranks
         work = sum(piece.cost.time for piece in self.pieces)
@@ -131,7 +134,7 @@ class Estimator:
         return max(held - self._limit * HEADROOM, 0), passes + max(exchange - work / ranks, 0)
 
     def roughly(self) -> tuple[float, float]:
-        """The bytes over the limit and the seconds of a step, by the planner's quick estimate, with its own cuts."""
+        """Estimate the bytes over the memory limit and an optimizer step's seconds, without building a schedule."""
         pieces, overhead = discounted(self.pieces)
         longest, ending = max(counts := self._schedules), self._ending(pieces)
         repeats = sum(count * times for count, times in counts.items()) / longest
@@ -157,7 +160,7 @@ class Estimator:
 
         @cache
         def times(count: int) -> tuple[float, float]:
-            """The makespan, and the mean rank's work."""
+            """The simulated seconds of a schedule of `count` microbatches, and the average rank's busy seconds."""
             if count > most:
                 (long, busy), (short, _) = times(most), times(most // 2)
                 period = max((long - short) / (most - most // 2), busy / most)
@@ -186,7 +189,7 @@ class Estimator:
 
     @property
     def _schedules(self) -> dict[int, int]:
-        """The schedules that make one optimizer step, as a map from a count of microbatches to how many have it."""
+        """The schedules that run in one optimizer step: `{8: 2, 4: 1}` is two of 8 microbatches and one of 4."""
         joined, count = min(self._window, MOST_STEPS), self.candidate.microbatches
         full, rest = divmod(self.candidate.accumulation, joined)
         return {count * joined: full} | ({count * rest: 1} if rest else {})
@@ -201,7 +204,7 @@ class Estimator:
 
     @cached_property
     def _exchange(self) -> dict[str, float]:
-        """Each trained weight's seconds per optimizer step in transfers between replicas and to the host."""
+        """For each trained weight, the seconds per optimizer step to sync it among replicas and to offload it."""
         mesh, update, cluster = self.candidate.mesh, self.options.update, self.cluster
         ring = (mesh.data - 1) / mesh.data / cluster.link(mesh.tensor * mesh.data)
         wire = WIRE_DTYPES.get(update.comm_hook.strip().lower()) if isinstance(update.comm_hook, str) else None
@@ -223,9 +226,9 @@ class Estimator:
         return 1 if self.options.update.sharding == "none" else self.candidate.mesh.data
 
     def _update_time(self, pieces: Sequence[Piece]) -> UpdateTime:
-        """The estimator of the optimizer step's time in this layout.
+        """Build the `UpdateTime` that estimates the optimizer's step for this candidate.
 
-        It goes by whole weights, so the card counts as faster by as much as they are divided.
+        That counts whole weights, so sharding and tensor parallelism are modelled as a faster device.
         """
         machine, tensors = self.cluster.machine, self.placement.weights.tensors
         trained = [name for name, each in tensors.items() if each.requires_grad]
@@ -236,9 +239,9 @@ class Estimator:
         return UpdateTime(pieces, tensors, machine._replace(**speeds))
 
     def _ending(self, pieces: Sequence[Piece]) -> Callable[[Layout], float]:
-        """A function for the seconds after a layout's last action: the optimizer's step and the gradient reduction.
+        """A function that gives a layout's seconds after its last backward pass, to reduce gradients and update.
 
-        The part of the reduction that overlaps the last backward pass is left out.
+        Whatever of the reduction overlaps that backward pass is not counted.
         """
         update_time = self._update_time(pieces)
 

@@ -1,4 +1,4 @@
-"""What a plan is expected to cost: its simulated timeline, and each rank's idle time and memory."""
+"""What `lightning-pipe plan` prints for one layout: its simulated timeline, and each rank's idle time and memory."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ from lightning_pipe.schedule import Schedule, StageCost, Timeline, build_schedul
 
 @dataclass(frozen=True)
 class PlanSummary:
-    """What `plan` prints: the stages, the timeline and each rank's peak memory, which is None without a model."""
+    """What `lightning-pipe plan` prints: the table of stages, the timeline and, given a model, each rank's memory."""
 
     stages: str
     timeline: Timeline
@@ -56,7 +56,7 @@ def simulate_relative(schedule: Schedule, costs: Sequence[StageCost], memory_uni
 
 
 def forecast_sizes(options: Options, ranks: int, unit_count: int | None) -> PlanSummary:
-    """Plan and simulate a pipeline without a model: equal units, whose forward and backward halves each take 1."""
+    """Plan and simulate a pipeline of identical layers, for `lightning-pipe plan` without a config."""
     unit_count = unit_count or ranks * (options.chunks_per_rank or 2)
     limits.BARE_UNITS.check("--ranks x --chunks-per-rank", unit_count)
     units = [StageCost()] * unit_count

@@ -1,4 +1,4 @@
-"""`lightning-pipe plan`: prints the stages, timeline and memory of a job without running it."""
+"""`lightning-pipe plan`: prints the stages, timeline and memory that training would have, without training."""
 
 import argparse
 import shutil

@@ -1,4 +1,4 @@
-"""Finds the plan that training would choose, by fitting in one process until the first step has been captured."""
+"""The dry run behind `lightning-pipe plan`: a one-process `Trainer.fit` that stops once its first step is planned."""
 
 import logging
 import os
@@ -61,7 +61,10 @@ _MOST_SEARCHED_RANKS = 64  # that a search opens the model for
 
 @dataclass(frozen=True)
 class _Target:
-    """The job that `lightning-pipe plan` plans for. If `search` is given, the fit ends with its result for step one."""
+    """The real training run that the dry run plans for: its options, its numbers of ranks and its hardware.
+
+    If `search` is given, it is called with the first step's measurements, in place of planning one layout.
+    """
 
     options: Options
     ranks: int
@@ -72,14 +75,14 @@ class _Target:
 
 
 class _Planned(BaseException):
-    """The signal that ends the fit with its result. It is no Exception, so that no handler takes it for a failure."""
+    """Raised to stop the dry run's `Trainer.fit` and carry its result out. `except Exception` does not catch it."""
 
     def __init__(self, result: Any) -> None:
         self.result = result
 
 
 class _PlanningPipeline(Pipeline):
-    """A pipeline that holds the whole model, and plans for the target's ranks instead of its own."""
+    """The dry run's pipeline: it holds the whole model in one process, but plans for the real run's ranks."""
 
     placement_class = unbuilt.UndividedPlacement
     placement: unbuilt.UndividedPlacement
@@ -146,7 +149,7 @@ class _PlanningPipeline(Pipeline):
         raise _Planned(self._forecast(decision))
 
     def _program(self, plan: Plan) -> Program:
-        """Compile the captured step under this plan, for the ranks of the job that is planned for."""
+        """Compile the captured step into stages under `plan`, as the real run's ranks would."""
         job, rows, count = self._surveyed
         everywhere = dict.fromkeys(self.placement.pinned, frozenset(range(self.ranks)))
         weights = Weights(0, self.placement.weights.tensors, plan.holders | everywhere)
@@ -185,7 +188,7 @@ def _tokens_in_a_row(batch: Any, rows: int) -> int | None:
 
 
 class _UnbuiltPipeline(_PlanningPipeline):
-    """The planning pipeline for a model that is too large to build here."""
+    """The dry run's pipeline for a model too large to allocate: weights have no data, and reads give zeros."""
 
     placement_class, trials_class, notices = unbuilt.UnbuiltPlacement, unbuilt.UnbuiltTrials, (unbuilt.NOTICE,)
 
@@ -197,7 +200,7 @@ class _UnbuiltPipeline(_PlanningPipeline):
 
 
 class _PlanningStrategy(PipeStrategy):
-    """The strategy of the one-process fit, which uses a planning pipeline."""
+    """The strategy of the dry run behind `lightning-pipe plan`. It sets up a pipeline that plans and never trains."""
 
     def __init__(self, target: _Target) -> None:
         super().__init__()
@@ -228,11 +231,12 @@ class _PlanningStrategy(PipeStrategy):
 
 
 def forecast_config(config: Config, options: Options, ranks: int, replicas: int, device: torch.device) -> PlanSummary:
+    """Find by a dry run the plan that training would choose for this config, with its timeline and memory."""
     return _fit(config, _Target(options, ranks, replicas, device, machine_of(device)))
 
 
 def rehearse(config: Config, options: Options, cluster: Cluster, search: Callable[[Rehearsed], T]) -> T:
-    """Capture the first training step in one process, and return what `search` makes of its measurements."""
+    """Capture the config's first training step in one process, call `search` on its costs, and return the result."""
     ranks = max(min(cluster.cards, _MOST_SEARCHED_RANKS), 2)
     return _fit(config, _Target(options, ranks, 1, cluster.device, cluster.machine, search))
 
@@ -269,7 +273,7 @@ def _trainer(config: Config, target: _Target, folder: str, window: int) -> Train
 
 @contextmanager
 def _alone() -> Iterator[None]:
-    """A process group of one. Gloo listens on a socket even then, so it gets the loopback interface."""
+    """A context with a one-rank gloo process group. Gloo opens a socket even then, so it is bound to loopback."""
     environment = dict(os.environ)
     os.environ["GLOO_SOCKET_IFNAME"] = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     for name in ("LOCAL_RANK", "NODE_RANK", "GROUP_RANK"):

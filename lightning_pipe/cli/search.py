@@ -1,6 +1,6 @@
-"""Finds the fastest layouts of a job on a cluster, from one captured step.
+"""The layout search: finds the fastest pipeline, tensor and data sizes for a cluster, from one captured step.
 
-The search is best first. Each candidate waits under its latest estimate, and gets a dearer one when it comes up.
+It is best first: the most promising candidate is refined from a lower bound to an estimate, and then simulated.
 """
 
 import heapq
@@ -49,7 +49,10 @@ class SearchRequest(NamedTuple):
 
 @dataclass
 class Findings:
-    """The best outcome of each mesh that was simulated, the fastest first, and why meshes were left out."""
+    """The layout search's result: the best simulated candidate of each mesh, fastest first, and why others failed.
+
+    A mesh is one choice of pipeline, tensor and data sizes.
+    """
 
     meshes: list[Mesh]
     outcomes: list[Simulated] = field(default_factory=list)
@@ -73,7 +76,10 @@ def divisors(number: int) -> list[int]:
 
 
 class Search:
-    """One search. It runs in the rehearsal's step, while the module is set up."""
+    """A best-first search for the fastest pipeline, tensor and data sizes, sharding and microbatch size.
+
+    It must run inside the dry run's first step, while the module and its optimizers are set up.
+    """
 
     def __init__(self, request: SearchRequest, step: Rehearsed) -> None:
         self._request, self._step, self._cluster = request, step, request.cluster
@@ -100,9 +106,9 @@ class Search:
         return found
 
     def _meshes(self) -> Iterator[Mesh]:
-        """Yield the splits of the cards into pipeline, tensor and data sizes. Tensor ranks stay within a node.
+        """Yield each way to factor the number of cards into pipeline, tensor and data sizes.
 
-        A module that divides itself is known only at the tensor size that it was given.
+        Tensor ranks stay within a node. A module that applies its own tensor parallelism keeps its tensor size.
         """
         cluster, options = self._cluster, self._request.options
         for tensor in [options.tensor.size] if self._step.placement.has_tensor_axis else divisors(cluster.per_node):
@@ -111,7 +117,10 @@ class Search:
                     yield Mesh(pipeline, tensor, cluster.cards // tensor // pipeline)
 
     def _series(self, mesh: Mesh) -> list[Iterator[Estimator]]:
-        """For each sharding of this mesh, its candidates by growing microbatch size. Empty if it would be refused."""
+        """The candidates with these axis sizes: an iterator for each sharding, from small microbatches to large.
+
+        If training would refuse the sizes, this records why and returns none.
+        """
         try:
             cause = "the model's depth"
             self._check_depth(mesh)
@@ -152,7 +161,10 @@ class Search:
             raise PipeConfigError(f"The step calls {count} parts of the model, which cannot fill {stages} stages.")
 
     def _loader_rows(self, mesh: Mesh) -> int:
-        """The loader's batch size for this mesh: a replica's whole share if it may change, or else the present one."""
+        """The batch size that each replica's loader needs to reach the global batch with these axis sizes.
+
+        It is `global_batch / replicas` if the search may set it, or else the config's size, with accumulation.
+        """
         request, step, survey = self._request, self._step, self._step.survey
         share, rest = divmod(request.global_batch, mesh.data)
         if rest:
@@ -174,7 +186,10 @@ class Search:
         )
 
     def _shardings(self, mesh: Mesh) -> list[str]:
-        """The `sharding` settings to try. "parameters" changes what hooks see, so only the config can ask for it."""
+        """The values of the `sharding` option to try with these axis sizes, without those that the optimizer refuses.
+
+        "parameters" changes what hooks see, so it is tried only if the config asks for it.
+        """
         update, module = self._request.options.update, cast(LightningModule, self._step.placement.module)
         layout, found = (mesh.pipeline, mesh.tensor, self._step.placement.topology.device), list[str]()
         for sharding in dict.fromkeys(("none", "optimizer", update.sharding) if mesh.data > 1 else ("none",)):
@@ -202,12 +217,12 @@ class Search:
         return with_transfers(pieces, cluster.machine)
 
     def _offer(self, series: Iterator[Estimator], to_beat: tuple[float, float] = (inf, inf)) -> None:
-        """Queue the candidate with the next larger microbatches, if its lower bound beats the last one's time."""
+        """Queue the next candidate of `series`, which has larger microbatches, unless it cannot beat `to_beat`."""
         if (estimator := next(series, None)) is not None and (bound := estimator.bound())[1] < to_beat[1]:
             heapq.heappush(self._queue, _Entry(*bound, next(self._order), estimator, series, to_beat))
 
     def _advance(self, entry: _Entry) -> None:
-        """Take one step of the search: drop the candidate, or refine its bound to an estimate or a simulation."""
+        """Handle the most promising queued candidate: drop it, estimate it, or simulate it if it has an estimate."""
         estimator, mesh, found = entry.estimator, entry.estimator.candidate.mesh, self._found
         times = sorted(each.seconds for each in self._best.values())
         simulated = sum(self._tries.values()) + self._failures
@@ -241,7 +256,7 @@ class Search:
                 self._offer(series, estimate)
 
     def _simulate(self, estimator: Estimator, promised: float) -> None:
-        """Simulate a candidate, and keep the mesh's best result. If it is far slower than estimated, try 1f1b too."""
+        """Simulate a candidate, and keep the best result for its sizes. If far slower than `promised`, try 1f1b."""
         mesh, options, short = estimator.candidate.mesh, estimator.options, self._found.left_out[MEMORY]
         is_open = options.schedule == "auto" and options.chunks_per_rank is None and mesh.pipeline > 1
         outcomes = []

@@ -1,4 +1,4 @@
-"""The training planner, for ranks that are only imagined."""
+"""Runs training's planner in one process, for ranks that do not exist, as `lightning-pipe plan` needs."""
 
 import math
 from collections.abc import Sequence
@@ -13,10 +13,10 @@ from lightning_pipe.schedule import Schedule, StageCost, build_schedule, stage_c
 
 
 class TargetPlanner(Planner):
-    """A planner in one process, which holds the whole model."""
+    """Training's planner, for `lightning-pipe plan`: one process has the whole model, and plans for many ranks."""
 
     def split(self) -> None:
-        """Work out which ranks would hold each weight after the job's setup, without moving any."""
+        """Work out which ranks would hold each weight after a real run's setup, without moving any."""
         placement, options, ranks = self.placement, self.options, self.ranks
         self.limit, everywhere = self.limit or math.inf, dict.fromkeys(placement.pinned, frozenset(range(ranks)))
         movable = {name: each for name, each in placement.weights.tensors.items() if name not in everywhere}
@@ -31,9 +31,12 @@ class TargetPlanner(Planner):
         return build_schedule(name, fit.layout.placement, microbatches, fit.costs, share, fit.room)
 
     def in_order(self, pieces: Sequence[Piece]) -> Sequence[Piece]:
-        """The step's pieces in the order that a plan's cuts refer to: sorted into stages, if the plan is fixed."""
+        """The pieces in the order that the plan's cuts index. Under a fixed plan they are regrouped by its stages."""
         return pieces if self.fixed is None else following(pieces, self.fixed)[0]
 
     def costs(self, fit: Fit, pieces: Sequence[Piece]) -> tuple[StageCost, ...]:
-        """Each stage's cost by the step's own pieces. A fixed plan's order of actions goes by weight sizes instead."""
+        """Sum the costs of the captured `pieces` for each stage of `fit`, including the time to recompute.
+
+        Under a fixed plan these differ from `fit.costs`, which were guessed from the sizes of the weights.
+        """
         return stage_costs([each.repeating(fit.savings.recomputed) for each in self.in_order(pieces)], fit.layout.cuts)

@@ -1,7 +1,6 @@
-"""Infers what a tensor rank does and holds from the graph of the undivided model.
+"""Estimates one tensor rank's time, memory and communication from a step captured without tensor parallelism.
 
-A unit's trace is evaluated on the meta device. What a column-parallel layer gives is divided, and so is all that
-follows from it, up to a row-parallel layer.
+A unit's trace runs on the meta device. Tensors count as divided from a colwise layer to the next rowwise one.
 """
 
 import math
@@ -57,7 +56,7 @@ class Roles(NamedTuple):
 
 
 def roles_in(layout: TensorLayout, tensors: Mapping[str, Tensor]) -> Roles:
-    """How a tensor-parallel plan divides each weight. An embedding counts as the head that may be tied to it."""
+    """Read from a tensor-parallel plan how each weight is divided, such as colwise, for the cost estimates."""
     names, divided = {id(each): name for name, each in tensors.items()}, layout.divisions()
     experts = {part for module, style in layout.styles.items() if style == styles.EXPERTS for part in module.modules()}
     weights = {
@@ -144,7 +143,7 @@ class _Following(Simulation):
         return results
 
     def _apply(self, role: Role, node: Node, tensors: list[Tensor]) -> None:
-        """Count the collectives around a product with a divided weight."""
+        """Add the bytes that tensor ranks all-reduce or all-gather for one matrix product with a divided weight."""
         result = node.outs[0].spec.nbytes
         if node.form.name == "embedding":
             self._exchange(result, 1, 0)
@@ -166,13 +165,16 @@ class _Following(Simulation):
         self._forward, self._backward = self._forward + size * forward, self._backward + size * backward
 
     def _stand_in(self, node: Node, tensors: list[Tensor]) -> Sequence[Tensor]:
-        """Price an autograd function by its operands, and return meta tensors in place of its results."""
+        """For an autograd function, which has no trace: guess its cost from its inputs, and return meta outputs."""
         self._meter.run_kernel(lambda _: None, (tensors,), {})
         return [each.spec.empty("meta").requires_grad_(each.grad).clone() for each in node.outs]
 
 
 def _in_trace(roles: Mapping[str, Role], node: Node) -> dict[str, Role]:
-    """The roles of a call's weights by their names in its trace, which may be that of a module built alike."""
+    """Re-key `roles`, which says how each weight is divided, by the weights' names in the trace of `node`.
+
+    Identical modules share a trace, so `blocks.5.weight` may be `blocks.0.weight` there.
+    """
     assert node.call is not None
     assert node.form.trace is not None
     label = node.form.trace.label
@@ -180,14 +182,17 @@ def _in_trace(roles: Mapping[str, Role], node: Node) -> dict[str, Role]:
 
 
 def _before_cast(value: Value) -> Value:
-    """The value before its casts and reshapes, since a layer's input is sent before autocast narrows it."""
+    """Follow a value back through casts and reshapes: tensor ranks exchange a layer's input before autocast."""
     while (node := value.node) is not None and (node.form.name in RESHAPES or node.form.op is internals.TO_COPY):
         value = node.ins[0]
     return value
 
 
 class SharesFinder:
-    """Finds the shares of a graph's units under any plan. Units that are built and planned alike are evaluated once."""
+    """Given a tensor-parallel plan, finds for each unit how much of its time and memory is divided among ranks.
+
+    Identical units that are divided alike are evaluated once.
+    """
 
     def __init__(self, nodes: Sequence[Node], tensors: Mapping[str, Tensor], machine: Machine) -> None:
         self._units = {node.label: node for node in nodes if node.call is not None and node.call.module is not None}
@@ -230,9 +235,9 @@ class SharesFinder:
 def divided_pieces(
     pieces: Sequence[Piece], shares: Mapping[str, UnitShares], size: int, link: float, microbatches: int
 ) -> list[Piece]:
-    """The pieces' costs as one of `size` tensor ranks has them, for one of the batch's `microbatches`.
+    """Convert the pieces' costs to those of one of `size` tensor ranks, adding the time of their collectives.
 
-    Collectives go round a ring at `link` bytes per second, and no computing hides them.
+    These are priced as a ring at `link` bytes per second, with no overlap with computation.
     """
     saving, seconds = 1 - 1 / size, 2 * (size - 1) / size / link / microbatches
     on_shares: set[Hashable] = set()  # the keys of the tensors between calls
@@ -292,7 +297,7 @@ def _resized(call: Usage, times: Mapping[str, float], inner: float, sizes: Mappi
 
 
 def _with_calls(piece: Piece, calls: list[Usage], sent: float) -> Piece:
-    """A copy of the piece with these calls, whose cost changes in proportion to theirs."""
+    """Copy a piece with rescaled `calls`, scale its total cost to match, and multiply its output's bytes by `sent`."""
     changed = {}
     for name in (*_TIMES, "activation"):
         old, new = (sum(getattr(call.cost, name) for call in each) for each in (piece.calls, calls))

@@ -65,9 +65,9 @@ class Recording:
 
 
 def train_pipelined(settings: CheckSettings) -> Recording | None:
-    """Train through the pipeline.
+    """Run the pipelined half of `lightning-pipe check`, and return its recording on rank 0 and None elsewhere.
 
-    Collective over the job, which it starts if nothing else has. Only the first rank gets the recording.
+    Collective. It launches the other processes, unless a launcher already has.
     """
     config = settings.config
     strategy = config.strategy(without=_LEFT_OUT, save_distributed_checkpoint=False)
@@ -92,9 +92,9 @@ def train_pipelined(settings: CheckSettings) -> Recording | None:
 
 
 def train_alone(settings: CheckSettings, recording: Recording, joins: bool = False) -> Trained:
-    """Repeat the recorded run on one device.
+    """Repeat the recorded pipelined run on one device, as the reference for `lightning-pipe check`.
 
-    With `joins`, the replicas' batches are made one where they can be. Otherwise they are accumulated.
+    The replicas' batches are accumulated, or with `joins` concatenated into one batch where their shapes allow.
     """
     gc.collect()  # a Trainer and its module form a cycle, and the device needs the room
     fitting = settings.config.fitting
@@ -155,7 +155,7 @@ class _Recorder(Callback):
         self.losses: list[float] = []
 
     def whole_weights(self, trainer: Trainer) -> Mapping[str, Any]:
-        """The whole model's weights, on the first rank. A checkpoint puts the stages and shards together."""
+        """The whole model's state dict on rank 0, gathered by saving a temporary checkpoint and loading it."""
         # Beside the user's files, which all nodes of a job share.
         with tempfile.TemporaryDirectory(prefix=".lightning-pipe-check-", dir=Path.cwd()) as folder:
             path = Path(folder, "weights.ckpt")
@@ -256,7 +256,7 @@ class _OneDevice(SingleDeviceStrategy):
 
 
 def _joined(batches: list[Any]) -> Any:
-    """The replicas' batches as one, or None if their tensors do not line up."""
+    """Concatenate the replicas' batches into one batch. None if their tensors differ in number or shape."""
     try:
         columns = list(zip(*(Arguments((each,), {}).tensors for each in batches), strict=True))
         whole = {id(column[0]): torch.cat(column) for column in columns}

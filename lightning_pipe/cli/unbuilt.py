@@ -1,4 +1,4 @@
-"""Lets `plan` capture a model whose weights this machine could not hold. They stay proxies, as on another rank."""
+"""Lets `lightning-pipe plan` capture a model too large for this machine, by leaving its weights without data."""
 
 import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -37,7 +37,7 @@ def is_too_large(module: nn.Module) -> bool:
 
 
 class _Undivided(Division):
-    """A tensor axis that checks the styles and knows which weights they divide, but applies none."""
+    """A stand-in for tensor parallelism in `lightning-pipe plan`: it checks the styles, but divides no weight."""
 
     def roles(self) -> Roles:
         return roles_in(self._layout, self._tensors)
@@ -56,7 +56,7 @@ class _Undivided(Division):
 
 
 class UndividedPlacement(Placement):
-    """The placement of one process that stands for a whole job."""
+    """The placement in `lightning-pipe plan`: one process holds all weights, whole even under tensor parallelism."""
 
     division_class = _Undivided
     _division: _Undivided
@@ -65,11 +65,11 @@ class UndividedPlacement(Placement):
         return self._division.roles()
 
     def opened_for(self, stages: int) -> tuple[nn.Module, ...]:
-        """The modules that the setup of a job with so many stages would open."""
+        """The modules that setup would open, so as to cut inside them, for a pipeline of this many stages."""
         return tuple(self._tree(()).divided(stages, ()).opened)
 
     def in_other_job(self, tensor: TensorOptions, opened: Sequence[nn.Module]) -> "UndividedPlacement":
-        """The same weights under another tensor axis. Raises what the setup of that job would."""
+        """Copy this placement for other tensor-parallel options. Raises if a real run's setup would refuse them."""
         other = copy.copy(self)
         other._division = division = _Undivided(self.module, named_tensors(self.module), self.topology, tensor, opened)
         other.closed, other.divided, other.has_tensor_axis = division.closed, division.divided, division.is_active
@@ -81,7 +81,7 @@ class UndividedPlacement(Placement):
 
 
 class UnbuiltPlacement(UndividedPlacement):
-    """A placement that gives no data to the weights that have none."""
+    """The placement for planning a very large model: deferred weights are never built, and become remote."""
 
     _scales: set[int] | None = None
 
@@ -97,7 +97,7 @@ class UnbuiltPlacement(UndividedPlacement):
 
 
 class UnbuiltTrials(Trials):
-    """Trials of calls that have no trace, which run with zeros for the unbuilt weights."""
+    """Runs trials while planning a model whose weights have no data, by giving each call temporary zeros for them."""
 
     has_weights = False
 
@@ -115,6 +115,6 @@ class UnbuiltTrials(Trials):
 
 
 def read_zeros(values: Sequence[Value]) -> None:
-    """Give the values zeros as their data, in place of a pass through the model."""
+    """Answer a step's reads, such as `loss.item()`, with zeros, since a model without weights cannot be run."""
     for each in values:
         each.data = torch.zeros((), dtype=each.spec.dtype, device=each.spec.device).expand(each.spec.shape)

@@ -1,4 +1,4 @@
-"""Estimates of what a call costs, from the operations it runs. Nothing is timed, so every run begins alike."""
+"""Estimates a call's time and memory from the operations that it runs. Nothing is timed, so results repeat exactly."""
 
 import re
 from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping
@@ -55,7 +55,7 @@ def size_in_bytes(tensor: Tensor) -> int:
 
 
 class Meter(DispatchMode):
-    """Counts the work of one call, and the bytes that it saves for backward."""
+    """A dispatch mode that counts one call's FLOPs, memory traffic and saved activations, to estimate its cost."""
 
     supports_higher_order_operators = True
 
@@ -122,7 +122,10 @@ class Meter(DispatchMode):
         return id(base) in self._weights or base in self._cast_weights
 
     def _guess(self, args: tuple, kwargs: dict[str, Any]) -> None:
-        """Price a kernel without a formula by its operands: it applies its matrices, or else may be attention."""
+        """Guess the FLOPs of an operation that torch has no formula for, from the shapes of its arguments.
+
+        It counts as a matrix product with each weight that it is given, or without weights as attention.
+        """
         self._is_opaque = True
         with internals.without_overrides():
             tensors = [each for each in internals.leaves((args, kwargs)) if isinstance(each, Tensor)]
@@ -136,7 +139,7 @@ class Meter(DispatchMode):
                 self._add(inputs[0], others=_attention_flops(inputs, indices))
 
     def run_kernel(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-        """Call what may do its work where torch does not see it, as an autograd function with its own kernel does."""
+        """Call a function that may launch its own kernels, as in Triton, and guess its FLOPs if torch saw none."""
         before, self._in_kernel, self._is_opaque = (self.weight_flops, self.other_flops), True, True
         try:
             result = function(*args, **kwargs)
@@ -155,7 +158,7 @@ class Meter(DispatchMode):
             yield
 
     def _save(self, tensor: Tensor) -> int:
-        """Count a tensor that autograd saves, and hand the graph only its index, so that the meter can free it."""
+        """Autograd's pack hook: count a tensor that is saved for backward, and keep it here so it can be freed."""
         with internals.without_overrides():
             self._kept.append(tensor.detach())
             is_weight = id(internals.view_base(tensor)) in self._weights
@@ -169,9 +172,9 @@ class Meter(DispatchMode):
     def usage(
         self, cost: StageCost, trainable_bytes: int, given: Mapping[int, Tensor], results: Mapping[int, Tensor]
     ) -> Usage:
-        """The time and memory of the measured call. It frees what the call has saved.
+        """Finish measuring a call: return its time and memory, and free the tensors that it saved for backward.
 
-        `given` are the arguments that are no weights. They and the results are keyed by index.
+        `given` are its tensor arguments other than weights. They and its `results` are keyed by slot.
         """
         passes = sum(map(bool, (cost.forward, cost.input_grad, cost.weight_grad)))
         fixed = passes * (self.operations / self._machine.operations + self._weight_bytes / self._machine.memory_bytes)
@@ -196,7 +199,7 @@ class Meter(DispatchMode):
 
 
 def _product_flops(rows: Tensor, matrix: Tensor, is_indexed: bool) -> int:
-    """The FLOPs of a matrix product. If `is_indexed`, each row meets only one matrix of a stack, as with experts."""
+    """The FLOPs of `rows @ matrix`. If `is_indexed`, `matrix` is a stack of experts, of which each row uses one."""
     shape = matrix.shape[-2:] if is_indexed and matrix.ndim == 3 else matrix.shape
     if (packed := quantization_of(internals.view_base(matrix))) is not None:
         shape = torch.Size(packed.shape)
@@ -205,7 +208,7 @@ def _product_flops(rows: Tensor, matrix: Tensor, is_indexed: bool) -> int:
 
 
 def _attention_flops(inputs: list[Tensor], indices: list[Tensor]) -> int:
-    """The FLOPs of attention, if the inputs begin with a query, a key and a value, apart or in one tensor. Else 0."""
+    """The FLOPs of an unknown kernel if its inputs are shaped like attention's query, key and value. Otherwise 0."""
     offsets = next((each for each in indices if each.ndim == 1 and len(each) > 1), None)
     query, key, value = ([each.shape for each in inputs] + [torch.Size()] * 2)[:3]
     for packed, dimension in ((5, 2), (4, 1))[: 1 + (offsets is not None)]:

@@ -1,6 +1,6 @@
-"""Finds the shortest step that fits each rank's memory, when the fastest plan does not.
+"""Searches for the fastest plan within the memory limit, by moving cuts and by offloading or recomputing units.
 
-Layouts are compared by a quick estimate. Only the best few get a schedule, whose memory is then followed exactly.
+Layouts are compared by a quick estimate. Only the best few get a schedule, and an exact prediction of memory.
 """
 
 import math
@@ -41,16 +41,16 @@ _CLIMBED, _BUILT, _TIGHTENINGS, _OWN_TIGHTENINGS = 6, 3, 6, 2
 
 
 class Cutting(NamedTuple):
-    """A count of microbatches to consider, with their size relative to the microbatch that was measured."""
+    """One way to cut the batch: the number of microbatches, and their size relative to the one that was measured."""
 
     microbatches: int
     scale: float = 1.0  # of a microbatch, against the measured one
 
 
 def scheduled(microbatches: int, window: int, ranks: int, options: Options) -> int:
-    """The microbatches to plan one schedule for, if `window` accumulated batches may share it.
+    """The number of microbatches in the schedule to plan for, when `window` accumulated batches may run as one.
 
-    It is capped, since a longer schedule would hold no more memory.
+    Batches are joined only up to four microbatches per rank, since a longer schedule needs no more memory.
     """
     joined = min(microbatches * window, MICROBATCHES_PER_RANK * ranks) if ranks > 1 else 1
     return microbatches if options.schedule == "gpipe" else max(microbatches, joined)
@@ -87,7 +87,7 @@ class _Estimate(NamedTuple):
 class Problem:
     """The search for the fastest plan that fits a memory limit, with all its inputs.
 
-    With `layout`, the stages are given. With `holders`, so is the place of each weight.
+    `cuts`, `layout` and `holders`, if given, fix the cuts, the stages' ranks and the weights' ranks.
     """
 
     pieces: Sequence[Piece]
@@ -111,12 +111,12 @@ class Problem:
         return scheduled(cutting.microbatches, 1 if self.holds_all else self.window, self.ranks, self.options)
 
     def as_it_is(self, layout: Layout, costs: Sequence[StageCost]) -> Fit:
-        """The time and memory of this layout as it stands, with no regard for the limit."""
+        """Predict the time and memory of a given layout, without changing anything to meet the memory limit."""
         offloaded = [call.unit for piece in self.pieces for call in piece.calls if call.unit and self.options.offloads]
         return self._follow(layout, self.cuttings[0], tuple(costs), Savings(offloaded=frozenset(offloaded)), None)
 
     def solve(self) -> Fit:
-        """The fastest plan that fits the memory limit, or else the smallest."""
+        """The fastest plan that fits the memory limit. If none does, the one that needs the least memory."""
         fits, ranking = list[Fit](), self._ranking()
         for layout, cutting in ranking[: 2 * _BUILT]:
             if sum(fit.needed <= self.limit for fit in fits) < self.compared:
@@ -129,7 +129,7 @@ class Problem:
         return min(fits, key=lambda fit: (max(fit.needed, self.limit), fit.time))
 
     def roughly(self) -> tuple[float, float]:
-        """The bytes over the limit and the time of the best cuts to start from. It builds no schedule."""
+        """Quickly estimate the best initial layout's bytes over the memory limit and its time, with no schedule."""
         layouts = dict.fromkeys(self._starts(cutting := self.cuttings[0]))
         return min(self._estimate(layout, cutting)[0] for layout in layouts)[:2]
 
@@ -142,7 +142,7 @@ class Problem:
     def smallest(self) -> Fit:
         """The plan that needs the least memory.
 
-        It does not depend on the limit, so a limit that it needs can be promised to work.
+        It is found without regard to the limit, so an error message can name a `memory_limit` that is sure to work.
         """
         return self._smallest
 
@@ -171,7 +171,7 @@ class Problem:
             )
 
     def _ranking(self) -> list[tuple[Layout, Cutting]]:
-        """The best cuts that were found for each schedule, placement and cutting, the most promising first."""
+        """Candidate layouts, best estimate first: one for each schedule, order of ranks and count of microbatches."""
         best: dict[tuple, tuple[_Estimate, Layout, Cutting]] = {}
         for cutting in self.cuttings:
             for layout in dict.fromkeys(self._starts(cutting)):
@@ -184,7 +184,7 @@ class Problem:
         return [each[1:] for each in sorted(ranking, key=lambda each: each[0])]
 
     def _climb(self, estimate: _Estimate, layout: Layout, cutting: Cutting) -> tuple[_Estimate, Layout, Cutting]:
-        """Pass pieces from stage to stage while that helps, to near stages first."""
+        """Hill-climb on a layout's cuts: move one piece at a time between stages while the estimate improves."""
         effort = _EFFORT // _CLIMBED // (sum(len(piece.calls) for piece in self.pieces) + len(self.sizes.weights))
         stages, has_moved = range(len(layout.cuts)), True
         moves = sorted(((a, b) for a in stages for b in stages if a != b), key=lambda move: abs(move[0] - move[1]))
@@ -207,7 +207,7 @@ class Problem:
 
     @cached_property
     def _first_batch(self) -> float:
-        """The bytes that the passes before the plan need, which have the smallest microbatches."""
+        """The peak activation bytes while the first batch is measured, before there is a plan."""
         return first_batch_memory(self.pieces, self.cuttings[-1].scale)
 
     def _costs(self, layout: Layout, cutting: Cutting, savings: Savings) -> tuple[StageCost, ...]:
@@ -222,9 +222,9 @@ class Problem:
     def _estimate(
         self, layout: Layout, cutting: Cutting, margins: Sequence[float] | None = None
     ) -> tuple[_Estimate, Savings, list[float]]:
-        """A layout's quick score, the units to offload or recompute, and each rank's room for activations.
+        """Score a layout without building its schedule, and choose the units to offload or recompute.
 
-        `margins` are bytes that ranks must keep free.
+        Also returns the bytes that each rank has left for activations, if it keeps its `margins` free.
         """
         count, placement, costs = self._count(cutting), layout.placement, self._costs(layout, cutting, Savings())
         stages = stage_memories(self.pieces, layout, self.sizes, Savings(), cutting.scale)
@@ -256,10 +256,9 @@ class Problem:
         self, held: list[tuple[StageMemory, float, int]], room: float, load: float, period: float, scale: float,
         is_split: bool,
     ) -> "_Choice":  # fmt: skip
-        """Choose the units that one rank offloads or recomputes, so that its activations fit in `room`.
+        """Choose the units that one rank offloads or recomputes, so that its activations fit in `room` bytes.
 
-        `held` has its stages, with the microbatches that each would hold, and must. Units are offloaded for as long as
-        the link to the host keeps up, and then recomputed, the cheapest first.
+        `held` has each of its stages, with the microbatches in flight there at full speed and at the least.
         """
         options, link = self.options, self.machine.host_bytes
         sizes = [stage.activation for stage, _, _ in held]
@@ -296,7 +295,7 @@ class Problem:
         return best
 
     def _build(self, layout: Layout, cutting: Cutting) -> Fit:
-        """Build a layout's schedule and follow its memory. If that passes the limit, try again with more kept free."""
+        """Build a layout's schedule and predict its peak memory. While over the limit, retry with wider margins."""
         margins, fits = [0.0] * self.ranks, []
         for attempt in range(_TIGHTENINGS):
             _, savings, room = self._estimate(layout, cutting, margins)

@@ -1,4 +1,4 @@
-"""Predicts what each rank holds at its fullest moment, by following its actions through a batch."""
+"""Predicts each rank's peak memory, by stepping through the actions of its schedule."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Mapping, Sequence
@@ -14,7 +14,7 @@ PART_BYTES = 8 << 20  # in which a weight travels to another rank
 
 
 class WeightSize(NamedTuple):
-    """The bytes that a weight brings to the device of a rank that holds it."""
+    """The device memory that one weight costs its rank, in bytes: itself, its gradient and its optimizer state."""
 
     weight: int
     gradient: int = 0
@@ -42,14 +42,14 @@ class Sizes:
 
 
 class Savings(NamedTuple):
-    """The units whose activations do not stay on the device."""
+    """The names of the units whose activations are recomputed, or offloaded to the host, to save device memory."""
 
     recomputed: frozenset[str] = frozenset()
     offloaded: frozenset[str] = frozenset()
 
 
 class RankMemory(NamedTuple):
-    """The bytes of a rank at its fullest moment, by kind."""
+    """A rank's peak memory in bytes, broken down into weights, gradients, activations and so on."""
 
     weights: float
     gradients: float
@@ -66,7 +66,7 @@ class RankMemory(NamedTuple):
 
 @dataclass
 class StageMemory:
-    """The bytes that one microbatch needs on a stage, at the moments of its forward and backward pass."""
+    """The bytes that one microbatch needs on a stage: its saved activations, and the working space of each pass."""
 
     activation: float = 0.0
     deferred: float = 0.0  # in place of that, between the halves of a split backward
@@ -114,7 +114,7 @@ def stage_memories(
 
 
 def _crossing(stages: Sequence[Sequence[Usage]]) -> list[set[Hashable]]:
-    """What each stage sends. A tensor is handed from stage to stage until its last use."""
+    """For each stage, the ids of the tensors that it sends to the next, including those that it only passes on."""
     last_read = {key: stage for stage, calls in enumerate(stages) for call in calls for key in call.given}
     crossing: list[set[Hashable]] = [set() for _ in stages]
     for stage, calls in enumerate(stages):
@@ -128,9 +128,9 @@ def _through_calls(
     calls: Sequence[Usage], size_of: Mapping[Hashable, float], held: set[Hashable], savings: Savings, scale: float,
     received: float,
 ) -> StageMemory:  # fmt: skip
-    """A stage's memory for one microbatch, found by going through its calls in order.
+    """Predict a stage's memory for one microbatch, by adding up what its calls allocate and save, in order.
 
-    Adds the tensors that the calls save to `held`. The stage begins with `received` bytes.
+    `received` is the bytes of its inputs. The ids of the tensors that it saves for backward are added to `held`.
     """
     memory, live, moving = StageMemory(forward=received, early=received), received, 0.0
     for call in calls:
@@ -176,7 +176,7 @@ def between_batches(holders: Mapping[str, Collection[int]], sizes: Sizes, ranks:
 
 
 def first_batch_memory(pieces: Sequence[Piece], scale: float) -> float:
-    """The peak activation bytes before there is a plan: in trials of single calls, or in forward-only passes."""
+    """The peak activation bytes of the first batch before it has a plan, in trials and forward-only passes."""
     sizes = {key: size for piece in pieces for call in piece.calls for key, size in call.sizes.items()}
     most = 0.0
     for piece in pieces:
@@ -187,7 +187,10 @@ def first_batch_memory(pieces: Sequence[Piece], scale: float) -> float:
 
 
 def before_training(holders: Mapping[str, Collection[int]], sizes: Sizes, ranks: int, first: float) -> list[float]:
-    """The most that each rank holds until the weights have moved. `first` is what `first_batch_memory` gives."""
+    """Each rank's peak bytes before the first planned step: while it is measured, and while weights move.
+
+    `holders` are the ranks that each weight moves to, and `first` is the activation bytes of the measuring.
+    """
     old, new, largest, leaving, coming, passing = ([0.0] * ranks for _ in range(6))
     for name, size in sizes.weights.items():
         before, after = set((sizes.holders or holders)[name]), set(holders[name])
@@ -209,7 +212,7 @@ def before_training(holders: Mapping[str, Collection[int]], sizes: Sizes, ranks:
 def peak_memories(
     schedule: Schedule, stages: Sequence[StageMemory], resting: Sequence[RankMemory], sizes: Sizes
 ) -> list[RankMemory]:
-    """Each rank's memory at its fullest moment under a schedule. `resting` is what `between_batches` gives."""
+    """Predict each rank's peak memory under a schedule. `resting` is each rank's memory between batches."""
     peaks = []
     for order, on_the_way, rest in zip(schedule.actions, _messages_held(schedule, stages), resting):
         peak, live, casts, leaving, flying = rest, 0.0, 0.0, 0.0, Counter[int]()
@@ -246,9 +249,9 @@ def peak_memories(
 
 
 def _messages_held(schedule: Schedule, stages: Sequence[StageMemory]) -> list[list[float]]:
-    """For each action, the bytes of the messages that its rank has sent or read ahead.
+    """For each rank and action, the bytes in its message buffers: unacknowledged sends, and early receives.
 
-    A sender keeps a copy of a message until one comes back that says it was read. A channel is read in order.
+    A send is acknowledged by a later message from its receiver. Messages between two ranks arrive in order.
     """
     placement = dict(enumerate(schedule.placement))
 

@@ -1,4 +1,4 @@
-"""Turns a step's graph into the row of pieces that the planner cuts into stages."""
+"""Turns a step's graph into the list of pieces that the planner cuts into stages."""
 
 import re
 from collections import Counter
@@ -22,7 +22,7 @@ _MOST_COPIED_CALLS = 3
 
 @dataclass
 class Piece:
-    """Calls that share a stage, with the glue that follows them."""
+    """The smallest thing that the planner places on a stage: a node that applies weights, and the glue after it."""
 
     name: str
     weights: dict[str, None]
@@ -33,7 +33,7 @@ class Piece:
     sent: int = 0  # bytes that cross a cut after it
 
     def repeating(self, recomputed: Collection[str]) -> StageCost:
-        """The piece's cost with activation checkpointing, which repeats its forward if it has a `recomputed` unit."""
+        """The piece's cost, with a second forward pass added to its backward if one of its units is `recomputed`."""
         again = any(call.unit in recomputed for call in self.calls)
         return replace(self.cost, input_grad=self.cost.input_grad + self.cost.forward) if again else self.cost
 
@@ -53,7 +53,7 @@ class Measured(NamedTuple):
 
 
 def _usages(measured: Sequence[Measured]) -> list[Usage]:
-    """The nodes' time and memory, with one id for each tensor and its views throughout the graph."""
+    """Each node's time and memory, with graph-wide ids for its tensors, so that a tensor and its views count once."""
     keys: dict[Value, int] = {}
     usages, region, inner = [], None, 0
     for node, usage, sizes in measured:
@@ -91,7 +91,7 @@ def find_pieces(
 ) -> list[Piece]:
     """Group the measured nodes into the pieces that the planner cuts into stages.
 
-    `nodes` are all of the graph, with those that follow from weights alone.
+    `nodes` is the whole graph, which also has unmeasured nodes that depend on weights alone.
     """
     pieces = _fold_revisits(_visits(measured, weights, pinned), weights)
     crossing, repeats = _crossing_bytes(measured, pieces), Counter[str]()
@@ -116,7 +116,10 @@ def find_pieces(
 
 
 def _insert_skipped(pieces: list[Piece], unit: Unit) -> None:
-    """Add a piece for a block or expert that the step skipped, beside its nearest sibling and at the same cost."""
+    """Add a piece for a unit that this step did not call, such as a dropped layer, so that its weights get a rank.
+
+    It goes beside its nearest numbered sibling, as `blocks.3` after `blocks.2`, and copies a sibling's cost.
+    """
     for number in reversed(list(re.finditer(r"(?<![^.])\d+(?![^.])", unit.name))):
         pattern = re.compile(re.escape(unit.name[: number.start()]) + r"(\d+)(\..*|)")
         matches = [(place, pattern.fullmatch(piece.name)) for place, piece in enumerate(pieces)]
@@ -134,9 +137,9 @@ def _insert_skipped(pieces: list[Piece], unit: Unit) -> None:
 
 
 def _visits(measured: Sequence[Measured], weights: Weights, pinned: Collection[str]) -> list[Piece]:
-    """Start a piece at each node that applies weights, and add the nodes that follow to it.
+    """Group the nodes into pieces, starting a new piece at each node that applies weights.
 
-    A node that only sums weights up, as a penalty does, goes where they are.
+    A node that reads only a summary of weights, such as an L2 penalty, starts none if another node applies them.
     """
     applied = [_applied_weights(each.node, weights) for each in measured]
     used = {name for names in applied for name in names}
@@ -167,16 +170,16 @@ def _applied_weights(node: Node, weights: Weights) -> list[str]:
 
 
 def _enclosing(names: list[str]) -> str:
-    """A name for a piece outside any unit: that of its one weight, or of the module that has all its weights."""
+    """Name a piece that is no unit's call, given its weights' names: the only one, or their common parent module."""
     paths = [name.split(".")[:-1] for name in names]
     shared = next((depth for depth, parts in enumerate(zip(*paths)) if len(set(parts)) > 1), min(map(len, paths)))
     return (len(set(names)) > 1 and ".".join(paths[0][:shared])) or names[0]
 
 
 def _fold_revisits(visits: list[Piece], weights: Weights) -> list[Piece]:
-    """Merge pieces that reuse earlier weights, as a second pass through an encoder does, into the first users.
+    """Merge each piece that reuses weights, as a second call of an encoder does, into the piece that first used them.
 
-    A few such calls, as of a tied head, stay pieces of their own and get a copy of the weight.
+    A short run of such pieces, such as a tied head, stays separate, and its stage gets a copy of the weights.
     """
     first_use: dict[str, Piece] = {}
     is_new = []

@@ -1,4 +1,4 @@
-"""Evaluates nodes and the traces of units on the meta device, so that a meter sees their work without any data."""
+"""Runs nodes and the traces of units on the meta device, so that their costs can be counted without any data."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -28,18 +28,21 @@ class OnMeta(TorchFunctionMode):
 
 
 def calls_in(form: Form) -> list[Node]:
-    """The calls inside a trace, at any depth."""
+    """The nodes in a unit's trace that call a submodule or an autograd function, at any depth."""
     calls = [node for node in form.trace.nodes if node.call is not None] if form.trace else []
     return [each for node in calls for each in (node, *calls_in(node.form))]
 
 
 def operate(node: Node, batch_dims: BatchDims | None, size: int, rows: int, tensors: list[Tensor]) -> Sequence[Tensor]:
-    """Run a node's operation on a microbatch with `size` of its `rows`, as a stage would."""
+    """Run one node's operation on `tensors`, which are a microbatch of `size` rows from a batch of `rows`."""
     return kernel_of(node.form, batch_dims, size, rows)(tensors, node.numbers)
 
 
 class Simulation:
-    """Runs a unit's trace on the meta device. It adds the ids of the tensors that stand for weights to `weights`."""
+    """Runs a unit's trace on the meta device, so that its cost can be counted without data.
+
+    The ids of the meta tensors that it makes for weights are added to `weights`. `opaque` runs untraced calls.
+    """
 
     def __init__(self, weights: set[int], opaque: Opaque) -> None:
         self._weights, self._opaque = weights, opaque

@@ -1,4 +1,4 @@
-"""Cuts a row of pieces into stages, and says which ranks hold each weight."""
+"""Cuts a list of pieces into stages, and says which ranks hold each weight."""
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -50,9 +50,9 @@ def make_plan(
     update_time: Callable[[Layout], float] | None = None,
     overhead: float | None = None,
 ) -> Plan:
-    """The fastest cuts, placement and schedule for these pieces.
+    """The plan with the fastest cuts, ranks and schedule for these pieces and `count` microbatches.
 
-    `declared` names all weights, in the order of their declaration. `overhead` is given if the costs are timed.
+    `declared` names all weights. `overhead` is the measured seconds per action, or None if costs are estimates.
     """
     if not split_points and options.chunks_per_rank is None:
         ranks = min(ranks, max(len(pieces), 1))  # the others stay idle
@@ -84,7 +84,10 @@ def plan_of(pieces: Sequence[Piece], layout: Layout, declared: Collection[str]) 
 
 
 def following(pieces: Sequence[Piece], plan: Plan) -> tuple[list[Piece], Layout]:
-    """The pieces of a step, sorted into the stages of a plan that was made without it."""
+    """Regroup a captured step's pieces by the stages of a fixed `plan`, each with the stage that has its weights.
+
+    Returns the reordered pieces, and the plan's layout with cuts that index them.
+    """
     first = {
         name: stage for stage, row in reversed(list(enumerate(plan.stages))) for each in row for name in each.weights
     }
@@ -96,7 +99,10 @@ def following(pieces: Sequence[Piece], plan: Plan) -> tuple[list[Piece], Layout]
 
 
 def discounted(pieces: Sequence[Piece]) -> tuple[list[Piece], float]:
-    """The pieces and an action's overhead, with fixed costs scaled down if the estimates may miss some work."""
+    """The pieces and the overhead per action to plan with, when their costs are estimated and not timed.
+
+    If some work had to be guessed, overheads are scaled down, so that they cannot outweigh an underestimate.
+    """
     calls = [call for piece in pieces for call in piece.calls]
     if calls and not any(call.is_opaque for call in calls):
         return list(pieces), ACTION_OVERHEAD
@@ -151,7 +157,7 @@ def holders_of(
 
 
 def declared_pieces(units: Mapping[str, Unit], tensors: Mapping[str, Tensor]) -> list[Piece]:
-    """The pieces before any step has run: in the order of declaration, and costing as much as they weigh."""
+    """Pieces for planning before any step has run: the units in order of declaration, with their bytes as cost."""
     unit_of = {name: unit for unit in reversed(list(units.values())) for name in unit.weights}
     pieces = {
         (unit_of[name].name if name in unit_of else name): unit_of[name].weights if name in unit_of else (name,)
@@ -171,7 +177,7 @@ def declared_pieces(units: Mapping[str, Unit], tensors: Mapping[str, Tensor]) ->
 def first_holders(
     tree: UnitTree, tensors: Mapping[str, Tensor], options: Options, split_points: Sequence[str], ranks: int
 ) -> dict[str, frozenset[int]]:
-    """The split before any batch, with as few bytes on the fullest rank as the order of declaration allows."""
+    """The ranks that hold each weight at setup, before any batch: the units in order, cut to balance their bytes."""
     pieces, holders = declared_pieces(tree.units, tensors), None
     if not pieces:
         raise PipeConfigError(f"{type(tree.root).__name__} has no parameters to split. Use one device.")
@@ -202,9 +208,9 @@ def shares_of(tensors: Mapping[str, Tensor], holders: Mapping[str, Collection[in
 def structural_pieces(
     units: Mapping[str, Unit], tensors: Mapping[str, Tensor], divided: Collection[str], size: int, machine: Machine
 ) -> list[Piece]:
-    """The declared pieces, priced as if each token met each weight once, and one row of each embedding.
+    """Pieces for the fixed plan, which is made before any batch: times are guessed from the weights' shapes.
 
-    `divided` names the weights that `size` tensor ranks share.
+    `divided` names the weights that are split among `size` tensor ranks.
     """
     parts_of = {id(tensors[name]): size for name in divided if name in tensors}
     pieces = declared_pieces(units, tensors)

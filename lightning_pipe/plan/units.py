@@ -19,7 +19,7 @@ def size_of(module: nn.Module) -> int:
 
 
 def _parts(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """The children that have weights to place. A metric stays whole on every rank."""
+    """Yield the named children that contain parameters, except torchmetrics metrics, which every rank keeps."""
     for name, child in module.named_children():
         if not isinstance(child, Metric) and _has_weights(child):
             yield name, child
@@ -39,7 +39,10 @@ def _is_namespace(module: nn.Module) -> bool:
 
 
 def _is_divisible(module: nn.Module, parent: nn.Module) -> bool:
-    """Whether the planner may open this module to cut inside it. A block of a list must have a list of its own."""
+    """Whether the planner may open this module, to cut between its children.
+
+    A member of a list, such as a transformer block, stays whole unless it contains a list of layers itself.
+    """
     parts = len(list(_parts(module)))
     if not can_open(module) or parts < 1 + (next(module.parameters(recurse=False), None) is not None):
         return False
@@ -49,7 +52,10 @@ def _is_divisible(module: nn.Module, parent: nn.Module) -> bool:
 
 
 def blocks_of(module: nn.Module) -> list[nn.Module]:
-    """The outermost members of lists, apart from those that are only lists of further blocks."""
+    """A model's repeated blocks, such as transformer layers: the members of its outermost ModuleLists and the like.
+
+    Where such a member is itself a list of blocks, as a ResNet's stage is, those are taken instead.
+    """
     blocks = []
     for _, child in _parts(module):
         holds_blocks = isinstance(child, _LISTS) and any(next(_parts(part), None) for _, part in _parts(child))
@@ -59,7 +65,7 @@ def blocks_of(module: nn.Module) -> list[nn.Module]:
 
 
 class UnitTree:
-    """The units of a model, given which modules are open. The root always is."""
+    """The units of a model: the children of its opened modules that have weights. The root is always opened."""
 
     def __init__(self, root: nn.Module, weight_names: Mapping[int, str], opened: Sequence[nn.Module] = ()) -> None:
         self.root = root
@@ -86,7 +92,7 @@ class UnitTree:
         return UnitTree(self.root, self._weight_names, [*self.opened, *filter(can_open, modules)])
 
     def too_large(self, sizes: Mapping[str, float], stages: int) -> list[nn.Module]:
-        """The divisible units that would fill more than half a stage."""
+        """The units that should be opened: those larger than half an average stage, if they can be cut inside."""
         limit = sum(sizes.values()) / (2 * stages)
         return [
             unit.module
@@ -95,7 +101,7 @@ class UnitTree:
         ]
 
     def divided(self, stages: int, split_points: Sequence[str]) -> "UnitTree":
-        """The units after opening those that are too large for this many stages, and those above the split points."""
+        """A new tree in which units too large for this many stages, and the split points' ancestors, are opened."""
         paths = [point.partition("#")[0].split(".") for point in split_points]
         above = [self.root.get_submodule(".".join(path[:depth])) for path in paths for depth in range(len(path))]
         tree = self.opening(above)
@@ -105,7 +111,7 @@ class UnitTree:
 
 
 def resolve_split_points(root: nn.Module, points: Sequence[str]) -> list[str]:
-    """Check the names. One without weights, such as an activation, stands for the next module that has some."""
+    """Check the module names in `split_points`, and replace one without weights by the next that has some."""
     modules = dict(root.named_modules(remove_duplicate=False))
     names = list(modules)
     weights = {name for name, _ in (*root.named_parameters(), *root.named_buffers())}

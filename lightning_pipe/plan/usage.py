@@ -1,4 +1,4 @@
-"""What one call does to the device's memory, found by following the storages that its operations make."""
+"""Measures one call's device memory, by tracking the storages that its operations allocate."""
 
 import math
 import weakref
@@ -17,7 +17,10 @@ _PASSING = frozenset({"add", "add_", "sub", "neg", "cat", "clone", "copy_", "to_
 
 
 class Usage(NamedTuple):
-    """The time and the bytes that one call needs on one microbatch. Tensors that other calls see too go by ids."""
+    """The time and the bytes that one call needs on one microbatch.
+
+    Its inputs and outputs are listed by id, so that a tensor that several calls save is counted once.
+    """
 
     cost: StageCost
     fixed_time: float = 0.0  # the part of the cost that fewer rows would not shorten
@@ -69,7 +72,7 @@ class Ledger:
         self._most_needed = max(self._most_needed, self._need + self._saved_bytes)
 
     def note(self, name: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], is_cast: bool) -> None:
-        """Count what an operation allocates. `inputs` leave out weights, and `is_cast` marks a weight's cast."""
+        """Record the memory that one operation allocates. `inputs` exclude weights; `is_cast` marks a weight's cast."""
         read = _storages(inputs)
         for key, storage in _storages(outputs).items():
             if key not in self._made and key not in read and not name.endswith("_"):
@@ -86,7 +89,7 @@ class Ledger:
             self._unseen_bytes += _add_new(self._unseen, [each for key, each in read.items() if key in self._made])
 
     def defer(self, operands: Sequence[Tensor], result: Tensor) -> None:
-        """Count what a split backward keeps for a weight's gradient: the other operand, and the result's gradient."""
+        """Count the bytes that a split backward keeps for a product's weight gradient: input and output gradient."""
         self._deferred += _add_new(self._operands, _storages(operands).values()) + bytes_of([result])
 
     def _free(self, key: int) -> None:
@@ -94,7 +97,7 @@ class Ledger:
         self._casts.discard(key)
 
     def usage(self, cost: StageCost, given: Mapping[int, Tensor], results: Mapping[int, Tensor]) -> Usage:
-        """The call's time and memory, by the storages that are still alive. Call it as soon as the call returns."""
+        """Sum up the tracked call's memory. Call it as soon as that returns, since it counts what is still alive."""
         keyed: dict[Any, Tensor] = {**results, **given}
         shared, has_gradient = _storages(keyed.values()), cost.input_grad + cost.weight_grad > 0
         own = {key: size for key, (_, size) in self._made.copy().items() if key not in shared}

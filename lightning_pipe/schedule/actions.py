@@ -22,7 +22,7 @@ class Kind(IntEnum):
 
 
 class Action(NamedTuple):
-    """One piece of a rank's work."""
+    """One entry of a schedule: a forward or backward pass of one microbatch on one stage."""
 
     kind: Kind
     stage: int
@@ -38,17 +38,17 @@ Orders = tuple[tuple[Action, ...], ...]
 
 @dataclass(frozen=True)
 class Schedule:
-    """The work of every rank for one batch.
+    """Every rank's list of actions for one batch.
 
     On each stage, the forwards go in increasing microbatch order. So do the actions that take a gradient from the next
     stage, and those that produce weight gradients, whether they are whole backwards or halves.
 
     Attributes:
-        name: The builder that made it.
+        name: The kind of schedule, such as "1f1b".
         placement: The rank of each stage.
         microbatches: How many microbatches the batch is cut into.
         actions: One tuple for each rank up to the highest in ``placement``; empty for a rank with no stage.
-        costs: What it was built for, which says when each message is due. None stands for unit costs.
+        costs: The stage costs that it was built for, which say when each message is due. None means 1 for each pass.
     """
 
     name: str

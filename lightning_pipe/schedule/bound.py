@@ -1,4 +1,4 @@
-"""A makespan that no order can beat. It ends searches early, and rules out layouts before they are built."""
+"""A lower bound on any schedule's total time. It ends searches early, and rules out layouts before they are built."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -9,7 +9,7 @@ from lightning_pipe.schedule.costs import StageCost, hop_times, rank_totals
 def lower_bound(
     placement: Sequence[int], costs: Sequence[StageCost], microbatches: int, split: bool, overhead: float = 0.0
 ) -> float:
-    """The larger of two bounds: one from each rank's load, and one from each stage's queue.
+    """A lower bound on a schedule's total time, from the busiest rank's work and from the slowest stage's.
 
     Args:
         placement: The rank of each stage.

@@ -1,4 +1,4 @@
-"""From a schedule's name to its action lists."""
+"""Builds each rank's list of actions for a schedule that is given by name, such as "1f1b"."""
 
 import difflib
 from collections.abc import Sequence
@@ -43,7 +43,7 @@ def build_schedule(
         name: One of ``SCHEDULES``, or "auto" for the fastest that fits the memory allowance.
         placement: The rank of each stage.
         microbatches: How many microbatches the batch is cut into.
-        costs: One per stage; unit costs by default.
+        costs: One per stage; by default each pass takes 1.
         activation_memory: The allowance, as a multiple of what 1F1B's fullest rank holds. gpipe, 1f1b and interleaved
             keep their usual order unless it is below 1.
         room: The bytes of activations that each rank may hold, in place of that allowance. One microbatch always fits.
@@ -66,7 +66,10 @@ def build_schedule(
 
 
 def forward_only(placement: Sequence[int], microbatches: int) -> Schedule:
-    """The evaluation schedule: forwards, and returns that follow them within a bounded window."""
+    """The schedule for evaluation: forward passes, whose results travel back to the earlier stages.
+
+    The microbatches in flight are capped, so memory does not grow with the batch.
+    """
     placement = _checked(placement, microbatches)
     stages, ranks = len(placement), len(set(placement))
     groups = rounds(microbatches, ranks)
@@ -79,12 +82,12 @@ def forward_only(placement: Sequence[int], microbatches: int) -> Schedule:
 
 
 def check_microbatches(microbatches: int) -> None:
-    """Refuse a count below 1 or past the limit."""
+    """Raise unless the number of microbatches is a whole number from 1 to its limit."""
     count("num_microbatches", microbatches, limits.MICROBATCHES)
 
 
 def check_passes(stages: int, microbatches: int) -> None:
-    """Refuse a schedule that is too long to list."""
+    """Raise if stages x microbatches is over its limit, since a schedule lists every action in memory."""
     limits.PASSES.check(f"{stages} stages x {microbatches} microbatches", stages * microbatches)
 
 
@@ -126,7 +129,7 @@ def _usual_within(
 
 
 def _split_orders(placement: tuple[int, ...], microbatches: int, costs: Sequence[StageCost], limit: float) -> Orders:
-    """The zero-bubble order, unless the batch is so long that splitting costs more than the bubble that it fills."""
+    """Each rank's actions in a zero-bubble schedule, or with unsplit backward passes where that is no slower."""
     orders = search_orders(placement, costs, microbatches, limit, split=True)
     makespan = price(orders, placement, costs)
     whole_bound, split_bound = (lower_bound(placement, costs, microbatches, split) for split in (False, True))

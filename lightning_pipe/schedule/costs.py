@@ -1,4 +1,4 @@
-"""What units and stages cost."""
+"""The time and memory of one microbatch on a unit or a stage, from which schedules are built and simulated."""
 
 import math
 from collections.abc import Sequence
@@ -55,9 +55,9 @@ class StageCost:
 
     @property
     def units(self) -> tuple["StageCost", ...]:
-        """The costs of the units that this stage sums.
+        """The costs of the single units that were added up to make this stage's cost.
 
-        The memory allowance needs them, to cut the model as for 1F1B.
+        `activation_memory` is relative to 1F1B, so its allowance is found by cutting them again as 1F1B would.
         """
         return vars(self).get("_units", (self,))
 
@@ -84,7 +84,7 @@ def costs_for(placement: Sequence[int], costs: Sequence[StageCost] | None) -> tu
 
 
 def hop_times(placement: Sequence[int], costs: Sequence[StageCost]) -> list[float]:
-    """The delay between each stage and the next, in either direction. Stages of one rank share their tensors."""
+    """The transfer time between each stage and the next, in either direction. It is 0 if they are on one rank."""
     return [cost.transfer if here != there else 0.0 for cost, (here, there) in zip(costs, pairwise(placement))] + [0.0]
 
 

@@ -1,4 +1,4 @@
-"""Cutting a row of units into contiguous stages."""
+"""Cuts a list of units into contiguous stages of balanced cost."""
 
 import math
 from bisect import bisect_left, bisect_right
@@ -13,9 +13,9 @@ _STAGE_WEIGHT = 0.02  # how much even stages count beside even ranks
 
 
 def balanced_cuts(costs: Sequence[float], stages: int) -> tuple[int, ...]:
-    """The index of each stage's first unit, such that the dearest stage is as cheap as it can be.
+    """Cut the units into stages so that the slowest is as fast as can be, and return each stage's first index.
 
-    Among such cuts, it takes those with the most even costs, and then the most even numbers of units.
+    Ties go to the most even costs, and then to the most even numbers of units.
     """
     if stages < 1:
         raise PipeConfigError(f"Cannot cut a model into {stages} stages. Ask for at least one.")
@@ -31,9 +31,9 @@ def balanced_cuts(costs: Sequence[float], stages: int) -> tuple[int, ...]:
 
 
 def level_ranks(costs: Sequence[float], cuts: tuple[int, ...], placement: Sequence[int]) -> tuple[int, ...]:
-    """Move the cuts until no move makes the ranks' loads more even.
+    """Move units between stages until the ranks' total costs are as even as single moves can make them.
 
-    Even stages do not give even ranks: two stages that each hold a spare unit may fall on the same rank.
+    With several stages on each rank, balanced stages are not enough: the larger ones may fall on the same rank.
     """
     shares = _shares(costs)
     moved = True
@@ -47,7 +47,7 @@ def level_ranks(costs: Sequence[float], cuts: tuple[int, ...], placement: Sequen
 
 
 def nearby_cuts(costs: Sequence[float], cuts: tuple[int, ...], placement: Sequence[int]) -> Iterator[tuple[int, ...]]:
-    """The cuts in which one stage has a unit less and another a unit more; those with the most even ranks first."""
+    """The neighbours of `cuts` in a local search: one stage loses a unit and another gains one. Most even first."""
     shares = _shares(costs)
     moves = sorted(
         (change, source, target)
@@ -63,14 +63,17 @@ def _shares(costs: Sequence[float]) -> list[float]:
 
 
 def shifted(cuts: tuple[int, ...], source: int, target: int) -> tuple[int, ...]:
-    """Pass a unit from stage to stage, so that ``source`` has one less and ``target`` one more."""
+    """Shift the cuts between two stages by one unit, so that stage ``source`` has one less and ``target`` one more."""
     return tuple(cut - (source < stage <= target) + (target < stage <= source) for stage, cut in enumerate(cuts))
 
 
 def _moves(
     shares: list[float], cuts: tuple[int, ...], placement: Sequence[int], source: int
 ) -> Iterator[tuple[float, int]]:
-    """For each stage that could take a unit from `source`, the change in the sum of squared loads, and that stage."""
+    """Yield (change in imbalance, stage) for each stage that could gain a unit if stage `source` lost one.
+
+    The imbalance is the sum of the squares of the ranks' total costs.
+    """
     ends = [*cuts[1:], len(shares)]
     if ends[source] - cuts[source] < 2:
         return
@@ -89,7 +92,7 @@ def _moves(
 
 
 def _reach(sums: list[float], stages: int, limit: float) -> list[int]:
-    """How many units the first 0, 1, 2, ... stages can hold if none costs more than ``limit``."""
+    """How many units fit in the first 0, 1, 2, ... stages, at a cost of ``limit`` each. ``sums`` are prefix sums."""
     ends = [0]
     for _ in range(stages):
         ends.append(bisect_right(sums, sums[ends[-1]] + limit) - 1)
@@ -108,7 +111,7 @@ def _least_bottleneck(sums: list[float], stages: int) -> float:
 
 
 def _most_even(sums: list[float], stages: int, limit: float) -> tuple[int, ...]:
-    """Minimise the sum of squared stage costs, with no stage above ``limit``."""
+    """The cuts with the least sum of squared stage costs and no stage above ``limit``, by dynamic programming."""
     count = len(sums) - 1
     latest = _reach(sums, stages, limit)
     earliest = _reach([sums[-1] - value for value in reversed(sums)], stages, limit)

@@ -1,4 +1,4 @@
-"""The layouts that the user's settings leave open."""
+"""Lists the layouts that the planner may choose from, given the user's schedule, chunks and split points."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class Layout:
 def first_layouts(
     times: Sequence[float], ranks: int, microbatches: int, name: str, chunks: int | None, cuts: Sequence[int] | None
 ) -> list[Layout]:
-    """A layout for each schedule and placement to choose from, the simplest first."""
+    """The planner's initial candidates: a layout with balanced cuts for each allowed schedule and number of chunks."""
     chunks = _fixed_chunks(len(times), ranks, chunks, cuts)
     room = min(len(times), limits.PASSES.most // microbatches) // ranks if ranks > 1 else 1
     shapes = _shapes(name, ranks, chunks, max(1, min(room, _MOST_CHUNKS)))
@@ -48,7 +48,7 @@ def first_layouts(
 
 
 def _fixed_chunks(units: int, ranks: int, chunks: int | None, cuts: Sequence[int] | None) -> int | None:
-    """Check the settings, and return the stages per rank that they fix, or None if the planner may choose."""
+    """The stages per rank that ``chunks`` or ``cuts`` dictate, or None if neither is given. Raises if they clash."""
     if ranks < 1:
         raise PipeConfigError(f"Got a pipeline of {ranks} ranks. Use at least 1.")
     count("ranks", ranks, limits.PIPELINE_RANKS)
@@ -71,7 +71,7 @@ def _fixed_chunks(units: int, ranks: int, chunks: int | None, cuts: Sequence[int
 
 
 def _shapes(name: str, ranks: int, chunks: int | None, most: int) -> list[tuple[str, tuple[int, ...]]]:
-    """The pairs of schedule and placement to choose from."""
+    """The pairs of (schedule's name, rank of each stage) that the settings allow, with up to ``most`` chunks."""
     needed = {"gpipe": 1, "1f1b": 1, "zbv": 2}.get(name)
     if needed and chunks not in (None, needed):
         raise PipeConfigError(

@@ -30,19 +30,19 @@ def one_f_one_b_peak(units: Sequence[StageCost], ranks: int, microbatches: int) 
 
 
 def least_memory(placement: Sequence[int], costs: Sequence[StageCost]) -> float:
-    """What the fullest rank holds of a single microbatch. No order needs less."""
+    """The activation bytes of one microbatch on the fullest rank, which is the least that any schedule needs."""
     return max(rank_totals(placement, [cost.activation for cost in costs]))
 
 
 def full_allowance(placement: Sequence[int], costs: Sequence[StageCost], microbatches: int) -> float:
-    """The bytes that ``activation_memory=1`` stands for. One microbatch always fits."""
+    """The bytes per rank that ``activation_memory=1`` allows: 1F1B's peak, and at least one microbatch's."""
     ranks = len(set(placement))
     units = costs if len(costs) == ranks else [unit for cost in costs for unit in cost.units]
     return max(one_f_one_b_peak(units, ranks, microbatches), least_memory(placement, costs))
 
 
 def least_share(placement: Sequence[int], costs: Sequence[StageCost]) -> float:
-    """The smallest ``activation_memory`` that these stages can meet when there are microbatches enough."""
+    """The smallest ``activation_memory`` that leaves room for one microbatch on these stages."""
     least = least_memory(placement, costs)
     return least and least / full_allowance(placement, costs, len(placement))
 
@@ -50,10 +50,9 @@ def least_share(placement: Sequence[int], costs: Sequence[StageCost]) -> float:
 def memory_limit(
     placement: Sequence[int], costs: Sequence[StageCost], microbatches: int, activation_memory: float
 ) -> float:
-    """The bytes that each rank may hold.
+    """Convert ``activation_memory``, a multiple of 1F1B's peak, to the activation bytes that each rank may hold.
 
-    1F1B needs less for a batch of very few microbatches, so a share of that may not hold even one. Such a batch runs
-    them one at a time: the short last batch of an epoch must not fail where the others fit.
+    One microbatch always fits, so that an epoch's short last batch, whose 1F1B peak is lower, does not fail.
     """
     if activation_memory < 1 and (needed := least_share(placement, costs)) > activation_memory * ROUNDING:
         raise too_little_memory(activation_memory, needed)
@@ -75,7 +74,7 @@ def shares_of_room(
 
 
 def too_little_memory(activation_memory: float, needed: float) -> PipeConfigError:
-    """The error for an allowance below ``needed``."""
+    """The error for an ``activation_memory`` too small for one microbatch. ``needed`` is the least that works."""
     return PipeConfigError(
         f"activation_memory={activation_memory} leaves no room for the activations of one microbatch. The smallest "
         f"value that works is {math.ceil(needed * 1000 - 1e-7) / 1000}. To use less, make the microbatches smaller or "

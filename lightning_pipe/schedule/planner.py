@@ -120,7 +120,7 @@ class _Planner:
         return lower_bound(layout.placement, costs, self.microbatches, split, self.overhead) + self.update_time(layout)
 
     def consider(self, layout: Layout) -> None:
-        """Build and price the layout, unless it cannot win."""
+        """Build and simulate a layout's schedule and record its score, unless its lower bound shows it cannot win."""
         self.effort += _EFFORT_PER_LAYOUT
         if layout in self.scores:
             return
@@ -141,12 +141,12 @@ class _Planner:
         self.scores[layout] = _Score(over_allowance, makespan, stages, split)
 
     def refine(self, layouts: list[Layout]) -> None:
-        """Try other cuts until the budget is spent, for the best schedule and placement first."""
+        """Improve the cuts of the scored layouts by local search, the best layout first, within a budget of effort."""
         for layout in sorted((layout for layout in layouts if layout in self.scores), key=self.scores.__getitem__):
             self._climb(layout)
 
     def _climb(self, layout: Layout) -> None:
-        """Move to better cuts for as long as there are any nearby."""
+        """Hill-climb on one layout's cuts: move a unit between stages for as long as that improves its score."""
         times = [unit.time for unit in self.units]
         while self.effort < _BUDGET:
             options = [

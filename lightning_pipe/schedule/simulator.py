@@ -1,4 +1,4 @@
-"""Checks a schedule and prices it, without running anything.
+"""Checks a schedule and computes its timeline from the stages' costs, without running anything.
 
 Sends never block, and a receiver parks the messages that it needs later. An action can therefore start as soon as its
 rank is free and its one input has arrived, and the order within a channel cannot cause a deadlock.
@@ -24,7 +24,7 @@ class TimedAction(NamedTuple):
 
 @dataclass(frozen=True)
 class Timeline:
-    """What a schedule does under given costs.
+    """A simulated schedule: when each action runs, the total time, the idle share and each rank's peak memory.
 
     Attributes:
         schedule: The schedule that was simulated.
@@ -52,7 +52,7 @@ def simulate(
 
     Args:
         schedule: The schedule to check and price.
-        costs: One per stage; unit costs by default.
+        costs: One per stage; by default each pass takes 1.
         action_overhead: A fixed time that is added to every action.
         split_surcharge: What a split backward costs beyond a whole one, as a share of it.
 
@@ -82,7 +82,10 @@ def price(
     overhead: float = 0.0,
     surcharge: float = SPLIT_SURCHARGE,
 ) -> float:
-    """The makespan by which valid orders are compared. Unlike ``simulate``, it charges for splitting by default."""
+    """The simulated total time of each rank's actions, for comparing schedules. It skips ``simulate``'s checks.
+
+    ``overhead`` is added to each action, and a split backward takes longer by the fraction ``surcharge``.
+    """
     durations = action_times(costs, overhead, surcharge)
     starts = start_times(orders, hop_times(placement, costs), durations)
     return max(times[-1] + durations[order[-1].kind][order[-1].stage] for order, times in zip(orders, starts) if order)
@@ -101,7 +104,7 @@ def action_times(costs: Sequence[StageCost], overhead: float = 0.0, surcharge: f
 
 
 def start_times(orders: Orders, hops: list[float], durations: list[list[float]]) -> list[list[float]]:
-    """The earliest start of each action, in the shape of ``orders``."""
+    """For each rank and action, the earliest time at which it can start. Raises if the schedule deadlocks."""
     stages = len(hops)
     # A microbatch takes 2 * stages steps, out and back. This holds when each one reaches each step.
     arrivals: list[list[float]] = [[] for _ in range(2 * stages + 1)]

@@ -1,4 +1,4 @@
-"""The orders that have a closed form, for stages that are dealt to the ranks in turn."""
+"""The standard GPipe, 1F1B and interleaved 1F1B schedules, and the usual ways to assign stages to ranks."""
 
 from collections.abc import Sequence
 
@@ -16,17 +16,16 @@ def v_placement(ranks: int) -> tuple[int, ...]:
 
 
 def loop_count(placement: Sequence[int]) -> int:
-    """The chunks per rank of a looped placement, or 0 for any other."""
+    """The stages per rank if the stages' ranks go round in a loop, as 2 for (0, 1, 0, 1). Otherwise 0."""
     ranks = max(placement) + 1
     chunks = len(placement) // ranks
     return chunks if tuple(placement) == looped_placement(ranks, chunks) else 0
 
 
 def rounds(microbatches: int, size: int) -> list[range]:
-    """Deal the microbatches into rounds of at least ``size``, the largest first.
+    """Split the microbatches into groups of at least ``size``, which an interleaved schedule runs chunk by chunk.
 
-    A round goes through one chunk before it begins the next. A short last round would leave ranks idle, so the
-    remainder is spread over the others.
+    A short last group would leave ranks idle, so the remainder is spread over the others.
     """
     return even_ranges(microbatches, max(1, microbatches // size))
 
@@ -39,7 +38,7 @@ def even_ranges(microbatches: int, count: int) -> list[range]:
 
 
 def breadth_first(ranks: int, chunks: int, microbatches: int) -> Orders:
-    """GPipe: all forwards, then all backwards."""
+    """Each rank's actions under GPipe: all forwards, then all backwards."""
     return tuple(
         _alternate(range(rank, ranks * chunks, ranks), [range(microbatches)], chunks * microbatches)
         for rank in range(ranks)
@@ -47,7 +46,7 @@ def breadth_first(ranks: int, chunks: int, microbatches: int) -> Orders:
 
 
 def depth_first(ranks: int, chunks: int, microbatches: int) -> Orders:
-    """1F1B, interleaved if there are several chunks."""
+    """Each rank's actions under 1F1B, or under interleaved 1F1B if ranks have several chunks."""
     groups = rounds(microbatches, ranks)
     lead_per_rank = 1 if chunks == 1 else 2
     return tuple(

@@ -23,10 +23,10 @@ class Transfer(NamedTuple):
 
 
 def early_receives(schedule: Schedule) -> list[dict[Transfer, list[Transfer]]]:
-    """For each rank, the receives to launch just before one of its sends or receives.
+    """For each rank, the receives that it must post early so that no device-wide sync can deadlock.
 
-    This runs the schedule as if a sync followed every launch. Whenever that gets stuck, it lets through the waiting
-    send that is due first, for which its receiver need not wait if the schedule's costs are right.
+    They are keyed by the transfer that they must precede. They are found by running the schedule as if a sync followed
+    every launch, and letting through the send that is due first whenever that gets stuck.
     """
     queues, due = _transfers(schedule)
     early: list[dict[Transfer, list[Transfer]]] = [{} for _ in queues]

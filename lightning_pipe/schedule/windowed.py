@@ -1,4 +1,4 @@
-"""Orders with whole backwards for any placement: play the batch through, and note what each rank does."""
+"""Builds schedules by list scheduling where no textbook order applies: in evaluation, or for unusual stage ranks."""
 
 from collections.abc import Sequence
 from heapq import heappop, heappush
@@ -14,7 +14,7 @@ def windowed_orders(
     delays: Sequence[float],
     back: Kind,
 ) -> Orders:
-    """Let each free rank run the most urgent action whose input has arrived.
+    """Order each rank's actions by simulating the batch: a free rank runs its most urgent action that is ready.
 
     Earlier groups are more urgent, and within a group, the microbatch that is furthest behind.
 
@@ -22,9 +22,9 @@ def windowed_orders(
         placement: The rank of each stage.
         groups: The microbatches, in consecutive groups.
         window: The most microbatches in flight. One more starts whenever one is back at the first stage.
-        times: The duration of each of a microbatch's steps: all stages forward, then all stages in reverse.
-        delays: The time between each step and the next.
-        back: The kind of the steps in reverse.
+        times: The duration of each of a microbatch's actions: all stages forward, then all stages in reverse.
+        delays: The time between each of those actions and the next.
+        back: The kind of the actions in reverse: whole backward passes, or in evaluation the return of results.
     """
     stages = len(placement)
     route = [*placement, *reversed(placement)]

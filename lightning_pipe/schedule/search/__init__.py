@@ -1,6 +1,6 @@
-"""Finds a fast order within a memory limit, for any placement and any costs.
+"""Searches for a fast order of each rank's actions within a memory limit, as zero-bubble schedules need.
 
-A regular pattern that fits the limit is the seed (``seeds``). Ranks then fill its idle time with whatever is ready
+It starts from a periodic order that fits the limit (``seeds``). Ranks then fill their idle time with whatever is ready
 (``greedy``), actions are packed towards either end in turn (``justify``), and split backwards that gained nothing are
 made whole again (``fuse``).
 """

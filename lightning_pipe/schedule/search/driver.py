@@ -1,4 +1,4 @@
-"""Tries several starting points and keeps the fastest order."""
+"""The schedule search's main loop: improves several initial orders of the actions, and keeps the fastest."""
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -23,7 +23,10 @@ _MOST_STARTS = 5
 def search_orders(
     placement: Sequence[int], costs: Sequence[StageCost], microbatches: int, limit: float, split: bool
 ) -> Orders:
-    """A fast order in which no rank holds more than ``limit`` bytes, which must be enough for one microbatch."""
+    """Search for a fast order of each rank's actions, in which no rank holds over ``limit`` bytes of activations.
+
+    ``limit`` must be enough for one microbatch. With ``split``, backward passes may be split in two.
+    """
     graph = TaskGraph(placement, costs, microbatches, limit, split)
     bound = lower_bound(placement, costs, microbatches, split) / graph.tick
     # Only the slotted pattern keeps its rate below about half of 1F1B's memory.
@@ -38,7 +41,7 @@ def search_orders(
 
 
 def search_effort(stages: int, microbatches: int) -> int:
-    """The cost of a schedule search of this size, as the most actions that it places, for the planner's budget."""
+    """How many actions a schedule search of this size places at most. The planner budgets its effort in these."""
     actions = 3 * stages * microbatches
     return actions * _start_count(actions)
 

@@ -1,4 +1,4 @@
-"""Turns an order into actions, with a whole backward wherever the split one gains nothing."""
+"""The schedule search's last step: rejoins the two halves of a split backward wherever splitting gains no time."""
 
 import math
 
@@ -10,7 +10,10 @@ _Row = list[tuple[int, float]]
 
 
 def fused_orders(graph: TaskGraph, tasks: Tasks, makespan: float) -> Orders:
-    """Move each weight gradient up to its input gradient, unless that would end the batch after ``makespan``."""
+    """Convert the search's ``tasks`` to each rank's actions, and rejoin the halves of split backward passes.
+
+    A backward stays split only where rejoining it would end the batch after ``makespan``.
+    """
     rows = _deadlines(graph, tasks, makespan)
     orders: list[list[Action]] = [[] for _ in range(graph.ranks)]
     clocks = [0.0] * graph.ranks
@@ -55,7 +58,10 @@ def _deadlines(graph: TaskGraph, tasks: Tasks, makespan: float) -> list[_Row]:
 
 
 def _pull_up(graph: TaskGraph, row: _Row, weights: int, now: float) -> bool:
-    """Take the next weight-gradient task off a rank's queue to run it early, if no other then misses its deadline."""
+    """Try to run the weight-gradient task ``weights`` early, ending at ``now``, and say whether that is possible.
+
+    It is, and leaves the rank's queue ``row``, if none of the tasks that it overtakes then misses its deadline.
+    """
     index = len(row) - 1
     while row[index][0] != weights:
         task, deadline = row[index]

@@ -1,4 +1,4 @@
-"""The work of one microbatch, as a tree of tasks."""
+"""The schedule search's model of one microbatch: a task for each pass on each stage, and their dependencies."""
 
 from collections.abc import Sequence
 
@@ -12,9 +12,10 @@ _TICKS = 720720 * 64  # in the longest stage or transfer; its many divisors keep
 
 
 class TaskGraph:
-    """One microbatch's tasks, in lists indexed by task. The forwards come first, and each task after its parent.
+    """The dependency tree of one microbatch's tasks. A task is a forward, a backward or half of one, on one stage.
 
-    Times are whole ticks, and every task takes at least one. Sorting by time thus never breaks a dependency.
+    Tasks are indices into the lists below: the forwards come first, and each task after its parent. Times are whole
+    ticks, and every task takes at least one, so sorting by time never breaks a dependency.
 
     Attributes:
         kind: The kind of the task's actions.
@@ -64,7 +65,7 @@ class TaskGraph:
         return len(self.kind)
 
     def fits(self, tasks: Tasks) -> bool:
-        """Whether every rank stays within the limit."""
+        """Whether every rank's activations stay within the memory limit if the tasks run in this order."""
         live = [0.0] * self.ranks
         for task in tasks:
             live[self.rank[task]] += self.memory[task]

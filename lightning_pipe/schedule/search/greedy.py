@@ -1,4 +1,4 @@
-"""Plays a batch through with ranks that never idle while they have something to run."""
+"""Improves an order of actions by greedy list scheduling: no rank idles while it has something ready to run."""
 
 import math
 from heapq import heappop, heappush
@@ -8,10 +8,10 @@ from lightning_pipe.schedule.search.graph import TaskGraph, Tasks
 
 
 def run_greedily(graph: TaskGraph, seed: Tasks) -> Tasks:
-    """Each free rank runs the ready action that comes first in ``seed``, and weight gradients only when it must.
+    """Reorder the tasks by list scheduling: a free rank runs the ready task that comes first in the order ``seed``.
 
-    A forward may overtake others only if they will all still fit in memory. The rest of the seed therefore stays
-    possible at every moment, and the ranks cannot deadlock.
+    Weight gradients only fill idle time or free memory. A forward overtakes others only if they will still fit in
+    memory, so the ranks cannot deadlock.
     """
     return _Greedy(graph, seed).run()
 
@@ -71,7 +71,7 @@ class _Greedy:
         return tasks
 
     def _choose(self, rank: int, now: float) -> int:
-        """The task to run now, or -1."""
+        """The task that a free rank should run at time ``now``, or -1 if none is ready and fits in memory."""
         done, arrivals, place, memory = self.done, self.arrivals, self.place, self.graph.memory
         spare, spare_place = -1, math.inf
         for task in self.spare[rank]:

@@ -1,22 +1,22 @@
-"""Shortens an order by packing it towards its end and then towards its start."""
+"""Shortens a schedule by justification: all actions are shifted as late as possible, and then as early as possible."""
 
 from lightning_pipe.schedule.search.graph import TaskGraph, Tasks
 
 
 def justify(graph: TaskGraph, tasks: Tasks) -> tuple[float, Tasks]:
-    """The makespan in ticks and the order after both passes. Neither can lengthen it or break the memory limit.
+    """Shift all tasks as late and then as early as possible, and return the total time in ticks and the new order.
 
-    The first pass pushes weight gradients out of the way, into the idle time at the end. The second pulls forwards
-    into the idle time at the start.
+    The first shift moves weight gradients into the idle time at the end, and the second forwards into that at the
+    start. Neither can lengthen the schedule or break the memory limit.
     """
     _, mirrored = pack(graph, tasks[::-1], mirrored=True)
     return pack(graph, mirrored[::-1], mirrored=False)
 
 
 def pack(graph: TaskGraph, tasks: Tasks, mirrored: bool) -> tuple[float, Tasks]:
-    """Put each task in turn into the earliest gap of its rank that has the time and the memory for it.
+    """Schedule the tasks one by one, each in its rank's earliest idle gap that has the time and the memory for it.
 
-    In the mirror, time runs backwards: a task needs its children, and memory is taken where it was freed.
+    With ``mirrored``, time runs backwards from the end of the batch, so that tasks go as late as possible.
 
     Returns:
         The makespan in ticks, and the tasks by the time at which they end.

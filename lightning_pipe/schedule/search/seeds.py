@@ -1,4 +1,4 @@
-"""Regular patterns that fit the memory limit, for the search to start from."""
+"""Periodic orders of actions that fit the memory limit, from which the schedule search starts."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -15,7 +15,7 @@ _FINE = 16  # a period need not be a whole number of steps
 def steady(graph: TaskGraph) -> Tasks:
     """An initial order for the search: microbatches move at an even pace, as close together as memory allows.
 
-    With 1F1B's memory this gives 1F1B on one chunk, and the zero-bubble order on a V.
+    With 1F1B's memory, this gives 1F1B for one stage per rank, and the ZB-V order for stages placed in a V.
     """
     offsets = [2 * _step(graph, task) + (graph.kind[task] is Kind.WEIGHT_GRAD) for task in range(len(graph))]
     return _repeat(graph, offsets, 1.5 * _chunks(graph))
@@ -24,7 +24,7 @@ def steady(graph: TaskGraph) -> Tasks:
 def slotted(graph: TaskGraph) -> Tasks:
     """An initial order for the search: a periodic pattern in which each task takes its rank's first free time slot.
 
-    Repeats of this never collide, so at equal costs it runs at full rate on the least memory.
+    Successive microbatches never want the same time slot, so at equal costs it runs at full rate on little memory.
     """
     stages, period = len(graph.placement), 3 * _chunks(graph)
     taken: set[tuple[int, int]] = set()
