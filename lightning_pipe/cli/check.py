@@ -4,10 +4,10 @@ import argparse
 from typing import Any
 
 from lightning_pipe import limits, options
+from lightning_pipe.cli.check_runs import CheckSettings, Recording, train_alone, train_pipelined
 from lightning_pipe.cli.comparison import compare
 from lightning_pipe.cli.config import Config, importing_from_here, read_config
 from lightning_pipe.cli.dropout import without_dropout
-from lightning_pipe.cli.trials import CheckSettings, Recording, train_alone, train_pipelined
 from lightning_pipe.errors import PipeConfigError, PipeError
 
 _DESCRIPTION = (

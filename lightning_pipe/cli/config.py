@@ -50,7 +50,7 @@ class Config:
     seed: int | None
     namespace: str  # of Lightning, which the module decides
 
-    def fitting(self, kind: type[T]) -> type[T]:
+    def in_namespace(self, kind: type[T]) -> type[T]:
         """The version of a class for the Lightning package that the module uses, such as `pytorch_lightning`."""
         return counterpart(kind, self.namespace)
 
@@ -75,10 +75,10 @@ class Config:
             given = given.clone()
             for key in without:
                 given.pop(f"init_args.{key}", None)
-            return _build("strategy", self.fitting(PipeStrategy), given.update(Namespace(**settings), "init_args"))
+            return _build("strategy", self.in_namespace(PipeStrategy), given.update(Namespace(**settings), "init_args"))
         if name not in ("pipe", "auto"):
             _note(f"trainer.strategy is {name}, so the plan is that of `pipe` with its defaults.")
-        return self.fitting(PipeStrategy)(**settings)
+        return self.in_namespace(PipeStrategy)(**settings)
 
     def strategy_path(self) -> str | None:
         """The config's `class_path` for the strategy, if that is PipeStrategy or a subclass. Otherwise None."""
@@ -112,11 +112,13 @@ class Config:
         return {"max_epochs": epochs or (1 if steps == -1 else None), "max_steps": steps}
 
     def model(self) -> LightningModule:
-        return _build("model", self.fitting(LightningModule), self.parsed["model"])
+        return _build("model", self.in_namespace(LightningModule), self.parsed["model"])
 
     def data(self) -> LightningDataModule | None:
         return (
-            _build("data", self.fitting(LightningDataModule), self.parsed["data"]) if self.parsed.get("data") else None
+            _build("data", self.in_namespace(LightningDataModule), self.parsed["data"])
+            if self.parsed.get("data")
+            else None
         )
 
     def optimizer(self, module: LightningModule) -> Optimizer:
@@ -131,7 +133,7 @@ class Config:
         """
         given = self.trainer["callbacks"] or []
         return [
-            _build("callback", self.fitting(Callback), each)
+            _build("callback", self.in_namespace(Callback), each)
             for each in (given if isinstance(given, list) else [given])
             if issubclass(_find("trainer.callbacks", each["class_path"]), every(BaseFinetuning))
         ]

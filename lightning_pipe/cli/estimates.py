@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_pipe.cli.cluster import Cluster
-from lightning_pipe.cli.target import TargetPlanner
-from lightning_pipe.cli.tensor_costs import SharesFinder
+from lightning_pipe.cli.offline_planner import OfflinePlanner
+from lightning_pipe.cli.tensor_costs import DividedCostsFinder
 from lightning_pipe.cli.unbuilt import UndividedPlacement
 from lightning_pipe.optim.gradients import WIRE_DTYPES
 from lightning_pipe.options import MICROBATCHES_PER_RANK, Options
@@ -30,7 +30,7 @@ _FEWEST_SIMULATED = 16  # microbatches
 
 
 @dataclass(frozen=True)
-class Rehearsed:
+class CapturedStep:
     """The measurements of one captured training step, from which the search estimates every candidate layout.
 
     `survey` has the costs of the smallest possible microbatch, without tensor parallelism.
@@ -39,7 +39,7 @@ class Rehearsed:
     placement: UndividedPlacement
     optimizers: Sequence[Optimizer]
     survey: Survey
-    shares: SharesFinder
+    shares: DividedCostsFinder
     rows: int  # of the loader's batch
     tokens: int | None  # in a row
     batch: int  # bytes
@@ -88,7 +88,7 @@ class Simulated(NamedTuple):
     bubble: float
 
 
-class _QuickPlanner(TargetPlanner):
+class _QuickPlanner(OfflinePlanner):
     """The layout search's planner. To save time it takes the first plan that fits, where training compares several."""
 
     @override
@@ -109,7 +109,7 @@ class Estimator:
     """
 
     candidate: Candidate
-    step: Rehearsed
+    step: CapturedStep
     cluster: Cluster
     options: Options
     placement: UndividedPlacement
@@ -136,7 +136,7 @@ class Estimator:
     def roughly(self) -> tuple[float, float]:
         """Estimate the bytes over the memory limit and an optimizer step's seconds, without building a schedule."""
         pieces, overhead = discounted(self.pieces)
-        longest, ending = max(counts := self._schedules), self._ending(pieces)
+        longest, ending = max(counts := self._schedules), self._after_backward(pieces)
         repeats = sum(count * times for count, times in counts.items()) / longest
         problem = replace(self._problem(pieces), cuttings=[Cutting(longest)], overhead=overhead)
         excess, time = replace(problem, update_time=lambda layout: ending(layout) / repeats).roughly()
@@ -172,7 +172,7 @@ class Estimator:
         copying = self._problem(row).copying(fit.layout, fit.savings)
         passes = sum(max(times(count)[0], copying * count) * each for count, each in self._schedules.items())
         busy = sum(times(count)[1] * each for count, each in self._schedules.items())
-        return Simulated(candidate, fit, passes + self._ending(row)(fit.layout), max(1 - busy / passes, 0))
+        return Simulated(candidate, fit, passes + self._after_backward(row)(fit.layout), max(1 - busy / passes, 0))
 
     @property
     def _limit(self) -> int:
@@ -209,7 +209,7 @@ class Estimator:
         ring = (mesh.data - 1) / mesh.data / cluster.link(mesh.tensor * mesh.data)
         wire = WIRE_DTYPES.get(update.comm_hook.strip().lower()) if isinstance(update.comm_hook, str) else None
         is_offloaded = update.offload_optimizer and bool(cluster.machine.host_bytes)
-        host = 1 / cluster.machine.host_bytes / self._sharing if is_offloaded else 0.0
+        host = 1 / cluster.machine.host_bytes / self._optimizer_shards if is_offloaded else 0.0
         # An all-reduce goes round the ring twice, and a reduce-scatter or an all-gather once.
         rounds, gathers = 1 + (update.sharding != "parameters"), update.sharding != "none"
         found = {}
@@ -221,7 +221,7 @@ class Estimator:
         return found
 
     @property
-    def _sharing(self) -> int:
+    def _optimizer_shards(self) -> int:
         """The number of replicas over which the optimizer's step is sharded."""
         return 1 if self.options.update.sharding == "none" else self.candidate.mesh.data
 
@@ -235,10 +235,10 @@ class Estimator:
         whole = sum(size_in_bytes(tensors[name]) for name in trained)
         divisor = whole / sum(self.sizes.weights[name].weight for name in trained) if whole else 1
         memory = (machine_of(torch.device("cpu")) if self.options.update.offload_optimizer else machine).memory_bytes
-        speeds = {"memory_bytes": memory * divisor * self._sharing, "link_bytes": machine.link_bytes * divisor}
+        speeds = {"memory_bytes": memory * divisor * self._optimizer_shards, "link_bytes": machine.link_bytes * divisor}
         return UpdateTime(pieces, tensors, machine._replace(**speeds))
 
-    def _ending(self, pieces: Sequence[Piece]) -> Callable[[Layout], float]:
+    def _after_backward(self, pieces: Sequence[Piece]) -> Callable[[Layout], float]:
         """A function that gives a layout's seconds after its last backward pass, to reduce gradients and update.
 
         Whatever of the reduction overlaps that backward pass is not counted.

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from lightning_pipe import limits, options
-from lightning_pipe.cli.advice import SEARCH_FLAGS, add_search_flags, advise
 from lightning_pipe.cli.config import read_config
-from lightning_pipe.cli.forecast import PlanSummary, forecast_sizes
-from lightning_pipe.cli.rehearsal import forecast_config
+from lightning_pipe.cli.dry_run import plan_in_dry_run
+from lightning_pipe.cli.search_report import SEARCH_FLAGS, add_search_flags, search_and_report
+from lightning_pipe.cli.summary import PlanSummary, plan_without_model
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.schedule import SCHEDULES, draw_svg, draw_text, schedule_name
 
@@ -54,10 +54,10 @@ def _plan(arguments: argparse.Namespace) -> None:
     if flag := _first_given(arguments, SEARCH_FLAGS):
         raise PipeConfigError(f"{flag} is for the search for a layout. Give --global-batch too, or leave it out.")
     width = _count("--width", arguments.width, limits.WIDTH) or shutil.get_terminal_size((120, 24)).columns
-    forecast = _forecast(arguments)
-    print(forecast.stages, *forecast.remarks, forecast.summary(), draw_text(forecast.timeline, width), sep="\n\n")
+    summary = _summarize(arguments)
+    print(summary.stages, *summary.remarks, summary.describe_ranks(), draw_text(summary.timeline, width), sep="\n\n")
     if arguments.svg is not None:
-        _write(arguments.svg, draw_svg(forecast.timeline))
+        _write(arguments.svg, draw_svg(summary.timeline))
         print(f"Wrote {arguments.svg}")
 
 
@@ -69,7 +69,9 @@ def _search(arguments: argparse.Namespace) -> None:
     if (path := arguments.yaml) is not None and path.resolve() in {Path(each).resolve() for each in arguments.configs}:
         raise PipeConfigError(f"--yaml would overwrite the config {path}. Give another file: it has only the layout.")
     ranks, given = _count("--ranks", arguments.ranks, limits.PIPELINE_RANKS), _given_options(arguments)
-    report, layout = advise(arguments, read_config(arguments.configs, arguments.model, arguments.data), ranks, given)
+    report, layout = search_and_report(
+        arguments, read_config(arguments.configs, arguments.model, arguments.data), ranks, given
+    )
     print(report)
     if path is not None:
         _write(path, layout)
@@ -86,7 +88,7 @@ def _write(path: Path, text: str) -> None:
         raise PipeConfigError(f"Cannot write {path}: {error.strerror}.") from error
 
 
-def _forecast(arguments: argparse.Namespace) -> PlanSummary:
+def _summarize(arguments: argparse.Namespace) -> PlanSummary:
     ranks, given = _count("--ranks", arguments.ranks, limits.PIPELINE_RANKS), _given_options(arguments)
     if arguments.configs or arguments.model:
         if arguments.units is not None:
@@ -94,13 +96,13 @@ def _forecast(arguments: argparse.Namespace) -> PlanSummary:
         config = read_config(arguments.configs, arguments.model, arguments.data)
         chosen = replace(config.options(), **given)
         sizes = (ranks, chosen.data_size or 1) if ranks else chosen.sizes(config.processes())
-        return forecast_config(config, chosen, *sizes, config.device(arguments.accelerator))
+        return plan_in_dry_run(config, chosen, *sizes, config.device(arguments.accelerator))
     for flag in ("data", "accelerator", "memory_limit"):
         if getattr(arguments, flag):
             raise PipeConfigError(f"--{flag.replace('_', '-')} needs a config or --model.")
     if ranks is None:
         raise PipeConfigError("Give a LightningCLI config, or bare sizes such as --ranks 4 --microbatches 8.")
-    return forecast_sizes(options.Options(**given), ranks, _count("--units", arguments.units, limits.BARE_UNITS))
+    return plan_without_model(options.Options(**given), ranks, _count("--units", arguments.units, limits.BARE_UNITS))
 
 
 def _given_options(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from torch import nn
 
 from lightning_pipe import limits
 from lightning_pipe.cli.cluster import Cluster
-from lightning_pipe.cli.estimates import Candidate, Estimator, Mesh, Rehearsed, Simulated
+from lightning_pipe.cli.estimates import Candidate, CapturedStep, Estimator, Mesh, Simulated
 from lightning_pipe.cli.tensor_costs import divided_pieces, scaled_pieces, with_transfers
 from lightning_pipe.cli.unbuilt import UndividedPlacement
 from lightning_pipe.compat.lightning import LightningModule
@@ -81,7 +81,7 @@ class Search:
     It must run inside the dry run's first step, while the module and its optimizers are set up.
     """
 
-    def __init__(self, request: SearchRequest, step: Rehearsed) -> None:
+    def __init__(self, request: SearchRequest, step: CapturedStep) -> None:
         self._request, self._step, self._cluster = request, step, request.cluster
         self._found = Findings(list(self._meshes()))
         self._best: dict[Mesh, Simulated] = {}
@@ -96,7 +96,7 @@ class Search:
         with catch_warnings(action="ignore"):  # they would be about layouts that nobody has chosen
             for mesh in found.meshes:
                 for series in self._series(mesh):
-                    self._offer(series)
+                    self._queue_next(series)
             while self._queue:
                 self._advance(heapq.heappop(self._queue))
         for meshes in found.left_out.values():
@@ -206,7 +206,7 @@ class Search:
         return found
 
     def _find_placement(self, size: int, opened: tuple[nn.Module, ...]) -> UndividedPlacement:
-        return self._step.placement.in_other_job(replace(self._request.options.tensor, size=size), opened)
+        return self._step.placement.with_tensor_options(replace(self._request.options.tensor, size=size), opened)
 
     def _find_pieces(self, placement: UndividedPlacement, size: int, scale: int) -> list[Piece]:
         survey, cluster = self._step.survey, self._cluster
@@ -216,7 +216,7 @@ class Search:
         pieces = divided_pieces(survey.pieces, self._step.shares(placement.roles()), size, cluster.link(size), count)
         return with_transfers(pieces, cluster.machine)
 
-    def _offer(self, series: Iterator[Estimator], to_beat: tuple[float, float] = (inf, inf)) -> None:
+    def _queue_next(self, series: Iterator[Estimator], to_beat: tuple[float, float] = (inf, inf)) -> None:
         """Queue the next candidate of `series`, which has larger microbatches, unless it cannot beat `to_beat`."""
         if (estimator := next(series, None)) is not None and (bound := estimator.bound())[1] < to_beat[1]:
             heapq.heappush(self._queue, _Entry(*bound, next(self._order), estimator, series, to_beat))
@@ -248,12 +248,12 @@ class Search:
             estimate = entry.estimator.roughly()
         except PipeConfigError as error:
             self._found.left_out["the schedule"].setdefault(entry.estimator.candidate.mesh, str(error))
-            self._offer(series)  # it may have too many microbatches
+            self._queue_next(series)  # it may have too many microbatches
             return
         if estimate < entry.to_beat:
             heapq.heappush(self._queue, entry._replace(excess=estimate[0], seconds=estimate[1], series=None))
             if not estimate[0]:
-                self._offer(series, estimate)
+                self._queue_next(series, estimate)
 
     def _simulate(self, estimator: Estimator, promised: float) -> None:
         """Simulate a candidate, and keep the best result for its sizes. If far slower than `promised`, try 1f1b."""

@@ -68,7 +68,7 @@ def roles_in(layout: TensorLayout, tensors: Mapping[str, Tensor]) -> Roles:
     return Roles(weights, frozenset(layout.in_rows))
 
 
-class UnitShares(NamedTuple):
+class DividedCosts(NamedTuple):
     """The fractions of a call's time and memory that tensor parallelism divides, and the bytes that it exchanges."""
 
     time: float = 0.0
@@ -81,23 +81,23 @@ class UnitShares(NamedTuple):
     backward: float = 0.0
 
 
-_PASSING = UnitShares(time=1, activations=1, gives_share=True)
+_PASSING = DividedCosts(time=1, activations=1, gives_share=True)
 
 
-class _Following(Simulation):
+class _DivisionTracker(Simulation):
     """Runs a call's trace on the meta device, and follows which tensors would be divided among tensor ranks."""
 
     def __init__(self, roles: Mapping[str, Role], on_shares: bool, machine: Machine) -> None:
-        super().__init__(weights := set[int](), self._stand_in)
+        super().__init__(weights := set[int](), self._run_untraced)
         self._roles, self._on_shares, self._machine = roles, on_shares, machine
         self._meter = Meter(weights, WeakKeyDictionary(), machine._replace(operations=math.inf))
         self._divided: WeakSet[UntypedStorage] = WeakSet()
         self._gathered: WeakSet[UntypedStorage] = WeakSet()  # whole, though the block divides the sequence
         self._outside: WeakSet[UntypedStorage] = WeakSet()  # weights, their casts, and the call's arguments
-        self._joined: set[Value] = set()
+        self._concatenated: set[Value] = set()
         self._time = self._forward = self._backward = 0.0
 
-    def shares(self, node: Node) -> UnitShares:
+    def shares(self, node: Node) -> DividedCosts:
         assert node.form.trace is not None
         tensors = [each.spec.empty("meta").requires_grad_(each.grad).clone() for each in node.ins]
         self._outside.update(each.untyped_storage() for each in tensors)
@@ -112,7 +112,7 @@ class _Following(Simulation):
         gives_share = self._on_shares or (results[0].untyped_storage() in self._divided and not has_experts)
         gathered = sum(each.nbytes for each in tensors if self._on_shares and each.untyped_storage() in self._gathered)
         activations = divided / sum(each.nbytes() for each in saved) if divided else float(gives_share and not saved)
-        return UnitShares(
+        return DividedCosts(
             self._time / (self._elapsed() or 1), activations, 0, gives_share, gathered,
             self._meter.operations / self._machine.operations, self._forward, self._backward,
         )  # fmt: skip
@@ -135,14 +135,14 @@ class _Following(Simulation):
         is_shared = role is not None or self._on_shares
         is_shared |= any(each.untyped_storage() in self._divided for each in tensors)
         if role is not None and not node.outs[0].weights:
-            self._apply(role, node, tensors)
+            self._count_collectives(role, node, tensors)
         if is_shared and node.form.name != "embedding":
             self._time += self._elapsed() - before
             if role not in (Role.GATHERING, Role.ROWWISE) and not node.outs[0].weights:
                 self._divided.update(each.untyped_storage() for each in results if each is not None)
         return results
 
-    def _apply(self, role: Role, node: Node, tensors: list[Tensor]) -> None:
+    def _count_collectives(self, role: Role, node: Node, tensors: list[Tensor]) -> None:
         """Add the bytes that tensor ranks all-reduce or all-gather for one matrix product with a divided weight."""
         result = node.outs[0].spec.nbytes
         if node.form.name == "embedding":
@@ -157,14 +157,14 @@ class _Following(Simulation):
                     source = _before_cast(value)
                     if not self._on_shares:  # each layer sums its own gradient of the input
                         self._exchange(source.spec.nbytes, 0, value.grad)
-                    elif source not in self._joined:
-                        self._joined.add(source)
+                    elif source not in self._concatenated:
+                        self._concatenated.add(source)
                         self._exchange(source.spec.nbytes, 0.5, 0.5)
 
     def _exchange(self, size: int, forward: float, backward: float) -> None:
         self._forward, self._backward = self._forward + size * forward, self._backward + size * backward
 
-    def _stand_in(self, node: Node, tensors: list[Tensor]) -> Sequence[Tensor]:
+    def _run_untraced(self, node: Node, tensors: list[Tensor]) -> Sequence[Tensor]:
         """For an autograd function, which has no trace: guess its cost from its inputs, and return meta outputs."""
         self._meter.run_kernel(lambda _: None, (tensors,), {})
         return [each.spec.empty("meta").requires_grad_(each.grad).clone() for each in node.outs]
@@ -188,7 +188,7 @@ def _before_cast(value: Value) -> Value:
     return value
 
 
-class SharesFinder:
+class DividedCostsFinder:
     """Given a tensor-parallel plan, finds for each unit how much of its time and memory is divided among ranks.
 
     Identical units that are divided alike are evaluated once.
@@ -198,9 +198,9 @@ class SharesFinder:
         self._units = {node.label: node for node in nodes if node.call is not None and node.call.module is not None}
         self._heads = [node for node in nodes if isinstance(node.call, SlicedHead)]
         self._tensors, self._machine = tensors, machine
-        self._known: dict[Hashable, UnitShares] = {}
+        self._known: dict[Hashable, DividedCosts] = {}
 
-    def __call__(self, roles: Roles) -> dict[str, UnitShares]:
+    def __call__(self, roles: Roles) -> dict[str, DividedCosts]:
         found = {}
         for label, node in self._units.items():
             assert node.call is not None
@@ -212,10 +212,10 @@ class SharesFinder:
         for node in self._heads:  # the loss is computed on shares of the logits, in slices as large as ever
             if any(name in roles.weights for each in node.ins for name in each.weights or ()):
                 summed = sum(each.spec.nbytes for each in node.ins if each.weights is None and each.grad)
-                found[node.label] = UnitShares(time=1, weights=1, forward=summed)
+                found[node.label] = DividedCosts(time=1, weights=1, forward=summed)
         return found
 
-    def _of_unit(self, node: Node, roles: Mapping[str, Role], on_shares: bool) -> UnitShares:
+    def _of_unit(self, node: Node, roles: Mapping[str, Role], on_shares: bool) -> DividedCosts:
         assert node.call is not None
         sizes = {name: size_in_bytes(self._tensors[name]) for name in node.call.weights}
         own = {name: roles[name] for name in sizes if name in roles}
@@ -224,16 +224,16 @@ class SharesFinder:
             each.call and each.call.module and not each.form.trace for each in calls_in(node.form)
         ):
             with suppress(*NO_META_KERNEL):
-                shares = _Following(_in_trace(own, node), on_shares, self._machine).shares(node)
+                shares = _DivisionTracker(_in_trace(own, node), on_shares, self._machine).shares(node)
                 return shares._replace(weights=weights)
         # With no trace to follow, the time goes by the weights, and the activations count as whole.
         sums = sum(role is Role.ROWWISE for role in own.values()) + (Role.EXPERT in own.values())
         exchanged = max(sums, 0.5) * node.outs[0].spec.nbytes
-        return UnitShares(weights, 0, weights, on_shares, 0, 0, exchanged, exchanged)
+        return DividedCosts(weights, 0, weights, on_shares, 0, 0, exchanged, exchanged)
 
 
 def divided_pieces(
-    pieces: Sequence[Piece], shares: Mapping[str, UnitShares], size: int, link: float, microbatches: int
+    pieces: Sequence[Piece], shares: Mapping[str, DividedCosts], size: int, link: float, microbatches: int
 ) -> list[Piece]:
     """Convert the pieces' costs to those of one of `size` tensor ranks, adding the time of their collectives.
 

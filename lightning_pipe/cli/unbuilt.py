@@ -68,7 +68,7 @@ class UndividedPlacement(Placement):
         """The modules that setup would open, so as to cut inside them, for a pipeline of this many stages."""
         return tuple(self._tree(()).divided(stages, ()).opened)
 
-    def in_other_job(self, tensor: TensorOptions, opened: Sequence[nn.Module]) -> "UndividedPlacement":
+    def with_tensor_options(self, tensor: TensorOptions, opened: Sequence[nn.Module]) -> "UndividedPlacement":
         """Copy this placement for other tensor-parallel options. Raises if a real run's setup would refuse them."""
         other = copy.copy(self)
         other._division = division = _Undivided(self.module, named_tensors(self.module), self.topology, tensor, opened)

@@ -14,7 +14,7 @@ from lightning_pipe.capture.autograd_functions import autograd_functions_routed
 from lightning_pipe.compat import internals
 from lightning_pipe.compat.bitsandbytes import quantization_of
 from lightning_pipe.compat.internals import DispatchMode
-from lightning_pipe.plan.usage import Ledger, Usage, storage_of
+from lightning_pipe.plan.usage import MemoryTracker, Usage, storage_of
 from lightning_pipe.schedule import StageCost
 from lightning_pipe.tree import Arguments
 
@@ -69,7 +69,7 @@ class Meter(DispatchMode):
         self._first_flops = 0.0  # of the product whose input is the call's own
         self._cast_weights = WeakTensorKeyDictionary()
         self._in_kernel = self._has_own_generator = self._is_opaque = False
-        self._ledger, self._kept = Ledger(), list[Tensor]()
+        self._memory, self._kept = MemoryTracker(), list[Tensor]()
         self._weight_bytes = 0  # that products read
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
@@ -85,11 +85,11 @@ class Meter(DispatchMode):
     def _note(self, name: str, tensors: list[Tensor], result: Any) -> None:
         outputs, weights = Arguments((result,), {}).tensors, list(filter(self._is_weight, tensors))
         inputs = [each for each in tensors if not self._is_weight(each)]
-        self._ledger.note(name, inputs, outputs, bool(weights) and name.endswith("to_copy"))
+        self._memory.note(name, inputs, outputs, bool(weights) and name.endswith("to_copy"))
         if outputs and (_PRODUCTS.search(name) or "conv" in name):
             self._weight_bytes += sum(map(size_in_bytes, weights))
             if any(each.requires_grad for each in weights):
-                self._ledger.defer(inputs, outputs[0])
+                self._memory.defer(inputs, outputs[0])
 
     def _count(self, func: Any, args: tuple, kwargs: dict[str, Any], result: Any) -> None:
         operation, name = func.overloadpacket, func.overloadpacket.__name__
@@ -163,7 +163,7 @@ class Meter(DispatchMode):
             self._kept.append(tensor.detach())
             is_weight = id(internals.view_base(tensor)) in self._weights
             if not is_weight and (storage := storage_of(self._kept[-1])) is not None:
-                self._ledger.save(self._kept[-1])
+                self._memory.save(self._kept[-1])
                 if storage not in self._already_saved:
                     self._already_saved[storage] = None
                     self.saved += size_in_bytes(tensor)
@@ -179,7 +179,7 @@ class Meter(DispatchMode):
         passes = sum(map(bool, (cost.forward, cost.input_grad, cost.weight_grad)))
         fixed = passes * (self.operations / self._machine.operations + self._weight_bytes / self._machine.memory_bytes)
         fixed += 3 * trainable_bytes / self._machine.memory_bytes
-        usage = self._ledger.usage(cost, given, results)
+        usage = self._memory.usage(cost, given, results)
         self._kept.clear()
         return usage._replace(fixed_time=fixed, is_repeatable=not self._has_own_generator, is_opaque=self._is_opaque)
 

@@ -113,7 +113,7 @@ class Problem:
     def as_it_is(self, layout: Layout, costs: Sequence[StageCost]) -> Fit:
         """Predict the time and memory of a given layout, without changing anything to meet the memory limit."""
         offloaded = [call.unit for piece in self.pieces for call in piece.calls if call.unit and self.options.offloads]
-        return self._follow(layout, self.cuttings[0], tuple(costs), Savings(offloaded=frozenset(offloaded)), None)
+        return self._predict(layout, self.cuttings[0], tuple(costs), Savings(offloaded=frozenset(offloaded)), None)
 
     def solve(self) -> Fit:
         """The fastest plan that fits the memory limit. If none does, the one that needs the least memory."""
@@ -242,7 +242,7 @@ class Problem:
             working = max(stages[index].working(is_split) for index in own) + 2 * max(near)
             room = free - rest.total + rest.working - working - sum(stages[index].casts for index in own)
             held = [(stages[index], flying[index], count if holds_all else 1) for index in own]
-            choice = self._save(held, room, loads[rank], period, cutting.scale, is_split)
+            choice = self._choose_savings(held, room, loads[rank], period, cutting.scale, is_split)
             choices.append(choice._replace(excess=max(choice.excess, max(rest.total, start) - self.limit * HEADROOM)))
         slowest = max(choice.period for choice in choices)
         time = lower_bound(placement, costs, count, is_split, self.overhead) + (count - 1) * (slowest - period)
@@ -252,7 +252,7 @@ class Problem:
         savings = Savings(*(frozenset().union(*each) for each in zip(*(choice.savings for choice in choices))))
         return _Estimate(max(excesses), float(f"{time:.6g}"), spread), savings, [choice.room for choice in choices]
 
-    def _save(
+    def _choose_savings(
         self, held: list[tuple[StageMemory, float, int]], room: float, load: float, period: float, scale: float,
         is_split: bool,
     ) -> "_Choice":  # fmt: skip
@@ -299,7 +299,7 @@ class Problem:
         margins, fits = [0.0] * self.ranks, []
         for attempt in range(_TIGHTENINGS):
             _, savings, room = self._estimate(layout, cutting, margins)
-            fits.append(fit := self._follow(layout, cutting, self._costs(layout, cutting, savings), savings, room))
+            fits.append(fit := self._predict(layout, cutting, self._costs(layout, cutting, savings), savings, room))
             if fit.needed <= self.limit or not self.limit:
                 break
             excesses = [max(peak.total - self.limit * HEADROOM, 0) for peak in fit.peaks]
@@ -308,7 +308,7 @@ class Problem:
             margins = [1.5 * margin + excess if excess else margin for margin, excess in zip(margins, excesses)]
         return min(fits, key=lambda fit: fit.needed)
 
-    def _follow(
+    def _predict(
         self, layout: Layout, cutting: Cutting, costs: tuple[StageCost, ...], savings: Savings,
         room: Sequence[float] | None,
     ) -> Fit:  # fmt: skip

@@ -210,11 +210,11 @@ def before_training(holders: Mapping[str, Collection[int]], sizes: Sizes, ranks:
 
 
 def peak_memories(
-    schedule: Schedule, stages: Sequence[StageMemory], resting: Sequence[RankMemory], sizes: Sizes
+    schedule: Schedule, stages: Sequence[StageMemory], between: Sequence[RankMemory], sizes: Sizes
 ) -> list[RankMemory]:
-    """Predict each rank's peak memory under a schedule. `resting` is each rank's memory between batches."""
+    """Predict each rank's peak memory under a schedule. `between` is each rank's memory between batches."""
     peaks = []
-    for order, on_the_way, rest in zip(schedule.actions, _messages_held(schedule, stages), resting):
+    for order, on_the_way, rest in zip(schedule.actions, _messages_held(schedule, stages), between):
         peak, live, casts, leaving, flying = rest, 0.0, 0.0, 0.0, Counter[int]()
         gradients = rest.gradients if sizes.accumulates else 0.0
         for (kind, index, microbatch), buffers in zip(order, on_the_way):

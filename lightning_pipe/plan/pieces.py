@@ -93,7 +93,7 @@ def find_pieces(
 
     `nodes` is the whole graph, which also has unmeasured nodes that depend on weights alone.
     """
-    pieces = _fold_revisits(_visits(measured, weights, pinned), weights)
+    pieces = _merge_reuses(_group_nodes(measured, weights, pinned), weights)
     crossing, repeats = _crossing_bytes(measured, pieces), Counter[str]()
     for piece, following in zip(pieces, [*pieces[1:], None]):
         repeats[piece.name] += 1
@@ -136,7 +136,7 @@ def _insert_skipped(pieces: list[Piece], unit: Unit) -> None:
             return
 
 
-def _visits(measured: Sequence[Measured], weights: Weights, pinned: Collection[str]) -> list[Piece]:
+def _group_nodes(measured: Sequence[Measured], weights: Weights, pinned: Collection[str]) -> list[Piece]:
     """Group the nodes into pieces, starting a new piece at each node that applies weights.
 
     A node that reads only a summary of weights, such as an L2 penalty, starts none if another node applies them.
@@ -176,7 +176,7 @@ def _enclosing(names: list[str]) -> str:
     return (len(set(names)) > 1 and ".".join(paths[0][:shared])) or names[0]
 
 
-def _fold_revisits(visits: list[Piece], weights: Weights) -> list[Piece]:
+def _merge_reuses(visits: list[Piece], weights: Weights) -> list[Piece]:
     """Merge each piece that reuses weights, as a second call of an encoder does, into the piece that first used them.
 
     A short run of such pieces, such as a tied head, stays separate, and its stage gets a copy of the weights.

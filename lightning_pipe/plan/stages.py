@@ -188,7 +188,7 @@ def first_holders(
             holders = make_plan(pieces, list(tensors), given, split_points, ranks, 1).holders
     if holders is None:
         holders = make_plan(pieces, list(tensors), Options(schedule="gpipe"), (), min(ranks, len(pieces)), 1).holders
-    if max(shares := shares_of(tensors, holders, ranks)) > max(options.memory_limit or math.inf, _WORTH_TRYING):
+    if max(shares := _bytes_per_rank(tensors, holders, ranks)) > max(options.memory_limit or math.inf, _WORTH_TRYING):
         raise PipeConfigError(
             f"No plan fits memory_limit={in_bytes(options.memory_limit or 0)}: the weights alone need "
             f"{in_bytes(max(shares), math.ceil)} on one of {ranks} pipeline ranks. Use more ranks, or a precision "
@@ -197,7 +197,7 @@ def first_holders(
     return holders
 
 
-def shares_of(tensors: Mapping[str, Tensor], holders: Mapping[str, Collection[int]], ranks: int) -> list[int]:
+def _bytes_per_rank(tensors: Mapping[str, Tensor], holders: Mapping[str, Collection[int]], ranks: int) -> list[int]:
     shares = [0] * ranks
     for name, tensor in tensors.items():
         for rank in holders[name]:

@@ -18,7 +18,7 @@ def size_of(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def _parts(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+def _children_with_weights(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Yield the named children that contain parameters, except torchmetrics metrics, which every rank keeps."""
     for name, child in module.named_children():
         if not isinstance(child, Metric) and _has_weights(child):
@@ -26,7 +26,10 @@ def _parts(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 
 def _has_weights(module: nn.Module) -> bool:
-    return next(module.parameters(recurse=False), None) is not None or next(_parts(module), None) is not None
+    return (
+        next(module.parameters(recurse=False), None) is not None
+        or next(_children_with_weights(module), None) is not None
+    )
 
 
 def can_open(module: nn.Module) -> bool:
@@ -38,17 +41,17 @@ def _is_namespace(module: nn.Module) -> bool:
     return can_open(module) and type(module).forward is nn.Module.forward and "forward" not in module.__dict__
 
 
-def _is_divisible(module: nn.Module, parent: nn.Module) -> bool:
+def _can_cut_inside(module: nn.Module, parent: nn.Module) -> bool:
     """Whether the planner may open this module, to cut between its children.
 
     A member of a list, such as a transformer block, stays whole unless it contains a list of layers itself.
     """
-    parts = len(list(_parts(module)))
+    parts = len(list(_children_with_weights(module)))
     if not can_open(module) or parts < 1 + (next(module.parameters(recurse=False), None) is not None):
         return False
     if not isinstance(parent, _LISTS):
         return True
-    return any(isinstance(inner, _LISTS) and len(list(_parts(inner))) > 1 for inner in module.modules())
+    return any(isinstance(inner, _LISTS) and len(list(_children_with_weights(inner))) > 1 for inner in module.modules())
 
 
 def blocks_of(module: nn.Module) -> list[nn.Module]:
@@ -57,8 +60,10 @@ def blocks_of(module: nn.Module) -> list[nn.Module]:
     Where such a member is itself a list of blocks, as a ResNet's stage is, those are taken instead.
     """
     blocks = []
-    for _, child in _parts(module):
-        holds_blocks = isinstance(child, _LISTS) and any(next(_parts(part), None) for _, part in _parts(child))
+    for _, child in _children_with_weights(module):
+        holds_blocks = isinstance(child, _LISTS) and any(
+            next(_children_with_weights(part), None) for _, part in _children_with_weights(child)
+        )
         is_block = isinstance(module, _LISTS) and not holds_blocks and not _is_namespace(child)
         blocks += [child] if is_block else blocks_of(child)
     return blocks
@@ -76,7 +81,7 @@ class UnitTree:
         self._collect("", root)
 
     def _collect(self, prefix: str, module: nn.Module) -> None:
-        for name, child in _parts(module):
+        for name, child in _children_with_weights(module):
             if child in self._parents or child is self.root:
                 continue
             self._parents[child] = module
@@ -97,7 +102,7 @@ class UnitTree:
         return [
             unit.module
             for name, unit in self.units.items()
-            if sizes.get(name, 0) > limit and _is_divisible(unit.module, self._parents[unit.module])
+            if sizes.get(name, 0) > limit and _can_cut_inside(unit.module, self._parents[unit.module])
         ]
 
     def divided(self, stages: int, split_points: Sequence[str]) -> "UnitTree":

@@ -52,7 +52,7 @@ def _storages(tensors: Iterable[Tensor]) -> dict[int, UntypedStorage]:
     return {id(each): each for each in map(storage_of, tensors) if each is not None}
 
 
-class Ledger:
+class MemoryTracker:
     """Tracks the memory of one call, from the storages that its operations allocate and that autograd saves."""
 
     def __init__(self) -> None:

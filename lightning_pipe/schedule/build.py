@@ -9,11 +9,11 @@ from lightning_pipe.options import count
 from lightning_pipe.schedule.actions import Action, Kind, Orders, Schedule
 from lightning_pipe.schedule.bound import lower_bound
 from lightning_pipe.schedule.costs import StageCost, costs_for, hop_times
-from lightning_pipe.schedule.memory import ROUNDING, check_share, memory_limit, shares_of_room
+from lightning_pipe.schedule.list_scheduling import list_scheduled_orders
+from lightning_pipe.schedule.memory import ROUNDING, check_activation_memory, memory_limit, relative_to_room
 from lightning_pipe.schedule.search import search_orders
 from lightning_pipe.schedule.simulator import peak_memory, price
 from lightning_pipe.schedule.textbook import breadth_first, depth_first, loop_count, rounds
-from lightning_pipe.schedule.windowed import windowed_orders
 
 WHOLE_BACKWARD = ("gpipe", "1f1b", "interleaved")
 SCHEDULES = (*WHOLE_BACKWARD, "zero_bubble", "zbv")
@@ -50,9 +50,9 @@ def build_schedule(
     """
     name, placement = schedule_name(name), _checked(placement, microbatches)
     costs = costs_for(placement, costs)
-    check_share(activation_memory)
+    check_activation_memory(activation_memory)
     if room is not None:
-        costs, limit = shares_of_room(placement, costs, room), ROUNDING
+        costs, limit = relative_to_room(placement, costs, room), ROUNDING
     elif name in WHOLE_BACKWARD and activation_memory >= 1:
         return Schedule(name, placement, microbatches, _usual_orders(name, placement, microbatches, costs), costs)
     else:
@@ -77,7 +77,7 @@ def forward_only(placement: Sequence[int], microbatches: int) -> Schedule:
     # waiting for one.
     times = [1.0] * stages + [0.0] * stages
     delays = [0.0] * stages + hop_times(placement[::-1], [StageCost(transfer=1.0)] * stages)
-    orders = windowed_orders(placement, groups, 2 * len(groups[0]) + ranks, times, delays, Kind.RETURN)
+    orders = list_scheduled_orders(placement, groups, 2 * len(groups[0]) + ranks, times, delays, Kind.RETURN)
     return Schedule("forward_only", placement, microbatches, orders)
 
 
@@ -107,10 +107,10 @@ def _usual_orders(name: str, placement: tuple[int, ...], microbatches: int, cost
     if chunks == 1 or (chunks and name == "interleaved"):
         return depth_first(ranks, chunks, microbatches)
     groups = rounds(microbatches, {"gpipe": microbatches, "1f1b": 1, "interleaved": ranks}[name])
-    window = {"gpipe": microbatches, "1f1b": ranks, "interleaved": len(groups[0]) + ranks - 1}[name]
+    in_flight = {"gpipe": microbatches, "1f1b": ranks, "interleaved": len(groups[0]) + ranks - 1}[name]
     times = [cost.forward for cost in costs] + [cost.input_grad + cost.weight_grad for cost in reversed(costs)]
     hops = hop_times(placement, costs)
-    return windowed_orders(placement, groups, window, times, [*hops, *hops[-2::-1]], Kind.BACKWARD)
+    return list_scheduled_orders(placement, groups, in_flight, times, [*hops, *hops[-2::-1]], Kind.BACKWARD)
 
 
 def _usual_within(

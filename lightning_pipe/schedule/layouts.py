@@ -35,7 +35,7 @@ def first_layouts(
     """The planner's initial candidates: a layout with balanced cuts for each allowed schedule and number of chunks."""
     chunks = _fixed_chunks(len(times), ranks, chunks, cuts)
     room = min(len(times), limits.PASSES.most // microbatches) // ranks if ranks > 1 else 1
-    shapes = _shapes(name, ranks, chunks, max(1, min(room, _MOST_CHUNKS)))
+    shapes = _schedules_and_placements(name, ranks, chunks, max(1, min(room, _MOST_CHUNKS)))
     check_passes(max(len(placement) for _, placement in shapes), microbatches)
     if cuts is not None:
         return [Layout(option, tuple(cuts), placement) for option, placement in shapes]
@@ -70,7 +70,9 @@ def _fixed_chunks(units: int, ranks: int, chunks: int | None, cuts: Sequence[int
     return len(cuts) // ranks
 
 
-def _shapes(name: str, ranks: int, chunks: int | None, most: int) -> list[tuple[str, tuple[int, ...]]]:
+def _schedules_and_placements(
+    name: str, ranks: int, chunks: int | None, most: int
+) -> list[tuple[str, tuple[int, ...]]]:
     """The pairs of (schedule's name, rank of each stage) that the settings allow, with up to ``most`` chunks."""
     needed = {"gpipe": 1, "1f1b": 1, "zbv": 2}.get(name)
     if needed and chunks not in (None, needed):

@@ -13,7 +13,7 @@ ROUNDING = 1 + 1e-9
 """Sums of activation sizes are floats; this factor keeps an exact fit from being refused."""
 
 
-def check_share(activation_memory: float) -> None:
+def check_activation_memory(activation_memory: float) -> None:
     """Refuse an ``activation_memory`` that is no positive number, or past the limit. Infinity allows anything."""
     if not activation_memory > 0:
         raise PipeConfigError(
@@ -41,7 +41,7 @@ def full_allowance(placement: Sequence[int], costs: Sequence[StageCost], microba
     return max(one_f_one_b_peak(units, ranks, microbatches), least_memory(placement, costs))
 
 
-def least_share(placement: Sequence[int], costs: Sequence[StageCost]) -> float:
+def least_activation_memory(placement: Sequence[int], costs: Sequence[StageCost]) -> float:
     """The smallest ``activation_memory`` that leaves room for one microbatch on these stages."""
     least = least_memory(placement, costs)
     return least and least / full_allowance(placement, costs, len(placement))
@@ -54,13 +54,13 @@ def memory_limit(
 
     One microbatch always fits, so that an epoch's short last batch, whose 1F1B peak is lower, does not fail.
     """
-    if activation_memory < 1 and (needed := least_share(placement, costs)) > activation_memory * ROUNDING:
+    if activation_memory < 1 and (needed := least_activation_memory(placement, costs)) > activation_memory * ROUNDING:
         raise too_little_memory(activation_memory, needed)
     allowance = full_allowance(placement, costs, microbatches)
     return max(allowance and allowance * activation_memory, least_memory(placement, costs)) * ROUNDING
 
 
-def shares_of_room(
+def relative_to_room(
     placement: Sequence[int], costs: Sequence[StageCost], room: Sequence[float]
 ) -> tuple[StageCost, ...]:
     """The stage costs, with each activation size as a fraction of the memory that its rank has for activations."""

@@ -13,10 +13,10 @@ from lightning_pipe.schedule.cuts import nearby_cuts
 from lightning_pipe.schedule.layouts import Layout, first_layouts
 from lightning_pipe.schedule.memory import (
     ROUNDING,
-    check_share,
+    check_activation_memory,
     full_allowance,
+    least_activation_memory,
     least_memory,
-    least_share,
     one_f_one_b_peak,
     too_little_memory,
 )
@@ -56,7 +56,7 @@ def plan_layout(
     """
     name = schedule_name(schedule)
     check_microbatches(microbatches)
-    check_share(activation_memory)
+    check_activation_memory(activation_memory)
     check_amount("action_overhead", action_overhead)
     layouts = first_layouts([unit.time for unit in units], ranks, microbatches, name, chunks_per_rank, cuts)
     if cuts is None:
@@ -68,7 +68,7 @@ def plan_layout(
     update_time = update_time or (lambda layout: 0.0)
     planner = _Planner(units, microbatches, activation_memory, action_overhead, update_time, full, allowance)
 
-    needed = min(map(planner.needed_share, layouts))
+    needed = min(map(planner.needed_activation_memory, layouts))
     if activation_memory < 1 and needed > activation_memory * ROUNDING:
         raise too_little_memory(activation_memory, needed)
     if len(layouts) == 1 and (cuts is not None or name in ("gpipe", "1f1b")):
@@ -109,11 +109,11 @@ class _Planner:
     def best(self) -> Layout:
         return min(self.scores, key=self.scores.__getitem__)
 
-    def needed_share(self, layout: Layout) -> float:
+    def needed_activation_memory(self, layout: Layout) -> float:
         """The smallest ``activation_memory`` under which the layout can run."""
         costs = stage_costs(self.units, layout.cuts)
         least = least_memory(layout.placement, costs)
-        return least and max(least / self.full, least_share(layout.placement, costs))
+        return least and max(least / self.full, least_activation_memory(layout.placement, costs))
 
     def bound(self, layout: Layout) -> float:
         costs, split = stage_costs(self.units, layout.cuts), layout.schedule not in WHOLE_BACKWARD
@@ -128,7 +128,7 @@ class _Planner:
             best = min(self.scores.values())
             if not best.over_allowance and (self.effort > _CEILING or self.bound(layout) > best.makespan * ROUNDING):
                 return
-        if self.activation_memory < 1 and self.needed_share(layout) > self.activation_memory * ROUNDING:
+        if self.activation_memory < 1 and self.needed_activation_memory(layout) > self.activation_memory * ROUNDING:
             return
         costs, stages = stage_costs(self.units, layout.cuts), len(layout.placement)
         split = layout.schedule not in WHOLE_BACKWARD

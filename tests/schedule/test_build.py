@@ -6,7 +6,7 @@ from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.schedule import SCHEDULES, Kind, StageCost, build_schedule, forward_only, schedule_name, simulate
 from lightning_pipe.schedule.bound import lower_bound
 from lightning_pipe.schedule.build import WHOLE_BACKWARD
-from lightning_pipe.schedule.memory import full_allowance, least_memory, least_share
+from lightning_pipe.schedule.memory import full_allowance, least_activation_memory, least_memory
 from lightning_pipe.schedule.textbook import looped_placement, v_placement
 from tests.schedule.cases import SIZES, random_pipelines
 
@@ -72,7 +72,7 @@ def test_any_placement_gives_a_valid_schedule(name):
 @pytest.mark.parametrize("name", ["interleaved", "zero_bubble"])
 def test_a_smaller_allowance_is_kept(name):
     for placement, microbatches, costs in random_pipelines(f"small {name}"):
-        share = max(0.5, least_share(placement, costs))
+        share = max(0.5, least_activation_memory(placement, costs))
         if share < 1:
             timeline = simulate(build_schedule(name, placement, microbatches, costs, share), costs)
             allowed = max(share * full_allowance(placement, costs, microbatches), least_memory(placement, costs))

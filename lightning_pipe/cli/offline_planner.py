@@ -12,7 +12,7 @@ from lightning_pipe.runtime.planning import Planner
 from lightning_pipe.schedule import Schedule, StageCost, build_schedule, stage_costs
 
 
-class TargetPlanner(Planner):
+class OfflinePlanner(Planner):
     """Training's planner, for `lightning-pipe plan`: one process has the whole model, and plans for many ranks."""
 
     def split(self) -> None:

@@ -20,10 +20,10 @@ from lightning_pipe.batch.splitting import guess_rows
 from lightning_pipe.cli import unbuilt
 from lightning_pipe.cli.cluster import Cluster
 from lightning_pipe.cli.config import Config, blamed_on, importing_from_here
-from lightning_pipe.cli.estimates import Rehearsed
-from lightning_pipe.cli.forecast import PlanSummary, simulate_relative
-from lightning_pipe.cli.target import TargetPlanner
-from lightning_pipe.cli.tensor_costs import SharesFinder, divided_pieces, with_transfers
+from lightning_pipe.cli.estimates import CapturedStep
+from lightning_pipe.cli.offline_planner import OfflinePlanner
+from lightning_pipe.cli.summary import PlanSummary, simulate_relative
+from lightning_pipe.cli.tensor_costs import DividedCostsFinder, divided_pieces, with_transfers
 from lightning_pipe.comm import Topology
 from lightning_pipe.compat.lightning import (
     DummyLogger,
@@ -71,7 +71,7 @@ class _Target:
     replicas: int
     device: torch.device
     machine: Machine
-    search: Callable[[Rehearsed], Any] | None = None
+    search: Callable[[CapturedStep], Any] | None = None
 
 
 class _Planned(BaseException):
@@ -92,7 +92,7 @@ class _PlanningPipeline(Pipeline):
     def __init__(self, module: LightningModule, topology: Topology, options: Options, target: _Target) -> None:
         self._target, self._module = target, module
         super().__init__(module, topology, options)
-        planner = TargetPlanner(self.placement, target.options, target.ranks, target.replicas, target.device, None)
+        planner = OfflinePlanner(self.placement, target.options, target.ranks, target.replicas, target.device, None)
         planner.machine = target.machine
         if target.search is None:
             planner.split()
@@ -112,7 +112,7 @@ class _PlanningPipeline(Pipeline):
     @override
     def _survey_step(self, session: Session, job: Job, count: int) -> Survey:
         if self._target.search is not None:
-            raise _Planned(self._target.search(self._rehearsed(session, job)))
+            raise _Planned(self._target.search(self._captured_step(session, job)))
         return super()._survey_step(session, job, count)
 
     @override
@@ -126,19 +126,19 @@ class _PlanningPipeline(Pipeline):
         self._pieces = survey.pieces
         return survey
 
-    def _shares(self) -> SharesFinder:
+    def _shares(self) -> DividedCostsFinder:
         job, rows, count = self._surveyed
         nodes = self._lowering.lower(job, count, rows).nodes
-        return SharesFinder(nodes, self.placement.weights.tensors, self._target.machine)
+        return DividedCostsFinder(nodes, self.placement.weights.tensors, self._target.machine)
 
-    def _rehearsed(self, session: Session, job: Job) -> Rehearsed:
+    def _captured_step(self, session: Session, job: Job) -> CapturedStep:
         is_cut_by_script, rows = Parts(self._module, self).are_wanted("training_step"), guess_rows(self.batch)
         self._planner.slicing = self.tuning.slicing_within_limit
         survey = super()._survey_step(session, job, 1 if is_cut_by_script else rows)
         graph = self._lowering.lower(job, self._surveyed[2], session.rows)
         program = compile_graph(graph, self.placement.current_weights(), self._layout(), 1)
         order = program.barrier is not None and describe_order(program, session.rows, lambda _: "")
-        return Rehearsed(
+        return CapturedStep(
             self.placement, self.optimizers(), survey, self._shares(), rows, _tokens_in_a_row(self.batch, rows),
             session.constant_bytes(job), self._module.automatic_optimization, self._planner.window > 1,
             is_cut_by_script, [f"The step {order}.", *self.notices] if order else self.notices,
@@ -146,7 +146,7 @@ class _PlanningPipeline(Pipeline):
 
     @override
     def _adopt(self, decision: Decision, optimizers: Sequence[Optimizer]) -> None:
-        raise _Planned(self._forecast(decision))
+        raise _Planned(self._summarize(decision))
 
     def _program(self, plan: Plan) -> Program:
         """Compile the captured step into stages under `plan`, as the real run's ranks would."""
@@ -155,7 +155,7 @@ class _PlanningPipeline(Pipeline):
         weights = Weights(0, self.placement.weights.tensors, plan.holders | everywhere)
         return compile_graph(self._lowering.lower(job, count, rows), weights, self._layout_of(plan), self.ranks)
 
-    def _forecast(self, decision: Decision) -> PlanSummary:
+    def _summarize(self, decision: Decision) -> PlanSummary:
         planner, options = self._planner, self._planner.options
         plan, count, fit, *_ = decision
         assert fit is not None
@@ -230,19 +230,19 @@ class _PlanningStrategy(PipeStrategy):
         return super().training_step(*args)
 
 
-def forecast_config(config: Config, options: Options, ranks: int, replicas: int, device: torch.device) -> PlanSummary:
+def plan_in_dry_run(config: Config, options: Options, ranks: int, replicas: int, device: torch.device) -> PlanSummary:
     """Find by a dry run the plan that training would choose for this config, with its timeline and memory."""
     return _fit(config, _Target(options, ranks, replicas, device, machine_of(device)))
 
 
-def rehearse(config: Config, options: Options, cluster: Cluster, search: Callable[[Rehearsed], T]) -> T:
+def search_in_dry_run(config: Config, options: Options, cluster: Cluster, search: Callable[[CapturedStep], T]) -> T:
     """Capture the config's first training step in one process, call `search` on its costs, and return the result."""
     ranks = max(min(cluster.cards, _MOST_SEARCHED_RANKS), 2)
     return _fit(config, _Target(options, ranks, 1, cluster.device, cluster.machine, search))
 
 
 def _fit(config: Config, target: _Target) -> Any:
-    with _alone(), _quiet(), importing_from_here(), tempfile.TemporaryDirectory() as scratch:
+    with _one_rank_group(), _quiet(), importing_from_here(), tempfile.TemporaryDirectory() as scratch:
         if config.seed is not None:
             with blamed_on("seed_everything"):
                 seed_everything(config.seed, workers=True, verbose=False)
@@ -262,17 +262,17 @@ def _fit(config: Config, target: _Target) -> Any:
 
 
 def _trainer(config: Config, target: _Target, folder: str, window: int) -> Trainer:
-    strategy, environment = config.fitting(_PlanningStrategy)(target), config.fitting(LightningEnvironment)()
-    return config.fitting(Trainer)(
+    strategy, environment = config.in_namespace(_PlanningStrategy)(target), config.in_namespace(LightningEnvironment)()
+    return config.in_namespace(Trainer)(
         strategy=strategy, accelerator="cpu", devices=1, plugins=[environment],
-        precision=config.trainer["precision"], callbacks=config.callbacks(), logger=config.fitting(DummyLogger)(),
+        precision=config.trainer["precision"], callbacks=config.callbacks(), logger=config.in_namespace(DummyLogger)(),
         default_root_dir=folder, limit_val_batches=0, num_sanity_val_steps=0, enable_checkpointing=False,
         enable_progress_bar=False, enable_model_summary=False, accumulate_grad_batches=window, **config.lengths(),
     )  # fmt: skip
 
 
 @contextmanager
-def _alone() -> Iterator[None]:
+def _one_rank_group() -> Iterator[None]:
     """A context with a one-rank gloo process group. Gloo opens a socket even then, so it is bound to loopback."""
     environment = dict(os.environ)
     os.environ["GLOO_SOCKET_IFNAME"] = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))

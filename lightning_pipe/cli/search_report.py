@@ -12,8 +12,8 @@ from jsonargparse import Namespace
 from lightning_pipe import limits, options
 from lightning_pipe.cli.cluster import CLUSTER_FLAGS, add_cluster_flags, read_cluster
 from lightning_pipe.cli.config import Config
-from lightning_pipe.cli.estimates import Rehearsed, Simulated
-from lightning_pipe.cli.rehearsal import rehearse
+from lightning_pipe.cli.dry_run import search_in_dry_run
+from lightning_pipe.cli.estimates import CapturedStep, Simulated
 from lightning_pipe.cli.search import MEMORY, SHOWN, Findings, Search, SearchRequest
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.options import Options
@@ -35,7 +35,7 @@ def add_search_flags(plan: argparse.ArgumentParser) -> None:
     group.add_argument("--yaml", metavar="FILE", type=Path, help="also write the config for the best layout")
 
 
-def advise(
+def search_and_report(
     arguments: argparse.Namespace, config: Config, ranks: int | None, given: Mapping[str, Any]
 ) -> tuple[str, str]:
     """Run the layout search, and return the report to print and the best layout's settings as YAML.
@@ -46,7 +46,7 @@ def advise(
     request = _request(arguments, config, replace(before, pipeline_size=ranks), given)
     configured = None if key is None else _batch_size(config, key)
 
-    def search(step: Rehearsed) -> tuple[Rehearsed, Findings]:
+    def search(step: CapturedStep) -> tuple[CapturedStep, Findings]:
         if configured not in (None, step.rows):
             raise PipeConfigError(
                 f"--batch-key names {key}={configured}, but the first batch has {step.rows} rows. Name the key that "
@@ -56,7 +56,7 @@ def advise(
 
     # A step that is called for each part of its batch keeps the config's parts.
     parts = replace(request.options, microbatches=given.get("microbatches", before.microbatches))
-    step, found = rehearse(config, parts, request.cluster, search)
+    step, found = search_in_dry_run(config, parts, request.cluster, search)
     if not found.outcomes:
         raise PipeConfigError(_nothing_found(request, found))
     text = yaml.safe_dump(_overrides(arguments, config, before, request, found.outcomes[0]), sort_keys=False)
@@ -93,7 +93,7 @@ def _batch_size(config: Config, key: str) -> int:
     )
 
 
-def _ranking(request: SearchRequest, step: Rehearsed, found: Findings) -> str:
+def _ranking(request: SearchRequest, step: CapturedStep, found: Findings) -> str:
     cluster, rate = request.cluster, "tokens/s" if step.tokens else "rows/s"
     rows = [
         ("pipeline", "tensor", "data", "sharding", "batches", "microbatches", "schedule", "recomputed", "offloaded",

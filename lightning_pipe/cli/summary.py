@@ -23,7 +23,7 @@ class PlanSummary:
     peaks: Sequence[RankMemory] | None = None
     remarks: Sequence[str] = ()  # such as the order in which the step runs
 
-    def summary(self) -> str:
+    def describe_ranks(self) -> str:
         timeline = self.timeline
         if self.peaks is None:
             memory = [["peak activations"], *([f"{peak:.4g}"] for peak in timeline.peak_memory)]
@@ -55,7 +55,7 @@ def simulate_relative(schedule: Schedule, costs: Sequence[StageCost], memory_uni
     return simulate(schedule, scaled)
 
 
-def forecast_sizes(options: Options, ranks: int, unit_count: int | None) -> PlanSummary:
+def plan_without_model(options: Options, ranks: int, unit_count: int | None) -> PlanSummary:
     """Plan and simulate a pipeline of identical layers, for `lightning-pipe plan` without a config."""
     unit_count = unit_count or ranks * (options.chunks_per_rank or 2)
     limits.BARE_UNITS.check("--ranks x --chunks-per-rank", unit_count)

@@ -73,7 +73,7 @@ def train_pipelined(settings: CheckSettings) -> Recording | None:
     strategy = config.strategy(without=_LEFT_OUT, save_distributed_checkpoint=False)
     config.devices()  # refuses a number past the limit, before Lightning starts that many processes
     hardware = {"devices": config.trainer["devices"], "num_nodes": config.nodes()}
-    recorder = config.fitting(_Recorder)(strategy)
+    recorder = config.in_namespace(_Recorder)(strategy)
     trainer = _trainer(settings, recorder, strategy=strategy, accelerator=config.device(None).type, **hardware)
     if trainer.num_devices * trainer.num_nodes == 1:
         raise PipeConfigError("The job has one device, so there is no pipeline to check. Give --devices 2 or more.")
@@ -97,8 +97,8 @@ def train_alone(settings: CheckSettings, recording: Recording, joins: bool = Fal
     The replicas' batches are accumulated, or with `joins` concatenated into one batch where their shapes allow.
     """
     gc.collect()  # a Trainer and its module form a cycle, and the device needs the room
-    fitting = settings.config.fitting
-    repeater, strategy = fitting(_Repeater)(recording), fitting(_OneDevice)(recording, joins)
+    in_namespace = settings.config.in_namespace
+    repeater, strategy = in_namespace(_Repeater)(recording), in_namespace(_OneDevice)(recording, joins)
     device = recording.device
     devices = 1 if device.type == "cpu" else [device.index]
     trainer = _trainer(
@@ -107,7 +107,7 @@ def train_alone(settings: CheckSettings, recording: Recording, joins: bool = Fal
         strategy=strategy,
         accelerator=device.type,
         devices=devices,
-        plugins=[fitting(LightningEnvironment)()],
+        plugins=[in_namespace(LightningEnvironment)()],
     )
     _fit(settings, trainer)
     weights = names.renamed(trainer.lightning_module.state_dict(), names.plain_name)
@@ -115,11 +115,11 @@ def train_alone(settings: CheckSettings, recording: Recording, joins: bool = Fal
 
 
 def _trainer(settings: CheckSettings, callback: Callback, **hardware: Any) -> Trainer:
-    fitting = settings.config.fitting
+    in_namespace = settings.config.in_namespace
     with blamed_on("trainer"):
-        return fitting(Trainer)(
+        return in_namespace(Trainer)(
             max_steps=settings.steps, precision=settings.precision, callbacks=[*settings.config.callbacks(), callback],
-            logger=fitting(DummyLogger)(), limit_val_batches=0, num_sanity_val_steps=0, enable_checkpointing=False,
+            logger=in_namespace(DummyLogger)(), limit_val_batches=0, num_sanity_val_steps=0, enable_checkpointing=False,
             enable_progress_bar=False, enable_model_summary=False, log_every_n_steps=1, **hardware,
         )  # fmt: skip
 
@@ -222,7 +222,7 @@ class _OneDevice(SingleDeviceStrategy):
         module, saved = self.lightning_module, self._recording.batches[len(self.losses)]
         batches = [torch.load(io.BytesIO(each), self.root_device, weights_only=False) for each in saved]
         replicas = [weighed(module, self._cut(batch)) for batch, _ in batches]
-        joined = _joined([batch for batch, _ in batches]) if self._joins else None
+        joined = _concatenated([batch for batch, _ in batches]) if self._joins else None
         total = sum(part.weight for parts in replicas for part in parts)
         mean = 0.0
         for parts, (_, index) in zip(replicas, batches):
@@ -255,7 +255,7 @@ class _OneDevice(SingleDeviceStrategy):
         return torch.cat([torch.get_rng_state(), *on_device])
 
 
-def _joined(batches: list[Any]) -> Any:
+def _concatenated(batches: list[Any]) -> Any:
     """Concatenate the replicas' batches into one batch. None if their tensors differ in number or shape."""
     try:
         columns = list(zip(*(Arguments((each,), {}).tensors for each in batches), strict=True))

@@ -6,10 +6,10 @@ from heapq import heappop, heappush
 from lightning_pipe.schedule.actions import Action, Kind, Orders
 
 
-def windowed_orders(
+def list_scheduled_orders(
     placement: Sequence[int],
     groups: Sequence[range],
-    window: int,
+    in_flight: int,
     times: Sequence[float],
     delays: Sequence[float],
     back: Kind,
@@ -21,7 +21,7 @@ def windowed_orders(
     Args:
         placement: The rank of each stage.
         groups: The microbatches, in consecutive groups.
-        window: The most microbatches in flight. One more starts whenever one is back at the first stage.
+        in_flight: The most microbatches in flight. One more starts whenever one is back at the first stage.
         times: The duration of each of a microbatch's actions: all stages forward, then all stages in reverse.
         delays: The time between each of those actions and the next.
         back: The kind of the actions in reverse: whole backward passes, or in evaluation the return of results.
@@ -33,7 +33,7 @@ def windowed_orders(
     ready: list[list[tuple[int, int, int]]] = [[] for _ in orders]
     free = [True] * len(orders)
     # An event is (time, is a turn, microbatch or rank, step): arrivals sort before the turns that they may fill.
-    events = [(0.0, False, microbatch, 0) for microbatch in range(min(window, len(group_of)))]
+    events = [(0.0, False, microbatch, 0) for microbatch in range(min(in_flight, len(group_of)))]
     while events:
         now, is_turn, who, step = heappop(events)
         if not is_turn:
@@ -52,6 +52,6 @@ def windowed_orders(
             heappush(events, (end, True, who, 0))
             if step + 1 < len(route):
                 heappush(events, (end + delays[step], False, microbatch, step + 1))
-            elif microbatch + window < len(group_of):
-                heappush(events, (end, False, microbatch + window, 0))
+            elif microbatch + in_flight < len(group_of):
+                heappush(events, (end, False, microbatch + in_flight, 0))
     return tuple(map(tuple, orders))
