@@ -179,6 +179,10 @@ class Options:
         """
         return min(self.microbatch_count(pipeline_size), _STEADY_MICROBATCHES_PER_RANK * pipeline_size)
 
+    def fewest_stages(self, pipeline_size: int) -> int:
+        """The least number of stages that `schedule` and `chunks_per_rank` allow on this many ranks."""
+        return pipeline_size * (self.chunks_per_rank or (2 if self.schedule == "zbv" else 1))
+
     def expected_stages(self, pipeline_size: int) -> int:
         """The number of stages to assume at setup, which decides how large a module may be before it is opened."""
         return pipeline_size * (self.chunks_per_rank or (1 if self.schedule in ("gpipe", "1f1b") else 2))

@@ -22,7 +22,6 @@ from lightning_pipe.cli.config import Config, blamed_on
 from lightning_pipe.cli.dropout import zero_dropout_rates
 from lightning_pipe.compat.lightning import (
     Callback,
-    DummyLogger,
     LightningEnvironment,
     LightningModule,
     SingleDeviceStrategy,
@@ -115,13 +114,9 @@ def train_alone(settings: CheckSettings, recording: Recording, joins: bool = Fal
 
 
 def _trainer(settings: CheckSettings, callback: Callback, **hardware: Any) -> Trainer:
-    in_namespace = settings.config.in_namespace
-    with blamed_on("trainer"):
-        return in_namespace(Trainer)(
-            max_steps=settings.steps, precision=settings.precision, callbacks=[*settings.config.callbacks(), callback],
-            logger=in_namespace(DummyLogger)(), limit_val_batches=0, num_sanity_val_steps=0, enable_checkpointing=False,
-            enable_progress_bar=False, enable_model_summary=False, log_every_n_steps=1, **hardware,
-        )  # fmt: skip
+    return settings.config.quiet_trainer(
+        callback, max_steps=settings.steps, precision=settings.precision, log_every_n_steps=1, **hardware
+    )
 
 
 def _fit(settings: CheckSettings, trainer: Trainer) -> None:

@@ -21,9 +21,11 @@ from lightning_pipe.compat.lightning import (
     DEFAULT_NAMESPACE,
     BaseFinetuning,
     Callback,
+    DummyLogger,
     LightningDataModule,
     LightningModule,
     StrategyRegistry,
+    Trainer,
     counterpart,
     every,
     namespace_of,
@@ -137,6 +139,15 @@ class Config:
             for each in (given if isinstance(given, list) else [given])
             if issubclass(_find("trainer.callbacks", each["class_path"]), every(BaseFinetuning))
         ]
+
+    def quiet_trainer(self, *callbacks: Callback, **arguments: Any) -> Trainer:
+        """Build a Trainer for a command's own short fit, which does not validate, log, print or save checkpoints."""
+        with blamed_on("trainer"):
+            return self.in_namespace(Trainer)(
+                callbacks=[*self.callbacks(), *callbacks], logger=self.in_namespace(DummyLogger)(), limit_val_batches=0,
+                num_sanity_val_steps=0, enable_checkpointing=False, enable_progress_bar=False,
+                enable_model_summary=False, **arguments,
+            )  # fmt: skip
 
 
 class _Parsed(BaseException):

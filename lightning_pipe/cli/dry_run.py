@@ -26,7 +26,6 @@ from lightning_pipe.cli.summary import PlanSummary, simulate_relative
 from lightning_pipe.cli.tensor_costs import DividedCostsFinder, divided_pieces, with_transfers
 from lightning_pipe.comm import Topology
 from lightning_pipe.compat.lightning import (
-    DummyLogger,
     LightningEnvironment,
     LightningModule,
     Trainer,
@@ -263,11 +262,9 @@ def _fit(config: Config, target: _Target) -> Any:
 
 def _trainer(config: Config, target: _Target, folder: str, window: int) -> Trainer:
     strategy, environment = config.in_namespace(_PlanningStrategy)(target), config.in_namespace(LightningEnvironment)()
-    return config.in_namespace(Trainer)(
-        strategy=strategy, accelerator="cpu", devices=1, plugins=[environment],
-        precision=config.trainer["precision"], callbacks=config.callbacks(), logger=config.in_namespace(DummyLogger)(),
-        default_root_dir=folder, limit_val_batches=0, num_sanity_val_steps=0, enable_checkpointing=False,
-        enable_progress_bar=False, enable_model_summary=False, accumulate_grad_batches=window, **config.lengths(),
+    return config.quiet_trainer(
+        strategy=strategy, accelerator="cpu", devices=1, plugins=[environment], precision=config.trainer["precision"],
+        default_root_dir=folder, accumulate_grad_batches=window, **config.lengths(),
     )  # fmt: skip
 
 

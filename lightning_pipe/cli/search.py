@@ -157,7 +157,7 @@ class Search:
     def _check_depth(self, mesh: Mesh) -> None:
         options, count = self._request.options, len(self._step.survey.pieces)
         limits.PIPELINE_RANKS.check("pipeline_parallel_size", mesh.pipeline)
-        if (stages := mesh.pipeline * (options.chunks_per_rank or 1 + (options.schedule == "zbv"))) > count:
+        if (stages := options.fewest_stages(mesh.pipeline)) > count:
             raise PipeConfigError(f"The step calls {count} parts of the model, which cannot fill {stages} stages.")
 
     def _loader_rows(self, mesh: Mesh) -> int:

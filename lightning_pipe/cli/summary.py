@@ -60,7 +60,7 @@ def plan_without_model(options: Options, ranks: int, unit_count: int | None) -> 
     unit_count = unit_count or ranks * (options.chunks_per_rank or 2)
     limits.BARE_UNITS.check("--ranks x --chunks-per-rank", unit_count)
     units = [StageCost()] * unit_count
-    stages = ranks * (options.chunks_per_rank or (2 if options.schedule == "zbv" else 1))
+    stages = options.fewest_stages(ranks)
     if len(units) < stages:
         raise PipeConfigError(f"--units {len(units)} cannot fill {stages} stages. Give more units, or fewer ranks.")
     count, allowance = options.microbatch_count(ranks), options.activation_memory

@@ -20,7 +20,7 @@ from lightning_pipe.graph.ir import Node, Value
 from lightning_pipe.graph.rules import RESHAPES
 from lightning_pipe.graph.slices import SlicedHead
 from lightning_pipe.patching import replaced
-from lightning_pipe.plan.costs import Machine, Meter, size_in_bytes
+from lightning_pipe.plan.costs import Machine, Meter, size_in_bytes, time_factor
 from lightning_pipe.plan.pieces import Piece
 from lightning_pipe.plan.simulation import OnMeta, Simulation, calls_in
 from lightning_pipe.plan.usage import Usage
@@ -278,16 +278,15 @@ def scaled_pieces(pieces: Sequence[Piece], scale: float) -> list[Piece]:
     """The pieces with their costs scaled to a microbatch that is `scale` times as large."""
 
     def scaled(call: Usage) -> Usage:
-        share = scale + (1 - scale) * min(call.fixed_time / (call.cost.time or 1), 1)
+        factor = time_factor(call.cost.time, call.fixed_time, scale)
         sizes = {key: int(size * scale) for key, size in call.sizes.items()}
-        return _resized(call, {name: getattr(call.cost, name) * share for name in _TIMES}, scale, sizes)
+        return _resized(call, {name: getattr(call.cost, name) * factor for name in _TIMES}, scale, sizes)
 
     return [_with_calls(piece, list(map(scaled, piece.calls)), scale) for piece in pieces]
 
 
 def with_transfers(pieces: Sequence[Piece], machine: Machine) -> list[Piece]:
-    times = [1 / machine.messages + piece.sent / machine.link_bytes for piece in pieces]
-    return [replace(piece, cost=replace(piece.cost, transfer=time)) for piece, time in zip(pieces, times)]
+    return [replace(piece, cost=replace(piece.cost, transfer=machine.transfer_time(piece.sent))) for piece in pieces]
 
 
 def _resized(call: Usage, times: Mapping[str, float], inner: float, sizes: Mapping[Hashable, int]) -> Usage:

@@ -43,6 +43,10 @@ class Machine(NamedTuple):
             return self.tf32_slowdown if backend.fp32_precision == "tf32" else self.fp32_slowdown
         return self.fp64_slowdown if dtype == torch.float64 else 1.0
 
+    def transfer_time(self, size: float) -> float:
+        """The seconds to send a message of `size` bytes to another rank."""
+        return 1 / self.messages + size / self.link_bytes
+
 
 def machine_of(device: torch.device) -> Machine:
     if device.type == "cpu":
@@ -52,6 +56,11 @@ def machine_of(device: torch.device) -> Machine:
 
 def size_in_bytes(tensor: Tensor) -> int:
     return tensor.numel() * tensor.element_size()
+
+
+def time_factor(time: float, fixed_time: float, scale: float) -> float:
+    """The factor by which `time` grows for a microbatch `scale` times as large, if `fixed_time` of it does not grow."""
+    return scale + (1 - scale) * min(fixed_time / (time or 1), 1)
 
 
 class Meter(DispatchMode):

@@ -11,7 +11,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from lightning_pipe.options import MICROBATCHES_PER_RANK, Options
-from lightning_pipe.plan.costs import Machine
+from lightning_pipe.plan.costs import Machine, time_factor
 from lightning_pipe.plan.memory import (
     RankMemory,
     Savings,
@@ -214,8 +214,8 @@ class Problem:
         costs = []
         for piece in self.pieces:
             cost, fixed = piece.repeating(savings.recomputed), sum(call.fixed_time for call in piece.calls)
-            share = cutting.scale + (1 - cutting.scale) * min(fixed / (cost.time or 1), 1)
-            times = cost.forward * share, cost.input_grad * share, cost.weight_grad * share
+            factor = time_factor(cost.time, fixed, cutting.scale)
+            times = cost.forward * factor, cost.input_grad * factor, cost.weight_grad * factor
             costs.append(StageCost(*times, 0, cost.transfer, cost.splitting))
         return stage_costs(costs, layout.cuts)
 

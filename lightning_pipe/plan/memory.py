@@ -3,10 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import NamedTuple
 
 from lightning_pipe.plan.pieces import Piece
+from lightning_pipe.plan.stages import split_at
 from lightning_pipe.plan.usage import Usage
 from lightning_pipe.schedule import Action, Kind, Layout, Schedule
 
@@ -89,7 +89,7 @@ def stage_memories(
     pieces: Sequence[Piece], layout: Layout, sizes: Sizes, savings: Savings, scale: float
 ) -> list[StageMemory]:
     """Each stage's memory for one microbatch that is `scale` times as large as the measured one."""
-    groups = [pieces[first:end] for first, end in pairwise([*layout.cuts, len(pieces)])]
+    groups = split_at(pieces, layout.cuts)
     calls = [[call for piece in group for call in piece.calls] for group in groups]
     size_of = {key: size * scale for row in calls for call in row for key, size in call.sizes.items()}
     stages, crossing, held = [], _crossing(calls), set[Hashable]()

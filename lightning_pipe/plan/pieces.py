@@ -101,9 +101,7 @@ def find_pieces(
         piece.sent = sent = crossing[following.entries[0]] if following else 0
         # Even a stage that saves nothing leaves its output, or the gradient of that, waiting somewhere.
         activation = max(piece.cost.activation, sent)
-        piece.cost = replace(
-            piece.cost, activation=activation, transfer=1 / machine.messages + sent / machine.link_bytes
-        )
+        piece.cost = replace(piece.cost, activation=activation, transfer=machine.transfer_time(sent))
     placed = {name for piece in pieces for name in piece.weights}
     siblings = {name.rpartition(".")[0]: piece for piece in pieces for name in piece.weights}
     for name in dict.fromkeys(each.weight for node in nodes for each in node.ins if each.weight):

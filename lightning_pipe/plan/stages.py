@@ -222,6 +222,6 @@ def structural_pieces(
                 products += (weight.shape[-1] if is_lookup else weight.numel()) / parts_of.get(id(weight), 1)
                 widths.append(weight.shape[-1] if is_lookup else weight.shape[0])
         time, vector = 2 * _NOMINAL_TOKENS * products / machine.flops, 4 * _NOMINAL_TOKENS
-        transfer = 1 / machine.messages + vector * min(widths, default=0) / machine.link_bytes
+        transfer = machine.transfer_time(vector * min(widths, default=0))
         piece.cost, piece.nodes = StageCost(time, time, time, vector * sum(widths), transfer), [(piece.name, 0)]
     return pieces
