@@ -1,1 +1,1 @@
-"""From a Python function to a graph. It knows no process group."""
+"""Records the user's step as a graph of operations. Nothing here communicates: `runtime/` does that on request."""

@@ -1,4 +1,7 @@
-"""Catches `autograd.Function.apply`, which function modes do not see, even under a name that was bound earlier."""
+"""Intercepts calls of custom `autograd.Function`s during capture, since torch's modes do not see `apply`.
+
+This includes an `apply` that was saved before the step, as in `my_op = MyFunction.apply`.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -29,7 +32,7 @@ _NO_SETUP = FunctionBase.setup_context
 
 @contextmanager
 def autograd_functions_routed(route: _Handler, wanted: Callable[[], bool]) -> Iterator[None]:
-    """Send calls through `route(cls, apply, args, kwargs)` while `wanted()`."""
+    """A context in which each `autograd.Function.apply` calls `route(cls, apply, args, kwargs)`, if `wanted()`."""
     router = _Router(route, lambda: wanted() and not _IS_PASSING.get())
     # An `apply` that is written in Python ends in this one, and so do the functions that functorch generates.
     with (
@@ -41,7 +44,10 @@ def autograd_functions_routed(route: _Handler, wanted: Callable[[], bool]) -> It
 
 
 def native_apply(function: Any) -> Callable[..., Any]:
-    """The function's `apply`, never routed, and without the checks for functorch and `setup_context`."""
+    """torch's own `apply` for an autograd function, which capture does not intercept.
+
+    It also skips torch's checks for functorch and `setup_context`.
+    """
     apply = super(FunctionBase, function).apply
     return assigned(_IS_PASSING, True)(apply) if APPLY_IS_NATIVE else apply
 
@@ -52,7 +58,10 @@ class _Diverted(NamedTuple):
 
 
 class _ClaimedSetup:
-    """A stand-in for `Function.setup_context` that torch's C++ takes for an override, so that it calls into Python."""
+    """Replaces `Function.setup_context`, so that every autograd function seems to override that method.
+
+    torch's C++ `apply` then calls back into Python, where capture can intercept the call.
+    """
 
     def __init__(self, wanted: Callable[[], bool]) -> None:
         self._wanted = wanted
@@ -71,7 +80,7 @@ class _Router:
         self._route, self._wanted = route, wanted
 
     def __get__(self, instance: object, cls: Any) -> Callable[..., Any]:
-        """The `apply` of an autograd function: one that capture sees, or torch's own when capture does not want it."""
+        """Look up `SomeFunction.apply`: the intercepting version while capturing, and otherwise torch's own."""
         return partial(self._apply, cls) if self._wanted() else native_apply(cls)
 
     @torch.compiler.disable
@@ -82,11 +91,10 @@ class _Router:
 
     @contextmanager
     def diverting_native_calls(self) -> Iterator[None]:
-        """A context in which the capture also sees calls of an autograd function's C++ `apply` that was bound earlier.
+        """A context that also intercepts a C++ `apply` that was saved earlier, as in `my_op = MyFunction.apply`.
 
-        That cannot be replaced. But for a class with a `setup_context` it has Python bind the arguments, and if a
-        functorch transform is then active, it hands the call to Python and returns the result untouched. Both
-        conditions are feigned for that moment.
+        That object cannot be patched. But it hands the call to Python if the class has a `setup_context` and a
+        functorch transform is active, so both conditions are faked for that moment.
         """
         bind, transform = BIND_ARGUMENTS, CALL_TRANSFORMED
         with (

@@ -1,6 +1,6 @@
-"""Takes apart the block masks of flex attention that have an entry for each row, so that they are cut with the rows.
+"""Lets a flex attention `BlockMask` be split into microbatches, by passing its tensors to a unit as plain arguments.
 
-A mask's function is given the number of a row, which on a microbatch must still be that in the whole batch.
+The mask is rebuilt when the unit runs, and its `mask_mod` still gets each row's index in the whole batch.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ _ORIGIN = "lightning_pipe_origin"  # a mask's function, with the row numbers and
 
 
 class UnpackedMask(NamedTuple):
-    """A block mask as plain arguments."""
+    """A flex attention `BlockMask` as plain data: its attributes, each row's index in the batch, and its `mask_mod`."""
 
     fields: dict[str, Any]
     rows: Tensor
@@ -32,7 +32,7 @@ def taken_apart(arguments: Any) -> Any:
 
 
 def call_with_masks(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call the function, after rebuilding the block masks that were taken apart in its arguments."""
+    """Call a unit's function, after turning each `UnpackedMask` in its arguments back into a `BlockMask`."""
     args, kwargs = internals.replace_instances(UnpackedMask, _rebuild, (args, kwargs))
     return function(*args, **kwargs)
 

@@ -18,12 +18,7 @@ from lightning_pipe.graph.ir import Form
 
 
 class Traces:
-    """What is known of a model's units, from step to step.
-
-    `opened` modules are never units. `opaque` ones are never traced, and `recomputed` ones keep no activations.
-    Units with `special` weights, such as divided or quantized ones, are not traced either. A opaque module that is
-    `symbolic_forwards` has a function that records on deferred tensors what its forward does.
-    """
+    """Says how capture treats each submodule, and caches the units' forms and traces from step to step."""
 
     def __init__(
         self,
@@ -35,9 +30,12 @@ class Traces:
         symbolic_forwards: Mapping[nn.Module, Callable[[Tensor], Tensor]],
     ) -> None:
         self.shapes, self.forms = Shapes(), dict[Hashable, Form]()
-        self.opened, self.opaque, self.recomputed, self.special = {root, *opened}, set(opaque), set(recomputed), special
+        self.opened = {root, *opened}  # never units
+        self.opaque = set(opaque)  # units that are traced only if they have a symbolic forward
+        self.recomputed = set(recomputed)  # they keep no activations
+        self.special = special  # the names of divided or quantized weights, whose units are not traced
         self.names = {module: name for name, module in root.named_modules()}
-        self._symbolic_forwards = symbolic_forwards
+        self._symbolic_forwards = symbolic_forwards  # substitutes for `forward` that work on deferred tensors
         self.callees: dict[Any, Callee | None] = {}
         self.opens_losses = False  # a unit that returns a scalar stays open, so that its reduction shows in each step
         self.splits_means = True  # into a sum and a count, which rounds otherwise in 16 bits
@@ -49,7 +47,7 @@ class Traces:
         return frozenset((name, internals.has_backward_hooks(module)) for module, name in hooked)
 
     def expect_hooks(self, hooks: frozenset[tuple[str, bool]]) -> None:
-        """Note which modules have hooks on any rank, so that all make the same nodes even if only one has a hook."""
+        """Record which modules have hooks on any rank. Hooks change what becomes a node, and all ranks must agree."""
         if hooks != self._hooks:
             self._hooks = hooks
             self.callees.clear()
@@ -77,14 +75,14 @@ class Traces:
         return module in self._symbolic_forwards and not self.has_hooks(module)
 
     def with_masks(self, callee: Callee) -> Callee:
-        """A variant of the unit that first rebuilds the flex attention block masks among its arguments."""
+        """A wrapper of the unit that rebuilds flex attention's block masks, which were passed as plain tensors."""
         if (found := self.callees.get(callee)) is None:
             function = partial(block_masks.call_with_masks, callee.function)
             found = self.callees[callee] = Callee(callee.label, function, callee.module, callee.is_opaque)
         return found
 
     def hooked_callee(self, module: nn.Module) -> Callee:
-        """The unit for a module with backward hooks. It runs whole with them, as they need the real backward pass."""
+        """Make a module that has backward hooks an untraced unit, so that the hooks fire in its real backward pass."""
         if (callee := self.callees.get((module,))) is None:
             name = self.names.get(module, type(module).__name__)
             callee = self.callees[module,] = Callee(name, internals.current_call(module), module, True)
@@ -92,7 +90,10 @@ class Traces:
 
 
 def _call_of(module: nn.Module, name: str, with_hooks: bool) -> Callable[..., Any]:
-    """What a unit's node runs. A unit of a compiled model is compiled as that was, since the whole never runs."""
+    """The function that runs when a unit's node is evaluated: the module's `forward`, with or without its hooks.
+
+    If the model around it is under `torch.compile`, the unit is compiled with the same settings.
+    """
     if internals.compiled_call(module) is None and not isinstance(module, torch.jit.ScriptModule):
         plain = internals.eager_call(module) if with_hooks else lambda *args, **kwargs: module.forward(*args, **kwargs)
         if (compiled := compiled_like_caller(plain, name)) is not None:

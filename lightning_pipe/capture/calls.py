@@ -1,4 +1,4 @@
-"""A call of a unit or of an autograd function, with all that it needs to run later as it would have at once."""
+"""Records a call of a unit or an autograd function, so that it can run later in the state in which the step made it."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -25,7 +25,7 @@ _ATTENTION = {
 
 
 class Modes(NamedTuple):
-    """The settings of torch that a `with` block around a call may have changed."""
+    """torch's thread settings at the time of a call, such as grad mode and autocast, to restore when it runs later."""
 
     device: str
     grad: bool
@@ -56,7 +56,10 @@ class Modes(NamedTuple):
 
 @dataclass(eq=False)
 class Variant:
-    """One state of a unit or an autograd function, with the guard that tells whether its trace is still valid."""
+    """One configuration of a unit or autograd function, such as with its adapter on or off, which has its own trace.
+
+    It applies as long as its guard holds and the same weights are trainable.
+    """
 
     guard: Guard
     references: list[Any]  # the objects among its arguments that are not lent
@@ -79,14 +82,14 @@ class Variant:
 
 
 class Changes(NamedTuple):
-    """The changes to the script's state since a deferred call was made, which are undone while that call runs."""
+    """What the script has changed, such as a module's attribute, between the capture of a unit's call and its run."""
 
     entries: list[Entry]
     toggled: list[Tensor]  # the weights that have been frozen or unfrozen
 
     @contextmanager
     def undone(self) -> Iterator[None]:
-        """A context that puts the script's state back as it was when the deferred call was made."""
+        """A context that puts the script's state back as it was when the call was captured, so that it can run."""
         later = [each.now() for each in self.entries]
         _toggle(self.toggled)
         try:
@@ -111,19 +114,22 @@ def _toggle(tensors: Sequence[Tensor]) -> None:
 
 @dataclass(eq=False)
 class Callee:
-    """A unit, or an autograd function or custom operator, which has no `module` and is never opened."""
+    """Something whose calls become single nodes: a unit, or (with no `module`) an autograd function or custom op."""
 
     label: str
     function: Callable[..., Any]
     module: nn.Module | None = None
-    is_opaque: bool = False  # its Python cannot run on deferred tensors
+    is_opaque: bool = False  # never opened: its Python cannot run on deferred tensors
     variants: dict[Hashable, list[Variant]] = field(default_factory=dict)
     failures: dict[Hashable, int] = field(default_factory=dict)  # traces in a row that have left it open
     is_open: bool = False  # for good, since the step uses what it leaves in its arguments
 
 
 class DeferredCall:
-    """What a node keeps of its call. `objects` are its arguments that are neither tensors nor plain values."""
+    """A captured call of a unit or an autograd function, which its node keeps in order to run it later.
+
+    `objects` are the arguments that are neither tensors nor plain values, such as a key-value cache.
+    """
 
     __slots__ = ("callee", "grads", "label", "modes", "module", "objects", "variant", "weights")
 
@@ -132,9 +138,9 @@ class DeferredCall:
         self.label, self.module, self.weights = callee.label, callee.module, tuple(variant.tensors)
 
     def sources(self, ins: Sequence[Value]) -> tuple[Form, ...]:
-        """For a unit that is never traced, the forms of the calls that made its inputs.
+        """The forms of the calls that produced an untraced unit's inputs, as part of the cache key for its shapes.
 
-        Its results' shapes may follow from those, since a share of a sequence does not tell the whole length.
+        Input shapes alone are not enough: one tensor rank's share of a sequence does not tell the whole length.
         """
         nodes = (each.node for each in ins if self.callee.is_opaque)
         return tuple(node.form for node in nodes if node is not None and node.call is not None)
@@ -149,9 +155,9 @@ class DeferredCall:
             yield
 
     def bind(self, form: Form) -> Callable[[list[Tensor]], list[Tensor]]:
-        """The call as a function of its tensors, which runs in the state and the modes in which it was made.
+        """Return a function that runs this captured call on a list of real tensors, and returns its result tensors.
 
-        The caller sets the grad mode. The rest costs time only where it differs from the present.
+        It restores the script's state and torch's settings as they were at capture, except for the grad mode.
         """
         function, written = self.callee.function, form.written
         if (changes := self.variant.changes()).entries or changes.toggled:

@@ -1,4 +1,4 @@
-"""Runs a function so that it builds a graph, and steps aside while a part of that is evaluated."""
+"""The entry point of capture: records a step as a graph, and pauses when the step needs real data, as for `item`."""
 
 import sys
 import threading
@@ -34,35 +34,35 @@ _POSTPONED = (aten.detach.default, aten.clone.default, aten.div.Tensor)  # what 
 
 
 class Coordinator(Protocol):
-    """The interface through which a capture asks for work that needs other ranks. Capture is suspended meanwhile."""
+    """What a capture asks of the runtime when it needs other ranks, as to read a value. `Session` implements it."""
 
     is_waiting: bool  # the step has returned, and its graph is yet to be evaluated
 
     def fetch(self, values: Sequence[Value]) -> None:
-        """Bring this rank the data of these values, or enough to compute them by itself."""
+        """Run a pass so that this rank has the data of these graph values, or can compute them by itself."""
 
     def probe(self, call: DeferredCall, tree: Tree, ins: Sequence[Value], reason: Untraceable) -> Form | None: ...
 
     def synchronize(self) -> None:
-        """Serve the other ranks' reads until they have come as far."""
+        """Wait until all ranks reach this point of the step, and meanwhile join the passes that their reads need."""
 
     def backward(self, roots: Sequence[Value], gradients: Sequence[Tensor], only: Sequence[Tensor] | None) -> None: ...
 
     def open_store(self) -> None:
-        """Make the gradients of the whole model readable."""
+        """Open the store in mid-step, so that the step can read any weight's `.grad`, whichever rank holds it."""
 
     def value_of(self, tensor: Tensor) -> Tensor:
-        """The data of a tensor that `is_stored`."""
+        """Fetch a copy of a tensor that the store manages, such as the gradient of another rank's weight."""
 
     def is_stored(self, tensor: Tensor) -> bool:
-        """Whether the store of weights answers for it, as for another rank's gradient."""
+        """Whether the store manages this tensor, as it does the gradient of another rank's weight."""
 
     def finish(self) -> None:
         """Evaluate the graph of a step that has returned, so that its tensors become ordinary ones."""
 
 
 class Capture:
-    """One step's graph, and the modes that build it."""
+    """Records one call of the step as a graph. It owns the dispatch mode, the function mode and the recorder."""
 
     def __init__(self, weights: Weights, traces: Traces, device: torch.device, coordinator: Coordinator) -> None:
         self.coordinator = weakref.proxy(coordinator)
@@ -172,7 +172,10 @@ class Capture:
             return self.coordinator.probe(call, tree, ins, reason)
 
     def collective(self, function: Callable[..., Any], args: tuple) -> Any:
-        """A call that waits for other ranks. Every rank makes it at once, on data, and it may write to its tensors."""
+        """Run a `torch.distributed` collective that the step calls, such as `all_reduce`, at once and on real data.
+
+        Deferred arguments are evaluated first, and what the collective writes to them goes back into the graph.
+        """
         if not (self.is_running and self._is_capturing()):
             return function(*args)
         if (frames := self.units.frames) and frames[-1].can_start_over:
@@ -199,7 +202,7 @@ class Capture:
         return result
 
     def read(self, values: Sequence[Value], is_shape: bool = False) -> list[Tensor]:
-        """The data of the values, in mid-step."""
+        """Evaluate graph values in mid-step and return their data, as `loss.item()` needs. It may take a pass."""
         if self.units.frames:
             self._note_read(values, is_shape)
         with self.suspended():
@@ -208,9 +211,10 @@ class Capture:
             return compute(values)
 
     def _note_read(self, values: Sequence[Value], is_shape: bool) -> None:
-        """Handle a read of data inside a unit that is being traced.
+        """Decide what becomes of a unit that reads a tensor's data while it is traced, as in `if mask.any()`.
 
-        A trace cannot hold a decision by data. The unit is opened if that costs no pass, and else left untraced.
+        A trace cannot hold such a branch. As a rule the unit is opened if this rank can compute the data alone, and is
+        probed otherwise.
         """
         frames = self.units.frames
         frame, is_cheap = frames[-1], all(map(is_computable, values))
@@ -248,7 +252,10 @@ class Capture:
         return result
 
     def run_outside(self, op: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-        """An operation on a deferred tensor that the modes have not seen."""
+        """Run an operation on a deferred tensor that capture did not intercept: in another thread, or after the step.
+
+        As a rule it first waits until the step's graph is evaluated, so that the tensor has data.
+        """
         if self._is_capturing() and self.is_running:
             with internals.without_overrides():
                 return self.dispatch.handle(op, args, kwargs)

@@ -17,9 +17,9 @@ READS = ("tolist", "__repr__", "__format__", "__reduce_ex__", "numpy", "__array_
 
 
 class Cell:
-    """A mutable reference to the graph value that a tensor has now, which each write replaces.
+    """A mutable reference to a tensor's present value in the graph. An in-place write replaces the value.
 
-    That of a view follows its parent's, and a write goes up through the parents.
+    The cell of a view has the cell of its base as `parent`, so that a write to either shows in both.
     """
 
     __slots__ = ("index", "parent", "seen", "value", "view")
@@ -38,7 +38,7 @@ class Cell:
 
 
 class Owner(Protocol):
-    """The capture that a deferred tensor belongs to."""
+    """The methods of `Capture` that a deferred tensor calls when something needs its data."""
 
     def read_through(self, method: str, tensor: Tensor, args: tuple, kwargs: dict[str, Any]) -> Any: ...
 
@@ -82,7 +82,7 @@ def deferred(cell: Cell, owner: Owner) -> Deferred:
 
 
 class _Result(torch.autograd.Function):
-    """Gives a call's result a `grad_fn`, so that it requires a gradient and may be written in place."""
+    """An autograd function that only gives a deferred tensor a `grad_fn`, since a leaf cannot be written in place."""
 
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, make: Callable[[], Tensor]) -> Tensor:
@@ -94,7 +94,10 @@ class _Result(torch.autograd.Function):
 
 
 def with_history(make: Callable[[], Tensor], anchor: Tensor) -> Tensor:
-    """Make a tensor that requires a gradient. In grad mode it gets a `grad_fn` from `anchor`, which requires one."""
+    """Call `make`, and have its tensor require a gradient: as a non-leaf in grad mode, as a unit's result would.
+
+    `anchor` is any tensor that requires a gradient, which autograd needs as an input.
+    """
     if torch.is_grad_enabled():
         return native_apply(_Result)(anchor, make)
     return make().requires_grad_()

@@ -28,7 +28,10 @@ _FROM_TEMPLATE = (aten.new_zeros, aten.new_ones, aten.new_empty, aten.new_full, 
 
 
 class Dispatch(internals.DispatchMode):
-    """The dispatch mode that records aten operations as nodes. `collective` makes a call that waits for other ranks."""
+    """The dispatch mode that records aten operations as nodes.
+
+    It calls `read` when an operation needs real data, and `collective` for one of `torch.distributed`.
+    """
 
     supports_higher_order_operators = True
 
@@ -139,7 +142,10 @@ class Dispatch(internals.DispatchMode):
         return build(form.result, (recorder.tensor(cell) if real is None else real for cell, real in zip(cells, known)))
 
     def _with_data(self, op: Any, tree: Tree, tensors: list[Tensor], ins: list[Value], numbers: list[float]) -> Any:
-        """An operation whose results, or their shapes, cannot be had without data."""
+        """Handle an operation that needs real data, such as `item` or `nonzero`, by evaluating its inputs now.
+
+        It still becomes a node if a result needs a gradient or more data, as that of `x[mask]` does.
+        """
         is_shape = torch.Tag.data_dependent_output not in op.tags or op.overloadpacket in _SHAPED_BY_INDICES
         skips_floats = op.overloadpacket in _SHAPED_BY_INDICES
         wanted = [each for each in ins if not (skips_floats and each.spec.is_float)]
@@ -166,7 +172,7 @@ class Dispatch(internals.DispatchMode):
         return self._results(self._recorder.add(form, ins, torch.is_grad_enabled()), tensors, known)
 
     def _picks_by_row(self, tensor: Tensor, indices: Sequence[Tensor | None]) -> bool:
-        """Whether the call is `tensor[arange(len(tensor)), picks]`."""
+        """Whether an indexing picks one element of each row, as `logits[arange(len(logits)), labels]` does."""
         rows, picks = indices if len(indices) == 2 else (None, None)
         if rows is None or picks is None or self._ranges.get(rows) != internals.version(rows):
             return False
@@ -220,7 +226,10 @@ class Dispatch(internals.DispatchMode):
         return op(*args, **kwargs)
 
     def refuse_outside_units(self, name: str) -> None:
-        """Refuse an operator that takes functions, such as flex attention, unless a unit around it can run untraced."""
+        """Handle a higher-order operator, such as flex attention, which capture cannot record as a node.
+
+        Inside a unit, this aborts the trace, so that the unit runs untraced. Outside any, it raises an error.
+        """
         for frame in self._units.frames[-1:]:
             if frame.can_start_over:
                 raise Untraceable
@@ -230,7 +239,7 @@ class Dispatch(internals.DispatchMode):
 
 
 def _is_followed(op: Any, tensors: list[Tensor]) -> bool:
-    """Whether an operation can be a node of a unit's trace even if it reads only constants.
+    """Whether to record an operation in a unit's trace although it reads only constants, and could run at once.
 
     A trace must show all that depends on the number of rows, such as an `arange`.
     """

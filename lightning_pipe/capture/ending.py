@@ -1,4 +1,4 @@
-"""When a step ends, what outlasts it gets its data, and its graph is let go."""
+"""Ends a step's capture: gives real data to the tensors that the script still holds, and frees the graph."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from lightning_pipe.compat import internals
 
 
 def fill_written(recorder: Recorder, goes_on: bool = False) -> None:
-    """Copy the computed results into the ordinary tensors that the step has written deferred values to.
+    """Carry out the step's postponed writes to ordinary tensors, such as `self.total += loss`.
 
     This rank must be able to compute them alone. If the step `goes_on`, those with a gradient stay in the graph.
     """
@@ -27,7 +27,10 @@ def fill_written(recorder: Recorder, goes_on: bool = False) -> None:
 
 
 def materialize(capture: Capture) -> None:
-    """The deferred tensors that are still referred to become ordinary ones. Their values must be at hand."""
+    """Turn the deferred tensors that the script still holds, such as the loss, into ordinary ones, in place.
+
+    This rank must be able to compute their values alone.
+    """
     recorder = capture.recorder
     tensors = recorder.alive()
     values = [recorder.current(each.cell) for each in tensors]

@@ -83,7 +83,10 @@ class Functions(TorchFunctionMode):
             return func(*args, **kwargs)
 
     def _through_store(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        """Run a function on tensors that the store answers for, such as gradients, using their real data."""
+        """Run a torch function whose arguments include tensors that the store manages, such as another rank's `.grad`.
+
+        Their data is fetched. If it is combined with a deferred tensor or a weight, it enters the graph as a constant.
+        """
         capture, names = self._capture, self._recorder.weights.names
         with internals.without_overrides():
             tensors = tensors_in((args, kwargs))
@@ -113,7 +116,7 @@ class Functions(TorchFunctionMode):
         return id(tensor) in self._recorder.weights.names
 
     def _leave_trace(self) -> None:
-        """Mark the units being traced as having side effects, so that none of these calls becomes one node."""
+        """Mark the units that are being traced as having side effects, so that they are opened."""
         for frame in self._capture.units.frames:
             frame.has_effects = True
 
@@ -215,7 +218,6 @@ class Functions(TorchFunctionMode):
         if create_graph or self._capture.units.frames:
             return self.refuse_gradient()
         given = [grad_tensors] if isinstance(grad_tensors, Tensor) else list(grad_tensors or [None] * len(roots))
-        given = [given[0]] * len(roots) if grad_tensors is None else given
         for root, gradient in zip(roots, given):
             if not root.requires_grad:
                 raise RuntimeError("element 0 of tensors does not require grad and does not have a grad_fn")

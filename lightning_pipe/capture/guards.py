@@ -1,6 +1,6 @@
-"""A guard has what a call's code has read besides its arguments. While it holds, the call's trace is still true.
+"""Guards: records of the Python state, such as attributes and globals, that a unit read while it was traced.
 
-It follows only the names that occur in the code that ran, starting from the call's modules and that code's globals.
+A guard watches only the names that occur in the code that ran, starting from the unit's modules and its globals.
 """
 
 import gc
@@ -70,7 +70,7 @@ class _Binding(NamedTuple):
 
 
 class _ContextVariable:
-    """A context variable, which may be unset."""
+    """Lets a guard read and restore a `ContextVar` like any other variable, even when it is unset."""
 
     def __init__(self, variable: ContextVar) -> None:
         self._variable, self._tokens = variable, list[Token]()
@@ -92,7 +92,7 @@ Entry = _Contents | _Binding
 
 
 class _Snapshot(NamedTuple):
-    """A guard's entries, laid out so that one pass in C compares them all."""
+    """All that a guard watches, flattened into lists, so that checking the guard is one fast comparison."""
 
     views: list[Any]  # of the containers
     readers: list[Callable[[], Any]]  # of the bindings
@@ -104,7 +104,7 @@ class _Snapshot(NamedTuple):
 class Guard:
     """A record of the Python state that a call has read, to check later whether its trace is still valid.
 
-    It is built while the call runs under `watching`. Each entry has its value from when the code could first read it.
+    It is filled while the call is traced under `watching`, with each variable's value from before the call used it.
     """
 
     def __init__(self, modules: Sequence[nn.Module], roots: Iterable[object], runs_own_hooks: bool = False) -> None:
@@ -136,7 +136,7 @@ class Guard:
         return [*chain.from_iterable(snapshot.views), *[read() for read in snapshot.readers]], snapshot.expected
 
     def changes(self) -> list[Entry]:
-        """The entries that no longer hold."""
+        """The watched variables and containers that have changed since the trace, each with its recorded value."""
         found, expected = self._compared()
         assert self._snapshot is not None
         suspects: Iterable[Entry] = self._entries.values()
@@ -160,7 +160,7 @@ class Guard:
         return any(isinstance(each, Tensor) and id(each) not in self.tensors for each in found)
 
     def undo(self) -> None:
-        """Restore the watched state that a trial run of the call has changed."""
+        """Restore the watched state to its recorded values, as after a trial that has changed it."""
         for each in self.changes():
             each.put()
 
@@ -313,7 +313,7 @@ def _is_watched(module: str) -> bool:
 
 
 def _serves_torch(frame: FrameType) -> bool:
-    """Whether it is code of the standard library that torch has called. Its caches are not the script's state."""
+    """Whether a stack frame is standard library code that torch called. Guards ignore it, and so its caches."""
     caller = frame
     while _package_of(caller) in sys.stdlib_module_names and caller.f_back is not None:
         caller = caller.f_back
@@ -344,7 +344,7 @@ def _same(found: Any, expected: Any) -> bool:
 
 
 def _equal(one: Any, other: Any) -> bool:
-    """Whether a watched value is as it was. A setting that is put back is often equal, but a new object."""
+    """Whether a value that a guard watches equals the recorded one. Only scalars, lists and tuples can."""
     if type(one) is not type(other):
         return False
     if type(one) in (list, tuple):

@@ -1,6 +1,6 @@
-"""Objects that units fill, such as a cache of keys and values. Each run of a unit gets a copy of the empty object.
+"""Loans: arguments that units fill, such as a key-value cache. Each run of a unit gets an empty copy.
 
-The script's own object is filled only if something looks at it, by making the units' calls again, opened.
+The script's own object is filled only if the script reads it, by repeating the units' calls with the units opened.
 """
 
 import io
@@ -35,7 +35,7 @@ class _Copier(pickle.Unpickler):
 
 
 def contents_of(item: object) -> tuple[bytes, list[Tensor]]:
-    """An object's pickle without its tensors, and those tensors."""
+    """Pickle an object without its tensors, and return the bytes and the tensors: to copy it, or to detect a change."""
     finder = _TensorFinder(file := io.BytesIO())
     finder.dump(item)
     return file.getvalue(), finder.tensors
@@ -71,7 +71,10 @@ class Loan:
         return _Copier(io.BytesIO(self.empty)).load()
 
     def add(self, unit: object, call: Callable[[], object], is_done: bool, first: int) -> None:
-        """Record a unit's call that writes to the object. It replaces its inner calls, from number `first` on."""
+        """Record that a unit's `call` writes to the lent object, so that it can be repeated if the script reads that.
+
+        It replaces the calls of the unit's children, from index `first` on. `is_done` says the object has the writes.
+        """
         is_done = is_done and self._done == len(self.calls)
         self.calls = dict([*list(self.calls.items())[:first], (unit, call)])
         self._done = len(self.calls) if is_done else min(self._done, first)
@@ -84,7 +87,7 @@ class Loan:
 
     @contextmanager
     def without_filling(self) -> Iterator[None]:
-        """A context in which using the lent object does not count as the script's use, which would fill it."""
+        """A context in which capture itself can read the lent object. A read by the script would cause its filling."""
         self._users += 1
         self._set_class(is_trapped=False)
         try:

@@ -1,4 +1,7 @@
-"""A step may end before its graph is evaluated. The next step takes over its deferred tensors, as pending constants."""
+"""Carries results from a step that waits in a window of accumulation, and has not run yet, into the next step.
+
+There they are *pending*: constants of the new graph that get their data once the earlier step has run.
+"""
 
 from collections.abc import Iterable, Sequence
 
@@ -12,12 +15,15 @@ from lightning_pipe.graph.ir import Node, Value
 
 
 def is_pending(value: Value) -> bool:
-    """Whether it is a constant that an earlier step has yet to compute."""
+    """Whether a graph value stands for a result of an earlier step that still waits in its window of accumulation."""
     return value.node is None and value.weight is None and value.data is None
 
 
 def take_over(earlier: Capture, later: Capture) -> dict[Value, Value]:
-    """Move what outlasts the earlier step to the later one. Returns the pending constant for each earlier value."""
+    """Move the deferred tensors and postponed writes of a step that has not run yet into the next step's capture.
+
+    Returns, for each value of the earlier graph, the constant without data that stands for it in the later one.
+    """
     old, new, pending = earlier.recorder, later.recorder, dict[Value, Value]()
 
     def cell_for(cell: Cell) -> Cell:
@@ -40,9 +46,9 @@ def fill_pending(pending: dict[Value, Value]) -> None:
 
 
 def before_pending(nodes: Iterable[Node], values: Sequence[Value]) -> list[Value]:
-    """What can be computed of these values before an earlier step's results are known.
+    """The values to compute for a step while an earlier step of its window has not run yet.
 
-    An operation that needs such a result, as a running sum does, is replaced by its other inputs.
+    A value that needs the earlier step's result, such as `total + loss`, is replaced by its other inputs: `loss`.
     """
     blocked: set[Node] = set()
     for node in nodes:
@@ -58,7 +64,7 @@ def before_pending(nodes: Iterable[Node], values: Sequence[Value]) -> list[Value
 
 
 def copy_constants(recorder: Recorder) -> None:
-    """The script may write to its tensors before the graph is evaluated, as a loader does that reuses its buffers."""
+    """Copy the graph's constants, such as the batch, for a step that will run later: a loader may reuse its buffers."""
     read = {each for node in recorder.nodes for each in node.ins if each.node is None}
     for value in read:
         if (data := value.data) is not None and not value.grad:

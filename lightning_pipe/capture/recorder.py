@@ -1,4 +1,4 @@
-"""Builds the graph: gives each tensor its value, and turns writes and views into pure nodes."""
+"""Builds a step's graph: maps each tensor to a graph value, and turns in-place writes and views into pure nodes."""
 
 import weakref
 from collections.abc import Hashable, Sequence
@@ -25,14 +25,17 @@ _PLUMBING = ("torch.", "lightning_pipe.", "contextlib")
 
 @dataclass
 class Written:
-    """The storage of ordinary tensors to which the step has written something deferred. It is filled at the end."""
+    """An ordinary tensor's storage to which the step has written a deferred value, as in `self.total += loss`.
+
+    Its contents live in the graph until the step ends, and are then copied to the real storage.
+    """
 
     cell: Cell  # of all of it, as one contiguous tensor
     tensors: list[weakref.ref] = field(default_factory=list)
 
 
 class Recorder:
-    """The graph of one step."""
+    """Builds the graph of one step: it keeps the nodes, and knows which graph value each tensor has now."""
 
     def __init__(self, weights: Weights, shapes: Shapes, owner: Owner) -> None:
         self.weights, self.shapes, self._owner = weights, shapes, owner
@@ -65,13 +68,13 @@ class Recorder:
         return self.is_written(tensor)
 
     def is_written(self, tensor: Tensor) -> bool:
-        """Whether it is an ordinary tensor whose contents are in the graph."""
+        """Whether this ordinary tensor has a postponed write of a deferred value, as after `self.total += loss`."""
         return bool(self.written) and type(tensor) is not Deferred and _storage_of(tensor) in self.written
 
     def keep_old_buffers(self) -> None:
-        """Copy the buffers that the graph has read, before the step's writes to them are applied in mid-step.
+        """Give the graph its own copies of the module's buffers that the step has written to, before they change.
 
-        A later backward pass recomputes from what the step has read.
+        A later backward pass may recompute the forward, and must then see the old contents.
         """
         written = {key for key, (tensor, _) in self.written_weights.items() if not isinstance(tensor, nn.Parameter)}
         for value in {each for node in self.nodes for each in node.ins if each.weight and id(each.kept) in written}:
@@ -138,9 +141,9 @@ class Recorder:
     # Nodes
 
     def add(self, form: Form, ins: Sequence[Value], grad: bool, call: Call | None = None, numbers: tuple = ()) -> Node:
-        """Add a node to the graph, or reuse that of the same operation on the same values.
+        """Add a node to the graph, or reuse an existing one for the same operation on the same inputs.
 
-        So a rank that has made a node early still has the same graph as the others.
+        The reuse keeps the ranks' graphs equal when one rank has made a node earlier than the others.
         """
         key = None if call or form.is_random else (form, grad, numbers, *ins)
         if (node := self._unique.get(key)) is None:
@@ -158,7 +161,7 @@ class Recorder:
         return self.add(form, ins, grad).outs[0]
 
     def fresh(self, value: Value) -> Value:
-        """A new alias of the value, whose node is never merged with an equal one."""
+        """Add an `alias` node that is never reused, to get a distinct graph value, as each input of a trace needs."""
         alias = self.emit(aten.alias.default, value).node
         assert alias is not None
         self.nodes[-1] = alias.like([value], next(self.order))
@@ -227,7 +230,7 @@ def constant(tensor: Tensor) -> Value:
 
 
 def script_line() -> Line:
-    """The innermost line outside torch and this package."""
+    """The file and line of the user's code that is running now, for error messages and reports."""
     frame = frame_at(2)
     while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(_PLUMBING):
         frame = frame.f_back

@@ -19,7 +19,7 @@ _ANY_TENSOR = torch.empty(0, device=_CPU)
 
 
 class Shapes:
-    """A cache of forms."""
+    """Infers the form of each aten operation, with its results' shapes, by running it on the meta device. It caches."""
 
     def __init__(self) -> None:
         self._forms: dict[Hashable, Form] = {}
@@ -34,7 +34,10 @@ class Shapes:
         return form
 
     def applied(self, op: Any, *args: Any, **kwargs: Any) -> tuple[Form, list[Value]]:
-        """The form and the inputs of a node that the package adds. The arguments have values in place of tensors."""
+        """The form and the input values for a node that the package itself inserts, such as a reshape.
+
+        The arguments are those of `op`, with graph values in place of tensors.
+        """
         ins = [each for each in args if isinstance(each, Value)]
         tree = flatten((tuple(_ANY_TENSOR if isinstance(each, Value) else each for each in args), kwargs), [])
         form = self.form(op, tree, tuple(each.spec for each in ins))
@@ -58,7 +61,7 @@ class Shapes:
         return form
 
     def form_by_running(self, op: Any, tree: Tree, tensors: list[Tensor]) -> tuple[Form, Any]:
-        """The form and the result of an operation whose shapes depend on the data of these tensors."""
+        """Run an operation whose shapes depend on data, such as `nonzero`, and return its form and its result."""
         form, result = _run(op, tree, tuple(map(Spec.of, tensors)), tensors, ())
         return self._forms.setdefault((op, tree, form.ins, form.outs), form), result
 
@@ -82,7 +85,7 @@ def _broadcast_shape(ins: Sequence[Spec]) -> tuple[int, ...] | None:
 
 
 def _layout(spec: Spec) -> Hashable:
-    """All that decides an elementwise result, apart from its sizes."""
+    """A cache key for an input of an elementwise operation: its dtype, device and order of strides, but not sizes."""
     strides = sorted({0, *(spec.strides or ())})
     dims = tuple((size == 1, strides.index(stride)) for size, stride in zip(spec.shape, spec.strides or ()))
     return spec.dtype, spec.device, dims

@@ -1,4 +1,4 @@
-"""Traces one call inline, and finds whether its result is all that shows of it, so that it can be one node."""
+"""Traces a unit's call on deferred tensors, and decides whether it can be one node: it must have no side effects."""
 
 import gc
 from collections.abc import Hashable, Sequence
@@ -22,19 +22,25 @@ from lightning_pipe.graph.ir import Form, Node, Trace, Value, ancestors, digest,
 
 
 class Untraceable(BaseException):
-    """The call needs data to go on. It is no Exception, so that the call does not catch it."""
+    """Aborts the trace of a call that needs real data, so that the call is probed instead.
+
+    It is a BaseException, so that the user's `except Exception` does not catch it.
+    """
 
     def __init__(self, obstacle: str | None = None, is_shaped_by_data: bool = False) -> None:
         self.obstacle, self.is_shaped_by_data = obstacle, is_shaped_by_data
 
 
 class RetryTrace(BaseException):
-    """Raised to stop a trace that needs data after changing the script's state, as a first call's setup may do."""
+    """Aborts a unit's trace so that it is tried once more, since a first call may do one-time setup.
+
+    For example, compiling flex attention changes guarded state, which rules out a probe. A second call changes none.
+    """
 
 
 @dataclass
 class Frame:
-    """A trace in progress."""
+    """What is known so far about a unit's call that is being traced. Nested calls form a stack of these."""
 
     guard: Guard
     may_open: bool
@@ -52,9 +58,9 @@ class Frame:
 
 
 class Tracing:
-    """One attempt to trace a call.
+    """One attempt to trace a call of a unit or an autograd function, by running its Python on deferred tensors.
 
-    The call gets aliases of its tensors, so that the trace has its own inputs, constants too.
+    The call gets aliases of its tensor arguments, which mark where the trace begins in the step's graph.
     """
 
     def __init__(self, recorder: Recorder, call: DeferredCall, tree: Tree, tensors: Sequence[Tensor]) -> None:
@@ -73,9 +79,9 @@ class Tracing:
         self._region = recorder.current_region()
 
     def run(self, opens_losses: bool) -> Form | None:
-        """Trace the call, and return its form.
+        """Trace the call and return its form, or None if it must be opened, as when it has side effects.
 
-        None if it cannot be one node. `inline_result` then has what it returned.
+        With `opens_losses`, a unit that returns a scalar is opened too.
         """
         recorder, frame, first = self._recorder, self.frame, len(self._recorder.made)
         objects = [each.ref() if type(each) is Loan else each for each in self._call.objects]
@@ -121,7 +127,10 @@ class Tracing:
         return form
 
     def inline_result(self, arguments: tuple) -> Any:
-        """The result of a traced call that stays opened, after copying its writes back to the script's `arguments`."""
+        """What the step gets from a call that was traced but must be opened: the traced operations stay in the graph.
+
+        The call ran on aliases and copies of `arguments`, so its in-place changes are applied to the originals.
+        """
         recorder = self._recorder
         for tensor, cell, before in zip(self._tensors, self._cells, self.frame.ins):
             if cell.value is not before and cell.parent is None:
@@ -146,9 +155,9 @@ class Tracing:
         return internals.map_only(Tensor, lambda each: originals.get(id(each), each), self._result)
 
     def _shares_memory(self, cells: list[Cell]) -> bool:
-        """Whether a result of the call shares memory with an argument, a weight or another result.
+        """Whether a result of the traced call is a view of an argument, a weight or another result.
 
-        A later write to it would have to reach that too.
+        Such a call is opened, since a later in-place write to the result would have to change both.
         """
         roots = [cell.root for cell in cells]
         is_old = any(root in self._cells or root.value.node is None for root in roots)

@@ -34,7 +34,7 @@ _MOST_FORMS = 1 << 14
 
 
 class Units:
-    """The calls of one step."""
+    """Handles the calls of submodules and autograd functions in one step: each becomes one node, or is opened."""
 
     def __init__(self, recorder: Recorder, traces: Traces, device: torch.device, probe: ShapeProbe) -> None:
         self._recorder, self.traces, self._device, self._probe = recorder, traces, device, probe
@@ -123,9 +123,9 @@ class Units:
         return item if loan.is_recalled or loan.is_filling else loan
 
     def _variant(self, callee: Callee, context: Hashable, objects: list[Any]) -> tuple[Variant | None, bool]:
-        """The record of the callee's state whose guard still holds, or else a new one, and whether it is new.
+        """Find the unit's cached `Variant` whose guard holds, or make one. Returns it, and whether it is new.
 
-        None if the call is to be opened.
+        It is None if the unit must be opened. `context` has torch's settings, and the arguments' count and names.
         """
         may_open = callee.module is not None and not callee.is_opaque
         if may_open and (callee.failures.get(context, 0) >= _MOST_FAILURES or (callee.is_open and objects)):
@@ -191,9 +191,9 @@ class Units:
     def _find_form(
         self, call: DeferredCall, tree: Tree, tensors: list[Tensor], ins: list[Value], is_new: bool
     ) -> tuple[Form | None, Tracing | None]:
-        """Find the call's form by a trace, or else by a probe, and return it with the tracing.
+        """Find the form of a unit's call by tracing it, or else by a probe. Returns the form and the `Tracing`, if any.
 
-        Without a form the call is to be opened. If there is a tracing, that has opened it already.
+        No form means that the unit is opened. With a `Tracing`, its operations are in the graph already.
         """
         variant, reason = call.variant, Untraceable()
         loans = [each for each in call.objects if type(each) is Loan]

@@ -1,4 +1,4 @@
-"""Separates the arguments of a call into a hashable tree and the tensors in it."""
+"""Splits a call's nested arguments into their tensors and a *tree*: a hashable description of all the rest."""
 
 import re
 from collections.abc import Hashable, Iterator, Sequence
@@ -18,7 +18,7 @@ _LOCAL_DETAILS = re.compile(r" at 0x[0-9a-f]+|, index=\d+")
 
 
 class Hole(Enum):
-    """The place of a leaf that was taken out of a tree."""
+    """A placeholder in the description of a call's arguments, where a tensor, an object or a float was taken out."""
 
     TENSOR = "tensor"
     OBJECT = "object"
@@ -32,7 +32,10 @@ ONE_TENSOR = (tuple, (tuple, TENSOR), (dict, ()))  # the tree of the arguments o
 
 
 def flatten(item: Any, tensors: list[Tensor], objects: list[Any] | None = None) -> Tree:
-    """The tree of a nested value. Its tensors are appended to `tensors`, and other objects to `objects`, if given."""
+    """Describe nested lists, tuples and dicts as a hashable tree, with a placeholder for each tensor.
+
+    The tensors are appended to `tensors`. If `objects` is given, arbitrary objects are taken out into it likewise.
+    """
     kind = type(item)
     if kind in _PLAIN:
         return None, item, kind
@@ -57,7 +60,10 @@ def _has_fields(kind: type) -> bool:
 
 
 def build(tree: Tree, tensors: Iterator[Any], others: Iterator[Any] | None = None) -> Any:
-    """The inverse of `flatten`. `others` has the objects, or the numbers that `without_numbers` took out."""
+    """Rebuild a nested value from the tree that `flatten` made of it, with these tensors in the placeholders.
+
+    `others` fills the placeholders of objects or floats.
+    """
     if tree is TENSOR:
         return next(tensors)
     if type(tree) is Hole:
@@ -75,7 +81,10 @@ def build(tree: Tree, tensors: Iterator[Any], others: Iterator[Any] | None = Non
 
 
 def without_numbers(tree: Tree, numbers: list[float]) -> Tree:
-    """The tree with holes for its floats, so that a factor that changes in every batch does not make a new graph."""
+    """Move the floats of an operation's flattened arguments into `numbers`, and leave placeholders.
+
+    A factor that changes in every batch, as in `loss * weight`, then does not make a new graph.
+    """
     if type(tree) is Hole:
         return tree
     if tree[0] is None:
@@ -95,7 +104,7 @@ def containers_in(item: Any) -> list[Any]:
 
 
 def is_unchanged(item: Any, tree: Tree, tensors: Sequence[Tensor]) -> bool:
-    """Whether what `build` has made still has this tree, and these very tensors."""
+    """Whether nested arguments still have this structure and these very tensors, so that a call has not edited them."""
     return flatten(item, found := list[Tensor](), []) == tree and all(map(is_, found, tensors))
 
 

@@ -1,4 +1,4 @@
-"""Follows the batch dimension through a graph. One flood fill serves the step's graph and the traces of its units."""
+"""Finds which nodes can run on microbatches, by spreading the batch dimension from node to node with the rules."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -14,7 +14,7 @@ _Uses = dict[Value, list[tuple[Node, int]]]
 
 
 class Cut(NamedTuple):
-    """How a node runs on microbatches."""
+    """How a node is split into microbatches: the batch dimension of each input and output, and the batch's rows."""
 
     batch_dims: BatchDims
     rows: int
@@ -41,7 +41,7 @@ class Followed(NamedTuple):
 
 
 def reads_weights(node: Node) -> bool:
-    """Whether the node is part of the model proper: it applies weights to activations or to the batch."""
+    """Whether the node applies weights to activations or to the batch, as a layer does. A weight penalty does not."""
     if node.call is not None and node.call.weights:
         return True
     is_large = node.call is not None or bool(node.outs[0].spec.shape)  # and not a penalty that is added to the loss
@@ -80,9 +80,9 @@ def _flood(
 
 
 def follow_trace(trace: Trace, slot: int, place: BatchDim, rows: int, judge: RowJudge) -> Followed:
-    """Follow the batch dimension through a unit's trace, and find the nodes at which rows meet.
+    """Follow the batch dimension through a unit's trace from one input or output, to see if its rows stay apart.
 
-    The call's Python will run on a microbatch, so nothing inside it can be cut or joined.
+    The unit runs as its own Python, so it can take microbatches only if every operation inside it can.
     """
     edge = [*trace.ins, *trace.outs]
     places, dims_by_node = _flood(_uses_in(trace.nodes), edge[slot], place, rows, judge, lambda *_: True)
@@ -105,9 +105,9 @@ def follow_trace(trace: Trace, slot: int, place: BatchDim, rows: int, judge: Row
 
 
 def is_routed(nodes: Iterable[Node]) -> bool:
-    """Whether the nodes compute indices from floats, as a router of experts does with `topk`.
+    """Whether the nodes compute indices from activations, as the router of a mixture of experts does with `topk`.
 
-    Its sorting mixes rows, and a later step undoes that.
+    Such a unit may keep its rows apart though the batching rules cannot show it, since it sorts and unsorts them.
     """
     return any(
         (node.form.trace is not None and is_routed(node.form.trace.nodes))
@@ -125,7 +125,7 @@ def find_batching(
 ) -> Batching:
     """Find which nodes can run on microbatches, of which there are at most `count`, and along which dimension.
 
-    `judge` is given the count, and `learning` values get a gradient.
+    `judge(count)` gives the batching rule for units, and `learning` has the values that get a gradient.
     """
     computed = [node for node in nodes if node.outs and node.outs[0].weights is None]
     uses, heavy = _uses_in(computed), [node for node in computed if reads_weights(node)]
@@ -155,7 +155,7 @@ def find_batching(
 
 
 def _candidates(value: Value, batch_rows: int, fewest: int) -> list[tuple[int, int]]:
-    """Dimensions that may have the rows, with their count, the likeliest first."""
+    """Guesses at a value's batch dimension, as pairs of a dimension and its number of rows, the likeliest first."""
     sizes = list(enumerate(value.spec.shape[: 2 if len(value.spec.shape) > 2 else 1]))
     found = [(dim, size) for dim, size in sizes if size == batch_rows] + sizes
     found += [(0, batch_rows) for _, size in sizes[:1] if batch_rows and size % batch_rows == 0]
@@ -163,9 +163,9 @@ def _candidates(value: Value, batch_rows: int, fewest: int) -> list[tuple[int, i
 
 
 def _is_weight_or_its_view(value: Value) -> bool:
-    """Whether the value is a weight or a same-sized form of one.
+    """Whether the value is a weight, or is made from one and no larger, as its transpose is. Those are never split.
 
-    One expanded to the rows, like a class token, is not.
+    A weight that is expanded to the batch's rows, like a class token, does not count.
     """
     if not value.weights:
         return False
@@ -176,9 +176,9 @@ def _is_weight_or_its_view(value: Value) -> bool:
 
 
 def find_phases(nodes: Sequence[Node], batching: Batching) -> tuple[dict[Node, int], dict[Node, Cut]]:
-    """Numbers the phases between barriers. Odd ones run on microbatches, and even ones on the whole batch.
+    """Give each node the number of its phase. Odd phases run on microbatches, and even ones on the whole batch.
 
-    Also gives the cuts, with those of the nodes that read only what all microbatches have alike.
+    Also returns how each node is split, now including those whose inputs are the same in every microbatch.
     """
     phases, cuts = dict[Node, int](), dict(batching.cuts)
     for node in nodes:

@@ -1,4 +1,4 @@
-"""Operations on a tensor of which each tensor rank has a share of the classes, as a divided head's logits are."""
+"""Softmax, cross-entropy and the like on logits whose classes are split among tensor ranks, without gathering them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ _IGNORED = -100
 
 
 class TensorAxis(Protocol):
-    """The differentiable collectives of the ranks that share each layer."""
+    """The differentiable collectives, such as sum and gather, among the tensor ranks that run a stage together."""
 
     group: Any
 
@@ -28,7 +28,10 @@ class TensorAxis(Protocol):
 
 @dataclass(frozen=True)
 class OnShares:
-    """An operation that runs on each tensor rank's share of the dimension `dim`, often in place of a `whole` one."""
+    """A node's operation on a tensor whose dimension `dim` is split among the tensor ranks, such as divided logits.
+
+    `whole` is the form of the ordinary operation that it replaces, such as `log_softmax`, if there is one.
+    """
 
     function: Callable[..., Any]
     axis: TensorAxis = field(repr=False)
@@ -79,7 +82,7 @@ def join(op: OnShares, share: Tensor) -> Tensor:
 
 
 def _log_total(op: OnShares, share: Tensor) -> Tensor:
-    """`logsumexp`, with the dimension kept and in 32 bits or more."""
+    """`logsumexp` over a dimension that is split among tensor ranks, with `keepdim` and in 32 bits or more."""
     largest = op.gathered(share.detach().amax(op.dim, keepdim=True)).amax(op.dim, keepdim=True)
     largest = largest.nan_to_num(0, 0, 0).to(torch.promote_types(share.dtype, torch.float32))
     return op.axis.sum((share - largest).exp_().sum(op.dim, keepdim=True)).log() + largest

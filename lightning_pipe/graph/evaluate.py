@@ -18,7 +18,7 @@ Kernel = Callable[[list[Tensor], tuple], Sequence[Any]]  # takes a node's inputs
 
 
 class Span(NamedTuple):
-    """The rows of one microbatch."""
+    """The range of the batch's rows that one microbatch has."""
 
     start: int
     size: int
@@ -65,7 +65,7 @@ def join(parts: Sequence[Tensor], place: Place, rows: int) -> Tensor:
 
 
 def microbatch_gradient(gradient: Tensor, place: Place, span: Span) -> Tensor | None:
-    """The gradient of one microbatch's tensor, given that of what `join` makes of them."""
+    """One microbatch's portion of a whole-batch gradient: its rows, or for a sum or a mean, the term's gradient."""
     if isinstance(place, BatchDim):
         return rows_of(gradient, place, span)
     if place is None:
@@ -74,7 +74,7 @@ def microbatch_gradient(gradient: Tensor, place: Place, span: Span) -> Tensor | 
 
 
 def spec_in(spec: Spec, place: Place, size: int, rows: int) -> Spec:
-    """The spec of a microbatch with `size` rows."""
+    """The shape and strides that a tensor of the whole batch has in a microbatch with `size` of the `rows`."""
     if not isinstance(place, BatchDim):
         return spec
     shape = list(spec.shape)
@@ -83,7 +83,10 @@ def spec_in(spec: Spec, place: Place, size: int, rows: int) -> Spec:
 
 
 def kernel_of(form: Form, batch_dims: BatchDims | None = None, size: int = 1, rows: int = 1) -> Kernel:
-    """An operation as a function, for microbatches with `size` rows if it has `batch_dims`."""
+    """The cached function that runs an aten node on its input tensors.
+
+    With `batch_dims` it is for a microbatch with `size` of the `rows`, so sizes such as a `view`'s are adjusted.
+    """
     key = "kernel", batch_dims, size, rows
     if (kernel := form.cache.get(key)) is None:
         place = batch_dims[len(form.ins)] if batch_dims else None
@@ -119,7 +122,10 @@ def _make_kernel(form: Form, shape: tuple[int, ...], is_cut: bool) -> Kernel:
 
 
 def _picker(tree: Tree) -> Callable[[Any], list[Any]]:
-    """Takes a result's tensors by position, since a kernel may leave out those that only a backward pass needs."""
+    """Make a function that lists the tensors in an operation's result, at the positions where capture saw them.
+
+    A search by type would not do: a real kernel may return None for one that only a backward pass needs.
+    """
     if tree is TENSOR:
         return lambda result: [result]
     if type(tree) is Hole or tree[0] is None:
@@ -143,7 +149,10 @@ def counted_labels(labels: Tensor, mean: CountedMean) -> Tensor:
 
 
 def as_sum(call: Callable[[list[Tensor]], list[Tensor]], mean: CountedMean, tensors: list[Tensor]) -> list[Tensor]:
-    """Turns a fused mean into its sum. Where no label counts, it is given some that do, since it would return NaN."""
+    """Run a fused loss that returns a mean over labels, and return the sum instead, which microbatches can add up.
+
+    If all labels are ignored, the mean would be NaN, so dummy labels are passed and the result is multiplied by 0.
+    """
     count = counted_labels(tensors[mean.slot], mean).sum()
     tensors = list(tensors)
     tensors[mean.slot] = torch.where(count > 0, tensors[mean.slot], mean.filler)

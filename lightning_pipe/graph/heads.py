@@ -1,6 +1,6 @@
-"""Finds heads: a product that makes logits, with the operations after it in which positions stay apart.
+"""Finds heads: the matrix product that makes logits, with the operations after it that treat each token separately.
 
-The batching rules follow the positions as they follow the rows, so a head can be evaluated in slices of them.
+The batching rules are applied to the sequence dimension, to show that a head can run on slices of the sequence.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,14 +16,14 @@ _PRODUCTS = ("mm", "addmm")
 
 
 class Positions(NamedTuple):
-    """The range of sequence positions that a value covers, among the logits'. A shift by one leaves one out."""
+    """The range of the logits' sequence positions that a value covers. `logits[:, :-1]` covers all but the last."""
 
     start: int
     size: int
 
 
 class HeadNode(NamedTuple):
-    """A node of a head, with where its tensors have the sequence positions, and the range of those that it covers."""
+    """A node of a head, with the sequence dimension of each of its tensors, and the range of positions it covers."""
 
     node: Node
     batch_dims: BatchDims | None
@@ -31,10 +31,10 @@ class HeadNode(NamedTuple):
 
 
 class Head(NamedTuple):
-    """The nodes of a head in their order, and the small values that it gives to the rest of the graph."""
+    """The nodes from the product that makes logits to the small results, such as a loss, that later nodes read."""
 
     nodes: list[HeadNode]
-    places: dict[Value, tuple[Place, Positions]]  # of the members' results
+    places: dict[Value, tuple[Place, Positions]]  # of the nodes' results
     outs: list[Value]
 
     @property
@@ -47,7 +47,7 @@ def elements(value: Value) -> int:
 
 
 def makes_logits(node: Node) -> bool:
-    """Whether it is a product with a weight, or a unit, whose result is far larger than its input."""
+    """Whether a node looks like an output layer: it applies weights, and its result is far larger than its input."""
     if not (node.call.weights if node.call else node.form.name in _PRODUCTS and _applies_a_matrix(node)):
         return False
     states = sum(elements(each) for each in node.ins if each.weights is None and each.spec.is_float)
@@ -55,7 +55,7 @@ def makes_logits(node: Node) -> bool:
 
 
 def touching_logits(nodes: Sequence[Node], first: Node) -> list[Node]:
-    """The nodes that make or read the logits of `first`, or values of their size that are connected to them."""
+    """The nodes that make or read the logits of node `first`, or like-sized tensors derived from them, as a softmax."""
     least = max(map(elements, first.outs)) / _WIDENING
     found, logits, count = {first}, set(first.outs), 0
     while count < (count := len(found)):
@@ -68,7 +68,10 @@ def touching_logits(nodes: Sequence[Node], first: Node) -> list[Node]:
 
 
 def find_head(nodes: Sequence[Node], first: Node, cuts: Mapping[Node, Cut], wanted: Sequence[Value]) -> Head | None:
-    """The head that has this product. None if any node, or whoever has `wanted` values, needs whole logits."""
+    """Find the head that starts at `first`, the matrix product that makes logits.
+
+    None if it cannot run in slices, because a node needs the whole logits or they are among the `wanted` values.
+    """
     touching = touching_logits(nodes, first)
     products = {node for node in touching if makes_logits(node)}
     if any(node.call for node in touching):
@@ -85,9 +88,9 @@ def find_head(nodes: Sequence[Node], first: Node, cuts: Mapping[Node, Cut], want
 
 
 def _candidates(nodes: Sequence[Node], product: Node, cut: Cut | None) -> Iterator[tuple[BatchDim, int]]:
-    """The ways in which sequence positions may lie in a product's flattened first dimension, with their count.
+    """Guesses at where the sequence is in the logits' first dimension, which flattens batch and sequence.
 
-    None of them overlaps the batch dimension.
+    Each is a place and a sequence length, the longest first.
     """
     tokens, rows = product.outs[0].spec.shape[0], cut and cut.place_of(product.outs[0])
     shapes = (each.spec.shape for node in nodes for each in node.outs)
@@ -126,7 +129,7 @@ def _applies_a_matrix(node: Node) -> bool:
 def _shares_microbatches(
     node: Node, inside: Mapping[Value, object], head_nodes: Sequence[HeadNode], cuts: Mapping[Node, Cut]
 ) -> bool:
-    """Whether no barrier lies between the node and the members so far."""
+    """Whether a node runs on the same microbatches as the head's nodes found so far, with no barrier in between."""
     cut, first = cuts.get(node), cuts.get(head_nodes[0].node if head_nodes else node)
     if cut is None or first is None:
         return cut is first
@@ -135,9 +138,9 @@ def _shares_microbatches(
 
 
 def _as_head_node(node: Node, given: Mapping[int, tuple[Place, Positions]]) -> HeadNode | None:
-    """The node as a part of a head, or None if it cannot run on slices of the positions.
+    """Describe how a node runs on a slice of the sequence, as one of a head's nodes. None if it cannot.
 
-    `given` says where the positions are in some of its inputs or results, by their indices.
+    `given` has, by slot, the sequence dimension and range of positions of the tensors for which they are known.
     """
     slot, (place, covered) = next(iter(given.items()))
     if node.call or node.form.is_random or any(each.hooks for each in node.outs) or not isinstance(place, BatchDim):
@@ -153,7 +156,7 @@ def _as_head_node(node: Node, given: Mapping[int, tuple[Place, Positions]]) -> H
 
 
 def _narrowed(node: Node, place: BatchDim, covered: Positions) -> Positions | None:
-    """The range of sequence positions that is left after a `slice` node along them. None for any other node."""
+    """The range of sequence positions that is left after a node such as `logits[:, :-1]`. None for other nodes."""
     if node.form.name != "slice":
         return None
     named, shape = arguments(node.form), node.ins[0].spec.shape

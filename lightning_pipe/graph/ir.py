@@ -16,7 +16,7 @@ NO_WEIGHTS: frozenset[str] = frozenset()
 
 
 class Spec(NamedTuple):
-    """What is known of a tensor without its data."""
+    """A tensor's metadata: its shape, strides, dtype and device."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None  # None for a sparse or nested tensor
@@ -55,7 +55,7 @@ class Spec(NamedTuple):
 
 
 class Line(NamedTuple):
-    """A place in the script."""
+    """A file and a line number in the user's code, for messages."""
 
     file: str
     number: int
@@ -73,11 +73,11 @@ class Call(Protocol):
     variant: Any  # differs between calls that may compute something else from the same inputs
 
     def bind(self, form: "Form") -> Callable[[list[Tensor]], list[Tensor]]:
-        """The call as a function of its tensors, valid until the script runs again."""
+        """Return a function that runs the call on a list of real tensors. It is valid until user code runs again."""
 
 
 class Trace(NamedTuple):
-    """The operations inside a call."""
+    """The graph of the operations inside one call of a unit, with its inputs and outputs."""
 
     nodes: list["Node"]
     ins: list["Value"]
@@ -86,7 +86,10 @@ class Trace(NamedTuple):
 
 
 class CountedMean(NamedTuple):
-    """Says that a call returns a mean over the labels of one input that are neither negative nor `ignored`."""
+    """Describes a fused loss that returns a mean over labels, so that it can be split into microbatches as a sum.
+
+    The labels are input number `slot`. Those that are negative or equal to `ignored` do not count.
+    """
 
     slot: int
     ignored: int
@@ -96,7 +99,7 @@ class CountedMean(NamedTuple):
 
 @dataclass(eq=False)
 class Form:
-    """What all nodes of one operation on the same shapes share."""
+    """What all nodes of one operation or unit on the same shapes share: arguments, results' shapes, and any trace."""
 
     op: Any  # None for a call
     label: str
@@ -125,7 +128,7 @@ class Form:
 
     @cached_property
     def digest(self) -> int:
-        """The same on every rank. It leaves out sizes, which may differ along a tensor axis."""
+        """A hash of the operation, by which ranks compare their graphs. It omits sizes, as tensor ranks' may differ."""
         return digest((self.label, self.tree, self.kind, self.obstacle is None))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -133,7 +136,7 @@ class Form:
 
 
 class Value:
-    """A tensor of the whole batch."""
+    """A tensor in the graph, at the whole batch's size: a node's result, a weight or a constant."""
 
     __slots__ = ("data", "grad", "holders", "hooks", "kept", "key", "node", "spec", "weight", "weights")
 
@@ -154,7 +157,7 @@ class Value:
 
 
 class Node:
-    """One operation or call. `grad` is the grad mode that it was made in."""
+    """One aten operation, or one call of a unit, in the graph. `grad` is the grad mode at its capture."""
 
     __slots__ = ("call", "form", "grad", "ins", "line", "numbers", "order", "outs", "region", "seed")
 
@@ -237,9 +240,9 @@ def differentiated(nodes: Sequence[Node], roots: Iterable[Value]) -> set[Value]:
 
 
 def in_order(wanted: Sequence[Value], needed: set[Node]) -> list[Node]:
-    """Calls in the order in which they were made, and operations where they are first needed.
+    """Sort the `needed` nodes topologically, in an order that is the same on every rank.
 
-    When an operation was made may differ, since equal ones are one node and a rank that reads a value looks ahead.
+    Units keep the order of their calls. Other nodes, which ranks may record at different times, go where first needed.
     """
     calls = sorted((node for node in needed if node.call), key=lambda node: -node.order)
     pending = [each.node for each in reversed(wanted) if each.node is not None and each.node in needed] + calls

@@ -7,9 +7,9 @@ from lightning_pipe.graph.ir import Node, Value, digest, in_order
 
 
 class Job:
-    """The nodes that the `targets` and the gradients of the `roots` need, in an order that is the same on every rank.
+    """The part of a graph that one pass evaluates: the nodes needed for the `targets`, and to backpropagate `roots`.
 
-    It stops at values that every rank knows to be computed, unless a gradient flows through them. `writes` has the new
+    It stops at values that an earlier pass has computed, unless a gradient flows through them. `writes` has the new
     value of each weight that the step has written to.
     """
 
@@ -36,7 +36,7 @@ class Job:
 
     @cached_property
     def key(self) -> Hashable:
-        """Equal for jobs that one program can evaluate, in this process."""
+        """The key under which this process caches the job's program: equal for jobs with the same graph and shapes."""
         forms = tuple((node.form, node.call.variant) if node.call else node.form for node in self.nodes)
         leaves = tuple((each.spec, each.grad, each.weight, each.holders) for each in self.leaves)
         return forms, self.wiring, leaves, self.hooked
@@ -47,7 +47,7 @@ class Job:
         return [each for each in self.leaves if each.node is None and each.weight is None]
 
     def digest(self) -> int:
-        """Equal on ranks that have the same job."""
+        """A hash of the job's graph, which the ranks compare to check that they have all captured the same."""
         forms = [(node.form.digest, node.label) for node in self.nodes]
         leaves = [
             (each.weight, each.grad, each.spec.dtype, each.node is None and each.spec.shape) for each in self.leaves

@@ -25,7 +25,10 @@ class LinearTail(NamedTuple):
     nodes: list[Node]
 
     def slopes(self, seeds: Mapping[Value, Tensor], constants: Mapping[Value, Tensor]) -> dict[Value, Tensor]:
-        """The gradients of the terms, given those of the roots."""
+        """The gradient of the loss for each term, found before the terms are computed, since the tail is linear.
+
+        `seeds` has the gradient that each loss starts with, and `constants` the data of the tail's constants.
+        """
         if not self.nodes:
             return {each: seeds[each] for each in self.terms}
         inner = {each for node in self.nodes for each in node.outs}
@@ -49,7 +52,7 @@ def linear_tail(
 ) -> LinearTail | Node:
     """The nodes from the last `phase` on microbatches to the loss, if the loss is linear in that phase's results.
 
-    Otherwise, the node that is in the way.
+    Otherwise, returns the node that prevents it.
     """
     later = ancestors(roots, lambda value: value.node in phase or value not in learning)
     dependent, terms, nodes = set[Value](), {each: None for each in roots if each.node in phase}, []

@@ -34,13 +34,13 @@ def as_leaf(tensor: Tensor) -> Tensor:
 
 
 def strided(tensor: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> Tensor:
-    """`as_strided` on the contiguous form of `tensor`, which stands for a whole storage."""
+    """`as_strided`, where `tensor` has the contents of a whole storage. It rebuilds a view of that storage."""
     tensor = tensor.contiguous()
     return tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
 
 
 def strided_rows(tensor: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> Tensor:
-    """Like `strided`, within each of the tensor's rows, however many they are."""
+    """`as_strided` within each row of the tensor, so that the same node works on a microbatch of any size."""
     return strided(tensor, (len(tensor), *shape), (prod(tensor.shape[1:]), *strides), offset)
 
 

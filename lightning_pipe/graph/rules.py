@@ -134,9 +134,9 @@ def _through_scatter(scatter: Scatter, slot: int, place: BatchDim, rows: int) ->
 
 
 def _labels(form: Form) -> tuple[Labels, Partial | None] | None:
-    """Einsum-like labels for the dimensions of an operation's inputs and outputs, cached.
+    """An operation's batching rule as einsum-like labels, one for each dimension of its inputs and outputs.
 
-    They come with how the microbatches' results combine if the outputs lack the batch dimension's label.
+    Also returns how microbatches' results combine, as by a sum, if it reduces over the batch. None without a rule.
     """
     if "labels" not in form.cache:
         form.cache["labels"] = _find_labels(form)
@@ -172,7 +172,7 @@ def _find_labels(form: Form) -> tuple[Labels, Partial | None] | None:
 
 
 def _along(form: Form, named: dict[str, Any], ranks: list[int]) -> tuple[Labels, Partial | None]:
-    """Operations that work along some dimensions, and leave the others alone."""
+    """The batching rule, as einsum-like labels, of an operation with a `dim` argument, such as `sum` or `softmax`."""
     top, given = max(ranks), named.get("dim", named.get("dims"))
     dims = {dim % max(top, 1) for dim in ([given] if isinstance(given, int) else given or range(top))}
     partial = _PARTIALS.get(form.name) if len(form.outs) == 1 else None
@@ -183,7 +183,7 @@ def _along(form: Form, named: dict[str, Any], ranks: list[int]) -> tuple[Labels,
 
 
 def _indexing(form: Form, named: dict[str, Any], ranks: list[int]) -> Labels | None:
-    """Operations that move or pick elements."""
+    """The batching rule, as einsum-like labels, of an operation that moves or picks elements, such as `permute`."""
     name, top = form.name, ranks[0] if ranks else 0
     if name in ("t", "transpose", "permute") and top:
         order, first, second = list(range(top)), named.get("dim0", 0), named.get("dim1", -1)
@@ -213,7 +213,7 @@ def _indexing(form: Form, named: dict[str, Any], ranks: list[int]) -> Labels | N
 
 
 def _leading(form: Form, named: dict[str, Any], ranks: list[int]) -> Labels | None:
-    """Operations that work on the last dimensions of their first argument."""
+    """The batching rule, as einsum-like labels, of an operation on trailing dimensions, such as a layer norm."""
     name, count = form.name, len(form.ins)
     if name.startswith("_scaled_dot_product") and ranks[0] == 4:
         return [[0, 1] if rank == 4 or (rank == 3 and slot >= count) else [] for slot, rank in enumerate(ranks)]

@@ -26,10 +26,10 @@ class _Step(NamedTuple):
 
     head_node: HeadNode
     form: Form
-    slots: list[int | None]  # for each input, its number among the call's, unless a member makes it
+    slots: list[int | None]  # for each input, its number among the call's, unless a node of the head makes it
     places: list[Place]  # of the positions, in its inputs and results
     learns: bool
-    spent: list[Value]
+    spent: list[Value]  # those that no later node reads
 
 
 class Result(NamedTuple):
@@ -43,16 +43,16 @@ class Result(NamedTuple):
 
 @dataclass(eq=False)
 class SlicedHead:
-    """The call of a node that stands for a head, or for its `share` of the positions.
+    """What a node runs that replaces a head: it computes the sequence positions in `share`, a slice at a time.
 
-    A share's results are zero at other positions, so those of all shares add up to the head's.
+    Its results are zero at other positions, so those of the nodes for all shares add up to the head's.
     """
 
     label: str
     head: Head
     share: range
     most_bytes: float  # of any value of a slice
-    cuts: Mapping[Node, Cut]  # of the members
+    cuts: Mapping[Node, Cut]  # of the head's nodes
     learning: Collection[Value]
     ins: Sequence[tuple[Value, Place]]  # with the place of the rows
     weights: tuple[str, ...] = ()  # they are among its inputs
@@ -92,7 +92,10 @@ class SlicedHead:
 
 
 def _in_microbatch(positions: Place, rows_place: Place, size: int, rows: int) -> Place:
-    """Where the positions are in a microbatch's tensor. It changes if they are flattened together with the rows."""
+    """Where the sequence dimension is in a microbatch's tensor, given where it is in the whole batch's.
+
+    The two differ if batch and sequence are flattened into one dimension.
+    """
     if isinstance(positions, BatchDim) and isinstance(rows_place, BatchDim) and positions.dim == rows_place.dim:
         return positions._replace(outer=positions.outer // rows * size) if rows_place < positions else positions
     return positions
@@ -111,7 +114,10 @@ class SliceRunner:
         self.weights = {slot: call.ins[slot][0] for slot in self._weights_of_products()}
 
     def _weights_of_products(self) -> Iterator[int]:
-        """The inputs whose gradient one product can add to a sum by itself, which saves two passes over it."""
+        """The slots of the head's weights whose gradient can be accumulated over slices in place, with `addmm_`.
+
+        That saves a temporary of the weight's size for each slice.
+        """
         uses = Counter(slot for step in self._steps for slot in step.slots)
         for step in (each for each in self._steps if makes_logits(each.head_node.node) and each.learns):
             states, weight = step.slots[-2:]
@@ -122,10 +128,10 @@ class SliceRunner:
                 yield weight
 
     def __call__(self, tensors: Sequence[Tensor], slopes: Slopes | None, is_last: bool = True) -> Sequence[Tensor]:
-        """Run the head in slices. If its results' gradients are known as `slopes`, each slice goes backward at once.
+        """Run the head in slices. Given its results' gradients as `slopes`, each slice goes backward at once.
 
-        Otherwise it runs again in the backward pass. Before the last microbatch, for whose gradient hooks may wait, a
-        weight's gradient is added in place.
+        Otherwise it is recomputed in the backward pass. Weights' gradients may go straight into `.grad`, except in the
+        last microbatch (`is_last`), for which gradient hooks must fire.
         """
         if not (torch.is_grad_enabled() and any(self.learning_outs)):
             return self.run(tensors, None)[0]
@@ -133,7 +139,10 @@ class SliceRunner:
         return _Sliced.apply(self, slopes, {slot: each for slot, each in found.items() if each is not None}, *tensors)
 
     def evaluate(self, tensors: Sequence[Tensor], positions: range, sums: Mapping[int, Tensor]) -> Iterator[Result]:
-        """Run the head forward on one slice of positions. Its backward adds some inputs' gradients to `sums`."""
+        """Run the head forward on one slice of sequence positions, and yield its results.
+
+        `sums` has, by slot, the tensors into which the slice's backward pass accumulates weights' gradients.
+        """
         known, has_grad = dict[Value, Tensor](), torch.is_grad_enabled()
         for (node, batch_dims, covered), form, slots, places, learns, spent in self._steps:
             first = max(positions.start, covered.start)
@@ -164,9 +173,9 @@ class SliceRunner:
     def run(
         self, tensors: Sequence[Tensor], slopes: Slopes | None, earlier: Mapping[int, Tensor] = {}
     ) -> tuple[list[Tensor], Slopes]:
-        """Run all slices, and return the head's results and, given `slopes`, the gradients of its inputs.
+        """Run all slices, and return the head's results and, given their gradients as `slopes`, those of its inputs.
 
-        The gradients of the inputs in `earlier` are added to those tensors instead.
+        `earlier` has, by slot, existing gradients of weights, to which the new ones are added in place.
         """
         own = [slot for slot in self.weights if slopes and slot not in earlier and len(self.slices) > 1]
         sums = {slot: torch.zeros_like(tensors[slot]) for slot in own}
@@ -193,7 +202,10 @@ class SliceRunner:
 
 
 def _gradient_so_far(value: Value, tensor: Tensor) -> Tensor | None:
-    """The transposed `.grad` of the weight whose transpose this is, if slices may add to it directly. Else None."""
+    """For a head's input that is `weight.t()`, return `weight.grad.t()`, so that slices can add to it in place.
+
+    None if the weight has no gradient yet, or has gradient hooks.
+    """
     weight = internals.view_base(tensor)
     is_transposed = value.node is not None and value.node.form.name == "t" and value.node.ins[0].weight is not None
     if not is_transposed or type(weight) is not torch.nn.Parameter or internals.has_gradient_hooks(weight):

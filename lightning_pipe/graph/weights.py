@@ -27,7 +27,7 @@ class Unit(NamedTuple):
 
 @dataclass
 class Weights:
-    """The parameters, and the buffers inside units. All other buffers are on every rank."""
+    """The model's weights by name, with the ranks that hold each: the parameters, and the buffers inside units."""
 
     rank: int
     tensors: dict[str, Tensor]
@@ -39,12 +39,12 @@ class Weights:
         self.rebind(self.tensors)
 
     def rebind(self, tensors: dict[str, Tensor]) -> None:
-        """Take up the module's present tensors, since it may replace its buffers at any time."""
+        """Update the table of weights with the module's present tensors, since it may replace a buffer at any time."""
         self.tensors = tensors
         self.names = {id(tensor): name for name, tensor in tensors.items()}
 
     def common_holders(self, names: Iterable[str]) -> frozenset[int]:
-        """The ranks that hold all of these. `names` must be hashable."""
+        """The ranks that hold every one of the named weights. It is cached, so `names` must be hashable."""
         if (found := self._common_holders.get(names)) is None:
             found = self._common_holders[names] = frozenset.intersection(*(self.holders[name] for name in names))
         return found
