@@ -1,5 +1,6 @@
 """Describes a torch function before it runs: whether it only asks for metadata, draws at random, or writes."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -62,3 +63,8 @@ def declared_writes(operation: Operation, args: tuple, kwargs: dict[str, Any]) -
     if operation.name == "instance_norm" and kwargs.get("use_input_stats"):
         return [kwargs.get("running_mean"), kwargs.get("running_var")]
     return [kwargs["out"]] if "out" in kwargs else []
+
+
+def foreach_subset(args: tuple, indices: Sequence[int]) -> tuple:
+    """The arguments of a `torch._foreach_*` call, with each list reduced to the items at these indices."""
+    return tuple([each[index] for index in indices] if isinstance(each, (list, tuple)) else each for each in args)

@@ -61,13 +61,15 @@ def rebuild(template: Any, fields: dict[Any, Any]) -> Any:
     return result
 
 
-def walk(value: Any, children: Callable[[Any], dict | None] = fields_of, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Each leaf with its path."""
-    if (fields := children(value)) is None:
+def walk(
+    value: Any, children: Callable[[Any], dict | None] = fields_of, path: Path = (), depth: int | None = None
+) -> Iterator[tuple[Path, Any]]:
+    """Each leaf of a nested value, with the keys that lead to it. What lies `depth` keys down counts as a leaf."""
+    if len(path) == depth or (fields := children(value)) is None:
         yield path, value
     else:
         for key, child in fields.items():
-            yield from walk(child, children, (*path, key))
+            yield from walk(child, children, (*path, key), depth)
 
 
 def leaves(value: Any) -> Iterator[Any]:
@@ -161,6 +163,11 @@ def replace_tensors(item: Any, replace: Callable[[Any], Any], kind: type | tuple
         if (after := replace_tensors(before, replace, kind)) is not before:
             return rebuild(item, dict(zip(fields, after)))
     return item
+
+
+def swapped(item: Any, swaps: Mapping[int, Any]) -> Any:
+    """A nested value with each tensor whose `id` is in `swaps` replaced by that entry."""
+    return replace_tensors(item, lambda each: swaps.get(id(each), each))
 
 
 # For checkpoints, whose manifest has paths in JSON. What such a path cannot reach is saved as an object.

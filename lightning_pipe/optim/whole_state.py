@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from lightning_pipe.compat import internals
 from lightning_pipe.optim.local_params import narrow_state
 from lightning_pipe.optim.optimizer_shards import OptimizerShard
-from lightning_pipe.weights.building.record import checksum
+from lightning_pipe.weights.digests import checksum
 from lightning_pipe.weights.remote import TensorMeta
 from lightning_pipe.weights.shards import DATA_AXIS, TENSOR_AXIS, box_of
 from lightning_pipe.weights.store.cells import StoreCell

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_pipe.tree import fields_of
+from lightning_pipe.tree import fields_of, walk
 
 _SETTINGS = (type(None), Number, str, Enum, torch.dtype, torch.device, Optimizer)
-_DEPTH = 4  # of containers and plain objects
+_DEPTH = 5  # an attribute, and four containers or plain objects below it
 
 
 def with_inner(optimizers: Iterable[Optimizer]) -> list[Optimizer]:
@@ -62,12 +62,15 @@ def tensors_beside_state(optimizer: Optimizer) -> Iterator[tuple[tuple, Tensor]]
     """The tensors that the optimizer keeps in attributes, each with a path that is the same on all ranks."""
     positions = {id(weight): ("weight", index) for index, weight in enumerate(weights_of(optimizer))}
 
-    def visit(path: tuple, children: Mapping[Any, Any]) -> Iterator[tuple[tuple, Tensor]]:
-        for key, value in children.items():
-            step = positions.get(id(key)) or (type(key) is int and positions.get(key)) or str(key)
-            if isinstance(value, Tensor):
-                yield (*path, step), value
-            elif len(path) < _DEPTH and not isinstance(value, (Optimizer, nn.Module, type)):
-                yield from visit((*path, step), fields_of(value) or getattr(value, "__dict__", {}))
+    def portable(key: Any) -> Any:
+        return positions.get(id(key)) or (type(key) is int and positions.get(key)) or str(key)
 
-    return visit((), _attributes(optimizer))
+    for path, value in walk(_attributes(optimizer), _children, depth=_DEPTH):
+        if isinstance(value, Tensor):
+            yield tuple(map(portable, path)), value
+
+
+def _children(value: Any) -> dict[Any, Any] | None:
+    if isinstance(value, (Tensor, Optimizer, nn.Module, type)):
+        return None
+    return fields_of(value) or getattr(value, "__dict__", {})

@@ -28,13 +28,13 @@ from lightning_pipe.weights.building.pretrained import Pretrained
 from lightning_pipe.weights.building.resetting import reset_meta_tensors
 from lightning_pipe.weights.inventory import agreeing, ranks_with_data
 from lightning_pipe.weights.membership import Holders, Holdings, Membership
-from lightning_pipe.weights.optimizers import with_inner
+from lightning_pipe.weights.moving import move_weights
 from lightning_pipe.weights.quantized import prepare_4bit_layers
 from lightning_pipe.weights.remote import Remote, give_up, take_over
 from lightning_pipe.weights.store.registration import dependents, move_dependents
-from lightning_pipe.weights.structure import nearest
+from lightning_pipe.weights.structure import nearest, tensor_entries
 from lightning_pipe.weights.tensor.division import Division
-from lightning_pipe.weights.transfer import Delivery, lean_order, outline, outlined_bytes, send, send_state
+from lightning_pipe.weights.transfer import Delivery, deliver
 
 
 class Placement:
@@ -134,7 +134,8 @@ class Placement:
             if isinstance(tensor, nn.Parameter) or (name in in_units and name not in in_metrics)
         }
         self.pinned = frozenset(in_metrics & placed.keys())
-        self._buffer_slots, self._script_slots = _buffer_slots(module, placed), _script_slots(module)
+        self._buffer_entries = _buffer_entries(module, placed)
+        self._script_entries = tensor_entries(part for part in module.modules() if isinstance(part, ScriptModule))
         self.tree = UnitTree(module, {id(tensor): name for name, tensor in placed.items()}, list(tree.opened))
         derived = attributes.derived_attributes(module, everything)
         derived = {path: found for path, found in derived.items() if not members.is_member(found[0])}
@@ -247,14 +248,17 @@ class Placement:
         unloaded = {name: ranks for name, ranks in present.items() if name not in pretrained.entries}
         unloaded = {name: ranks for name, ranks in unloaded.items() if name not in kept}
         transfers = self._transfers(tensors, holders, unloaded)
-        to_send = {transfer.name for transfer in transfers if transfer.source == world.rank}
-        for tensor, name in (*derived, *((tensor, name) for name, tensor in tensors.items() if name not in to_send)):
-            self._release(tensor, name, holders[name], ())
-        for name, _, source, receivers, _ in lean_order(transfers):
-            send(tensors[name], world, source, world.rank in receivers, device)
-            self._release(tensors[name], name, holders[name], ())
-            if stage in holders[name]:
-                self._division.divide(name)
+
+        def divide_if_held(transfer: Delivery) -> None:
+            if stage in holders[transfer.name]:
+                self._division.divide(transfer.name)
+
+        def release(name: str) -> None:
+            self._release(tensors[name], name, holders[name])
+
+        for tensor, name in derived:
+            self._release(tensor, name, holders[name])
+        deliver(transfers, tensors, world, device, divide_if_held, release)
         held = dict.fromkeys(name for name in tensors if stage in holders[name])
         self._division.apply_torch_styles(held, lambda name: self._fill(name, tensors, pretrained))
         for name in held:
@@ -301,8 +305,8 @@ class Placement:
     def current_weights(self) -> Holdings:
         """The weights, with the buffers that the modules have now."""
         tensors = self.weights.tensors
-        if any(holder.get(key) is not tensors[name] for name, (holder, key) in self._buffer_slots.items()):
-            now = {name: holder.get(key) for name, (holder, key) in self._buffer_slots.items()}
+        if any(table.get(key) is not tensors[name] for name, (table, key) in self._buffer_entries.items()):
+            now = {name: table.get(key) for name, (table, key) in self._buffer_entries.items()}
             real = {name: each for name, each in now.items() if each is not None and type(each) is not Deferred}
             self.weights.rebind(tensors | real)
         return self.weights
@@ -323,36 +327,11 @@ class Placement:
         """
         self.before_move()
         pipeline, weights = self.topology.pipeline, self.current_weights()
-        device, before = self.topology.device, weights.holders
-        optimizers = list({id(each.state): each for each in with_inner(optimizers)}.values())
         used = {name for pieces in plan.stages for piece in pieces for name in piece.weights}
         leaders = {name: other for name, other in self.members.leaders.items() if name not in used and other in used}
         after = plan.holders | {name: plan.holders[other] for name, other in leaders.items() if name in plan.holders}
-        after = self.members.with_ties(after | {name: before[name] for name in self.pinned})
-        transfers = [
-            Delivery(name, size_in_bytes(tensor), source, after[name] - before[name], source in after[name])
-            for name, tensor in weights.tensors.items()
-            if not after[name] <= before[name]
-            for source in [min(before[name])]
-        ]
-        to_send = {transfer.name for transfer in transfers if transfer.source == pipeline.rank}
-        for name, tensor in weights.tensors.items():
-            if name not in to_send:
-                self._release(tensor, name, after[name], optimizers)
-        own = {name: outline(_states(weights.tensors[name], optimizers)) for name in to_send}
-        outlines = pipeline.all_gather_object(own) if transfers else []
-        transfers = [
-            each._replace(nbytes=each.nbytes + outlined_bytes(outlines[each.source][each.name])) for each in transfers
-        ]
-        for name, _, source, receivers, _ in lean_order(transfers):
-            tensor, is_new = weights.tensors[name], pipeline.rank in receivers
-            send(tensor, pipeline, source, is_new, device)
-            states = send_state(_states(tensor, optimizers), outlines[source][name], pipeline, source, is_new, device)
-            for optimizer, state in zip(optimizers, states if is_new else ()):
-                if state is not None:
-                    optimizer.state[tensor] = state
-            del states
-            self._release(tensor, name, after[name], optimizers)
+        after = self.members.with_ties(after | {name: weights.holders[name] for name in self.pinned})
+        move_weights(weights, after, optimizers, self.topology, self._release)
         self._rebind_scripts()
         self.members.have_moved(weights.tensors, after)
         wanted = {shown[0][1]: after[name] for name, shown in weights.dependents.items() if name in used}
@@ -362,32 +341,20 @@ class Placement:
 
     def _rebind_scripts(self) -> None:
         """Assign TorchScript modules their tensors again, since they miss a swap of a tensor's contents in place."""
-        for holder, key, tensor in self._script_slots:
-            holder[key] = tensor
+        for table, key, tensor in self._script_entries:
+            table[key] = tensor
 
-    def _release(self, tensor: Tensor, name: str, holders: frozenset[int], optimizers: Sequence[Optimizer]) -> None:
+    def _release(self, tensor: Tensor, name: str, holders: frozenset[int]) -> None:
         """Give the tensor up, unless this rank is one of its holders."""
         if self.topology.pipeline.rank not in holders:
             give_up(tensor, name, self.members.store.owner(holders), self.topology.device)
-            for optimizer in optimizers:
-                optimizer.state.pop(tensor, None)
 
 
-def _buffer_slots(module: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, tuple[dict[str, Tensor], str]]:
+def _buffer_entries(module: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, tuple[dict[str, Tensor], str]]:
     """Where modules keep the buffers that they may replace."""
-    slots, buffers = {}, dict(module.named_buffers())
+    entries, buffers = {}, dict(module.named_buffers())
     for name in tensors:
         path, _, key = name.rpartition(".")
         if name in buffers and not isinstance(part := module.get_submodule(path), ScriptModule):
-            slots[name] = internals.tensor_slots(part)[1], key
-    return slots
-
-
-def _script_slots(module: nn.Module) -> list[tuple[dict[str, Tensor], str, Tensor]]:
-    scripts = [part for part in module.modules() if isinstance(part, ScriptModule)]
-    holders = [holder for part in scripts for holder in internals.tensor_slots(part)]
-    return [(holder, key, tensor) for holder in holders for key, tensor in holder.items() if tensor is not None]
-
-
-def _states(tensor: Tensor, optimizers: Sequence[Optimizer]) -> list[dict | None]:
-    return [optimizer.state.get(tensor) for optimizer in optimizers]
+            entries[name] = internals.tensor_slots(part)[1], key
+    return entries

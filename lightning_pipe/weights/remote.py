@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lightning_pipe.compat import internals
 from lightning_pipe.compat.internals import PARAMETER_FLAG
 from lightning_pipe.graph.weights import RemoteWeightError
-from lightning_pipe.operations import Operation, declared_writes, describe
+from lightning_pipe.operations import Operation, declared_writes, describe, foreach_subset
 from lightning_pipe.patching import assigned
 from lightning_pipe.tree import Arguments, replace_tensors
 from lightning_pipe.weights.building.context import as_class
@@ -107,7 +107,7 @@ class Remote(Tensor):
                 return None if name.endswith(("=", "__setitem__")) else subject
         if operation.writes_first_argument and isinstance(subject, (list, tuple)) and any(map(_all_remote, subject)):
             own = [index for index, each in enumerate(subject) if not isinstance(each, Remote)]
-            func(*([each[i] for i in own] if isinstance(each, (list, tuple)) else each for each in args), **kwargs)
+            func(*foreach_subset(args, own), **kwargs)
             return subject
         if _IS_UPDATING.get():
             return _computed_elsewhere(operation, func, args, kwargs, remote)
@@ -163,10 +163,7 @@ def unreadable(remote: list[Remote], operation: str) -> RemoteWeightError:
 def _computed_elsewhere(operation: Operation, func: Any, args: tuple, kwargs: dict, remote: list[Remote]) -> Any:
     """Proxies for the results of an optimizer's operation on another rank's weight. That rank does the work."""
     if operation.name.startswith(internals.FOREACH) and len(args[0]) > 1:
-        members = (
-            [[each[i]] if isinstance(each, (list, tuple)) else each for each in args] for i in range(len(args[0]))
-        )
-        return tuple(func(*member, **kwargs)[0] for member in members)
+        return tuple(func(*foreach_subset(args, [index]), **kwargs)[0] for index in range(len(args[0])))
     first, written = remote[0], Arguments(declared_writes(operation, args, kwargs), {}).tensors
     if written and _all_remote(written):
         return written[0]

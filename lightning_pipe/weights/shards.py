@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 from lightning_pipe.comm import Group
 from lightning_pipe.comm.topology import DIMENSIONS
@@ -32,6 +32,13 @@ def laid_out_like(local: Tensor, model: Tensor) -> Tensor:
     if not isinstance(model, DTensor):
         return local
     return DTensor.from_local(local, model.device_mesh, model.placements, shape=model.shape, stride=model.stride())
+
+
+def distributed_like(whole: Tensor, model: Tensor) -> Tensor:
+    """Lay a whole tensor out like `model`: move it to that device, and keep only this rank's shard of a DTensor."""
+    if not isinstance(model, DTensor):
+        return whole.to(model.device)
+    return distribute_tensor(whole.to(model.device), model.device_mesh, model.placements, src_data_rank=None)
 
 
 @contextmanager

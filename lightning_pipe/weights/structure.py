@@ -1,6 +1,6 @@
 """Notices when a module's submodules, parameters or buffers are replaced, and finds a place for new ones."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from operator import is_
 from typing import Any
@@ -11,6 +11,12 @@ from torchmetrics import Metric
 
 from lightning_pipe.capture.deferred import Deferred
 from lightning_pipe.compat import internals
+
+
+def tensor_entries(modules: Iterable[nn.Module]) -> list[tuple[dict[str, Tensor], str, Tensor]]:
+    """Each parameter and buffer of the modules, without their children's, as (the module's dict, key, tensor)."""
+    tables = [table for module in modules for table in internals.tensor_slots(module)]
+    return [(table, key, tensor) for table in tables for key, tensor in table.items() if tensor is not None]
 
 
 class Structure:

@@ -1,16 +1,13 @@
 """Sends weights between ranks one at a time, in an order that keeps every rank within its share of memory."""
 
-import math
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_pipe.comm import Group
-from lightning_pipe.compat import internals
 from lightning_pipe.plan.memory import PART_BYTES
 from lightning_pipe.weights.building.deferred import UnbuiltTensor, value_of
 from lightning_pipe.weights.remote import meta_like, take_over
@@ -24,6 +21,25 @@ class Delivery(NamedTuple):
     source: int
     receivers: frozenset[int]
     source_keeps: bool
+
+
+def deliver(
+    transfers: Sequence[Delivery],
+    tensors: Mapping[str, Tensor],
+    group: Group,
+    device: torch.device,
+    after_send: Callable[[Delivery], None],
+    release: Callable[[str], None],
+) -> None:
+    """Carry out the transfers, and `release` each named tensor as soon as this rank need not send it. Collective."""
+    to_send = {transfer.name for transfer in transfers if transfer.source == group.rank}
+    for name in tensors:
+        if name not in to_send:
+            release(name)
+    for transfer in lean_order(transfers):
+        send(tensors[transfer.name], group, transfer.source, group.rank in transfer.receivers, device)
+        after_send(transfer)
+        release(transfer.name)
 
 
 def lean_order(transfers: Sequence[Delivery]) -> Iterator[Delivery]:
@@ -78,46 +94,3 @@ def broadcast(data: Tensor, group: Group, source: int, device: torch.device) -> 
         parts = rows.split(max(len(rows) * PART_BYTES // data.nbytes, 1))
     for part in parts:
         group.broadcast(torch.empty_like(part, device=device) if part.is_meta else part.to(device), source)
-
-
-@dataclass(frozen=True)
-class _Outline:
-    """The description of a tensor of optimizer state, whose data follows separately."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    on_host: bool
-
-    def device(self, own: torch.device) -> torch.device:
-        return torch.device("cpu") if self.on_host else own
-
-
-def outline(state: Any) -> Any:
-    """Optimizer state without the data of its larger tensors, which `send_state` sends."""
-
-    def describe(tensor: Tensor) -> Any:
-        is_large = tensor.numel() > 1 and tensor.layout is torch.strided
-        return _Outline(tuple(tensor.shape), tensor.dtype, tensor.is_cpu) if is_large else tensor
-
-    return internals.map_only(Tensor, describe, state)
-
-
-def outlined_bytes(outlined: Any) -> int:
-    items = (each for each in internals.leaves(outlined) if isinstance(each, _Outline))
-    return sum(math.prod(item.shape) * item.dtype.itemsize for item in items)
-
-
-def send_state(state: Any, outlined: Any, group: Group, source: int, is_receiver: bool, device: torch.device) -> Any:
-    """Send a weight's optimizer state from rank `source`, and return it on the receivers. Collective."""
-    if group.rank == source:
-        for tensor, item in zip(internals.leaves(state), internals.leaves(outlined)):
-            if isinstance(item, _Outline):
-                broadcast(tensor, group, source, item.device(device))
-        return state
-
-    def receive(item: _Outline) -> Tensor:
-        data = torch.empty(item.shape, dtype=item.dtype, device=item.device(device) if is_receiver else "meta")
-        broadcast(data, group, source, item.device(device))
-        return data
-
-    return internals.map_only(_Outline, receive, outlined)

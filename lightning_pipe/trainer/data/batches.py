@@ -14,7 +14,7 @@ from lightning_pipe.comm import Topology
 from lightning_pipe.comm.codec import as_bytes
 from lightning_pipe.comm.script_ranks import from_first_rank
 from lightning_pipe.tree import fields_of, leaves, rebuild
-from lightning_pipe.weights.building.record import checksum
+from lightning_pipe.weights.digests import checksum
 
 TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _START_HOOKS = {

@@ -18,16 +18,8 @@ from lightning_pipe.compat.internals import become, make_subclass, rearm_gradien
 from lightning_pipe.errors import PipeError
 from lightning_pipe.operations import describe
 from lightning_pipe.weights.building.draws import skip_fill
-from lightning_pipe.weights.building.record import (
-    Extent,
-    Memory,
-    View,
-    Write,
-    checksum,
-    geometry_of,
-    replay,
-    replay_together,
-)
+from lightning_pipe.weights.building.record import Extent, Memory, View, Write, geometry_of, replay, replay_together
+from lightning_pipe.weights.digests import checksum
 
 SMALL = 1024  # a tensor with fewer elements is cheaper to keep than to record
 _MOST_REPLAYS = 64  # then it is allocated, or a loop that reads it row by row would take quadratic time

@@ -20,8 +20,9 @@ from lightning_pipe.compat.building import LOADED_FLAG
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.weights.building.deferred import UnbuiltTensor, made_by, memory_of, value_of
 from lightning_pipe.weights.building.matching import listing, match_names
-from lightning_pipe.weights.building.record import checksum
+from lightning_pipe.weights.digests import checksum
 from lightning_pipe.weights.remote import Remote, meta_like
+from lightning_pipe.weights.structure import tensor_entries
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -96,8 +97,8 @@ class Pretrained:
         module = self._module
         saved, loaded = {}, set()
         for path, part in module.named_modules(remove_duplicate=False):
-            for key, tensor in (item for holder in internals.tensor_slots(part) for item in holder.items()):
-                if tensor is not None and key not in internals.unsaved_buffers(part):
+            for _, key, tensor in tensor_entries([part]):
+                if key not in internals.unsaved_buffers(part):
                     saved[f"{path}.{key}".removeprefix(".")] = tensor
                     if self._identity in vars(part).get(_LOADED_FROM, ()):
                         loaded.add(id(tensor))

@@ -1,8 +1,6 @@
 """The record of what a constructor did to memory that was never allocated, and its replay for one tensor."""
 
-import hashlib
 import time
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,6 +10,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from lightning_pipe.compat import internals
+from lightning_pipe.weights.digests import digest_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,9 +78,8 @@ class Write:
             list(self.arguments[1]),
             self.draws_from and self.draws_from[1],
         )
-        text = repr([_describe(each) for each in (*parts, *given)])
         # Equal on two ranks if their replays would be, so that nothing needs to be compared or sent.
-        self.fingerprint = hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+        self.fingerprint = digest_of([*parts, *map(_describe, given)])
 
     def run(self, live: dict[Extent, UntypedStorage]) -> None:
         for view in self.views:
@@ -115,17 +113,9 @@ def geometry_of(tensor: Tensor) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
     return int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
 
 
-def checksum(tensor: Tensor) -> int:
-    dense = tensor.detach() if tensor.layout is torch.strided else tensor.detach().to_dense()
-    flat = dense.resolve_conj().resolve_neg().cpu().contiguous().as_strided((dense.numel(),), (1,))
-    return zlib.crc32(flat.view(torch.uint8).numpy().data)
-
-
 def _describe(argument: Any) -> Any:
     if isinstance(argument, View):
         return argument.fingerprint()
-    if isinstance(argument, Tensor):
-        return argument.dtype, tuple(argument.shape), checksum(argument)
     return None if isinstance(argument, torch.Generator) else argument
 
 

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from lightning_pipe.compat import internals
 from lightning_pipe.compat.building import RESET_METHODS, SUBMODULE_INITIALIZER
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.weights.building.context import deferring
 from lightning_pipe.weights.building.deferred import UnbuiltTensor, blank_like, memory_of
 from lightning_pipe.weights.remote import take_over
+from lightning_pipe.weights.structure import tensor_entries
 
 _REMEDY = (
     "Build the module under `trainer.init_module(empty_init=True)` or in `configure_model` in place of "
@@ -24,10 +24,10 @@ def reset_meta_tensors(root: nn.Module, tensors: Mapping[str, Tensor]) -> None:
     """Record what the modules' own initialisers do to these tensors. They must fill each, and change no other."""
     wanted = {id(tensor) for tensor in tensors.values()}
     needy = {part for part in root.modules() if not wanted.isdisjoint(map(id, (*part.parameters(), *part.buffers())))}
-    with _blank_tensors(root) as slots, deferring(), torch.no_grad():
-        blanks = {id(original): memory_of(holder[key]) for holder, key, original in slots}
+    with _blank_tensors(root) as entries, deferring(), torch.no_grad():
+        blanks = {id(original): memory_of(table[key]) for table, key, original in entries}
         _reset(root, None, needy)
-        outcomes = {id(original): holder[key] for holder, key, original in reversed(slots)}
+        outcomes = {id(original): table[key] for table, key, original in reversed(entries)}
     for name, tensor in tensors.items():
         outcome, blank = outcomes[id(tensor)], blanks[id(tensor)]
         is_filled = memory_of(outcome).is_filled if isinstance(outcome, UnbuiltTensor) else not outcome.is_meta
@@ -45,20 +45,19 @@ def reset_meta_tensors(root: nn.Module, tensors: Mapping[str, Tensor]) -> None:
 @contextmanager
 def _blank_tensors(root: nn.Module) -> Iterator[list[tuple[dict[str, Tensor], str, Tensor]]]:
     """A context that swaps the module's tensors for blank ones, so that initialisers cannot reach loaded weights."""
-    holders = [holder for module in root.modules() for holder in internals.tensor_slots(module)]
-    slots = [(holder, key, tensor) for holder in holders for key, tensor in holder.items() if tensor is not None]
+    entries = tensor_entries(root.modules())
     blanks = {}
     try:
-        for holder, key, tensor in slots:
+        for table, key, tensor in entries:
             if id(tensor) not in blanks:
                 blank = blank_like(tensor)
                 is_parameter = isinstance(tensor, nn.Parameter)
                 blanks[id(tensor)] = nn.Parameter(blank, tensor.requires_grad) if is_parameter else blank
-            holder[key] = blanks[id(tensor)]
-        yield slots
+            table[key] = blanks[id(tensor)]
+        yield entries
     finally:
-        for holder, key, tensor in slots:
-            holder[key] = tensor
+        for table, key, tensor in entries:
+            table[key] = tensor
 
 
 def _reset(module: nn.Module, outer: Callable[[nn.Module], None] | None, needy: set[nn.Module]) -> None:

@@ -12,13 +12,13 @@ from torch.distributed.tensor import DTensor
 from lightning_pipe.comm.rpc import Unpicklable
 from lightning_pipe.compat import internals
 from lightning_pipe.operations import Operation, declared_writes, describe
-from lightning_pipe.tree import Arguments, replace_tensors
+from lightning_pipe.tree import Arguments, replace_tensors, swapped
 from lightning_pipe.weights.remote import CONVERTING, Remote, TensorMeta, convert, unreadable
+from lightning_pipe.weights.shards import distributed_like
 from lightning_pipe.weights.store.cells import Recipe, StoreCell, portable, without_indices
-from lightning_pipe.weights.store.outcomes import is_by_element, swapped
+from lightning_pipe.weights.store.outcomes import is_by_element
 from lightning_pipe.weights.store.reading import Join
 from lightning_pipe.weights.store.state import StoreState
-from lightning_pipe.weights.store.syncing import like
 
 _DEEPEST_RECIPE = 32
 _PLUMBING = ("torch", "lightning_pipe", "copy")
@@ -97,10 +97,13 @@ class StoreCall:
             and not torch.is_autocast_enabled(self.store.topology.device.type)
         )
 
-    def recipe(self, index: int | None = None) -> Recipe:
+    def arguments_for_holder(self, keep: Callable[[Tensor], Tensor]) -> tuple[tuple, dict[str, Any]]:
+        """The arguments as they are sent to another rank: a `Ref` for a tensor of the store, `keep(t)` for others."""
         refs = {id(each): handle.ref() for each, handle in zip(self.followed, self.handles)}
-        arguments = replace_tensors((self.args, self.kwargs), lambda each: refs.get(id(each)) or each.detach().clone())
-        args, kwargs = without_indices(arguments)
+        return without_indices(replace_tensors((self.args, self.kwargs), lambda each: refs.get(id(each)) or keep(each)))
+
+    def recipe(self, index: int | None = None) -> Recipe:
+        args, kwargs = self.arguments_for_holder(lambda each: each.detach().clone())
         return Recipe(portable(self.function), args, kwargs, index, bool(self.targets), self.depth, _site())
 
 
@@ -209,7 +212,7 @@ class _Recomputation:
 
         The other ranks may not have computed this gradient, so they cannot be asked for their shards.
         """
-        piece = like(whole, model)
+        piece = distributed_like(whole, model)
         cell = StoreCell("a gradient", frozenset({self._store.stage}), True, data=piece.detach(), private=whole.cpu())
         self._store.table.attach(piece, cell)
         return piece

@@ -1,6 +1,5 @@
 """What the store knows of a tensor: the memory that it shows, and how to compute it from memory that all ranks know."""
 
-import hashlib
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from lightning_pipe.operations import describe
 from lightning_pipe.tree import replace_tensors
-from lightning_pipe.weights.building.record import checksum
+from lightning_pipe.weights.digests import digest_of
 
 _BY_NAME = {Tensor.__pow__: "__pow__", Tensor.__ipow__: "__ipow__"}  # they do not pickle
 
@@ -99,9 +98,8 @@ class Recipe:
     @cached_property
     def digest(self) -> str:
         """A hash that is the same on ranks that have made the same call, in the same line."""
-        arguments = replace_tensors((self.args, self.kwargs), lambda each: (tuple(each.shape), checksum(each)))
         name = self.function if isinstance(self.function, str) else describe(self.function).name
-        return hashlib.blake2b(repr((name, arguments, self.index, self.site)).encode(), digest_size=8).hexdigest()
+        return digest_of((name, self.args, self.kwargs, self.index, self.site))[:16]  # it is shown in names
 
     def __repr__(self) -> str:
         return self.digest

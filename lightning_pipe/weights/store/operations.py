@@ -19,12 +19,12 @@ from torch.distributed.tensor import DTensor
 from lightning_pipe.comm.rpc import Unpicklable
 from lightning_pipe.compat import internals
 from lightning_pipe.compat.internals import PARAMETER_FLAG
-from lightning_pipe.operations import Operation, describe
-from lightning_pipe.tree import replace_tensors
+from lightning_pipe.operations import Operation, describe, foreach_subset
+from lightning_pipe.tree import replace_tensors, swapped
 from lightning_pipe.weights.remote import HARMLESS, Remote, TensorMeta, local_class, user_attributes
 from lightning_pipe.weights.store import writing
 from lightning_pipe.weights.store.calls import StoreCall, call_in, differentiable, joining
-from lightning_pipe.weights.store.cells import Recipe, Ref, StoreCell, portable, without_indices
+from lightning_pipe.weights.store.cells import Recipe, Ref, StoreCell, portable
 from lightning_pipe.weights.store.outcomes import (
     ALIASING,
     InferredResult,
@@ -32,7 +32,6 @@ from lightning_pipe.weights.store.outcomes import (
     is_copy,
     outcome_of,
     results_of,
-    swapped,
 )
 from lightning_pipe.weights.store.reading import Join
 from lightning_pipe.weights.store.state import StoreState
@@ -94,11 +93,7 @@ class Operations:
 
     def _one_by_one(self, operation: Operation, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         """Run a `foreach` operation member by member, since they may be on different ranks."""
-
-        def member(index: int) -> tuple:
-            return tuple([each[index]] if isinstance(each, (list, tuple)) else each for each in args)
-
-        calls = [call_in(self._store, func, member(index), kwargs) for index in range(len(args[0]))]
+        calls = [call_in(self._store, func, foreach_subset(args, [index]), kwargs) for index in range(len(args[0]))]
         if operation.writes_first_argument:
             writing.write(self._store, calls)
             return args[0]
@@ -210,9 +205,7 @@ class Operations:
                 call.function(*args, **kwargs)
         device = self._store.topology.device.type
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-        refs = {id(each): handle.ref() for each, handle in zip(call.followed, call.handles)}
-        arguments = replace_tensors((call.args, call.kwargs), lambda each: refs.get(id(each)) or each.detach())
-        recipe = Recipe(portable(call.function), *without_indices(arguments))
+        recipe = Recipe(portable(call.function), *call.arguments_for_holder(lambda each: each.detach()))
         name = None if call.others or call.operation.random else (recipe.function, recipe.digest)
         return self._store.reader.gather(call.holders, Ref(recipe), join, name=name, autocast=autocast)
 

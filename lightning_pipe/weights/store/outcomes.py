@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from lightning_pipe.compat import internals
-from lightning_pipe.tree import replace_tensors
 from lightning_pipe.weights.remote import CONVERTING, TensorMeta, convert
 
 ALIASING = frozenset({"data", "detach"})
@@ -124,7 +123,3 @@ def _foresee(function: Any, args: tuple, kwargs: tuple) -> tuple[type | None, li
             outcomes = [outcome_of(each, [meta for _, meta in given], device) for each in results_of(result)]
             return None if isinstance(result, Tensor) else type(result), outcomes
     return None, []
-
-
-def swapped(arguments: Any, swaps: dict[int, Any]) -> Any:
-    return replace_tensors(arguments, lambda each: swaps.get(id(each), each))

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 
 from lightning_pipe.comm.waits import user_code
 from lightning_pipe.compat.distributed import local_tensor, set_local_tensor
 from lightning_pipe.errors import PipeError
 from lightning_pipe.weights.remote import Remote, TensorMeta, give_up, reshape, take_over
-from lightning_pipe.weights.shards import local_of
+from lightning_pipe.weights.shards import distributed_like, local_of
 from lightning_pipe.weights.store.cells import StoreCell, follow
 from lightning_pipe.weights.store.changes import DATA, GRADIENT, KINDS, TRAINABLE, VALUES, History, WeightChange, record
 from lightning_pipe.weights.store.state import StoreState
@@ -137,13 +137,13 @@ def _send(store: StoreState, kind: str, key: Any, source: Coordinates) -> None:
         value = broadcast_from(store, source, lambda: cell.data.cpu() if is_plain else store.reader.whole(cell))  # type: ignore[union-attr]
         if cell.data is not None and 0 not in cell.data.stride():
             cell.before = None
-            local_of(cell.data).copy_(local_of(like(value, cell.data)))
+            local_of(cell.data).copy_(local_of(distributed_like(value, cell.data)))
         return
     handle = store.table.slots[key]
     weight: Any = handle()
     value = broadcast_from(store, source, lambda: _current(store, store.gradient(weight, handle)))
     if not isinstance(weight, Remote):
-        weight.grad = None if value is None else like(value, weight)
+        weight.grad = None if value is None else distributed_like(value, weight)
 
 
 def _rebind(store: StoreState, slot: Hashable, source: Coordinates, is_done: bool) -> None:
@@ -155,7 +155,7 @@ def _rebind(store: StoreState, slot: Hashable, source: Coordinates, is_done: boo
     if isinstance(weight, Remote):
         reshape(weight, (value if is_done else TensorMeta.of(value))._replace(device=weight.device))
     elif not is_done:
-        set_data(weight, like(value, weight))
+        set_data(weight, distributed_like(value, weight))
     cell = StoreCell(old.name, old.holders, old.is_divided, slot, (DATA, slot, store.server.clock[0]))
     store.table.cells[cell.key] = cell
     store.table.attach(weight, cell)
@@ -183,13 +183,6 @@ def settle(store: StoreState, cell: StoreCell, data: Tensor | None) -> None:
         elif isinstance(tensor, Remote) and not cell.is_divided:
             take_over(tensor, follow(handle.path, data))
     cell.data = None if any(handle.slot is not None for handle, _ in shown) else data
-
-
-def like(whole: Tensor, model: Tensor) -> Tensor:
-    """Lay a whole tensor out like `model`: move it to that device, and keep only this rank's shard of a DTensor."""
-    if not isinstance(model, DTensor):
-        return whole.to(model.device)
-    return distribute_tensor(whole.to(model.device), model.device_mesh, model.placements, src_data_rank=None)
 
 
 def set_data(weight: Tensor, data: Tensor) -> None:

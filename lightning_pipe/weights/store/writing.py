@@ -8,12 +8,12 @@ from torch import Tensor
 
 from lightning_pipe.compat.distributed import collectives_begun
 from lightning_pipe.weights.remote import Remote, TensorMeta, reshape
-from lightning_pipe.weights.shards import local_of
+from lightning_pipe.weights.shards import distributed_like, local_of
 from lightning_pipe.weights.store.calls import StoreCall, call_in
 from lightning_pipe.weights.store.cells import StoreCell, follow
 from lightning_pipe.weights.store.changes import DATA, GRADIENT, STATE, TRAINABLE, VALUES, record
 from lightning_pipe.weights.store.state import StoreState
-from lightning_pipe.weights.store.syncing import like, note_for_replicas, set_data
+from lightning_pipe.weights.store.syncing import note_for_replicas, set_data
 
 ASSIGNMENTS = frozenset({"data=", "grad=", "requires_grad=", "requires_grad_"})
 
@@ -126,7 +126,7 @@ class _Write:
             result = self._call.make(swaps)
             for cell, whole in self._wholes.items():
                 if cell.data is not None:
-                    local_of(cell.data).copy_(local_of(like(whole, cell.data)))
+                    local_of(cell.data).copy_(local_of(distributed_like(whole, cell.data)))
                 if store.has_diverged or cell.key is None:
                     cell.private = whole.detach().cpu()
         originals = {id(swaps[id(each)]): each for each in self._call.targets if id(each) in swaps}
@@ -182,7 +182,7 @@ def _for_holder(store: StoreState, value: Tensor, weight: Tensor) -> Tensor:
     if store.is_local(value) and (local_of(value) is value) == (local_of(weight) is weight):
         return value
     whole = _whole(store, value)
-    return whole if local_of(weight) is weight else like(whole, weight)
+    return whole if local_of(weight) is weight else distributed_like(whole, weight)
 
 
 def _whole(store: StoreState, value: Tensor) -> Tensor:

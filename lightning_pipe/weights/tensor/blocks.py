@@ -19,7 +19,7 @@ from lightning_pipe.randomness import (
     set_torch_state,
     torch_state,
 )
-from lightning_pipe.tree import Arguments, replace_tensors
+from lightning_pipe.tree import Arguments, swapped
 from lightning_pipe.weights.tensor.agreement import end_trial
 from lightning_pipe.weights.tensor.axis import Axis
 from lightning_pipe.weights.tensor.layers import SEQUENCE, Forward, substituted
@@ -37,10 +37,6 @@ def head_counts(module: nn.Module) -> dict[str, int]:
 def activation(*items: Any) -> Tensor | None:
     """The first floating-point tensor with at least two dimensions among the items, taken for the hidden states."""
     return next((each for each in Arguments(items, {}).tensors if each.is_floating_point() and each.ndim > 1), None)
-
-
-def swapped(item: Any, old: Tensor, new: Tensor) -> Any:
-    return replace_tensors(item, lambda tensor: new if tensor is old else tensor)
 
 
 class Checked(Forward):
@@ -82,7 +78,7 @@ class Checked(Forward):
             if self.takes_share:
                 given = self.sequence_in(args, kwargs)
                 whole = self.axis.join(given, SEQUENCE, False)
-            expected = self._expected(*swapped((args, kwargs), given, whole))  # type: ignore[arg-type]
+            expected = self._expected(*swapped((args, kwargs), {id(given): whole}))
             try:
                 found = None if expected is None else self._trial(False, args, kwargs)
             except PipeConfigError:
@@ -117,7 +113,7 @@ class Checked(Forward):
         modes, draws = [(part, part.training) for part in self.module.modules()], (torch_state(device), host_state())
         caches = {id(each): copy.deepcopy(each) for each in given.objects if not callable(each)}
         copies = {id(tensor): tensor.clone() for tensor in given.tensors}
-        args, kwargs = replace_tensors((args, kwargs), lambda tensor: copies[id(tensor)])
+        args, kwargs = swapped((args, kwargs), copies)
         args = tuple(caches.get(id(each), each) for each in args)
         kwargs = {key: caches.get(id(each), each) for key, each in kwargs.items()}
         try:
@@ -184,7 +180,7 @@ class Region(Checked):
     def divided(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         if self.takes_share:
             share = self.sequence_in(args, kwargs)
-            args, kwargs = swapped((args, kwargs), share, self.axis.join(share, SEQUENCE, sum_gradient=True))
+            args, kwargs = swapped((args, kwargs), {id(share): self.axis.join(share, SEQUENCE, sum_gradient=True)})
         with ExitStack() as stack:
             for part, counts in self.local_counts:
                 stack.enter_context(substituted(vars(part), counts))
@@ -203,7 +199,7 @@ class SequenceBlock(Checked):
         axis, given = self.axis, self.sequence_in(args, kwargs)
         inputs = {id(each): axis.fan_out(each) for each in Arguments(args, kwargs).tensors if each is not given}
         inputs[id(given)] = given if self.takes_share else axis.split(given, SEQUENCE)
-        args, kwargs = replace_tensors((args, kwargs), lambda tensor: inputs[id(tensor)])
+        args, kwargs = swapped((args, kwargs), inputs)
         seed = _draw_seed() if self.module.training else None
         result = self.inner(*args, **kwargs)
         if seed is not None:
@@ -211,7 +207,9 @@ class SequenceBlock(Checked):
         share = self.sequence_in(result)
         if any(each.requires_grad and each is not share for each in Arguments((result,), {}).tensors):
             raise self.unfit("returns several tensors that need a gradient")
-        return result if self.gives_share else swapped(result, share, axis.join(share, SEQUENCE, sum_gradient=False))
+        if self.gives_share:
+            return result
+        return swapped(result, {id(share): axis.join(share, SEQUENCE, sum_gradient=False)})
 
 
 # Dropout on shares of different lengths leaves the ranks' generators apart, and what follows must agree.

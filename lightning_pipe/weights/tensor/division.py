@@ -15,11 +15,11 @@ from lightning_pipe.comm.objects import first_by_key
 from lightning_pipe.compat import internals
 from lightning_pipe.compat.devices import draw_without_broadcast
 from lightning_pipe.compat.distributed import local_tensor
-from lightning_pipe.compat.internals import tensor_slots
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.options import TensorOptions
 from lightning_pipe.weights.building.deferred import allocate, fingerprint, value_of
 from lightning_pipe.weights.remote import give_up
+from lightning_pipe.weights.structure import tensor_entries
 from lightning_pipe.weights.tensor.axis import Axis
 from lightning_pipe.weights.tensor.layers import Forward, restore_forward
 from lightning_pipe.weights.tensor.layout import TensorLayout
@@ -48,15 +48,14 @@ class Division:
         self._mesh = topology.mesh["tensor_parallel"]
         draw_without_broadcast(self._mesh, topology.device)
         names = {id(tensor): name for name, tensor in tensors.items()}
-        self._slots: dict[str, list[tuple[Any, str]]] = defaultdict(list)
+        self._entries: dict[str, list[tuple[Any, str]]] = defaultdict(list)
         earlier = set()
         for part in module.modules():
-            for holder in tensor_slots(part):
-                for key, tensor in holder.items():
-                    if tensor is not None and id(tensor) in names:
-                        self._slots[names[id(tensor)]].append((holder, key))
-                        if isinstance(vars(part).get("forward"), Forward):
-                            earlier.add(names[id(tensor)])
+            for table, key, tensor in tensor_entries([part]):
+                if id(tensor) in names:
+                    self._entries[names[id(tensor)]].append((table, key))
+                    if isinstance(vars(part).get("forward"), Forward):
+                        earlier.add(names[id(tensor)])
         divided = {name for name, tensor in tensors.items() if is_on_tensor_axis(tensor)}
         self._earlier = divided & earlier
         # Those that torch's styles made, whose hooks tie them to their mesh.
@@ -212,8 +211,8 @@ class Division:
 
     def _put(self, name: str, new: Tensor) -> None:
         old, self._tensors[name] = self._tensors[name], new
-        for holder, key in self._slots[name]:
-            holder[key] = new
+        for table, key in self._entries[name]:
+            table[key] = new
         vars(old)[_REPLACEMENT] = new
         if not isinstance(old, DTensor):  # frees it, and whoever kept a reference gets an error for an answer
             give_up(old, name, "the DTensor that replaced it in the module")

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_pipe.tree import Arguments, replace_tensors
+from lightning_pipe.tree import Arguments, swapped
 from lightning_pipe.weights.tensor.axis import Axis
-from lightning_pipe.weights.tensor.blocks import Checked, activation, swapped
+from lightning_pipe.weights.tensor.blocks import Checked, activation
 from lightning_pipe.weights.tensor.layers import SEQUENCE, local_weights, substituted
 from lightning_pipe.weights.tensor.styles import expert_count
 
@@ -42,7 +42,7 @@ class Experts(Checked):
             return self._routed(values[0], indices[0], values[1], (args, kwargs))
         if len(values) != 1 or indices:
             raise self.unfit("is called with other tensors than experts take")
-        share = self._own_experts(swapped((args, kwargs), values[0], self.axis.split(values[0], 0)))
+        share = self._own_experts(swapped((args, kwargs), {id(values[0]): self.axis.split(values[0], 0)}))
         return self.axis.join(share, 0, sum_gradient=False, is_even=True)
 
     def _routed(self, tokens: Tensor, indices: Tensor, weights: Tensor, call: Any) -> Tensor:
@@ -58,7 +58,7 @@ class Experts(Checked):
             id(indices): experts[routes, None].clamp(0, self.count - 1),
             id(weights): torch.where(is_own, axis.fan_out(weights).flatten(), 0)[routes, None],
         }
-        results = self._own_experts(replace_tensors(call, lambda tensor: rows[id(tensor)]))
+        results = self._own_experts(swapped(call, rows))
         # `index_add` would add in no fixed order on a GPU.
         terms = results.new_zeros(len(experts), results.shape[-1]).index_copy_(0, routes, results)
         return axis.sum(terms.view(*tokens.shape[:-1], routes_per_token, -1).sum(-2, dtype=results.dtype))
@@ -91,9 +91,9 @@ class Mixture(Checked):
         if any(each.requires_grad and each is not share for each in Arguments(args, kwargs).tensors):
             raise self.unfit("takes several tensors that need a gradient")
         sequence = self.axis.join(share, SEQUENCE, sum_gradient=False)
-        result = self.whole(*swapped((args, kwargs), share, sequence))
+        result = self.whole(*swapped((args, kwargs), {id(share): sequence}))
         output = activation(result)
         if output is None or output.shape[:-1].numel() != sequence.shape[:-1].numel():
             raise self.unfit("does not return a row for each token first")
         own = self.axis.split(output.reshape(*sequence.shape[:-1], -1), SEQUENCE)
-        return swapped(result, output, own if output.ndim > 2 else own.flatten(0, -2))
+        return swapped(result, {id(output): own if output.ndim > 2 else own.flatten(0, -2)})

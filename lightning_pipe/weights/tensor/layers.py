@@ -38,8 +38,8 @@ class Forward:
         return type(self.module).forward(self.module, *args, **kwargs)
 
 
-def restore_forward(module: nn.Module) -> bool:
-    """Give the module its own `forward` back. Returns whether there was anything to undo."""
+def restore_forward(module: nn.Module) -> None:
+    """Give the module its own `forward` back."""
     original = current = vars(module).get("forward")
     while isinstance(original, Forward):
         original = original.previous
@@ -47,7 +47,6 @@ def restore_forward(module: nn.Module) -> bool:
         del vars(module)["forward"]
         if original is not None:
             vars(module)["forward"] = original
-    return original is not current
 
 
 @contextmanager
