@@ -55,7 +55,7 @@ def _is_random(name: str) -> bool:
 
 
 def declared_writes(operation: Operation, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments that the operation is known to write, even where no version counter shows it."""
+    """The arguments that a torch call changes in place, such as `out=` or batch norm's running statistics."""
     if operation.writes_first_argument or (kwargs and kwargs.get("inplace")):
         return list(args[:1]) or [kwargs.get("tensor")]
     if operation.name == "batch_norm" and kwargs.get("training"):

@@ -18,7 +18,7 @@ Path = tuple[Any, ...]  # the keys, names and positions that lead to a value
 
 
 def is_sequence(value: object) -> bool:
-    """A list or a plain tuple, whose items may be fields or rows. The items of a namedtuple are always fields."""
+    """Whether the value is a list or a plain tuple, as opposed to a namedtuple, whose items have names."""
     return isinstance(value, list) or (isinstance(value, tuple) and not hasattr(value, "_fields"))
 
 
@@ -27,7 +27,7 @@ def _is_record(value: Any) -> bool:
 
 
 def fields_of(value: Any) -> dict[Any, Any] | None:
-    """The children of a container by key, name or position, or None for anything else."""
+    """The children of a dict, list, tuple or dataclass by key, position or name. None for any other value."""
     if isinstance(value, (*ARRAYS, *SCALARS, PackedSequence)):
         return None
     if is_sequence(value):
@@ -42,7 +42,10 @@ def fields_of(value: Any) -> dict[Any, Any] | None:
 
 
 def rebuild(template: Any, fields: dict[Any, Any]) -> Any:
-    """A container like `template` that holds `fields`. It is copied where possible, so no constructor runs again."""
+    """A container of `template`'s class with the children `fields`, the inverse of `fields_of`.
+
+    It copies `template` where possible, so that no constructor runs again.
+    """
     if type(template) is dict:
         return fields
     if isinstance(template, (list, tuple)):
@@ -98,7 +101,7 @@ def breadth_first(
 
 
 def reachable(roots: Iterable[Any], depth: int, is_leaf: Callable[[Any], bool]) -> Iterator[Any]:
-    """Each object that is at most `depth` items or attributes away from a root, once, and the nearest first."""
+    """Yield once each object within `depth` items or attributes of the `roots`, in breadth-first order."""
 
     def children(path: Path, item: Any) -> Iterable[tuple[Any, Any]]:
         if len(path) == depth or is_leaf(item):
@@ -116,7 +119,7 @@ _DICTS = (dict, UserDict)
 
 
 class Arguments:
-    """The leaves of a call's arguments, in a fixed order."""
+    """A call's nested arguments, flattened in a fixed order into `tensors`, `plain` values like ints, and `objects`."""
 
     __slots__ = ("objects", "plain", "tensors")
 
@@ -148,7 +151,10 @@ class Arguments:
 
 
 def replace_tensors(item: Any, replace: Callable[[Any], Any], kind: type | tuple[type, ...] = Tensor) -> Any:
-    """`item` with the tensors that `Arguments` finds replaced. Containers without a change are not copied."""
+    """A nested value with each tensor, or each instance of `kind`, passed through `replace`.
+
+    Containers in which nothing changes are not copied.
+    """
     if isinstance(item, kind):
         return replace(item)
     if isinstance(item, (tuple, list)):
@@ -184,7 +190,10 @@ def addressed(value: Any) -> Iterator[tuple[Path, Any]]:
 
 
 def with_values(tree: Any, changes: Mapping[Path, Any]) -> Any:
-    """A copy with these values. Dicts gain missing keys, and a path that fits nowhere is left out."""
+    """A copy of nested dicts and lists, such as a checkpoint, with the value at each path in `changes` replaced.
+
+    Dicts gain missing keys. A path past a list's end or through a leaf is ignored.
+    """
     if () in changes:
         return changes[()]
     if not changes:

@@ -65,7 +65,7 @@ def roles_in(layout: TensorLayout, tensors: Mapping[str, Tensor]) -> Roles:
         for weight in module.parameters(recurse=False)
         if weight.ndim > 1 and divided.get(id(weight)) is not None
     }
-    return Roles(weights, frozenset(layout.in_rows))
+    return Roles(weights, frozenset(layout.sequence_sharded))
 
 
 class DividedCosts(NamedTuple):

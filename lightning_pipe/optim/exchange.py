@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_pipe.comm import Group, Topology
 from lightning_pipe.comm.script_ranks import as_replica
-from lightning_pipe.weights.shards import ShardDim, flatten, room_for, slots, unflatten
+from lightning_pipe.weights.shards import ShardDim, flatten, padded_sizes, shards_in_buffer, unflatten
 
 Totals = Callable[[], list[Tensor]]  # waits for the sums
 
@@ -67,9 +67,9 @@ class ReduceScatter(AllReduce):
 
     def start(self, bucket: Bucket) -> Totals:
         sharded = [(gradient, self._cuts[id(weight)]) for weight, gradient in zip(bucket.weights, bucket.gradients)]
-        rows = bucket.gradients[0].new_zeros(self.group.size, sum(room_for(sharded)))
+        rows = bucket.gradients[0].new_zeros(self.group.size, sum(padded_sizes(sharded)))
         for rank, row in enumerate(rows):
-            for shard, room in slots(row, sharded, rank):
+            for shard, room in shards_in_buffer(row, sharded, rank):
                 room.copy_(shard)
         rows = self._compressed(rows)
         own = torch.empty_like(rows[0])
@@ -77,12 +77,12 @@ class ReduceScatter(AllReduce):
 
         def totals() -> list[Tensor]:
             work.wait()
-            return [room for _, room in slots(own, sharded, self.group.rank)]
+            return [room for _, room in shards_in_buffer(own, sharded, self.group.rank)]
 
         return totals
 
     def target(self, weight: Tensor, gradient: Tensor) -> Tensor:
-        return self._cuts[id(weight)].piece(gradient, self.group.rank)
+        return self._cuts[id(weight)].shard(gradient, self.group.rank)
 
 
 class NoExchange(AllReduce):

@@ -18,7 +18,7 @@ from lightning_pipe.errors import PipeError
 from lightning_pipe.optim.optimizer_shards import OptimizerShard
 from lightning_pipe.optim.sharded_weights import is_resting
 from lightning_pipe.patching import replaced
-from lightning_pipe.weights.shards import box_of, copy_from, fill_in_pieces, local_of
+from lightning_pipe.weights.shards import all_gather_in_place, box_of, copy_from, local_of
 
 MASTER = "master_weight"  # kept in the weight's optimizer state, so that it moves and is saved along with that
 _SET_BY_SCALER = ("grad_scale", "found_inf")
@@ -156,7 +156,7 @@ class LocalParams:
         sharded = [
             (local_of(shard.weight), shard.cut) for shard in shards if shard.cut and not is_resting(shard.weight)
         ]
-        fill_in_pieces(sharded, replicas)
+        all_gather_in_place(sharded, replicas)
         for owner in sorted({shard.replica for shard in shards if shard.replica is not None}):
             copy_from(owner, [local_of(shard.weight) for shard in shards if shard.replica == owner], replicas)
 

@@ -45,7 +45,7 @@ class OptimizerShard:
             return tensor.full_tensor()
         if self.cut is None or DATA_AXIS in sharded_axes(tensor):
             return local_of(tensor)
-        return self.cut.piece(local_of(tensor).to_dense(), self.index)
+        return self.cut.shard(local_of(tensor).to_dense(), self.index)
 
     def empty(self, dtype: torch.dtype) -> Tensor:
         """An uninitialized tensor for this shard's optimizer state, with the shard's shape and strides."""

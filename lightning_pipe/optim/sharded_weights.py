@@ -25,11 +25,11 @@ from lightning_pipe.weights.shards import (
     RESTING_SHARD,
     TENSOR_AXIS,
     ShardDim,
+    all_gather_in_place,
     choose_cut,
-    fill_in_pieces,
     local_of,
 )
-from lightning_pipe.weights.store.table import is_followed
+from lightning_pipe.weights.store.table import is_in_open_store
 
 _OF_A_DTENSOR = ("to_local", "full_tensor", "redistribute", "placements", "device_mesh")
 # These concern the next backward pass, which runs on the parameter itself.
@@ -45,14 +45,14 @@ def is_resting(weight: Tensor) -> bool:
 
 def _pass_on(cls: type, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
     name = describe(func).name
-    if name in FREEZING and is_followed(shard := vars(args[0]).get(RESTING_SHARD)):
+    if name in FREEZING and is_in_open_store(shard := vars(args[0]).get(RESTING_SHARD)):
         func(shard, *args[1:], **(kwargs or {}))  # so that the other ranks hear of it
     if name in _KEPT:
         with internals.without_subclass_overrides():
             return func(*args, **(kwargs or {}))
     subject = args[0] if args else None
     args, kwargs = replace_tensors((args, kwargs or {}), lambda each: vars(each).get(RESTING_SHARD, each))
-    if name == "data=" and not is_followed(args[0]):  # which would not reach the local tensor of a DTensor
+    if name == "data=" and not is_in_open_store(args[0]):  # which would not reach the local tensor of a DTensor
         args[0].detach().copy_(args[1])
         return None
     result = func(*args, **kwargs)
@@ -86,7 +86,7 @@ class ShardedWeights:
         self.is_resting = False
 
     def _shard_of(self, tensor: Tensor, cut: ShardDim) -> Tensor:
-        own = cut.piece(local_of(tensor.detach()).to_dense(), self._topology.replicas.rank)
+        own = cut.shard(local_of(tensor.detach()).to_dense(), self._topology.replicas.rank)
         own = own.clone(memory_format=torch.contiguous_format)
         inner = tensor.placements if isinstance(tensor, DTensor) else ()
         strides = torch.empty(tensor.shape, device="meta").stride()
@@ -117,9 +117,9 @@ class ShardedWeights:
             weight.__class__ = kind
             own, cut = local_of(vars(weight).pop(RESTING_SHARD)), self.cuts[id(weight)]
             _data_holder(weight).data = whole = torch.empty_like(layout, device=own.device)
-            cut.piece(whole, replicas.rank).copy_(own)
+            cut.shard(whole, replicas.rank).copy_(own)
             wholes.append((whole, cut))
-        fill_in_pieces(wholes, replicas)
+        all_gather_in_place(wholes, replicas)
 
 
 def leave_shards(module: nn.Module) -> None:

@@ -1,4 +1,4 @@
-"""Tensors that belong together though the module does not say so: copies of a model, and ties through `.data`."""
+"""Finds tensors that must be held by the same rank: copies of a model, and parameters that share their memory."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,7 +18,7 @@ from lightning_pipe.weights.attributes import memory_identity
 
 _DEPTH = 3  # of containers and plain objects
 _LIBRARIES = ("lightning", "pytorch_lightning", "torch", "logging")
-_LEAST_PART = 1 / 4  # of a module's parameters, for a submodule to pass for a model of its own
+_LEAST_FRACTION = 1 / 4  # of a module's parameters, for a submodule to pass for a model of its own
 
 Ties = dict[str, tuple[str, tuple[int, ...]]]  # the weight whose memory each shows, and in which order of dimensions
 
@@ -34,19 +34,22 @@ def renormed_tables(module: nn.Module) -> set[int]:
     return {id(weight) for table in tables if table.max_norm is not None for weight in table.parameters()}
 
 
-def _build(module: nn.Module) -> tuple:
+def _structure_of(module: nn.Module) -> tuple:
     return type(module), *((name, each.shape) for name, each in module.named_parameters())
 
 
 def copies_within(root: nn.Module) -> dict[str, str]:
-    """Pairs of tensor names in large submodules of the same structure, such as a student and its teacher."""
-    least, twins = size_of(root) * _LEAST_PART, defaultdict(list)
+    """Maps each tensor's name to its counterpart's, for two large submodules of the same structure.
+
+    For a student and its teacher, `student.fc.weight` maps to `teacher.fc.weight` and back, so that they move together.
+    """
+    least, twins = size_of(root) * _LEAST_FRACTION, defaultdict(list)
 
     def visit(path: str, module: nn.Module) -> None:
         for name, child in module.named_children():
             if size_of(child) >= max(least, 1):
                 if not isinstance(module, (nn.ModuleList, nn.Sequential)):
-                    twins[_build(child)].append((f"{path}{name}.", child))
+                    twins[_structure_of(child)].append((f"{path}{name}.", child))
                 visit(f"{path}{name}.", child)
 
     visit("", root)
@@ -57,13 +60,16 @@ def copies_within(root: nn.Module) -> dict[str, str]:
     return pairs
 
 
-def copies_beside(root: nn.Module, keepers: Iterable[Any]) -> Iterator[tuple[Tensor, Tensor]]:
-    """Pairs of a tensor in a copy of the model, which an object such as a callback keeps, and the module's own."""
+def copies_beside(root: nn.Module, owners: Iterable[Any]) -> Iterator[tuple[Tensor, Tensor]]:
+    """Find copies of the model outside its submodules, such as a callback's average, in attributes of `owners`.
+
+    Yields each tensor of such a copy with the corresponding tensor of `root`.
+    """
     own = list(root.modules())
-    roots = {id(each): each for each in (*keepers, *map(vars, own))}
+    roots = {id(each): each for each in (*owners, *map(vars, own))}
 
     def is_leaf(item: Any) -> bool:
-        return isinstance(item, nn.Module) or (id(item) not in roots and _keeps_no_copies(item))
+        return isinstance(item, nn.Module) or (id(item) not in roots and _is_skipped(item))
 
     found = reachable(roots.values(), _DEPTH, is_leaf)
     pending, seen = [each for each in found if isinstance(each, nn.Module)], set(map(id, own))
@@ -72,31 +78,34 @@ def copies_beside(root: nn.Module, keepers: Iterable[Any]) -> Iterator[tuple[Ten
         if id(module) in seen:
             continue
         seen.add(id(module))
-        originals = originals or _by_build(own)
-        if (alike := originals.get(_build(module))) is None:
+        originals = originals or _by_structure(own)
+        if (alike := originals.get(_structure_of(module))) is None:
             pending += module.children()
         else:
             tensors = named_tensors(next(alike))
             yield from ((each, tensors[name]) for name, each in named_tensors(module).items() if name in tensors)
 
 
-def _keeps_no_copies(item: Any) -> bool:
-    """Whether the search for copies of the model skips this object. Sets are skipped, as their order varies."""
+def _is_skipped(item: Any) -> bool:
+    """Whether the search for copies of the model does not look inside this object. Sets vary in order among ranks."""
     if isinstance(item, (dict, list, tuple)):
         return False
     return isinstance(item, (Tensor, type, set)) or type(item).__module__.startswith(_LIBRARIES)
 
 
-def _by_build(modules: Iterable[nn.Module]) -> dict[tuple, Iterator[nn.Module]]:
-    """The modules, grouped by structure. Copies of equal parts are taken to come in the order of those parts."""
+def _by_structure(modules: Iterable[nn.Module]) -> dict[tuple, Iterator[nn.Module]]:
+    """The modules, grouped by class and parameter shapes. Each group is a cycle, to pair with copies in order."""
     found = defaultdict(list)
     for module in filter(size_of, modules):
-        found[_build(module)].append(module)
-    return {build: cycle(alike) for build, alike in found.items()}
+        found[_structure_of(module)].append(module)
+    return {structure: cycle(alike) for structure, alike in found.items()}
 
 
 def ties_through_data(tensors: Mapping[str, Tensor]) -> Ties:
-    """The parameters that share memory with an earlier one, among those whose data this rank has."""
+    """Find parameters tied as by `b.data = a.data.t()`: maps `b`'s name to `a`'s and the permutation of dimensions.
+
+    Only tensors whose data this rank has can be seen to be tied.
+    """
     sharing = defaultdict(list)
     for name, each in tensors.items():
         is_dense = each.layout is torch.strided and each.numel() and not isinstance(each, DTensor)

@@ -28,9 +28,10 @@ def memory_identity(tensor: Tensor) -> int:
 
 
 def derived_attributes(root: nn.Module, weights: Mapping[str, Tensor]) -> dict[str, tuple[Tensor, str]]:
-    """The attributes that a layer computes from a weight at each call, as `weight_norm` does, with its name.
+    """Find the attributes that layers compute from a parameter, as `weight_norm` does `weight` from `weight_v`.
 
-    They are as large as the weight or keep its memory alive, so a rank gives them up along with it.
+    Maps each one's path to (its tensor, the parameter's name). They are large, so only that parameter's holders keep
+    them.
     """
     names = {id(tensor): name for name, tensor in weights.items()}
     found = {}
@@ -47,14 +48,17 @@ def derived_attributes(root: nn.Module, weights: Mapping[str, Tensor]) -> dict[s
 
 
 def allocate_attributes(root: nn.Module) -> None:
-    """Allocate the deferred tensors that modules keep in plain attributes, such as masks. Every rank needs them."""
+    """Give data, on every rank, to the deferred weights that modules keep in plain attributes, such as masks."""
     for item in reachable(map(vars, root.modules()), _DEPTH, lambda item: isinstance(item, Tensor) or callable(item)):
         if isinstance(item, UnbuiltTensor) and item.grad_fn is None:
             allocate(item)
 
 
 def share_constants(root: nn.Module, pipeline: Group) -> None:
-    """Make constants such as a random projection agree along the pipeline, also if its ranks were not seeded."""
+    """Overwrite the modules' plain tensor attributes with the first rank's where they differ. Collective.
+
+    A random projection that the constructor drew would otherwise differ between ranks that were not seeded alike.
+    """
     constants = {
         name: value
         for name, part, value in _attributes(root)

@@ -11,7 +11,10 @@ from lightning_pipe.weights.building.deferred import fingerprint
 
 
 def ranks_with_data(tensors: Mapping[str, Tensor], world: Group) -> dict[str, list[int]]:
-    """The ranks that have each tensor, or a record of it. Also checks that all have built the same model."""
+    """For each name, the ranks on which the tensor is real or a deferred weight, and not meta or remote. Collective.
+
+    Raises unless all ranks have built the same model.
+    """
     for name, tensor in tensors.items():
         if nn.parameter.is_lazy(tensor):
             raise PipeConfigError(f"`{name}` is lazy and has no shape yet. Call the module on a batch before training.")
@@ -28,7 +31,10 @@ def ranks_with_data(tensors: Mapping[str, Tensor], world: Group) -> dict[str, li
 
 
 def agreeing(tensors: Mapping[str, Tensor], copies: Mapping[str, list[int]], world: Group) -> dict[str, frozenset[int]]:
-    """For each tensor, the ranks whose copy equals that of the lowest rank with one. Collective over the world."""
+    """For each tensor, those of the ranks in `copies` whose value equals the lowest one's, and so need not be sent it.
+
+    Collective over the world.
+    """
     own = {name: fingerprint(tensors[name]) for name, ranks in copies.items() if len(ranks) > 1 and world.rank in ranks}
     first = world.reduce_object(own, first_by_key, what="the weights' values")
     alike = world.tally((name for name in own if own[name] == first[name]), what="the weights' values")

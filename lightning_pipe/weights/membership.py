@@ -18,7 +18,7 @@ from lightning_pipe.weights.remote import Remote, give_up
 from lightning_pipe.weights.store import registration
 from lightning_pipe.weights.store.cells import Recipe, Ref, StoreCell
 from lightning_pipe.weights.store.store import store_of
-from lightning_pipe.weights.store.syncing import align_replicas, settle
+from lightning_pipe.weights.store.syncing import align_replicas, rebind_views
 from lightning_pipe.weights.structure import Structure
 from lightning_pipe.weights.tensor.styles import is_on_tensor_axis
 from lightning_pipe.weights.transfer import send
@@ -27,7 +27,7 @@ Holders = dict[str, frozenset[int]]
 
 
 class _Tensors(dict):
-    """A dict of the module's tensors by name, in which the copies that hooks have made of them can be looked up too."""
+    """The module's weights by name. Looking up a dependent's name works too, though iteration leaves dependents out."""
 
     dependents: dict[str, Tensor]
 
@@ -36,7 +36,7 @@ class _Tensors(dict):
 
 
 class Holdings(Weights):
-    """The module's weights and their holders, with the copies of them that a step may use like the module's own."""
+    """The module's weights and their holders, extended by the dependents, which a step may use like weights."""
 
     def __post_init__(self) -> None:
         self.dependents: dict[str, list[tuple[Tensor, StoreCell]]] = {}
@@ -58,7 +58,7 @@ class Holdings(Weights):
 
 
 class Membership:
-    """One module's registration in the store, with its ties and copies.
+    """Registers one module's tensors in the store, and knows which of them are tied or are copies of others.
 
     Building it is collective, and closes the store.
     """
@@ -81,9 +81,9 @@ class Membership:
         return self.store.table.handles[id(tensor)].cell.holders
 
     def find_aliases(self, tensors: Mapping[str, Tensor], derived: Mapping[str, str]) -> None:
-        """Find tied weights and copies.
+        """Find the weights that share memory (`ties`) or are copies of others (`leaders`), to place them together.
 
-        Collective. `derived` names the weight from which each such attribute is computed.
+        Collective. `derived` maps attributes such as `weight_norm`'s to the parameters that they are computed from.
         """
         own = aliases.ties_through_data(tensors), dict(derived)
         ties, self._attributes = self.topology.world.reduce_object(own, _firsts, what="the tied weights")
@@ -104,7 +104,7 @@ class Membership:
         self.leaders = {name: other for name, other in self.leaders.items() if name in tensors and other in tensors}
 
     def with_ties(self, holders: Holders) -> Holders:
-        """The holders, widened so that whoever holds one of the parameters that share memory holds them all."""
+        """Adjust `holders`: parameters that share memory get the same ranks, and an embedding with `max_norm` one."""
         holders = dict(holders)
         holders |= {name: frozenset({min(holders[name])}) for name in self.renormed & holders.keys()}
         for name, (first, _) in self.ties.items():
@@ -126,15 +126,17 @@ class Membership:
         for name, tensor in tensors.items():
             if id(tensor) in in_metrics or (isinstance(tensor, DTensor) and not is_on_tensor_axis(tensor)):
                 continue
-            slot, (first, order) = (self._number, name), self.ties.get(name, (name, None))
+            weight_id, (first, order) = (self._number, name), self.ties.get(name, (name, None))
             if order is None:
                 leader = self._number, self.leaders.get(name, name)
                 cells[name] = StoreCell(name, holders[name], name in divided, leader, ("weight", store.entries, name))
-                registration.enter(store, tensor, cells[name], slot)
+                registration.enter(store, tensor, cells[name], weight_id)
                 continue
             if not isinstance(tensor, (Remote, DTensor)):
                 tensor.data = tensors[first].detach().permute(order)
-            registration.enter(store, tensor, cells[first], slot, (Recipe(Tensor.permute, (Ref(None), order), {}),))
+            registration.enter(
+                store, tensor, cells[first], weight_id, (Recipe(Tensor.permute, (Ref(None), order), {}),)
+            )
         self._enter_attributes(holders)
         self.has_changed = False
 
@@ -147,7 +149,7 @@ class Membership:
                 self.store.table.attach(tensor, handle.cell, handle.path)
                 if not handle.path and handle.cell.holders != holders[name]:
                     handle.cell.holders = holders[name]
-                    settle(self.store, handle.cell, None if isinstance(tensor, Remote) else tensor.detach())
+                    rebind_views(self.store, handle.cell, None if isinstance(tensor, Remote) else tensor.detach())
 
     def _enter_attributes(self, holders: Holders) -> None:
         store, found = self.store, []
@@ -168,11 +170,14 @@ class Membership:
         self.structure = Structure(self.module)
         self.structure.include(found)
 
-    def take_in_copies(self, keepers: Iterable[Any]) -> None:
-        """Split other copies of the model, such as a callback's average, over the ranks too. Collective."""
+    def take_in_copies(self, owners: Iterable[Any]) -> None:
+        """Free the copies of the model that `owners` keep, such as a callback's average, except this rank's share.
+
+        Each of their tensors stays with the holders of the original, and joins the store. Collective.
+        """
         store, world = self.store, self.topology.world
         pairs: dict[Any, Any] = {}
-        for tensor, original in aliases.copies_beside(self.module, keepers):
+        for tensor, original in aliases.copies_beside(self.module, owners):
             handle = store.table.find(original)
             if handle and handle.cell.holders != store.stages and not store.table.find(tensor) and not tensor.is_meta:
                 pairs[f"{len(pairs)} {handle.cell.name}"] = tensor, handle
@@ -183,7 +188,9 @@ class Membership:
         tensors = {name: tensor for name, (tensor, _) in pairs.items()}
         alike = agreeing(tensors, {name: list(range(world.size)) for name in pairs}, world)
         for name, (tensor, handle) in pairs.items():
-            cell = StoreCell(handle.cell.name, handle.cell.holders, False, handle.slot, ("copy", store.entries, name))
+            cell = StoreCell(
+                handle.cell.name, handle.cell.holders, False, handle.weight_id, ("copy", store.entries, name)
+            )
             is_held = store.stage in cell.holders
             if len(alike[name]) < world.size:
                 send(tensor, world, 0, is_held, tensor.device)
@@ -195,12 +202,12 @@ class Membership:
         self.store.open(is_resting)
 
     def align(self, with_gradients: bool) -> None:
-        """Copy to all replicas the changes made to weights on only some. Collective over the replicas."""
+        """Give all replicas the changes that hooks made to weights on only some. Collective over the replicas."""
         if self.topology.replicas.size > 1:
             self.has_changed = align_replicas(self.store, with_gradients, self.has_changed)
 
     def agree_on_changes(self) -> None:
-        """Set `has_changed` on all replicas if any has it. Collective over the replicas."""
+        """Set `has_changed` on all replicas if a hook has replaced a submodule or tensor on any. Collective."""
         self.has_changed = any(self.topology.replicas.distinct(self.has_changed, what="the model"))
 
     def _notice_replacements(self) -> None:
@@ -209,7 +216,7 @@ class Membership:
                 registration.replace_tensor(self.store, old, new)
 
     def close(self) -> None:
-        """Close the store, and note whether the module has changed.
+        """Close the store, and set `has_changed` if a hook has added or replaced a submodule, parameter or buffer.
 
         Collective over the pipeline and its tensor ranks.
         """

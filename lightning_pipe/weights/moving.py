@@ -62,7 +62,7 @@ def _states(tensor: Tensor, optimizers: Sequence[Optimizer]) -> list[dict | None
 
 @dataclass(frozen=True)
 class _Outline:
-    """The description of a tensor of optimizer state, whose data follows separately."""
+    """The shape and dtype of a tensor of optimizer state, sent ahead so that receivers can allocate it."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -73,7 +73,7 @@ class _Outline:
 
 
 def _outline(state: Any) -> Any:
-    """Optimizer state without the data of its larger tensors, which `_send_state` sends."""
+    """Optimizer state with an `_Outline` in place of each dense tensor of several elements, to be sent ahead."""
 
     def describe(tensor: Tensor) -> Any:
         is_large = tensor.numel() > 1 and tensor.layout is torch.strided

@@ -1,4 +1,4 @@
-"""What optimizers keep for their weights: which of them nest, and whether `state` has all of it."""
+"""Inspects optimizers: which ones they wrap, and what they keep outside `state`, which cannot move with a weight."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum
@@ -35,7 +35,10 @@ def weights_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def _attributes(optimizer: Optimizer) -> dict[Any, Any]:
-    """All that an optimizer has besides its weights and their entries in `state`. A scheduler replaces `step`."""
+    """What an optimizer keeps besides its weights and their `state`: its attributes and its groups' settings.
+
+    `step` is left out, which is an attribute only because a scheduler has wrapped it.
+    """
     own = vars(optimizer)
     found: dict[Any, Any] = {
         name: own[name] for name in own if name not in ("state", "param_groups", "defaults", "step")
@@ -46,7 +49,7 @@ def _attributes(optimizer: Optimizer) -> dict[Any, Any]:
 
 
 def has_only_state(optimizer: Optimizer) -> bool:
-    """Whether the optimizer has only settings outside `state`, so that a weight's entry there is all that must move."""
+    """Whether the optimizer keeps only plain settings outside `state`, so that its weights can move to other ranks."""
     return all(map(_is_setting, _attributes(optimizer).values()))
 
 
@@ -59,7 +62,7 @@ def _is_setting(value: Any) -> bool:
 
 
 def tensors_beside_state(optimizer: Optimizer) -> Iterator[tuple[tuple, Tensor]]:
-    """The tensors that the optimizer keeps in attributes, each with a path that is the same on all ranks."""
+    """The tensors that the optimizer keeps outside `state`, each with a path to it that is the same on all ranks."""
     positions = {id(weight): ("weight", index) for index, weight in enumerate(weights_of(optimizer))}
 
     def portable(key: Any) -> Any:

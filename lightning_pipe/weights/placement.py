@@ -1,4 +1,4 @@
-"""Puts each weight on the ranks that hold it, and moves it when the plan changes."""
+"""Decides which ranks hold each weight, and gives them its data: at setup, after a hook's change, for a new plan."""
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -38,12 +38,12 @@ from lightning_pipe.weights.transfer import Delivery, deliver
 
 
 class Placement:
-    """Where one module's weights are. Building it splits the module by the order and size of its parts.
+    """Which ranks hold each weight of a module. Building it makes the first split, by the order and size of submodules.
 
-    The module may be whole, deferred, or split already by any earlier layout. Each tensor gets its pretrained value,
-    or else that of the first rank that has it. Collective over the world.
+    The module may be whole, deferred or split already. Each tensor gets its pretrained value, or else that of the first
+    rank that has it. Collective over the world.
 
-    With a tensor axis the weights cannot move later, so `fixed_plan` is final, and `closed` modules must run whole.
+    With a tensor axis that split, `fixed_plan`, is final. `closed` has the modules that must never be opened.
     """
 
     tree: UnitTree
@@ -69,7 +69,7 @@ class Placement:
         self._place(everything, present, pretrained, None)
 
     def follow_changes(self) -> bool:
-        """Place what hooks have added or replaced, and return whether the plan is out of date.
+        """Give holders to the weights that hooks have added or replaced, and return whether the plan is out of date.
 
         Collective over the world.
         """
@@ -106,9 +106,10 @@ class Placement:
         pretrained: Pretrained,
         staying: Holders | None,
     ) -> None:
-        """Choose each tensor's holders, and bring it there.
+        """Choose the holders of all the module's tensors, give them the data, and register the tensors in the store.
 
-        `staying` has the holders of the tensors that are in place already, unless the module is to be split anew.
+        `present` has the ranks that have each tensor now. `staying` is None at setup; after a hook's change it has the
+        holders of the tensors that are to stay where they are.
         """
         module, topology, options, members = self.module, self.topology, self._options, self.members
         size = topology.pipeline.size
@@ -147,7 +148,7 @@ class Placement:
         elif size > 1:
             holders |= self._choose_holders(movable, present, options)
         holders = members.with_ties(holders)
-        kept = self._division.take_back({name: self._ranks(holders[name]) for name in holders}, pretrained.entries)
+        kept = self._division.keep_or_gather({name: self._ranks(holders[name]) for name in holders}, pretrained.entries)
         kept |= {name for name, ranks in (staying or {}).items() if ranks == holders[name] and name not in self.divided}
         self._distribute(everything, holders, present, pretrained, kept, list(derived.values()))
         self._division.install(members.store)
@@ -178,8 +179,8 @@ class Placement:
         self.closings += 1
         self._track_dependents()
 
-    def take_in_copies(self, keepers: Iterable[Any]) -> None:
-        self.members.take_in_copies(keepers)
+    def take_in_copies(self, owners: Iterable[Any]) -> None:
+        self.members.take_in_copies(owners)
         self._track_dependents()
 
     def _track_dependents(self) -> None:
@@ -200,7 +201,7 @@ class Placement:
             )
 
     def _ranks(self, stages: frozenset[int]) -> frozenset[int]:
-        """The global ranks, over all replicas and tensor ranks, at these positions in the pipeline."""
+        """The world ranks that run these ranks of the pipeline, in all replicas and along the tensor axis."""
         width = self.topology.world.size // self.topology.pipeline.size
         return frozenset(stage * width + offset for stage in stages for offset in range(width))
 
@@ -216,12 +217,12 @@ class Placement:
         return {name: self.fixed_plan.holders[name] for name in tensors}
 
     def plan_by_structure(self, tensors: Mapping[str, Tensor], options: Options, ranks: int, machine: Machine) -> Plan:
-        """The plan for a tensor axis, which needs no batch. `tensors` are the weights that are not pinned."""
+        """Make the fixed plan, which a tensor axis needs at setup, from the sizes of the weights alone and no batch."""
         pieces = structural_pieces(self.tree.units, tensors, self.divided, options.tensor.size, machine)
         return make_plan(pieces, list(tensors), options, self.split_points, ranks, options.planned_microbatches(ranks))
 
     def _earlier_holders(self, tensors: Mapping[str, Tensor], present: Mapping[str, list[int]]) -> Holders | None:
-        """Where the weights are now, if the module is already split in a way that fits this topology."""
+        """The present holders of the weights, if an earlier run has split the module over as many ranks, or None."""
         size, replicas = self.topology.pipeline.size, self.topology.replicas.size
         holders = {name: frozenset(rank // replicas for rank in present[name]) for name in tensors}
         fits = all(ranks and len(present[name]) == len(ranks) * replicas for name, ranks in holders.items())
@@ -240,9 +241,9 @@ class Placement:
         kept: set[str],
         derived: Sequence[tuple[Tensor, str]],
     ) -> None:
-        """Give each tensor its data on its holders, and make it a proxy elsewhere.
+        """Give each tensor its data on its holders, by sending, reading or replaying it, and make it remote elsewhere.
 
-        The division replaces members of `tensors` as it goes. `kept` names DTensors that are in place already.
+        Those named in `kept` need no sending. A weight that becomes a DTensor is replaced in `tensors`.
         """
         world, device, stage = self.topology.world, self.topology.device, self.topology.pipeline.rank
         unloaded = {name: ranks for name, ranks in present.items() if name not in pretrained.entries}
@@ -273,7 +274,10 @@ class Placement:
                     attributes.share_constants(self.module, group)
 
     def _fill(self, name: str, tensors: Mapping[str, Tensor], pretrained: Pretrained) -> None:
-        """Give a tensor that this rank holds its data, or its share of that."""
+        """Give a tensor that this rank holds its data on the device: read from a pretrained file, replayed, or copied.
+
+        Of a divided weight, only this rank's share is kept.
+        """
         device = self.topology.device
         if name in pretrained.entries and not isinstance(tensors[name], DTensor):
             take_over(tensors[name], pretrained.read(name, tensors[name], device))
@@ -290,9 +294,9 @@ class Placement:
     def _transfers(
         self, tensors: Mapping[str, Tensor], holders: Holders, present: Mapping[str, list[int]]
     ) -> list[Delivery]:
-        """The sends that bring tensors to their holders at setup, or after a hook has changed the model.
+        """List the sends that setup needs: to each holder that lacks a tensor, or has other values than the first rank.
 
-        A new plan uses `move` instead. Ranks that were seeded alike have equal values, and need no sends.
+        Ranks that were seeded alike have built equal values, and need none.
         """
         world, wanted = self.topology.world, {name: self._ranks(holders[name]) for name in present}
         copies = {name: sorted({ranks[0], *wanted[name].intersection(ranks)}) for name, ranks in present.items()}
@@ -303,7 +307,7 @@ class Placement:
         ]
 
     def current_weights(self) -> Holdings:
-        """The weights, with the buffers that the modules have now."""
+        """`weights`, brought up to date with the buffers that modules have reassigned, as in `self.mean = ...`."""
         tensors = self.weights.tensors
         if any(table.get(key) is not tensors[name] for name, (table, key) in self._buffer_entries.items()):
             now = {name: table.get(key) for name, (table, key) in self._buffer_entries.items()}
@@ -312,18 +316,18 @@ class Placement:
         return self.weights
 
     def anchored(self) -> set[str]:
-        """Collective over the world: the weights that must stay, since state that cannot move may be kept for them."""
+        """The weights that a new plan must not move, such as those with gradient hooks. Collective over the world."""
         return self.topology.world.reduce_object(self.find_anchored(), or_, what="the weights that must stay")
 
     def is_profiled(self) -> bool:
-        """Collective over the world. Whether a profiler refers to weights, which then cannot move."""
+        """Whether a profiler on any rank refers to weights, which then cannot move. Collective over the world."""
         is_free = all(map(internals.can_become, self.weights.tensors.values()))
         return not all(self.topology.world.distinct(is_free, what="the weights that must stay"))
 
     def move(self, plan: Plan, optimizers: Sequence[Optimizer]) -> None:
-        """Move the weights to the holders that the plan names.
+        """Move the weights and their optimizer state to the holders that the plan names. Collective over the pipeline.
 
-        Collective over the pipeline. A weight takes its optimizer state along, and the copies that no step uses.
+        A copy of a weight that the step does not use, such as its moving average, goes where that weight goes.
         """
         self.before_move()
         pipeline, weights = self.topology.pipeline, self.current_weights()
@@ -345,13 +349,13 @@ class Placement:
             table[key] = tensor
 
     def _release(self, tensor: Tensor, name: str, holders: frozenset[int]) -> None:
-        """Give the tensor up, unless this rank is one of its holders."""
+        """Free the tensor's data and make it remote, unless this rank is one of its holders."""
         if self.topology.pipeline.rank not in holders:
             give_up(tensor, name, self.members.store.owner(holders), self.topology.device)
 
 
 def _buffer_entries(module: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, tuple[dict[str, Tensor], str]]:
-    """Where modules keep the buffers that they may replace."""
+    """For each buffer among `tensors`, its module's dict of buffers and its key there, to notice its reassignment."""
     entries, buffers = {}, dict(module.named_buffers())
     for name in tensors:
         path, _, key = name.rpartition(".")

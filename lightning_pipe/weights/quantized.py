@@ -1,4 +1,4 @@
-"""Packs the 4-bit weights of bitsandbytes before they are placed, and loads their scales from checkpoints."""
+"""Supports the 4-bit weights of bitsandbytes: quantizes them before they are placed, and loads their scales."""
 
 from typing import Any
 
@@ -14,7 +14,10 @@ _LOADS_SCALES = "loads_scales"  # marks a layer that has the hook
 
 
 def prepare_4bit_layers(module: nn.Module, pretrained: Pretrained | None = None) -> None:
-    """Pack each weight that is not yet, as the move to one device would. A deferred one only records that."""
+    """Quantize the bitsandbytes weights that are not quantized yet, as `module.to(device)` would on one device.
+
+    For a deferred weight that is only recorded. Each layer also gets a hook that loads its scales from checkpoints.
+    """
     for name, weight in module.named_parameters():
         if not bitsandbytes.is_4bit(local_class(weight)):
             continue
@@ -40,7 +43,7 @@ def prepare_4bit_layers(module: nn.Module, pretrained: Pretrained | None = None)
 
 
 def _load_scales(layer: nn.Module, state_dict: dict[str, Any], prefix: str, *details: Any) -> None:
-    """A hook that loads a weight's scales. bitsandbytes saves them, but takes them for unexpected keys on loading."""
+    """A `load_state_dict` hook that loads a 4-bit weight's scales, which bitsandbytes saves but does not load."""
     weight: Any = layer.weight
     start, errors = f"{prefix}weight.", details[-1]
     saved = {key.removeprefix(start): state_dict.pop(key) for key in list(state_dict) if key.startswith(start)}

@@ -1,4 +1,4 @@
-"""Proxies for the weights that other ranks hold."""
+"""Remote weights: proxies without data for the weights that other ranks hold, and conversion to and from them."""
 
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
@@ -40,12 +40,15 @@ _IS_UPDATING = ContextVar("is_updating", default=False)
 
 
 def updating(is_updating: bool = True) -> AbstractContextManager[None]:
-    """A context for an optimizer's update, which every rank runs. What it computes from a proxy is a proxy too."""
+    """A context for the optimizer's step, in which computing with a remote weight gives a remote result, not an error.
+
+    So an optimizer's code can loop over all weights on every rank, and only each one's holder does the work.
+    """
     return assigned(_IS_UPDATING, is_updating)
 
 
 class TensorMeta(NamedTuple):
-    """A tensor's shape, strides, dtype and device: all that a proxy knows of it."""
+    """A tensor's shape, strides, dtype and device: all that is known of a remote one."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None
@@ -64,10 +67,10 @@ class TensorMeta(NamedTuple):
 
 
 class Remote(Tensor):
-    """A proxy for another rank's tensor. It has no data and says `is_meta`, but reports the device of its weight.
+    """A proxy for a tensor that another rank holds. It has no data and says `is_meta`, but reports a real device.
 
-    While its store is open, that makes every use of it work. Otherwise writes do nothing, since the owner makes them
-    too, and reads are errors that name the owner.
+    While the store is open, operations on it go to the store. Otherwise writes do nothing, since the holder makes them
+    too, and reads raise an error that names the holder.
     """
 
     weight_name: str
@@ -75,7 +78,7 @@ class Remote(Tensor):
     store: Any = None
 
     def _gradient(self) -> Tensor | None:
-        """`grad`, with a fast path: optimizers ask every weight of the model for it, several times in a step."""
+        """The getter of `grad`. It skips `__torch_function__` outside hooks, since optimizers ask for it so often."""
         if self.store is not None and self.store.is_open:
             return _GRADIENT.__get__(self)
         with internals.without_subclass_overrides():
@@ -102,7 +105,7 @@ class Remote(Tensor):
                 if name in _DERIVING:
                     return subject._derive(name, func, args, kwargs)
                 if name == "data=" and isinstance(args[1], Remote) and TensorMeta.of(args[1]) != TensorMeta.of(subject):
-                    reshape(subject, TensorMeta.of(args[1]))
+                    become_proxy(subject, TensorMeta.of(args[1]))
             if operation.writes_first_argument and _all_remote(subject):
                 return None if name.endswith(("=", "__setitem__")) else subject
         if operation.writes_first_argument and isinstance(subject, (list, tuple)) and any(map(_all_remote, subject)):
@@ -115,7 +118,7 @@ class Remote(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
-        """Fetch the proxies' values for an operation. Only compiled code and constructors get this far."""
+        """Run an operation that has bypassed `__torch_function__`, as in compiled code, on the holders' values."""
         remote = [each for each in internals.leaves((args, kwargs)) if isinstance(each, Remote)]
         if (store := remote[0].store) is None or not store.is_open or internals.writes_arguments(func):
             raise unreadable(remote, str(func))
@@ -123,12 +126,12 @@ class Remote(Tensor):
         return func(*args, **kwargs)
 
     def _derive(self, name: str, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        form = TensorMeta.of(self)
+        metadata = TensorMeta.of(self)
         if name in CONVERTING:
-            if (converted := convert(form, name, args[1:], kwargs)) == form:
+            if (converted := converted_metadata(metadata, name, args[1:], kwargs)) == metadata:
                 return self
-        elif isinstance(result := func(form.meta(), *args[1:], **kwargs), Tensor):
-            converted = TensorMeta.of(result, form.device)
+        elif isinstance(result := func(metadata.meta(), *args[1:], **kwargs), Tensor):
+            converted = TensorMeta.of(result, metadata.device)
         else:
             return result
         return make_proxy(converted, self.weight_name, self.owner)
@@ -161,7 +164,7 @@ def unreadable(remote: list[Remote], operation: str) -> RemoteWeightError:
 
 
 def _computed_elsewhere(operation: Operation, func: Any, args: tuple, kwargs: dict, remote: list[Remote]) -> Any:
-    """Proxies for the results of an optimizer's operation on another rank's weight. That rank does the work."""
+    """Skip an optimizer's operation on a remote weight, which its holder runs, and return proxies for the results."""
     if operation.name.startswith(internals.FOREACH) and len(args[0]) > 1:
         return tuple(func(*foreach_subset(args, [index]), **kwargs)[0] for index in range(len(args[0])))
     first, written = remote[0], Arguments(declared_writes(operation, args, kwargs), {}).tensors
@@ -180,17 +183,17 @@ def _computed_elsewhere(operation: Operation, func: Any, args: tuple, kwargs: di
         )
 
 
-def convert(form: TensorMeta, name: str, args: tuple, kwargs: dict[str, Any]) -> TensorMeta:
-    """The metadata of the result of `to`, `cpu` or `cuda`, worked out from the arguments as a meta tensor cannot."""
+def converted_metadata(metadata: TensorMeta, name: str, args: tuple, kwargs: dict[str, Any]) -> TensorMeta:
+    """The metadata of the result of `to`, `cpu` or `cuda`, from the arguments. A meta tensor would lose the device."""
     given = [*args, *kwargs.values()]
     dtypes = (each.dtype if isinstance(each, Tensor) else each for each in given)
-    dtype = next((each for each in dtypes if isinstance(each, torch.dtype)), form.dtype)
+    dtype = next((each for each in dtypes if isinstance(each, torch.dtype)), metadata.dtype)
     devices = (each.device if isinstance(each, Tensor) else each for each in given)
     named = (each for each in devices if type(each) in (torch.device, str, int))
-    device = torch.device(next(named, form.device if name == "to" else name))
+    device = torch.device(next(named, metadata.device if name == "to" else name))
     if device.type not in ("cpu", "meta") and device.index is None:
         device = torch.device(device.type, torch.get_device_module(device).current_device())
-    meta = form.meta().to(dtype, memory_format=kwargs.get("memory_format", torch.preserve_format))
+    meta = metadata.meta().to(dtype, memory_format=kwargs.get("memory_format", torch.preserve_format))
     return TensorMeta.of(meta, device)
 
 
@@ -200,38 +203,41 @@ def _all_remote(target: Any) -> bool:
 
 
 def meta_like(tensor: Tensor) -> Tensor:
-    """A meta tensor with the same order of dimensions in memory, but no gaps or overlaps. It reads no data."""
+    """A dense meta tensor with this one's shape, dtype and memory format, such as channels-last. It reads no data."""
     return torch.empty_like(TensorMeta.of(tensor).meta())
 
 
-def make_proxy(form: TensorMeta, name: str, owner: str) -> Remote:
-    layout = torch.sparse_coo if form.strides is None else torch.strided
+def make_proxy(metadata: TensorMeta, name: str, owner: str) -> Remote:
+    layout = torch.sparse_coo if metadata.strides is None else torch.strided
     tensor = internals.make_dataless(
-        Remote, form.shape, form.strides, dtype=form.dtype, device=form.device, layout=layout
+        Remote, metadata.shape, metadata.strides, dtype=metadata.dtype, device=metadata.device, layout=layout
     )
     tensor.__dict__.update(weight_name=name, owner=owner)
     return tensor
 
 
-def reshape(tensor: Tensor, form: TensorMeta) -> None:
-    """Make the tensor a proxy of this form, in place."""
+def become_proxy(tensor: Tensor, metadata: TensorMeta) -> None:
+    """Turn the tensor object, in place, into a `Remote` with this shape, dtype and device."""
     with internals.without_subclass_overrides():
-        internals.become(tensor, make_proxy(form, "", "").requires_grad_(tensor.requires_grad))
+        internals.become(tensor, make_proxy(metadata, "", "").requires_grad_(tensor.requires_grad))
 
 
 def give_up(tensor: Tensor, name: str, owner: str, device: torch.device | None = None) -> None:
-    """Turn the tensor into a proxy, in place, so that optimizers and other references stay valid."""
+    """Free a tensor's data and turn it into a `Remote`, in place, so that optimizers' references stay valid.
+
+    `name` and `owner`, a description of the holder, are for error messages.
+    """
     if not isinstance(tensor, Remote):
         tensor.__dict__.update(
             {"local_class": ordinary_class(tensor), PARAMETER_FLAG: isinstance(tensor, nn.Parameter)}
         )
     if not isinstance(tensor, Remote) or device not in (None, tensor.device):
-        reshape(tensor, TensorMeta.of(meta_like(tensor), device or tensor.device))
+        become_proxy(tensor, TensorMeta.of(meta_like(tensor), device or tensor.device))
     tensor.__dict__.update(weight_name=name, owner=owner)
 
 
 def local_class(tensor: Tensor) -> type[Tensor]:
-    """The class that the tensor has where it is held."""
+    """The class that a remote tensor or deferred weight has when it has data, such as `nn.Parameter`."""
     if not isinstance(tensor, Remote):
         return ordinary_class(tensor)
     return tensor.__dict__.get("local_class", nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor)
@@ -243,7 +249,7 @@ def user_attributes(tensor: Tensor) -> dict[str, Any]:
 
 
 def take_over(tensor: Tensor, data: Tensor) -> None:
-    """Give a proxy, or any other tensor, this data in place."""
+    """Turn a tensor object, such as a remote weight, into one with this data, in place. It undoes `give_up`."""
     kind, attributes = local_class(tensor), user_attributes(tensor)
     tensor.__dict__.clear()
     tensor.__dict__.update(attributes)

@@ -1,4 +1,4 @@
-"""The part of a tensor that one rank has: of a DTensor, and of a tensor that is cut among the replicas."""
+"""Helpers for sharded tensors: DTensors, weights sharded over replicas, and the buckets in which they are sent."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ _, DATA_AXIS, TENSOR_AXIS = DIMENSIONS
 
 
 def local_of(tensor: Tensor) -> Tensor:
-    """This rank's elements. Writing to them changes the tensor."""
+    """A DTensor's local tensor, which shares its memory. Any other tensor is returned as it is."""
     if not isinstance(tensor, DTensor):
         return tensor
     with torch.no_grad():
@@ -27,39 +27,44 @@ def local_of(tensor: Tensor) -> Tensor:
     return local.wait() if hasattr(local, "wait") else local
 
 
-def laid_out_like(local: Tensor, model: Tensor) -> Tensor:
-    """Wrap local elements as a DTensor with the layout of `model`, or return them as they are if that is plain."""
-    if not isinstance(model, DTensor):
+def laid_out_like(local: Tensor, template: Tensor) -> Tensor:
+    """Wrap a local tensor as a DTensor with the mesh and placements of `template`, if that is a DTensor."""
+    if not isinstance(template, DTensor):
         return local
-    return DTensor.from_local(local, model.device_mesh, model.placements, shape=model.shape, stride=model.stride())
+    return DTensor.from_local(
+        local, template.device_mesh, template.placements, shape=template.shape, stride=template.stride()
+    )
 
 
-def distributed_like(whole: Tensor, model: Tensor) -> Tensor:
-    """Lay a whole tensor out like `model`: move it to that device, and keep only this rank's shard of a DTensor."""
-    if not isinstance(model, DTensor):
-        return whole.to(model.device)
-    return distribute_tensor(whole.to(model.device), model.device_mesh, model.placements, src_data_rank=None)
+def distributed_like(whole: Tensor, template: Tensor) -> Tensor:
+    """A whole tensor on the device of `template`. If that is a DTensor, this rank's shard of it, as a DTensor too."""
+    if not isinstance(template, DTensor):
+        return whole.to(template.device)
+    return distribute_tensor(whole.to(template.device), template.device_mesh, template.placements, src_data_rank=None)
 
 
 @contextmanager
 def converting_divided(module: nn.Module) -> Iterator[None]:
-    """A context for converting a module's dtype that replaces its DTensors, which torch could not swap in place."""
+    """A context in which `module.to(dtype)` works on DTensor weights, which torch cannot convert in place.
+
+    Empty stand-ins take their place, and at the end each DTensor is replaced by one of its stand-in's dtype.
+    """
     tables = [tensor_slots(part)[0] for part in module.modules()]
-    places = [(table, key, each) for table in tables for key, each in table.items() if isinstance(each, DTensor)]
-    for table, key, weight in places:
+    entries = [(table, key, each) for table in tables for key, each in table.items() if isinstance(each, DTensor)]
+    for table, key, weight in entries:
         table[key] = nn.Parameter(torch.empty(0, dtype=weight.dtype), False)
     try:
         yield
     finally:
         converted: dict[int, Tensor] = {}
-        for table, key, weight in places:
+        for table, key, weight in entries:
             if table[key].dtype != weight.dtype and id(weight) not in converted:
                 converted[id(weight)] = nn.Parameter(weight.detach().to(table[key].dtype), weight.requires_grad)
             table[key] = converted.get(id(weight), weight)
 
 
 def sharded_axes(tensor: Tensor) -> set[str]:
-    """The axes along which ranks have different elements."""
+    """The mesh axes, of replicas or of tensor ranks, along which the tensor is sharded, if it is a DTensor."""
     if not isinstance(tensor, DTensor):
         return set()
     names = tensor.device_mesh.mesh_dim_names or (TENSOR_AXIS,)
@@ -68,7 +73,7 @@ def sharded_axes(tensor: Tensor) -> set[str]:
 
 
 def is_a_box(tensor: Tensor) -> bool:
-    """Whether this rank's elements are one block of the whole, and not strided."""
+    """Whether this rank's share of the tensor is one rectangular block, which it is not under a strided placement."""
     return not isinstance(tensor, DTensor) or all(type(each) in (Shard, Replicate) for each in tensor.placements)
 
 
@@ -77,19 +82,19 @@ def box_of(tensor: Tensor, offsets: Sequence[int], sizes: Sequence[int]) -> Tens
 
 
 class ShardDim(NamedTuple):
-    """A sharded dimension: its index, its length, and the number of pieces, cut as DTensor's `Shard` does."""
+    """How a tensor is sharded: along `dim`, of this `length`, over so many `ranks`, as by DTensor's `Shard`."""
 
     dim: int
     length: int
-    pieces: int
+    ranks: int
 
     def bounds(self, rank: int) -> tuple[int, int]:
-        """The start and the length of a rank's piece. The first is the longest."""
-        size = -(-self.length // self.pieces)
+        """The start and the length of a rank's shard along the dimension. Rank 0 has the longest."""
+        size = -(-self.length // self.ranks)
         start = min(rank * size, self.length)
         return start, min(size, self.length - start)
 
-    def piece(self, tensor: Tensor, rank: int) -> Tensor:
+    def shard(self, tensor: Tensor, rank: int) -> Tensor:
         return tensor.narrow(self.dim, *self.bounds(rank))
 
 
@@ -104,7 +109,10 @@ def choose_cut(weight: Tensor, replicas: int) -> ShardDim | None:
 
 
 def buckets_of(items: Iterable[T], measure: Callable[[T], tuple[torch.dtype, int]]) -> Iterator[list[T]]:
-    """Group items into buckets of one dtype, each large enough for a message. `measure` gives a dtype and elements."""
+    """Group items into buckets of one dtype and about `BUCKET_BYTES`, each for one collective.
+
+    `measure` gives an item's dtype and number of elements.
+    """
     filling: dict[torch.dtype, tuple[list[T], int]] = {}
     for item in items:
         dtype, elements = measure(item)
@@ -130,33 +138,35 @@ def unflatten(flat: Tensor, bucket: Sequence[Tensor]) -> list[Tensor]:
     return [part.view(tensor.shape) for tensor, part in zip(bucket, flat.split([each.numel() for each in bucket]))]
 
 
-def room_for(pieces: Sequence[tuple[Tensor, ShardDim]]) -> list[int]:
-    """The number of elements in each tensor's largest shard, to which all ranks pad theirs in a message."""
-    return [cut.piece(tensor, 0).numel() for tensor, cut in pieces]
+def padded_sizes(tensors: Sequence[tuple[Tensor, ShardDim]]) -> list[int]:
+    """The number of elements in each tensor's largest shard, to which all ranks pad theirs in a collective's buffer."""
+    return [cut.shard(tensor, 0).numel() for tensor, cut in tensors]
 
 
-def slots(flat: Tensor, pieces: Sequence[tuple[Tensor, ShardDim]], rank: int) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield a rank's shard of each tensor, with the view of the flat message buffer where it belongs."""
-    for (tensor, cut), slot in zip(pieces, flat.split(room_for(pieces))):
-        piece = cut.piece(tensor, rank)
-        yield piece, slot[: piece.numel()].view(piece.shape)
+def shards_in_buffer(
+    flat: Tensor, tensors: Sequence[tuple[Tensor, ShardDim]], rank: int
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each tensor, yield `rank`'s shard of it and the view of a collective's buffer, `flat`, where that goes."""
+    for (tensor, cut), view in zip(tensors, flat.split(padded_sizes(tensors))):
+        shard = cut.shard(tensor, rank)
+        yield shard, view[: shard.numel()].view(shard.shape)
 
 
 @torch.no_grad()
-def fill_in_pieces(tensors: Iterable[tuple[Tensor, ShardDim]], group: Group) -> None:
-    """All-gather in place: each rank has its own piece of each tensor, and gets those of the others."""
+def all_gather_in_place(tensors: Iterable[tuple[Tensor, ShardDim]], group: Group) -> None:
+    """Complete full-sized tensors, of which only this rank's shard is up to date, with the other ranks' shards."""
     for bucket in buckets_of(tensors, lambda pair: (pair[0].dtype, pair[0].numel())):
-        own = bucket[0][0].new_empty(sum(room_for(bucket)))
-        for piece, slot in slots(own, bucket, group.rank):
-            slot.copy_(piece)
+        own = bucket[0][0].new_empty(sum(padded_sizes(bucket)))
+        for shard, view in shards_in_buffer(own, bucket, group.rank):
+            view.copy_(shard)
         for rank, flat in enumerate(group.all_gather(own)):
-            for piece, slot in slots(flat, bucket, rank) if rank != group.rank else ():
-                piece.copy_(slot)
+            for shard, view in shards_in_buffer(flat, bucket, rank) if rank != group.rank else ():
+                shard.copy_(view)
 
 
 @torch.no_grad()
 def copy_from(source: int, tensors: Iterable[Tensor], group: Group) -> None:
-    """Overwrite the tensors with those of one rank."""
+    """Broadcast the tensors in place from rank `source` of the group, in buckets. Collective."""
     for bucket in buckets(tensors):
         flat = flatten(bucket)
         group.broadcast(flat, source)

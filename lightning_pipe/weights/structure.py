@@ -1,4 +1,4 @@
-"""Notices when a module's submodules, parameters or buffers are replaced, and finds a place for new ones."""
+"""Notices when a module's submodules, parameters or buffers are added or replaced, as by a hook."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
@@ -36,7 +36,7 @@ class Structure:
         return [*chain.from_iterable(self._tables), *chain.from_iterable(map(dict.values, self._tables))]
 
     def include(self, attributes: list[tuple[dict, str, Any]]) -> None:
-        """Watch these plain attributes too, which a layer may compute anew at each call."""
+        """Also watch these plain tensor attributes, given as (dict, key, tensor), such as `weight_norm`'s `weight`."""
         self._attributes = attributes
 
     @property
@@ -59,7 +59,7 @@ class Structure:
 
 
 def nearest(name: str, known: Mapping[str, Tensor | frozenset[int]]) -> str:
-    """The weight that shares the most of its path with this one, and of those the last."""
+    """The last of the `known` names that has the longest dotted prefix in common with `name`. A new weight joins it."""
     parts = name.split(".")
     for length in range(len(parts), 0, -1):
         start = ".".join(parts[:length])

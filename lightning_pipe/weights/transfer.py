@@ -1,4 +1,4 @@
-"""Sends weights between ranks one at a time, in an order that keeps every rank within its share of memory."""
+"""Sends weights between ranks one at a time, in an order that keeps each rank's peak memory low."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,7 +14,7 @@ from lightning_pipe.weights.remote import meta_like, take_over
 
 
 class Delivery(NamedTuple):
-    """The transfer of one weight from a source to some receivers. Ranks count within the group that carries it."""
+    """One weight to send from rank `source` to the `receivers`. The ranks are those of the group that broadcasts it."""
 
     name: str
     nbytes: int
@@ -43,7 +43,7 @@ def deliver(
 
 
 def lean_order(transfers: Sequence[Delivery]) -> Iterator[Delivery]:
-    """The transfers in an order that needs little memory: next is always one whose receivers have the most room."""
+    """Order the transfers so that memory peaks stay low: next is always the one whose receivers have most room."""
     growth: dict[int, int] = defaultdict(int)
     queues: dict[frozenset[int], deque[Delivery]] = defaultdict(deque)
     for transfer in transfers:
@@ -66,7 +66,7 @@ def _account(totals: dict[int, int], transfer: Delivery, sign: int) -> None:
 
 
 def send(tensor: Tensor, group: Group, source: int, is_receiver: bool, device: torch.device) -> None:
-    """Give the receivers' tensor the data that rank `source` has, on the device. Collective."""
+    """Broadcast a weight from rank `source`. Where `is_receiver`, the tensor gets the data in place. Collective."""
     if group.rank == source:
         broadcast(value_of(tensor), group, source, device)
         return
@@ -87,7 +87,7 @@ def send(tensor: Tensor, group: Group, source: int, is_receiver: bool, device: t
 
 
 def broadcast(data: Tensor, group: Group, source: int, device: torch.device) -> None:
-    """Broadcast a tensor in parts, so that a rank that only takes part, with a meta tensor, needs little memory."""
+    """Broadcast a tensor a few MiB at a time. A rank that does not want it passes a meta tensor, and keeps nothing."""
     parts: Sequence[Tensor] = [data]
     if data.layout is torch.strided and data.nbytes > PART_BYTES:
         rows = data.squeeze()

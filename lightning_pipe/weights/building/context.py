@@ -1,4 +1,4 @@
-"""The context in which a constructor makes deferred tensors, among them the 4-bit weights of bitsandbytes."""
+"""`deferring`, the context in which a model's constructor makes deferred weights, and so allocates no memory."""
 
 import copy
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from lightning_pipe.weights.building.deferred import UnbuiltTensor, allocate, di
 
 
 class _Unbuilt4bit(UnbuiltTensor):
-    """A mixin for the class of a 4-bit weight, so that packing it is recorded too."""
+    """A deferred 4-bit weight of bitsandbytes. Its `to`, which quantizes, is recorded like any other operation."""
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
         with deferring():  # it makes a new instance, also after the build
@@ -35,12 +35,12 @@ class _Unbuilt4bit(UnbuiltTensor):
 
 @cache
 def _deferred_class(kind: type) -> type[Tensor]:
-    """The deferred subclass of a 4-bit weight's class. It keeps the name, by which peft and transformers know it."""
+    """The deferred variant of a bitsandbytes weight class. It has the same name, which peft and transformers check."""
     return type(kind.__name__, (_Unbuilt4bit, kind), {"ordinary": kind})
 
 
 def as_class(kind: type, data: Tensor) -> Tensor:
-    """A deferred tensor that shares memory with `data`, and is of this class too if that is a 4-bit weight's."""
+    """An alias of the deferred weight `data`. If `kind` is a 4-bit class of bitsandbytes, it is an instance of that."""
     if not bitsandbytes.is_4bit(kind):
         return data.detach()
     with internals.without_modes():
@@ -52,14 +52,17 @@ def _deferred_instance(kind: type, data: Tensor) -> Tensor | None:
 
 
 class _Recording(internals.DispatchMode):
-    """The dispatch mode of `deferring`, which defers large new tensors."""
+    """The dispatch mode that is active while a model is built, and makes large new tensors deferred weights."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         return dispatch(func, args, kwargs or {}, is_building=True)
 
 
 class _UndispatchedCalls(TorchFunctionMode):
-    """A mode for `real.data = deferred` and `torch.tensor([deferred])`, which reach no dispatcher or subclass."""
+    """Gives deferred weights their data in `real.data = deferred` and `torch.tensor([deferred])`.
+
+    No dispatch mode sees those two, so a torch function mode is needed.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         is_assignment = getattr(func, "__name__", None) == "__set__" and describe(func).name == "data="
@@ -72,6 +75,6 @@ class _UndispatchedCalls(TorchFunctionMode):
 
 @contextmanager
 def deferring() -> Iterator[None]:
-    """Large CPU tensors that are made in this context are deferred."""
+    """A context for building a model, in which large new CPU tensors are deferred weights and take no memory."""
     with subclass_data_through(allocate, _deferred_instance), _UndispatchedCalls(), _Recording():
         yield

@@ -1,7 +1,7 @@
-"""Tensors that record what is done to them, and get their data only on the rank that turns out to need it.
+"""Deferred weights: tensors that record what a constructor does to them, and get data only on the ranks that need it.
 
-A deferred tensor passes for a CPU tensor, because code skips the initialisation of one that admits to being on the
-meta device. Whatever cannot be recorded runs at once on replayed values, so the outcome is that of an ordinary build.
+They claim to be on the CPU, because libraries skip the initialisation of meta tensors. An operation that cannot be
+recorded runs at once on replayed values, so the outcome is that of an ordinary build.
 """
 
 import copy
@@ -70,14 +70,17 @@ class UnbuiltTensor(Tensor):
 
 
 def blank_like(tensor: Tensor) -> Tensor:
-    """A deferred tensor of any size that nothing has been written to."""
+    """A deferred weight with this tensor's shape and dtype, and an empty record."""
     meta = torch.empty(tensor.shape, dtype=tensor.dtype, device=_META)
     setattr(meta.untyped_storage(), _MEMORY, Memory(Extent(meta.untyped_storage().nbytes())))
     return with_device_query(UnbuiltTensor, meta)
 
 
 def made_by(function: Callable[..., Tensor], args: tuple, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """A deferred tensor whose data will be `function(*args)`. Ranks compare it by the `repr` of both."""
+    """A deferred weight whose data will be `function(*args)`, such as a read from a file.
+
+    Ranks take their values to be equal if the `repr` of the function and of the arguments is.
+    """
     with internals.without_modes():
         meta = torch.empty(shape, dtype=dtype, device=_META)
         setattr(meta.untyped_storage(), _MEMORY, Memory(Extent(meta.untyped_storage().nbytes()), is_filled=True))
@@ -91,7 +94,7 @@ def memory_of(tensor: Tensor) -> Memory:
 
 
 def ordinary_class(tensor: Tensor) -> type[Tensor]:
-    """The class that the tensor would have after an ordinary build."""
+    """The class that a deferred weight will have once it has data, such as `nn.Parameter`. Any other tensor's own."""
     if not isinstance(tensor, UnbuiltTensor):
         return type(tensor)
     if (kind := type(tensor).ordinary) is not None:
@@ -120,7 +123,7 @@ def allocate(tensor: Tensor) -> Tensor:
     """Make a deferred tensor an ordinary one, in place. Its views go on sharing its memory."""
     if isinstance(tensor, UnbuiltTensor):
         with internals.without_modes():
-            _pin(memory_of(tensor), view_of(tensor))
+            _materialize(memory_of(tensor), view_of(tensor))
             _become_real(tensor, value_of(tensor))
     return tensor
 
@@ -157,13 +160,16 @@ def view_of(tensor: Tensor) -> View:
     return View(memory.extent, memory.last, tensor.dtype, geometry_of(tensor))
 
 
-def _pin(memory: Memory, view: View) -> None:
+def _materialize(memory: Memory, view: View) -> None:
     if memory.data is None:
         memory.data = replay(view)
 
 
 def dispatch(operator: Any, args: tuple, kwargs: dict[str, Any], is_building: bool) -> Any:
-    """Record an operation if it can wait, or else run it on replayed values."""
+    """Handle an aten operation on deferred weights: record it if possible, or else replay its inputs and run it now.
+
+    `is_building` is true inside `deferring`.
+    """
     if operator is torch.ops.prim.device.default and isinstance(args[0], UnbuiltTensor):
         return _CPU
     given = internals.leaves((args, kwargs))
@@ -187,7 +193,7 @@ def dispatch(operator: Any, args: tuple, kwargs: dict[str, Any], is_building: bo
 
 
 class _Call:
-    """An operation that involves deferred tensors, or may make one."""
+    """One aten call that takes or may create deferred weights, with the means to record it or to run it now."""
 
     def __init__(self, operator: Any, args: tuple, kwargs: dict[str, Any], tensors: list[Tensor]) -> None:
         self.operator, self.arguments, self.name = operator, (args, kwargs), operator.overloadpacket.__name__
@@ -205,7 +211,7 @@ class _Call:
             self.views[key] = replace(self.views[key], after=None)
 
     def _overwritten(self, target: Any) -> Tensor | None:
-        """The target tensor if the operation overwrites all of its storage without reading it, or else None."""
+        """`target`, if the call fills all of its storage without reading it, so that earlier writes do not count."""
         if not isinstance(target, UnbuiltTensor):
             return None
         memory = self.memories[id(target)]
@@ -217,7 +223,7 @@ class _Call:
         )
 
     def on_meta(self) -> Any:
-        """The outputs without data, or None if their shapes depend on the data."""
+        """Run the call on meta tensors to learn its outputs' shapes. None if that fails, as for `nonzero`."""
         if self.name in _RANDOM_FILLS or self.name == "zero_":  # their meta kernels are slow
             return self.metas[id(self.arguments[0][0])]
         if any(type(each) not in (Tensor, nn.Parameter) or not each.is_cpu for each in self.real):
@@ -274,12 +280,12 @@ class _Call:
                 Tensor, lambda each: self.views.get(id(each)) or each.detach().clone(), self.arguments
             )
             results = {position: view_of(meta) for position, meta in new.items()}
-            write = Write(self.operator, arguments, results, self._pass_draws(outputs))
+            write = Write(self.operator, arguments, results, self._skip_draws(outputs))
             for tensor in (*new.values(), *self.written):
                 _memory(tensor).last = write
         return self.deferred(outputs)
 
-    def _pass_draws(self, outputs: Any) -> tuple[torch.Generator, Tensor] | None:
+    def _skip_draws(self, outputs: Any) -> tuple[torch.Generator, Tensor] | None:
         """Advance the random generator as this operation would, and return it with its earlier state for the replay."""
         if torch.Tag.nondeterministic_seeded not in self.operator.tags:
             return None
@@ -309,7 +315,7 @@ class _Call:
             memory = self.memories[key]
             memory.replays += key not in self.unread
             if key in written or memory.replays > _MOST_REPLAYS:
-                _pin(memory, view if key in written else replace(view, after=memory.last))
+                _materialize(memory, view if key in written else replace(view, after=memory.last))
         return self._run_on_values()
 
     def _run_on_values(self) -> Any:

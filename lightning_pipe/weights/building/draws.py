@@ -1,7 +1,7 @@
-"""Moves a CPU generator past the filling of a large tensor without making the draws.
+"""Advances the CPU random generator past a deferred weight's random fill, without drawing all the numbers.
 
-The generator is a Mersenne Twister, whose words obey a linear recurrence over GF(2). So the word n places ahead is
-the sum of those next 19937 words that x^n, modulo the recurrence's polynomial, has a term for.
+Later draws then equal those of an ordinary build. This is the Mersenne Twister's jump-ahead: the word n places on is
+the XOR of those of the next 19937 words for which x^n, modulo the characteristic polynomial, has a term.
 """
 
 from functools import lru_cache
@@ -20,7 +20,7 @@ _WORTH_A_JUMP = 1 << 20
 
 
 def skip_fill(operator: Any, target: Tensor, args: tuple, kwargs: dict[str, Any]) -> None:
-    """Leave the generator as `uniform_` or `normal_` would on a tensor laid out like `target`."""
+    """Advance the generator as `operator` (`uniform_` or `normal_`) would in filling `target`, but fill nothing."""
     count = target.numel()
     if count < _WORTH_A_JUMP or not target.is_contiguous():
         operator(torch.empty_strided(target.shape, target.stride(), dtype=target.dtype), *args, **kwargs)
@@ -48,7 +48,10 @@ def _jump(words: np.ndarray, distance: int) -> np.ndarray:
 
 @lru_cache(maxsize=64)
 def _terms_of_power(exponent: int) -> np.ndarray:
-    """The terms of x^exponent modulo the twister's polynomial. A polynomial is an int, with a bit for each term."""
+    """The exponents of the terms of x^exponent modulo the Mersenne Twister's polynomial over GF(2), for `_jump`.
+
+    A polynomial is kept as an int, with a bit for each term.
+    """
     modulus = 1
     for bit in range(32):
         low = bit < _LOW_BITS

@@ -1,4 +1,4 @@
-"""Makes the tensors that a constructor takes from safetensors files deferred ones, as in `from_pretrained`."""
+"""Makes safetensors files return deferred weights, so that `from_pretrained` reads only what a rank will hold."""
 
 import math
 import os
@@ -22,7 +22,10 @@ _get_tensor, _get_slice = safe_open.get_tensor, safe_open.get_slice
 
 @dataclass(frozen=True)
 class _Read:
-    """A postponed read from a safetensors file, which ranks compare by its `repr`. It survives the file's deletion."""
+    """Reads a tensor from a safetensors file when a deferred weight is replayed. It keeps the file open until then.
+
+    Its `repr` has the path, size and time of the file, by which ranks tell that they would read the same.
+    """
 
     path: str
     size: int
@@ -34,7 +37,7 @@ class _Read:
 
 
 class _LazySlice:
-    """What `get_slice` gives in place of safetensors' own slice: indexing it yields a deferred tensor."""
+    """A stand-in for the result of safetensors' `get_slice`. Indexing it gives a deferred weight, and reads nothing."""
 
     def __init__(self, stored: Any, whole: Tensor) -> None:
         self.get_shape, self.get_dtype, self._whole = stored.get_shape, stored.get_dtype, whole
@@ -45,9 +48,9 @@ class _LazySlice:
 
 @contextmanager
 def reading_later() -> Iterator[None]:
-    """A context in which safetensors files give deferred tensors.
+    """A context in which the tensors that this thread takes from safetensors files are deferred weights.
 
-    The class is changed in place, since libraries have imported it by name. Other threads' files are left alone.
+    It patches the methods of `safe_open`, since libraries have imported that class by name.
     """
     reads: dict[int, _Read] = {}
     builder = threading.get_ident()

@@ -1,4 +1,4 @@
-"""Pairs the names in a weights file with a module's own, which differ by the attributes that wrap the model."""
+"""Matches the keys of a pretrained file to a module's weights, as `h.0.weight` to `model.transformer.h.0.weight`."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,7 +18,10 @@ def listing(names: Sequence[str], limit: int = 3) -> str:
 
 
 def match_names(own: NamedShapes, stored: NamedShapes, prefix: str | None, source: str) -> dict[str, str]:
-    """The stored name of each weight that has one, under the pair of prefixes that explains the most names."""
+    """Map the module's weight names, `own`, to the keys in a pretrained file, `stored`. Raises if they do not fit.
+
+    It strips from each side the prefix with which the most names agree. `prefix` limits the search to one submodule.
+    """
     plain = {name.replace(f"{COMPILED}.", ""): name for name in own}  # as if nothing were compiled
     within = f"{prefix.rstrip('.')}.".replace(f"{COMPILED}.", "") if prefix else ""
     if not any(name.startswith(within) for name in plain):
@@ -75,7 +78,7 @@ def _fits(pairs: Mapping[str, str], own: NamedShapes, stored: NamedShapes) -> bo
 def _candidates(
     own: Mapping[str, str], shapes: NamedShapes, stored: NamedShapes, within: str
 ) -> dict[tuple[str, str], dict[str, str]]:
-    """For each prefix of the module's and prefix of the file's, the names that agree after them."""
+    """Each way to match a file to the module: `{(module's prefix, file's prefix): {weight's name: file's key}}`."""
     endings: dict[str, list[tuple[str, str, bool]]] = defaultdict(list)
     for name, full in own.items():
         for spelling in (name, *(each for each in _unwrapped(name) if each not in own)):
@@ -96,7 +99,7 @@ def _candidates(
 
 
 def _unwrapped(name: str) -> Iterator[str]:
-    """The name that a weight had before an adapter took the place of its layer, and made that its child."""
+    """The names that a weight may have had before peft wrapped its layer: `q.weight` for `q.base_layer.weight`."""
     parts = name.split(".")
     if len(parts) > 2 and not parts[-2].isdigit():
         yield ".".join([*parts[:-2], parts[-1]])

@@ -1,4 +1,4 @@
-"""Reads single tensors from safetensors files, so that each rank loads only those that it holds."""
+"""Loads `pretrained_weights` from safetensors files one tensor at a time, so that a rank reads only what it holds."""
 
 import json
 import os
@@ -31,7 +31,7 @@ _LOADED_FROM = "_pretrained_sources"
 
 
 class _OnHub(NamedTuple):
-    """A file that only the ranks which need it download."""
+    """A file of a model on the Hugging Face hub. Only the ranks that read a tensor from it download it."""
 
     model: str
     commit: str
@@ -48,7 +48,7 @@ class _Stored(NamedTuple):
 
 @dataclass(frozen=True)
 class _Later:
-    """A postponed read of a pretrained tensor. Ranks compare its `repr` to tell whether they have the same value."""
+    """Reads a pretrained tensor when a deferred weight is replayed. An equal `repr` on two ranks means equal data."""
 
     entry: _Stored
     load: Callable[[_Stored], Tensor] = field(repr=False)
@@ -58,7 +58,10 @@ class _Later:
 
 
 class Pretrained:
-    """The weights that the module has yet to load from `source`. Building it is collective over the world."""
+    """The loader of `pretrained_weights`. `entries` says where the files have each weight that is not loaded yet.
+
+    Building it is collective over the world.
+    """
 
     def __init__(self, module: nn.Module, source: str | None, prefix: str | None, world: Group) -> None:
         self.entries: dict[str, _Stored] = {}
@@ -69,7 +72,7 @@ class Pretrained:
             if prefix is not None:
                 raise PipeConfigError(f"Got pretrained_prefix={prefix!r} without pretrained_weights. Give both.")
             return
-        saved, loaded = self._survey()
+        saved, loaded = self._saved_tensors()
         is_due = any(id(tensor) not in loaded for tensor in saved.values())
         on_hub = world.together(
             lambda: None,
@@ -87,13 +90,16 @@ class Pretrained:
 
     @classmethod
     def done(cls, module: nn.Module, source: str | None, world: Group) -> "Pretrained":
-        """A loader with nothing to load, so that later runs do not overwrite added weights with pretrained ones."""
+        """A loader that loads nothing, and only marks the module as loaded from `source`.
+
+        It serves for layers that a hook has added, which a later run must not overwrite with pretrained weights.
+        """
         empty = cls(module, None, None, world)
         empty._identity = _identity(source)
         return empty
 
-    def _survey(self) -> tuple[dict[str, Tensor], set[int]]:
-        """The tensors of the module's state, and the ids of those that have been loaded from this source before."""
+    def _saved_tensors(self) -> tuple[dict[str, Tensor], set[int]]:
+        """The module's parameters and persistent buffers by name, and the ids of those that earlier runs loaded."""
         module = self._module
         saved, loaded = {}, set()
         for path, part in module.named_modules(remove_duplicate=False):
@@ -107,7 +113,7 @@ class Pretrained:
     def _match(
         self, saved: dict[str, Tensor], loaded: set[int], stored: Mapping[str, _Stored], source: str, prefix: str | None
     ) -> list[str]:
-        """Fill `entries`, and return the names of the weights that the files lack."""
+        """Find in the files each weight that is not loaded yet, for `entries`. Returns the names of those not found."""
         module = self._module
         shapes = {name: tuple(tensor.shape) for name, tensor in saved.items()}
         keys = match_names(shapes, {key: entry.shape for key, entry in stored.items()}, prefix, source)
@@ -129,7 +135,7 @@ class Pretrained:
         return self._files[entry.file].get_tensor(entry.key)
 
     def read_later(self, name: str, dtype: torch.dtype) -> Tensor:
-        """A deferred tensor with the stored value, which then counts as loaded."""
+        """A deferred weight that will read this weight from its file. The name is taken out of `entries`."""
         entry = self.entries.pop(name)
         return made_by(_Later(entry, self._load), (dtype,), entry.shape, dtype)
 
@@ -147,9 +153,9 @@ class Pretrained:
 
 
 def _refuse_frozen(lacking: Mapping[str, Tensor], source: str) -> None:
-    """Raise if the files lack a frozen weight, which would stay random.
+    """Raise if the pretrained files lack a frozen weight, which would stay random for good.
 
-    A frozen copy of a weight that trains, as an average or peft keeps one, is as random as it should be.
+    A frozen copy of a trainable weight, as peft or a moving average keeps one, is allowed.
     """
     weights = {name: each for name, each in lacking.items() if isinstance(each, nn.Parameter)}
     frozen = {name: each for name, each in weights.items() if not each.requires_grad and _may_be_random(each)}

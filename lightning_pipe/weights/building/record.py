@@ -1,4 +1,4 @@
-"""The record of what a constructor did to memory that was never allocated, and its replay for one tensor."""
+"""The record of a deferred weight, which is a graph of the writes to its storage, and the replay that computes it."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -15,17 +15,17 @@ from lightning_pipe.weights.digests import digest_of
 
 @dataclass(frozen=True, eq=False)
 class Extent:
-    """The size and identity of a deferred storage. Records refer to this, so that they keep no freed data alive."""
+    """Identifies the storage of a deferred weight, and has its size.
+
+    Recorded writes refer to this and not to the `Memory`, whose data they would keep alive.
+    """
 
     nbytes: int
 
 
 @dataclass(eq=False)
 class Memory:
-    """The storage of deferred tensors.
-
-    It starts as zeros, and a write to all of it drops the record of earlier ones.
-    """
+    """The storage of a deferred weight and its views: the last recorded write to it, or the data once it has any."""
 
     extent: Extent
     last: "Write | None" = None
@@ -37,7 +37,7 @@ class Memory:
 
 @dataclass(frozen=True, eq=False)
 class View:
-    """A deferred tensor at one moment: its storage, shape and strides, and the last recorded write before then."""
+    """A deferred weight at one moment: its storage, shape and strides, and the last recorded write before then."""
 
     extent: Extent
     after: "Write | None"
@@ -53,7 +53,10 @@ class View:
 
 @dataclass(eq=False, repr=False)
 class Write:
-    """A recorded operation. Its tensor arguments are views, or copies of small real tensors."""
+    """One recorded operation of a constructor, such as `normal_`, with the generator's state to replay it exactly.
+
+    Its tensor arguments are `View`s, or copies of small real tensors.
+    """
 
     operator: Any
     arguments: tuple[tuple, dict[str, Any]]
@@ -128,7 +131,10 @@ def replay(view: View) -> UntypedStorage:
 
 
 def replay_together(views: Sequence[View]) -> list[UntypedStorage]:
-    """Run only the writes that the views depend on, each once, and free each temporary after its last use."""
+    """Compute the storages of deferred weights, by running each recorded write that they depend on once.
+
+    Each temporary is freed after its last use.
+    """
     needed: set[Write] = set()
     pending, wanted = [view.after for view in views], {view.extent for view in views}
     while pending:

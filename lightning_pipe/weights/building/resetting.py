@@ -1,4 +1,4 @@
-"""Initial values for tensors that were built under `torch.device("meta")`, and so have no record."""
+"""Initialises weights that were built under `torch.device("meta")`, with the modules' own `reset_parameters`."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
@@ -21,12 +21,17 @@ _REMEDY = (
 
 
 def reset_meta_tensors(root: nn.Module, tensors: Mapping[str, Tensor]) -> None:
-    """Record what the modules' own initialisers do to these tensors. They must fill each, and change no other."""
+    """Turn meta tensors into deferred weights, by recording the modules' `reset_parameters` and `_init_weights`.
+
+    Raises if those leave one unfilled. The module's other tensors keep their values.
+    """
     wanted = {id(tensor) for tensor in tensors.values()}
-    needy = {part for part in root.modules() if not wanted.isdisjoint(map(id, (*part.parameters(), *part.buffers())))}
+    to_reset = {
+        part for part in root.modules() if not wanted.isdisjoint(map(id, (*part.parameters(), *part.buffers())))
+    }
     with _blank_tensors(root) as entries, deferring(), torch.no_grad():
         blanks = {id(original): memory_of(table[key]) for table, key, original in entries}
-        _reset(root, None, needy)
+        _reset(root, None, to_reset)
         outcomes = {id(original): table[key] for table, key, original in reversed(entries)}
     for name, tensor in tensors.items():
         outcome, blank = outcomes[id(tensor)], blanks[id(tensor)]
@@ -44,7 +49,7 @@ def reset_meta_tensors(root: nn.Module, tensors: Mapping[str, Tensor]) -> None:
 
 @contextmanager
 def _blank_tensors(root: nn.Module) -> Iterator[list[tuple[dict[str, Tensor], str, Tensor]]]:
-    """A context that swaps the module's tensors for blank ones, so that initialisers cannot reach loaded weights."""
+    """A context that swaps the module's tensors for empty deferred weights, so that initialisers spare real ones."""
     entries = tensor_entries(root.modules())
     blanks = {}
     try:
@@ -60,15 +65,18 @@ def _blank_tensors(root: nn.Module) -> Iterator[list[tuple[dict[str, Tensor], st
             table[key] = tensor
 
 
-def _reset(module: nn.Module, outer: Callable[[nn.Module], None] | None, needy: set[nn.Module]) -> None:
-    """Run the initialisers, children first. The nearest `_init_weights` has the last word on each module."""
-    if module not in needy:
+def _reset(module: nn.Module, outer: Callable[[nn.Module], None] | None, to_reset: set[nn.Module]) -> None:
+    """Call `reset_parameters` and then `_init_weights` for each module in `to_reset`, children first.
+
+    `outer` is the `_init_weights` of the nearest ancestor, for a module that has none of its own.
+    """
+    if module not in to_reset:
         return
-    needy.remove(module)
+    to_reset.remove(module)
     own = getattr(module, SUBMODULE_INITIALIZER, None)
     initialize = own if _takes(own, module) else outer
     for child in module.children():
-        _reset(child, initialize, needy)
+        _reset(child, initialize, to_reset)
     for method in (*(getattr(module, name, None) for name in RESET_METHODS), own):
         if method is not None and _takes(method):
             method()

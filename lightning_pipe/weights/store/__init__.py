@@ -1,1 +1,1 @@
-"""The weight store, through which hooks use weights on all ranks as one model. Start at `store.py`."""
+"""The store, through which hooks use the weights of all ranks as one model. Start at `store.py`."""

@@ -1,4 +1,4 @@
-"""One operation on tensors of the store, and its backward pass if it runs on another rank."""
+"""A hook's torch call on weights: where it can run, and its backward pass if another rank has run it."""
 
 import inspect
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from lightning_pipe.comm.rpc import Unpicklable
 from lightning_pipe.compat import internals
 from lightning_pipe.operations import Operation, declared_writes, describe
 from lightning_pipe.tree import Arguments, replace_tensors, swapped
-from lightning_pipe.weights.remote import CONVERTING, Remote, TensorMeta, convert, unreadable
+from lightning_pipe.weights.remote import CONVERTING, Remote, TensorMeta, converted_metadata, unreadable
 from lightning_pipe.weights.shards import distributed_like
 from lightning_pipe.weights.store.cells import Recipe, StoreCell, portable, without_indices
 from lightning_pipe.weights.store.outcomes import is_by_element
@@ -25,17 +25,17 @@ _PLUMBING = ("torch", "lightning_pipe", "copy")
 
 
 class StoreCall:
-    """One call of a torch function with tensors of the store among its arguments.
+    """One call of a torch function that has tensors of the store, such as weights, among its arguments.
 
-    `followed` are the tensors that the store follows, `others` the rest, and `targets` the followed that change.
+    `tracked` are those tensors, `others` the remaining tensor arguments, and `targets` the tracked that it writes.
     """
 
     def __init__(self, store: StoreState, operation: Operation, function: Any, args: tuple, kwargs: dict) -> None:
         self.store, self.operation, self.function, self.args, self.kwargs = store, operation, function, args, kwargs
         self.tensors, known = Arguments(args, kwargs).tensors, store.table.handles
-        self.followed = [each for each in self.tensors if id(each) in known]
+        self.tracked = [each for each in self.tensors if id(each) in known]
         self.others = [each for each in self.tensors if id(each) not in known]
-        self.handles = [known[id(each)] for each in self.followed]
+        self.handles = [known[id(each)] for each in self.tracked]
         self.written = written_by(operation, args, kwargs)
         self.targets = [each for each in self.written if id(each) in known]
         self.holders = store.stages.intersection(*(each.cell.holders for each in self.handles))
@@ -50,13 +50,13 @@ class StoreCall:
         """Whether the call can run on each rank's own shards without communication, as an elementwise one can."""
         if not self.is_divided or any(isinstance(each, DTensor) for each in self.others):  # the program knows
             return True
-        first, name = self.followed[0], self.operation.name
+        first, name = self.tracked[0], self.operation.name
         if (
             name in CONVERTING
-            and convert(TensorMeta.of(first), name, self.args[1:], self.kwargs).device != first.device
+            and converted_metadata(TensorMeta.of(first), name, self.args[1:], self.kwargs).device != first.device
         ):
             return False
-        layouts = {(each.shape, getattr(each, "placements", None)) for each in self.followed}
+        layouts = {(each.shape, getattr(each, "placements", None)) for each in self.tracked}
         is_alike = len(layouts) == 1 and all(each.cell.is_divided and not each.path for each in self.handles)
         is_summed = not any(each.is_partial() for _, placements in layouts for each in placements or ())
         is_plain = is_by_element(name) and not self.operation.random and not any(each.ndim for each in self.others)
@@ -64,7 +64,7 @@ class StoreCall:
             is_alike
             and is_summed
             and is_plain
-            and all(any(one is each for each in self.followed) for one in self.written)
+            and all(any(one is each for each in self.tracked) for one in self.written)
         )
 
     def can_use(self, tensor: Tensor) -> bool:
@@ -73,11 +73,11 @@ class StoreCall:
 
     @property
     def is_local(self) -> bool:
-        return all(map(self.store.is_local, self.followed)) and self.needs_no_exchange
+        return all(map(self.store.is_local, self.tracked)) and self.needs_no_exchange
 
     @property
     def is_known(self) -> bool:
-        """Whether the call can be sent to a holder: it neither writes nor draws, and the holder knows its tensors."""
+        """Whether another rank can run the call: one holds all its weights, and it neither writes nor is random."""
         is_fixed = not self.operation.random and not self.written
         return bool(self.holders) and is_fixed and all(each.cell.is_known for each in self.handles)
 
@@ -87,7 +87,7 @@ class StoreCall:
 
     @cached_property
     def has_recipe(self) -> bool:
-        """Whether the call can be recorded and left for the weights' holders to compute when somebody needs it."""
+        """Whether the call can be kept as a recipe, for the weights' holder to compute when the result is read."""
         return (frozenset() < self.holders < self.store.stages or (bool(self.holders) and self.is_divided)) and (
             self.needs_no_exchange
             and not self.operation.random
@@ -99,7 +99,7 @@ class StoreCall:
 
     def arguments_for_holder(self, keep: Callable[[Tensor], Tensor]) -> tuple[tuple, dict[str, Any]]:
         """The arguments as they are sent to another rank: a `Ref` for a tensor of the store, `keep(t)` for others."""
-        refs = {id(each): handle.ref() for each, handle in zip(self.followed, self.handles)}
+        refs = {id(each): handle.ref() for each, handle in zip(self.tracked, self.handles)}
         return without_indices(replace_tensors((self.args, self.kwargs), lambda each: refs.get(id(each)) or keep(each)))
 
     def recipe(self, index: int | None = None) -> Recipe:
@@ -108,7 +108,7 @@ class StoreCall:
 
 
 def call_in(store: StoreState, func: Any, args: tuple, kwargs: dict[str, Any]) -> StoreCall:
-    """The `StoreCall` for a torch function. Proxies that belong to other stores are replaced by their values."""
+    """Make the `StoreCall` for a torch function. Remote tensors of another Trainer's store are fetched first."""
     operation, foreign = describe(func), {}
     written = written_by(operation, args, kwargs)
     for tensor in Arguments(args, kwargs).tensors:
@@ -125,9 +125,12 @@ def written_by(operation: Operation, args: tuple, kwargs: dict[str, Any]) -> lis
     return Arguments(declared_writes(operation, args, kwargs), {}).tensors
 
 
-def joining(call: StoreCall) -> Join | None:
-    """The function that combines a reduction's results on shards, as for a sum or norm, or None if there is none."""
-    name, first = call.operation.name.removeprefix(internals.FOREACH).removeprefix("linalg_vector_"), call.followed[0]
+def shard_combiner(call: StoreCall) -> Join | None:
+    """For a sum, norm or other reduction of a sharded weight, the function that combines the results of the shards.
+
+    None for any other call, which then needs the whole weight.
+    """
+    name, first = call.operation.name.removeprefix(internals.FOREACH).removeprefix("linalg_vector_"), call.tracked[0]
     named = {key: value for key, value in call.kwargs.items() if value is not None and value is not False}
     orders = [*call.args[1:], *(named.pop(key) for key in ("p", "ord") if key in named)]
     if len(call.tensors) > 1 or named or call.handles[0].path or len(orders) > (name == "norm") or not first.numel():
@@ -158,7 +161,10 @@ def _site() -> tuple[int, str]:
 
 
 def differentiable(call: StoreCall, make: Callable[[], Any]) -> Any:
-    """The result of `make`, with the call's gradient: a backward pass fetches the weights and repeats the call."""
+    """Call `make`, which gets the call's result from another rank, and connect that result to autograd.
+
+    A backward pass through it fetches the weights, and repeats the call on this rank.
+    """
     inputs = [each for each in call.tensors if each.requires_grad] if torch.is_grad_enabled() else []
     with torch.no_grad():
         result = make()
@@ -178,7 +184,7 @@ def differentiable(call: StoreCall, make: Callable[[], Any]) -> Any:
 
 
 class _Position(int):
-    """The index of a tensor among a call's arguments, which takes its place there."""
+    """A placeholder for a tensor in a call's saved arguments: its index among the call's tensors."""
 
 
 class _Recomputation:
@@ -203,23 +209,23 @@ class _Recomputation:
             if pairs:
                 torch.autograd.backward([each for each, _ in pairs], [seed for _, seed in pairs])
         return [
-            each.grad if model is None or each.grad is None else self._piece(each.grad, model)
-            for each, model in zip(given, self._divided)
+            each.grad if template is None or each.grad is None else self._own_shard(each.grad, template)
+            for each, template in zip(given, self._divided)
         ]
 
-    def _piece(self, whole: Tensor, model: Tensor) -> Tensor:
-        """This rank's shard of a gradient, registered in the store with a private copy of the whole for reads.
+    def _own_shard(self, whole: Tensor, template: Tensor) -> Tensor:
+        """This rank's shard of a divided weight's gradient. The store keeps the whole gradient too, for reads.
 
-        The other ranks may not have computed this gradient, so they cannot be asked for their shards.
+        The other ranks may not have run this backward pass, so they cannot be asked for their shards.
         """
-        piece = distributed_like(whole, model)
-        cell = StoreCell("a gradient", frozenset({self._store.stage}), True, data=piece.detach(), private=whole.cpu())
-        self._store.table.attach(piece, cell)
-        return piece
+        shard = distributed_like(whole, template)
+        cell = StoreCell("a gradient", frozenset({self._store.stage}), True, data=shard.detach(), private=whole.cpu())
+        self._store.table.attach(shard, cell)
+        return shard
 
 
 class _RemoteCall(torch.autograd.Function):
-    """The autograd node of a call that another rank has run."""
+    """The autograd node for a hook's call that a weight's holder has run. Its backward repeats the call locally."""
 
     @staticmethod
     def forward(ctx: Any, again: _Recomputation, outputs: list[Tensor], *given: Tensor) -> tuple[Tensor, ...]:

@@ -1,4 +1,4 @@
-"""What the store knows of a tensor: the memory that it shows, and how to compute it from memory that all ranks know."""
+"""The store's records: a cell for each storage, a handle for each tensor, and the recipes that compute dependents."""
 
 import weakref
 from collections.abc import Callable, Hashable
@@ -18,16 +18,16 @@ _BY_NAME = {Tensor.__pow__: "__pow__", Tensor.__ipow__: "__ipow__"}  # they do n
 
 @dataclass(eq=False)
 class StoreCell:
-    """One storage in the store: a weight, a gradient, or a *dependent*, which is copied or computed from those.
+    """The store's record of one storage: that of a weight, a gradient or a dependent.
 
-    All ranks know it by its `key`. A dependent has none until they have met and found that each has made it. Till then
-    it is *fresh*, and its `recipe` lets the holder compute it for a rank that asks.
+    All ranks know it by its `key`. A new dependent is *fresh*: it has only a `recipe`, and gets a key at the next write
+    or the end of the hook, if all ranks have made it.
     """
 
     name: str
     holders: frozenset[int]  # pipeline ranks
     is_divided: bool = False  # among the tensor ranks
-    leader: Any = None  # the slot of the weight that it moves with
+    leader: Any = None  # the `weight_id` of the weight that it moves with
     key: Any = None
     recipe: "Recipe | None" = None
     data: Tensor | None = None  # on the holders
@@ -39,27 +39,27 @@ class StoreCell:
 
     @property
     def is_known(self) -> bool:
-        """Whether this rank can ask the holder for the data: by a shared id, or by the call that computes it."""
+        """Whether this rank can ask the holder for the data, by the cell's key or its recipe."""
         return self.private is None and (self.key is not None or self.recipe is not None)
 
     @property
     def has_lost_its_weight(self) -> bool:
-        """Whether only views of the weight are left, as when a `state_dict` outlasts its module."""
-        return self.data is None and all(handle.slot is None for handle in self.handles.values())
+        """Whether the module's own tensor is gone and only views remain, as when a `state_dict` outlasts its module."""
+        return self.data is None and all(handle.weight_id is None for handle in self.handles.values())
 
     def tensors(self) -> list[tuple["Handle", Tensor]]:
         return [(handle, tensor) for handle in list(self.handles.values()) if (tensor := handle()) is not None]
 
 
 class Handle(weakref.ref):
-    """A weak reference to a script's tensor, with its storage in the store and the view operations that lead to it."""
+    """The store's weak reference to one tensor, with its cell, and the `path` of view operations that lead to it."""
 
-    __slots__ = ("address", "cell", "kind", "path", "pinned", "slot")
+    __slots__ = ("address", "cell", "kind", "path", "pinned", "weight_id")
     address: int
     cell: StoreCell
     path: tuple["Recipe", ...]
     kind: type | None  # its own class, while it has the store's
-    slot: Hashable  # for a tensor of the module: a name that stays when `.data` is assigned
+    weight_id: Hashable  # (module's number, name) for a module's own tensor, also after `.data` is assigned
     pinned: Tensor | None  # memory whose address the program has been told
 
     def ref(self) -> "Ref":
@@ -68,9 +68,9 @@ class Handle(weakref.ref):
 
 @dataclass(frozen=True, repr=False)
 class Ref:
-    """A reference to a tensor of the store that another rank can resolve, such as an argument of a recipe.
+    """A picklable name for a tensor of the store, which its holder can resolve: a `source`, and views taken of that.
 
-    `source` is a storage's id, a recipe, or None for what a view is taken of.
+    `source` is a cell's key or a recipe. Within a recipe of `path`, None stands for the tensor that is viewed.
     """
 
     source: Any
@@ -82,9 +82,10 @@ class Ref:
 
 @dataclass(frozen=True, repr=False)
 class Recipe:
-    """A deferred torch call, which any holder of its arguments can run.
+    """A recorded torch call, such as `weight.clone()`, whose arguments are `Ref`s, so that their holder can run it.
 
-    A call, and which of its results is meant. With `writes`, it is the first argument, which is copied before.
+    `index` picks one of several results. With `writes` it is an in-place call, and runs on a copy of its first
+    argument.
     """
 
     function: Any
@@ -97,7 +98,7 @@ class Recipe:
 
     @cached_property
     def digest(self) -> str:
-        """A hash that is the same on ranks that have made the same call, in the same line."""
+        """A hash of the call and its line in the script, by which ranks tell that they have made the same dependent."""
         name = self.function if isinstance(self.function, str) else describe(self.function).name
         return digest_of((name, self.args, self.kwargs, self.index, self.site))[:16]  # it is shown in names
 
@@ -117,7 +118,7 @@ class Recipe:
 
 
 def portable(function: Any) -> Any:
-    """The function in a form that pickles. An attribute of a tensor goes by its name."""
+    """A torch function in a form that pickles: itself, or the name of a tensor's attribute or operator, such as `T`."""
     return (
         describe(function).name
         if getattr(function, "__name__", None) == "__get__"
@@ -126,7 +127,7 @@ def portable(function: Any) -> Any:
 
 
 def without_indices(arguments: Any) -> Any:
-    """The arguments with `cuda:N` made `cuda`, so that each rank reads a device as its own."""
+    """A call's arguments with each `cuda:N` changed to `cuda`, so that the rank that runs it uses its own GPU."""
 
     def general(item: Any) -> Any:
         return torch.device(torch.device(item).type) if str(item).startswith("cuda:") else item
@@ -141,7 +142,7 @@ def follow(path: tuple[Recipe, ...], tensor: Tensor) -> Tensor:
 
 
 class Evaluator:
-    """Computes the tensors that references stand for, and runs each recorded call only once."""
+    """Resolves `Ref`s to tensors, and runs each recipe only once. `data_of` gives the data for a cell's key."""
 
     def __init__(self, data_of: Callable[[Hashable], Tensor]) -> None:
         self._data_of = data_of

@@ -3,7 +3,7 @@
 import zlib
 from typing import Any, NamedTuple
 
-# A change is one of these, with a cell's key for the first and a slot for the others. They are synced in this order.
+# The kinds of change, in the order of syncing. The first goes with a cell's key, the others with a `weight_id`.
 VALUES, DATA, GRADIENT, TRAINABLE = KINDS = "values", "data", "grad", "requires_grad"
 STATE = "state"  # begins the key of a cell of an optimizer's state, as GRADIENT does that of a gradient
 WeightChange = tuple[str, Any]

@@ -1,4 +1,4 @@
-"""Compilers and exporters take a module's tensors below Python, so it is made whole for them while they work."""
+"""Lets TorchScript, `torch.export` and ONNX export a split module, by fetching all its weights while they work."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lightning_pipe.compat import internals
 from lightning_pipe.weights.remote import user_attributes
-from lightning_pipe.weights.store.table import is_followed
+from lightning_pipe.weights.store.table import is_in_open_store
 
 
 @cache
@@ -32,12 +32,12 @@ def _with_whole_module(export: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextmanager
 def _whole(module: nn.Module) -> Iterator[None]:
-    """A context in which the module has ordinary, whole tensors. An exporter's result keeps those."""
+    """A context in which the module's weights are swapped for whole, ordinary tensors, fetched from their holders."""
     lent: dict[int, Tensor] = {}
     with ExitStack() as stack:
         for table in (table for part in module.modules() for table in (*internals.tensor_slots(part), vars(part))):
             for key, tensor in list(table.items()):
-                if not is_followed(tensor):
+                if not is_in_open_store(tensor):
                     continue
                 if id(tensor) not in lent:
                     value = tensor.store.value(tensor)

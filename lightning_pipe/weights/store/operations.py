@@ -1,7 +1,7 @@
-"""What a torch operation does to the tensors of an open store.
+"""Runs the torch operations that a hook applies to weights while the store is open.
 
-A view or a copy of another rank's tensor is a proxy too, and costs no message. Anything smaller is computed where
-the tensor is. A write is made by the holders, once all ranks have come to it.
+A view or copy of a remote weight is remote too, and costs no message. A smaller result, such as a norm, is computed by
+the holder and sent back. A write is made by the holders, once all ranks have come to it.
 """
 
 import copy
@@ -23,7 +23,7 @@ from lightning_pipe.operations import Operation, describe, foreach_subset
 from lightning_pipe.tree import replace_tensors, swapped
 from lightning_pipe.weights.remote import HARMLESS, Remote, TensorMeta, local_class, user_attributes
 from lightning_pipe.weights.store import writing
-from lightning_pipe.weights.store.calls import StoreCall, call_in, differentiable, joining
+from lightning_pipe.weights.store.calls import StoreCall, call_in, differentiable, shard_combiner
 from lightning_pipe.weights.store.cells import Recipe, Ref, StoreCell, portable
 from lightning_pipe.weights.store.outcomes import (
     ALIASING,
@@ -87,22 +87,22 @@ class Operations:
         if name.startswith(internals.FOREACH):
             return self._one_by_one(operation, func, args, kwargs)
         call = call_in(self._store, func, args, kwargs)
-        if not call.followed:
+        if not call.tracked:
             return func(*call.args, **call.kwargs)
         return writing.write(store, [call]) if call.targets else self._read(call)
 
     def _one_by_one(self, operation: Operation, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        """Run a `foreach` operation member by member, since they may be on different ranks."""
+        """Run a `torch._foreach_*` operation on one tensor at a time, since different ranks may hold them."""
         calls = [call_in(self._store, func, foreach_subset(args, [index]), kwargs) for index in range(len(args[0]))]
         if operation.writes_first_argument:
             writing.write(self._store, calls)
             return args[0]
         if not operation.name.endswith(("_norm", "_max")):
-            return tuple((self._read(call) if call.followed else call.make())[0] for call in calls)
+            return tuple((self._read(call) if call.tracked else call.make())[0] for call in calls)
         # One request for each holder.
         groups, results = defaultdict(list), dict[int, Any]()
         for index, call in enumerate(calls):
-            groups[index if call.is_divided or not call.is_known else call.holders, bool(call.followed)].append(index)
+            groups[index if call.is_divided or not call.is_known else call.holders, bool(call.tracked)].append(index)
         for indices in groups.values():
             call = call_in(self._store, func, ([args[0][index] for index in indices], *args[1:]), kwargs)
             results.update(zip(indices, call.make() if call.is_local else self._compute(call)))
@@ -125,7 +125,7 @@ class Operations:
 
     def _duplicate(self, tensor: Tensor, kind: type[Tensor], memo: dict) -> Tensor:
         with torch.no_grad():
-            twin = self._read(call_in(self._store, Tensor.clone, (tensor,), {}), is_wanted=True)
+            twin = self._read(call_in(self._store, Tensor.clone, (tensor,), {}), as_dependent=True)
         if self._table.find(twin) is None and not isinstance(twin, DTensor):
             twin = internals.make_subclass(Tensor if kind is DTensor else kind, twin)
         elif isinstance(tensor, nn.Parameter):
@@ -134,10 +134,10 @@ class Operations:
             vars(twin).update(copy.deepcopy(user_attributes(tensor), memo))
         return twin.requires_grad_(tensor.requires_grad)
 
-    def _read(self, call: StoreCall, is_wanted: bool = False) -> Any:
-        """Run a torch call that only reads weights: locally, as a proxy for its result, or by fetching what it needs.
+    def _read(self, call: StoreCall, as_dependent: bool = False) -> Any:
+        """Run a call that only reads weights: here if this rank has them, else as a recipe or by asking their holder.
 
-        With `is_wanted`, even a result of one number stays with the holder.
+        With `as_dependent`, as for `deepcopy`, the result becomes a dependent whatever its size.
         """
         name = call.operation.name
         if name in ALIASING and isinstance(subject := call.args[0], Remote):
@@ -146,22 +146,25 @@ class Operations:
             result = call.make()
             for index, each in enumerate(results_of(result)):
                 outcome = InferredResult(TensorMeta.of(each), 0) if name in ALIASING else outcome_of(each, call.tensors)
-                if not outcome.is_base and (origin := self._origin(call, outcome, result, index, is_wanted)):
+                if not outcome.is_base and (origin := self._origin(call, outcome, result, index, as_dependent)):
                     self._table.attach(each, *origin)
                     if outcome.base is None:
                         origin[0].data = each.detach()
             return result
         if not call.operation.random and all(type(each) in (Tensor, nn.Parameter) for each in call.others):
             kind, outcomes = infer_outcomes(call.function, name, call.args, call.kwargs)
-            origins = [self._origin(call, each, kind, index, is_wanted) for index, each in enumerate(outcomes)]
+            origins = [self._origin(call, each, kind, index, as_dependent) for index, each in enumerate(outcomes)]
             if outcomes and all(origins):
                 return self._proxies(call, kind, outcomes, origins)
         return self._compute(call)
 
     def _origin(
-        self, call: StoreCall, outcome: InferredResult, result: Any, index: int | None, is_wanted: bool
+        self, call: StoreCall, outcome: InferredResult, result: Any, index: int | None, as_dependent: bool
     ) -> tuple[StoreCell, tuple[Recipe, ...]] | None:
-        """The storage in the store that a result belongs to, and the views that lead to it, or None."""
+        """The cell and the path of views under which to register a call's result, or None if it is an ordinary tensor.
+
+        A view gets the cell of its base, and a weight-sized copy a new cell with a recipe.
+        """
         index = None if result is None or isinstance(result, Tensor) else index
         if outcome.base is not None:
             base = call.tensors[outcome.base]
@@ -171,7 +174,7 @@ class Operations:
                 return handle.cell, handle.path
             args, kwargs = swapped((call.args, call.kwargs), {id(base): Ref(None)})
             return handle.cell, (*handle.path, Recipe(portable(call.function), args, kwargs, index))
-        if not call.has_recipe or not (is_wanted or is_copy(outcome.form, call.followed, call.others)):
+        if not call.has_recipe or not (as_dependent or is_copy(outcome.metadata, call.tracked, call.others)):
             return None
         first = min((each.cell for each in call.handles), key=lambda cell: len(cell.holders))
         cell = StoreCell(first.name, call.holders, call.is_divided, first.leader, recipe=call.recipe(index))
@@ -184,19 +187,19 @@ class Operations:
             return call.tensors[outcomes[0].base]  # type: ignore[index]
 
         def make() -> Any:
-            made = [self._store.make_proxy(each.form, *origin) for each, origin in zip(outcomes, origins)]
+            made = [self._store.make_proxy(each.metadata, *origin) for each, origin in zip(outcomes, origins)]
             return made[0] if kind is None else kind(made)
 
         return differentiable(call, make)
 
     def _compute(self, call: StoreCall) -> Any:
-        sent, fetched = (sum(each.numel() * each.itemsize for each in part) for part in (call.others, call.followed))
+        sent, fetched = (sum(each.numel() * each.itemsize for each in part) for part in (call.others, call.tracked))
         is_plain = all(type(each) in (Tensor, nn.Parameter) for each in call.others)
         if call.is_known and is_plain and sent <= max(fetched, _SMALL_BYTES):
             with suppress(Unpicklable):
-                if (join := joining(call) if call.is_divided else _only) is not None:
+                if (join := shard_combiner(call) if call.is_divided else _only) is not None:
                     return differentiable(call, partial(self._send, call, join))
-        return call.make({id(each): self._fetch(each) for each in call.followed if not call.can_use(each)})
+        return call.make({id(each): self._fetch(each) for each in call.tracked if not call.can_use(each)})
 
     def _send(self, call: StoreCall, join: Join) -> Any:
         if internals.dispatch_mode_count():  # such as a counter of operations, which would miss this one
@@ -220,9 +223,9 @@ def _only(answers: list[Any], placement: Any) -> Any:
 
 
 def _is_asked_by_layers() -> bool:
-    """Whether `torch.nn` is the one that asks for `is_meta`, and must hear no.
+    """Whether the caller of `is_meta` is code in `torch.nn`, to which a remote weight answers False.
 
-    `torch.nn` would skip such a weight's initialization, so that the ranks' generators part, and warn on loading.
+    `nn.init` would skip a meta weight, so that the ranks' generators drift apart, and `load_state_dict` would warn.
     """
     frame: Any = inspect.currentframe()
     while frame.f_globals.get("__name__", "").startswith(("lightning_pipe.", internals.COMPILER)):

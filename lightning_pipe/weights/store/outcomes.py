@@ -1,4 +1,4 @@
-"""Which results of an operation are views or copies of the tensors that it is given, found with or without data."""
+"""Finds the shapes of a torch call's results and which are views of its arguments, also for weights without data."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_pipe.compat import internals
-from lightning_pipe.weights.remote import CONVERTING, TensorMeta, convert
+from lightning_pipe.weights.remote import CONVERTING, TensorMeta, converted_metadata
 
 ALIASING = frozenset({"data", "detach"})
 _BY_ELEMENT = ALIASING | CONVERTING | {
@@ -21,30 +21,33 @@ _BY_ELEMENT = ALIASING | CONVERTING | {
 class InferredResult(NamedTuple):
     """One result of an operation: its metadata, and the argument that it is a view of, if any."""
 
-    form: TensorMeta
+    metadata: TensorMeta
     base: int | None  # the given tensor whose memory it shows
     is_base: bool = False
 
 
 def results_of(result: Any) -> Sequence[Tensor]:
-    """The tensors of a result. None at all, if it is anything but a tensor or a plain sequence of tensors."""
+    """A call's result as a sequence of tensors. Empty unless it is a tensor, or a list or tuple of only tensors."""
     results = result if type(result) in (tuple, list) else (result,)
     return results if all(isinstance(each, Tensor) for each in results) else ()
 
 
 def outcome_of(result: Tensor, given: Sequence[Tensor], device: torch.device | None = None) -> InferredResult:
-    form = TensorMeta.of(result, device)
+    metadata = TensorMeta.of(result, device)
     for position, tensor in enumerate(given):
-        if result is tensor or (form.strides is not None and internals.shares_storage(result, tensor)):
-            return InferredResult(form, position, result is tensor)
-    return InferredResult(form, None)
+        if result is tensor or (metadata.strides is not None and internals.shares_storage(result, tensor)):
+            return InferredResult(metadata, position, result is tensor)
+    return InferredResult(metadata, None)
 
 
-def is_copy(form: TensorMeta, followed: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
-    """Whether a result is a weight-sized copy or function of weights. Only such results stay with the holder."""
-    largest, size = max(followed, key=Tensor.numel), torch.Size(form.shape).numel()
+def is_copy(metadata: TensorMeta, tracked: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
+    """Whether a result is as large as the weights that it comes from, like `weight * 2` and unlike `weight.norm()`.
+
+    Such a result stays on the holder, as a dependent.
+    """
+    largest, size = max(tracked, key=Tensor.numel), torch.Size(metadata.shape).numel()
     extra = max((each.numel() for each in others), default=1)
-    return extra < largest.numel() and (form.shape == largest.shape or (size > largest.numel() and extra == 1))
+    return extra < largest.numel() and (metadata.shape == largest.shape or (size > largest.numel() and extra == 1))
 
 
 @cache
@@ -64,24 +67,26 @@ def infer_outcomes(
     """
     if name in CONVERTING:
         before = TensorMeta.of(args[0])
-        form = convert(before, name, args[1:], kwargs)
+        metadata = converted_metadata(before, name, args[1:], kwargs)
         return None, [
-            InferredResult(form, 0, True) if form == before and not kwargs.get("copy") else InferredResult(form, None)
+            InferredResult(metadata, 0, True)
+            if metadata == before and not kwargs.get("copy")
+            else InferredResult(metadata, None)
         ]
     try:
-        return _foresee(function, _frozen(args), _frozen(tuple(kwargs.items())))
+        return _infer_cached(function, _frozen(args), _frozen(tuple(kwargs.items())))
     except TypeError:  # an argument that cannot be hashed
         return None, []
 
 
 class _Slice(NamedTuple):
-    """A hashable slice, for the key of the cache."""
+    """A hashable stand-in for a slice among a call's arguments, so that its inferred shapes can be cached."""
 
     bounds: tuple
 
 
 class _Number(NamedTuple):
-    """A number in the key of the cache, where 1, 1.0 and True must stay apart."""
+    """A number with its type, so that the cache of inferred shapes tells the arguments 1, 1.0 and True apart."""
 
     kind: type
     value: Any
@@ -111,12 +116,12 @@ def _thawed(item: Any, given: list[tuple[TensorMeta, Tensor]]) -> Any:
 
 
 @lru_cache(maxsize=4096)
-def _foresee(function: Any, args: tuple, kwargs: tuple) -> tuple[type | None, list[InferredResult]]:
+def _infer_cached(function: Any, args: tuple, kwargs: tuple) -> tuple[type | None, list[InferredResult]]:
     given: list[tuple[TensorMeta, Tensor]] = []
     args, named = _thawed(args, given), dict(_thawed(kwargs, given))
-    device = max((form for form, _ in given), key=lambda form: len(form.shape)).device
+    device = max((metadata for metadata, _ in given), key=lambda metadata: len(metadata.shape)).device
     if named.get("device") is not None:
-        device, named["device"] = convert(given[0][0], "to", (named["device"],), {}).device, "meta"
+        device, named["device"] = converted_metadata(given[0][0], "to", (named["device"],), {}).device, "meta"
     with suppress(Exception), internals.without_modes():  # if the call itself is wrong, making it says so
         result = function(*args, **named)
         if all(each.is_meta for each in results_of(result)):

@@ -1,4 +1,4 @@
-"""Prefetching for hooks that read a number of every weight at every step: from the second, one RPC asks for all."""
+"""Batches the reads of a hook that logs, say, each weight's norm: from its second call on, one RPC asks for all."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
@@ -8,9 +8,9 @@ _MOST_SERIES = 16
 
 
 class ReadAhead:
-    """A prefetcher for RPC reads: when a known first request recurs, it asks for all that followed it last time.
+    """Remembers the series of small RPC reads in a hook, and prefetches the whole series when its first read recurs.
 
-    Within one `moment`, a request has only one answer, so it may be asked early. `ask_all` asks one rank.
+    Prefetched replies hold for one `moment`, during which no weight changes. `ask_all` sends one rank a list of reads.
     """
 
     def __init__(self, ask_all: Callable[[int, list[Any]], list[Any]]) -> None:
@@ -21,7 +21,7 @@ class ReadAhead:
         self._answers: dict[Hashable, Any] = {}
 
     def answer(self, moment: Hashable, key: Hashable) -> Any:
-        """The prefetched reply to this request, or None."""
+        """The prefetched reply to the read named `key`, or None. A `moment`'s first read starts the prefetch."""
         if moment != self._moment:
             self._moment, self._answers, self._current = moment, {}, {}
             by_rank: dict[int, dict[Hashable, Any]] = defaultdict(dict)

@@ -29,7 +29,7 @@ Join = Callable[[list[Any], Any], Any]
 
 
 class ReadRequest(NamedTuple):
-    """A request for a tensor or for a result computed from it, with how far the caller's program has come."""
+    """An RPC that asks a holder for a weight or a function of it. `clock` says which writes it must have made first."""
 
     clock: tuple[int, int]  # how often the store has been opened, and the writes that all ranks have made since
     collectives: int
@@ -39,18 +39,18 @@ class ReadRequest(NamedTuple):
 
 
 class ReadReply(NamedTuple):
-    """The reply to a `ReadRequest`."""
+    """A holder's reply to a read: the value and, if that comes from a DTensor's shard, the DTensor's placements."""
 
     value: Any
-    cuts: dict[str, Any]  # if it comes from a piece: the placement along each axis
+    cuts: dict[str, Any]  # if it comes from a shard: the placement along each axis
 
 
 class PrefetchRequests(list[ReadRequest]):
-    """Requests that are sent before the program has come to them. One that fails or comes too early gets None."""
+    """Several reads in one RPC, sent before the hook makes them. The reply has None for any that cannot be answered."""
 
 
 class ReadServer:
-    """The server of this rank's tensors. It replies once its own program has come as far as the caller's."""
+    """Answers other ranks' reads of the weights held here, once this rank has reached the caller's hook and writes."""
 
     def __init__(
         self, find: Callable[[Hashable], StoreCell], describe: Callable[[Any], Any], device: torch.device
@@ -68,7 +68,7 @@ class ReadServer:
             self.writing.notify_all()
 
     def _reaches(self, clock: tuple[int, int]) -> bool:
-        """Wait briefly for this rank to reach the caller's point in the script, and return whether it has."""
+        """Wait briefly for this rank to reach the hook and the write that `clock` names. Returns whether it has."""
         with self.writing:
             return self.writing.wait_for(lambda: self.clock >= clock, POLL_SECONDS)
 
@@ -80,7 +80,7 @@ class ReadServer:
         return answers
 
     def answer(self, request: ReadRequest) -> ReadReply | None:
-        """The reply, or None if this rank's program has not come so far yet."""
+        """Compute what another rank asks for. None if this rank has not yet reached the caller's hook and writes."""
         cuts: dict[str, Any] = {}
 
         def data_of(key: Hashable) -> Tensor:
@@ -125,9 +125,9 @@ class WeightReader:
         self, holders: frozenset[int], subject: Any, at: Mapping[str, int] = {}, name: Hashable = None,
         **options: Any,
     ) -> ReadReply:  # fmt: skip
-        """Send a request to a holder. `at` names the replica and the tensor rank to ask, if not this rank's.
+        """Read `subject` by RPC from a holder. `at` names the replica and tensor rank to ask, if not this rank's.
 
-        A subject that has no effects may have a `name`, by which it is known in later hooks.
+        A read with a `name` may be prefetched in later hooks, so it must have no side effects.
         """
         pipeline, replicas, tensor = self._topology.pipeline, self._topology.replicas, self._topology.tensor
         rank = pipeline.ranks[pipeline.rank if pipeline.rank in holders else min(holders)]
@@ -170,7 +170,7 @@ class WeightReader:
         return along({})
 
     def whole(self, cell: StoreCell, nbytes: int = 0) -> Tensor:
-        """Fetch the whole value of a storage in the store from its holders, into host memory."""
+        """Fetch the whole value of a cell from its holders into host memory, after checking that `nbytes` are free."""
         if cell.private is not None:
             return cell.private
         check_room(cell.name, nbytes)
@@ -180,15 +180,15 @@ class WeightReader:
             return self.compute(Ref(cell.recipe)).cpu()
 
     def compute(self, ref: Ref) -> Tensor:
-        """Compute a referenced tensor on this rank, after fetching the stored tensors that it is made from."""
+        """Evaluate a `Ref` on this rank: fetch the whole weights that it needs, and run its recipes and views here."""
         return Evaluator(lambda key: self.whole(self._find(key)))(ref)
 
 
-def _concatenate(pieces: list[Tensor], placement: Any) -> Tensor:
+def _concatenate(shards: list[Tensor], placement: Any) -> Tensor:
     if type(placement) is Shard:
-        return torch.cat(pieces, placement.dim)
+        return torch.cat(shards, placement.dim)
     if placement.is_partial("sum"):
-        return torch.stack(pieces).sum(0)
+        return torch.stack(shards).sum(0)
     raise PipeError(f"The code {user_code()} reads a weight with the placement {placement}. Use `full_tensor()`.")
 
 

@@ -1,4 +1,4 @@
-"""Entering a module's tensors in the store, and taking dependents along when their weights move."""
+"""Registers a module's tensors in the store, and moves dependents along when their weights move to other ranks."""
 
 from collections.abc import Hashable, Iterable, Mapping
 from operator import or_
@@ -9,12 +9,12 @@ from torch import Tensor
 from lightning_pipe.weights.remote import Remote, TensorMeta
 from lightning_pipe.weights.store.cells import Recipe, StoreCell
 from lightning_pipe.weights.store.store import Store
-from lightning_pipe.weights.store.syncing import settle
+from lightning_pipe.weights.store.syncing import rebind_views
 from lightning_pipe.weights.transfer import broadcast
 
 
 def close_stores(own: Store, tensors: Iterable[Tensor]) -> None:
-    """Close this weight store, and remove the tensors from the stores of earlier runs' layouts. Collective."""
+    """Close the store `own`, and take the tensors out of the stores of earlier Trainers. Collective."""
     tensors = list(tensors)
     earlier = dict.fromkeys(store for each in tensors if isinstance(store := getattr(each, "store", None), Store))
     for store in (store for store in earlier if store is not own):
@@ -28,56 +28,66 @@ def close_stores(own: Store, tensors: Iterable[Tensor]) -> None:
         own.close()
 
 
-def enter(store: Store, tensor: Tensor, cell: StoreCell, slot: Hashable = None, path: tuple[Recipe, ...] = ()) -> None:
-    """Register a tensor, and the script's views of it, under a storage of the store with one id on all ranks."""
+def enter(
+    store: Store, tensor: Tensor, cell: StoreCell, weight_id: Hashable = None, path: tuple[Recipe, ...] = ()
+) -> None:
+    """Register a tensor in the store under `cell`, with the views of it that the script already has.
+
+    `weight_id` is given for a tensor of the module, and `path` if it is only a view of the cell, as a tied weight is.
+    """
     table = store.table
     if (handle := table.find(tensor)) is not None and handle.cell is not cell and not handle.path:
         old = handle.cell
         for view, shown in old.tensors():
-            if view.slot is None:
+            if view.weight_id is None:
                 table.attach(shown, cell, view.path)
         table.cells.pop(old.key, None)
     table.cells[cell.key] = cell
-    store.table.give_slot(table.attach(tensor, cell, path), slot)
+    store.table.set_weight_id(table.attach(tensor, cell, path), weight_id)
     if not path:
-        settle(store, cell, None if isinstance(tensor, Remote) else tensor.detach())
+        rebind_views(store, cell, None if isinstance(tensor, Remote) else tensor.detach())
 
 
 def replace_tensor(store: Store, old: Tensor, new: Tensor) -> None:
     """Register the tensor that a step has put in the place of another, such as a buffer, and drop the old one."""
     if (handle := store.table.find(old)) is not None and store.table.find(new) is None:
-        store.table.give_slot(store.table.attach(new, handle.cell), handle.slot)
+        store.table.set_weight_id(store.table.attach(new, handle.cell), handle.weight_id)
         handle.cell.data = None if isinstance(new, Remote) else new.detach()
         store.table.detach(handle)
 
 
 def move_dependents(store: Store, wanted: Mapping[StoreCell, frozenset[int]]) -> None:
-    """Move each copy of a weight where it is wanted, or else to that weight. Collective over the pipeline."""
+    """Send each dependent to the ranks that `wanted` names for it, or else to the holders of the weight it comes from.
+
+    Collective over the pipeline.
+    """
     table, pipeline, own = store.table, store.topology.pipeline, {}
     for cell in list(table.cells.values()):
-        if cell.data is None or cell.is_divided or any(handle.slot is not None for handle, _ in cell.tensors()):
+        if cell.data is None or cell.is_divided or any(handle.weight_id is not None for handle, _ in cell.tensors()):
             continue
-        leader = table.slots.get(cell.leader)
+        leader = table.weights.get(cell.leader)
         holders = wanted.get(cell) or (leader.cell.holders if leader else cell.holders)
         if holders != cell.holders and store.stage == min(cell.holders):
             own[cell.key] = TensorMeta.of(cell.data), store.stage, holders
-    for key, (form, source, holders) in pipeline.reduce_object(own, or_, what="the copies of the weights").items():
+    for key, (metadata, source, holders) in pipeline.reduce_object(own, or_, what="the copies of the weights").items():
         cell = table.cells.get(key) or StoreCell("", holders)
-        device = form.device if form.device.type == "cpu" else store.topology.device
+        device = metadata.device if metadata.device.type == "cpu" else store.topology.device
         is_new = cell.data is None and store.stage in holders
         data = (
-            cell.data if cell.data is not None else torch.empty_like(form.meta(), device=device if is_new else "meta")
+            cell.data
+            if cell.data is not None
+            else torch.empty_like(metadata.meta(), device=device if is_new else "meta")
         )
         broadcast(data, pipeline, source, device)
         cell.holders = holders
-        settle(store, cell, data if store.stage in holders else None)
+        rebind_views(store, cell, data if store.stage in holders else None)
 
 
 def dependents(store: Store) -> dict[str, list[tuple[Tensor, StoreCell]]]:
-    """The hooks' copies of weights that only some ranks hold, by names that are the same on all ranks."""
+    """The dependents that only some ranks hold, as (tensor, cell) pairs under names that are the same on all ranks."""
     found: dict[str, list[tuple[Tensor, StoreCell]]] = {}
     for handle in list(store.table.handles.values()):
-        is_loose = handle.slot is None or handle.slot[0] != store.module_number  # type: ignore[index]
+        is_loose = handle.weight_id is None or handle.weight_id[0] != store.module_number  # type: ignore[index]
         if is_loose and handle.cell.key and handle.cell.holders != store.stages and (tensor := handle()) is not None:
             found.setdefault(f"{handle.cell.name} (copy {handle.ref()!r})", []).append((tensor, handle.cell))
     return found

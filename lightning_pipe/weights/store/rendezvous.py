@@ -1,8 +1,7 @@
-"""The rendezvous before each write to a weight, at which a pipeline's ranks learn whether all are about to make it.
+"""The barrier before a hook's write to a weight, which also finds out whether all ranks are making that write.
 
-If so, none can still want the old value, and each changes what it holds. If not, they have *diverged* until the hook
-ends: each sees the model as it was then, with its own writes. The first rank logs the arrivals, so that all get the
-same verdict however late they come.
+If so, none can still read the old value, and the holders write. If not, as under `if is_global_zero`, the ranks have
+*diverged*: until the hook ends each sees only its own further writes. The first rank decides, so that all agree.
 """
 
 import threading
@@ -17,7 +16,7 @@ _FIRST_POLL_SECONDS = 0.003
 
 
 class Arrival(NamedTuple):
-    """The RPC request by which a rank says that it has come to a write."""
+    """The RPC by which a rank tells the first rank which write to a weight its hook is about to make."""
 
     opening: int
     number: int
@@ -29,14 +28,14 @@ class Arrival(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """The reply to an `Arrival`: the status of all ranks, or that they have diverged, or who is still missing."""
+    """The first rank's reply to an `Arrival`: all ranks make this write, or not all do, or some have yet to arrive."""
 
     status: list[Any] | None  # None if the ranks have diverged
     missing: Sequence[int] = ()  # there is no verdict yet
 
 
 class RendezvousLog:
-    """The first rank's log of arrivals and verdicts."""
+    """Kept by the first rank: which ranks have arrived at each write to a weight, and whether all of them make it."""
 
     def __init__(self) -> None:
         self._arrivals: dict[tuple[int, int], dict[int, Arrival]] = {}
@@ -65,7 +64,7 @@ class RendezvousLog:
 
 
 def rendezvous(rpc: Rpc, arrival: Arrival) -> list[Any] | None:
-    """Wait for the other ranks at a write. Returns the status of each, or None if they have diverged."""
+    """Wait until all ranks arrive at the same write to a weight, and return their `status`. None if some never will."""
     deadline = time.monotonic() + WAIT_SECONDS
     while (verdict := rpc.call(arrival.ranks[0], arrival)).missing:
         if time.monotonic() > deadline or any(map(rpc.has_moved_on, verdict.missing)):

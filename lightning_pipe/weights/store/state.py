@@ -1,4 +1,4 @@
-"""The data of the weight store, and the reads and the write protocol on which its operations are built."""
+"""The base of the store: its records, reading a tensor's value from any rank, and the protocol around each write."""
 
 import weakref
 from collections import defaultdict
@@ -24,7 +24,10 @@ from lightning_pipe.weights.store.table import Table
 
 
 class RankStatus(NamedTuple):
-    """What a rank reports at a rendezvous. `join` gives what two reports have in common."""
+    """What a rank tells the others before a write and at a hook's end: which dependents it has made or dropped.
+
+    `join` merges two ranks' reports, and keeps only the dependents that are in both.
+    """
 
     fresh: dict[str, int]  # how many live dependents each recipe has made
     unused: frozenset[Hashable]
@@ -38,7 +41,7 @@ class RankStatus(NamedTuple):
 
 
 class StateKeeper(Protocol):
-    """The interface through which the store shows the optimizers' state while it is open."""
+    """What the store calls to make other ranks' entries of `optimizer.state` readable and writable during a hook."""
 
     def open(self) -> None: ...
     def cell(self, key: tuple) -> StoreCell: ...
@@ -63,14 +66,13 @@ class StoreState:
         self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self.changes: dict[WeightChange, History] = {}  # that other ranks may lack
         self.unaligned: dict[WeightChange, History] = {}  # likewise, for the other replicas
-        self.assigned: dict[Hashable, Tensor | None] = {}  # gradients that the program has given to proxies, by slot
-        self.bound: dict[Hashable, tuple[StoreCell, tuple]] = {}  # what slots showed before their `.data` was assigned
+        # The next four go by `weight_id`.
+        self.assigned: dict[Hashable, Tensor | None] = {}  # gradients that the script has given to remote weights
+        self.bound: dict[Hashable, tuple[StoreCell, tuple]] = {}  # the cell and path before `.data` was assigned
         self.tied: dict[Hashable, tuple[StoreCell, tuple]] = {}  # what other ranks hold, and was assigned to a `.data`
-        self._gradients: dict[Hashable, Tensor] = {}  # of this rank's weights when the store opened, by slot
-        self._transient_cells: dict[
-            Hashable, StoreCell
-        ] = {}  # of gradients and optimizer state, until the store closes
-        self._gradient_forms: dict[frozenset[int], dict[Hashable, TensorMeta]] = {}
+        self._gradients: dict[Hashable, Tensor] = {}  # of this rank's weights when the store opened
+        self._transient_cells: dict[Hashable, StoreCell] = {}  # of gradients and optimizer state, while open
+        self._gradient_metadata: dict[frozenset[int], dict[Hashable, TensorMeta]] = {}
         self._rendezvous_count, self._undo = 0, ExitStack()
         self.spans_replicas = False
         self.states: StateKeeper | None = None
@@ -97,7 +99,7 @@ class StoreState:
 
     @property
     def axes(self) -> list[Group]:
-        """The groups whose ranks open the store together."""
+        """The groups that open the store together: pipeline, tensor ranks and, for resting weights, replicas."""
         return [self.topology.pipeline, self.topology.tensor, *[self.topology.replicas] * self.spans_replicas]
 
     def combined(self, own: Any, join: Any, what: str) -> Any:
@@ -107,15 +109,17 @@ class StoreState:
 
     @contextmanager
     def writing(self, purpose: Hashable) -> Iterator[None]:
-        """A context for writing to stored weights: it first waits for the other ranks, unless they have diverged."""
+        """A context for a hook's write to weights. It first waits for all ranks to reach the write named `purpose`.
+
+        Once some rank has failed to come (`has_diverged`), later writes in that hook do not wait.
+        """
         fresh = self._fresh()
         status = None if self.has_diverged else self._rendezvous(purpose, self._status(fresh))
         self._resolve(fresh, status.fresh if status else {})
         del fresh
         if status is not None and status.needs_more:
-            self.server.advance(
-                (self.server.clock[0], self._rendezvous_count)
-            )  # the new keys hold, even if the ranks diverge now
+            # The new keys hold, even if the ranks diverge now.
+            self.server.advance((self.server.clock[0], self._rendezvous_count))
             self._rendezvous("all have fetched", RankStatus({}, frozenset(), False))
         if status is not None and not self.has_diverged:
             self._drop(status.unused)
@@ -148,9 +152,10 @@ class StoreState:
         return RankStatus(counts, frozenset(self.table.unused), "" in fresh)
 
     def _resolve(self, fresh: dict[str, list[StoreCell]], common: dict[str, int]) -> None:
-        """Settle the new copies of weights before a write changes what they were computed from.
+        """Replace the recipes of new dependents, which a write to their weights would make wrong.
 
-        Those that all ranks have made get a shared id. The others get their value now.
+        A dependent that all ranks have made (`common`) gets a key. Any other is fetched now, and kept by this rank
+        alone.
         """
         self.table.fresh.clear()
         for digest, cells in fresh.items():
@@ -167,16 +172,16 @@ class StoreState:
             self.table.cells.pop(key, None)
 
     def localize(self, cell: StoreCell) -> None:
-        """Make a copy of weights private to this rank, with its value fetched if need be.
+        """Make a dependent this rank's own, with its value fetched from the holder, as when only this rank has made it.
 
-        It becomes ordinary tensors, unless those would fill the device or are sharded.
+        Its tensors leave the store, unless they are DTensors or remote ones on a GPU, whose value stays in host memory.
         """
         tensors = cell.tensors()
         remote = [tensor for _, tensor in tensors if isinstance(tensor, Remote)]
         if remote or cell.is_divided:
             cell.private = self.reader.whole(cell, max((each.nbytes for each in remote), default=0))
         cell.key = cell.recipe = None
-        if any(handle.slot is not None for handle, _ in tensors):
+        if any(handle.weight_id is not None for handle, _ in tensors):
             return
         if cell.private is None or all(each.is_cpu and not isinstance(each, DTensor) for _, each in tensors):
             for handle, tensor in tensors:
@@ -190,7 +195,7 @@ class StoreState:
         if key[0] != GRADIENT:
             return self.table.cells[key]
         if (cell := self._transient_cells.get(key)) is None:
-            own, handle = self._gradients.get(key[1]), self.table.slots.get(key[1])
+            own, handle = self._gradients.get(key[1]), self.table.weights.get(key[1])
             weight = handle.cell if handle else StoreCell("a weight", frozenset({self.stage}))
             cell = StoreCell(f"{weight.name}.grad", weight.holders, weight.is_divided, weight.leader, key)
             cell.data = None if own is None else own.detach()
@@ -198,32 +203,34 @@ class StoreState:
         return cell
 
     def gradient(self, weight: Tensor, handle: Handle) -> Tensor | None:
-        slot, holders = handle.slot, handle.cell.holders
+        weight_id, holders = handle.weight_id, handle.cell.holders
         if not isinstance(weight, Remote):
-            if (own := weight.grad) is not None and own is self._gradients.get(slot) and not self.table.find(own):
-                self.table.attach(own, self.cell((GRADIENT, slot)))
+            if (own := weight.grad) is not None and own is self._gradients.get(weight_id) and not self.table.find(own):
+                self.table.attach(own, self.cell((GRADIENT, weight_id)))
             return own
-        if slot is None or slot in self.assigned:
-            given = self.assigned.get(slot)
+        if weight_id is None or weight_id in self.assigned:
+            given = self.assigned.get(weight_id)
         else:
-            if holders not in self._gradient_forms:
-                self._gradient_forms[holders] = self.reader.ask(holders, None).value
-            form = self._gradient_forms[holders].get(slot)
-            given = form and self.make_proxy(form._replace(device=weight.device), self.cell((GRADIENT, slot)))
+            if holders not in self._gradient_metadata:
+                self._gradient_metadata[holders] = self.reader.ask(holders, None).value
+            metadata = self._gradient_metadata[holders].get(weight_id)
+            given = metadata and self.make_proxy(
+                metadata._replace(device=weight.device), self.cell((GRADIENT, weight_id))
+            )
         return _with_local_gradient(weight, given)
 
     def _describe(self, query: Any) -> Any:
         if query is not None and self.states is not None:
             return self.states.answer(query)
-        return {slot: TensorMeta.of(gradient) for slot, gradient in self._gradients.items()}
+        return {weight_id: TensorMeta.of(gradient) for weight_id, gradient in self._gradients.items()}
 
-    def make_proxy(self, form: TensorMeta, cell: StoreCell, path: tuple[Recipe, ...] = ()) -> Tensor:
-        tensor = make_proxy(form, cell.name, self.owner(cell.holders))
+    def make_proxy(self, metadata: TensorMeta, cell: StoreCell, path: tuple[Recipe, ...] = ()) -> Tensor:
+        tensor = make_proxy(metadata, cell.name, self.owner(cell.holders))
         self.table.attach(tensor, cell, path)
         return tensor
 
     def is_local(self, tensor: Tensor) -> bool:
-        """Whether the tensor itself has its value, or this rank's piece of that."""
+        """Whether the tensor object holds its present data, or this rank's shard of it, and so needs no fetch."""
         handle = self.table.find(tensor)
         return not isinstance(tensor, Remote) and (handle is None or handle.cell.private is None)
 
@@ -238,7 +245,7 @@ class StoreState:
             return follow(handle.path, whole).to(tensor.device)
 
     def on_host(self, tensor: Tensor) -> Tensor:
-        """A host copy of the tensor, whose address stays valid for as long as the tensor lives."""
+        """The tensor's whole value in host memory, kept alive so that what `data_ptr` or `numpy` gave stays valid."""
         handle = self.table.handles[id(tensor)]
         if (whole := handle.cell.fetched and handle.cell.fetched()) is None:
             whole = self.reader.whole(handle.cell, tensor.numel() * tensor.itemsize)
@@ -248,7 +255,10 @@ class StoreState:
 
 
 def _with_local_gradient(weight: Remote, gradient: Tensor | None) -> Tensor | None:
-    """A proxy's gradient, given the holder's. A backward pass outside the step leaves a real one on the proxy."""
+    """The `grad` that a remote weight shows: the holder's, or one that a backward pass in a hook has left here.
+
+    Raises if both exist.
+    """
     if not weight.is_leaf or (local := weight.grad) is None:
         return gradient
     if gradient is not None:

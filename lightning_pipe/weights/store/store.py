@@ -21,7 +21,7 @@ from lightning_pipe.weights.store.state import RankStatus, StoreState
 
 
 class Store(StoreState):
-    """The weight store of one topology, for all its modules. A pipeline's ranks open and close it together.
+    """The store for all modules on one grid of ranks. A pipeline's ranks open and close it together.
 
     Building it is collective over the world.
     """
@@ -32,53 +32,58 @@ class Store(StoreState):
         self.operate = Operations(self).operate
 
     def open(self, is_resting: bool = False) -> None:
-        """Begin to intercept operations on the tensors.
+        """Begin to intercept operations on the weights, so that a hook can use those of all ranks.
 
-        With `is_resting`, each replica has only a piece of the weights, and all of them open the store together.
+        With `is_resting`, each replica has only a shard of the weights, and all replicas open the store together.
         """
         table, opening = self.table, self.server.clock[0] + 1
         self.spans_replicas = is_resting
         if is_resting:
             opening = self.topology.replicas.reduce_object(opening, max, what="the start of the hook")
-            self._show_shards()
+            self._register_shards()
         with internals.without_subclass_overrides():
             for handle in list(table.handles.values()):
                 if (tensor := handle()) is None or type(tensor) is Remote:
                     continue
                 # The step, or a conversion, may have given the tensor other memory.
-                if not handle.path and (handle.slot is not None or handle.cell.has_lost_its_weight):
+                if not handle.path and (handle.weight_id is not None or handle.cell.has_lost_its_weight):
                     handle.cell.data = tensor.detach()
-                if handle.slot is not None and tensor.is_leaf and (gradient := tensor.grad) is not None:
-                    self._gradients[handle.slot] = gradient
+                if handle.weight_id is not None and tensor.is_leaf and (gradient := tensor.grad) is not None:
+                    self._gradients[handle.weight_id] = gradient
                 table.watch(handle, tensor)
         if self.states is not None:
             self.states.open()
         self.is_open, self.has_diverged, self._rendezvous_count = True, False, 0
         self.server.advance((opening, 0))
 
-    def _show_shards(self) -> None:
-        """Register each sharded parameter's shard in the store, since the parameter forwards operations to it."""
-        for slot, handle in list(self.table.slots.items()):
+    def _register_shards(self) -> None:
+        """Register each resting weight's shard in place of the weight, which forwards its operations to the shard."""
+        for weight_id, handle in list(self.table.weights.items()):
             if not isinstance(weight := handle(), nn.Parameter):
                 continue
-            self._undo.callback(self._hide_shard, slot, weight, handle.cell, handle.cell.is_divided)
+            self._undo.callback(self._unregister_shard, weight_id, weight, handle.cell, handle.cell.is_divided)
             handle.cell.is_divided = True
             if (shard := vars(weight).get(RESTING_SHARD)) is not None:
-                self.table.give_slot(self.table.attach(shard.requires_grad_(weight.requires_grad), handle.cell), slot)
+                self.table.set_weight_id(
+                    self.table.attach(shard.requires_grad_(weight.requires_grad), handle.cell), weight_id
+                )
 
-    def _hide_shard(self, slot: Hashable, weight: Tensor, cell: StoreCell, was_divided: bool) -> None:
+    def _unregister_shard(self, weight_id: Hashable, weight: Tensor, cell: StoreCell, was_divided: bool) -> None:
         cell.is_divided = was_divided
-        if (shown := self.table.slots.get(slot)) is None:
+        if (shown := self.table.weights.get(weight_id)) is None:
             return
         shown.cell.is_divided = was_divided
         if (shard := shown()) is not weight and shard is not None:
-            self.table.give_slot(self.table.attach(weight, shown.cell, shown.path), slot)
+            self.table.set_weight_id(self.table.attach(weight, shown.cell, shown.path), weight_id)
             self.table.detach(shown)
             with internals.without_subclass_overrides():
                 weight.requires_grad_(shard.requires_grad)
 
     def close(self, has_changed: bool = False) -> bool:
-        """Wait until no rank reads any more, and sync the writes. Returns whether any rank `has_changed`."""
+        """Stop intercepting once all ranks have ended the hook, and pass on the writes that only some made. Collective.
+
+        Returns whether any rank has given `has_changed`, which says that its hook replaced a submodule or tensor.
+        """
         table = self.table
         try:
             with internals.without_subclass_overrides(), torch.no_grad():
@@ -103,7 +108,7 @@ class Store(StoreState):
                 return status.has_changed
         finally:
             self.abandon()
-            for handle in list(table.slots.values()):
+            for handle in list(table.weights.values()):
                 if not handle.path:
                     handle.cell.data = None  # or it would outlast sharding and moves
 
@@ -120,19 +125,19 @@ class Store(StoreState):
                     table.unwatch(handle, tensor)
                     if type(tensor) is Remote and tensor.is_leaf:
                         tensor.grad = None
-                    elif handle.slot is not None and tensor.is_leaf and table.find(tensor.grad) is not None:
+                    elif handle.weight_id is not None and tensor.is_leaf and table.find(tensor.grad) is not None:
                         tensor.grad = tensor.grad.detach()  # it is a copy no longer
         self._undo.close()
         if self.states is not None:
             self.states.close()
         for each in (self.changes, self.bound, self.tied):
             each.clear()
-        for kept in (self.assigned, self._gradients, self._transient_cells, self._gradient_forms):
+        for kept in (self.assigned, self._gradients, self._transient_cells, self._gradient_metadata):
             kept.clear()
 
 
 def store_of(topology: Topology) -> Store:
-    """The topology's weight store. The first call builds it, and is collective over the world."""
+    """The store of this grid of ranks. The first call builds it, and is collective over the world."""
     if "store" not in vars(topology):
         vars(topology)["store"] = Store(topology)
     return vars(topology)["store"]

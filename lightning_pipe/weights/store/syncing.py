@@ -1,4 +1,4 @@
-"""Passes on the changes that only some ranks have made, and makes copies of a weight equal again after random ones."""
+"""Makes the ranks agree on the weights after a hook in which only some of them wrote, or each wrote random values."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from lightning_pipe.comm.waits import user_code
 from lightning_pipe.compat.distributed import local_tensor, set_local_tensor
 from lightning_pipe.errors import PipeError
-from lightning_pipe.weights.remote import Remote, TensorMeta, give_up, reshape, take_over
+from lightning_pipe.weights.remote import Remote, TensorMeta, become_proxy, give_up, take_over
 from lightning_pipe.weights.shards import distributed_like, local_of
 from lightning_pipe.weights.store.cells import StoreCell, follow
 from lightning_pipe.weights.store.changes import DATA, GRADIENT, KINDS, TRAINABLE, VALUES, History, WeightChange, record
@@ -23,8 +23,8 @@ Coordinates = tuple[int, ...]  # a rank along each of the store's axes
 
 
 def _winner(histories: Mapping[Any, History]) -> Any:
-    """The rank whose writes count where they differ: the one that has made the most, or else the first."""
-    return min(histories, key=lambda place: (-histories[place].length, place))
+    """The rank whose version of a weight counts if the ranks' writes differ: the first of those that wrote most."""
+    return min(histories, key=lambda coordinates: (-histories[coordinates].length, coordinates))
 
 
 def _are_alike(histories: Mapping[Any, History]) -> bool:
@@ -34,15 +34,21 @@ def _are_alike(histories: Mapping[Any, History]) -> bool:
 
 def note_assigned_values(store: StoreState) -> None:
     """Log a digest of each value assigned to `.data` or `.grad`, to tell later whether all ranks assigned the same."""
-    for kind, slot in list(store.changes):
-        if kind in (DATA, GRADIENT) and (handle := store.table.slots.get(slot)) and (value := handle()) is not None:
+    for kind, weight_id in list(store.changes):
+        if (
+            kind in (DATA, GRADIENT)
+            and (handle := store.table.weights.get(weight_id))
+            and (value := handle()) is not None
+        ):
             if kind == GRADIENT:
-                value = store.assigned.get(slot) if isinstance(value, Remote) else value.grad
+                value = store.assigned.get(weight_id) if isinstance(value, Remote) else value.grad
             if (found := store.table.find(value)) is not None and found.cell.recipe is not None:
-                record(store.changes, (kind, slot), found.cell.recipe.digest, False)
+                record(store.changes, (kind, weight_id), found.cell.recipe.digest, False)
             elif kind == GRADIENT and value is not None and (found is None or found.cell.key is None):
                 # It is each rank's own, so a rank may have written to it unseen.
-                store.changes[kind, slot] = store.changes[kind, slot]._replace(checksum=_checksum(store.value(value)))
+                store.changes[kind, weight_id] = store.changes[kind, weight_id]._replace(
+                    checksum=_checksum(store.value(value))
+                )
 
 
 def _checksum(value: Tensor) -> str | None:
@@ -52,9 +58,12 @@ def _checksum(value: Tensor) -> str | None:
 
 
 def sync_changes(store: StoreState) -> None:
-    """Give all holders the writes that only some made. Collective over the ranks that close the store together."""
-    slots, here = store.table.slots, tuple(axis.rank for axis in store.axes)
-    places = list(product(*(range(axis.size) for axis in store.axes)))
+    """At a hook's end, give a weight's holders the changes that only some ranks made to it.
+
+    Collective over the ranks that close the store together.
+    """
+    handles, here = store.table.weights, tuple(axis.rank for axis in store.axes)
+    grid = list(product(*(range(axis.size) for axis in store.axes)))
     _refuse_ties(store)
     own = {change: {here: (history, _binding(store, change))} for change, history in store.changes.items()}
     reports = store.combined(own, joined_reports, "the changes to the weights")
@@ -63,10 +72,10 @@ def sync_changes(store: StoreState) -> None:
         (kind, key), made = change, reports[change]
         if kind != VALUES and key not in weights:
             continue
-        cell = store.cell(key) if kind == VALUES else slots[key].cell
-        holders = {place for place in places if place[0] in cell.holders}
-        is_everywhere = len(made) == len(places)
-        histories = {place: history for place, (history, _) in made.items()}
+        cell = store.cell(key) if kind == VALUES else handles[key].cell
+        holders = {coordinates for coordinates in grid if coordinates[0] in cell.holders}
+        is_everywhere = len(made) == len(grid)
+        histories = {coordinates: history for coordinates, (history, _) in made.items()}
         may_differ, is_alike = any(each.may_differ for each in histories.values()), _are_alike(histories)
         is_done = is_alike and holders <= made.keys() and not (may_differ and len(holders) > 1)
         source = min(made.keys() & holders or made) if is_alike else _winner(histories)
@@ -89,15 +98,15 @@ def _still_there(
     store: StoreState, changes: Iterable[WeightChange], in_common: Callable[[set], set]
 ) -> dict[Hashable, Tensor]:
     """The changed weights that are still alive on all ranks, which garbage-collect dropped ones at different times."""
-    handles = {key: store.table.slots.get(key) for kind, key in changes if kind != VALUES}
+    handles = {key: store.table.weights.get(key) for kind, key in changes if kind != VALUES}
     weights = {key: each for key, handle in handles.items() if handle and (each := handle()) is not None}
     return {key: weights[key] for key in in_common(set(weights))} if handles else {}
 
 
 def _refuse_ties(store: StoreState) -> None:
-    for slot, (cell, _) in store.tied.items():
-        own = store.table.slots[slot].cell if slot in store.table.slots else cell
-        if own.key is None and any(handle.slot is not None for handle in list(cell.handles.values())):
+    for weight_id, (cell, _) in store.tied.items():
+        own = store.table.weights[weight_id].cell if weight_id in store.table.weights else cell
+        if own.key is None and any(handle.weight_id is not None for handle in list(cell.handles.values())):
             raise PipeError(
                 f"A hook has assigned the data of `{cell.name}` to that of `{own.name}`, but two ranks hold them. "
                 "To tie them, assign the parameter itself, or do it before the run. To copy, use `copy_`."
@@ -111,7 +120,7 @@ def joined_reports(one: dict[Any, dict], other: dict[Any, dict]) -> dict[Any, di
 
 def _binding(store: StoreState, change: WeightChange) -> Hashable:
     kind, key = change
-    if kind in (VALUES, GRADIENT) or (handle := store.table.slots.get(key)) is None:
+    if kind in (VALUES, GRADIENT) or (handle := store.table.weights.get(key)) is None:
         return None
     return handle().requires_grad if kind == TRAINABLE else handle.cell.key and repr(handle.ref())  # type: ignore[union-attr]
 
@@ -139,42 +148,48 @@ def _send(store: StoreState, kind: str, key: Any, source: Coordinates) -> None:
             cell.before = None
             local_of(cell.data).copy_(local_of(distributed_like(value, cell.data)))
         return
-    handle = store.table.slots[key]
+    handle = store.table.weights[key]
     weight: Any = handle()
     value = broadcast_from(store, source, lambda: _current(store, store.gradient(weight, handle)))
     if not isinstance(weight, Remote):
         weight.grad = None if value is None else distributed_like(value, weight)
 
 
-def _rebind(store: StoreState, slot: Hashable, source: Coordinates, is_done: bool) -> None:
-    """Register a new storage for a weight, after the ranks have assigned different or unknown things to its `.data`."""
-    handle = store.table.slots[slot]
+def _rebind(store: StoreState, weight_id: Hashable, source: Coordinates, is_done: bool) -> None:
+    """After ranks have assigned different tensors to a weight's `.data`, give it the `source` rank's, in a new cell.
+
+    With `is_done`, the holders have that value already.
+    """
+    handle = store.table.weights[weight_id]
     weight: Any = handle()
     old = handle.cell
     value = broadcast_from(store, source, lambda: TensorMeta.of(weight) if is_done else _current(store, weight))
     if isinstance(weight, Remote):
-        reshape(weight, (value if is_done else TensorMeta.of(value))._replace(device=weight.device))
+        become_proxy(weight, (value if is_done else TensorMeta.of(value))._replace(device=weight.device))
     elif not is_done:
         set_data(weight, distributed_like(value, weight))
-    cell = StoreCell(old.name, old.holders, old.is_divided, slot, (DATA, slot, store.server.clock[0]))
+    cell = StoreCell(old.name, old.holders, old.is_divided, weight_id, (DATA, weight_id, store.server.clock[0]))
     store.table.cells[cell.key] = cell
     store.table.attach(weight, cell)
     if old.key is None and old.handles:
         store.localize(old)
     # A copy on another rank whose data was assigned comes along, since the two now share their memory.
-    lender, path = store.tied.get(slot, (old, True))
+    lender, path = store.tied.get(weight_id, (old, True))
     key = broadcast_from(store, source, lambda: None if path or lender.is_divided or old.is_divided else lender.key)
     if key in store.table.cells:
         for view, shown in store.table.cells[key].tensors():
             store.table.attach(shown, cell, view.path)
-        settle(store, cell, None if isinstance(weight, Remote) else weight.detach())
+        rebind_views(store, cell, None if isinstance(weight, Remote) else weight.detach())
 
 
-def settle(store: StoreState, cell: StoreCell, data: Tensor | None) -> None:
-    """Make a storage's tensors views of this data, or proxies if there is none. The module's own are left alone."""
+def rebind_views(store: StoreState, cell: StoreCell, data: Tensor | None) -> None:
+    """After a cell has moved, point its tensors at its new `data`, or make them remote if that is None.
+
+    The module's own parameters and buffers are left to the placement.
+    """
     shown = cell.tensors()
     for handle, tensor in shown:
-        if handle.slot is not None:
+        if handle.weight_id is not None:
             continue
         if data is None:
             store.table.unwatch(handle, tensor)  # or closing the store would take the proxy's class away
@@ -182,7 +197,7 @@ def settle(store: StoreState, cell: StoreCell, data: Tensor | None) -> None:
             store.table.attach(tensor, cell, handle.path)
         elif isinstance(tensor, Remote) and not cell.is_divided:
             take_over(tensor, follow(handle.path, data))
-    cell.data = None if any(handle.slot is not None for handle, _ in shown) else data
+    cell.data = None if any(handle.weight_id is not None for handle, _ in shown) else data
 
 
 def set_data(weight: Tensor, data: Tensor) -> None:
@@ -199,9 +214,9 @@ def set_data(weight: Tensor, data: Tensor) -> None:
 
 @torch.no_grad()
 def align_replicas(store: StoreState, with_gradients: bool, has_changed: bool) -> bool:
-    """Give all replicas the writes that only some made.
+    """Give all replicas the changes to weights that hooks made on only some. Collective, with the store closed.
 
-    Collective, with the store closed. Returns whether any replica `has_changed`.
+    Returns whether any replica has given `has_changed`, which says that a hook replaced a submodule or tensor.
     """
     replicas = store.topology.replicas
     own, store.unaligned = store.unaligned, {}
@@ -215,8 +230,8 @@ def align_replicas(store: StoreState, with_gradients: bool, has_changed: bool) -
         if len(made) < replicas.size or not _are_alike(made) or any(each.may_differ for each in made.values())
     }
     weights = _still_there(store, sources, partial(replicas.reduce_object, combine=and_, what="the changed weights"))
-    for (kind, slot), source in sorted(sources.items(), key=repr):
-        if (weight := weights.get(slot)) is None:
+    for (kind, weight_id), source in sorted(sources.items(), key=repr):
+        if (weight := weights.get(weight_id)) is None:
             continue
         if kind == TRAINABLE:
             weight.requires_grad_(replicas.broadcast_object(weight.requires_grad, source))
@@ -245,6 +260,10 @@ def note_for_replicas(store: StoreState, change: WeightChange, what: Any, may_di
     elif key[0] == GRADIENT:
         changes = [key]
     else:
-        changes = [(DATA, handle.slot) for handle in list(store.cell(key).handles.values()) if handle.slot is not None]
+        changes = [
+            (DATA, handle.weight_id)
+            for handle in list(store.cell(key).handles.values())
+            if handle.weight_id is not None
+        ]
     for each in changes:
         record(store.unaligned, each, what, may_differ)

@@ -1,4 +1,4 @@
-"""The tensors that the store follows, by their ids."""
+"""The store's index of its tensors, and the tensor subclass through which it sees operations on local weights."""
 
 import weakref
 from collections.abc import Callable, Hashable
@@ -17,7 +17,7 @@ _OF_A_DTENSOR = ("to_local", "full_tensor", "redistribute")
 
 
 class Watched(Tensor):
-    """The subclass that this rank's own weights take while the store is open, so that it sees operations on them."""
+    """The class that this rank's own weights take while the store is open, which hands it their operations."""
 
     __slots__ = ()
     store: Any
@@ -36,22 +36,20 @@ class Watched(Tensor):
         return self.store.operate(Tensor.__repr__, (self,), {})
 
 
-def is_followed(tensor: Any) -> bool:
-    """Whether an open store has the tensor."""
+def is_in_open_store(tensor: Any) -> bool:
+    """Whether the tensor is registered in a store that is open now, which then handles the operations on it."""
     return isinstance(tensor, (Watched, Remote)) and tensor.store is not None and tensor.store.is_open
 
 
 class Table:
-    """The store's index: a `Handle` for each tensor, and each storage by the id that all ranks know."""
+    """The store's index: a `Handle` for each tensor by its `id`, the cells by key, and the module's tensors by name."""
 
     def __init__(self, store: Any) -> None:
         self.handles: dict[int, Handle] = {}
         self.cells: dict[Hashable, StoreCell] = {}  # those that all ranks know
-        self.slots: dict[Hashable, Handle] = {}
+        self.weights: dict[Hashable, Handle] = {}  # the modules' own tensors, by `weight_id`
         self.unused: set[Hashable] = set()  # keys of cells that this rank's program has let go of
-        self.fresh: weakref.WeakValueDictionary[int, StoreCell] = (
-            weakref.WeakValueDictionary()
-        )  # in the order of making
+        self.fresh = weakref.WeakValueDictionary[int, StoreCell]()  # dependents without a key, in the order of making
         self._store, self._numbers = store, count()
         self._classes: dict[type, type | None] = {}
 
@@ -63,10 +61,10 @@ class Table:
         return cell
 
     def attach(self, tensor: Tensor, cell: StoreCell, path: tuple[Recipe, ...] = ()) -> Handle:
-        """Register the tensor as a view of this storage in the store."""
+        """Register the tensor as the cell's data, or as the view of it that the operations in `path` give."""
         if (handle := self.find(tensor)) is None:
             handle = self.handles[id(tensor)] = Handle(tensor, self._forget)
-            handle.address, handle.kind, handle.slot = id(tensor), None, None
+            handle.address, handle.kind, handle.weight_id = id(tensor), None, None
         else:
             self._leave_cell(handle)
         handle.cell, handle.path, handle.pinned = cell, path, None
@@ -78,14 +76,14 @@ class Table:
             self.watch(handle, tensor)
         return handle
 
-    def give_slot(self, handle: Handle, slot: Hashable) -> None:
-        if self.slots.get(handle.slot) is handle:
-            del self.slots[handle.slot]
-        if slot is not None:
-            if slot in self.slots:
-                self.slots[slot].slot = None
-            self.slots[slot] = handle
-        handle.slot = slot
+    def set_weight_id(self, handle: Handle, weight_id: Hashable) -> None:
+        if self.weights.get(handle.weight_id) is handle:
+            del self.weights[handle.weight_id]
+        if weight_id is not None:
+            if weight_id in self.weights:
+                self.weights[weight_id].weight_id = None
+            self.weights[weight_id] = handle
+        handle.weight_id = weight_id
 
     def detach(self, handle: Handle) -> None:
         if (tensor := handle()) is not None:
@@ -98,8 +96,8 @@ class Table:
         if self.handles.get(handle.address) is handle:
             del self.handles[handle.address]
             self._leave_cell(handle)
-            if self.slots.get(handle.slot) is handle:
-                del self.slots[handle.slot]
+            if self.weights.get(handle.weight_id) is handle:
+                del self.weights[handle.weight_id]
 
     def _leave_cell(self, handle: Handle) -> None:
         cell = handle.cell

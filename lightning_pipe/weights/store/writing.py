@@ -1,4 +1,4 @@
-"""Changing the tensors of an open store: in place, or by assigning to their attributes."""
+"""Carries out a hook's writes to weights: in-place calls, and assignments to `data`, `grad` and `requires_grad`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_pipe.compat.distributed import collectives_begun
-from lightning_pipe.weights.remote import Remote, TensorMeta, reshape
+from lightning_pipe.weights.remote import Remote, TensorMeta, become_proxy
 from lightning_pipe.weights.shards import distributed_like, local_of
 from lightning_pipe.weights.store.calls import StoreCall, call_in
 from lightning_pipe.weights.store.cells import StoreCell, follow
@@ -19,7 +19,7 @@ ASSIGNMENTS = frozenset({"data=", "grad=", "requires_grad=", "requires_grad_"})
 
 
 def write(store: StoreState, calls: Sequence[StoreCall]) -> Any:
-    """Make in-place calls on the holders, after one rendezvous for all. Returns the result of the last."""
+    """Run in-place calls on the weights' holders, once all ranks have reached them. Returns the last call's result."""
     shared = []
     for call in calls:
         if _extends_recipe(call):
@@ -37,7 +37,10 @@ def write(store: StoreState, calls: Sequence[StoreCall]) -> Any:
 
 
 def _extends_recipe(call: StoreCall) -> bool:
-    """Whether an in-place call can just be added to the record of a new copy of weights, without a rendezvous."""
+    """Whether an in-place call changes only a new dependent, as `w.clone().mul_(2)` does, and can join its recipe.
+
+    Such a call need not wait for the other ranks.
+    """
     if len(call.written) != 1 or not call.targets or not _writes_first(call) or not call.has_recipe:
         return False
     handle = call.handles[0]
@@ -56,7 +59,7 @@ def _result(call: StoreCall) -> Any:
 
 
 class _Write:
-    """One in-place call. Building it reads what this rank will need, which must happen before any holder writes."""
+    """One in-place call on weights. Building it fetches the remote operands, before any holder has changed them."""
 
     def __init__(self, call: StoreCall) -> None:
         self._call, self._store = call, call.store
@@ -76,12 +79,12 @@ class _Write:
 
     @property
     def _needs_wholes(self) -> bool:
-        """Whether to write to the whole of a sharded tensor, since the ranks with the other shards may not follow."""
+        """Whether a divided weight must be gathered for this write, since not all ranks with a share make it."""
         return self._store.has_diverged and any(cell.is_divided for cell in self._cells)
 
     def _fetch(self) -> None:
         call, store, self._swaps = self._call, self._store, {}
-        for tensor in () if call.is_local and not self._needs_wholes else call.followed:
+        for tensor in () if call.is_local and not self._needs_wholes else call.tracked:
             if (handle := store.table.find(tensor)) is None or call.can_use(tensor):
                 continue
             if (cell := handle.cell) not in self._cells:
@@ -93,9 +96,8 @@ class _Write:
 
     def make(self) -> Any:
         call, store = self._call, self._store
-        if any(
-            store.table.find(each) is None for each in call.followed
-        ):  # the rendezvous has made it an ordinary tensor
+        # The rendezvous may have made a dependent an ordinary tensor.
+        if any(store.table.find(each) is None for each in call.tracked):
             self._call = call = StoreCall(store, call.operation, call.function, call.args, call.kwargs)
             self._cells = [cell for cell in self._cells if cell.handles]
             if self._swaps is None or len(call.targets) < len(call.written) or call.is_divided:
@@ -107,7 +109,7 @@ class _Write:
         if self._swaps is None:
             if call.operation.random:  # the generator moves on as it does on the holder
                 call.make(
-                    {id(each): torch.ones(each.shape, dtype=each.dtype, device=each.device) for each in call.followed}
+                    {id(each): torch.ones(each.shape, dtype=each.dtype, device=each.device) for each in call.tracked}
                 )
             result = _result(call)
             for target in call.targets:
@@ -146,9 +148,9 @@ class _Write:
 
 
 def assign(store: StoreState, name: str, tensor: Tensor, value: Any = True, **kwargs: Any) -> Any:
-    """Set `data`, `grad` or `requires_grad`.
+    """Set a weight's `data`, `grad` or `requires_grad` in a hook, and log that for the other ranks.
 
-    It needs no rendezvous, since it changes no memory that others may read.
+    It does not wait for them, since it overwrites no memory that they may be reading.
     """
     handle = store.table.handles[id(tensor)]
     if name == "data=":
@@ -157,25 +159,25 @@ def assign(store: StoreState, name: str, tensor: Tensor, value: Any = True, **kw
     elif name != "grad=":
         if tensor.requires_grad != (value := kwargs.get("requires_grad", value)):
             tensor.requires_grad_(value)
-            _note(store, TRAINABLE, handle.slot, value, False)
+            _note(store, TRAINABLE, handle.weight_id, value, False)
         return tensor if name == "requires_grad_" else None
     else:
         if isinstance(tensor, Remote):
-            tensor.grad, store.assigned[handle.slot] = None, value
+            tensor.grad, store.assigned[handle.weight_id] = None, value
         else:
             tensor.grad = own = None if value is None else _for_holder(store, value, tensor)
             if own is not None and own is not value and local_of(own) is not own:
-                # One rank alone may write to it next, and the others' pieces must follow.
+                # One rank alone may write to it next, and the others' shards must follow.
                 cell = store.table.add_fresh(StoreCell(f"{handle.cell.name}.grad", handle.cell.holders, True))
                 cell.private, cell.data = _whole(store, value).cpu(), own.detach()
                 store.table.attach(own, cell)
-        _note(store, GRADIENT, handle.slot, value is None, value is not None and store.table.find(value) is None)
+        _note(store, GRADIENT, handle.weight_id, value is None, value is not None and store.table.find(value) is None)
     return None
 
 
-def _note(store: StoreState, kind: str, slot: Any, what: Any, may_differ: bool) -> None:
-    if slot is not None:
-        record(store.changes, (kind, slot), what, may_differ)
+def _note(store: StoreState, kind: str, weight_id: Any, what: Any, may_differ: bool) -> None:
+    if weight_id is not None:
+        record(store.changes, (kind, weight_id), what, may_differ)
 
 
 def _for_holder(store: StoreState, value: Tensor, weight: Tensor) -> Tensor:
@@ -197,25 +199,25 @@ def _assign_data(store: StoreState, tensor: Tensor, value: Tensor) -> None:
         with torch.no_grad():
             write(store, [call_in(store, Tensor.copy_, (tensor, value), {})])
         return
-    if handle.slot is not None:
-        store.bound.setdefault(handle.slot, (old, handle.path))
-        store.tied.pop(handle.slot, None)
+    if handle.weight_id is not None:
+        store.bound.setdefault(handle.weight_id, (old, handle.path))
+        store.tied.pop(handle.weight_id, None)
     fits = source is not None and (source.cell.holders, source.cell.is_divided) == (old.holders, old.is_divided)
     if source is not None and fits and isinstance(value, Remote) == isinstance(tensor, Remote):
         cell, path = source.cell, source.path
     else:
         cell, path = table.add_fresh(StoreCell(old.name, old.holders, old.is_divided, old.leader)), ()
-        if source is not None and handle.slot is not None:
-            store.tied[handle.slot] = source.cell, source.path
+        if source is not None and handle.weight_id is not None:
+            store.tied[handle.weight_id] = source.cell, source.path
         whole = _whole(store, value)
         cell.private = whole.cpu() if isinstance(tensor, Remote) or old.is_divided else None
         value = whole if isinstance(tensor, Remote) else _for_holder(store, whole, tensor)
         cell.data = None if isinstance(tensor, Remote) else value.detach()
     if isinstance(tensor, Remote):
-        reshape(tensor, TensorMeta.of(value))
+        become_proxy(tensor, TensorMeta.of(value))
     else:
         set_data(tensor, value.detach())
     table.attach(tensor, cell, path)
-    _note(store, DATA, handle.slot, None, cell.recipe is None and cell.key is None)
-    if store.bound.get(handle.slot) == (cell, path):  # it has been put back
-        del store.changes[DATA, handle.slot]
+    _note(store, DATA, handle.weight_id, None, cell.recipe is None and cell.key is None)
+    if store.bound.get(handle.weight_id) == (cell, path):  # it has been put back
+        del store.changes[DATA, handle.weight_id]

@@ -1,4 +1,4 @@
-"""Checks that what is not divided is the same on all tensor ranks. Where it is not, the plan has left something out."""
+"""Checks that outputs and undivided gradients are equal on all tensor ranks, which a wrong choice of styles breaks."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -17,9 +17,10 @@ _SAMPLES = 256
 
 
 def end_trial(name: str, error: Exception | None, group: Group) -> None:
-    """End a trial run on the tensor ranks, and raise its error here if a peer is stuck in one of its collectives.
+    """Mark a trial as ended on this tensor rank. If it failed with `error`, wait for the others to end theirs.
 
-    All ranks must call this, and then take part in a collective before they end another trial of that name.
+    One that does not is stuck in a collective of the trial, and then `error` is raised. All ranks must call this, and
+    take part in a collective before they end another trial of that name.
     """
     if group.size == 1:
         return

@@ -37,7 +37,7 @@ def _same(tensor: Tensor) -> Tensor:
 
 
 class Axis:
-    """The ranks that share each layer. A *share* is a part of a tensor along one dimension, as even as can be."""
+    """A group of tensor ranks, with the differentiable operations that split, join and sum tensors among them."""
 
     def __init__(self, group: Group, store: Any) -> None:
         self.group, self.store = group, store

@@ -1,4 +1,4 @@
-"""Modules whose code runs on shares of the features or of the sequence. Each checks once that it is fit for that."""
+"""Tensor-parallel `forward`s for whole attentions, MLPs and blocks, whose own code then runs on a rank's share."""
 
 import copy
 import math
@@ -40,7 +40,10 @@ def activation(*items: Any) -> Tensor | None:
 
 
 class Checked(Forward):
-    """A divided `forward` whose first call is compared with one on whole weights, since errors are often silent."""
+    """A tensor-parallel `forward` whose first call is compared with a run on whole weights.
+
+    Code that is unfit for running on shares often gives wrong numbers and no error.
+    """
 
     remedy = ""
 
@@ -80,7 +83,7 @@ class Checked(Forward):
                 whole = self.axis.join(given, SEQUENCE, False)
             expected = self._expected(*swapped((args, kwargs), {id(given): whole}))
             try:
-                found = None if expected is None else self._trial(False, args, kwargs)
+                found = None if expected is None else self._dry_run(False, args, kwargs)
             except PipeConfigError:
                 raise
             except (RuntimeError, ValueError, IndexError, AssertionError) as error:
@@ -92,13 +95,13 @@ class Checked(Forward):
         self.is_checked = True
 
     def _expected(self, args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
-        """The result on whole weights.
+        """The module's output on whole weights, to compare the tensor-parallel one with.
 
-        None if it fails on any rank. That is not the fault of the division, so the real call is to report it.
+        None if that fails on any rank: the fault is then the module's own, and its real call will raise it.
         """
         expected, failure = None, None
         try:
-            expected = self._trial(True, args, kwargs)
+            expected = self._dry_run(True, args, kwargs)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -106,8 +109,8 @@ class Checked(Forward):
         end_trial("undivided", failure, self.axis.group)
         return None if any(self.axis.group.all_gather_object(failure is not None)) else expected
 
-    def _trial(self, is_undivided: bool, args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
-        """Call the module without dropout, and without leaving a mark in caches or generators."""
+    def _dry_run(self, is_undivided: bool, args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
+        """Call the module in eval mode, on whole weights or shares, without changing its arguments or generators."""
         given = Arguments(args, kwargs)
         device = next(self.module.parameters()).device
         modes, draws = [(part, part.training) for part in self.module.modules()], (torch_state(device), host_state())
@@ -130,9 +133,9 @@ class Checked(Forward):
 
 
 def _differs(found: Tensor, expected: Tensor, given: Tensor | None) -> bool:
-    """Whether the divided result differs from the whole one.
+    """Whether the tensor-parallel output `found` differs from the whole one by more than rounding.
 
-    By more than rounding explains, measured against what the module adds to its input if that is less.
+    The tolerance is relative to `expected - given` if that is smaller, so that a residual cannot hide an error.
     """
     if found.shape != expected.shape:
         return True
@@ -165,7 +168,10 @@ class Region(Checked):
         divides_sequence: bool,
         ranks_per_key: int,
     ) -> None:
-        """Compute this rank's head counts for the submodules `parts`. `ranks_per_key` ranks use each key-value head."""
+        """Work out the values that attributes such as `num_heads` of the modules in `parts` must have on one rank.
+
+        `ranks_per_key` tensor ranks use the same key-value head.
+        """
         super().__init__(module, axis, name, divides_sequence, divides_sequence)
         self.local_counts: list[tuple[nn.Module, dict[str, int]]] = []
         for part in parts:
@@ -188,7 +194,10 @@ class Region(Checked):
 
 
 class SequenceBlock(Checked):
-    """One of a row of blocks that hand each other shares of the sequence. The first splits it and the last joins it."""
+    """The `forward` of a transformer block under sequence parallelism, which runs on this rank's positions.
+
+    The first of consecutive blocks splits the sequence, and the last joins it.
+    """
 
     remedy = (
         "With sequence_parallel, a block takes and returns one sequence, and only submodules with colwise and rowwise "

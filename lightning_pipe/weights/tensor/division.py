@@ -31,9 +31,9 @@ _REPLACEMENT = "replaced_by"
 
 
 class Division:
-    """The tensor parallelism of one placement: which weights are DTensors. Building it is collective over the world.
+    """Applies tensor parallelism to a module: makes its weights DTensors, and replaces its layers' `forward`.
 
-    A DTensor cannot take the place of another tensor in place, so `tensors` is updated along with the module.
+    The new DTensors also replace their entries in `tensors`. Building it is collective over the world.
     """
 
     def __init__(
@@ -76,7 +76,7 @@ class Division:
 
     @property
     def divided(self) -> set[str]:
-        """The names of the weights of which a rank has only a share, as far as is known before they are placed."""
+        """The names of the weights to be divided, except those that a torch `ParallelStyle` has yet to divide."""
         return self._foreign | {name for name, dim in self._dimensions.items() if dim is not None}
 
     @property
@@ -105,23 +105,23 @@ class Division:
             )
         return styles
 
-    def take_back(self, wanted: Mapping[str, frozenset[int]], reloaded: Collection[str]) -> set[str]:
-        """Keep the existing DTensors that suit the new placement, and gather the others into ordinary tensors.
+    def keep_or_gather(self, wanted: Mapping[str, frozenset[int]], reloaded: Collection[str]) -> set[str]:
+        """Keep the DTensors from an earlier run that suit the new placement, and gather the others into whole tensors.
 
         `wanted` has the world ranks that are to hold each tensor. Returns the names of those kept.
         """
         world, tensors = self._topology.world, self._tensors
         own = {name: _describe(tensors[name]) for name in {*self._earlier, *self._foreign} if not tensors[name].is_meta}
         kept, size = set(), self._topology.tensor.size
-        # Counted from the start of its own row, a mesh is the same on many ranks, and travels once for them all.
+        # Counted from its tensor group's first rank, a mesh is the same on many ranks, and travels once for them all.
         relative = ((name, _shifted(ranks, -(world.rank // size * size)), dim) for name, (ranks, dim) in own.items())
         found: dict[str, dict[int, Any]] = defaultdict(dict)
         for (name, mesh, divided), holders in world.tally(relative, what="the divided weights").items():
             found[name] |= {rank: (_shifted(mesh, rank // size * size), divided) for rank in holders}
         for name in (name for name in tensors if name in found):
             layouts = found[name]
-            rows = {rank: tuple(range(rank - rank % size, rank - rank % size + size)) for rank in wanted[name]}
-            fits = name not in reloaded and all(layouts.get(rank, [None])[0] == row for rank, row in rows.items())
+            meshes = {rank: tuple(range(rank - rank % size, rank - rank % size + size)) for rank in wanted[name]}
+            fits = name not in reloaded and all(layouts.get(rank, [None])[0] == each for rank, each in meshes.items())
             ranks, dim = layouts[min(layouts)]
             if name in self._foreign and not fits:
                 raise PipeConfigError(
@@ -166,7 +166,10 @@ class Division:
             self._replace(name, torch.cat(shares, dim or 0))
 
     def _align(self, name: str, is_holder: bool) -> None:
-        """Give all holders the same value. torch's styles make one mesh agree, but not other stages and replicas."""
+        """Give a DTensor that the script made with a `ParallelStyle` the same value on all stages and replicas.
+
+        torch makes only the ranks of one tensor group agree.
+        """
         topology, local = self._topology, local_tensor(self._tensors[name])
         own, share = fingerprint(local), topology.tensor.rank
         first = topology.world.reduce_object({share: own}, first_by_key, what="the divided weights")
@@ -176,7 +179,7 @@ class Division:
             send(local, topology.pipeline, 0, is_holder, topology.device)
 
     def divide(self, name: str) -> None:
-        """Keep only this rank's share of a tensor, if a named style says so."""
+        """Replace a whole weight by a DTensor with this rank's share, if its module has a style such as "colwise"."""
         tensor, group = self._tensors[name], self._topology.tensor
         if name in self._dimensions and not isinstance(tensor, DTensor):
             dim, data = self._dimensions[name], value_of(tensor)
@@ -185,7 +188,10 @@ class Division:
             self._replace(name, DTensor.from_local(local, self._mesh, [Replicate() if dim is None else Shard(dim)]))
 
     def apply_torch_styles(self, held: Collection[str], fetch: Callable[[str], None]) -> None:
-        """Apply the plan's `ParallelStyle` objects, one module at a time. `fetch` gives a tensor its data."""
+        """Apply the torch `ParallelStyle` objects in `tensor_parallel_plan` to the modules that this rank holds.
+
+        It goes one module at a time, and first calls `fetch` to give each of its weights its data.
+        """
         for part, style in self._layout.styles.items():
             if not isinstance(style, ParallelStyle) or vars(part).get(_HAS_STYLE):
                 continue
@@ -219,7 +225,7 @@ class Division:
 
 
 def successor(tensor: Tensor) -> Tensor:
-    """The tensor that the module has in place of this one, or else this one."""
+    """The DTensor that has replaced this weight in its module, or the weight itself if none has."""
     while _REPLACEMENT in vars(tensor):
         tensor = vars(tensor)[_REPLACEMENT]
     return tensor

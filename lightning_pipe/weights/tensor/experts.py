@@ -72,7 +72,7 @@ class Experts(Checked):
 
 
 class Mixture(Checked):
-    """The module around a router and its experts, in a block that divides the sequence. It runs on all positions.
+    """The `forward` of a mixture-of-experts layer under sequence parallelism, which runs on the joined sequence.
 
     So the router sees every token, as its balancing loss needs, and has the same gradient on all ranks.
     """
@@ -83,7 +83,7 @@ class Mixture(Checked):
         super().__init__(module, axis, name, takes_share=True, gives_share=True)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        """Run without a check against whole weights, since that of its block covers it."""
+        """Run the layer without comparing it with a run on whole weights, since the block around it is compared."""
         return self.whole(args, kwargs) if self.axis.is_undivided else self.divided(args, kwargs)
 
     def divided(self, args: tuple, kwargs: dict[str, Any]) -> Any:

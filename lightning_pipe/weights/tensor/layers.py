@@ -18,7 +18,7 @@ SEQUENCE = 1  # the dimension that sequence parallelism divides
 
 
 class Forward:
-    """A replacement for a module's `forward`, which installs itself. Several may stack."""
+    """The base of the tensor-parallel `forward`s. Building one sets it on the module, around any earlier one."""
 
     def __init__(self, module: Any, axis: Axis) -> None:
         self.module, self.axis = module, axis
@@ -50,13 +50,13 @@ def restore_forward(module: nn.Module) -> None:
 
 
 @contextmanager
-def substituted(holder: MutableMapping[str, Any], values: Mapping[str, Any]) -> Iterator[None]:
-    before = {key: holder[key] for key in values}
-    holder.update(values)
+def substituted(table: MutableMapping[str, Any], values: Mapping[str, Any]) -> Iterator[None]:
+    before = {key: table[key] for key in values}
+    table.update(values)
     try:
         yield
     finally:
-        holder.update(before)
+        table.update(before)
 
 
 def is_transposed(module: nn.Module) -> bool:
@@ -66,9 +66,9 @@ def is_transposed(module: nn.Module) -> bool:
 
 
 class _Linear(Forward):
-    """The base of the divided linear layers.
+    """The base of the colwise and rowwise linear layers.
 
-    Where the sequence is divided, each rank has one term of the gradient of any tensor that they all have.
+    With `is_outside_whole`, a colwise layer gathers its output and a rowwise one splits its input.
     """
 
     def __init__(self, module: nn.Module, axis: Axis, is_outside_whole: bool, divides_sequence: bool) -> None:
@@ -93,7 +93,10 @@ class Colwise(_Linear):
         return axis.join(output, -1, self.divides_sequence, is_even=True) if self.is_outside_whole else output
 
     def record(self, input: Tensor) -> Tensor:
-        """Record this column-parallel layer and the gather of its output as separate nodes of the step's graph."""
+        """During capture, record the layer's product and the gather of its output as separate nodes.
+
+        A rewrite can then move the gather past the loss, so that no rank has all the logits.
+        """
         axis, module, last = self.axis, self.module, input.ndim - 1
         weight = OnShares(divided.own_weight, axis, int(self.is_transposed)).record(module.weight)
         bias = None if module.bias is None else OnShares(divided.own_weight, axis, 0).record(module.bias)
@@ -103,7 +106,7 @@ class Colwise(_Linear):
 
 
 def joining_layers(root: nn.Module) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
-    """The column-parallel layers that gather their output, such as a head, each with its `record` for capture."""
+    """Map each colwise layer that gathers its output, such as a head, to the function that capture calls for it."""
     forwards = {module: vars(module).get("forward") for module in root.modules()}
     return {
         module: each.record
@@ -113,7 +116,10 @@ def joining_layers(root: nn.Module) -> dict[nn.Module, Callable[[Tensor], Tensor
 
 
 class SharedHeads(Colwise):
-    """A column-parallel projection with fewer heads than ranks, as for grouped keys. Each rank returns one head."""
+    """A colwise projection with fewer heads than tensor ranks, as in grouped-query attention.
+
+    Each rank returns the one whole head that its queries use.
+    """
 
     def __init__(self, module: nn.Module, axis: Axis, heads: int, divides_sequence: bool) -> None:
         super().__init__(module, axis, False, divides_sequence)
@@ -128,7 +134,10 @@ class SharedHeads(Colwise):
 
 
 class LatentProjection(Forward):
-    """The whole down-projection of latent attention. Its last features are a key that all heads use directly."""
+    """The undivided key-value down-projection of multi-head latent attention, as in DeepSeek.
+
+    Its last `key_width` outputs are a key that each rank's heads use, so their gradient is summed over the ranks.
+    """
 
     def __init__(self, module: nn.Module, axis: Axis, key_width: int) -> None:
         super().__init__(module, axis)
@@ -184,23 +193,26 @@ class EmbeddingRowwise(Forward):
 
 @contextmanager
 def local_weights(modules: Iterable[nn.Module], axis: Axis) -> Iterator[None]:
-    """A context that swaps the modules' DTensors for their local tensors.
+    """A context that swaps the modules' DTensor parameters for their local tensors, for code that expects plain ones.
 
-    Replicated ones get their gradients summed.
+    The gradients of replicated parameters are summed over the tensor ranks.
     """
     with ExitStack() as stack:
-        for slots in (internals.tensor_slots(module)[0] for module in modules):
+        for table in (internals.tensor_slots(module)[0] for module in modules):
             local = {
                 key: axis.weight(each, sum_gradient=each.placements[-1].is_replicate())
-                for key, each in slots.items()
+                for key, each in table.items()
                 if isinstance(each, DTensor)
             }
-            stack.enter_context(substituted(slots, local))
+            stack.enter_context(substituted(table, local))
         yield
 
 
 class LocalWeights(Forward):
-    """A module whose own code applies its weights, whole or divided, to a share of the heads or the sequence."""
+    """The `forward` of a module that runs its own code on the local tensors of its DTensor parameters.
+
+    An example is a norm that sees only this rank's heads or positions.
+    """
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         with local_weights([self.module], self.axis):

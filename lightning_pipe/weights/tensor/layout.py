@@ -1,4 +1,4 @@
-"""What a plan means for the modules around the layers that it names."""
+"""Finds from the layers' styles which attentions, MLPs and blocks run on shares, and checks that they can."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -41,7 +41,10 @@ def _has_linear(module: nn.Module) -> bool:
 
 @dataclass
 class TensorLayout:
-    """A tensor parallel plan, resolved for a model. Building it checks the plan, and changes nothing."""
+    """A `tensor_parallel_plan` worked out for a model: each module's style, and the modules that run on shares.
+
+    `regions` are the attentions and MLPs. Building it checks the plan, and only `install` changes the model.
+    """
 
     root: nn.Module
     styles: Styles
@@ -50,9 +53,9 @@ class TensorLayout:
     # Modules that the pipeline would rather cut through.
     opened: Collection[nn.Module]
     regions: list[nn.Module] = field(init=False)
-    rows: list[list[nn.Module]] = field(init=False)  # of blocks that divide the sequence
+    chains: list[list[nn.Module]] = field(init=False)  # of blocks that divide the sequence
     mixtures: list[nn.Module] = field(init=False)  # in those blocks, the modules that join it again for their experts
-    in_rows: set[nn.Module] = field(init=False)  # the modules that run on a share of the sequence
+    sequence_sharded: set[nn.Module] = field(init=False)  # the modules that run on a share of the sequence
 
     def __post_init__(self) -> None:
         self.names = {module: name for name, module in self.root.named_modules()}
@@ -60,10 +63,10 @@ class TensorLayout:
         self.styles = follow_ties(self.root, self.styles)
         self._shared_heads = self._find_shared_heads()
         self.regions = self._find_regions()
-        self.rows = self._find_rows() if self.sequence_parallel else []
-        self.in_rows = {part for row in self.rows for block in row for part in block.modules()}
+        self.chains = self._find_chains() if self.sequence_parallel else []
+        self.sequence_sharded = {part for chain in self.chains for block in chain for part in block.modules()}
         self.mixtures = self._find_mixtures()
-        self.in_rows -= {part for mixture in self.mixtures for part in mixture.modules()}
+        self.sequence_sharded -= {part for mixture in self.mixtures for part in mixture.modules()}
         self._sum_gradients_of_shares()
         self._key_widths = {module: self._key_width(module) for module in self._within(self.root, LATENT)}
         for module, style in self.styles.items():
@@ -71,27 +74,30 @@ class TensorLayout:
                 check_width(f"{self.names[module]}.{key}", module.get_parameter(key), dim, self.size)
 
     def closed(self) -> set[nn.Module]:
-        """The modules that only their holders can run, and that must therefore never be opened."""
+        """The modules that run on shares of their weights or inputs, and must therefore be units, never opened."""
         styled = [module for module, style in self.styles.items() if style != REPLICATED]
-        return {*styled, *self.regions, *(block for row in self.rows for block in row)}
+        return {*styled, *self.regions, *(block for chain in self.chains for block in chain)}
 
     def divisions(self) -> dict[int, int | None]:
-        """By the id of each weight that a named style turns into a DTensor, the dimension that is divided."""
+        """Map the `id` of each weight that will be a DTensor to its divided dimension, or to None if it is replicated.
+
+        Weights under a torch `ParallelStyle` are left out.
+        """
         return {
             id(module.get_parameter(key)): dim
             for module, style in self.styles.items()
             if not isinstance(style, ParallelStyle)
-            for key, dim in dimensions(module, style, module in self.in_rows).items()
+            for key, dim in dimensions(module, style, module in self.sequence_sharded).items()
         }
 
     def install(self, axis: Axis) -> None:
         for module, style in self.styles.items():
             if module in self._shared_heads:
-                layers.SharedHeads(module, axis, self._shared_heads[module], module in self.in_rows)
+                layers.SharedHeads(module, axis, self._shared_heads[module], module in self.sequence_sharded)
             elif style in (COLWISE, GATHERING):
-                layers.Colwise(module, axis, style == GATHERING, module in self.in_rows)
+                layers.Colwise(module, axis, style == GATHERING, module in self.sequence_sharded)
             elif style in (ROWWISE, SPLITTING):
-                layers.Rowwise(module, axis, style == SPLITTING, module in self.in_rows)
+                layers.Rowwise(module, axis, style == SPLITTING, module in self.sequence_sharded)
             elif style in (BY_TOKEN, BY_FEATURE):
                 (layers.EmbeddingRowwise if style == BY_TOKEN else layers.EmbeddingColwise)(module, axis)
             elif style == SUMMED or isinstance(style, OwnWeights):
@@ -102,18 +108,25 @@ class TensorLayout:
                 Experts(module, axis, self.names[module])
         for region in self.regions:
             keys = min(self._shared_heads.get(part, self.size) for part in region.modules())
-            Region(region, axis, self.names[region], self._on_shares(region), region in self.in_rows, self.size // keys)
+            Region(
+                region,
+                axis,
+                self.names[region],
+                self._on_own_heads(region),
+                region in self.sequence_sharded,
+                self.size // keys,
+            )
         for mixture in self.mixtures:
             Mixture(mixture, axis, self.names[mixture])
-        for row in self.rows:
-            for block in row:
-                SequenceBlock(block, axis, self.names[block], block is not row[0], block is not row[-1])
+        for chain in self.chains:
+            for block in chain:
+                SequenceBlock(block, axis, self.names[block], block is not chain[0], block is not chain[-1])
 
     def _within(self, module: nn.Module, *styles: str) -> list[nn.Module]:
         return [part for part in module.modules() if self.styles.get(part) in styles]
 
-    def _on_shares(self, region: nn.Module) -> list[nn.Module]:
-        """An attention's submodules that see only this rank's heads: all but those with undivided linear layers."""
+    def _on_own_heads(self, region: nn.Module) -> list[nn.Module]:
+        """The modules of an attention that see only this rank's heads: all but those with only whole linear layers."""
         if not self._within(region, COLWISE):
             return []
         apart = [part for part in region.modules() if _has_linear(part) and not self._within(part, COLWISE, ROWWISE)]
@@ -121,7 +134,7 @@ class TensorLayout:
         return [part for part in region.modules() if part not in whole]
 
     def _callers(self, module: nn.Module) -> list[nn.Module]:
-        """The module's ancestors that have a `forward` of their own, and the root, the nearest first."""
+        """The ancestors that may call the module, nearest first: the root, and all others that have a `forward`."""
         found = []
         while module is not self.root:
             module = self._parents[module]
@@ -130,13 +143,16 @@ class TensorLayout:
         return found
 
     def _heads_of(self, layer: nn.Module) -> int | None:
-        """How many heads a colwise layer computes, if the module that calls it says how wide one is."""
+        """How many attention heads a colwise layer computes, if its parent has an attribute such as `head_dim`."""
         features = layer.get_parameter("weight").shape[dimensions(layer, COLWISE)["weight"] or 0]
         widths = map(vars(self._callers(layer)[0]).get, _HEAD_WIDTHS)
         return next((features // each for each in widths if type(each) is int and each and features % each == 0), None)
 
     def _find_shared_heads(self) -> dict[nn.Module, int]:
-        """The layers of which several ranks use each head, with their counts of heads. They are colwise otherwise."""
+        """Map each "unit_colwise" layer that has fewer heads than there are tensor ranks to its number of heads.
+
+        All layers of that style become plain colwise in `styles`.
+        """
         counts = {layer: self._heads_of(layer) for layer in self._within(self.root, BY_HEAD)}
         self.styles |= dict.fromkeys(counts, COLWISE)
         return {
@@ -169,7 +185,11 @@ class TensorLayout:
         return [region for region in regions if not self._is_glue(region)]
 
     def _is_glue(self, region: nn.Module) -> bool:
-        """Whether a module spans several colwise and rowwise pairs, so that the pipeline must be able to cut it."""
+        """Whether a module that calls colwise and rowwise layers is to be opened, and not run as one attention or MLP.
+
+        That holds for the root, and for an opened module with several such pairs, which the pipeline must be able to
+        cut.
+        """
         is_glue = region is self.root or (region in self.opened and len(self._within(region, ROWWISE, SPLITTING)) > 1)
         if is_glue and head_counts(region):
             raise PipeConfigError(
@@ -200,7 +220,7 @@ class TensorLayout:
                         f"Keys and values with fewer heads than ranks can be {BY_HEAD}."
                     )
 
-    def _find_rows(self) -> list[list[nn.Module]]:
+    def _find_chains(self) -> list[list[nn.Module]]:
         lists = (nn.ModuleList, nn.Sequential)
         around = [self._callers(region)[:-1] for region in self.regions]
         members = [[each for each in callers if isinstance(self._parents[each], lists)] for callers in around]
@@ -212,16 +232,20 @@ class TensorLayout:
                 f"colwise and rowwise by name, and {type(self.root).__name__} has none. Turn sequence_parallel off."
             )
         containers = [module for module in self.names if isinstance(module, lists)]
-        rows = [list(row) for each in containers for is_row, row in groupby(each, blocks.__contains__) if is_row]
-        in_order = [block for row in rows for block in row]
+        chains = [
+            list(chain) for each in containers for is_chain, chain in groupby(each, blocks.__contains__) if is_chain
+        ]
+        in_order = [block for chain in chains for block in chain]
         for block in blocks:
             if in_order.count(block) > 1:
                 raise PipeConfigError(f"`{self.names[block]}` is listed several times. Turn sequence_parallel off.")
-        return rows
+        return chains
 
     def _find_mixtures(self) -> list[nn.Module]:
-        mixtures = {self._callers(each)[0]: None for each in self._within(self.root, EXPERTS) if each in self.in_rows}
-        for block in (block for row in self.rows for block in row if block in mixtures):
+        mixtures = {
+            self._callers(each)[0]: None for each in self._within(self.root, EXPERTS) if each in self.sequence_sharded
+        }
+        for block in (block for chain in self.chains for block in chain if block in mixtures):
             raise PipeConfigError(
                 f"`{self.names[block]}` calls its experts itself, so its router would see a share of the sequence. "
                 "Turn sequence_parallel off, or move the router and the experts into a submodule."
@@ -232,13 +256,15 @@ class TensorLayout:
         summed = {part for module in self._within(self.root, SUMMED, EXPERTS) for part in module.modules()}
         for module in self.names:
             style = self.styles.get(module, REPLICATED)
-            if module in self.in_rows and (isinstance(style, ParallelStyle) or style in (BY_TOKEN, BY_FEATURE)):
+            if module in self.sequence_sharded and (
+                isinstance(style, ParallelStyle) or style in (BY_TOKEN, BY_FEATURE)
+            ):
                 raise PipeConfigError(
                     f"`{self.names[module]}` has the style {style!r}, which cannot be part of a block under "
                     "sequence_parallel. Use the named styles for linear layers, or turn sequence_parallel off."
                 )
             has_weights = next(module.parameters(recurse=False), None) is not None
-            is_partial = module in self.in_rows or module in summed
+            is_partial = module in self.sequence_sharded or module in summed
             if style in (REPLICATED, LATENT) and has_weights and is_partial:
                 self.styles[module] = SUMMED
             elif isinstance(style, OwnWeights) and is_partial:

@@ -33,7 +33,7 @@ _FOR_EMBEDDINGS = {COLWISE: BY_FEATURE, ROWWISE: BY_TOKEN}
 
 @dataclass(frozen=True)
 class OwnWeights:
-    """The style of a module whose code reads divided parameters directly, such as one value for each head."""
+    """The style of a module that is no linear layer but has divided parameters, such as a value for each head."""
 
     dimensions: Mapping[str, int | None]  # None for a whole one whose gradient is summed
 
@@ -43,7 +43,7 @@ Styles = dict[nn.Module, Style]
 
 
 def given_styles(root: nn.Module, plan: Mapping[str, Any]) -> Styles:
-    """Each module's style by the user's plan. A pattern matches the end of a name, and of several the last counts."""
+    """Each module's style by `tensor_parallel_plan`. A pattern matches the end of a name, and the last match counts."""
     for pattern in plan:
         if not _matching(root, pattern, anchored=False):
             depth = pattern.count(".") + 1
@@ -57,7 +57,10 @@ def given_styles(root: nn.Module, plan: Mapping[str, Any]) -> Styles:
 
 
 def shipped_styles(root: nn.Module, size: int, prefix: str = "") -> Styles:
-    """Each module's style by the `tp_plan` and `ep_plan` of the outermost modules that have one, as on Hugging Face."""
+    """Each module's style by the model's own `tp_plan` and `ep_plan`, as Hugging Face models have them.
+
+    It takes those of the outermost submodules that have any, and leaves whole what `size` does not divide.
+    """
     plans = (getattr(root, name, None) for name in ("tp_plan", "ep_plan"))
     plan = {pattern: style for each in plans if isinstance(each, Mapping) for pattern, style in each.items()}
     # A wrapper, such as peft's, may hand on the plan of the model inside it, whose names are not its own.
@@ -86,7 +89,10 @@ def _rows(module: nn.Module) -> int:
 
 
 def _is_unfit(module: nn.Module, style: Style, size: int) -> bool:
-    """Whether a module cannot be divided in this style, and may stay whole: its neighbours see whole tensors."""
+    """Whether a module cannot take its style from the model's own `tp_plan`, and can simply stay whole instead.
+
+    That holds for experts that `size` does not divide, and for a gathering layer that is no plain `nn.Linear`.
+    """
     if style == EXPERTS:
         return expert_count(module) % size != 0
     return style == GATHERING and not _can_take(module, GATHERING)
@@ -99,7 +105,7 @@ def _paths(root: nn.Module) -> Iterator[tuple[list[str], nn.Module]]:
 
 
 def _matching(root: nn.Module, pattern: str, anchored: bool) -> list[tuple[str, nn.Module, str | None]]:
-    """The (name, module, None) of each submodule that matches a pattern, or else (name, module, key) of parameters."""
+    """A pattern's matches: submodules as (name, module, None) or, if none, parameters as (name, module, key)."""
     parts, paths = pattern.split("."), list(_paths(root))
 
     def matches(path: list[str]) -> bool:
@@ -115,7 +121,10 @@ def _matching(root: nn.Module, pattern: str, anchored: bool) -> list[tuple[str, 
 
 
 def _resolved(root: nn.Module, plan: Mapping[str, Any], is_shipped: bool, prefix: str = "") -> Styles:
-    """The style of each module. Entries for single parameters become a part of their module's."""
+    """Match a plan's patterns against the model, and return each module's style.
+
+    Patterns that name single parameters give their module the style `OwnWeights`.
+    """
     styles: Styles = {}
     entries: dict[tuple[nn.Module, str], tuple[str, Any]] = {}
     for pattern, style in plan.items():
@@ -186,7 +195,7 @@ def expert_count(module: nn.Module) -> int:
 
 
 def dimensions(module: nn.Module, style: Style, divides_sequence: bool = False) -> dict[str, int | None]:
-    """For each weight that becomes a DTensor, the dimension that is divided, or None."""
+    """Map each parameter that the style makes a DTensor to its divided dimension, or to None if it is replicated."""
     if isinstance(style, ColwiseParallel | RowwiseParallel) and isinstance(module, nn.Linear | nn.Embedding):
         return {"weight": int(isinstance(style, RowwiseParallel) != isinstance(module, nn.Embedding))}
     own = [name for name, _ in module.named_parameters(recurse=False)]
@@ -207,7 +216,7 @@ def dimensions(module: nn.Module, style: Style, divides_sequence: bool = False) 
 
 
 def follow_ties(root: nn.Module, styles: Styles) -> Styles:
-    """Divide a head that is tied to a divided embedding too, since a weight is divided in only one way."""
+    """`styles`, extended to the modules that share a divided weight, such as a head that is tied to the embedding."""
     names = {module: name for name, module in root.named_modules()}
     owners: dict[int, list[tuple[nn.Module, str]]] = defaultdict(list)
     for module in names:
