@@ -15,7 +15,9 @@ import torch
 
 from lightning_pipe import PipeConfigError, PipelineTrace, PipeStrategy
 from lightning_pipe.comm import Topology
+from lightning_pipe.options import Options
 from lightning_pipe.plan import stages as plan
+from lightning_pipe.trainer.lifecycle import launch
 from tests.trainer.helpers import QUIET, Net, assert_parity, assert_refused, fit, loader, on_pipeline, table
 
 
@@ -223,3 +225,8 @@ def test_ranks_cannot_be_started_without_a_script(monkeypatch, script):
     monkeypatch.setitem(sys.modules, "__main__", mock.Mock(__file__=script))
     with pytest.raises(PipeConfigError, match=r"2 processes.*notebook.*Put the code in a file"):
         L.Trainer(strategy="pipe", devices=2, **QUIET)
+
+
+def test_settings_that_differ_between_ranks_are_named_as_the_strategy_takes_them():
+    names = {name for name, _ in launch._flattened(Options())}
+    assert names - inspect.signature(PipeStrategy).parameters.keys() == set()
