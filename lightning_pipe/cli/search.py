@@ -260,7 +260,7 @@ class Search:
         mesh, options, short = estimator.candidate.mesh, estimator.options, self._found.left_out[MEMORY]
         is_open = options.schedule == "auto" and options.chunks_per_rank is None and mesh.pipeline > 1
         outcomes = []
-        # `Problem.solve` gives 1f1b only one try. Pinned, it gets the whole search, which can find a far faster plan.
+        # Under a tensor axis the schedule decides the split at setup, which the planner cannot change afterwards.
         for each in [estimator, *[estimator.with_schedule("1f1b")] * is_open]:
             try:
                 outcomes.append(outcome := each.simulated())

@@ -37,6 +37,8 @@ from lightning_pipe.schedule.simulator import price
 HEADROOM = 0.95  # the share of the limit that a prediction may fill
 _BLENDS = (0.0, 0.5, 0.9, 0.99)  # how much memory counts beside time, in the cuts that the search starts from
 _EFFORT = 600_000  # calls and weights that the search for cuts looks at. It is never timed, so every run plans alike.
+_DISAPPOINTING = 1.1  # times its estimate, from which a plan is built again with each of the cautions
+_CAUTIONS = (1.5, 2.0, 3.0)
 _CLIMBED, _BUILT, _TIGHTENINGS, _OWN_TIGHTENINGS = 6, 3, 6, 2
 
 
@@ -105,6 +107,7 @@ class Problem:
     pinned: Collection[str] = ()  # weights that every rank holds
     holds_all: bool = False  # every microbatch goes forward before any goes backward
     window: int = 1  # the batches that may share a schedule
+    caution: float = 1.0  # the estimate of the microbatches in flight is multiplied by it
     compared: int = _BUILT  # layouts that fit, of which the fastest is taken
 
     def _count(self, cutting: Cutting) -> int:
@@ -121,12 +124,25 @@ class Problem:
         for layout, cutting in ranking[: 2 * _BUILT]:
             if sum(fit.needed <= self.limit for fit in fits) < self.compared:
                 fits.append(self._build(layout, cutting))
-        # Short of memory, several chunks on a rank may wait far longer than estimated.
-        if self.compared > 1 and all(fit.layout.schedule != "1f1b" for fit in fits):
-            fits += [self._build(*each) for each in [each for each in ranking if each[0].schedule == "1f1b"][:1]]
+        if self.compared > 1:
+            fits += list(self._alternatives(fits, ranking))
         if all(fit.needed > self.limit for fit in fits):
             fits.append(self.smallest())
-        return min(fits, key=lambda fit: (max(fit.needed, self.limit), fit.time))
+        return min(fits, key=self._preference)
+
+    def _alternatives(self, fits: Sequence[Fit], ranking: Sequence[tuple[Layout, Cutting]]) -> Iterator[Fit]:
+        """Further plans to compare, since a rank with several chunks and little memory may wait longer than estimated.
+
+        They are the best layout under 1f1b, and the fastest plan so far with more units recomputed or offloaded.
+        """
+        if all(fit.layout.schedule != "1f1b" for fit in fits):
+            yield from (self._build(*each) for each in [each for each in ranking if each[0].schedule == "1f1b"][:1])
+        best = min(fits, key=self._preference)
+        if best.time > _DISAPPOINTING * self._estimate(best.layout, best.cutting)[0].time:
+            yield from (replace(self, caution=each)._build(best.layout, best.cutting) for each in _CAUTIONS)
+
+    def _preference(self, fit: Fit) -> tuple[float, float]:
+        return max(fit.needed, self.limit), fit.time
 
     def roughly(self) -> tuple[float, float]:
         """Quickly estimate the best initial layout's bytes over the memory limit and its time, with no schedule."""
@@ -233,7 +249,7 @@ class Problem:
         # By Little's law, a stage holds as many microbatches as begin while one goes to the end and back.
         lives = list(accumulate(cost.time + 2 * (self.overhead + cost.transfer) for cost in reversed(costs)))[::-1]
         holds_all = self.holds_all or layout.schedule == "gpipe"
-        flying = [count if holds_all else min(count, max(1.0, life / period)) for life in lives]
+        flying = [count if holds_all else min(count, max(1.0, self.caution * life / period)) for life in lives]
         choices = []
         for rank, (rest, start) in enumerate(zip(*self._apart_from_batches(layout))):
             own = [index for index, each in enumerate(placement) if each == rank]
