@@ -178,7 +178,7 @@ def example_program():
     rows = ["phase rank node shape rows"]
     for number, phase in enumerate(execute.call_args.args[1][0].program.phases):
         for stage in phase.stages:
-            for node, _, cut, *_ in stage.steps:
+            for node, _, cut, *_ in stage.nodes:
                 place = cut and cut.batch_dims[-1]
                 where = "whole" if place is None else getattr(place, "value", None) or f"dim {place.dim}"
                 rows.append(f"{number} {stage.rank} {node.label or node.form.label} {node.form.outs[0].shape} {where}")

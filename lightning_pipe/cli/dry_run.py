@@ -41,12 +41,12 @@ from lightning_pipe.plan.costs import Machine, machine_of
 from lightning_pipe.plan.fitting import scheduled
 from lightning_pipe.plan.report import describe_plan
 from lightning_pipe.plan.stages import Plan
+from lightning_pipe.runtime.caches import unplanned_costs
 from lightning_pipe.runtime.compiler import compile_graph
 from lightning_pipe.runtime.orders import describe_order
 from lightning_pipe.runtime.pipeline import Pipeline
 from lightning_pipe.runtime.planning import Decision, Survey
 from lightning_pipe.runtime.program import Program
-from lightning_pipe.runtime.programs import unplanned_costs
 from lightning_pipe.runtime.session import Session
 from lightning_pipe.runtime.tuning import Tuning
 from lightning_pipe.schedule import build_schedule

@@ -14,7 +14,7 @@ from lightning_pipe.graph.ir import Call, Value
 from lightning_pipe.options import TensorOptions
 from lightning_pipe.plan.costs import size_in_bytes
 from lightning_pipe.plan.units import UnitTree
-from lightning_pipe.runtime.samples import Trials
+from lightning_pipe.runtime.trials import Trials
 from lightning_pipe.weights.aliases import named_tensors
 from lightning_pipe.weights.building.deferred import UnbuiltTensor
 from lightning_pipe.weights.building.pretrained import Pretrained

@@ -36,14 +36,13 @@ def run_engine(
     roots: Sequence[GradientEdge | Tensor],
     grads: Sequence[Tensor],
     targets: Sequence[GradientEdge | Tensor] = (),
-    keep: bool = False,
 ) -> None:
-    """Run a backward pass from tensors or edges of the autograd graph, and free the graph unless `keep`.
+    """Run a backward pass from tensors or edges of the autograd graph, and free the graph.
 
     With `targets`, only those get gradients, as with `inputs=` of `torch.autograd.backward`.
     """
     # The flags are keep_graph, create_graph, allow_unreachable and accumulate_grad.
-    graph._engine_run_backward(tuple(roots), tuple(grads), keep, False, tuple(targets), True, True)
+    graph._engine_run_backward(tuple(roots), tuple(grads), False, False, tuple(targets), True, True)
 
 
 def expected_shape(edge: Any) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""Replaces the estimated costs of pieces by what their units took on the device."""
+"""Replaces the estimated costs of pieces by the times that were measured for their units in real batches."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ def fastest(timings: Sequence[Timing]) -> Timing:
 def timed(pieces: Sequence[Piece], timing: Timing, machine: Machine) -> list[Piece]:
     """The pieces with measured times in place of estimated ones.
 
-    A unit's time is shared out by the estimates, among its calls and the pieces without a unit that follow it.
+    A unit's time is divided among its calls and the glue after them, in proportion to their estimates.
     """
     called = [[name for name, _ in piece.nodes if name in timing.times] for piece in pieces]
     groups: dict[tuple[str, ...], list[int]] = defaultdict(list)

@@ -1,1 +1,1 @@
-"""Runs any function over microbatches, forward and backward. Knows nothing of Lightning."""
+"""Evaluates a step's graph across the ranks, on microbatches, forward and backward. Knows nothing of Lightning."""

@@ -46,10 +46,10 @@ def gather(topology: Topology, own: Any) -> list[Any]:
 
 
 class Constants:
-    """A job's inputs other than weights, which are made equal on a replica's ranks: the first rank's count.
+    """Makes a job's constants, such as masks and seeds, equal on a replica's ranks by copying the first rank's.
 
-    A generator without a seed, say, makes them differ. Tensors on the host are compared. Those on a device are always
-    sent, since a comparison would wait for it.
+    They may differ, as when a generator has no seed. CPU tensors are compared by checksum. GPU tensors are always sent,
+    since a comparison would wait for the GPU.
     """
 
     def __init__(self, job: Job, batch: Collection[UntypedStorage]) -> None:
@@ -67,8 +67,8 @@ class Constants:
     def checksum(self) -> int:
         return digest((*map(checksum, self._on_host), *[(node.numbers, node.seed) for node in self._nodes]))
 
-    def share(self, topology: Topology, differ: bool) -> None:
-        """Broadcast the first rank's constants: those on a device always, and the others if they `differ`.
+    def broadcast(self, topology: Topology, differ: bool) -> None:
+        """Broadcast the first rank's constants: those on a GPU always, and the others if their checksums `differ`.
 
         Collective over the replica's ranks.
         """

@@ -1,4 +1,4 @@
-"""Compiles a graph into phases, each a row of stages. Every rank derives the same, so only bare tensors travel.
+"""Compiles a graph into phases of stages. Every rank derives the same program, so messages hold only tensors.
 
 Consecutive stages are on one rank or on neighbours, and a value is handed from stage to stage until its last use.
 """
@@ -17,25 +17,25 @@ from lightning_pipe.graph.rules import BatchDim
 from lightning_pipe.graph.slices import SlicedHead
 from lightning_pipe.graph.weights import Weights
 from lightning_pipe.runtime.lowering import Graph
-from lightning_pipe.runtime.program import MICROBATCH, Phase, Program, Stage, StageLayout, Step
+from lightning_pipe.runtime.program import MICROBATCH, Phase, PlacedNode, Program, Stage, StageLayout
 
 
 def compile_graph(graph: Graph, weights: Weights, layout: StageLayout, ranks: int) -> Program:
     writes = [
         (name, rank, _alias(graph, value)) for name, value in graph.writes for rank in sorted(weights.holders[name])
     ]
-    _ground_spread_values(graph, weights)
+    _mark_activations(graph, weights)
     learning = graph.learning
     numbers, cuts = find_phases(graph.nodes, graph.batching)
     compiler = _Compiler(graph, weights, layout, ranks, cuts, learning, {value.node: rank for _, rank, value in writes})
     wanted = [*graph.targets, *graph.roots, *[each for _, _, each in writes], *[each for _, each in graph.hooked]]
     later = [each for node in numbers for each in node.ins if _is_earlier(each, node, numbers)]
-    floating = [each for each in wanted if each.weights is not None]
-    by_number: dict[int, list[Node]] = defaultdict(list, {0: []} if floating else {})
+    unassigned = [each for each in wanted if each.weights is not None]
+    by_number: dict[int, list[Node]] = defaultdict(list, {0: []} if unassigned else {})
     for node, number in numbers.items():
         by_number[number].append(node)
     phases = {
-        number: compiler.phase(by_number[number], number, {*wanted, *later}, [] if number else floating)
+        number: compiler.phase(by_number[number], number, {*wanted, *later}, [] if number else unassigned)
         for number in sorted(by_number)
     }
     _note_last_reads(list(phases.values()), {*wanted, *learning})
@@ -45,7 +45,7 @@ def compile_graph(graph: Graph, weights: Weights, layout: StageLayout, ranks: in
 
 
 def _alias(graph: Graph, value: Value) -> Value:
-    """Add an alias of the value to the graph, which serves as the copy for one holder of a weight."""
+    """Add an alias node for a weight's new value, so that each rank that holds the weight can be sent its own copy."""
     alias, specs = torch.ops.aten.alias.default, (value.spec,)
     form = Form(alias, str(alias), ONE_TENSOR, specs, specs, TENSOR)
     graph.nodes.append(node := Node(form, [value], False, graph.nodes[-1].order + 1 if graph.nodes else 0))
@@ -53,8 +53,11 @@ def _alias(graph: Graph, value: Value) -> Value:
     return node.outs[0]
 
 
-def _ground_spread_values(graph: Graph, weights: Weights) -> None:
-    """Mark values computed from weights as activations, where no single rank could recompute them at their use."""
+def _mark_activations(graph: Graph, weights: Weights) -> None:
+    """Mark the values that must be computed once and sent on, such as the sum of two ranks' weights.
+
+    Any other value that depends only on weights, such as `w.t()`, is computed again by each stage that uses it.
+    """
     for node in graph.nodes:
         names = node.outs[0].weights
         is_bound = any(each.weights is None for each in node.ins) or any(each.hooks for each in node.outs)
@@ -63,12 +66,12 @@ def _ground_spread_values(graph: Graph, weights: Weights) -> None:
                 each.weights = None
 
 
-def _note_last_reads(phases: Sequence[Phase], lasting: set[Value]) -> None:
+def _note_last_reads(phases: Sequence[Phase], live: set[Value]) -> None:
     for phase in reversed(phases):
-        phase.spent = [
-            each for stage in phase.stages for each in stage.given if each.weights is None and each not in lasting
+        phase.freed = [
+            each for stage in phase.stages for each in stage.given if each.weights is None and each not in live
         ]
-        lasting.update(phase.spent)
+        live.update(phase.freed)
 
 
 def _is_earlier(value: Value, reader: Node, numbers: Mapping[Node, int]) -> bool:
@@ -77,13 +80,13 @@ def _is_earlier(value: Value, reader: Node, numbers: Mapping[Node, int]) -> bool
 
 
 def _is_cut_later(reader: Node, numbers: Mapping[Node, int], cuts: Mapping[Node, Cut]) -> bool:
-    """Whether the node runs on microbatches, and reads its rows of a tensor that the first phase computed whole."""
+    """Whether the node runs on microbatches of a tensor that the first phase has computed for the whole batch."""
     places = cuts[reader].batch_dims if reader in cuts else ()
     return any(place and each.node and numbers.get(each.node) == 0 for each, place in zip(reader.ins, places))
 
 
 def _first_barrier(model: Sequence[int], numbers: Mapping[Node, int], cuts: Mapping[Node, Cut]) -> Node | None:
-    """The barrier to name when telling the user why a step is slow. `model` has the phases that apply weights."""
+    """The barrier to name when telling the user why a step is slow. `model` lists the phases that apply weights."""
     uncut = [node for node in numbers if reads_weights(node) and node not in cuts]
     joining = [
         node
@@ -122,7 +125,7 @@ def _find_main(
 class _Compiler:
     """Assigns nodes to stages: each goes to the first stage that has its weights and inputs.
 
-    The order of stages repeats as often as the graph needs.
+    After the plan's last stage its first comes again, as for a model that is called twice.
     """
 
     def __init__(
@@ -135,7 +138,9 @@ class _Compiler:
         self._everywhere = frozenset(range(ranks))
         self.resident = {each: min(each.holders) for each in graph.leaves if each.holders}
 
-    def phase(self, nodes: Sequence[Node], number: int, wanted: Collection[Value], floating: Sequence[Value]) -> Phase:
+    def phase(
+        self, nodes: Sequence[Node], number: int, wanted: Collection[Value], unassigned: Sequence[Value]
+    ) -> Phase:
         self._stages: dict[int, Stage] = {}
         self._positions: dict[Value, int] = {}
         self._present: dict[int, set[Value]] = defaultdict(set)
@@ -143,17 +148,20 @@ class _Compiler:
         self._microbatches: dict[tuple, Value] = {}
         for node in nodes:
             self._place(node)
-        for value in floating:
-            self._ground(value, None)
+        for value in unassigned:
+            self._assign_stage(value, None)
         new = (each for each in self._positions if each in wanted and each not in self.resident)
-        kept = [each for each in new if each.weights is None or each in floating]
+        kept = [each for each in new if each.weights is None or each in unassigned]
         for value in kept:
             stage = self._stages[self._positions[value]]
             stage.kept.append((value, self._cuts.get(value.node)))  # type: ignore[arg-type]
             self.resident[value] = stage.rank
         learns = any(each in self._learning for each in kept)
         return Phase(
-            self._row(), self._graph.batching.microbatches if number % 2 else 1, learns, any(map(reads_weights, nodes))
+            self._in_order(),
+            self._graph.batching.microbatches if number % 2 else 1,
+            learns,
+            any(map(reads_weights, nodes)),
         )
 
     def _place(self, node: Node) -> None:
@@ -172,7 +180,7 @@ class _Compiler:
                 if shared := hosts & self._holders(value):
                     hosts = shared
                 else:
-                    self._ground(value, region)
+                    self._assign_stage(value, region)
         earliest = max((self._positions[each] for each in ins if not self._is_local(each, hosts)), default=0)
         planned = max((self._layout.stages.get(name, 0) for name in names), default=0)
         planned = self._layout.shares.get(node.label, planned)
@@ -218,8 +226,8 @@ class _Compiler:
             position += 1
         return position
 
-    def _ground(self, value: Value, region: object) -> None:
-        """Assign a value that has no stage yet to the first that can provide it, so that it can be sent on."""
+    def _assign_stage(self, value: Value, region: object) -> None:
+        """Assign a weight or an earlier result to the first stage whose rank has it, from where it is sent on."""
         if value not in self._positions:
             position = self._reach(0, self._holders(value))
             self._provide(value, position, region)
@@ -248,21 +256,23 @@ class _Compiler:
         for each in ins:
             self._provide(each, position, region)
         learns = any(each in self._learning for each in node.outs)
-        self._stage(position).steps.append(Step(node, ins, self._cuts.get(node), learns, region))
+        self._stage(position).nodes.append(PlacedNode(node, ins, self._cuts.get(node), learns, region))
         self._present[position].update(node.outs)
 
-    def _row(self) -> list[Stage]:
-        """The stages that have work, with those that only hand values on between them."""
-        row, indices = list[Stage](), {}
+    def _in_order(self) -> list[Stage]:
+        """The phase's stages in order. Between ranks that are no neighbours, it adds stages that only relay tensors."""
+        ordered, indices = list[Stage](), {}
         for position, stage in sorted(self._stages.items()):
-            row += [Stage(rank) for rank in (_ranks_between(row[-1].rank, stage.rank, self._size) if row else ())]
-            indices[position] = len(row)
-            row.append(stage)
+            ordered += [
+                Stage(rank) for rank in (_ranks_between(ordered[-1].rank, stage.rank, self._size) if ordered else ())
+            ]
+            indices[position] = len(ordered)
+            ordered.append(stage)
         for value, last in self._last_use.items():
             for index in range(indices[self._positions[value]], indices[last]):
-                row[index].sent.append(value)
-                row[index + 1].received.append(value)
-        return row
+                ordered[index].sent.append(value)
+                ordered[index + 1].received.append(value)
+        return ordered
 
 
 def _ranks_between(first: int, last: int, size: int) -> Iterable[int]:

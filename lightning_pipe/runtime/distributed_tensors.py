@@ -13,7 +13,7 @@ _DISTRIBUTED = (DTensor, AsyncCollectiveTensor)
 
 
 class _Sharded(NamedTuple):
-    """A header, and the mesh dimensions, placements, shape and strides of the tensors that were DTensors."""
+    """The header of a message with DTensors: the original header, and how to rebuild each from its local tensor."""
 
     header: Any
     layouts: dict[int, tuple[Any, ...]]
@@ -38,7 +38,7 @@ def from_wire(message: Message, topology: Topology) -> Message:
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """An ordinary tensor with all the data. For a DTensor it is collective over the mesh."""
+    """A plain tensor with all of a tensor's data. A DTensor is gathered, which is collective over its mesh."""
     return _local(tensor.full_tensor() if isinstance(tensor, DTensor) else tensor)
 
 

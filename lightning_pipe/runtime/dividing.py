@@ -1,4 +1,4 @@
-"""Moves the join after a divided head past the operations that can work on shares, so that a loss needs none."""
+"""Under tensor parallelism, moves the all-gather of the logits past the loss, so that no rank holds them all."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -24,7 +24,7 @@ def has_join(node: Node) -> bool:
 def on_shares(node: Node) -> tuple[list[Node], list[Value]] | None:
     """Rewrite an operation on gathered logits so that it runs on each tensor rank's share. None if it cannot.
 
-    The node is changed in place, and so keeps its numbers.
+    The node is changed in place, so that it still gets each batch's float arguments.
     """
     slot = next((slot for slot, each in enumerate(node.ins) if is_join(each.node)), None)
     form, has_hooks = node.form, any(each.hooks for each in (*node.ins, *node.outs))
@@ -57,7 +57,7 @@ def on_shares(node: Node) -> tuple[list[Node], list[Value]] | None:
 
 
 def _works_along(form: Form, dim: int) -> bool:
-    """Whether it is one of the operations that have a counterpart for shares, and along this dimension."""
+    """Whether the operation, such as a softmax or a sum, is along `dim` and has a version for divided logits."""
     if form.name not in (divided.KEEPING_SHARES | divided.REDUCING) or form.written:
         return False
     named, rank = arguments(form), len(form.ins[0].shape)
@@ -69,7 +69,10 @@ def _works_along(form: Form, dim: int) -> bool:
 
 
 def _share(value: Value, place: Place, join: OnShares, reader: Node, made: list[Node]) -> Value:
-    """What a node on shares reads in place of a whole value. New nodes are added to `made`."""
+    """The input that a node gets in place of `value` when it runs on one tensor rank's share of the logits.
+
+    Any node that this takes, such as a split, is added to `made`.
+    """
     if not isinstance(place, BatchDim):
         if not value.grad:
             return value

@@ -1,4 +1,4 @@
-"""A step that reads a value needs a pass before its end. The last batches tell what it will go on to do."""
+"""Predicts a step's loss from earlier batches, so that the pass for a read such as `loss.item()` can run backward."""
 
 from collections.abc import Collection, Sequence
 from itertools import islice, takewhile
@@ -26,7 +26,7 @@ class Guess(NamedTuple):
     may_rescale: bool
 
     def covers(self, roots: Sequence[Value]) -> bool:
-        """Whether the real loss is the guessed one, or a multiple of it."""
+        """Whether the real loss, `roots`, is the guessed one or a multiple of it, so that the gradients can be used."""
         if len(roots) != 1:
             return False
         return roots[0] is self.root or (
@@ -34,7 +34,10 @@ class Guess(NamedTuple):
         )
 
     def factor(self, loss: Value, gradient: Tensor, guessed_gradient: Tensor) -> Tensor:
-        """The factor that turns these gradients into the real loss's, given the gradient that each loss starts with."""
+        """The factor from the guessed loss's gradients to those of the real `loss`: 0.5 if that is `guess / 2`.
+
+        `gradient` and `guessed_gradient` are the gradients from which their backward passes start.
+        """
         base = self.root
         nodes = [each for each in scalings_of(loss) if base.node is not None and each.order > base.node.order][::-1]
         known = [each for node in nodes for each in node.ins if not each.grad]
@@ -56,9 +59,9 @@ class Forecast:
         self._lost = 0
 
     def extend(self, recorder: Recorder) -> tuple[Value | None, list[Value]]:
-        """Add what earlier batches went on to do, as far as that needs no new constant. The step reuses these nodes.
+        """Add to the graph the operations that followed in earlier batches, such as the loss after a read of logits.
 
-        Returns the likely loss, and what is likely to be read.
+        Returns the likely loss, and the values that are likely to be read. Operations on new constants are left out.
         """
         table = {each.key: each for node in recorder.nodes for each in node.outs}
         for key, (op, tree, grad, numbers, keys) in self._ending.items():
@@ -76,7 +79,7 @@ class Forecast:
     def learn(self, nodes: Sequence[Node], loss: Value | None, read: Collection[Value], first_read: int | None) -> None:
         """At a step's end, remember its loss, its reads and its last operations, to predict them in the next batch.
 
-        `first_read` is the order of the first node that was made after a read.
+        `first_read` is the position in the graph at which the step first read a value.
         """
         self._loss = self._loss if loss is None else loss.key
         ending = list(takewhile(lambda node: node.call is None, islice(reversed(nodes), _LONGEST_ENDING)))[::-1]
@@ -94,7 +97,7 @@ class Forecast:
             self._read |= {each.key for each in wanted if each.node is not None and each.node not in unforeseen}
 
     def note(self, was_right: bool | None) -> None:
-        """What became of this batch's guess at the loss, if there was one."""
+        """Count wrong guesses at the loss: after a few, guessing pauses. `was_right` is None if none was made."""
         if was_right is not None:
             self._lost = 0 if was_right else self._lost + 1
         elif self._lost >= _MOST_LOST:
@@ -102,7 +105,7 @@ class Forecast:
 
 
 def scalings_of(loss: Value) -> list[Node]:
-    """The last nodes before a loss, the latest first, as far as they only scale one scalar by what is known."""
+    """The last nodes before a loss that only scale or shift a scalar, such as `loss / 2`. The latest comes first."""
     nodes = []
     while (node := loss.node) is not None and node.form.name in _SCALINGS and not loss.hooks:
         learning = [each for each in node.ins if each.grad]

@@ -1,4 +1,4 @@
-"""Tells how a step's fused losses reduce their rows, so that the replicas' losses can be weighted."""
+"""Finds whether a step's fused loss kernels sum or average their rows, so that the replicas' losses can be weighted."""
 
 from torch import Tensor
 
@@ -19,17 +19,19 @@ class FusedLosses:
         self._reductions: dict[Node, Partial | CountedMean | None] = {}
 
     def test_new(self) -> None:
-        """Find out whether each new one is a sum or a mean. Collective over the replica's ranks."""
+        """Test each fused loss that the step has called since the last test: is it a sum or a mean? Collective."""
         calls = (node for node in self._capture.recorder.nodes if node.call is not None and node.form.trace is None)
         scalars = (node for node in calls if node.outs and not node.outs[0].spec.shape)
         if losses := [node for node in scalars if node not in self._reductions]:
             with self._capture.suspended():
                 self._session.synchronize()
                 self._pipeline.close_store()
-                self._reductions |= {node: (self._pipeline.judge.reduction(node) or (None, None))[1] for node in losses}
+                self._reductions |= {
+                    node: (self._pipeline.row_analysis.reduction(node) or (None, None))[1] for node in losses
+                }
 
     def reduction_of(self, loss: Tensor) -> Partial | Tensor | None:
-        """How a fused loss reduces its rows, if that is known. For a mean over labels, it is their count."""
+        """Whether a fused loss is a sum or a mean over rows. For a mean over labels, their count. None if unknown."""
         with internals.without_overrides():
             value = self._capture.recorder.value(loss)
         while (node := value.node) is not None and node.form.name in ("clone", "alias"):

@@ -1,4 +1,4 @@
-"""Between steps that wait, finds the first use of a tensor that their pass will read or change."""
+"""Notices when code between steps uses a result, weight or gradient of a window's steps that have yet to run."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,10 +14,10 @@ from lightning_pipe.runtime.pipeline import Pipeline
 
 
 class Interception(TorchFunctionMode):
-    """Calls `on_use` before such an operation. It is good until the steps have run.
+    """A torch function mode that calls `on_use` before an operation on a tensor that waiting steps read or change.
 
-    Those tensors are the deferred ones, the weights with their gradients and copies, what the steps have written to,
-    and what their units read besides arguments.
+    These are deferred tensors, weights with their gradients and copies, what the steps have written to, and what their
+    units read besides arguments.
     """
 
     def __init__(self, pipeline: Pipeline, on_use: Callable[[], None]) -> None:

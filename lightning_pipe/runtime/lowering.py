@@ -1,4 +1,4 @@
-"""From a job to a graph that can be cut: units in which rows meet are opened, and fused losses become sums."""
+"""Rewrites a job's graph for microbatches: opens units that mix rows, slices heads, and turns fused means into sums."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,9 +15,9 @@ from lightning_pipe.graph.ir import CountedMean, Node, Value, ancestors, differe
 from lightning_pipe.graph.job import Job
 from lightning_pipe.graph.rules import Partial
 from lightning_pipe.runtime.dividing import has_join, is_join, on_shares
-from lightning_pipe.runtime.judge import Judge, most_microbatches
 from lightning_pipe.runtime.masking import Masking, is_selection
 from lightning_pipe.runtime.retracing import Retracing, can_open
+from lightning_pipe.runtime.row_analysis import RowAnalysis, most_microbatches
 from lightning_pipe.runtime.slicing import Slicing, heads_to_slice, slice_heads
 
 Rewrite = Callable[[Node], tuple[Sequence[Node], Sequence[Value]] | None]  # the nodes that replace one, and its results
@@ -26,7 +26,7 @@ _HOOKED = {0: lambda gradient: None}  # marks a value, whose hooks are those of 
 
 @dataclass
 class Graph:
-    """A copy of a job's graph that outlasts its step, so it refers to the job's nodes and values by their numbers."""
+    """A copy of a job's graph, to be rewritten and compiled. Later batches reuse it, so it holds no job's nodes."""
 
     nodes: list[Node]
     leaves: list[Value]
@@ -59,7 +59,7 @@ class Graph:
 
     @property
     def results(self) -> list[Value]:
-        """The values that the graph is evaluated for."""
+        """The graph's outputs: the values that the step wants, its losses, and what it writes to weights."""
         return [*self.targets, *self.roots, *(each for _, each in self.writes)]
 
     @property
@@ -101,7 +101,7 @@ class Graph:
 def _needless_aliases(job: Job) -> set[Node]:
     """The alias nodes that can be dropped from a job.
 
-    A unit that was traced and left open has them for its arguments, which would cross a cut beside the originals.
+    An opened unit has them for its arguments, which would otherwise be sent twice from stage to stage.
     """
     distinct = {*job.targets, *job.roots, *(value for _, value in job.writes)}
     distinct.update(each for node in job.nodes if node.call is not None for each in node.ins)
@@ -124,16 +124,16 @@ class Lowering:
     """Rewrites a job's graph so that it can be cut into microbatches. All ranks of a replica use it together."""
 
     def __init__(
-        self, retracing: Retracing, judge: Judge, hosts: Callable[[Sequence[str]], Collection[int]],
+        self, retracing: Retracing, row_analysis: RowAnalysis, hosts: Callable[[Sequence[str]], Collection[int]],
         slicing: Callable[[], Slicing],
     ) -> None:  # fmt: skip
-        self._retracing, self._judge, self._hosts, self._slicing = retracing, judge, hosts, slicing
+        self._retracing, self._row_analysis, self._hosts, self._slicing = retracing, row_analysis, hosts, slicing
 
     def lower(self, job: Job, count: int, batch_rows: int, stages: Mapping[str, int] | None = None) -> Graph:
         """The job's graph, rewritten for at most `count` microbatches and with its heads in slices.
 
-        `batch_rows` is a guess at the size of the batch dimension. `stages` are those of the heads' shares, if there
-        is a plan.
+        `batch_rows` is a guess at the size of the batch dimension. `stages` gives the planned stage of each share of a
+        head.
         """
         graph, slicing = self._batched(job, count, batch_rows, self._must_open), self._slicing()
         if not (heads := heads_to_slice(graph, slicing)):
@@ -167,7 +167,11 @@ class Lowering:
         while count > 1:
             graph.rewrite(partial(self._as_sum, _used(graph)))
             graph.batching = find_batching(
-                graph.nodes, count, batch_rows, graph.learning, lambda found: partial(self._judge.batch_dims, found)
+                graph.nodes,
+                count,
+                batch_rows,
+                graph.learning,
+                lambda found: partial(self._row_analysis.batch_dims, found),
             )
             uncut = {node.call for node in graph.nodes if node not in graph.batching.cuts and reads_weights(node)}
             if batch_rows < 2 or not graph.rewrite(partial(self._opened, partial(_is_among, uncut))):
@@ -184,10 +188,10 @@ class Lowering:
         return is_spread or has_loss or is_divided_head or node.call.module in self._retracing.traces.opened
 
     def _opened(self, is_wanted: Callable[[Node], bool], node: Node) -> tuple[list[Node], list[Value]] | None:
-        return self._retracing.opened(node, node.ins) if can_open(node) and is_wanted(node) else None
+        return self._retracing.opened(node) if can_open(node) and is_wanted(node) else None
 
     def _as_sum(self, used: set[tuple[object, int]], node: Node) -> tuple[list[Node], list[Value]] | None:
-        """A fused mean over labels becomes a sum for each microbatch, over the count of the whole batch."""
+        """Rewrite a fused loss that averages over labels as a sum for each microbatch, divided by the batch's count."""
         form = node.form
         is_loss = (
             node.call and form.trace is None and not form.outs[0].shape and form.outs[0].is_float and not form.written
@@ -195,7 +199,7 @@ class Lowering:
         gives_more = any((node.call, index) in used for index in range(1, len(form.outs)))
         if not is_loss or gives_more or "reduction" in form.cache:
             return None
-        if (found := self._judge.reduction(node)) is None:
+        if (found := self._row_analysis.reduction(node)) is None:
             return None
         has_rows, mean = found
         if not isinstance(mean, CountedMean):
@@ -229,6 +233,6 @@ def _count_labels(labels: torch.Tensor, *mean: Any) -> torch.Tensor:
 
 
 def _used(graph: Graph) -> set[tuple[object, int]]:
-    """The results of calls that anything reads."""
+    """The outputs of calls that something in the graph reads, as pairs of the call and the output's index."""
     values = (*graph.targets, *graph.roots, *(each for node in graph.nodes for each in node.ins))
     return {(each.node.call, each.node.outs.index(each)) for each in values if each.node is not None and each.node.call}

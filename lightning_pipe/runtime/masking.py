@@ -1,7 +1,7 @@
-"""Moves a selection by a mask, as in `logits[mask]`, past what follows it, until a sum takes its place.
+"""Rewrites a sum or a loss over `x[mask]` to go over all of `x`, so that it can run on microbatches.
 
-The selected elements no longer show their rows, so they could not run on microbatches. In their place all elements
-are computed, and the others are zeroed on the way in and on the way out, which also stops their gradients.
+`x[mask]` has no batch dimension. So all elements are computed instead, and the unselected ones are zeroed in the inputs
+and in the results, which also stops their gradients.
 """
 
 from dataclasses import replace
@@ -22,15 +22,15 @@ _BY_ONE_MASK = (tuple, (tuple, TENSOR, (list, TENSOR)), (dict, ()))
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod")  # of integers by zero, they raise
 
 
-class _Spread(NamedTuple):
-    """The stand-in for `x[mask]`: the mask, and a value with all elements, selected or not, in one dimension."""
+class _Unmasked(NamedTuple):
+    """What replaces `x[mask]` in the graph: the mask, and all of `x`, with its masked dimensions flattened."""
 
     mask: Value  # as the step gave it
     value: Value
 
 
 def is_selection(node: Node | None) -> bool:
-    """Whether it picks two elements or more of an activation, by a constant mask over its leading dimensions."""
+    """Whether the node is `x[mask]`, for an activation `x` and a constant mask that picks two elements or more."""
     if node is None or not (node.form.op is aten.masked_select.default or node.form.op is aten.index.Tensor):
         return False
     (source, mask, *_), is_index = node.ins, node.form.name == "index"
@@ -41,16 +41,16 @@ def is_selection(node: Node | None) -> bool:
 
 
 class Masking:
-    """A rewrite of one graph."""
+    """The rewrite rule that makes operations on `x[mask]` work on all of `x`. Each graph needs its own."""
 
     def __init__(self, shapes: Shapes) -> None:
-        self._shapes, self._spread = shapes, dict[Value, _Spread]()
+        self._shapes, self._unmasked = shapes, dict[Value, _Unmasked]()
         self._made: list[Node] = []
 
     def __call__(self, node: Node) -> tuple[list[Node], list[Value]] | None:
-        """Rewrite a node that reads `x[mask]` so that it works on all elements. None if it cannot.
+        """Rewrite a node that reads `x[mask]` so that it works on all elements of `x`. None if it cannot.
 
-        The node is changed in place, and so keeps its numbers.
+        The node is changed in place, so that it still gets each batch's float arguments.
         """
         slot = next((slot for slot, each in enumerate(node.ins) if is_selection(each.node)), None)
         if slot is None or (batch_dims := self._batch_dims(node, slot)) is None:
@@ -72,19 +72,19 @@ class Masking:
         ]
 
     def _selected(self, value: Value, flat: Value, mask: Value, spec: Spec) -> Value:
-        """Add a node that applies the mask after all, for readers that need only the selected elements."""
+        """Add a node `value[mask]`, for later operations that cannot be rewritten to work on all elements."""
         form = Form(aten.index.Tensor, str(aten.index.Tensor), _BY_ONE_MASK, (value.spec, flat.spec), (spec,), TENSOR)
         selected = self._append(Node(form, [value, flat], self._beside.grad, 0))
-        self._spread[selected] = _Spread(mask, value)
+        self._unmasked[selected] = _Unmasked(mask, value)
         return selected
 
     def _mask_of(self, selected: Value) -> Value:
-        return self._spread[selected].mask if selected in self._spread else selected.node.ins[1]  # type: ignore[union-attr]
+        return self._unmasked[selected].mask if selected in self._unmasked else selected.node.ins[1]  # type: ignore[union-attr]
 
     def _batch_dims(self, node: Node, slot: int) -> tuple | None:
-        """Which of a node's inputs and outputs have the selected elements, if it could run on all elements instead.
+        """Which inputs and outputs of a node on `x[mask]` have an entry for each selected element.
 
-        None unless the selected elements stay apart and first, and gradients reach only what the mask selects.
+        None if it could not run on all of `x`: it mixes the elements, or another input needs a gradient.
         """
         form, values, count = node.form, (*node.ins, *node.outs), node.ins[slot].spec.shape[0]
         if node.call or form.is_random or isinstance(form.op, Scatter) or any(each.hooks for each in values):
@@ -106,12 +106,12 @@ class Masking:
         return batch_dims if results[0] == _ROWS or (is_sum and not node.numbers) else None
 
     def _among_all(self, value: Value, flat: Value) -> Value:
-        """The counterpart of a masked selection with all elements.
+        """Expand a value with an entry for each element of `x[mask]` to one with an entry for each element of `x`.
 
-        Unselected ones are zero, or a constant's valid value.
+        The added entries are zero. In a constant, such as labels, they repeat a valid entry.
         """
-        if value in self._spread:
-            return self._spread[value].value
+        if value in self._unmasked:
+            return self._unmasked[value].value
         if value.node is not None and not value.is_constant:
             source = value.node.ins[0] if value.grad else self._add(aten.detach.default, value.node.ins[0])
             return self._zeroed(self._add(aten.reshape.default, source, (-1, *value.spec.shape[1:])), flat)

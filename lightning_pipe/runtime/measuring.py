@@ -21,8 +21,8 @@ from lightning_pipe.plan.simulation import OnMeta, Simulation, calls_in, operate
 from lightning_pipe.plan.usage import Usage
 from lightning_pipe.runtime.lowering import Graph
 from lightning_pipe.runtime.retracing import Retracing
-from lightning_pipe.runtime.row_tests import Sample
-from lightning_pipe.runtime.samples import Trials, with_gradients
+from lightning_pipe.runtime.row_tests import TrialCall
+from lightning_pipe.runtime.trials import Trials, with_gradients
 from lightning_pipe.schedule import StageCost
 
 Function = Callable[[list[Tensor]], Sequence[Tensor]]
@@ -32,7 +32,10 @@ NO_META_KERNEL = (RuntimeError, NotImplementedError, TypeError, ValueError, Asse
 
 
 class _Microbatch(NamedTuple):
-    """A node on `size` of its `rows`. `grads` says which inputs get a gradient, and `learns` whether a result does."""
+    """A node to be measured on a microbatch, which has `size` of the batch's `rows`.
+
+    `grads` says which inputs get a gradient, and `learns` whether a result does.
+    """
 
     node: Node
     batch_dims: BatchDims
@@ -52,9 +55,9 @@ class _Microbatch(NamedTuple):
 
 
 class Measuring:
-    """Operations and traces are evaluated on the meta device. Any other call runs on the rank that holds its weights.
+    """Estimates the time and memory of a graph's nodes for the planner: on the meta device, or else by a trial.
 
-    Trials have been made on the rows of one of `finest` microbatches.
+    `finest` is the largest count of microbatches, which sets the size of the trials that test a call's rows.
     """
 
     def __init__(self, trials: Trials, retracing: Retracing, machine: Machine, finest: int) -> None:
@@ -63,7 +66,7 @@ class Measuring:
     def measure(self, graph: Graph) -> list[Measured]:
         """Each node's time and memory for one microbatch. Collective over the pipeline.
 
-        A node on the whole batch counts as its share for each microbatch.
+        The cost of a node that runs on the whole batch is divided by the count of microbatches.
         """
         cuts, count = graph.batching
         learning, known, found = graph.learning, dict[Hashable, Usage](), []
@@ -71,61 +74,67 @@ class Measuring:
             cut, values = cuts.get(node), (*node.ins, *node.outs)
             batch_dims, rows = cut or ((None,) * len(values), 1)
             grads, learns = tuple(each in learning for each in node.ins), not learning.isdisjoint(node.outs)
-            part = _Microbatch(node, batch_dims, spans(rows, count)[0].size, rows, grads, learns)
-            if (key := (node.form, *part[1:], *[bool(each.weights) for each in node.ins])) not in known:
-                known[key] = self._of_call(part) if node.call else self._of_operation(part)
+            microbatch = _Microbatch(node, batch_dims, spans(rows, count)[0].size, rows, grads, learns)
+            if (key := (node.form, *microbatch[1:], *[bool(each.weights) for each in node.ins])) not in known:
+                known[key] = self._of_call(microbatch) if node.call else self._of_operation(microbatch)
             share = 1 if cut else 1 / count
-            sizes = {each: int(spec.nbytes * share) for each, spec in zip(values, part.specs)}
+            sizes = {each: int(spec.nbytes * share) for each, spec in zip(values, microbatch.specs)}
             found.append(Measured(node, _scaled(known[key], share), sizes))
         return found
 
-    def _of_operation(self, part: _Microbatch) -> Usage:
+    def _of_operation(self, microbatch: _Microbatch) -> Usage:
         def function(tensors: list[Tensor]) -> Sequence[Tensor]:
             with suppress(*NO_META_KERNEL), OnMeta():  # its shapes depend on its data
                 return operate(
-                    part.node, part.batch_dims if any(part.batch_dims) else None, part.size, part.rows, tensors
+                    microbatch.node,
+                    microbatch.batch_dims if any(microbatch.batch_dims) else None,
+                    microbatch.size,
+                    microbatch.rows,
+                    tensors,
                 )
             return []
 
-        return self._usage(part, part.on_meta(), set(), lambda _: function)
+        return self._usage(microbatch, microbatch.on_meta(), set(), lambda _: function)
 
-    def _of_call(self, part: _Microbatch) -> Usage:
-        node = part.node
+    def _of_call(self, microbatch: _Microbatch) -> Usage:
+        node = microbatch.node
         assert node.call is not None
         if isinstance(node.call, SlicedHead):
-            return self._of_slices(part, SliceRunner(node.call, part.size, lambda member: member.numbers))
-        usage = self._simulated(part) or self._trials.on_owner(node.call, node.ins, partial(self._really, part))
+            return self._of_slices(microbatch, SliceRunner(node.call, microbatch.size, lambda member: member.numbers))
+        usage = self._simulated(microbatch) or self._trials.on_owner(
+            node.call, node.ins, partial(self._really, microbatch)
+        )
         labels = {node.label, *(each.label for each in calls_in(node.form))}
-        return usage if labels.isdisjoint(self._trials.tried) else usage._replace(trial=self._trial(part, usage))
+        return usage if labels.isdisjoint(self._trials.tried) else usage._replace(trial=self._trial(microbatch, usage))
 
-    def _of_slices(self, part: _Microbatch, runner: SliceRunner) -> Usage:
-        """The time and memory of a sliced head, estimated from its first slice.
+    def _of_slices(self, microbatch: _Microbatch, runner: SliceRunner) -> Usage:
+        """The time and memory of a head that runs in slices, estimated from its first slice.
 
-        One whose results are terms of the loss goes backward within its forward pass.
+        If it gives only scalar losses, each slice goes backward at once, which counts as time of the forward pass.
         """
 
         def function(tensors: list[Tensor]) -> Sequence[Tensor]:
             with OnMeta():
                 return [each.tensor for each in runner.evaluate(tensors, runner.slices[0], {})]
 
-        one, count = self._usage(part, part.on_meta(), set(), lambda _: function), len(runner.slices)
-        learning = [spec for spec, grad in zip(part.specs, part.grads) if grad and part.learns]
+        one, count = self._usage(microbatch, microbatch.on_meta(), set(), lambda _: function), len(runner.slices)
+        learning = [spec for spec, grad in zip(microbatch.specs, microbatch.grads) if grad and microbatch.learns]
         passing = sum(spec.nbytes for spec in learning)
         sums = sum(spec.nbytes * max(4 // spec.dtype.itemsize, 1) for spec in learning) if count > 1 else passing
-        in_place = sum(part.specs[slot].nbytes for slot in runner.weights)
+        in_place = sum(microbatch.specs[slot].nbytes for slot in runner.weights)
         working = max(one.forward, one.inner + one.backward + (passing - in_place) * (count > 1)) + sums
         usage = one._replace(inner=0, deferred=0, fixed_time=count * one.fixed_time, is_share=True, forward=working)
-        if all(not each.spec.shape for each, learns in zip(part.node.outs, runner.learning_outs) if learns):
+        if all(not each.spec.shape for each, learns in zip(microbatch.node.outs, runner.learning_outs) if learns):
             cost = StageCost(count * one.cost.time, 3 * passing / self._machine.memory_bytes, 0, sums)
             return usage._replace(cost=cost, retained=sums, backward=0, saved=())
         cost = StageCost(count * one.cost.forward, count * one.cost.time, 0, 0)
         return usage._replace(cost=cost, forward=one.forward, backward=working, saved=one.given)
 
-    def _simulated(self, part: _Microbatch) -> Usage | None:
+    def _simulated(self, microbatch: _Microbatch) -> Usage | None:
         """A call's time and memory, from running its trace on the meta device. None if that is not possible."""
-        node, form = part.node, part.node.form
-        if form.trace is not None and part.size < part.rows:
-            form = self._retracing.resized(node, part.specs[: len(node.ins)]) or replace(form, trace=None)
+        node, form = microbatch.node, microbatch.node.form
+        if form.trace is not None and microbatch.size < microbatch.rows:
+            form = self._retracing.resized(node, microbatch.specs[: len(node.ins)]) or replace(form, trace=None)
         opaque = [node] if form.trace is None else [each for each in calls_in(form) if each.form.trace is None]
         # A kernel that bypasses the dispatcher may not expect the meta device, so that is the last resort.
         if opaque and (self._trials.has_weights or any(each.call and each.call.module for each in opaque)):
@@ -140,44 +149,46 @@ class Measuring:
                 return Simulation(weights, partial(_run_call, meter)).run(form.trace, tensors)
 
         with suppress(*NO_META_KERNEL):
-            return self._usage(part, part.on_meta(), weights, lambda meter: partial(function, meter))
+            return self._usage(microbatch, microbatch.on_meta(), weights, lambda meter: partial(function, meter))
         return None
 
-    def _really(self, part: _Microbatch) -> Usage:
-        node = part.node
-        inputs = Sample(self._trials, node, part.batch_dims, part.rows, part.size).inputs()
-        tensors = with_gradients(self._trials.as_given(node.ins, inputs), part.grads)
-        return self._usage(part, tensors, set(map(id, _weights(node))), lambda meter: partial(_run_call, meter, node))
+    def _really(self, microbatch: _Microbatch) -> Usage:
+        node = microbatch.node
+        inputs = TrialCall(self._trials, node, microbatch.batch_dims, microbatch.rows, microbatch.size).inputs()
+        tensors = with_gradients(self._trials.as_given(node.ins, inputs), microbatch.grads)
+        return self._usage(
+            microbatch, tensors, set(map(id, _weights(node))), lambda meter: partial(_run_call, meter, node)
+        )
 
     def _usage(
-        self, part: _Microbatch, tensors: list[Tensor], weights: set[int], bind: Callable[[Meter], Function]
+        self, microbatch: _Microbatch, tensors: list[Tensor], weights: set[int], bind: Callable[[Meter], Function]
     ) -> Usage:
-        """Run a node under a meter, and return its time and memory.
+        """Run a node on `tensors` while counting its operations and allocations, and return its time and memory.
 
-        Tensors are keyed by their index among its inputs and results. `weights` has the ids of a call's own.
+        `bind` gives the function to run, and `weights` has the ids of the tensors that are weights.
         """
-        node = part.node
+        node = microbatch.node
         arguments = [each for each, value in zip(tensors, node.ins) if value.weights]
         weights.update(map(id, arguments))
         meter = Meter(weights, weakref.WeakKeyDictionary[UntypedStorage, None](), self._machine)
-        has_grad = node.grad and (part.learns or node.call is not None)
+        has_grad = node.grad and (microbatch.learns or node.call is not None)
         with torch.set_grad_enabled(has_grad), meter.measuring(), meter.watching_kernels():
             outs = bind(meter)(tensors)
-        passes_gradient = any(grad and not value.weights for grad, value in zip(part.grads, node.ins))
+        passes_gradient = any(grad and not value.weights for grad, value in zip(microbatch.grads, node.ins))
         trainable = _trainable_bytes([*_weights(node), *arguments])
         given = {slot: each for slot, (each, value) in enumerate(zip(tensors, node.ins)) if not value.weights}
         results = {len(node.ins) + slot: each for slot, each in enumerate(outs) if each is not None}
-        return meter.usage(meter.cost(trainable, part.learns, passes_gradient), trainable, given, results)
+        return meter.usage(meter.cost(trainable, microbatch.learns, passes_gradient), trainable, given, results)
 
-    def _trial(self, part: _Microbatch, usage: Usage) -> int:
-        """The bytes that a probe of the call, or the tests of its rows, have needed."""
-        values = (*part.node.ins, *part.node.outs)
-        edge = sum(spec.nbytes for spec, value in zip(part.specs, values) if not value.weights)
-        probed = (usage.forward + 2 * edge) * min(_PROBED_ROWS, part.rows)
-        rows = max(spans(part.rows, self._finest)[0].size, min(_TESTED_ROWS, part.rows))
+    def _trial(self, microbatch: _Microbatch, usage: Usage) -> int:
+        """An estimate of the peak memory, in bytes, of a call's trials: its probe, and the tests of its rows."""
+        values = (*microbatch.node.ins, *microbatch.node.outs)
+        edge = sum(spec.nbytes for spec, value in zip(microbatch.specs, values) if not value.weights)
+        probed = (usage.forward + 2 * edge) * min(_PROBED_ROWS, microbatch.rows)
+        rows = max(spans(microbatch.rows, self._finest)[0].size, min(_TESTED_ROWS, microbatch.rows))
         tested = (usage.inner + usage.backward + _TESTED_COPIES * edge) * rows
-        gradients = _TESTED_GRADIENTS * _trainable_bytes(_weights(part.node))
-        return max(probed // part.size, tested // part.size + gradients) + usage.casts
+        gradients = _TESTED_GRADIENTS * _trainable_bytes(_weights(microbatch.node))
+        return max(probed // microbatch.size, tested // microbatch.size + gradients) + usage.casts
 
 
 def _weights(node: Node) -> list[Tensor]:

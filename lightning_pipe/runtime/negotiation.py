@@ -11,8 +11,8 @@ from lightning_pipe.errors import PipeError
 from lightning_pipe.graph.ir import Value, ancestors
 from lightning_pipe.graph.job import Job
 from lightning_pipe.runtime.agreement import Purpose, gather
-from lightning_pipe.runtime.exports import Names
 from lightning_pipe.runtime.passes import Pass
+from lightning_pipe.runtime.subgraphs import ValueHashes
 
 
 @contextmanager
@@ -25,22 +25,24 @@ def negotiate(
     needed: Sequence[Value],
     seed: Callable[[Value], Tensor] | None,
 ) -> Iterator[Pass]:
-    """A context that agrees on one pass for ranks whose steps want different values. Run it within the block.
+    """A context that gives one pass for all the different values that the ranks' steps want. Run it in the block.
 
-    Collective over a replica's ranks. With `seed`, it may guess at the loss.
+    Collective over a replica's ranks. If `seed` gives a loss's starting gradient, the pass may run backward too.
     """
-    names, job = Names(recorder), Job(()) if wanted is None else wanted.job
+    names, job = ValueHashes(recorder), Job(()) if wanted is None else wanted.job
     for each in (*job.targets, *job.roots):
         names.name(each)
     graphs = gather(topology, (set(names.values), [names.of[each] for each in job.roots]))
     names.common = set.intersection(*(each for each, _ in graphs))
     losses = {tuple(each) for _, each in graphs if each}
-    own = [each for each in job.targets if names.can_export(each)]
+    own = [each for each in job.targets if names.can_serialize(each)]
     kept = {each for each in job.targets[wanted.shared if wanted else 0 :] if names.is_common(each)}
     alone = next((each for each in needed if each not in own), None)
     obstacle = alone and str(next(node for node in ancestors([alone], names.is_common) if node.call))
     shared = [each for each in own if each not in kept]
-    offers = gather(topology, (names.export(shared), sorted(names.of[each] for each in kept), obstacle, bool(shared)))
+    offers = gather(
+        topology, (names.serialize(shared), sorted(names.of[each] for each in kept), obstacle, bool(shared))
+    )
     if not any(each[3] or each[1] for each in offers):
         raise _stuck(purposes, [each[2] for each in offers], len(losses) > 1, job)
     rebuilt = [names.rebuild(each[0], topology.device) for each in offers]

@@ -1,4 +1,4 @@
-"""Keeps what chosen modules save for backward in pinned host memory, with the copies on a stream of their own.
+"""Activation offloading: keeps what chosen units save for backward in pinned host memory, copied on a side stream.
 
 A call's tensors leave while the next call computes, and come back while the one after it goes backward. The device's
 memory is only ever allocated and freed on the computing stream, so at most two calls' tensors are on their way.
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from lightning_pipe.compat import internals
 from lightning_pipe.graph.ir import Call
 from lightning_pipe.plan.usage import storage_of
-from lightning_pipe.runtime.tracer import Bound, Tracer
+from lightning_pipe.runtime.observer import Bound, Observer
 from lightning_pipe.schedule import Action, Kind
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -53,33 +53,33 @@ class _Load:
         return [block for each in self.blocks if (block := each()) is not None]
 
 
-class Offload(Tracer):
+class Offload(Observer):
     """Moves one batch's saved activations to host memory, and brings them back for their backward pass.
 
-    As a tracer, it learns which backward pass is next, and hands all on to `tracer`.
+    It observes this rank's actions to know which backward pass is next, and passes each event on to `observer`.
     """
 
-    def __init__(self, tracer: Tracer, stream: torch.cuda.Stream, units: Collection[str]) -> None:
-        self._tracer, self._stream, self._units = tracer, stream, units
-        self._slot = -1, -1  # the running action's stage and microbatch
+    def __init__(self, observer: Observer, stream: torch.cuda.Stream, units: Collection[str]) -> None:
+        self._observer, self._stream, self._units = observer, stream, units
+        self._running = -1, -1  # the running action's stage and microbatch
         self._last: dict[tuple[int, int], _Load | None] = defaultdict(lambda: None)
         self._leaving: _Load | None = None
 
     @contextmanager
     def action(self, action: Action) -> Iterator[None]:
-        self._slot = action.stage, action.microbatch
+        self._running = action.stage, action.microbatch
         if action.kind is not Kind.FORWARD:
             self._let_go()
-            self._fetch(self._last.pop(self._slot, None))
-        with self._tracer.action(action):
+            self._fetch(self._last.pop(self._running, None))
+        with self._observer.action(action):
             yield
-        self._slot = -1, -1
+        self._running = -1, -1
 
     def received(self) -> None:
-        self._tracer.received()
+        self._observer.received()
 
     def wrap(self, call: Call, function: Bound) -> Bound:
-        function = self._tracer.wrap(call, function)
+        function = self._observer.wrap(call, function)
         return (
             partial(self._call, call.module, function)
             if call.module is not None and call.label in self._units
@@ -90,7 +90,7 @@ class Offload(Tracer):
         # Other hooks, such as a checkpoint's or a trial's, decide for themselves.
         if not torch.is_grad_enabled() or internals.top_saved_tensor_hooks() is not None:
             return function(tensors)
-        load, saved = _Load(self._last[self._slot]), list[_Offloaded]()
+        load, saved = _Load(self._last[self._running]), list[_Offloaded]()
 
         def save(tensor: Tensor) -> Tensor | _Offloaded:
             with internals.without_overrides():
@@ -124,7 +124,7 @@ class Offload(Tracer):
         self._let_go()
         load.blocks = list(map(ref, blocks.values()))
         self._copy(load, [(block.host, block.data) for block in blocks.values()])
-        self._leaving = self._last[self._slot] = load
+        self._leaving = self._last[self._running] = load
 
     def _copy(self, load: _Load, pairs: list[tuple[Any, Any]]) -> None:
         self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
@@ -134,7 +134,7 @@ class Offload(Tracer):
         load.copied, load.held = self._stream.record_event(), pairs
 
     def _await(self, load: _Load) -> None:
-        """After this, the computing stream may use the memory of the copies, for them or for anything else."""
+        """Make the computing stream wait until a call's activations have been copied to or from the host."""
         if load.copied is not None:
             torch.cuda.current_stream(self._stream.device).wait_event(load.copied)
             load.copied, load.held = None, []

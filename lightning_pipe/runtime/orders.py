@@ -1,4 +1,4 @@
-"""Says in which order a program takes its microbatches, and what has ruled out a faster one."""
+"""Messages for the user on how a step is pipelined, and on what has ruled out a faster order of microbatches."""
 
 from collections.abc import Callable
 
@@ -8,9 +8,9 @@ from lightning_pipe.runtime.program import Phase, Program
 
 
 def describe_order(program: Program, rows: int, schedule_name: Callable[[Phase], str]) -> str | None:
-    """A phrase for the user on how a program takes its microbatches, and which barrier slows it, if any.
+    """A phrase for the user on how a program runs its microbatches, and which barrier slows it, if any.
 
-    None for a program that does not pass the model, or has no backward pass and nothing in its way.
+    None if there is nothing to say, as for a program that applies no weights.
     """
     phases, barrier = [each for each in program.phases if each.has_model], program.barrier
     if not phases or rows < 2:
@@ -39,7 +39,7 @@ def _cause(node: Node) -> str:
 def describe_idling(ranks: int, most: int, rows: int, microbatches: int, window: int) -> str | None:
     """Advice for the user if there are fewer microbatches than ranks, so that most are idle. Otherwise None.
 
-    The longest schedule has had `most` microbatches, from a `window` of accumulated batches.
+    `most` is the largest count of microbatches that a schedule has had, and `window` the count of accumulated batches.
     """
     if not 0 < most < ranks or min(rows, microbatches) >= ranks:
         return None

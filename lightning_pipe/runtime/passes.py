@@ -1,4 +1,4 @@
-"""One pass through the pipeline: a job's program is run, and its results are shared or left where they are."""
+"""The request for a pass, and what follows it: results are broadcast, and writes to weights are applied."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -13,31 +13,31 @@ from lightning_pipe.comm.codec import as_bytes
 from lightning_pipe.graph.ir import Spec, Value
 from lightning_pipe.graph.job import Job
 from lightning_pipe.runtime.distributed_tensors import whole
-from lightning_pipe.runtime.run import Run
+from lightning_pipe.runtime.execution import Execution
 
 EVERYWHERE: frozenset[int] = frozenset()  # the `holders` of a value whose data all ranks have
 
 
 class Training(Protocol):
-    """What becomes of a step's gradients."""
+    """The interface by which the trainer scales a step's loss and collects the gradients of its weights."""
 
     is_manual: bool
 
     def scale(self) -> float | Tensor:
-        """The gradient of the loss."""
+        """The gradient from which the loss's backward pass starts: 1, scaled for accumulation and for fp16."""
 
     def computing(self, only: Sequence[Tensor] | None = None) -> AbstractContextManager[None]:
         """A context for a backward pass whose gradients are kept for the optimizer."""
 
     def aside(self) -> AbstractContextManager[list[Tensor | None]]:
-        """A context for a speculative backward pass. Its gradients end up in the list, and not on the weights."""
+        """A context for a backward pass that may be discarded. Its gradients go into the list, not onto the weights."""
 
     def add(self, gradients: Sequence[Tensor | None], factor: Tensor | None) -> None:
-        """Add gradients that were set aside to the weights' own, times `factor`. Call it within `computing`."""
+        """Add gradients from `aside` to the weights' `.grad`, times `factor`. Call it within `computing`."""
 
 
 class Pass(NamedTuple):
-    """A request to evaluate a job. All ranks get its first `shared` targets; the others stay where computed."""
+    """A request to evaluate a job. Its first `shared` results go to all ranks; the others stay where computed."""
 
     job: Job
     shared: int
@@ -45,16 +45,16 @@ class Pass(NamedTuple):
     is_guess: bool = False  # at the loss, so the gradients are set aside
 
 
-def store_results(runs: Sequence[tuple[Run, int]], pipeline: Group) -> None:
-    """Put the results of a pass on their values, and broadcast the shared ones. Collective over the pipeline.
+def store_results(executions: Sequence[tuple[Execution, int]], pipeline: Group) -> None:
+    """Give the graph's values their computed tensors, and broadcast those that all ranks need. Collective.
 
-    Each run comes with the number of its targets that are shared.
+    Each execution comes with the count of its results that are broadcast.
     """
     by_rank: dict[int, list[tuple[Value, Tensor | None]]] = {}
-    for run, shared in runs:
-        for index, (value, target) in enumerate(zip(run.job.targets, run.program.graph.targets)):
-            rank = run.program.ranks[target]
-            tensor = run.whole(target).detach() if rank == pipeline.rank else None
+    for execution, shared in executions:
+        for index, (value, target) in enumerate(zip(execution.job.targets, execution.program.graph.targets)):
+            rank = execution.program.ranks[target]
+            tensor = execution.whole(target).detach() if rank == pipeline.rank else None
             if index < shared:
                 by_rank.setdefault(rank, []).append((value, None if tensor is None else whole(tensor)))
             elif value.node is not None:
@@ -90,19 +90,27 @@ def _broadcast(tensors: Sequence[Tensor | None], specs: Sequence[Spec], source: 
     return found
 
 
-def commit_writes(run: Run, tensor_of: Callable[[int], Tensor], rank: int) -> None:
-    """Apply the step's in-place writes to the weights that this rank holds. `tensor_of` finds each by its number."""
-    numbers = {name: number for number, (name, _) in enumerate(run.job.writes)}
+def commit_writes(execution: Execution, tensor_of: Callable[[int], Tensor], rank: int) -> None:
+    """Apply the step's in-place writes, such as to a running mean, to the weights and buffers on this rank.
+
+    `tensor_of` gives the tensor that the job's nth write goes to.
+    """
+    numbers = {name: number for number, (name, _) in enumerate(execution.job.writes)}
     with torch.no_grad():
         # One may be a view of another weight that is written too.
-        values = [(name, run.known[value].clone()) for name, holder, value in run.program.writes if holder == rank]
+        values = [
+            (name, execution.known[value].clone()) for name, holder, value in execution.program.writes if holder == rank
+        ]
         for name, tensor in values:
             tensor_of(numbers[name]).copy_(tensor)
 
 
-def pass_on_outer_gradients(run: Run, pipeline: Group) -> None:
-    """Sum the gradients of inputs that are no weights over the ranks, and pass them to each rank's copy. Collective."""
-    found = run.outer_gradients()
+def pass_on_outer_gradients(execution: Execution, pipeline: Group) -> None:
+    """Give gradients to tensors that need one but are no weights, as after `x.requires_grad_()` on the batch.
+
+    The ranks' contributions are summed, so it is collective.
+    """
+    found = execution.outer_gradients()
     has_any = (
         pipeline.reduce_object(
             {index for index, (_, each) in enumerate(found) if each is not None}, or_, what="the inputs' gradients"

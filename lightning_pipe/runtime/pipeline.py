@@ -1,4 +1,4 @@
-"""A module spread over the ranks of a pipeline: its plan, and the programs that its steps' graphs have given."""
+"""A module spread over the ranks of a pipeline, with its plan and its compiled programs."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -24,25 +24,25 @@ from lightning_pipe.plan.pieces import find_pieces
 from lightning_pipe.plan.stages import Plan
 from lightning_pipe.randomness import private_generators, private_torch_generators, seed_all
 from lightning_pipe.runtime.agreement import gather
+from lightning_pipe.runtime.caches import ProgramCache, ScheduleCache
 from lightning_pipe.runtime.compiler import compile_graph
+from lightning_pipe.runtime.execution import Execution
 from lightning_pipe.runtime.executor import Executor
 from lightning_pipe.runtime.forecast import Forecast
-from lightning_pipe.runtime.judge import Judge
 from lightning_pipe.runtime.lowering import Lowering
 from lightning_pipe.runtime.measuring import Measuring
+from lightning_pipe.runtime.observer import Observer
 from lightning_pipe.runtime.orders import describe_order
 from lightning_pipe.runtime.passes import Pass, Training
 from lightning_pipe.runtime.planning import Decision, Planner, Survey
 from lightning_pipe.runtime.probe import Probe
 from lightning_pipe.runtime.program import Program, StageLayout
-from lightning_pipe.runtime.programs import ProgramCache, ScheduleCache
 from lightning_pipe.runtime.recompute import choose_recomputed
 from lightning_pipe.runtime.retracing import Retracing, can_open
-from lightning_pipe.runtime.run import Run
-from lightning_pipe.runtime.samples import Trials
+from lightning_pipe.runtime.row_analysis import RowAnalysis
 from lightning_pipe.runtime.session import Session
 from lightning_pipe.runtime.slicing import weigh_head
-from lightning_pipe.runtime.tracer import Tracer
+from lightning_pipe.runtime.trials import Trials
 from lightning_pipe.runtime.tuning import Tuning
 from lightning_pipe.runtime.waiting import Waiting, chain_writes, run_together
 from lightning_pipe.weights.placement import Placement
@@ -52,9 +52,9 @@ from lightning_pipe.weights.tensor.layers import joining_layers
 
 
 class Pipeline:
-    """A module spread over the ranks for one run, with its placement, its plan and its compiled programs.
+    """A module spread over the ranks for one run of the Trainer, with its placement, plan and compiled programs.
 
-    `tell` is given what rank 0 is to say.
+    The trainer sets callbacks on it, such as `tell`, which prints a notice for the user.
     """
 
     placement_class = Placement
@@ -66,7 +66,7 @@ class Pipeline:
         self.plan: Plan | None = self.placement.fixed_plan
         sizes = topology.pipeline.size, topology.replicas.size
         self.tuning = Tuning(Planner(self.placement, options, *sizes, topology.device, self.plan), topology)
-        self.tracer = Tracer()
+        self.observer = Observer()
         self.session: Session | None = None
         self.waiting: list[Waiting] = []
         self.on_demand: Callable[[], None] = self.run_waiting  # when code outside a step needs their results
@@ -101,10 +101,10 @@ class Pipeline:
         self._trials = self.trials_class(self.topology, placement.current_weights)
         self.probe = Probe(self._trials)
         self._retracing = retracing = Retracing(self.traces, self._trials, self.probe)
-        self.judge = Judge(self._trials, retracing)
+        self.row_analysis = RowAnalysis(self._trials, retracing)
         self._lowering = Lowering(
             retracing,
-            self.judge,
+            self.row_analysis,
             lambda names: self.placement.weights.common_holders(names),
             lambda: self.tuning.slicing,
         )
@@ -123,7 +123,7 @@ class Pipeline:
     @property
     def microbatches_before_plan(self) -> int:
         """The count of microbatches for a step that may precede the plan: the largest, which is safest for memory."""
-        is_unplanned = self.plans_for_training and self.tuning.planner.pin is None
+        is_unplanned = self.plans_for_training and self.tuning.planner.saved_plan is None
         return self.tuning.counts[-1] if is_unplanned else self.microbatches
 
     @property
@@ -138,7 +138,7 @@ class Pipeline:
 
     @property
     def _may_move(self) -> bool:
-        """Whether a plan is still to come that may move the weights. A profiler must not see them until then."""
+        """Whether a plan that may move the weights is still to come. A profiler's references would prevent the move."""
         return self._needs_plan and self.plans_for_training is not None
 
     # Steps
@@ -149,7 +149,7 @@ class Pipeline:
     ) -> Iterator[Session]:
         """A context for one call of a step, which gives its `Session`.
 
-        If the step's batch is one of several `parts` of the loader's, it is not cut again.
+        If `batch` is one of several `parts` of the loader's batch, it is not cut into microbatches.
         """
         if self._hooks_agreed != self.placement.closings:
             self._hooks_agreed = self.placement.closings
@@ -170,7 +170,7 @@ class Pipeline:
 
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
-        """A context that seeds a step alike on a replica's ranks, and then restores the process's random states."""
+        """A context that gives all ranks of a replica one seed for a step, and then restores their random states."""
         with private_generators(self.topology.device):
             seed_all(seed, self.topology.device)
             yield
@@ -207,7 +207,7 @@ class Pipeline:
     def opened(self, is_resting: bool = False) -> Iterator[None]:
         """A context that opens the weight store, so that the code inside sees the whole model.
 
-        An error ends the job or has struck all ranks, and leaves the store open.
+        After an error the store stays open, since closing is collective and other ranks may not get there.
         """
         if self.is_store_open or self.topology.world.size == 1 or self.is_capturing:
             yield
@@ -267,21 +267,24 @@ class Pipeline:
         shares = {str(call.unit): stage for stage, piece in pieces for call in piece.calls if call.is_share}
         return StageLayout(plan.layout.placement, stages, self.tuning.savings.recomputed, shares)
 
-    def execute(self, passes: Sequence[tuple[Program, Pass]]) -> list[Run]:
-        """Run the passes' programs on this rank. Several passes must be able to share a schedule."""
+    def execute(self, passes: Sequence[tuple[Program, Pass]]) -> list[Execution]:
+        """Run this rank's stages of the passes' programs. Several passes, of a window's steps, share one schedule."""
         topology, reentrant = self.topology, self.options.reentrant
         rank, device = topology.pipeline.rank, topology.device
-        observed = self.tuning.observing(self.tracer) if passes[0][1].job.roots else nullcontext(self.tracer)
+        observed = self.tuning.observing(self.observer) if passes[0][1].job.roots else nullcontext(self.observer)
         count = sum(program.main.count for program, _ in passes if program.main is not None)
         self.most_microbatches = max(self.most_microbatches, count)
         is_random = any(program.is_random for program, _ in passes)
         profiled = modes.profiled(not self._may_move)
-        with observed as tracer, as_replica(topology), private_torch_generators(device, is_random), profiled:
-            runs = [Run(program, each.job, each.gradients, rank, device, tracer, reentrant) for program, each in passes]
-            chain_writes(runs, rank)
-            with replaced(self, "_executor", executor := Executor(topology, tracer, self._schedules.schedule)):
-                executor.execute(runs)
-        return runs
+        with observed as observer, as_replica(topology), private_torch_generators(device, is_random), profiled:
+            executions = [
+                Execution(program, each.job, each.gradients, rank, device, observer, reentrant)
+                for program, each in passes
+            ]
+            chain_writes(executions, rank)
+            with replaced(self, "_executor", executor := Executor(topology, observer, self._schedules.schedule)):
+                executor.execute(executions)
+        return executions
 
     def run_waiting(self) -> None:
         """Run the postponed steps of an accumulation window, sharing schedules. Collective over a replica's ranks."""
@@ -295,29 +298,32 @@ class Pipeline:
                 let_go(step.capture)
 
     def compare_tensor_ranks(self, kind: Hashable, results: Sequence[Tensor | None], has_gradients: bool) -> None:
-        """After the first step of each kind, check that the tensor ranks agree on outputs and gradients. Collective."""
+        """After the first training or evaluation step, check that tensor ranks have equal results. Collective."""
         if (tensor := self.topology.tensor).size > 1 and kind not in self._compared:
             self._compared.add(kind)
             check_outputs(results, tensor)
             if has_gradients:
                 check_gradients(self.placement.weights.tensors, tensor)
 
-    def has_misfits(self, run: Run) -> bool:
-        """Collective. Whether a microbatch's shapes were other than predicted. Those calls are not split any more."""
-        if not run.program.may_misfit:
+    def had_wrong_shapes(self, execution: Execution) -> bool:
+        """Whether a call returned unexpected shapes for a microbatch, so that the pass must be repeated. Collective.
+
+        From then on such calls run on the whole batch.
+        """
+        if not execution.program.is_shaped_by_data:
             return False
-        kinds = run.binder.misfits
+        kinds = execution.binder.mispredicted
         for group in (self.topology.pipeline, self.topology.tensor):
             kinds = group.reduce_object(kinds, or_, what="the microbatches' shapes")
         if kinds:
-            self.judge.unsplit |= kinds
+            self.row_analysis.unsplit |= kinds
             self.programs.clear()
         return bool(kinds)
 
     # Plans
 
     def resume(self, saved: Mapping[str, Any]) -> None:
-        """Take up a checkpoint's plan. The first step then has the graph, and so the seeds, of any later one."""
+        """Restore a checkpoint's plan and opened units, so that a resumed run draws the same random numbers."""
         self.tuning.planner.resume(saved)
         names = self.tuning.planner.opened
         self.traces.opened.update(module for module, name in self.traces.names.items() if name in names)
@@ -326,7 +332,7 @@ class Pipeline:
         return self._needs_plan and self.plans_for_training is is_training
 
     def plan_if_wanted(self, session: Session, job: Job, is_training: bool) -> None:
-        """Collective over the world. Plans by this job, and moves the weights."""
+        """If a plan is due, make it from this job's costs and move the weights. Collective over the world."""
         if not self.wants_plan(is_training):
             return
         is_fit = bool(job.roots) if is_training else bool(job.nodes)
@@ -361,7 +367,7 @@ class Pipeline:
         return self._survey(job, session.rows, 1)._replace(microbatches=session.parts, rows=session.parts)
 
     def _survey(self, job: Job, rows: int, count: int) -> Survey:
-        """Collective over the pipeline. Units that are too dear for a stage are opened."""
+        """Measure a job's pieces at `count` microbatches, opening units that are too slow for one stage. Collective."""
         planner, placement = self.tuning.planner, self.placement
         measuring = Measuring(self._trials, self._retracing, planner.machine, self.tuning.counts[-1])
         stages = planner.options.expected_stages(planner.ranks)
@@ -372,13 +378,13 @@ class Pipeline:
                 times[each.node.label] += each.usage.cost.time
             tree = placement.tree.opening([each for each in self.traces.opened if each is not placement.module])
             closed = {node.call.module for node in graph.nodes if node.call and can_open(node)}
-            dear = [
+            slow = [
                 each for each in tree.too_large(times, stages) if each in closed and each not in self.traces.recomputed
             ]
-            if planner.fixed is not None or not dear:
+            if planner.fixed is not None or not slow:
                 break
-            self.traces.opened.update(dear)
-            planner.opened = sorted({*planner.opened, *(self.traces.names[each] for each in dear)})
+            self.traces.opened.update(slow)
+            planner.opened = sorted({*planner.opened, *(self.traces.names[each] for each in slow)})
         pieces = find_pieces(measured, graph.nodes, tree.units, placement.weights, placement.pinned, planner.machine)
         logits, shares = weigh_head(measured, planner.ranks if planner.fixed is None else 1)
         program = compile_graph(graph, placement.current_weights(), self._layout(), self.topology.pipeline.size)

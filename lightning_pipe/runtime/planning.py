@@ -1,4 +1,4 @@
-"""From a step's pieces to a plan. Nothing here communicates, so it serves a job of any size."""
+"""Chooses a plan from the costs of a step's pieces. Nothing here communicates, so one process can plan for many."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -44,7 +44,7 @@ class Decision(NamedTuple):
     is_tight: bool = False  # the fastest plan did not fit
 
 
-class Pin(NamedTuple):
+class SavedPlan(NamedTuple):
     """A chosen plan as plain values, from which it is rebuilt after a new survey or from a checkpoint."""
 
     settings: str
@@ -54,14 +54,14 @@ class Pin(NamedTuple):
     placement: list[int]
     microbatches: int
     timing: tuple[dict[str, tuple[float, float, float | None]], float] | None
-    opened: list[str]  # the units that were too dear for a stage
+    opened: list[str]  # the units that were too slow for one stage
     slicing: tuple[float, int]
     is_final: bool  # the costs have been timed, whether or not that changed anything
 
 
 @dataclass
 class Planner:
-    """Chooses the plan of one run, for a pipeline of `ranks` on this kind of `device`."""
+    """Chooses the cuts, schedule and count of microbatches for a pipeline of `ranks` on this kind of `device`."""
 
     placement: Placement
     options: Options
@@ -74,7 +74,7 @@ class Planner:
     limit: float | None = None
     holds_all: bool = False
     window: int = 1  # the batches that may share a schedule
-    pin: Pin | None = None
+    saved_plan: SavedPlan | None = None
     slicing: Slicing | None = None  # once it is chosen
     holders: Mapping[str, frozenset[int]] | None = None  # where the weights would be, if the ranks are only imagined
 
@@ -94,40 +94,46 @@ class Planner:
         return repr((self.ranks, self.device.type, *chosen, *memory))
 
     def resume(self, saved: Mapping[str, Any]) -> None:
-        if saved.keys() == set(Pin._fields) and saved["settings"] == self.settings:
-            self.pin, self.microbatches, self.opened = Pin(**saved), saved["microbatches"], list(saved["opened"])
+        if saved.keys() == set(SavedPlan._fields) and saved["settings"] == self.settings:
+            self.saved_plan = SavedPlan(**saved)
+            self.microbatches, self.opened = saved["microbatches"], list(saved["opened"])
             self.slicing = Slicing(*saved["slicing"])
 
-    def pinning(self, plan: Plan, timing: Timing | None, is_final: bool) -> Pin:
+    def to_saved(self, plan: Plan, timing: Timing | None, is_final: bool) -> SavedPlan:
         names, layout = [piece.name for piece in plan.pieces], plan.layout
         cuts, placement, times = list(layout.cuts), list(layout.placement), timing and (timing.times, timing.overhead)
         most_bytes, shares = self.slicing or Slicing()
-        return Pin(
+        return SavedPlan(
             self.settings, names, layout.schedule, cuts, placement, self.microbatches, times, self.opened,
             (most_bytes, shares), is_final,
         )  # fmt: skip
 
+    def saved_for(self, pieces: Sequence[Piece]) -> SavedPlan | None:
+        """The saved plan, if it was made for these same pieces."""
+        saved = self.saved_plan
+        return saved if saved and saved.pieces == [piece.name for piece in pieces] else None
+
     def timing_for(self, pieces: Sequence[Piece]) -> Timing | None:
-        pin = self.pin
-        return Timing(*pin.timing) if pin and pin.timing and pin.pieces == [each.name for each in pieces] else None
+        saved = self.saved_for(pieces)
+        return Timing(*saved.timing) if saved and saved.timing else None
 
     def decide(
         self, pieces: list[Piece], cuttings: Sequence[Cutting], batch: int, is_training: bool
     ) -> Decision | None:
-        """Choose the plan and the count of microbatches. None if the step uses too little of the model to plan by.
+        """Choose the plan and the count of microbatches. None if the step has too few pieces to plan by.
 
-        `cuttings` are the counts to choose from, the measured one first. `batch` is in bytes.
+        `cuttings` are the counts to choose from; `pieces` were measured at the first. `batch` is in bytes.
         """
         if not is_training:
             count = cuttings[0].microbatches
             return Decision(self._fastest(pieces, count, None, None), count) if len(pieces) >= self.ranks else None
         if not pieces:
             return None
-        self._batch, self._count, timing, pin = batch, cuttings[0].microbatches, self.timing_for(pieces), self.pin
+        self._batch, self._count = batch, cuttings[0].microbatches
         if self.fixed is None:
-            is_pinned = pin is not None and pin.pieces == [piece.name for piece in pieces]
-            layout = Layout(pin.schedule, tuple(pin.cuts), tuple(pin.placement)) if pin and is_pinned else None
-            return self._choose(pieces, cuttings, timing, layout)
+            saved = self.saved_for(pieces)
+            layout = Layout(saved.schedule, tuple(saved.cuts), tuple(saved.placement)) if saved else None
+            return self._choose(pieces, cuttings, self.timing_for(pieces), layout)
         if not self._counts_memory:
             return Decision(self.fixed, cuttings[0].microbatches)
         pieces, layout = following(pieces, self.fixed)
@@ -201,7 +207,7 @@ class Planner:
         return Decision(plan, fit.cutting.microbatches, fit, is_tight)
 
     def _others(self, problem: Problem) -> Iterator[tuple[str, Problem]]:
-        """The problem of fitting the memory under other options, each with the advice that would tell the user so."""
+        """When no plan fits in memory, yield remedies to suggest, such as sharding, each with its changed `problem`."""
         options, update = self.options, self.options.update
         changes: dict[str, dict[str, Any]] = {}
         if options.offloads is False:
@@ -238,10 +244,13 @@ class Planner:
     def improve(
         self, decision: Decision, timings: Sequence[Timing], staying: Sequence[str], steps: float
     ) -> Plan | None:
-        """The plan for the timed costs, if it would have been faster in these batches and moves none of `staying`."""
+        """A new plan from measured `timings`, if it saves enough time in the remaining `steps`. Otherwise None.
+
+        It must not move the weights that `staying` names.
+        """
         pieces, count = decision.plan.pieces, decision.microbatches
         if decision.fit is not None and decision.fit.layout != decision.plan.layout:
-            return None  # the step does not follow the plan's row of stages
+            return None  # the step does not follow the plan's sequence of stages
         try:
             better = self._choose(
                 pieces, [decision.fit.cutting if decision.fit else Cutting(count)], fastest(timings), None

@@ -17,7 +17,7 @@ from lightning_pipe.errors import PipeError
 from lightning_pipe.graph.arguments import Tree, flatten, is_unchanged, portable
 from lightning_pipe.graph.ir import Form, Spec, Value, digest
 from lightning_pipe.graph.weights import RemoteWeightError
-from lightning_pipe.runtime.samples import Trials, made_up, with_gradients
+from lightning_pipe.runtime.trials import Trials, made_up, with_gradients
 from lightning_pipe.weights.shards import local_of
 from lightning_pipe.weights.tensor.agreement import end_trial
 
@@ -31,9 +31,9 @@ _MOST_OUTLINES = 1 << 14
 
 
 class Outline(NamedTuple):
-    """What a probe's run shows of a call: the shapes of its results, and its side effects.
+    """The result of a probe: the shapes of a call's outputs, and its side effects.
 
-    Devices are named by their type, since another rank reads it.
+    It is sent to other ranks, so devices are named only by their type.
     """
 
     result: Tree
@@ -81,9 +81,9 @@ class Probe:
     def form(
         self, call: DeferredCall, tree: Tree, ins: Sequence[Value], reason: Untraceable, key: Hashable
     ) -> Form | None:
-        """The form of an untraceable call, from the cache or a run. None if the call has to be opened.
+        """The form of a call that cannot be traced, from the cache or a probe. None if the unit must be opened.
 
-        Collective over the pipeline, unless it `knows` the key.
+        Collective over the pipeline, unless `key` is in the cache.
         """
         if key not in self._outlines:
             if len(self._outlines) >= _MOST_OUTLINES:
@@ -196,7 +196,7 @@ class Probe:
 
 
 def _differs(now: Tensor, before: Tensor) -> bool:
-    """Whether a call has changed the tensor. Contents count too, since a custom kernel may not raise the version."""
+    """Whether a probed call has written to an input. Contents count too, as a custom kernel may not bump versions."""
     if now is before or now.layout is not torch.strided:
         return False
     # DTensors would be compared over the whole job.

@@ -1,4 +1,4 @@
-"""A program is a job compiled to phases, each a row of stages."""
+"""The data structures of a program: a job that is compiled to phases, each a sequence of stages."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,20 +14,20 @@ from lightning_pipe.runtime.lowering import Graph
 MICROBATCH = "microbatch"  # the label of the nodes that take a microbatch's rows of a whole tensor
 
 
-class Step(NamedTuple):
-    """A node as one stage runs it."""
+class PlacedNode(NamedTuple):
+    """A node that the compiler has put on a stage, with its inputs there and the way it runs on microbatches."""
 
     node: Node
     ins: list[Value]  # with the rows of a microbatch in place of whole tensors
     cut: Cut | None
     learns: bool
-    region: object  # consecutive steps of one region are recomputed together
+    region: object  # consecutive nodes of one region are recomputed together
 
 
 @dataclass(eq=False)
 class Stage:
     rank: int
-    steps: list[Step] = field(default_factory=list)
+    nodes: list[PlacedNode] = field(default_factory=list)
     given: list[Value] = field(default_factory=list)  # weights, constants and what earlier phases have left here
     received: list[Value] = field(default_factory=list)
     sent: list[Value] = field(default_factory=list)
@@ -42,7 +42,7 @@ class Phase:
     count: int
     learns: bool
     has_model: bool  # it applies weights
-    spent: list[Value] = field(default_factory=list)  # that no later phase reads
+    freed: list[Value] = field(default_factory=list)  # the values that no later phase reads
 
     @property
     def placement(self) -> tuple[int, ...]:
@@ -71,13 +71,13 @@ class Program:
         return any(node.form.is_random for node in self.graph.nodes)
 
     @cached_property
-    def may_misfit(self) -> bool:
-        """Whether a microbatch may give other shapes than its share of the batch's."""
+    def is_shaped_by_data(self) -> bool:
+        """Whether the shapes of some node on microbatches depend on its data, so that each pass must check them."""
         return any(node.form.is_shaped_by_data for node in self.graph.batching.cuts)
 
     @cached_property
     def is_linear_in_gradients(self) -> bool:
-        """Whether no function with a backward pass of its own is in it, which might clip them."""
+        """Whether scaling the loss is known to scale all gradients alike. A call without a trace might clip them."""
         return _has_only_operations(self.graph.nodes)
 
 
@@ -95,7 +95,7 @@ def _has_only_operations(nodes: Iterable[Node]) -> bool:
     return all(form.trace is not None and _has_only_operations(form.trace.nodes) for form in forms)
 
 
-def regions_of(steps: Sequence[Step]) -> list[tuple[bool, list[Step]]]:
+def regions_of(nodes: Sequence[PlacedNode]) -> list[tuple[bool, list[PlacedNode]]]:
     """Group a stage's nodes by their activation checkpoint, each group with whether it is recomputed."""
-    runs = [list(run) for _, run in groupby(steps, key=lambda step: step.region)]
-    return [(run[0].region is not None and any(step.learns for step in run), run) for run in runs]
+    groups = [list(group) for _, group in groupby(nodes, key=lambda placed: placed.region)]
+    return [(group[0].region is not None and any(placed.learns for placed in group), group) for group in groups]

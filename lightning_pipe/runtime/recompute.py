@@ -11,7 +11,7 @@ from lightning_pipe.plan.units import blocks_of
 
 
 def choose_recomputed(root: nn.Module, choice: int | tuple[str | type, ...] | None) -> list[nn.Module]:
-    """Every nth block, or the outermost modules of the given classes."""
+    """The modules that the option `activation_checkpointing` selects: every nth block, or those of given classes."""
     if choice is None:
         return []
     if isinstance(choice, int):

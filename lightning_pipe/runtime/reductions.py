@@ -1,4 +1,4 @@
-"""Finds how a fused loss adds up its rows, from two halves for which a sum and either kind of mean are far apart."""
+"""Finds whether a fused loss is a sum or a mean, by comparing its value on some rows with those on their two halves."""
 
 from collections.abc import Sequence
 
@@ -8,28 +8,28 @@ from torch import Tensor
 from lightning_pipe.graph.evaluate import Span, counted_labels, join
 from lightning_pipe.graph.ir import CountedMean
 from lightning_pipe.graph.rules import Partial
-from lightning_pipe.runtime.row_tests import Outcome, Sample, local_dense
+from lightning_pipe.runtime.row_tests import Outcome, TrialCall, local_dense
 
 RowReduction = Partial | CountedMean
 _MARGIN = 8  # by which the best candidate must beat the next
 _LARGEST_ERROR = {False: 1 / 1024, True: 1 / 64}  # that the best may have, in 32 and in 16 bits
 
 
-def find_reduction(sample: Sample, ignorable: Sequence[int]) -> RowReduction | None:
+def find_reduction(trial: TrialCall, ignorable: Sequence[int]) -> RowReduction | None:
     """Test whether a fused loss is a sum, a mean over rows or a mean over labels. None if that cannot be told.
 
     `ignorable` are the numbers among its arguments that may be an `ignore_index`.
     """
-    if (base := sample.finite_inputs()) is None:
+    if (base := trial.finite_inputs()) is None:
         return None
-    inputs = sample.all_mixed(base, sample.inputs(1), sample.halves[0])
-    cut = [slot for slot, place in enumerate(sample.ins) if place]
+    inputs = trial.all_mixed(base, trial.inputs(1), trial.halves[0])
+    cut = [slot for slot, place in enumerate(trial.ins) if place]
     labels = [slot for slot in cut if not inputs[slot].is_floating_point()]
     found: dict[CountedMean | None, RowReduction | None]
     if means := _possible_means(inputs, labels, ignorable):
-        found = {mean: _reduction_shown(sample, _with_few_labels(sample, inputs, mean, means), mean) for mean in means}
+        found = {mean: _reduction_shown(trial, _with_few_labels(trial, inputs, mean, means), mean) for mean in means}
     else:
-        found = {None: _reduction_shown(sample, inputs, None)}
+        found = {None: _reduction_shown(trial, inputs, None)}
     if None in found.values():
         return None
     if counted := [each for each in found.values() if isinstance(each, CountedMean)]:
@@ -40,8 +40,8 @@ def find_reduction(sample: Sample, ignorable: Sequence[int]) -> RowReduction | N
     if kinds == {Partial.MEAN} and not means and len(labels) == 1 and inputs[labels[0]].dtype != torch.bool:
         return CountedMean(labels[0], -1, 0, is_tested=False)
     # A mean may be over labels or a mask, of which this batch happens to have none that do not count.
-    masks = [slot for slot in cut if slot not in labels and not sample.node.ins[slot].grad]
-    has_only_a_target = len(masks) == 1 and not labels and _is_target(sample, masks[0])
+    masks = [slot for slot in cut if slot not in labels and not trial.node.ins[slot].grad]
+    has_only_a_target = len(masks) == 1 and not labels and _is_target(trial, masks[0])
     is_over_rows = (bool(means) or not labels) and (not masks or has_only_a_target)
     return kinds.pop() if len(kinds) == 1 and (is_over_rows or Partial.SUM in kinds) else None
 
@@ -54,46 +54,51 @@ def _possible_means(inputs: list[Tensor], slots: list[int], ignorable: Sequence[
     return [] if filler is None else [CountedMean(slots[0], each, filler) for each in ignorable]
 
 
-def _is_target(sample: Sample, slot: int) -> bool:
-    """Whether an input of a loss is its target: it varies, and has the prediction's shape.
+def _is_target(trial: TrialCall, slot: int) -> bool:
+    """Whether an input of a loss looks like a regression target: it varies, and has the prediction's shape.
 
-    Anything else might be a mask or a weight for each row, which could divide the sum.
+    Anything else might be a mask or a weight for each row, by whose total the loss could be divided.
     """
-    ins = sample.node.ins
+    ins = trial.node.ins
     is_like_prediction = any(each.grad and each.spec.shape == ins[slot].spec.shape for each in ins)
-    return is_like_prediction and sample.inputs()[slot].unique().numel() > 2
+    return is_like_prediction and trial.inputs()[slot].unique().numel() > 2
 
 
-def _with_few_labels(sample: Sample, inputs: list[Tensor], mean: CountedMean, means: list[CountedMean]) -> list[Tensor]:
-    """Ignore most labels of the second half, so that a mean over labels differs from a mean over rows."""
+def _with_few_labels(
+    trial: TrialCall, inputs: list[Tensor], mean: CountedMean, means: list[CountedMean]
+) -> list[Tensor]:
+    """Test inputs in which most labels of the later rows are ignored, to tell a mean over labels from one over rows."""
     labels = inputs[mean.slot]
     ignorable = torch.tensor([each.ignored for each in means], device=labels.device)
     labels = labels.masked_fill(torch.isin(labels, ignorable), mean.filler).contiguous()
-    later = labels.view(-1)[sample.halves[1].start * (labels.numel() // sample.size) :]
+    later = labels.view(-1)[trial.halves[1].start * (labels.numel() // trial.size) :]
     later[torch.arange(len(later), device=later.device) % 3 > 0] = mean.ignored
     return [labels if slot == mean.slot else each for slot, each in enumerate(inputs)]
 
 
-def _reduction_shown(sample: Sample, inputs: list[Tensor], mean: CountedMean | None) -> RowReduction | None:
-    halves: Sequence[Span] = sample.halves
-    parts = [sample.part(inputs, span) for span in halves]
-    whole, *results = (sample.run(each, lambda at, out: torch.full_like(out, at == 0)) for each in (inputs, *parts))
+def _reduction_shown(trial: TrialCall, inputs: list[Tensor], mean: CountedMean | None) -> RowReduction | None:
+    halves: Sequence[Span] = trial.halves
+    parts = [trial.select_rows(inputs, span) for span in halves]
+    whole, *results = (trial.run(each, lambda at, out: torch.full_like(out, at == 0)) for each in (inputs, *parts))
     shares: dict[RowReduction, list[float]] = {Partial.SUM: [1, 1], Partial.MEAN: [h.size / h.rows for h in halves]}
     if mean is not None:
         counts = [float(counted_labels(each[mean.slot], mean).sum()) for each in parts]
         shares[mean] = [each / sum(counts) for each in counts]
-    errors = {kind: _error(sample, whole, results, weights) for kind, weights in shares.items()}
+    errors = {kind: _error(trial, whole, results, weights) for kind, weights in shares.items()}
     best, second = sorted(errors, key=errors.__getitem__)[:2]
-    return best if errors[best] <= min(errors[second] / _MARGIN, _LARGEST_ERROR[sample.is_narrow(inputs)]) else None
+    return best if errors[best] <= min(errors[second] / _MARGIN, _LARGEST_ERROR[trial.is_narrow(inputs)]) else None
 
 
-def _error(sample: Sample, whole: Outcome, halves: Sequence[Outcome], weights: Sequence[float]) -> float:
-    """The largest relative error, over the loss and its gradients, of the weighted halves against the whole batch."""
+def _error(trial: TrialCall, whole: Outcome, halves: Sequence[Outcome], weights: Sequence[float]) -> float:
+    """How far a weighted sum of the losses of two halves of the rows is from the loss of all rows.
+
+    It is the largest relative error, over the loss and its gradients.
+    """
     pairs = [(sum(weight * each.outs[0].double() for weight, each in zip(weights, halves)), whole.outs[0].double())]
     for slot, gradient in enumerate(whole.grads):
         own = [each.grads[slot] for each in halves]
         terms = [weight * local_dense(each).float() for weight, each in zip(weights, own) if each is not None]
         if gradient is not None:
-            place = sample.ins[slot] if slot < len(sample.ins) else None
-            pairs.append((join(terms, place or Partial.SUM, sample.size), local_dense(gradient).float()))
+            place = trial.ins[slot] if slot < len(trial.ins) else None
+            pairs.append((join(terms, place or Partial.SUM, trial.size), local_dense(gradient).float()))
     return max(float((found - expected).norm() / found.norm().clamp(min=1e-30)) for expected, found in pairs)

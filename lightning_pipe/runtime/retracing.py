@@ -15,7 +15,7 @@ from lightning_pipe.graph.arguments import Tree, tensors_in
 from lightning_pipe.graph.ir import Form, Node, Spec, Value, ancestors
 from lightning_pipe.randomness import private_torch_generators
 from lightning_pipe.runtime.probe import Probe
-from lightning_pipe.runtime.samples import Trials
+from lightning_pipe.runtime.trials import Trials
 
 
 class Retracing:
@@ -26,12 +26,10 @@ class Retracing:
     def __init__(self, traces: Traces, trials: Trials, probe: Probe) -> None:
         self.traces, self._trials, self._probe = traces, trials, probe
 
-    def opened(self, node: Node, ins: Sequence[Value]) -> tuple[list[Node], list[Value]] | None:
-        """The nodes inside a unit's call, and its results. None if it cannot be opened."""
-        call, form = node.call, node.form
+    def opened(self, node: Node) -> tuple[list[Node], list[Value]] | None:
+        """Open a unit's node: return the nodes inside its call, and their results. None if that fails."""
+        call, form, ins = node.call, node.form, node.ins
         assert isinstance(call, DeferredCall)
-        if not can_open(node):
-            return None
         with self._capturing(call) as capture:
             tensors = capture.units.tensors_for(ins, call.grads)
             args, kwargs = call.arguments(form.tree, tensors)
@@ -45,7 +43,7 @@ class Retracing:
         return None
 
     def resized(self, node: Node, specs: Sequence[Spec]) -> Form | None:
-        """The form of the same call on other shapes. None if it is no single node then."""
+        """Trace a unit's call again on these shapes, and return its form. None if it is then no single node."""
         call = node.call
         assert isinstance(call, DeferredCall)
         values = {each: Value(spec, None, each.grad) for each, spec in zip(node.ins, specs)}
@@ -60,7 +58,7 @@ class Retracing:
 
     @contextmanager
     def _capturing(self, call: DeferredCall) -> Iterator[Capture]:
-        """A context with a new capture, in the state that the call was made in. A read of data ends it early."""
+        """A context that captures a unit's call again, under its original settings. A read of data ends it early."""
         device = self._trials.topology.device
         capture = Capture(self._trials.weights(), self.traces, device, self)
         try:

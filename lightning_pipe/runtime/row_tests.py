@@ -1,6 +1,6 @@
-"""Tests by value whether rows stay apart in a call that no rule can read.
+"""Tests whether a call that no batching rule covers keeps its rows apart, by running it with some rows changed.
 
-They compare bits at equal shapes, since a tolerance is blind in 16 bits. Closeness can only veto.
+The other rows must keep their exact bits, since in 16 bits a tolerance would hide a small dependence.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ from lightning_pipe.graph.ir import Form, Line, Node
 from lightning_pipe.graph.rules import BatchDim, BatchDims, Place
 from lightning_pipe.randomness import seed_torch, torch_state
 from lightning_pipe.runtime.distributed_tensors import whole
-from lightning_pipe.runtime.samples import Trials, made_up, with_gradients
+from lightning_pipe.runtime.trials import Trials, made_up, with_gradients
 
 _FACTOR = 64.0  # a power of two, so that a linear backward pass scales its gradients exactly
 _COARSE = 1 / 8  # of a tensor's norm: more than any other order of summation explains
@@ -31,8 +31,8 @@ class Outcome(NamedTuple):
     grads: list[Tensor | None]  # of the inputs, and then of the weights
 
 
-class Sample:
-    """A call with inputs for `size` of its rows."""
+class TrialCall:
+    """Makes up inputs with `size` rows for one call, and runs the call on them, for the tests of its rows."""
 
     def __init__(self, trials: Trials, node: Node, batch_dims: BatchDims, rows: int, size: int) -> None:
         self._trials, self.node, self.rows, self.size = trials, node, rows, size
@@ -45,7 +45,8 @@ class Sample:
     def inputs(self, variation: int = 0) -> list[Tensor]:
         """Test inputs for the call: real data where this rank has it, and made-up activations otherwise.
 
-        Other variations have other rows of the batch, and activations that are larger and off centre.
+        `variation=1` gives a second, different set: other rows of the batch, and activations that are scaled and
+        shifted.
         """
         found = []
         for slot, (value, place) in enumerate(zip(self.node.ins, self.ins)):
@@ -66,7 +67,7 @@ class Sample:
         return any(self._trials.topology.tensor.distinct(bool(is_true), what="a test of rows"))
 
     def finite_inputs(self) -> list[Tensor] | None:
-        """Test inputs for which the call gives no NaN, positive ones if need be, as for a logarithm. Or None."""
+        """Test inputs for which the call gives no NaN: positive ones if need be, as for a logarithm. Otherwise None."""
         for is_positive in (False, True):
             self._is_positive = is_positive
             inputs = self.inputs()
@@ -104,7 +105,7 @@ class Sample:
         pairs = zip(tensors, places)
         return [rows_of(each, place, span) for each, place in pairs if isinstance(place, BatchDim) and each is not None]
 
-    def part(self, inputs: Sequence[Tensor], span: Span) -> list[Tensor]:
+    def select_rows(self, inputs: Sequence[Tensor], span: Span) -> list[Tensor]:
         pairs = zip(inputs, self.ins)
         return [rows_of(each, place, span) if isinstance(place, BatchDim) else each for each, place in pairs]
 
@@ -128,7 +129,7 @@ class Sample:
 
 
 class _Path(TorchFunctionMode):
-    """The functions of torch that some code calls, with their lines."""
+    """Records which torch functions some code calls, and from which lines, to tell whether two runs branch alike."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -165,134 +166,134 @@ def _is_zero(tensors: Sequence[Tensor | None]) -> bool:
     return not any(each is not None and bool(each.to_dense().ne(0).any()) for each in tensors)
 
 
-def why_rows_meet(sample: Sample, is_routed: bool) -> str | None:
+def why_rows_meet(trial: TrialCall, is_routed: bool) -> str | None:
     """Test whether a call's rows affect each other, and return the reason as text, or None if they do not.
 
-    Routing changes the shapes of a call's kernels, so there the gradients decide.
+    If it `is_routed`, as to experts, other rows change its kernels' shapes, so results need only be close.
     """
-    if (base := sample.finite_inputs()) is None:
+    if (base := trial.finite_inputs()) is None:
         return "it gave NaN for the values that it was tested on"
-    half, other = sample.size // 2, sample.inputs(1)
+    half, other = trial.size // 2, trial.inputs(1)
     with _Path() as path:
-        first = sample.run(base)
-    if sample.anywhere(path.has_other_rows):
+        first = trial.run(base)
+    if trial.anywhere(path.has_other_rows):
         return "its block mask is for the whole batch. Pass the mask to it as an argument"
     expected = [
-        spec_in(spec, place, sample.size, sample.rows).shape for spec, place in zip(sample.node.form.outs, sample.outs)
+        spec_in(spec, place, trial.size, trial.rows).shape for spec, place in zip(trial.node.form.outs, trial.outs)
     ]
-    if sample.anywhere([each.shape for each in first.outs] != expected):
+    if trial.anywhere([each.shape for each in first.outs] != expected):
         return "its shapes do not follow its rows"
-    for kept in sample.halves if half else ():
-        changed = sample.all_mixed(base, other, kept)
-        before, after = (_seen(sample, each.outs, kept) for each in (first, sample.run(changed)))
-        is_kept = _identical(before, after) or (is_routed and (sample.draws or _near(before, after, _COARSE)))
-        if sample.anywhere(not is_kept):
+    for kept in trial.halves if half else ():
+        changed = trial.all_mixed(base, other, kept)
+        before, after = (_seen(trial, each.outs, kept) for each in (first, trial.run(changed)))
+        is_kept = _identical(before, after) or (is_routed and (trial.draws or _near(before, after, _COARSE)))
+        if trial.anywhere(not is_kept):
             return "a row's result depends on the other rows"
-        if sample.learns and (reason := _why_gradients_meet(sample, base, kept)):
+        if trial.learns and (reason := _why_gradients_meet(trial, base, kept)):
             return reason
-    if sample.learns and (reason := _why_not_linear(sample, base)):
+    if trial.learns and (reason := _why_not_linear(trial, base)):
         return reason
-    if half and not sample.anywhere(sample.draws) and not _is_alike_on_fewer(sample, base, is_routed):
+    if half and not trial.anywhere(trial.draws) and not _is_alike_on_fewer(trial, base, is_routed):
         return "it reads its count of rows"
     return None
 
 
-def is_alike_on_one_row(sample: Sample, is_routed: bool) -> bool:
-    """Whether one row takes the path that two copies of it take. `sample` has two rows.
+def is_alike_on_one_row(trial: TrialCall, is_routed: bool) -> bool:
+    """Whether a call runs the same code, with the same results, on one row as on two copies of that row.
 
-    A path for one row may give the same on today's data and not on tomorrow's, as that for packed documents does.
+    Equal results alone do not suffice: a special case for one row, as for packed documents, may differ on other data.
     """
-    if (base := sample.finite_inputs()) is None:
+    if (base := trial.finite_inputs()) is None:
         return False
-    one = sample.part(base, sample.halves[1])
+    one = trial.select_rows(base, trial.halves[1])
     paths = []
-    for inputs in (one, [join([each, each], place, 2) for each, place in zip(one, sample.ins)]):
-        sample.run(inputs)  # which may fill caches for these shapes
+    for inputs in (one, [join([each, each], place, 2) for each, place in zip(one, trial.ins)]):
+        trial.run(inputs)  # which may fill caches for these shapes
         with _Path() as path:
-            sample.run(inputs)
+            trial.run(inputs)
         paths.append(path)
-    if sample.anywhere(paths[0].calls != paths[1].calls or paths[0].has_other_rows):
+    if trial.anywhere(paths[0].calls != paths[1].calls or paths[0].has_other_rows):
         return False
-    return sample.anywhere(sample.draws) or _is_alike_on_fewer(sample, base, is_routed)
+    return trial.anywhere(trial.draws) or _is_alike_on_fewer(trial, base, is_routed)
 
 
-def _seen(sample: Sample, outs: Sequence[Tensor], kept: Span) -> list[Tensor]:
-    return sample.rows_of(outs, sample.outs, kept) + [each for each, place in zip(outs, sample.outs) if place is None]
+def _seen(trial: TrialCall, outs: Sequence[Tensor], kept: Span) -> list[Tensor]:
+    return trial.rows_of(outs, trial.outs, kept) + [each for each, place in zip(outs, trial.outs) if place is None]
 
 
-def _why_gradients_meet(sample: Sample, base: list[Tensor], kept: Span) -> str | None:
+def _why_gradients_meet(trial: TrialCall, base: list[Tensor], kept: Span) -> str | None:
     def upstream(others: Callable[[int, Tensor], Tensor]) -> Callable[[int, Tensor], Tensor]:
-        return lambda slot, out: sample.mixed(_noise(slot, out), others(slot, out), sample.outs[slot], kept)
+        return lambda slot, out: trial.mixed(_noise(slot, out), others(slot, out), trial.outs[slot], kept)
 
     alone = upstream(lambda _, out: torch.zeros_like(out))
-    grads = sample.run(base, alone).grads
-    rest = sample.halves[not kept.start]
-    if sample.anywhere(not _is_zero(sample.rows_of(grads, sample.ins, rest))):
+    grads = trial.run(base, alone).grads
+    rest = trial.halves[not kept.start]
+    if trial.anywhere(not _is_zero(trial.rows_of(grads, trial.ins, rest))):
         return "a row gets a gradient from the other rows"
-    among_others = sample.run(base, upstream(lambda slot, out: _FACTOR * _noise(slot, out, 1))).grads
-    own, beside = (sample.rows_of(each, sample.ins, kept) for each in (grads, among_others))
-    if not sample.anywhere(not _identical(own, beside)):
+    among_others = trial.run(base, upstream(lambda slot, out: _FACTOR * _noise(slot, out, 1))).grads
+    own, beside = (trial.rows_of(each, trial.ins, kept) for each in (grads, among_others))
+    if not trial.anywhere(not _identical(own, beside)):
         return None
     # A kernel that adds in no fixed order differs from itself.
-    is_noisy = not _identical(own, sample.rows_of(sample.run(base, alone).grads, sample.ins, kept))
-    is_explained = sample.anywhere(is_noisy) and _near(own, beside, _COARSE)
-    return "a row's gradient depends on the other rows" if sample.anywhere(not is_explained) else None
+    is_noisy = not _identical(own, trial.rows_of(trial.run(base, alone).grads, trial.ins, kept))
+    is_explained = trial.anywhere(is_noisy) and _near(own, beside, _COARSE)
+    return "a row's gradient depends on the other rows" if trial.anywhere(not is_explained) else None
 
 
-def _why_not_linear(sample: Sample, base: list[Tensor]) -> str | None:
+def _why_not_linear(trial: TrialCall, base: list[Tensor]) -> str | None:
     """Why the call's backward pass is not linear in its incoming gradient, or None if it is.
 
-    It must be, since what all rows share gets the sum of the microbatches' gradients.
+    It must be, since a weight's gradient is summed over the microbatches.
     """
-    if sample.anywhere(not _is_zero(sample.run(base, lambda _, out: torch.zeros_like(out)).grads)):
+    if trial.anywhere(not _is_zero(trial.run(base, lambda _, out: torch.zeros_like(out)).grads)):
         return "its backward pass adds a gradient of its own"
-    places = [*sample.ins, *[None] * len(sample.call.weights)]
-    small = sample.run(base, _noise).grads
-    large = sample.run(base, lambda slot, out: _FACTOR * _noise(slot, out)).grads
+    places = [*trial.ins, *[None] * len(trial.call.weights)]
+    small = trial.run(base, _noise).grads
+    large = trial.run(base, lambda slot, out: _FACTOR * _noise(slot, out)).grads
     shared = [(one, other) for one, other, place in zip(small, large, places) if place is None and one is not None]
     pairs = [(local_dense(one) * _FACTOR, local_dense(other)) for one, other in shared if other is not None]
     is_linear = all(_identical([one], [other]) or _near([one], [other], _COARSE / 8) for one, other in pairs)
-    return "its backward pass is not linear in the gradient" if sample.anywhere(not is_linear) else None
+    return "its backward pass is not linear in the gradient" if trial.anywhere(not is_linear) else None
 
 
 def local_dense(tensor: Tensor) -> Tensor:
     return (tensor.to_local() if hasattr(tensor, "to_local") else tensor).to_dense()
 
 
-def _is_alike_on_fewer(sample: Sample, base: list[Tensor], is_routed: bool) -> bool:
-    """Whether the later rows give alone what they give beside the others, also to the gradients of the weights.
+def _is_alike_on_fewer(trial: TrialCall, base: list[Tensor], is_routed: bool) -> bool:
+    """Whether half of the rows give the same results and gradients alone as they do beside the other half.
 
-    The others are copies of them, so that what counts equal tokens shows too.
+    The other half copies them, to expose a call that counts equal tokens.
     """
-    first, kept = sample.halves
-    copies = sample.part(base, Span(kept.start, first.size, kept.rows))
-    parts = zip(copies, sample.part(base, kept), sample.ins)
-    base = [join([copy, own], place, sample.size) for copy, own, place in parts]
+    first, kept = trial.halves
+    copies = trial.select_rows(base, Span(kept.start, first.size, kept.rows))
+    halves = zip(copies, trial.select_rows(base, kept), trial.ins)
+    base = [join([copy, own], place, trial.size) for copy, own, place in halves]
 
     def upstream(_: int, out: Tensor) -> Tensor:
         return torch.cos(out.detach()).nan_to_num() / _FACTOR
 
     def upstream_of_kept(slot: int, out: Tensor) -> Tensor:
-        return sample.mixed(upstream(slot, out), torch.zeros_like(out), sample.outs[slot], kept)
+        return trial.mixed(upstream(slot, out), torch.zeros_like(out), trial.outs[slot], kept)
 
     def seen(outcome: Outcome, span: Span) -> list[Tensor]:
-        pairs = zip_longest(outcome.grads, sample.ins)
+        pairs = zip_longest(outcome.grads, trial.ins)
         shared = [local_dense(each) for each, place in pairs if place is None and each is not None]
         # As one figure, since some are zero but for rounding, and an expert without rows has none.
         size = sum((each.abs().sum(dtype=torch.float32) for each in shared), torch.zeros(()))
-        return [*_seen(sample, outcome.outs, span), *sample.rows_of(outcome.grads, sample.ins, span), size]
+        return [*_seen(trial, outcome.outs, span), *trial.rows_of(outcome.grads, trial.ins, span), size]
 
-    before = seen(sample.run(base, upstream_of_kept if sample.learns else None), kept)
-    few_rows = sample.run(sample.part(base, kept), upstream if sample.learns else None)
+    before = seen(trial.run(base, upstream_of_kept if trial.learns else None), kept)
+    few_rows = trial.run(trial.select_rows(base, kept), upstream if trial.learns else None)
     after = seen(few_rows, Span(0, kept.size, kept.size))
-    bound = _COARSE if sample.is_narrow(before) or is_routed else _COARSE / 16
+    bound = _COARSE if trial.is_narrow(before) or is_routed else _COARSE / 16
     return len(before) == len(after) and _near(before, after, bound)
 
 
-def computes_alike(sample: Sample, other: Form) -> bool:
-    """Whether the call gives the same bits with the plain arguments of another form."""
-    if (base := sample.finite_inputs()) is None:
+def computes_alike(trial: TrialCall, other: Form) -> bool:
+    """Whether a call gives identical results and gradients with the non-tensor arguments of the form `other`."""
+    if (base := trial.finite_inputs()) is None:
         return False
-    upstream, form = _noise if sample.learns else None, replace(sample.node.form, tree=other.tree)
-    one, two = sample.run(base, upstream), sample.run(base, upstream, form)
+    upstream, form = _noise if trial.learns else None, replace(trial.node.form, tree=other.tree)
+    one, two = trial.run(base, upstream), trial.run(base, upstream, form)
     return _identical(one.outs, two.outs) and _identical(one.grads, two.grads)

@@ -1,4 +1,4 @@
-"""One call of a step on one rank: it is captured, and each read, backward pass and its end take a pass."""
+"""One call of a step on one rank: its capture, and a pass for each read, each `manual_backward` and its end."""
 
 from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import nullcontext
@@ -20,11 +20,11 @@ from lightning_pipe.graph.heads import elements
 from lightning_pipe.graph.ir import Form, Value, digest
 from lightning_pipe.graph.job import Job
 from lightning_pipe.runtime.agreement import Constants, Purpose, Request, gather
+from lightning_pipe.runtime.caches import CachedProgram
+from lightning_pipe.runtime.execution import Execution
 from lightning_pipe.runtime.forecast import Guess, scalings_of
 from lightning_pipe.runtime.negotiation import negotiate
 from lightning_pipe.runtime.passes import Pass, Training, commit_writes, pass_on_outer_gradients, store_results
-from lightning_pipe.runtime.programs import CachedProgram
-from lightning_pipe.runtime.run import Run
 from lightning_pipe.runtime.slicing import sliced_values
 from lightning_pipe.runtime.waiting import Waiting, can_share_schedule
 from lightning_pipe.tree import Arguments
@@ -71,23 +71,23 @@ class Session:
         self._read += values
         self._first_read = self._first_read or next(self._recorder.order)
         while needed := [each for each in dict.fromkeys(values) if not is_computable(each)]:
-            self._meet(Purpose.READ, None if self._pipeline.waiting else self._reading(needed), needed)
+            self._agree(Purpose.READ, None if self._pipeline.waiting else self._reading(needed), needed)
 
     def probe(self, call: DeferredCall, tree: Tree, ins: Sequence[Value], reason: Untraceable) -> Form | None:
         probe = self._pipeline.probe
         if not probe.knows(key := probe.key(call, tree, ins)):
-            while not self._meet(Purpose.PROBE, None, name=digest(call.label)):
+            while not self._agree(Purpose.PROBE, None, name=digest(call.label)):
                 pass
             self._pipeline.close_store()
         return probe.form(call, tree, ins, reason, key)
 
     def synchronize(self) -> None:
-        while not self._meet(Purpose.COLLECTIVE, None):
+        while not self._agree(Purpose.COLLECTIVE, None):
             pass
 
     def open_store(self) -> None:
         while not self._pipeline.is_store_open:
-            self._meet(Purpose.GRADIENTS, None)
+            self._agree(Purpose.GRADIENTS, None)
 
     def is_stored(self, tensor: Tensor) -> bool:
         return self._pipeline.placement.members.store.table.find(tensor) is not None
@@ -101,31 +101,34 @@ class Session:
             raise PipeError(
                 "The step calls `backward` itself. Set automatic_optimization=False, and use `manual_backward`."
             )
-        self._conclude(Purpose.BACKWARD, roots, gradients, only)
+        self._compute_live(Purpose.BACKWARD, roots, gradients, only)
         self._forecast.learn(self._recorder.nodes, self._base_of(roots[0]), self._read, self._first_read)
 
     def finish(self) -> None:
         if self.is_waiting:
             self._pipeline.on_demand()
 
-    # The step's own course
+    # What the trainer asks for
 
     def update(self, weights: Collection[str], is_to_come: bool = False) -> None:
-        """Compute the step's pending values before these weights change, as in a manual optimizer step."""
+        """Compute the step's deferred tensors before a manual optimizer step changes these weights.
+
+        With `is_to_come`, the optimizer has yet to run its closure, so this only waits for the other ranks.
+        """
         if is_to_come:  # its closure runs first
             self.synchronize()
             self._pipeline.close_store()
             return
-        self._conclude(Purpose.UPDATE)
+        self._compute_live(Purpose.UPDATE)
         self._pipeline.close_store()
         self._guess = None
         self._updates.append((next(self._recorder.order), weights))
         self._recorder.forget_weights()
 
     def end(self, loss: Any, may_wait: bool = False) -> None:
-        """Differentiate the loss, if it is one, and give the tensors that outlast the step their data.
+        """Run the step's last pass: backward from `loss` in training, and the values of tensors that outlast the step.
 
-        With `may_wait`, that may be left to `Pipeline.run_waiting`, or to a later step that cannot wait as well.
+        With `may_wait` it may be put off, to share a schedule with the window's later steps.
         """
         training, roots = self._training, []
         with internals.without_overrides():
@@ -133,7 +136,7 @@ class Session:
                 roots = [self._recorder.value(loss)]
         self._read += self._alive() if self._first_read else ()
         self._may_wait = may_wait and bool(roots) and self._guess is None and not self.capture.functions.has_hooks
-        self._conclude(Purpose.END, roots, [self._seed(each) for each in roots])
+        self._compute_live(Purpose.END, roots, [self._seed(each) for each in roots])
         self._pipeline.close_store()
         if roots or self._first_read:
             loss = self._base_of(roots[0]) if roots else None
@@ -147,7 +150,7 @@ class Session:
             let_go(self.capture)
 
     def constant_bytes(self, job: Job) -> int:
-        """What every rank holds throughout a pass: the batch, and what the step has computed from it alone."""
+        """The bytes that every rank holds throughout a pass: the batch, and the constants that the step has made."""
         tensors = [*(each for each, _ in self._batch), *(each.data for each in job.constants)]
         dense = [each for each in tensors if each is not None and each.layout is torch.strided and not each.is_nested]
         # A batch may be a view of a whole data set.
@@ -169,7 +172,7 @@ class Session:
         return list(dict.fromkeys(map(recorder.current, cells)))
 
     def _base_of(self, loss: Value) -> Value:
-        """The loss before its last scalings, which is the better guess for the next batch, as a factor may change."""
+        """The value that a loss is a multiple of, as `x` for `x / n`. The next batch's loss is guessed to be it."""
         scalings = scalings_of(loss) if self._pipeline.is_linear_in_gradients(self.kind) else []
         return next(each for each in scalings[-1].ins if each.grad) if scalings else loss
 
@@ -205,19 +208,22 @@ class Session:
         found = dict.fromkeys(each for each in (*alive, *written) if each.holders is None and each.node is not None)
         return [each for each in found if each not in shared and not is_computable(each)]
 
-    def _conclude(
+    def _compute_live(
         self, purpose: Purpose, roots: Sequence[Value] = (), gradients: Sequence[Tensor] = (),
         only: Sequence[Tensor] | None = None,
     ) -> None:  # fmt: skip
-        """Agree on a pass and run it: for a backward call, before an update of weights, or at the step's end."""
+        """Compute all deferred tensors still in use, and run backward from `roots`, in a pass that the ranks agree on.
+
+        This happens at `manual_backward`, before a manual optimizer step, and at the step's end.
+        """
         recorder, training = self._recorder, self._training
         while True:
             won = self._wins(roots)
             written = [] if purpose is Purpose.BACKWARD else list(recorder.written_weights.values())
             writes = [(recorder.weights.names[id(tensor)], cell.value) for tensor, cell in written]
-            shared, kept = self._outlasting(purpose)
+            shared, kept = self._live_values(purpose)
             wanted = Pass(Job([*shared, *kept], () if won else roots, writes), len(shared), () if won else gradients)
-            if self._meet(purpose, wanted, shared):
+            if self._agree(purpose, wanted, shared):
                 break
         if purpose is not Purpose.UPDATE:
             job = wanted.job if wanted.job.roots or len(wanted.job.nodes) > len(self._largest.nodes) else self._largest
@@ -228,10 +234,10 @@ class Session:
         if training is not None and is_final:
             self._pipeline.close_store()
         with training.computing(only) if training is not None and is_final else nullcontext():
-            if (run := self._perform(wanted)) is not None:
+            if (execution := self._perform(wanted)) is not None:
                 if purpose is Purpose.UPDATE and written:
                     recorder.keep_old_buffers()
-                commit_writes(run, lambda number: written[number][0], self._topology.pipeline.rank)
+                commit_writes(execution, lambda number: written[number][0], self._topology.pipeline.rank)
             if roots and self._guess is not None:
                 self._settle_guess(roots[0], gradients[0], won)
             if is_final or training is None:
@@ -241,8 +247,8 @@ class Session:
             recorder.written_weights.clear()
             fill_written(recorder, goes_on=purpose is Purpose.UPDATE)
 
-    def _outlasting(self, purpose: Purpose) -> tuple[list[Value], list[Value]]:
-        """The values that a concluding pass is to share, and those that it is to leave where they are computed."""
+    def _live_values(self, purpose: Purpose) -> tuple[list[Value], list[Value]]:
+        """The deferred values that the step still refers to: those to broadcast, and those to leave on their ranks."""
         recorder, alive = self._recorder, self._alive()
         alive = before_pending(recorder.nodes, alive) if self._pipeline.waiting else alive
         alive = [each for each in alive if not is_computable(each)]
@@ -253,7 +259,7 @@ class Session:
         return shared, self._to_keep(alive, shared)
 
     def _wait(self, wanted: Pass, written: list[Tensor]) -> bool:
-        """Leave the last pass for later, if its program allows. If not, the steps that wait go first."""
+        """Put off the step's last pass, to share a schedule with later steps. If it cannot wait, run those that do."""
         pipeline = self._pipeline
         assert self._training is not None
         pipeline.close_store()
@@ -280,14 +286,14 @@ class Session:
             training.add(guess.gradients, factor)
 
     def _cached(self, job: Job) -> tuple[CachedProgram, bool]:
-        """The job's entry in the cache, and whether it is compiled. Compiling is collective, so all do or none."""
+        """The job's entry in the cache of programs, and whether this rank can skip compiling it."""
         entry = self._pipeline.programs.entry(job, self.count, self.rows)
         return entry, entry.program is not None or not (job.nodes or job.leaves)
 
-    def _meet(self, purpose: Purpose, wanted: Pass | None, needed: Sequence[Value] = (), name: int = 0) -> bool:
-        """Tell the other ranks what this one wants computed, and return whether all want the same.
+    def _agree(self, purpose: Purpose, wanted: Pass | None, needed: Sequence[Value] = (), name: int = 0) -> bool:
+        """Tell the other ranks why this one has stopped and which pass it wants, and return whether all want the same.
 
-        If not, this rank has served the others, and must ask again.
+        If not, this rank has taken part in what the others wanted, and the caller must ask again.
         """
         pipeline, request, constants = self._pipeline, Request(purpose, name), None
         if wanted is not None and not any(map(is_pending, wanted.job.leaves if pipeline.waiting else ())):
@@ -309,7 +315,7 @@ class Session:
             return self._serve([Purpose(each[0]) for each in requests], purpose, wanted, needed)
         if wanted is not None and constants is not None:
             self._may_wait = all_wait
-            constants.share(self._topology, any(each[2] != request.constants for each in requests))
+            constants.broadcast(self._topology, any(each[2] != request.constants for each in requests))
             if not all(each[3] for each in requests):
                 entry.program = None
             if purpose is Purpose.READ:
@@ -324,16 +330,17 @@ class Session:
             wanted = wanted._replace(job=Job(wanted.job.targets, [self._base_of(each) for each in wanted.job.roots]))
         with negotiate(self._topology, self._recorder, purposes, purpose, wanted, needed, seed) as common:
             entry, is_compiled = self._cached(common.job)
-            answers = gather(self._topology, (entry.digest, is_compiled, Constants(common.job, ()).checksum()))
+            constants = Constants(common.job, ())
+            answers = gather(self._topology, (entry.digest, is_compiled, constants.checksum()))
             if any(each[0] != entry.digest for each in answers):
                 raise PipeError("The ranks' steps have made the same calls in different orders. Make them alike.")
-            Constants(common.job, ()).share(self._topology, len({each[2] for each in answers}) > 1)
+            constants.broadcast(self._topology, len({each[2] for each in answers}) > 1)
             if not all(each[1] for each in answers):
                 entry.program = None
             self._perform(common)
         return False
 
-    def _perform(self, wanted: Pass) -> Run | None:
+    def _perform(self, wanted: Pass) -> Execution | None:
         job, pipeline, training = wanted.job, self._pipeline, self._training
         if not (job.targets or job.roots or job.writes):
             return None
@@ -342,18 +349,18 @@ class Session:
         self._largest = max(self._largest, job, key=lambda each: len(each.nodes))
         while True:
             program = pipeline.program(self, job)
-            is_aside = bool(job.roots) and (wanted.is_guess or program.may_misfit)
+            is_aside = bool(job.roots) and (wanted.is_guess or program.is_shaped_by_data)
             with training.aside() if training is not None and is_aside else nullcontext([]) as gradients:
-                [run] = pipeline.execute([(program, wanted)])
-            if not pipeline.has_misfits(run):
+                [execution] = pipeline.execute([(program, wanted)])
+            if not pipeline.had_wrong_shapes(execution):
                 break
         if wanted.is_guess:
             self._guess = Guess(job.roots[0], gradients, program.is_linear_in_gradients)
         elif is_aside and training is not None:
             training.add(gradients, None)
-        pass_on_outer_gradients(run, self._topology.pipeline)
-        store_results([(run, wanted.shared)], self._topology.pipeline)
-        return run
+        pass_on_outer_gradients(execution, self._topology.pipeline)
+        store_results([(execution, wanted.shared)], self._topology.pipeline)
+        return execution
 
     def _refuse_changed_weights(self, job: Job) -> None:
         for moment, names in self._updates:

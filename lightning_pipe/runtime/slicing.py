@@ -26,14 +26,14 @@ _LEAST_GAIN = 20 * ACTION_OVERHEAD  # for each microbatch
 
 
 class Slicing(NamedTuple):
-    """How heads are divided: into `shares` for several stages, and those into slices of at most so many bytes."""
+    """How heads are cut by position: into `shares` for several stages, and those into slices of `most_bytes` logits."""
 
     most_bytes: float = math.inf
     shares: int = 1
 
 
 def logits_bytes(nodes: Sequence[Node], first: Node) -> int:
-    """The bytes of the largest tensor among a head's logits and what is made of them, for the whole batch."""
+    """The bytes of the largest tensor in the head that begins at the node `first`, for the whole batch."""
     return _largest_result(touching_logits(nodes, first))
 
 
@@ -42,7 +42,7 @@ def _largest_result(nodes: Sequence[Node]) -> int:
 
 
 def weigh_head(measured: Sequence[Measured], ranks: int) -> tuple[int, int]:
-    """The bytes of the largest logits, and the count of shares that would let their head be spread over the ranks."""
+    """The bytes of the largest logits, and into how many shares their head must be cut to balance the ranks."""
     nodes, times = [each.node for each in measured], {each.node: each.usage.cost.time for each in measured}
     sliced = [each for each in nodes if isinstance(each.call, SlicedHead)]
     sizes = [(max(value.spec.nbytes for value in each.call.head.places), times[each]) for each in sliced]  # type: ignore[union-attr]
@@ -54,7 +54,7 @@ def weigh_head(measured: Sequence[Measured], ranks: int) -> tuple[int, int]:
 
 
 def heads_to_slice(graph: "Graph", slicing: Slicing) -> list[Node]:
-    """The nodes that make logits which are too large, or that are to be shared."""
+    """The first nodes of the heads that are to be sliced: their logits are too large, or several stages share them."""
     found = list(filter(makes_logits, graph.nodes)) if slicing != Slicing() else []
     sizes = {node: logits_bytes(graph.nodes, node) / graph.batching.microbatches for node in found}
     least = min(slicing.most_bytes, max(sizes.values(), default=0) / 2 if slicing.shares > 1 else math.inf)
@@ -62,7 +62,7 @@ def heads_to_slice(graph: "Graph", slicing: Slicing) -> list[Node]:
 
 
 def sliced_values(nodes: Sequence[Node], slicing: Slicing, count: int) -> set[Value]:
-    """Logits that are too large to be kept from one pass to the next."""
+    """The logits, and values made from them, that exceed a slice's limit. They are not kept between a step's passes."""
     heads = filter(makes_logits, nodes) if slicing.most_bytes < math.inf else ()
     values = (value for each in heads for node in touching_logits(nodes, each) for value in node.outs)
     return {each for each in values if each.spec.nbytes > slicing.most_bytes * count}
@@ -73,7 +73,7 @@ def slice_heads(
 ) -> bool:
     """Replace the heads with too large logits by nodes that run in slices, and return whether there were any.
 
-    Shares are joined where the plan's `stages` have them together.
+    Shares of a head that the plan's `stages` put on one stage become one node.
     """
     has_changed = False
     for first in heads_to_slice(graph, slicing):
@@ -86,7 +86,7 @@ def slice_heads(
 
 
 def _shares(head: Head, label: str, count: int, stages: Mapping[str, int] | None) -> dict[str, range]:
-    """The range of positions of each share of a head, by a label that split points can name."""
+    """Divide a head's positions into `count` shares, with labels such as `lm_head#2` that split points can name."""
     has_extremes = any(head.places[each][0] in (Partial.MAX, Partial.MIN) for each in head.outs)
     count = 1 if has_extremes else max(min(count, head.positions // FEWEST_POSITIONS), 1)
     labels = [label, *(f"{label}#{number}" for number in range(2, count + 1))]

@@ -1,4 +1,4 @@
-"""Runs the steps of one stage on one microbatch."""
+"""Runs the nodes of one stage on one microbatch."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
@@ -16,58 +16,66 @@ from lightning_pipe.graph.job import Job
 from lightning_pipe.graph.rules import BatchDim, Partial
 from lightning_pipe.graph.slices import SlicedHead, SliceRunner
 from lightning_pipe.randomness import seed_torch
-from lightning_pipe.runtime.program import MICROBATCH, Program, Stage, Step, regions_of
-from lightning_pipe.runtime.tracer import Tracer
+from lightning_pipe.runtime.observer import Observer
+from lightning_pipe.runtime.program import MICROBATCH, PlacedNode, Program, Stage, regions_of
 
-StepFunction = Callable[[list[Tensor], int], Sequence[Any]]  # of a step's inputs and the microbatch
-Slope = Callable[[Value], Tensor | None]  # the gradient that a term of the loss will get
+NodeFunction = Callable[[list[Tensor], int], Sequence[Any]]  # of a node's inputs and the microbatch
+TermGradient = Callable[[Value], Tensor | None]  # the gradient that a term of the loss will get
 _WHOLE = [Span(0, 1, 1)]
 _SEEDS = 1 << 62
 
 
 class Instruction(NamedTuple):
-    function: StepFunction
+    function: NodeFunction
     ins: list[Value]
     outs: list[Value]
-    spent: list[Value]  # that nothing reads afterwards
+    freed: list[Value]  # the values that nothing reads afterwards
     grad: bool
     node: Node
 
 
 class Binder:
-    """Turns the nodes of a program's stages into callable instructions, for one run."""
+    """Turns the nodes of a program's stages into callable instructions, with one batch's float arguments and seeds."""
 
-    def __init__(self, program: Program, job: Job, device: torch.device, tracer: Tracer, reentrant: bool) -> None:
-        self._program, self._job, self._device, self._tracer, self._reentrant = program, job, device, tracer, reentrant
-        self.misfits: set[str] = set()  # the kinds of call whose microbatches had other shapes than were predicted
+    def __init__(self, program: Program, job: Job, device: torch.device, observer: Observer, reentrant: bool) -> None:
+        self._program, self._job, self._device = program, job, device
+        self._observer, self._reentrant = observer, reentrant
+        self.mispredicted: set[str] = set()  # the kinds of call whose microbatches had other shapes than were predicted
 
-    def instructions(self, stage: Stage, count: int, slope: Slope) -> list[Instruction]:
-        lasting, found = {*stage.sent, *(value for value, _ in stage.kept)}, []
-        for is_recomputed, steps in reversed(regions_of(stage.steps)):
-            made = [each for step in steps for each in step.node.outs]
-            outs = [each for each in made if each in lasting]
+    def instructions(self, stage: Stage, count: int, term_gradient: TermGradient) -> list[Instruction]:
+        live, found = {*stage.sent, *(value for value, _ in stage.kept)}, []
+        for is_recomputed, nodes in reversed(regions_of(stage.nodes)):
+            made = [each for placed in nodes for each in placed.node.outs]
+            outs = [each for each in made if each in live]
             if is_recomputed:
-                inner = self._sequence(steps, count, slope, set(outs))
-                ins = list(dict.fromkeys(each for step in steps for each in step.ins if each not in made))
-                spent = [each for each in ins if each not in lasting]
-                found.append(Instruction(self._recomputing(inner, ins, outs), ins, outs, spent, True, steps[0].node))
-                lasting.update(ins)
+                inner = self._sequence(nodes, count, term_gradient, set(outs))
+                ins = list(dict.fromkeys(each for placed in nodes for each in placed.ins if each not in made))
+                freed = [each for each in ins if each not in live]
+                found.append(Instruction(self._recomputing(inner, ins, outs), ins, outs, freed, True, nodes[0].node))
+                live.update(ins)
             else:
-                found += reversed(self._sequence(steps, count, slope, lasting))
+                found += reversed(self._sequence(nodes, count, term_gradient, live))
         return found[::-1]
 
-    def _sequence(self, steps: Sequence[Step], count: int, slope: Slope, lasting: set[Value]) -> list[Instruction]:
-        """Turn a stage's nodes into instructions that free values after their last use. Adds inputs to `lasting`."""
+    def _sequence(
+        self, nodes: Sequence[PlacedNode], count: int, term_gradient: TermGradient, live: set[Value]
+    ) -> list[Instruction]:
+        """Turn a stage's nodes into instructions that free each value after its last use.
+
+        `live` has the values that are needed afterwards, and gains these nodes' inputs.
+        """
         found = []
-        for step in reversed(steps):
-            node = step.node
-            spent = [each for each in dict.fromkeys((*step.ins, *node.outs)) if each not in lasting]
-            lasting.update(step.ins)
-            grad = node.grad and (step.learns or node.call is not None)
-            found.append(Instruction(self._function(step, count, slope), step.ins, node.outs, spent, grad, node))
+        for placed in reversed(nodes):
+            node = placed.node
+            freed = [each for each in dict.fromkeys((*placed.ins, *node.outs)) if each not in live]
+            live.update(placed.ins)
+            grad = node.grad and (placed.learns or node.call is not None)
+            found.append(
+                Instruction(self._function(placed, count, term_gradient), placed.ins, node.outs, freed, grad, node)
+            )
         return found[::-1]
 
-    def _recomputing(self, inner: list[Instruction], ins: list[Value], outs: list[Value]) -> StepFunction:
+    def _recomputing(self, inner: list[Instruction], ins: list[Value], outs: list[Value]) -> NodeFunction:
         def run(microbatch: int, _: Tensor | None, *tensors: Tensor) -> tuple[Tensor, ...]:
             with torch.enable_grad():
                 perform(inner, known := dict(zip(ins, tensors)), microbatch)
@@ -85,26 +93,26 @@ class Binder:
 
         return function
 
-    def _function(self, step: Step, count: int, slope: Slope) -> StepFunction:
-        node, cut = step.node, step.cut
-        parts = spans(cut.rows, count) if cut else _WHOLE
+    def _function(self, placed: PlacedNode, count: int, term_gradient: TermGradient) -> NodeFunction:
+        node, cut = placed.node, placed.cut
+        row_spans = spans(cut.rows, count) if cut else _WHOLE
         if node.form.label == MICROBATCH:
             place = cut and cut.batch_dims[1]
             assert isinstance(place, BatchDim)
-            return lambda tensors, microbatch: [rows_of(tensors[0], place, parts[microbatch])]
+            return lambda tensors, microbatch: [rows_of(tensors[0], place, row_spans[microbatch])]
         if isinstance(node.call, SlicedHead):
-            return self._sliced(node.call, step, parts, slope)
+            return self._sliced(node.call, placed, row_spans, term_gradient)
         if node.call is not None:
-            function = self._call(step, parts)
+            function = self._call(placed, row_spans)
         else:
             numbers = self.numbers(node)
             kernels = {
                 size: kernel_of(node.form, cut and cut.batch_dims, size, rows)
-                for _, size, rows in (parts[0], parts[-1])
+                for _, size, rows in (row_spans[0], row_spans[-1])
             }
 
             def function(tensors: list[Tensor], microbatch: int) -> Sequence[Any]:
-                return kernels[parts[microbatch if cut else 0].size](tensors, numbers)
+                return kernels[row_spans[microbatch if cut else 0].size](tensors, numbers)
 
         if not node.form.is_random:
             return function
@@ -119,53 +127,55 @@ class Binder:
         return seeded
 
     def numbers(self, node: Node) -> tuple:
-        """The floats among an operation's arguments, as they are in this batch."""
+        """An operation's float arguments in this batch. The program may have been compiled with others."""
         number, is_own = self._program.graph.origins.get(node, (-1, False))
         return self._job.nodes[number].numbers if is_own else node.numbers
 
-    def _sliced(self, call: SlicedHead, step: Step, parts: Sequence[Span], slope: Slope) -> StepFunction:
-        runners = {size: SliceRunner(call, size, self.numbers) for _, size, _ in (parts[0], parts[-1])}
-        outs, tail, cut = step.node.outs, self._program.tail, step.cut
+    def _sliced(
+        self, call: SlicedHead, placed: PlacedNode, row_spans: Sequence[Span], term_gradient: TermGradient
+    ) -> NodeFunction:
+        runners = {size: SliceRunner(call, size, self.numbers) for _, size, _ in (row_spans[0], row_spans[-1])}
+        outs, tail, cut = placed.node.outs, self._program.tail, placed.cut
         places = {each: cut and cut.place_of(each) for each in outs if each in self._program.learning}
         are_terms = all(tail and each in tail.terms and isinstance(at, Partial) for each, at in places.items())
 
         def function(tensors: list[Tensor], microbatch: int) -> Sequence[Tensor]:
-            span = parts[microbatch if cut else 0]
+            span = row_spans[microbatch if cut else 0]
             if not are_terms:
                 return runners[span.size](tensors, None)
-            known = {each: slope(each) for each in places}
-            slopes = {each: microbatch_gradient(s, places[each], span) for each, s in known.items() if s is not None}
-            return runners[span.size](tensors, [slopes.get(each) for each in outs], microbatch == len(parts) - 1)
+            known = {each: term_gradient(each) for each in places}
+            gradients = {each: microbatch_gradient(s, places[each], span) for each, s in known.items() if s is not None}
+            return runners[span.size](tensors, [gradients.get(each) for each in outs], microbatch == len(row_spans) - 1)
 
         return function
 
-    def _call(self, step: Step, parts: Sequence[Span]) -> StepFunction:
-        node, form, last = step.node, step.node.form, len(parts) - 1
+    def _call(self, placed: PlacedNode, row_spans: Sequence[Span]) -> NodeFunction:
+        node, form, last = placed.node, placed.node.form, len(row_spans) - 1
         assert node.call is not None
-        bound, learns = self._tracer.wrap(node.call, node.call.bind(form)), step.learns
+        bound, learns = self._observer.wrap(node.call, node.call.bind(form)), placed.learns
         checked = 1 if "reduction" in form.cache else len(form.outs)
 
         def function(tensors: list[Tensor], microbatch: int) -> Sequence[Tensor]:
             outs = bound(tensors) if form.counted is None else as_sum(bound, form.counted, tensors)
             if form.is_shaped_by_data or microbatch in (0, last):
-                specs = _specs_of(form, step.cut, parts[microbatch if step.cut else 0].size)
+                specs = _specs_of(form, placed.cut, row_spans[microbatch if placed.cut else 0].size)
                 if len(outs) != len(specs) or any(out.shape != spec.shape for out, spec in zip(outs[:checked], specs)):
-                    outs = self._misfit(step, outs, specs)
+                    outs = self._on_wrong_shapes(placed, outs, specs)
             return outs if learns else [each.detach() for each in outs]
 
         return function
 
-    def _misfit(self, step: Step, outs: Sequence[Tensor], specs: Sequence[Any]) -> list[Tensor]:
-        """Handle a call whose results have other shapes than predicted.
+    def _on_wrong_shapes(self, placed: PlacedNode, outs: Sequence[Tensor], specs: Sequence[Any]) -> list[Tensor]:
+        """Handle a call whose results have other shapes than predicted: raise, unless its shapes depend on its data.
 
-        If its shapes depend on data, the pass goes on with zeros, and is made again with this call on all rows.
+        In that case return zeros, so that the pass can finish. It is then repeated with this call on the whole batch.
         """
-        if step.cut is None or not step.node.form.is_shaped_by_data:
+        if placed.cut is None or not placed.node.form.is_shaped_by_data:
             raise PipeError(
-                f"{step.node} returned the shapes {[tuple(each.shape) for each in outs]}, but the step was told "
+                f"{placed.node} returned the shapes {[tuple(each.shape) for each in outs]}, but the step was told "
                 f"{[each.shape for each in specs]}. Pad its results to shapes that do not depend on the activations."
             )
-        self.misfits.add(step.node.form.kind)
+        self.mispredicted.add(placed.node.form.kind)
         return [spec.empty().zero_() for spec in specs]
 
 
@@ -180,8 +190,11 @@ def _specs_of(form: Form, cut: Cut | None, size: int) -> Sequence[Spec]:
 
 
 def perform(instructions: Collection[Instruction], known: dict[Value, Tensor], microbatch: int) -> None:
-    """Run a stage's instructions on one microbatch, with their values in `known`. It leaves the grad mode changed."""
-    for function, ins, outs, spent, grad, node in instructions:
+    """Run a stage's instructions on one microbatch. `known` has their inputs, and gets their results.
+
+    The caller must restore the grad mode.
+    """
+    for function, ins, outs, freed, grad, node in instructions:
         if grad != torch.is_grad_enabled():
             torch.set_grad_enabled(grad)
         try:
@@ -190,5 +203,5 @@ def perform(instructions: Collection[Instruction], known: dict[Value, Tensor], m
             if node.line is not None and not getattr(error, "__notes__", None):
                 add_note(error, f"in {node}")
             raise
-        for each in spent:
+        for each in freed:
             known.pop(each, None)

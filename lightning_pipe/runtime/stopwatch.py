@@ -1,4 +1,4 @@
-"""Times each unit's passes within a real batch, and what the pipeline itself adds to an action."""
+"""Times each unit's forward and backward passes in a real batch, and the pipeline's overhead for an action."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -15,25 +15,25 @@ from torch.utils.hooks import RemovableHandle
 from lightning_pipe.graph.ir import Call
 from lightning_pipe.graph.weights import Weights
 from lightning_pipe.plan.timing import Timing
-from lightning_pipe.runtime.tracer import Bound, Tracer, mark_time
+from lightning_pipe.runtime.observer import Bound, Observer, mark_time
 from lightning_pipe.schedule import Action, Kind
 
 _BEGINS, _ENDS, _HAS_GRADIENT = range(3)  # what a mark says of its unit
 
 
-class Lap(NamedTuple):
-    """The timing of one action, in seconds from the arrival of its input: its length, and when its units ran."""
+class ActionTiming(NamedTuple):
+    """The measured length of one action, and when its units began and ended, in seconds since its input arrived."""
 
     action: Action
     marks: list[tuple[float, int, str]]
     length: float
 
 
-class Stopwatch(Tracer):
-    """A tracer that times each action and unit of one batch. On a GPU it records events, which only `laps` awaits."""
+class Stopwatch(Observer):
+    """An observer that times each action and unit of one batch. On a GPU it records events, so nothing waits."""
 
-    def __init__(self, tracer: Tracer, device: torch.device, weights: Weights) -> None:
-        self._tracer, self._device, self._weights = tracer, device, weights
+    def __init__(self, observer: Observer, device: torch.device, weights: Weights) -> None:
+        self._observer, self._device, self._weights = observer, device, weights
         self._hooks: dict[int, RemovableHandle] = {}
         self._actions: list[tuple[Action, Any, list[tuple[Any, int, str]], Any]] = []
         self._kind: Kind | None = None
@@ -43,7 +43,7 @@ class Stopwatch(Tracer):
 
     @contextmanager
     def action(self, action: Action) -> Iterator[None]:
-        with self._tracer.action(action):
+        with self._observer.action(action):
             self._kind, self._start, self._marks = action.kind, self._now(), []
             try:
                 yield
@@ -52,7 +52,7 @@ class Stopwatch(Tracer):
             self._actions.append((action, self._start, self._marks, self._now()))
 
     def received(self) -> None:
-        self._tracer.received()
+        self._observer.received()
         self._start = self._now()
 
     def _mark(self, meaning: int, unit: str, *_: Any) -> None:
@@ -60,7 +60,7 @@ class Stopwatch(Tracer):
             self._marks.append((self._now(), meaning, unit))
 
     def wrap(self, call: Call, function: Bound) -> Bound:
-        function = self._tracer.wrap(call, function)
+        function = self._observer.wrap(call, function)
         if call.module is None:
             return function
         for weight in (self._weights.tensors[name] for name in call.weights):
@@ -84,7 +84,7 @@ class Stopwatch(Tracer):
                 each.grad_fn.register_prehook(partial(self._mark, _BEGINS, unit))
         return results
 
-    def laps(self) -> list[Lap]:
+    def timed_actions(self) -> list[ActionTiming]:
         on_gpu = self._device.type == "cuda"
         if on_gpu and self._actions:
             self._actions[-1][3].synchronize()
@@ -93,49 +93,51 @@ class Stopwatch(Tracer):
             return max(float(start.elapsed_time(moment) / 1000 if on_gpu else moment - start), 0)
 
         return [
-            Lap(action, [(since(start, moment), *rest) for moment, *rest in marks], since(start, end))  # type: ignore[misc]
+            ActionTiming(action, [(since(start, moment), *rest) for moment, *rest in marks], since(start, end))  # type: ignore[misc]
             for action, start, marks, end in self._actions
         ]
 
 
-def margins(laps: Sequence[Lap]) -> list[tuple[float, float]]:
-    """For each stage, the usual time before its first unit and after its last one, on the way forward."""
+def margins(timed_actions: Sequence[ActionTiming]) -> list[tuple[float, float]]:
+    """For each stage, the median time in a forward action before its first unit begins and after its last one ends."""
     found: dict[int, list[tuple[float, float]]] = defaultdict(list)
-    for action, marks, length in laps:
+    for action, marks, length in timed_actions:
         if action.kind is Kind.FORWARD and marks:
             found[action.stage].append((marks[0][0], length - marks[-1][0]))
-    return [(median(head for head, _ in rows), median(tail for _, tail in rows)) for rows in found.values()]
+    return [(median(before for before, _ in rows), median(after for _, after in rows)) for rows in found.values()]
 
 
-def timing_of(laps: Sequence[Lap], head: float, tail: float, recomputed: Collection[str]) -> Timing:
-    """One rank's time for each unit, and the pipeline's overhead, from its timed actions.
+def timing_of(
+    timed_actions: Sequence[ActionTiming], before: float, after: float, recomputed: Collection[str]
+) -> Timing:
+    """Sum up one rank's timed actions as each unit's time for a microbatch, and the pipeline's overhead for an action.
 
-    The pipeline itself takes about `head` to begin an action and `tail` to end it. Far longer margins hold work outside
-    the units, such as the loss. `recomputed` units are timed as if they were not.
+    `before` and `after` are the usual overheads at an action's two ends; time far beyond them is glue, such as the
+    loss. The time to run `recomputed` units again is left out.
     """
-    spent: dict[str, dict[Kind, float]] = defaultdict(lambda: defaultdict(float))
+    totals: dict[str, dict[Kind, float]] = defaultdict(lambda: defaultdict(float))
     runs: dict[tuple[str, Kind], set[int]] = defaultdict(set)
     overheads = []
-    for (kind, _, microbatch), marks, length in laps:
+    for (kind, _, microbatch), marks, length in timed_actions:
         begins = [(moment, unit) for moment, meaning, unit in marks if meaning == _BEGINS]
         if kind is Kind.WEIGHT_GRAD and not begins:
             ends = [(0.0, ""), *((moment, unit) for moment, _, unit in marks)]
             shares = [(unit, end - start) for (start, _), (end, unit) in pairwise(ends)]
         elif begins:
             is_forward = kind is Kind.FORWARD
-            end = marks[-1][0] if is_forward else max(length - tail, begins[-1][0])
+            end = marks[-1][0] if is_forward else max(length - after, begins[-1][0])
             shares = [(unit, stop - start) for (start, unit), (stop, _) in pairwise([*begins, (end, "")])]
-            glue = length - end - 2 * tail if is_forward else begins[0][0] - 2 * (head + tail)
+            glue = length - end - 2 * after if is_forward else begins[0][0] - 2 * (before + after)
             shares.append((begins[-1 if is_forward else 0][1], max(glue, 0)))
             kind = Kind.BACKWARD if kind is Kind.WEIGHT_GRAD else kind  # all of it had been put off
         else:
             continue
         overheads.append(length - sum(seconds for _, seconds in shares))
         for unit, seconds in shares:
-            spent[unit][kind] += seconds
+            totals[unit][kind] += seconds
             runs[unit, kind].add(microbatch)
-    count, times = len({action.microbatch for action, _, _ in laps}), {}
-    for unit, by_kind in spent.items():
+    count, times = len({action.microbatch for action, _, _ in timed_actions}), {}
+    for unit, by_kind in totals.items():
         forward, whole, inputs, weights = (by_kind[kind] / count for kind in list(Kind)[:4])
         again = forward * (unit in recomputed)
         inputs_alone = max(inputs - again * len(runs[unit, Kind.INPUT_GRAD]) / count, 0)

@@ -1,4 +1,4 @@
-"""The ranks' part in planning: they survey a step, agree on a plan that fits, time it, and may change it once."""
+"""Planning as the ranks do it together: they survey a step, agree on a plan, time it, and may change it once."""
 
 import gc
 import math
@@ -18,11 +18,11 @@ from lightning_pipe.plan.memory import Savings
 from lightning_pipe.plan.report import describe_fit
 from lightning_pipe.plan.timing import Timing, fastest
 from lightning_pipe.plan.usage import storage_of
+from lightning_pipe.runtime.observer import Observer
 from lightning_pipe.runtime.offload import Offload
 from lightning_pipe.runtime.planning import Decision, Planner, Survey
 from lightning_pipe.runtime.slicing import Slicing
 from lightning_pipe.runtime.stopwatch import Stopwatch, margins, timing_of
-from lightning_pipe.runtime.tracer import Tracer
 from lightning_pipe.tree import Arguments
 
 _FINER = (2, 4, 8, 16)  # times as many microbatches as by default
@@ -50,7 +50,7 @@ class Tuning:
     ) -> Decision | None:
         """Choose the plan, the count of microbatches and the slices of the heads. Collective.
 
-        `survey` measures the step for a count of microbatches, and `batch` is in bytes.
+        `survey` measures the step for a count of microbatches, and `batch` is the batch's size in bytes.
         """
         planner, world = self.planner, self._topology.world
         if is_training and planner.limit is None and self._topology.device.type == "cuda":
@@ -58,15 +58,14 @@ class Tuning:
         counts = self.counts if is_training else [planner.microbatches]
         surveyed = cache(lambda slicing, count: survey(count))
         # The smallest microbatches are measured first, since larger ones may not fit.
-        count, sizes = counts[-1] if planner.pin is None else counts[0], self._slice_sizes(is_training)
-        planner.slicing = first = Slicing(sizes[0], planner.pin.slicing[1] if planner.pin else 1)
+        count, sizes = counts[-1] if planner.saved_plan is None else counts[0], self._slice_sizes(is_training)
+        planner.slicing = first = Slicing(sizes[0], planner.saved_plan.slicing[1] if planner.saved_plan else 1)
         found = surveyed(first, count)
         logits, shares = world.broadcast_object((found.logits / counts[0], found.shares), what="the plan")
         candidates = [first, *(Slicing(each) for each in sizes[1:] if each < logits)]
-        if shares > 1 and is_training and planner.pin is None:
-            candidates = [each for one in candidates[:2] for each in (one._replace(shares=shares), one)] + candidates[
-                2:
-            ]
+        if shares > 1 and is_training and planner.saved_plan is None:
+            with_shares = [each for one in candidates[:2] for each in (one._replace(shares=shares), one)]
+            candidates = with_shares + candidates[2:]
         for slicing in candidates:
             planner.slicing, is_last = slicing, slicing is candidates[-1]
             with suppress(*() if is_last else [PipeConfigError]):
@@ -77,19 +76,19 @@ class Tuning:
         self.tidy()
         if decision is not None and is_training:
             planner.microbatches = next((each for each in counts if each >= decision.microbatches), counts[-1])
-            self.decision, pin = decision, planner.pin
+            self.decision, saved = decision, planner.saved_for(decision.plan.pieces)
             timing = planner.timing_for(decision.plan.pieces)
-            self._is_timed = bool(pin and pin.is_final and pin.pieces == [each.name for each in decision.plan.pieces])
+            self._is_timed = bool(saved and saved.is_final)
             self._is_timed |= self.slicing.shares > 1  # the shares of one stage run as one, which no timing divides
-            planner.pin = planner.pinning(decision.plan, timing, self._is_timed)
+            planner.saved_plan = planner.to_saved(decision.plan, timing, self._is_timed)
         return decision
 
     def _settle(
         self, survey: Callable[[int], Survey], counts: list[int], count: int, batch: int, is_training: bool
     ) -> tuple[Decision | None, list[int]]:
-        """Measure and plan at `count` microbatches, and again at any other count that the planner then wants.
+        """Survey and plan at `count` microbatches, and again at any other count that the planner then wants.
 
-        Returns the decision, and the `counts` that are left.
+        Returns the decision, and those of the candidate `counts` that are not ruled out.
         """
         while True:
             choose = partial(self._choose, survey(count), counts, batch, is_training)
@@ -104,7 +103,8 @@ class Tuning:
         """The limits on the bytes of logits in a slice that a plan may choose from, the largest and fastest first."""
         planner = self.planner
         limited = [max(planner.limit / _SLICES_IN_LIMIT, _FINEST_SLICE), _FINEST_SLICE] if planner.limit else []
-        first = planner.pin.slicing[0] if planner.pin else math.inf if is_training or not limited else limited[0]
+        default = math.inf if is_training or not limited else limited[0]
+        first = planner.saved_plan.slicing[0] if planner.saved_plan else default
         return [first, *(each for each in dict.fromkeys(limited) if each < first)]
 
     @property
@@ -122,7 +122,7 @@ class Tuning:
     ) -> tuple[Decision | None, int | None, bool]:
         """Have the planner decide from one survey.
 
-        Also gives the count of microbatches to survey next, if the decision's sizes were only scaled to it.
+        If it chose another count of microbatches than was surveyed, that count is returned too, to be surveyed next.
         """
         planner, rows, measured = self.planner, survey.rows, math.ceil(survey.rows / survey.microbatches)
         planner.holds_all, planner.microbatches = survey.holds_all and is_training, counts[0]
@@ -165,7 +165,7 @@ class Tuning:
         return float((usable - max(foreign, 0)) >> 26 << 26)
 
     def tidy(self) -> None:
-        """Collect the garbage of trials, whose cycles keep tensors alive and refer to weights about to move."""
+        """Run the garbage collector, since reference cycles left by trials hold memory and weights that are to move."""
         if self.is_limited or self._batches:
             gc.collect()
 
@@ -180,39 +180,39 @@ class Tuning:
     @property
     def _wants_timing(self) -> bool:
         planner, options = self.planner, self.planner.options
-        is_pinned = bool(options.split_points) and options.schedule != "auto"
-        is_open = planner.fixed is None and planner.ranks > 1 and not is_pinned and self.decision is not None
+        is_given = bool(options.split_points) and options.schedule != "auto"
+        is_open = planner.fixed is None and planner.ranks > 1 and not is_given and self.decision is not None
         # A script's own hook may keep state for each bucket of gradients, and other cuts make other buckets.
         is_open &= not planner.holds_all and not callable(options.update.comm_hook)
         return is_open and not self._is_timed and not torch.are_deterministic_algorithms_enabled()
 
     def keep_plan(self) -> None:
         """Make the present plan final, so that no further steps are timed to improve it."""
-        if (pin := self.planner.pin) is not None and self.decision is not None:
-            self._watches, self._is_timed, self.planner.pin = [], True, pin._replace(is_final=True)
+        if (saved_plan := self.planner.saved_plan) is not None and self.decision is not None:
+            self._watches, self._is_timed, self.planner.saved_plan = [], True, saved_plan._replace(is_final=True)
 
     @property
     def has_times(self) -> bool:
         return self._wants_timing and self._batches > _TIMED_BATCHES
 
     @contextmanager
-    def observing(self, tracer: Tracer) -> Iterator[Tracer]:
-        """A context for a training pass that yields its tracer, which offloads as planned and times early batches."""
+    def observing(self, observer: Observer) -> Iterator[Observer]:
+        """A context for a training pass. It wraps `observer` to offload activations and to time the first batches."""
         device, weights = self._topology.device, self.planner.placement.weights
         with ExitStack() as stack:
             if offloaded := self.savings.offloaded:
                 self._stream = self._stream or torch.cuda.Stream(device)
-                tracer = Offload(tracer, self._stream, offloaded)
+                observer = Offload(observer, self._stream, offloaded)
             if self._wants_timing and self._batches and len(self._watches) < _TIMED_BATCHES:
-                self._watches.append(tracer := Stopwatch(tracer, device, weights))
+                self._watches.append(observer := Stopwatch(observer, device, weights))
                 stack.callback(self._watches[-1].close)
             self._batches += self._wants_timing
-            yield tracer
+            yield observer
 
     def finds_better_plan(self, steps: float) -> bool:
-        """Whether the measured times give a plan that repays the change within the `steps` that are left.
+        """Whether the timed batches suggest a plan that saves more in the remaining `steps` than the change costs.
 
-        Collective, once it `has_times` and no gradients are pending. If true, the next survey leads to that plan.
+        If so, the next survey adopts it. Collective; call it once `has_times` is true and no gradients are pending.
         """
         planner, decision, world = self.planner, self.decision, self._topology.world
         assert decision is not None
@@ -223,14 +223,15 @@ class Tuning:
             lambda: None, lambda _: planner.improve(decision, timings, staying, steps), what="the timed plan"
         )
         timing = world.broadcast_object(plan and fastest(timings), what="the timed plan")
-        planner.pin = planner.pinning(plan or decision.plan, timing, True)
+        planner.saved_plan = planner.to_saved(plan or decision.plan, timing, True)
         return plan is not None
 
     def _timing(self, watch: Stopwatch) -> Timing:
-        pipeline, laps = self._topology.pipeline, watch.laps()
-        heads, tails = zip(*pipeline.reduce_object(margins(laps), add, what="the timed plan") or [(0.0, 0.0)])
-        # The last stage's tail has the loss, which must not pass for the usual.
-        own = timing_of(laps, median(heads), sorted(tails)[(len(tails) - 1) // 2], self.savings.recomputed)
+        pipeline, timed_actions = self._topology.pipeline, watch.timed_actions()
+        all_margins = pipeline.reduce_object(margins(timed_actions), add, what="the timed plan")
+        befores, afters = zip(*all_margins or [(0.0, 0.0)])
+        # The last stage computes the loss after its units, which must not pass for overhead.
+        own = timing_of(timed_actions, median(befores), sorted(afters)[(len(afters) - 1) // 2], self.savings.recomputed)
         timings = pipeline.reduce_object([own], add, what="the timed plan")
         times: dict[str, tuple[float, float, float | None]] = {}
         for name, (forward, backward, share) in (item for each in timings for item in each.times.items()):
@@ -240,9 +241,9 @@ class Tuning:
 
 
 def _needs_no_other(slicing: Slicing, decision: Decision) -> bool:
-    """Whether this way to slice the heads is good enough, so that no other need be tried.
+    """Whether the plan that was made with this slicing of heads is good enough to stop trying other slicings.
 
-    Shares must be spread, with room to spare. Whole logits must not cost the fastest plan.
+    Shares must be on several ranks. With shares or with unsliced logits, memory must allow the fastest plan.
     """
     if slicing.shares == 1:
         return slicing.most_bytes < math.inf or not decision.is_tight

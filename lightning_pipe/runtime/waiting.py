@@ -1,4 +1,4 @@
-"""Steps that have ended but not yet run, so that several of them can share one schedule."""
+"""The steps of a window that have been captured but not yet run, so that several can share one schedule."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -11,9 +11,9 @@ from lightning_pipe.capture.ending import fill_written, materialize
 from lightning_pipe.capture.pending import fill_pending
 from lightning_pipe.comm import Topology
 from lightning_pipe.graph.ir import Value
+from lightning_pipe.runtime.execution import Execution
 from lightning_pipe.runtime.passes import Pass, Training, commit_writes, store_results
 from lightning_pipe.runtime.program import Program
-from lightning_pipe.runtime.run import Run
 
 
 @dataclass
@@ -32,22 +32,22 @@ class Waiting:
 def can_share_schedule(program: Program) -> bool:
     """Whether several batches of this program may run as one schedule.
 
-    Not with a barrier, before which all steps would keep their activations, nor if it may have to run again.
+    Not with a barrier, since all would keep their activations until it, nor if wrong shapes may force a second pass.
     """
     has_one_schedule = program.main is not None and (program.barrier is None or len(program.phases) == 1)
-    return has_one_schedule and not program.may_misfit
+    return has_one_schedule and not program.is_shaped_by_data
 
 
 def run_together(
-    steps: Sequence[Waiting], execute: Callable[[Sequence[tuple[Program, Pass]]], list[Run]], topology: Topology
+    steps: Sequence[Waiting], execute: Callable[[Sequence[tuple[Program, Pass]]], list[Execution]], topology: Topology
 ) -> None:
     """Execute postponed steps in as few schedules as possible, and give their deferred tensors their data."""
     group, results = topology.pipeline, []
     with steps[-1].training.computing():
         for sharing in _group_steps(steps):
-            for step, run in zip(sharing, execute([(each.program, each.wanted) for each in sharing])):
-                commit_writes(run, step.written.__getitem__, group.rank)
-                results.append((run, step.wanted.shared))
+            for step, execution in zip(sharing, execute([(each.program, each.wanted) for each in sharing])):
+                commit_writes(execution, step.written.__getitem__, group.rank)
+                results.append((execution, step.wanted.shared))
         store_results(results, group)
     for step in steps:
         fill_pending(step.pending)
@@ -82,7 +82,7 @@ def _can_follow(earlier: Program, later: Program) -> bool:
 def _stages_of_weights(program: Program) -> dict[str, set[int | None]]:
     """For each weight or buffer, the stages of the main phase that read or write it.
 
-    None stands for a use that needs the weight itself.
+    None stands for any other use: inside a unit, in another phase, or with a gradient.
     """
     found: dict[str, set[int | None]] = defaultdict(set)
     written = {value: name for name, _, value in program.writes}
@@ -94,14 +94,14 @@ def _stages_of_weights(program: Program) -> dict[str, set[int | None]]:
                     found[value.weight].add(None if value.grad else place)
             for name in (written[value] for value, _ in stage.kept if value in written):
                 found[name].add(place)
-            for name in (name for step in stage.steps if step.node.call for name in step.node.call.weights):
+            for name in (name for each in stage.nodes if each.node.call for name in each.node.call.weights):
                 found[name].add(None)
     return found
 
 
-def chain_writes(runs: Sequence[Run], rank: int) -> None:
-    """Link runs that share a schedule, so that each reads the buffers as the earlier ones leave them."""
-    latest: dict[str, tuple[Run, Value]] = {}
-    for run in runs:
-        run.earlier_writes = dict(latest)
-        latest |= {name: (run, value) for name, holder, value in run.program.writes if holder == rank}
+def chain_writes(executions: Sequence[Execution], rank: int) -> None:
+    """Link steps that share a schedule, so that each reads the values that the earlier ones write to buffers."""
+    latest: dict[str, tuple[Execution, Value]] = {}
+    for execution in executions:
+        execution.earlier_writes = dict(latest)
+        latest |= {name: (execution, value) for name, holder, value in execution.program.writes if holder == rank}

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_pipe.checkpoint.file import FileWriter
-from lightning_pipe.runtime.run import Run
+from lightning_pipe.runtime.execution import Execution
 from tests.faults.job import MICROBATCHES, Model, assert_same_weights, new_trainer, wait_until
 
 STAGES, EPOCHS, BATCHES = 3, 3, 2
@@ -50,12 +50,12 @@ class Faulty(Model):
         self.fault, self.folder, self.calls = fault, folder, itertools.count()
 
     def arm(self, stack):
-        block, write, forward = self.blocks[self.fault.rank], FileWriter.write, Run.forward
+        block, write, forward = self.blocks[self.fault.rank], FileWriter.write, Execution.forward
 
-        def faulty_forward(run, phase, *args):
+        def faulty_forward(execution, phase, *args):
             if phase.has_model:
                 self.passing("forward" if self.training else "evaluation")
-            return forward(run, phase, *args)
+            return forward(execution, phase, *args)
 
         def faulty_write(*args):
             checksums = write(*args)
@@ -63,7 +63,7 @@ class Faulty(Model):
                 self.strike()
             return checksums
 
-        stack.enter_context(mock.patch.object(Run, "forward", faulty_forward))
+        stack.enter_context(mock.patch.object(Execution, "forward", faulty_forward))
         # Unlike a hook on the weight, one on its accumulator runs for each microbatch.
         self.accumulator = torch.autograd.graph.get_gradient_edge(block.linear.weight).node
         self.accumulator.register_prehook(lambda _: self.passing("backward"))

@@ -44,7 +44,7 @@ def monitored(new_trainer, path, **options):
         mock.patch.multiple(throughput_monitor, time=clock, get_available_flops=lambda *_: PEAK),
     ):
         trainer.fit(module, shares(trainer, table(*[ROWS] * 8)), shares(trainer, table(ROWS)))
-    return logger.rows, type(trainer.strategy.steps.pipeline.tracer).__name__
+    return logger.rows, type(trainer.strategy.steps.pipeline.observer).__name__
 
 
 @pytest.mark.parametrize(("size", "replicas", "accumulation"), [(2, 1, 1), (2, 2, 2), (4, 2, 1)])
@@ -64,7 +64,7 @@ def test_a_pipeline_counts_its_batch_once(ranks, tmp_path, size, replicas, accum
     assert last["train/samples_per_sec"] == pytest.approx(ROWS)
     assert last["train/device/samples_per_sec"] == pytest.approx(ROWS / size)
     assert last["train/device/mfu"] == pytest.approx(share)
-    assert {tracer for _, tracer in found} == {"Tracer"}
+    assert {observer for _, observer in found} == {"Observer"}
 
 
 @pytest.mark.parametrize("bad", [{"tokens_fn": 3}, {"every_n_steps": 0}, {"peak_flops": 1e30}])

@@ -14,7 +14,7 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from torch import nn
 
 from lightning_pipe import PipeConfigError, PipeStrategy
-from lightning_pipe.runtime import tracer
+from lightning_pipe.runtime import observer
 from lightning_pipe.schedule import Action, Kind, build_schedule, simulate
 from lightning_pipe.trainer.steps import trace
 from lightning_pipe.trainer.steps.trace import (
@@ -40,7 +40,7 @@ class Net(L.LightningModule):
         return self.layers(batch).square().mean()
 
     def on_before_optimizer_step(self, optimizer):
-        self.recording.append(isinstance(self.trainer.strategy.steps.pipeline.tracer, ActionTimer))
+        self.recording.append(isinstance(self.trainer.strategy.steps.pipeline.observer, ActionTimer))
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters())
@@ -65,7 +65,7 @@ def fit(path, steps, **options):
     trainer = quiet_trainer(strategy, max_epochs=1, logger=logger, callbacks=[PipelineTrace(path, steps)])
     with (
         mock.patch.object(trace, "time", skewed),
-        mock.patch.object(tracer, "time", skewed),
+        mock.patch.object(observer, "time", skewed),
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("always")

@@ -17,7 +17,7 @@ _Edges = tuple[tuple[Node | None, int], ...]
 
 @dataclass(eq=False, slots=True)
 class Branch:
-    """Connected nodes that lead to no stage input, and the ways in which gradients enter them."""
+    """Connected autograd nodes that lead only to weights, and the edges by which gradients enter them."""
 
     nodes: list[Node] = field(default_factory=list)
     leaves: list[Node] = field(default_factory=list)
@@ -39,7 +39,10 @@ class Halves:
 
 
 def plan_split(roots: Sequence[GradientEdge], inputs: Sequence[Node], shares_inputs: bool) -> Halves | None:
-    """Choose the branches to defer. None means that no root leads to an input, so everything can wait."""
+    """Choose the weight gradients that wait for the second half of a split backward.
+
+    None if no root leads to one of the stage's `inputs`, so that the whole backward pass can wait.
+    """
     if not inputs:
         return None
     in_trunk, edges = _walk(roots, set(inputs))
@@ -61,7 +64,10 @@ def plan_split(roots: Sequence[GradientEdge], inputs: Sequence[Node], shares_inp
 
 
 def _walk(roots: Sequence[GradientEdge], inputs: set[Node]) -> tuple[dict[Node, bool], dict[Node, _Edges]]:
-    """Whether each node leads to an input, children listed before parents, and the edges of all but the inputs."""
+    """Walk the autograd graph from `roots`. Returns whether each node leads to a stage input, and each node's edges.
+
+    Children are listed before their parents.
+    """
     in_trunk: dict[Node, bool] = {}
     edges: dict[Node, _Edges] = {}
     stack = [root.node for root in roots]

@@ -18,7 +18,10 @@ from lightning_pipe.graph.ir import Spec
 
 
 class BranchSeed:
-    """The gradient that enters a deferred branch at `edge`: `compute(*tensors)`, or else the only tensor."""
+    """The gradient from which the second half of a split backward starts a branch, at the autograd `edge`.
+
+    It is `compute(*tensors)`, such as the product for a weight gradient. Without `compute` it is the only tensor.
+    """
 
     __slots__ = ("compute", "edge", "tensors", "versions")
 
@@ -66,17 +69,17 @@ class Kept:
             seed.tensors = [each.detach() for each in seed.tensors]  # so that each is a user of its own
             for slot in range(len(seed.tensors)):
                 by_storage[storage_users(seed.tensors[slot])].append((seed, slot))
-        for (_, users), places in by_storage.items():
-            if users != len(places):
-                _copy(places)
+        for (_, users), uses in by_storage.items():
+            if users != len(uses):
+                _copy(uses)
 
 
-def _copy(places: list[tuple[BranchSeed, int]]) -> None:
-    """Replace these kept tensors by copies. Products with the same operand share one copy."""
+def _copy(uses: list[tuple[BranchSeed, int]]) -> None:
+    """Replace tensors that are kept for the second half by copies. A tensor that is kept twice is copied once."""
     copies: dict[Hashable, Tensor] = {}
-    for seed, slot in places:
+    for seed, slot in uses:
         tensor = seed.tensors[slot]
-        key = (Spec.of(tensor), tensor.storage_offset(), tensor.is_conj()) if len(places) > 1 else None
+        key = (Spec.of(tensor), tensor.storage_offset(), tensor.is_conj()) if len(uses) > 1 else None
         if key not in copies:
             copies[key] = tensor.clone()
         seed.tensors[slot], seed.versions[slot] = copies[key], version(copies[key])

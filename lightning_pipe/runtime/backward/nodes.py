@@ -30,7 +30,7 @@ def is_custom(node: Node) -> bool:
 
 
 def overwriting(graph: Collection[Node]) -> set[Node]:
-    """The nodes that are not torch's own, and so may write over what they are given or have saved."""
+    """The autograd nodes of custom functions, whose kernels may overwrite their gradients or saved tensors."""
     kinds = set(filter(_is_foreign, set(map(type, graph))))
     return {node for node in graph if type(node) in kinds} if kinds else set()
 
@@ -40,7 +40,7 @@ def _is_foreign(kind: type) -> bool:
 
 
 def needs_whole_backward(graph: Collection[Node]) -> bool:
-    """Whether any of the nodes is right only if the whole graph runs in one call of the engine."""
+    """Whether this autograd graph cannot be split in two halves, as when it has a reentrant checkpoint."""
     if has_hidden_packing(graph):
         return True
     kinds = set(map(type, graph))
@@ -48,7 +48,7 @@ def needs_whole_backward(graph: Collection[Node]) -> bool:
 
 
 def saves_floats(node: Node) -> bool:
-    """Whether a built-in node keeps tensors other than an embedding's indices."""
+    """Whether a built-in autograd node has saved tensors other than indices, which a fused kernel might overwrite."""
     return _saves_floats(type(node))
 
 
@@ -58,28 +58,28 @@ def _saves_floats(kind: type) -> bool:
 
 
 def is_costly(node: Node) -> bool:
-    """Whether the node may take long enough to be worth deferring."""
+    """Whether an autograd node, such as a matrix product's, is slow enough to be left to a backward's second half."""
     name = type(node).__name__
     return name in _FORMULAS or name.startswith("Embedding") or is_custom(node)
 
 
 def has_formula(node: Node, slot: int) -> bool:
-    """Whether `formula` knows the node's output number `slot`."""
+    """Whether we can compute an autograd node's gradient number `slot` ourselves, as for a matrix product."""
     return slot in _FORMULAS.get(type(node).__name__, ())
 
 
 def formula(node: Node, slot: int) -> WeightGradient:
-    """Read from the node what its output number `slot` is computed from."""
+    """A function and the saved operands that give an autograd node's gradient number `slot` later, without the node."""
     return _FORMULAS[type(node).__name__][slot](node)
 
 
 def is_checkpointed(node: Node) -> bool:
-    """Whether reading the saved tensors of a node that has a formula may start a recomputation."""
+    """Whether an autograd node is inside an activation checkpoint, so that reading its saved tensors may recompute."""
     return any(is_packed(getattr(node, name)) for name in _saved_names(type(node)) or ())
 
 
 def allow_second_read(node: Node) -> bool:
-    """Prepare a built-in node for having its saved tensors read twice, and tell whether that is safe."""
+    """Prepare a built-in autograd node to run twice, for input and for weight gradients. False if that is unsafe."""
     names = _saved_names(type(node))
     if names is None:
         return False
@@ -95,7 +95,7 @@ def allow_second_read(node: Node) -> bool:
 
 
 def compute_output(node: Any, grads: Sequence[Tensor | None], slot: int, edge: GradientEdge) -> Tensor | None:
-    """Compute only the output of a built-in node that goes from `slot` to `edge`, firing no hook, freeing nothing."""
+    """Compute just one gradient of a built-in autograd node, number `slot`, without firing hooks or freeing tensors."""
     # A node computes an output if the running backward wants the node behind it. So call it from inside a backward
     # of one dummy leaf, which wants that node and cannot reach it.
     results: list[Any] = []
@@ -120,7 +120,7 @@ class _KeptHandles(dict[Any, Any]):
 
 @cache
 def _saved_names(kind: type) -> tuple[str, ...] | None:
-    """The fields in which a type of node saves tensors, or None if it must not be called twice."""
+    """The attributes in which a type of autograd node saves tensors, or None if such a node must not run twice."""
     if not _REPEATABLE.fullmatch(kind.__name__):
         return None
     return saved_tensor_fields(kind)

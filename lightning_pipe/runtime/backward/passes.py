@@ -1,6 +1,6 @@
 """A stage's backward pass, whole or split into input gradients now and weight gradients later.
 
-The first half is one call of the autograd engine that leaves out the deferred branches (see `backward_plan`) and
+The first half is one call of the autograd engine that leaves out the deferred branches (see `division.py`) and
 frees saved tensors as it goes. Hooks on the forks keep what those branches need: for a matrix product or convolution
 the incoming gradient and the other operand, and for any other node the finished gradient. The second half evaluates
 the products and starts the engine at the branches. No node's hooks fire twice, and no graph is retained.
@@ -32,20 +32,20 @@ _FLUSH_ELEMENTS = 1 << 16
 _Keep = Callable[[BranchSeed], None]
 
 
-def whole_backward(roots: Sequence[GradientEdge], grads: Sequence[Tensor], keep: bool = False) -> None:
+def whole_backward(roots: Sequence[GradientEdge], grads: Sequence[Tensor]) -> None:
     """Run a plain backward pass from `roots`, whose gradients are `grads`."""
     if roots:
-        run_engine(roots, grads, keep=keep)
+        run_engine(roots, grads)
 
 
 def input_backward(
     roots: Sequence[GradientEdge], grads: Sequence[Tensor], inputs: Sequence[Node], shares_inputs: bool = False
 ) -> Callable[[], None]:
-    """Run the `inputs` nodes that `roots` lead to, and return a function that finishes the backward pass.
+    """Run the first half of a split backward, for the gradients of `inputs`. Returns a function for the second half.
 
-    Weight gradients that are cheap or cannot be separated are accumulated at once. Until the returned function has
-    run, nothing may overwrite `grads`, the gradients that reached `inputs`, or the stage's input tensors. With
-    `shares_inputs` it may, as the backward pass of an earlier stage in this process does.
+    Weight gradients that are cheap or cannot be separated are accumulated at once. Between the halves nothing may
+    overwrite `grads`, the stage's inputs or their gradients, unless `shares_inputs` says that an earlier stage in this
+    process might.
     """
     plan = plan_split(roots, inputs, shares_inputs)
     if plan is None:
@@ -78,7 +78,7 @@ def input_backward(
 
 
 def _second_half(seeds: list[list[BranchSeed]], group: AbstractContextManager[Any], owners: list[GradientEdge]) -> None:
-    """Run the deferred branches, emptying `seeds` so that each tensor is freed as soon as it has been used."""
+    """Compute the weight gradients that a split backward has put off. Empties `seeds`, to free tensors after use."""
     edges: list[GradientEdge] = []
     grads: list[Tensor] = []
     elements = 0
@@ -96,7 +96,7 @@ def _second_half(seeds: list[list[BranchSeed]], group: AbstractContextManager[An
 
 
 def _watch_forks(plan: Halves, kept: Kept) -> list[RemovableHandle]:
-    """Hook the forks so that, as they run, they add to the seeds of each deferred branch."""
+    """Hook the autograd nodes at which a branch leaves the trunk, so that they save what the second half will need."""
     hooks = []
     for number, branch in enumerate(plan.deferred):
         keep = partial(kept.add, number)
@@ -139,10 +139,10 @@ def _keep_output(slot: int, edge: GradientEdge, keep: _Keep, outputs: Sequence[T
 
 
 def _prevent_aliasing(leaves: Sequence[Node]) -> list[RemovableHandle]:
-    """Copy each first gradient that the first half accumulates.
+    """Hook these weights so that the first gradient that each gets in a split backward's first half is copied.
 
-    Torch adopts it as `.grad` even if it is a view of a gradient kept for the second half, as in
-    `linear(x) + table[None]`. The next microbatch would then add to the kept one.
+    Otherwise torch adopts it as `.grad` even if it is a view of a gradient kept for the second half, as in `linear(x) +
+    table[None]`, and the next microbatch would add to the kept one.
     """
     fresh = [leaf for leaf in leaves if hasattr(leaf, "variable") and leaf.variable.grad is None]
     return [leaf.register_prehook(_copy) for leaf in fresh]

@@ -270,8 +270,8 @@ class Checkpoints:
             checkpoint = resume.with_run_state(checkpoint, self._topology, steps.seed)
             checkpoint[resume.KEY]["overflows"] = int(steps.updates.loss_scale.overflows)
             steps.pipeline.tuning.keep_plan()  # a run that resumes from here could not repeat the timing
-            if (pin := steps.pipeline.tuning.planner.pin) is not None:
-                checkpoint[resume.KEY]["plan"] = pin._asdict()
+            if (plan := steps.pipeline.tuning.planner.saved_plan) is not None:
+                checkpoint[resume.KEY]["plan"] = plan._asdict()
         return checkpoint
 
     def remove(self, path: str | os.PathLike) -> None:

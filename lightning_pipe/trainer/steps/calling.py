@@ -127,11 +127,11 @@ class StepCall:
 
     def _run_at_once(self, step: Callable[[], _Ending], training: Training | None) -> Any:
         """Run the step and its backward pass directly, without capture, as one stage with one microbatch can."""
-        tracer = self._pipeline.tracer
-        with tracer.action(Action(Kind.FORWARD, 0, 0)):
+        observer = self._pipeline.observer
+        with observer.action(Action(Kind.FORWARD, 0, 0)):
             output, loss, _ = step()
         if training is not None and not training.is_manual:
-            with training.computing(), tracer.action(Action(Kind.BACKWARD, 0, 0)):
+            with training.computing(), observer.action(Action(Kind.BACKWARD, 0, 0)):
                 if isinstance(loss, Tensor):
                     loss.backward(torch.ones_like(loss) * training.scale())
         return output

@@ -20,7 +20,7 @@ from lightning_pipe import limits
 from lightning_pipe.comm import Group, Topology
 from lightning_pipe.compat.lightning import Callback, LightningModule, Trainer, rank_zero_info, rank_zero_warn
 from lightning_pipe.errors import PipeConfigError, PipeError
-from lightning_pipe.runtime.tracer import Tracer, mark_time
+from lightning_pipe.runtime.observer import Observer, mark_time
 from lightning_pipe.schedule import Action, Kind
 from lightning_pipe.trainer.ranks import RanksStrategy
 from lightning_pipe.trainer.steps.running import Steps
@@ -54,14 +54,14 @@ class TracedBatch(NamedTuple):
         return self._replace(batch=(self.batch[0] + by, self.batch[1] + by), spans=spans)
 
 
-class ActionTimer(Tracer):
+class ActionTimer(Observer):
     """Times each action of the schedule, such as a microbatch's forward pass. On a GPU it uses events, without a sync.
 
     It forwards each call to `inner`, so that several callbacks can time the same batch.
     """
 
-    def __init__(self, device: torch.device, inner: Tracer | None = None) -> None:
-        self._device, self.inner = device, inner or Tracer()
+    def __init__(self, device: torch.device, inner: Observer | None = None) -> None:
+        self._device, self.inner = device, inner or Observer()
         self._marks: list[tuple[Action, Any, Any, Any]] = []
         self._received: Any = None
         self._mark = partial(mark_time, device)
@@ -94,15 +94,15 @@ class ActionTimer(Tracer):
 
 
 def start_timer(steps: Steps) -> ActionTimer:
-    steps.pipeline.tracer = timer = ActionTimer(steps.pipeline.topology.device, steps.pipeline.tracer)
+    steps.pipeline.observer = timer = ActionTimer(steps.pipeline.topology.device, steps.pipeline.observer)
     return timer
 
 
 def stop_timer(steps: Steps, timer: ActionTimer) -> None:
     """Detach one callback's timer from the pipeline, and leave those that other callbacks have started in place."""
-    outer = steps.pipeline.tracer
+    outer = steps.pipeline.observer
     if outer is timer:
-        steps.pipeline.tracer = timer.inner
+        steps.pipeline.observer = timer.inner
     while isinstance(outer, ActionTimer):
         if outer.inner is timer:
             outer.inner = timer.inner

@@ -1,4 +1,4 @@
-"""One job on one rank: the tensors of its phases, and the forward and backward pass of each of its stages."""
+"""One execution of a program on one rank: its tensors, and the forward and backward pass of each of its stages."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -12,9 +12,9 @@ from lightning_pipe.graph.evaluate import Span, evaluate, join, microbatch_gradi
 from lightning_pipe.graph.ir import Node, Value, ancestors
 from lightning_pipe.graph.job import Job
 from lightning_pipe.runtime.backward.passes import input_backward, whole_backward
+from lightning_pipe.runtime.observer import Observer
 from lightning_pipe.runtime.program import Phase, Program, Stage
 from lightning_pipe.runtime.stage import Binder, Instruction, perform
-from lightning_pipe.runtime.tracer import Tracer
 
 
 class _Saved(NamedTuple):
@@ -25,25 +25,25 @@ class _Saved(NamedTuple):
     kept: list[GradientEdge | None]
 
 
-class Run:
-    """One execution of a program on this rank, with its tensors. `gradients` are those of the job's roots."""
+class Execution:
+    """One execution of a program on this rank, with its tensors. `gradients` start its losses' backward pass."""
 
     def __init__(
-        self, program: Program, job: Job, gradients: Sequence[Tensor], rank: int, device: torch.device, tracer: Tracer,
-        reentrant: bool,
+        self, program: Program, job: Job, gradients: Sequence[Tensor], rank: int, device: torch.device,
+        observer: Observer, reentrant: bool,
     ) -> None:  # fmt: skip
         self.program, self.job, self._rank = program, job, rank
-        self.binder = Binder(program, job, device, tracer, reentrant)
+        self.binder = Binder(program, job, device, observer, reentrant)
         self._learning, graph = program.learning, program.graph
         self._sources = dict(zip(graph.leaves, job.leaves))
         self._seeds = dict(zip(graph.roots, gradients))
         self.known: dict[Value, Tensor] = {}  # whole tensors
-        self.earlier_writes: dict[str, tuple[Run, Value]] = {}  # to buffers, by the runs that share its schedule
+        self.earlier_writes: dict[str, tuple[Execution, Value]] = {}  # to buffers, by the steps that share its schedule
         self._stages: dict[Stage, tuple[list[Instruction], dict[Value, Tensor]]] = {}
-        self._parts: dict[Value, list[Tensor]] = {}
+        self._per_microbatch: dict[Value, list[Tensor]] = {}
         self._saved: dict[tuple[Stage, int], _Saved] = {}
         self._weight_passes: dict[tuple[Stage, int], Callable[[], None]] = {}
-        self._slopes: dict[Value, Tensor] | None = None
+        self._term_gradients: dict[Value, Tensor] | None = None
 
     def whole(self, value: Value) -> Tensor:
         """The whole batch's tensor for a value on this rank: a weight, a constant, or an earlier phase's result."""
@@ -77,7 +77,7 @@ class Run:
     def forward(self, phase: Phase, stage: Stage, microbatch: int, received: Sequence[Tensor]) -> list[Tensor]:
         if stage not in self._stages:
             given = {each: self.whole(each) for each in stage.given}
-            self._stages[stage] = self.binder.instructions(stage, phase.count, self._slope), given
+            self._stages[stage] = self.binder.instructions(stage, phase.count, self._term_gradient), given
         instructions, given = self._stages.pop(stage) if microbatch == phase.count - 1 else self._stages[stage]
         learning, known = self._learning, dict(given)
         leaves = [each.requires_grad_() if value in learning else None for value, each in zip(stage.received, received)]
@@ -100,15 +100,15 @@ class Run:
         if phase is self.program.main and tensor.dim():  # a kernel's backward pass may write over what it has saved
             tensor = tensor.clone()
         if cut is not None:
-            place, parts = cut.place_of(value), self._parts.setdefault(value, [])
-            parts.append(parts[0] if parts and place is None else _compact(tensor))
-            if len(parts) < phase.count:
+            place, results = cut.place_of(value), self._per_microbatch.setdefault(value, [])
+            results.append(results[0] if results and place is None else _compact(tensor))
+            if len(results) < phase.count:
                 return
-            tensor = join(self._parts.pop(value), place, cut.rows)
+            tensor = join(self._per_microbatch.pop(value), place, cut.rows)
         self.known[value] = tensor.requires_grad_(value in self._learning and phase is not self.program.main)
 
     def begin_backward(self, phase: Phase) -> None:
-        """Put the starting gradients on the losses that a phase other than the main one has made, for its backward."""
+        """Put the starting gradient on each loss that this phase has computed. The main phase does not need this."""
         for stage in (each for each in phase.stages if each.rank == self._rank):
             for value in (each for each, _ in stage.kept if each in self._seeds):
                 tensor = self.known[value]
@@ -143,23 +143,23 @@ class Run:
             weight_pass()
 
     def _gradient_of(self, phase: Phase, value: Value) -> Tensor | None:
-        return self._slope(value) if phase is self.program.main else self.known[value].grad
+        return self._term_gradient(value) if phase is self.program.main else self.known[value].grad
 
-    def _slope(self, value: Value) -> Tensor | None:
-        if self._slopes is None:
+    def _term_gradient(self, value: Value) -> Tensor | None:
+        if self._term_gradients is None:
             tail = self.program.tail
             assert tail is not None
             for node in tail.nodes:
                 self._with_numbers(node)
-            self._slopes = tail.slopes(self._seeds, {each: self.whole(each) for each in tail.constants})
-        return self._slopes.get(value)
+            self._term_gradients = tail.slopes(self._seeds, {each: self.whole(each) for each in tail.constants})
+        return self._term_gradients.get(value)
 
     def end_phase(self, phase: Phase) -> None:
-        for each in phase.spent:
+        for each in phase.freed:
             self.known.pop(each, None)
 
     def outer_gradients(self) -> list[tuple[Tensor, Tensor | None]]:
-        """For the tensors that require a gradient but are no weights, such as an input: this rank's share of it."""
+        """Each tensor that needs a gradient but is no weight, such as an input, with its gradient on this rank."""
         leaves = [
             (each, source) for each, source in self._sources.items() if each in self._learning and not each.weight
         ]

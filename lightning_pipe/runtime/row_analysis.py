@@ -1,4 +1,4 @@
-"""Decides whether a call may run on microbatches: by its trace where rules can read that, and else by tests."""
+"""Decides whether a call may run on microbatches: by the batching rules on its trace, or else by trials."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
@@ -17,8 +17,8 @@ from lightning_pipe.graph.rules import FACTORIES, RESHAPES, BatchDim, BatchDims,
 from lightning_pipe.runtime import row_tests
 from lightning_pipe.runtime.reductions import find_reduction
 from lightning_pipe.runtime.retracing import Retracing
-from lightning_pipe.runtime.row_tests import Sample
-from lightning_pipe.runtime.samples import Trials
+from lightning_pipe.runtime.row_tests import TrialCall
+from lightning_pipe.runtime.trials import Trials
 
 # Which of these a trace has depends on strides, and so on whether a dimension has the size 1.
 _LAYOUT = RESHAPES | {"expand", "clone", "alias", "detach", "t", "transpose"}
@@ -31,10 +31,10 @@ _PRESUMED = {"rows": None, "one row": True, "arguments": True, "reduction": Part
 _LEAST_FOR_A_REDUCTION = 12  # elements along the batch dimension, so that a third of one half is some
 
 
-class Judge:
-    """Decides whether a call keeps its rows apart, and so may run on microbatches, and caches the verdicts.
+class RowAnalysis:
+    """Decides whether a call keeps its rows apart, and so may run on microbatches.
 
-    All ranks of a replica use it in unison. Verdicts are kept by the kind of call, for all shapes.
+    All ranks of a replica use it together. The results of trials are cached for each kind of call, whatever its shapes.
     """
 
     def __init__(self, trials: Trials, retracing: Retracing) -> None:
@@ -44,7 +44,7 @@ class Judge:
         self.unsplit: set[str] = set()  # kinds whose microbatches have not had the shapes that were predicted
 
     def batch_dims(self, count: int, node: Node, slot: int, place: BatchDim, rows: int) -> BatchDims | None:
-        """Where the batch dimension is in all of a call's inputs and outputs, given where it is in one.
+        """The batching rule of a call: the batch dimension of all inputs and outputs, given its `place` in one `slot`.
 
         None if the call cannot run on `count` microbatches.
         """
@@ -92,9 +92,9 @@ class Judge:
         return False
 
     def _shared_calls_are_linear(self, trace: Trace, dims_by_node: dict[Node, BatchDims]) -> bool:
-        """Whether a trace's calls without rows, such as a weight quantizer, have a linear backward pass.
+        """Whether the calls in a trace that get no rows, such as a weight quantizer, have a linear backward pass.
 
-        They must, since each microbatch repeats them.
+        They must, since each microbatch repeats them and the gradients are summed.
         """
         for node in (each for each in trace.nodes if each.call is not None and each not in dims_by_node):
             if node.form.trace is not None:
@@ -109,7 +109,7 @@ class Judge:
     def _is_alike(
         self, node: Node, batch_dims: BatchDims, dims_by_node: dict[Node, BatchDims], size: int, rows: int
     ) -> bool:
-        """Whether the unit's Python does the same with fewer rows. Its trace cannot show a `len(x)`."""
+        """Whether a unit runs the same operations on `size` rows as on all. Its trace would not show a `len(x)`."""
         form = node.form
         assert form.trace is not None
         if (key := ("alike", batch_dims, size, rows)) not in form.cache:
@@ -158,12 +158,12 @@ class Judge:
         return True
 
     def _ignores(self, node: Node, other: Form, batch_dims: BatchDims, size: int, rows: int) -> bool:
-        """Whether an untraced call's result stays the same when plain arguments such as `len(x)` change."""
+        """Whether an untraced call gives the same result with the non-tensor arguments of `other`, such as `len(x)`."""
         test = partial(row_tests.computes_alike, other=other)
         return node.form.trace is None and self._verdict("arguments", node, batch_dims, rows, size, test) is True
 
     def reduction(self, node: Node) -> tuple[list[bool], Partial | CountedMean] | None:
-        """Test how a fused loss reduces its rows. Returns which inputs have rows and the reduction, or None."""
+        """Test whether a fused loss is a sum or a mean. Returns which inputs have rows and the reduction, or None."""
         first = next((each for each in node.ins if each.weights is None and each.spec.shape), None)
         if first is None or node.form.obstacle or (rows := first.spec.shape[0]) < 2:
             return None
@@ -177,9 +177,9 @@ class Judge:
         return (has_rows, found) if isinstance(found, (Partial, CountedMean)) else None
 
     def _verdict(
-        self, name: str, node: Node, batch_dims: BatchDims, rows: int, size: int, test: Callable[[Sample], Any]
+        self, name: str, node: Node, batch_dims: BatchDims, rows: int, size: int, test: Callable[[TrialCall], Any]
     ) -> Any:
-        """What the test returns, or why it could not run."""
+        """Run `test` as a trial of the node on `size` rows, and cache its result. An error is returned as text."""
         assert node.call is not None
         if not self._trials.has_weights:
             return _PRESUMED[name]
@@ -189,7 +189,7 @@ class Judge:
 
         def run() -> Any:
             try:
-                return test(Sample(self._trials, node, batch_dims, rows, size))
+                return test(TrialCall(self._trials, node, batch_dims, rows, size))
             except (PipeError, torch.OutOfMemoryError):
                 raise
             except Exception as error:
@@ -203,7 +203,7 @@ class Judge:
 
 
 def most_microbatches(nodes: Iterable[Node], batching: Batching, batch_rows: int) -> int | None:
-    """The count of microbatches that gives each two rows, if some call cannot be cut to one row. Otherwise None."""
+    """The limit on the count of microbatches if some call needs two rows in each. None if no call does."""
     rows = min((each.rows for each in batching.cuts.values()), default=batch_rows)
     reasons = (node.form.cache.get("reason") for node in nodes if node not in batching.cuts)
     return rows // 2 if rows >= 4 and _DIFFERS_ON_ONE_ROW in reasons else None
@@ -219,7 +219,7 @@ def _has_indices(node: Node) -> bool:
 
 
 def _guesses(node: Node, slot: int, place: BatchDim, rows: int) -> Iterator[BatchDims]:
-    """Yield guesses, by shape, at where a call's tensors have the batch dimension. A wrong one fails its test."""
+    """Yield guesses, by shape, at the batch dimensions of an untraced call's tensors. Trials then test each guess."""
     values = [*node.ins, *node.outs]
     size, rank = values[slot].spec.shape[place.dim], len(values[slot].spec.shape)
     tests: list[Callable[[tuple[int, ...]], bool]] = [
@@ -236,9 +236,9 @@ def _guesses(node: Node, slot: int, place: BatchDim, rows: int) -> Iterator[Batc
 
 
 def _essential(trace: Trace) -> dict[Node, Hashable]:
-    """A trace's operations, normalized so that traces compare equal if only their strides differ.
+    """A trace's operations without views and copies, so that traces compare equal if only their strides differ.
 
-    `linear`, for one, adds its bias in the product or after it.
+    `mm` followed by the addition of a bias counts as `addmm`, since `linear` chooses between them by strides.
     """
     steps: dict[Node, Hashable] = {}
     for node in trace.nodes:
@@ -250,7 +250,7 @@ def _essential(trace: Trace) -> dict[Node, Hashable]:
 
 
 def _biased_product(node: Node) -> Node | None:
-    """The node to whose result this one adds a weight, if it does nothing else."""
+    """If the node adds a bias, as in `mm(x, w) + b`, the node to whose result it adds it. Otherwise None."""
     if node.form.name != "add" or len(node.ins) != 2 or not node.ins[1].weights or arguments(node.form)["alpha"] != 1:
         return None
     source = node.ins[0].node

@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 
 class Trials:
-    """Runs single calls in isolation on the rank that holds their weights. Each run is collective over the pipeline."""
+    """Runs trials: single calls on the rank that holds their weights, with no lasting effect. Each is collective."""
 
     has_weights = True  # if not, they are avoided wherever a guess will do
 
@@ -43,9 +43,9 @@ class Trials:
         return together(partial(self._beside_tensor_ranks, call, trial) if pipeline.rank == owner else _nothing, share)
 
     def _beside_tensor_ranks(self, call: Call, trial: Callable[[], T]) -> T:
-        """Run a trial on all tensor ranks of the holder, so that all fail if one does.
+        """Run a trial on all tensor ranks of the stage that holds the call's weights, so that all fail if one does.
 
-        An error here may leave the others in a collective, or let them go on to the next.
+        Otherwise the error of one could leave the others waiting in a collective.
         """
         if (tensor := self.topology.tensor).size == 1:
             return self._isolated(call, trial)
@@ -74,7 +74,7 @@ class Trials:
             return trial()
 
     def as_given(self, ins: Sequence[Value], tensors: Sequence[Tensor]) -> list[Tensor]:
-        """A trial's inputs, wrapped as DTensors where the step has some, as a module takes plain ones for shares."""
+        """Wrap a trial's inputs as DTensors where the step passes DTensors. A module takes plain ones for shards."""
         return [
             DTensor.from_local(tensor, self.topology.mesh["tensor_parallel"], [Replicate()], run_check=False)
             if _is_distributed(value) and not isinstance(tensor, DTensor)
@@ -90,7 +90,7 @@ class Trials:
 
 
 def _is_distributed(value: Value) -> bool:
-    """Whether it follows from a call that returns a DTensor, through operations alone."""
+    """Whether the value is a DTensor: the result of a call that returns one, or computed from that by glue."""
     if value.node is None or value.node.call is not None:
         return value.node is not None and value.node.outs.index(value) in value.node.form.distributed
     nodes = ancestors([value], lambda each: each.node is not None and each.node.call is not None)

@@ -1,4 +1,4 @@
-"""Observers of a rank's work: for traces, timing and offloading."""
+"""The interface for observing a rank's actions, which timing, `PipelineTrace` and activation offloading use."""
 
 import time
 from collections.abc import Callable
@@ -16,7 +16,7 @@ _NOTHING = nullcontext()
 
 
 def mark_time(device: torch.device) -> Any:
-    """The present moment. On a GPU it is an event in the stream, so the host does not wait."""
+    """A timestamp for now. On a GPU it is an event in the stream, so the host does not wait."""
     if device.type != "cuda":
         return time.perf_counter()
     event = torch.cuda.Event(enable_timing=True)
@@ -24,15 +24,15 @@ def mark_time(device: torch.device) -> Any:
     return event
 
 
-class Tracer:
-    """Is told of each action that a rank performs. This one does nothing."""
+class Observer:
+    """Is told of each action that a rank performs, for example to time it. This base class does nothing."""
 
     def action(self, action: Action) -> AbstractContextManager:
         return _NOTHING
 
     def received(self) -> None:
-        """The running action has its message, so its waiting ends and its work begins."""
+        """Called when the running action's input has arrived from another stage, so that its work begins."""
 
     def wrap(self, call: Call, function: Bound) -> Bound:
-        """What to run for a unit's call."""
+        """The function to run for a unit's call: `function`, or a wrapper that observes it."""
         return function

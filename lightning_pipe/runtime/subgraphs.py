@@ -1,4 +1,4 @@
-"""Lets a rank whose step reads a value of its own send the others the nodes that it alone has."""
+"""Sends nodes from one rank's graph to the others, as when only rank 0 computes and prints an accuracy."""
 
 import io
 import pickle
@@ -16,7 +16,7 @@ from lightning_pipe.graph.ir import Form, Node, Value, ancestors, digest
 from lightning_pipe.runtime.agreement import checksum, data_of
 
 
-class Export(NamedTuple):
+class Subgraph(NamedTuple):
     """The serialized nodes and constants that one rank sends to the others, for a value that only it has read."""
 
     nodes: bytes
@@ -24,8 +24,8 @@ class Export(NamedTuple):
     targets: list[Any]
 
 
-class Names:
-    """Names for the values of this rank's graph, which are the same on all ranks that have them."""
+class ValueHashes:
+    """Gives each value of this rank's graph a hash, by which the ranks find what their graphs have in common."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder, self.of = recorder, dict[Value, int]()
@@ -49,11 +49,11 @@ class Names:
     def is_common(self, value: Value) -> bool:
         return self.of.get(value) in self.common
 
-    def can_export(self, value: Value) -> bool:
-        """Whether the value's nodes can be sent to other ranks: not if it needs a call that only some have made."""
+    def can_serialize(self, value: Value) -> bool:
+        """Whether the nodes that compute a value can be sent to other ranks: not if they include a call of a unit."""
         return not any(node.call for node in ancestors([value], self.is_common))
 
-    def export(self, values: Sequence[Value]) -> Export:
+    def serialize(self, values: Sequence[Value]) -> Subgraph:
         references, constants, nodes = dict[Value, Hashable](), list[Tensor](), []
 
         def refer(value: Value) -> Hashable:
@@ -71,11 +71,11 @@ class Names:
             references |= {each: ("result", len(nodes) - 1, index) for index, each in enumerate(node.outs)}
         targets = [refer(each) for each in values]
         _Pickler(file := io.BytesIO()).dump(nodes)
-        return Export(file.getvalue(), constants, targets)
+        return Subgraph(file.getvalue(), constants, targets)
 
-    def rebuild(self, export: Export, device: torch.device) -> list[Value]:
-        """Add the nodes that another rank has sent to this rank's graph, and return the values that it wants."""
-        recorder, nodes, constants = self._recorder, list[Node](), [constant(each) for each in export.constants]
+    def rebuild(self, subgraph: Subgraph, device: torch.device) -> list[Value]:
+        """Add the nodes that another rank has sent to this rank's graph, and return the values to compute for it."""
+        recorder, nodes, constants = self._recorder, list[Node](), [constant(each) for each in subgraph.constants]
 
         def find(reference: Any) -> Value:
             kind, key, *index = reference
@@ -85,7 +85,7 @@ class Names:
                 return recorder.value(recorder.weights.tensors[key])
             return constants[key] if kind == "constant" else nodes[key].outs[index[0]]
 
-        for form, references, numbers, seed, line in _Unpickler(io.BytesIO(export.nodes), device).load():
+        for form, references, numbers, seed, line in _Unpickler(io.BytesIO(subgraph.nodes), device).load():
             ins = [find(each) for each in references]
             known: Form | None = (
                 recorder.shapes.form(form.op, form.tree, form.ins, numbers)
@@ -94,7 +94,7 @@ class Names:
             )
             nodes.append(node := Node(known or form, ins, False, next(recorder.order), None, numbers))
             node.seed, node.line = seed, line
-        return [find(each) for each in export.targets]
+        return [find(each) for each in subgraph.targets]
 
 
 class _Pickler(pickle.Pickler):

@@ -1,4 +1,4 @@
-"""The caches of a run: the program of each job, and the schedule of each row of stages."""
+"""Caches of compiled programs and of schedules, so that later batches reuse them."""
 
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -17,7 +17,7 @@ _MOST_PROGRAMS = 256  # one for each length of sequence, as a rule
 
 @dataclass
 class CachedProgram:
-    """A job's digest, by which the ranks compare it, and its program once that is compiled."""
+    """A cache entry: a job's hash, by which the ranks compare their jobs, and its program once that is compiled."""
 
     digest: int
     program: Program | None = None
@@ -44,7 +44,10 @@ class ProgramCache:
 
 
 class ScheduleCache:
-    """The training schedules under one plan. `fit` is that plan as it was adapted to the memory limit."""
+    """Builds and caches a plan's training schedules, one for each placement of stages and count of microbatches.
+
+    `fit` is the plan as it was adapted to the memory limit.
+    """
 
     def __init__(self, options: Options, plan: Plan | None, fit: Fit | None) -> None:
         self._options, self._plan, self._fit = options, plan, fit
@@ -69,5 +72,5 @@ class ScheduleCache:
 
 def unplanned_costs(phase: Phase) -> tuple[StageCost, ...]:
     """Rough stage costs, by counting calls, for a step whose stages are not the plan's, as when a module runs twice."""
-    calls = [sum(step.node.call is not None for step in stage.steps) for stage in phase.stages]
+    calls = [sum(placed.node.call is not None for placed in stage.nodes) for stage in phase.stages]
     return tuple(StageCost(each, each, each, each) if each else FREE for each in calls)
