@@ -14,7 +14,8 @@ _DEVICE_QUERIES = frozenset({"device", "get_device", "is_cpu", "is_cuda", "is_me
 # Written in Python, so that aten has no tag for them.
 _RANDOM_FUNCTIONS = frozenset({
     "dropout1d", "dropout2d", "dropout3d", "gumbel_softmax", "multi_head_attention_forward", "kaiming_uniform_",
-    "fractional_max_pool2d", "fractional_max_pool3d", "svd_lowrank", "pca_lowrank",
+    "fractional_max_pool2d", "fractional_max_pool3d", "fractional_max_pool2d_with_indices",
+    "fractional_max_pool3d_with_indices", "svd_lowrank", "pca_lowrank",
 })  # fmt: skip
 _WRITING_OPERATORS = frozenset({
     "__setitem__", "__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__", "__ipow__", "__imod__",
@@ -43,14 +44,15 @@ def describe(function: Any) -> Operation:
 @cache
 def _describe(name: str) -> Operation:
     stem = name.partition(".")[0]
+    is_random = stem in _RANDOM_FUNCTIONS or _is_tagged_random(stem)
     writes = stem in _WRITING_OPERATORS or (stem.endswith("_") and not stem.endswith("__"))
-    return Operation(name, name in _SHAPE_QUERIES, name in _DEVICE_QUERIES, _is_random(stem), writes)
+    return Operation(name, name in _SHAPE_QUERIES, name in _DEVICE_QUERIES, is_random, writes)
 
 
-def _is_random(name: str) -> bool:
+def _is_tagged_random(name: str) -> bool:
     overloads = None if name.startswith("__") else getattr(torch.ops.aten, name, None)
     if overloads is None or not hasattr(overloads, "overloads"):
-        return name in _RANDOM_FUNCTIONS
+        return False
     return any(torch.Tag.nondeterministic_seeded in getattr(overloads, each).tags for each in overloads.overloads())
 
 

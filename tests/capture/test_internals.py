@@ -147,7 +147,16 @@ def test_views_share_storage_base_and_version():
     assert internals.version(base) == 1
 
 
-@pytest.mark.parametrize("function", [torch.randn_like, torch.Tensor.normal_, nn.functional.dropout2d, torch.randperm])
+@pytest.mark.parametrize(
+    "function",
+    [
+        torch.randn_like,
+        torch.Tensor.normal_,
+        nn.functional.dropout2d,
+        torch.randperm,
+        nn.functional.fractional_max_pool2d,
+    ],
+)
 def test_random_operations_are_known(function):
     assert describe(function).random
     assert not describe(torch.zeros_like).random
