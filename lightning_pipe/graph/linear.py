@@ -24,7 +24,7 @@ class LinearTail(NamedTuple):
     terms: list[Value]
     nodes: list[Node]
 
-    def slopes(self, seeds: Mapping[Value, Tensor], constants: Mapping[Value, Tensor]) -> dict[Value, Tensor]:
+    def term_gradients(self, seeds: Mapping[Value, Tensor], constants: Mapping[Value, Tensor]) -> dict[Value, Tensor]:
         """The gradient of the loss for each term, found before the terms are computed, since the tail is linear.
 
         `seeds` has the gradient that each loss starts with, and `constants` the data of the tail's constants.
@@ -39,8 +39,8 @@ class LinearTail(NamedTuple):
             evaluate(self.nodes, known)
         roots = [each for each in seeds if each in inner]
         found = torch.autograd.grad([known[each] for each in roots], terms, [seeds[each] for each in roots])
-        slopes = dict(zip([each for each in self.terms if each in known], found))
-        return slopes | {each: seeds[each] + slopes.get(each, 0) for each in self.terms if each in seeds}
+        gradients = dict(zip([each for each in self.terms if each in known], found))
+        return gradients | {each: seeds[each] + gradients.get(each, 0) for each in self.terms if each in seeds}
 
     @property
     def constants(self) -> list[Value]:

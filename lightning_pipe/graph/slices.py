@@ -18,7 +18,7 @@ from lightning_pipe.graph.ir import Form, Node, Spec, Value
 from lightning_pipe.graph.rules import BatchDim, Partial, Place, arguments
 
 FEWEST_POSITIONS = 16  # in a slice. Each slice reads the whole weight.
-Slopes = Sequence[Tensor | None]
+_Gradients = Sequence[Tensor | None]
 
 
 class _Step(NamedTuple):
@@ -127,8 +127,10 @@ class SliceRunner:
             if weight is not None and uses[weight] == 1 and is_plain and is_exact and learns:
                 yield weight
 
-    def __call__(self, tensors: Sequence[Tensor], slopes: Slopes | None, is_last: bool = True) -> Sequence[Tensor]:
-        """Run the head in slices. Given its results' gradients as `slopes`, each slice goes backward at once.
+    def __call__(
+        self, tensors: Sequence[Tensor], out_grads: _Gradients | None, is_last: bool = True
+    ) -> Sequence[Tensor]:
+        """Run the head in slices. Given its results' gradients as `out_grads`, each slice goes backward at once.
 
         Otherwise it is recomputed in the backward pass. Weights' gradients may go straight into `.grad`, except in the
         last microbatch (`is_last`), for which gradient hooks must fire.
@@ -136,7 +138,9 @@ class SliceRunner:
         if not (torch.is_grad_enabled() and any(self.learning_outs)):
             return self.run(tensors, None)[0]
         found = {} if is_last else {slot: _gradient_so_far(each, tensors[slot]) for slot, each in self.weights.items()}
-        return _Sliced.apply(self, slopes, {slot: each for slot, each in found.items() if each is not None}, *tensors)
+        return _Sliced.apply(
+            self, out_grads, {slot: each for slot, each in found.items() if each is not None}, *tensors
+        )
 
     def evaluate(self, tensors: Sequence[Tensor], positions: range, sums: Mapping[int, Tensor]) -> Iterator[Result]:
         """Run the head forward on one slice of sequence positions, and yield its results.
@@ -171,24 +175,24 @@ class SliceRunner:
                 known.pop(value, None)
 
     def run(
-        self, tensors: Sequence[Tensor], slopes: Slopes | None, earlier: Mapping[int, Tensor] = {}
-    ) -> tuple[list[Tensor], Slopes]:
-        """Run all slices, and return the head's results and, given their gradients as `slopes`, those of its inputs.
+        self, tensors: Sequence[Tensor], out_grads: _Gradients | None, earlier: Mapping[int, Tensor] = {}
+    ) -> tuple[list[Tensor], _Gradients]:
+        """Run all slices, and return the head's results and, given their gradients as `out_grads`, those of its inputs.
 
         `earlier` has, by slot, existing gradients of weights, to which the new ones are added in place.
         """
-        own = [slot for slot in self.weights if slopes and slot not in earlier and len(self.slices) > 1]
+        own = [slot for slot in self.weights if out_grads and slot not in earlier and len(self.slices) > 1]
         sums = {slot: torch.zeros_like(tensors[slot]) for slot in own}
         totals, gradients = dict[int, Tensor](), [sums.get(slot) for slot in range(len(tensors))]
         sums |= earlier
-        learning = [slopes is not None and each and slot not in sums for slot, each in enumerate(self._learning_ins)]
+        learning = [out_grads is not None and each and slot not in sums for slot, each in enumerate(self._learning_ins)]
         leaves = [tensor.detach().requires_grad_(learns) for tensor, learns in zip(tensors, learning)]
         for positions in self.slices:
-            with torch.set_grad_enabled(slopes is not None):
+            with torch.set_grad_enabled(out_grads is not None):
                 results = list(self.evaluate(leaves, positions, sums))
             for each in results:
                 totals[each.number] = _added(totals.get(each.number), each, self._specs[each.number])
-            for slot, gradient in _gradients(results, leaves, slopes or ()):
+            for slot, gradient in _gradients(results, leaves, out_grads or ()):
                 gradients[slot] = self._summed(gradients[slot], gradient)
         found = [
             totals[i].to(spec.dtype) if i in totals else spec.empty().zero_() for i, spec in enumerate(self._specs)
@@ -242,13 +246,13 @@ def _added(total: Tensor | None, result: Result, spec: Spec) -> Tensor:
     return tensor if total is None else combine(total, tensor)
 
 
-def _gradients(results: Sequence[Result], leaves: Sequence[Tensor], slopes: Slopes) -> list[tuple[int, Tensor]]:
+def _gradients(results: Sequence[Result], leaves: Sequence[Tensor], out_grads: _Gradients) -> list[tuple[int, Tensor]]:
     """Run one slice's backward pass, and return the gradient of each input that gets one, with its index."""
-    roots = [each for each in results if each.tensor.requires_grad and slopes[each.number] is not None]
+    roots = [each for each in results if each.tensor.requires_grad and out_grads[each.number] is not None]
     slots = [slot for slot, each in enumerate(leaves) if each.requires_grad]
     if not (roots and slots):
         return []
-    seeds = [microbatch_gradient(slopes[each.number], each.place, each.span) for each in roots]  # type: ignore[arg-type]
+    seeds = [microbatch_gradient(out_grads[each.number], each.place, each.span) for each in roots]  # type: ignore[arg-type]
     found = torch.autograd.grad(
         [each.tensor for each in roots],
         [leaves[slot] for slot in slots],
@@ -261,16 +265,16 @@ def _gradients(results: Sequence[Result], leaves: Sequence[Tensor], slopes: Slop
 class _Sliced(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, runner: SliceRunner, slopes: Slopes | None, earlier: dict[int, Tensor], *tensors: Tensor
+        ctx: Any, runner: SliceRunner, out_grads: _Gradients | None, earlier: dict[int, Tensor], *tensors: Tensor
     ) -> tuple[Tensor, ...]:
-        results, gradients = runner.run(tensors, slopes, earlier)
-        ctx.runner, ctx.gradients = runner, None if slopes is None else gradients
-        ctx.save_for_backward(*(tensors if slopes is None else ()))
+        results, gradients = runner.run(tensors, out_grads, earlier)
+        ctx.runner, ctx.gradients = runner, None if out_grads is None else gradients
+        ctx.save_for_backward(*(tensors if out_grads is None else ()))
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(each for each, learns in zip(results, runner.learning_outs) if not learns))
         return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, *slopes: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *out_grads: Tensor | None) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return None, None, None, *(gradients or ctx.runner.run(ctx.saved_tensors, slopes)[1])
+        return None, None, None, *(gradients or ctx.runner.run(ctx.saved_tensors, out_grads)[1])

@@ -172,28 +172,28 @@ class _Compiler:
             else list(node.ins)
         )
         names = [*(node.call.weights if node.call else ()), *(name for each in ins for name in each.weights or ())]
-        hosts = frozenset({self._pinned[node]}) if node in self._pinned else self._hosts_of_call(node)
+        holders = frozenset({self._pinned[node]}) if node in self._pinned else self._holders_of_call(node)
         region = node.region if node.region is not None or node.label not in self._layout.recomputed else node
         region = None if isinstance(node.call, SlicedHead) else region  # it keeps no activations
         for value in sorted(ins, key=lambda each: -each.spec.nbytes):
             if value.weights is not None or value not in self._positions:
-                if shared := hosts & self._holders(value):
-                    hosts = shared
+                if shared := holders & self._holders(value):
+                    holders = shared
                 else:
                     self._assign_stage(value, region)
-        earliest = max((self._positions[each] for each in ins if not self._is_local(each, hosts)), default=0)
+        earliest = max((self._positions[each] for each in ins if not self._is_local(each, holders)), default=0)
         planned = max((self._layout.stages.get(name, 0) for name in names), default=0)
         planned = self._layout.shares.get(node.label, planned)
-        position = self._reach(max(earliest, planned) if self._cycle[planned] in hosts else earliest, hosts)
+        position = self._reach(max(earliest, planned) if self._cycle[planned] in holders else earliest, holders)
         self._emit(node, ins, position, region)
         self._positions.update(dict.fromkeys(node.outs, position))
 
-    def _hosts_of_call(self, node: Node) -> frozenset[int]:
+    def _holders_of_call(self, node: Node) -> frozenset[int]:
         if node.call is None or not node.call.weights:
             return self._everywhere
-        if not (hosts := self._weights.common_holders(node.call.weights)):
+        if not (holders := self._weights.common_holders(node.call.weights)):
             raise PipeError(f"{node} must run whole on one rank, but its weights are on several. Change split_points.")
-        return hosts
+        return holders
 
     def _rows_of(self, value: Value, place: object, cut: Cut) -> Value:
         """A node's input as a microbatch sees it. If the input is whole, a node is added that cuts out the rows."""
@@ -218,11 +218,11 @@ class _Compiler:
         assert value.node is not None
         return self._holders(value.node.ins[0])
 
-    def _is_local(self, value: Value, hosts: frozenset[int]) -> bool:
-        return value not in self._positions or (value.weights is not None and hosts <= self._holders(value))
+    def _is_local(self, value: Value, holders: frozenset[int]) -> bool:
+        return value not in self._positions or (value.weights is not None and holders <= self._holders(value))
 
-    def _reach(self, position: int, hosts: Collection[int]) -> int:
-        while self._cycle[position % len(self._cycle)] not in hosts:
+    def _reach(self, position: int, holders: Collection[int]) -> int:
+        while self._cycle[position % len(self._cycle)] not in holders:
             position += 1
         return position
 

@@ -151,7 +151,7 @@ class Execution:
             assert tail is not None
             for node in tail.nodes:
                 self._with_numbers(node)
-            self._term_gradients = tail.slopes(self._seeds, {each: self.whole(each) for each in tail.constants})
+            self._term_gradients = tail.term_gradients(self._seeds, {each: self.whole(each) for each in tail.constants})
         return self._term_gradients.get(value)
 
     def end_phase(self, phase: Phase) -> None:

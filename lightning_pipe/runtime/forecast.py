@@ -41,8 +41,8 @@ class Guess(NamedTuple):
         base = self.root
         nodes = [each for each in scalings_of(loss) if base.node is not None and each.order > base.node.order][::-1]
         known = [each for node in nodes for each in node.ins if not each.grad]
-        slopes = LinearTail([base], nodes).slopes({loss: gradient}, dict(zip(known, compute(known))))
-        factor = slopes[base].reshape(()).float() / guessed_gradient.reshape(()).float()
+        gradients = LinearTail([base], nodes).term_gradients({loss: gradient}, dict(zip(known, compute(known))))
+        factor = gradients[base].reshape(()).float() / guessed_gradient.reshape(()).float()
         return factor.nan_to_num(0, 0, 0)  # a mean over no labels divides by 0, and has no gradient
 
 

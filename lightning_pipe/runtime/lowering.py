@@ -124,10 +124,15 @@ class Lowering:
     """Rewrites a job's graph so that it can be cut into microbatches. All ranks of a replica use it together."""
 
     def __init__(
-        self, retracing: Retracing, row_analysis: RowAnalysis, hosts: Callable[[Sequence[str]], Collection[int]],
+        self, retracing: Retracing, row_analysis: RowAnalysis, holders: Callable[[Sequence[str]], Collection[int]],
         slicing: Callable[[], Slicing],
     ) -> None:  # fmt: skip
-        self._retracing, self._row_analysis, self._hosts, self._slicing = retracing, row_analysis, hosts, slicing
+        self._retracing, self._row_analysis, self._common_holders, self._slicing = (
+            retracing,
+            row_analysis,
+            holders,
+            slicing,
+        )
 
     def lower(self, job: Job, count: int, batch_rows: int, stages: Mapping[str, int] | None = None) -> Graph:
         """The job's graph, rewritten for at most `count` microbatches and with its heads in slices.
@@ -182,7 +187,7 @@ class Lowering:
 
     def _must_open(self, node: Node) -> bool:
         assert node.call is not None
-        is_spread = bool(node.call.weights) and not self._hosts(node.call.weights)
+        is_spread = bool(node.call.weights) and not self._common_holders(node.call.weights)
         has_loss = any(not each.spec.shape and each.spec.is_float for each in node.outs)
         is_divided_head = makes_logits(node) and has_join(node)
         return is_spread or has_loss or is_divided_head or node.call.module in self._retracing.traces.opened
