@@ -40,7 +40,10 @@ def _forward(*args: Any, _target: Callable[..., Any], **kwargs: Any) -> Any:
 
 @contextmanager
 def redirected(function: Callable[..., Any], replacement: Callable[..., Any]) -> Iterator[None]:
-    """Calls of a Python function, under whatever name it was imported, become `replacement(original, ...)`."""
+    """A context in which calls of a Python function go to `replacement(original, *args, **kwargs)`.
+
+    It swaps the function's code, so that it also works where the function was imported under another name.
+    """
     inner = inspect.unwrap(function)
     code, keywords = inner.__code__, inner.__kwdefaults__
     original = FunctionType(code, inner.__globals__, argdefs=inner.__defaults__)

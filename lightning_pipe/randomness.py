@@ -40,7 +40,10 @@ def seed_torch(seed: int, device: torch.device) -> None:
 
 
 def draw_seed(generator: torch.Generator | None = None) -> int:
-    """Draw a seed for a random node from the step's generator, so that a seed which the step sets decides it too."""
+    """Draw the seed for a random node, such as dropout, from `generator` or else torch's global CPU generator.
+
+    So a `torch.manual_seed` in the user's step also decides that node's random numbers.
+    """
     with without_modes():
         return int(torch.randint(1 << 61, (), generator=generator, device=generator.device if generator else "cpu"))
 
@@ -82,7 +85,10 @@ def private_torch_generators(device: torch.device, is_needed: bool = True) -> It
 
 @contextmanager
 def private_generators(device: torch.device) -> Iterator[None]:
-    """Leave the process's own random streams as they were, so that loaders shuffle as on one device."""
+    """A context that restores the generators of torch, Python and NumPy at its end.
+
+    A step's seeding and draws then do not change how the loaders shuffle.
+    """
     outer_torch, (python, numpy), generator = torch_state(device), host_state(), get_bit_generator()
     set_bit_generator(np.random.PCG64(0))  # a temporary one, so that the process's own need not be put back
     try:

@@ -1,4 +1,4 @@
-"""Topology, groups and ordered point-to-point channels. Needs no Trainer."""
+"""The communication layer: process groups, collectives and messages between stages. It works without a Trainer."""
 
 from lightning_pipe.comm.channels import Channels, Message
 from lightning_pipe.comm.faults import PeerFailure

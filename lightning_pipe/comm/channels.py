@@ -1,4 +1,4 @@
-"""Ordered one-way channels between ring neighbours, for messages whose shapes nobody declares."""
+"""Sends messages to and from the neighbouring pipeline ranks, in order. Tensor shapes need not be declared first."""
 
 import weakref
 from collections import deque
@@ -21,7 +21,7 @@ WATCH_AFTER = 8  # sends in a row with no acknowledgement
 # What a message is for: its direction, the stage that receives it, and the microbatch.
 MessageKey = tuple[str, int, Hashable]
 # The receives that a rank starts before it sends or receives the message with this key.
-Early = Mapping[MessageKey, Sequence[Transfer]]
+EarlyReceives = Mapping[MessageKey, Sequence[Transfer]]
 
 
 class Message(NamedTuple):
@@ -32,7 +32,7 @@ class Message(NamedTuple):
 
 
 class Network(Protocol):
-    """What `Channels` needs of a `Topology`: new connections around the pipeline."""
+    """The one method of a `Topology` that `Channels` uses, which opens connections to the neighbouring ranks."""
 
     def connect(self, separate_payloads: bool | None = None) -> Transport: ...
 
@@ -54,16 +54,16 @@ class _Arrived(NamedTuple):
 
 
 class _Link:
-    """The two channels between this rank and one neighbour.
+    """This rank's sends to and receives from one neighbouring pipeline rank.
 
-    Gloo cannot be asked whether a send has ended. So each frame says how many messages its sender has read, and those
-    sends can be retired without blocking. When nothing comes back, a thread watches one send now and then.
+    Gloo cannot say whether a send has ended, so each message acknowledges those that its sender has read, whose buffers
+    are then freed. If the peer sends nothing back, a thread waits for a send now and then instead.
     """
 
     def __init__(self, transport: Transport, peer: int, lane: AnyLane) -> None:
         self._transport, self._peer, self._lane = transport, peer, lane
         self._sent = self._read = self._unanswered = 0
-        self.line = transport.lines[peer]
+        self.counter = transport.counters[peer]
         self._spare: deque[Buffer] = deque(maxlen=SPARE_BUFFERS)
         self._watched: tuple[int, WatchedSend] | None = None
         self.in_flight: deque[_Sent] = deque()
@@ -80,7 +80,7 @@ class _Link:
         encoded = Encoded(label, apart, tensors) if are_bare else Encoded((label, tensors), apart)
         buffer = self._buffer(encoded.size)
         encoded.write(buffer)
-        self.line.count_send()
+        self.counter.count_send()
         payloads = packed(encoded.payloads) if encoded.payloads else []
         # The frame goes first: a sync after a launch waits for the peer, who learns of the payload from the frame.
         works = self._lane.send(buffer, encoded.size)
@@ -97,8 +97,8 @@ class _Link:
         self.in_flight.append(_Sent(self._sent, works, buffer, payloads))
 
     def read(self, awaited: MessageKey) -> tuple[MessageKey, _Arrived]:
-        """Wait for the next frame, and start receiving its payloads."""
-        frame = self.line.read(self._lane.receive, (_describe_receive, awaited))
+        """Wait for the neighbour's next message, and start receiving any GPU tensors that are sent apart from it."""
+        frame = self.counter.read(self._lane.receive, (_describe_receive, awaited))
         transport = self._transport
         payloads = Incoming(transport, self._peer) if transport.separate_payloads else None
         allocate = None if payloads is None else payloads.allocate
@@ -113,7 +113,7 @@ class _Link:
         return key, _Arrived(Message(header, tensors), payloads)
 
     def retire(self, number: int | None = None) -> None:
-        """Wait for the sends up to the given one, or for all, and let go of their memory."""
+        """Wait until the first `number` messages to this neighbour, or all, have been sent, and free their buffers."""
         while self.in_flight and (number is None or self.in_flight[0].number <= number):
             sent = self.in_flight.popleft()
             for work in sent.works:
@@ -133,10 +133,10 @@ class _Link:
 
 
 class Channels:
-    """A channel to and from each ring neighbour in the pipeline, and one to this rank itself.
+    """Sends and receives messages between this rank and the previous and next pipeline ranks, or itself.
 
-    Building it is collective over the world; `topology.channels` is ready-made. `separate_payloads` overrides whether
-    tensors travel apart from their frames, which by default they do on every backend but gloo.
+    Building it is collective over all ranks; `topology.channels` is ready-made. `separate_payloads` says whether device
+    tensors get transfers of their own, apart from the header. By default they do, except on gloo.
     """
 
     def __init__(self, topology: Network, separate_payloads: bool | None = None) -> None:
@@ -144,15 +144,15 @@ class Channels:
         self.rank, self.size = transport.rank, len(transport.ranks)
         self._links = {peer: _Link(transport, peer, lane) for peer, lane in transport.lanes.items()}
         self._parked: dict[tuple[int, MessageKey], deque[_Arrived]] = {}
-        self._early: dict[int, Early] = {}  # by the id of a schedule, which is slow to hash
+        self._early: dict[int, EarlyReceives] = {}  # by the id of a schedule, which is slow to hash
 
     @property
     def in_flight(self) -> int:
-        """The number of sent messages whose memory is still held."""
+        """The number of sends that are not yet known to have ended, so that their buffers are still held."""
         return sum(len(link.in_flight) for link in self._links.values())
 
     def send(self, peer: int, key: MessageKey, message: Message) -> None:
-        """Start sending, without waiting for the peer."""
+        """Start sending a message to a pipeline rank, without waiting. `key` is (direction, stage, microbatch)."""
         self._transport.faults.check()
         is_plain = peer != self.rank and all(map(is_bare, message.tensors))
         tensors = list(message.tensors) if is_plain else [tensor.detach() for tensor in message.tensors]
@@ -166,7 +166,10 @@ class Channels:
             raise self._failure(error, f"the send of {_describe(key)} to", peer) from error
 
     def receive(self, peer: int, key: MessageKey) -> Message:
-        """The peer's oldest message with this key. Others that come before it are parked until they are asked for."""
+        """Wait for the message from a pipeline rank that has this `key`: (direction, stage, microbatch).
+
+        Messages with other keys that arrive first are kept until they are asked for.
+        """
         self._transport.faults.check()
         arrived = self._unpark(peer, key)
         if arrived is None and peer == self.rank:
@@ -184,7 +187,7 @@ class Channels:
         return arrived.message
 
     def start_receiving(self, peer: int, key: MessageKey) -> None:
-        """Wait until the peer sends this message, and launch its transfers. `receive` hands it over later."""
+        """Wait for a message's header and launch the receives of its GPU tensors. A later `receive` returns it."""
         self._transport.faults.check()
         try:
             while (peer, key) not in self._parked:
@@ -192,8 +195,11 @@ class Channels:
         except Exception as error:
             raise self._failure(error, f"{_describe(key)} from", peer) from error
 
-    def early_receives(self, schedule: Schedule) -> Early:
-        """The receives that this rank must launch early, so that no device-wide sync can deadlock the schedule."""
+    def early_receives(self, schedule: Schedule) -> EarlyReceives:
+        """For each message of a schedule, the receives that this rank must launch before it sends or receives that one.
+
+        Otherwise a `torch.cuda.synchronize()` could wait for ever for a send whose peer has not launched its receive.
+        """
         if not self._transport.separate_payloads or self.rank >= len(schedule.actions):
             return {}
         if id(schedule) not in self._early:
@@ -203,11 +209,11 @@ class Channels:
         return self._early[id(schedule)]
 
     def flush(self) -> None:
-        """Wait until everything sent has left. The peers must be on their way to receive it."""
+        """Wait until all of this rank's sends have ended. It blocks until the peers receive them."""
         self._transport.faults.check()
         for peer, link in self._links.items():
             try:
-                link.line.flush(link.retire, "its messages to be read by")
+                link.counter.flush(link.retire, "its messages to be read by")
             except Exception as error:
                 raise self._failure(error, "its messages to be read by", peer) from error
 

@@ -1,4 +1,4 @@
-"""Serializes objects into *frames*: a prefix, a pickle, and the raw bytes of the tensors that the pickle names."""
+"""Serializes an object with tensors into a frame, the bytes of one message: its sizes, a pickle and raw tensor data."""
 
 import ctypes
 import io
@@ -20,13 +20,16 @@ Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
 
 
 class Pinned(NamedTuple):
-    """A wrapper that makes a receiver with a CUDA device put the frame's later CPU tensors in pinned memory."""
+    """Wraps a value to be sent, so that a receiver with a GPU puts its CPU tensors in pinned memory.
+
+    That also applies to any tensors that follow the value in the same message.
+    """
 
     value: Any
 
 
 class Buffer:
-    """Host memory for one frame at a time."""
+    """A reusable block of CPU memory that holds one serialized message while it is sent or received."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -42,7 +45,7 @@ class Buffer:
     def frame_size(self) -> int:
         return PREFIX.unpack_from(self.view)[0]
 
-    def head(self, size: int) -> Tensor:
+    def first_bytes(self, size: int) -> Tensor:
         return torch.from_numpy(self.array[:size])
 
 
@@ -80,7 +83,7 @@ def _pickles_like_a_tensor(kind: type[Tensor]) -> bool:
 
 
 def _tensor(*description: Any) -> Tensor:
-    """A placeholder for a tensor in a frame's pickle. The unpickler swaps it for the function that rebuilds tensors."""
+    """Stands for a tensor in a message's pickle, and is never called: `_Decoder` swaps it for a `_TensorReader`."""
     raise pickle.UnpicklingError("this pickle is only readable as part of its frame")
 
 
@@ -96,12 +99,12 @@ def _is_strided(tensor: Tensor) -> bool:
 
 
 def is_bare(tensor: Tensor) -> bool:
-    """Whether the tensor is a plain dense one without gradient or attributes, so that its layout and bytes suffice."""
+    """Whether shape, strides, dtype and data describe a tensor fully: no subclass, attribute or `requires_grad`."""
     return type(tensor) is Tensor and not tensor.requires_grad and not tensor.__dict__ and _is_strided(tensor)
 
 
 class _TensorPickler(pickle.Pickler):
-    """A pickler that writes a description of each tensor in place of its data."""
+    """A pickler that writes only each tensor's shape, strides and dtype, so that its data can be sent as raw bytes."""
 
     describe: Callable[[Tensor], tuple[Any, ...]]
 
@@ -117,10 +120,10 @@ class _TensorPickler(pickle.Pickler):
 
 
 class Encoded:
-    """A pickled object with its tensors' bytes, ready to be written into a frame.
+    """An object serialized for sending: its pickle and its tensors' bytes, which `write` puts in a buffer.
 
-    Tensors whose ids are in `apart` are sent separately, and listed in `payloads`. Given the tensors as `bare`, the
-    object is not searched for any, which is quicker, and the frame decodes to a pair: the object and those tensors.
+    Tensors whose ids are in `apart` are left out and listed in `payloads`, to be sent by NCCL. `bare` is a fast path
+    for an object without tensors and a list of plain tensors beside it: `decode` then returns that pair.
     """
 
     def __init__(self, obj: Any, apart: Container[int] = (), bare: Sequence[Tensor] | None = None) -> None:
@@ -162,7 +165,7 @@ class Encoded:
 
 
 class _TensorReader:
-    """Makes the tensors that a frame's pickle describes, from the frame's bytes or from separate transfers."""
+    """Rebuilds a received message's tensors: copies each from its bytes, or has `allocate` receive it separately."""
 
     def __init__(self, address: int, device: torch.device, allocate: Allocator | None) -> None:
         self._address, self._device, self._allocate = address, device, allocate
@@ -184,7 +187,7 @@ class _TensorReader:
 
 
 class _Decoder(pickle.Unpickler):
-    """An unpickler that gets its tensors from a `_TensorReader`."""
+    """The unpickler for received messages, whose pickles only describe their tensors. A `_TensorReader` makes those."""
 
     tensor: _TensorReader  # not a method: the pickle's memo would hold it, and with it every tensor, in a cycle
 
@@ -194,8 +197,15 @@ class _Decoder(pickle.Unpickler):
         return self.tensor if name == "_tensor" and module == __name__ else super().find_class(module, name)
 
 
+def encode(obj: Any) -> Buffer:
+    """Serialize an object, with the tensors in it, into a new buffer of exactly the message's size."""
+    encoded = Encoded(obj)
+    encoded.write(buffer := Buffer(encoded.size))
+    return buffer
+
+
 def decode(buffer: Buffer, device: torch.device, allocate: Allocator | None = None) -> Any:
-    """The object in a frame. It shares no memory with the buffer."""
+    """Deserialize the message in a receive buffer. The result shares no memory with the buffer."""
     _, size, is_bare = PREFIX.unpack_from(buffer.view)
     data = buffer.view[PREFIX.size : PREFIX.size + size]
     reader = _TensorReader(buffer.address + PREFIX.size + size, device, allocate)

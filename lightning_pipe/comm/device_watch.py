@@ -1,7 +1,7 @@
-"""Notices a device that waits for a rank that never comes.
+"""Detects a GPU that is stuck in an NCCL operation because another rank never joins it.
 
-On NCCL a collective returns at once, and the host then blocks in some later sync, where no timeout of ours runs. Left
-alone, NCCL's watchdog would end the process without naming a rank.
+An NCCL call returns at once, and the CPU blocks in some later sync, where the strategy's `timeout` does not apply.
+NCCL's own watchdog would end the process without naming a rank.
 """
 
 import threading
@@ -17,7 +17,7 @@ SUSPICION_SECONDS = 5.0  # of silence before this rank looks for a dead peer, an
 
 
 def watchdog_timeout(timeout: timedelta) -> timedelta:
-    """The timeout for NCCL's watchdog. It is longer than ours, since its clock starts at an operation's launch."""
+    """The timeout to give NCCL's watchdog: well over the user's `timeout`, so that our clearer error comes first."""
     return 2 * timeout + timedelta(minutes=1)
 
 
@@ -29,7 +29,7 @@ def finish_queued_work(device: torch.device) -> None:
 
 
 class DeviceWatch:
-    """A watchdog for the device's queue. It touches the device only after a long silence, so a step costs nothing."""
+    """Detects a stuck GPU: once this rank has not communicated for long, a thread tests whether queued kernels end."""
 
     def __init__(
         self, waits: Waits, timeout: timedelta, finish: Callable[[], None], closed_peers: Callable[[], list[int]]

@@ -1,11 +1,8 @@
-"""Turning one rank's failure into a prompt error, with the same cause, on every rank.
+"""Turns one rank's failure into a prompt error, with the same cause, on every rank.
 
-The first rank to fail writes its reason to the store and breaks its connections. That wakes most peers at once. It
-does not wake those that wait for a third rank or for NCCL, nor any while forked loader workers keep the sockets
-open. So each rank also has a thread that polls the store, and breaks that rank's own connections.
-
-A timeout may strike a rank whose peer is itself only waiting. So the ranks that it wakes report in, and the error
-names those that do not. The same thread also reports long waits, so that a deadlock needs no timeout: see `waits`.
+The first rank to fail writes its reason to torch's key-value store and closes its connections, which wakes most peers.
+For the rest, such as those that wait in NCCL, each rank has a monitor thread that polls for a reason and then closes
+its own. That thread also reports long waits to the deadlock detector in `waits`.
 """
 
 import atexit
@@ -56,8 +53,8 @@ def _post_unanswered(group: Any, peer: int) -> Any:
     return group.recv([torch.empty(1, device="cpu")], peer, UNUSED_TAG)
 
 
-def link(group: Any) -> None:
-    """Open a lazily connecting gloo group's connections now, since a later first use would block on the peer."""
+def open_connections(group: Any) -> None:
+    """Connect a lazily connecting gloo group to its peers now, since doing so at first use would block on the peer."""
     for peer in linked_peers(group.rank(), group.size()):
         sent = group.send([torch.zeros(1, device="cpu")], peer, UNUSED_TAG)
         group.recv([torch.empty(1, device="cpu")], peer, UNUSED_TAG).wait()
@@ -65,14 +62,17 @@ def link(group: Any) -> None:
 
 
 def sever(group: Any) -> None:
-    """Close a gloo group's connections. Its `abort` and `shutdown` leave them open; a timed-out wait does not."""
+    """Close a gloo group's sockets, to wake the ranks that wait on them.
+
+    It lets a receive time out, which closes them, while gloo's `abort` and `shutdown` do not.
+    """
     for peer in linked_peers(group.rank(), group.size()):
         with contextlib.suppress(RuntimeError):
             _post_unanswered(group, peer).wait(timedelta(milliseconds=1))
 
 
 def _run_bounded(tasks: Sequence[Callable[[], object]], seconds: float) -> None:
-    """Run tasks side by side, and give up on those that fail or take too long."""
+    """Run each task in a thread, and wait at most `seconds` for them all. A task's `RuntimeError` is ignored."""
 
     def attempt(task: Callable[[], object]) -> None:
         with contextlib.suppress(RuntimeError):
@@ -87,7 +87,7 @@ def _run_bounded(tasks: Sequence[Callable[[], object]], seconds: float) -> None:
 
 
 class Faults:
-    """Owns the process groups of one topology, and ends them when any rank fails."""
+    """One rank's failure handling: when any rank fails, it records why and closes this rank's process groups."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         self.timeout = timeout
@@ -131,13 +131,13 @@ class Faults:
         self._device = DeviceWatch(self.waits, self.timeout, finish_queued_work, self._closed_peers)
 
     def before_use(self) -> None:
-        """A hook that runs before any communication.
+        """A callback that runs before any communication, and by default does nothing.
 
-        Code that has postponed an exchange sets it, to make that first.
+        While accumulated batches wait to run as one schedule, it is replaced by a function that runs them first.
         """
 
     def check(self) -> None:
-        """Raise if the groups are no longer usable."""
+        """Raise if the process groups have been closed, as after a failure on any rank. Call it before their use."""
         self.before_use()
         if self.closed:
             self.close()
@@ -152,7 +152,10 @@ class Faults:
         self.close()
 
     def dead_end(self, what: str) -> PipeError:
-        """Abort the job because this rank waits for something that cannot come, once the others have reported in."""
+        """Abort the job because this rank cannot go on, as when it meets a peer in a different collective.
+
+        It first gives the deadlock detector a few seconds to say where each rank is. Returns the error to raise.
+        """
         self.waits.dead_end(lambda: _poll(lambda: self.closed, VERDICT_SECONDS if self._size > 1 else 0), what)
         self._publish(f"Rank {self._rank} {what}. All ranks must make the same collective calls.")
         self.close()
@@ -187,7 +190,7 @@ class Faults:
         return PipeError(text)
 
     def look_for_lost_ranks(self, what: str) -> None:
-        """Abort if a peer has gone. A rank that waits outside the groups would not learn of it otherwise."""
+        """Abort the job if a peer's process has died. For a rank that waits on something other than a process group."""
         with self._lock:
             gone = self._closed_peers()
         if gone:
@@ -235,7 +238,10 @@ class Faults:
         return sorted(closed)
 
     def _name_stalled(self, *, was_waiting: bool) -> str:
-        """After a timeout, add the ranks that held the job up to the error message, and return the added text."""
+        """After a timeout, add to the error message which ranks stalled: those that do not report that they waited too.
+
+        Returns the added text.
+        """
         if (reason := self.reason) is None or not reason.endswith(_STALL_ADVICE) or self._size == 1:
             return ""
         found: list[bytes] = []
@@ -260,7 +266,7 @@ class Faults:
         return store.setdefault(_VERDICT, verdict.encode())
 
     def _publish(self, text: str) -> None:
-        """Set `reason` to the first reason for the abort that any rank has put in torch's store."""
+        """Offer `text` to all ranks as the reason why the job stops. The first offer becomes everyone's `reason`."""
         if self.reason is None and self._size > 1:
             data = text.encode(errors="backslashreplace")
             self._use_store(lambda: self._accept(self.store.setdefault(_REASON, data)))
@@ -285,7 +291,7 @@ class Faults:
         _poll(lambda: self.store.has_keys(keys), PATIENCE_SECONDS * 0.75)
 
     def _use_store(self, task: Callable[[], object], seconds: float = PATIENCE_SECONDS) -> None:
-        """Run a task on torch's store with a time limit, since the store's host may be dead or frozen."""
+        """Run a task that uses torch's key-value store, with a time limit, since its server may be dead or frozen."""
         if not self._store_lost:
             results: list[object] = []
             _run_bounded([lambda: results.append(task())], seconds)
@@ -322,10 +328,7 @@ class Faults:
             atexit.unregister(self._before_exit)
 
     def _before_exit(self) -> None:
-        """Wind down before the interpreter exits.
-
-        A thread that returns from torch during shutdown aborts the process, and an exiting host answers late.
-        """
+        """Stop the thread that watches for failures, at exit: one still inside torch at shutdown aborts the process."""
         self._stopped.set()
         self._monitor.join(GRACE_SECONDS if self.reason is not None else _EXIT_SECONDS)
 

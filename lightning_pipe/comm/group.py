@@ -21,7 +21,7 @@ _UNREDUCIBLE_INTEGERS = (torch.int16, torch.uint16, torch.uint32)
 
 
 class Pending:
-    """A collective under way. Its tensor holds the result after `wait`."""
+    """The handle of an asynchronous collective. The collective's tensor holds the result after `wait`."""
 
     def __init__(self, finish: Callable[[], None] | None = None) -> None:
         self._finish = finish
@@ -51,7 +51,7 @@ class Group(ObjectGroup):
         self._check_source(src)
         if self._alone():
             return
-        group, staged = self._stage(tensor)
+        group, staged = self._prepare(tensor)
         if group is self.host and not self._is_small:  # gloo's own would connect to ranks that a failure cannot wake
             data = self.broadcast_object(as_bytes(staged), src, what="a tensor's broadcast")
             as_bytes(staged).copy_(data)
@@ -72,7 +72,7 @@ class Group(ObjectGroup):
             raise PipeConfigError(f"Unknown reduction {op!r}. Choose from {', '.join(_REDUCTIONS)}.")
         if self._alone():
             return Pending() if async_op else None
-        group, staged = self._stage(tensor)
+        group, staged = self._prepare(tensor)
         if staged.dtype in _UNREDUCIBLE_INTEGERS:
             staged = staged.long()
         operand = torch.view_as_real(staged) if staged.is_complex() else staged
@@ -90,22 +90,22 @@ class Group(ObjectGroup):
         """A copy of each rank's tensor. They must have the same shape and dtype."""
         if self._alone():
             return [tensor.detach().clone()]
-        group, staged = self._stage(tensor)
+        group, staged = self._prepare(tensor)
         gathered = [torch.empty_like(staged) for _ in range(self.size)]
         outputs = [as_bytes(output) for output in gathered]
         self._start("an all-gather", lambda: group.allgather([outputs], [as_bytes(staged)])).wait()
         return [output.to(tensor.device) for output in gathered]
 
     def reduce_scatter(self, own: Tensor, flat: Tensor) -> Pending:
-        """Sum `flat` over the ranks, and leave this rank's part in `own`."""
-        group, flat = self.process_group, self._stage(flat)[1]
+        """Start to sum `flat` over the ranks and cut the sum into equal slices, of which each rank's `own` gets one."""
+        group, flat = self.process_group, self._prepare(flat)[1]
         staged = own if own.device == flat.device else torch.empty_like(own, device=flat.device)
         launch = partial(reduce_scatter_single, staged, flat, group=group, async_op=True)
         return self._start("a reduce-scatter", launch, lambda: _write_back(own, staged))
 
     def all_to_all(self, rows: Tensor) -> Tensor:
-        """Each rank gives one row for every rank, and gets the rows that are meant for it."""
-        staged = self._stage(rows if self.host is self.process_group else rows.to(self._device))[1]
+        """Send `rows[i]` to rank i, and return a tensor whose row i came from rank i."""
+        staged = self._prepare(rows if self.host is self.process_group else rows.to(self._device))[1]
         received = torch.empty_like(staged)
         launch = partial(dist.all_to_all_single, received, staged, group=self.process_group, async_op=True)
         self._start("an all-to-all", launch).wait()
@@ -115,8 +115,8 @@ class Group(ObjectGroup):
         self._faults.check()
         return self.size == 1
 
-    def _stage(self, tensor: Tensor) -> tuple[Any, Tensor]:
-        """The process group to send a tensor over (gloo for CPU tensors), and a contiguous form of the tensor."""
+    def _prepare(self, tensor: Tensor) -> tuple[Any, Tensor]:
+        """The process group to send a tensor over (gloo for CPU tensors), and the tensor made dense and contiguous."""
         staged = tensor.detach()
         staged = staged.to_dense() if staged.is_sparse else staged.resolve_conj().resolve_neg()
         if staged.is_cpu or self.host is self.process_group:

@@ -1,7 +1,6 @@
-"""TCP connections between ranks. Both ends prove that they know the job's secret, and neither sends it.
+"""Authenticates the TCP connections for RPC: both ends prove that they know the job's secret, without sending it.
 
-The listener sends a challenge. The caller answers it and adds its own, which the listener answers in turn. Each answer
-names the listener's rank, so it is of no use at another port.
+Each end signs the other's random challenge. The signature covers the server's rank, so it is of no use at another port.
 """
 
 import contextlib
@@ -21,11 +20,11 @@ _PAUSE = 0.01
 
 
 class Dropped(ConnectionError):
-    """The listener closed the connection during the handshake, as it does when it is crowded. Call again."""
+    """The server closed the connection during authentication, as it does if too many are pending. Connect again."""
 
 
-def call(address: tuple[str, int], secret: Secret, rank: int, seconds: float) -> socket.socket:
-    """A connection to that rank. Raises an `OSError` if anything else listens at the address."""
+def connect(address: tuple[str, int], secret: Secret, rank: int, seconds: float) -> socket.socket:
+    """Open an authenticated TCP connection to a rank's RPC server. Raises `OSError` if anything else listens there."""
     with contextlib.ExitStack() as on_failure:
         connection = on_failure.enter_context(socket.create_connection(address, timeout=seconds))
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -51,8 +50,8 @@ def _read(connection: socket.socket, size: int) -> bytes:
     return data
 
 
-class Admission:
-    """Accepts connections on one thread. A caller that has proved nothing gets no thread, and holds up no other."""
+class Acceptor:
+    """Accepts and authenticates the RPC server's connections, on one thread. A silent client holds up no other."""
 
     def __init__(self, listener: socket.socket, secret: Secret, rank: int) -> None:
         self._listener, self._secret, self._rank = listener, secret, rank
@@ -63,11 +62,11 @@ class Admission:
         self._selector.register(listener, selectors.EVENT_READ)
 
     def __iter__(self) -> Iterator[socket.socket]:
-        """Yield each connection whose caller has proved that it is a rank, until `close`."""
+        """Yield each incoming connection whose client has proved that it knows the job's secret, until `close`."""
         with self._listener, self._selector:
             while self._is_open:
                 ready = {key.fileobj for key, _ in self._selector.select()}
-                yield from filter(self._hear, [each for each in self._unproven if each in ready])
+                yield from filter(self._read_answer, [each for each in self._unproven if each in ready])
                 if self._listener in ready:
                     self._accept()
             for connection in self._unproven:
@@ -100,8 +99,8 @@ class Admission:
         else:
             self._unproven[connection] = challenge, bytearray()
 
-    def _hear(self, connection: socket.socket) -> bool:
-        """Read more of a caller's answer, and say whether it has now proved itself."""
+    def _read_answer(self, connection: socket.socket) -> bool:
+        """Read more of a client's answer to the authentication challenge, and return whether it is whole and right."""
         challenge, answer = self._unproven[connection]
         with contextlib.suppress(OSError):
             answer += (more := connection.recv(_ANSWER_SIZE - len(answer)))

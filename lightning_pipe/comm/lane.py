@@ -1,8 +1,7 @@
-"""A *lane* carries frames of any size between two ranks, in order, at one gloo message each.
+"""A lane over gloo: an ordered connection between two ranks for messages (frames) whose size is not known ahead.
 
-Gloo accepts a message that is shorter than the receive posted for it. So a receive is always posted, ahead of need,
-into a buffer whose capacity both ends know. A frame that does not fit is announced by its prefix alone, and follows
-once the receiver has made room.
+Gloo accepts a message that is shorter than the receive posted for it, so a receive is always posted ahead, into a
+buffer whose capacity both ends know. A larger frame first sends its size, and follows once the receiver has made room.
 """
 
 from typing import Any, Protocol
@@ -15,13 +14,13 @@ SHRINK_AFTER = 64  # frames in a row that leave most of the buffer unused
 
 
 class PendingTransfer(Protocol):
-    """A transfer under way. Wait for it once only: on gloo, a second wait never ends."""
+    """The handle of a send, receive or collective under way. Wait only once: on gloo, a second wait never ends."""
 
     def wait(self) -> Any: ...
 
 
 class AnyLane(Protocol):
-    """What the lanes over gloo and over a Unix socket have in common."""
+    """The interface of a connection to one peer, whether over gloo (`Lane`) or a Unix socket (`LocalLane`)."""
 
     def send(self, buffer: Buffer, size: int) -> list[PendingTransfer]: ...
 
@@ -35,7 +34,10 @@ def capacity_for(size: int) -> int:
 
 
 class Capacity:
-    """The size of a lane's receive buffer. Both ends derive it from the frames so far, so it needs no message."""
+    """The size of a connection's receive buffer, which grows and shrinks with the messages.
+
+    Sender and receiver each compute it from the sizes of the messages so far, so they agree without an exchange.
+    """
 
     def __init__(self) -> None:
         self.value, self._small = MIN_CAPACITY, 0
@@ -46,7 +48,10 @@ class Capacity:
             self.value, self._small = capacity_for(size), 0
 
     def next_buffer(self, kept: Buffer, used: Buffer, size: int) -> Buffer:
-        """The buffer for the next receive: an existing one if it has the updated capacity, or else a new one."""
+        """Update the capacity after a message of `size` bytes, and return a receive buffer for the next message.
+
+        It reuses the standing buffer, `kept`, or the one that held that message, `used`, if either has that capacity.
+        """
         self.update(size)
         if kept.capacity == self.value:
             return kept
@@ -54,7 +59,7 @@ class Capacity:
 
 
 class Lane:
-    """A connection in both directions to one peer of a gloo group. The tag keeps lanes apart."""
+    """A two-way connection to one peer of a gloo group. Each lane to the same peer has its own gloo message `tag`."""
 
     def __init__(self, host: Any, peer: int, tag: int) -> None:
         self._host, self._peer, self._tag = host, peer, tag
@@ -66,7 +71,7 @@ class Lane:
         """Start sending a frame. The buffer must not change until the returned transfers have ended."""
         sizes = (size,) if size <= self._outgoing.value else (PREFIX.size, size)
         self._outgoing.update(size)
-        return [self._host.send([buffer.head(part)], self._peer, self._tag) for part in sizes]
+        return [self._host.send([buffer.first_bytes(part)], self._peer, self._tag) for part in sizes]
 
     def receive(self) -> Buffer:
         """Wait for the next frame, and return its buffer, which the next `listen` may overwrite."""

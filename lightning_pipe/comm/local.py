@@ -1,4 +1,4 @@
-"""Frames between two ranks of one machine, over a Unix socket. Unlike a gloo message, one wakes no other thread.
+"""Messages between two ranks on one machine over a Unix socket, which is faster than gloo: no helper thread must wake.
 
 The socket has a random name in Linux's abstract namespace. Ranks that cannot reach it are on different machines.
 """
@@ -91,7 +91,7 @@ class LocalLane:
             remainder.ended.set()
 
     def receive(self) -> Buffer:
-        """Wait for the next frame, which is valid until `listen`."""
+        """Wait for the peer's next message, and return its buffer, which the next `receive` may overwrite."""
         buffer = self._buffer
         try:
             self._await_frame()
@@ -130,7 +130,7 @@ class LocalLane:
         """Do nothing: unlike gloo, a socket needs no posted receive."""
 
     def sever(self) -> None:
-        """Wake whoever waits at either end, even while forked processes hold the socket."""
+        """Shut the socket down after a failure, to wake whoever waits at either end, even if forked workers hold it."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
@@ -141,7 +141,10 @@ class LocalLane:
 def connect_locally(
     rank: int, peers: Collection[int], gather: Callable[[Any], list[Any]], timeout: timedelta
 ) -> dict[int, LocalLane]:
-    """Lanes to those of the peers that are on this machine. Collective over the ranks of `gather`."""
+    """Open a Unix socket connection to each of `peers` that is on this machine, and return those by rank.
+
+    `gather` exchanges an object with the peers, which must all make this call too.
+    """
     name, secret = f"\0lightning_pipe-{secrets.token_hex(16)}", secrets.token_bytes(16)
     with contextlib.ExitStack() as stack:
         listener = None
@@ -166,7 +169,7 @@ def connect_locally(
 
 
 def _has_own_core() -> bool:
-    """Whether each rank has a core. Otherwise polling could take it from the very rank that is awaited."""
+    """Whether there is a CPU core for each rank. Only then may a receiver busy-wait, without slowing its sender."""
     return dist.get_world_size() <= len(os.sched_getaffinity(0))
 
 
@@ -184,7 +187,7 @@ def _call(offer: tuple[str, bytes], rank: int) -> socket.socket | None:
 
 
 def _caller(connection: socket.socket, secret: bytes) -> int | None:
-    """The rank that opened this connection, or None if it lacks the secret. Frames are pickles, so only ranks may."""
+    """The rank that opened a connection, or None if it did not send the secret. Only ranks may send us pickles."""
     connection.setblocking(False)
     try:
         given, rank = _GREETING.unpack(connection.recv(_GREETING.size))

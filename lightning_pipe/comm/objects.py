@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from lightning_pipe.comm import links
-from lightning_pipe.comm.codec import Buffer, Encoded, decode
+from lightning_pipe.comm.codec import decode, encode
 from lightning_pipe.comm.faults import UNUSED_TAG, Faults
 from lightning_pipe.comm.lane import AnyLane, Lane, PendingTransfer
 from lightning_pipe.comm.local import LocalLane, connect_locally
@@ -24,8 +24,8 @@ K = TypeVar("K", bound=Hashable)
 class ObjectGroup:
     """A group of ranks with collectives for picklable objects. `rank` and `src` count within the group.
 
-    `what` says what a collective is for, as in "waits for {what} with rank 1". Every message carries it, so two that
-    differ in it are never taken for each other.
+    Each collective takes a label, `what`, such as "the batch's size". Errors quote it, and ranks that meet with
+    different labels raise, since they are in different collectives.
     """
 
     def __init__(self, ranks: Sequence[int], rank: int, host: Any, device: torch.device, faults: Faults) -> None:
@@ -37,13 +37,13 @@ class ObjectGroup:
         self._name = f"{hash(self.ranks):x}"
         self._is_small, self._node = links.is_small(self.size), links.tree_node(rank, self.size)
         self._linked = links.linked_peers(rank, self.size)
-        self._lines = {peer: LaneCounter(self._waits, self._name, self.ranks[peer]) for peer in self._linked}
+        self._counters = {peer: LaneCounter(self._waits, self._name, self.ranks[peer]) for peer in self._linked}
         self._lanes: dict[int, AnyLane] = {}
         if self._linked:
             self._lanes |= self.local_lanes(self._linked)
 
     def local_lanes(self, peers: Sequence[int]) -> dict[int, LocalLane]:
-        """New lanes to those of the peers that are on this machine. Each of them must name this rank in turn."""
+        """Open Unix socket connections to those of `peers` that are on this machine. They must all call it too."""
 
         def from_peers(own: Any) -> list[Any]:
             found = dict(zip(peers, self._exchange("new connections", own, peers, peers)))
@@ -55,7 +55,7 @@ class ObjectGroup:
         return lanes
 
     def barrier(self, *, what: str = "a barrier") -> None:
-        """Wait until every rank's host has come this far."""
+        """Wait until every rank of the group has made this call. It does not wait for work queued on GPUs."""
         self.reduce_object(None, first_given, what=what)
 
     def broadcast_object(self, obj: Any, src: int = 0, *, what: str = "a broadcast") -> Any:
@@ -107,7 +107,7 @@ class ObjectGroup:
         return {item: [rank for run in found for rank in range(*run)] for item, found in runs.items()}
 
     def distinct(self, obj: T, *, what: str) -> list[T]:
-        """The different objects that the ranks have, in the order of the first rank with each."""
+        """Gather each rank's object on every rank, without duplicates, in the order of the ranks."""
         return self.reduce_object([obj], lambda one, other: one + [new for new in other if new not in one], what=what)
 
     together = judge_together
@@ -129,17 +129,15 @@ class ObjectGroup:
         sends, received, awaited, waiting_for = [], [], targets, f"{what} with"
         try:
             if targets:
-                encoded = Encoded((what, obj))
-                buffer = Buffer(encoded.size)
-                encoded.write(buffer)
+                buffer = encode((what, obj))
                 for peer in targets:
                     awaited = (peer,)
-                    self._lines[peer].count_send()
-                    if works := self._lane(peer).send(buffer, encoded.size):
+                    self._counters[peer].count_send()
+                    if works := self._lane(peer).send(buffer, buffer.capacity):
                         sends.append((peer, works))
             for peer in sources:
                 awaited, lane = (peer,), self._lane(peer)
-                theirs, value = decode(self._lines[peer].read(lane.receive, waiting_for), self._device)
+                theirs, value = decode(self._counters[peer].read(lane.receive, waiting_for), self._device)
                 lane.listen()
                 if theirs != what:
                     break
@@ -147,7 +145,7 @@ class ObjectGroup:
             else:
                 for peer, works in sends:
                     awaited = (peer,)
-                    self._lines[peer].flush(functools.partial(_finish, works), waiting_for)
+                    self._counters[peer].flush(functools.partial(_finish, works), waiting_for)
                 return received
         except Exception as error:
             raise self._faults.failure(error, waiting_for, [self.ranks[peer] for peer in awaited]) from error

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-from lightning_pipe.comm.channels import Channels, Early, Message, MessageKey
+from lightning_pipe.comm.channels import Channels, EarlyReceives, Message, MessageKey
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.schedule import Schedule
 
@@ -13,13 +13,13 @@ StagePass = tuple[int, int]  # one of the caller's stages, and a microbatch
 class PointToPoint:
     """Moves messages between consecutive stages. `placement[stage]` is the pipeline rank that runs the stage.
 
-    `stage` is always the caller's own. Sends never wait, so a combined exchange is its sends and then its receives,
-    and the two ends of a transfer need not combine it in the same way.
+    A method's `stage` is the caller's own, not the peer's. Sends never wait, so a combined call such as
+    `send_forward_recv_backward` is just a send and then a receive, and the peer need not use a combined call.
     """
 
     def __init__(self, channels: Channels, placement: Sequence[int]) -> None:
         self.channels, self.placement = channels, tuple(placement)
-        self._early: Early = {}
+        self._early: EarlyReceives = {}
         size = channels.size
         if not all(0 <= rank < size for rank in self.placement):
             raise PipeConfigError(f"The placement {self.placement} must name pipeline ranks from 0 to {size - 1}.")
@@ -31,7 +31,10 @@ class PointToPoint:
                 )
 
     def follow(self, schedule: Schedule) -> None:
-        """Make the calls of this schedule safe under device-wide syncs. Every rank must give the same one."""
+        """Announce the schedule that the next sends and receives follow. Every rank must give the same one.
+
+        Some receives are then launched early, so that a `torch.cuda.synchronize()` between calls cannot deadlock.
+        """
         if schedule.placement != self.placement:
             raise PipeConfigError(
                 f"The schedule has the placement {schedule.placement}, not {self.placement}. Build it for this one."
@@ -108,6 +111,6 @@ class PointToPoint:
         if not 0 <= stage < len(placement) or placement[stage] != self.channels.rank:
             raise PipeConfigError(
                 f"Stage {stage} is not on pipeline rank {self.channels.rank} in the placement {placement}. "
-                "StagePass the caller's own stage, not the peer's."
+                "Pass the caller's own stage, not the peer's."
             )
         return placement[stage + step] if 0 <= stage + step < len(placement) else None

@@ -1,4 +1,7 @@
-"""The transfers for a message's device tensors: one for each large tensor, and then one for all the small ones."""
+"""Sends and receives a message's *payloads*: the GPU tensors that go over NCCL, apart from its header.
+
+Each large tensor is a transfer of its own, and all the small ones share one.
+"""
 
 import math
 from collections.abc import Sequence
@@ -21,7 +24,7 @@ def packed(payloads: Sequence[Tensor]) -> list[Tensor]:
 
 
 class Incoming:
-    """The device tensors of one message, as they are received. They hold their values after `claim`."""
+    """Receives the GPU tensors of one message between stages. Use them only after `claim` has waited for them."""
 
     def __init__(self, transport: Transport, peer: int) -> None:
         self._transport, self._peer = transport, peer
@@ -30,7 +33,7 @@ class Incoming:
         self._small: list[Tensor] = []
 
     def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """The message's next tensor. The transfer of a large one is launched at once."""
+        """Allocate the next tensor that a message's header describes, and start receiving it at once if it is large."""
         if math.prod(shape) * dtype.itemsize > SMALL_BYTES:
             return self._receive(shape, strides, dtype)
         tensor = torch.empty_strided(shape, strides, dtype=dtype, device=self._transport.device)

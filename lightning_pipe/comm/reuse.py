@@ -1,4 +1,4 @@
-"""One topology for all the Trainers of a process that ask for the same, so that a sweep does not pile up groups."""
+"""Reuses process groups across the Trainers of one process, so that a hyperparameter sweep does not pile them up."""
 
 from datetime import timedelta
 from functools import cache
@@ -16,7 +16,10 @@ def _built() -> dict[tuple, Topology]:
 
 
 def shared_topology(sizes: tuple[int, int, int], device: torch.device, backend: str, timeout: timedelta) -> Topology:
-    """An open topology with these settings, or else a new one, which is collective over the world."""
+    """The `Topology` (process groups) that an earlier Trainer built with these settings, or else a new one.
+
+    Building one is collective over all ranks.
+    """
     built, world = _built(), dist.group.WORLD
     for stale in [key for key, topology in built.items() if key[0] is not world or topology.closed]:
         built.pop(stale).close()

@@ -1,6 +1,6 @@
-"""RPC between ranks: a thread there answers whatever its program is doing. Connections are made on demand.
+"""RPC between ranks, by which one reads another's weights. A server thread answers, whatever the main thread is doing.
 
-A process whose program ends lingers to answer until the others have ended too, have failed, or wait for it.
+After its script has ended, a process stays to answer until the others have ended too, have failed, or wait for it.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_pipe.comm import handshake
-from lightning_pipe.comm.codec import PREFIX, Buffer, Encoded, decode
+from lightning_pipe.comm.codec import PREFIX, Buffer, decode, encode
 from lightning_pipe.comm.faults import Disconnected
 from lightning_pipe.comm.topology import Topology
 from lightning_pipe.compat.distributed import collectives_begun, collectives_by_group
@@ -29,11 +29,11 @@ _LOOPBACK = "127.0.0.1"
 
 
 class Unpicklable(Exception):
-    """The request cannot be pickled. Nothing was sent."""
+    """Raised by `Rpc.call` if its request cannot be pickled. Nothing was sent."""
 
 
 class _Progress(NamedTuple):
-    """How far a rank's program has come, which tells a caller whether it is worth waiting for."""
+    """A rank's reply to a status request: whether its script has ended, and how far it is in its collectives."""
 
     has_ended: bool
     collectives: int  # begun on the default group
@@ -55,13 +55,13 @@ class Rpc:
         self._directory = self._faults.store.under("service")
         self._directory.set(str(world.rank), " ".join([str(listener.getsockname()[1]), *hosts]).encode())
         # Requests and answers are pickles, so no other process may be at either end.
-        self._admission = handshake.Admission(listener, self._faults.secret, world.rank)
+        self._acceptor = handshake.Acceptor(listener, self._faults.secret, world.rank)
         self._connections: dict[int, socket.socket] = {}
         self._served: dict[threading.Thread, socket.socket] = {}
         self._lock = threading.Lock()
         self._has_ended = False
         self.lingers = False  # whether the others may still have requests when this program ends
-        self._faults.adopt_connection(self._admission.close)
+        self._faults.adopt_connection(self._acceptor.close)
         threading.Thread(target=self._accept, name="lightning_pipe_rpc", daemon=True).start()
         threading.Thread(target=self._linger, name="lightning_pipe_rpc_linger", daemon=False).start()
 
@@ -71,7 +71,7 @@ class Rpc:
             return self._answer(request)
         self._faults.check()
         try:
-            frame = _frame(request)
+            frame = encode(request)
         except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
             raise Unpicklable from error
         try:
@@ -85,15 +85,18 @@ class Rpc:
         return answer
 
     def has_moved_on(self, rank: int) -> bool:
-        """Whether waiting for that rank is futile: it has ended, or is in a collective that this one is not in."""
+        """Whether waiting for a rank is futile, since its script has ended or it waits in a collective for this one."""
         return (progress := self.call(rank, None)).has_ended or self._waits_for_me(progress)
 
     def _waits_for_me(self, progress: _Progress) -> bool:
         count, number = progress.wait or ("", 0)
         return progress.collectives > collectives_begun() >= 0 or self._faults.waits.counts.get(count, number) < number
 
-    def _needs_my_program(self, progress: _Progress) -> bool:
-        """Whether a peer is blocked on this rank, whose script has ended, so that only this process's exit frees it."""
+    def _waits_for_my_exit(self, progress: _Progress) -> bool:
+        """Whether a peer waits in a collective that this rank, whose script has ended, will never join.
+
+        This process must then exit, which wakes the peer, rather than stay to answer RPCs.
+        """
         is_ahead = any(progress.by_group.get(name, 0) > count for name, count in collectives_by_group().items())
         return is_ahead or self._waits_for_me(progress)
 
@@ -122,7 +125,7 @@ class Rpc:
             with contextlib.suppress(OSError):
                 while True:
                     with contextlib.suppress(handshake.Dropped):
-                        connection = handshake.call((host, int(port)), self._faults.secret, rank, _CALL_SECONDS)
+                        connection = handshake.connect((host, int(port)), self._faults.secret, rank, _CALL_SECONDS)
                         connection.settimeout(POLL_SECONDS)
                         return connection
                     check()
@@ -140,7 +143,7 @@ class Rpc:
             time.sleep(POLL_SECONDS / 10)
 
     def _accept(self) -> None:
-        for connection in self._admission:
+        for connection in self._acceptor:
             thread = threading.Thread(
                 target=self._serve, args=(connection,), name="lightning_pipe_answers", daemon=True
             )
@@ -159,13 +162,13 @@ class Rpc:
     def _reply(self, frame: Buffer) -> Buffer:
         try:
             if (request := decode(frame, self._topology.device)) is not None:
-                return _frame((None, self._answer(request)))
+                return encode((None, self._answer(request)))
             wait = self._faults.waits.current
-            return _frame(
+            return encode(
                 (None, _Progress(self._has_ended, collectives_begun(), wait and wait[:2], collectives_by_group()))
             )
         except Exception as error:
-            return _frame((portable_error(error), None))
+            return encode((portable_error(error), None))
 
     def _linger(self) -> None:
         main = threading.main_thread()
@@ -179,16 +182,16 @@ class Rpc:
             working = {}
             for rank in waiting:
                 with contextlib.suppress(OSError, Disconnected, PipeError):
-                    if not (progress := self._exchange(rank, _frame(None))[1]).has_ended:
+                    if not (progress := self._exchange(rank, encode(None))[1]).has_ended:
                         working[rank] = progress
-            waiting = [] if any(map(self._needs_my_program, working.values())) else list(working)
+            waiting = [] if any(map(self._waits_for_my_exit, working.values())) else list(working)
             time.sleep(POLL_SECONDS if waiting else 0)
         if not main.is_alive():
             self._stop_answering()
 
     def _stop_answering(self) -> None:
         """Join the server's threads: one that is inside torch when the interpreter shuts down aborts the process."""
-        self._admission.close()
+        self._acceptor.close()
         for thread, connection in list(self._served.items()):
             with contextlib.suppress(OSError):
                 connection.shutdown(socket.SHUT_RD)
@@ -197,7 +200,7 @@ class Rpc:
 
 @contextlib.contextmanager
 def serving_promptly() -> Iterator[None]:
-    """A context with a short thread switch interval. By default a reply waits 5 ms for the interpreter's lock."""
+    """A context in which Python switches threads more often, so that an RPC's reply does not wait 5 ms for the GIL."""
     interval = sys.getswitchinterval()
     sys.setswitchinterval(min(interval, _SWITCH_SECONDS))
     try:
@@ -215,12 +218,6 @@ def _address_towards_master() -> Iterator[str]:
         probe.connect((os.environ["MASTER_ADDR"], 1))
         if not (address := probe.getsockname()[0]).startswith("127."):
             yield address
-
-
-def _frame(message: Any) -> Buffer:
-    encoded = Encoded(message)
-    encoded.write(buffer := Buffer(encoded.size))
-    return buffer
 
 
 def _move(transfer: Callable[[memoryview], int], rest: memoryview, check: Callable[[], None] | None) -> None:

@@ -1,8 +1,8 @@
-"""The ranks as a script sees them: a DDP job with one rank for each replica.
+"""Makes `torch.distributed` show the user's script a DDP job with one rank for each replica.
 
-The first rank of each replica has the replica's number, and the other processes follow with higher ones, so
-`rank % world_size` is the replica everywhere and `rank == 0` holds in one process. torch's own machinery and this
-package keep seeing the true ranks.
+The world size is the number of replicas. Each replica's first process has the replica's index as its rank, and the
+others get higher numbers, so `rank % world_size` is the replica everywhere and `rank == 0` holds in one process.
+torch's own machinery and this package still see the true ranks.
 """
 
 import inspect
@@ -40,14 +40,14 @@ _MACHINERY = ("lightning_pipe.", "torch.distributed.")
 
 
 def script_rank(rank: int, replicas: int, tensor_size: int) -> int:
-    """The number that a script sees for a rank of the world."""
+    """The rank number that the user's script is shown on the process with this true global rank."""
     stage, within = divmod(rank, replicas * tensor_size)
     replica, share = divmod(within, tensor_size)
     return (stage * tensor_size + share) * replicas + replica
 
 
 def world_rank(number: int, replicas: int, tensor_size: int) -> int:
-    """The true global rank of the process that a script knows by this rank number."""
+    """The true global rank of the process whose script is shown this rank number: the inverse of `script_rank`."""
     place, replica = divmod(number, replicas)
     stage, share = divmod(place, tensor_size)
     return (stage * replicas + replica) * tensor_size + share
@@ -61,22 +61,28 @@ def from_first_rank(value: Any, topology: Topology, what: str) -> Any:
 
 
 def as_replica(topology: Topology) -> AbstractContextManager[None]:
-    """A context for code that one process runs for its whole replica, such as a stage's program or a loader.
+    """A context for user code that one process runs on behalf of its whole replica, such as a data loader.
 
-    It sees the replica's number as its rank, and its collectives meet the same stage of the other replicas.
+    `dist.get_rank()` gives the replica's index, and collectives run with the same stage of the other replicas.
     """
     ranks = script_ranks(topology)
     return ranks.showing(ranks.replica, is_delegate=True)
 
 
 def as_process(topology: Topology) -> AbstractContextManager[None]:
-    """A context for code that all processes run, such as a hook. It undoes an enclosing `as_replica`."""
+    """A context for user code that all processes run, such as a hook: `dist.get_rank()` differs on each of them.
+
+    It undoes an enclosing `as_replica`.
+    """
     ranks = script_ranks(topology)
     return ranks.showing(ranks.number, is_delegate=False)
 
 
 def as_step(topology: Topology) -> AbstractContextManager[None]:
-    """A context for a step, in which each rank runs the script's all-reduce or all-gather itself, over the replicas."""
+    """A context for the user's step, in which each rank runs a `dist.all_reduce` or the like with the other replicas.
+
+    Outside a step, only a replica's first rank does, and broadcasts the result to the replica's other ranks.
+    """
     return replaced(script_ranks(topology), "is_in_step", True)
 
 
@@ -87,7 +93,7 @@ def script_ranks(topology: Topology) -> "ScriptRanks":
 
 
 class _View(NamedTuple):
-    """The rank number that the script sees on one thread, and whether that code acts for the whole replica."""
+    """The rank that `dist.get_rank()` shows user code on one thread, and whether it acts for its whole replica."""
 
     rank: int
     is_delegate: bool = False
@@ -95,7 +101,7 @@ class _View(NamedTuple):
 
 
 class ScriptRanks:
-    """What `torch.distributed` and the launcher's variables tell a script on this process."""
+    """Patches `torch.distributed` and variables such as `RANK`, so that user code sees one DDP rank per replica."""
 
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
@@ -112,9 +118,9 @@ class ScriptRanks:
 
     @property
     def _visible(self) -> _View:
-        """The rank that the calling thread is shown: the current one, or the process's own in a background thread.
+        """The rank to show user code on the calling thread: as `showing` has set it, but not in a background thread.
 
-        Autograd's threads see the same as the thread that called backward.
+        That sees this process's default. Autograd's threads see the same as the thread that called backward.
         """
         view = self._view
         return view if view.thread == threading.get_ident() or is_in_backward() else self._own_view
@@ -130,12 +136,15 @@ class ScriptRanks:
 
     @property
     def is_first(self) -> bool:
-        """Whether this process is the first of its replica."""
+        """Whether this process is its replica's first: pipeline rank 0 and tensor rank 0."""
         return self.number < self.size
 
     @contextmanager
     def noting_requests(self) -> Iterator[None]:
-        """A context that notes whether a hook of the script asks for the world size, as Lightning itself does too."""
+        """A context around a user's hook that sets `has_hook_asked` if the hook asks for the world size.
+
+        Such a script probably shards its data by replica, which a later check of the loaders takes into account.
+        """
         before = self.size_requests
         yield
         self.has_hook_asked |= self.size_requests > before
@@ -199,9 +208,9 @@ class ScriptRanks:
         return [replicas.ranks.index(rank) for rank in ranks] if group in self._groups else ranks
 
     def _new_group(self, original: Callable[..., Any], arguments: dict[str, Any], caller: str) -> Any:
-        """The script's `new_group`: for replica numbers it makes one group for each stage and tensor rank.
+        """Replaces `dist.new_group` for user code, whose ranks mean replicas: it makes a group for each stage.
 
-        Numbers beyond the replicas' name single processes.
+        If a rank is beyond the number of replicas, all are taken to mean single processes.
         """
         topology, given = self._topology, arguments.get("ranks")
         if caller.endswith("fabric.utilities.distributed."):  # all processes wait in it for `prepare_data`
@@ -217,9 +226,9 @@ class ScriptRanks:
         return own
 
     def _among_replicas(self, arguments: dict[str, Any]) -> dict[str, Any] | None:
-        """A collective's arguments, with the script's replica numbers and group translated to the real ones.
+        """Translate the `group`, `src` and `dst` of a user's collective, which count replicas, to the true ones.
 
-        None if the group is not one of replicas.
+        None if its group is not one of replicas.
         """
         group, replicas = arguments.get("group"), self._topology.replicas
         if not _is_world(group) and group not in self._groups:
@@ -267,7 +276,7 @@ class ScriptRanks:
 
 
 class _Completed:
-    """The handle of a collective that has finished."""
+    """What a user's collective with `async_op=True` returns when it was in fact run at once: a finished work handle."""
 
     def __init__(self, result: Any) -> None:
         self._result = result if isinstance(result, list) else [result]

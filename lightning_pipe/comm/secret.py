@@ -1,6 +1,6 @@
-"""The job's secret, and a view of torch's store that believes only what was written with it.
+"""A random secret that the ranks share, and its use to sign values in torch's key-value store.
 
-Anyone who reaches the store's port can read and write every key. So the secret never goes there.
+Anyone who reaches that store's port can read and write every key, so the secret never goes there.
 """
 
 import hmac
@@ -11,7 +11,7 @@ SIGNATURE_SIZE = 32
 
 
 class Secret:
-    """Random bytes that only the ranks know. `key` is empty until their first group has formed."""
+    """An HMAC key that only the job's ranks know, to authenticate each other. Empty until rank 0 has broadcast it."""
 
     def __init__(self, key: bytes = b"") -> None:
         self.key = key
@@ -24,7 +24,10 @@ class Secret:
 
 
 class SignedStore:
-    """A view of torch's store that signs each value with its key. An unsigned or moved value counts as absent."""
+    """Wraps torch's key-value store, and signs what it writes with the job's secret, so that outsiders cannot forge it.
+
+    A value without a valid signature for its key counts as absent.
+    """
 
     def __init__(self, store: Store, secret: Secret, prefix: str = "lightning_pipe") -> None:
         self._store, self._secret, self._prefix = store, secret, prefix
@@ -36,7 +39,7 @@ class SignedStore:
         self._store.set(self._path(key), self._signed(key, value))  # type: ignore[arg-type]
 
     def get(self, key: str) -> bytes | None:
-        """The value, or None. It does not wait, since that would hold a connection which other threads share."""
+        """A key's value, or None if it is absent or forged. Waiting for the key would block other threads."""
         return self._verified(key, self._store.get(self._path(key))) if self.has_keys([key]) else None
 
     def setdefault(self, key: str, value: bytes) -> bytes:
@@ -53,11 +56,11 @@ class SignedStore:
         self._store.delete_key(self._path(key))
 
     def has_keys(self, keys: list[str]) -> bool:
-        """Whether all these keys exist, signed or not."""
+        """Whether all these keys exist in torch's key-value store. Their signatures are not checked."""
         return self._store.check([self._path(key) for key in keys])
 
     def add(self, key: str, amount: int) -> int:
-        """A counter, which is not signed."""
+        """Add to a counter in torch's key-value store, and return its new value. Counters are not signed."""
         return self._store.add(self._path(key), amount)
 
     def _path(self, key: str) -> str:

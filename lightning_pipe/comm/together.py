@@ -49,7 +49,7 @@ def together(action: Callable[[], Any], exchange: Callable[[Any], Any]) -> Any:
 
 
 class Ranks(Protocol):
-    """The two collectives that `judge_together` needs, from a process group or from a key-value store."""
+    """The interface that `judge_together` needs of a group of ranks: a gather and a broadcast of objects."""
 
     rank: int
 
@@ -58,9 +58,9 @@ class Ranks(Protocol):
 
 
 def judge_together(ranks: Ranks, action: Callable[[], Any], judge: Callable[[list[Any]], T], *, what: str) -> T:
-    """Run `action` on every rank, and `judge` on rank 0 over the results. All get its verdict, or the first error.
+    """Run `action` on every rank, and return on all of them what `judge`, on rank 0, makes of the list of results.
 
-    The ranks report to rank 0, so the bytes grow no faster than the ranks.
+    If either function raises on any rank, all ranks raise the first error.
     """
 
     def exchange(outcome: Any) -> Any:

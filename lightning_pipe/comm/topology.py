@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_pipe.comm.channels import Channels
 from lightning_pipe.comm.device_watch import finish_queued_work, watchdog_timeout
-from lightning_pipe.comm.faults import Faults, link
+from lightning_pipe.comm.faults import Faults, open_connections
 from lightning_pipe.comm.group import Group
 from lightning_pipe.comm.links import connecting_on_demand, is_small
 from lightning_pipe.comm.objects import OBJECT_TAG
@@ -105,12 +105,12 @@ class Topology:
 
     @property
     def closed(self) -> bool:
-        """Whether it was closed, or aborted by any rank, and must be built again."""
+        """Whether the process groups have been closed, here or by any rank's failure, and must be built again."""
         return self.faults.closed
 
     @property
     def reason(self) -> str | None:
-        """Why it was aborted, in the words of the first rank that failed."""
+        """The error message of the first rank that failed, or None if no failure has stopped the job."""
         return self.faults.reason
 
     def close(self) -> None:
@@ -122,7 +122,10 @@ class Topology:
         self.faults.abort(reason)
 
     def pipeline_subgroup(self, pipeline_ranks: tuple[int, ...]) -> Group | None:
-        """These ranks of each pipeline, in ascending order, or None outside them. Collective over the world."""
+        """A group of the given pipeline ranks within this rank's pipeline, or None if this rank is not one of them.
+
+        Collective over all ranks, since every pipeline gets such a group.
+        """
         self.faults.check()
         members = sorted(set(pipeline_ranks))
         if not members or members[0] < 0 or members[-1] >= self.pipeline.size:
@@ -133,7 +136,10 @@ class Topology:
         return next(iter(self._own_groups(rows)), None)
 
     def connect(self, separate_payloads: bool | None = None) -> Transport:
-        """New connections around each pipeline, for `Channels`. Collective over the world."""
+        """Open connections to the previous and next pipeline ranks, for `Channels`. Collective over all ranks.
+
+        With `separate_payloads`, the default except on gloo, device tensors get two-rank process groups of their own.
+        """
         self.faults.check()
         if separate_payloads is None:
             separate_payloads = self.backend != "gloo"
@@ -153,7 +159,10 @@ class Topology:
         return transport
 
     def _own_groups(self, rows: Sequence[Sequence[int]]) -> list[Group]:
-        """Create a process group for each list of ranks, as torch has every rank do, and return this rank's groups."""
+        """Create a process group for each list of ranks in `rows`, and return those that this rank is in.
+
+        Collective over all ranks: torch needs non-members to take part in creating a group.
+        """
         keys = [tuple(row) for row in rows]
         for ranks in keys:
             if ranks not in self._groups:
@@ -174,7 +183,7 @@ class Topology:
         if self._rank not in ranks:
             return None
         if self.backend == "gloo" and not is_small(len(ranks)):
-            link(group)
+            open_connections(group)
         return group
 
     def _wrap(self, ranks: tuple[int, ...], group: dist.ProcessGroup) -> Group:
@@ -190,6 +199,6 @@ class Topology:
         with connecting_on_demand(len(ranks), "gloo"):
             host = dist.ProcessGroupGloo(store, beside.rank(), len(ranks), self.timeout)
         if not is_small(len(ranks)):
-            link(host)
+            open_connections(host)
         self.faults.adopt(host, ranks, "gloo")
         return host

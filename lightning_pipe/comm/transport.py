@@ -1,4 +1,4 @@
-"""What channels run on: a gloo group for frames and, under NCCL or UCC, a group per direction and pair for payloads."""
+"""The connections between neighbouring pipeline ranks: lanes for messages' headers, and NCCL groups for GPU tensors."""
 
 import contextlib
 import threading
@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_pipe.comm.codec import as_bytes
 from lightning_pipe.comm.faults import Faults
 from lightning_pipe.comm.lane import AnyLane, Lane, PendingTransfer
-from lightning_pipe.comm.links import meeting_round
+from lightning_pipe.comm.links import connection_round
 from lightning_pipe.comm.waits import LaneCounter
 
 PAYLOAD_SMS = 4  # NCCL's kernel holds them while it waits for the peer, and the stage computes on the rest
@@ -22,13 +22,13 @@ _HOPPER = (9, 0)
 
 
 def ring_edges(size: int) -> list[tuple[int, int]]:
-    """Each (sender, receiver) among neighbours on a ring, in an order that is the same on every rank."""
+    """All (sender, receiver) pairs of adjacent ranks, where the last is adjacent to the first, in a fixed order."""
     edges = {(rank, (rank + step) % size) for rank in range(size) for step in (1, -1)} - {(0, 0)}
-    return sorted(edges, key=_meeting_order)
+    return sorted(edges, key=_connection_order)
 
 
-def _meeting_order(edge: tuple[int, int]) -> tuple[int, tuple[int, int]]:
-    return meeting_round(*edge), edge
+def _connection_order(edge: tuple[int, int]) -> tuple[int, tuple[int, int]]:
+    return connection_round(*edge), edge
 
 
 def neighbours(rank: int, size: int) -> list[int]:
@@ -62,11 +62,10 @@ class WatchedSend:
 
 
 class Transport:
-    """One rank's connections to its ring neighbours, which it knows by pipeline rank.
+    """One rank's connections to the previous and next pipeline ranks, over which `Channels` sends messages.
 
-    The groups need only `send` and `recv`, so tests can put in their own. `payload_groups` maps (sender, receiver) to
-    a two-rank group that carries nothing else: on NCCL, a send blocks whatever is queued behind it. Without them,
-    payloads travel inside the frames.
+    `payload_groups` maps (sender, receiver) to a two-rank group for that direction's device tensors alone, since on
+    NCCL a send blocks whatever is queued behind it. Without such groups, tensors travel with their message's header.
     """
 
     def __init__(
@@ -84,7 +83,7 @@ class Transport:
         self.lanes = {
             peer: (local_lanes or {}).get(peer) or Lane(host, peer, tag) for peer in neighbours(rank, len(ranks))
         }
-        self.lines = {peer: LaneCounter(faults.waits, f"channel {tag}", ranks[peer]) for peer in self.lanes}
+        self.counters = {peer: LaneCounter(faults.waits, f"channel {tag}", ranks[peer]) for peer in self.lanes}
         self.separate_payloads = bool(payload_groups)
         self._groups = payload_groups
         # NCCL starts a transfer after all that is queued on the current stream, so receives get an empty one.
@@ -96,7 +95,7 @@ class Transport:
 
         A group's first transfer blocks the host until the peer joins, which mid-schedule could deadlock.
         """
-        for sender, receiver in sorted(self._groups, key=_meeting_order):
+        for sender, receiver in sorted(self._groups, key=_connection_order):
             if sender == self.rank:
                 self.send_payload(torch.zeros(1, dtype=torch.uint8, device=self.device), receiver).wait()
             else:
@@ -119,7 +118,10 @@ class Transport:
         peer: int,
         works: list[PendingTransfer],
     ) -> Tensor:
-        """A new tensor for the peer's next payload. Its transfer is added to `works`; `claim` it before use."""
+        """Allocate a device tensor, and start receiving the peer's next one into it.
+
+        The receive's handle is appended to `works`. Pass both to `claim` before the tensor is used.
+        """
         if self._stream is not None and self._receives_late:  # the host runs ahead, so the data is not due yet
             self._stream.wait_stream(torch.cuda.current_stream(self.device))
         with contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream):

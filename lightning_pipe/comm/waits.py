@@ -1,10 +1,9 @@
 """Deadlock detection: proves that ranks wait for each other for ever, and says where each one is.
 
-A rank counts what it has done for others: the messages that it has sent and read on each lane, and the collectives that
-it has begun. A wait names such a count, and the number that it must reach. When a wait lasts, the rank's monitor thread
-reports it with all the rank's counts, and rank 0's looks for a cycle: ranks of which each needs more than the next had
-done when that began to wait. None of them can be the first to go on. No clock takes part in the proof, so neither a
-slow rank nor an old report can make one.
+Each rank counts the messages that it has sent and read, and the collectives that it has begun. A blocking call waits
+for one of a peer's counters to reach some number. A rank that has waited for long reports that and its own counters to
+rank 0, which looks for a cycle: ranks that each need more than the next had done when that began to wait. No clock
+takes part in the proof, so neither a slow rank nor an old report can cause a false alarm.
 """
 
 import json
@@ -22,7 +21,7 @@ from lightning_pipe.compat.python import current_frames
 
 REPORT_SECONDS = 2.0  # a shorter wait is never reported
 STRAGGLER_SECONDS = 3.0  # once a deadlock is proven, for the other ranks to report too
-_MOST_PLACES = 8
+_MOST_LOCATIONS = 8
 _LOG = "waits"
 _DEAD_END = "dead end"
 _LIBRARIES = {
@@ -47,15 +46,15 @@ class WaitReport(NamedTuple):
     counter: str
     number: int
     counts: dict[str, int]
-    place: str
+    location: str
     what: str
     peers: str
 
 
 class Waits:
-    """One rank's counts of messages and collectives, and what it now waits for, for deadlock detection.
+    """One rank's state for deadlock detection: its counters of messages and collectives, and what it now waits for.
 
-    Only the thread that waits, or one that it waits for, may count.
+    No other thread may advance a counter while the rank waits, unless the rank waits for that thread.
     """
 
     def __init__(self, rank: int) -> None:
@@ -72,9 +71,10 @@ class Waits:
         return count
 
     def during(self, call: Callable[[], T], count: str, number: int, what: Any, peers: Sequence[int]) -> T:
-        """Make a blocking call, and record for deadlock detection that it waits for peers' `count` to reach `number`.
+        """Make a blocking call, and tell deadlock detection that it waits for `peers`' counter to reach `number`.
 
-        `what` is a text such as "a barrier with", or a function that makes one and its argument.
+        `count` names that counter. `what` is text for the error, such as "a barrier with", or a (function, argument)
+        pair that makes it.
         """
         self.current = count, number, what, peers, get_ident()
         try:
@@ -96,15 +96,18 @@ class Waits:
         count, number, what, peers, thread = wait
         if now - self._since >= REPORT_SECONDS or count.startswith(_DEAD_END):
             self._is_reported = True
-            place = user_code(thread) + (f", {moment()}" if (moment := self.moment) else "")
+            location = user_code(thread) + (f", {moment()}" if (moment := self.moment) else "")
             what = what if isinstance(what, str) else what[0](what[1])
-            report = WaitReport(self.rank, count, number, dict(self.counts), place, what, name_ranks(peers))
+            report = WaitReport(self.rank, count, number, dict(self.counts), location, what, name_ranks(peers))
             if self.current is wait:
                 store.set(f"{_LOG}/{store.add(_LOG, 1)}", json.dumps(report).encode())
 
 
 class LaneCounter:
-    """Counts the messages on a lane. The ranks are those in the world, and both ends give the lane the same name."""
+    """Counts the messages sent to and read from one peer, for deadlock detection.
+
+    `peer` is a global rank. Both ends must give the connection the same `name`.
+    """
 
     def __init__(self, waits: Waits, name: str, peer: int) -> None:
         out, back = f"{name} {waits.rank}>{peer}", f"{name} {peer}>{waits.rank}"
@@ -113,7 +116,7 @@ class LaneCounter:
         self._waits, self._counts, self._peer = waits, waits.counts, (peer,)
 
     def count_send(self) -> None:
-        """Count a message before it is sent, so that the count is never too low."""
+        """Count a message before it is sent, so that deadlock detection never takes it for a missing one."""
         self._counts[self._sent] += 1
 
     def read(self, receive: Callable[[], T], what: Any) -> T:
@@ -133,7 +136,7 @@ def user_code(thread: int | None = None) -> str:
 
 
 class Deadlocks:
-    """The deadlock detector. Only one rank runs it, so that the traffic grows no faster than the ranks."""
+    """The deadlock detector on rank 0, which reads the reports of ranks that have waited long and looks for a cycle."""
 
     def __init__(self, size: int) -> None:
         self._size, self._read = size, 0
@@ -159,7 +162,7 @@ class Deadlocks:
 
 
 def stuck_ranks(reports: Mapping[int, WaitReport]) -> list[int]:
-    """The ranks on a cycle of waits, and those that wait for them."""
+    """The deadlocked ranks: those that wait for each other in a cycle, and those that wait for them."""
     numbers, awaits = defaultdict(set), TopologicalSorter[Any]()
     for rank, report in reports.items():
         numbers[report.counter].add(report.number)
@@ -181,14 +184,14 @@ def stuck_ranks(reports: Mapping[int, WaitReport]) -> list[int]:
 
 
 def _explain(reports: Sequence[WaitReport], others: Sequence[int]) -> str:
-    places: dict[tuple[str, str], list[WaitReport]] = defaultdict(list)
+    locations: dict[tuple[str, str], list[WaitReport]] = defaultdict(list)
     for report in reports:
-        places[report.place, report.what].append(report)
+        locations[report.location, report.what].append(report)
     lines = []
-    for first, *alike in sorted(places.values(), key=len)[:_MOST_PLACES]:  # the odd ones out come first
+    for first, *alike in sorted(locations.values(), key=len)[:_MOST_LOCATIONS]:  # the odd ones out come first
         state = first.what if first.counter.startswith(_DEAD_END) else f"waits for {first.what} {first.peers}"
         rest = f" It is much the same on {name_ranks([each.rank for each in alike])}." if alike else ""
-        lines.append(f"  Rank {first.rank} is {first.place}, and {state}.{rest}")
+        lines.append(f"  Rank {first.rank} is {first.location}, and {state}.{rest}")
     if others:
         lines.append(f"  On {name_ranks(others)}, work goes on, or a wait that is not the strategy's.")
     return "\n".join([

@@ -1,4 +1,4 @@
-"""The part of the strategy that the Trainer calls in a run. Each hook leaves the work to another part."""
+"""Implements the methods of Lightning's `Strategy` that the Trainer calls in a run, by delegating to other modules."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -52,10 +52,10 @@ class TrainerAdapter(RanksStrategy):
     def gradient_norm(self, norm_type: float = 2.0) -> Tensor:
         """The norm of the whole model's gradient. Call it on all ranks, for example in on_before_optimizer_step."""
         with self._closed():
-            return self.steps.gradient_norm(norm_type)
+            return self.steps.updates.gradient_norm(norm_type)
 
     def _opened(self) -> AbstractContextManager[None]:
-        """A context that opens the weight store for script code that runs outside any hook."""
+        """A context that opens the weight store, so that user code outside any hook can use other ranks' weights."""
         return nullcontext() if self._hooks is None else self._hooks.opened()
 
     def _closed(self) -> AbstractContextManager[None]:
@@ -120,7 +120,10 @@ class TrainerAdapter(RanksStrategy):
 
     @override
     def setup_optimizers(self, trainer: Trainer) -> None:
-        """Build and check the optimizers, and adopt them for the run. Callbacks call this too, to start a new one."""
+        """Call `configure_optimizers`, check its optimizers, and prepare them to update this rank's weights.
+
+        A callback may call it again during a run, to replace them.
+        """
         super().setup_optimizers(trainer)
         with self._closed():
             self.steps.pipeline.placement.members.agree_on_changes()
@@ -146,9 +149,9 @@ class TrainerAdapter(RanksStrategy):
 
     @override
     def broadcast(self, obj: T, src: int = 0) -> T:
-        """Broadcast an object from `src`. A bool does not force the waiting batches of an accumulation window to run.
+        """Broadcast an object from rank `src`. Unless it is a bool, postponed batches of an accumulation run first.
 
-        Callbacks that go by the clock broadcast such a decision after every batch.
+        Callbacks such as `Timer` broadcast a bool after every batch, which would otherwise keep any batch from waiting.
         """
         is_decision = isinstance(obj, bool) and self._steps is not None and not self._is_delegate
         with self.steps.window.polled() if is_decision else nullcontext():
@@ -207,7 +210,7 @@ class TrainerAdapter(RanksStrategy):
         assert self.lightning_module is not None
         with nullcontext() if self._hooks is None else self._hooks.end():
             if self._steps is not None:
-                self._steps.close()
+                self._steps.updates.close()
             with leave_dtensors_in_place(self.lightning_module):
                 super().teardown()
 
@@ -289,7 +292,7 @@ class TrainerAdapter(RanksStrategy):
     @override
     @contextmanager
     def block_backward_sync(self) -> Iterator[None]:
-        with self._closed(), self.steps.accumulating_gradients():
+        with self._closed(), self.steps.updates.accumulating_gradients():
             yield
         self.steps.window.open_if_waiting()
 
@@ -303,6 +306,6 @@ class TrainerAdapter(RanksStrategy):
                     return resumed and resumed()
 
             # Each rank updates its own weights, so an optimizer's collectives are between the replicas.
-            with self._closed(), self.steps.stepping(optimizer), as_replica(self.topology), updating():
+            with self._closed(), self.steps.updates.stepping(optimizer), as_replica(self.topology), updating():
                 self.steps.window.intercept()  # an optimizer may use the weights before it calls the closure
                 return super().optimizer_step(optimizer, run_closure, model, **kwargs)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_pipe.comm.codec import Buffer, Encoded, Pinned, decode
+from lightning_pipe.comm.codec import Buffer, Encoded, Pinned, decode, encode
 from tests.comm.helpers import CPU, assert_same, awkward_tensors
 
 Pair = namedtuple("Pair", "left right")
@@ -17,9 +17,7 @@ class Boxes(torch.Tensor):
 
 
 def copied(obj):
-    encoded = Encoded(obj)
-    buffer = Buffer(encoded.size)
-    encoded.write(buffer)
+    buffer = encode(obj)
     result = decode(buffer, CPU)
     buffer.array[:] = 255
     return result

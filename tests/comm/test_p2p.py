@@ -202,7 +202,7 @@ def misuse(channels):
         PointToPoint(channels, [3, 4])
     with pytest.raises(PipeConfigError, match="Build it for this one"):
         PointToPoint(channels, range(4)).follow(build_schedule("1f1b", [0, 1], 2))
-    with pytest.raises(PipeConfigError, match="own stage"):
+    with pytest.raises(PipeConfigError, match=r"\. Pass the caller's own stage"):
         PointToPoint(channels, range(4)).recv_forward((channels.rank + 1) % 4, 0)
 
 

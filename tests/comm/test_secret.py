@@ -101,14 +101,14 @@ def test_idle_connections_do_not_close_the_port(ranks):
 @pytest.mark.parametrize(("key", "rank"), [(b"theirs", 0), (b"ours", 1)], ids=["another secret", "another rank"])
 def test_a_caller_is_admitted_only_with_the_secret(key, rank):
     listener, admitted = socket.create_server((LOOPBACK, 0)), []
-    address, admission = listener.getsockname(), handshake.Admission(listener, Secret(b"ours"), 0)
-    (thread := threading.Thread(target=admitted.extend, args=(admission,))).start()
+    address, acceptor = listener.getsockname(), handshake.Acceptor(listener, Secret(b"ours"), 0)
+    (thread := threading.Thread(target=admitted.extend, args=(acceptor,))).start()
     try:
         with pytest.raises(handshake.Dropped):
-            handshake.call(address, Secret(key), rank, 30)
-        handshake.call(address, Secret(b"ours"), 0, 30).close()
+            handshake.connect(address, Secret(key), rank, 30)
+        handshake.connect(address, Secret(b"ours"), 0, 30).close()
     finally:
-        admission.close()
+        acceptor.close()
         thread.join()
     [connection] = admitted
     connection.close()
@@ -125,6 +125,6 @@ def test_a_listener_without_the_secret_is_left_and_does_not_learn_it():
     with socket.create_server((LOOPBACK, 0)) as listener:
         (thread := threading.Thread(target=pretend)).start()
         with pytest.raises(PermissionError):
-            handshake.call(listener.getsockname(), Secret(b"the job's own"), 0, 30)
+            handshake.connect(listener.getsockname(), Secret(b"the job's own"), 0, 30)
         thread.join()
     assert heard[0] and b"the job's own" not in heard[0]

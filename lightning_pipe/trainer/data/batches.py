@@ -1,4 +1,4 @@
-"""Gives every rank of a replica the same batch, whatever the hooks between the loader and the step have done."""
+"""Keeps the batch equal on all ranks of a replica, even if a hook such as `on_after_batch_transfer` changes it."""
 
 import io
 import pickle
@@ -47,7 +47,7 @@ def agreed_batch(batch: Any, step: str, overridden: Collection[str], topology: T
 
 
 def _copy_from_first_rank(tensors: list[Tensor], topology: Topology) -> None:
-    """Broadcast device tensors without comparing them, for which the host would have to wait."""
+    """Overwrite a batch's GPU tensors with those of the replica's first rank. Comparing them would need a sync."""
     for group in (each for each in (topology.tensor, topology.pipeline) if each.size > 1):
         for tensor in tensors:
             group.broadcast(as_bytes(dense := tensor.data.contiguous()))
@@ -56,7 +56,10 @@ def _copy_from_first_rank(tensors: list[Tensor], topology: Topology) -> None:
 
 
 def _updated(own: Any, first: Any) -> Any:
-    """The first rank's batch, written into `own` as far as possible, since the hook at the batch's end gets that."""
+    """Return the first rank's batch, `first`, and copy it into this rank's batch, `own`, in place where possible.
+
+    Lightning still holds `own`, and passes it to hooks such as `on_train_batch_end`.
+    """
     if type(own) is type(first) is dict:
         own.clear()
         own.update(first)
@@ -74,7 +77,10 @@ def _updated(own: Any, first: Any) -> Any:
 
 
 class _Summarizer(pickle.Pickler):
-    """A pickler that writes each tensor's checksum in its place."""
+    """A pickler for comparing batches between ranks, which writes a checksum for each CPU tensor instead of its data.
+
+    Dense GPU tensors are only listed in `on_device`, since reading them would need a sync.
+    """
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
@@ -92,7 +98,10 @@ class _Summarizer(pickle.Pickler):
 
 
 def _digest(leaf: Any, on_device: list[Tensor]) -> int | str:
-    """A digest that is equal on two ranks only if the leaves are. What cannot be sent goes by its class."""
+    """A checksum of one item of a batch, to compare between ranks, or its class's name if it cannot be pickled.
+
+    The data of its GPU tensors is left out, and they are appended to `on_device`.
+    """
     summarizer = _Summarizer(buffer := io.BytesIO())
     try:
         summarizer.dump(leaf)

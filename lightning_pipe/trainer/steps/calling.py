@@ -1,4 +1,4 @@
-"""Calls a step hook for its batch, or for each part of it, and has its loss differentiated and its values logged."""
+"""Calls a step hook such as `training_step` on one batch, or on each part of it, with its backward pass and logging."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -31,7 +31,7 @@ _CONTEXTS = {
 }
 
 
-class _Ending(NamedTuple):
+class _StepResult(NamedTuple):
     """The result of calling a step hook: its output, its loss, and whether it may wait to run with later batches."""
 
     output: Any
@@ -52,13 +52,13 @@ class StepCall:
         self,
         batch: Any,
         gradients: BatchGradients | None,
-        shares: Sequence[float],
+        row_fractions: Sequence[float],
         later: list[Callable[[], None]] | None,
     ) -> Any:
-        """Call the hook once on the whole batch, and join its loss and logged values over the replicas.
+        """Call the step hook once on the whole batch, and combine its loss and logged values with the other replicas'.
 
-        `shares` are the replicas' fractions of the rows, in training. If `later` is given, logging is postponed: the
-        function that does it is appended there.
+        `row_fractions` has each replica's fraction of the rows, in training. If the list `later` is given, the logged
+        values are not combined now: a function that does so is appended to it.
         """
         pipeline, rows = self._pipeline, guess_rows(batch)
         whole = BatchPart(batch, rows, rows)
@@ -67,20 +67,23 @@ class StepCall:
         if pipeline.topology.replicas.size == 1 or self._module.trainer.predicting:
             return self._run(step, whole, gradients, self._seed)
         log = BatchLog(self._module, pipeline.topology, self._metrics)
-        joined = ReplicaLoss(pipeline, batch, shares, gradients is not None and gradients.is_manual)
+        joined = ReplicaLoss(pipeline, batch, row_fractions, gradients is not None and gradients.is_manual)
 
-        def joined_step() -> _Ending:
+        def joined_step() -> _StepResult:
             try:
                 with log.recording(whole, joined.terms), joined.recording():
                     output, loss, may_wait = step()
                 log.find_formulas(joined.read_fused_losses)
                 loss = loss if gradients is None or gradients.is_manual else joined.weighed(loss)
-                return _Ending(output, loss, may_wait and (later is not None or not log.needs_results))
+                return _StepResult(output, loss, may_wait and (later is not None or not log.needs_results))
             finally:
                 joined.terms.clear()
 
         output = self._run(joined_step, whole, gradients, self._seed)
-        log.publish() if later is None else later.append(log.publish)
+        if later is None:
+            log.publish()
+        else:
+            later.append(log.publish)
         return output
 
     def on_parts(self, batch: Any, gradients: BatchGradients | None, cutter: Parts) -> Any:
@@ -88,12 +91,12 @@ class StepCall:
         log = None if self._module.trainer.predicting else BatchLog(self._module, pipeline.topology, self._metrics)
         scales, held = cutter.scales(parts) if gradients is not None else [], list[Tensor | None]()
 
-        def step(part: BatchPart) -> _Ending:
+        def step(part: BatchPart) -> _StepResult:
             with nullcontext() if log is None else log.recording(part, None):
-                ending = self._step(part.data, len(parts) > 1)
+                result = self._step(part.data, len(parts) > 1)
             if log is not None and cutter.sums_losses:
-                log.note_summed_loss(ending.loss)
-            return ending if part.weight else ending._replace(loss=None)
+                log.note_summed_loss(result.loss)
+            return result if part.weight else result._replace(loss=None)
 
         for index, part in enumerate(parts):
             training = gradients and PartGradients(gradients, scales[index], held, index == len(parts) - 1)
@@ -108,13 +111,13 @@ class StepCall:
             log.publish()
         return cutter.merged(self._kind, outputs, parts, self._rest)
 
-    def _step(self, batch: Any, may_wait: bool) -> _Ending:
+    def _step(self, batch: Any, may_wait: bool) -> _StepResult:
         with getattr(self._module.trainer.precision_plugin, _CONTEXTS[self._hook])():
             output = getattr(self._module, self._hook)(batch, *self._rest)
-        return _Ending(output, loss_of(output), may_wait)
+        return _StepResult(output, loss_of(output), may_wait)
 
     def _run(
-        self, step: Callable[[], _Ending], part: BatchPart, training: Training | None, seed: int, parts: int = 1
+        self, step: Callable[[], _StepResult], part: BatchPart, training: Training | None, seed: int, parts: int = 1
     ) -> Any:
         pipeline = self._pipeline
         with pipeline.seeded(seed):
@@ -125,8 +128,8 @@ class StepCall:
                 session.end(loss, may_wait)
                 return output
 
-    def _run_at_once(self, step: Callable[[], _Ending], training: Training | None) -> Any:
-        """Run the step and its backward pass directly, without capture, as one stage with one microbatch can."""
+    def _run_at_once(self, step: Callable[[], _StepResult], training: Training | None) -> Any:
+        """Run the step and its backward pass as plain PyTorch, without capture: for one stage with one microbatch."""
         observer = self._pipeline.observer
         with observer.action(Action(Kind.FORWARD, 0, 0)):
             output, loss, _ = step()

@@ -1,12 +1,10 @@
-"""Calls a step hook once for its batch, and turns the result into what the Trainer expects."""
+"""Runs `training_step` and the other step hooks through the pipeline, and returns what the Trainer expects of them."""
 
 import math
 from collections.abc import Hashable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_pipe.batch.splitting import guess_rows
@@ -34,7 +32,7 @@ from lightning_pipe.weights.shards import copy_from, local_of
 
 
 class Steps:
-    """The steps of one `fit`, `validate`, `test` or `predict` call."""
+    """Runs the user's step hooks through the pipeline, during one `fit`, `validate`, `test` or `predict`."""
 
     def __init__(self, module: LightningModule, pipeline: Pipeline, seed: int) -> None:
         self.module, self.pipeline, self.seed = module, pipeline, seed
@@ -44,12 +42,9 @@ class Steps:
         self._most_rows: int | None = 0  # of the training batches before the first update, and None after it
         self._overridden = OverriddenHooks(module)
         self.metrics, self._parts = BatchMetrics(module, pipeline.topology.replicas), Parts(module, pipeline)
-        self._told: set[tuple[Hashable, str]] = set()
-        pipeline.optimizers, pipeline.on_plan, pipeline.tell = (
-            lambda: module.trainer.optimizers,
-            self._describe,
-            self._tell,
-        )
+        self._printed: set[tuple[Hashable, str]] = set()
+        pipeline.optimizers = lambda: module.trainer.optimizers
+        pipeline.on_plan, pipeline.tell = self._describe, self._print_once
         trainer = module.trainer
         if trainer.state.fn == TrainerFn.FITTING:
             pipeline.plans_for_training = True
@@ -71,22 +66,10 @@ class Steps:
         sizes = sizes_of(planner.placement, trainer.optimizers, options, planner.replicas, planner.device)
         return replace(sizes, accumulates=trainer.accumulate_grad_batches > 1)
 
-    def stepping(self, optimizer: Optimizer) -> AbstractContextManager[None]:
-        return self.updates.stepping(optimizer)
-
-    def accumulating_gradients(self) -> AbstractContextManager[None]:
-        return self.updates.accumulating_gradients()
-
-    def gradient_norm(self, norm_type: float = 2.0) -> Tensor:
-        return self.updates.gradient_norm(norm_type)
-
-    def close(self) -> None:
-        self.updates.close()
-
     def follow_changes(self) -> None:
-        """Place the weights that a hook has added or replaced, and keep the rest of the plan.
+        """Assign ranks to the weights that a hook has added to the module or replaced, and keep the rest of the plan.
 
-        Collective over the world.
+        Collective over all ranks.
         """
         if self.pipeline.placement.members.has_changed:
             self.updates.gather_weights()
@@ -102,33 +85,35 @@ class Steps:
     def train(self, batch: Any, *rest: Any) -> Any:
         self.updates.gather_weights()
         rows = guess_rows(batch)
-        shares = self._shares(rows)
+        fractions = self._row_fractions(rows)
         if self.module.automatic_optimization:
-            output = self._train_automatically(batch, rest, rows, shares)
+            output = self._train_automatically(batch, rest, rows, fractions)
         else:
-            share = shares[self.pipeline.topology.replicas.rank]
-            gradients = BatchGradients(self.module, self.pipeline, self.updates, share, None)
+            fraction = fractions[self.pipeline.topology.replicas.rank]
+            gradients = BatchGradients(self.module, self.pipeline, self.updates, fraction, None)
             with self.manual.optimizing(gradients):
-                output = self._call("training_step", batch, rest, gradients, shares)
+                output = self._call("training_step", batch, rest, gradients, fractions)
         if not self.updates.accumulating:
             self._copy_first_replicas_buffers()
         self._warn_if_idle(rows)
         return output
 
-    def _train_automatically(self, batch: Any, rest: tuple, rows: int, shares: list[float]) -> Any:
+    def _train_automatically(self, batch: Any, rest: tuple, rows: int, fractions: list[float]) -> Any:
         trainer, updates, window = self.module.trainer, self.updates, self.window
         opens_window = trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches == 0
         if opens_window or updates.window_has_weight_hooks is None:  # a run may resume within a window
             updates.open_window()
         handover = Handover(self.module, updates, self._overridden.now(), opens_window)
-        can_join = window.is_possible and not handover.has_a_say and not self._parts.are_wanted("training_step")
+        can_join = (
+            window.is_possible and not handover.has_gradient_hooks and not self._parts.are_wanted("training_step")
+        )
         self.pipeline.tuning.planner.window = trainer.accumulate_grad_batches if can_join else 1
-        if opens_window and not handover.is_apart:
+        if opens_window and not handover.keeps_separate:
             self._change_plan_if_slow()
-        share = shares[self.pipeline.topology.replicas.rank]
-        gradients = BatchGradients(self.module, self.pipeline, updates, share, handover)
+        fraction = fractions[self.pipeline.topology.replicas.rank]
+        gradients = BatchGradients(self.module, self.pipeline, updates, fraction, handover)
         gradients.may_wait = can_join and window.admits(rows, updates.accumulating)
-        output = self._call("training_step", batch, rest, gradients, shares)
+        output = self._call("training_step", batch, rest, gradients, fractions)
         window.end_step(updates.accumulating)
         if not self.pipeline.waiting:
             return handover.attached(output)
@@ -145,7 +130,9 @@ class Steps:
                 rank_zero_warn(text)
             self._most_rows = None
 
-    def _call(self, hook: str, batch: Any, rest: tuple, gradients: BatchGradients | None, shares: list[float]) -> Any:
+    def _call(
+        self, hook: str, batch: Any, rest: tuple, gradients: BatchGradients | None, fractions: list[float]
+    ) -> Any:
         trainer, replica = self.module.trainer, self.pipeline.topology.replicas.rank
         moment = hook, trainer.current_epoch, trainer.global_step, self._batch_index(), *rest[1:]
         call = StepCall(self.module, self.pipeline, self.metrics, hook, rest, derive_seed(self.seed, *moment, replica))
@@ -153,10 +140,13 @@ class Steps:
             return call.on_parts(batch, gradients, self._parts)
         # What a metric gives for a batch must be merged before the next batch updates it.
         is_in_window = gradients is not None and not gradients.is_manual and self.metrics.is_empty
-        return call.on_batch(batch, gradients, shares, self.window.unpublished if is_in_window else None)
+        return call.on_batch(batch, gradients, fractions, self.window.unpublished if is_in_window else None)
 
-    def _shares(self, rows: int) -> list[float]:
-        """The weight of each replica's batch in the gradients, by its rows. All 1 if batches are cut into parts."""
+    def _row_fractions(self, rows: int) -> list[float]:
+        """Each replica's fraction of all replicas' rows in this batch, by which its gradients are weighted.
+
+        All are 1 if batches are cut into parts, which are weighted separately.
+        """
         replicas = self.pipeline.topology.replicas
         if replicas.size == 1 or self._parts.are_wanted("training_step"):
             return [1.0] * replicas.size
@@ -180,14 +170,10 @@ class Steps:
             loop: Any = trainer.fit_loop.epoch_loop
         elif trainer.state.fn == TrainerFn.FITTING:
             loop = trainer.fit_loop.epoch_loop.val_loop
+        elif trainer.predicting:
+            loop = trainer.predict_loop
         else:
-            loop = (
-                trainer.predict_loop
-                if trainer.predicting
-                else trainer.test_loop
-                if trainer.testing
-                else trainer.validate_loop
-            )
+            loop = trainer.test_loop if trainer.testing else trainer.validate_loop
         return int(loop.batch_progress.current.ready) - 1
 
     def _describe(self, decision: Decision, is_training: bool) -> None:
@@ -204,10 +190,10 @@ class Steps:
         if is_training and (memory := pipeline.tuning.describe_memory()):
             rank_zero_info(memory)
 
-    def _tell(self, kind: Hashable, text: str) -> None:
-        """Print a message about a step on rank 0, only once, however many shapes and programs it is true of."""
-        if (key := (kind, text.partition(": ")[0])) not in self._told:  # the details may have sizes
-            self._told.add(key)
+    def _print_once(self, kind: Hashable, text: str) -> None:
+        """Print a notice about a step hook on rank 0, such as why it runs in a slow order, but only once."""
+        if (key := (kind, text.partition(": ")[0])) not in self._printed:  # the details may have sizes
+            self._printed.add(key)
             rank_zero_info(f"`{kind[0] if isinstance(kind, tuple) else kind}` {text}.")
 
     def _copy_first_replicas_buffers(self) -> None:

@@ -1,9 +1,8 @@
-"""Lets the small batches of a window of accumulation wait, so that they run as one schedule.
+"""Postpones the small batches of a window of gradient accumulation, so that they fill the pipeline as one schedule.
 
-Between such steps, a rank may need their results while the others do not. So the ranks *poll* each other before each
-exchange that the loop makes anyway, and a rank that needs the results, or is about to make another exchange, polls at
-once. Its answer meets the others at their next poll, and all run the steps. A rank that has gone through further hooks
-by then makes up for them: it opens and closes the store once for each.
+Between those steps, one rank's hook may need their results while the other ranks go on. So all ranks *poll*, with an
+all-reduce, at fixed points of the training loop, and a rank that needs the results or must communicate polls at once.
+The others meet it at their next poll, and all run the postponed steps.
 """
 
 import threading
@@ -33,9 +32,9 @@ _MOST_RESULT_BYTES = 1 << 26  # that every rank gets at once
 
 
 class Window:
-    """The accumulated batches whose execution is postponed, so that they run together as one schedule.
+    """Postpones the batches of a window of gradient accumulation, and runs them as one schedule when they are needed.
 
-    It `is_open` on all ranks alike, from a step that waits on any replica until the steps have run.
+    `is_open` is true on all ranks alike, from the time that any replica postpones a step until the steps have run.
     """
 
     def __init__(self, trainer: Trainer, pipeline: Pipeline) -> None:
@@ -63,9 +62,9 @@ class Window:
     # Steps
 
     def admits(self, rows: int, is_accumulating: bool) -> bool:
-        """Whether this batch may be postponed to share a schedule with later ones.
+        """Whether to postpone this batch, to run in one schedule with later ones of its accumulation window.
 
-        All ranks ask for the same batches.
+        Yes if it is too small to fill the pipeline, or earlier ones wait. All ranks must call it for the same batches.
         """
         pipeline = self._pipeline
         self._may_have_waited = is_accumulating
@@ -97,9 +96,9 @@ class Window:
                 publish()
 
     def _read_logged(self, original: property, trainer: Trainer) -> Any:
-        """The getter of the Trainer's logged metrics, which first runs the waiting steps and publishes their values.
+        """Replaces the getters of `trainer.callback_metrics` and the like, to first run and log any postponed steps.
 
-        Within a step, all replicas must read them.
+        That is collective, so a step that reads these metrics must do so on all replicas.
         """
         if trainer is self._trainer and self.unpublished and threading.get_ident() == self._thread:
             self.drain()
@@ -108,7 +107,7 @@ class Window:
         return original.__get__(trainer)
 
     def open_if_waiting(self) -> None:
-        """After an accumulating step, start to intercept uses of its results if any replica has postponed it.
+        """After a step that only accumulates gradients, find whether any replica postponed it, and if so `intercept`.
 
         Collective over the replicas.
         """
@@ -126,7 +125,7 @@ class Window:
     # Between steps
 
     def intercept(self) -> None:
-        """Until the next `poll`, make any use of the postponed steps' results, or any communication, run them first."""
+        """Until the next `poll`, run the postponed steps as soon as user code uses their results or communicates."""
         if self._interception is None or self._patches is not None:
             return
         self._outside, self._patches = ThreadState.now(), (stack := ExitStack())
@@ -141,9 +140,9 @@ class Window:
             patches.close()
 
     def poll(self, needs_results: bool = False) -> None:
-        """Ask whether any rank needs the postponed steps' results, and run them if so. Collective over the world.
+        """Ask all ranks whether any needs the postponed steps' results, and run those steps if so. Collective.
 
-        It also ends the interception.
+        It also removes the patches by which `intercept` watches user code.
         """
         self._release()
         if self.is_open:
@@ -165,6 +164,7 @@ class Window:
         with updating(False):
             self._pipeline.run_waiting()
         self._publish()
+        # Opening the store is collective, so make up for the hooks that this rank has passed and others are yet to run.
         for _ in range(passed - int(first)):
             with self._opened():
                 pass
@@ -173,7 +173,10 @@ class Window:
 
     @contextmanager
     def polled(self) -> Iterator[None]:
-        """A context for a collective that all ranks make, and that should not force the postponed steps to run."""
+        """A context for a collective that all ranks are sure to make, during which postponed steps may go on waiting.
+
+        Any other communication makes them run first.
+        """
         was_intercepting = self.is_intercepting
         if was_intercepting:
             self.poll()
@@ -183,7 +186,10 @@ class Window:
 
     @contextmanager
     def around_hook(self, opened: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
-        """A context for a hook that opens the store at once or, while steps are postponed, only once they have run."""
+        """A context for a user's hook, which opens the weight store for it by entering `opened()`.
+
+        While steps are postponed, the store opens only if the hook makes them run, as by using a weight.
+        """
         with ExitStack() as stack:
             if self.is_open and self.is_intercepting:
                 self._opened = opened

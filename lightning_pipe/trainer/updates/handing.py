@@ -1,4 +1,7 @@
-"""The pipeline computes gradients within the step, but Lightning zeroes them after it, and then calls backward."""
+"""Hands the gradients that the pipeline computes during `training_step` over to Lightning's later backward call.
+
+Lightning zeroes gradients between the two, so they are kept off the weights until then.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -21,7 +24,10 @@ _WITHIN_WINDOW = ("on_after_backward", "optimizer_step")
 
 
 class OverriddenHooks:
-    """A cache of which hooks that bear on a batch's gradients are overridden, since Lightning's test is slow."""
+    """Finds which hooks that can touch gradients, such as `on_before_backward`, the module or a callback overrides.
+
+    The answer is cached, since Lightning's `is_overridden` is too slow for every batch.
+    """
 
     def __init__(self, module: LightningModule) -> None:
         self._module, self._methods, self._names = module, list[Any](), set[str]()
@@ -38,16 +44,16 @@ class OverriddenHooks:
 class Handover:
     """Keeps the gradients that the pipeline computed within a step, and puts them on the weights in `loss.backward`.
 
-    If `is_apart`, the script's hooks may scale or drop them, so until then they are not added to the accumulated ones.
+    If the user's hooks may scale or drop a batch's gradients, it `keeps_separate` those from the accumulated ones.
     """
 
     def __init__(self, module: LightningModule, updates: Updates, overridden: set[str], opens_window: bool) -> None:
         self._trainer, self._updates = module.trainer, updates
         self._may_rescale = not overridden.isdisjoint(_RESCALING)
         others = _ZEROING + _WITHIN_WINDOW * (self._trainer.accumulate_grad_batches > 1)
-        has_a_say = self._may_rescale or not overridden.isdisjoint(others) or skips_backward(self._trainer)
-        self.has_a_say = has_a_say or bool(updates.window_has_weight_hooks)
-        self.is_apart = self.has_a_say and not updates.shards_parameters
+        has_gradient_hooks = self._may_rescale or not overridden.isdisjoint(others) or skips_backward(self._trainer)
+        self.has_gradient_hooks = has_gradient_hooks or bool(updates.window_has_weight_hooks)
+        self.keeps_separate = self.has_gradient_hooks and not updates.shards_parameters
         if updates.shards_parameters and skips_backward(self._trainer):
             raise PipeError(
                 "A callback runs this epoch without backward passes, as StochasticWeightAveraging does for batch norm. "
@@ -55,28 +61,29 @@ class Handover:
             )
         if updates.shards_parameters and _ZEROING[0] in overridden:
             updates.warn_of_zeroing()
-        self._is_held = opens_window or self.is_apart
+        self._is_held = opens_window or self.keeps_separate
         self._held: list[Tensor | None] = []
         self._is_accumulating = updates.accumulating
 
     def postpone(self) -> None:
-        """Let a postponed step's gradients go straight to the weights, as they come after Lightning's backward."""
+        """Note that this batch will run after Lightning's backward call, so its gradients go straight to `.grad`."""
         self._is_held = False
         self._updates.gradients  # noqa: B018  # all replicas build it together
 
     def drop_spent_gradients(self) -> None:
-        """Free the last window's gradients, which are about to be zeroed."""
-        if self._is_held and not self.is_apart:
+        """Free the previous optimizer step's gradients early, to save memory, if they are about to be zeroed."""
+        if self._is_held and not self.keeps_separate:
             self._updates.gradients.take()
 
     @contextmanager
     def computing(self, is_last_microbatch: Callable[[], bool]) -> Iterator[None]:
         gradients = self._updates.gradients
         earlier = gradients.take() if self._is_held else []
-        earlier *= self.is_apart  # otherwise they are about to be zeroed, and need no room
+        if not self.keeps_separate:
+            earlier.clear()  # they are about to be zeroed, and need no room
         with (
             replaced(self._updates, "accumulating", self._is_accumulating),  # a later batch may have begun
-            self._updates.computing(is_last_microbatch, self.is_apart),
+            self._updates.computing(is_last_microbatch, self.keeps_separate),
         ):
             yield
         if self._is_held:
@@ -91,7 +98,7 @@ class Handover:
 
         def hand_over(gradient: Tensor) -> None:
             with self._updates.closed():
-                if self.is_apart:
+                if self.keeps_separate:
                     self._add(gradient.reshape(()).float() / expected)
                 else:
                     self._put(gradient, expected)

@@ -1,4 +1,4 @@
-"""What becomes of the gradients that the passes of one training step compute."""
+"""Scales the gradients of one training batch, and directs them to the weights or sets them aside."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,30 +15,36 @@ from lightning_pipe.weights.shards import local_of
 
 
 class BatchGradients:
-    """How one batch's gradients are scaled, and how they get onto the weights.
+    """Tells the pipeline's backward passes how to scale one batch's gradients, and where to put them.
 
-    `share` is this replica's part in them. Without a `handover`, the step makes its own backward calls. The replicas'
-    gradients are averaged, as under DDP, so one that an autograd function adds is averaged too.
+    `row_fraction` is this replica's fraction of all replicas' rows; the replicas' gradients are averaged, as under DDP.
+    `handover` is None under manual optimization, where the step makes its own backward calls.
     """
 
     def __init__(
-        self, module: LightningModule, pipeline: Pipeline, updates: Updates, share: float, handover: Handover | None
+        self,
+        module: LightningModule,
+        pipeline: Pipeline,
+        updates: Updates,
+        row_fraction: float,
+        handover: Handover | None,
     ) -> None:
         self._trainer, self._pipeline, self._updates = module.trainer, pipeline, updates
-        self._share = share * pipeline.topology.replicas.size
+        # Replicas average their gradients and do not sum them, so that one which an autograd function adds is right.
+        self._factor = row_fraction * pipeline.topology.replicas.size
         self._handover, self.is_manual = handover, handover is None
         self.may_wait = False  # for the later batches of its window
         self._has_begun = False  # from then on, the weights' gradients may be this batch's
 
     def scale(self) -> float | Tensor:
         scale = loss_scale(self._trainer.precision_plugin, self._pipeline.topology.device)
-        return scale if self.is_manual else scale * (self._share / self._trainer.accumulate_grad_batches)
+        return scale if self.is_manual else scale * (self._factor / self._trainer.accumulate_grad_batches)
 
     @contextmanager
     def computing(self, only: Sequence[Tensor] | None = None) -> Iterator[None]:
         self._has_begun = True
         if self._handover is None:
-            with self._updates.adding(self._share, only), self._updates.sharing_casts():
+            with self._updates.adding(self._factor, only), self._updates.sharing_casts():
                 yield
         else:
             with self._handover.computing(self._pipeline.is_in_last_backward):
