@@ -28,7 +28,10 @@ def autocast_depth() -> int:
 
 
 class SharedCasts:
-    """A cache that lets a batch's microbatches share autocast's 16-bit copy of each weight. Close it after the run."""
+    """Saves memory under autocast: the microbatches in flight all cast a weight into the same 16-bit buffer.
+
+    The cast is still made at each use. This replaces torch's cast kernel until `close`, at the Trainer's teardown.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
