@@ -21,7 +21,11 @@ class ReadAhead:
         self._answers: dict[Hashable, Any] = {}
 
     def answer(self, moment: Hashable, key: Hashable) -> Any:
-        """The prefetched reply to the read named `key`, or None. A `moment`'s first read starts the prefetch."""
+        """The prefetched reply to the remote read `key`, or None.
+
+        `moment` names a period in which no weight changes. Its first read drops older replies, and prefetches the reads
+        that followed this same `key` last time.
+        """
         if moment != self._moment:
             self._moment, self._answers, self._current = moment, {}, {}
             by_rank: dict[int, dict[Hashable, Any]] = defaultdict(dict)
