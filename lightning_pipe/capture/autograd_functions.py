@@ -44,9 +44,9 @@ def autograd_functions_routed(route: _Handler, wanted: Callable[[], bool]) -> It
 
 
 def native_apply(function: Any) -> Callable[..., Any]:
-    """torch's own `apply` for an autograd function, which capture does not intercept.
+    """The original `apply` of an autograd function, which really runs it, unseen by capture.
 
-    It also skips torch's checks for functorch and `setup_context`.
+    The returned function also skips torch's checks for functorch and `setup_context`.
     """
     apply = super(FunctionBase, function).apply
     return assigned(_IS_PASSING, True)(apply) if APPLY_IS_NATIVE else apply

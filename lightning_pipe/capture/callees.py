@@ -82,7 +82,7 @@ class Traces:
         return found
 
     def hooked_callee(self, module: nn.Module) -> Callee:
-        """Make a module that has backward hooks an untraced unit, so that the hooks fire in its real backward pass."""
+        """Wrap a module that has backward hooks as an untraced unit, so that they fire in its real backward pass."""
         if (callee := self.callees.get((module,))) is None:
             name = self.names.get(module, type(module).__name__)
             callee = self.callees[module,] = Callee(name, internals.current_call(module), module, True)

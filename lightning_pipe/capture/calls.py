@@ -138,7 +138,7 @@ class DeferredCall:
         self.label, self.module, self.weights = callee.label, callee.module, tuple(variant.tensors)
 
     def sources(self, ins: Sequence[Value]) -> tuple[Form, ...]:
-        """The forms of the calls that produced an untraced unit's inputs, as part of the cache key for its shapes.
+        """The forms of the calls that made the inputs of a unit that is never opened, as a cache key for its shapes.
 
         Input shapes alone are not enough: one tensor rank's share of a sequence does not tell the whole length.
         """

@@ -76,9 +76,9 @@ class Capture:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """A context in which the script's code is captured.
+        """A context in which the script's tensor operations and module calls are recorded in this capture's graph.
 
-        It may be entered again while suspended, as for an optimizer's closure.
+        It may be entered again while capture is paused, as for an optimizer's closure.
         """
         outer, self._outside = self._outside, modes.ThreadState.now()
         try:
@@ -202,7 +202,10 @@ class Capture:
         return result
 
     def read(self, values: Sequence[Value], is_shape: bool = False) -> list[Tensor]:
-        """Evaluate graph values in mid-step and return their data, as `loss.item()` needs. It may take a pass."""
+        """Evaluate graph values in mid-step and return their data, as `loss.item()` needs. It may take a pass.
+
+        `is_shape` says that the data only sets a result's shape, as in `x[mask]`, and decides no branch.
+        """
         if self.units.frames:
             self._note_read(values, is_shape)
         with self.suspended():
@@ -211,10 +214,10 @@ class Capture:
             return compute(values)
 
     def _note_read(self, values: Sequence[Value], is_shape: bool) -> None:
-        """Decide what becomes of a unit that reads a tensor's data while it is traced, as in `if mask.any()`.
+        """Decide what becomes of a unit that reads the data of `values` while it is traced, as in `if mask.any()`.
 
-        A trace cannot hold such a branch. As a rule the unit is opened if this rank can compute the data alone, and is
-        probed otherwise.
+        As a rule it is opened if this rank can compute the data alone, and probed otherwise. `is_shape` says that the
+        data only sets a result's shape, as in `x[mask]`: if computable, that merely ties the trace to this batch.
         """
         frames = self.units.frames
         frame, is_cheap = frames[-1], all(map(is_computable, values))

@@ -144,7 +144,8 @@ class Dispatch(internals.DispatchMode):
     def _with_data(self, op: Any, tree: Tree, tensors: list[Tensor], ins: list[Value], numbers: list[float]) -> Any:
         """Handle an operation that needs real data, such as `item` or `nonzero`, by evaluating its inputs now.
 
-        It still becomes a node if a result needs a gradient or more data, as that of `x[mask]` does.
+        It is also recorded as a node if a result needs a gradient, or an input that was not evaluated: for `x[mask]`,
+        only the mask is, to find the result's shape.
         """
         is_shape = torch.Tag.data_dependent_output not in op.tags or op.overloadpacket in _SHAPED_BY_INDICES
         skips_floats = op.overloadpacket in _SHAPED_BY_INDICES
@@ -188,7 +189,10 @@ class Dispatch(internals.DispatchMode):
         return run(aten.squeeze.dim, (picked, 1), {})
 
     def _counted_loss(self, op: Any, scores: Tensor, labels: Tensor, weight: Any, _: int, ignored: int) -> Any:
-        """Record a mean loss over labels as a sum divided by their count, so that it splits into microbatches."""
+        """Record a mean `nll_loss` as a sum divided by the count of labels, so that it splits into microbatches.
+
+        `weight` has the classes' weights, and `ignored` is the `ignore_index`, whose labels do not count.
+        """
         run = self.handle
         counted = run(aten.ne.Scalar, (labels, ignored), {})
         if weight is not None:

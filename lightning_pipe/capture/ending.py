@@ -11,7 +11,8 @@ from lightning_pipe.compat import internals
 def fill_written(recorder: Recorder, goes_on: bool = False) -> None:
     """Carry out the step's postponed writes to ordinary tensors, such as `self.total += loss`.
 
-    This rank must be able to compute them alone. If the step `goes_on`, those with a gradient stay in the graph.
+    This rank must be able to compute them alone. `goes_on` means that the step has not ended: a written value that
+    needs a gradient then also stays in the graph, for later operations to use.
     """
     found = list(recorder.written.items())
     recorder.written.clear()

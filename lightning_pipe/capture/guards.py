@@ -147,14 +147,14 @@ class Guard:
 
     @property
     def reads_deferred(self) -> bool:
-        """Whether the call reads a deferred tensor that is no argument, such as a weight that a hook has computed.
+        """Whether the guarded state has a deferred tensor, such as an attribute that a hook has computed from a weight.
 
-        That tensor has no data when the call runs.
+        The unit cannot then be one node: the tensor is not among its inputs, so it would have no data when that runs.
         """
         return any(type(each) is Deferred for each in self.tensors.values())
 
     def has_new_tensors(self) -> bool:
-        """Whether the call has stored a new tensor in the watched state, where the script can reach it."""
+        """Whether the guarded call has left a new tensor in an attribute, global or container of the script's."""
         changed = [each.now() for each in self._entries.values() if each.has_changed]
         found = internals.leaves([each.items if isinstance(each, _Contents) else each.value for each in changed])
         return any(isinstance(each, Tensor) and id(each) not in self.tensors for each in found)
@@ -170,7 +170,10 @@ class Guard:
         self.is_complete &= inner.is_complete
 
     def keep_contents(self, tensor: Tensor) -> None:
-        """Copy a watched tensor before it is written to. The guard then fails, and can restore the old contents."""
+        """Save a copy of a tensor that the guard watches, just before an in-place write changes it.
+
+        The guard then no longer holds, and a call that was captured earlier can still run with the old contents.
+        """
         copy, self._snapshot = tensor.detach().clone(), None
         for key, entry in self._entries.items():
             if isinstance(entry, _Binding):
@@ -313,7 +316,7 @@ def _is_watched(module: str) -> bool:
 
 
 def _serves_torch(frame: FrameType) -> bool:
-    """Whether a stack frame is standard library code that torch called. Guards ignore it, and so its caches."""
+    """Whether a stack frame is standard library code that torch called, whose globals and caches guards ignore."""
     caller = frame
     while _package_of(caller) in sys.stdlib_module_names and caller.f_back is not None:
         caller = caller.f_back
@@ -344,7 +347,10 @@ def _same(found: Any, expected: Any) -> bool:
 
 
 def _equal(one: Any, other: Any) -> bool:
-    """Whether a value that a guard watches equals the recorded one. Only scalars, lists and tuples can."""
+    """Whether a guarded variable's present value equals its recorded one, given that they are different objects.
+
+    Scalars, lists and tuples are compared by value. Anything else counts as changed.
+    """
     if type(one) is not type(other):
         return False
     if type(one) in (list, tuple):

@@ -54,7 +54,7 @@ class Loan:
 
     @classmethod
     def of(cls, item: Any) -> "Loan | None":
-        """A loan of this argument, or None if it cannot be copied or has tensors already."""
+        """A `Loan` for a unit's argument, such as an empty cache. None if it has tensors or cannot be copied."""
         if callable(item) or not hasattr(item, "__dict__"):
             return None
         try:
@@ -71,9 +71,10 @@ class Loan:
         return _Copier(io.BytesIO(self.empty)).load()
 
     def add(self, unit: object, call: Callable[[], object], is_done: bool, first: int) -> None:
-        """Record that a unit's `call` writes to the lent object, so that it can be repeated if the script reads that.
+        """Record a `call` that redoes a unit's writes to the lent object, such as a cache, in case the script reads it.
 
-        It replaces the calls of the unit's children, from index `first` on. `is_done` says the object has the writes.
+        The calls recorded from index `first` on are those of the unit's children, and are dropped. `is_done` says that
+        tracing has already made these writes.
         """
         is_done = is_done and self._done == len(self.calls)
         self.calls = dict([*list(self.calls.items())[:first], (unit, call)])
@@ -87,7 +88,10 @@ class Loan:
 
     @contextmanager
     def without_filling(self) -> Iterator[None]:
-        """A context in which capture itself can read the lent object. A read by the script would cause its filling."""
+        """A context in which the lent object, such as a cache, can be read as it stands.
+
+        Outside it, reading any attribute first repeats the units' calls that write to the object.
+        """
         self._users += 1
         self._set_class(is_trapped=False)
         try:
@@ -113,7 +117,7 @@ class Loan:
         self._done = 0
 
     def recall(self) -> None:
-        """End the loan, and fill the script's own object with what the units' calls write to it."""
+        """Stop giving units empty copies of the script's object, such as a cache, and redo their writes on it."""
         if self.ref() is not None and not self.is_recalled:
             self.is_recalled = True
             self.fill()
@@ -125,7 +129,10 @@ class Loan:
 
 @cache
 def _trapped(kind: type) -> Any:
-    """A subclass for a lent object, such as a cache, that fills the object as soon as any attribute is read."""
+    """A subclass of `kind`, swapped in as the class of a lent object such as a cache, to notice the script's reads.
+
+    The first read of any attribute ends the loan, and repeats the units' calls so that the object has their writes.
+    """
     loans = weakref.WeakValueDictionary[int, Loan]()
 
     def get(item: Any, name: str) -> Any:

@@ -161,7 +161,10 @@ class Recorder:
         return self.add(form, ins, grad).outs[0]
 
     def fresh(self, value: Value) -> Value:
-        """Add an `alias` node that is never reused, to get a distinct graph value, as each input of a trace needs."""
+        """Return a new graph value that equals `value` but is distinct from it, to mark an input of a trace.
+
+        It is the result of an `alias` node that, unlike other nodes, is never merged with an equal one.
+        """
         alias = self.emit(aten.alias.default, value).node
         assert alias is not None
         self.nodes[-1] = alias.like([value], next(self.order))
@@ -211,7 +214,10 @@ class Recorder:
             cell.value, cell.seen = value, cell.parent.value
 
     def _take_over(self, tensor: Tensor) -> None:
-        """Move an ordinary tensor's storage into the graph, since the step writes a deferred value to it."""
+        """Prepare for the step's write of a deferred value to an ordinary tensor, as in `self.total += loss`.
+
+        From here on a graph value stands for the storage's contents, and the real write waits until the step ends.
+        """
         storage, base = tensor.untyped_storage(), internals.view_base(tensor)
         if storage not in self.written:
             is_all = base.is_contiguous() and base.nbytes == storage.nbytes()

@@ -26,7 +26,10 @@ class Shapes:
         self._elementwise: dict[Hashable, Form] = {}  # by all but the sizes
 
     def form(self, op: Any, tree: Tree, ins: tuple[Spec, ...], numbers: Sequence[float] = ()) -> Form | None:
-        """The cached form of an operation on inputs of these shapes. None if its results' shapes depend on the data."""
+        """The cached form, with its results' shapes, of an operation on inputs like `ins`. None if they depend on data.
+
+        `tree` is the structure of its arguments, and `numbers` has the scalar ones that are left out of the cache key.
+        """
         if (form := self._forms.get((op, tree, ins))) is None and (form := self._find(op, tree, ins, numbers)):
             if len(self._forms) >= _MOST_FORMS:
                 self._forms.clear()
@@ -45,9 +48,9 @@ class Shapes:
         return form, ins
 
     def _find(self, op: Any, tree: Tree, ins: tuple[Spec, ...], numbers: Sequence[float]) -> Form | None:
-        """Infer an operation's form. An elementwise one reuses what was found for other sizes.
+        """Infer the form of an operation, with its results' shapes, by running it on meta tensors like `ins`.
 
-        torch's meta kernels for elementwise operations take a millisecond.
+        That takes a millisecond for an elementwise operation, so those reuse what was found for other sizes.
         """
         shape = _broadcast_shape(ins) if torch.Tag.pointwise in getattr(op, "tags", ()) else None
         if shape is None:

@@ -81,7 +81,7 @@ class Tracing:
     def run(self, opens_losses: bool) -> Form | None:
         """Trace the call and return its form, or None if it must be opened, as when it has side effects.
 
-        With `opens_losses`, a unit that returns a scalar is opened too.
+        With `opens_losses`, a unit that returns a float scalar is opened too, so that the graph shows its sum or mean.
         """
         recorder, frame, first = self._recorder, self.frame, len(self._recorder.made)
         objects = [each.ref() if type(each) is Loan else each for each in self._call.objects]
@@ -218,9 +218,10 @@ def _steps_of(trace: Trace) -> list[tuple]:
 
 
 def _copy(ins: list[Value], outs: list[Value], start: int, region: Hashable) -> Trace | None:
-    """Copy the nodes of a traced call out of the step's graph, as a trace of their own.
+    """Copy the nodes that lead from `ins` to `outs` out of the step's graph, as the trace of a unit's call.
 
-    None if the call reads a deferred tensor that is no argument.
+    None if it reads an activation that is no argument and was made before `start`, the number of its first node.
+    `region` is the activation checkpoint around the whole call, if any, which the copies do not record.
     """
     copies = {each: Value(each.spec, None, each.grad) for each in ins}
     for each in copies.values():

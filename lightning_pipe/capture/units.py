@@ -123,9 +123,10 @@ class Units:
         return item if loan.is_recalled or loan.is_filling else loan
 
     def _variant(self, callee: Callee, context: Hashable, objects: list[Any]) -> tuple[Variant | None, bool]:
-        """Find the unit's cached `Variant` whose guard holds, or make one. Returns it, and whether it is new.
+        """Find the record of an earlier call of this unit whose guard still holds, a `Variant`, or else make one.
 
-        It is None if the unit must be opened. `context` has torch's settings, and the arguments' count and names.
+        Returns it, or None if the unit must be opened, and whether it is new. `context` is the cache key: torch's
+        settings, and the arguments' count and names. `objects` are the arguments other than tensors and plain values.
         """
         may_open = callee.module is not None and not callee.is_opaque
         if may_open and (callee.failures.get(context, 0) >= _MOST_FAILURES or (callee.is_open and objects)):
@@ -191,9 +192,10 @@ class Units:
     def _find_form(
         self, call: DeferredCall, tree: Tree, tensors: list[Tensor], ins: list[Value], is_new: bool
     ) -> tuple[Form | None, Tracing | None]:
-        """Find the form of a unit's call by tracing it, or else by a probe. Returns the form and the `Tracing`, if any.
+        """Find the form of a unit's call by tracing it, or else by a probe. `is_new` says that no cached guard matched.
 
-        No form means that the unit is opened. With a `Tracing`, its operations are in the graph already.
+        Returns the form, or None if the unit must be opened, and the `Tracing` if the trace ran to its end: the call's
+        operations are then in the graph already.
         """
         variant, reason = call.variant, Untraceable()
         loans = [each for each in call.objects if type(each) is Loan]
@@ -235,7 +237,10 @@ class Units:
         return form, tracing
 
     def _is_alike_on_copies(self, call: DeferredCall, form: Form, tensors: list[Tensor]) -> bool:
-        """Whether a unit traces the same with an empty cache, and so ignores what earlier units have put in it."""
+        """Whether a unit traces the same with its loans, such as a key-value cache, empty as with them filled.
+
+        If not, the unit reads what earlier units have put there, and must be opened.
+        """
         copies = [each.copy() if type(each) is Loan else each for each in call.objects]
         loans = [self._lend(copy, call.callee) for copy in copies]
         try:

@@ -97,7 +97,10 @@ class _Link:
         self.in_flight.append(_Sent(self._sent, works, buffer, payloads))
 
     def read(self, awaited: MessageKey) -> tuple[MessageKey, _Arrived]:
-        """Wait for the neighbour's next message, and start receiving any GPU tensors that are sent apart from it."""
+        """Wait for the neighbour's next message, start receiving its GPU tensors, and return its key and the message.
+
+        It may not be the `awaited` one, whose key only serves to word the report of a deadlock.
+        """
         frame = self.counter.read(self._lane.receive, (_describe_receive, awaited))
         transport = self._transport
         payloads = Incoming(transport, self._peer) if transport.separate_payloads else None
@@ -187,7 +190,10 @@ class Channels:
         return arrived.message
 
     def start_receiving(self, peer: int, key: MessageKey) -> None:
-        """Wait for a message's header and launch the receives of its GPU tensors. A later `receive` returns it."""
+        """Wait for the header of the message from `peer` with this `key`, and launch the receives of its GPU tensors.
+
+        `key` is (direction, stage, microbatch). The message is kept until `receive` asks for it.
+        """
         self._transport.faults.check()
         try:
             while (peer, key) not in self._parked:

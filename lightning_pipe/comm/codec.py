@@ -165,7 +165,10 @@ class Encoded:
 
 
 class _TensorReader:
-    """Rebuilds a received message's tensors: copies each from its bytes, or has `allocate` receive it separately."""
+    """Rebuilds a received message's tensors from their shapes, strides and dtypes.
+
+    Each is copied from the message's bytes, or if its data is sent separately over NCCL, comes from a callback.
+    """
 
     def __init__(self, address: int, device: torch.device, allocate: Allocator | None) -> None:
         self._address, self._device, self._allocate = address, device, allocate
@@ -205,7 +208,10 @@ def encode(obj: Any) -> Buffer:
 
 
 def decode(buffer: Buffer, device: torch.device, allocate: Allocator | None = None) -> Any:
-    """Deserialize the message in a receive buffer. The result shares no memory with the buffer."""
+    """Deserialize the message in a receive buffer. The result shares no memory with the buffer.
+
+    GPU tensors land on `device`. `allocate` makes, and starts receiving, those whose data is sent separately.
+    """
     _, size, is_bare = PREFIX.unpack_from(buffer.view)
     data = buffer.view[PREFIX.size : PREFIX.size + size]
     reader = _TensorReader(buffer.address + PREFIX.size + size, device, allocate)

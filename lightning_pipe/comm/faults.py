@@ -154,7 +154,8 @@ class Faults:
     def dead_end(self, what: str) -> PipeError:
         """Abort the job because this rank cannot go on, as when it meets a peer in a different collective.
 
-        It first gives the deadlock detector a few seconds to say where each rank is. Returns the error to raise.
+        `what` says why, in words that follow "Rank 3". Returns the error to raise, after giving the deadlock detector a
+        few seconds to say where each rank is.
         """
         self.waits.dead_end(lambda: _poll(lambda: self.closed, VERDICT_SECONDS if self._size > 1 else 0), what)
         self._publish(f"Rank {self._rank} {what}. All ranks must make the same collective calls.")
@@ -162,7 +163,10 @@ class Faults:
         return PipeError(self.reason)
 
     def failure(self, error: Exception, what: str, peers: Sequence[int]) -> PipeError:
-        """Abort the job after a communication error, and return an exception that names the cause and the peers."""
+        """Abort the job after a communication error, and return an exception that names the cause and the peers.
+
+        `what` describes the failed operation, such as "a barrier with", and `peers` are the global ranks it involved.
+        """
         with self._lock:  # the monitor may be half-way through breaking the connections
             already_closed, gone = self.closed, self._closed_peers()
         if already_closed:
@@ -190,7 +194,10 @@ class Faults:
         return PipeError(text)
 
     def look_for_lost_ranks(self, what: str) -> None:
-        """Abort the job if a peer's process has died. For a rank that waits on something other than a process group."""
+        """Abort the job if a peer's process has died, which a wait outside any process group would not notice.
+
+        `what` describes that wait, for the error message.
+        """
         with self._lock:
             gone = self._closed_peers()
         if gone:
@@ -238,9 +245,9 @@ class Faults:
         return sorted(closed)
 
     def _name_stalled(self, *, was_waiting: bool) -> str:
-        """After a timeout, add to the error message which ranks stalled: those that do not report that they waited too.
+        """After a timeout, add to the error message which ranks caused it by stalling, and return the added text.
 
-        Returns the added text.
+        Each rank that `was_waiting` for another says so in torch's key-value store. The silent ones have stalled.
         """
         if (reason := self.reason) is None or not reason.endswith(_STALL_ADVICE) or self._size == 1:
             return ""

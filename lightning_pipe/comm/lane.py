@@ -48,9 +48,9 @@ class Capacity:
             self.value, self._small = capacity_for(size), 0
 
     def next_buffer(self, kept: Buffer, used: Buffer, size: int) -> Buffer:
-        """Update the capacity after a message of `size` bytes, and return a receive buffer for the next message.
+        """Adapt a connection's receive buffer after a message of `size` bytes, and return the buffer for the next.
 
-        It reuses the standing buffer, `kept`, or the one that held that message, `used`, if either has that capacity.
+        If either has the right size, it reuses the current buffer, `kept`, or `used`, the one that held that message.
         """
         self.update(size)
         if kept.capacity == self.value:

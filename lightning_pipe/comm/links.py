@@ -15,7 +15,7 @@ _LAZY_GLOO = "TORCH_GLOO_LAZY_INIT"
 class TreeNode(NamedTuple):
     """A rank's parent and children in the tree along which a large group broadcasts and reduces objects.
 
-    The ranks below it are those after it and before `end`.
+    Its subtree consists of the ranks in `range(rank, end)`.
     """
 
     rank: int

@@ -99,9 +99,9 @@ class ObjectGroup:
         return self.broadcast_object(self._reduce_to_first(obj, combine, what), what=what)
 
     def tally(self, items: Iterable[K], *, what: str) -> dict[K, list[int]]:
-        """Collective: for each item that any rank gives, the ranks that give it.
+        """Collective: each rank gives some `items`, and all get a dict from each item to the ranks that gave it.
 
-        They are sent as ranges, to save bytes.
+        Those lists of ranks travel as ranges, to save bytes. `what` labels the collective in errors.
         """
         runs = self.reduce_object({item: [(self.rank, self.rank + 1)] for item in items}, _join_runs, what=what)
         return {item: [rank for run in found for rank in range(*run)] for item, found in runs.items()}
@@ -124,7 +124,10 @@ class ObjectGroup:
             raise PipeConfigError(f"src={src} is not a rank of this group. It must be from 0 to {self.size - 1}.")
 
     def _exchange(self, what: str, obj: Any, targets: Sequence[int], sources: Sequence[int]) -> list[Any]:
-        """Send one object to some peers and receive one from each of some others, all in one round."""
+        """Send `obj` to the ranks `targets`, and return a list with one object received from each of `sources`.
+
+        `what` labels the collective. A message with another label aborts the job: its sender is in a different one.
+        """
         self._faults.check()
         sends, received, awaited, waiting_for = [], [], targets, f"{what} with"
         try:

@@ -42,22 +42,22 @@ class PointToPoint:
         self._early = self.channels.early_receives(schedule)
 
     def send_forward(self, message: Message, stage: int, microbatch: int) -> None:
-        """Send to the next stage. Does nothing on the last."""
+        """Start sending a message from the caller's `stage` to the next one. Does nothing on the last stage."""
         if (peer := self._peer(stage, 1)) is not None:
             self._send(peer, ("forward", stage + 1, microbatch), message)
 
     def recv_forward(self, stage: int, microbatch: int) -> Message | None:
-        """Receive from the previous stage. None on the first."""
+        """Wait for the message that the previous stage sends to the caller's `stage`. None on the first stage."""
         peer = self._peer(stage, -1)
         return None if peer is None else self._receive(peer, ("forward", stage, microbatch))
 
     def send_backward(self, message: Message, stage: int, microbatch: int) -> None:
-        """Send to the previous stage. Does nothing on the first."""
+        """Start sending a message from the caller's `stage` to the previous one. Does nothing on the first stage."""
         if (peer := self._peer(stage, -1)) is not None:
             self._send(peer, ("backward", stage - 1, microbatch), message)
 
     def recv_backward(self, stage: int, microbatch: int) -> Message | None:
-        """Receive from the next stage. None on the last."""
+        """Wait for the message that the next stage sends back to the caller's `stage`. None on the last stage."""
         peer = self._peer(stage, 1)
         return None if peer is None else self._receive(peer, ("backward", stage, microbatch))
 
@@ -87,7 +87,10 @@ class PointToPoint:
         recv_forward: StagePass,
         recv_backward: StagePass,
     ) -> tuple[Message | None, Message | None]:
-        """Send and receive in both directions. Returns the forward message and the backward one."""
+        """Send `forward` to the next stage and `backward` to the previous one, then receive from the previous and next.
+
+        Each keyword gives the caller's own (stage, microbatch) for that transfer. Returns the two received messages.
+        """
         self.send_forward(forward, *send_forward)
         self.send_backward(backward, *send_backward)
         return self.recv_forward(*recv_forward), self.recv_backward(*recv_backward)

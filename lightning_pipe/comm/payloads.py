@@ -33,7 +33,10 @@ class Incoming:
         self._small: list[Tensor] = []
 
     def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Allocate the next tensor that a message's header describes, and start receiving it at once if it is large."""
+        """Allocate the next GPU tensor of an incoming message. If it is large, start its NCCL receive at once.
+
+        Small ones are filled later, from one transfer that they share.
+        """
         if math.prod(shape) * dtype.itemsize > SMALL_BYTES:
             return self._receive(shape, strides, dtype)
         tensor = torch.empty_strided(shape, strides, dtype=dtype, device=self._transport.device)
@@ -42,7 +45,7 @@ class Incoming:
         return tensor
 
     def receive_small(self) -> None:
-        """Post the one receive for all of the message's small tensors, once they are allocated."""
+        """Start the one NCCL receive that carries all of a message's small GPU tensors, once they are allocated."""
         if self._small:
             self._receive((sum(data.nbytes for data in self._small),), (1,), torch.uint8)
 

@@ -79,9 +79,10 @@ def as_process(topology: Topology) -> AbstractContextManager[None]:
 
 
 def as_step(topology: Topology) -> AbstractContextManager[None]:
-    """A context for the user's step, in which each rank runs a `dist.all_reduce` or the like with the other replicas.
+    """A context for the user's step that changes how its `dist.all_reduce` and the like run across replicas.
 
-    Outside a step, only a replica's first rank does, and broadcasts the result to the replica's other ranks.
+    Every process makes the call itself, with its counterparts in the other replicas. Outside this context only a
+    replica's first process does, and broadcasts the result to the rest of its replica.
     """
     return replaced(script_ranks(topology), "is_in_step", True)
 
@@ -118,9 +119,9 @@ class ScriptRanks:
 
     @property
     def _visible(self) -> _View:
-        """The rank to show user code on the calling thread: as `showing` has set it, but not in a background thread.
+        """What `dist.get_rank()` shows user code on the calling thread, and whether that acts for its whole replica.
 
-        That sees this process's default. Autograd's threads see the same as the thread that called backward.
+        An override, as around a loader, holds only for the thread that set it and in backward passes.
         """
         view = self._view
         return view if view.thread == threading.get_ident() or is_in_backward() else self._own_view
@@ -208,9 +209,10 @@ class ScriptRanks:
         return [replicas.ranks.index(rank) for rank in ranks] if group in self._groups else ranks
 
     def _new_group(self, original: Callable[..., Any], arguments: dict[str, Any], caller: str) -> Any:
-        """Replaces `dist.new_group` for user code, whose ranks mean replicas: it makes a group for each stage.
+        """Replaces `dist.new_group` for user code, whose `ranks` are indices of replicas. Returns this process's group.
 
-        If a rank is beyond the number of replicas, all are taken to mean single processes.
+        Each position in a replica gets a group, of the processes at that position in those replicas. If a number is too
+        high for a replica's index, there is one group, of the processes whose `dist.get_rank()` shows those numbers.
         """
         topology, given = self._topology, arguments.get("ranks")
         if caller.endswith("fabric.utilities.distributed."):  # all processes wait in it for `prepare_data`
@@ -249,7 +251,10 @@ class ScriptRanks:
         return original(**self._among_replicas(arguments) or arguments)
 
     def _collective(self, original: Callable[..., Any], arguments: dict[str, Any], caller: str) -> Any:
-        """Run a script's `torch.distributed` collective: each replica's first rank calls it, and shares the result."""
+        """Run a `torch.distributed` collective that the script calls, among the replicas as if each were one DDP rank.
+
+        As a rule each replica's first process calls `original`, and broadcasts the result to the replica's others.
+        """
         topology, name, covers_all = self._topology, original.__name__, _is_world(arguments.get("group"))
         result, what = _RESULTS[name], f"`torch.distributed.{name}`"
         if result is None and covers_all and not self.is_delegate:

@@ -39,11 +39,14 @@ class SignedStore:
         self._store.set(self._path(key), self._signed(key, value))  # type: ignore[arg-type]
 
     def get(self, key: str) -> bytes | None:
-        """A key's value, or None if it is absent or forged. Waiting for the key would block other threads."""
+        """A key's value in torch's key-value store, or None if it is absent or its signature is wrong.
+
+        It does not wait for the key to appear, which would block other threads' use of that store.
+        """
         return self._verified(key, self._store.get(self._path(key))) if self.has_keys([key]) else None
 
     def setdefault(self, key: str, value: bytes) -> bytes:
-        """Set the key unless a rank has done so, and return what it then holds."""
+        """Set a key in torch's key-value store unless it has a validly signed value, and return what it holds."""
         found = b""
         while (settled := self._verified(key, found)) is None:
             before = found

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Failure:
-    """An exception on its way to other ranks, in place of a result."""
+    """A pickled exception with its rank and traceback, sent in place of a result so that other ranks raise it too."""
 
     rank: int  # in the world
     pickled: bytes
@@ -35,7 +35,10 @@ class Failure:
 
 
 def together(action: Callable[[], Any], exchange: Callable[[Any], Any]) -> Any:
-    """Run an action and share its result through the collective `exchange`. If it fails, all ranks raise the error."""
+    """Run `action` on this rank, so that if it raises on any rank, all ranks raise. Returns what `exchange` returns.
+
+    `exchange` is a collective that takes this rank's result or `Failure`, and must give all ranks any rank's `Failure`.
+    """
     try:
         outcome = action()
     except Exception as error:

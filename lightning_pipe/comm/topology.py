@@ -44,7 +44,10 @@ def _validate(sizes: tuple[int, int, int], device: torch.device, backend: str) -
 
 
 def _check_same_sizes(holders: Mapping[tuple[int, int, int], list[int]]) -> None:
-    """Raise unless all ranks were given the same axis sizes. With different groups they would wait in vain."""
+    """Raise unless all ranks were given the same pipeline, data and tensor parallel sizes, or they would hang.
+
+    `holders` maps each such triple of sizes to the ranks that were given it.
+    """
     for sizes, (rank, *_) in holders.items():
         for name, first, own in zip(DIMENSIONS, next(iter(holders)), sizes):
             if own != first:
@@ -118,7 +121,7 @@ class Topology:
         self.faults.close()
 
     def abort(self, reason: str) -> None:
-        """Close, and make every operation on every other rank raise a `PeerFailure` that carries the reason."""
+        """Destroy this rank's process groups, and make all other ranks raise a `PeerFailure` with this `reason`."""
         self.faults.abort(reason)
 
     def pipeline_subgroup(self, pipeline_ranks: tuple[int, ...]) -> Group | None:

@@ -71,10 +71,10 @@ class Waits:
         return count
 
     def during(self, call: Callable[[], T], count: str, number: int, what: Any, peers: Sequence[int]) -> T:
-        """Make a blocking call, and tell deadlock detection that it waits for `peers`' counter to reach `number`.
+        """Run the blocking `call`, and meanwhile record what it waits for, so that deadlocks can be detected.
 
-        `count` names that counter. `what` is text for the error, such as "a barrier with", or a (function, argument)
-        pair that makes it.
+        It waits until the counter of messages or collectives named `count` reaches `number` on the ranks `peers`.
+        `what` is text for the error, such as "a barrier with", or a (function, argument) pair that makes it.
         """
         self.current = count, number, what, peers, get_ident()
         try:
@@ -87,7 +87,10 @@ class Waits:
         self.during(call, f"{_DEAD_END} {self.rank}", 1, what, ())
 
     def report(self, store: SignedStore) -> None:
-        """Tell rank 0's deadlock detector, once, that this rank has waited for long. The monitor thread calls it."""
+        """If this rank's current wait has lasted two seconds, report it, once, to the deadlock detector on rank 0.
+
+        A background thread calls this regularly. `store` is torch's key-value store, which carries the report.
+        """
         wait, now = self.current, time.monotonic()
         if wait is not self._seen:
             self._seen, self._since, self._is_reported = wait, now, False

@@ -47,7 +47,10 @@ def subclass_data_through(
 
 
 def with_device_query(kind: type[Tensor], meta: Tensor) -> Tensor:
-    """Wrap a meta tensor in the subclass `kind`, which may report another `device`, as a deferred weight must."""
+    """Wrap a meta tensor in the subclass `kind`, with torch asking that class for the tensor's `device`.
+
+    A deferred weight can thus report a real device instead of "meta".
+    """
     return internals.make_subclass(kind, meta, False, dispatch_device=True)
 
 

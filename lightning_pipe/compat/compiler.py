@@ -31,9 +31,9 @@ def _context_of(frame: FrameType | None) -> Any:
 
 
 def compiled_like_caller(function: Callable[..., Any], name: str) -> Callable[..., Any] | None:
-    """Compile a unit's function with the options of the `torch.compile` that the caller runs under.
+    """Compile a unit's function with the options of the `torch.compile` that the caller runs under, or return None.
 
-    Returns None if the caller is not compiled.
+    It gets a code object of its own, called `name`, so that units do not share one limit of recompilations.
     """
     context = _context_of(frame_at(1))
     if context is None or not context.callback:
@@ -58,7 +58,10 @@ def check_compiler_config(config: dict[str, Any] | None, name: str) -> None:
 
 @contextmanager
 def refusing_cuda_graphs(name: str, device: str) -> Iterator[None]:
-    """A context for a unit's call, in which any compiled function that would use CUDA graphs is refused."""
+    """A context in which calling a function that is compiled with CUDA graphs raises an error, naming the unit `name`.
+
+    Their replay would overwrite results that other microbatches still need.
+    """
     frames: Any = import_module(_FRAMES)
     choose = frames._callback_from_stance
 

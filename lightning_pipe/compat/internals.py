@@ -78,7 +78,10 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def is_watched_table(name: str, with_hooks: bool) -> bool:
-    """Whether a guard must watch this dict or set of a module, such as its hooks, because it can affect a call."""
+    """Whether a guard must watch the module's container attribute `name`, because its contents can affect a call.
+
+    The dicts of forward and backward hooks count only `with_hooks`, and those for state dicts never.
+    """
     if name in ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"):
         return with_hooks
     return not (
@@ -122,7 +125,7 @@ _OWN_NAMESPACES = ("aten", "prim", "prims", "profiler", "c10d")
 def operator_behind(function: Any) -> Any:
     """The `torch.library` custom operator for which torch has generated this `autograd.Function`, or None.
 
-    Such a function cannot be called again later, since its last argument is valid for one call only.
+    Capture records the operator instead, since the function's last argument is valid for one call only.
     """
     if not function.__name__.startswith("GeneratedBackwardFor_"):
         return None
@@ -324,7 +327,7 @@ def submodule_table(module: torch.nn.Module) -> Any:
 
 
 def has_memory(tensor: Tensor) -> bool:
-    """Whether the tensor has memory of its own. A wrapper around others, such as a quantized weight, has none."""
+    """Whether the tensor has a storage of its own, unlike a subclass that only wraps others, such as a DTensor."""
     return not _python_dispatch.is_traceable_wrapper_subclass(tensor)
 
 
@@ -338,7 +341,7 @@ def is_plain_parameter_class(kind: Any) -> bool:
 
 
 def script_makers() -> list[tuple[Any, str]]:
-    """The (owner, name) of the functions that every `torch.jit.script` or `trace` of a module calls, to patch them."""
+    """The torch functions through which `torch.jit.script` and `trace` convert a module, as (owner, name) to patch."""
     public = [(torch.jit, "trace_module")] if hasattr(torch.jit, "trace_module") else []  # gone in torch 2.16
     return [(torch.jit._recursive, "create_script_module"), (torch.jit._trace, "trace_module"), *public]
 

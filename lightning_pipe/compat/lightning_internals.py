@@ -142,7 +142,10 @@ def stop_adding_samplers(trainer: Trainer) -> None:
 
 
 def wrap_loader_requests(trainer: Trainer, wrapper: Callable[..., Any]) -> None:
-    """Patch each of the Trainer's loops to get its loaders from `wrapper(original)`, replacing any earlier wrapper."""
+    """Patch each of the Trainer's loops to get its data loaders from `wrapper(original)`, replacing any earlier patch.
+
+    `original()` is Lightning's own way to get them, such as by calling `train_dataloader`.
+    """
     fit = trainer.fit_loop
     for loop in (fit, fit.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
         source = loop._data_source
@@ -155,7 +158,10 @@ def set_device_mesh(module: LightningModule, mesh: DeviceMesh) -> None:
 
 @contextmanager
 def hooks_wrapped(trainer: Trainer, wrapper: Callable[[bool, str, Callable[[], Any]], Any]) -> Iterator[None]:
-    """A context in which Lightning calls the module's and the callbacks' hooks as `wrapper(is_modules, name, call)`."""
+    """A context in which Lightning runs the module's and callbacks' hooks through `wrapper(is_modules, name, call)`.
+
+    `is_modules` is true for a hook of the LightningModule, `name` is the hook's, and `call()` runs it.
+    """
     calls = sys.modules[f"{namespace_of(trainer)}.trainer.call"]
 
     def wrapped(original: Callable[..., Any], is_modules: bool, name: str | None) -> Callable[..., Any]:
@@ -202,7 +208,10 @@ def restart_path(trainer: Trainer) -> str:
 
 
 def newest_restart_path(trainer: Trainer) -> str | None:
-    """The newest checkpoint for a SLURM restart, judged by its name alone."""
+    """The path of the `hpc_ckpt` checkpoint with the highest number, from which a requeued SLURM job resumes, or None.
+
+    Only names are compared, so it may be incomplete.
+    """
     return trainer._checkpoint_connector._hpc_resume_path
 
 

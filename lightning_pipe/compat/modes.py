@@ -53,9 +53,9 @@ class ThreadState(NamedTuple):
 
 @contextmanager
 def profiled(is_on: bool) -> Iterator[None]:
-    """A context that shows this thread's operations to torch's profiler, or hides them.
+    """A context that shows this thread's operations to torch's profiler if `is_on`, and otherwise hides them.
 
-    A profiler that records shapes keeps weak references to tensors, whose contents can then not be swapped in place.
+    Capture hides them: a profiler's weak references would keep deferred tensors from becoming real ones in place.
     """
     torch._C._autograd._enable_record_function(is_on)
     try:
@@ -97,9 +97,9 @@ def _skip(device: Any = None) -> None:
 
 @contextmanager
 def compilers_off() -> Iterator[None]:
-    """A context for capture that turns off torch.compile, the JIT's optimizer and autocast's cache.
+    """A context for capture that turns off torch.compile, the JIT's optimizer and autocast's cache of cast weights.
 
-    Dynamo gives up for good on a frame that it meets under a mode, and the cache would keep deferred casts.
+    Dynamo would never again compile a function that it met during capture, and the cache would keep deferred tensors.
     """
     was_caching = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)

@@ -69,9 +69,9 @@ def save_inputs_unseen(apply: Callable[..., Tensor], *args: Any) -> SimpleNamesp
 
 
 def owners_of(roots: Iterable[Any]) -> list[Any]:
-    """The references to keep so that the autograd graph of `roots` stays alive.
+    """The objects to hold on to so that the autograd graph behind `roots` stays alive.
 
-    Only older versions of torch need any.
+    Older versions of torch need the roots themselves, or they free custom functions' nodes. Newer ones need none.
     """
     return [] if _custom_nodes_hold_themselves() else list(roots)
 
