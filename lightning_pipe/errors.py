@@ -12,7 +12,7 @@ class PipeConfigError(PipeError, ValueError):
 
 
 def portable_error(error: BaseException) -> Exception:
-    """A copy of the error that can be raised on other ranks."""
+    """A picklable copy of the error, to raise on other ranks, or a `PipeError` with its text if it does not pickle."""
     try:
         return pickle.loads(pickle.dumps(error))
     except Exception:

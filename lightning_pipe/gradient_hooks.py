@@ -22,7 +22,7 @@ def hooked(weights: Sequence[Tensor]) -> list[Tensor]:
 
 @contextmanager
 def silenced(weights: Sequence[Tensor]) -> Iterator[None]:
-    """A context that disables the script's gradient hooks on these weights. They can still be removed meanwhile."""
+    """A context in which the script's gradient hooks on these weights do nothing. One removed in it stays removed."""
     tables = [(table, _scripts(table)) for each in weights for table in internals.gradient_hooks(each) if table]
     for table, hooks in tables:
         table.update(dict.fromkeys(hooks, _nothing))
@@ -35,9 +35,9 @@ def silenced(weights: Sequence[Tensor]) -> Iterator[None]:
 
 @contextmanager
 def firing(weights: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    """A context that runs the user's gradient hooks on `.grad` on entry, and the post-accumulation hooks on exit.
+    """A context that runs the user's tensor hooks on each `.grad` on entry, and post-accumulation hooks on exit.
 
-    The block adds the gradients of earlier batches in between. It gets the weights that a hook may have changed.
+    In between, the caller adds the gradients of earlier batches. Yields the weights whose `.grad` a hook may change.
     """
     reached = [(each, internals.gradient_hooks(each)) for each in weights if each.grad is not None]
     tables = [(weight, _scripts(before), _scripts(after)) for weight, (before, after) in reached]

@@ -85,9 +85,9 @@ def private_torch_generators(device: torch.device, is_needed: bool = True) -> It
 
 @contextmanager
 def private_generators(device: torch.device) -> Iterator[None]:
-    """A context that restores the generators of torch, Python and NumPy at its end.
+    """A context that restores the random generators of torch, Python and NumPy at its end.
 
-    A step's seeding and draws then do not change how the loaders shuffle.
+    A step's seeding and draws then do not change how the loaders shuffle. Inside it, NumPy has a temporary generator.
     """
     outer_torch, (python, numpy), generator = torch_state(device), host_state(), get_bit_generator()
     set_bit_generator(np.random.PCG64(0))  # a temporary one, so that the process's own need not be put back

@@ -101,7 +101,10 @@ def breadth_first(
 
 
 def reachable(roots: Iterable[Any], depth: int, is_leaf: Callable[[Any], bool]) -> Iterator[Any]:
-    """Yield once each object within `depth` items or attributes of the `roots`, in breadth-first order."""
+    """Yield each object that at most `depth` item or attribute lookups lead to from `roots`, once, nearest first.
+
+    It does not look inside those for which `is_leaf` holds, nor inside very long containers.
+    """
 
     def children(path: Path, item: Any) -> Iterable[tuple[Any, Any]]:
         if len(path) == depth or is_leaf(item):

@@ -87,14 +87,20 @@ def copies_beside(root: nn.Module, owners: Iterable[Any]) -> Iterator[tuple[Tens
 
 
 def _is_skipped(item: Any) -> bool:
-    """Whether the search for copies of the model does not look inside this object. Sets vary in order among ranks."""
+    """Whether the search for copies of the model should not look inside this object.
+
+    It skips tensors, classes, objects of torch, Lightning and logging, and sets, whose order differs among ranks.
+    """
     if isinstance(item, (dict, list, tuple)):
         return False
     return isinstance(item, (Tensor, type, set)) or type(item).__module__.startswith(_LIBRARIES)
 
 
 def _by_structure(modules: Iterable[nn.Module]) -> dict[tuple, Iterator[nn.Module]]:
-    """The modules, grouped by class and parameter shapes. Each group is a cycle, to pair with copies in order."""
+    """Map (class, parameter names and shapes) to an endless iterator over the modules that have that structure.
+
+    Copies of the model that are found elsewhere take their originals from it, in order.
+    """
     found = defaultdict(list)
     for module in filter(size_of, modules):
         found[_structure_of(module)].append(module)

@@ -31,9 +31,9 @@ def ranks_with_data(tensors: Mapping[str, Tensor], world: Group) -> dict[str, li
 
 
 def agreeing(tensors: Mapping[str, Tensor], copies: Mapping[str, list[int]], world: Group) -> dict[str, frozenset[int]]:
-    """For each tensor, those of the ranks in `copies` whose value equals the lowest one's, and so need not be sent it.
+    """For each tensor, which of the ranks that have it (`copies`) have the same value as the lowest of them.
 
-    Collective over the world.
+    Those need not be sent it. Collective over the world.
     """
     own = {name: fingerprint(tensors[name]) for name, ranks in copies.items() if len(ranks) > 1 and world.rank in ranks}
     first = world.reduce_object(own, first_by_key, what="the weights' values")

@@ -60,7 +60,7 @@ class Holdings(Weights):
 class Membership:
     """Registers one module's tensors in the store, and knows which of them are tied or are copies of others.
 
-    Building it is collective, and closes the store.
+    Building it is collective, and closes the store if an earlier run has left it open.
     """
 
     def __init__(self, module: nn.Module, topology: Topology) -> None:
@@ -104,7 +104,10 @@ class Membership:
         self.leaders = {name: other for name, other in self.leaders.items() if name in tensors and other in tensors}
 
     def with_ties(self, holders: Holders) -> Holders:
-        """Adjust `holders`: parameters that share memory get the same ranks, and an embedding with `max_norm` one."""
+        """A copy of `holders` in which parameters that share memory have the same ranks, the union of theirs.
+
+        An embedding with `max_norm` is first limited to one rank, since lookups rewrite it.
+        """
         holders = dict(holders)
         holders |= {name: frozenset({min(holders[name])}) for name in self.renormed & holders.keys()}
         for name, (first, _) in self.ties.items():
@@ -112,7 +115,10 @@ class Membership:
         return holders | {name: holders[first] for name, (first, _) in self.ties.items()}
 
     def enter(self, tensors: Mapping[str, Tensor], holders: Holders, divided: Iterable[str]) -> None:
-        """Register the tensors in the store, once they are where `holders` says. Collective."""
+        """Register the module's tensors in the store, once each is on the ranks in `holders`. Collective.
+
+        `divided` names those that are DTensors over the tensor ranks.
+        """
         store, divided = self.store, set(divided)
         store.entries += 1
         store.module_number = self._number
@@ -171,9 +177,9 @@ class Membership:
         self.structure.include(found)
 
     def take_in_copies(self, owners: Iterable[Any]) -> None:
-        """Free the copies of the model that `owners` keep, such as a callback's average, except this rank's share.
+        """Split the model's copies that `owners` keep, such as a callback's moving average, like the model. Collective.
 
-        Each of their tensors stays with the holders of the original, and joins the store. Collective.
+        Each of their tensors joins the store, and keeps its data only on the holders of the original.
         """
         store, world = self.store, self.topology.world
         pairs: dict[Any, Any] = {}
@@ -207,7 +213,7 @@ class Membership:
             self.has_changed = align_replicas(self.store, with_gradients, self.has_changed)
 
     def agree_on_changes(self) -> None:
-        """Set `has_changed` on all replicas if a hook has replaced a submodule or tensor on any. Collective."""
+        """Tell all replicas, through `has_changed`, if a hook has replaced a submodule or tensor on any. Collective."""
         self.has_changed = any(self.topology.replicas.distinct(self.has_changed, what="the model"))
 
     def _notice_replacements(self) -> None:
@@ -216,9 +222,9 @@ class Membership:
                 registration.replace_tensor(self.store, old, new)
 
     def close(self) -> None:
-        """Close the store, and set `has_changed` if a hook has added or replaced a submodule, parameter or buffer.
+        """Close the store after a hook, which passes on its writes. Collective over the pipeline and its tensor ranks.
 
-        Collective over the pipeline and its tensor ranks.
+        It sets `has_changed` if the hook has added or replaced a submodule, parameter or buffer on any of them.
         """
         is_new = bool(list(self.structure.replacements(with_attributes=False))) or self.structure.is_rebuilt
         self.has_changed |= self.store.close(is_new)

@@ -73,7 +73,7 @@ class _Outline:
 
 
 def _outline(state: Any) -> Any:
-    """Optimizer state with an `_Outline` in place of each dense tensor of several elements, to be sent ahead."""
+    """Optimizer state with only the shape and dtype of each larger dense tensor, from which receivers allocate it."""
 
     def describe(tensor: Tensor) -> Any:
         is_large = tensor.numel() > 1 and tensor.layout is torch.strided
@@ -88,7 +88,10 @@ def _outlined_bytes(outlined: Any) -> int:
 
 
 def _send_state(state: Any, outlined: Any, group: Group, source: int, is_receiver: bool, device: torch.device) -> Any:
-    """Send a weight's optimizer state from rank `source`, and return it on the receivers. Collective."""
+    """Broadcast a weight's optimizer state from rank `source`, and return it where `is_receiver`. Collective.
+
+    `outlined`, which all ranks have already, is that state with only the shapes and dtypes of its larger tensors.
+    """
     if group.rank == source:
         for tensor, item in zip(internals.leaves(state), internals.leaves(outlined)):
             if isinstance(item, _Outline):

@@ -26,7 +26,7 @@ def with_inner(optimizers: Iterable[Optimizer]) -> list[Optimizer]:
 
 
 def is_torch_optimizer(optimizer: Optimizer) -> bool:
-    """Whether its class is one of torch's own, and no subclass."""
+    """Whether the optimizer's exact class is defined in `torch.optim`. False for a user's subclass of one."""
     return type(optimizer).__module__.startswith("torch.optim.")
 
 
@@ -49,7 +49,10 @@ def _attributes(optimizer: Optimizer) -> dict[Any, Any]:
 
 
 def has_only_state(optimizer: Optimizer) -> bool:
-    """Whether the optimizer keeps only plain settings outside `state`, so that its weights can move to other ranks."""
+    """Whether all that the optimizer keeps outside `state` is plain settings, such as numbers and strings.
+
+    Only then can its weights move to other ranks, since `state` alone moves with them.
+    """
     return all(map(_is_setting, _attributes(optimizer).values()))
 
 

@@ -162,19 +162,28 @@ class Placement:
             self._track_dependents()
 
     def _beside_others(self, tensors: Mapping[str, Tensor], staying: Holders) -> Holders:
-        """The holders after a hook's change: a new tensor goes to the rank of the weight with the most similar name."""
+        """Choose holders after a hook has changed the module. Those in `staying` keep theirs.
+
+        A new tensor goes to a rank of the weight whose name has the longest prefix in common with its own.
+        """
         earlier = {name: self.weights.holders[name] for name in self.weights.tensors if name not in self.pinned}
         known = {name: staying[name] for name in tensors if name in staying}
         pool = earlier | {name: ranks for name, ranks in known.items() if isinstance(tensors[name], nn.Parameter)}
         return {name: known.get(name) or frozenset({max(pool[nearest(name, pool)])}) for name in tensors}
 
     def open(self, is_resting: bool) -> None:
-        """Open the store, for code outside a step. With `is_resting`, each replica has only a shard of the weights."""
+        """Open the store, so that code outside a step can use the weights of all ranks.
+
+        With `is_resting`, each replica has only a shard of the weights.
+        """
         self.current_weights().track({})
         self.members.open(is_resting)
 
     def close(self) -> None:
-        """Close the store. Collective over the pipeline and its tensor ranks."""
+        """Close the store after a hook: pass on its writes, and make other ranks' weights unreadable again.
+
+        Collective over the pipeline and its tensor ranks.
+        """
         self.members.close()
         self.closings += 1
         self._track_dependents()
@@ -201,7 +210,7 @@ class Placement:
             )
 
     def _ranks(self, stages: frozenset[int]) -> frozenset[int]:
-        """The world ranks that run these ranks of the pipeline, in all replicas and along the tensor axis."""
+        """The global ranks that make up the pipeline ranks in `stages`, across all replicas and tensor ranks."""
         width = self.topology.world.size // self.topology.pipeline.size
         return frozenset(stage * width + offset for stage in stages for offset in range(width))
 
@@ -294,9 +303,9 @@ class Placement:
     def _transfers(
         self, tensors: Mapping[str, Tensor], holders: Holders, present: Mapping[str, list[int]]
     ) -> list[Delivery]:
-        """List the sends that setup needs: to each holder that lacks a tensor, or has other values than the first rank.
+        """List the sends that give each holder the first rank's value of a tensor, where it has none or another.
 
-        Ranks that were seeded alike have built equal values, and need none.
+        `present` has the ranks that have each tensor now. Ranks seeded alike built equal values, and need none.
         """
         world, wanted = self.topology.world, {name: self._ranks(holders[name]) for name in present}
         copies = {name: sorted({ranks[0], *wanted[name].intersection(ranks)}) for name, ranks in present.items()}
@@ -307,7 +316,7 @@ class Placement:
         ]
 
     def current_weights(self) -> Holdings:
-        """`weights`, brought up to date with the buffers that modules have reassigned, as in `self.mean = ...`."""
+        """The module's weights and their holders, updated for buffers reassigned since, as by `self.mean = ...`."""
         tensors = self.weights.tensors
         if any(table.get(key) is not tensors[name] for name, (table, key) in self._buffer_entries.items()):
             now = {name: table.get(key) for name, (table, key) in self._buffer_entries.items()}
@@ -344,7 +353,7 @@ class Placement:
         self._track_dependents()
 
     def _rebind_scripts(self) -> None:
-        """Assign TorchScript modules their tensors again, since they miss a swap of a tensor's contents in place."""
+        """Set TorchScript submodules' tensors again: they would not see that a weight got or lost its data in place."""
         for table, key, tensor in self._script_entries:
             table[key] = tensor
 
@@ -355,7 +364,7 @@ class Placement:
 
 
 def _buffer_entries(module: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, tuple[dict[str, Tensor], str]]:
-    """For each buffer among `tensors`, its module's dict of buffers and its key there, to notice its reassignment."""
+    """Map each buffer among `tensors` to (its module's `_buffers` dict, its key), where a reassignment will show."""
     entries, buffers = {}, dict(module.named_buffers())
     for name in tensors:
         path, _, key = name.rpartition(".")

@@ -16,7 +16,7 @@ _LOADS_SCALES = "loads_scales"  # marks a layer that has the hook
 def prepare_4bit_layers(module: nn.Module, pretrained: Pretrained | None = None) -> None:
     """Quantize the bitsandbytes weights that are not quantized yet, as `module.to(device)` would on one device.
 
-    For a deferred weight that is only recorded. Each layer also gets a hook that loads its scales from checkpoints.
+    A deferred weight only records the quantization. Each layer also gets a hook that loads its scales from checkpoints.
     """
     for name, weight in module.named_parameters():
         if not bitsandbytes.is_4bit(local_class(weight)):

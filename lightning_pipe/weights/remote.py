@@ -184,7 +184,10 @@ def _computed_elsewhere(operation: Operation, func: Any, args: tuple, kwargs: di
 
 
 def converted_metadata(metadata: TensorMeta, name: str, args: tuple, kwargs: dict[str, Any]) -> TensorMeta:
-    """The metadata of the result of `to`, `cpu` or `cuda`, from the arguments. A meta tensor would lose the device."""
+    """Work out the shape, strides, dtype and device that the call `name` (`to`, `cpu` or `cuda`) would give a tensor.
+
+    It reads the arguments, since running the call on a meta tensor could not give the device.
+    """
     given = [*args, *kwargs.values()]
     dtypes = (each.dtype if isinstance(each, Tensor) else each for each in given)
     dtype = next((each for each in dtypes if isinstance(each, torch.dtype)), metadata.dtype)
@@ -217,7 +220,7 @@ def make_proxy(metadata: TensorMeta, name: str, owner: str) -> Remote:
 
 
 def become_proxy(tensor: Tensor, metadata: TensorMeta) -> None:
-    """Turn the tensor object, in place, into a `Remote` with this shape, dtype and device."""
+    """Turn the tensor object, in place, into a remote one without data, whose shape and dtype `metadata` gives."""
     with internals.without_subclass_overrides():
         internals.become(tensor, make_proxy(metadata, "", "").requires_grad_(tensor.requires_grad))
 
@@ -249,7 +252,10 @@ def user_attributes(tensor: Tensor) -> dict[str, Any]:
 
 
 def take_over(tensor: Tensor, data: Tensor) -> None:
-    """Turn a tensor object, such as a remote weight, into one with this data, in place. It undoes `give_up`."""
+    """Give a tensor object, such as a remote weight, this `data` in place, so that references to it stay valid.
+
+    It gets back its ordinary class, such as `nn.Parameter`, and keeps its attributes and gradient hooks.
+    """
     kind, attributes = local_class(tensor), user_attributes(tensor)
     tensor.__dict__.clear()
     tensor.__dict__.update(attributes)

@@ -37,7 +37,10 @@ def laid_out_like(local: Tensor, template: Tensor) -> Tensor:
 
 
 def distributed_like(whole: Tensor, template: Tensor) -> Tensor:
-    """A whole tensor on the device of `template`. If that is a DTensor, this rank's shard of it, as a DTensor too."""
+    """Move `whole` to the device of `template`. If that is a DTensor, cut this rank's shard as a DTensor like it.
+
+    Nothing is communicated, so each rank must have `whole`.
+    """
     if not isinstance(template, DTensor):
         return whole.to(template.device)
     return distribute_tensor(whole.to(template.device), template.device_mesh, template.placements, src_data_rank=None)
@@ -99,7 +102,10 @@ class ShardDim(NamedTuple):
 
 
 def choose_cut(weight: Tensor, replicas: int) -> ShardDim | None:
-    """The dimension to shard over replicas: the first that the tensor axis leaves whole and that is long enough."""
+    """How to shard a weight over replicas: along its first undivided dimension that leaves no replica's shard empty.
+
+    None if there is no such dimension or only one replica, or the weight is sparse or has a strided placement.
+    """
     if replicas == 1 or weight.layout is not torch.strided or not is_a_box(weight):
         return None
     placements = weight.placements if isinstance(weight, DTensor) else ()
@@ -146,7 +152,10 @@ def padded_sizes(tensors: Sequence[tuple[Tensor, ShardDim]]) -> list[int]:
 def shards_in_buffer(
     flat: Tensor, tensors: Sequence[tuple[Tensor, ShardDim]], rank: int
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each tensor, yield `rank`'s shard of it and the view of a collective's buffer, `flat`, where that goes."""
+    """For each tensor, yield `rank`'s shard of it, and the slot for that shard in a collective's buffer, `flat`.
+
+    Nothing is copied. `tensors` pairs each full-sized tensor with how it is sharded.
+    """
     for (tensor, cut), view in zip(tensors, flat.split(padded_sizes(tensors))):
         shard = cut.shard(tensor, rank)
         yield shard, view[: shard.numel()].view(shard.shape)

@@ -36,7 +36,10 @@ class Structure:
         return [*chain.from_iterable(self._tables), *chain.from_iterable(map(dict.values, self._tables))]
 
     def include(self, attributes: list[tuple[dict, str, Any]]) -> None:
-        """Also watch these plain tensor attributes, given as (dict, key, tensor), such as `weight_norm`'s `weight`."""
+        """Also watch these plain tensor attributes for replacement, such as `weight_norm`'s `weight`.
+
+        Each is given as (its module's `__dict__`, key, tensor). They take the place of any given earlier.
+        """
         self._attributes = attributes
 
     @property
@@ -50,7 +53,10 @@ class Structure:
         return self.is_rebuilt or any(table.get(key) is not old for table, key, old in self._values)
 
     def replacements(self, with_attributes: bool) -> Iterator[tuple[Any, Any]]:
-        """The old and the new tensor of each buffer that has been replaced since the last call."""
+        """Yield (old, new) for each of the module's buffers that has been reassigned since the last call.
+
+        `with_attributes` adds the plain tensor attributes that are watched.
+        """
         for values in (self._values, self._attributes)[: 1 + with_attributes]:
             for index, (table, key, old) in enumerate(values):
                 if (new := table.get(key)) is not old and type(new) is not Deferred:  # which has no data yet
@@ -59,7 +65,10 @@ class Structure:
 
 
 def nearest(name: str, known: Mapping[str, Tensor | frozenset[int]]) -> str:
-    """The last of the `known` names that has the longest dotted prefix in common with `name`. A new weight joins it."""
+    """The last of the `known` weight names that share the longest dotted prefix with `name`.
+
+    A weight that a hook adds under `name` is placed on that one's rank.
+    """
     parts = name.split(".")
     for length in range(len(parts), 0, -1):
         start = ".".join(parts[:length])

@@ -31,7 +31,10 @@ def deliver(
     after_send: Callable[[Delivery], None],
     release: Callable[[str], None],
 ) -> None:
-    """Carry out the transfers, and `release` each named tensor as soon as this rank need not send it. Collective."""
+    """Send the weights in `transfers` one at a time, and call `after_send` for each. Collective.
+
+    `release(name)` is called for each of `tensors` as soon as this rank need not send it, to free it if it is not held.
+    """
     to_send = {transfer.name for transfer in transfers if transfer.source == group.rank}
     for name in tensors:
         if name not in to_send:
@@ -43,7 +46,10 @@ def deliver(
 
 
 def lean_order(transfers: Sequence[Delivery]) -> Iterator[Delivery]:
-    """Order the transfers so that memory peaks stay low: next is always the one whose receivers have most room."""
+    """Order weight transfers so that ranks send before they receive where they can, which keeps peak memory low.
+
+    Next is always one whose receivers are furthest below the larger of their memory before and after all transfers.
+    """
     growth: dict[int, int] = defaultdict(int)
     queues: dict[frozenset[int], deque[Delivery]] = defaultdict(deque)
     for transfer in transfers:

@@ -40,7 +40,7 @@ def _deferred_class(kind: type) -> type[Tensor]:
 
 
 def as_class(kind: type, data: Tensor) -> Tensor:
-    """An alias of the deferred weight `data`. If `kind` is a 4-bit class of bitsandbytes, it is an instance of that."""
+    """An alias of the deferred weight `data`, which is an instance of `kind` if that is a bitsandbytes 4-bit class."""
     if not bitsandbytes.is_4bit(kind):
         return data.detach()
     with internals.without_modes():
@@ -59,9 +59,9 @@ class _Recording(internals.DispatchMode):
 
 
 class _UndispatchedCalls(TorchFunctionMode):
-    """Gives deferred weights their data in `real.data = deferred` and `torch.tensor([deferred])`.
+    """A torch function mode that computes deferred weights for `real.data = deferred` and `torch.tensor([deferred])`.
 
-    No dispatch mode sees those two, so a torch function mode is needed.
+    Those two need the data, and bypass the dispatch mode that records a model's construction.
     """
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:

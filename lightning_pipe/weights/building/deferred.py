@@ -77,9 +77,9 @@ def blank_like(tensor: Tensor) -> Tensor:
 
 
 def made_by(function: Callable[..., Tensor], args: tuple, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """A deferred weight whose data will be `function(*args)`, such as a read from a file.
+    """Make a deferred weight whose data will be `function(*args)`, such as a read from a file.
 
-    Ranks take their values to be equal if the `repr` of the function and of the arguments is.
+    Ranks compare the `repr` of the function and arguments in place of the data, so that must identify the value.
     """
     with internals.without_modes():
         meta = torch.empty(shape, dtype=dtype, device=_META)
@@ -103,7 +103,7 @@ def ordinary_class(tensor: Tensor) -> type[Tensor]:
 
 
 def value_of(tensor: Tensor) -> Tensor:
-    """A tensor's data. For a deferred one it is computed by replaying its record, and the tensor stays deferred."""
+    """A tensor's data, detached. A deferred weight's is computed by replaying its record, and it stays deferred."""
     if not isinstance(tensor, UnbuiltTensor):
         return tensor.detach()
     with internals.without_modes():
@@ -112,7 +112,10 @@ def value_of(tensor: Tensor) -> Tensor:
 
 
 def fingerprint(tensor: Tensor) -> str | int:
-    """A digest of a tensor, deferred or not, that is the same on two ranks only if their values are."""
+    """A digest by which ranks compare a tensor: of a deferred weight's record, or else of the data.
+
+    Equal digests mean equal values, but equal values may have different digests.
+    """
     with internals.without_modes():
         if isinstance(tensor, UnbuiltTensor) and memory_of(tensor).data is None:
             return view_of(tensor).fingerprint()
@@ -120,7 +123,7 @@ def fingerprint(tensor: Tensor) -> str | int:
 
 
 def allocate(tensor: Tensor) -> Tensor:
-    """Make a deferred tensor an ordinary one, in place. Its views go on sharing its memory."""
+    """Turn a deferred weight into an ordinary tensor in place, by replaying its record. Its views share that memory."""
     if isinstance(tensor, UnbuiltTensor):
         with internals.without_modes():
             _materialize(memory_of(tensor), view_of(tensor))
@@ -129,7 +132,7 @@ def allocate(tensor: Tensor) -> Tensor:
 
 
 def compute_together(tensors: Iterable[Tensor]) -> None:
-    """Give deferred tensors their memory in one replay, so that what they have in common is computed once."""
+    """Compute and keep the data of several deferred weights in one replay, so that shared operations run once."""
     with internals.without_modes():
         waiting = [each for each in tensors if isinstance(each, UnbuiltTensor) and _memory(each).data is None]
         for tensor, data in zip(waiting, replay_together([view_of(each) for each in waiting])):
@@ -211,7 +214,10 @@ class _Call:
             self.views[key] = replace(self.views[key], after=None)
 
     def _overwritten(self, target: Any) -> Tensor | None:
-        """`target`, if the call fills all of its storage without reading it, so that earlier writes do not count."""
+        """`target` if it is a deferred weight that the call overwrites wholly without reading it, or else None.
+
+        A replay can then skip the earlier writes to it.
+        """
         if not isinstance(target, UnbuiltTensor):
             return None
         memory = self.memories[id(target)]
@@ -286,7 +292,10 @@ class _Call:
         return self.deferred(outputs)
 
     def _skip_draws(self, outputs: Any) -> tuple[torch.Generator, Tensor] | None:
-        """Advance the random generator as this operation would, and return it with its earlier state for the replay."""
+        """Advance the generator as this recorded random operation would, so that later draws match an ordinary build.
+
+        Returns the generator and its state before that, for the replay, or None if the operation is not random.
+        """
         if torch.Tag.nondeterministic_seeded not in self.operator.tags:
             return None
         args, kwargs = self.arguments

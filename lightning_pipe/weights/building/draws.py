@@ -20,7 +20,7 @@ _WORTH_A_JUMP = 1 << 20
 
 
 def skip_fill(operator: Any, target: Tensor, args: tuple, kwargs: dict[str, Any]) -> None:
-    """Advance the generator as `operator` (`uniform_` or `normal_`) would in filling `target`, but fill nothing."""
+    """Advance the random generator as `operator` (`uniform_` or `normal_`) would in filling `target`, left unfilled."""
     count = target.numel()
     if count < _WORTH_A_JUMP or not target.is_contiguous():
         operator(torch.empty_strided(target.shape, target.stride(), dtype=target.dtype), *args, **kwargs)
@@ -48,9 +48,9 @@ def _jump(words: np.ndarray, distance: int) -> np.ndarray:
 
 @lru_cache(maxsize=64)
 def _terms_of_power(exponent: int) -> np.ndarray:
-    """The exponents of the terms of x^exponent modulo the Mersenne Twister's polynomial over GF(2), for `_jump`.
+    """The exponents of the terms of x^exponent modulo the Mersenne Twister's characteristic polynomial over GF(2).
 
-    A polynomial is kept as an int, with a bit for each term.
+    They say which states to XOR to skip `exponent` draws. A polynomial is kept as an int, with a bit for each term.
     """
     modulus = 1
     for bit in range(32):

@@ -78,7 +78,10 @@ def _fits(pairs: Mapping[str, str], own: NamedShapes, stored: NamedShapes) -> bo
 def _candidates(
     own: Mapping[str, str], shapes: NamedShapes, stored: NamedShapes, within: str
 ) -> dict[tuple[str, str], dict[str, str]]:
-    """Each way to match a file to the module: `{(module's prefix, file's prefix): {weight's name: file's key}}`."""
+    """Each way to pair a pretrained file's keys, `stored`, with the module's weights by stripping a prefix from both.
+
+    Returns `{(module's prefix, file's prefix): {weight's name: file's key}}`. Module prefixes begin with `within`.
+    """
     endings: dict[str, list[tuple[str, str, bool]]] = defaultdict(list)
     for name, full in own.items():
         for spelling in (name, *(each for each in _unwrapped(name) if each not in own)):

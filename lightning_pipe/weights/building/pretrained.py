@@ -39,7 +39,7 @@ class _OnHub(NamedTuple):
 
 
 class _Stored(NamedTuple):
-    """A tensor in a safetensors file: the file, the key and the shape."""
+    """Where a pretrained tensor is stored: its safetensors file, its key there, and its shape."""
 
     file: Path | _OnHub
     key: str
@@ -99,7 +99,7 @@ class Pretrained:
         return empty
 
     def _saved_tensors(self) -> tuple[dict[str, Tensor], set[int]]:
-        """The module's parameters and persistent buffers by name, and the ids of those that earlier runs loaded."""
+        """The module's parameters and persistent buffers by name, and the ids of those that an earlier run loaded."""
         module = self._module
         saved, loaded = {}, set()
         for path, part in module.named_modules(remove_duplicate=False):
@@ -113,7 +113,10 @@ class Pretrained:
     def _match(
         self, saved: dict[str, Tensor], loaded: set[int], stored: Mapping[str, _Stored], source: str, prefix: str | None
     ) -> list[str]:
-        """Find in the files each weight that is not loaded yet, for `entries`. Returns the names of those not found."""
+        """Fill `entries` with where the files have each weight still to be loaded. Returns the names that they lack.
+
+        `saved` is the module's tensors, `loaded` the ids of those loaded earlier, and `stored` the files' tensors.
+        """
         module = self._module
         shapes = {name: tuple(tensor.shape) for name, tensor in saved.items()}
         keys = match_names(shapes, {key: entry.shape for key, entry in stored.items()}, prefix, source)
@@ -135,7 +138,7 @@ class Pretrained:
         return self._files[entry.file].get_tensor(entry.key)
 
     def read_later(self, name: str, dtype: torch.dtype) -> Tensor:
-        """A deferred weight that will read this weight from its file. The name is taken out of `entries`."""
+        """A deferred weight that reads the pretrained tensor `name` when replayed. The loader then skips `name`."""
         entry = self.entries.pop(name)
         return made_by(_Later(entry, self._load), (dtype,), entry.shape, dtype)
 
@@ -146,7 +149,7 @@ class Pretrained:
         return torch.empty_like(meta_like(like), device=device).copy_(data)
 
     def finish(self) -> None:
-        """Mark the weights as loaded, so that no later run loads them over trained ones."""
+        """Close the pretrained files and mark the module as loaded, so that no later run overwrites trained weights."""
         self._files.clear()
         for part in self._module.modules() if self._identity else ():
             vars(part)[_LOADED_FROM] = frozenset({*vars(part).get(_LOADED_FROM, ()), self._identity})
@@ -222,7 +225,10 @@ def _shards(index: Path) -> list[str]:
 
 
 def _ask_hub(name: str) -> Mapping[str, _Stored]:
-    """List the tensors of a model on the hub. Of a model in several shards, only the headers are fetched."""
+    """List the file and shape of each tensor of the model `name` on the Hugging Face hub.
+
+    A model in one file is downloaded. Of one in several shards, only the index and the headers are.
+    """
     missing = f"pretrained_weights names {name}, which is no file or folder"
     try:
         from huggingface_hub import hf_hub_download, parse_safetensors_file_metadata, try_to_load_from_cache

@@ -15,9 +15,9 @@ from lightning_pipe.weights.digests import digest_of
 
 @dataclass(frozen=True, eq=False)
 class Extent:
-    """Identifies the storage of a deferred weight, and has its size.
+    """The identity and the size in bytes of a deferred weight's storage, without any data.
 
-    Recorded writes refer to this and not to the `Memory`, whose data they would keep alive.
+    Recorded operations refer to this, so that they do not keep the storage's data alive once it is allocated.
     """
 
     nbytes: int
@@ -37,7 +37,7 @@ class Memory:
 
 @dataclass(frozen=True, eq=False)
 class View:
-    """A deferred weight at one moment: its storage, shape and strides, and the last recorded write before then."""
+    """A deferred weight as a recorded operation saw it: its storage, shape and strides, and the last write so far."""
 
     extent: Extent
     after: "Write | None"

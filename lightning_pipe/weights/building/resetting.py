@@ -49,7 +49,10 @@ def reset_meta_tensors(root: nn.Module, tensors: Mapping[str, Tensor]) -> None:
 
 @contextmanager
 def _blank_tensors(root: nn.Module) -> Iterator[list[tuple[dict[str, Tensor], str, Tensor]]]:
-    """A context that swaps the module's tensors for empty deferred weights, so that initialisers spare real ones."""
+    """A context that swaps the module's parameters and buffers for empty deferred weights, and then swaps back.
+
+    Initialisers that run in it are recorded, and overwrite no real values. Yields (dict, key, original) for each.
+    """
     entries = tensor_entries(root.modules())
     blanks = {}
     try:

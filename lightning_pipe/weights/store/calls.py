@@ -77,7 +77,7 @@ class StoreCall:
 
     @property
     def is_known(self) -> bool:
-        """Whether another rank can run the call: one holds all its weights, and it neither writes nor is random."""
+        """Whether the call can go to a holder: one rank has all its weights, and it is read-only and not random."""
         is_fixed = not self.operation.random and not self.written
         return bool(self.holders) and is_fixed and all(each.cell.is_known for each in self.handles)
 
@@ -98,7 +98,10 @@ class StoreCall:
         )
 
     def arguments_for_holder(self, keep: Callable[[Tensor], Tensor]) -> tuple[tuple, dict[str, Any]]:
-        """The arguments as they are sent to another rank: a `Ref` for a tensor of the store, `keep(t)` for others."""
+        """The call's arguments in a form to send to the weights' holder.
+
+        Tensors of the store become references (`Ref`s), and any other tensor `t` becomes `keep(t)`, such as a copy.
+        """
         refs = {id(each): handle.ref() for each, handle in zip(self.tracked, self.handles)}
         return without_indices(replace_tensors((self.args, self.kwargs), lambda each: refs.get(id(each)) or keep(each)))
 
@@ -126,7 +129,7 @@ def written_by(operation: Operation, args: tuple, kwargs: dict[str, Any]) -> lis
 
 
 def shard_combiner(call: StoreCall) -> Join | None:
-    """For a sum, norm or other reduction of a sharded weight, the function that combines the results of the shards.
+    """For a sum, norm or other full reduction of a sharded weight, the function that combines the shards' results.
 
     None for any other call, which then needs the whole weight.
     """
@@ -188,7 +191,7 @@ class _Position(int):
 
 
 class _Recomputation:
-    """A call that another rank has run, kept so that it can be repeated here for its gradients."""
+    """A hook's torch call that a weight's holder has run, saved so that backward can repeat it here on fetched data."""
 
     def __init__(self, call: StoreCall, arguments: Any, values: list[Callable[[], Tensor]]) -> None:
         self._store, self._function, self._arguments, self._values = call.store, call.function, arguments, values
@@ -214,9 +217,9 @@ class _Recomputation:
         ]
 
     def _own_shard(self, whole: Tensor, template: Tensor) -> Tensor:
-        """This rank's shard of a divided weight's gradient. The store keeps the whole gradient too, for reads.
+        """Cut this rank's shard from the gradient `whole` of a divided weight, as a DTensor laid out like `template`.
 
-        The other ranks may not have run this backward pass, so they cannot be asked for their shards.
+        The store keeps `whole` for later reads, since the other ranks may not have run this hook's backward pass.
         """
         shard = distributed_like(whole, template)
         cell = StoreCell("a gradient", frozenset({self._store.stage}), True, data=shard.detach(), private=whole.cpu())

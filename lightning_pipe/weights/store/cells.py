@@ -39,12 +39,18 @@ class StoreCell:
 
     @property
     def is_known(self) -> bool:
-        """Whether this rank can ask the holder for the data, by the cell's key or its recipe."""
+        """Whether this rank can ask the holder for this storage's data.
+
+        It can if the cell has a key or a recipe, and this rank keeps no private version of the value.
+        """
         return self.private is None and (self.key is not None or self.recipe is not None)
 
     @property
     def has_lost_its_weight(self) -> bool:
-        """Whether the module's own tensor is gone and only views remain, as when a `state_dict` outlasts its module."""
+        """Whether no module's tensor uses this storage any more and the cell has no `data`, so that only views have it.
+
+        That happens when a `state_dict` outlasts its module.
+        """
         return self.data is None and all(handle.weight_id is None for handle in self.handles.values())
 
     def tensors(self) -> list[tuple["Handle", Tensor]]:
@@ -68,9 +74,10 @@ class Handle(weakref.ref):
 
 @dataclass(frozen=True, repr=False)
 class Ref:
-    """A picklable name for a tensor of the store, which its holder can resolve: a `source`, and views taken of that.
+    """A picklable reference to a tensor of the store, which its holder can resolve.
 
-    `source` is a cell's key or a recipe. Within a recipe of `path`, None stands for the tensor that is viewed.
+    `source` is a cell's key or a recipe, and `path` the view operations to apply to that, in order.
+    In the arguments of such an operation, `Ref(None)` stands for the tensor being viewed.
     """
 
     source: Any
@@ -118,7 +125,7 @@ class Recipe:
 
 
 def portable(function: Any) -> Any:
-    """A torch function in a form that pickles: itself, or the name of a tensor's attribute or operator, such as `T`."""
+    """A torch function in a form that pickles: itself, or its name if it is a property such as `Tensor.T`, or `**`."""
     return (
         describe(function).name
         if getattr(function, "__name__", None) == "__get__"
@@ -142,7 +149,10 @@ def follow(path: tuple[Recipe, ...], tensor: Tensor) -> Tensor:
 
 
 class Evaluator:
-    """Resolves `Ref`s to tensors, and runs each recipe only once. `data_of` gives the data for a cell's key."""
+    """Turns references (`Ref`s) to the store's tensors into data, by running their recipes, each once, and views.
+
+    `data_of` gives the data of a stored tensor from its cell's key.
+    """
 
     def __init__(self, data_of: Callable[[Hashable], Tensor]) -> None:
         self._data_of = data_of

@@ -161,9 +161,9 @@ class Operations:
     def _origin(
         self, call: StoreCall, outcome: InferredResult, result: Any, index: int | None, as_dependent: bool
     ) -> tuple[StoreCell, tuple[Recipe, ...]] | None:
-        """The cell and the path of views under which to register a call's result, or None if it is an ordinary tensor.
+        """Decide how the store tracks one result of a hook's call: as (cell, view operations), or not at all (None).
 
-        A view gets the cell of its base, and a weight-sized copy a new cell with a recipe.
+        A view gets its base's cell. A weight-sized result, or any with `as_dependent`, gets a new cell with a recipe.
         """
         index = None if result is None or isinstance(result, Tensor) else index
         if outcome.base is not None:

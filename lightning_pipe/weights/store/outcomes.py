@@ -80,7 +80,7 @@ def infer_outcomes(
 
 
 class _Slice(NamedTuple):
-    """A hashable stand-in for a slice among a call's arguments, so that its inferred shapes can be cached."""
+    """A hashable stand-in for a slice argument, for the key of the cache of calls' inferred result shapes."""
 
     bounds: tuple
 

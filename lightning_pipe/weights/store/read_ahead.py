@@ -21,10 +21,10 @@ class ReadAhead:
         self._answers: dict[Hashable, Any] = {}
 
     def answer(self, moment: Hashable, key: Hashable) -> Any:
-        """The prefetched reply to the remote read `key`, or None.
+        """The prefetched reply to the read of another rank's weight that `key` names, or None.
 
-        `moment` names a period in which no weight changes. Its first read drops older replies, and prefetches the reads
-        that followed this same `key` last time.
+        `moment` identifies a period in which no weight changes. The first read of a new period drops older replies, and
+        prefetches the reads that followed the same `key` last time.
         """
         if moment != self._moment:
             self._moment, self._answers, self._current = moment, {}, {}
@@ -39,5 +39,5 @@ class ReadAhead:
         return self._answers.pop(key, None)
 
     def note(self, key: Hashable, rank: int, request: Any) -> None:
-        """Remember a request whose reply is small, to prefetch it next time."""
+        """Remember a small read of a weight on `rank`, named `key`, to prefetch it when this series of reads recurs."""
         self._current[key] = rank, request

@@ -29,7 +29,10 @@ Join = Callable[[list[Any], Any], Any]
 
 
 class ReadRequest(NamedTuple):
-    """An RPC that asks a holder for a weight or a function of it. `clock` says which writes it must have made first."""
+    """An RPC that asks a holder for `subject`: a weight, a function of weights, or a description of gradients or state.
+
+    The holder first catches up with `clock`, the caller's count of hooks and of writes to weights.
+    """
 
     clock: tuple[int, int]  # how often the store has been opened, and the writes that all ranks have made since
     collectives: int
@@ -50,7 +53,10 @@ class PrefetchRequests(list[ReadRequest]):
 
 
 class ReadServer:
-    """Answers other ranks' reads of the weights held here, once this rank has reached the caller's hook and writes."""
+    """The RPC server that answers other ranks' reads of the weights held here.
+
+    It answers only once this rank has entered the same hook as the caller, and has made the same writes to weights.
+    """
 
     def __init__(
         self, find: Callable[[Hashable], StoreCell], describe: Callable[[Any], Any], device: torch.device
@@ -68,7 +74,10 @@ class ReadServer:
             self.writing.notify_all()
 
     def _reaches(self, clock: tuple[int, int]) -> bool:
-        """Wait briefly for this rank to reach the hook and the write that `clock` names. Returns whether it has."""
+        """Wait briefly for this rank to catch up with a reader's `clock`, and return whether it has.
+
+        A clock is (the number of times that the store has been opened, the joint writes to weights since then).
+        """
         with self.writing:
             return self.writing.wait_for(lambda: self.clock >= clock, POLL_SECONDS)
 
@@ -80,7 +89,10 @@ class ReadServer:
         return answers
 
     def answer(self, request: ReadRequest) -> ReadReply | None:
-        """Compute what another rank asks for. None if this rank has not yet reached the caller's hook and writes."""
+        """Compute the weight, or function of weights, that another rank's RPC asks for.
+
+        None, so that the caller asks again, if this rank has not yet entered the same hook or made the same writes.
+        """
         cuts: dict[str, Any] = {}
 
         def data_of(key: Hashable) -> Tensor:
@@ -125,9 +137,10 @@ class WeightReader:
         self, holders: frozenset[int], subject: Any, at: Mapping[str, int] = {}, name: Hashable = None,
         **options: Any,
     ) -> ReadReply:  # fmt: skip
-        """Read `subject` by RPC from a holder. `at` names the replica and tensor rank to ask, if not this rank's.
+        """Read `subject`, such as a weight or a call on it, by RPC from one of the pipeline ranks in `holders`.
 
-        A read with a `name` may be prefetched in later hooks, so it must have no side effects.
+        `at` gives the replica and tensor rank to ask, if not this rank's. A read with a `name`, which identifies it,
+        may be prefetched in later hooks, so it must have no side effects.
         """
         pipeline, replicas, tensor = self._topology.pipeline, self._topology.replicas, self._topology.tensor
         rank = pipeline.ranks[pipeline.rank if pipeline.rank in holders else min(holders)]
@@ -155,7 +168,10 @@ class WeightReader:
         return answer
 
     def gather(self, holders: frozenset[int], subject: Ref, join: Join, **options: Any) -> Any:
-        """Ask each rank that has a shard of a tensor, and combine the answers with `join`, one mesh axis at a time."""
+        """Have each rank with a shard of the weights evaluate `subject` on it, and combine the answers into one.
+
+        `join(answers, placement)` combines those along one mesh axis. An unsharded weight takes a single request.
+        """
         first = self.ask(holders, subject, **options)
         groups = {DATA_AXIS: self._topology.replicas, TENSOR_AXIS: self._topology.tensor}
         cuts = [(axis, placement) for axis, placement in first.cuts.items() if not placement.is_replicate()]
@@ -180,7 +196,7 @@ class WeightReader:
             return self.compute(Ref(cell.recipe)).cpu()
 
     def compute(self, ref: Ref) -> Tensor:
-        """Evaluate a `Ref` on this rank: fetch the whole weights that it needs, and run its recipes and views here."""
+        """Compute the tensor that `ref` refers to on this rank, and not on its holder, from weights fetched whole."""
         return Evaluator(lambda key: self.whole(self._find(key)))(ref)
 
 
@@ -211,7 +227,7 @@ def check_room(name: str, nbytes: int) -> None:
 
 
 def free_host_bytes() -> int:
-    """The free host memory on Linux, within the job's limit. Past it, the system ends the process without an error."""
+    """The bytes of host memory still available on Linux, within any cgroup limit. A huge number if that is unknown."""
     free = 1 << 62
     with suppress(OSError, LookupError, ValueError):
         free = _table(Path("/proc/meminfo"))["MemAvailable:"] << 10

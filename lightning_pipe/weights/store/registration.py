@@ -14,7 +14,10 @@ from lightning_pipe.weights.transfer import broadcast
 
 
 def close_stores(own: Store, tensors: Iterable[Tensor]) -> None:
-    """Close the store `own`, and take the tensors out of the stores of earlier Trainers. Collective."""
+    """Before the tensors are placed anew, close this run's store, `own`, and unregister them from earlier Trainers'.
+
+    Collective. Closing ends the interception of operations on weights, and passes on pending writes.
+    """
     tensors = list(tensors)
     earlier = dict.fromkeys(store for each in tensors if isinstance(store := getattr(each, "store", None), Store))
     for store in (store for store in earlier if store is not own):
@@ -31,9 +34,9 @@ def close_stores(own: Store, tensors: Iterable[Tensor]) -> None:
 def enter(
     store: Store, tensor: Tensor, cell: StoreCell, weight_id: Hashable = None, path: tuple[Recipe, ...] = ()
 ) -> None:
-    """Register a tensor in the store under `cell`, with the views of it that the script already has.
+    """Register a tensor in the store as the storage `cell`, and move the script's existing views of it there too.
 
-    `weight_id` is given for a tensor of the module, and `path` if it is only a view of the cell, as a tied weight is.
+    `weight_id` identifies a module's own tensor. `path` has the view operations if it is a view of that storage.
     """
     table = store.table
     if (handle := table.find(tensor)) is not None and handle.cell is not cell and not handle.path:
@@ -84,7 +87,10 @@ def move_dependents(store: Store, wanted: Mapping[StoreCell, frozenset[int]]) ->
 
 
 def dependents(store: Store) -> dict[str, list[tuple[Tensor, StoreCell]]]:
-    """The dependents that only some ranks hold, as (tensor, cell) pairs under names that are the same on all ranks."""
+    """The store's copies and views of weights that only some ranks hold, so that a step can use them like weights.
+
+    Maps a name that is the same on all ranks to its (tensor, cell) pairs.
+    """
     found: dict[str, list[tuple[Tensor, StoreCell]]] = {}
     for handle in list(store.table.handles.values()):
         is_loose = handle.weight_id is None or handle.weight_id[0] != store.module_number  # type: ignore[index]

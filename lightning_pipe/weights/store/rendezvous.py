@@ -64,7 +64,10 @@ class RendezvousLog:
 
 
 def rendezvous(rpc: Rpc, arrival: Arrival) -> list[Any] | None:
-    """Wait until all ranks arrive at the same write to a weight, and return their `status`. None if some never will."""
+    """Wait until all ranks arrive at the same write to a weight, and return the `status` report that each has sent.
+
+    None if some rank makes another write, has gone on without it, or does not come in time.
+    """
     deadline = time.monotonic() + WAIT_SECONDS
     while (verdict := rpc.call(arrival.ranks[0], arrival)).missing:
         if time.monotonic() > deadline or any(map(rpc.has_moved_on, verdict.missing)):

@@ -41,7 +41,7 @@ class RankStatus(NamedTuple):
 
 
 class StateKeeper(Protocol):
-    """What the store calls to make other ranks' entries of `optimizer.state` readable and writable during a hook."""
+    """The interface through which the store lets a hook read and write `optimizer.state` entries on other ranks."""
 
     def open(self) -> None: ...
     def cell(self, key: tuple) -> StoreCell: ...
@@ -152,10 +152,9 @@ class StoreState:
         return RankStatus(counts, frozenset(self.table.unused), "" in fresh)
 
     def _resolve(self, fresh: dict[str, list[StoreCell]], common: dict[str, int]) -> None:
-        """Replace the recipes of new dependents, which a write to their weights would make wrong.
+        """Drop the recipes of the new dependents, `fresh`, since a write to their weights would outdate those.
 
-        A dependent that all ranks have made (`common`) gets a key. Any other is fetched now, and kept by this rank
-        alone.
+        One that all ranks have made (`common`) stays with its holder under a key. Any other is fetched here now.
         """
         self.table.fresh.clear()
         for digest, cells in fresh.items():
@@ -172,9 +171,9 @@ class StoreState:
             self.table.cells.pop(key, None)
 
     def localize(self, cell: StoreCell) -> None:
-        """Make a dependent this rank's own, with its value fetched from the holder, as when only this rank has made it.
+        """Give this rank its own copy of a dependent, fetched from the holder, as when no other rank has made it.
 
-        Its tensors leave the store, unless they are DTensors or remote ones on a GPU, whose value stays in host memory.
+        Its tensors become ordinary ones. DTensors and remote GPU tensors stay in the store, backed by host memory.
         """
         tensors = cell.tensors()
         remote = [tensor for _, tensor in tensors if isinstance(tensor, Remote)]
@@ -230,12 +229,15 @@ class StoreState:
         return tensor
 
     def is_local(self, tensor: Tensor) -> bool:
-        """Whether the tensor object holds its present data, or this rank's shard of it, and so needs no fetch."""
+        """Whether this tensor object has its current data, or this rank's shard of it.
+
+        False for a remote tensor, and for one whose current value this rank keeps apart, in host memory.
+        """
         handle = self.table.find(tensor)
         return not isinstance(tensor, Remote) and (handle is None or handle.cell.private is None)
 
     def value(self, tensor: Tensor) -> Tensor:
-        """The tensor's whole value as an ordinary tensor on the same device, for reading."""
+        """A tensor's whole value as an ordinary tensor on its device, fetched if need be. Only for reading."""
         with internals.without_subclass_overrides():
             if (handle := self.table.find(tensor)) is None or (self.is_local(tensor) and not handle.cell.is_divided):
                 return tensor.detach()

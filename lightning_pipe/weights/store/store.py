@@ -57,7 +57,10 @@ class Store(StoreState):
         self.server.advance((opening, 0))
 
     def _register_shards(self) -> None:
-        """Register each resting weight's shard in place of the weight, which forwards its operations to the shard."""
+        """While weights are resting, have the store track each one's shard under the weight's id, until it closes.
+
+        The weight itself has no data then, and forwards its operations to the shard.
+        """
         for weight_id, handle in list(self.table.weights.items()):
             if not isinstance(weight := handle(), nn.Parameter):
                 continue
@@ -80,9 +83,10 @@ class Store(StoreState):
                 weight.requires_grad_(shard.requires_grad)
 
     def close(self, has_changed: bool = False) -> bool:
-        """Stop intercepting once all ranks have ended the hook, and pass on the writes that only some made. Collective.
+        """Stop intercepting operations on weights once all ranks end the hook, and pass on writes that only some made.
 
-        Returns whether any rank has given `has_changed`, which says that its hook replaced a submodule or tensor.
+        `has_changed` says that the hook replaced a submodule or tensor here. Returns whether it did on any rank.
+        Collective.
         """
         table = self.table
         try:
@@ -113,7 +117,7 @@ class Store(StoreState):
                     handle.cell.data = None  # or it would outlast sharding and moves
 
     def abandon(self) -> None:
-        """Close the store without waiting for the other ranks."""
+        """Stop intercepting operations on weights, without waiting for other ranks or passing on this rank's writes."""
         self.is_open, table = False, self.table
         for cell in (cell for cell in list(self._transient_cells.values()) if cell.key is not None):
             for handle, _ in cell.tensors():

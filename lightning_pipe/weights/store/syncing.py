@@ -23,7 +23,7 @@ Coordinates = tuple[int, ...]  # a rank along each of the store's axes
 
 
 def _winner(histories: Mapping[Any, History]) -> Any:
-    """The rank whose version of a weight counts if the ranks' writes differ: the first of those that wrote most."""
+    """The rank whose version of a weight is kept if a hook's writes differ: the lowest of those with most writes."""
     return min(histories, key=lambda coordinates: (-histories[coordinates].length, coordinates))
 
 
@@ -97,7 +97,10 @@ def sync_changes(store: StoreState) -> None:
 def _still_there(
     store: StoreState, changes: Iterable[WeightChange], in_common: Callable[[set], set]
 ) -> dict[Hashable, Tensor]:
-    """The changed weights that are still alive on all ranks, which garbage-collect dropped ones at different times."""
+    """Of the weights that `changes` name, those not garbage-collected on any rank, by id.
+
+    Ranks collect dropped weights at different times. `in_common` intersects a set over the ranks.
+    """
     handles = {key: store.table.weights.get(key) for kind, key in changes if kind != VALUES}
     weights = {key: each for key, handle in handles.items() if handle and (each := handle()) is not None}
     return {key: weights[key] for key in in_common(set(weights))} if handles else {}
@@ -126,7 +129,10 @@ def _binding(store: StoreState, change: WeightChange) -> Hashable:
 
 
 def broadcast_from(store: StoreState, source: Coordinates, make: Any) -> Any:
-    """Call `make` on the source rank, and broadcast its result to all ranks that share the store. Collective."""
+    """Call `make` on one rank, and return its result on all ranks that opened the store together. Collective.
+
+    `source` is that rank's index in each of the store's groups: pipeline, tensor ranks and perhaps replicas.
+    """
     here = tuple(axis.rank for axis in store.axes)
     value = make() if source == here else None
     for index, axis in enumerate(store.axes):
@@ -156,9 +162,9 @@ def _send(store: StoreState, kind: str, key: Any, source: Coordinates) -> None:
 
 
 def _rebind(store: StoreState, weight_id: Hashable, source: Coordinates, is_done: bool) -> None:
-    """After ranks have assigned different tensors to a weight's `.data`, give it the `source` rank's, in a new cell.
+    """At a hook's end, make a weight's `.data` the same on all ranks, if they did not all assign it the same tensor.
 
-    With `is_done`, the holders have that value already.
+    It gets the value on rank `source`, and a new cell. With `is_done` its holders have that value, and none is sent.
     """
     handle = store.table.weights[weight_id]
     weight: Any = handle()
@@ -183,9 +189,9 @@ def _rebind(store: StoreState, weight_id: Hashable, source: Coordinates, is_done
 
 
 def rebind_views(store: StoreState, cell: StoreCell, data: Tensor | None) -> None:
-    """After a cell has moved, point its tensors at its new `data`, or make them remote if that is None.
+    """After a storage (`cell`) has changed holders, make the script's views and copies of it follow.
 
-    The module's own parameters and buffers are left to the placement.
+    They get `data` if this rank now holds it, and become remote if that is None. The module's own tensors are skipped.
     """
     shown = cell.tensors()
     for handle, tensor in shown:
@@ -216,7 +222,7 @@ def set_data(weight: Tensor, data: Tensor) -> None:
 def align_replicas(store: StoreState, with_gradients: bool, has_changed: bool) -> bool:
     """Give all replicas the changes to weights that hooks made on only some. Collective, with the store closed.
 
-    Returns whether any replica has given `has_changed`, which says that a hook replaced a submodule or tensor.
+    `has_changed` says that a hook replaced a submodule or tensor on this replica. Returns whether one did on any.
     """
     replicas = store.topology.replicas
     own, store.unaligned = store.unaligned, {}

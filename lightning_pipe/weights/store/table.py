@@ -17,7 +17,7 @@ _OF_A_DTENSOR = ("to_local", "full_tensor", "redistribute")
 
 
 class Watched(Tensor):
-    """The class that this rank's own weights take while the store is open, which hands it their operations."""
+    """A tensor subclass that sends all operations to the store. Weights held here have it while the store is open."""
 
     __slots__ = ()
     store: Any
@@ -121,7 +121,10 @@ class Table:
             tensor.__class__ = kind
 
     def _class_for(self, kind: Any) -> type | None:
-        """The `Watched` subclass for tensors of this class. None for a class that handles operations itself."""
+        """Make the subclass of the tensor class `kind` that sends all operations to the store while that is open.
+
+        None for a class, other than DTensor, that intercepts operations itself.
+        """
         members: dict[str, Any] = {"__slots__": (), "store": self._store}
         if kind is nn.Parameter:
             return self._classes.setdefault(Tensor, self._classes.get(Tensor) or self._class_for(Tensor))

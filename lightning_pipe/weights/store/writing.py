@@ -37,9 +37,9 @@ def write(store: StoreState, calls: Sequence[StoreCall]) -> Any:
 
 
 def _extends_recipe(call: StoreCall) -> bool:
-    """Whether an in-place call changes only a new dependent, as `w.clone().mul_(2)` does, and can join its recipe.
+    """Whether an in-place call changes only a dependent that is still a recipe, as in `w.clone().mul_(2)`.
 
-    Such a call need not wait for the other ranks.
+    It is then appended to that recipe, and need not wait for the other ranks.
     """
     if len(call.written) != 1 or not call.targets or not _writes_first(call) or not call.has_recipe:
         return False
@@ -79,7 +79,7 @@ class _Write:
 
     @property
     def _needs_wholes(self) -> bool:
-        """Whether a divided weight must be gathered for this write, since not all ranks with a share make it."""
+        """Whether a divided weight must be gathered for this write, as other ranks with a share may not make it."""
         return self._store.has_diverged and any(cell.is_divided for cell in self._cells)
 
     def _fetch(self) -> None:

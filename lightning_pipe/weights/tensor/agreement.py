@@ -17,10 +17,10 @@ _SAMPLES = 256
 
 
 def end_trial(name: str, error: Exception | None, group: Group) -> None:
-    """Mark a trial as ended on this tensor rank. If it failed with `error`, wait for the others to end theirs.
+    """Note that this tensor rank has ended the trial `name`. If it failed with `error`, wait for the others to end it.
 
-    One that does not is stuck in a collective of the trial, and then `error` is raised. All ranks must call this, and
-    take part in a collective before they end another trial of that name.
+    `error` is raised only if one does not in time, being stuck in a collective of the trial. All ranks must call this,
+    and take part in a collective before they end another trial of that name.
     """
     if group.size == 1:
         return
@@ -54,7 +54,10 @@ def check_gradients(weights: Mapping[str, Tensor], group: Group) -> None:
 
 
 def _first_difference(tensors: Mapping[str, Tensor], group: Group, tolerance: float) -> str | None:
-    """The first tensor that differs between the ranks beyond rounding. Some kernels add in no fixed order."""
+    """The name of the first tensor whose sampled values differ between the ranks beyond rounding, or None. Collective.
+
+    `tolerance` is relative, and is needed because some kernels add in no fixed order.
+    """
     plain = {name: each for name, each in tensors.items() if not isinstance(each, DTensor) and not each.is_meta}
     first, *others = group.all_gather_object({name: _sample(each) for name, each in plain.items()})
     # A gradient that should be zero is nothing but rounding.

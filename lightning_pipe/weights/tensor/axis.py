@@ -14,7 +14,7 @@ Move = Callable[[Tensor], Tensor]
 
 
 class _Exchange(torch.autograd.Function):
-    """An autograd function with one collective for the forward pass, and another for the backward."""
+    """An autograd function that applies `forth` to a tensor and `back` to its gradient, such as split and gather."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, forth: Move, back: Move) -> Tensor:
@@ -47,9 +47,9 @@ class Axis:
         return self
 
     def weight(self, parameter: Tensor, sum_gradient: bool = False) -> Tensor:
-        """This rank's share of a parameter, as a plain tensor.
+        """This rank's share of a DTensor parameter, as a plain tensor, or all of it in a check against whole weights.
 
-        `sum_gradient` sums its gradient over the tensor ranks.
+        `sum_gradient` sums its gradient over the tensor ranks. Any other parameter is returned as it is.
         """
         if not isinstance(parameter, DTensor):
             return parameter

@@ -110,7 +110,10 @@ class Checked(Forward):
         return None if any(self.axis.group.all_gather_object(failure is not None)) else expected
 
     def _dry_run(self, is_undivided: bool, args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
-        """Call the module in eval mode, on whole weights or shares, without changing its arguments or generators."""
+        """Call the module in eval mode for a comparison, on whole weights if `is_undivided` and else on shares.
+
+        Returns the hidden states in its output. The arguments and the random generators are left as they were.
+        """
         given = Arguments(args, kwargs)
         device = next(self.module.parameters()).device
         modes, draws = [(part, part.training) for part in self.module.modules()], (torch_state(device), host_state())
@@ -133,9 +136,9 @@ class Checked(Forward):
 
 
 def _differs(found: Tensor, expected: Tensor, given: Tensor | None) -> bool:
-    """Whether the tensor-parallel output `found` differs from the whole one by more than rounding.
+    """Whether the tensor-parallel output `found` differs by more than rounding from `expected`, that on whole weights.
 
-    The tolerance is relative to `expected - given` if that is smaller, so that a residual cannot hide an error.
+    The tolerance is relative to what the module adds to its input, `given`, if smaller, so a residual hides no error.
     """
     if found.shape != expected.shape:
         return True
@@ -168,9 +171,9 @@ class Region(Checked):
         divides_sequence: bool,
         ranks_per_key: int,
     ) -> None:
-        """Work out the values that attributes such as `num_heads` of the modules in `parts` must have on one rank.
+        """Set up a tensor-parallel attention or MLP, with the per-rank values of attributes such as `num_heads`.
 
-        `ranks_per_key` tensor ranks use the same key-value head.
+        `parts` are its modules that see only this rank's heads. `ranks_per_key` tensor ranks share one key-value head.
         """
         super().__init__(module, axis, name, divides_sequence, divides_sequence)
         self.local_counts: list[tuple[nn.Module, dict[str, int]]] = []

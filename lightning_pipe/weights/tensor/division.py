@@ -33,7 +33,7 @@ _REPLACEMENT = "replaced_by"
 class Division:
     """Applies tensor parallelism to a module: makes its weights DTensors, and replaces its layers' `forward`.
 
-    The new DTensors also replace their entries in `tensors`. Building it is collective over the world.
+    It updates `tensors`, the caller's dict of weights by name, with the DTensors. Building it is collective.
     """
 
     def __init__(
@@ -76,7 +76,10 @@ class Division:
 
     @property
     def divided(self) -> set[str]:
-        """The names of the weights to be divided, except those that a torch `ParallelStyle` has yet to divide."""
+        """The names of the weights that are or will be split among tensor ranks.
+
+        Those that a torch `ParallelStyle` in the plan has yet to split are left out.
+        """
         return self._foreign | {name for name, dim in self._dimensions.items() if dim is not None}
 
     @property
@@ -108,7 +111,8 @@ class Division:
     def keep_or_gather(self, wanted: Mapping[str, frozenset[int]], reloaded: Collection[str]) -> set[str]:
         """Keep the DTensors from an earlier run that suit the new placement, and gather the others into whole tensors.
 
-        `wanted` has the world ranks that are to hold each tensor. Returns the names of those kept.
+        `wanted` has the global ranks that are to hold each tensor, and `reloaded` the tensors to be read from
+        pretrained files, which are never kept. Returns the names of those kept.
         """
         world, tensors = self._topology.world, self._tensors
         own = {name: _describe(tensors[name]) for name in {*self._earlier, *self._foreign} if not tensors[name].is_meta}
@@ -208,7 +212,10 @@ class Division:
                     self._put(own[key], tensor)
 
     def install(self, store: Any) -> None:
-        """Replace the `forward` of the divided modules. Call it when all weights are in place."""
+        """Give the divided modules their tensor-parallel `forward`. Call it when all weights are in place.
+
+        While `store` is open, as in hooks, they run their original one.
+        """
         self._layout.install(Axis(self._topology.tensor, store))
 
     def _replace(self, name: str, data: Tensor) -> None:

@@ -39,7 +39,7 @@ class Forward:
 
 
 def restore_forward(module: nn.Module) -> None:
-    """Give the module its own `forward` back."""
+    """Remove any tensor-parallel `forward` from the module, so that it has its original one again."""
     original = current = vars(module).get("forward")
     while isinstance(original, Forward):
         original = original.previous
@@ -106,7 +106,10 @@ class Colwise(_Linear):
 
 
 def joining_layers(root: nn.Module) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
-    """Map each colwise layer that gathers its output, such as a head, to the function that capture calls for it."""
+    """Map each colwise layer that gathers its output, such as a head, to a stand-in for its `forward` during capture.
+
+    That records the product and the gather as separate nodes, so that the gather can be moved past the loss.
+    """
     forwards = {module: vars(module).get("forward") for module in root.modules()}
     return {
         module: each.record

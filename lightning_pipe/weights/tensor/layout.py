@@ -126,7 +126,10 @@ class TensorLayout:
         return [part for part in module.modules() if self.styles.get(part) in styles]
 
     def _on_own_heads(self, region: nn.Module) -> list[nn.Module]:
-        """The modules of an attention that see only this rank's heads: all but those with only whole linear layers."""
+        """The submodules of the attention `region` that see only this rank's heads, and so need lower head counts.
+
+        Those whose linear layers are all undivided are left out.
+        """
         if not self._within(region, COLWISE):
             return []
         apart = [part for part in region.modules() if _has_linear(part) and not self._within(part, COLWISE, ROWWISE)]
@@ -149,9 +152,9 @@ class TensorLayout:
         return next((features // each for each in widths if type(each) is int and each and features % each == 0), None)
 
     def _find_shared_heads(self) -> dict[nn.Module, int]:
-        """Map each "unit_colwise" layer that has fewer heads than there are tensor ranks to its number of heads.
+        """Find the projections, such as grouped-query keys, whose heads are each shared by several tensor ranks.
 
-        All layers of that style become plain colwise in `styles`.
+        Maps those to their number of heads. Only the style "unit_colwise" allows it, which becomes colwise in `styles`.
         """
         counts = {layer: self._heads_of(layer) for layer in self._within(self.root, BY_HEAD)}
         self.styles |= dict.fromkeys(counts, COLWISE)
@@ -187,8 +190,7 @@ class TensorLayout:
     def _is_glue(self, region: nn.Module) -> bool:
         """Whether a module that calls colwise and rowwise layers is to be opened, and not run as one attention or MLP.
 
-        That holds for the root, and for an opened module with several such pairs, which the pipeline must be able to
-        cut.
+        So it is for the root, and for a module with several such pairs that the pipeline wants to cut through.
         """
         is_glue = region is self.root or (region in self.opened and len(self._within(region, ROWWISE, SPLITTING)) > 1)
         if is_glue and head_counts(region):

@@ -57,9 +57,9 @@ def given_styles(root: nn.Module, plan: Mapping[str, Any]) -> Styles:
 
 
 def shipped_styles(root: nn.Module, size: int, prefix: str = "") -> Styles:
-    """Each module's style by the model's own `tp_plan` and `ep_plan`, as Hugging Face models have them.
+    """Each module's style by the `tp_plan` and `ep_plan` that Hugging Face models come with.
 
-    It takes those of the outermost submodules that have any, and leaves whole what `size` does not divide.
+    It uses the outermost submodules that have one. A vocabulary or experts that `size` ranks cannot share stay whole.
     """
     plans = (getattr(root, name, None) for name in ("tp_plan", "ep_plan"))
     plan = {pattern: style for each in plans if isinstance(each, Mapping) for pattern, style in each.items()}
@@ -89,9 +89,9 @@ def _rows(module: nn.Module) -> int:
 
 
 def _is_unfit(module: nn.Module, style: Style, size: int) -> bool:
-    """Whether a module cannot take its style from the model's own `tp_plan`, and can simply stay whole instead.
+    """Whether a module cannot take its style from the model's own `tp_plan`, and is to stay whole instead.
 
-    That holds for experts that `size` does not divide, and for a gathering layer that is no plain `nn.Linear`.
+    So it is for experts that `size` ranks cannot share evenly, and a "colwise_gather_output" layer with custom code.
     """
     if style == EXPERTS:
         return expert_count(module) % size != 0
@@ -105,7 +105,10 @@ def _paths(root: nn.Module) -> Iterator[tuple[list[str], nn.Module]]:
 
 
 def _matching(root: nn.Module, pattern: str, anchored: bool) -> list[tuple[str, nn.Module, str | None]]:
-    """A pattern's matches: submodules as (name, module, None) or, if none, parameters as (name, module, key)."""
+    """What a pattern of a tensor-parallel plan matches: all of a dotted name if `anchored`, and else its end.
+
+    Returns submodules as (name, module, None) or, if there are none, parameters as (name, module, key).
+    """
     parts, paths = pattern.split("."), list(_paths(root))
 
     def matches(path: list[str]) -> bool:
@@ -121,9 +124,10 @@ def _matching(root: nn.Module, pattern: str, anchored: bool) -> list[tuple[str, 
 
 
 def _resolved(root: nn.Module, plan: Mapping[str, Any], is_shipped: bool, prefix: str = "") -> Styles:
-    """Match a plan's patterns against the model, and return each module's style.
+    """Match a tensor-parallel plan's patterns against the model, and return each module's style.
 
-    Patterns that name single parameters give their module the style `OwnWeights`.
+    `is_shipped` marks the model's own `tp_plan`, whose patterns match whole names. A pattern that names a parameter
+    gives its module the style `OwnWeights`, which divides single parameters.
     """
     styles: Styles = {}
     entries: dict[tuple[nn.Module, str], tuple[str, Any]] = {}
