@@ -101,7 +101,7 @@ def interval_or_classes(name: str, value: Any) -> int | tuple[str | type, ...] |
 
 @dataclass(frozen=True)
 class TensorOptions:
-    """How each stage is divided among the ranks of the tensor axis."""
+    """The strategy's settings for tensor parallelism: its size, its styles by module, and sequence parallelism."""
 
     size: int = 1
     plan: Mapping[str, Any] | None = None
@@ -110,7 +110,7 @@ class TensorOptions:
 
 @dataclass(frozen=True)
 class UpdateOptions:
-    """How gradients become new weights."""
+    """The settings for the optimizer step: sharding, offloading, gradient reduction and fp16 loss scaling."""
 
     sharding: str = "none"
     gradient_dtype: str | None = None

@@ -62,7 +62,10 @@ class StoreRanks:
         return values
 
     def broadcast_object(self, obj: Any, *, what: str) -> Any:
-        """Send rank 0's object to all ranks through the key-value store, as the reply to the preceding gather."""
+        """Send rank 0's object to all ranks through torch.distributed's key-value store. Collective.
+
+        It must follow a `gather_object`, to which it is the reply. `what` is unused.
+        """
         if self.rank == 0:
             self._store.set(self._key(0), pickle.dumps([obj, None]))
             return obj
@@ -72,7 +75,10 @@ class StoreRanks:
         return obj
 
     def show_life(self) -> None:
-        """Send a heartbeat. After the job has failed, other ranks wait for this one's write only while these come."""
+        """Send a heartbeat through the key-value store, to show that this rank is still saving a checkpoint.
+
+        Once the job has failed, the other ranks give up on a rank that has sent none for `GRACE` seconds.
+        """
         with suppress(RuntimeError):
             self._store.add(f"life/{self.rank}", 1)
 

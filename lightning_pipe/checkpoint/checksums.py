@@ -30,7 +30,7 @@ def _shift(count: int) -> int:
 
 
 def after_zeros(checksum: int, count: int) -> int:
-    """`zlib.crc32(bytes(count), checksum)`, in a time that does not grow with the count."""
+    """Extend a CRC-32 by `count` zero bytes, as `zlib.crc32(bytes(count), checksum)` does, but in logarithmic time."""
     return _times(_shift(count), checksum ^ _ONES) ^ _ONES
 
 

@@ -25,9 +25,10 @@ def _weights_of(module: nn.Module, prefix: str) -> dict[int, str]:
 
 
 class _TensorlessPickler(pickle.Pickler):
-    """A pickler that collects an object's tensors in `tensors`, and writes only their indices.
+    """A pickler that leaves an object's tensors out: it collects them in `tensors`, and writes only their indices.
 
-    It also gives the weights of any module that it meets names in `keys`, which are the same on all ranks.
+    For each weight of a module that it meets, it adds a name to `keys`, under the weight's `id`. All ranks get the same
+    names, and the weights are saved under them.
     """
 
     def __init__(self, file: io.BytesIO, path: Path, keys: dict[int, str]) -> None:

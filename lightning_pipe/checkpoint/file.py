@@ -41,7 +41,10 @@ class FilePlan(NamedTuple):
 
 
 class _ArchivePickler(pickle.Pickler):
-    """Pickles as `torch.save` does, but only reserves room for the tensors that the ranks write."""
+    """Pickles a checkpoint as `torch.save` does, but without the data of the tensors that the ranks write later.
+
+    `holes` has a meta tensor for each of those. It is pickled as a CPU tensor that refers to a zip entry.
+    """
 
     def __init__(self, file: io.BytesIO, holes: dict[Path, Tensor]) -> None:
         super().__init__(file, _PROTOCOL)
@@ -88,7 +91,7 @@ class Runs:
 
 
 class FileWriter:
-    """The `CheckpointWriter` for a single file at a local path."""
+    """Writes a checkpoint as one local file that `torch.load` opens, each rank putting its bytes at their offsets."""
 
     def __init__(self, target: Location, summary: dict[str, Any]) -> None:
         self.target, self._summary, self._folder = target, summary, target.hidden("partial")
@@ -157,7 +160,10 @@ class FileWriter:
             self.discard()
 
     def _manifest(self, written: list[list[int]]) -> Manifest:
-        """Build the checkpoint's table of contents from the ranks' checksums, and set those of the zip entries."""
+        """Build the checkpoint's table of contents, and set the CRC-32 of each tensor's zip entry.
+
+        `written` has, for each rank, the checksums of the boxes that it wrote.
+        """
         by_tensor: dict[Path, list[tuple[Box, Runs, int]]] = defaultdict(list)
         for boxes, found in zip(self._shares.boxes, written, strict=True):
             for box, checksum in zip(boxes, found, strict=True):
@@ -182,9 +188,10 @@ def _write_all(file: int, data: memoryview, position: int) -> None:
 
 
 def _write_box(file: int, base: int, runs: Runs, blocks: Iterable[memoryview]) -> int:
-    """Write the bytes of one box to their ranges of the file, in which the whole tensor starts at `base`.
+    """Write one box of a tensor into the checkpoint file, in which the whole tensor starts at byte `base`.
 
-    Returns the CRC-32 from the box's first byte to its last, counting the gaps between its ranges as zeros.
+    `blocks` are the box's bytes, and `runs` the ranges that they go to. Returns the CRC-32 from the box's first byte to
+    its last, counting the gaps between its ranges as zeros.
     """
     starts, position, left, checksum = iter(runs), runs.start, 0, 0
     for block in blocks:

@@ -72,7 +72,10 @@ def read_box(source: Tensor, offsets: Sequence[int], target: Tensor) -> Tensor:
 
 
 def open_checkpoint(source: Location, weights_only: bool, checks_sizes: bool = True) -> dict[str, Any]:
-    """Open a checkpoint as a dict whose weights load on use. It may be ours, or a plain file of `torch.save`."""
+    """Open a checkpoint, this package's or a plain `torch.save` file, as a dict whose weights are read when used.
+
+    With `checks_sizes`, a folder's files must first have the sizes that its manifest lists.
+    """
     try:
         reader = Reader(source)
     except NoManifest:

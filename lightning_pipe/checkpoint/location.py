@@ -140,7 +140,10 @@ class Location:
         aside.delete()
 
     def move_into(self, folder: "Location") -> None:
-        """Move this folder's files into another folder, the manifest last, and delete this one."""
+        """Move this checkpoint folder's files into `folder`, and delete the emptied one.
+
+        The manifest goes last, since it marks the checkpoint as complete.
+        """
         folder.make_folder()
         for name in sorted(self.names(), key=MANIFEST.__eq__):
             (self / name)._rename(folder / name)

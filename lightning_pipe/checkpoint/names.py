@@ -19,7 +19,7 @@ def plain_name(name: str) -> str:
 
 
 def name_in(module: nn.Module, name: str) -> str:
-    """The name that a saved weight has in this module, with `_orig_mod` put back for submodules that are compiled."""
+    """The name that a saved weight has in `module`: with the `_orig_mod` that `torch.compile` adds, if any."""
     found: list[str] = []
     current: nn.Module | None = module
     for component in plain_name(name).split("."):

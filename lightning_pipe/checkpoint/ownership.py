@@ -126,7 +126,10 @@ def link(source: Location, target: Location) -> None:
 
 
 def remove(target: Location) -> None:
-    """Delete a checkpoint so that a crash leaves nothing that looks like one. Other files in its folder stay."""
+    """Delete a checkpoint, in an order that leaves no half-deleted one looking valid after a crash.
+
+    If it is a folder, files in it that no save has written are kept.
+    """
     if target.is_link() or target.is_file():
         target.delete()
     elif target.is_folder():

@@ -116,7 +116,10 @@ class Reader:
                 raise PipeError(f"{self._file(name)} {problem}. {_REMEDY}")
 
     def verify(self, advance: Callable[[int], object]) -> None:
-        """Check the whole checkpoint's sizes and checksums, without unpickling. `advance` gets the bytes read."""
+        """Check the whole checkpoint's sizes and checksums without unpickling, and raise if it is damaged.
+
+        `advance` is called with each tensor's number of bytes, for a progress bar.
+        """
         self.check_sizes()
         self._object_bytes()
         if self._is_file:
@@ -176,7 +179,10 @@ class Reader:
                 self._read_from(record, chunk, list(map(sub, starts, chunk.offsets)), box)
 
     def _read_from(self, record: Record, chunk: Chunk, offsets: Sequence[int], box: Tensor) -> None:
-        """Fill `box` from one saved block of a tensor, `chunk`, starting at `offsets` within that block."""
+        """Fill the tensor `box` with the data at `offsets` in `chunk`, one saved block of the tensor `record`.
+
+        The whole block is read even for a part of it, to verify its checksum.
+        """
         if box.is_cpu and box.is_contiguous() and (box.dtype, box.shape) == (record.dtype, chunk.sizes):
             self._read_chunk(record, chunk, box)
             return

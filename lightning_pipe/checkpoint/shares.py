@@ -119,9 +119,10 @@ def _memory(tensor: Tensor) -> tuple | None:
 
 
 def _per_stage_values(checkpoint: dict[str, Any]) -> Iterator[tuple[Path, Any, bool]]:
-    """Yield the checkpoint's values that rank 0 may lack and that need pickling, such as a module's extra state.
+    """Yield the checkpoint's values that rank 0 may lack, such as a module's extra state or a weight's optimizer state.
 
-    Each comes as its path in the dict, the value, and whether this rank's copy of it is the current one.
+    Each comes as its path in the dict, the value, and whether this rank's copy is up to date, as it is where the module
+    runs. Those copies are sent to rank 0, without their dense tensors, to be pickled.
     """
     state_dict = checkpoint.get("state_dict", {})
     held: dict[str, bool] = defaultdict(bool)
@@ -159,10 +160,10 @@ def _local_boxes(tensors: dict[Path, Tensor]) -> Iterator[tuple[Box, Tensor]]:
 
 
 class Shares:
-    """The choice of one rank to write each box of a checkpoint's tensors, balancing bytes among ranks with a copy.
+    """Assigns each box of a checkpoint's tensors to one rank to write, balancing bytes among ranks that have a copy.
 
-    `boxes` lists what each rank writes. Only the smaller `writers` is sent to the ranks: it names the writer, or None,
-    of each box that not all of its holders write.
+    `boxes` lists what each rank writes. The ranks are sent only `writers`, which has the exceptions to "write all that
+    you have": the writer of each box that several ranks have, and None for a box that is not needed.
     """
 
     def __init__(self, offers: list[Offer]) -> None:
@@ -212,7 +213,10 @@ class Shares:
         return records
 
     def remainder(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        """The checkpoint dict to pickle: with all ranks' objects, and None for each tensor written as raw bytes."""
+        """The part of a checkpoint that rank 0 pickles: the dict with None for each tensor written as raw bytes.
+
+        Non-tensor values that only other ranks have, such as a module's extra state, are merged in.
+        """
         return with_values(with_values(checkpoint, self._objects), dict.fromkeys(self._paths))
 
 

@@ -25,7 +25,10 @@ class Snapshots:
         self.spare: list[Tensor] = []
 
     def take(self, tensors: Collection[Tensor]) -> tuple[list[list[Tensor]], list[Tensor]]:
-        """Copy the tensors to host buffers. Returns each one's bytes as a list of views, and the buffers for reuse."""
+        """Copy tensors into shared host buffers for an asynchronous save, and wait until the copies are done.
+
+        Returns each tensor's bytes, as a list of views since it may span buffers, and the buffers, for a later save.
+        """
         devices = {tensor.device for tensor in tensors if tensor.is_cuda}
         total = sum(tensor.nbytes for tensor in tensors)
         sizes = [min(SLAB, total - start) for start in range(0, total, SLAB)]

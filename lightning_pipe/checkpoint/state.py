@@ -80,7 +80,10 @@ def _parameters(module: nn.Module, optimizer: Optimizer) -> tuple[list[list[str]
 def named_optimizer_state(
     module: nn.Module, optimizer: Optimizer, saved: Any, local_params: LocalParams | None = None
 ) -> Any:
-    """The optimizer's state dict for a checkpoint: by parameter name, and only for the weights that this rank holds."""
+    """Convert `saved`, the optimizer's state dict, for a checkpoint: by name, and only for this rank's weights.
+
+    If the optimizer is sharded, `local_params` says where in each whole tensor this rank's shard lies.
+    """
     if not names.is_torch_layout(saved):
         return saved
     groups, parameters = _parameters(module, optimizer)
@@ -96,7 +99,10 @@ def named_optimizer_state(
 
 
 def _with_offsets(state: Any, shard: OptimizerShard | None) -> Any:
-    """A weight's optimizer state for saving, with each sharded tensor wrapped with its offsets in the whole tensor."""
+    """Prepare one weight's optimizer state for saving, where this rank has only the slice `shard` of it.
+
+    Each per-element tensor, such as momentum, is wrapped in a `LocalShard`, which gives its place in the whole.
+    """
     if shard is None or shard.shape == shard.weight.shape:
         return state
     alike = {path: leaf for path, leaf in addressed(state) if _is_per_element(path, leaf, shard.shape)}
@@ -116,7 +122,11 @@ def load_optimizer_state(
     wants: Callable[[Tensor], bool] = is_held,
     local_params: LocalParams | None = None,
 ) -> None:
-    """Load saved optimizer state, reading only the parameters that this rank `wants`, and only its shards of them."""
+    """Load the optimizer's state from a checkpoint, reading only what this rank needs.
+
+    `wants(parameter)` selects the parameters, by default those held here. If the optimizer is sharded, `local_params`
+    says which slice of each to read.
+    """
     if not names.is_torch_layout(saved):
         optimizer.load_state_dict(_read_groups(saved))
         return

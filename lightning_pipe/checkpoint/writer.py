@@ -24,9 +24,10 @@ class CheckpointWriter(Protocol):
     target: Location
 
     def plan(self, shares: Shares, remainder: dict[str, Any], objects: bytes) -> Any:
-        """Decide where on disk each rank's tensors go, and return what the ranks need to know of that.
+        """Decide where on disk each rank's tensors go, and return what the ranks need to know of that. Runs on rank 0.
 
-        `remainder` is the checkpoint dict without those tensors, and `objects` is its pickle.
+        `shares` says which rank writes which boxes. `remainder` is the checkpoint dict without those tensors, and
+        `objects` is its pickle.
         """
 
     def open(self) -> Any:
@@ -88,7 +89,10 @@ class Save:
             self._data = dict(zip(own, copies))
 
     def write(self, ranks: Ranks, job: Faults | None = None) -> None:
-        """Write this rank's share, and commit the checkpoint. It breaks off if the job loses a rank."""
+        """Write this rank's tensors to disk, and have rank 0 complete the checkpoint once all have. Collective.
+
+        `job` monitors failures: if it reports a dead rank, the write raises, and the partial files are deleted.
+        """
         is_first, writer = self._rank == 0, self._writer
         opened = agree(ranks, self._what, lambda: writer.open() if is_first else None, lambda results: results[0])
         checksums: list[list[int]] = []

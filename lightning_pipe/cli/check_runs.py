@@ -141,7 +141,7 @@ def _fit(settings: CheckSettings, trainer: Trainer) -> None:
 
 
 class _Recorder(Callback):
-    """A callback that records the pipeline's initial weights, batches and losses."""
+    """A callback that records a pipelined run's initial weights, batches and losses, for a replay on one device."""
 
     def __init__(self, strategy: PipeStrategy) -> None:
         self._strategy = strategy
@@ -197,7 +197,10 @@ class _Repeater(Callback):
 
 
 class _OneDevice(SingleDeviceStrategy):
-    """A strategy that steps on the recorded batches instead of the loader's, and accumulates those of the replicas."""
+    """The strategy of `lightning-pipe check`'s one-device reference run, which replays the pipelined run's batches.
+
+    It ignores the loader's batches, and in each step accumulates gradients over those that the replicas had.
+    """
 
     def __init__(self, recording: Recording, joins: bool) -> None:
         super().__init__(recording.device)

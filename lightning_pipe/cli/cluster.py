@@ -33,7 +33,10 @@ class Cluster:
     network_link: float
 
     def link(self, span: int) -> float:
-        """The bandwidth within groups of `span` adjacent ranks: a node's if they fit in one, or else the network's."""
+        """The bytes per second between GPUs that communicate in groups of `span` adjacent ranks.
+
+        It is the speed inside a node if no group crosses a node's boundary, and otherwise the network's.
+        """
         return self.node_link if self.per_node % span == 0 else self.network_link
 
     def describe(self) -> str:

@@ -33,7 +33,7 @@ class Comparison:
 
     @property
     def wrong(self) -> list[str]:
-        """The tensors that differ, worst first."""
+        """The names of the weights whose error between the two runs exceeds the tolerance, worst first."""
         names = [name for name, error in self.errors.items() if error > self.tolerance]
         return sorted(names, key=self.errors.__getitem__, reverse=True)
 
@@ -51,9 +51,9 @@ class Comparison:
 
 
 def compare(start: Mapping[str, Any], expected: Trained, found: Trained, tolerance: float) -> Comparison:
-    """Compare two runs from the same start.
+    """Measure how far the pipelined run `found` is from the one-device run `expected`, both from the weights `start`.
 
-    Weights are judged by their updates: a few steps move them so little that the weights always look alike.
+    A weight's error is relative to how far training moved it, since after a few steps all weights still look alike.
     """
     tensors = {name: value for name, value in expected.weights.items() if isinstance(value, Tensor)}
     moves = {name: _distance(value, start[name]) for name, value in tensors.items() if _is_inexact(value)}

@@ -104,7 +104,10 @@ class Config:
         return count("trainer.num_nodes", self.trainer["num_nodes"], limits.NODES)
 
     def device(self, accelerator: str | None) -> torch.device:
-        """The kind of device that the job trains on, which this machine need not have."""
+        """The kind of device, CPU or CUDA, that the job trains on. `accelerator`, if given, overrides the config's.
+
+        This machine need not have such a device.
+        """
         name = one_of("trainer.accelerator", accelerator or self.trainer["accelerator"], ("auto", "cpu", "gpu", "cuda"))
         return torch.device("cpu" if name == "cpu" or (name == "auto" and not torch.cuda.is_available()) else "cuda")
 
@@ -287,7 +290,7 @@ def importing_from_here() -> Iterator[None]:
 
 @contextmanager
 def blamed_on(context: str) -> Iterator[None]:
-    """Turn whatever the user's code raises into a one-line error."""
+    """A context manager that re-raises errors of the user's code as one-line `PipeConfigError`s beginning `context`."""
     try:
         yield
     except PipeError:

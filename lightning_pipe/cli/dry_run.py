@@ -187,7 +187,10 @@ def _tokens_in_a_row(batch: Any, rows: int) -> int | None:
 
 
 class _UnbuiltPipeline(_PlanningPipeline):
-    """The dry run's pipeline for a model too large to allocate: weights have no data, and reads give zeros."""
+    """The pipeline of `lightning-pipe plan` for a model too large to allocate, whose weights are left without data.
+
+    A value that the step reads, as in `loss.item()`, is zero.
+    """
 
     placement_class, trials_class, notices = unbuilt.UnbuiltPlacement, unbuilt.UnbuiltTrials, (unbuilt.NOTICE,)
 

@@ -71,9 +71,10 @@ class Candidate(NamedTuple):
 
     @property
     def num_microbatches(self) -> int:
-        """The value of the strategy's `num_microbatches` option for this candidate.
+        """The value of the strategy's `num_microbatches` option that gives this candidate's microbatches.
 
-        With one row in each microbatch it is at least the default, so that accumulated batches can fill the pipeline.
+        If each is one row already, a larger value cuts no finer. It is then raised to at least the default, which lets
+        accumulated batches run as one schedule and fill the pipeline.
         """
         usual = Options().microbatch_count(self.mesh.pipeline)
         return max(self.microbatches, usual) if self.is_finest else self.microbatches
@@ -189,7 +190,10 @@ class Estimator:
 
     @property
     def _schedules(self) -> dict[int, int]:
-        """The schedules that run in one optimizer step: `{8: 2, 4: 1}` is two of 8 microbatches and one of 4."""
+        """How the microbatches of one optimizer step are grouped into runs of the pipeline schedule.
+
+        It maps a run's microbatches to the number of such runs: `{8: 2, 4: 1}` is two runs of 8 and one of 4.
+        """
         joined, count = min(self._window, MOST_STEPS), self.candidate.microbatches
         full, rest = divmod(self.candidate.accumulation, joined)
         return {count * joined: full} | ({count * rest: 1} if rest else {})
@@ -204,7 +208,11 @@ class Estimator:
 
     @cached_property
     def _exchange(self) -> dict[str, float]:
-        """For each trained weight, the seconds per optimizer step to sync it among replicas and to offload it."""
+        """For each trained weight, the seconds of communication that it costs in one optimizer step.
+
+        That is its reduction and gathering among replicas, and with `offload_optimizer` its copies to and from the
+        host.
+        """
         mesh, update, cluster = self.candidate.mesh, self.options.update, self.cluster
         ring = (mesh.data - 1) / mesh.data / cluster.link(mesh.tensor * mesh.data)
         wire = WIRE_DTYPES.get(update.comm_hook.strip().lower()) if isinstance(update.comm_hook, str) else None
@@ -226,9 +234,9 @@ class Estimator:
         return 1 if self.options.update.sharding == "none" else self.candidate.mesh.data
 
     def _update_time(self, pieces: Sequence[Piece]) -> UpdateTime:
-        """Build the `UpdateTime` that estimates the optimizer's step for this candidate.
+        """Build a function that estimates, from a layout of `pieces`, the seconds of this candidate's optimizer step.
 
-        That counts whole weights, so sharding and tensor parallelism are modelled as a faster device.
+        `UpdateTime` counts whole weights, so sharding and tensor parallelism are modelled as a faster device.
         """
         machine, tensors = self.cluster.machine, self.placement.weights.tensors
         trained = [name for name, each in tensors.items() if each.requires_grad]

@@ -16,7 +16,10 @@ class OfflinePlanner(Planner):
     """Training's planner, for `lightning-pipe plan`: one process has the whole model, and plans for many ranks."""
 
     def split(self) -> None:
-        """Work out which ranks would hold each weight after a real run's setup, without moving any."""
+        """Record which ranks would hold each weight after a real run's setup.
+
+        Planning starts from that split. No weight is moved.
+        """
         placement, options, ranks = self.placement, self.options, self.ranks
         self.limit, everywhere = self.limit or math.inf, dict.fromkeys(placement.pinned, frozenset(range(ranks)))
         movable = {name: each for name, each in placement.weights.tensors.items() if name not in everywhere}
@@ -31,11 +34,15 @@ class OfflinePlanner(Planner):
         return build_schedule(name, fit.layout.placement, microbatches, fit.costs, share, fit.room)
 
     def in_order(self, pieces: Sequence[Piece]) -> Sequence[Piece]:
-        """The pieces in the order that the plan's cuts index. Under a fixed plan they are regrouped by its stages."""
+        """The step's pieces in the order to which the plan's cuts refer.
+
+        That is their given order, except under a fixed plan, where they are regrouped by the stage that has their
+        weights.
+        """
         return pieces if self.fixed is None else following(pieces, self.fixed)[0]
 
     def costs(self, fit: Fit, pieces: Sequence[Piece]) -> tuple[StageCost, ...]:
-        """Sum the costs of the captured `pieces` for each stage of `fit`, including the time to recompute.
+        """Each stage's cost under the chosen plan `fit`: the sum over its captured `pieces`, with any recomputation.
 
         Under a fixed plan these differ from `fit.costs`, which were guessed from the sizes of the weights.
         """

@@ -117,9 +117,10 @@ class Search:
                     yield Mesh(pipeline, tensor, cluster.cards // tensor // pipeline)
 
     def _series(self, mesh: Mesh) -> list[Iterator[Estimator]]:
-        """The candidates with these axis sizes: an iterator for each sharding, from small microbatches to large.
+        """The candidates for `mesh`, a choice of pipeline, tensor and data sizes: an iterator per `sharding` value.
 
-        If training would refuse the sizes, this records why and returns none.
+        Each goes from small microbatches to large. If training would refuse the sizes, this records why and returns
+        none.
         """
         try:
             cause = "the model's depth"
@@ -161,9 +162,10 @@ class Search:
             raise PipeConfigError(f"The step calls {count} parts of the model, which cannot fill {stages} stages.")
 
     def _loader_rows(self, mesh: Mesh) -> int:
-        """The batch size that each replica's loader needs to reach the global batch with these axis sizes.
+        """The batch size for each replica's loader that gives the global batch on `mesh`, a choice of axis sizes.
 
-        It is `global_batch / replicas` if the search may set it, or else the config's size, with accumulation.
+        It is `global_batch / replicas` if the search may set it, or else the config's size, with gradient accumulation.
+        Raises if neither works.
         """
         request, step, survey = self._request, self._step, self._step.survey
         share, rest = divmod(request.global_batch, mesh.data)
@@ -217,12 +219,19 @@ class Search:
         return with_transfers(pieces, cluster.machine)
 
     def _queue_next(self, series: Iterator[Estimator], to_beat: tuple[float, float] = (inf, inf)) -> None:
-        """Queue the next candidate of `series`, which has larger microbatches, unless it cannot beat `to_beat`."""
+        """Queue the next candidate of `series`, an iterator over ever larger microbatch sizes for one layout.
+
+        It is skipped if a lower bound on its time is no better than `to_beat`, a pair of (excess bytes, seconds).
+        """
         if (estimator := next(series, None)) is not None and (bound := estimator.bound())[1] < to_beat[1]:
             heapq.heappush(self._queue, _Entry(*bound, next(self._order), estimator, series, to_beat))
 
     def _advance(self, entry: _Entry) -> None:
-        """Handle the most promising queued candidate: drop it, estimate it, or simulate it if it has an estimate."""
+        """Take one step of the best-first search on `entry`, the candidate just taken from the priority queue.
+
+        It is dropped if it cannot win or the search's budget is spent. Otherwise one with only a lower bound gets a
+        rough estimate and is queued again, and one with an estimate is simulated.
+        """
         estimator, mesh, found = entry.estimator, entry.estimator.candidate.mesh, self._found
         times = sorted(each.seconds for each in self._best.values())
         simulated = sum(self._tries.values()) + self._failures
@@ -256,7 +265,10 @@ class Search:
                 self._queue_next(series, estimate)
 
     def _simulate(self, estimator: Estimator, promised: float) -> None:
-        """Simulate a candidate, and keep the best result for its sizes. If far slower than `promised`, try 1f1b."""
+        """Plan and simulate a candidate, and keep it if it is the fastest yet for its pipeline, tensor and data sizes.
+
+        If it does not fit, or is far slower than `promised`, its rough estimate in seconds, 1f1b is tried too.
+        """
         mesh, options, short = estimator.candidate.mesh, estimator.options, self._found.left_out[MEMORY]
         is_open = options.schedule == "auto" and options.chunks_per_rank is None and mesh.pipeline > 1
         outcomes = []

@@ -145,7 +145,8 @@ def _overrides(
 ) -> dict[str, Any]:
     """The settings to lay over the user's config so that training uses the `best` layout that the search found.
 
-    They name no units to recompute or offload, since training chooses those itself under `memory_limit`.
+    `before` has the config's own options, some of which must be reset. No units are named to recompute or offload,
+    since training chooses those itself under `memory_limit`.
     """
     candidate, cluster = best.candidate, request.cluster
     settings: dict[str, Any] = {f"{axis}_parallel_size": size for axis, size in candidate.mesh._asdict().items()}

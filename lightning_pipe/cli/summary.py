@@ -39,7 +39,10 @@ class PlanSummary:
 
 
 def simulate_relative(schedule: Schedule, costs: Sequence[StageCost], memory_unit: float = 1.0) -> Timeline:
-    """Simulate a schedule in relative time, where 1 is the average rank's forward pass of one microbatch."""
+    """Simulate a schedule in relative time, where 1 is the average rank's forward pass of one microbatch.
+
+    Activation sizes are divided by `memory_unit`.
+    """
     unit = sum(cost.forward for cost in costs) / len(schedule.actions) or 1.0
     scaled = [
         replace(

@@ -143,7 +143,10 @@ class _DivisionTracker(Simulation):
         return results
 
     def _count_collectives(self, role: Role, node: Node, tensors: list[Tensor]) -> None:
-        """Add the bytes that tensor ranks all-reduce or all-gather for one matrix product with a divided weight."""
+        """Tally the bytes that tensor ranks would all-reduce or all-gather for one product with a divided weight.
+
+        `role` is how the weight is divided, such as colwise, and `tensors` are the node's inputs. Nothing is sent.
+        """
         result = node.outs[0].spec.nbytes
         if node.form.name == "embedding":
             self._exchange(result, 1, 0)
@@ -182,7 +185,10 @@ def _in_trace(roles: Mapping[str, Role], node: Node) -> dict[str, Role]:
 
 
 def _before_cast(value: Value) -> Value:
-    """Follow a value back through casts and reshapes: tensor ranks exchange a layer's input before autocast."""
+    """The value that this one is a cast or reshape of, or else itself.
+
+    Its size is what tensor ranks communicate, since they exchange a layer's input before autocast converts it.
+    """
     while (node := value.node) is not None and (node.form.name in RESHAPES or node.form.op is internals.TO_COPY):
         value = node.ins[0]
     return value
@@ -235,9 +241,10 @@ class DividedCostsFinder:
 def divided_pieces(
     pieces: Sequence[Piece], shares: Mapping[str, DividedCosts], size: int, link: float, microbatches: int
 ) -> list[Piece]:
-    """Convert the pieces' costs to those of one of `size` tensor ranks, adding the time of their collectives.
+    """Convert the pieces' costs to those on one of `size` tensor ranks, adding the time of their collectives.
 
-    These are priced as a ring at `link` bytes per second, with no overlap with computation.
+    `shares` has, by unit, the fractions of its costs that are divided, and the bytes exchanged for all `microbatches`.
+    Collectives are priced as a ring at `link` bytes per second, with no overlap with computation.
     """
     saving, seconds = 1 - 1 / size, 2 * (size - 1) / size / link / microbatches
     on_shares: set[Hashable] = set()  # the keys of the tensors between calls
@@ -296,7 +303,10 @@ def _resized(call: Usage, times: Mapping[str, float], inner: float, sizes: Mappi
 
 
 def _with_calls(piece: Piece, calls: list[Usage], sent: float) -> Piece:
-    """Copy a piece with rescaled `calls`, scale its total cost to match, and multiply its output's bytes by `sent`."""
+    """Copy a piece with `calls` as the new time and memory of its nodes, and scale its total cost to match.
+
+    The bytes that it would send across a cut are multiplied by `sent`.
+    """
     changed = {}
     for name in (*_TIMES, "activation"):
         old, new = (sum(getattr(call.cost, name) for call in each) for each in (piece.calls, calls))

@@ -69,7 +69,11 @@ class UndividedPlacement(Placement):
         return tuple(self._tree(()).divided(stages, ()).opened)
 
     def with_tensor_options(self, tensor: TensorOptions, opened: Sequence[nn.Module]) -> "UndividedPlacement":
-        """Copy this placement for other tensor-parallel options. Raises if a real run's setup would refuse them."""
+        """Copy this placement with the tensor-parallel options `tensor`, for a candidate of the layout search.
+
+        `opened` are the modules that the pipeline may cut inside. Raises if a real run's setup would refuse the
+        options.
+        """
         other = copy.copy(self)
         other._division = division = _Undivided(self.module, named_tensors(self.module), self.topology, tensor, opened)
         other.closed, other.divided, other.has_tensor_axis = division.closed, division.divided, division.is_active

@@ -148,7 +148,10 @@ class Meter(DispatchMode):
                 self._add(inputs[0], others=_attention_flops(inputs, indices))
 
     def run_kernel(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-        """Call a function that may launch its own kernels, as in Triton, and guess its FLOPs if torch saw none."""
+        """Call a function that may launch kernels unseen by torch's dispatcher, as in Triton, and count its cost.
+
+        If no FLOPs were counted during the call, they are guessed from its arguments' shapes.
+        """
         before, self._in_kernel, self._is_opaque = (self.weight_flops, self.other_flops), True, True
         try:
             result = function(*args, **kwargs)
@@ -167,7 +170,10 @@ class Meter(DispatchMode):
             yield
 
     def _save(self, tensor: Tensor) -> int:
-        """Autograd's pack hook: count a tensor that is saved for backward, and keep it here so it can be freed."""
+        """Autograd's pack hook: count the bytes of a tensor saved for backward, and return an index in its place.
+
+        The meter holds the tensor instead of autograd, so that it can free it once the call is measured.
+        """
         with internals.without_overrides():
             self._kept.append(tensor.detach())
             is_weight = id(internals.view_base(tensor)) in self._weights
@@ -181,9 +187,10 @@ class Meter(DispatchMode):
     def usage(
         self, cost: StageCost, trainable_bytes: int, given: Mapping[int, Tensor], results: Mapping[int, Tensor]
     ) -> Usage:
-        """Finish measuring a call: return its time and memory, and free the tensors that it saved for backward.
+        """Finish measuring a call: return its `cost` with its memory use, and free what it saved for backward.
 
-        `given` are its tensor arguments other than weights. They and its `results` are keyed by slot.
+        `given` are its tensor arguments other than weights; they and its `results` are keyed by slot.
+        `trainable_bytes`, the size of its trained weights, adds to the time that fewer rows would not shorten.
         """
         passes = sum(map(bool, (cost.forward, cost.input_grad, cost.weight_grad)))
         fixed = passes * (self.operations / self._machine.operations + self._weight_bytes / self._machine.memory_bytes)
@@ -217,7 +224,10 @@ def _product_flops(rows: Tensor, matrix: Tensor, is_indexed: bool) -> int:
 
 
 def _attention_flops(inputs: list[Tensor], indices: list[Tensor]) -> int:
-    """The FLOPs of an unknown kernel if its inputs are shaped like attention's query, key and value. Otherwise 0."""
+    """Guess an unknown kernel's FLOPs as attention's, if `inputs` are shaped like query, key and value. Otherwise 0.
+
+    `indices` are its integer arguments, which may hold the offsets of packed sequences.
+    """
     offsets = next((each for each in indices if each.ndim == 1 and len(each) > 1), None)
     query, key, value = ([each.shape for each in inputs] + [torch.Size()] * 2)[:3]
     for packed, dimension in ((5, 2), (4, 1))[: 1 + (offsets is not None)]:

@@ -52,7 +52,7 @@ class Cutting(NamedTuple):
 def scheduled(microbatches: int, window: int, ranks: int, options: Options) -> int:
     """The number of microbatches in the schedule to plan for, when `window` accumulated batches may run as one.
 
-    Batches are joined only up to four microbatches per rank, since a longer schedule needs no more memory.
+    Each batch has `microbatches`. Joining is counted only up to four per rank, since peak memory stops growing there.
     """
     joined = min(microbatches * window, MICROBATCHES_PER_RANK * ranks) if ranks > 1 else 1
     return microbatches if options.schedule == "gpipe" else max(microbatches, joined)
@@ -131,9 +131,10 @@ class Problem:
         return min(fits, key=self._preference)
 
     def _alternatives(self, fits: Sequence[Fit], ranking: Sequence[tuple[Layout, Cutting]]) -> Iterator[Fit]:
-        """Further plans to compare, since a rank with several chunks and little memory may wait longer than estimated.
+        """Yield more plans to compare with `fits`, those built so far, in case the quick estimate misranked them.
 
-        They are the best layout under 1f1b, and the fastest plan so far with more units recomputed or offloaded.
+        They are the best 1f1b layout in `ranking` and, if the best plan is slower than estimated, variants of it that
+        recompute or offload more units, so that more microbatches can be in flight.
         """
         if all(fit.layout.schedule != "1f1b" for fit in fits):
             yield from (self._build(*each) for each in [each for each in ranking if each[0].schedule == "1f1b"][:1])
@@ -145,7 +146,10 @@ class Problem:
         return max(fit.needed, self.limit), fit.time
 
     def roughly(self) -> tuple[float, float]:
-        """Quickly estimate the best initial layout's bytes over the memory limit and its time, with no schedule."""
+        """Quickly estimate (bytes over the memory limit, seconds) for the best of the layouts with balanced cuts.
+
+        It neither moves cuts nor builds a schedule, as `solve` does.
+        """
         layouts = dict.fromkeys(self._starts(cutting := self.cuttings[0]))
         return min(self._estimate(layout, cutting)[0] for layout in layouts)[:2]
 
@@ -200,7 +204,10 @@ class Problem:
         return [each[1:] for each in sorted(ranking, key=lambda each: each[0])]
 
     def _climb(self, estimate: _Estimate, layout: Layout, cutting: Cutting) -> tuple[_Estimate, Layout, Cutting]:
-        """Hill-climb on a layout's cuts: move one piece at a time between stages while the estimate improves."""
+        """Improve a layout's cuts by hill climbing: move one piece at a time between stages while the score improves.
+
+        `estimate` is its quick score so far, and `cutting` the number and size of the microbatches, which stay fixed.
+        """
         effort = _EFFORT // _CLIMBED // (sum(len(piece.calls) for piece in self.pieces) + len(self.sizes.weights))
         stages, has_moved = range(len(layout.cuts)), True
         moves = sorted(((a, b) for a in stages for b in stages if a != b), key=lambda move: abs(move[0] - move[1]))
@@ -223,7 +230,7 @@ class Problem:
 
     @cached_property
     def _first_batch(self) -> float:
-        """The peak activation bytes while the first batch is measured, before there is a plan."""
+        """The peak activation bytes of the first batch, whose calls are run to find their costs before planning."""
         return first_batch_memory(self.pieces, self.cuttings[-1].scale)
 
     def _costs(self, layout: Layout, cutting: Cutting, savings: Savings) -> tuple[StageCost, ...]:
@@ -240,7 +247,8 @@ class Problem:
     ) -> tuple[_Estimate, Savings, list[float]]:
         """Score a layout without building its schedule, and choose the units to offload or recompute.
 
-        Also returns the bytes that each rank has left for activations, if it keeps its `margins` free.
+        `cutting` is the number and size of the microbatches. Returns the score, those units, and the bytes that each
+        rank has left for activations if it keeps its `margins`, also in bytes, free.
         """
         count, placement, costs = self._count(cutting), layout.placement, self._costs(layout, cutting, Savings())
         stages = stage_memories(self.pieces, layout, self.sizes, Savings(), cutting.scale)
@@ -274,7 +282,8 @@ class Problem:
     ) -> "_Choice":  # fmt: skip
         """Choose the units that one rank offloads or recomputes, so that its activations fit in `room` bytes.
 
-        `held` has each of its stages, with the microbatches in flight there at full speed and at the least.
+        `held` has its stages, each with its microbatches in flight at full speed and at the least. `load` is its time
+        per microbatch, `period` the slowest rank's, `scale` a microbatch's relative size; `is_split` means zero-bubble.
         """
         options, link = self.options, self.machine.host_bytes
         sizes = [stage.activation for stage, _, _ in held]
@@ -311,7 +320,10 @@ class Problem:
         return best
 
     def _build(self, layout: Layout, cutting: Cutting) -> Fit:
-        """Build a layout's schedule and predict its peak memory. While over the limit, retry with wider margins."""
+        """Build a layout's schedule for `cutting`, a number and size of microbatches, and predict its time and memory.
+
+        While a rank is over the memory limit, it retries a few times with less room for activations.
+        """
         margins, fits = [0.0] * self.ranks, []
         for attempt in range(_TIGHTENINGS):
             _, savings, room = self._estimate(layout, cutting, margins)

@@ -88,7 +88,10 @@ class StageMemory:
 def stage_memories(
     pieces: Sequence[Piece], layout: Layout, sizes: Sizes, savings: Savings, scale: float
 ) -> list[StageMemory]:
-    """Each stage's memory for one microbatch that is `scale` times as large as the measured one."""
+    """Each stage's memory for one microbatch that is `scale` times as large as the measured one.
+
+    `sizes` has the weights' bytes, and `savings` names the units that are recomputed or offloaded.
+    """
     groups = split_at(pieces, layout.cuts)
     calls = [[call for piece in group for call in piece.calls] for group in groups]
     size_of = {key: size * scale for row in calls for call in row for key, size in call.sizes.items()}
@@ -130,7 +133,8 @@ def _through_calls(
 ) -> StageMemory:  # fmt: skip
     """Predict a stage's memory for one microbatch, by adding up what its calls allocate and save, in order.
 
-    `received` is the bytes of its inputs. The ids of the tensors that it saves for backward are added to `held`.
+    `size_of` has tensors' bytes by id, `held` the ids already counted, and `received` the bytes of the stage's inputs.
+    `savings` names the units to recompute or offload. `scale` is the microbatch's size relative to the measured one.
     """
     memory, live, moving = StageMemory(forward=received, early=received), received, 0.0
     for call in calls:
@@ -176,7 +180,10 @@ def between_batches(holders: Mapping[str, Collection[int]], sizes: Sizes, ranks:
 
 
 def first_batch_memory(pieces: Sequence[Piece], scale: float) -> float:
-    """The peak activation bytes of the first batch before it has a plan, in trials and forward-only passes."""
+    """The peak activation bytes of the first batch before it has a plan, in trials and forward-only passes.
+
+    No activations are kept then, so it is the largest need of one call, on `scale` times the measured microbatch.
+    """
     sizes = {key: size for piece in pieces for call in piece.calls for key, size in call.sizes.items()}
     most = 0.0
     for piece in pieces:
@@ -187,9 +194,9 @@ def first_batch_memory(pieces: Sequence[Piece], scale: float) -> float:
 
 
 def before_training(holders: Mapping[str, Collection[int]], sizes: Sizes, ranks: int, first: float) -> list[float]:
-    """Each rank's peak bytes before the first planned step: while it is measured, and while weights move.
+    """Each rank's peak bytes at startup: while the first batch is measured, and while weights move to follow the plan.
 
-    `holders` are the ranks that each weight moves to, and `first` is the activation bytes of the measuring.
+    `holders` are the ranks that each weight moves to, and `first` is the peak activation bytes of that measuring.
     """
     old, new, largest, leaving, coming, passing = ([0.0] * ranks for _ in range(6))
     for name, size in sizes.weights.items():

@@ -45,7 +45,7 @@ class Piece:
 
 
 class Measured(NamedTuple):
-    """A node with its measured time and memory, and the bytes of its tensors on one microbatch."""
+    """A graph node with its estimated time and memory, and the bytes of its tensors, on one microbatch."""
 
     node: Node
     usage: Usage
@@ -91,7 +91,8 @@ def find_pieces(
 ) -> list[Piece]:
     """Group the measured nodes into the pieces that the planner cuts into stages.
 
-    `nodes` is the whole graph, which also has unmeasured nodes that depend on weights alone.
+    `nodes` is the whole graph, which also has unmeasured nodes that depend on weights alone. `pinned` names the weights
+    that every rank holds, which need no piece.
     """
     pieces = _merge_reuses(_group_nodes(measured, weights, pinned), weights)
     crossing, repeats = _crossing_bytes(measured, pieces), Counter[str]()
@@ -135,9 +136,10 @@ def _insert_skipped(pieces: list[Piece], unit: Unit) -> None:
 
 
 def _group_nodes(measured: Sequence[Measured], weights: Weights, pinned: Collection[str]) -> list[Piece]:
-    """Group the nodes into pieces, starting a new piece at each node that applies weights.
+    """Group the measured nodes into pieces, starting a new piece at each node that applies weights.
 
-    A node that reads only a summary of weights, such as an L2 penalty, starts none if another node applies them.
+    Weights in `pinned`, which every rank holds, start none. Nor does a node that reads only a summary of weights, such
+    as an L2 penalty, if another node applies them.
     """
     applied = [_applied_weights(each.node, weights) for each in measured]
     used = {name for names in applied for name in names}
@@ -175,7 +177,7 @@ def _enclosing(names: list[str]) -> str:
 
 
 def _merge_reuses(visits: list[Piece], weights: Weights) -> list[Piece]:
-    """Merge each piece that reuses weights, as a second call of an encoder does, into the piece that first used them.
+    """Merge each of the pieces `visits` that reuses weights, as an encoder's second call does, into their first user.
 
     A short run of such pieces, such as a tied head, stays separate, and its stage gets a copy of the weights.
     """

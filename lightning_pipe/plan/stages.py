@@ -52,7 +52,8 @@ def make_plan(
 ) -> Plan:
     """The plan with the fastest cuts, ranks and schedule for these pieces and `count` microbatches.
 
-    `declared` names all weights. `overhead` is the measured seconds per action, or None if costs are estimates.
+    `declared` names all weights, including unused ones. `update_time` gives a layout's time for the optimizer's step.
+    `overhead` is the measured fixed seconds per action, or None if costs are estimates.
     """
     if not split_points and options.chunks_per_rank is None:
         ranks = min(ranks, max(len(pieces), 1))  # the others stay idle
@@ -67,7 +68,10 @@ def make_plan(
 
 
 def draining_layout(pieces: Sequence[Piece], ranks: int, count: int, chunks: int | None, overhead: float) -> Layout:
-    """The fastest layout for a step whose microbatches must all go forward before any goes backward."""
+    """The fastest layout for a step in which all `count` microbatches must go forward before any goes backward.
+
+    `chunks` fixes the stages per rank unless it is None, and `overhead` is a fixed time for each action.
+    """
     units = [piece.cost for piece in pieces]
 
     def time(layout: Layout) -> float:
@@ -99,9 +103,10 @@ def following(pieces: Sequence[Piece], plan: Plan) -> tuple[list[Piece], Layout]
 
 
 def discounted(pieces: Sequence[Piece]) -> tuple[list[Piece], float]:
-    """The pieces and the overhead per action to plan with, when their costs are estimated and not timed.
+    """Return the pieces, and the fixed seconds to charge for each action, for planning from estimated costs.
 
-    If some work had to be guessed, overheads are scaled down, so that they cannot outweigh an underestimate.
+    If some kernel's work was only guessed, that charge and the pieces' transfer and backward-splitting times are scaled
+    down, so that these overheads do not decide the plan merely because the guess was too low.
     """
     calls = [call for piece in pieces for call in piece.calls]
     if calls and not any(call.is_opaque for call in calls):

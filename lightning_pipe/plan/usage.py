@@ -89,7 +89,10 @@ class MemoryTracker:
             self._unseen_bytes += _add_new(self._unseen, [each for key, each in read.items() if key in self._made])
 
     def defer(self, operands: Sequence[Tensor], result: Tensor) -> None:
-        """Count the bytes that a split backward keeps for a product's weight gradient: input and output gradient."""
+        """Count the bytes that a split backward would keep for its second half, for one matrix product with a weight.
+
+        They are the product's other `operands`, and the gradient of its `result`.
+        """
         self._deferred += _add_new(self._operands, _storages(operands).values()) + bytes_of([result])
 
     def _free(self, key: int) -> None:
@@ -97,7 +100,10 @@ class MemoryTracker:
         self._casts.discard(key)
 
     def usage(self, cost: StageCost, given: Mapping[int, Tensor], results: Mapping[int, Tensor]) -> Usage:
-        """Sum up the tracked call's memory. Call it as soon as that returns, since it counts what is still alive."""
+        """Return the tracked call's memory use, with its `cost`. `given` and `results` are its tensors, by slot.
+
+        Call it as soon as the tracked call returns, since it counts the storages that are still alive.
+        """
         keyed: dict[Any, Tensor] = {**results, **given}
         shared, has_gradient = _storages(keyed.values()), cost.input_grad + cost.weight_grad > 0
         own = {key: size for key, (_, size) in self._made.copy().items() if key not in shared}

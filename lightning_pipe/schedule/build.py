@@ -116,7 +116,10 @@ def _usual_orders(name: str, placement: tuple[int, ...], microbatches: int, cost
 def _usual_within(
     name: str, placement: tuple[int, ...], microbatches: int, costs: Sequence[StageCost], limit: float
 ) -> Orders:
-    """The schedule's textbook order if it fits the memory limit, or else one with fewer microbatches in flight."""
+    """Each rank's actions under the textbook schedule `name`, if no rank then holds over `limit` activation bytes.
+
+    Otherwise it searches for an order with fewer microbatches in flight, or raises for gpipe.
+    """
     orders = _usual_orders(name, placement, microbatches, costs)
     if max(peak_memory(orders, costs)) <= limit:
         return orders
@@ -129,7 +132,10 @@ def _usual_within(
 
 
 def _split_orders(placement: tuple[int, ...], microbatches: int, costs: Sequence[StageCost], limit: float) -> Orders:
-    """Each rank's actions in a zero-bubble schedule, or with unsplit backward passes where that is no slower."""
+    """Each rank's actions in a zero-bubble schedule that holds at most `limit` activation bytes on a rank.
+
+    If an order with unsplit backward passes is no slower, that one is returned.
+    """
     orders = search_orders(placement, costs, microbatches, limit, split=True)
     makespan = price(orders, placement, costs)
     whole_bound, split_bound = (lower_bound(placement, costs, microbatches, split) for split in (False, True))

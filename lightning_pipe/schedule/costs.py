@@ -57,13 +57,14 @@ class StageCost:
     def units(self) -> tuple["StageCost", ...]:
         """The costs of the single units that were added up to make this stage's cost.
 
-        `activation_memory` is relative to 1F1B, so its allowance is found by cutting them again as 1F1B would.
+        They are kept to work out the peak memory of 1F1B, with its own cuts, of which `activation_memory` is a
+        multiple.
         """
         return vars(self).get("_units", (self,))
 
     @property
     def time(self) -> float:
-        """Forward and backward together."""
+        """The total compute time of one microbatch's forward and backward passes, without transfers."""
         return self.forward + self.input_grad + self.weight_grad
 
 

@@ -47,7 +47,10 @@ def level_ranks(costs: Sequence[float], cuts: tuple[int, ...], placement: Sequen
 
 
 def nearby_cuts(costs: Sequence[float], cuts: tuple[int, ...], placement: Sequence[int]) -> Iterator[tuple[int, ...]]:
-    """The neighbours of `cuts` in a local search: one stage loses a unit and another gains one. Most even first."""
+    """The variants of `cuts` in which one stage has a unit less and another a unit more, for a local search.
+
+    Those that balance the ranks' total costs best come first.
+    """
     shares = _shares(costs)
     moves = sorted(
         (change, source, target)
@@ -72,7 +75,7 @@ def _moves(
 ) -> Iterator[tuple[float, int]]:
     """Yield (change in imbalance, stage) for each stage that could gain a unit if stage `source` lost one.
 
-    The imbalance is the sum of the squares of the ranks' total costs.
+    `shares` are the units' fractions of the total cost. The imbalance is mainly the sum of the ranks' squared costs.
     """
     ends = [*cuts[1:], len(shares)]
     if ends[source] - cuts[source] < 2:
@@ -111,7 +114,10 @@ def _least_bottleneck(sums: list[float], stages: int) -> float:
 
 
 def _most_even(sums: list[float], stages: int, limit: float) -> tuple[int, ...]:
-    """The cuts with the least sum of squared stage costs and no stage above ``limit``, by dynamic programming."""
+    """The cuts with the least sum of squared stage costs and no stage above ``limit``, by dynamic programming.
+
+    ``sums`` are the prefix sums of the units' costs.
+    """
     count = len(sums) - 1
     latest = _reach(sums, stages, limit)
     earliest = _reach([sums[-1] - value for value in reversed(sums)], stages, limit)

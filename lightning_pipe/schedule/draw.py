@@ -76,7 +76,11 @@ def _odd_chunks(timeline: Timeline) -> list[bool]:
 
 
 def _text_row(row: tuple[TimedAction, ...], columns: int, step: float, odd: list[bool]) -> str:
-    """Each column shows the action that runs at its middle."""
+    """Draw one rank's timed actions as `columns` characters, with dots for idle time.
+
+    Each covers `step` of time, and shows what runs at its middle. `odd` marks the stages to show in lower case: every
+    second one of a rank.
+    """
     middles = [(column + 0.5) * step for column in range(columns)]
     cells = ["."] * columns
     for (kind, stage, microbatch), start, end in row:

@@ -63,7 +63,10 @@ def memory_limit(
 def relative_to_room(
     placement: Sequence[int], costs: Sequence[StageCost], room: Sequence[float]
 ) -> tuple[StageCost, ...]:
-    """The stage costs, with each activation size as a fraction of the memory that its rank has for activations."""
+    """The stage costs, with each activation size as a fraction of `room[rank]`, its rank's bytes for activations.
+
+    One limit of 1 then serves ranks with unequal memory.
+    """
     least = rank_totals(placement, [cost.activation for cost in costs])
     if len(room) != len(least):
         raise PipeConfigError(f"Got room for {len(room)} ranks, but the stages are on {len(least)}. Give one each.")

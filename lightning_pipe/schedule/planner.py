@@ -110,7 +110,7 @@ class _Planner:
         return min(self.scores, key=self.scores.__getitem__)
 
     def needed_activation_memory(self, layout: Layout) -> float:
-        """The smallest ``activation_memory`` under which the layout can run."""
+        """The smallest ``activation_memory``, a multiple of 1F1B's peak, at which this layout fits a microbatch."""
         costs = stage_costs(self.units, layout.cuts)
         least = least_memory(layout.placement, costs)
         return least and max(least / self.full, least_activation_memory(layout.placement, costs))

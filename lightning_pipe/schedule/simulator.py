@@ -82,7 +82,7 @@ def price(
     overhead: float = 0.0,
     surcharge: float = SPLIT_SURCHARGE,
 ) -> float:
-    """The simulated total time of each rank's actions, for comparing schedules. It skips ``simulate``'s checks.
+    """Simulate `orders`, each rank's list of actions, and return the total time. It skips ``simulate``'s checks.
 
     ``overhead`` is added to each action, and a split backward takes longer by the fraction ``surcharge``.
     """
@@ -92,7 +92,10 @@ def price(
 
 
 def action_times(costs: Sequence[StageCost], overhead: float = 0.0, surcharge: float = 0.0) -> list[list[float]]:
-    """How long each action takes, indexed by kind and then by stage."""
+    """How long each action takes, indexed by kind and then by stage.
+
+    `overhead` is added to each pass, and the halves of a split backward take longer by the fraction `surcharge`.
+    """
     times = {
         Kind.FORWARD: [cost.forward + overhead for cost in costs],
         Kind.BACKWARD: [cost.input_grad + cost.weight_grad + overhead for cost in costs],
@@ -104,7 +107,10 @@ def action_times(costs: Sequence[StageCost], overhead: float = 0.0, surcharge: f
 
 
 def start_times(orders: Orders, hops: list[float], durations: list[list[float]]) -> list[list[float]]:
-    """For each rank and action, the earliest time at which it can start. Raises if the schedule deadlocks."""
+    """For each rank and action in `orders`, the earliest time at which it can start. Raises on a deadlock.
+
+    `hops` has the transfer time after each stage, and `durations` the actions' times by kind and then by stage.
+    """
     stages = len(hops)
     # A microbatch takes 2 * stages steps, out and back. This holds when each one reaches each step.
     arrivals: list[list[float]] = [[] for _ in range(2 * stages + 1)]

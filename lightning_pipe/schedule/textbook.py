@@ -31,7 +31,7 @@ def rounds(microbatches: int, size: int) -> list[range]:
 
 
 def even_ranges(microbatches: int, count: int) -> list[range]:
-    """``count`` consecutive ranges whose lengths differ by at most one, the longest first."""
+    """Split the microbatches' indices into ``count`` consecutive ranges of nearly equal length, the longest first."""
     least, extra = divmod(microbatches, count)
     starts = [index * least + min(index, extra) for index in range(count + 1)]
     return [range(starts[index], starts[index + 1]) for index in range(count)]
@@ -60,7 +60,10 @@ def depth_first(ranks: int, chunks: int, microbatches: int) -> Orders:
 
 
 def _alternate(stages: range, groups: list[range], lead: int) -> tuple[Action, ...]:
-    """One rank's 1F1B order: ``lead`` forwards, then a forward and a backward in turn, then the other backwards."""
+    """One rank's 1F1B order: ``lead`` forwards, then a forward and a backward in turn, then the other backwards.
+
+    Each of the ``groups`` of microbatches goes through all the rank's ``stages`` before the next group begins.
+    """
     forwards = [Action(Kind.FORWARD, stage, index) for group in groups for stage in stages for index in group]
     backwards = [Action(Kind.BACKWARD, stage, index) for group in groups for stage in stages[::-1] for index in group]
     steady = [action for pair in zip(forwards[lead:], backwards) for action in pair]

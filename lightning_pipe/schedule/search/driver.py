@@ -41,7 +41,10 @@ def search_orders(
 
 
 def search_effort(stages: int, microbatches: int) -> int:
-    """How many actions a schedule search of this size places at most. The planner budgets its effort in these."""
+    """A measure of one schedule search's work: its number of actions, times the initial orders that it may try.
+
+    The planner limits its own work by this count instead of a clock, so that every rank makes the same plan.
+    """
     actions = 3 * stages * microbatches
     return actions * _start_count(actions)
 
@@ -51,7 +54,10 @@ def _start_count(actions: int) -> int:
 
 
 def _starts(graph: TaskGraph, tight: bool) -> Iterator[Tasks]:
-    """Yield the initial orders of tasks for the schedule search to improve, the most promising first."""
+    """Yield initial orders of all actions for the schedule search to improve, the most promising first.
+
+    `tight` says that the memory limit is below about half of 1F1B's peak, which favours another first order.
+    """
     recipes: list[tuple[Seed, bool]] = [(steady, True), (slotted, False), (slotted, True), (steady, False)]
     if loop_count(graph.placement) > 1:
         recipes = [(in_rounds, True), recipes[0], (in_rounds, False), *recipes[1:]]

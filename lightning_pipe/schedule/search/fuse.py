@@ -10,9 +10,9 @@ _Row = list[tuple[int, float]]
 
 
 def fused_orders(graph: TaskGraph, tasks: Tasks, makespan: float) -> Orders:
-    """Convert the search's ``tasks`` to each rank's actions, and rejoin the halves of split backward passes.
+    """Convert ``tasks``, the search's one ordered list of all passes, to each rank's list of actions.
 
-    A backward stays split only where rejoining it would end the batch after ``makespan``.
+    The two halves of a split backward are rejoined wherever the batch still ends by ``makespan``.
     """
     rows = _deadlines(graph, tasks, makespan)
     orders: list[list[Action]] = [[] for _ in range(graph.ranks)]
@@ -58,9 +58,10 @@ def _deadlines(graph: TaskGraph, tasks: Tasks, makespan: float) -> list[_Row]:
 
 
 def _pull_up(graph: TaskGraph, row: _Row, weights: int, now: float) -> bool:
-    """Try to run the weight-gradient task ``weights`` early, ending at ``now``, and say whether that is possible.
+    """Try to move the weight-gradient pass ``weights`` ahead of a rank's other pending passes, to end at ``now``.
 
-    It is, and leaves the rank's queue ``row``, if none of the tasks that it overtakes then misses its deadline.
+    ``row`` lists those with their deadlines. If none would then be late, this removes ``weights`` from it and returns
+    True. The caller can then join the two halves of that backward pass.
     """
     index = len(row) - 1
     while row[index][0] != weights:

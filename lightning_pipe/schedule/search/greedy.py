@@ -17,7 +17,10 @@ def run_greedily(graph: TaskGraph, seed: Tasks) -> Tasks:
 
 
 class _Greedy:
-    """The state of one run of list scheduling."""
+    """One run of greedy list scheduling, in which each free rank takes the ready pass that is first in a given order.
+
+    It tracks what has run, when inputs arrive, and each rank's activation memory.
+    """
 
     def __init__(self, graph: TaskGraph, seed: Tasks) -> None:
         self.graph = graph
@@ -71,7 +74,10 @@ class _Greedy:
         return tasks
 
     def _choose(self, rank: int, now: float) -> int:
-        """The task that a free rank should run at time ``now``, or -1 if none is ready and fits in memory."""
+        """The pass that a free rank should start at time ``now``, as an index into the task graph, or -1 if none can.
+
+        Of those that are ready and fit in memory, it is the first in the initial order; weight gradients come last.
+        """
         done, arrivals, place, memory = self.done, self.arrivals, self.place, self.graph.memory
         spare, spare_place = -1, math.inf
         for task in self.spare[rank]:
@@ -94,7 +100,10 @@ class _Greedy:
         return best
 
     def _book(self, rank: int, task: int) -> None:
-        """Update a rank's memory budget for a task that runs now, perhaps earlier than in the initial order."""
+        """Account for the activation memory that `task`, a pass that `rank` starts now, takes or frees.
+
+        It also updates the memory left for the forward passes that it overtakes, which came first in the initial order.
+        """
         graph, room, first = self.graph, self.room[rank], self.first_open[rank]
         self.live[rank] += graph.memory[task]
         kind = graph.kind[task]

@@ -22,9 +22,10 @@ def steady(graph: TaskGraph) -> Tasks:
 
 
 def slotted(graph: TaskGraph) -> Tasks:
-    """An initial order for the search: a periodic pattern in which each task takes its rank's first free time slot.
+    """An initial order for the schedule search, in which every microbatch repeats one pattern of unit time slots.
 
-    Successive microbatches never want the same time slot, so at equal costs it runs at full rate on little memory.
+    Each pass takes its rank's next slot that no other microbatch's pass will need. If all passes cost the same, the
+    pipeline then runs at full rate with few microbatches in flight.
     """
     stages, period = len(graph.placement), 3 * _chunks(graph)
     taken: set[tuple[int, int]] = set()
@@ -47,7 +48,10 @@ def slotted(graph: TaskGraph) -> Tasks:
 
 
 def in_rounds(graph: TaskGraph) -> Tasks | None:
-    """An initial order for the search: interleaved 1F1B with the shortest warm-up, in the largest groups that fit."""
+    """An initial order for the schedule search: interleaved 1F1B with the shortest warm-up. None if it cannot fit.
+
+    Microbatches go through a rank's chunks in groups, which are as large as memory allows, up to about one per rank.
+    """
     microbatches = graph.microbatches
     held = [0.0] * graph.ranks
     for stage, rank in enumerate(graph.placement):
@@ -91,9 +95,9 @@ def _step(graph: TaskGraph, task: int) -> int:
 
 
 def _repeat(graph: TaskGraph, offsets: list[int], shortest: float) -> Tasks:
-    """Order all tasks by repeating one microbatch's start times, at the shortest period that fits in memory.
+    """Order all passes of a batch by starting a microbatch once per period, each with the same pattern of start times.
 
-    The period is at least ``shortest``.
+    ``offsets`` is that pattern. The period is the smallest, from ``shortest`` up, whose activations fit in memory.
     """
     count = len(graph)
     # The remainder names the task, and puts later tasks, which free memory, first among equal times.
@@ -109,7 +113,10 @@ def _repeat(graph: TaskGraph, offsets: list[int], shortest: float) -> Tasks:
 
 
 def _period_fits(graph: TaskGraph, keys: list[int], period: int) -> bool:
-    """Whether memory stays within the limit if a new microbatch starts every `period`."""
+    """Whether every rank's activations stay within the memory limit if a new microbatch starts every `period`.
+
+    `keys` are the start times of one microbatch's passes, in the same unit.
+    """
     spans: list[list[tuple[int, int, float]]] = [[] for _ in range(graph.ranks)]
     for stage, rank in enumerate(graph.placement):
         spans[rank].append((keys[stage], keys[graph.release[stage]], graph.memory[stage]))
