@@ -62,7 +62,7 @@ class JoinedBatch:
         self._formula, self._scalars, self._shares = formula, scalars, shares
 
     def value(self, term: Term) -> Any:
-        """The value that this scalar would have on one device that had the rows of all replicas."""
+        """The value that a step's scalar, given by its recorded expression, would have for all replicas' rows."""
         if term.reduction is None:
             return self._apply(term, self.value)
         if (values := self._formula.column(term, "value", self._scalars)) is None:
@@ -75,9 +75,10 @@ class JoinedBatch:
         return joined.to(term.value.device, term.value.dtype if is_kept else _wide(term.value))
 
     def contribution(self, term: Term, replica: int, needs_value: bool = False) -> Any:
-        """One replica's contribution to the loss of all rows, such that the replicas' gradients add up to the true one.
+        """One replica's share of the loss `term` over all replicas' rows. The shares' gradients add up to the true one.
 
-        `needs_value` makes its value right too, as is needed where a learned factor multiplies it.
+        Only the gradient is sure to be right: a mean over no tokens stays NaN. With `needs_value` that becomes 0, as is
+        needed where a learned factor multiplies it.
         """
         if term.reduction is Reduction.SUM:
             return term.value
@@ -137,7 +138,10 @@ def stack_scalars(scalars: Sequence[Scalar], device: torch.device | None) -> Ten
 
 
 def _linear_operands(term: Term) -> Sequence[Term]:
-    """The operands that get a gradient linearly: both in `a + b`, `a` in `a / count`, and none in `a.sqrt()`."""
+    """The operands in which one operation of a loss is linear, so that each replica can differentiate its own share.
+
+    They are both in `a + b`, `a` in `a / count`, and none in `a.sqrt()`.
+    """
     if term.reduction is not None or not term.value.requires_grad:
         return ()
     if term.name in _LINEAR:
@@ -156,7 +160,10 @@ def _is_float(term: Term) -> bool:
 
 
 def _may_differ(value: Any) -> bool:
-    """Whether a constant in a loss may differ between replicas, and so is sent to them: any scalar not learned."""
+    """Whether a constant in a loss may differ between replicas, so that they must exchange its values.
+
+    That is any number or scalar tensor that needs no gradient.
+    """
     return not isinstance(value, Tensor) or not (value.ndim or value.requires_grad)
 
 

@@ -25,7 +25,7 @@ class PerMicrobatch(list):
 
 @dataclass(frozen=True)
 class _OutputField:
-    """One field of a step's output, such as `output["loss"]`, with the parts and settings needed to merge it."""
+    """One field of a step's output, such as `output["loss"]`, with what is needed to merge it over a batch's parts."""
 
     parts: Sequence[BatchPart]
     sums_losses: bool
@@ -55,8 +55,8 @@ def merge_outputs(
 ) -> Any:
     """Merge what the step returned for each part of a batch into one detached output, as if for the whole batch.
 
-    Rows are concatenated, floats averaged by the parts' weights, and integers summed, except at the paths in
-    `constants`. What cannot be merged becomes a `PerMicrobatch` list.
+    Rows are concatenated, floats averaged by the parts' weights, and integers summed. `constants` has the paths of
+    integers to keep as they are, such as a `batch_idx`. What cannot be merged becomes a `PerMicrobatch` list.
     """
     detached = [map_arrays(_detach, output) for output in outputs]
     return _merge(detached, _OutputField(parts, loss_reduction == "sum", constants))
@@ -68,7 +68,7 @@ def loss_of(output: Any) -> Any:
 
 
 def weighted_mean(values: Sequence[Any], weights: Sequence[float]) -> Any:
-    """The mean of numbers or of tensors of one shape. Values without weight, which may be NaN, are left out."""
+    """The weighted mean of numbers or same-shaped tensors. Values of weight zero, which may be NaN, are left out."""
     kept = [(value, weight) for value, weight in zip(values, weights) if weight] or [(value, 1.0) for value in values]
     values, weights = zip(*kept)
     total = sum(weights)
@@ -161,7 +161,7 @@ def _is_float(array: Any) -> bool:
 
 
 def _is_lone_float(array: Any, field: _OutputField) -> bool:
-    """Whether an output of shape (1,) is a scalar to average, and not a single row to concatenate."""
+    """Whether a step's output of shape (1,) is a scalar to average over the batch's parts, not a row to concatenate."""
     return _is_float(array) and (field.keys == ("output", "loss") or set(field.rows) != {1})
 
 

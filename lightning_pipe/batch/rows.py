@@ -29,9 +29,9 @@ class Collation:
 
 
 def copy_of(value: Any) -> Any:
-    """A copy of a batch with cloned arrays.
+    """A copy of a batch, or of some of its rows, in which all tensors and arrays are cloned.
 
-    Views would not do: a write to one would break the backward pass of another.
+    Parts of a batch must not be views of it: a write to one part would break the backward pass of another.
     """
     return map_arrays(lambda array: array.clone() if isinstance(array, Tensor) else array.copy(), value)
 

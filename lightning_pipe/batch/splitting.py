@@ -122,7 +122,10 @@ def _loader_batches(batch: Any, collations: Any, path: str) -> Iterator[_LoaderB
 
 
 def _assemble(batch: Any, collations: Any, parts: Iterator[Any]) -> Any:
-    """Build one part of a `CombinedLoader`'s batch: the batch's containers, filled with each loader's rows."""
+    """Build one part of a batch from `parts`, which yields that part's rows from each loader of a `CombinedLoader`.
+
+    The result is nested like `batch`. `collations` describes the loaders, and shows which fields come from which.
+    """
     if not _is_combined(batch, collations):
         return next(parts)
     fields = fields_of(batch) or {}
@@ -180,9 +183,9 @@ def _split_by_hook(module: Any, batch: Any, count: int) -> tuple[list[Any], list
 
 
 def _split_sizes(whole: Any, parts: Sequence[Any], depth: int) -> Iterator[list[int]]:
-    """Yield candidates for the parts' row counts after the module's own `split_batch`, which does not report them.
+    """Yield guesses at the row counts of the `parts` into which the module's `split_batch` has cut the batch `whole`.
 
-    Each is the parts' sizes in a dimension or list in which they add up to the size in `whole`.
+    Each guess is the parts' sizes along a dimension or list in which they add up to the size in `whole`.
     """
     if isinstance(whole, (*SCALARS, type)) or not depth or getattr(whole, "is_nested", False):
         return

@@ -101,9 +101,10 @@ def is_in_place(function: Any) -> bool:
 
 
 class Terms(TorchFunctionMode):
-    """A torch function mode that records how a step computes its scalars from sums and means over rows.
+    """A torch function mode that records how a step computes its loss and logged values from sums and means over rows.
 
-    If the step itself calls `loss.backward()`, `on_backward(loss)` is differentiated instead.
+    That is needed to combine them over replicas. If the step itself calls `loss.backward()`, the loss is first replaced
+    by `on_backward(loss)`, which reweights it.
     """
 
     def __init__(self, batch: Iterable[Tensor], on_backward: Callable[[Tensor], Tensor] | None = None) -> None:
@@ -114,15 +115,15 @@ class Terms(TorchFunctionMode):
         self._numbers: dict[int, tuple[float, Term]] = {}  # that `item` has returned
 
     def clear(self) -> None:
-        """Drop the step's recorded expressions, which keep its tensors alive."""
+        """Forget how the step computed its loss and logged values from sums and means, to free the tensors."""
         self._terms.clear()
         self._sources.clear()
         self._numbers.clear()
 
     def source(self, tensor: Tensor) -> Source:
-        """Flags that say whether a tensor was computed from the batch or a collective call, and still has rows.
+        """Flags for whether a tensor comes from the batch or a collective call, and still has the batch dimension.
 
-        This mode does not see inside a unit, so a unit's output is assumed to come from the batch and to have rows.
+        Operations inside a unit are not recorded, so its output is assumed to come from the batch and to have rows.
         """
         if (found := self._sources.get(tensor)) is not None:
             return found
@@ -141,9 +142,9 @@ class Terms(TorchFunctionMode):
         return term
 
     def note_collective(self, items: Any) -> None:
-        """Mark these tensors as having passed through a collective call.
+        """Record that the tensors in `items` have passed through a collective call that the script made.
 
-        A loss built on them is not reweighted by rows.
+        A loss built on them is taken to be weighted for DDP already, and is not reweighted by the replicas' row counts.
         """
         for each in internals.leaves(items):
             if isinstance(each, Tensor):
@@ -238,9 +239,9 @@ def _reduces_first_dimension(args: tuple, kwargs: dict[str, Any]) -> bool:
 
 
 def _reduction(func: Any, args: tuple, kwargs: dict[str, Any], result: Tensor) -> Term | None:
-    """A `Term` for a call that reduces rows to a scalar: a sum, mean, max, min or loss function.
+    """The record of a torch call that reduces a batch's rows to a scalar: its result, its kind and a mean's count.
 
-    None for other calls.
+    It knows sums, means, maxima, minima and loss functions, and returns None for other calls.
     """
     name, first = name_of(func), _tensors([*args, *kwargs.values()])[0]
     if name in _REDUCTIONS:

@@ -22,7 +22,7 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 
 def autocast_depth() -> int:
-    """How many `torch.autocast` blocks are open, on or off."""
+    """How many nested `torch.autocast` blocks this thread is in, counting those with `enabled=False`."""
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting()
 
@@ -43,7 +43,10 @@ class SharedCasts:
 
     @contextmanager
     def of(self, weights: Iterable[Tensor]) -> Iterator[None]:
-        """A context for the microbatches of a batch, in which they share the casts of these weights."""
+        """A context in which autocast's 16-bit copies of each of these weights share one buffer, to save memory.
+
+        It goes around all microbatches of a batch. The cast itself is still made at each use.
+        """
         if self._weights:
             yield
             return
@@ -66,9 +69,10 @@ class SharedCasts:
             kernel.close()
 
     def _is_autocasts(self, options: dict[str, Any]) -> bool:
-        """Whether this cast to 16 bits comes from autocast, and not from the user's code, which may write to its copy.
+        """Whether a cast with these keyword arguments is autocast's own to 16 bits, so that its memory may be shared.
 
-        Autocast shows by being switched off while it casts, although no further `torch.autocast` block is open.
+        The user's code might write to a copy that it makes. Autocast is recognized because it switches itself off while
+        it casts, without entering another `torch.autocast` block.
         """
         if len(options) != 1 or options.get("dtype") not in _HALVES or torch.is_autocast_enabled(self._device.type):
             return False

@@ -120,7 +120,7 @@ def _corner(tensor: Tensor, side: int) -> Tensor:
 def _run(
     optimizer: Optimizer, dtype: torch.dtype, device: torch.device, side: int = _SIDE, disturbed: bool = False
 ) -> list[Tensor]:
-    """Step a copy of the optimizer a few times on tiny seeded weights, with `side` elements a side, and return them.
+    """Step a copy of the optimizer a few times on tiny seeded weights, of size `side` in each dimension. Returns them.
 
     `disturbed` scales every second weight and its gradients, to show whether the others' updates depend on them.
     """

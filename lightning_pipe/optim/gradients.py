@@ -65,11 +65,14 @@ class Gradients:
 
     @property
     def times_counted(self) -> int:
-        """How often a global norm counts each weight: once per replica under 1-bit Adam, and otherwise once."""
+        """How many times each weight enters the sum for the global gradient norm, which is divided by this count.
+
+        It is 1, except under 1-bit Adam, where each replica adds its own gradient.
+        """
         return self._topology.replicas.size if self._unsummed else 1
 
     def take(self) -> list[Tensor | None]:
-        """Remove the gradients from the weights, and return them."""
+        """Return the gradients of the weights that this rank holds, and set their `.grad` to None."""
         taken = [parameter.grad for parameter in self.held]
         self.put([None] * len(taken))
         return taken
@@ -88,7 +91,7 @@ class Gradients:
 
     @property
     def has_sums(self) -> bool:
-        """Whether any gradient on this rank is summed with another rank's."""
+        """Whether this rank's gradients need any reduction: over replicas, tied weights or tensor ranks."""
         return self._topology.replicas.size > 1 or bool(self._ties or self._distributed)
 
     @contextmanager
@@ -107,15 +110,18 @@ class Gradients:
 
     @contextmanager
     def unwatched(self) -> Iterator[None]:
-        """A context in which a backward pass does not start the reduction of its gradients over the replicas."""
+        """A context that suspends the hooks which start to average gradients over the replicas during a backward pass.
+
+        It is for a pass whose gradients are set aside, and not yet added to the weights' own.
+        """
         with replaced(self._replicas[0], "is_watching", False):
             yield
 
     @contextmanager
     def summed(self) -> Iterator[None]:
-        """A context in which `.grad` is reduced over the ranks, midway through accumulation.
+        """A context in which `.grad` is averaged over replicas and summed over tied weights, as for taking its norm.
 
-        It is restored afterwards.
+        It is for use midway through gradient accumulation. On exit, each rank gets its own unreduced gradients back.
         """
         terms = self.take()
         try:

@@ -45,9 +45,9 @@ class LocalParams:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """A context in which `optimizer.step` updates this rank's shards or master weights, and copies them back.
+        """A context in which `optimizer.step` updates this rank's shards or fp32 master weights, then copies them back.
 
-        Its closure runs first, on the module's own weights.
+        They go back into the module's own weights. The step's closure runs beforehand, on those.
         """
         own_step = self.optimizer.step
 
@@ -63,7 +63,10 @@ class LocalParams:
 
     @contextmanager
     def for_loading(self) -> Iterator[None]:
-        """A context in which `load_state_dict` gives state the dtype and device of the shard or master weight."""
+        """A context in which `optimizer.load_state_dict` casts state to the dtype and device that the update works in.
+
+        torch would follow the module's weights, which is wrong with fp32 master weights or CPU offload.
+        """
         blanks = [(shard.weight, _blank(shard, shard.device)) for shard in self._own_shards()]
         with _swapped(self.optimizer, blanks):
             yield
@@ -87,9 +90,9 @@ class LocalParams:
         return result
 
     def _fetch(self, shard: OptimizerShard) -> list[Tensor]:
-        """This rank's shard of a weight and of its gradient, on the optimizer's device. Empty if another updates it.
+        """This rank's shard of a weight and its gradient, on the optimizer's device. Empty if another rank updates it.
 
-        Copies to the host do not block.
+        With CPU offload the copies do not block, so the caller must synchronize.
         """
         if shard.replica not in (None, self._topology.replicas.rank):
             return []
@@ -151,7 +154,10 @@ class LocalParams:
                 )
 
     def _sync_replicas(self, shards: list[OptimizerShard]) -> None:
-        """After the update, send this rank's shards to the other replicas, except of weights that stay sharded."""
+        """After the optimizer's step, exchange the updated shards, so that each replica has whole weights again.
+
+        Weights that stay sharded between steps, under `sharding="parameters"`, are left out.
+        """
         replicas = self._topology.replicas
         sharded = [
             (local_of(shard.weight), shard.cut) for shard in shards if shard.cut and not is_resting(shard.weight)

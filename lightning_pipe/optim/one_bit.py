@@ -21,10 +21,10 @@ _SCALE_BYTES = 4
 
 
 class OneBitAdam(Optimizer):
-    """AdamW, until a weight has had `freeze_step` updates. From then on its variance stays as it is.
+    """1-bit Adam: AdamW for a weight's first `freeze_step` updates, after which its second moment is frozen.
 
-    Under the strategy, the replicas then stop summing its gradient. Each updates the momentum by its own, and they
-    average those at one bit for each element, carrying what that loses into the next step.
+    From then on the replicas do not average its gradient. Each updates the momentum with its local gradient, and they
+    average the momenta at one bit for each element, carrying the compression error into the next step.
     """
 
     elementwise = False  # a weight's signs share one scale

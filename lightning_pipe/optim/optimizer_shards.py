@@ -17,9 +17,9 @@ from lightning_pipe.weights.shards import DATA_AXIS, ShardDim, choose_cut, is_a_
 
 @dataclass(frozen=True)
 class OptimizerShard:
-    """What this rank's optimizer updates of one weight, and in which dtype and on which device.
+    """The slice of one weight that this rank's optimizer updates, with the dtype and device in which it does so.
 
-    That is a box of it. An optimizer that needs whole weights updates each on one rank, where `is_here` is true.
+    If the optimizer needs whole weights, one rank updates all of this weight, and `is_here` is false on the others.
     """
 
     weight: Tensor
@@ -85,9 +85,10 @@ def choose_shards(
 
 
 def _assign_owners(weights: Sequence[Tensor], ranks: int) -> Iterator[tuple[Tensor, int]]:
-    """Yield each weight with the rank that would update it whole: the one with the fewest elements so far.
+    """Yield each weight with the rank that is to update it, for optimizers that cannot work on slices of a weight.
 
-    That balances any run of consecutive weights, and so each stage.
+    Each goes to the one of `ranks` ranks with the fewest elements so far. That balances any run of consecutive weights,
+    and so each stage.
     """
     loads = [0] * ranks
     for weight in weights:

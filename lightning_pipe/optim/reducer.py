@@ -79,9 +79,10 @@ class Reducer:
         self._early = _buckets(each for each in self._parameters if rows[id(each)] == [_DENSE, False])
 
     def _describe(self, parameter: Tensor) -> tuple[int, bool]:
-        """What this rank tells the others of a gradient: its kind, and whether it is unfit to send during backward.
+        """The status of a parameter's gradient, for the ranks to agree on before they finish reducing it.
 
-        The kind is missing, sparse, dense, or changed since it was sent.
+        Returns whether it is missing, sparse, dense or changed since it was sent; and whether the next step must wait
+        for the end of backward to send it, because it was not complete after one accumulation.
         """
         arrivals = self._arrivals.get(id(parameter), 0)
         if parameter.grad is None:

@@ -110,7 +110,7 @@ class ShardedWeights:
 
     @torch.no_grad()
     def gather(self) -> None:
-        """All-gather the resting weights from the replicas' shards, and drop their used gradients. Collective."""
+        """All-gather the whole weights from the replicas' shards, and drop the last step's gradients. Collective."""
         replicas, wholes = self._topology.replicas, []
         resting, self._resting, self.is_resting = self._resting, [], False
         for weight, kind, layout in resting:
@@ -123,7 +123,10 @@ class ShardedWeights:
 
 
 def leave_shards(module: nn.Module) -> None:
-    """Replace each resting parameter by its DTensor shard for good: after a failure, no replica can gather them."""
+    """Permanently replace each sharded parameter of the module by the DTensor that holds this replica's shard.
+
+    It is for a job that has failed under `sharding="parameters"`, whose weights can no longer be gathered.
+    """
     for submodule in module.modules():
         for name, weight in list(submodule.named_parameters(recurse=False, remove_duplicate=False)):
             if is_resting(weight):

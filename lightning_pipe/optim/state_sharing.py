@@ -26,7 +26,10 @@ _SettingKey = tuple[int, int, str]  # the optimizer's number, the index of a par
 
 
 class _Followed(NamedTuple):
-    """What `SharedStates` keeps for one optimizer: its id on all ranks, its shards, and its whole-model `state`."""
+    """The record of an optimizer whose state hooks may use: its id on all ranks, its sharding and its `state` view.
+
+    That view shows the state of all the model's weights, whichever rank keeps it.
+    """
 
     number: int  # the same on all ranks
     sharding: Sharding

@@ -56,7 +56,10 @@ class _Leaf:
 
 
 def own_state(optimizer: Optimizer) -> MutableMapping:
-    """The entries of `optimizer.state` that this rank keeps, even in a hook. The benchmarks measure memory with it."""
+    """The entries of `optimizer.state` that this rank itself keeps, as for measuring their memory.
+
+    In a hook, `optimizer.state` also shows the entries of other ranks.
+    """
     return optimizer.state.own if isinstance(optimizer.state, WholeState) else optimizer.state
 
 
@@ -203,7 +206,10 @@ class WholeState(MutableMapping):
         return tensor
 
     def _joined(self, position: int) -> list[Tensor]:
-        """Fetch the shards of a weight's optimizer state from their ranks, and join them whole on the host."""
+        """Fetch the shards of a weight's optimizer state from their ranks, and join them on the host.
+
+        `position` is the weight's index in the optimizer.
+        """
         store, name = self._store, f"state of {self._weight_cell(position).name}"
         by_box = {outline.box: (at, outline) for at, outline in self._found(position)}
         metas, wholes = next(iter(by_box.values()))[1].metas, dict[int, Tensor]()
@@ -229,7 +235,10 @@ class WholeState(MutableMapping):
         return [each for each in internals.leaves(self.own.get(self._weights[position])) if isinstance(each, Tensor)]
 
     def cell(self, key: tuple) -> StoreCell:
-        """The store's record of one tensor of optimizer state, through which this rank and others read it."""
+        """The weight store's record of one tensor of optimizer state, through which this rank and others read it.
+
+        `key` ends with the weight's index in the optimizer, and the tensor's index in that weight's state.
+        """
         *_, position, index = key
         weight = self._weight_cell(position)
         cell = StoreCell(f"state of {weight.name}", weight.holders, False, weight.leader, key)
@@ -282,7 +291,10 @@ class WholeState(MutableMapping):
 
     @torch.no_grad()
     def apply(self, position: int, entry: Any) -> None:
-        """Apply the script's edit of one weight's optimizer state on a rank that holds it. None deletes the state."""
+        """Set the optimizer state of the weight at index `position` to `entry`, as the script has edited it in a hook.
+
+        It runs on the weight's holders, each of which keeps only its own shard of the state. None deletes the state.
+        """
         weight, tensors = self._weights[position], self._own_tensors(position)
         shard = self._sharding.shards.get(id(weight))
         if entry is None or (shard is not None and not shard.is_here):

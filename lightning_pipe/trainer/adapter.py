@@ -59,7 +59,10 @@ class TrainerAdapter(RanksStrategy):
         return nullcontext() if self._hooks is None else self._hooks.opened()
 
     def _closed(self) -> AbstractContextManager[None]:
-        """A context that closes the weight store, so that the strategy can work on each rank's own weights."""
+        """A context that suspends access to other ranks' weights, so that the strategy can work on this rank's own.
+
+        It closes the weight store, and opens it again afterwards if it was open, as in a hook.
+        """
         return nullcontext() if self._hooks is None else self._hooks.closed()
 
     def _step(self, hook: str, run: Callable[..., Any], batch: Any, *rest: Any) -> Any:
@@ -149,9 +152,9 @@ class TrainerAdapter(RanksStrategy):
 
     @override
     def broadcast(self, obj: T, src: int = 0) -> T:
-        """Broadcast an object from rank `src`. Unless it is a bool, postponed batches of an accumulation run first.
+        """Broadcast an object from rank `src`. Batches that wait in a window of gradient accumulation run first.
 
-        Callbacks such as `Timer` broadcast a bool after every batch, which would otherwise keep any batch from waiting.
+        They go on waiting if it is a bool, since callbacks such as `Timer` broadcast one after every batch.
         """
         is_decision = isinstance(obj, bool) and self._steps is not None and not self._is_delegate
         with self.steps.window.polled() if is_decision else nullcontext():

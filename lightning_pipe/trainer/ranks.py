@@ -147,9 +147,10 @@ class RanksStrategy(internals.BaseStrategy):
         return launcher
 
     def _launch(self, launch: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-        """Run a Trainer's method such as `fit` through the launcher, and undo the run's patches when it returns.
+        """Run a Trainer method such as `fit` through `launch`, then undo the patches that make the job look like DDP.
 
-        The strategy's `teardown` would be too early for that, since the script's hooks still follow it.
+        They change the ranks and world size that the script sees. The strategy's `teardown` is too early to undo them,
+        since some of the script's hooks follow it.
         """
         with ExitStack() as stack, replaced(self, "_until_return", stack):
             return launch(*args, **kwargs)

@@ -47,7 +47,10 @@ def agreed_batch(batch: Any, step: str, overridden: Collection[str], topology: T
 
 
 def _copy_from_first_rank(tensors: list[Tensor], topology: Topology) -> None:
-    """Overwrite a batch's GPU tensors with those of the replica's first rank. Comparing them would need a sync."""
+    """Overwrite a batch's GPU tensors with those of the replica's first rank, in case a hook has made them differ.
+
+    They are always broadcast, since checking whether they differ would make the host wait for the GPU.
+    """
     for group in (each for each in (topology.tensor, topology.pipeline) if each.size > 1):
         for tensor in tensors:
             group.broadcast(as_bytes(dense := tensor.data.contiguous()))

@@ -110,9 +110,9 @@ def from_reader(value: Any, topology: Topology) -> Any:
 
 
 def _start_workers(loader: Any) -> Iterator[Any]:
-    """Start to iterate the loader.
+    """Return `iter(loader)`, with existing objects hidden from the garbage collector while its workers are forked.
 
-    Forked workers must not collect this process's garbage: a closed gloo group would crash them as it ends.
+    A worker would crash if it collected a closed gloo group that it had inherited.
     """
     if not getattr(loader, "num_workers", 0) or gc.get_freeze_count():
         return iter(loader)
@@ -213,7 +213,10 @@ class _Feed:
         return sharding.fingerprint(first)
 
     def _update_length(self, first: Callable[[], None]) -> None:
-        """Tell all ranks the loader's length, which may change between epochs. The reading rank runs `first` before."""
+        """Give all ranks the loader's current number of batches, which may change between epochs. Collective.
+
+        The rank that reads the loader calls the function `first` beforehand, as to start the epoch's iterator.
+        """
         replicas = self.topology.replicas
 
         def length() -> int | None:

@@ -98,9 +98,10 @@ class _Numbers(NamedTuple):
     named: dict[Any, int]
 
     def compare(self, first: "_Numbers", rank: int, size: int) -> bool | None:
-        """Whether these integers, beside rank 0's, look like a shard's `(rank, world_size)` or `(start, stop)`.
+        """Whether a dataset's or sampler's integer attributes on process `rank` of `size` show sharding by process.
 
-        True if so, False if one is merely 0 on rank 0 and positive here, and None if nothing hints at sharding.
+        `first` has the same attributes on rank 0. True if two look like `(rank, world_size)` or a shard's `(start,
+        stop)`; False, for a weak hint, if one is just 0 on rank 0 and positive here; None if there is no hint.
         """
         pairs = [(first.named[name], own) for name, own in self.named.items() if name in first.named]
         for (start, own_start), (other, own_other) in permutations(pairs, 2):
@@ -113,7 +114,10 @@ class _Numbers(NamedTuple):
 
 
 class _Records(NamedTuple):
-    """An order-independent sample of a dataset's records. If two ranks' samples are disjoint, it may be sharded."""
+    """A fingerprint of a dataset's items on one rank: a few of them, chosen regardless of their order.
+
+    If two ranks' fingerprints have no item in common, the dataset may be sharded by process.
+    """
 
     sample: frozenset[Any]
     is_no_accident: bool  # whether chance is ruled out, if another rank has none of these
@@ -163,9 +167,9 @@ def _traits(loader: Any, adds_samplers: bool) -> Iterator[tuple[data_state.Path,
 
 
 def _is_in_a_record(path: data_state.Path, found: dict[data_state.Path, Any]) -> bool:
-    """Whether the value at this path in a loader is inside a data sample, as in `dataset.rows[3]["id"]`.
+    """Whether the value at `path` in a loader is inside a data sample, as in `dataset.rows[3]["id"]`.
 
-    Such values are data, and are not examined for settings such as a rank.
+    Such values are skipped in the search for signs of sharding by rank. `found` maps paths to the loader's objects.
     """
     while path and isinstance(parent := found[path := path[:-1]], (list, tuple, dict)):
         if isinstance(parent, list):

@@ -53,7 +53,10 @@ def is_stream(loader: object) -> bool:
 
 
 class _ContentPickler(pickle.Pickler):
-    """A pickler that writes a tensor's values. A plain pickle of one holds the address of its storage."""
+    """A pickler that writes equal bytes for equal tensors, to hash batches and compare them between processes.
+
+    A plain pickle of a tensor holds the address of its storage.
+    """
 
     def persistent_id(self, value: Any) -> Any:
         if not isinstance(value, Tensor):

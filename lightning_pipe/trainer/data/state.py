@@ -100,7 +100,7 @@ def describe(path: Path) -> str:
 
 
 class Update(NamedTuple):
-    """A change to one of the loader's objects, as it is sent to the other ranks."""
+    """A change that reading a batch has made to a loader or its dataset, as sent to the ranks that do not read it."""
 
     path: Path
     kind: str  # "set" the value at the path; or "fill", "extend" or "update" it in place
@@ -158,7 +158,10 @@ class Watch:
 
 
 def _snapshot(value: Any, in_full: bool) -> Any:
-    """A snapshot of one of a loader's objects, enough to tell later what reading a batch has changed in it."""
+    """A snapshot of a loader, its dataset or an object in them, to tell later what reading a batch has changed.
+
+    Without `in_full`, it keeps only a container's length and ends, and nothing of a NumPy array.
+    """
     if isinstance(value, _MUTABLE):
         if in_full:
             return dict(value) if isinstance(value, dict) else list(value)
@@ -188,7 +191,10 @@ def _differences(path: Path, value: Any, before: Any) -> Iterator[tuple[Path, st
 
 
 def _is_open_to_workers(tensor: Tensor) -> bool:
-    """Whether this is a small tensor in shared memory, to which loader workers may write without any sign of it."""
+    """Whether this is a small tensor in shared memory, which a loader's worker processes may change unnoticed.
+
+    The reading rank therefore sends it to the other ranks with every batch.
+    """
     return tensor.is_cpu and not tensor.is_sparse and tensor.is_shared() and tensor.nbytes <= LARGEST_SHARED
 
 

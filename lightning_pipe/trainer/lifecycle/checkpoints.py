@@ -102,7 +102,10 @@ class Checkpoints:
         return location.is_local or not world.broadcast_object(world.rank == 0 and ownership.is_unfinished(location))
 
     def attach(self, steps: Steps) -> None:
-        """Take note that the module is now split over the ranks, so that it can be saved and its weights loaded."""
+        """Enable saving and loading, now that the module is split over the ranks and `steps` can run it.
+
+        If a checkpoint was read before the split, its weights are loaded now.
+        """
         self._steps = steps
         if self._verify_forward:
             forward_check.require_example(steps.module)
@@ -252,9 +255,10 @@ class Checkpoints:
         return reason is None
 
     def _completed(self, checkpoint: dict[str, Any], steps: Steps) -> dict[str, Any]:
-        """Lightning's checkpoint made ready to write: weights and optimizer state under their names in the plain model.
+        """Lightning's checkpoint made ready to write, with weights and optimizer state keyed by the weights' names.
 
-        It also gains what an exact resume needs, such as random states and the plan.
+        Those lose the `_orig_mod` of `torch.compile`. It adds what an exact resume needs, such as random states and the
+        plan.
         """
         checkpoint = dict(checkpoint)
         if "state_dict" in checkpoint:

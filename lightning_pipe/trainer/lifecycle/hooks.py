@@ -75,7 +75,10 @@ class Hooks:
 
     @contextmanager
     def closed(self) -> Iterator[None]:
-        """A context that closes the weight store, so the strategy sees only this rank's weights, even in a hook."""
+        """A context in which the strategy sees only this rank's weights, even if a hook of the script has called it.
+
+        It closes the weight store, which gives hooks the other ranks' weights, and restores it afterwards.
+        """
         self._steps.window.drain()
         if self._pipeline.is_capturing:
             with self._pipeline.closed():
@@ -103,17 +106,17 @@ class Hooks:
             return self._call(True, "backward", run)
 
     def align(self, with_gradients: bool = False) -> None:
-        """Copy to all replicas the changes that hooks have made to weights on only some.
+        """Copy to all replicas the changes that hooks have made to weights on only some. Collective over the replicas.
 
-        Collective over the replicas.
+        With `with_gradients`, the same goes for changes to the weights' gradients.
         """
         if self._may_change_weights:
             self._placement.members.align(with_gradients)
 
     def end(self) -> ExitStack:
-        """Stop wrapping hooks, and close the weight store for the strategy's teardown.
+        """Stop giving the script's hooks access to other ranks' weights, for the strategy's teardown at a run's end.
 
-        Leaving the returned context opens it again, so that the script can use all weights after `fit`.
+        Leaving the returned context opens the weight store again, so that the script can use all weights after `fit`.
         """
         self._patches.close()
         stack = ExitStack()

@@ -33,15 +33,18 @@ class CheckpointLoader:
         self._path = ""
 
     def resume_path(self, chosen: Any) -> Any:
-        """The checkpoint for all ranks to resume from: rank 0's choice, or an older one if a SLURM save was cut off."""
+        """The checkpoint path for all ranks to resume from: `chosen`, which Lightning has picked, as rank 0 has it.
+
+        If that is a SLURM restart checkpoint whose save was cut short, it is the newest complete one instead.
+        """
         world = self._topology.world
         path = requeue.whole_restart_path(self._trainer, chosen) if world.rank == 0 else None
         return world.broadcast_object(path, what="the checkpoint to start from")
 
     def before_split(self) -> None:
-        """Note the weights that a callback has written to between the reading of a checkpoint and the module's split.
+        """Note which weights a callback has overwritten since a checkpoint was read, as with averaged weights.
 
-        They keep those values, such as averaged weights, when the checkpoint's weights are loaded after the split.
+        The checkpoint's weights are loaded only after the module is split over the ranks, and must not overwrite these.
         """
         if self._waiting is not None:
             now = state.versions(self._trainer.lightning_module)

@@ -29,7 +29,8 @@ class LoopFlags(NamedTuple):
 class Lockstep:
     """Patches Lightning's fit loop so that after each batch and epoch all ranks agree whether to stop or validate.
 
-    After a signal, it calls `leave(has_finished)` on all ranks at the next point from which a resume would be exact.
+    After SIGTERM or SLURM's requeue signal, all ranks call `leave` to save and exit, at the next point from which a
+    resume would be exact. Its argument says whether training has finished anyway.
     """
 
     def __init__(self, trainer: Trainer, world: Group, signals: Signals, leave: Callable[[bool], None]) -> None:

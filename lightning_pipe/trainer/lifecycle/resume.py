@@ -25,9 +25,9 @@ def layout(topology: Topology) -> dict[str, int]:
 
 
 def with_run_state(checkpoint: dict[str, Any], topology: Topology, seed: int) -> dict[str, Any]:
-    """The checkpoint with the seed, the generators and the replicas' loader states added.
+    """The checkpoint with the run's seed, every rank's random states and every replica's loader position added.
 
-    Collective over the world. Only rank 0, which writes them, gets the generators.
+    Collective over the world. The random states are gathered only on rank 0, which writes them.
     """
     python, numpy = randomness.host_state()
     numpy = with_values(numpy, {path: leaf.tolist() for path, leaf in addressed(numpy) if isinstance(leaf, np.ndarray)})
@@ -60,9 +60,9 @@ def _loader_states(checkpoint: Any) -> Any:
 
 
 def restore_generators(entry: dict[str, Any], topology: Topology) -> None:
-    """Restore this rank's random generators from a checkpoint.
+    """Restore this rank's random generators from `entry`, the strategy's own entry in a checkpoint.
 
-    If the numbers of ranks have changed, it takes those of the saved rank that read the loader for its replica.
+    If the grid of ranks has changed since the save, each rank takes the states of its replica's first rank back then.
     """
     saved, rank = entry["layout"], topology.world.rank
     if saved != layout(topology):

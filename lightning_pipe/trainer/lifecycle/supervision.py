@@ -39,9 +39,9 @@ class Supervisor:
         self._latest: _Run | None = None  # kept after its end, since Lightning calls `on_fit_end` and `teardown` later
 
     def begin(self, trainer: Trainer, topology: Topology, options: Options, **other_settings: Any) -> None:
-        """Start to supervise a run.
+        """Install a run's signal handlers and the loop patches that make all ranks stop together. Collective.
 
-        Collective. `other_settings` are further values that must be the same on all ranks.
+        Raises unless the Trainer's settings, `options` and `other_settings` are the same on all ranks.
         """
         self.end()
         self._run = self._latest = _Run(trainer, topology)
@@ -52,12 +52,12 @@ class Supervisor:
         self._run.patches.enter_context(patches)
 
     def on_loop_start(self) -> None:
-        """Agree on `should_stop`, which the `on_train_start` hooks may have set."""
+        """As training starts, set `trainer.should_stop` on all ranks if an `on_train_start` hook has set it on any."""
         if self._run is not None and self._run.trainer.training:
             self._run.lockstep.agree("the start of training")
 
     def on_validation_end(self) -> None:
-        """Agree on `should_stop`, which the hooks of a validation loop may have set."""
+        """After a validation within `fit`, set `trainer.should_stop` on all ranks if a hook has set it on any."""
         if self._run is not None and self._run.trainer.state.fn == TrainerFn.FITTING:
             self._run.lockstep.agree("the end of validation")
 

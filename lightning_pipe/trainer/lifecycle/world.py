@@ -64,7 +64,8 @@ def _set_up(topology: Topology, hook: Callable[[], T]) -> T:
 def with_fallback_to_replica(topology: Topology, hook: Callable[[], T]) -> T:
     """Call a data hook such as `setup`, and if it raises, call it again with the replica's number as the rank.
 
-    Later stages see a rank beyond `world_size`, which code that shards data may refuse. No collective is repeated.
+    All but a replica's first process see a rank of `world_size` or more, which code that shards data may refuse. There
+    is no second call if the first has made a collective call.
     """
     ranks, counts = script_ranks(topology), topology.faults.waits.counts
     before = dict(counts), collectives_begun()

@@ -129,7 +129,10 @@ class StepCall:
                 return output
 
     def _run_at_once(self, step: Callable[[], _StepResult], training: Training | None) -> Any:
-        """Run the step and its backward pass as plain PyTorch, without capture: for one stage with one microbatch."""
+        """Run the step and its backward pass as plain PyTorch, without capture: for one stage with one microbatch.
+
+        `training` says how to scale the gradients and where to put them. It is None in evaluation.
+        """
         observer = self._pipeline.observer
         with observer.action(Action(Kind.FORWARD, 0, 0)):
             output, loss, _ = step()

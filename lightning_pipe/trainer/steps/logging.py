@@ -138,7 +138,8 @@ class BatchLog:
     def find_formulas(self, read_fused_losses: Callable[[Sequence[Term]], None]) -> None:
         """Work out how each logged value is built from sums and means over rows, to combine it over the replicas.
 
-        All ranks of a replica call it at the step's end.
+        `read_fused_losses` finds whether each fused loss in them is a sum or a mean. All ranks of a replica call this
+        at the step's end.
         """
         read_fused_losses([each.term for each in self._records.values() if each.term is not None])
         for record in self._records.values():
@@ -159,7 +160,10 @@ class BatchLog:
                 record.details = record.details._replace(reduction="sum")
 
     def publish(self) -> None:
-        """Merge the held-back values over parts and replicas, and log them. All replicas must call it."""
+        """Merge the values of a batch's postponed `self.log` calls over its parts and the replicas, and log each once.
+
+        All replicas must call it.
+        """
         records, self._records = self._records, {}
         values = self._metrics.whole_values([each.result for each in records.values() if each.result])
         for record in (each for each in records.values() if each.result in values):

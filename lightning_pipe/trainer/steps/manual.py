@@ -26,7 +26,11 @@ class Manual:
 
     @contextmanager
     def optimizing(self, gradients: BatchGradients) -> Iterator[None]:
-        """A context for a manual step, in which each optimizer's `step` and `zero_grad` work on this rank's weights."""
+        """A context around a `training_step` with manual optimization, which adapts optimizers and gradient clipping.
+
+        Each optimizer's `step` and `zero_grad` run outside capture, on this rank's weights. If the step is not
+        captured, its `backward` calls go through `gradients`, which reduces them over the replicas.
+        """
         with ExitStack() as stack:
             stack.enter_context(self._updates.stepping_by_hand())
             if not self._pipeline.needs_graph:

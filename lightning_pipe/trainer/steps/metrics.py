@@ -142,7 +142,10 @@ class BatchMetrics:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """A context around a step in which each torchmetric call also updates a copy that sees only this batch."""
+        """A context around a step in which each torchmetric call is repeated on a copy that sees only this batch.
+
+        Syncing that copy later gives the call's value for the rows of all parts and replicas together.
+        """
         with ExitStack() as stack:
             stack.callback(self._calls.clear)
             stack.callback(self._results.clear)
@@ -152,7 +155,10 @@ class BatchMetrics:
             yield
 
     def _follow_settings(self, number: int, metric: Metric, args: tuple) -> None:
-        """Pass a metric's settings, such as a threshold that the script may have changed, to its per-batch copy."""
+        """A forward pre-hook that copies a torchmetric's settings, such as a changed threshold, to its per-batch copy.
+
+        That copy computes the metric of one batch over all replicas. `number` is the metric's index in the module.
+        """
         if (spare := self._copies.get((number, self._calls[number]))) is None:
             return
         for part, twin in zip(
@@ -182,9 +188,9 @@ class BatchMetrics:
         return next((each for each, origin in reversed(self._results.values()) if origin.metric == number), None)
 
     def whole_values(self, results: Sequence[MetricResult]) -> dict[Any, Tensor]:
-        """At a batch's end, compute the logged metric calls over the rows of all parts and replicas. Collective.
+        """Map each logged result of a torchmetric call to its value for this batch's rows in all parts and replicas.
 
-        A call that only some replicas made is left out.
+        Collective over the replicas, at the batch's end. A call that only some replicas made is left out.
         """
         if not self._metrics:
             return {}

@@ -18,7 +18,10 @@ _METHODS = ("split_batch", "microbatch_weight")
 
 
 class Parts:
-    """Decides whether batches are split into parts, splits and weighs them, and merges the step's outputs for them."""
+    """Splits a batch into parts that each get a call of the step, if the settings ask for it, and merges the outputs.
+
+    It also gives each part its weight in the loss.
+    """
 
     def __init__(self, module: LightningModule, pipeline: Pipeline) -> None:
         self._module, self._pipeline, self._options = module, pipeline, pipeline.options
@@ -51,8 +54,9 @@ class Parts:
         return [each for each in parts if each.weight] or parts[:1] if self._module.trainer.training else parts
 
     def scales(self, parts: Sequence[BatchPart]) -> list[float]:
-        """The factor for each part's gradients: its fraction of all replicas' rows or weights, or 1 for a summed loss.
+        """The factor for the gradients of each part of a batch: its fraction of the total loss weight of all replicas.
 
+        A part's weight is its row count, or what `microbatch_weight` returns. For a summed loss the factor is 1.
         Collective over the replicas.
         """
         if self.sums_losses:
@@ -77,9 +81,10 @@ class Parts:
 
 
 class PartGradients:
-    """Scales the gradients of one part of a batch by the part's weight, and accumulates them in `held`.
+    """Scales the gradients of one part of a batch by `share`, its fraction of the loss, and sums them in `held`.
 
-    Only with the last part do they reach the weights and get reduced over the replicas.
+    All parts of the batch share that list. Only with the last part do the gradients reach the weights' `.grad`, and get
+    reduced over the replicas.
     """
 
     is_manual = False

@@ -33,7 +33,10 @@ class Report(NamedTuple):
 
 
 def exchange(own: Mapping[Key, Report], topology: Topology, what: str) -> list[Mapping[Key, Report]]:
-    """All-gather the replicas' scalars of losses or logged values. Tensors stay on the device, so no host waits."""
+    """All-gather the sums and counts behind each replica's loss or logged values. Returns every replica's `own`.
+
+    Tensors stay on the device, so no host waits for them. `what` names the exchange in error messages.
+    """
     replicas = topology.replicas
     if replicas.size == 1:
         return [own]
@@ -111,9 +114,10 @@ class ReplicaLoss:
         return own
 
     def read_fused_losses(self, terms: Sequence[Term]) -> None:
-        """Mark each fused loss kernel among `terms` as a sum or a mean over rows, which only trial runs of it can show.
+        """Find the fused losses in `terms`, the recorded expressions of a step's scalars, and mark each a sum or mean.
 
-        Collective over a replica.
+        That says how to combine it over the replicas, and only trial runs of the kernel show it. Collective over a
+        replica.
         """
         if (session := self._pipeline.session) is None:
             return

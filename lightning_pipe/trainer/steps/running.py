@@ -191,7 +191,10 @@ class Steps:
             rank_zero_info(memory)
 
     def _print_once(self, kind: Hashable, text: str) -> None:
-        """Print a notice about a step hook on rank 0, such as why it runs in a slow order, but only once."""
+        """Print a notice on rank 0, such as why a step runs in a slow order, once for each `kind` of step.
+
+        `kind` is the step hook's name, perhaps with a loader's index.
+        """
         if (key := (kind, text.partition(": ")[0])) not in self._printed:  # the details may have sizes
             self._printed.add(key)
             rank_zero_info(f"`{kind[0] if isinstance(kind, tuple) else kind}` {text}.")

@@ -89,7 +89,10 @@ class Window:
             self._publish()
 
     def _publish(self) -> None:
-        """Log what the postponed steps gave to `self.log`, now that they have run. Collective over the replicas."""
+        """Carry out the `self.log` calls that were held back while steps of gradient accumulation waited to run.
+
+        Their values are merged over the replicas, so it is collective over those.
+        """
         steps, self.unpublished = self.unpublished, []
         for publish in steps:
             with internals.logging_for(self._trainer.lightning_module, "training_step"):
@@ -107,9 +110,9 @@ class Window:
         return original.__get__(trainer)
 
     def open_if_waiting(self) -> None:
-        """After a step that only accumulates gradients, find whether any replica postponed it, and if so `intercept`.
+        """After a step that only accumulates gradients, find whether any replica has postponed it. Collective.
 
-        Collective over the replicas.
+        If so, watch the script's code from now on, to run the postponed steps as soon as it needs their results.
         """
         replicas, has_waited = self._topology.replicas, bool(self._pipeline.waiting)
         may_have_waited, self._may_have_waited = self._may_have_waited, False
@@ -125,7 +128,10 @@ class Window:
     # Between steps
 
     def intercept(self) -> None:
-        """Until the next `poll`, run the postponed steps as soon as user code uses their results or communicates."""
+        """Install patches that run the postponed accumulation steps once user code uses their results or communicates.
+
+        They stay until `poll`, the ranks' next joint check of whether any needs those results.
+        """
         if self._interception is None or self._patches is not None:
             return
         self._outside, self._patches = ThreadState.now(), (stack := ExitStack())
@@ -140,16 +146,20 @@ class Window:
             patches.close()
 
     def poll(self, needs_results: bool = False) -> None:
-        """Ask all ranks whether any needs the postponed steps' results, and run those steps if so. Collective.
+        """Ask all ranks if any needs the results of the postponed accumulation steps, and run those if so. Collective.
 
-        It also removes the patches by which `intercept` watches user code.
+        `needs_results` is this rank's answer. It also removes the patches that detect the script's use of such results.
         """
         self._release()
         if self.is_open:
             self._run_if_needed(needs_results)
 
     def drain(self) -> None:
-        """Run the postponed steps now, because this rank needs their results. The others join at their next `poll`."""
+        """Run the steps that wait in the window of gradient accumulation now, because this rank needs their results.
+
+        It blocks until the other ranks join in, at the next point of the training loop where they check for such a
+        request.
+        """
         if self._patches is not None and self._interception is not None and threading.get_ident() == self._thread:
             self._interception.is_on, self._interception = False, None
             with self._outside.restored(), torch.inference_mode(False):
@@ -173,9 +183,9 @@ class Window:
 
     @contextmanager
     def polled(self) -> Iterator[None]:
-        """A context for a collective that all ranks are sure to make, during which postponed steps may go on waiting.
+        """A context for a collective that all ranks are sure to make, so postponed accumulation steps may keep waiting.
 
-        Any other communication makes them run first.
+        Any other communication runs those steps first. Here they run only if some rank has asked for their results.
         """
         was_intercepting = self.is_intercepting
         if was_intercepting:
@@ -253,7 +263,7 @@ class Window:
             raise
 
     def _abandon(self) -> None:
-        """Drop the postponed steps without running them, after an error has put the other ranks out of reach."""
+        """After an error, discard the postponed accumulation steps and their logged values without running them."""
         self._release()
         steps, self._pipeline.waiting, self._interception = self._pipeline.waiting, [], None
         self.unpublished.clear()
@@ -263,7 +273,10 @@ class Window:
             internals.forget_logged_values(self._trainer)
 
     def _collect_metrics(self, collect: Callable[[], None]) -> None:
-        """Put off Lightning's collection of logged metrics while steps wait, since it would read their values."""
+        """Call `collect`, Lightning's gathering of a batch's logged values, or put it off while steps are postponed.
+
+        It would read their values, and so make them run before their window of gradient accumulation is full.
+        """
         self._postponed = collect if self.is_open else None
         if not self.is_open:
             collect()

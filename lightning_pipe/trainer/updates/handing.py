@@ -44,7 +44,8 @@ class OverriddenHooks:
 class Handover:
     """Keeps the gradients that the pipeline computed within a step, and puts them on the weights in `loss.backward`.
 
-    If the user's hooks may scale or drop a batch's gradients, it `keeps_separate` those from the accumulated ones.
+    If the user's hooks may scale or drop a batch's gradients, `keeps_separate` is true: until then they are not added
+    to those that earlier batches have accumulated.
     """
 
     def __init__(self, module: LightningModule, updates: Updates, overridden: set[str], opens_window: bool) -> None:
@@ -66,7 +67,10 @@ class Handover:
         self._is_accumulating = updates.accumulating
 
     def postpone(self) -> None:
-        """Note that this batch will run after Lightning's backward call, so its gradients go straight to `.grad`."""
+        """Make this batch's gradients go straight to `.grad`, instead of being kept for Lightning's backward call.
+
+        It is for a batch that waits to run with later ones of its accumulation window, and so runs after that call.
+        """
         self._is_held = False
         self._updates.gradients  # noqa: B018  # all replicas build it together
 
@@ -91,7 +95,10 @@ class Handover:
             gradients.put(earlier)
 
     def attached(self, output: Any) -> Any:
-        """The step's output, with a stand-in loss whose `backward` puts the computed gradients on the weights."""
+        """The step's output, with a stand-in loss whose `backward` puts the gradients on the weights' `.grad`.
+
+        The pipeline has already computed them within `training_step`, and Lightning's backward call only delivers them.
+        """
         if not isinstance(loss := loss_of(output), Tensor):
             return output
         expected = loss_scale(self._trainer.precision_plugin, loss.device) / self._trainer.accumulate_grad_batches

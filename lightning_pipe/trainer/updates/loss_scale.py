@@ -64,7 +64,11 @@ class LossScale:
             scaler.update(self._with_hysteresis(before, scaler.scale(torch.ones_like(found)), found > 0))
 
     def _with_hysteresis(self, before: Tensor, after: Tensor, has_overflowed: Tensor) -> Tensor:
-        """The next loss scale with hysteresis: as in Megatron, it falls only from the nth overflow since it grew."""
+        """The next fp16 loss scale, with Megatron's hysteresis, given `GradScaler`'s `before` and `after` its update.
+
+        It falls only once `loss_scale_hysteresis` overflows have occurred since it last grew, and never below
+        `min_loss_scale`.
+        """
         self.overflows = torch.where(after > before, 0, self.overflows + has_overflowed)
         is_forgiven = has_overflowed & (self.overflows < self._options.loss_scale_hysteresis)
         return torch.where(is_forgiven, before, after).clamp(min=self._options.min_loss_scale or 0.0)

@@ -36,7 +36,10 @@ class Optimizers:
         placement.find_anchored, placement.before_move = self._anchored, self._enter_copies
 
     def listen(self) -> None:
-        """Begin to notice optimizers that the script steps without telling the Trainer of them."""
+        """Register a global hook on `optimizer.step`, to find optimizers that the script steps without the Trainer.
+
+        Their state cannot move between ranks, so a new plan must leave their weights where they are.
+        """
         if self._listener is None and self._topology.pipeline.size > 1:
             self._listener = register_optimizer_step_pre_hook(self._note_step)
 

@@ -146,19 +146,26 @@ class Updates:
         return self._resting is not None and self._resting.is_resting
 
     def closed(self) -> AbstractContextManager[None]:
-        """A context that closes the weight store, so that gradients and optimizers see only this rank's weights."""
+        """A context in which gradients and optimizers see only this rank's weights, even within a hook of the script.
+
+        It closes the weight store, which gives hooks the other ranks' weights, and restores it afterwards.
+        """
         return self._pipeline.closed(lambda: self.is_resting)
 
     def gather_weights(self) -> None:
-        """Under `sharding="parameters"`, all-gather the weights from the replicas until the next update. Collective."""
+        """Under `sharding="parameters"`, all-gather the weights from the replicas' shards. Collective.
+
+        They stay whole until the last backward pass before the next optimizer step has ended.
+        """
         if self._resting is not None:
             self._resting.gather()
 
     @contextmanager
     def computing(self, is_last_microbatch: Callable[[], bool], sums_later: bool) -> Iterator[None]:
-        """A context around a batch's backward passes, which sums the gradients over ranks if an optimizer step follows.
+        """A context around a batch's backward passes, which reduces gradients over ranks if an optimizer step follows.
 
-        With `sums_later` it does not, because a hook may still scale them. `adding` sums them then.
+        The reduction starts once `is_last_microbatch()` is true. `sums_later` leaves it to Lightning's backward call,
+        since a hook may still scale the gradients.
         """
         self._is_summed, self._is_in_step = sums_later or not self.accumulating, True
         is_whole_window = self._module.trainer.accumulate_grad_batches == 1
@@ -178,12 +185,18 @@ class Updates:
             self._resting.shard()
 
     def sharing_casts(self) -> AbstractContextManager[None]:
-        """A context in which, under mixed precision, a pass's microbatches share one 16-bit copy of each weight."""
+        """A context in which autocast's 16-bit copies of a weight share one buffer across microbatches, to save memory.
+
+        The cast itself is still made at each use.
+        """
         is_mixed = isinstance(self._module.trainer.precision_plugin, every(MixedPrecision))
         return self._casts.of(self.gradients.held) if is_mixed and self._topology.pipeline.size > 1 else nullcontext()
 
     def _run_hooks(self, hooked: list[Tensor], earlier: Sequence[Tensor | None]) -> None:
-        """Run the `hooked` weights' gradient hooks on the new gradients, and add the `earlier` accumulated ones."""
+        """Run the user's gradient hooks of the `hooked` weights once, on the gradients of the batch that has just run.
+
+        Then add `earlier`, the gradients that previous batches had accumulated and that were set aside.
+        """
         with as_replica(self._topology) if hooked else nullcontext(), gradient_hooks.firing(hooked) as changed:
             self.gradients.add(earlier)
         self.gradients.equalize(changed)
@@ -202,7 +215,11 @@ class Updates:
             self.window_has_weight_hooks = world.reduce_object(own, or_, what="the window of accumulation")
 
     def _hooked(self, is_batchs_own: bool = True) -> list[Tensor]:
-        """The weights with gradient hooks, which must run once on the batch's gradient and not per microbatch."""
+        """This rank's weights with gradient hooks, which must run once on a batch's gradient and not per microbatch.
+
+        It raises if there are any and `is_batchs_own` is false, which says that this gradient is mixed with earlier
+        batches'. Under `sharding="parameters"` it only warns, and returns none.
+        """
         hooked = gradient_hooks.hooked(self.gradients.held)
         if hooked and self.shards_parameters:
             warnings.warn(
@@ -292,7 +309,7 @@ class Updates:
         return self._whole_model().norm(norm_type)
 
     def close(self) -> None:
-        """At a run's end, turn sharded weights and widened gradients back into ordinary ones.
+        """At a run's end, gather sharded weights, give gradients their weights' dtype again, and unpatch torch.
 
         After a failure the weights cannot be gathered from the other replicas, and stay shards.
         """
