@@ -81,7 +81,7 @@ def build(tree: Tree, tensors: Iterator[Any], others: Iterator[Any] | None = Non
 
 
 def without_numbers(tree: Tree, numbers: list[float]) -> Tree:
-    """Move the floats of an operation's flattened arguments into `numbers`, and leave placeholders.
+    """The `tree` that describes an operation's arguments, with placeholders for its floats, which go into `numbers`.
 
     A factor that changes in every batch, as in `loss * weight`, then does not make a new graph.
     """
@@ -104,7 +104,10 @@ def containers_in(item: Any) -> list[Any]:
 
 
 def is_unchanged(item: Any, tree: Tree, tensors: Sequence[Tensor]) -> bool:
-    """Whether nested arguments still have this structure and these very tensors, so that a call has not edited them."""
+    """Whether the nested arguments `item` still have the structure `tree` and these very tensor objects.
+
+    That shows that a call has not edited their lists or dicts. The tensors' contents are not compared.
+    """
     return flatten(item, found := list[Tensor](), []) == tree and all(map(is_, found, tensors))
 
 

@@ -14,7 +14,7 @@ _Uses = dict[Value, list[tuple[Node, int]]]
 
 
 class Cut(NamedTuple):
-    """How a node is split into microbatches: the batch dimension of each input and output, and the batch's rows."""
+    """How a node is split into microbatches: the batch dimension of each input and output, and the batch size."""
 
     batch_dims: BatchDims
     rows: int
@@ -26,7 +26,7 @@ class Cut(NamedTuple):
 
 
 class Batching(NamedTuple):
-    """The nodes that run on microbatches, and how many of those there are."""
+    """How a graph is split into microbatches: the batch dimensions of the nodes that run on them, and their count."""
 
     cuts: dict[Node, Cut]
     microbatches: int
@@ -59,7 +59,11 @@ def _uses_in(nodes: Iterable[Node]) -> _Uses:
 def _flood(
     uses: _Uses, seed: Value, place: BatchDim, rows: int, judge: RowJudge, allows: Callable[[Node, BatchDims], bool]
 ) -> tuple[dict[Value, BatchDim], dict[Node, BatchDims]]:
-    """Propagate the batch dimension from one value through the graph, forwards and backwards."""
+    """Propagate the batch dimension through the graph, forwards and backwards, from its `place` in the value `seed`.
+
+    `judge` is the batching rule for calls, and `allows` may veto a node. Returns where the dimension is in each value
+    and each node that was reached.
+    """
     places, dims_by_node, pending = {seed: place}, dict[Node, BatchDims](), deque([seed])
     while pending:
         value = pending.popleft()
@@ -82,7 +86,8 @@ def _flood(
 def follow_trace(trace: Trace, slot: int, place: BatchDim, rows: int, judge: RowJudge) -> Followed:
     """Follow the batch dimension through a unit's trace from one input or output, to see if its rows stay apart.
 
-    The unit runs as its own Python, so it can take microbatches only if every operation inside it can.
+    The unit runs as its own Python, so it can take microbatches only if every operation inside it can. `judge` is the
+    batching rule for calls nested in it.
     """
     edge = [*trace.ins, *trace.outs]
     places, dims_by_node = _flood(_uses_in(trace.nodes), edge[slot], place, rows, judge, lambda *_: True)
@@ -155,7 +160,10 @@ def find_batching(
 
 
 def _candidates(value: Value, batch_rows: int, fewest: int) -> list[tuple[int, int]]:
-    """Guesses at a value's batch dimension, as pairs of a dimension and its number of rows, the likeliest first."""
+    """Guesses at a value's batch dimension, as pairs of a dimension and its number of rows, the likeliest first.
+
+    Those that match the expected batch size, `batch_rows`, are preferred. None has fewer than `fewest` rows.
+    """
     sizes = list(enumerate(value.spec.shape[: 2 if len(value.spec.shape) > 2 else 1]))
     found = [(dim, size) for dim, size in sizes if size == batch_rows] + sizes
     found += [(0, batch_rows) for _, size in sizes[:1] if batch_rows and size % batch_rows == 0]
@@ -163,9 +171,9 @@ def _candidates(value: Value, batch_rows: int, fewest: int) -> list[tuple[int, i
 
 
 def _is_weight_or_its_view(value: Value) -> bool:
-    """Whether the value is a weight, or is made from one and no larger, as its transpose is. Those are never split.
+    """Whether the value is a weight, or is made from one and no larger, as its transpose is.
 
-    A weight that is expanded to the batch's rows, like a class token, does not count.
+    Those are never cut into microbatches. A weight that is expanded to the batch's rows, like a class token, may be.
     """
     if not value.weights:
         return False
@@ -178,7 +186,8 @@ def _is_weight_or_its_view(value: Value) -> bool:
 def find_phases(nodes: Sequence[Node], batching: Batching) -> tuple[dict[Node, int], dict[Node, Cut]]:
     """Give each node the number of its phase. Odd phases run on microbatches, and even ones on the whole batch.
 
-    Also returns how each node is split, now including those whose inputs are the same in every microbatch.
+    Also returns the batch dimensions of the nodes on microbatches. To those in `batching` it adds nodes without rows
+    that each microbatch can repeat, so that they need no barrier.
     """
     phases, cuts = dict[Node, int](), dict(batching.cuts)
     for node in nodes:

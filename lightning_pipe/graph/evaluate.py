@@ -44,7 +44,7 @@ def rows_of(tensor: Tensor, place: BatchDim, span: Span) -> Tensor:
 
 
 def join(parts: Sequence[Tensor], place: Place, rows: int) -> Tensor:
-    """The whole batch's tensor from those of its microbatches."""
+    """The whole batch's tensor from its microbatches' `parts`, concatenated or reduced as `place` says."""
     if place is None:
         return parts[0]
     if isinstance(place, BatchDim):
@@ -65,7 +65,10 @@ def join(parts: Sequence[Tensor], place: Place, rows: int) -> Tensor:
 
 
 def microbatch_gradient(gradient: Tensor, place: Place, span: Span) -> Tensor | None:
-    """One microbatch's portion of a whole-batch gradient: its rows, or for a sum or a mean, the term's gradient."""
+    """One microbatch's portion of a whole-batch gradient: its rows, or for a sum or a mean, the term's gradient.
+
+    `span` has its rows. If the value has no batch dimension, the first microbatch gets it all, and the others None.
+    """
     if isinstance(place, BatchDim):
         return rows_of(gradient, place, span)
     if place is None:
@@ -122,7 +125,7 @@ def _make_kernel(form: Form, shape: tuple[int, ...], is_cut: bool) -> Kernel:
 
 
 def _picker(tree: Tree) -> Callable[[Any], list[Any]]:
-    """Make a function that lists the tensors in an operation's result, at the positions where capture saw them.
+    """Make a function that lists the tensors in an operation's result, where `tree`, its captured structure, has them.
 
     A search by type would not do: a real kernel may return None for one that only a backward pass needs.
     """

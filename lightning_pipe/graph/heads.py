@@ -55,7 +55,7 @@ def makes_logits(node: Node) -> bool:
 
 
 def touching_logits(nodes: Sequence[Node], first: Node) -> list[Node]:
-    """The nodes that make or read the logits of node `first`, or like-sized tensors derived from them, as a softmax."""
+    """The nodes that make or read the logits of node `first`, or derived tensors about as large, such as a softmax."""
     least = max(map(elements, first.outs)) / _WIDENING
     found, logits, count = {first}, set(first.outs), 0
     while count < (count := len(found)):
@@ -68,7 +68,7 @@ def touching_logits(nodes: Sequence[Node], first: Node) -> list[Node]:
 
 
 def find_head(nodes: Sequence[Node], first: Node, cuts: Mapping[Node, Cut], wanted: Sequence[Value]) -> Head | None:
-    """Find the head that starts at `first`, the matrix product that makes logits.
+    """Find the head that starts at `first`, the matrix product that makes logits. `cuts` has nodes' batch dimensions.
 
     None if it cannot run in slices, because a node needs the whole logits or they are among the `wanted` values.
     """
@@ -88,9 +88,10 @@ def find_head(nodes: Sequence[Node], first: Node, cuts: Mapping[Node, Cut], want
 
 
 def _candidates(nodes: Sequence[Node], product: Node, cut: Cut | None) -> Iterator[tuple[BatchDim, int]]:
-    """Guesses at where the sequence is in the logits' first dimension, which flattens batch and sequence.
+    """Guesses at where the sequence is in the first dimension of the logits, which flattens batch and sequence.
 
-    Each is a place and a sequence length, the longest first.
+    Each is a place and a sequence length, the longest first. The node `product` makes the logits, and `cut` has its
+    batch dimensions.
     """
     tokens, rows = product.outs[0].spec.shape[0], cut and cut.place_of(product.outs[0])
     shapes = (each.spec.shape for node in nodes for each in node.outs)
@@ -129,7 +130,10 @@ def _applies_a_matrix(node: Node) -> bool:
 def _shares_microbatches(
     node: Node, inside: Mapping[Value, object], head_nodes: Sequence[HeadNode], cuts: Mapping[Node, Cut]
 ) -> bool:
-    """Whether a node runs on the same microbatches as the head's nodes found so far, with no barrier in between."""
+    """Whether a node runs on the same microbatches as the head's nodes found so far, with no barrier in between.
+
+    `inside` has those nodes' results, and `cuts` each node's batch dimensions.
+    """
     cut, first = cuts.get(node), cuts.get(head_nodes[0].node if head_nodes else node)
     if cut is None or first is None:
         return cut is first
@@ -156,7 +160,10 @@ def _as_head_node(node: Node, given: Mapping[int, tuple[Place, Positions]]) -> H
 
 
 def _narrowed(node: Node, place: BatchDim, covered: Positions) -> Positions | None:
-    """The range of sequence positions that is left after a node such as `logits[:, :-1]`. None for other nodes."""
+    """The range of sequence positions that is left after a node such as `logits[:, :-1]`. None for other nodes.
+
+    The node's input has its sequence dimension at `place`, and has the positions `covered`.
+    """
     if node.form.name != "slice":
         return None
     named, shape = arguments(node.form), node.ins[0].spec.shape

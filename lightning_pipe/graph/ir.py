@@ -73,7 +73,10 @@ class Call(Protocol):
     variant: Any  # differs between calls that may compute something else from the same inputs
 
     def bind(self, form: "Form") -> Callable[[list[Tensor]], list[Tensor]]:
-        """Return a function that runs the call on a list of real tensors. It is valid until user code runs again."""
+        """Return a function that runs the call on a list of real tensors, with the other arguments from `form`.
+
+        Use it within the present pass only, since the user's code may then change the module's state.
+        """
 
 
 class Trace(NamedTuple):
@@ -186,7 +189,7 @@ class Node:
         return self.call.label if self.call else self.form.name
 
     def like(self, ins: Sequence[Value], order: int | None = None) -> "Node":
-        """A copy of this node with other inputs."""
+        """A copy of this node with other inputs and new outputs. `order`, if given, is its position in the graph."""
         node = Node(self.form, ins, self.grad, self.order if order is None else order, self.call, self.numbers)
         node.line, node.region, node.seed = self.line, self.region, self.seed
         for new, old in zip(node.outs, self.outs):
@@ -204,9 +207,9 @@ _STOPPING_GRADIENTS = frozenset(
 
 
 def _keeps_to_weights(form: Form, ins: Sequence[Value]) -> bool:
-    """Whether an operation's result still counts as a weight, as a scaled or masked one does.
+    """Whether an operation on weights gives a weight-like result, such as a scaled or masked weight.
 
-    A weight that is applied to a constant, such as the batch, gives an activation instead.
+    Any rank with those weights can compute that for itself. A weight applied to the batch gives an activation instead.
     """
     shapes = {each.spec.shape for each in ins if each.weights}
     is_elementwise = torch.Tag.pointwise in getattr(form.op, "tags", ()) or form.name in ("overwritten", "copy")
@@ -219,7 +222,7 @@ def digest(item: Hashable) -> int:
 
 
 def ancestors(values: Iterable[Value], stop: Callable[[Value], bool]) -> list[Node]:
-    """The nodes that the values need, in the order in which they were made."""
+    """The nodes that the values need, in order of creation. The search ends at values for which `stop` holds."""
     found: set[Node] = set()
     pending = list(values)
     while pending:
@@ -231,7 +234,7 @@ def ancestors(values: Iterable[Value], stop: Callable[[Value], bool]) -> list[No
 
 
 def differentiated(nodes: Sequence[Node], roots: Iterable[Value]) -> set[Value]:
-    """The values that get a gradient from the roots."""
+    """The values that get a gradient in a backward pass from `roots`, the losses."""
     reached = {each for each in roots if each.grad}
     for node in reversed(nodes):
         if not reached.isdisjoint(node.outs):
@@ -240,7 +243,7 @@ def differentiated(nodes: Sequence[Node], roots: Iterable[Value]) -> set[Value]:
 
 
 def in_order(wanted: Sequence[Value], needed: set[Node]) -> list[Node]:
-    """Sort the `needed` nodes topologically, in an order that is the same on every rank.
+    """Sort the `needed` nodes, which compute the `wanted` values, topologically and in the same way on every rank.
 
     Units keep the order of their calls. Other nodes, which ranks may record at different times, go where first needed.
     """

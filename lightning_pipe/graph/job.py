@@ -43,7 +43,7 @@ class Job:
 
     @property
     def constants(self) -> list[Value]:
-        """The job's inputs that depend on no weight, such as the batch. Each rank has made its own."""
+        """The job's inputs that depend on no weight, such as the batch or a mask. Every rank has its own copy."""
         return [each for each in self.leaves if each.node is None and each.weight is None]
 
     def digest(self) -> int:

@@ -27,7 +27,8 @@ class LinearTail(NamedTuple):
     def term_gradients(self, seeds: Mapping[Value, Tensor], constants: Mapping[Value, Tensor]) -> dict[Value, Tensor]:
         """The gradient of the loss for each term, found before the terms are computed, since the tail is linear.
 
-        `seeds` has the gradient that each loss starts with, and `constants` the data of the tail's constants.
+        `seeds` has the gradient from which each loss's backward pass starts, and `constants` the tail's constant
+        tensors.
         """
         if not self.nodes:
             return {each: seeds[each] for each in self.terms}
@@ -50,9 +51,10 @@ class LinearTail(NamedTuple):
 def linear_tail(
     roots: Sequence[Value], learning: Collection[Value], phase: Collection[Node], cuts: Mapping[Node, Cut]
 ) -> LinearTail | Node:
-    """The nodes from the last `phase` on microbatches to the loss, if the loss is linear in that phase's results.
+    """The nodes from the last `phase` on microbatches to the losses, `roots`, if those are linear in its results.
 
-    Otherwise, returns the node that prevents it.
+    Otherwise, returns the node that prevents it. `learning` has the values that get a gradient, and `cuts` each node's
+    batch dimensions.
     """
     later = ancestors(roots, lambda value: value.node in phase or value not in learning)
     dependent, terms, nodes = set[Value](), {each: None for each in roots if each.node in phase}, []
@@ -80,7 +82,7 @@ def _is_a_term(value: Value, cuts: Mapping[Node, Cut]) -> bool:
 
 
 def _is_linear(node: Node, slots: list[int]) -> bool:
-    """Whether the node is linear in the inputs with these numbers."""
+    """Whether the node is linear in its inputs at the indices `slots`, with a gradient that constants alone decide."""
     name, factors = node.form.name, [each for slot, each in enumerate(node.ins) if slot not in slots]
     if name in _LINEAR:
         return True

@@ -25,7 +25,10 @@ class _Overwritten(torch.autograd.Function):
 
 
 def overwritten(old: Tensor, new: Tensor) -> Tensor:
-    """The result of an in-place write that autograd did not see: the new contents, with the old autograd history."""
+    """The result of an in-place write that autograd did not see, as under `no_grad`.
+
+    It has the contents of `new`, and its gradient goes to `old`.
+    """
     return _Overwritten.apply(old, new.detach()) if old.requires_grad else new.detach()
 
 
@@ -34,7 +37,10 @@ def as_leaf(tensor: Tensor) -> Tensor:
 
 
 def strided(tensor: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> Tensor:
-    """`as_strided`, where `tensor` has the contents of a whole storage. It rebuilds a view of that storage."""
+    """`as_strided` on a contiguous `tensor` that stands for a whole storage, with `offset` from its first element.
+
+    Capture uses it to rebuild a view of that storage.
+    """
     tensor = tensor.contiguous()
     return tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
 

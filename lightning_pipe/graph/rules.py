@@ -22,7 +22,10 @@ REDUCE_NONE, REDUCE_MEAN, REDUCE_SUM = range(3)  # the `reduction` argument of a
 
 
 class BatchDim(NamedTuple):
-    """Where a tensor has its batch dimension: in `dim`, which may be flattened as outer x rows x inner."""
+    """Where a tensor has its batch dimension: in `dim`, which may be flattened together with other dimensions.
+
+    `outer` is the size of those flattened in front of it, such as T for `(T, batch)` viewed as `(T * batch,)`.
+    """
 
     dim: int
     outer: int = 1
@@ -119,7 +122,10 @@ def batch_dims_of(form: Form, slot: int, place: BatchDim, rows: int) -> BatchDim
 
 
 def _through_reshape(shapes: list[tuple[int, ...]], slot: int, place: BatchDim, rows: int) -> BatchDims | None:
-    """Where the batch dimension is before and after a reshape, given one of the two. None if it is split up."""
+    """Where the batch dimension is before and after a reshape, given its `place` in the input (`slot` 0) or output (1).
+
+    None if the reshape spreads the rows over several dimensions.
+    """
     outside, other = prod(shapes[slot][: place.dim]) * place.outer, shapes[1 - slot]
     for dim in range(len(other) if prod(other) else 0):
         if outside % prod(other[:dim]) == 0 and prod(other[: dim + 1]) % (outside * rows) == 0:
@@ -172,7 +178,10 @@ def _find_labels(form: Form) -> tuple[Labels, Partial | None] | None:
 
 
 def _along(form: Form, named: dict[str, Any], ranks: list[int]) -> tuple[Labels, Partial | None]:
-    """The batching rule, as einsum-like labels, of an operation with a `dim` argument, such as `sum` or `softmax`."""
+    """The batching rule of an operation along a `dim`, such as `sum`: einsum-like labels, and how partial results join.
+
+    `named` has its arguments by name, and `ranks` each tensor's number of dimensions.
+    """
     top, given = max(ranks), named.get("dim", named.get("dims"))
     dims = {dim % max(top, 1) for dim in ([given] if isinstance(given, int) else given or range(top))}
     partial = _PARTIALS.get(form.name) if len(form.outs) == 1 else None
@@ -183,7 +192,10 @@ def _along(form: Form, named: dict[str, Any], ranks: list[int]) -> tuple[Labels,
 
 
 def _indexing(form: Form, named: dict[str, Any], ranks: list[int]) -> Labels | None:
-    """The batching rule, as einsum-like labels, of an operation that moves or picks elements, such as `permute`."""
+    """The batching rule of an operation that moves or picks elements, such as `permute`. None for other operations.
+
+    It gives einsum-like labels. `named` has the arguments by name, and `ranks` each tensor's number of dimensions.
+    """
     name, top = form.name, ranks[0] if ranks else 0
     if name in ("t", "transpose", "permute") and top:
         order, first, second = list(range(top)), named.get("dim0", 0), named.get("dim1", -1)
@@ -213,7 +225,10 @@ def _indexing(form: Form, named: dict[str, Any], ranks: list[int]) -> Labels | N
 
 
 def _leading(form: Form, named: dict[str, Any], ranks: list[int]) -> Labels | None:
-    """The batching rule, as einsum-like labels, of an operation on trailing dimensions, such as a layer norm."""
+    """The batching rule of an operation that treats leading dimensions as a batch, such as a layer norm. Else None.
+
+    It gives einsum-like labels. `named` has the arguments by name, and `ranks` each tensor's number of dimensions.
+    """
     name, count = form.name, len(form.ins)
     if name.startswith("_scaled_dot_product") and ranks[0] == 4:
         return [[0, 1] if rank == 4 or (rank == 3 and slot >= count) else [] for slot, rank in enumerate(ranks)]

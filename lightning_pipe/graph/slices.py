@@ -22,7 +22,7 @@ _Gradients = Sequence[Tensor | None]
 
 
 class _Step(NamedTuple):
-    """A node of a head, prepared to run on microbatches of one size."""
+    """A node of a head, with its shapes and sequence dimensions for microbatches of one size."""
 
     head_node: HeadNode
     form: Form
@@ -43,7 +43,7 @@ class Result(NamedTuple):
 
 @dataclass(eq=False)
 class SlicedHead:
-    """What a node runs that replaces a head: it computes the sequence positions in `share`, a slice at a time.
+    """The call of a node that stands in for a head: it computes the sequence positions in `share`, a slice at a time.
 
     Its results are zero at other positions, so those of the nodes for all shares add up to the head's.
     """
@@ -64,7 +64,7 @@ class SlicedHead:
         raise TypeError("A sliced head is bound to the size of a microbatch, by `SliceRunner`.")
 
     def steps(self, size: int) -> list[_Step]:
-        """The head's nodes, prepared to run on a microbatch of `size` rows."""
+        """The head's nodes, each with its shapes and sequence dimensions for a microbatch of `size` rows. Cached."""
         if size not in self._steps:
             head_nodes = self.head.nodes
             last_use = {value: each for each in head_nodes for value in (*each.node.ins, *each.node.outs)}
@@ -83,7 +83,10 @@ class SlicedHead:
         return _Step(head_node, form, slots, places, any(each in self.learning for each in node.outs), spent)
 
     def slices(self, size: int) -> list[range]:
-        """The ranges of positions to compute at a time: as few as keep each tensor within `most_bytes`."""
+        """Split this node's sequence positions into ranges to compute one at a time, for a microbatch of `size` rows.
+
+        They are as few as keep each tensor within the limit `most_bytes`, but not of very few tokens each.
+        """
         steps, share = self.steps(size), self.share
         largest = max(spec.nbytes for step in steps for spec in step.form.outs) * len(share) / self.head.positions
         tokens = steps[0].form.outs[0].shape[0] * len(share) // self.head.positions
@@ -92,9 +95,9 @@ class SlicedHead:
 
 
 def _in_microbatch(positions: Place, rows_place: Place, size: int, rows: int) -> Place:
-    """Where the sequence dimension is in a microbatch's tensor, given where it is in the whole batch's.
+    """Where the sequence dimension is in a microbatch's tensor, given its place, `positions`, in the whole batch's.
 
-    The two differ if batch and sequence are flattened into one dimension.
+    The two differ if it is flattened into one dimension with the batch, which is at `rows_place`.
     """
     if isinstance(positions, BatchDim) and isinstance(rows_place, BatchDim) and positions.dim == rows_place.dim:
         return positions._replace(outer=positions.outer // rows * size) if rows_place < positions else positions
@@ -247,7 +250,10 @@ def _added(total: Tensor | None, result: Result, spec: Spec) -> Tensor:
 
 
 def _gradients(results: Sequence[Result], leaves: Sequence[Tensor], out_grads: _Gradients) -> list[tuple[int, Tensor]]:
-    """Run one slice's backward pass, and return the gradient of each input that gets one, with its index."""
+    """Backpropagate `out_grads` from the `results` of one slice of a head to the head's inputs, `leaves`.
+
+    Returns the index and the gradient of each input that gets one.
+    """
     roots = [each for each in results if each.tensor.requires_grad and out_grads[each.number] is not None]
     slots = [slot for slot, each in enumerate(leaves) if each.requires_grad]
     if not (roots and slots):

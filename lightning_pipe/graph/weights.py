@@ -18,7 +18,7 @@ class RemoteWeightError(PipeError):
 
 
 class Unit(NamedTuple):
-    """A submodule that one rank runs whole."""
+    """A submodule whose call is one node and runs on one rank, with its name and the names of its weights."""
 
     name: str
     module: nn.Module
@@ -39,7 +39,7 @@ class Weights:
         self.rebind(self.tensors)
 
     def rebind(self, tensors: dict[str, Tensor]) -> None:
-        """Update the table of weights with the module's present tensors, since it may replace a buffer at any time."""
+        """Replace the table of weights by name with the module's present `tensors`, as it may reassign buffers."""
         self.tensors = tensors
         self.names = {id(tensor): name for name, tensor in tensors.items()}
 

@@ -20,7 +20,7 @@ _LARGEST_COMPARED_BATCH = 1 << 20  # bytes. A larger tensor of the batch is beli
 
 
 class Purpose(IntEnum):
-    """Why a rank in a step has stopped to agree with the others, such as a read of a value or a backward pass."""
+    """Why a rank has paused its step to exchange requests with the others, such as to read a value or run backward."""
 
     READ = 0
     BACKWARD = 1
@@ -48,8 +48,8 @@ def gather(topology: Topology, own: Any) -> list[Any]:
 class Constants:
     """Makes a job's constants, such as masks and seeds, equal on a replica's ranks by copying the first rank's.
 
-    They may differ, as when a generator has no seed. CPU tensors are compared by checksum. GPU tensors are always sent,
-    since a comparison would wait for the GPU.
+    They may differ, as when a generator has no seed. CPU tensors are compared by checksum. GPU tensors, except the
+    batch's, are always sent, since a comparison would wait for the GPU.
     """
 
     def __init__(self, job: Job, batch: Collection[UntypedStorage]) -> None:

@@ -46,7 +46,7 @@ class ProgramCache:
 class ScheduleCache:
     """Builds and caches a plan's training schedules, one for each placement of stages and count of microbatches.
 
-    `fit` is the plan as it was adapted to the memory limit.
+    `fit`, if given, is the plan as adapted to the memory limit, and takes precedence.
     """
 
     def __init__(self, options: Options, plan: Plan | None, fit: Fit | None) -> None:

@@ -45,7 +45,10 @@ def compile_graph(graph: Graph, weights: Weights, layout: StageLayout, ranks: in
 
 
 def _alias(graph: Graph, value: Value) -> Value:
-    """Add an alias node for a weight's new value, so that each rank that holds the weight can be sent its own copy."""
+    """Add an alias node for the value that the step writes to a weight or buffer, and return its result.
+
+    Each holder of the weight gets such a node on its own rank, so the new value is sent to all of them.
+    """
     alias, specs = torch.ops.aten.alias.default, (value.spec,)
     form = Form(alias, str(alias), ONE_TENSOR, specs, specs, TENSOR)
     graph.nodes.append(node := Node(form, [value], False, graph.nodes[-1].order + 1 if graph.nodes else 0))
@@ -54,9 +57,10 @@ def _alias(graph: Graph, value: Value) -> Value:
 
 
 def _mark_activations(graph: Graph, weights: Weights) -> None:
-    """Mark the values that must be computed once and sent on, such as the sum of two ranks' weights.
+    """Make values that depend only on weights count as activations, to be computed once and sent on, where they must.
 
-    Any other value that depends only on weights, such as `w.t()`, is computed again by each stage that uses it.
+    That is so if no one rank has all their weights, or if they have gradient hooks. Any other, such as `w.t()`, is
+    computed again by each stage that uses it.
     """
     for node in graph.nodes:
         names = node.outs[0].weights
@@ -75,18 +79,24 @@ def _note_last_reads(phases: Sequence[Phase], live: set[Value]) -> None:
 
 
 def _is_earlier(value: Value, reader: Node, numbers: Mapping[Node, int]) -> bool:
-    """Whether the value is computed in an earlier phase than the node that reads it."""
+    """Whether the value is computed in an earlier phase than the node `reader`. `numbers` has each node's phase."""
     return value.node is not None and numbers.get(value.node, numbers[reader]) < numbers[reader]
 
 
 def _is_cut_later(reader: Node, numbers: Mapping[Node, int], cuts: Mapping[Node, Cut]) -> bool:
-    """Whether the node runs on microbatches of a tensor that the first phase has computed for the whole batch."""
+    """Whether the node `reader` takes microbatches of a tensor that phase 0 has computed for the whole batch.
+
+    `numbers` has each node's phase, and `cuts` the batch dimensions of those that run on microbatches.
+    """
     places = cuts[reader].batch_dims if reader in cuts else ()
     return any(place and each.node and numbers.get(each.node) == 0 for each, place in zip(reader.ins, places))
 
 
 def _first_barrier(model: Sequence[int], numbers: Mapping[Node, int], cuts: Mapping[Node, Cut]) -> Node | None:
-    """The barrier to name when telling the user why a step is slow. `model` lists the phases that apply weights."""
+    """The barrier to name when telling the user why a step is slow.
+
+    `model` lists the phases that apply weights, `numbers` has each node's phase, and `cuts` the nodes on microbatches.
+    """
     uncut = [node for node in numbers if reads_weights(node) and node not in cuts]
     joining = [
         node
@@ -125,7 +135,7 @@ def _find_main(
 class _Compiler:
     """Assigns nodes to stages: each goes to the first stage that has its weights and inputs.
 
-    After the plan's last stage its first comes again, as for a model that is called twice.
+    If a node needs a rank that the data has already passed, as when a model is called twice, the plan's stages repeat.
     """
 
     def __init__(
@@ -196,7 +206,10 @@ class _Compiler:
         return holders
 
     def _rows_of(self, value: Value, place: object, cut: Cut) -> Value:
-        """A node's input as a microbatch sees it. If the input is whole, a node is added that cuts out the rows."""
+        """The value that a node on microbatches reads for its input `value`, whose batch dimension is at `place`.
+
+        If `value` is for the whole batch, that is the result of an added node that takes one microbatch's rows of it.
+        """
         source = self._cuts.get(value.node) if value in self._positions else None  # type: ignore[arg-type]
         if not isinstance(place, BatchDim) or (source is not None and source.place_of(value) is not None):
             return value
@@ -227,7 +240,10 @@ class _Compiler:
         return position
 
     def _assign_stage(self, value: Value, region: object) -> None:
-        """Assign a weight or an earlier result to the first stage whose rank has it, from where it is sent on."""
+        """Assign a weight or an earlier phase's result to the first stage whose rank has it, to be sent from there.
+
+        Nodes that are added to compute it, such as `w.t()`, join the activation checkpoint `region`.
+        """
         if value not in self._positions:
             position = self._reach(0, self._holders(value))
             self._provide(value, position, region)

@@ -1,4 +1,4 @@
-"""Carries DTensors between stages. Each tensor rank has a pipeline of its own, so only the local part travels."""
+"""Sends DTensors between stages as their local tensors, since each tensor rank sends to its peer in the next stage."""
 
 from typing import Any, NamedTuple
 

@@ -24,7 +24,8 @@ def has_join(node: Node) -> bool:
 def on_shares(node: Node) -> tuple[list[Node], list[Value]] | None:
     """Rewrite an operation on gathered logits so that it runs on each tensor rank's share. None if it cannot.
 
-    The node is changed in place, so that it still gets each batch's float arguments.
+    Returns the new nodes and results. The node itself is edited, since a new one would keep this batch's float
+    arguments, such as a temperature, in later batches.
     """
     slot = next((slot for slot, each in enumerate(node.ins) if is_join(each.node)), None)
     form, has_hooks = node.form, any(each.hooks for each in (*node.ins, *node.outs))
@@ -69,9 +70,9 @@ def _works_along(form: Form, dim: int) -> bool:
 
 
 def _share(value: Value, place: Place, join: OnShares, reader: Node, made: list[Node]) -> Value:
-    """The input that a node gets in place of `value` when it runs on one tensor rank's share of the logits.
+    """The input that the node `reader` gets in place of `value` when it runs on one tensor rank's share of the logits.
 
-    Any node that this takes, such as a split, is added to `made`.
+    `place` is the dimension of `value` to split, if any, and `join` the logits' gather. New nodes are added to `made`.
     """
     if not isinstance(place, BatchDim):
         if not value.grad:

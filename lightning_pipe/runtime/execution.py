@@ -18,7 +18,7 @@ from lightning_pipe.runtime.stage import Binder, Instruction, perform
 
 
 class _Saved(NamedTuple):
-    """What a stage's backward pass needs of one forward pass."""
+    """What a stage's backward pass needs of one forward pass: its received tensors, and its outputs' autograd edges."""
 
     received: list[Tensor | None]  # those that get a gradient
     sent: list[GradientEdge | None]
@@ -26,7 +26,10 @@ class _Saved(NamedTuple):
 
 
 class Execution:
-    """One execution of a program on this rank, with its tensors. `gradients` start its losses' backward pass."""
+    """One execution of a program on this rank, with its tensors.
+
+    `gradients` has, for each loss, the gradient from which its backward pass starts.
+    """
 
     def __init__(
         self, program: Program, job: Job, gradients: Sequence[Tensor], rank: int, device: torch.device,
@@ -108,7 +111,10 @@ class Execution:
         self.known[value] = tensor.requires_grad_(value in self._learning and phase is not self.program.main)
 
     def begin_backward(self, phase: Phase) -> None:
-        """Put the starting gradient on each loss that this phase has computed. The main phase does not need this."""
+        """Prepare a phase's backward pass: add the starting gradient to the `.grad` of each loss that it computed.
+
+        The main phase does not need this, since its terms' gradients come from the linear tail.
+        """
         for stage in (each for each in phase.stages if each.rank == self._rank):
             for value in (each for each, _ in stage.kept if each in self._seeds):
                 tensor = self.known[value]
@@ -117,7 +123,10 @@ class Execution:
     def backward(
         self, phase: Phase, stage: Stage, microbatch: int, gradients: Sequence[Tensor | None], is_split: bool
     ) -> list[Tensor | None]:
-        """Run a stage's backward pass for one microbatch, and return the gradients of the tensors that it received."""
+        """Run a stage's backward pass for one microbatch, and return the gradients of the tensors that it received.
+
+        `gradients` are for those that it sent. With `is_split`, costly weight gradients are left for a later action.
+        """
         saved = self._saved.pop((stage, microbatch))
         pairs = list(zip(saved.sent, gradients))
         for (value, cut), edge in zip(stage.kept, saved.kept):

@@ -19,7 +19,10 @@ _EMPTY = Message(None, [])
 
 @lru_cache(maxsize=256)
 def _one_way(placement: tuple[int, ...], count: int) -> Schedule:
-    """A forward-only schedule for `count` microbatches. With several, ranks await replies so that none runs ahead."""
+    """A forward-only schedule for `count` microbatches, through stages on the ranks in `placement`.
+
+    With several microbatches, later stages acknowledge each, so that early stages do not pile up activations.
+    """
     if count > 1 and len(set(placement)) > 1:
         return forward_only(placement, count)
     ranks, stages = range(max(placement) + 1), list(enumerate(placement))
@@ -81,7 +84,10 @@ class Executor:
         execution.end_phase(phase)
 
     def _backward(self, execution: Execution, phase: Phase) -> None:
-        """Run a phase's backward pass by itself, as a forward-only schedule through its stages in reverse."""
+        """Run all backward passes of a phase other than the main one, once its forward passes are done.
+
+        Gradients flow one way, so it follows a forward-only schedule over the stages in reverse.
+        """
         execution.begin_backward(phase)
         self._run_hooks(execution, phase)
         microbatches = [(execution, phase, each) for each in range(phase.count)]

@@ -26,7 +26,10 @@ class Guess(NamedTuple):
     may_rescale: bool
 
     def covers(self, roots: Sequence[Value]) -> bool:
-        """Whether the real loss, `roots`, is the guessed one or a multiple of it, so that the gradients can be used."""
+        """Whether the step's real loss, `roots`, is the predicted one, or that scaled or shifted.
+
+        If so, the gradients that were computed in advance from the predicted loss can be used.
+        """
         if len(roots) != 1:
             return False
         return roots[0] is self.root or (
@@ -59,9 +62,10 @@ class Forecast:
         self._lost = 0
 
     def extend(self, recorder: Recorder) -> tuple[Value | None, list[Value]]:
-        """Add to the graph the operations that followed in earlier batches, such as the loss after a read of logits.
+        """Record in advance the operations that followed in earlier batches, such as the loss after a read of logits.
 
-        Returns the likely loss, and the values that are likely to be read. Operations on new constants are left out.
+        Returns the likely loss, and the values that are likely to be read. Operations that need a constant, such as
+        labels, are left out, since this batch's is not known yet.
         """
         table = {each.key: each for node in recorder.nodes for each in node.outs}
         for key, (op, tree, grad, numbers, keys) in self._ending.items():
@@ -97,7 +101,10 @@ class Forecast:
             self._read |= {each.key for each in wanted if each.node is not None and each.node not in unforeseen}
 
     def note(self, was_right: bool | None) -> None:
-        """Count wrong guesses at the loss: after a few, guessing pauses. `was_right` is None if none was made."""
+        """Record whether this step's loss was predicted. After two misses in a row, prediction pauses for a while.
+
+        `was_right` is None if nothing was predicted.
+        """
         if was_right is not None:
             self._lost = 0 if was_right else self._lost + 1
         elif self._lost >= _MOST_LOST:

@@ -12,7 +12,7 @@ from lightning_pipe.runtime.session import Session
 
 
 class FusedLosses:
-    """The calls of one step that give a scalar and have no trace, such as a fused cross-entropy kernel."""
+    """Finds whether a step's fused losses are sums or means over rows, so that replicas' losses can be weighted."""
 
     def __init__(self, pipeline: Pipeline, session: Session) -> None:
         self._pipeline, self._session, self._capture = pipeline, session, session.capture
@@ -31,7 +31,10 @@ class FusedLosses:
                 }
 
     def reduction_of(self, loss: Tensor) -> Partial | Tensor | None:
-        """Whether a fused loss is a sum or a mean over rows. For a mean over labels, their count. None if unknown."""
+        """How a fused loss reduces its rows: `Partial.SUM`, `Partial.MEAN`, or for a mean over labels, their count.
+
+        None if `loss` is not the result of a fused loss whose reduction a trial has found.
+        """
         with internals.without_overrides():
             value = self._capture.recorder.value(loss)
         while (node := value.node) is not None and node.form.name in ("clone", "alias"):

@@ -26,7 +26,10 @@ _HOOKED = {0: lambda gradient: None}  # marks a value, whose hooks are those of 
 
 @dataclass
 class Graph:
-    """A copy of a job's graph, to be rewritten and compiled. Later batches reuse it, so it holds no job's nodes."""
+    """A copy of a job's graph, to be rewritten and compiled.
+
+    Later batches reuse it, so it has nodes of its own, and does not keep the first batch's alive.
+    """
 
     nodes: list[Node]
     leaves: list[Value]
@@ -196,7 +199,10 @@ class Lowering:
         return self._retracing.opened(node) if can_open(node) and is_wanted(node) else None
 
     def _as_sum(self, used: set[tuple[object, int]], node: Node) -> tuple[list[Node], list[Value]] | None:
-        """Rewrite a fused loss that averages over labels as a sum for each microbatch, divided by the batch's count."""
+        """Rewrite a fused loss that averages over labels as a sum per microbatch, divided by the batch's label count.
+
+        Returns the new nodes and results. None for other nodes, or if a further output of the call is among the `used`.
+        """
         form = node.form
         is_loss = (
             node.call and form.trace is None and not form.outs[0].shape and form.outs[0].is_float and not form.written
@@ -233,7 +239,10 @@ def _is_among(calls: Collection[object], node: Node) -> bool:
 
 
 def _count_labels(labels: torch.Tensor, *mean: Any) -> torch.Tensor:
-    """Count the labels that a mean loss divides by. At least 1, so that a batch without labels has no gradient."""
+    """Count the labels that a mean loss divides by. `mean` has the fields of a `CountedMean`, with the ignored label.
+
+    The count is at least 1, so that a batch without labels gets zero gradients, and not NaN.
+    """
     return counted_labels(labels, CountedMean(*mean)).sum(dtype=torch.float32).clamp(min=1)
 
 

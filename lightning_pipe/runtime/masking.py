@@ -41,7 +41,10 @@ def is_selection(node: Node | None) -> bool:
 
 
 class Masking:
-    """The rewrite rule that makes operations on `x[mask]` work on all of `x`. Each graph needs its own."""
+    """A graph rewrite that makes operations on `x[mask]` work on all of `x`, which can be cut into microbatches.
+
+    It remembers what it has rewritten, so use a new one for each graph.
+    """
 
     def __init__(self, shapes: Shapes) -> None:
         self._shapes, self._unmasked = shapes, dict[Value, _Unmasked]()
@@ -50,7 +53,8 @@ class Masking:
     def __call__(self, node: Node) -> tuple[list[Node], list[Value]] | None:
         """Rewrite a node that reads `x[mask]` so that it works on all elements of `x`. None if it cannot.
 
-        The node is changed in place, so that it still gets each batch's float arguments.
+        Returns the new nodes and results. The node itself is edited, since a new one would keep this batch's float
+        arguments, such as a scale, in later batches.
         """
         slot = next((slot for slot, each in enumerate(node.ins) if is_selection(each.node)), None)
         if slot is None or (batch_dims := self._batch_dims(node, slot)) is None:
@@ -72,7 +76,11 @@ class Masking:
         ]
 
     def _selected(self, value: Value, flat: Value, mask: Value, spec: Spec) -> Value:
-        """Add a node `value[mask]`, for later operations that cannot be rewritten to work on all elements."""
+        """Add a node that selects from `value`, a result for all of `x`, the elements that `x[mask]` has.
+
+        It serves later operations that cannot work on all elements. `flat` is the flattened mask; `spec` is the
+        result's.
+        """
         form = Form(aten.index.Tensor, str(aten.index.Tensor), _BY_ONE_MASK, (value.spec, flat.spec), (spec,), TENSOR)
         selected = self._append(Node(form, [value, flat], self._beside.grad, 0))
         self._unmasked[selected] = _Unmasked(mask, value)
@@ -82,9 +90,9 @@ class Masking:
         return self._unmasked[selected].mask if selected in self._unmasked else selected.node.ins[1]  # type: ignore[union-attr]
 
     def _batch_dims(self, node: Node, slot: int) -> tuple | None:
-        """Which inputs and outputs of a node on `x[mask]` have an entry for each selected element.
+        """For a node whose input `slot` is `x[mask]`: which inputs and outputs have an entry per selected element.
 
-        None if it could not run on all of `x`: it mixes the elements, or another input needs a gradient.
+        None if it could not run on all of `x`: it mixes the elements, or another input is not a constant.
         """
         form, values, count = node.form, (*node.ins, *node.outs), node.ins[slot].spec.shape[0]
         if node.call or form.is_random or isinstance(form.op, Scatter) or any(each.hooks for each in values):
@@ -108,7 +116,8 @@ class Masking:
     def _among_all(self, value: Value, flat: Value) -> Value:
         """Expand a value with an entry for each element of `x[mask]` to one with an entry for each element of `x`.
 
-        The added entries are zero. In a constant, such as labels, they repeat a valid entry.
+        `flat` is the flattened mask. The added entries are zero. In a constant, such as labels, they repeat a valid
+        entry.
         """
         if value in self._unmasked:
             return self._unmasked[value].value

@@ -181,7 +181,10 @@ class Measuring:
         return meter.usage(meter.cost(trainable, microbatch.learns, passes_gradient), trainable, given, results)
 
     def _trial(self, microbatch: _Microbatch, usage: Usage) -> int:
-        """An estimate of the peak memory, in bytes, of a call's trials: its probe, and the tests of its rows."""
+        """An estimate of the peak memory, in bytes, of probing a call and of testing whether its rows stay apart.
+
+        It is scaled from `usage`, the call's measured memory on one microbatch.
+        """
         values = (*microbatch.node.ins, *microbatch.node.outs)
         edge = sum(spec.nbytes for spec, value in zip(microbatch.specs, values) if not value.weights)
         probed = (usage.forward + 2 * edge) * min(_PROBED_ROWS, microbatch.rows)

@@ -25,9 +25,10 @@ def negotiate(
     needed: Sequence[Value],
     seed: Callable[[Value], Tensor] | None,
 ) -> Iterator[Pass]:
-    """A context that gives one pass for all the different values that the ranks' steps want. Run it in the block.
+    """A context that yields one pass for all that the ranks' steps want, when that differs. Run it in the block.
 
-    Collective over a replica's ranks. If `seed` gives a loss's starting gradient, the pass may run backward too.
+    This rank wants the pass `wanted`, and cannot go on without the values `needed`. If `seed` gives a loss's starting
+    gradient, the pass may run backward too. Collective over a replica's ranks.
     """
     names, job = ValueHashes(recorder), Job(()) if wanted is None else wanted.job
     for each in (*job.targets, *job.roots):

@@ -31,7 +31,7 @@ class Observer:
         return _NOTHING
 
     def received(self) -> None:
-        """Called when the running action's input has arrived from another stage, so that its work begins."""
+        """Called when the current action has stopped waiting for input from another stage, and starts to compute."""
 
     def wrap(self, call: Call, function: Bound) -> Bound:
         """The function to run for a unit's call: `function`, or a wrapper that observes it."""

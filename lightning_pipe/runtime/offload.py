@@ -24,7 +24,7 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 
 class _Block:
-    """One storage of saved activations, with its pinned host copy. It is freed when autograd lets go of it."""
+    """One storage of offloaded activations, with its pinned host copy. It lives as long as autograd needs them."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.data: Tensor | None = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
@@ -40,7 +40,7 @@ class _Offloaded:
 
 
 class _Load:
-    """The saved activations that one call has offloaded to the host, and the state of their copies."""
+    """The activations that one unit's call has saved for backward and offloaded, and the state of their transfer."""
 
     def __init__(self, earlier: "_Load | None") -> None:
         self.earlier = earlier  # of the same microbatch and stage, and so the next that backward needs
@@ -107,9 +107,9 @@ class Offload(Observer):
         return result
 
     def _send(self, load: _Load, saved: list[_Offloaded], module: nn.Module, shared: list[Tensor]) -> None:
-        """Start to copy a call's saved tensors to the host.
+        """Start to copy what a call of `module` has `saved` for backward to the host, and note that in `load`.
 
-        Weights, their casts, arguments and results are held elsewhere too, so moving them would free nothing.
+        Weights, their casts, and the call's arguments and results (`shared`) stay: other references hold their memory.
         """
         weights = [*module.parameters(), *module.buffers()]
         staying = {storage_of(each) for each in (*weights, *shared) if not each.is_meta}

@@ -39,7 +39,8 @@ def _cause(node: Node) -> str:
 def describe_idling(ranks: int, most: int, rows: int, microbatches: int, window: int) -> str | None:
     """Advice for the user if there are fewer microbatches than ranks, so that most are idle. Otherwise None.
 
-    `most` is the largest count of microbatches that a schedule has had, and `window` the count of accumulated batches.
+    `most` is the largest count that a schedule has had, and `microbatches` the count asked for. `rows` is the batch
+    size, and `window` the count of accumulated batches.
     """
     if not 0 < most < ranks or min(rows, microbatches) >= ranks:
         return None

@@ -27,13 +27,19 @@ class Training(Protocol):
         """The gradient from which the loss's backward pass starts: 1, scaled for accumulation and for fp16."""
 
     def computing(self, only: Sequence[Tensor] | None = None) -> AbstractContextManager[None]:
-        """A context for a backward pass whose gradients are kept for the optimizer."""
+        """A context for backward passes whose gradients are kept for the optimizer, and reduced over ranks when due.
+
+        Under manual optimization, `only` restricts which weights get gradients, as `inputs` does in `backward`.
+        """
 
     def aside(self) -> AbstractContextManager[list[Tensor | None]]:
-        """A context for a backward pass that may be discarded. Its gradients go into the list, not onto the weights."""
+        """A context for a backward pass that may be discarded. Gradients go into the yielded list, not `.grad`."""
 
     def add(self, gradients: Sequence[Tensor | None], factor: Tensor | None) -> None:
-        """Add gradients from `aside` to the weights' `.grad`, times `factor`. Call it within `computing`."""
+        """Add the `gradients` that a speculative backward pass has set aside to the weights' `.grad`, times `factor`.
+
+        Call it inside the context `computing`, so that they are treated like any other gradients.
+        """
 
 
 class Pass(NamedTuple):
@@ -46,9 +52,9 @@ class Pass(NamedTuple):
 
 
 def store_results(executions: Sequence[tuple[Execution, int]], pipeline: Group) -> None:
-    """Give the graph's values their computed tensors, and broadcast those that all ranks need. Collective.
+    """After a pass, store its computed tensors in the graph's values, and broadcast those that all ranks need.
 
-    Each execution comes with the count of its results that are broadcast.
+    Each execution comes with the count of its first results that are broadcast. Collective over the pipeline.
     """
     by_rank: dict[int, list[tuple[Value, Tensor | None]]] = {}
     for execution, shared in executions:
@@ -93,7 +99,7 @@ def _broadcast(tensors: Sequence[Tensor | None], specs: Sequence[Spec], source: 
 def commit_writes(execution: Execution, tensor_of: Callable[[int], Tensor], rank: int) -> None:
     """Apply the step's in-place writes, such as to a running mean, to the weights and buffers on this rank.
 
-    `tensor_of` gives the tensor that the job's nth write goes to.
+    `tensor_of(n)` gives the tensor that the job's nth write goes to.
     """
     numbers = {name: number for number, (name, _) in enumerate(execution.job.writes)}
     with torch.no_grad():

@@ -113,7 +113,7 @@ class Pipeline:
 
     @property
     def ranks(self) -> int:
-        """The number of pipeline ranks that the plan is for."""
+        """The number of pipeline ranks that the plan is for. In a dry run it can exceed the number of processes."""
         return self.tuning.planner.ranks
 
     @property
@@ -138,7 +138,10 @@ class Pipeline:
 
     @property
     def _may_move(self) -> bool:
-        """Whether a plan that may move the weights is still to come. A profiler's references would prevent the move."""
+        """Whether a plan that may move weights between ranks is still to come.
+
+        Until then steps are hidden from torch's profiler, whose references to the weights would prevent the move.
+        """
         return self._needs_plan and self.plans_for_training is not None
 
     # Steps
@@ -147,9 +150,10 @@ class Pipeline:
     def stepping(
         self, kind: Hashable, batch: Any, rows: int, training: Training | None, parts: int = 1
     ) -> Iterator[Session]:
-        """A context for one call of a step, which gives its `Session`.
+        """A context for one call of a step, which gives its `Session`. `kind` identifies the hook and its loader.
 
-        If `batch` is one of several `parts` of the loader's batch, it is not cut into microbatches.
+        `rows` is a guess at the batch size, and `training` is None in evaluation. If `batch` is one of several `parts`
+        of the loader's batch, it is not cut into microbatches.
         """
         if self._hooks_agreed != self.placement.closings:
             self._hooks_agreed = self.placement.closings
@@ -170,7 +174,10 @@ class Pipeline:
 
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
-        """A context that gives all ranks of a replica one seed for a step, and then restores their random states."""
+        """A context that seeds this rank's random generators for a step, and restores their states afterwards.
+
+        The ranks of a replica pass the same `seed`, so that their steps draw the same numbers.
+        """
         with private_generators(self.topology.device):
             seed_all(seed, self.topology.device)
             yield
@@ -186,7 +193,7 @@ class Pipeline:
         return self._is_linear.get(kind, False)
 
     def is_in_last_backward(self) -> bool:
-        """Whether the running backward pass is expected to complete the batch's gradients."""
+        """Whether this rank is at the schedule's last microbatch, whose backward pass completes the gradients."""
         return self._executor is not None and self._executor.is_in_last_backward
 
     # The store of weights
@@ -205,9 +212,10 @@ class Pipeline:
 
     @contextmanager
     def opened(self, is_resting: bool = False) -> Iterator[None]:
-        """A context that opens the weight store, so that the code inside sees the whole model.
+        """A context that opens the weight store, so that the code inside can use weights that other ranks hold.
 
-        After an error the store stays open, since closing is collective and other ranks may not get there.
+        `is_resting` says that each replica has only its shard of the weights. After an error the store stays open,
+        since closing is collective and other ranks may not get there.
         """
         if self.is_store_open or self.topology.world.size == 1 or self.is_capturing:
             yield
@@ -222,7 +230,11 @@ class Pipeline:
 
     @contextmanager
     def closed(self, is_resting: Callable[[], bool] = bool) -> Iterator[None]:
-        """A context that closes the weight store and suspends any capture, for work on each rank's own weights."""
+        """A context for work on each rank's own weights: it suspends any capture, and access to other ranks' weights.
+
+        Outside a step, a store that was open is opened again afterwards. `is_resting()` then says whether each replica
+        has only its shard of the weights.
+        """
         if self.session is not None and self.is_capturing:
             with self.session.capture.suspended():
                 self.session.synchronize()
@@ -298,7 +310,10 @@ class Pipeline:
                 let_go(step.capture)
 
     def compare_tensor_ranks(self, kind: Hashable, results: Sequence[Tensor | None], has_gradients: bool) -> None:
-        """After the first training or evaluation step, check that tensor ranks have equal results. Collective."""
+        """Check that tensor ranks have equal `results`, and with `has_gradients` equal gradients of undivided weights.
+
+        It does so only for the first step of each `kind`, such as training. Collective.
+        """
         if (tensor := self.topology.tensor).size > 1 and kind not in self._compared:
             self._compared.add(kind)
             check_outputs(results, tensor)

@@ -1,4 +1,4 @@
-"""Chooses a plan from the costs of a step's pieces. Nothing here communicates, so one process can plan for many."""
+"""Chooses a plan from the costs of a step's pieces. It needs no process group, so a dry run can plan for a cluster."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -109,7 +109,7 @@ class Planner:
         )  # fmt: skip
 
     def saved_for(self, pieces: Sequence[Piece]) -> SavedPlan | None:
-        """The saved plan, if it was made for these same pieces."""
+        """The plan that was chosen earlier, in this run or in a checkpoint, if it was made for these same pieces."""
         saved = self.saved_plan
         return saved if saved and saved.pieces == [piece.name for piece in pieces] else None
 
@@ -122,7 +122,7 @@ class Planner:
     ) -> Decision | None:
         """Choose the plan and the count of microbatches. None if the step has too few pieces to plan by.
 
-        `cuttings` are the counts to choose from; `pieces` were measured at the first. `batch` is in bytes.
+        `cuttings` are the counts to choose from, and `pieces` were measured at the first. `batch` is its size in bytes.
         """
         if not is_training:
             count = cuttings[0].microbatches
@@ -156,7 +156,10 @@ class Planner:
     def _choose(
         self, pieces: list[Piece], cuttings: Sequence[Cutting], timing: Timing | None, layout: Layout | None
     ) -> Decision:
-        """Choose the fastest training plan that fits the memory. A given `layout` is kept if it can be made to fit."""
+        """Choose the fastest training plan that fits the memory. A given `layout` is kept if it can be made to fit.
+
+        `cuttings` are the counts of microbatches to choose from. A measured `timing` replaces the estimated costs.
+        """
         pieces, overhead = (
             discounted(pieces) if timing is None else (timed(pieces, timing, self.machine), timing.overhead)
         )
@@ -207,7 +210,10 @@ class Planner:
         return Decision(plan, fit.cutting.microbatches, fit, is_tight)
 
     def _others(self, problem: Problem) -> Iterator[tuple[str, Problem]]:
-        """When no plan fits in memory, yield remedies to suggest, such as sharding, each with its changed `problem`."""
+        """When no plan fits in memory, yield candidate remedies, such as sharding, for the error message.
+
+        Each is a phrase for the user, with the memory-fitting `problem` as it would then be.
+        """
         options, update = self.options, self.options.update
         changes: dict[str, dict[str, Any]] = {}
         if options.offloads is False:
@@ -271,7 +277,7 @@ class Planner:
         return scheduled(microbatches, 1 if self.holds_all else self.window, self.ranks, self.options)
 
     def _time(self, decision: Decision, timings: Sequence[Timing]) -> list[float]:
-        """The simulated time of a batch under this plan, for each of the measured timings."""
+        """The simulated time of this plan's schedule and optimizer step, for each of the measured `timings`."""
         plan, fit, times = decision.plan, decision.fit, []
         layout, costs, room = plan.layout, fit.costs if fit else plan.costs, fit.room if fit else None
         name, share = ("gpipe", 1.0) if self.holds_all else (layout.schedule, self.options.activation_memory)

@@ -83,7 +83,8 @@ class Probe:
     ) -> Form | None:
         """The form of a call that cannot be traced, from the cache or a probe. None if the unit must be opened.
 
-        Collective over the pipeline, unless `key` is in the cache.
+        `tree` describes its arguments, `ins` are their tensors, and `reason` says why tracing failed. Collective over
+        the pipeline, unless `key` is in the cache.
         """
         if key not in self._outlines:
             if len(self._outlines) >= _MOST_OUTLINES:
@@ -120,7 +121,10 @@ class Probe:
         )  # fmt: skip
 
     def _outline(self, call: DeferredCall, tree: Tree, ins: Sequence[Value], reason: Untraceable) -> Outline | str:
-        """Run the call to find its results' shapes and its side effects, or return the reason why that fails."""
+        """Run an untraceable call to find its results' shapes and its side effects, or return as text why that fails.
+
+        `tree` describes its arguments, `ins` are their tensors, and `reason` says why it could not be traced.
+        """
         try:
             return self._try_sizes(call, tree, ins, reason)
         except RemoteWeightError:
@@ -205,7 +209,10 @@ def _differs(now: Tensor, before: Tensor) -> bool:
 
 
 def _extrapolated(few: Outline, more: Outline, rows: int) -> Outline | None:
-    """A call's result shapes for `rows`, from two small runs. None unless each size is fixed or proportional."""
+    """A call's result shapes for `rows` rows, from its probes on two rows (`few`) and on three (`more`).
+
+    None unless each size is fixed, or proportional to the rows.
+    """
     if (few.result, few.passthroughs, few.written) != (more.result, more.passthroughs, more.written):
         return None
     outs = []

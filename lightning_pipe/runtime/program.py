@@ -96,6 +96,9 @@ def _has_only_operations(nodes: Iterable[Node]) -> bool:
 
 
 def regions_of(nodes: Sequence[PlacedNode]) -> list[tuple[bool, list[PlacedNode]]]:
-    """Group a stage's nodes by their activation checkpoint, each group with whether it is recomputed."""
+    """Split a stage's nodes into runs that lie in the same activation checkpoint, or in none.
+
+    Each run comes with whether the backward pass recomputes it.
+    """
     groups = [list(group) for _, group in groupby(nodes, key=lambda placed: placed.region)]
     return [(group[0].region is not None and any(placed.learns for placed in group), group) for group in groups]

@@ -1,4 +1,4 @@
-"""Finds whether a fused loss is a sum or a mean, by comparing its value on some rows with those on their two halves."""
+"""Finds whether a fused loss is a sum or a mean, by comparing its value on a test batch with those on each half."""
 
 from collections.abc import Sequence
 
@@ -55,7 +55,7 @@ def _possible_means(inputs: list[Tensor], slots: list[int], ignorable: Sequence[
 
 
 def _is_target(trial: TrialCall, slot: int) -> bool:
-    """Whether an input of a loss looks like a regression target: it varies, and has the prediction's shape.
+    """Whether a fused loss's input `slot` looks like a regression target: varied values, in the prediction's shape.
 
     Anything else might be a mask or a weight for each row, by whose total the loss could be divided.
     """
@@ -67,7 +67,10 @@ def _is_target(trial: TrialCall, slot: int) -> bool:
 def _with_few_labels(
     trial: TrialCall, inputs: list[Tensor], mean: CountedMean, means: list[CountedMean]
 ) -> list[Tensor]:
-    """Test inputs in which most labels of the later rows are ignored, to tell a mean over labels from one over rows."""
+    """Test inputs in which most labels of the later rows are ignored, to tell a mean over labels from one over rows.
+
+    `mean` has the `ignore_index` under test. Labels that the other candidates in `means` would ignore are made valid.
+    """
     labels = inputs[mean.slot]
     ignorable = torch.tensor([each.ignored for each in means], device=labels.device)
     labels = labels.masked_fill(torch.isin(labels, ignorable), mean.filler).contiguous()

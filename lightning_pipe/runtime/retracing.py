@@ -43,7 +43,7 @@ class Retracing:
         return None
 
     def resized(self, node: Node, specs: Sequence[Spec]) -> Form | None:
-        """Trace a unit's call again on these shapes, and return its form. None if it is then no single node."""
+        """Trace a unit's call again on inputs of these shapes, and return its form. None if it is then not one node."""
         call = node.call
         assert isinstance(call, DeferredCall)
         values = {each: Value(spec, None, each.grad) for each, spec in zip(node.ins, specs)}
@@ -58,7 +58,10 @@ class Retracing:
 
     @contextmanager
     def _capturing(self, call: DeferredCall) -> Iterator[Capture]:
-        """A context that captures a unit's call again, under its original settings. A read of data ends it early."""
+        """A context in which to capture a unit's call again, under its original settings, such as autocast.
+
+        If the call reads a tensor's data, the block is left without an error.
+        """
         device = self._trials.topology.device
         capture = Capture(self._trials.weights(), self.traces, device, self)
         try:

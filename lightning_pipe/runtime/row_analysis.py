@@ -92,7 +92,7 @@ class RowAnalysis:
         return False
 
     def _shared_calls_are_linear(self, trace: Trace, dims_by_node: dict[Node, BatchDims]) -> bool:
-        """Whether the calls in a trace that get no rows, such as a weight quantizer, have a linear backward pass.
+        """Whether a trace's calls without a batch dimension, such as a weight quantizer, have a linear backward pass.
 
         They must, since each microbatch repeats them and the gradients are summed.
         """
@@ -109,7 +109,10 @@ class RowAnalysis:
     def _is_alike(
         self, node: Node, batch_dims: BatchDims, dims_by_node: dict[Node, BatchDims], size: int, rows: int
     ) -> bool:
-        """Whether a unit runs the same operations on `size` rows as on all. Its trace would not show a `len(x)`."""
+        """Whether a unit runs the same operations on `size` rows as on all `rows`, found by tracing it again.
+
+        One trace cannot show that its Python depends on the batch size, as through `len(x)`.
+        """
         form = node.form
         assert form.trace is not None
         if (key := ("alike", batch_dims, size, rows)) not in form.cache:
@@ -158,12 +161,18 @@ class RowAnalysis:
         return True
 
     def _ignores(self, node: Node, other: Form, batch_dims: BatchDims, size: int, rows: int) -> bool:
-        """Whether an untraced call gives the same result with the non-tensor arguments of `other`, such as `len(x)`."""
+        """Whether an untraced call gives the same results with its own non-tensor arguments as with those of `other`.
+
+        `other` is its form on a microbatch of `size` rows, where an argument such as `len(x)` differs.
+        """
         test = partial(row_tests.computes_alike, other=other)
         return node.form.trace is None and self._verdict("arguments", node, batch_dims, rows, size, test) is True
 
     def reduction(self, node: Node) -> tuple[list[bool], Partial | CountedMean] | None:
-        """Test whether a fused loss is a sum or a mean. Returns which inputs have rows and the reduction, or None."""
+        """Test whether a fused loss is a sum or a mean over its rows. None if that cannot be told.
+
+        Returns whether each input has a batch dimension, and the kind of reduction.
+        """
         first = next((each for each in node.ins if each.weights is None and each.spec.shape), None)
         if first is None or node.form.obstacle or (rows := first.spec.shape[0]) < 2:
             return None
@@ -179,7 +188,10 @@ class RowAnalysis:
     def _verdict(
         self, name: str, node: Node, batch_dims: BatchDims, rows: int, size: int, test: Callable[[TrialCall], Any]
     ) -> Any:
-        """Run `test` as a trial of the node on `size` rows, and cache its result. An error is returned as text."""
+        """Run `test` as a trial of the node on `size` rows, and return its result, or the text of its error.
+
+        The result is cached under the test's `name`, for all calls of the same kind.
+        """
         assert node.call is not None
         if not self._trials.has_weights:
             return _PRESUMED[name]
@@ -250,7 +262,7 @@ def _essential(trace: Trace) -> dict[Node, Hashable]:
 
 
 def _biased_product(node: Node) -> Node | None:
-    """If the node adds a bias, as in `mm(x, w) + b`, the node to whose result it adds it. Otherwise None."""
+    """For a node that adds a bias, as in `mm(x, w) + b`, the node of the other operand, here `mm`. Otherwise None."""
     if node.form.name != "add" or len(node.ins) != 2 or not node.ins[1].weights or arguments(node.form)["alpha"] != 1:
         return None
     source = node.ins[0].node

@@ -1,6 +1,6 @@
 """Tests whether a call that no batching rule covers keeps its rows apart, by running it with some rows changed.
 
-The other rows must keep their exact bits, since in 16 bits a tolerance would hide a small dependence.
+The unchanged rows' results must keep their exact bits, since in 16 bits a tolerance would hide a small dependence.
 """
 
 from collections.abc import Callable, Sequence
@@ -32,7 +32,7 @@ class Outcome(NamedTuple):
 
 
 class TrialCall:
-    """Makes up inputs with `size` rows for one call, and runs the call on them, for the tests of its rows."""
+    """Makes up inputs with `size` rows for one call, and runs it on them, to test whether rows affect each other."""
 
     def __init__(self, trials: Trials, node: Node, batch_dims: BatchDims, rows: int, size: int) -> None:
         self._trials, self.node, self.rows, self.size = trials, node, rows, size
@@ -81,7 +81,11 @@ class TrialCall:
         upstream: Callable[[int, Tensor], Tensor] | None = None,
         form: Form | None = None,
     ) -> Outcome:
-        """Run the call on test inputs with a fixed seed, and also backward if `upstream` gives the gradients."""
+        """Run the call on test inputs with a fixed seed, and return its results and any gradients.
+
+        It also runs backward if `upstream(index, result)` gives the results' gradients. `form` replaces the call's own,
+        for other non-tensor arguments.
+        """
         call, leaves = self.call, with_gradients(inputs, self.call.grads)
         seed_torch(0, self._device)
         before = torch_state(self._device)
@@ -118,7 +122,7 @@ class TrialCall:
         return [self.mixed(one, other, place, kept) for one, other, place in zip(first, second, self.ins)]
 
     def mixed(self, first: Tensor, second: Tensor, place: Place, kept: Span) -> Tensor:
-        """A tensor with the `kept` rows from `first`, and all other rows from `second`."""
+        """A tensor with the `kept` rows from `first`, and the rest from `second`. `place` is the batch dimension."""
         if not isinstance(place, BatchDim):
             return first
         rows = [
@@ -169,7 +173,8 @@ def _is_zero(tensors: Sequence[Tensor | None]) -> bool:
 def why_rows_meet(trial: TrialCall, is_routed: bool) -> str | None:
     """Test whether a call's rows affect each other, and return the reason as text, or None if they do not.
 
-    If it `is_routed`, as to experts, other rows change its kernels' shapes, so results need only be close.
+    `is_routed` says that it routes rows, as to experts. Other rows then change its kernels' shapes, so results need
+    only be close, not identical.
     """
     if (base := trial.finite_inputs()) is None:
         return "it gave NaN for the values that it was tested on"
@@ -261,9 +266,10 @@ def local_dense(tensor: Tensor) -> Tensor:
 
 
 def _is_alike_on_fewer(trial: TrialCall, base: list[Tensor], is_routed: bool) -> bool:
-    """Whether half of the rows give the same results and gradients alone as they do beside the other half.
+    """Whether half of the rows of the inputs `base` give nearly the same results and gradients alone as among all.
 
-    The other half copies them, to expose a call that counts equal tokens.
+    The other half are copies of them, to expose a call that counts equal tokens. `is_routed`, as for a mixture of
+    experts, widens the tolerance.
     """
     first, kept = trial.halves
     copies = trial.select_rows(base, Span(kept.start, first.size, kept.rows))

@@ -40,7 +40,7 @@ _FRUGAL_PASSES = 2  # after these, a step is taken for a loop, such as generatio
 class Session:
     """One call of a step on this rank: its capture, and the passes that evaluate its graph.
 
-    `rows` is a guess at the size of the batch dimension. Without `training`, there are no backward passes.
+    `rows` is a guess at the batch size. `training` scales the loss and collects gradients; in evaluation it is None.
     """
 
     def __init__(self, pipeline: "Pipeline", kind: Hashable, batch: Any, rows: int, training: Training | None) -> None:
@@ -113,7 +113,7 @@ class Session:
     def update(self, weights: Collection[str], is_to_come: bool = False) -> None:
         """Compute the step's deferred tensors before a manual optimizer step changes these weights.
 
-        With `is_to_come`, the optimizer has yet to run its closure, so this only waits for the other ranks.
+        With `is_to_come`, the optimizer has yet to run its closure, so nothing is computed: the ranks only synchronize.
         """
         if is_to_come:  # its closure runs first
             self.synchronize()
@@ -172,7 +172,10 @@ class Session:
         return list(dict.fromkeys(map(recorder.current, cells)))
 
     def _base_of(self, loss: Value) -> Value:
-        """The value that a loss is a multiple of, as `x` for `x / n`. The next batch's loss is guessed to be it."""
+        """The loss before its last scalings and shifts, as `x` for `x / n`, which later batches predict as their loss.
+
+        It is the loss itself unless gradients are known to scale with it.
+        """
         scalings = scalings_of(loss) if self._pipeline.is_linear_in_gradients(self.kind) else []
         return next(each for each in scalings[-1].ins if each.grad) if scalings else loss
 
@@ -214,7 +217,8 @@ class Session:
     ) -> None:  # fmt: skip
         """Compute all deferred tensors still in use, and run backward from `roots`, in a pass that the ranks agree on.
 
-        This happens at `manual_backward`, before a manual optimizer step, and at the step's end.
+        The `purpose` is `manual_backward`, a manual optimizer step, or the step's end. `only` restricts which weights
+        get gradients, as `inputs` does in `backward`.
         """
         recorder, training = self._recorder, self._training
         while True:
@@ -248,7 +252,11 @@ class Session:
             fill_written(recorder, goes_on=purpose is Purpose.UPDATE)
 
     def _live_values(self, purpose: Purpose) -> tuple[list[Value], list[Value]]:
-        """The deferred values that the step still refers to: those to broadcast, and those to leave on their ranks."""
+        """The values of the deferred tensors still in use: those to broadcast, and those to leave on their ranks.
+
+        If the pass's `purpose` is the step's end, all are broadcast. Before that, only small ones and in-place writes
+        are.
+        """
         recorder, alive = self._recorder, self._alive()
         alive = before_pending(recorder.nodes, alive) if self._pipeline.waiting else alive
         alive = [each for each in alive if not is_computable(each)]
@@ -259,7 +267,11 @@ class Session:
         return shared, self._to_keep(alive, shared)
 
     def _wait(self, wanted: Pass, written: list[Tensor]) -> bool:
-        """Put off the step's last pass, to share a schedule with later steps. If it cannot wait, run those that do."""
+        """Postpone the step's last pass, `wanted`, to share a schedule with the window's later steps. True if done.
+
+        Otherwise, the steps postponed so far are run now. `written` are the weights and buffers that the step writes
+        to.
+        """
         pipeline = self._pipeline
         assert self._training is not None
         pipeline.close_store()
@@ -278,7 +290,11 @@ class Session:
         return self._guess is not None and not self.capture.functions.has_hooks and self._guess.covers(roots)
 
     def _settle_guess(self, root: Value, gradient: Tensor, won: bool) -> None:
-        """Use the gradients of a right guess at the loss, rescaled to the real one, and drop those of a wrong guess."""
+        """Use or drop the gradients that an earlier read computed in advance, from a predicted loss.
+
+        If the prediction `won`, they are rescaled to the real loss `root`, whose backward pass starts from `gradient`,
+        and added to the weights' `.grad`.
+        """
         guess, training, self._guess, self._was_right = self._guess, self._training, None, won
         if won and guess is not None and training is not None:
             is_exact = root is guess.root and not training.is_manual
@@ -291,9 +307,10 @@ class Session:
         return entry, entry.program is not None or not (job.nodes or job.leaves)
 
     def _agree(self, purpose: Purpose, wanted: Pass | None, needed: Sequence[Value] = (), name: int = 0) -> bool:
-        """Tell the other ranks why this one has stopped and which pass it wants, and return whether all want the same.
+        """Tell the other ranks why this one has paused its step and which pass it wants. True if all want the same.
 
-        If not, this rank has taken part in what the others wanted, and the caller must ask again.
+        An agreed read is run here. On False, this rank has done other work with them, and the caller must ask again.
+        `needed` are the values that it cannot go on without, and `name` identifies a request that has no pass.
         """
         pipeline, request, constants = self._pipeline, Request(purpose, name), None
         if wanted is not None and not any(map(is_pending, wanted.job.leaves if pipeline.waiting else ())):

@@ -26,7 +26,10 @@ _LEAST_GAIN = 20 * ACTION_OVERHEAD  # for each microbatch
 
 
 class Slicing(NamedTuple):
-    """How heads are cut by position: into `shares` for several stages, and those into slices of `most_bytes` logits."""
+    """How heads are cut along the sequence: into `shares` that can go to different stages, and those into slices.
+
+    A stage computes one slice at a time, whose logits take at most `most_bytes`.
+    """
 
     most_bytes: float = math.inf
     shares: int = 1
@@ -42,7 +45,10 @@ def _largest_result(nodes: Sequence[Node]) -> int:
 
 
 def weigh_head(measured: Sequence[Measured], ranks: int) -> tuple[int, int]:
-    """The bytes of the largest logits, and into how many shares their head must be cut to balance the ranks."""
+    """From the nodes' `measured` costs: the bytes of the largest logits, and a count of shares for their head.
+
+    The count is 1 unless the head takes longer than an even part of the step on one of the `ranks`.
+    """
     nodes, times = [each.node for each in measured], {each.node: each.usage.cost.time for each in measured}
     sliced = [each for each in nodes if isinstance(each.call, SlicedHead)]
     sizes = [(max(value.spec.nbytes for value in each.call.head.places), times[each]) for each in sliced]  # type: ignore[union-attr]
@@ -62,7 +68,10 @@ def heads_to_slice(graph: "Graph", slicing: Slicing) -> list[Node]:
 
 
 def sliced_values(nodes: Sequence[Node], slicing: Slicing, count: int) -> set[Value]:
-    """The logits, and values made from them, that exceed a slice's limit. They are not kept between a step's passes."""
+    """The logits, and values made from them, that are too large for one slice even on `count` microbatches.
+
+    The caller does not keep them for a step's later passes, since that would make them exist whole.
+    """
     heads = filter(makes_logits, nodes) if slicing.most_bytes < math.inf else ()
     values = (value for each in heads for node in touching_logits(nodes, each) for value in node.outs)
     return {each for each in values if each.spec.nbytes > slicing.most_bytes * count}
@@ -71,9 +80,9 @@ def sliced_values(nodes: Sequence[Node], slicing: Slicing, count: int) -> set[Va
 def slice_heads(
     graph: "Graph", slicing: Slicing, stages: Mapping[str, int] | None, label_of: Callable[[Node], str]
 ) -> bool:
-    """Replace the heads with too large logits by nodes that run in slices, and return whether there were any.
+    """Replace the heads that `slicing` applies to by nodes that run in slices, and return whether there were any.
 
-    Shares of a head that the plan's `stages` put on one stage become one node.
+    Shares of a head that the plan's `stages` put on one stage become one node. `label_of` names a head by its product.
     """
     has_changed = False
     for first in heads_to_slice(graph, slicing):
@@ -86,7 +95,10 @@ def slice_heads(
 
 
 def _shares(head: Head, label: str, count: int, stages: Mapping[str, int] | None) -> dict[str, range]:
-    """Divide a head's positions into `count` shares, with labels such as `lm_head#2` that split points can name."""
+    """Divide a head's positions into at most `count` shares, by labels such as `lm_head#2` that split points can name.
+
+    `stages` has the planned stage of each label. Neighbouring shares on one stage are merged.
+    """
     has_extremes = any(head.places[each][0] in (Partial.MAX, Partial.MIN) for each in head.outs)
     count = 1 if has_extremes else max(min(count, head.positions // FEWEST_POSITIONS), 1)
     labels = [label, *(f"{label}#{number}" for number in range(2, count + 1))]
@@ -129,7 +141,10 @@ def _sum(one: Value, other: Value) -> Node:
 
 
 def _insert(graph: "Graph", members: Sequence[Node], made: Sequence[Node]) -> None:
-    """Put new nodes where the head's last node was. Earlier nodes that need the head's results move after them."""
+    """Replace a head's nodes, `members`, by the new nodes `made`, at the position of the last member.
+
+    Earlier nodes that need the head's results move after them.
+    """
     end, later = graph.nodes.index(members[-1]), {each for node in made for each in node.outs}
     before, after = list[Node](), list[Node]()
     for node in (each for each in graph.nodes[:end] if each not in members):

@@ -60,9 +60,10 @@ class Binder:
     def _sequence(
         self, nodes: Sequence[PlacedNode], count: int, term_gradient: TermGradient, live: set[Value]
     ) -> list[Instruction]:
-        """Turn a stage's nodes into instructions that free each value after its last use.
+        """Turn a stage's nodes into instructions for `count` microbatches, which free each value after its last use.
 
-        `live` has the values that are needed afterwards, and gains these nodes' inputs.
+        `live` has the values that are needed afterwards, and gains these nodes' inputs. `term_gradient` gives the
+        gradient that a term of the loss will get, so that a sliced head can go backward at once.
         """
         found = []
         for placed in reversed(nodes):
@@ -127,7 +128,10 @@ class Binder:
         return seeded
 
     def numbers(self, node: Node) -> tuple:
-        """An operation's float arguments in this batch. The program may have been compiled with others."""
+        """An operation's float arguments in this batch, such as the 0.5 of `x * 0.5`.
+
+        The cached program may have been compiled for a batch with other ones.
+        """
         number, is_own = self._program.graph.origins.get(node, (-1, False))
         return self._job.nodes[number].numbers if is_own else node.numbers
 

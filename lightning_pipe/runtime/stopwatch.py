@@ -110,10 +110,10 @@ def margins(timed_actions: Sequence[ActionTiming]) -> list[tuple[float, float]]:
 def timing_of(
     timed_actions: Sequence[ActionTiming], before: float, after: float, recomputed: Collection[str]
 ) -> Timing:
-    """Sum up one rank's timed actions as each unit's time for a microbatch, and the pipeline's overhead for an action.
+    """From one rank's timed actions, find each unit's time for a microbatch, and the pipeline's overhead for an action.
 
-    `before` and `after` are the usual overheads at an action's two ends; time far beyond them is glue, such as the
-    loss. The time to run `recomputed` units again is left out.
+    `before` and `after` are the usual overheads at an action's two ends. Time far beyond them is glue, such as the
+    loss, and is charged to the nearest unit. The time to run `recomputed` units again is left out.
     """
     totals: dict[str, dict[Kind, float]] = defaultdict(lambda: defaultdict(float))
     runs: dict[tuple[str, Kind], set[int]] = defaultdict(set)

@@ -17,7 +17,7 @@ from lightning_pipe.runtime.agreement import checksum, data_of
 
 
 class Subgraph(NamedTuple):
-    """The serialized nodes and constants that one rank sends to the others, for a value that only it has read."""
+    """The serialized nodes and constants for values that only one rank's step reads, to send to the other ranks."""
 
     nodes: bytes
     constants: list[Tensor]

@@ -74,7 +74,10 @@ class Trials:
             return trial()
 
     def as_given(self, ins: Sequence[Value], tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Wrap a trial's inputs as DTensors where the step passes DTensors. A module takes plain ones for shards."""
+        """Wrap a trial's `tensors` as replicated DTensors where the call's real inputs, `ins`, are DTensors.
+
+        A tensor-parallel module would mistake a plain tensor for one rank's share.
+        """
         return [
             DTensor.from_local(tensor, self.topology.mesh["tensor_parallel"], [Replicate()], run_check=False)
             if _is_distributed(value) and not isinstance(tensor, DTensor)
@@ -120,7 +123,10 @@ def _restoring(buffers: Sequence[Tensor]) -> Iterator[None]:
 
 
 def made_up(spec: Spec, seed: int, is_positive: bool = False) -> Tensor:
-    """A random tensor for a trial. Integers are 0 or 1, which are valid as indices, and masks hide nothing."""
+    """A random tensor for a trial. Integers are 0 or 1, which are valid as indices, and booleans are all true.
+
+    With `is_positive`, floats lie between 0 and 1, as a logarithm needs.
+    """
     generator, tensor = torch.Generator(spec.device).manual_seed(seed), spec._replace(strides=None).empty()
     if spec.is_float:
         wide = tensor if spec.dtype.itemsize > 1 else tensor.float()

@@ -88,7 +88,7 @@ class Tuning:
     ) -> tuple[Decision | None, list[int]]:
         """Survey and plan at `count` microbatches, and again at any other count that the planner then wants.
 
-        Returns the decision, and those of the candidate `counts` that are not ruled out.
+        Returns the decision, and those of the candidate `counts` that are not ruled out. `batch` is in bytes.
         """
         while True:
             choose = partial(self._choose, survey(count), counts, batch, is_training)
@@ -114,15 +114,19 @@ class Tuning:
 
     @property
     def slicing(self) -> Slicing:
-        """How heads are sliced. Until there is a plan, a memory limit gets the finest slices, to be safe."""
+        """How heads are cut into slices of positions: as the plan has chosen.
+
+        Before there is a plan, they get the smallest slices if memory is limited, and otherwise none.
+        """
         return self.planner.slicing or Slicing(_FINEST_SLICE if self.is_limited else math.inf)
 
     def _choose(
         self, survey: Survey, counts: list[int], batch: int, is_training: bool, _: object
     ) -> tuple[Decision | None, int | None, bool]:
-        """Have the planner decide from one survey.
+        """Have the planner choose a plan from one survey, and one of the `counts` of microbatches. `batch` is in bytes.
 
-        If it chose another count of microbatches than was surveyed, that count is returned too, to be surveyed next.
+        Returns the decision, the count to survey next if this survey does not suit it, and whether all microbatches go
+        forward before any goes backward.
         """
         planner, rows, measured = self.planner, survey.rows, math.ceil(survey.rows / survey.microbatches)
         planner.holds_all, planner.microbatches = survey.holds_all and is_training, counts[0]
@@ -150,9 +154,9 @@ class Tuning:
         return self.planner.limit is not None and self.planner.limit < math.inf
 
     def _free_memory(self, optimizers: Sequence[Optimizer]) -> float:
-        """The GPU memory that a plan may use: what is free, and what weights and optimizer state take already.
+        """The bytes of GPU memory that a plan may use: what is free, plus what weights and optimizer state take.
 
-        Rounded down, so that most runs on a card plan alike.
+        Rounded down, so that small differences between runs rarely change the plan.
         """
         device = self._topology.device
         tensors = [*self.planner.placement.module.parameters(), *self.planner.placement.module.buffers()]
@@ -165,7 +169,10 @@ class Tuning:
         return float((usable - max(foreign, 0)) >> 26 << 26)
 
     def tidy(self) -> None:
-        """Run the garbage collector, since reference cycles left by trials hold memory and weights that are to move."""
+        """Collect garbage, if memory is limited or steps have been timed for a new plan.
+
+        Reference cycles left by trials hold memory, and weights that are to move to other ranks.
+        """
         if self.is_limited or self._batches:
             gc.collect()
 
@@ -212,7 +219,8 @@ class Tuning:
     def finds_better_plan(self, steps: float) -> bool:
         """Whether the timed batches suggest a plan that saves more in the remaining `steps` than the change costs.
 
-        If so, the next survey adopts it. Collective; call it once `has_times` is true and no gradients are pending.
+        If so, it is saved for the next planning to adopt. Collective; call it once enough batches are timed
+        (`has_times`), and not while gradients are being accumulated.
         """
         planner, decision, world = self.planner, self.decision, self._topology.world
         assert decision is not None
@@ -241,9 +249,10 @@ class Tuning:
 
 
 def _needs_no_other(slicing: Slicing, decision: Decision) -> bool:
-    """Whether the plan that was made with this slicing of heads is good enough to stop trying other slicings.
+    """Whether to accept the plan that was made with this slicing of heads, and try no other slicing.
 
-    Shares must be on several ranks. With shares or with unsliced logits, memory must allow the fastest plan.
+    Yes if slices alone have made it fit in memory. A head that is whole, or in shares, must leave room for the fastest
+    plan, and shares must have landed on several ranks.
     """
     if slicing.shares == 1:
         return slicing.most_bytes < math.inf or not decision.is_tight

@@ -30,9 +30,10 @@ class Waiting:
 
 
 def can_share_schedule(program: Program) -> bool:
-    """Whether several batches of this program may run as one schedule.
+    """Whether several accumulated batches that have this program may run as one schedule.
 
-    Not with a barrier, since all would keep their activations until it, nor if wrong shapes may force a second pass.
+    Not with a barrier, at which all their activations would be held at once, nor if a call's shapes depend on its data,
+    which may force a pass to be repeated.
     """
     has_one_schedule = program.main is not None and (program.barrier is None or len(program.phases) == 1)
     return has_one_schedule and not program.is_shaped_by_data
@@ -56,7 +57,7 @@ def run_together(
 
 
 def _group_steps(steps: Sequence[Waiting]) -> list[list[Waiting]]:
-    """Consecutive steps that can run as one schedule."""
+    """Split a window's postponed steps into runs of consecutive ones that can share one schedule."""
     groups: list[list[Waiting]] = []
     for step in steps:
         if groups and all(_can_follow(each, step.program) for each in {each.program for each in groups[-1]}):
@@ -67,7 +68,10 @@ def _group_steps(steps: Sequence[Waiting]) -> list[list[Waiting]]:
 
 
 def _can_follow(earlier: Program, later: Program) -> bool:
-    """Whether two steps can share a schedule: their placements match, and each written buffer stays on one stage."""
+    """Whether two steps' programs can run as one schedule.
+
+    Their stages must be on the same ranks, and only one stage may use each buffer that `earlier` writes to.
+    """
     assert earlier.main is not None
     assert later.main is not None
     if earlier.main.placement != later.main.placement:

@@ -41,7 +41,8 @@ class Halves:
 def plan_split(roots: Sequence[GradientEdge], inputs: Sequence[Node], shares_inputs: bool) -> Halves | None:
     """Choose the weight gradients that wait for the second half of a split backward.
 
-    None if no root leads to one of the stage's `inputs`, so that the whole backward pass can wait.
+    None if no root leads to one of the stage's `inputs`, so that the whole backward pass can wait. `shares_inputs` says
+    that an earlier stage in this process might overwrite the inputs before then.
     """
     if not inputs:
         return None

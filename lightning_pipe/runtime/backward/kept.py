@@ -48,7 +48,7 @@ class BranchSeed:
 class Kept:
     """The gradients and operands from which the second half of a split backward starts each of its branches.
 
-    `overwriting` tells for each branch whether a node of its own may write over them.
+    `overwriting` tells for each branch whether it has a fused kernel, which may write over them.
     """
 
     def __init__(self, overwriting: list[bool]) -> None:
@@ -62,7 +62,10 @@ class Kept:
         self._exposed.append(seed)
 
     def protect(self, grads: object = None) -> None:
-        """Copy the kept tensors whose memory is shared, before a kernel can overwrite it. Used as a node's hook."""
+        """Copy the tensors kept for a split backward's second half if their memory is shared, and may be overwritten.
+
+        It also serves as a pre-hook of fused kernels' autograd nodes, and ignores `grads`.
+        """
         seeds, self._exposed = [each for each in self._exposed if each.is_intact], []
         by_storage: dict[tuple[int, int], list[tuple[BranchSeed, int]]] = defaultdict(list)
         for seed in seeds:
@@ -75,7 +78,10 @@ class Kept:
 
 
 def _copy(uses: list[tuple[BranchSeed, int]]) -> None:
-    """Replace tensors that are kept for the second half by copies. A tensor that is kept twice is copied once."""
+    """Replace tensors that a split backward keeps for its second half by copies, which no kernel can overwrite.
+
+    Each of `uses` is a record with tensors, and an index among them. A tensor that is kept twice is copied once.
+    """
     copies: dict[Hashable, Tensor] = {}
     for seed, slot in uses:
         tensor = seed.tensors[slot]

@@ -1,4 +1,4 @@
-"""What the split backward knows about single autograd nodes."""
+"""Inspects single autograd nodes for the split backward, and computes their weight gradients separately."""
 
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -58,18 +58,24 @@ def _saves_floats(kind: type) -> bool:
 
 
 def is_costly(node: Node) -> bool:
-    """Whether an autograd node, such as a matrix product's, is slow enough to be left to a backward's second half."""
+    """Whether an autograd node, such as a matrix product's, is slow enough to defer in a split backward."""
     name = type(node).__name__
     return name in _FORMULAS or name.startswith("Embedding") or is_custom(node)
 
 
 def has_formula(node: Node, slot: int) -> bool:
-    """Whether we can compute an autograd node's gradient number `slot` ourselves, as for a matrix product."""
+    """Whether this package has its own formula for an autograd node's gradient for its input `slot`.
+
+    It has for matrix products and convolutions, so that a split backward can defer their weight gradients.
+    """
     return slot in _FORMULAS.get(type(node).__name__, ())
 
 
 def formula(node: Node, slot: int) -> WeightGradient:
-    """A function and the saved operands that give an autograd node's gradient number `slot` later, without the node."""
+    """A function and saved operands with which to compute an autograd node's gradient for its input `slot` later.
+
+    The function takes the operands and then the incoming gradient, so the node itself can be freed.
+    """
     return _FORMULAS[type(node).__name__][slot](node)
 
 
@@ -79,7 +85,10 @@ def is_checkpointed(node: Node) -> bool:
 
 
 def allow_second_read(node: Node) -> bool:
-    """Prepare a built-in autograd node to run twice, for input and for weight gradients. False if that is unsafe."""
+    """Let a built-in autograd node's saved tensors be read twice, for input and for weight gradients.
+
+    Under an activation checkpoint they would be dropped at the first read. False if the node must not run twice.
+    """
     names = _saved_names(type(node))
     if names is None:
         return False
@@ -111,7 +120,10 @@ def compute_output(node: Any, grads: Sequence[Tensor | None], slot: int, edge: G
 
 
 class _KeptHandles(dict[Any, Any]):
-    """Keeps a checkpoint's recomputed tensor until its node is freed, where torch would drop it at the first read."""
+    """Replaces an activation checkpoint's record of a recomputed tensor, so that backward can read the tensor twice.
+
+    Torch would drop it at the first read. This keeps it until its autograd node is freed.
+    """
 
     def __setitem__(self, key: Any, handle: Any) -> None:
         if handle is not None:
@@ -120,14 +132,20 @@ class _KeptHandles(dict[Any, Any]):
 
 @cache
 def _saved_names(kind: type) -> tuple[str, ...] | None:
-    """The attributes in which a type of autograd node saves tensors, or None if such a node must not run twice."""
+    """The attributes in which a type of autograd node saves tensors.
+
+    None if a split backward must not run such a node twice, as for a custom function or fused attention.
+    """
     if not _REPEATABLE.fullmatch(kind.__name__):
         return None
     return saved_tensor_fields(kind)
 
 
 def _product(kernel: Callable[..., Tensor], left: str, right: str, of_left: bool, node: Any) -> WeightGradient:
-    """The gradient of one factor of a matrix product, whose factors the node saves as `left` and `right`."""
+    """A function and the saved operand with which to compute the gradient of one factor of a matrix product later.
+
+    The autograd `node` saves the factors under the names `left` and `right`. `of_left` picks one; `kernel` multiplies.
+    """
     own, other = (left, right) if of_left else (right, left)
     strides: Sequence[int] = saved(node, f"{own}_sym_strides", ())
     # The gradient is laid out like the weight, so that accumulating it needs no transposing copy.

@@ -43,9 +43,8 @@ def input_backward(
 ) -> Callable[[], None]:
     """Run the first half of a split backward, for the gradients of `inputs`. Returns a function for the second half.
 
-    Weight gradients that are cheap or cannot be separated are accumulated at once. Between the halves nothing may
-    overwrite `grads`, the stage's inputs or their gradients, unless `shares_inputs` says that an earlier stage in this
-    process might.
+    Weight gradients that are cheap or inseparable are accumulated at once. Pass `shares_inputs` if `grads`, the inputs
+    or their gradients may be overwritten between the halves: what the second half needs of them is then copied.
     """
     plan = plan_split(roots, inputs, shares_inputs)
     if plan is None:
@@ -78,7 +77,11 @@ def input_backward(
 
 
 def _second_half(seeds: list[list[BranchSeed]], group: AbstractContextManager[Any], owners: list[GradientEdge]) -> None:
-    """Compute the weight gradients that a split backward has put off. Empties `seeds`, to free tensors after use."""
+    """Compute the weight gradients that a split backward has put off, from `seeds`, the starting gradients by branch.
+
+    `group` lets it reuse what checkpoints have recomputed in the first half, and `owners` keep the autograd graph
+    alive. Both lists are emptied, to free their tensors.
+    """
     edges: list[GradientEdge] = []
     grads: list[Tensor] = []
     elements = 0
