@@ -19,7 +19,7 @@ from lightning_pipe.capture.dispatch import Dispatch
 from lightning_pipe.capture.functions import Functions
 from lightning_pipe.capture.recorder import Recorder, aten, constant, script_line
 from lightning_pipe.capture.tracing import Untraceable
-from lightning_pipe.capture.units import Units
+from lightning_pipe.capture.units import Units, backward_hook_error
 from lightning_pipe.compat import internals, modes
 from lightning_pipe.errors import PipeError
 from lightning_pipe.graph.arguments import Tree
@@ -143,6 +143,8 @@ class Capture:
         if kind is CheckpointFunction:
             with self.units.recomputing():
                 return args[0](*args[2:])
+        if kind is internals.BackwardHookFunction and not self.units.frames:
+            raise backward_hook_error()
         if internals.is_of_higher_order_operator(kind):
             self.dispatch.refuse_outside_units(kind.__name__)
         if self.units.frames and not self.units.frames[-1].may_open:  # only the shapes of its result are wanted

@@ -43,7 +43,7 @@ class _Contents(NamedTuple):
 
     @property
     def has_changed(self) -> bool:
-        return not _same(_items(self.container), _items(self.items))
+        return not _same([*chain(*_views(self.container))], [*chain(*_views(self.items))])
 
     def now(self) -> "_Contents":
         return _Contents(self.container, self.container.copy())
@@ -118,6 +118,8 @@ class Guard:
         self._collector: int | None = None  # the thread that is collecting garbage
         for index, module in enumerate(modules):
             self._watch_module(module, with_hooks=index > 0 or runs_own_hooks)
+        for table in internals.global_backward_hooks() if runs_own_hooks else ():
+            self._watch_contents(table)
         for each in roots:
             self._follow(each)
 
@@ -129,9 +131,13 @@ class Guard:
         if (snapshot := self._snapshot) is None:
             whole = [each for each in self._entries.values() if isinstance(each, _Contents)]
             bindings = [each for each in self._entries.values() if isinstance(each, _Binding)]
-            expected = [*chain(*(_items(each.items) for each in whole)), *(each.value for each in bindings)]
-            views, readers = [_items(each.container) for each in whole], [each.read for each in bindings]
-            sizes, owners = [len(each.items) for each in whole], [each for each in whole for _ in each.items]
+            recorded = [(each, view) for each in whole for view in _views(each.items)]
+            expected = [*chain(*(view for _, view in recorded)), *(each.value for each in bindings)]
+            views, readers = (
+                [view for each in whole for view in _views(each.container)],
+                [each.read for each in bindings],
+            )
+            sizes, owners = [len(view) for _, view in recorded], [each for each, view in recorded for _ in view]
             snapshot = self._snapshot = _Snapshot(views, readers, expected, sizes, [*owners, *bindings])
         return [*chain.from_iterable(snapshot.views), *[read() for read in snapshot.readers]], snapshot.expected
 
@@ -275,7 +281,7 @@ class Guard:
         elif isinstance(item, (*_CONTAINERS, tuple, frozenset)):
             if isinstance(item, _CONTAINERS):
                 self._watch_contents(item)
-            for each in list(_items(item)) if len(item) <= _LONG else ():
+            for each in list(_views(item)[-1]) if len(item) <= _LONG else ():
                 self._follow(each)
         elif isinstance(item, ContextVar):
             self._watch((id(item),), (variable := _ContextVariable(item)).read, variable.write)
@@ -334,8 +340,9 @@ def _contents_of(cell: CellType) -> Any:
         return _ABSENT
 
 
-def _items(container: Any) -> Any:
-    return dict.values(container) if isinstance(container, dict) else container
+def _views(container: Any) -> tuple[Any, ...]:
+    """Live views of all that a container holds: a dict's keys and then its values, or any other container itself."""
+    return (dict.keys(container), dict.values(container)) if isinstance(container, dict) else (container,)
 
 
 def _same(found: Any, expected: Any) -> bool:

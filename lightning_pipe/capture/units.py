@@ -15,7 +15,7 @@ from lightning_pipe.capture.calls import Callee, DeferredCall, Modes, Variant
 from lightning_pipe.capture.deferred import Cell, Deferred
 from lightning_pipe.capture.guards import Guard
 from lightning_pipe.capture.loans import Loan
-from lightning_pipe.capture.recorder import Recorder
+from lightning_pipe.capture.recorder import Recorder, script_line
 from lightning_pipe.capture.tracing import Frame, RetryTrace, Tracing, Untraceable
 from lightning_pipe.compat import internals
 from lightning_pipe.compat.bitsandbytes import named_scales
@@ -33,6 +33,13 @@ _MOST_FAILURES = 3  # a unit that fills a table of its own at its first call is 
 _MOST_FORMS = 1 << 14
 
 
+def backward_hook_error() -> PipeError:
+    return PipeError(
+        f"The step calls a module that has a backward hook, but may span several stages ({script_line()}). Register "
+        "the hook only on modules that one rank runs whole, such as blocks, or use `register_hook` on a tensor."
+    )
+
+
 class Units:
     """Handles the calls of submodules and autograd functions in one step: each becomes one node, or is opened."""
 
@@ -48,8 +55,11 @@ class Units:
         if module in self.traces.recomputed and self._recorder.region is None:
             with self.recomputing():
                 return self.call_module(module, *args, **kwargs)
-        if self.traces.has_backward_hooks(module) and torch.is_grad_enabled() and module not in self.traces.opened:
-            return self.call(self.traces.hooked_callee(module), args, kwargs)
+        if self.traces.has_backward_hooks(module) and torch.is_grad_enabled():
+            if module not in self.traces.opened:
+                return self.call(self.traces.hooked_callee(module), args, kwargs)
+            if internals.has_legacy_backward_hooks(module):
+                raise backward_hook_error()
         if (callee := self.traces.callee(module)) is None:
             return internals.current_call(module)(*args, **kwargs)
         if callee.is_opaque or not internals.has_forward_hooks(module):

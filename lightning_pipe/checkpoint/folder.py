@@ -75,6 +75,7 @@ class FolderWriter:
         sizes = folder.sizes()
         for name, size in manifest.files.items():
             if sizes.get(name) != size:
+                self.discard()
                 raise PipeError(f"Rank 0 cannot see all of {folder / name}. Save to storage that all nodes share.")
         folder.sync()
         self._publish(manifest)

@@ -361,7 +361,21 @@ def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
 
 
 def has_backward_hooks(module: nn.Module) -> bool:
-    return bool(module._backward_hooks or module._backward_pre_hooks)
+    return bool(module._backward_hooks or module._backward_pre_hooks or any(global_backward_hooks()))
+
+
+def global_backward_hooks() -> tuple[dict, dict]:
+    """The tables of the backward hooks and pre-hooks that are registered for all modules."""
+    return torch.nn.modules.module._global_backward_hooks, torch.nn.modules.module._global_backward_pre_hooks
+
+
+def has_legacy_backward_hooks(module: nn.Module) -> bool:
+    """Whether the module has a hook from the deprecated `register_backward_hook`."""
+    return bool(module._get_backward_hooks()[1])
+
+
+# The autograd function that a module with full backward hooks applies to its inputs and outputs.
+BackwardHookFunction = torch.nn.modules._functions.BackwardHookFunction
 
 
 def has_gradient_hooks(tensor: Tensor) -> bool:

@@ -45,7 +45,10 @@ TORCH = {
     "torch.distributed.tensor": "DTensor._local_tensor",
     "torch.distributed.tensor._random": "OffsetBasedRNGTracker _rng_tracker",
     "torch.jit": "_recursive.create_script_module _trace.trace_module",
-    "torch.nn.modules.module": "_global_forward_hooks _global_forward_pre_hooks",
+    "torch.nn.modules._functions": "BackwardHookFunction",
+    "torch.nn.modules.module": """
+        _global_backward_hooks _global_backward_pre_hooks _global_forward_hooks _global_forward_pre_hooks
+    """,
     "torch.utils._foreach_utils": "_foreach_supported_types",
     "torch.utils._python_dispatch": "TorchDispatchMode _disable_current_modes _pop_mode _push_mode",
     "torch.utils._pytree": "tree_flatten tree_leaves tree_map_only",
@@ -59,7 +62,7 @@ TENSOR = """
 """
 MODULE = """
     _backward_hooks _backward_pre_hooks _buffers _call_impl _compiled_call_impl _forward_hooks _forward_pre_hooks
-    _modules _non_persistent_buffers_set _parameters
+    _get_backward_hooks _modules _non_persistent_buffers_set _parameters
 """
 METRIC = "_computed _defaults _forward_cache _to_sync"
 LIGHTNING = {

@@ -154,6 +154,16 @@ def test_a_full_disk_stops_every_rank_and_rotates_nothing_away(ranks, tmp_path, 
     assert len(os.listdir(tmp_path)) == 2
 
 
+def save_out_of_sight(folder):
+    with mock.patch.object(Location, "sizes", return_value={}):
+        fit(1, strategy=FOLDER, callbacks=[saver(folder)])
+
+
+def test_shards_that_the_first_rank_cannot_see_leave_nothing_behind(ranks, tmp_path):
+    assert all("cannot see all of" in error for error in ranks.errors(2, save_out_of_sight, tmp_path))
+    assert os.listdir(tmp_path) == []
+
+
 def slow_disk(folder):
     released, seen = threading.Event(), {}
 

@@ -407,6 +407,17 @@ def test_a_kept_tensor_may_retain_its_gradient(ranks):
     assert_matches(ranks, 2, Case(Retains, table))
 
 
+class ResizedByFirstRank(Classifier):
+    def on_train_batch_start(self, *_):
+        if self.trainer.is_global_zero and self.global_step == 1:
+            self.head.bias.data = self.head.bias.data[:1].clone()
+
+
+@pytest.mark.slow
+def test_a_weight_that_one_replica_resizes_stops_the_run(ranks):
+    assert_stops(ranks, Case(ResizedByFirstRank, table), "`head.bias`", "on every rank", pipeline_parallel_size=1)
+
+
 class WatchedByFirstRank(Classifier):
     def on_train_epoch_start(self):
         if self.trainer.is_global_zero and self.current_epoch:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from tests.parity.case import KEPT, SCHEDULED, SERIAL, Case
 from tests.parity.habits import Classifier
 from tests.parity.plain import WIDTH, Residual, table
-from tests.steps.helpers import assert_order
+from tests.steps.helpers import assert_matches, assert_order, assert_stops
 
 GAIN = ContextVar("gain", default=1.0)
 
@@ -64,6 +64,27 @@ class SetsOption(Stack):
     def features(self, x):
         for block in self.blocks:
             with mock.patch.dict(block.options, scale=0.5) if self.is_late else nullcontext():
+                x = block(x)
+        return x
+
+
+class Switched(Residual):
+    def __init__(self):
+        super().__init__()
+        self.adapters = {"weak": True}
+
+    def forward(self, x):
+        return super().forward(x) * (0.5 if "weak" in self.adapters else 1.0)
+
+
+class RenamesKey(Stack):
+    """The dict's values stay as they were."""
+
+    block = Switched
+
+    def features(self, x):
+        for block in self.blocks:
+            with mock.patch.dict(block.adapters, {"strong": True}, clear=True) if self.is_late else nullcontext():
                 x = block(x)
         return x
 
@@ -139,6 +160,7 @@ class AlwaysReturnsAnObject(ReturnsAnObject):
         (Keeps, table, SCHEDULED),
         (SetsVariable, table, SCHEDULED),
         (SetsOption, table, SCHEDULED),
+        (RenamesKey, table, SCHEDULED),
         (SetsClassAttribute, table, SCHEDULED),
         (ReturnsAnObject, table, SCHEDULED),
         (AlwaysReturnsAnObject, table, SCHEDULED),
@@ -208,3 +230,40 @@ class ReplacesBuffers(Stack):
 @pytest.mark.parametrize("module", [CollectsTerms, ReplacesItems, ReplacesItemsUntraced, ReplacesBuffers])
 def test_a_submodule_may_change_its_arguments_and_replace_its_buffers(ranks, module):
     assert_order(ranks, Case(module, table), SCHEDULED, schedule="zbv")
+
+
+def halve_gradients(module, gradients, _):
+    return tuple(each if each is None else each / 2 for each in gradients) if isinstance(module, Residual) else None
+
+
+class HooksAllModules(Stack):
+    def features(self, x):
+        with torch.nn.modules.module.register_module_full_backward_hook(halve_gradients):
+            return super().features(x.clone().requires_grad_())
+
+
+def test_a_global_backward_hook_takes_effect(ranks):
+    assert_matches(ranks, 2, Case(HooksAllModules, table))
+
+
+class HooksTheBody(Stack):
+    def __init__(self):
+        super().__init__()
+        self.blocks = torch.nn.Sequential(*self.blocks)
+
+    def on_train_start(self):
+        self.blocks.register_full_backward_hook(halve_gradients)
+
+    def features(self, x):
+        return self.blocks(x)
+
+
+class HooksTheBodyInTheOldWay(HooksTheBody):
+    def on_train_start(self):
+        self.blocks.register_backward_hook(halve_gradients)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("module", [HooksTheBody, HooksTheBodyInTheOldWay])
+def test_a_backward_hook_across_stages_is_refused(ranks, module):
+    assert_stops(ranks, Case(module, table), "has a backward hook", "such as blocks")

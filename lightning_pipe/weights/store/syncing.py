@@ -244,6 +244,7 @@ def align_replicas(store: StoreState, with_gradients: bool, has_changed: bool) -
         elif isinstance(weight, Remote):
             continue
         elif kind == DATA and 0 not in weight.stride():
+            _refuse_other_shapes(store, weight)
             replicas.broadcast(local_of(weight.detach()), source)
         elif kind == GRADIENT and replicas.broadcast_object(weight.grad is None, source):
             weight.grad = None
@@ -251,6 +252,15 @@ def align_replicas(store: StoreState, with_gradients: bool, has_changed: bool) -
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
             replicas.broadcast(local_of(weight.grad), source)
     return has_changed
+
+
+def _refuse_other_shapes(store: StoreState, weight: Tensor) -> None:
+    kinds = store.topology.replicas.distinct(f"{tuple(weight.shape)} {weight.dtype}", what="the changed weights")
+    if len(kinds) > 1:
+        raise PipeError(
+            f"A hook has left `{store.table.handles[id(weight)].cell.name}` as {' and as '.join(kinds)} on different "
+            "replicas. Change its shape or dtype on every rank."
+        )
 
 
 def _pooled(one: tuple, other: tuple) -> tuple:
