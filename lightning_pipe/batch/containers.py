@@ -29,7 +29,11 @@ def map_arrays(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def alike(items: Sequence[Any]) -> bool:
-    """Whether a list's items are all of one kind, which suggests one item per row. None matches any kind."""
+    """Whether a list's items look like one item for each row, and not like separate fields as in `[x, y]`.
+
+    They do if all are arrays of one dtype and number of dimensions, dicts that share a key, numbers, lists that begin
+    with such items, or other objects of one type. None and empty lists match anything.
+    """
     present = [item for item in items if item is not None and not (is_sequence(item) and not item)]
     if present and all(isinstance(item, Mapping) for item in present):
         keys = [set(item) for item in present if item]
