@@ -103,7 +103,7 @@ SEQUENCE_OPERATIONS = (torch.ops.aten._pack_padded_sequence,)
 
 
 def set_geometry(tensor: Tensor, shape: Any, strides: Any) -> None:
-    """Change the shape and strides of a tensor without data, in place."""
+    """Change a tensor's shape and strides in place, so that a deferred one follows a call such as `unsqueeze_`."""
     was_included = torch._C._meta_in_tls_dispatch_include()
     with without_dispatch():
         torch._C._set_meta_in_tls_dispatch_include(True)

@@ -85,7 +85,7 @@ def costs_for(placement: Sequence[int], costs: Sequence[StageCost] | None) -> tu
 
 
 def hop_times(placement: Sequence[int], costs: Sequence[StageCost]) -> list[float]:
-    """The transfer time between each stage and the next, in either direction. It is 0 if they are on one rank."""
+    """For each stage, the time of a transfer to or from the next. It is 0 within a rank, and for the last stage."""
     return [cost.transfer if here != there else 0.0 for cost, (here, there) in zip(costs, pairwise(placement))] + [0.0]
 
 
