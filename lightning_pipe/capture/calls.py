@@ -16,6 +16,7 @@ from lightning_pipe.compat import internals
 from lightning_pipe.graph.arguments import ONE_TENSOR, TENSOR, Tree, build, tensors_in
 from lightning_pipe.graph.ir import Form, Value
 
+_MOST_TRIED = 32  # a number that changes in every batch, such as a length, must not have every block traced for ever
 _ATTENTION = {
     SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled,
     SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled,
@@ -68,6 +69,15 @@ class Variant:
     kind: str = ""
     fills_loans: bool = False
     is_traceable: bool = True
+    _tried: set[Tree] = field(default_factory=set)
+
+    def is_untried(self, arguments: Tree) -> bool:
+        """Whether the unit must be traced itself for these flags and numbers, though a block like it has been."""
+        return len(self._tried) < _MOST_TRIED and arguments not in self._tried
+
+    def note_tried(self, arguments: Tree) -> None:
+        if self.is_untried(arguments):
+            self._tried.add(arguments)
 
     def matches(self, references: Sequence[Any]) -> bool:
         return self.holds() and all(one is other for one, other in zip(references, self.references))

@@ -233,7 +233,8 @@ class Capture:
             frame.reads_batch = True
         elif frame.can_start_over:
             has_indices = any(not each.spec.is_float and each.spec.dtype != torch.bool for each in reached)
-            is_routing = is_shape or is_cheap or is_routed(nodes) or (has_indices and not _has_float_test(nodes))
+            is_by_index = has_indices and not reached.isdisjoint(frame.ins) and not _has_float_test(nodes)
+            is_routing = is_shape or is_cheap or is_routed(nodes) or is_by_index
             raise Untraceable(None if is_routing else f"it decides by a value of its rows at {script_line()}", True)
         else:
             frame.has_effects = True

@@ -39,6 +39,7 @@ class Dispatch(internals.DispatchMode):
         super().__init__()
         self._recorder, self._units, self._read, self._collective = recorder, units, read, collective
         self._ranges = WeakIdKeyDictionary()  # the results of `arange(count)`, with their versions
+        self.defers_draws = False  # outside a trace too, for a graph that later batches reuse
         self.follows_integers = True  # in a trace
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
@@ -66,7 +67,9 @@ class Dispatch(internals.DispatchMode):
         if op.overloadpacket in _FROM_TEMPLATE:
             args = torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:]
         tree = flatten((args, kwargs), tensors := list[Tensor]())
-        if not any(map(recorder.is_deferred, tensors)) and not (is_tracing and self._follows(op, tensors, kwargs)):
+        if not any(map(recorder.is_deferred, tensors)) and not self._follows(op, tensors, kwargs):
+            if is_tracing and torch.Tag.data_dependent_output in op.tags:
+                self._units.note_plain_read(tensors)
             for each in internals.written_slots(op, args, kwargs):
                 self.before_write(each)
             return op(*args, **kwargs)
@@ -88,6 +91,9 @@ class Dispatch(internals.DispatchMode):
         return self._defer(op, tree, tensors, seed)
 
     def _follows(self, op: Any, tensors: list[Tensor], kwargs: dict[str, Any]) -> bool:
+        """Whether an operation becomes a node although it reads no deferred tensor."""
+        if not self._units.frames:
+            return self.defers_draws and torch.Tag.nondeterministic_seeded in op.tags
         dtypes = [each.dtype for each in tensors] or [kwargs.get("dtype") or torch.float32]
         return _is_followed(op, tensors) and (self.follows_integers or any(each.is_floating_point for each in dtypes))
 

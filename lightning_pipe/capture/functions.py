@@ -122,6 +122,8 @@ class Functions(TorchFunctionMode):
 
     def read(self, method: str, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not self._is_weight(tensor) and not self._recorder.is_written(tensor):
+            if method in ("tolist", "numpy", "__array__"):
+                self._capture.units.note_plain_read([tensor])
             return _PASS
         return self._capture.read_through(method, tensor, args, kwargs)
 

@@ -9,7 +9,8 @@ import logging
 import random
 import sys
 import threading
-from collections import deque
+import weakref
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar, Token
@@ -234,7 +235,7 @@ class Guard:
         self._add_object(module)
 
     def _watch_contents(self, container: Any) -> None:
-        if len(container) > _LONG:
+        if len(container) > (_MOST_ENTRIES if isinstance(container, deque) else _LONG):  # a full one keeps its length
             self._watch((id(container),), container.__len__, lambda _: None)
         else:
             self._entries.setdefault((id(container),), _Contents(container, container.copy()))
@@ -247,6 +248,8 @@ class Guard:
 
     def _add_object(self, item: Any) -> None:
         if isinstance(attributes := getattr(item, "__dict__", None), dict):
+            if 0 < len(attributes) <= _LONG and all(isinstance(each, _SCALARS) for each in attributes.values()):
+                self._watch_contents(attributes)  # settings, which may be read under a computed name
             self._add_namespace(attributes)
         for kind in (item if isinstance(item, type) else type(item)).__mro__:
             if _is_watched(kind.__module__) and kind.__module__ != "builtins":
@@ -283,6 +286,8 @@ class Guard:
                 self._watch_contents(item)
             for each in list(_views(item)[-1]) if len(item) <= _LONG else ():
                 self._follow(each)
+        elif isinstance(item, weakref.ref):
+            self._follow(item())
         elif isinstance(item, ContextVar):
             self._watch((id(item),), (variable := _ContextVariable(item)).read, variable.write)
         elif isinstance(item, ModuleType):
@@ -342,7 +347,8 @@ def _contents_of(cell: CellType) -> Any:
 
 def _views(container: Any) -> tuple[Any, ...]:
     """Live views of all that a container holds: a dict's keys and then its values, or any other container itself."""
-    return (dict.keys(container), dict.values(container)) if isinstance(container, dict) else (container,)
+    kind: Any = OrderedDict if isinstance(container, OrderedDict) else dict
+    return (kind.keys(container), kind.values(container)) if isinstance(container, dict) else (container,)
 
 
 def _same(found: Any, expected: Any) -> bool:

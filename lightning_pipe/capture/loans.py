@@ -141,4 +141,8 @@ def _trapped(kind: type) -> Any:
         loans[id(item)].recall()
         return getattr(item, name)
 
-    return type(kind.__name__, (kind,), {"__getattribute__": get, "__slots__": (), "loans": loans})
+    def put(item: Any, name: str, value: Any) -> None:
+        loans[id(item)].recall()
+        setattr(item, name, value)
+
+    return type(kind.__name__, (kind,), {"__getattribute__": get, "__setattr__": put, "__slots__": (), "loans": loans})

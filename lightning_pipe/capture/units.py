@@ -103,7 +103,7 @@ class Units:
         signature += tuple(each.empty for each in lent if type(each) is Loan)
         key, is_traced = (variant.kind, signature), False
         form = self.traces.forms.get(key) or self._specialized.get((key, *[each for each in ins if each.is_constant]))
-        if form is None:
+        if form is None or (form.trace is not None and variant.is_untried(tree)):
             form, tracing = self._find_form_keeping_rng(call, tree, tensors, ins, is_new)
             callee.failures[context] = callee.failures.get(context, 0) + 1 if form is None else 0
             if form is None:
@@ -271,6 +271,9 @@ class Units:
         if len(forms) >= _MOST_FORMS:
             forms.clear()
         if not form.is_specialized:
+            variant.note_tried(form.tree)
+            if forms.get((variant.kind, signature), form).kind != form.kind:  # alike only for the earlier arguments
+                variant.kind = f"{variant.kind} {call.label}"
             return forms.setdefault((variant.kind, signature), form)
         form = forms.setdefault((variant.kind, signature, form.kind, form.outs), form)
         return self._specialized.setdefault(
@@ -292,6 +295,11 @@ class Units:
             self.write(tensors[slot], value)
         made = iter([recorder.tensor(Cell(each), each.grad) for each in node.outs[:count]])
         return build(form.result, (next(made) if source is None else tensors[source] for source in form.passthroughs))
+
+    def note_plain_read(self, tensors: Sequence[Tensor]) -> None:
+        """Open a unit whose trace reads a tensor attribute as a number, since its guard does not watch contents."""
+        for frame in self.frames:
+            frame.has_effects |= frame.may_open and any(id(each) in frame.guard.tensors for each in tensors)
 
     def write(self, tensor: Tensor, value: Value, is_differentiable: bool = True) -> None:
         node = tensor.cell.root.value.node if type(tensor) is Deferred else None

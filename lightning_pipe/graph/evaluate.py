@@ -107,7 +107,7 @@ def _make_kernel(form: Form, shape: tuple[int, ...], is_cut: bool) -> Kernel:
         return lambda tensors, _: [tensors[0].expand(shape)]
     if name == "as_strided":
         return lambda tensors, _: [_as_strided(tensors[0], form)]
-    sizes: dict[str, Any] = {"size": shape} if name in FACTORIES else {}
+    sizes: dict[str, Any] = {"size": shape} if name in FACTORIES or (name == "normal" and not form.ins) else {}
     if name == "native_group_norm":
         sizes["N"] = shape[0]
     pick = _picker(form.result)

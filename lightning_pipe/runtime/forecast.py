@@ -10,6 +10,7 @@ from lightning_pipe.capture.capture import compute, is_computable
 from lightning_pipe.capture.recorder import Recorder
 from lightning_pipe.graph.ir import Node, Value
 from lightning_pipe.graph.linear import LinearTail
+from lightning_pipe.graph.primitives import Scatter
 from lightning_pipe.graph.rules import RESHAPES
 
 _LONGEST_ENDING = 256  # operations
@@ -91,7 +92,9 @@ class Forecast:
             self._ending, self._read = {}, set()
         unforeseen: set[Node] = set()
         for node in ending:
-            if any(each.node is None or each.node in unforeseen for each in node.ins):
+            if isinstance(node.form.op, Scatter) or any(
+                each.node is None or each.node in unforeseen for each in node.ins
+            ):
                 unforeseen.update([node] if first_read is not None and node.order > first_read else ())
             elif node.outs:
                 keys = [each.key for each in node.ins]

@@ -50,6 +50,7 @@ class Graph:
                 copies[node.outs[0]] = copies[node.ins[0]]
                 continue
             nodes.append(copy := node.like([copies[each] for each in node.ins], order))
+            copy.seed = 0  # from here on an offset to the seed that its origin has in each batch
             copies.update(zip(node.outs, copy.outs))
             for each in copy.outs:
                 each.hooks = _HOOKED if each.hooks and job.roots else None  # type: ignore[assignment]
@@ -75,6 +76,8 @@ class Graph:
         for old in self.nodes:
             node = old.like([copies.get(each, each) for each in old.ins], len(nodes))
             made, outs = (found := rewrite(node)) or ([node], node.outs)
+            for index, each in enumerate(each for each in made if each.form.is_random and each is not node):
+                each.seed = hash((old.seed, index))  # the same in every job, so that a read sees the draw that trains
             for each in made:
                 each.order, origins[each] = len(nodes), (self.origins[old][0], self.origins[old][1] and each is node)
                 if old.region is not None:

@@ -1,6 +1,6 @@
 """Finds the shapes of a call that cannot be traced, by running it on the rank that holds its weights."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -27,6 +27,7 @@ _LEAKS = (
     "a hook inside it, or a cache that is in use, keeps a tensor. Pass use_cache=False, leave it out of "
     "tensor_parallel_plan, or turn sequence_parallel off"
 )
+_SETTINGS = (bool, int, float, str, type(None))
 _MOST_OUTLINES = 1 << 14
 
 
@@ -48,17 +49,39 @@ class Outline(NamedTuple):
 
 
 class _Operations(internals.DispatchMode):
+    """Records a probe's operations, and the writes to `weights` that bump no version, as through `.data`."""
+
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
+    def __init__(self, weights: Iterable[Tensor]) -> None:
         super().__init__()
+        self._weights = [(each, each.detach()) for each in weights if _is_dense(each)]
+        self._overwritten: dict[int, tuple[Tensor, Tensor]] = {}
         self.names: set[str] = set()
         self.operands: set[int] = set()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         self.names.add(str(op))
         self.operands.update(map(id, args))
+        written = internals.written_slots(op, args, kwargs or {}) if isinstance(op, internals.OpOverload) else ()
+        for target in filter(_is_dense, written):
+            for _, data in self._weights:
+                if id(data) not in self._overwritten and internals.shares_storage(data, target):
+                    self._overwritten[id(data)] = data, data.clone()
         return op(*args, **(kwargs or {}))
+
+    def undo_writes(self) -> bool:
+        """Give the weights their earlier memory and contents again, and return whether any had changed."""
+        rebound = [(weight, data) for weight, data in self._weights if not internals.shares_storage(weight, data)]
+        for weight, data in rebound:
+            weight.data = data
+        for data, contents in self._overwritten.values():
+            data.data.copy_(contents)
+        return bool(rebound or self._overwritten)
+
+
+def _is_dense(tensor: Any) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided and tensor.numel() > 0
 
 
 class Probe:
@@ -73,7 +96,8 @@ class Probe:
 
     def key(self, call: DeferredCall, tree: Tree, ins: Sequence[Value]) -> Hashable:
         specs = [(each.spec.shape, each.spec.dtype) for each in ins]
-        return call.label, call.variant.kind, portable(tree), call.modes, call.grads, *specs, *call.sources(ins)
+        arguments = portable(tree), call.modes, call.grads, *specs, *call.sources(ins)
+        return call.label, call.variant.kind, _settings_of(call), *arguments
 
     def knows(self, key: Hashable) -> bool:
         return key in self._outlines
@@ -160,8 +184,9 @@ class Probe:
             outlets = [*hooks, *call.variant.references] if not call.variant.is_traceable else []
             of_outlets = Guard([], outlets)
             versions = [internals.version(each) for each in call.variant.tensors.values()]
+            operations = _Operations(call.variant.tensors.values() if call.variant.is_traceable else ())
             try:
-                with _Operations() as operations, (guard if call.variant.is_traceable else of_outlets).watching():
+                with operations, (guard if call.variant.is_traceable else of_outlets).watching():
                     result = call.callee.function(*args, **kwargs)
                 is_pure, leaks = guard.is_complete and guard.holds(), bool(outlets) and of_outlets.has_new_tensors()
                 if not is_pure and not call.variant.is_traceable:  # a quantized layer sets itself up at its first call
@@ -171,9 +196,10 @@ class Probe:
                     is_pure = again.holds()
             finally:
                 guard.undo()
+                has_written = operations.undo_writes()
                 if outlets:
                     of_outlets.undo()
-        is_pure &= versions == [internals.version(each) for each in call.variant.tensors.values()]
+        is_pure &= not has_written and versions == [internals.version(each) for each in call.variant.tensors.values()]
         shape = flatten(result, returned := list[Tensor](), objects := list[Any]())
         passthroughs = tuple(next((slot for slot, each in enumerate(given) if each is out), None) for out in returned)
         written = tuple(slot for slot, (now, before) in enumerate(zip(given, leaves)) if _differs(now, before))
@@ -197,6 +223,12 @@ class Probe:
         if (data := self._trials.data_of(value)) is not None:
             return data[:size] if is_cut else data
         return made_up(spec.resized((size, *spec.shape[1:])) if is_cut else spec, seed)
+
+
+def _settings_of(call: DeferredCall) -> str:
+    """The flags, numbers and strings in a unit's attributes. When one changes, its call may take another path."""
+    modules = call.module.modules() if call.module is not None and call.variant.is_traceable else ()
+    return repr([each for module in modules for each in vars(module).values() if type(each) in _SETTINGS])
 
 
 def _differs(now: Tensor, before: Tensor) -> bool:

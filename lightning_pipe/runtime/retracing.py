@@ -11,6 +11,7 @@ from lightning_pipe.capture.calls import DeferredCall
 from lightning_pipe.capture.capture import Capture
 from lightning_pipe.capture.recorder import script_line
 from lightning_pipe.capture.tracing import Untraceable
+from lightning_pipe.errors import PipeError
 from lightning_pipe.graph.arguments import Tree, tensors_in
 from lightning_pipe.graph.ir import Form, Node, Spec, Value, ancestors
 from lightning_pipe.randomness import private_torch_generators
@@ -31,6 +32,7 @@ class Retracing:
         call, form, ins = node.call, node.form, node.ins
         assert isinstance(call, DeferredCall)
         with self._capturing(call) as capture:
+            capture.dispatch.defers_draws = True
             tensors = capture.units.tensors_for(ins, call.grads)
             args, kwargs = call.arguments(form.tree, tensors)
             returned = tensors_in(call.callee.function(*args, **kwargs))
@@ -51,7 +53,12 @@ class Retracing:
             each.weights = None
         with self._capturing(call) as capture:
             tensors = capture.units.tensors_for([values[each] for each in node.ins], call.grads)
-            capture.units.call(call.callee, *call.arguments(node.form.tree, tensors))
+            try:
+                capture.units.call(call.callee, *call.arguments(node.form.tree, tensors))
+            except PipeError:
+                raise
+            except Exception:  # it works on the whole batch only, as after a bare `squeeze` of one row
+                return None
             calls = [(each.call.module, each.form) for each in capture.recorder.nodes if each.call is not None]
             return calls[-1][1] if calls and calls[-1][0] is call.module else None
         return None

@@ -143,7 +143,7 @@ class RowAnalysis:
         self, whole: Trace, small: Trace, dims_by_node: dict[Node, BatchDims], size: int, rows: int
     ) -> bool:
         first, second = _essential(whole), _essential(small)
-        if len(first) != len(second):
+        if len(first) != len(second) or _squeezed(small) > _squeezed(whole):
             return False
         for one, other in zip(first, second):
             batch_dims = dims_by_node.get(one) or _without_rows(one)
@@ -259,6 +259,12 @@ def _essential(trace: Trace) -> dict[Node, Hashable]:
         elif node.call is not None or node.form.name not in _LAYOUT:
             steps[node] = _step(node, trace)
     return steps
+
+
+def _squeezed(trace: Trace) -> int:
+    """How many dimensions a trace's `squeeze` calls remove. With one row they may remove the batch dimension too."""
+    forms = (node.form for node in trace.nodes if node.form.name == "squeeze")
+    return sum(len(form.ins[0].shape) - len(form.outs[0].shape) for form in forms)
 
 
 def _biased_product(node: Node) -> Node | None:

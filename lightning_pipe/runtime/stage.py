@@ -117,9 +117,8 @@ class Binder:
 
         if not node.form.is_random:
             return function
-        number, is_own = self._program.graph.origins.get(node, (-1, False))
-        origin = self._job.nodes[number] if number >= 0 else node
-        seed, device = origin.seed + (0 if is_own else node.order << 24), self._device
+        origin = self._job.nodes[self._program.graph.origins[node][0]]
+        seed, device = origin.seed + node.seed, self._device
 
         def seeded(tensors: list[Tensor], microbatch: int) -> Sequence[Any]:
             seed_torch((seed + microbatch) % _SEEDS, device)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from lightning_pipe import limits
 from lightning_pipe.errors import PipeConfigError
 from lightning_pipe.options import count
-from lightning_pipe.schedule.actions import Kind, Orders, Schedule
+from lightning_pipe.schedule.actions import Action, Kind, Orders, Schedule
 from lightning_pipe.schedule.bound import lower_bound
 from lightning_pipe.schedule.costs import StageCost, costs_for, hop_times
 from lightning_pipe.schedule.list_scheduling import list_scheduled_orders
@@ -153,3 +153,17 @@ def _fastest(placement: tuple[int, ...], microbatches: int, costs: Sequence[Stag
     options["zero_bubble"] = _split_orders(placement, microbatches, costs, limit)
     name = min(options, key=lambda option: price(options[option], placement, costs))
     return Schedule(name, placement, microbatches, options[name], tuple(costs))
+
+
+def one_at_a_time(placement: Sequence[int], microbatches: int, backward: bool) -> Schedule:
+    """A schedule without overlap: on each rank, a microbatch finishes before the next one begins."""
+    placement = _checked(placement, microbatches)
+    way_back = Kind.BACKWARD if backward else Kind.RETURN
+    trip = [(Kind.FORWARD, stage) for stage in range(len(placement))]
+    trip += [(way_back, stage) for stage in reversed(range(len(placement)))]
+    shares = [[(kind, stage) for kind, stage in trip if placement[stage] == rank] for rank in range(max(placement) + 1)]
+    actions = tuple(
+        tuple(Action(*step, index) for index in range(microbatches) for step in share) if share else ()
+        for share in shares
+    )
+    return Schedule("one_at_a_time", placement, microbatches, actions)

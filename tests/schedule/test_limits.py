@@ -11,6 +11,7 @@ from lightning_pipe.schedule import (
     build_schedule,
     draw_text,
     forward_only,
+    one_at_a_time,
     plan_layout,
     simulate,
     stage_costs,
@@ -22,8 +23,8 @@ SMALL = build_schedule("1f1b", (0, 1), 2)
 
 @pytest.mark.parametrize(
     "build",
-    [lambda *sizes: build_schedule("1f1b", *sizes), forward_only],
-    ids=["build_schedule", "forward_only"],
+    [lambda *sizes: build_schedule("1f1b", *sizes), forward_only, lambda *sizes: one_at_a_time(*sizes, True)],
+    ids=["build_schedule", "forward_only", "one_at_a_time"],
 )
 @pytest.mark.parametrize(
     ("placement", "microbatches", "message"),

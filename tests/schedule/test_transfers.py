@@ -5,7 +5,7 @@ from collections import Counter, defaultdict, deque
 
 import pytest
 
-from lightning_pipe.schedule import SCHEDULES, Kind, StageCost, build_schedule, forward_only, simulate
+from lightning_pipe.schedule import SCHEDULES, Kind, StageCost, build_schedule, forward_only, one_at_a_time, simulate
 from lightning_pipe.schedule.costs import SPLIT_SURCHARGE
 from lightning_pipe.schedule.textbook import looped_placement, v_placement
 from lightning_pipe.schedule.transfers import Transfer, early_receives
@@ -118,6 +118,7 @@ def test_syncs_on_any_placement_with_any_costs():
     rng = random.Random(0)
     for placement, microbatches, costs in rng.sample(list(random_pipelines("syncs")), 40):
         assert_safe(build_schedule(rng.choice(SCHEDULES), placement, microbatches, costs), rng, 2)
+        assert_safe(one_at_a_time(placement, 2, backward=True), rng, 2)
 
 
 @pytest.mark.parametrize(

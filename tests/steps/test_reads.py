@@ -182,6 +182,18 @@ def learns_from_what_it_read(net, x, y, index):
     return loss.detach() / loss.item() * net.head.bias[0] + 0 * loss
 
 
+def writes_a_slice_afterwards(net, x, y, index):
+    logits = net(x)
+    assert not logits.isnan().any()
+    logits[:, :2] = logits[:, :2].sigmoid()
+    return F.cross_entropy(logits, y)
+
+
+@slow
+def test_a_slice_may_be_written_after_a_read(ranks):
+    assert_matches(ranks, 2, case_of(writes_a_slice_afterwards))
+
+
 @slow
 def test_a_read_loss_has_the_draws_of_the_backward_pass(ranks):
     assert_matches(ranks, 2, case_of(learns_from_what_it_read, Dropping))
