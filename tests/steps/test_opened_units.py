@@ -59,16 +59,17 @@ def test_every_batch_draws_anew(ranks, after):
 
 
 def scales_by_chance(h):
+    h = h - h.mean(0)
     factors = torch.rand_like(h) + 0.5
-    return (h - h.mean(0)) * factors, factors
+    return h * factors, factors
 
 
 def divides_by_what_it_read(net, x, y, index):
     """The read needs fewer nodes than the loss does."""
     h = net.body(x)
-    side = net.side(h[:, None].expand(-1, 64, -1)).mean(1)
+    side = net.side(h[:, None].expand(-1, 64, -1))
     scaled, factors = net.layer(h)
-    return F.cross_entropy(net.head(scaled / torch.tensor(factors.tolist()) + side), y)
+    return F.cross_entropy(net.head(scaled / torch.tensor(factors.tolist()) + side.mean(1)), y)
 
 
 @pytest.mark.slow
@@ -81,7 +82,7 @@ def squeezes_to_another_axis(h):
 
 
 def squeezes_an_axis_away(h):
-    return h[..., None].squeeze().softmax(dim=1)
+    return h * h[..., None].squeeze().softmax(dim=1)
 
 
 def squeezes_and_transposes(h):
@@ -89,7 +90,8 @@ def squeezes_and_transposes(h):
 
 
 def applies_the_layer(net, x, y, index):
-    return F.cross_entropy(net.head(net.layer(net.body(x))), y)
+    """Beside more work, or the planner would open the layer as too large for a stage."""
+    return F.cross_entropy(net.head(net.layer(h := net.body(x)) + net.side(h[:, None].expand(-1, 64, -1)).mean(1)), y)
 
 
 @pytest.mark.slow
