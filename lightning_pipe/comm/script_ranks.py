@@ -37,6 +37,7 @@ _POINT_TO_POINT = ("send", "recv", "isend", "irecv", "send_object_list", "recv_o
 _RANK_ARGUMENTS = ("src", "dst", "peer")
 _RANK_VARIABLES, _SIZE_VARIABLES = ("RANK", "SLURM_PROCID"), ("WORLD_SIZE", "SLURM_NTASKS")
 _MACHINERY = ("lightning_pipe.", "torch.distributed.")
+_BELOW_WORLD_SIZE = ("torch.utils.data.", "torchmetrics.utilities.distributed.")  # callers that need such a rank
 
 
 def script_rank(rank: int, replicas: int, tensor_size: int) -> int:
@@ -196,7 +197,7 @@ class ScriptRanks:
     def _get_rank(self, original: Callable[..., int], arguments: dict[str, Any], caller: str) -> int:
         if not _is_world(arguments.get("group")):
             return original(**arguments)
-        return self.replica if caller.startswith("torch.utils.data.") else self.rank  # a sampler refuses higher ones
+        return self.replica if caller.startswith(_BELOW_WORLD_SIZE) else self.rank
 
     def _get_world_size(self, original: Callable[..., int], arguments: dict[str, Any], caller: str) -> int:
         self.size_requests += 1

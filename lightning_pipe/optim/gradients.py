@@ -117,8 +117,18 @@ class Gradients:
         with replaced(self._replicas[0], "is_watching", False):
             yield
 
+    def sum_ties(self) -> None:
+        """Give each copy of a tied weight the sum of all copies' gradients. Collective over the pipeline."""
+        for reducer in self._ties:
+            reducer.finish()
+
+    def undo_ties(self) -> None:
+        """Leave each tied weight's summed gradient on its first copy only, so that the next sum counts it once."""
+        for weight in self._copies:
+            weight.grad = None
+
     @contextmanager
-    def summed(self) -> Iterator[None]:
+    def summed(self, has_summed_ties: bool) -> Iterator[None]:
         """A context in which `.grad` is averaged over replicas and summed over tied weights, as for taking its norm.
 
         It is for use midway through gradient accumulation. On exit, each rank gets its own unreduced gradients back.
@@ -126,6 +136,8 @@ class Gradients:
         terms = self.take()
         try:
             self.put([None if term is None else term.clone() for term in terms])
+            if has_summed_ties:
+                self.undo_ties()
             self._finish([Reducer(self.held, AllReduce(self._topology.replicas, averages=True))])
             yield
         finally:

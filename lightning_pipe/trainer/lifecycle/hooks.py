@@ -63,6 +63,8 @@ class Hooks:
         self._steps.window.drain()
         optimizers, was_open = self._steps.updates.optimizers, self._store.is_open
         optimizers.follow()
+        if not was_open:
+            self._steps.updates.sum_ties()
         with (
             updating(False),
             as_process(self._topology),

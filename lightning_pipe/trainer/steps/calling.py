@@ -47,6 +47,7 @@ class StepCall:
     ) -> None:
         self._module, self._pipeline, self._metrics = module, pipeline, metrics
         self._hook, self._rest, self._seed, self._kind = hook, rest, seed, (hook, *rest[1:])
+        self.is_differentiable = False  # whether the step has returned a loss that requires a gradient
 
     def on_batch(
         self,
@@ -114,7 +115,8 @@ class StepCall:
     def _step(self, batch: Any, may_wait: bool) -> _StepResult:
         with getattr(self._module.trainer.precision_plugin, _CONTEXTS[self._hook])():
             output = getattr(self._module, self._hook)(batch, *self._rest)
-        return _StepResult(output, loss_of(output), may_wait)
+        self.is_differentiable |= isinstance(loss := loss_of(output), Tensor) and loss.requires_grad
+        return _StepResult(output, loss, may_wait)
 
     def _run(
         self, step: Callable[[], _StepResult], part: BatchPart, training: Training | None, seed: int, parts: int = 1

@@ -80,7 +80,7 @@ class Steps:
 
     def evaluate(self, hook: str, batch: Any, *rest: Any) -> Any:
         self.updates.gather_weights()
-        return self._call(hook, batch, rest, None, [])
+        return self._call(self._step_call(hook, rest), hook, batch, None, [])
 
     def train(self, batch: Any, *rest: Any) -> Any:
         self.updates.gather_weights()
@@ -92,7 +92,8 @@ class Steps:
             fraction = fractions[self.pipeline.topology.replicas.rank]
             gradients = BatchGradients(self.module, self.pipeline, self.updates, fraction, None)
             with self.manual.optimizing(gradients):
-                output = self._call("training_step", batch, rest, gradients, fractions)
+                call = self._step_call("training_step", rest)
+                output = self._call(call, "training_step", batch, gradients, fractions)
         if not self.updates.accumulating:
             self._copy_first_replicas_buffers()
         self._warn_if_idle(rows)
@@ -113,10 +114,11 @@ class Steps:
         fraction = fractions[self.pipeline.topology.replicas.rank]
         gradients = BatchGradients(self.module, self.pipeline, updates, fraction, handover)
         gradients.may_wait = can_join and window.admits(rows, updates.accumulating)
-        output = self._call("training_step", batch, rest, gradients, fractions)
+        call = self._step_call("training_step", rest)
+        output = self._call(call, "training_step", batch, gradients, fractions)
         window.end_step(updates.accumulating)
         if not self.pipeline.waiting:
-            return handover.attached(output)
+            return handover.attached(output) if call.is_differentiable else output  # `backward` raises, as it should
         handover.postpone()
         return output
 
@@ -130,12 +132,14 @@ class Steps:
                 rank_zero_warn(text)
             self._most_rows = None
 
-    def _call(
-        self, hook: str, batch: Any, rest: tuple, gradients: BatchGradients | None, fractions: list[float]
-    ) -> Any:
+    def _step_call(self, hook: str, rest: tuple) -> StepCall:
         trainer, replica = self.module.trainer, self.pipeline.topology.replicas.rank
         moment = hook, trainer.current_epoch, trainer.global_step, self._batch_index(), *rest[1:]
-        call = StepCall(self.module, self.pipeline, self.metrics, hook, rest, derive_seed(self.seed, *moment, replica))
+        return StepCall(self.module, self.pipeline, self.metrics, hook, rest, derive_seed(self.seed, *moment, replica))
+
+    def _call(
+        self, call: StepCall, hook: str, batch: Any, gradients: BatchGradients | None, fractions: list[float]
+    ) -> Any:
         if self._parts.are_wanted(hook):
             return call.on_parts(batch, gradients, self._parts)
         # What a metric gives for a batch must be merged before the next batch updates it.

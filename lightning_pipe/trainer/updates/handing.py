@@ -77,14 +77,16 @@ class Handover:
     def drop_spent_gradients(self) -> None:
         """Free the previous optimizer step's gradients early, to save memory, if they are about to be zeroed."""
         if self._is_held and not self.keeps_separate:
-            self._updates.gradients.take()
+            gradients, zeroed = self._updates.gradients, self._updates.zeroed
+            for weight in gradients.held:
+                if id(weight) in zeroed or self._updates.shards_parameters:
+                    weight.grad = None
 
     @contextmanager
     def computing(self, is_last_microbatch: Callable[[], bool]) -> Iterator[None]:
         gradients = self._updates.gradients
+        self.drop_spent_gradients()
         earlier = gradients.take() if self._is_held else []
-        if not self.keeps_separate:
-            earlier.clear()  # they are about to be zeroed, and need no room
         with (
             replaced(self._updates, "accumulating", self._is_accumulating),  # a later batch may have begun
             self._updates.computing(is_last_microbatch, self.keeps_separate),
@@ -129,4 +131,6 @@ class Handover:
                 "Scale the loss in training_step, or use sharding='optimizer'."
             )
         held, self._held = self._held, []
-        self._updates.gradients.put(held)
+        if held and self._is_accumulating:  # what a weight outside the optimizer has kept is summed already
+            self._updates.gradients.undo_ties()
+        self._updates.gradients.add(held)

@@ -1,7 +1,7 @@
 """Makes gradient norms and clipping cover the whole model, each element once, though a rank has only some weights."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lightning_pipe.comm import Topology
 from lightning_pipe.compat.pytorch import gradient_dtype
 from lightning_pipe.optim.gradients import Gradients
-from lightning_pipe.patching import redirected
+from lightning_pipe.patching import redirected, replaced
 from lightning_pipe.weights.shards import local_of
 
 
@@ -53,7 +53,7 @@ def _on_local_gradients(clip: Callable[..., None], parameters: Any, *args: Any, 
 class WholeModel:
     """Computes gradient norms over the whole model, by collectives among the ranks that hold its weights.
 
-    `is_summed()` says whether gradients are already summed over replicas and tied weights. `is_local()` says whether
+    Within `complete()`, gradients are summed over replicas and tied weights. `is_local()` says whether
     the caller sees only this rank's weights, unlike a step or a hook.
     """
 
@@ -61,16 +61,17 @@ class WholeModel:
         self,
         topology: Topology,
         gradients: Callable[[], Gradients],
-        is_summed: Callable[[], bool],
+        complete: Callable[[], AbstractContextManager[None]],
         is_local: Callable[[], bool],
     ) -> None:
-        self._topology, self._gradients, self._is_summed = topology, gradients, is_summed
-        self._is_local = is_local
+        self._topology, self._gradients, self._complete = topology, gradients, complete
+        self._is_local, self._is_one_weight = is_local, False
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """A context in which torch's `clip_grad_norm_` and `get_total_norm` use the norm over all ranks' gradients."""
         with (
+            _redirected(nn.utils.clip_grad_norm_, self._clip, self._is_local),
             _redirected(nn.utils.get_total_norm, self._total_norm, self._is_local),
             _redirected(nn.utils.clip_grads_with_norm_, _on_local_gradients, self._is_local),
             _redirected(nn.utils.clip_grad_value_, _on_local_gradients, self._is_local),
@@ -81,8 +82,11 @@ class WholeModel:
         gradients = [weight.grad for weight in self._gradients().held if weight.grad is not None]
         return self._total_norm(_local_norm, gradients, float(norm_type))
 
-    def _complete(self) -> AbstractContextManager[None]:
-        return nullcontext() if self._is_summed() else self._gradients().summed()
+    def _clip(self, clip: Callable[..., Tensor], parameters: Any, *args: Any, **kwargs: Any) -> Tensor:
+        """Stands in for `clip_grad_norm_`. A single weight, as BertAdam clips each, needs no other rank."""
+        only = parameters[0] if isinstance(parameters, (list, tuple)) and len(parameters) == 1 else parameters
+        with replaced(self, "_is_one_weight", isinstance(only, Tensor) and type(only.grad) is Tensor):
+            return clip(parameters, *args, **kwargs)
 
     def _total_norm(
         self,
@@ -92,7 +96,7 @@ class WholeModel:
         error_if_nonfinite: bool = False,
         foreach: bool | None = None,
     ) -> Tensor:
-        if isinstance(tensors, Tensor):  # not a collection from which other stages' parts are missing
+        if isinstance(tensors, Tensor) or self._is_one_weight:  # no other stage has a part of it
             return local_norm(tensors, norm_type, error_if_nonfinite, foreach)
         gradients, given = self._gradients(), list(tensors)
         owners = {_memory_of(weight.grad): weight for weight in gradients.held if weight.grad is not None}

@@ -45,6 +45,8 @@ class Updates:
         # On any rank, when this window of accumulation opened. None before the run's first step.
         self.window_has_weight_hooks: bool | None = None
         self._is_summed, self._is_in_step = True, False
+        self._has_summed_ties = True
+        self.zeroed: set[int] = set()  # ids of weights whose gradients Lightning is sure to zero
         self._gradients: Gradients | None = None
         self._resting: ShardedWeights | None = None
         self._widened: list[Tensor] = []
@@ -62,6 +64,7 @@ class Updates:
                 "need whole weights between its updates. Use sharding='optimizer'."
             )
         self._local_params = []
+        self.zeroed = {id(weight) for each in optimizers for group in each.param_groups for weight in group["params"]}
         self._one_bit = [each for each in optimizers if isinstance(each, OneBitAdam) and topology.replicas.size > 1]
         for each in self._one_bit:
             update_checks.check_one_bit(options)
@@ -167,7 +170,10 @@ class Updates:
         The reduction starts once `is_last_microbatch()` is true. `sums_later` leaves it to Lightning's backward call,
         since a hook may still scale the gradients.
         """
+        if self._has_summed_ties:
+            self.gradients.undo_ties()
         self._is_summed, self._is_in_step = sums_later or not self.accumulating, True
+        self._has_summed_ties = self._is_summed
         is_whole_window = self._module.trainer.accumulate_grad_batches == 1
         hooked = self._hooked(sums_later or is_whole_window)
         try:
@@ -183,6 +189,15 @@ class Updates:
             self._run_hooks(hooked, [])
         if self._resting is not None and not self.accumulating:
             self._resting.shard()
+
+    def sum_ties(self) -> None:
+        """Sum tied weights' gradients, for a hook within a window of accumulation. Collective over the pipeline."""
+        if not (self._has_summed_ties or self._is_in_step or self._topology.closed or self._gradients is None):
+            self._gradients.sum_ties()
+            self._has_summed_ties = True
+
+    def _complete(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._is_summed else self.gradients.summed(self._has_summed_ties)
 
     def sharing_casts(self) -> AbstractContextManager[None]:
         """A context in which autocast's 16-bit copies of a weight share one buffer across microbatches, to save memory.
@@ -277,7 +292,7 @@ class Updates:
             yield
 
     def _whole_model(self) -> WholeModel:
-        return WholeModel(self._topology, lambda: self.gradients, lambda: self._is_summed, self._is_local)
+        return WholeModel(self._topology, lambda: self.gradients, self._complete, self._is_local)
 
     def _is_local(self) -> bool:
         return not (self._pipeline.is_store_open or self._pipeline.is_capturing)
