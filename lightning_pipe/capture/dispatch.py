@@ -39,7 +39,7 @@ class Dispatch(internals.DispatchMode):
         super().__init__()
         self._recorder, self._units, self._read, self._collective = recorder, units, read, collective
         self._ranges = WeakIdKeyDictionary()  # the results of `arange(count)`, with their versions
-        self.defers_draws = False  # outside a trace too, for a graph that later batches reuse
+        self.is_reused = False  # later batches reuse the graph, so draws and operations on constants are nodes too
         self.follows_integers = True  # in a trace
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
@@ -92,8 +92,8 @@ class Dispatch(internals.DispatchMode):
 
     def _follows(self, op: Any, tensors: list[Tensor], kwargs: dict[str, Any]) -> bool:
         """Whether an operation becomes a node although it reads no deferred tensor."""
-        if not self._units.frames:
-            return self.defers_draws and torch.Tag.nondeterministic_seeded in op.tags
+        if not (self._units.frames or self.is_reused):
+            return False
         dtypes = [each.dtype for each in tensors] or [kwargs.get("dtype") or torch.float32]
         return _is_followed(op, tensors) and (self.follows_integers or any(each.is_floating_point for each in dtypes))
 

@@ -111,6 +111,7 @@ class Guard:
     def __init__(self, modules: Sequence[nn.Module], roots: Iterable[object], runs_own_hooks: bool = False) -> None:
         self.is_complete = True  # false if the code may have used something that cannot be watched
         self.tensors: dict[int, Tensor] = {}
+        self.copies = 0  # made of those tensors before a write. A program that reads the originals is then stale.
         self._entries: dict[tuple, Entry] = {}
         self._names, self._code = {"forward", "__call__"}, set[CodeType]()
         self._namespaces: dict[int, tuple[Any, Callable[[str, Any], None]]] = {}
@@ -123,6 +124,11 @@ class Guard:
             self._watch_contents(table)
         for each in roots:
             self._follow(each)
+
+    @property
+    def names(self) -> frozenset[str]:
+        """The names that occur in the code that has run."""
+        return frozenset(self._names)
 
     def holds(self) -> bool:
         return _same(*self._compared())
@@ -191,6 +197,7 @@ class Guard:
                 for place in [place for place, each in places if each is tensor]:
                     entry.items[place] = copy
         del self.tensors[id(tensor)]
+        self.copies += 1
 
     @contextmanager
     def watching(self) -> Iterator[None]:

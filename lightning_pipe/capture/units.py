@@ -98,7 +98,7 @@ class Units:
         earlier = {each: len(each.calls) for each in lent if type(each) is Loan}
         with internals.without_overrides():
             ins = [self._recorder.value(each) for each in tensors]
-        signature = context, tree, grads, *[(each.spec, ins.index(each)) for each in ins]
+        signature = context, tree, grads, tuple(variant.trainable), *[(each.spec, ins.index(each)) for each in ins]
         signature += call.sources(ins)
         signature += tuple(each.empty for each in lent if type(each) is Loan)
         key, is_traced = (variant.kind, signature), False

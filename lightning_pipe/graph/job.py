@@ -37,7 +37,10 @@ class Job:
     @cached_property
     def key(self) -> Hashable:
         """The key under which this process caches the job's program: equal for jobs with the same graph and shapes."""
-        forms = tuple((node.form, node.call.variant) if node.call else node.form for node in self.nodes)
+        forms = tuple(
+            (node.form, node.call.variant, node.call.variant.guard.copies) if node.call else node.form
+            for node in self.nodes
+        )
         leaves = tuple((each.spec, each.grad, each.weight, each.holders) for each in self.leaves)
         return forms, self.wiring, leaves, self.hooked
 

@@ -46,6 +46,14 @@ class Outline(NamedTuple):
     has_effects: bool
     problem: str | None  # why it cannot be one node
     distributed: tuple[int, ...]
+    names: frozenset[str]  # in the code that ran
+
+
+class ProbeKey(NamedTuple):
+    """What a probe's result may depend on: the call's arguments, and the flags and numbers in its modules."""
+
+    call: Hashable
+    settings: list[tuple[str, str]]  # by name
 
 
 class _Operations(internals.DispatchMode):
@@ -93,33 +101,40 @@ class Probe:
     def __init__(self, trials: Trials) -> None:
         self._trials = trials
         self._outlines: dict[Hashable, Outline | str] = {}
+        self._names: dict[Hashable, dict[frozenset[str], None]] = {}  # of each call's outlines
 
-    def key(self, call: DeferredCall, tree: Tree, ins: Sequence[Value]) -> Hashable:
+    def key(self, call: DeferredCall, tree: Tree, ins: Sequence[Value]) -> ProbeKey:
         specs = [(each.spec.shape, each.spec.dtype) for each in ins]
         arguments = portable(tree), call.modes, call.grads, *specs, *call.sources(ins)
-        return call.label, call.variant.kind, _settings_of(call), *arguments
+        return ProbeKey((call.label, tuple(call.variant.trainable), *arguments), _settings_of(call))
 
-    def knows(self, key: Hashable) -> bool:
-        return key in self._outlines
+    def knows(self, key: ProbeKey) -> bool:
+        return self._known(key) is not None
+
+    def _known(self, key: ProbeKey) -> Outline | str | None:
+        found = (self._outlines.get(_narrowed(key, names)) for names in self._names.get(key.call, ()))
+        return next((each for each in found if each is not None), None)
 
     def form(
-        self, call: DeferredCall, tree: Tree, ins: Sequence[Value], reason: Untraceable, key: Hashable
+        self, call: DeferredCall, tree: Tree, ins: Sequence[Value], reason: Untraceable, key: ProbeKey
     ) -> Form | None:
         """The form of a call that cannot be traced, from the cache or a probe. None if the unit must be opened.
 
         `tree` describes its arguments, `ins` are their tensors, and `reason` says why tracing failed. Collective over
         the pipeline, unless `key` is in the cache.
         """
-        if key not in self._outlines:
+        if (outline := self._known(key)) is None:
             if len(self._outlines) >= _MOST_OUTLINES:
                 self._outlines.clear()
+                self._names.clear()
             own = self._trials.on_owner(call, ins, partial(self._outline, call, tree, ins, reason))
             # The tensor ranks must give it the same kind, though uneven shares take other operations.
             first = self._trials.topology.tensor.broadcast_object(own, what=f"a trial of `{call.label}`")
             if isinstance(own, Outline) and isinstance(first, Outline):
-                own = own._replace(operations=first.operations)
-            self._outlines[key] = own
-        outline = self._outlines[key]
+                own = own._replace(operations=first.operations, names=first.names)
+            names = own.names if isinstance(own, Outline) else frozenset[str]()
+            self._names.setdefault(key.call, {})[names] = None
+            outline = self._outlines[_narrowed(key, names)] = own
         may_open = call.module is not None and not call.callee.is_opaque
         if problem := outline if isinstance(outline, str) else outline.problem:
             if may_open:
@@ -216,7 +231,9 @@ class Probe:
         if any(weights[each] not in call.weights for each in operations.operands & weights.keys()):
             problem = _READS_OTHERS
         distributed = tuple(index for index, each in enumerate(outs) if isinstance(each, DTensor))
-        return Outline(shape, specs, grads, passthroughs, written, names, not is_pure, problem, distributed)
+        return Outline(
+            shape, specs, grads, passthroughs, written, names, not is_pure, problem, distributed, guard.names
+        )
 
     def _input(self, value: Value, rows: int, size: int, seed: int) -> Tensor:
         spec, is_cut = value.spec, value.spec.shape[:1] == (rows,) and not value.weights and size < rows
@@ -225,10 +242,15 @@ class Probe:
         return made_up(spec.resized((size, *spec.shape[1:])) if is_cut else spec, seed)
 
 
-def _settings_of(call: DeferredCall) -> str:
+def _narrowed(key: ProbeKey, names: frozenset[str]) -> Hashable:
+    """The key with only the settings that the probed code has `names` for, since ranks may differ in the others."""
+    return key.call, names, *[each for each in key.settings if each[0] in names or each[0] == "training"]
+
+
+def _settings_of(call: DeferredCall) -> list[tuple[str, str]]:
     """The flags, numbers and strings in a unit's attributes. When one changes, its call may take another path."""
     modules = call.module.modules() if call.module is not None and call.variant.is_traceable else ()
-    return repr([each for module in modules for each in vars(module).values() if type(each) in _SETTINGS])
+    return [(name, repr(each)) for module in modules for name, each in vars(module).items() if type(each) in _SETTINGS]
 
 
 def _differs(now: Tensor, before: Tensor) -> bool:
@@ -257,4 +279,5 @@ def _extrapolated(few: Outline, more: Outline, rows: int) -> Outline | None:
         )
         outs.append((spec.shape, spec.strides, dtype, device))
     operations = tuple(sorted({*few.operations, *more.operations}))
-    return more._replace(outs=outs, operations=operations, has_effects=few.has_effects or more.has_effects)
+    has_effects, names = few.has_effects or more.has_effects, few.names | more.names
+    return more._replace(outs=outs, operations=operations, has_effects=has_effects, names=names)

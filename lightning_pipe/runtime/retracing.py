@@ -11,6 +11,7 @@ from lightning_pipe.capture.calls import DeferredCall
 from lightning_pipe.capture.capture import Capture
 from lightning_pipe.capture.recorder import script_line
 from lightning_pipe.capture.tracing import Untraceable
+from lightning_pipe.compat import internals
 from lightning_pipe.errors import PipeError
 from lightning_pipe.graph.arguments import Tree, tensors_in
 from lightning_pipe.graph.ir import Form, Node, Spec, Value, ancestors
@@ -32,7 +33,11 @@ class Retracing:
         call, form, ins = node.call, node.form, node.ins
         assert isinstance(call, DeferredCall)
         with self._capturing(call) as capture:
-            capture.dispatch.defers_draws = True
+            capture.dispatch.is_reused = True
+            with internals.without_overrides():
+                for each in call.variant.guard.tensors.values():
+                    if not capture.recorder.is_deferred(each):  # itself, as the script may assign its `data`
+                        capture.recorder.value(each).data = each
             tensors = capture.units.tensors_for(ins, call.grads)
             args, kwargs = call.arguments(form.tree, tensors)
             returned = tensors_in(call.callee.function(*args, **kwargs))

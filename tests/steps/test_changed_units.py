@@ -39,6 +39,9 @@ class Block(Residual):
     def forward(self, x):
         return self.after(super().forward(x))
 
+    def after(self, y):
+        return y
+
 
 class ReadsATensorAttribute(Block):
     def __init__(self):
@@ -55,6 +58,19 @@ class ReadsATensorAttribute(Block):
 class ListsATensorAttribute(ReadsATensorAttribute):
     def after(self, y):
         return centered(y) * self.gain.tolist()
+
+
+class ComputesWithATensorAttribute(ReadsATensorAttribute):
+    def after(self, y):
+        return centered(y) * (2 - self.gain)
+
+
+class GetsNewData(ReadsATensorAttribute):
+    def begin_epoch(self, owner, index):
+        self.gain.data = torch.tensor(1 - owner.current_epoch / 2)
+
+    def after(self, y):
+        return centered(y) * self.gain
 
 
 class KnowsItsOwnerWeakly(Block):
@@ -121,6 +137,17 @@ class RoutedAndSwitched(Routed):
         return centered(y) if self.is_late else y
 
 
+class RoutedAndUnfrozen(Routed):
+    def begin_epoch(self, owner, index):
+        self.requires_grad_(owner.current_epoch > 0 or index > 0)
+
+
+class RoutedAndMarkedOnOneRank(Routed):
+    def begin_epoch(self, owner, index):
+        if owner.trainer.is_global_zero:
+            self.last_reported = owner.current_epoch
+
+
 class RoutedAndWritesData(Routed):
     def after(self, y):
         self.load.data.lerp_(y.detach().mean(0), 0.1)
@@ -146,6 +173,7 @@ class RoutedAndWritesAWeight(Routed):
 BLOCKS = [
     ReadsATensorAttribute, ListsATensorAttribute, KnowsItsOwnerWeakly, ComputesASettingsName, FillsALongQueue,
     HasAnIntegerSwitch, RoutedAndSwitched, RoutedAndWritesData, RoutedAndAssignsData, RoutedAndWritesAWeight,
+    ComputesWithATensorAttribute, GetsNewData, RoutedAndUnfrozen, RoutedAndMarkedOnOneRank,
 ]  # fmt: skip
 
 
@@ -223,8 +251,18 @@ class ReordersAfterTheCall(Stack):
         return x
 
 
+class WritesAfterTheCall(Stack):
+    block = ComputesWithATensorAttribute
+
+    def features(self, x):
+        x = super().features(x)
+        for block in self.blocks if self.global_step == 3 else ():
+            block.gain.add_(0.5)
+        return x
+
+
 @pytest.mark.slow
-@pytest.mark.sample(3)
-@pytest.mark.parametrize("module", [BlocksPartWays, SetsAnArgumentsField, ReordersAfterTheCall])
+@pytest.mark.sample(4)
+@pytest.mark.parametrize("module", [BlocksPartWays, SetsAnArgumentsField, ReordersAfterTheCall, WritesAfterTheCall])
 def test_a_block_sees_what_the_step_gives_it(ranks, module):
     assert_matches(ranks, 2, Case(module, table, rows_interact=True), schedule="1f1b")
