@@ -35,9 +35,9 @@ class Retracing:
         with self._capturing(call) as capture:
             capture.dispatch.is_reused = True
             with internals.without_overrides():
-                for each in call.variant.guard.tensors.values():
-                    if not capture.recorder.is_deferred(each):  # itself, as the script may assign its `data`
-                        capture.recorder.value(each).data = each
+                for attribute in call.variant.guard.tensors.values():
+                    if not capture.recorder.is_deferred(attribute):  # no alias, as the script may assign its `data`
+                        capture.recorder.value(attribute).data = attribute
             tensors = capture.units.tensors_for(ins, call.grads)
             args, kwargs = call.arguments(form.tree, tensors)
             returned = tensors_in(call.callee.function(*args, **kwargs))

@@ -42,6 +42,15 @@ class StepsItsTiedHeadLessOften(StepsItsHeadLessOften, TiedNet):
     pass
 
 
+class SkipsAWindowsFirstBatch(StepsItsTiedHeadLessOften):
+    def training_step(self, batch, batch_idx):
+        return None if batch_idx == 3 else super().training_step(batch, batch_idx)
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if batch_idx == 6:
+            self.own.step()
+
+
 class ClippingEach(torch.optim.Optimizer):
     def __init__(self, weights):
         super().__init__(weights, {"lr": 0.5})
@@ -49,7 +58,7 @@ class ClippingEach(torch.optim.Optimizer):
     def step(self, closure):
         loss = closure()
         for weight in (each for each in self.param_groups[0]["params"] if each.grad is not None):
-            nn.utils.clip_grad_norm_(weight if weight.dim() > 1 else [weight], 0.05)
+            nn.utils.clip_grad_norm_(weight, 0.05)
             weight.data.add_(weight.grad, alpha=-self.param_groups[0]["lr"])
         return loss
 
@@ -78,7 +87,8 @@ def fit(new_trainer, model, accumulated):
 
 CASES = [
     (ReadsWithinAWindow, 3), (ClipsWithinAWindow, 3), (BeginsToAccumulate, 1), (StepsItsHeadLessOften, 1),
-    (StepsItsTiedHeadLessOften, 3), (ClipsEachWeight, 1), (MakesAMetricForEachEpoch, 1),
+    (StepsItsTiedHeadLessOften, 3), (SkipsAWindowsFirstBatch, 3), (ClipsEachWeight, 1),
+    (MakesAMetricForEachEpoch, 1),
 ]  # fmt: skip
 
 
@@ -86,6 +96,15 @@ CASES = [
 @pytest.mark.parametrize(("model", "accumulated"), CASES)
 def test_matches_one_device(ranks, model, accumulated):
     assert_parity(ranks, 2, {}, fit, model, accumulated)
+
+
+class WatchesTheBackward(TiedNet):
+    def on_before_backward(self, loss):
+        pass
+
+
+def test_a_hook_before_the_first_backward_of_a_window_loses_no_tied_gradient(ranks):
+    assert_parity(ranks, 4, {"data_parallel_size": 2, "sharding": "parameters"}, fit, WatchesTheBackward, 3)
 
 
 class Detaches(Net):

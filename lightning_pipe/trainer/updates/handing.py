@@ -17,6 +17,7 @@ from lightning_pipe.errors import PipeError
 from lightning_pipe.patching import replaced
 from lightning_pipe.trainer.updates.loss_scale import loss_scale
 from lightning_pipe.trainer.updates.stepping import Updates
+from lightning_pipe.weights.optimizers import weights_of
 
 _RESCALING = ("backward", "on_before_backward")
 _ZEROING = ("optimizer_zero_grad", "on_before_zero_grad")
@@ -77,8 +78,8 @@ class Handover:
     def drop_spent_gradients(self) -> None:
         """Free the previous optimizer step's gradients early, to save memory, if they are about to be zeroed."""
         if self._is_held and not self.keeps_separate:
-            gradients, zeroed = self._updates.gradients, self._updates.zeroed
-            for weight in gradients.held:
+            zeroed = {id(weight) for each in self._trainer.optimizers for weight in weights_of(each)}
+            for weight in self._updates.gradients.held:
                 if id(weight) in zeroed or self._updates.shards_parameters:
                     weight.grad = None
 
@@ -86,6 +87,8 @@ class Handover:
     def computing(self, is_last_microbatch: Callable[[], bool]) -> Iterator[None]:
         gradients = self._updates.gradients
         self.drop_spent_gradients()
+        if self._is_accumulating and not self.keeps_separate:
+            self._updates.undo_tie_sums()
         earlier = gradients.take() if self._is_held else []
         with (
             replaced(self._updates, "accumulating", self._is_accumulating),  # a later batch may have begun
@@ -131,6 +134,6 @@ class Handover:
                 "Scale the loss in training_step, or use sharding='optimizer'."
             )
         held, self._held = self._held, []
-        if held and self._is_accumulating:  # what a weight outside the optimizer has kept is summed already
-            self._updates.gradients.undo_ties()
+        if held and self._is_accumulating:  # a hook since the step may have had them summed
+            self._updates.undo_tie_sums()
         self._updates.gradients.add(held)

@@ -12,6 +12,7 @@ from lightning_pipe.comm import Topology
 from lightning_pipe.compat.pytorch import gradient_dtype
 from lightning_pipe.optim.gradients import Gradients
 from lightning_pipe.patching import redirected, replaced
+from lightning_pipe.runtime.distributed_tensors import whole as whole_tensor
 from lightning_pipe.weights.shards import local_of
 
 
@@ -84,8 +85,7 @@ class WholeModel:
 
     def _clip(self, clip: Callable[..., Tensor], parameters: Any, *args: Any, **kwargs: Any) -> Tensor:
         """Stands in for `clip_grad_norm_`. A single weight, as BertAdam clips each, needs no other rank."""
-        only = parameters[0] if isinstance(parameters, (list, tuple)) and len(parameters) == 1 else parameters
-        with replaced(self, "_is_one_weight", isinstance(only, Tensor) and type(only.grad) is Tensor):
+        with replaced(self, "_is_one_weight", isinstance(parameters, Tensor)):
             return clip(parameters, *args, **kwargs)
 
     def _total_norm(
@@ -96,7 +96,9 @@ class WholeModel:
         error_if_nonfinite: bool = False,
         foreach: bool | None = None,
     ) -> Tensor:
-        if isinstance(tensors, Tensor) or self._is_one_weight:  # no other stage has a part of it
+        if self._is_one_weight:
+            return whole_tensor(local_norm(tensors, norm_type, error_if_nonfinite, foreach))
+        if isinstance(tensors, Tensor):  # not a collection from which other stages' parts are missing
             return local_norm(tensors, norm_type, error_if_nonfinite, foreach)
         gradients, given = self._gradients(), list(tensors)
         owners = {_memory_of(weight.grad): weight for weight in gradients.held if weight.grad is not None}

@@ -46,7 +46,6 @@ class Updates:
         self.window_has_weight_hooks: bool | None = None
         self._is_summed, self._is_in_step = True, False
         self._has_summed_ties = True
-        self.zeroed: set[int] = set()  # ids of weights whose gradients Lightning is sure to zero
         self._gradients: Gradients | None = None
         self._resting: ShardedWeights | None = None
         self._widened: list[Tensor] = []
@@ -64,7 +63,6 @@ class Updates:
                 "need whole weights between its updates. Use sharding='optimizer'."
             )
         self._local_params = []
-        self.zeroed = {id(weight) for each in optimizers for group in each.param_groups for weight in group["params"]}
         self._one_bit = [each for each in optimizers if isinstance(each, OneBitAdam) and topology.replicas.size > 1]
         for each in self._one_bit:
             update_checks.check_one_bit(options)
@@ -170,8 +168,7 @@ class Updates:
         The reduction starts once `is_last_microbatch()` is true. `sums_later` leaves it to Lightning's backward call,
         since a hook may still scale the gradients.
         """
-        if self._has_summed_ties:
-            self.gradients.undo_ties()
+        self.undo_tie_sums()
         self._is_summed, self._is_in_step = sums_later or not self.accumulating, True
         self._has_summed_ties = self._is_summed
         is_whole_window = self._module.trainer.accumulate_grad_batches == 1
@@ -195,6 +192,12 @@ class Updates:
         if not (self._has_summed_ties or self._is_in_step or self._topology.closed or self._gradients is None):
             self._gradients.sum_ties()
             self._has_summed_ties = True
+
+    def undo_tie_sums(self) -> None:
+        """Prepare for more gradients within a window: what tied weights have now must enter the next sum only once."""
+        if self._has_summed_ties:
+            self.gradients.undo_ties()
+        self._has_summed_ties = False
 
     def _complete(self) -> AbstractContextManager[None]:
         return nullcontext() if self._is_summed else self.gradients.summed(self._has_summed_ties)
