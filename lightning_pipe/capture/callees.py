@@ -12,7 +12,7 @@ from lightning_pipe.capture import block_masks
 from lightning_pipe.capture.calls import Callee
 from lightning_pipe.capture.deferred import Deferred
 from lightning_pipe.capture.shapes import Shapes
-from lightning_pipe.compat import internals
+from lightning_pipe.compat import internals, module_hooks
 from lightning_pipe.compat.compiler import compiled_like_caller
 from lightning_pipe.graph.ir import Form
 
@@ -43,8 +43,8 @@ class Traces:
 
     def own_hooks(self) -> frozenset[tuple[str, bool]]:
         """The names of the modules that have hooks on this rank, each with whether any are for the backward pass."""
-        hooked = (each for each in self.names.items() if internals.has_hooks(each[0]))
-        return frozenset((name, internals.has_backward_hooks(module)) for module, name in hooked)
+        hooked = (each for each in self.names.items() if module_hooks.has_hooks(each[0]))
+        return frozenset((name, module_hooks.has_backward_hooks(module)) for module, name in hooked)
 
     def expect_hooks(self, hooks: frozenset[tuple[str, bool]]) -> None:
         """Record which modules have hooks on any rank. Hooks change what becomes a node, and all ranks must agree."""
@@ -54,10 +54,10 @@ class Traces:
 
     def has_hooks(self, module: nn.Module) -> bool:
         is_expected = (self.names.get(module), False) in self._hooks
-        return is_expected or internals.has_forward_hooks(module) or self.has_backward_hooks(module)
+        return is_expected or module_hooks.has_forward_hooks(module) or self.has_backward_hooks(module)
 
     def has_backward_hooks(self, module: nn.Module) -> bool:
-        return internals.has_backward_hooks(module) or (self.names.get(module), True) in self._hooks
+        return module_hooks.has_backward_hooks(module) or (self.names.get(module), True) in self._hooks
 
     def callee(self, module: nn.Module) -> Callee | None:
         if module not in self.names or module in self.opened:
@@ -104,7 +104,7 @@ def _call_of(module: nn.Module, name: str, with_hooks: bool) -> Callable[..., An
 def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Call the module's `forward`, compiled or not, without its hooks: those have already run in the step."""
     compiled = internals.compiled_call(module)
-    return (module.forward if compiled is None or internals.has_forward_hooks(module) else compiled)(*args, **kwargs)
+    return (module.forward if compiled is None or module_hooks.has_forward_hooks(module) else compiled)(*args, **kwargs)
 
 
 def _run_or_record(run: Callable[[Tensor], Tensor], record: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:

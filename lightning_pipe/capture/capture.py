@@ -20,7 +20,7 @@ from lightning_pipe.capture.functions import Functions
 from lightning_pipe.capture.recorder import Recorder, aten, constant, script_line
 from lightning_pipe.capture.tracing import Untraceable
 from lightning_pipe.capture.units import Units, backward_hook_error
-from lightning_pipe.compat import internals, modes
+from lightning_pipe.compat import internals, modes, module_hooks
 from lightning_pipe.errors import PipeError
 from lightning_pipe.graph.arguments import Tree
 from lightning_pipe.graph.batching import is_routed
@@ -143,7 +143,7 @@ class Capture:
         if kind is CheckpointFunction:
             with self.units.recomputing():
                 return args[0](*args[2:])
-        if kind is internals.BackwardHookFunction and not self.units.frames:
+        if kind is module_hooks.BackwardHookFunction and not self.units.frames:
             raise backward_hook_error()
         if internals.is_of_higher_order_operator(kind):
             self.dispatch.refuse_outside_units(kind.__name__)

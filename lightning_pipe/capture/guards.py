@@ -25,7 +25,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_pipe.capture.deferred import Deferred
-from lightning_pipe.compat import internals
+from lightning_pipe.compat import internals, module_hooks
 
 _ABSENT = object()
 _SCALARS = (int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
@@ -120,7 +120,7 @@ class Guard:
         self._collector: int | None = None  # the thread that is collecting garbage
         for index, module in enumerate(modules):
             self._watch_module(module, with_hooks=index > 0 or runs_own_hooks)
-        for table in internals.global_backward_hooks() if runs_own_hooks else ():
+        for table in module_hooks.global_backward_hooks() if runs_own_hooks else ():
             self._watch_contents(table)
         for each in roots:
             self._follow(each)
@@ -237,7 +237,7 @@ class Guard:
         for name, value in attributes.items():
             if isinstance(value, Tensor):
                 self.tensors[id(value)] = value
-            elif isinstance(value, _CONTAINERS) and internals.is_watched_table(name, with_hooks):
+            elif isinstance(value, _CONTAINERS) and module_hooks.is_watched_table(name, with_hooks):
                 self._watch_contents(value)
         self._add_object(module)
 

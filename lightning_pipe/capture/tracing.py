@@ -17,7 +17,7 @@ from lightning_pipe.capture.recorder import Recorder
 from lightning_pipe.compat import internals
 from lightning_pipe.compat.compiler import refusing_cuda_graphs
 from lightning_pipe.compat.modes import without_device_syncs
-from lightning_pipe.graph.arguments import Tree, build, containers_in, flatten, is_unchanged
+from lightning_pipe.graph.arguments import Tree, build, containers_in, flatten, is_unchanged, passthroughs_of
 from lightning_pipe.graph.ir import Form, Node, Trace, Value, ancestors, digest, in_order
 
 
@@ -99,9 +99,7 @@ class Tracing:
         self._call.variant.fills_loans |= has_skipped or before != [data for data, _ in after]
         frame.has_effects |= any(loan.is_recalled for loan in self._loans)
         shape = flatten(self._result, returned := list[Tensor](), others := list[Any]())
-        passthroughs = tuple(
-            next((slot for slot, each in enumerate(self._aliases) if each is out), None) for out in returned
-        )
+        passthroughs = passthroughs_of(returned, self._aliases)
         cells = [recorder.cell(each) for each, source in zip(returned, passthroughs) if source is None]
         grads = [each.requires_grad for each, source in zip(returned, passthroughs) if source is None]
         is_pure = not frame.has_effects and frame.guard.is_complete and frame.guard.holds()

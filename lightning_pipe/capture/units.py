@@ -17,7 +17,7 @@ from lightning_pipe.capture.guards import Guard
 from lightning_pipe.capture.loans import Loan
 from lightning_pipe.capture.recorder import Recorder, script_line
 from lightning_pipe.capture.tracing import Frame, RetryTrace, Tracing, Untraceable
-from lightning_pipe.compat import internals
+from lightning_pipe.compat import internals, module_hooks
 from lightning_pipe.compat.bitsandbytes import named_scales
 from lightning_pipe.errors import PipeError
 from lightning_pipe.graph.arguments import Tree, build, flatten
@@ -58,13 +58,15 @@ class Units:
         if self.traces.has_backward_hooks(module) and torch.is_grad_enabled():
             if module not in self.traces.opened:
                 return self.call(self.traces.hooked_callee(module), args, kwargs)
-            if internals.has_legacy_backward_hooks(module):
+            if module_hooks.has_legacy_backward_hooks(module):
                 raise backward_hook_error()
         if (callee := self.traces.callee(module)) is None:
             return internals.current_call(module)(*args, **kwargs)
-        if callee.is_opaque or not internals.has_forward_hooks(module):
+        if callee.is_opaque or not module_hooks.has_forward_hooks(module):
             return self.call(callee, args, kwargs)
-        return internals.call_with_hooks(module, lambda *args, **kwargs: self.call(callee, args, kwargs), args, kwargs)
+        return module_hooks.call_with_hooks(
+            module, lambda *args, **kwargs: self.call(callee, args, kwargs), args, kwargs
+        )
 
     @contextmanager
     def recomputing(self) -> Iterator[None]:

@@ -111,6 +111,11 @@ def is_unchanged(item: Any, tree: Tree, tensors: Sequence[Tensor]) -> bool:
     return flatten(item, found := list[Tensor](), []) == tree and all(map(is_, found, tensors))
 
 
+def passthroughs_of(returned: Sequence[Tensor], given: Sequence[Tensor]) -> tuple[int | None, ...]:
+    """For each tensor that a call returns, the index of the input that it is, or None for a new one."""
+    return tuple(next((slot for slot, each in enumerate(given) if each is out), None) for out in returned)
+
+
 def tensors_in(item: Any) -> list[Tensor]:
     if isinstance(item, Tensor):
         return [item]

@@ -12,9 +12,9 @@ from torch.distributed.tensor import DTensor
 from lightning_pipe.capture.calls import DeferredCall
 from lightning_pipe.capture.guards import Guard
 from lightning_pipe.capture.tracing import Untraceable
-from lightning_pipe.compat import internals
+from lightning_pipe.compat import internals, module_hooks
 from lightning_pipe.errors import PipeError
-from lightning_pipe.graph.arguments import Tree, flatten, is_unchanged, portable
+from lightning_pipe.graph.arguments import Tree, flatten, is_unchanged, passthroughs_of, portable
 from lightning_pipe.graph.ir import Form, Spec, Value, digest
 from lightning_pipe.graph.weights import RemoteWeightError
 from lightning_pipe.runtime.trials import Trials, made_up, with_gradients
@@ -195,7 +195,7 @@ class Probe:
             args, kwargs = call.arguments(tree, given)
             inside = [] if call.module is None else list(call.module.modules())
             guard = Guard(inside, [])
-            hooks = [hook for each in inside if call.callee.is_opaque for hook in internals.forward_hooks(each)]
+            hooks = [hook for each in inside if call.callee.is_opaque for hook in module_hooks.forward_hooks(each)]
             outlets = [*hooks, *call.variant.references] if not call.variant.is_traceable else []
             of_outlets = Guard([], outlets)
             versions = [internals.version(each) for each in call.variant.tensors.values()]
@@ -216,7 +216,7 @@ class Probe:
                     of_outlets.undo()
         is_pure &= not has_written and versions == [internals.version(each) for each in call.variant.tensors.values()]
         shape = flatten(result, returned := list[Tensor](), objects := list[Any]())
-        passthroughs = tuple(next((slot for slot, each in enumerate(given) if each is out), None) for out in returned)
+        passthroughs = passthroughs_of(returned, given)
         written = tuple(slot for slot, (now, before) in enumerate(zip(given, leaves)) if _differs(now, before))
         outs = [each for each, source in zip(returned, passthroughs) if source is None]
         outs += [given[slot] for slot in written]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lightning_pipe.comm import Group
-from lightning_pipe.compat import internals
+from lightning_pipe.compat import module_hooks
 from lightning_pipe.tree import reachable
 from lightning_pipe.weights.building.deferred import UnbuiltTensor, allocate, fingerprint, memory_of
 from lightning_pipe.weights.transfer import send
@@ -40,7 +40,7 @@ def derived_attributes(root: nn.Module, weights: Mapping[str, Tensor]) -> dict[s
         for key, weight in part.named_parameters(recurse=False):
             if not key.startswith(stem) or value.shape != weight.shape:
                 continue
-            is_computed = value.grad_fn is not None or bool(internals.forward_hooks(part))
+            is_computed = value.grad_fn is not None or bool(module_hooks.forward_hooks(part))
             if is_computed or (not weight.is_meta and memory_identity(value) == memory_identity(weight)):
                 found[path] = value, names[id(weight)]
                 break

@@ -8,7 +8,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
-from lightning_pipe.compat import internals, modes
+from lightning_pipe.compat import internals, modes, module_hooks
 from lightning_pipe.operations import describe
 
 
@@ -83,13 +83,13 @@ def test_routed_calls_skip_hooks_and_leave_no_trace():
 
 
 def test_global_forward_hooks_count_for_every_module():
-    assert not internals.has_forward_hooks(nn.Identity())
+    assert not module_hooks.has_forward_hooks(nn.Identity())
     for register in (
         nn.modules.module.register_module_forward_hook,
         nn.modules.module.register_module_forward_pre_hook,
     ):
         with register(lambda *_: None):
-            assert internals.has_forward_hooks(nn.Identity())
+            assert module_hooks.has_forward_hooks(nn.Identity())
 
 
 def test_compiled_modules_are_recognised():

@@ -12,7 +12,7 @@ from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 
 from lightning_pipe.comm import Topology
 from lightning_pipe.comm.objects import first_by_key
-from lightning_pipe.compat import internals
+from lightning_pipe.compat import internals, module_hooks
 from lightning_pipe.compat.devices import draw_without_broadcast
 from lightning_pipe.compat.distributed import local_tensor
 from lightning_pipe.errors import PipeConfigError
@@ -255,5 +255,5 @@ def _uses_group(tensor: DTensor, group: Any) -> bool:
 
 
 def _has_torch_style(module: nn.Module) -> bool:
-    origins = (getattr(hook, "__module__", None) or "" for hook in internals.forward_hooks(module))
+    origins = (getattr(hook, "__module__", None) or "" for hook in module_hooks.forward_hooks(module))
     return any(origin.startswith("torch.distributed.tensor") for origin in origins)
